@@ -1,0 +1,25 @@
+"""Serve many language models from few GPUs. The names here are the public Python API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fma_ray.client import Client
+    from fma_ray.engines.base import Engine, EngineSpec
+    from fma_ray.errors import FmaError
+
+__all__ = ["Client", "Engine", "EngineSpec", "FmaError"]
+
+_HOMES = {
+    "Client": "fma_ray.client",
+    "Engine": "fma_ray.engines.base",
+    "EngineSpec": "fma_ray.engines.base",
+    "FmaError": "fma_ray.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, because engines import this package under interpreters that lack its dependencies.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

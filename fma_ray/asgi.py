@@ -1,0 +1,70 @@
+"""The few ASGI helpers that the gateway, the gate and the engines share."""
+
+import json
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from typing import Any
+
+from fma_ray.errors import FmaError, http_status, openai_body
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+Headers = Iterable[tuple[bytes, bytes]]
+
+EVENT_STREAM = b"text/event-stream"
+# Room for a few large images or an hour of compressed audio.
+MAX_BODY_BYTES = 64 * 2**20
+
+
+def header(headers: Headers, name: bytes) -> bytes:
+    """Return the first value of the lower-case header `name`, or nothing."""
+    for key, value in headers:
+        if key == name:
+            return value
+    return b""
+
+
+async def read_body(receive: Receive) -> bytes:
+    chunks: list[bytes] = []
+    size = 0
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise FmaError("invalid_request", "The client left before it had sent its request.")
+        chunks.append(message.get("body", b""))
+        size += len(chunks[-1])
+        if size > MAX_BODY_BYTES:
+            raise FmaError("body_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
+        if not message.get("more_body"):
+            return b"".join(chunks)
+
+
+async def send_head(send: Send, status: int, headers: Headers) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+
+
+async def send_chunk(send: Send, body: bytes, *, last: bool = False) -> None:
+    await send({"type": "http.response.body", "body": body, "more_body": not last})
+
+
+async def send_json(send: Send, value: object, status: int = 200, headers: Headers = ()) -> None:
+    body = json.dumps(value).encode()
+    own = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send_head(send, status, [*own, *headers])
+    await send_chunk(send, body, last=True)
+
+
+async def send_error(send: Send, error: FmaError, headers: Headers = ()) -> None:
+    await send_json(send, openai_body(error), http_status(error), headers)
+
+
+def event(value: object) -> bytes:
+    """Frame a server-sent event."""
+    return b"data: " + json.dumps(value).encode() + b"\n\n"
+
+
+async def end_stream_with_error(send: Send, error: FmaError) -> None:
+    # The blank line closes an event that was cut in half.
+    await send_chunk(send, b"\n\n" + event(openai_body(error)), last=True)

@@ -1,0 +1,90 @@
+"""Devices: GPUs as NVML reports them, and CPU slots where there is none."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import pynvml
+
+from fma_ray.errors import FmaError
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str  # A GPU's UUID.
+    kind: Literal["gpu", "cpu"]
+    index: int  # NVML's, which is CUDA's under CUDA_DEVICE_ORDER=PCI_BUS_ID.
+    name: str
+    memory_bytes: int = 0
+    portion: float = 1.0  # How much of it this launcher holds.
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One GPU's memory at one moment."""
+
+    free_bytes: int
+    bytes_by_pid: dict[int, int]
+
+    def held_by(self, pids: Sequence[int]) -> int | None:
+        """Return None when NVML knows none of them: in a container it may list the host's ids."""
+        known = [self.bytes_by_pid[pid] for pid in pids if pid in self.bytes_by_pid]
+        return sum(known) if known else None
+
+
+def cpu_slots(count: int, owner: str) -> list[Device]:
+    return [Device(f"cpu-{owner}-{index}", "cpu", index, "CPU slot") for index in range(count)]
+
+
+def find_gpus(ids: Sequence[str] | None = None, portion: float = 1.0) -> list[Device]:
+    """Describe the GPUs that `ids` names, by index or by the start of a UUID; by default, all."""
+    with _nvml():
+        gpus = [_describe(index, portion) for index in range(pynvml.nvmlDeviceGetCount())]
+    return gpus if ids is None else [_named(gpus, name) for name in ids]
+
+
+def read_memory(gpu: Device) -> Memory:
+    with _nvml():
+        handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.id)
+        free_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).free
+        try:
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        except pynvml.NVMLError:  # Not permitted, or not supported, on some virtual GPUs.
+            processes = []
+    return Memory(free_bytes, {p.pid: p.usedGpuMemory for p in processes if p.usedGpuMemory})
+
+
+def _describe(index: int, portion: float) -> Device:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    return Device(
+        id=pynvml.nvmlDeviceGetUUID(handle),
+        kind="gpu",
+        index=index,
+        name=pynvml.nvmlDeviceGetName(handle),
+        memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handle).total,
+        portion=portion,
+    )
+
+
+def _named(gpus: list[Device], name: str) -> Device:
+    for gpu in gpus:
+        if name == str(gpu.index) or (name.startswith("GPU-") and gpu.id.startswith(name)):
+            return gpu
+    raise FmaError("no_device", f"NVML lists {len(gpus)} GPUs, and none of them is {name!r}.")
+
+
+_initialised = False
+
+
+@contextmanager
+def _nvml() -> Iterator[None]:
+    # NVML stays open: initialising it can take longer than a wake.
+    global _initialised
+    try:
+        if not _initialised:
+            pynvml.nvmlInit()
+            _initialised = True
+        yield
+    except pynvml.NVMLError as error:
+        raise FmaError("no_device", f"NVML cannot read the GPUs: {error}") from error

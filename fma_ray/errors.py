@@ -1,0 +1,49 @@
+"""The error that users see, and the one place that gives it an HTTP status and OpenAI's shape."""
+
+from typing import Any
+
+HTTP_STATUS = {
+    "invalid_request": 400,
+    "context_length_exceeded": 400,
+    "invalid_api_key": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "model_not_found": 404,
+    "method_not_allowed": 405,
+    "body_too_large": 413,
+    "internal_error": 500,
+    "engine_failed": 502,
+    "engine_start_failed": 503,
+    "drain_timeout": 503,
+    "no_device": 503,
+    "unavailable": 503,
+}
+
+
+class FmaError(Exception):
+    """A failure whose `message` names its cause. `code` is stable, for programs to test."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)  # Both, so that it survives pickling between actors.
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class UnreachableError(FmaError):
+    """The other side of a call is gone or does not answer."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("unavailable", message)
+        self.args = (message,)
+
+
+def http_status(error: FmaError) -> int:
+    return HTTP_STATUS.get(error.code, 500)
+
+
+def openai_body(error: FmaError) -> dict[str, Any]:
+    kind = "invalid_request_error" if http_status(error) < 500 else "server_error"
+    return {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}

@@ -1,0 +1,33 @@
+"""Durations and sizes, as people write and read them."""
+
+import re
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_NUMBER = r"\d+(?:\.\d+)?"
+_PART = rf"({_NUMBER})\s*(ms|s|m|h)\s*"
+
+
+def parse_seconds(value: object) -> float:
+    """Read `90`, `90s`, `1.5m` or `1h30m`."""
+    text = str(value).strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if not re.fullmatch(f"(?:{_PART})+", text):
+        raise ValueError("should be a duration such as 500ms, 30s, 5m or 1h30m")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))
+
+
+def parse_percent(value: object) -> float:
+    """Read `10%` as 0.1. A bare number is refused: 10 and 0.1 could each mean two things."""
+    match = re.fullmatch(rf"({_NUMBER})\s*%", str(value).strip())
+    if not match or float(match[1]) >= 100:
+        raise ValueError("should be a percentage under 100, such as 10%")
+    return float(match[1]) / 100
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
