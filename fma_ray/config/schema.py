@@ -1,0 +1,169 @@
+"""Every key of the config file. docs/configuration.md describes them."""
+
+import re
+import shlex
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from fma_ray.engines import vllm
+from fma_ray.engines.flags import flag_name, flag_value
+from fma_ray.units import parse_percent, parse_seconds
+
+_OWNED_ENV = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", *vllm.OWNED_ENV}
+_ENGINES = "auto, vllm, torch, or an import path such as my_package.engines:MyEngine"
+
+
+class NestedError(ValueError):
+    """A problem that only the whole config shows, with the key to blame."""
+
+    def __init__(self, path: tuple[str | int, ...], message: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+def _name(text: str) -> str:
+    # Names go on engines' command lines, where a leading dash would make a flag.
+    if not (0 < len(text) <= 256 and text.isprintable()) or text.startswith("-"):
+        raise ValueError("should be 1 to 256 printable characters, and not start with a dash")
+    return text
+
+
+def _text(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("should hold no NUL character")
+    return text
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("should be a variable's name: letters, digits and underscores")
+    if name in _OWNED_ENV:
+        raise ValueError("is set by fma-ray, and cannot be overridden")
+    return name
+
+
+def _split_args(value: Any) -> Any:
+    """Split as a shell would, without one. In a list, only `--flag value` items are split."""
+    if isinstance(value, str):
+        return shlex.split(value.replace("\\\n", " "))
+    if not isinstance(value, list):
+        return value
+    split: list[object] = []
+    for item in value:
+        split += shlex.split(item) if isinstance(item, str) and " " in flag_name(item) else [item]
+    return split
+
+
+def _gpus(value: Any) -> Literal["all"] | float:
+    if value == "all":
+        return "all"
+    if re.fullmatch(r"[1-9]\d*(\.0+)?|0?\.\d{1,4}", str(value)) and float(value) > 0:
+        return float(value)
+    raise ValueError("should be all, a whole number of GPUs, or a fraction of one such as 0.5")
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Text = Annotated[str, AfterValidator(_text)]
+Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(le=7 * 24 * 3600)]
+Percent = Annotated[
+    float, BeforeValidator(parse_percent), PlainSerializer(lambda part: f"{part * 100:f}%")
+]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class ModelConfig(_Section):
+    model: Annotated[Text, Field(min_length=1)]
+    engine: str = "auto"
+    args: Annotated[list[Text], BeforeValidator(_split_args)] = []
+    env: dict[Annotated[str, AfterValidator(_variable)], Text] = {}
+    aliases: Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
+    preload: bool = False
+    drain_timeout: Seconds = 120
+    start_timeout: Annotated[Seconds, Field(gt=0)] = 600
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_enough(cls, value: Any) -> Any:
+        return {"model": value} if isinstance(value, str) else value
+
+    @field_validator("engine")
+    @classmethod
+    def _known_engine(cls, engine: str) -> str:
+        if not re.fullmatch(r"auto|vllm|torch|(?!\d)\w+([.:](?!\d)\w+)+", engine):
+            raise ValueError(f"should be {_ENGINES}")
+        return engine
+
+    @field_validator("args")
+    @classmethod
+    def _no_owned_flags(cls, args: list[str], info: ValidationInfo) -> list[str]:
+        if info.data.get("engine") not in ("auto", "vllm"):
+            return args
+        if owned := sorted(vllm.OWNED_FLAGS & set(map(flag_name, args))):
+            raise ValueError(f"cannot hold {', '.join(owned)}, which fma-ray manages")
+        memory = flag_value(args, vllm.MEMORY_FLAG)
+        if memory is not None and not re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", memory):
+            raise ValueError(f"should give {vllm.MEMORY_FLAG} a number above 0 and at most 1")
+        return args
+
+
+class Budgets(_Section):
+    sleepers_per_gpu: int = Field(default=8, ge=0)
+    sleeper_gpu_memory: Percent = 0.1
+
+
+class Launchers(_Section):
+    gpus: Annotated[Literal["all"] | float, BeforeValidator(_gpus)] = "all"
+    per_node: int = Field(default=1, ge=1, le=64)
+    cpu_devices: int | None = Field(default=None, ge=0, le=1024)
+
+    @model_validator(mode="after")
+    def _several_need_a_size(self) -> Self:
+        if self.per_node > 1 and self.gpus == "all":
+            raise NestedError(("per_node",), "should be 1 while gpus is all; give gpus a number")
+        return self
+
+
+class EngineSettings(_Section):
+    python: Text | None = None
+    fork: bool = True
+
+
+class Engines(_Section):
+    vllm: EngineSettings = EngineSettings()
+    torch: EngineSettings = EngineSettings()
+
+
+class Config(_Section):
+    models: dict[Name, ModelConfig] = Field(min_length=1)
+    budgets: Budgets = Budgets()
+    launchers: Launchers = Launchers()
+    engines: Engines = Engines()
+
+    @model_validator(mode="after")
+    def _names_are_unique(self) -> Self:
+        owners = {name: name for name in self.models}
+        for name, model in self.models.items():
+            for index, alias in enumerate(model.aliases):
+                if alias in owners:
+                    path = ("models", name, "aliases", index)
+                    raise NestedError(path, f"is already a name of the model {owners[alias]!r}")
+                owners[alias] = name
+        return self
+
+    def names(self) -> dict[str, str]:
+        """Map every name that a client may use to its model."""
+        return {known: name for name, m in self.models.items() for known in (name, *m.aliases)}

@@ -1,0 +1,90 @@
+"""What an engine is, and the class that third parties extend to add one."""
+
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fma_ray import asgi
+from fma_ray.engines import hub
+from fma_ray.engines.gate import Gate, Secrets
+
+# Longer than the gateway keeps an idle connection, so that the engine never closes one under it.
+KEEP_ALIVE_S = 120
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSpec:
+    """What one engine is to serve, and with what."""
+
+    names: Sequence[str]  # The model's name, then its aliases. A request may use any of them.
+    model: str  # What `fetch` returned: usually a local folder.
+    args: Sequence[str] = ()
+    device: str = "cpu"  # Or "cuda".
+    memory_fraction: float | None = None  # On a GPU, the part of the whole card that it may take.
+    forked: bool = False  # Whether `preload` ran in an ancestor of this process.
+
+
+class Server(ABC):
+    """Anything that answers inference, `POST /sleep` and `POST /wake_up`, behind a gate."""
+
+    @classmethod  # noqa: B027
+    def preload(cls) -> None:
+        """Import what is slow to import. Runs once, before any fork: do not touch CUDA."""
+
+    @classmethod
+    def fetch(cls, model: str, args: Sequence[str], progress: Callable[[int, int], None]) -> str:
+        """Get the weights onto this node, before any device is taken, and say where they are.
+
+        `progress` takes the bytes done and the total.
+        """
+        return hub.fetch(model, args, progress)
+
+    @classmethod
+    @abstractmethod
+    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None: ...
+
+
+class Engine(Server):
+    """An ASGI application that can give up its memory. Load the model in `__init__`."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        """Answer one inference request. Never called while asleep."""
+
+    @abstractmethod
+    async def sleep(self) -> None:
+        """Free the device's memory. No request is in flight."""
+
+    @abstractmethod
+    async def wake(self) -> None:
+        """Undo `sleep`."""
+
+    @classmethod
+    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
+        import uvicorn
+
+        engine = cls(spec)
+        transitions = {"/sleep": engine.sleep, "/wake_up": engine.wake}
+
+        async def app(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+            if transition := transitions.get(scope["path"]):
+                await transition()
+                await asgi.send_json(send, {})
+            else:
+                await engine(scope, receive, send)
+
+        config = uvicorn.Config(
+            Gate(app, secrets),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=1,
+        )
+        uvicorn.Server(config).run([listener])

@@ -1,0 +1,162 @@
+"""The gate: ASGI middleware inside each engine, which decides what reaches it.
+
+It checks a secret on every path, counts the requests in flight, and turns requests away while it is
+closed. Because the count lives here, a stale route in a gateway is harmless and a dead gateway
+leaks nothing.
+"""
+
+import asyncio
+import hmac
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from fma_ray import asgi
+from fma_ray.errors import FmaError
+
+INFERENCE_PATHS = frozenset(
+    {
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/embeddings",
+        "/v1/responses",
+        "/v1/messages",
+        "/v1/messages/count_tokens",
+        "/v1/audio/transcriptions",
+        "/v1/audio/translations",
+        "/v1/rerank",
+        "/v2/rerank",
+        "/rerank",
+        "/v1/score",
+        "/score",
+        "/classify",
+        "/tokenize",
+        "/detokenize",
+    }
+)
+
+SECRET_HEADER = "x-fma-secret"
+# On a request that the controller has just let through; see Gate._drain.
+TICKET_HEADER = "x-fma-ticket"
+# On a reply: the engine never saw the request, so it is safe to send again.
+REFUSED_HEADER = "x-fma-refused"
+
+_SECRET, _TICKET = SECRET_HEADER.encode(), TICKET_HEADER.encode()
+_REFUSED = [(REFUSED_HEADER.encode(), b"1")]
+
+
+@dataclass(frozen=True, repr=False)
+class Secrets:
+    inference: str
+    control: str
+
+
+class Gate:
+    """Starts closed. The control secret passes on any path, even then."""
+
+    def __init__(self, app: asgi.App, secrets: Secrets) -> None:
+        self._app = app
+        self._inference_secret = secrets.inference.encode()
+        self._control_secret = secrets.control.encode()
+        self._open = False
+        self._tickets_seen = 0
+        self._tickets_expected = 0
+        self._in_flight: set[asyncio.Timeout] = set()
+        self._changed = asyncio.Event()
+
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        secret = asgi.header(scope["headers"], _SECRET)
+        if hmac.compare_digest(secret, self._inference_secret):
+            return await self._infer(scope, receive, send)
+        if hmac.compare_digest(secret, self._control_secret):
+            return await self._control(scope, receive, send)
+        error = FmaError("invalid_api_key", "This engine answers only through its gateway.")
+        return await asgi.send_error(send, error, _REFUSED)
+
+    async def _infer(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        if scope["path"] not in INFERENCE_PATHS:
+            return await asgi.send_error(send, FmaError("forbidden", "Not an inference route."))
+        has_ticket = bool(asgi.header(scope["headers"], _TICKET))
+        if not (self._open or (has_ticket and self._tickets_seen < self._tickets_expected)):
+            error = FmaError("unavailable", "This engine is not awake.")
+            return await asgi.send_error(send, error, _REFUSED)
+        self._tickets_seen += has_ticket
+        reply = _Reply(send)
+        cut_off = asyncio.timeout(None)
+        try:
+            async with cut_off:
+                self._in_flight.add(cut_off)
+                return await self._app(scope, receive, reply.send)
+        except TimeoutError:
+            if not cut_off.expired():
+                raise
+        finally:
+            self._in_flight.discard(cut_off)
+            self._changed.set()
+        # After the count has dropped, so that a client that does not read cannot hold the device.
+        why = "The request was cut off: its model had to give way, and drain_timeout passed."
+        return await reply.fail(FmaError("drain_timeout", why))
+
+    async def _control(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        match scope["path"]:
+            case "/fma/gate":
+                await asgi.send_json(send, {"in_flight": len(self._in_flight)})
+            case "/fma/gate/open":
+                self._open, self._tickets_seen = True, 0
+                await asgi.send_json(send, {})
+            case "/fma/gate/drain":
+                cut = await self._drain(**json.loads(await asgi.read_body(receive)))
+                await asgi.send_json(send, {"cut_off": cut})
+            case _:
+                await self._app(scope, receive, send)
+
+    async def _drain(self, tickets: int, grace_s: float, timeout_s: float) -> int:
+        """Close, wait until nothing is in flight, and return how many had to be cut off.
+
+        `tickets` requests have been promised this engine since it woke, and some may still be on
+        their way. They get `grace_s` to arrive. Otherwise two models could wake in turn for ever,
+        each put back to sleep just before its request came in.
+        """
+        self._open, self._tickets_expected = False, tickets
+        await self._until(lambda: self._tickets_seen >= tickets, grace_s)
+        self._tickets_expected = 0
+        await self._until(lambda: not self._in_flight, timeout_s)
+        stragglers = [request for request in self._in_flight if not request.expired()]
+        for request in stragglers:
+            request.reschedule(0)
+        await self._until(lambda: not self._in_flight, None)
+        return len(stragglers)
+
+    async def _until(self, condition: Callable[[], bool], timeout_s: float | None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    self._changed.clear()
+                    await self._changed.wait()
+
+
+class _Reply:
+    """Remembers how far a reply has got, so that it can be ended with an error."""
+
+    def __init__(self, send: asgi.Send) -> None:
+        self._send = send
+        self._content_type: bytes | None = None
+        self._complete = False
+
+    async def send(self, message: asgi.Message) -> None:
+        await self._send(message)
+        if message["type"] == "http.response.start":
+            self._content_type = asgi.header(message.get("headers", ()), b"content-type")
+        else:
+            self._complete = not message.get("more_body")
+
+    async def fail(self, error: FmaError) -> None:
+        if self._content_type is None:
+            await asgi.send_error(self._send, error)
+        elif self._content_type.startswith(asgi.EVENT_STREAM) and not self._complete:
+            await asgi.end_stream_with_error(self._send, error)

@@ -1,0 +1,30 @@
+"""The built-in engine: `transformers` on a CPU or a GPU, for where vLLM is absent."""
+
+import socket
+from importlib import import_module
+
+from fma_ray.engines.base import EngineSpec, Server
+from fma_ray.engines.gate import Secrets
+
+_PRELOADS = (
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+    "uvicorn.protocols.http.httptools_impl",
+    "uvloop",
+)
+
+
+class TorchServer(Server):
+    """Stands in front of the engine, so that a download does not have to import torch."""
+
+    @classmethod
+    def preload(cls) -> None:
+        for name in (f"{__name__}.engine", *_PRELOADS):
+            import_module(name)
+
+    @classmethod
+    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
+        from fma_ray.engines.torch.engine import TorchEngine
+
+        TorchEngine._serve(spec, listener, secrets)

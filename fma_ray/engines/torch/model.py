@@ -1,0 +1,142 @@
+"""One loaded model: its tokenizer, its limits, and the blocking calls that run it."""
+
+import argparse
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from jinja2 import TemplateError
+
+from fma_ray.engines.base import EngineSpec
+from fma_ray.engines.torch.requests import Chat, Generation
+from fma_ray.engines.torch.sampling import Sampler
+from fma_ray.errors import FmaError
+
+_POOLINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "pooling_mode_mean_tokens": lambda states: states.mean(0),
+    "pooling_mode_cls_token": lambda states: states[0],
+    "pooling_mode_lasttoken": lambda states: states[-1],
+    "pooling_mode_max_tokens": lambda states: states.amax(0),
+}
+
+
+def _parse_args(args: Sequence[str]) -> argparse.Namespace:
+    """These flags mean what they mean to vLLM, so that one config serves both engines."""
+    parser = argparse.ArgumentParser("torch engine", add_help=False, allow_abbrev=False)
+    dtypes = ["auto", "float32", "float16", "bfloat16"]
+    parser.add_argument("--dtype", choices=dtypes, default="auto")
+    parser.add_argument("--max-model-len", "--max_model_len", type=int)
+    parser.add_argument("--revision")  # Already used, by the download.
+    parser.add_argument("--trust-remote-code", action="store_true")
+    parser.add_argument("--enforce-eager", action="store_true")  # It always is.
+    return parser.parse_args(args)
+
+
+class Model:
+    def __init__(self, spec: EngineSpec) -> None:
+        args = _parse_args(spec.args)
+        trust = {"trust_remote_code": args.trust_remote_code}
+        transformers.logging.disable_progress_bar()
+        config = transformers.AutoConfig.from_pretrained(spec.model, **trust)
+        self._pool = _pooling(Path(spec.model), config)
+        self.embeds = self._pool is not None
+        loader = transformers.AutoModel if self.embeds else transformers.AutoModelForCausalLM
+        self.network: Any = loader.from_pretrained(spec.model, dtype=args.dtype, **trust)
+        if spec.memory_fraction is not None:
+            torch.cuda.set_per_process_memory_fraction(spec.memory_fraction)
+        self.network.to(spec.device)
+        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(spec.model, **trust)
+        self._vocabulary: int = config.get_text_config().vocab_size
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 2048
+        if self.embeds:  # RoBERTa's kind reserves positions; its tokenizer knows how many are left.
+            positions = min(positions, self._tokenizer.model_max_length)
+        if args.max_model_len is not None and not 1 <= args.max_model_len <= positions:
+            raise FmaError("engine_start_failed", f"--max-model-len must be 1 to {positions}.")
+        self.context_length: int = args.max_model_len or positions
+        ends = None if self.embeds else self.network.generation_config.eos_token_id
+        self.end_tokens = {*(ends if isinstance(ends, list) else [ends])}
+        self.end_tokens.add(self._tokenizer.eos_token_id)
+
+    def encode(self, source: str | list[int]) -> list[int]:
+        return self.checked(self._tokenizer.encode(source) if isinstance(source, str) else source)
+
+    def encode_chat(self, chat: Chat) -> list[int]:
+        if not self._tokenizer.chat_template:
+            message = "This model has no chat template. Use /v1/completions."
+            raise FmaError("invalid_request", message)
+        try:
+            text = self._tokenizer.apply_chat_template(
+                [message.for_template() for message in chat.messages],
+                add_generation_prompt=True,
+                tokenize=False,
+                **chat.chat_template_kwargs,
+            )
+        except TemplateError as error:
+            raise FmaError("invalid_request", f"The chat template refused: {error}") from error
+        return self.checked(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def checked(self, tokens: list[int]) -> list[int]:
+        # On a GPU, an index out of range would poison the CUDA context for every request.
+        if not tokens or not all(0 <= token < self._vocabulary for token in tokens):
+            raise FmaError("invalid_request", f"Expected tokens from 0 to {self._vocabulary - 1}.")
+        return tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(tokens, **options))
+
+    def generate(
+        self,
+        prompt: list[int],
+        request: Generation,
+        choice: int,
+        limit: int,
+        take: Callable[[int], bool],
+    ) -> None:
+        """Hand over up to `limit` tokens, for as long as `take` returns True."""
+
+        def done(input_ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+            return input_ids.new_full((1,), not take(int(input_ids[0, -1])), dtype=torch.bool)
+
+        defaults = self.network.generation_config
+        inputs = torch.tensor([prompt], device=self.network.device)
+        self.network.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=limit,
+            do_sample=False,
+            num_beams=1,
+            eos_token_id=None,  # `take` decides.
+            repetition_penalty=request.repetition_penalty or defaults.repetition_penalty,
+            logits_processor=[Sampler(request, defaults, len(prompt), choice)],
+            stopping_criteria=[done],
+        )
+
+    @torch.inference_mode()
+    def embed(self, tokens: list[int]) -> torch.Tensor:
+        """Return a vector of length one, as OpenAI does."""
+        assert self._pool is not None
+        output = self.network(input_ids=torch.tensor([tokens], device=self.network.device))
+        pooled = self._pool(output.last_hidden_state[0].float())
+        return torch.nn.functional.normalize(pooled, dim=0).cpu()
+
+
+def _pooling(folder: Path, config: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """Return how the model's states become an embedding, or None if it generates text."""
+    if not (folder / "modules.json").exists():
+        names = config.architectures or ["ForCausalLM"]
+        if names[0].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
+            return None
+        return _POOLINGS["pooling_mode_mean_tokens"]
+    modules = json.loads((folder / "modules.json").read_text())
+    steps = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+    if "Pooling" in steps and steps.keys() <= {"Transformer", "Pooling", "Normalize"}:
+        settings = json.loads((folder / steps["Pooling"] / "config.json").read_text())
+        modes = [key for key, on in settings.items() if key.startswith("pooling_mode") and on]
+        if len(modes) == 1 and modes[0] in _POOLINGS:
+            return _POOLINGS[modes[0]]
+    message = f"The torch engine cannot run this model's embedding steps ({', '.join(steps)})."
+    raise FmaError("engine_start_failed", message)

@@ -1,0 +1,105 @@
+"""Moving a model's weights out of the way, and back. Needs only torch."""
+
+import ctypes
+import gc
+import mmap
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_ALIGNMENT = 64  # As torch's allocator has it: kernels may round differently at another.
+_FILE_MAPPING = re.compile(
+    r"^([0-9a-f]+)-([0-9a-f]+) \S+ \S+ \S+ (\d+).*?^Anonymous: +(\d+) kB", re.M | re.S
+)
+
+
+class GpuWeights:
+    """Asleep, the weights are in pinned host memory, from where they copy back at full speed."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_cuda]
+        self._backups: list[torch.Tensor] = []
+
+    def sleep(self) -> None:
+        # Weights never change, so only the first sleep copies them.
+        self._backups = self._backups or [
+            torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor.data)
+            for tensor in self._tensors
+        ]
+        for tensor, backup in zip(self._tensors, self._backups, strict=True):
+            tensor.data = backup
+        gc.collect()
+        torch.cuda.synchronize()
+        torch._C._cuda_clearCublasWorkspaces()  # They would pin their segments in the cache.
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        for tensor in self._tensors:
+            tensor.data = tensor.data.to("cuda", non_blocking=True)
+        torch.cuda.synchronize()
+
+
+class CpuWeights:
+    """Asleep, the weights are only in mapped files, which the kernel caches while it has room."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._tensors = [tensor for tensor in model.parameters() if tensor.nbytes]
+        self._mappings: set[range] = set()
+
+    def sleep(self) -> None:
+        if not self._mappings:
+            # Weights that were converted or merged while loading are in no file yet.
+            mappings = _unmodified_file_mappings()
+            _move_to_file([t for t in self._tensors if not _holding(t, mappings)])
+            mappings = _unmodified_file_mappings()
+            self._mappings = {found for t in self._tensors if (found := _holding(t, mappings))}
+        for mapping in self._mappings:
+            _advise(mapping, mmap.MADV_DONTNEED)
+        if hasattr(_LIBC, "malloc_trim"):  # glibc otherwise keeps freed activations and caches.
+            _LIBC.malloc_trim(0)
+
+    def wake(self) -> None:
+        for mapping in self._mappings:
+            _advise(mapping, mmap.MADV_WILLNEED)
+
+
+def _unmodified_file_mappings() -> list[range]:
+    """Address ranges whose pages can be dropped, because a file holds the same bytes."""
+    regions = _FILE_MAPPING.findall(Path("/proc/self/smaps").read_text(errors="replace"))
+    return [
+        range(int(start, 16), int(end, 16))
+        for start, end, inode, modified_kb in regions
+        if inode != "0" and modified_kb == "0"
+    ]
+
+
+def _holding(tensor: torch.Tensor, mappings: list[range]) -> range | None:
+    address = tensor.data_ptr()
+    return next((mapping for mapping in mappings if address in mapping), None)
+
+
+def _move_to_file(tensors: list[torch.nn.Parameter]) -> None:
+    if not tensors:
+        return
+    # Not /tmp, which is often memory itself. The file has no name, so it goes with the process.
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fma-ray"
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        offsets = []
+        for tensor in tensors:
+            offsets.append(file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR))
+            file.write(tensor.data.reshape(-1).view(torch.uint8).numpy().data)
+        file.flush()
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    for tensor, offset in zip(tensors, offsets, strict=True):
+        flat = torch.frombuffer(mapped, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
+        tensor.data = flat.view(tensor.shape)
+
+
+def _advise(mapping: range, advice: int) -> None:
+    if _LIBC.madvise(ctypes.c_void_p(mapping.start), ctypes.c_size_t(len(mapping)), advice):
+        raise OSError(ctypes.get_errno(), "madvise failed")

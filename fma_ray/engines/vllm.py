@@ -1,0 +1,148 @@
+"""The vLLM engine, and all that this project knows of vLLM's internals (0.32 to 0.35)."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from fma_ray import asgi
+from fma_ray.engines.base import KEEP_ALIVE_S, EngineSpec, Server
+from fma_ray.engines.flags import flag_name, flag_value
+from fma_ray.engines.gate import Gate, Secrets
+from fma_ray.errors import FmaError
+
+SUPPORTED_RELEASES = ((0, 32), (0, 35))
+MEMORY_FLAG = "--gpu-memory-utilization"
+# With any of these an engine would escape its gate, its address or its devices.
+OWNED_FLAGS = frozenset(
+    {
+        "--model",
+        "--served-model-name",
+        "--host",
+        "--port",
+        "--uds",
+        "--root-path",
+        "--api-key",
+        "--middleware",
+        "--config",
+        "--headless",
+        "--grpc",
+        "--api-server-count",
+        "--ssl-keyfile",
+        "--ssl-certfile",
+        "--enable-sleep-mode",
+        "--no-enable-sleep-mode",
+        "--device-memory-utilization",
+    }
+)
+OWNED_ENV = {
+    "VLLM_SERVER_DEV_MODE": "1",  # Opens /sleep and /wake_up; the gate guards them.
+    "VLLM_API_KEY": "",
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S),
+}
+
+_ENTRY = "vllm.entrypoints.launchers.api_server.entry"
+# What the API server, the engine core and a worker would each import as they start.
+_PRELOADS = (
+    "vllm.v1.engine.async_llm",
+    "vllm.v1.engine.core",
+    "vllm.v1.executor.multiproc_executor",
+    "vllm.v1.executor.uniproc_executor",
+    "vllm.v1.worker.gpu_worker",
+    "vllm.v1.worker.gpu_model_runner",
+    "vllm.model_executor.models.llama",
+)
+_CPU_PRELOADS = ("vllm.v1.worker.cpu_worker",)
+
+
+def default_env(device: str) -> dict[str, str]:
+    """Variables that a user may override."""
+    # No engine spans nodes, so its processes find each other on loopback.
+    env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    if device == "cpu":
+        # The cache is in GiB. Unset, each engine would take nearly all of the machine's memory.
+        env |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "1"}
+    return env
+
+
+def command_line(spec: EngineSpec, host: str, port: int) -> list[str]:
+    """Ours come after the user's, so that they win and the gate is the outermost middleware."""
+    flags = [*spec.args, "--model", spec.model, "--served-model-name", *spec.names]
+    flags += ["--host", host, "--port", str(port), "--disable-uvicorn-access-log"]
+    flags += ["--middleware", f"{__name__}.{VllmGate.__name__}"]
+    if spec.memory_fraction is not None:
+        wanted = float(flag_value(spec.args, MEMORY_FLAG) or 1)
+        flags += ["--enable-sleep-mode", MEMORY_FLAG, f"{min(wanted, spec.memory_fraction):.4f}"]
+    return flags
+
+
+class VllmGate(Gate):
+    """vLLM builds middleware from a class name alone, so the secrets wait on the class."""
+
+    secrets: Secrets
+
+    def __init__(self, app: asgi.App) -> None:
+        super().__init__(app, self.secrets)
+
+
+class VllmEngine(Server):
+    @classmethod
+    def preload(cls) -> None:
+        _require_vllm()
+        import_module(_ENTRY)
+        for name in _PRELOADS + (_CPU_PRELOADS if _on_cpu() else ()):
+            with suppress(ImportError):  # Releases move modules; a miss only costs time.
+                import_module(name)
+
+    @classmethod
+    def fetch(cls, model: str, args: Sequence[str], progress: Callable[[int, int], None]) -> str:
+        _require_vllm()
+        own_loader = {"--load-format", "--download-dir"} & set(map(flag_name, args))
+        if own_loader or ":" in model:  # Such as s3://bucket/model, or a GGUF repo:quant.
+            return model
+        return super().fetch(model, args, progress)
+
+    @classmethod
+    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
+        VllmGate.secrets = secrets
+        sys.argv = ["vllm", *command_line(spec, *listener.getsockname()[:2])]
+        if spec.forked:
+            _fork_children()
+        # The launcher bound the port, so no two engines can ever share one.
+        _replace("vllm.entrypoints.launchers.launcher", "create_server_socket", listener)
+        import_module(_ENTRY).main()
+
+
+def _fork_children() -> None:
+    """Have the engine core and the workers forked too, or they would import everything again."""
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    if _on_cpu():
+        # On a CPU vLLM always spawns. On a GPU this function holds real guards, and stays.
+        utilities: Any = import_module("vllm.utils.system_utils")
+        utilities._maybe_force_spawn = lambda: os.environ.update(
+            VLLM_WORKER_MULTIPROC_METHOD="fork"
+        )
+
+
+def _replace(module: str, function: str, result: object) -> None:
+    owner = import_module(module)
+    if not hasattr(owner, function):
+        raise FmaError("engine_start_failed", f"This release of vLLM lacks {module}.{function}.")
+    setattr(owner, function, lambda *_, **__: result)
+
+
+def _on_cpu() -> bool:
+    return os.environ.get("VLLM_TARGET_DEVICE") == "cpu"
+
+
+def _require_vllm() -> None:
+    if find_spec("vllm") is None:
+        raise FmaError(
+            "engine_start_failed",
+            f"vLLM is not installed for {sys.executable}. Install the `vllm` extra, "
+            "or point engines.vllm.python at an interpreter that has it.",
+        )

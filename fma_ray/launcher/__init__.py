@@ -1,0 +1,1 @@
+"""A launcher holds some of a node's devices and the engines on them. It runs without Ray."""

@@ -1,0 +1,57 @@
+"""What a launcher tells the controller."""
+
+from dataclasses import dataclass, field
+
+from fma_ray.devices import Device
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a gateway reaches an engine."""
+
+    engine: str
+    url: str
+    secret: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class HeldEngine:
+    route: Route
+    model: str
+    device: str
+    awake: bool
+    residue_bytes: int
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What a controller needs in order to take over."""
+
+    devices: list[Device]
+    engines: list[HeldEngine]
+    exits_so_far: int
+
+
+@dataclass(frozen=True)
+class EngineDetail:
+    pid: int | None
+    in_flight: int | None
+    message: str  # While it starts, the last line of its log.
+    residue_bytes: int | None
+    residue_is_estimate: bool
+
+
+@dataclass(frozen=True)
+class Details:
+    """What only the launcher knows, for the status."""
+
+    engines: dict[str, EngineDetail] = field(default_factory=dict)
+    downloads: dict[str, tuple[int, int]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class LogChunk:
+    log: str
+    text: str
+    next_offset: int

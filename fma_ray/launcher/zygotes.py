@@ -1,0 +1,109 @@
+"""A launcher's zygotes, and the fresh process that stands in when there is none."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+
+from fma_ray.launcher.recipes import Recipe
+from fma_ray.processes.log import Log
+from fma_ray.processes.zygote import Call, Process, Zygote, ZygoteError
+from fma_ray.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+# One for vLLM holds about a gigabyte.
+MAX_ZYGOTES = 4
+_LOAD_TIMEOUT_S = 300
+
+
+class Zygotes:
+    def __init__(self, log_prefix: Path) -> None:
+        self._log_prefix = log_prefix
+        self._loaded: dict[Recipe, Zygote] = {}
+        self._fresh: set[Zygote] = set()
+        self._unusable: dict[Recipe, str] = {}
+        self._tasks = Tasks()
+
+    @property
+    def notes(self) -> list[str]:
+        notes = (self._announce(recipe) for recipe in self._unusable if recipe.fork)
+        return list(dict.fromkeys(notes))
+
+    def prepare(self, recipe: Recipe) -> None:
+        """Begin to load the zygote for `recipe`, unless it is there already or cannot be."""
+        zygote = self._loaded.get(recipe)
+        if zygote and zygote.loaded and not zygote.running:
+            self._tasks.spawn(self._loaded.pop(recipe).close())
+        if recipe in self._loaded or recipe in self._unusable:
+            return
+        if not recipe.fork:
+            self._unusable[recipe] = f"engines.{recipe.engine}.fork is false."
+        elif len(self._loaded) >= MAX_ZYGOTES:
+            self._give_up(recipe, f"{MAX_ZYGOTES} zygotes already serve other engines or `env`s.")
+        else:
+            self._load(recipe)
+
+    async def warm(self, recipe: Recipe, log: Log) -> Zygote | None:
+        """Return the loaded zygote; or None, having said why in `log`."""
+        self.prepare(recipe)
+        if (zygote := self._loaded.get(recipe)) and not zygote.loaded:
+            log.note(f"Waiting for the {recipe.engine} zygote to import its modules.")
+            await self._await_loading(recipe, zygote)
+        if recipe in self._unusable:
+            log.note(self._announce(recipe))
+        return self._loaded.get(recipe)
+
+    async def run_fresh(
+        self, recipe: Recipe, job: Call, sock: socket.socket, log: Log, env: Mapping[str, str]
+    ) -> Process:
+        """Run `job` in a process that has imported nothing."""
+        zygote = Zygote(recipe.interpreter, log)
+        self._fresh.add(zygote)
+        try:
+            process = await zygote.fork(job, sock, log, env)
+        except BaseException:
+            await self._retire(zygote)
+            raise
+        # Only now, so that the keeper has a parent to collect it.
+        process.ended.add_done_callback(lambda _: self._tasks.spawn(self._retire(zygote)))
+        return process
+
+    async def close(self) -> None:
+        zygotes = [*self._loaded.values(), *self._fresh]
+        self._loaded.clear()
+        await asyncio.gather(*(zygote.close() for zygote in zygotes))
+        await self._tasks.cancel()
+
+    def _load(self, recipe: Recipe) -> None:
+        log = Log(Path(f"{self._log_prefix}-zygote-{len(self._loaded) + len(self._unusable)}.log"))
+        preload = Call("fma_ray.engines.jobs:preload", {"engine": recipe.import_path})
+        try:
+            zygote = Zygote(recipe.interpreter, log, preload, check_cuda=recipe.on_gpu)
+        except ZygoteError as error:
+            self._give_up(recipe, str(error))
+        else:
+            self._loaded[recipe] = zygote
+            self._tasks.spawn(self._await_loading(recipe, zygote))
+
+    async def _await_loading(self, recipe: Recipe, zygote: Zygote) -> None:
+        try:
+            async with asyncio.timeout(_LOAD_TIMEOUT_S):
+                await zygote.ready()
+        except (ZygoteError, TimeoutError) as error:
+            if self._loaded.pop(recipe, None):
+                self._give_up(recipe, str(error) or f"Its imports took over {_LOAD_TIMEOUT_S} s.")
+                await zygote.close()
+
+    async def _retire(self, zygote: Zygote) -> None:
+        await zygote.close()
+        self._fresh.discard(zygote)
+
+    def _give_up(self, recipe: Recipe, reason: str) -> None:
+        self._unusable[recipe] = reason
+        logger.warning("%s", self._announce(recipe))
+
+    def _announce(self, recipe: Recipe) -> str:
+        reason = self._unusable[recipe]
+        return f"Without a zygote, {recipe.engine} starts cold, as a fresh process. {reason}"

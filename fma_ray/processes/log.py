@@ -1,0 +1,85 @@
+"""A process's output, bounded in memory and on disk."""
+
+import asyncio
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+_MEMORY_BYTES = 256 * 2**10
+_FILE_BYTES = 8 * 2**20
+_ESCAPE_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_ERROR_LINE = re.compile(r"\b[A-Z]\w{0,40}Error: .{1,500}")
+
+
+class Log:
+    """Keeps the latest output to show, and appends to `path`, whose older half is `path`.1."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._recent = bytearray()
+        self._end = 0
+
+    def write(self, data: bytes) -> None:
+        self._recent += data
+        del self._recent[:-_MEMORY_BYTES]
+        self._end += len(data)
+        with suppress(OSError), self._path.open("ab") as file:  # A full disk stops no engine.
+            file.write(data)
+            if file.tell() > _FILE_BYTES:
+                self._path.replace(f"{self._path}.1")
+
+    def note(self, line: str) -> None:
+        """Add a line of the platform's own."""
+        self.write(f"[fma] {line}\n".encode())
+
+    def read(self, offset: int = 0) -> tuple[str, int]:
+        """Return what is still held from `offset` on, and the offset to continue from."""
+        data = self._recent[max(0, len(self._recent) - (self._end - offset)) :]
+        return _ESCAPE_CODES.sub("", data.decode(errors="replace")), self._end
+
+    def tail(self, lines: int = 20) -> str:
+        kept = [line[:500] for line in self.read()[0].splitlines() if line.strip()]
+        return "\n".join(kept[-lines:])
+
+    def postmortem(self) -> str:
+        """The tail, after any errors above it: a parent's traceback buries its child's cause."""
+        tail = self.tail()
+        errors = dict.fromkeys(_ERROR_LINE.findall(self.read()[0]))
+        above = [error for error in errors if error[:200] not in tail][-3:]
+        return "\n".join([*above, "...", tail] if above else [tail])
+
+    def delete(self) -> None:
+        for path in (self._path, Path(f"{self._path}.1")):
+            with suppress(OSError):
+                path.unlink()
+
+
+class LogPipe:
+    """A pipe whose writing end is for a child, and whose contents go to a log."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._read_fd, self.write_fd = os.pipe()
+        self._closed = False
+        os.set_blocking(self._read_fd, False)
+        asyncio.get_running_loop().add_reader(self._read_fd, self._copy)
+
+    def close(self) -> None:
+        """Take in the child's last words, and stop reading."""
+        if not self._closed:
+            self._copy()
+        self._release()
+
+    def _copy(self) -> None:
+        with suppress(BlockingIOError):
+            if data := os.read(self._read_fd, 2**20):
+                self._log.write(data)
+            else:
+                self._release()
+
+    def _release(self) -> None:
+        if not self._closed:
+            self._closed = True
+            asyncio.get_running_loop().remove_reader(self._read_fd)
+            os.close(self._read_fd)
