@@ -1,0 +1,112 @@
+"""The controller actor: a Controller, and a launcher on every node that has devices."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+import ray
+
+from actors.launcher import LauncherActor
+from actors.remote import Remote, log_to_dashboard
+from fma_ray.cluster.names import CONTROLLER_NAME, LAUNCHER_PREFIX, NAMESPACE
+from fma_ray.config import Config
+from fma_ray.controller.controller import Controller
+from fma_ray.controller.fleet import ClusterNode, LauncherPlan, default_cpu_slots, plan_launchers
+from fma_ray.controller.hosts import Host
+from fma_ray.errors import FmaError
+
+logger = logging.getLogger("fma_ray.actors")
+
+_SURVEY_INTERVAL_S = 1.0
+_RETRY_S = 10.0
+# Every waiting request is an open call, and Ray would hold back those beyond 1,000.
+_MAX_CALLS = 100_000
+
+
+def get_or_create_controller(config: Config, directory: Path | None) -> Any:
+    options = {
+        "name": CONTROLLER_NAME,
+        "resources": {"node:__internal_head__": 0.001},
+        "max_restarts": -1,
+        "max_task_retries": -1,
+    }
+    return _detached(ControllerActor, options, config, directory)
+
+
+class ControllerActor(Controller):
+    def __init__(self, config: Config, directory: Path | None) -> None:
+        log_to_dashboard()
+        super().__init__(config)
+        self._directory = directory
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._tasks.spawn(self._follow_nodes())
+
+    def __repr__(self) -> str:
+        return "fma-ray controller"
+
+    async def _follow_nodes(self) -> None:
+        settings = self._config.launchers
+        cpu_slots = settings.cpu_devices
+        while True:
+            try:
+                nodes = await asyncio.to_thread(_live_nodes)
+            except Exception:
+                logger.exception("Ray's head did not list the nodes.")
+            else:
+                # Settled once, so that losing the last GPU node does not move models to CPUs.
+                cpu_slots = default_cpu_slots(nodes) if cpu_slots is None else cpu_slots
+                self._converge([p for n in nodes for p in plan_launchers(n, settings, cpu_slots)])
+            await asyncio.sleep(_SURVEY_INTERVAL_S)
+
+    def _converge(self, plans: list[LauncherPlan]) -> None:
+        wanted = {plan.id for plan in plans}
+        self.hosts.expect(wanted)
+        for gone in self._keepers.keys() - wanted:
+            self._keepers.pop(gone).cancel()
+        for plan in plans:
+            if plan.id not in self._keepers:
+                self._keepers[plan.id] = self._tasks.spawn(self._keep_running(plan))
+
+    async def _keep_running(self, plan: LauncherPlan) -> None:
+        options = {
+            "name": LAUNCHER_PREFIX + plan.id,
+            "num_gpus": plan.gpus,
+            "label_selector": {"ray.io/node-id": plan.node},
+        }
+        arguments = (plan, self._config, self._directory)
+        while True:
+            pause_s = _SURVEY_INTERVAL_S
+            launcher: Any = None
+            try:
+                launcher = await asyncio.to_thread(_detached, LauncherActor, options, *arguments)
+                await self.attach(plan.id, plan.node, cast(Host, Remote(launcher, "The launcher")))
+                logger.error("The launcher %s was lost.", plan.id)
+            except Exception as error:
+                logger.error("%s: %s", plan.id, error, exc_info=not isinstance(error, FmaError))
+                self.hosts.report(plan.id, str(error))
+                pause_s = _RETRY_S
+            # One that has only hung still holds its name, its GPUs and its engines.
+            with suppress(Exception):
+                await asyncio.to_thread(ray.kill, launcher)
+            await asyncio.sleep(pause_s)
+
+
+def _detached(kind: type, options: dict[str, Any], *arguments: object) -> Any:
+    common = {"namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True, "num_cpus": 0}
+    actor: Any = ray.remote(kind)
+    return actor.options(**common, **options, max_concurrency=_MAX_CALLS).remote(*arguments)
+
+
+def _live_nodes() -> list[ClusterNode]:
+    return [
+        ClusterNode(
+            id=node["NodeID"],
+            name=node["NodeManagerHostname"],
+            cpus=node["Resources"].get("CPU", 0),
+            gpus=node["Resources"].get("GPU", 0),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]

@@ -1,0 +1,46 @@
+"""The launcher actor: a Launcher on the devices that Ray has given it."""
+
+import os
+from pathlib import Path
+
+import ray
+
+from actors.remote import log_to_dashboard
+from fma_ray import devices
+from fma_ray.cluster.local import USER_HOME_VARIABLE
+from fma_ray.config import Config
+from fma_ray.controller.fleet import LauncherPlan
+from fma_ray.launcher.launcher import Launcher
+
+
+class LauncherActor(Launcher):
+    def __init__(self, plan: LauncherPlan, config: Config, directory: Path | None) -> None:
+        log_to_dashboard()
+        if plan.gpus:
+            held = devices.find_gpus([str(gpu) for gpu in ray.get_gpu_ids()], min(plan.gpus, 1))
+        else:
+            held = devices.cpu_slots(plan.cpu_slots, plan.node[:6])
+        self._summary = f"launcher {plan.id}: {', '.join(device.id for device in held)}"
+        node = next(node for node in ray.nodes() if node["NodeID"] == plan.node)
+        super().__init__(
+            config,
+            held,
+            address=node["NodeManagerAddress"],
+            env=_users_environment(),
+            # Beside Ray's own logs, where its dashboard finds them.
+            log_folder=Path(node["RayletSocketName"]).parents[1] / "logs",
+            directory=directory,
+        )
+
+    def __repr__(self) -> str:
+        return getattr(self, "_summary", "launcher")
+
+
+def _users_environment() -> dict[str, str]:
+    """This process's variables, less what was changed for Ray's sake."""
+    env = dict(os.environ)
+    if env.get("OMP_NUM_THREADS") == "1":  # Ray's default for an actor that holds no CPU.
+        del env["OMP_NUM_THREADS"]
+    if home := env.get(USER_HOME_VARIABLE):
+        env["HOME"] = home
+    return env

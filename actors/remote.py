@@ -1,0 +1,41 @@
+"""An actor, called as if it were the object inside it."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ray.exceptions import RayError, RayTaskError
+
+from fma_ray.errors import FmaError, UnreachableError
+
+
+class Remote:
+    def __init__(self, handle: Any, label: str) -> None:
+        self._handle = handle
+        self._label = label
+
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
+        method = getattr(self._handle, name)
+
+        async def call(*args: object) -> Any:
+            try:
+                return await method.remote(*args)
+            except RayTaskError as error:
+                if isinstance(error.cause, FmaError):
+                    raise error.cause from None
+                raise FmaError("internal_error", f"{self._label}: {error.cause!r}") from error
+            except RayError as error:
+                # For an actor that could not be built, the last line is the constructor's error.
+                why = str(error).strip().splitlines()[-1].removeprefix("fma_ray.errors.FmaError: ")
+                raise UnreachableError(f"{self._label} is down: {why}") from error
+
+        return call
+
+
+def log_to_dashboard() -> None:
+    """Ray's dashboard shows an actor's standard error as its log."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    library = logging.getLogger("fma_ray")
+    library.addHandler(handler)
+    library.setLevel(logging.INFO)

@@ -1,0 +1,168 @@
+"""The commands and their options."""
+
+import sys
+import time
+from concurrent.futures import Future
+from threading import Thread
+from typing import Annotated
+
+import typer
+from rich.live import Live
+
+from fma_ray import config
+from fma_ray.cli import doctor as checks
+from fma_ray.cli import serve as serving
+from fma_ray.cli.progress import Progress
+from fma_ray.cli.report import render
+from fma_ray.cli.terminal import err, out, plain
+from fma_ray.client import DEFAULT_URL, Client
+from fma_ray.errors import FmaError
+from fma_ray.units import format_seconds
+
+app = typer.Typer(
+    help="Serve many language models from few GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model's name or alias.")]
+Url = Annotated[str, typer.Option(envvar="FMA_URL", help="Where `fma serve` listens.")]
+Sources = Annotated[
+    list[str],
+    typer.Argument(metavar="CONFIG", help="A config file; or hub names and folders of models."),
+]
+
+
+@app.command()
+def serve(
+    sources: Sources,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    cpu_devices: Annotated[
+        int | None, typer.Option(min=0, max=1024, help="CPU slots on each node without a GPU.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(help="Join this Ray (HOST:PORT, or auto) instead of starting one.")
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback without FMA_API_KEY.")
+    ] = False,
+) -> None:
+    """Serve models behind one OpenAI-compatible endpoint, until Ctrl-C."""
+    loaded, directory = config.from_arguments(sources)
+    if cpu_devices is not None:
+        launchers = loaded.launchers.model_copy(update={"cpu_devices": cpu_devices})
+        loaded = loaded.model_copy(update={"launchers": launchers})
+    serving.run(loaded, directory, host, port, address, insecure=insecure)
+
+
+@app.command()
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Show which engine is where, and in what state."""
+    client = Client(url)
+    if as_json:
+        print(client.status().model_dump_json(indent=None if watch else 2), flush=True)
+        while watch:
+            time.sleep(1)
+            print(client.status().model_dump_json(), flush=True)
+    elif watch:
+        with Live(render(client.status()), console=out, auto_refresh=False) as live:
+            while True:
+                time.sleep(0.5)
+                live.update(render(client.status()), refresh=True)
+    else:
+        out.print(render(client.status()))
+
+
+@app.command()
+def logs(
+    model: Model,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until Ctrl-C.")] = False,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Print the output of a model's latest engines."""
+    client = Client(url)
+    for text in client.follow_logs(model) if follow else [client.logs(model)]:
+        print(plain(text), end="", flush=True)
+        if not text:
+            err.print(f"{model} has no log yet: no engine has been started for it.")
+
+
+@app.command()
+def wake(model: Model, url: Url = DEFAULT_URL) -> None:
+    """Wake or start a model, and wait until it can serve."""
+    client, began = Client(url), time.monotonic()
+    outcome: Future[str] = Future()
+
+    def ask() -> None:
+        try:
+            outcome.set_result(client.wake(model))
+        except FmaError as error:
+            outcome.set_exception(error)
+
+    thread = Thread(target=ask, daemon=True)  # A daemon, so that Ctrl-C does not wait for it.
+    thread.start()
+    with Progress(err, only=model) as progress:
+        thread.join(0.5)
+        while thread.is_alive():
+            progress.show(client.status())
+            thread.join(0.5)
+    start, took = outcome.result(0), format_seconds(time.monotonic() - began)
+    out.print(
+        f"{model} is " + ("already awake." if start == "awake" else f"awake ({start}, {took}).")
+    )
+
+
+@app.command()
+def sleep(model: Model, url: Url = DEFAULT_URL) -> None:
+    """Let a model's requests finish, and put it to sleep."""
+    out.print(f"{model} is {Client(url).sleep(model)}.")
+
+
+@app.command()
+def stop(model: Model, url: Url = DEFAULT_URL) -> None:
+    """Let a model's requests finish, and end its engine. The next request starts another."""
+    out.print(f"{model} is {Client(url).stop(model)}.")
+
+
+@app.command()
+def check(sources: Sources) -> None:
+    """Validate a config, without starting or downloading anything."""
+    loaded, directory = config.from_arguments(sources)
+    for finding in checks.config_paths(loaded, directory):
+        err.print(f"Note: {finding.text}", style="yellow")
+    count = len(loaded.models)
+    out.print(f"OK, {count} model{'s' * (count != 1)}:")
+    for name, model in loaded.models.items():
+        aliases = f", also called {', '.join(model.aliases)}" if model.aliases else ""
+        out.print(plain(f"  {name}: {model.model} (engine {model.engine}{aliases})"))
+
+
+@app.command()
+def doctor(
+    source: Annotated[
+        str | None, typer.Argument(metavar="[CONFIG]", help="Also check what this config needs.")
+    ] = None,
+) -> None:
+    """Check this machine, and say what to mend."""
+    failed = False
+    for finding in checks.examine(*(config.from_arguments([source]) if source else ())):
+        style = {"ok": "green", "warn": "yellow", "fail": "red"}[finding.level]
+        out.print(f"{finding.level:<5}", style=style, end="")
+        out.print(plain(finding.text))
+        failed |= finding.level == "fail"
+    raise typer.Exit(int(failed))
+
+
+def main() -> None:
+    try:
+        app()
+    except FmaError as error:
+        err.print(plain(error.message), style="red")
+        sys.exit(1)

@@ -1,0 +1,99 @@
+"""Telling a person what is going on, from one status after another."""
+
+import time
+from collections.abc import Iterator
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from fma_ray.cli.report import device_label, download_text
+from fma_ray.cli.terminal import plain
+from fma_ray.status import Status
+from fma_ray.units import format_seconds
+
+_REPEAT_S = 5.0
+
+
+class Progress:
+    """On a terminal, work under way is redrawn in place. In a file, it is repeated now and then."""
+
+    def __init__(self, console: Console, only: str | None = None) -> None:
+        self._console = console
+        self._only = only
+        self._live = Live(
+            console=console, transient=True, auto_refresh=False, redirect_stdout=False
+        )
+        self._said: dict[str, str] = {}
+        self._repeated_at: dict[str, float] = {}
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def show(self, status: Status) -> None:
+        if self._only is None:
+            news = dict(_news(status))
+            for key, line in news.items():
+                if line and self._said.get(key) != line:
+                    self._console.print(plain(line))
+            self._said = news
+        names = {m.name for m in status.models if self._only in (None, m.name, *m.aliases)}
+        work = {key: plain(line) for model, key, line in _under_way(status) if model in names}
+        if self._console.is_terminal:
+            lines = (Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in work.values())
+            self._live.update(Group(*lines), refresh=True)
+            return
+        now = time.monotonic()
+        self._repeated_at = {key: self._repeated_at.get(key, now - _REPEAT_S) for key in work}
+        for key, line in work.items():
+            if now >= self._repeated_at[key] + _REPEAT_S:
+                self._repeated_at[key] = now
+                self._console.print(line)
+
+    def say(self, text: str, console: Console) -> None:
+        """Print on another console, which may share the screen."""
+        self._live.update(Group(), refresh=True)
+        console.print(text)
+
+
+def _news(status: Status) -> Iterator[tuple[str, str]]:
+    """A key and a line for each fact. A line is worth printing when it changes."""
+    if status.ready:
+        yield from ((note, f"Note: {note}") for note in status.notes)
+        if not status.launchers:
+            yield "devices", "Note: no node has a device yet, so requests are refused."
+    for launcher in status.launchers:
+        devices = {device.id: device_label(device) for device in launcher.devices}
+        yield launcher.id, f"Launcher {launcher.id} holds {', '.join(devices.values())}."
+        for engine in launcher.engines:
+            if engine.state == "awake":
+                how = (
+                    f" ({engine.start}, {format_seconds(engine.start_s)})" if engine.start_s else ""
+                )
+                yield engine.id, f"{engine.model}: awake on {devices[engine.devices[0]]}{how}"
+            elif engine.state in ("asleep", "stopping"):
+                yield engine.id, f"{engine.model}: {engine.state}"
+    yield from ((f"error {model.name}", model.error) for model in status.models if model.error)
+
+
+def _under_way(status: Status) -> Iterator[tuple[str, str, str]]:
+    """A model, a key and a line for each piece of work."""
+    for launcher in status.launchers:
+        for download in launcher.downloads:
+            key = f"download {download.model} {bool(download.total_bytes)}"
+            yield download.model, key, f"{download.model}: {download_text(download)}"
+        for engine in launcher.engines:
+            if engine.state == "starting" or (
+                engine.state in ("draining", "waking") and engine.state_s > 1
+            ):
+                line = f"{engine.model}: {engine.state}, {engine.state_s:.0f} s  {engine.message}"
+                yield engine.model, engine.id, line.rstrip()
+    for model in status.models:
+        if model.waiting and model.state in ("queued", "asleep"):
+            yield model.name, f"queued {model.name}", f"{model.name}: waiting for its device"

@@ -1,0 +1,112 @@
+"""`fma serve`: start up, say where, and tell what happens until Ctrl-C."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from fma_ray import ports
+from fma_ray.cli.progress import Progress
+from fma_ray.cli.terminal import err, out
+from fma_ray.client import DEFAULT_URL, Client
+from fma_ray.cluster.deployment import Deployment, deployed
+from fma_ray.config import Config
+from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.gateway.access import key_digest
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_POLL_S = 0.5
+_GIVE_UP_S = 120
+
+
+def run(
+    config: Config, directory: Path, host: str, port: int, address: str | None, *, insecure: bool
+) -> None:
+    if sys.platform != "linux":
+        raise FmaError("unavailable", "fma serve needs Linux, to keep hold of its processes.")
+    key = os.environ.pop("FMA_API_KEY", "").strip()  # Ray's processes need not see it.
+    if not (key or insecure or ports.is_loopback(host)):
+        message = f"Anyone who reaches {host} could use and stop your models."
+        raise FmaError("invalid_api_key", f"{message} Set FMA_API_KEY, or pass --insecure.")
+    if address is None and config.launchers.cpu_devices == 0 and not _has_gpus():
+        raise FmaError("no_device", "There is no GPU here, and --cpu-devices is 0.")
+    port = ports.free_port(host, port)
+    arguments = {
+        "config": config.model_dump(),
+        "directory": directory,
+        "api_key_sha256": key_digest(key.encode()) if key else None,
+    }
+    _stop_on_signals()
+    err.print(f"Joining Ray at {address}..." if address else "Starting Ray...")
+    use_gpus = not config.launchers.cpu_devices
+    with (
+        suppress(KeyboardInterrupt),
+        deployed(arguments, host, port, address, use_gpus=use_gpus) as on,
+    ):
+        _stop_on_signals()  # Ray has put in a handler of its own.
+        url = ports.http_url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(on.host, on.host), on.port)
+        with Client(url, key) as client:
+            _narrate(client, _greeting(on, url, config, has_key=bool(key)))
+
+
+def _has_gpus() -> bool:
+    from fma_ray.devices import find_gpus
+
+    with suppress(FmaError):
+        return bool(find_gpus())
+    return False
+
+
+def _stop_on_signals() -> None:
+    def stop(*_: object) -> None:
+        for number in _STOP_SIGNALS:  # A second Ctrl-C would cut the clean-up short.
+            signal.signal(number, lambda *_: None)
+        with suppress(OSError):
+            os.write(2, b"\nStopping...\n")
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, stop)
+
+
+def _narrate(client: Client, greeting: str) -> None:
+    answered_at = time.monotonic()
+    with Progress(err) as progress:
+        while True:
+            try:
+                status = client.status()
+            except FmaError as error:  # Ray brings a lost gateway or controller back.
+                if time.monotonic() - answered_at > _GIVE_UP_S:
+                    raise UnreachableError(f"The gateway has stopped answering. {error}") from None
+            else:
+                answered_at = time.monotonic()
+                progress.show(status)
+                if greeting and status.ready:
+                    progress.say(greeting, out)
+                    greeting = ""
+            time.sleep(_POLL_S)
+
+
+def _greeting(deployment: Deployment, url: str, config: Config, *, has_key: bool) -> str:
+    names = list(config.models)
+    request = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]}
+    body = shlex.quote(json.dumps(request | {"max_tokens": 40}))
+    key = ' -H "Authorization: Bearer $FMA_API_KEY"' if has_key else ""
+    lines = [
+        "",
+        f"Serving {', '.join(names[:8])}" + (f" and {len(names) - 8} more" * (len(names) > 8)),
+        f"  OpenAI base URL  {url}/v1",
+        f"  Ray dashboard    {deployment.dashboard_url or 'not running on this cluster'}",
+        f"  Status           fma status{f' --url {url}' * (url != DEFAULT_URL)}",
+    ]
+    if not deployment.fast_path:
+        lines.append(
+            "This cluster's Serve was already running, so its own proxy and port are used."
+        )
+    lines += ["", "Try it:", f"  curl {url}/v1/chat/completions{key} \\"]
+    return "\n".join([*lines, f"    -H 'Content-Type: application/json' -d {body}", ""])

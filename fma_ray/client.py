@@ -1,0 +1,93 @@
+"""Administration from Python. For inference, use any OpenAI client."""
+
+import os
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+import httpx
+
+from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.ports import is_loopback
+from fma_ray.status import Status
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_FOLLOW_INTERVAL_S = 0.3
+
+
+class Client:
+    """`url` defaults to FMA_URL and `api_key` to FMA_API_KEY. Every failure is an FmaError."""
+
+    def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
+        url = url or os.environ.get("FMA_URL") or DEFAULT_URL
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        key = api_key or os.environ.get("FMA_API_KEY")
+        try:
+            self._http = httpx.Client(
+                base_url=self.url,
+                headers={b"authorization": f"Bearer {key}".encode()} if key else {},
+                timeout=httpx.Timeout(30, connect=5),
+                # A proxy that the environment names cannot reach this machine's loopback.
+                trust_env=not is_loopback(httpx.URL(self.url).host),
+            )
+        except httpx.InvalidURL as error:
+            raise FmaError("invalid_request", f"{url} is not a URL: {error}") from None
+
+    def status(self) -> Status:
+        return Status.model_validate(self._call("GET", "status"))
+
+    def wake(self, model: str) -> str:
+        """Wake or start `model`, and wait for it. Return `awake`, `hot`, `warm` or `cold`."""
+        return str(self._act("wake", model)["start"])
+
+    def sleep(self, model: str) -> str:
+        """Let its requests finish, and put it to sleep. Return its state afterwards."""
+        return str(self._act("sleep", model)["state"])
+
+    def stop(self, model: str) -> str:
+        """Let its requests finish, and end its engine. Return its state afterwards."""
+        return str(self._act("stop", model)["state"])
+
+    def logs(self, model: str) -> str:
+        """Return the recent output of the model's latest engines."""
+        return str(self._call("GET", "logs", params={"model": model})["text"])
+
+    def follow_logs(self, model: str) -> Iterator[str]:
+        """Yield the recent output, then new output as it comes, for ever."""
+        cursor = ""
+        while True:
+            page = self._call("GET", "logs", params={"model": model, "cursor": cursor})
+            cursor = page["cursor"]
+            if page["text"]:
+                yield page["text"]
+            time.sleep(_FOLLOW_INTERVAL_S)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _act(self, verb: str, model: str) -> Any:
+        # The server has a deadline for every step; a start may take minutes.
+        return self._call(
+            "POST", verb, json={"model": model}, timeout=httpx.Timeout(None, connect=5)
+        )
+
+    def _call(self, method: str, route: str, **options: Any) -> Any:
+        try:
+            reply = self._http.request(method, f"/fma/v1/{route}", **options)
+        except httpx.HTTPError as error:
+            hint = "Is `fma serve` running? Name another address with --url or FMA_URL."
+            raise UnreachableError(f"No answer from {self.url}: {error}. {hint}") from None
+        try:
+            if reply.is_success:
+                return reply.json()
+            problem = reply.json()["error"]
+            raise FmaError(problem["code"], problem["message"])
+        except (ValueError, KeyError, TypeError):
+            message = f"{self.url} answered {reply.status_code}, but not as fma-ray does."
+            raise FmaError("unavailable", message) from None

@@ -1,0 +1,46 @@
+"""Joining somebody else's Ray."""
+
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+
+from fma_ray import ports
+from fma_ray.cluster.local import LOOPBACK_ONLY
+from fma_ray.errors import FmaError, UnreachableError
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[str | None]:
+    """Connect as a driver. Yield the dashboard's URL, if it has one."""
+    if address != "auto":
+        _check_address(address)
+    import ray
+
+    with tempfile.TemporaryDirectory(prefix="fma-ray-") as empty:
+        try:
+            with chdir(empty):  # See local_ray.
+                context = ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+            raise UnreachableError(f"Cannot join the Ray at {address}: {error}") from error
+        try:
+            yield f"http://{context.dashboard_url}" if context.dashboard_url else None
+        finally:
+            ray.shutdown()
+
+
+def _check_address(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    host, _, port = address.rpartition(":")
+    host = host.strip("[]")
+    if "/" in host or not (host and port.isdecimal() and int(port) < 65536):
+        message = f"--address takes `auto`, or the HOST:PORT of Ray's head; not {address!r}."
+        raise FmaError("invalid_request", message)
+    try:
+        socket.create_connection((host, int(port)), timeout=5).close()
+    except OSError as error:
+        raise UnreachableError(f"No Ray answers at {address}: {error.strerror or error}.") from None
+    if ports.is_loopback(host):  # Or Ray would swap it for this machine's outside address.
+        os.environ.update(LOOPBACK_ONLY)

@@ -1,0 +1,103 @@
+"""A Ray of our own: on loopback, calling nobody, and leaving nothing behind."""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
+
+from fma_ray import ports
+from fma_ray.errors import FmaError
+from fma_ray.processes import linux
+
+USER_HOME_VARIABLE = "FMA_USER_HOME"
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, on Linux too.
+
+_DASHBOARD_PORT = 8265
+_EXIT_GRACE_S = 5.0
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Prepare the empty folder `home`, and return the variables for a Ray that stays local.
+
+    Ray's dashboard process asks the cloud metadata addresses where it runs, even with usage
+    statistics off, unless it finds this file in its home.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {
+        "HOME": str(home),
+        USER_HOME_VARIABLE: str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        **LOOPBACK_ONLY,
+        **_token_environment(),
+    }
+
+
+def _token_environment() -> dict[str, str]:
+    """Keep Ray's token in the user's real home, where `ray get-auth-token` looks for it."""
+    if {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        return {}
+    path = Path.home() / ".ray" / "auth_token"
+    with suppress(OSError):  # It exists; or the home is read-only, and Ray makes one in ours.
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(secrets.token_hex(32))
+    return {"RAY_AUTH_TOKEN_PATH": str(path)} if os.access(path, os.R_OK) else {}
+
+
+@contextmanager
+def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
+    """Start Ray with this process as its driver. Yield the dashboard's URL."""
+    linux.adopt_orphans()
+    others = set(linux.descendants(os.getpid()))
+    with tempfile.TemporaryDirectory(prefix="fma-ray-") as home:
+        os.environ.update(private_environment(Path(home)))
+        # Idle workers would only take memory: nothing here runs tasks.
+        os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
+        import ray
+
+        try:
+            # Ray puts the working folder first on its workers' path, where an `actors.py` of the
+            # user's would hide ours.
+            with chdir(home):
+                context = ray.init(
+                    address="local",
+                    num_gpus=None if use_gpus else 0,
+                    object_store_memory=100 * 2**20,
+                    include_dashboard=True,
+                    dashboard_host="127.0.0.1",
+                    dashboard_port=_dashboard_port(),
+                    _node_ip_address="127.0.0.1",
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
+            yield f"http://{context.dashboard_url}"
+        finally:
+            ray.shutdown()
+            _end_descendants(spare=others)
+
+
+def _dashboard_port() -> int:
+    try:
+        return ports.free_port("127.0.0.1", _DASHBOARD_PORT)
+    except FmaError:
+        return ports.free_port("127.0.0.1")
+
+
+def _end_descendants(spare: set[int]) -> None:
+    """ray.shutdown() returns while its workers and agents are still on their way out."""
+    deadline = time.monotonic() + _EXIT_GRACE_S
+    while left := set(linux.descendants(os.getpid())) - spare:
+        if time.monotonic() > deadline + _EXIT_GRACE_S:
+            return
+        for pid in left:
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(pid, signal.SIGKILL if time.monotonic() > deadline else signal.SIGTERM)
+                os.waitpid(pid, os.WNOHANG)
+        time.sleep(0.05)

@@ -1,0 +1,7 @@
+"""What fma-ray's parts are called in Ray."""
+
+APPLICATION = "fma"
+BUILDER = "actors.app:build"
+NAMESPACE = "fma"
+CONTROLLER_NAME = "fma-controller"
+LAUNCHER_PREFIX = "fma-launcher-"

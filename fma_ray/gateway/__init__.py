@@ -1,0 +1,1 @@
+"""The gateway: a plain ASGI application in front of the engines. It runs without Ray."""

@@ -1,0 +1,80 @@
+"""The gateway's routes."""
+
+from collections.abc import Mapping
+
+from fma_ray import asgi
+from fma_ray.engines.gate import INFERENCE_PATHS
+from fma_ray.errors import FmaError
+from fma_ray.gateway import access, admin, bodies
+from fma_ray.gateway.catalog import Catalog
+from fma_ray.gateway.control import Control
+from fma_ray.gateway.forwarder import Forwarder
+
+_ONE_MODEL = "/v1/models/"
+_METHODS = {
+    "/health": "GET",
+    "/v1/models": "GET",
+    **dict.fromkeys(INFERENCE_PATHS, "POST"),
+    **admin.METHODS,
+}
+
+
+class Gateway:
+    """Create it inside a running event loop. `names` maps every name and alias to its model."""
+
+    def __init__(
+        self, control: Control, names: Mapping[str, str], key_digest: str | None = None
+    ) -> None:
+        self._control = control
+        self._catalog = Catalog(names)
+        self._key_digest = key_digest
+        self._forwarder = Forwarder(control)
+
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._lifespan(receive, send)
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        try:
+            return await self._route(scope, receive, send)
+        except FmaError as error:
+            # OpenAI's clients would otherwise try twice more, and so hold back the error.
+            final = [(b"x-should-retry", b"false")] if error.code == "engine_start_failed" else []
+            return await asgi.send_error(send, error, final)
+
+    async def _route(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        path, headers = scope["path"], scope["headers"]
+        if self._key_digest and path != "/health":
+            access.check_key(headers, self._key_digest)
+        _check_method(scope["method"], path)
+        if path in INFERENCE_PATHS:
+            body = await asgi.read_body(receive)
+            name = bodies.model_name(body, asgi.header(headers, b"content-type"))
+            await self._forwarder.forward(self._catalog.resolve(name), scope, body, send)
+        elif path in admin.METHODS:
+            access.check_origin(headers)
+            await asgi.send_json(
+                send, await admin.answer(self._control, self._catalog, scope, receive)
+            )
+        elif path == "/health":
+            await asgi.send_json(send, {"status": "ok"})
+        elif path == "/v1/models":
+            await asgi.send_json(send, self._catalog.listing())
+        else:
+            await asgi.send_json(send, self._catalog.describe(path.removeprefix(_ONE_MODEL)))
+
+    async def _lifespan(self, receive: asgi.Receive, send: asgi.Send) -> None:
+        await receive()
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        await self._forwarder.close()
+        await send({"type": "lifespan.shutdown.complete"})
+
+
+def _check_method(method: str, path: str) -> None:
+    allowed = "GET" if path.startswith(_ONE_MODEL) else _METHODS.get(path)
+    if allowed is None:
+        hint = " The base URL should end in /v1." if f"/v1{path}" in _METHODS else ""
+        raise FmaError("not_found", f"There is no route {path[:200]!r}.{hint}")
+    if method != allowed:
+        raise FmaError("method_not_allowed", f"{path[:200]} takes {allowed}, not {method}.")
