@@ -54,7 +54,6 @@ def _token_environment() -> dict[str, str]:
 @contextmanager
 def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
     """Start Ray with this process as its driver. Yield the dashboard's URL."""
-    linux.adopt_orphans()
     others = set(linux.descendants(os.getpid()))
     with tempfile.TemporaryDirectory(prefix="fma-ray-") as home:
         os.environ.update(private_environment(Path(home)))
@@ -79,6 +78,7 @@ def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
                 )
             yield f"http://{context.dashboard_url}"
         finally:
+            linux.adopt_orphans()
             ray.shutdown()
             _end_descendants(spare=others)
 

@@ -85,6 +85,5 @@ class Engine(Server):
             log_level="warning",
             proxy_headers=False,
             timeout_keep_alive=KEEP_ALIVE_S,
-            timeout_graceful_shutdown=1,
         )
         uvicorn.Server(config).run([listener])

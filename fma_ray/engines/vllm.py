@@ -1,5 +1,6 @@
 """The vLLM engine, and all that this project knows of vLLM's internals (0.32 to 0.35)."""
 
+import multiprocessing
 import os
 import socket
 import sys
@@ -7,7 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 from fma_ray import asgi
 from fma_ray.engines.base import KEEP_ALIVE_S, EngineSpec, Server
@@ -45,7 +45,7 @@ OWNED_ENV = {
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S),
 }
 
-_ENTRY = "vllm.entrypoints.launchers.api_server.entry"
+ENTRY_MODULE = "vllm.entrypoints.launchers.api_server.entry"
 # What the API server, the engine core and a worker would each import as they start.
 _PRELOADS = (
     "vllm.v1.engine.async_llm",
@@ -54,7 +54,19 @@ _PRELOADS = (
     "vllm.v1.executor.uniproc_executor",
     "vllm.v1.worker.gpu_worker",
     "vllm.v1.worker.gpu_model_runner",
+    "vllm.v1.core.sched.scheduler",
+    "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.llama",
+    "vllm.entrypoints.anthropic.api_router",
+    "vllm.entrypoints.generate.structured_decisions.api_router",
+    "vllm.entrypoints.openai.chat_completion.api_router",
+    "vllm.entrypoints.openai.responses.api_router",
+    "vllm.entrypoints.rl.online.api_router",
+    "vllm.entrypoints.scale_out.render.api_router",
+    "vllm.entrypoints.serve.profile.api_router",
+    "vllm.entrypoints.serve.tokenize.api_router",
+    "model_hosting_container_standards.sagemaker",
+    "uvicorn.protocols.websockets.auto",
 )
 _CPU_PRELOADS = ("vllm.v1.worker.cpu_worker",)
 
@@ -93,7 +105,7 @@ class VllmEngine(Server):
     @classmethod
     def preload(cls) -> None:
         _require_vllm()
-        import_module(_ENTRY)
+        import_module(ENTRY_MODULE)
         for name in _PRELOADS + (_CPU_PRELOADS if _on_cpu() else ()):
             with suppress(ImportError):  # Releases move modules; a miss only costs time.
                 import_module(name)
@@ -113,26 +125,47 @@ class VllmEngine(Server):
         if spec.forked:
             _fork_children()
         # The launcher bound the port, so no two engines can ever share one.
-        _replace("vllm.entrypoints.launchers.launcher", "create_server_socket", listener)
-        import_module(_ENTRY).main()
+        _replace(
+            "vllm.entrypoints.launchers.launcher:create_server_socket", lambda *_, **__: listener
+        )
+        import_module(ENTRY_MODULE).main()
 
 
 def _fork_children() -> None:
     """Have the engine core and the workers forked too, or they would import everything again."""
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    # The first time it meets an architecture, vLLM inspects it in yet another new interpreter.
+    _replace("vllm.model_executor.models.registry:_run_in_subprocess", _run_in_fork)
     if _on_cpu():
         # On a CPU vLLM always spawns. On a GPU this function holds real guards, and stays.
-        utilities: Any = import_module("vllm.utils.system_utils")
-        utilities._maybe_force_spawn = lambda: os.environ.update(
-            VLLM_WORKER_MULTIPROC_METHOD="fork"
+        _replace(
+            "vllm.utils.system_utils:_maybe_force_spawn",
+            lambda: os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="fork"),
         )
 
 
-def _replace(module: str, function: str, result: object) -> None:
+def _run_in_fork(function: Callable[[], object]) -> object:
+    """Still a process of its own, because importing a model's class may initialise CUDA."""
+    context = multiprocessing.get_context("fork")
+    results, sender = context.Pipe(duplex=False)
+    child = context.Process(target=lambda: sender.send(function()))
+    with results:
+        with sender:
+            child.start()
+        try:
+            return results.recv()
+        except EOFError:
+            raise RuntimeError("The model's class could not be inspected; see above.") from None
+        finally:
+            child.join()
+
+
+def _replace(path: str, replacement: Callable[..., object]) -> None:
+    module, _, function = path.partition(":")
     owner = import_module(module)
     if not hasattr(owner, function):
-        raise FmaError("engine_start_failed", f"This release of vLLM lacks {module}.{function}.")
-    setattr(owner, function, lambda *_, **__: result)
+        raise FmaError("engine_start_failed", f"This release of vLLM is not supported: no {path}.")
+    setattr(owner, function, replacement)
 
 
 def _on_cpu() -> bool:

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from fma_ray.processes import linux
 
-# Time for an engine to remove its shared-memory files, which SIGKILL would leave behind.
+# Time for a worker's children to remove their shared-memory files, which SIGKILL would leave.
 _GRACE_S = 3.0
 
 
@@ -60,6 +60,9 @@ class _Keeper:
         self._report(self._exit_code)
 
     def _end_tree(self) -> None:
+        # Given the chance, vLLM's server would SIGKILL its children before they have cleaned up.
+        if self._exit_code is None:
+            os.kill(self._worker, signal.SIGKILL)
         linux.signal_group(self._worker, signal.SIGTERM)
         deadline = time.monotonic() + _GRACE_S
         while self._reap():

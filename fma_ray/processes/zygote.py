@@ -58,7 +58,7 @@ class Process:
 
     async def _watch(self, reader: asyncio.StreamReader, output: LogPipe) -> str:
         try:
-            code = int(await reader.readline())
+            code = int(await reader.read())  # To its end, so the keeper is gone too.
         except (ValueError, OSError):
             linux.signal_group(self.pid, signal.SIGKILL)
             return "lost its keeper process"

@@ -1,0 +1,96 @@
+"""What the platform itself costs, measured around an engine that answers at once."""
+
+import secrets
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.figure import Figure
+from benchmarks.load import Connection, post, requests_per_second, seconds_for_streams
+from fma_ray import ports
+from fma_ray.engines.gate import SECRET_HEADER
+from tests.support.processes import INSTANT, Program, alive, environment, running, serving
+
+_SECRET = secrets.token_hex()
+_DIRECT = {SECRET_HEADER: _SECRET}
+_ROUTE = "/v1/completions"
+_REQUEST = {"model": "a", "prompt": "Hello"}
+
+
+async def measure(folder: Path) -> AsyncIterator[Figure]:
+    port = ports.free_port("127.0.0.1")
+    direct = ports.http_url("127.0.0.1", port)
+    alone = [sys.executable, "-m", "tests.doubles.instant", str(port), _SECRET]
+    models = {name: {"model": name, "engine": INSTANT, "preload": True} for name in "ab"}
+    with running(alone, folder / "direct.log", environment()) as engine:
+        engine.expect("instant engine")
+        with serving(folder, {"models": models}, "--cpu-devices", "1") as platform:
+            yield _idle_memory(platform)
+            yield await _hot_switch(platform.url, direct)
+            yield await _added_latency(platform.url, direct)
+            yield await _streams(platform.url, direct)
+            ours = await _throughput(platform.url)
+        # After ours has gone, so that neither Ray's idle work counts against the other.
+        port = ports.free_port("127.0.0.1")
+        plain = [sys.executable, "-m", "benchmarks.plain_serve", str(port), direct, _SECRET]
+        with running(plain, folder / "plain.log", environment()) as baseline:
+            baseline.expect("ready")
+            theirs = await _throughput(ports.http_url("127.0.0.1", port))
+    measure = "Requests per second, against Serve's default proxy"
+    yield Figure(measure, f"{ours:.0f}", f"{theirs:.0f}", ours / theirs, "at least", 6, "x")
+
+
+def _idle_memory(platform: Program) -> Figure:
+    """By proportional set size, which counts a shared page once."""
+    tree = list(filter(alive, platform.tree()))
+    zygotes = [p for p in tree if any(word.endswith("processes/boot.py") for word in p.cmdline())]
+    gib = sum(p.memory_full_info().pss for p in tree if p not in zygotes) / 2**30
+    measure = "Memory of the idle platform, without zygotes and engines"
+    return Figure(measure, f"{gib:.2f} GiB", "none", gib, "at most", 1.5, " GiB")
+
+
+async def _hot_switch(url: str, direct: str) -> Figure:
+    gateway, engine = await Connection.open(url), await Connection.open(direct)
+    own_steps = [post(path, _REQUEST, _DIRECT) for path in ("/sleep", "/wake_up", _ROUTE)]
+    ours, theirs = [], []
+    for model in "ba" * 250:
+        ours.append(await gateway.send(post(_ROUTE, _REQUEST | {"model": model})))
+        if gateway.headers[b"x-fma-start"] != b"hot":
+            raise RuntimeError("That was no hot switch.")
+        theirs.append(sum([await engine.send(step) for step in own_steps]))
+    return _added("Time added to a hot switch, p50", ours, theirs, 15)
+
+
+async def _added_latency(url: str, direct: str) -> Figure:
+    gateway, engine = await Connection.open(url), await Connection.open(direct)
+    through, straight = post(_ROUTE, _REQUEST), post(_ROUTE, _REQUEST, _DIRECT)
+    ours, theirs = [], []
+    for _ in range(10):
+        ours += [await gateway.send(through) for _ in range(300)]
+        theirs += [await engine.send(straight) for _ in range(300)]
+    return _added("Latency added for an awake model, p50", ours, theirs, 1.5)
+
+
+def _added(measure: str, ours_s: list[float], theirs_s: list[float], target_ms: float) -> Figure:
+    ours, theirs = median(ours_s) * 1000, median(theirs_s) * 1000
+    shown = (f"{ours:.2f} ms", f"{theirs:.2f} ms")
+    return Figure(measure, *shown, ours - theirs, "at most", target_ms, " ms")
+
+
+async def _streams(url: str, direct: str) -> Figure:
+    fields = _REQUEST | {"stream": True, "chunks": 100, "interval_s": 0.01}
+    ours_s, theirs_s = [], []
+    for _ in range(7):
+        ours_s.append(await seconds_for_streams(url, post(_ROUTE, fields), 200, 101))
+        theirs_s.append(await seconds_for_streams(direct, post(_ROUTE, fields, _DIRECT), 200, 101))
+    ours, theirs = median(ours_s), median(theirs_s)
+    measure = "200 concurrent streams, slower than the engine alone by"
+    slower = 100 * (ours / theirs - 1)
+    return Figure(measure, f"{ours:.2f} s", f"{theirs:.2f} s", slower, "at most", 15, "%")
+
+
+async def _throughput(url: str) -> float:
+    request = post(_ROUTE, _REQUEST)
+    await requests_per_second(url, request, 64, 1)
+    return median([await requests_per_second(url, request, 64, 3) for _ in range(3)])

@@ -1,0 +1,114 @@
+"""An engine that answers at once, and fails on demand. It is added as any third party's is.
+
+Faults, as `args`: --crash-in or --hang-in, with fetch, start, sleep or wake; --stubborn-child.
+A request may hold: stream, chunks, interval_s; hold (a path to wait for); die; echo.
+"""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from dataclasses import asdict
+from pathlib import Path
+
+from fma_ray import Engine, EngineSpec, asgi
+from fma_ray.engines.flags import flag_value
+from fma_ray.engines.gate import Secrets
+
+PATH = "tests.doubles.instant:InstantEngine"
+SEEN_AT_IMPORT = os.environ.get("INSTANT_SETTING")
+STUBBORN = "import signal; signal.signal(15, signal.SIG_IGN); print(flush=True); signal.pause()"
+
+
+def fault(args, step):
+    if flag_value(args, "--crash-in") == step:
+        print(f"RuntimeError: injected fault in {step}", file=sys.stderr, flush=True)
+        os._exit(3)
+    if flag_value(args, "--hang-in") == step:
+        threading.Event().wait()
+
+
+class InstantEngine(Engine):
+    preloaded_in = None
+
+    @classmethod
+    def preload(cls):
+        if os.environ.get("INSTANT_BREAK_PRELOAD"):
+            raise RuntimeError("injected fault in preload")
+        cls.preloaded_in = os.getpid()
+
+    @classmethod
+    def fetch(cls, model, args, progress):
+        progress(1, 2)
+        fault(args, "fetch")
+        return model
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        print(f"instant engine for {spec.names[0]}")
+        fault(spec.args, "start")
+        if "--stubborn-child" in spec.args:
+            command = [sys.executable, "-c", STUBBORN]
+            subprocess.Popen(command, start_new_session=True, stdout=subprocess.PIPE).stdout.read(1)
+        self.asleep = False
+        self.served = 0
+
+    async def sleep(self):
+        fault(self.spec.args, "sleep")
+        self.asleep = True
+
+    async def wake(self):
+        fault(self.spec.args, "wake")
+        self.asleep = False
+
+    async def __call__(self, scope, receive, send):
+        body = await asgi.read_body(receive)
+        request = json.loads(body) if body.startswith(b"{") else {"echo": True}
+        self.served += 1
+        if request.keys() <= {"model", "prompt"}:
+            return await asgi.send_json(send, self.answer())
+        work = asyncio.create_task(self.perform(scope, body, request, send))
+        try:
+            return await receive()  # Until the reply is complete, or the client has left.
+        finally:
+            work.cancel()
+
+    def answer(self):
+        if self.asleep:  # The platform has broken its promise; no test can miss this.
+            os._exit(4)
+        return {"model": self.spec.names[0], "pid": os.getpid(), "served": self.served}
+
+    async def perform(self, scope, body, request, send):
+        if stream := request.get("stream"):
+            await asgi.send_head(send, 200, [(b"content-type", asgi.EVENT_STREAM)])
+            for index in range(request.get("chunks", 1)):
+                await asyncio.sleep(request.get("interval_s", 0) if index else 0)
+                await asgi.send_chunk(send, asgi.event(self.answer()))
+        while "hold" in request and not Path(request["hold"]).exists():
+            await asyncio.sleep(0.005)
+        if request.get("die"):
+            os._exit(5)
+        answer = self.answer()
+        if stream:
+            return await asgi.send_chunk(send, b"data: [DONE]\n\n", last=True)
+        if request.get("echo"):
+            answer |= {
+                "path": scope["path"],
+                "query": scope["query_string"].decode(),
+                "body": body.decode("latin-1"),
+                "headers": {name.decode(): value.decode() for name, value in scope["headers"]},
+                "spec": asdict(self.spec),
+                "env": dict(os.environ),
+                "seen_at_import": SEEN_AT_IMPORT,
+                "preloaded_in": self.preloaded_in,
+            }
+        return await asgi.send_json(send, answer, request.get("status", 200))
+
+
+if __name__ == "__main__":  # By itself, as the benchmarks' baseline: PORT SECRET
+    listener = socket.create_server(("127.0.0.1", int(sys.argv[1])), backlog=2048)
+    spec = EngineSpec(names=["direct"], model="none")
+    InstantEngine._serve(spec, listener, Secrets(inference="unused", control=sys.argv[2]))
