@@ -6,7 +6,7 @@ from typing import Any, cast
 from pydantic import BaseModel, ConfigDict
 from ray import serve
 
-from actors.controller import get_or_create_controller
+from actors.controller import DIRECT_CALLS, get_or_create_controller
 from actors.remote import Remote
 from actors.serve_ports import correct_ports
 from fma_ray.config import Config
@@ -32,7 +32,7 @@ class GatewayDeployment:
     async def __serve_build_asgi_app__(self) -> Gateway:
         config = self._arguments.config
         handle = get_or_create_controller(config, self._arguments.directory)
-        control = cast(Control, Remote(handle, "The controller"))
+        control = cast(Control, Remote(handle, "The controller", DIRECT_CALLS))
         return Gateway(control, config.names(), self._arguments.api_key_sha256)
 
 

@@ -8,16 +8,21 @@ from typing import Any, cast
 
 import ray
 
+from actors.launcher import DIRECT_CALLS as LAUNCHER_CALLS
 from actors.launcher import LauncherActor
 from actors.remote import Remote, log_to_dashboard
 from fma_ray.cluster.names import CONTROLLER_NAME, LAUNCHER_PREFIX, NAMESPACE
 from fma_ray.config import Config
-from fma_ray.controller.controller import Controller
+from fma_ray.controller.controller import Admission, Controller
 from fma_ray.controller.fleet import ClusterNode, LauncherPlan, default_cpu_slots, plan_launchers
 from fma_ray.controller.hosts import Host
 from fma_ray.errors import FmaError
+from fma_ray.hotline import Exchange, Number
 
 logger = logging.getLogger("fma_ray.actors")
+
+# A cancellation takes the same way as its request, so that it cannot overtake it.
+DIRECT_CALLS = {"acquire": Admission, "cancel": None}
 
 _SURVEY_INTERVAL_S = 1.0
 _RETRY_S = 10.0
@@ -42,6 +47,11 @@ class ControllerActor(Controller):
         self._directory = directory
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._tasks.spawn(self._follow_nodes())
+        methods = {name: getattr(self, name) for name in DIRECT_CALLS}
+        self._exchange = Exchange(methods, ray.util.get_node_ip_address())
+
+    async def hotline(self) -> Number:
+        return await self._exchange.number()
 
     def __repr__(self) -> str:
         return "fma-ray controller"
@@ -81,7 +91,11 @@ class ControllerActor(Controller):
             launcher: Any = None
             try:
                 launcher = await asyncio.to_thread(_detached, LauncherActor, options, *arguments)
-                await self.attach(plan.id, plan.node, cast(Host, Remote(launcher, "The launcher")))
+                host = Remote(launcher, "The launcher", LAUNCHER_CALLS)
+                try:
+                    await self.attach(plan.id, plan.node, cast(Host, host))
+                finally:
+                    host.hang_up()
                 logger.error("The launcher %s was lost.", plan.id)
             except Exception as error:
                 logger.error("%s: %s", plan.id, error, exc_info=not isinstance(error, FmaError))
@@ -95,8 +109,10 @@ class ControllerActor(Controller):
 
 def _detached(kind: type, options: dict[str, Any], *arguments: object) -> Any:
     common = {"namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True, "num_cpus": 0}
+    # Otherwise every poll for routes or for the status would be reported to Ray's head.
+    tuning = {"max_concurrency": _MAX_CALLS, "enable_task_events": False}
     actor: Any = ray.remote(kind)
-    return actor.options(**common, **options, max_concurrency=_MAX_CALLS).remote(*arguments)
+    return actor.options(**common, **tuning, **options).remote(*arguments)
 
 
 def _live_nodes() -> list[ClusterNode]:

@@ -10,7 +10,10 @@ from fma_ray import devices
 from fma_ray.cluster.local import USER_HOME_VARIABLE
 from fma_ray.config import Config
 from fma_ray.controller.fleet import LauncherPlan
+from fma_ray.hotline import Exchange, Number
 from fma_ray.launcher.launcher import Launcher
+
+DIRECT_CALLS = {"sleep": int, "wake": None}
 
 
 class LauncherActor(Launcher):
@@ -31,6 +34,11 @@ class LauncherActor(Launcher):
             log_folder=Path(node["RayletSocketName"]).parents[1] / "logs",
             directory=directory,
         )
+        methods = {name: getattr(self, name) for name in DIRECT_CALLS}
+        self._exchange = Exchange(methods, node["NodeManagerAddress"])
+
+    async def hotline(self) -> Number:
+        return await self._exchange.number()
 
     def __repr__(self) -> str:
         return getattr(self, "_summary", "launcher")

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.figure import Figure
+from benchmarks.figure import Figure, median_ratio
 from benchmarks.load import Connection, post, requests_per_second, seconds_for_streams
 from fma_ray import ports
 from fma_ray.engines.gate import SECRET_HEADER
@@ -30,15 +30,11 @@ async def measure(folder: Path) -> AsyncIterator[Figure]:
             yield await _hot_switch(platform.url, direct)
             yield await _added_latency(platform.url, direct)
             yield await _streams(platform.url, direct)
-            ours = await _throughput(platform.url)
-        # After ours has gone, so that neither Ray's idle work counts against the other.
-        port = ports.free_port("127.0.0.1")
-        plain = [sys.executable, "-m", "benchmarks.plain_serve", str(port), direct, _SECRET]
-        with running(plain, folder / "plain.log", environment()) as baseline:
-            baseline.expect("ready")
-            theirs = await _throughput(ports.http_url("127.0.0.1", port))
-    measure = "Requests per second, against Serve's default proxy"
-    yield Figure(measure, f"{ours:.0f}", f"{theirs:.0f}", ours / theirs, "at least", 6, "x")
+            port = ports.free_port("127.0.0.1")
+            plain = [sys.executable, "-m", "benchmarks.plain_serve", str(port), direct, _SECRET]
+            with running(plain, folder / "plain.log", environment()) as baseline:
+                baseline.expect("ready")
+                yield await _throughput(platform.url, ports.http_url("127.0.0.1", port))
 
 
 def _idle_memory(platform: Program) -> Figure:
@@ -81,16 +77,22 @@ def _added(measure: str, ours_s: list[float], theirs_s: list[float], target_ms: 
 async def _streams(url: str, direct: str) -> Figure:
     fields = _REQUEST | {"stream": True, "chunks": 100, "interval_s": 0.01}
     ours_s, theirs_s = [], []
-    for _ in range(7):
+    for _ in range(15):
         ours_s.append(await seconds_for_streams(url, post(_ROUTE, fields), 200, 101))
         theirs_s.append(await seconds_for_streams(direct, post(_ROUTE, fields, _DIRECT), 200, 101))
     ours, theirs = median(ours_s), median(theirs_s)
     measure = "200 concurrent streams, slower than the engine alone by"
-    slower = 100 * (ours / theirs - 1)
+    slower = 100 * (median_ratio(ours_s, theirs_s) - 1)
     return Figure(measure, f"{ours:.2f} s", f"{theirs:.2f} s", slower, "at most", 15, "%")
 
 
-async def _throughput(url: str) -> float:
+async def _throughput(url: str, plain: str) -> Figure:
     request = post(_ROUTE, _REQUEST)
-    await requests_per_second(url, request, 64, 1)
-    return median([await requests_per_second(url, request, 64, 3) for _ in range(3)])
+    ours, theirs = [], []
+    for _ in range(8):
+        ours.append(await requests_per_second(url, request, 64, 2))
+        theirs.append(await requests_per_second(plain, request, 64, 2))
+    del ours[0], theirs[0]  # That round opened the connections to the engines.
+    measure = "Requests per second, against Serve's default proxy"
+    shown = (f"{median(ours):.0f}", f"{median(theirs):.0f}")
+    return Figure(measure, *shown, median_ratio(ours, theirs), "at least", 6, "x")

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.figure import Figure
+from benchmarks.figure import Figure, median_ratio
 from benchmarks.load import Connection, post
 from fma_ray import Client, ports
 from fma_ray.engines import hub, vllm
@@ -26,17 +26,21 @@ async def measure(folder: Path) -> AsyncIterator[Figure]:
     }
     # The preload also fills the caches that the fresh processes then use.
     with serving(folder, config, "--cpu-devices", "1") as platform, Client(platform.url) as client:
-        warm = median([await _warm(client) for _ in range(5)])
-    fresh = median([await _fresh(folder, weights) for _ in range(3)])
+        client.stop("smol")
+        warm, fresh = [], []
+        for _ in range(3):
+            warm.append(await _warm(client))
+            fresh.append(await _fresh(folder, weights))
     measure = "vLLM's first token, warm start against a fresh process"
-    yield Figure(measure, f"{warm:.1f} s", f"{fresh:.1f} s", fresh / warm, "at least", 7, "x")
+    shown = (f"{median(warm):.1f} s", f"{median(fresh):.1f} s")
+    yield Figure(measure, *shown, median_ratio(fresh, warm), "at least", 7, "x")
 
 
 async def _warm(client: Client) -> float:
-    client.stop("smol")
     connection = await Connection.open(client.url)
     seconds = await connection.send(_REQUEST)
     connection.close()
+    client.stop("smol")
     if connection.headers[b"x-fma-start"] != b"warm":
         raise RuntimeError("That was no warm start.")
     return seconds

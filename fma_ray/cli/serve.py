@@ -19,7 +19,7 @@ from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.gateway.access import key_digest
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_POLL_S = 0.5
+_POLL_S = 1.0
 _GIVE_UP_S = 120
 
 
