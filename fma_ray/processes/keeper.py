@@ -67,9 +67,7 @@ class _Keeper:
         deadline = time.monotonic() + _GRACE_S
         while self._reap():
             if time.monotonic() >= deadline:
-                for pid in linux.descendants(os.getpid()):
-                    with suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
+                linux.kill(linux.descendants(os.getpid()))
             self._wait(0.1)
 
     def _reap(self) -> bool:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,6 +33,22 @@ def descendants(root: int) -> list[int]:
     for pid in found:
         found.extend(children[pid])
     return found
+
+
+def writers_to(pipe_inode: int) -> list[int]:
+    """The processes whose standard output or error is that pipe."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if f"pipe:[{pipe_inode}]" in (str((entry / "fd" / fd).readlink()) for fd in "12"):
+                found.append(int(entry.name))
+    return found
+
+
+def kill(pids: Iterable[int]) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def signal_group(leader: int, number: signal.Signals) -> None:

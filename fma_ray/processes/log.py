@@ -61,6 +61,7 @@ class LogPipe:
     def __init__(self, log: Log) -> None:
         self._log = log
         self._read_fd, self.write_fd = os.pipe()
+        self.inode = os.fstat(self._read_fd).st_ino
         self._closed = False
         os.set_blocking(self._read_fd, False)
         asyncio.get_running_loop().add_reader(self._read_fd, self._copy)

@@ -61,6 +61,7 @@ class Process:
             code = int(await reader.read())  # To its end, so the keeper is gone too.
         except (ValueError, OSError):
             linux.signal_group(self.pid, signal.SIGKILL)
+            linux.kill(linux.writers_to(output.inode))  # Those that had left the group.
             return "lost its keeper process"
         finally:
             self._lifeline.close()

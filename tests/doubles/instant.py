@@ -18,7 +18,6 @@ from fma_ray import Engine, EngineSpec, asgi
 from fma_ray.engines.flags import flag_value
 from fma_ray.engines.gate import Secrets
 
-PATH = "tests.doubles.instant:InstantEngine"
 SEEN_AT_IMPORT = os.environ.get("INSTANT_SETTING")
 STUBBORN = "import signal; signal.signal(15, signal.SIG_IGN); print(flush=True); signal.pause()"
 

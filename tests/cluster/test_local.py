@@ -1,0 +1,221 @@
+"""One `fma serve` on a Ray of its own, used as a newcomer would. The last tests stop it."""
+
+import asyncio
+import json
+import os
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from benchmarks.load import Connection, post
+from fma_ray import Client, ports
+from tests.support.processes import FMA, ROOT, SMOL, alive, environment, serving, wait_for
+from tests.support.stack import instant
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, model_folder):
+    folder = tmp_path_factory.mktemp("local")
+    models = {
+        "smol": {"model": model_folder(SMOL), "preload": True},
+        "gpt2": model_folder("distilbert/distilgpt2"),
+        "a": instant(),
+        "[bold]b": instant(),
+        "broken": instant(args="--crash-in start"),
+    }
+    guard = ROOT / "tests/doubles/netguard"
+    env = environment(PYTHONPATH=f"{guard}:{ROOT}", NETGUARD_LOG=str(folder / "network.log"))
+    with serving(folder, {"models": models}, "--cpu-devices", "1", env=env) as program:
+        yield program
+
+
+@pytest.fixture
+def admin(server):
+    with Client(server.url) as admin:
+        yield admin
+
+
+@pytest.fixture
+def fma(server):
+    def run(*words, code=0):
+        env = environment(FMA_URL=server.url, COLUMNS="200")
+        done = subprocess.run([FMA, *words], env=env, capture_output=True, text=True, timeout=120)
+        assert done.returncode == code, done.stderr
+        return done.stderr if code else done.stdout
+
+    return run
+
+
+def ask(server, model, timeout=120, **fields):
+    body = {"model": model, **fields}
+    return httpx.post(f"{server.url}/v1/completions", json=body, timeout=timeout)
+
+
+def waiting(admin):
+    return sum(model.waiting for model in admin.status().models)
+
+
+def in_flight(admin):
+    return sum(e.in_flight or 0 for e in admin.status().launchers[0].engines)
+
+
+def ray_process(server, title):
+    [found] = [p for p in server.tree() if alive(p) and p.cmdline()[0].startswith(f"ray::{title}")]
+    return found
+
+
+def test_start_up_ends_with_the_urls_and_a_request_that_works(server):
+    assert "smol: starting" in server.output.partition("Serving")[0]
+    assert httpx.get(server.expect(r"Ray dashboard +(\S+)")[1]).status_code == 200
+    command = server.expect(r"(?s)(curl .*?)\n\n")[1]
+    reply = json.loads(subprocess.check_output(command, shell=True))
+    assert reply["choices"][0]["message"]["content"]
+
+
+def test_the_openai_client_talks_to_two_real_models_that_take_turns(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+
+    def chat():
+        options = {"model": "smol", "messages": question, "temperature": 0, "stream": True}
+        stream = client.chat.completions.create(**options)
+        text = "".join(chunk.choices[0].delta.content for chunk in stream)
+        return stream.response.headers["x-fma-start"], text
+
+    _, text = chat()
+    assert "Paris" in text
+    assert client.completions.create(model="gpt2", prompt="Hello").choices[0].text
+    assert chat() == ("hot", text)
+    assert "gpt2" in [model.id for model in client.models.list()]
+    with pytest.raises(openai.NotFoundError, match="Did you mean smol"):
+        client.completions.create(model="smoll", prompt="Hello")
+
+
+def test_the_commands(fma):
+    assert "[bold]b is awake (warm" in fma("wake", "[bold]b")
+    assert re.search(r"\[bold\]b +awake +CPU slot 0", fma("status"))
+    [launcher] = json.loads(fma("status", "--json"))["launchers"]
+    [engine] = [engine for engine in launcher["engines"] if engine["model"] == "[bold]b"]
+    assert (engine["state"], engine["in_flight"]) == ("awake", 0)
+    assert launcher.keys() >= {"id", "node", "devices"}
+    assert fma("sleep", "[bold]b") == "[bold]b is asleep.\n"
+    assert "instant engine for [bold]b" in fma("logs", "[bold]b")
+    assert fma("stop", "[bold]b") == "[bold]b is stopped.\n"
+    assert not psutil.pid_exists(engine["pid"])
+    assert "injected fault in start" in fma("wake", "broken", code=1)
+    assert "injected fault in start" in fma("status")
+    assert "Did you mean smol?" in fma("sleep", "smal", code=1)
+
+
+def test_clients_that_leave_give_up_their_count_and_their_place(server, admin):
+    request = {"model": "a", "stream": True, "hold": "/never"}
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=request, timeout=60):
+        assert in_flight(admin) == 1
+        with ThreadPoolExecutor() as pool:
+            impatient = pool.submit(ask, server, "gpt2", timeout=3)
+            wait_for(lambda: waiting(admin) == 1)
+            assert isinstance(impatient.exception(), httpx.ReadTimeout)
+        wait_for(lambda: waiting(admin) == 0)
+    wait_for(lambda: {"awake", "draining"}.isdisjoint(m.state for m in admin.status().models))
+
+
+async def test_more_waiters_than_any_of_rays_hidden_caps(server, admin, tmp_path):
+    holder, *rivals = [await Connection.open(server.url) for _ in range(1101)]
+    hold = post("/v1/completions", {"model": "a", "hold": str(tmp_path / "go")})
+    held = asyncio.create_task(holder.send(hold))
+    await asyncio.to_thread(wait_for, lambda: in_flight(admin) == 1)
+    request = post("/v1/completions", {"model": "[bold]b"})
+    answers = asyncio.gather(held, *(rival.send(request) for rival in rivals))
+    await asyncio.to_thread(wait_for, lambda: waiting(admin) == len(rivals))
+    (tmp_path / "go").touch()
+    await answers
+    assert len({json.loads(rival.body)["pid"] for rival in rivals}) == 1
+    for connection in (holder, *rivals):
+        connection.close()
+
+
+def test_an_awake_model_is_served_while_both_actors_are_frozen(server):
+    ask(server, "a")
+    actors = [ray_process(server, title) for title in ("ControllerActor", "LauncherActor")]
+    ask(server, "a")
+    try:
+        for actor in actors:
+            actor.suspend()
+        assert ask(server, "a", timeout=10).headers["x-fma-start"] == "awake"
+    finally:
+        for actor in actors:
+            actor.resume()
+
+
+def test_a_killed_controller_comes_back_and_adopts_the_engines(server):
+    pids = [ask(server, model).json()["pid"] for model in ("a", "[bold]b")]
+    ray_process(server, "ControllerActor").kill()
+    assert [ask(server, model).json()["pid"] for model in ("a", "[bold]b")] == pids
+
+
+def test_a_killed_launcher_takes_its_engines_along_and_comes_back(server):
+    ask(server, "a")
+    launcher = ray_process(server, "LauncherActor")
+    tree = launcher.children(recursive=True)
+    launcher.kill()
+    wait_for(lambda: not any(map(alive, tree)))
+    assert ask(server, "a").headers["x-fma-start"] == "warm"
+
+
+def test_a_killed_gateway_comes_back_on_the_same_port(server):
+    pid = ask(server, "a").json()["pid"]
+    gateway = ray_process(server, "ServeReplica")
+    gateway.kill()
+    wait_for(lambda: not alive(gateway))
+    port = httpx.URL(server.url).port
+    wait_for(
+        lambda: any(c.laddr.port == port and c.status == "LISTEN" for c in psutil.net_connections())
+    )
+    assert ask(server, "a").json()["pid"] == pid
+
+
+def test_it_listens_on_loopback_and_calls_nobody(server):
+    tree = list(filter(alive, server.tree()))
+    sockets = [c for process in tree for c in process.net_connections()]
+    addresses = {c.laddr.ip for c in sockets} | {c.raddr.ip for c in sockets if c.raddr}
+    assert all(ports.is_loopback(address.removeprefix("::ffff:")) for address in addresses)
+    log = server.log.with_name("network.log").read_text()
+    [dashboard] = [p for p in tree if any(word.endswith("dashboard.py") for word in p.cmdline())]
+    assert f"watching {dashboard.pid}\n" in log
+    assert "blocked" not in log
+
+
+def test_engines_have_the_users_home(server):
+    env = ask(server, "a", echo=True).json()["env"]
+    assert env["HOME"] == os.environ["HOME"]
+    assert env.get("OMP_NUM_THREADS") == os.environ.get("OMP_NUM_THREADS")
+
+
+def test_a_port_in_use_is_one_clear_line(server, fma):
+    port = httpx.URL(server.url).port
+    said = fma("serve", "some/model", "--port", str(port), code=1)
+    assert said == f"Port {port} is already in use on 127.0.0.1. Choose another with --port.\n"
+
+
+def test_ctrl_c_leaves_no_process_and_the_port_is_free_at_once(server, tmp_path):
+    with httpx.Client() as kept_open:
+        kept_open.get(f"{server.url}/health")
+        tree = server.tree()
+        assert server.interrupt() == 0
+    assert [process for process in tree if alive(process)] == []
+    assert "Traceback" not in server.output
+    port = str(httpx.URL(server.url).port)
+    env = environment(FMA_API_KEY="secret")
+    with serving(tmp_path, {"models": {"a": instant()}}, "--port", port, env=env) as again:
+        assert ask(again, "a").status_code == 401
+        assert Client(again.url, "secret").wake("a") == "warm"
+        tree = again.tree()
+        again.process.kill()
+        wait_for(lambda: not any(map(alive, tree)))

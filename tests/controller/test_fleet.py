@@ -1,0 +1,33 @@
+import pytest
+
+from fma_ray.config.schema import Launchers
+from fma_ray.controller.fleet import ClusterNode, default_cpu_slots, plan_launchers
+
+
+@pytest.mark.parametrize(
+    ("node_gpus", "settings", "expected"),
+    [
+        (4, {}, [4]),
+        (4, {"gpus": 2}, [2]),
+        (1, {"gpus": 2}, [1]),
+        (5, {"gpus": 2, "per_node": 3}, [2, 2]),
+        (1, {"gpus": 0.5}, [0.5]),
+        (2, {"gpus": 0.4, "per_node": 9}, [0.4] * 4),
+        (1, {"gpus": 0.1, "per_node": 11}, [0.1] * 10),
+    ],
+)
+def test_a_node_gets_the_launchers_that_its_gpus_can_hold(node_gpus, settings, expected):
+    plans = plan_launchers(ClusterNode("id", "n", 8, node_gpus), Launchers(**settings), 1)
+    assert [plan.gpus for plan in plans] == expected
+    assert len({plan.id for plan in plans}) == len(plans)
+
+
+def test_cpu_slots_are_the_default_only_in_a_cluster_without_gpus():
+    plain, with_gpu = ClusterNode("1", "n", 8, 0), ClusterNode("2", "n", 8, 1)
+    assert (default_cpu_slots([plain]), default_cpu_slots([plain, with_gpu])) == (1, 0)
+    assert [plan.cpu_slots for plan in plan_launchers(plain, Launchers(), 2)] == [2]
+    assert plan_launchers(plain, Launchers(), 0) == []
+
+
+def test_a_head_that_offers_no_cpu_gets_no_launcher():
+    assert plan_launchers(ClusterNode("1", "head", 0, 0), Launchers(), 1) == []

@@ -1,0 +1,163 @@
+"""Models taking turns: real engine processes, behind the real controller and gateway."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+
+import pytest
+
+from fma_ray.controller.controller import Controller
+from fma_ray.errors import FmaError
+from tests.support.stack import eventually, instant, stack
+
+pytestmark = pytest.mark.slow
+
+
+async def test_two_models_take_turns_on_one_device(tmp_path):
+    async with stack(tmp_path, {"a": instant(), "b": instant()}) as s:
+        replies = [await s.ask(model) for model in "aaba"]
+        assert [r.headers["x-fma-start"] for r in replies] == ["warm", "awake", "warm", "hot"]
+        assert [r.json()["model"] for r in replies] == list("aaba")
+        assert int(replies[0].headers["x-fma-wait-ms"]) > 0
+        assert replies[1].headers["x-fma-wait-ms"] == "0"
+        assert replies[0].json()["pid"] == replies[3].json()["pid"]
+        assert await s.states() == {"a": "awake", "b": "asleep"}
+
+
+async def test_under_contention_each_request_is_answered_by_its_own_awake_model(tmp_path):
+    async with stack(tmp_path, dict.fromkeys("abc", instant())) as s:
+
+        async def client(models):
+            return [(model, (await s.ask(model)).json()) for model in models]
+
+        runs = await asyncio.gather(
+            *(client(order * 10) for order in ["abc", "cab", "a", "bb"] * 3)
+        )
+        answers = {(model, reply["model"], reply["pid"]) for run in runs for model, reply in run}
+        assert sorted(answer[:2] for answer in answers) == [("a", "a"), ("b", "b"), ("c", "c")]
+
+
+async def test_a_rival_waits_for_the_stream_in_flight_and_later_requests_queue(tmp_path):
+    async with stack(tmp_path, {"a": instant(), "b": instant()}) as s:
+        stream = asyncio.create_task(s.ask("a", stream=True, hold=str(tmp_path / "go")))
+        await s.until("a", in_flight=1)
+        rival = asyncio.create_task(s.ask("b"))
+        await s.until("a", state="draining", in_flight=1)
+        late = asyncio.create_task(s.ask("a"))
+
+        async def both_wait():
+            return [m.waiting for m in (await s.controller.status()).models] == [1, 1]
+
+        await eventually(both_wait)
+        (tmp_path / "go").touch()
+        assert (await stream).text.endswith("data: [DONE]\n\n")
+        assert (await rival).json()["model"] == "b"
+        assert (await late).headers["x-fma-start"] == "hot"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_runaway_request_is_cut_off_with_an_error(tmp_path, stream):
+    async with stack(tmp_path, {"a": instant(drain_timeout="50ms"), "b": instant()}) as s:
+        runaway = asyncio.create_task(s.ask("a", stream=stream, hold="/never"))
+        await s.until("a", in_flight=1)
+        assert (await s.ask("b")).status_code == 200
+        reply = await runaway
+        assert reply.status_code == (200 if stream else 503)
+        assert json.loads(reply.text.split("data: ")[-1])["error"]["code"] == "drain_timeout"
+        assert (await s.ask("a")).headers["x-fma-start"] == "hot"
+
+
+async def test_the_sleeper_limit_ends_the_least_recently_used_process(tmp_path):
+    models = dict.fromkeys("abcd", instant())
+    async with stack(tmp_path, models, budgets={"sleepers_per_gpu": 2}) as s:
+        pids = {model: (await s.ask(model)).json()["pid"] for model in "abacd"}
+        assert await s.states() == {"a": "asleep", "b": "stopped", "c": "asleep", "d": "awake"}
+        with pytest.raises(ProcessLookupError):
+            os.kill(pids["b"], 0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"args": "--crash-in start"}, "(?s)exited with code 3.*injected fault in start"),
+        ({"args": "--crash-in fetch"}, "injected fault in fetch"),
+        ({"args": "--hang-in start", "start_timeout": "1.5s"}, "took over 1.5 s"),
+        ({"args": "--hang-in fetch", "start_timeout": "1s"}, "no progress for 1.0 s"),
+        ({"engine": "no.such:Engine"}, "Cannot import no.such:Engine"),
+        ({"engine": "json:JSONDecoder"}, "not a subclass of fma_ray.Engine"),
+        ({"engine": "torch", "model": "./absent"}, "There is no folder"),
+    ],
+)
+async def test_a_model_that_cannot_start_says_why_and_the_others_go_on(tmp_path, fields, cause):
+    async with stack(tmp_path, {"bad": instant(**fields), "good": instant()}) as s:
+        for reply in await asyncio.gather(s.ask("bad"), s.ask("bad")):
+            assert (reply.status_code, reply.json()["error"]["code"]) == (
+                503,
+                "engine_start_failed",
+            )
+            assert re.search(cause, reply.json()["error"]["message"])
+        assert (await s.ask("good")).status_code == 200
+        assert await s.states() == {"bad": "failed", "good": "awake"}
+
+
+@pytest.mark.parametrize("fault", ["--crash-in wake", "--hang-in wake", "--crash-in sleep"])
+async def test_an_engine_that_fails_a_transition_is_replaced_unnoticed(tmp_path, fault):
+    async with stack(tmp_path, {"a": instant(args=fault, start_timeout=3), "b": instant()}) as s:
+        first, _, again = [await s.ask(model) for model in "aba"]
+        assert again.headers["x-fma-start"] == "warm"
+        assert again.json()["pid"] != first.json()["pid"]
+
+
+async def test_a_killed_engine_shows_as_failed_and_is_replaced(tmp_path):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        os.kill((await s.ask("a")).json()["pid"], signal.SIGKILL)
+        assert "signal 9" in (await s.until("a", state="failed")).message
+        os.kill((await s.ask("a")).json()["pid"], signal.SIGKILL)
+        assert (await s.ask("a")).status_code == 200  # Before the controller can have heard.
+
+
+async def test_a_request_that_kills_its_engine_gets_an_error(tmp_path):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        assert (await s.ask("a", die=True)).json()["error"]["code"] == "engine_failed"
+        stream = await s.ask("a", die=True, stream=True, chunks=3, interval_s=0.02)
+        assert json.loads(stream.text.split("data: ")[-1])["error"]["code"] == "engine_failed"
+
+
+async def test_preloaded_models_are_asleep_by_the_time_it_is_ready(tmp_path):
+    models = {"a": instant(preload=True), "b": instant(), "c": instant(preload=True)}
+    async with stack(tmp_path, models) as s:
+
+        async def ready():
+            return (await s.controller.status()).ready
+
+        await eventually(ready)
+        assert await s.states() == {"a": "asleep", "b": "stopped", "c": "asleep"}
+
+
+async def test_stop_ends_a_start_that_hangs(tmp_path):
+    async with stack(tmp_path, {"a": instant(args="--hang-in start")}) as s:
+        waiter = asyncio.create_task(s.ask("a"))
+        await s.until("a", state="starting", message="instant engine for a")
+        assert await s.controller.stop("a") == "stopped"
+        assert "was stopped" in (await waiter).json()["error"]["message"]
+
+
+async def test_a_new_controller_adopts_the_engines(tmp_path):
+    async with stack(tmp_path, {"a": instant(), "b": instant()}) as s:
+        await s.ask("a")
+        await s.ask("b")
+        successor = Controller(s.config)
+        attached = asyncio.create_task(successor.attach("launcher", "node", s.launcher))
+        assert [await successor.wake(model) for model in "ba"] == ["awake", "hot"]
+        attached.cancel()
+
+
+async def test_with_no_device_a_request_is_refused_at_once_with_the_reason(tmp_path):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        alone = Controller(s.config)
+        alone.hosts.expect({"gone"})
+        alone.hosts.report("gone", "NVML is missing")
+        with pytest.raises(FmaError, match=r"no device.*NVML is missing"):
+            await asyncio.wait_for(alone.wake("a"), 10)

@@ -1,0 +1,57 @@
+"""NVML, for two 24 GiB cards that are not there.
+
+Memory in use on the first is a folder, $GPU_LEDGER: a file per process, named by its id and holding
+its bytes. With a file `foreign` there, the ids are those of another PID namespace.
+"""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+TOTAL = 24 * 2**30
+UUIDS = ["GPU-aaaa-0", "GPU-bbbb-1"]
+
+
+class NVMLError(Exception):
+    pass
+
+
+def nvmlInit():
+    pass
+
+
+def nvmlDeviceGetCount():
+    return len(UUIDS)
+
+
+def nvmlDeviceGetHandleByIndex(index):
+    return index
+
+
+def nvmlDeviceGetHandleByUUID(uuid):
+    return UUIDS.index(uuid)
+
+
+def nvmlDeviceGetUUID(handle):
+    return UUIDS[handle]
+
+
+def nvmlDeviceGetName(handle):
+    return "Simulated 24G"
+
+
+def nvmlDeviceGetComputeRunningProcesses(handle):
+    if handle or "GPU_LEDGER" not in os.environ:
+        return []
+    ledger = Path(os.environ["GPU_LEDGER"])
+    shift = 10**7 * (ledger / "foreign").exists()
+    return [
+        SimpleNamespace(pid=int(file.name) + shift, usedGpuMemory=int(file.read_text()))
+        for file in ledger.glob("[0-9]*")
+        if Path("/proc", file.name).exists()
+    ]
+
+
+def nvmlDeviceGetMemoryInfo(handle):
+    used = sum(process.usedGpuMemory for process in nvmlDeviceGetComputeRunningProcesses(handle))
+    return SimpleNamespace(total=TOTAL, free=TOTAL - used, used=used)
