@@ -9,7 +9,7 @@ from pathlib import Path
 _MEMORY_BYTES = 256 * 2**10
 _FILE_BYTES = 8 * 2**20
 _ESCAPE_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_ERROR_LINE = re.compile(r"\b[A-Z]\w{0,40}Error: .{1,500}")
+_ERROR_LINE = re.compile(r"(?<!\S)(?:[a-z_.]{1,80}\.)?[A-Z]\w{0,40}Error: .{1,500}")
 
 
 class Log:

@@ -133,7 +133,7 @@ def test_a_stop_leaves_no_process_and_no_shared_memory(admin):
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [("bad-flag", "unrecognized arguments: --no-such-flag"), ("too-large", "KV cache")],
+    [("bad-flag", "unrecognized arguments: --no-such-flag"), ("too-large", "No available memory")],
 )
 def test_a_failed_start_gives_vllms_own_reason(admin, model, cause):
     with pytest.raises(FmaError, match=cause):
