@@ -23,6 +23,7 @@ lint: install
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+	$(BIN)/python -m fma_ray.config.json_schema > configs/schema.json
 
 quick: install
 	$(BIN)/pytest -q -m "not slow" $(ARGS)

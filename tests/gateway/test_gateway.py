@@ -21,7 +21,7 @@ async def s(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["smol", "gpt-4o-mini"])
 async def test_the_body_passes_byte_for_byte(s, name):
-    body = f'{{ "n": 1.10e0, "x": {{"model": "inner"}},\n"model":"{name}", "echo": true, "é": "\\u00e9"}}'
+    body = f'{{ "n": 1.10e0, "x": {{"model": 1}},\n"model":"{name}", "echo": true, "é": "\\u00e9"}}'
     reply = (await s.http.post("/v1/completions?a=%2F", content=body)).json()
     assert (reply["body"].encode("latin-1"), reply["query"]) == (body.encode(), "a=%2F")
     assert reply["spec"]["names"] == ["smol", "gpt-4o-mini"]

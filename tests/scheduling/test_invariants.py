@@ -49,13 +49,12 @@ class Cluster:
         match action:
             case actions.Publish(model, engine):
                 self.routes[model] = engine
-                return
             case actions.Grant(waiter, engine):
                 assert self.routes[self.engines[engine][2]] == engine
                 assert engine not in self.asleep
-                return self.waiting.remove(waiter)
+                self.waiting.remove(waiter)
             case actions.Confirm(waiter) | actions.Refuse(waiter):
-                return self.waiting.remove(waiter)
+                self.waiting.remove(waiter)
             case actions.Start(host, engine, model, device):
                 assert (host, model) in self.fetched
                 assert model not in [known for _, _, known in self.engines.values()]
@@ -64,8 +63,9 @@ class Cluster:
                 self.asleep.remove(engine)
             case actions.Sleep(_, engine) | actions.Stop(_, engine):
                 assert engine not in self.routes.values()
-        assert action.host in self.up
-        self.running.append(action)
+        if isinstance(action, actions.Operation):
+            assert action.host in self.up
+            self.running.append(action)
 
     def finish(self, fail=False):
         op = self.running.pop(self.random.randrange(len(self.running)))

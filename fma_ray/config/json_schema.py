@@ -1,0 +1,29 @@
+"""The config's JSON Schema, for editors. `python -m fma_ray.config.json_schema` prints it."""
+
+import json
+
+from fma_ray.config.schema import Config
+
+_SCALAR = {"type": ["string", "number", "boolean"]}
+_DURATION = {"type": ["string", "number"]}
+# What people may write, where the schema's validators take more forms than its types show.
+_AS_WRITTEN: dict[tuple[str, str], dict[str, object]] = {
+    ("ModelConfig", "args"): {"type": ["string", "array"], "items": _SCALAR},
+    ("ModelConfig", "aliases"): {"type": ["string", "array"], "items": _SCALAR},
+    ("ModelConfig", "env"): {"type": "object", "additionalProperties": _SCALAR},
+    ("ModelConfig", "drain_timeout"): _DURATION,
+    ("ModelConfig", "start_timeout"): _DURATION,
+    ("Budgets", "sleeper_gpu_memory"): {"type": "string", "pattern": "%$"},
+}
+
+
+def render() -> str:
+    schema = Config.model_json_schema()
+    for (section, key), forms in _AS_WRITTEN.items():
+        schema["$defs"][section]["properties"][key] = forms
+    schema["$defs"]["ModelConfig"]["type"] = ["object", "string"]
+    return json.dumps(schema, indent=2)
+
+
+if __name__ == "__main__":
+    print(render())
