@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
 
 import httpx
 
@@ -14,6 +14,8 @@ from fma_ray.status import Status
 DEFAULT_URL = "http://127.0.0.1:8000"
 _FOLLOW_INTERVAL_S = 0.3
 
+T = TypeVar("T")
+
 
 class Client:
     """`url` defaults to FMA_URL and `api_key` to FMA_API_KEY. Every failure is an FmaError."""
@@ -21,7 +23,9 @@ class Client:
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         url = url or os.environ.get("FMA_URL") or DEFAULT_URL
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        key = api_key or os.environ.get("FMA_API_KEY")
+        key = (api_key or os.environ.get("FMA_API_KEY", "")).strip()
+        if not key.isprintable():  # httpx's own error would show it.
+            raise FmaError("invalid_api_key", "The API key holds a control character.")
         try:
             self._http = httpx.Client(
                 base_url=self.url,
@@ -34,32 +38,31 @@ class Client:
             raise FmaError("invalid_request", f"{url} is not a URL: {error}") from None
 
     def status(self) -> Status:
-        return Status.model_validate(self._call("GET", "status"))
+        return self._call("GET", "status", Status.model_validate)
 
     def wake(self, model: str) -> str:
         """Wake or start `model`, and wait for it. Return `awake`, `hot`, `warm` or `cold`."""
-        return str(self._act("wake", model)["start"])
+        return self._act("wake", model, "start")
 
     def sleep(self, model: str) -> str:
         """Let its requests finish, and put it to sleep. Return its state afterwards."""
-        return str(self._act("sleep", model)["state"])
+        return self._act("sleep", model, "state")
 
     def stop(self, model: str) -> str:
         """Let its requests finish, and end its engine. Return its state afterwards."""
-        return str(self._act("stop", model)["state"])
+        return self._act("stop", model, "state")
 
     def logs(self, model: str) -> str:
         """Return the recent output of the model's latest engines."""
-        return str(self._call("GET", "logs", params={"model": model})["text"])
+        return self._read_logs(model, "")[0]
 
     def follow_logs(self, model: str) -> Iterator[str]:
         """Yield the recent output, then new output as it comes, for ever."""
         cursor = ""
         while True:
-            page = self._call("GET", "logs", params={"model": model, "cursor": cursor})
-            cursor = page["cursor"]
-            if page["text"]:
-                yield page["text"]
+            text, cursor = self._read_logs(model, cursor)
+            if text:
+                yield text
             time.sleep(_FOLLOW_INTERVAL_S)
 
     def close(self) -> None:
@@ -71,13 +74,16 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _act(self, verb: str, model: str) -> Any:
+    def _act(self, verb: str, model: str, field: str) -> str:
         # The server has a deadline for every step; a start may take minutes.
-        return self._call(
-            "POST", verb, json={"model": model}, timeout=httpx.Timeout(None, connect=5)
-        )
+        options = {"json": {"model": model}, "timeout": httpx.Timeout(None, connect=5)}
+        return self._call("POST", verb, lambda answer: str(answer[field]), **options)
 
-    def _call(self, method: str, route: str, **options: Any) -> Any:
+    def _read_logs(self, model: str, cursor: str) -> tuple[str, str]:
+        query = {"model": model, "cursor": cursor}
+        return self._call("GET", "logs", lambda page: (page["text"], page["cursor"]), params=query)
+
+    def _call(self, method: str, route: str, read: Callable[[Any], T], **options: Any) -> T:
         try:
             reply = self._http.request(method, f"/fma/v1/{route}", **options)
         except httpx.HTTPError as error:
@@ -85,7 +91,7 @@ class Client:
             raise UnreachableError(f"No answer from {self.url}: {error}. {hint}") from None
         try:
             if reply.is_success:
-                return reply.json()
+                return read(reply.json())
             problem = reply.json()["error"]
             raise FmaError(problem["code"], problem["message"])
         except (ValueError, KeyError, TypeError):

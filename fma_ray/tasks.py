@@ -1,15 +1,27 @@
-"""Background tasks that are kept alive, and whose failures are seen."""
+"""Small helpers for asyncio."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 logger = logging.getLogger(__name__)
 
 
+async def until(
+    changed: asyncio.Event, condition: Callable[[], bool], timeout_s: float | None = None
+) -> None:
+    """Return once `condition` holds, or the time is up. It is tested whenever `changed` is set."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            while not condition():
+                changed.clear()
+                await changed.wait()
+
+
 class Tasks:
-    """Unlike a TaskGroup, one task's failure leaves the others running."""
+    """Tasks that are kept alive. A failure is logged, and leaves the others running."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()

@@ -1,6 +1,7 @@
 """`fma serve`: start up, say where, and tell what happens until Ctrl-C."""
 
 import json
+import logging
 import os
 import shlex
 import signal
@@ -13,8 +14,9 @@ from fma_ray import ports
 from fma_ray.cli.progress import Progress
 from fma_ray.cli.terminal import err, out
 from fma_ray.client import DEFAULT_URL, Client
-from fma_ray.cluster.deployment import Deployment, deployed
+from fma_ray.cluster.deployment import PUBLIC_ADVICE, Deployment, on_joined_ray, on_own_ray
 from fma_ray.config import Config
+from fma_ray.devices import find_gpus
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.gateway.access import key_digest
 
@@ -29,36 +31,30 @@ def run(
     if sys.platform != "linux":
         raise FmaError("unavailable", "fma serve needs Linux, to keep hold of its processes.")
     key = os.environ.pop("FMA_API_KEY", "").strip()  # Ray's processes need not see it.
-    if not (key or insecure or ports.is_loopback(host)):
-        message = f"Anyone who reaches {host} could use and stop your models."
-        raise FmaError("invalid_api_key", f"{message} Set FMA_API_KEY, or pass --insecure.")
-    if address is None and config.launchers.cpu_devices == 0 and not _has_gpus():
-        raise FmaError("no_device", "There is no GPU here, and --cpu-devices is 0.")
-    port = ports.free_port(host, port)
+    may_be_public = bool(key) or insecure
+    if not (may_be_public or ports.is_loopback(host)):
+        message = f"Anyone who reaches {host} could use and stop your models. {PUBLIC_ADVICE}"
+        raise FmaError("invalid_api_key", message)
     arguments = {
         "config": config.model_dump(),
         "directory": directory,
         "api_key_sha256": key_digest(key.encode()) if key else None,
     }
+    if address:
+        deployment = on_joined_ray(arguments, host, port, address, may_be_public=may_be_public)
+    else:
+        if config.launchers.cpu_devices == 0:
+            find_gpus(["0"])  # With no CPU slots either, its error says why nothing could run.
+        port, use_gpus = ports.free_port(host, port), not config.launchers.cpu_devices
+        deployment = on_own_ray(arguments, host, port, use_gpus=use_gpus)
     _stop_on_signals()
+    logging.getLogger("ray.serve").disabled = True
     err.print(f"Joining Ray at {address}..." if address else "Starting Ray...")
-    use_gpus = not config.launchers.cpu_devices
-    with (
-        suppress(KeyboardInterrupt),
-        deployed(arguments, host, port, address, use_gpus=use_gpus) as on,
-    ):
+    with suppress(KeyboardInterrupt), deployment as on:
         _stop_on_signals()  # Ray has put in a handler of its own.
         url = ports.http_url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(on.host, on.host), on.port)
         with Client(url, key) as client:
             _narrate(client, _greeting(on, url, config, has_key=bool(key)))
-
-
-def _has_gpus() -> bool:
-    from fma_ray.devices import find_gpus
-
-    with suppress(FmaError):
-        return bool(find_gpus())
-    return False
 
 
 def _stop_on_signals() -> None:

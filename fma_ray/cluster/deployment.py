@@ -1,6 +1,5 @@
 """Putting the application on a cluster, and taking it off again."""
 
-import logging
 import os
 import pkgutil
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from fma_ray.cluster.joined import joined_ray
 from fma_ray.cluster.local import local_ray
 from fma_ray.errors import FmaError
 
+PUBLIC_ADVICE = "Set FMA_API_KEY, or pass --insecure."
 _CLOSE_TIMEOUT_S = 15
 
 
@@ -41,71 +41,81 @@ def fast_path_env(port: int) -> dict[str, str]:
 
 
 @contextmanager
-def deployed(
-    arguments: dict[str, Any], host: str, port: int, address: str | None, *, use_gpus: bool
+def on_own_ray(
+    arguments: dict[str, Any], host: str, port: int, *, use_gpus: bool
 ) -> Iterator[Deployment]:
-    """Serve on the Ray at `address`, or on a new one. For `arguments`, see actors.app."""
-    # A Ray of our own inherits these. Another's needs them handed to each actor.
-    os.environ.update(fast_path_env(port))
-    env = fast_path_env(port) if address else {}
-    with ExitStack() as stack:
-        cluster = joined_ray(address) if address else local_ray(use_gpus=use_gpus)
-        dashboard_url = stack.enter_context(cluster)
-        import ray
-        from ray import serve
-
-        logging.getLogger("ray.serve").disabled = True
-        if theirs := _running_serve():
-            # Its mode and its address were fixed when it started.
-            (host, port), env = theirs, {}
-            _check_room(host, has_key=bool(arguments["api_key_sha256"]))
-        # Undone in reverse: the gateway goes first, since it would bring the controller back.
-        if address:
-            stack.callback(_kill_actors)
-        stack.callback(_end_engines)
-        if theirs:
-            stack.callback(serve.delete, names.APPLICATION)
-        else:
-            if address:
-                stack.callback(serve.shutdown)
-            # Serve insists on a proxy as well, and the replica takes its host from these options.
-            serve.start(
-                http_options={"host": host, "port": ports.free_port(host)},
-                controller_options={"runtime_env": {"env_vars": env}} if env else None,
-            )
-        node = ray.get_runtime_context().get_node_id()
-        build = pkgutil.resolve_name(names.BUILDER)
-        application = build({**arguments, "gateway_node": node, "gateway_env": env})
+    """Serve on a new Ray, at a free `port`. For `arguments`, see actors.app."""
+    os.environ.update(fast_path_env(port))  # All of its processes inherit these.
+    with local_ray(use_gpus=use_gpus) as dashboard_url:
         try:
-            serve.run(application, name=names.APPLICATION)
-        except RuntimeError as error:
-            raise FmaError(
-                "unavailable", f"Ray Serve did not start the gateway: {error}"
-            ) from error
+            _start_serve(host, {})
+            _run_application(arguments, {})
+            yield Deployment(host, port, dashboard_url, fast_path=True)
+        finally:
+            _end_engines()
+
+
+@contextmanager
+def on_joined_ray(
+    arguments: dict[str, Any], host: str, port: int, address: str, *, may_be_public: bool
+) -> Iterator[Deployment]:
+    """Serve on the Ray at `address`, and leave it as it was found."""
+    with joined_ray(address) as dashboard_url, ExitStack() as undo:
+        from ray import serve
+        from ray.serve.context import _get_global_client
+
+        if theirs := _get_global_client(raise_if_no_controller_running=False):
+            # Its mode and its address were fixed when it started.
+            host, port, env = str(theirs.http_config.host), theirs.http_config.port, {}
+            _check_room(theirs.get_serve_details()["applications"])
+            if not (may_be_public or ports.is_loopback(host)):
+                message = f"This cluster's Serve listens on {host}. {PUBLIC_ADVICE}"
+                raise FmaError("invalid_api_key", message)
+        else:
+            port = ports.free_port(host, port)
+            env = fast_path_env(port)
+        # Undone in reverse: the gateway goes first, since it would bring the controller back.
+        undo.callback(_kill_actors)
+        undo.callback(_end_engines)
+        if theirs:
+            undo.callback(serve.delete, names.APPLICATION)
+        else:
+            undo.callback(serve.shutdown)
+            _start_serve(host, env)
+        _run_application(arguments, env)
         yield Deployment(host, port, dashboard_url, fast_path=not theirs)
 
 
-def _running_serve() -> tuple[str, int] | None:
-    """The address of the Serve instance that the cluster already has."""
-    from ray.serve.context import _get_global_client
+def _start_serve(host: str, env: dict[str, str]) -> None:
+    from ray import serve
 
-    client = _get_global_client(raise_if_no_controller_running=False)
-    return (str(client.http_config.host), client.http_config.port) if client else None
+    # Serve insists on a proxy as well, and the replica takes its host from the proxy's options.
+    serve.start(
+        http_options={"host": host, "port": ports.free_port(host)},
+        controller_options={"runtime_env": {"env_vars": env}} if env else None,
+    )
 
 
-def _check_room(host: str, *, has_key: bool) -> None:
-    from ray.serve.context import _get_global_client
+def _run_application(arguments: dict[str, Any], env: dict[str, str]) -> None:
+    import ray
+    from ray import serve
 
-    client: Any = _get_global_client()
-    for name, application in client.get_serve_details()["applications"].items():
-        if name == names.APPLICATION:
-            raise FmaError("unavailable", "fma-ray is already running on this Ray cluster.")
+    placement = {"gateway_node": ray.get_runtime_context().get_node_id(), "gateway_env": env}
+    try:
+        serve.run(
+            pkgutil.resolve_name(names.BUILDER)(arguments | placement), name=names.APPLICATION
+        )
+    except RuntimeError as error:
+        raise FmaError("unavailable", f"Ray Serve did not start the gateway: {error}") from error
+
+
+def _check_room(applications: dict[str, Any]) -> None:
+    if names.APPLICATION in applications:
+        raise FmaError("unavailable", "fma-ray is already running on this Ray cluster.")
+    for name, application in applications.items():
         if application["route_prefix"] == "/":
             message = f"This cluster's Serve application {name!r} has the route /, which we need."
             raise FmaError("unavailable", message)
-    if not (has_key or ports.is_loopback(host)):
-        message = f"This cluster's Serve listens on {host}, beyond loopback. Set FMA_API_KEY."
-        raise FmaError("invalid_api_key", message)
 
 
 def _end_engines() -> None:

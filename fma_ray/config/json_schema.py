@@ -5,7 +5,7 @@ import json
 from fma_ray.config.schema import Config
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
-_DURATION = {"type": ["string", "number"]}
+_DURATION: dict[str, object] = {"type": ["string", "number"]}
 # What people may write, where the schema's validators take more forms than its types show.
 _AS_WRITTEN: dict[tuple[str, str], dict[str, object]] = {
     ("ModelConfig", "args"): {"type": ["string", "array"], "items": _SCALAR},

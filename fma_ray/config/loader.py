@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -35,7 +36,8 @@ class ConfigError(FmaError):
 def from_arguments(arguments: Sequence[str]) -> tuple[Config, Path]:
     """Read one config file, or models named in its place. Also say where relative paths start."""
     first = Path(arguments[0])
-    is_file = first.suffix in (".yaml", ".yml", ".json") or (first.exists() and not first.is_dir())
+    exists = os.access(first, os.F_OK)  # Which, unlike Path.exists, never raises.
+    is_file = first.suffix in (".yaml", ".yml", ".json") or (exists and not first.is_dir())
     if is_file and first.suffix != ".gguf":
         if len(arguments) > 1:
             raise ConfigError("Give one config file, or the names of models, but not both.")

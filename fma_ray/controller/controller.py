@@ -49,6 +49,9 @@ class Controller:
         self._closed = False
         self._tasks = Tasks()
         self._tasks.spawn(self._preload())
+        # A host reports once its operations have ended, and the longest of those is a start.
+        longest_s = max(model.start_timeout for model in config.models.values())
+        self._adopting = self._tasks.spawn(self.hosts.await_all(longest_s))
 
     async def attach(self, host_id: str, node: str, host: Host) -> None:
         """Use `host`, and the engines that it already has, until it is lost."""
@@ -108,6 +111,8 @@ class Controller:
         return view.model_state(self._core, model)
 
     async def routes(self, after: int | None) -> tuple[int, dict[str, Route]]:
+        # After a restart, half a table would wipe out routes that gateways can still use.
+        await asyncio.shield(self._adopting)
         return await self._table.after(after)
 
     async def status(self) -> Status:
@@ -149,6 +154,8 @@ class Controller:
                 case actions.Refuse(waiter, error):
                     # A copy, or one traceback would grow with every waiter that it is raised in.
                     self._answer(waiter, FmaError(error.code, error.message))
+                case actions.Abandon(host, model):
+                    self._tasks.spawn(self.hosts.members[host].host.abandon_fetch(model))
                 case _:
                     self._tasks.spawn(self._operate(self.hosts.members[action.host], action))
         if isinstance(event, events.Ended):
@@ -226,6 +233,8 @@ class Controller:
 
     async def _preload(self) -> None:
         await self.hosts.await_all()
+        self._ready = not self.hosts.members  # Nobody should wait for devices that may never come.
+        await self.hosts.await_first()
         wanted = (name for name, model in self._config.models.items() if model.preload)
 
         async def one_after_another() -> None:
@@ -233,7 +242,9 @@ class Controller:
                 with suppress(FmaError):  # The status shows it.
                     if name not in self._core.by_model:
                         await self.wake(name)
-                        await self.sleep(name)
+                        # Unless a request has shared the start.
+                        if (engine := self._core.by_model.get(name)) and not engine.tickets:
+                            await self.sleep(name)
 
         # One at a time for each device, so that no request queues behind them all.
         await asyncio.gather(*(one_after_another() for _ in list(self._core.slots())))

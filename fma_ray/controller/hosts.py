@@ -10,6 +10,7 @@ from fma_ray.config import ModelConfig
 from fma_ray.devices import Device
 from fma_ray.errors import FmaError
 from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route
+from fma_ray.tasks import until
 
 _JOIN_TIMEOUT_S = 60.0
 _QUESTION_TIMEOUT_S = 3.0
@@ -22,6 +23,7 @@ class Host(Protocol):
 
     async def inventory(self) -> Inventory: ...
     async def fetch(self, name: str, model: ModelConfig) -> None: ...
+    async def abandon_fetch(self, name: str) -> None: ...
     async def start(
         self, engine_id: str, name: str, model: ModelConfig, device_id: str
     ) -> tuple[Route, str]: ...
@@ -71,10 +73,13 @@ class Hosts:
 
     async def await_any(self) -> None:
         """Wait for a device, but only while one is on its way."""
-        await self._until(lambda: bool(self.members))
+        await until(self._changed, lambda: bool(self.members) or self._settled, _JOIN_TIMEOUT_S)
 
-    async def await_all(self) -> None:
-        await self._until(lambda: False)
+    async def await_all(self, timeout_s: float = _JOIN_TIMEOUT_S) -> None:
+        await until(self._changed, lambda: self._settled, timeout_s)
+
+    async def await_first(self) -> None:
+        await until(self._changed, lambda: bool(self.members), None)
 
     async def ask_all(self, question: Callable[[Host], Awaitable[T]]) -> dict[str, T]:
         """Leave out the hosts that do not answer promptly."""
@@ -87,9 +92,6 @@ class Hosts:
         await asyncio.gather(*(ask(key, member.host) for key, member in self.members.items()))
         return answers
 
-    async def _until(self, enough: Callable[[], bool]) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_JOIN_TIMEOUT_S):
-                while not enough() and (self.joining or not self._surveyed):
-                    self._changed.clear()
-                    await self._changed.wait()
+    @property
+    def _settled(self) -> bool:
+        return self._surveyed and not self.joining

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 
 from fma_ray.launcher.messages import Route
+from fma_ray.tasks import until
 
 
 class RouteTable:
@@ -22,7 +23,5 @@ class RouteTable:
         self._changed.set()
 
     async def after(self, version: int | None) -> tuple[int, dict[str, Route]]:
-        while version == self._version:
-            self._changed.clear()
-            await self._changed.wait()
+        await until(self._changed, lambda: version != self._version)
         return self._version, dict(self._routes)

@@ -8,12 +8,11 @@ leaks nothing.
 import asyncio
 import hmac
 import json
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from fma_ray import asgi
 from fma_ray.errors import FmaError
+from fma_ray.tasks import until
 
 INFERENCE_PATHS = frozenset(
     {
@@ -123,21 +122,14 @@ class Gate:
         each put back to sleep just before its request came in.
         """
         self._open, self._tickets_expected = False, tickets
-        await self._until(lambda: self._tickets_seen >= tickets, grace_s)
+        await until(self._changed, lambda: self._tickets_seen >= tickets, grace_s)
         self._tickets_expected = 0
-        await self._until(lambda: not self._in_flight, timeout_s)
+        await until(self._changed, lambda: not self._in_flight, timeout_s)
         stragglers = [request for request in self._in_flight if not request.expired()]
         for request in stragglers:
             request.reschedule(0)
-        await self._until(lambda: not self._in_flight, None)
+        await until(self._changed, lambda: not self._in_flight)
         return len(stragglers)
-
-    async def _until(self, condition: Callable[[], bool], timeout_s: float | None) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                while not condition():
-                    self._changed.clear()
-                    await self._changed.wait()
 
 
 class _Reply:

@@ -54,6 +54,7 @@ _PRELOADS = (
     "vllm.v1.executor.uniproc_executor",
     "vllm.v1.worker.gpu_worker",
     "vllm.v1.worker.gpu_model_runner",
+    "vllm.v1.worker.gpu.model_runner",
     "vllm.v1.core.sched.scheduler",
     "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.llama",
@@ -122,6 +123,8 @@ class VllmEngine(Server):
     def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
         VllmGate.secrets = secrets
         sys.argv = ["vllm", *command_line(spec, *listener.getsockname()[:2])]
+        # For its sockets, which it has no chance to remove.
+        os.environ.setdefault("VLLM_RPC_BASE_PATH", os.environ["FMA_SCRATCH"])
         if spec.forked:
             _fork_children()
         # The launcher bound the port, so no two engines can ever share one.

@@ -31,7 +31,8 @@ class Catalog:
         wanted = name[:256].lower()
         spelled = {known.lower(): known for known in self._names}
         near = difflib.get_close_matches(wanted, spelled, n=3)
-        near += [known for known in spelled if wanted and (wanted in known or known in wanted)]
+        near += [known for known in spelled if wanted and wanted in known]
+        near += [known for known in spelled if len(known) > 2 and known in wanted]
         if near:
             return f"Did you mean {', '.join(spelled[n] for n in list(dict.fromkeys(near))[:3])}?"
         more = " and more; see /v1/models" if len(self._names) > _LISTED else ""

@@ -19,7 +19,7 @@ from fma_ray.launcher.logs import Logs
 from fma_ray.launcher.messages import Details, HeldEngine, Inventory, LogChunk, Route
 from fma_ray.launcher.recipes import Recipes
 from fma_ray.launcher.zygotes import Zygotes
-from fma_ray.tasks import Tasks
+from fma_ray.tasks import Tasks, until
 
 
 class Launcher:
@@ -75,6 +75,9 @@ class Launcher:
         log = self._logs.new(name, f"download-{secrets.token_hex(3)}")
         self._locations[name] = await self._downloads.fetch(name, model, recipe, log)
 
+    async def abandon_fetch(self, name: str) -> None:
+        self._downloads.abandon(name)
+
     async def start(
         self, engine_id: str, name: str, model: ModelConfig, device_id: str
     ) -> tuple[Route, str]:
@@ -120,9 +123,7 @@ class Launcher:
 
     async def exits(self, after: int) -> list[tuple[int, str, str]]:
         """Wait for engines to end by themselves. Return each one's number, its id, and why."""
-        while self._exit_count <= after:
-            self._exited.clear()
-            await self._exited.wait()
+        await until(self._exited, lambda: self._exit_count > after)
         return [entry for entry in self._exits if entry[0] > after]
 
     async def details(self) -> Details:

@@ -6,8 +6,10 @@ dies, however it dies, so no process outlives its launcher.
 
 import os
 import select
+import shutil
 import signal
 import socket
+import tempfile
 import time
 from contextlib import suppress
 
@@ -21,10 +23,12 @@ def fork_worker(lifeline: socket.socket, worker_fd: int) -> None:
     """Return in a new worker. The calling process stays behind as its keeper, and never returns.
 
     The lifeline carries two lines: the worker's id, then its exit code once the tree is gone.
+    The folder $FMA_SCRATCH is the worker's, and goes with it.
     """
     os.setsid()
     linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    scratch = os.environ["FMA_SCRATCH"] = tempfile.mkdtemp(prefix="fma-")
     worker = os.fork()
     if worker == 0:
         lifeline.close()
@@ -37,6 +41,7 @@ def fork_worker(lifeline: socket.socket, worker_fd: int) -> None:
             os.setpgid(worker, worker)
         _Keeper(lifeline, worker).run()
     finally:
+        shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
 
 

@@ -12,6 +12,14 @@ class Fetch:
 
 
 @dataclass(frozen=True)
+class Abandon:
+    """Cut a Fetch short. Only that Fetch reports an outcome."""
+
+    host: str
+    model: str
+
+
+@dataclass(frozen=True)
 class Start:
     host: str
     engine: str
@@ -72,4 +80,4 @@ class Refuse:
 
 
 Operation = Fetch | Start | Wake | Sleep | Stop
-Action = Operation | Publish | Grant | Confirm | Refuse
+Action = Operation | Abandon | Publish | Grant | Confirm | Refuse

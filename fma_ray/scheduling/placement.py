@@ -1,12 +1,13 @@
 """Where a model that has no engine should start."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from fma_ray.scheduling.state import Slot
 
 
-def best_slot(slots: Iterable[Slot]) -> Slot | None:
-    return min(slots, key=_cost, default=None)
+def best_slot(slots: Iterable[Slot], failed_on: Collection[Slot]) -> Slot | None:
+    # A device on which starts fail stays empty, and so would always look the best.
+    return min(slots, key=lambda slot: (slot in failed_on, _cost(slot)), default=None)
 
 
 def _cost(slot: Slot) -> tuple[float, ...]:

@@ -99,7 +99,7 @@ class Scheduler:
             return
         lost = [slot for slot in node.slots if slot.host == host]
         node.slots = [slot for slot in node.slots if slot.host != host]
-        node.fetching = {key for key in node.fetching if key[0] != host}
+        node.fetching = {key: wanted for key, wanted in node.fetching.items() if key[0] != host}
         node.fetched = {key for key in node.fetched if key[0] != host}
         self.refused_devices = {k: v for k, v in self.refused_devices.items() if k[0] != host}
         for slot in lost:
@@ -121,7 +121,8 @@ class Scheduler:
         if failure and self._now_s < failure.retry_at_s and not (event.by_hand or engine):
             return self._actions.append(actions.Refuse(event.waiter, failure.error))
         if event.model not in self.demands:
-            if not (slot := engine.slot if engine else best_slot(self.slots())):
+            failed_on = failure.failed_on if failure else ()
+            if not (slot := engine.slot if engine else best_slot(self.slots(), failed_on)):
                 error = FmaError("no_device", f"There is no device for {event.model} to run on.")
                 return self._actions.append(actions.Refuse(event.waiter, error))
             demand = Demand(event.model, slot, {})
@@ -142,14 +143,22 @@ class Scheduler:
         engine = self.by_model.get(event.model)
         if event.goal is Phase.STOPPING:
             self.failures.pop(event.model, None)
+            if engine is None or engine.phase is Phase.STARTING:
+                self._call_off_start(event.model)
         if engine is None or engine.phase is event.goal is Phase.ASLEEP:
             return self._actions.append(actions.Confirm(event.waiter))
         engine.orders[event.waiter] = event.goal
         self._touched[engine.slot.node] = None
         if engine.phase is Phase.STARTING and event.goal is Phase.STOPPING:
-            self._refuse_all(engine.model, FmaError("unavailable", f"{engine.model} was stopped."))
             self._move(engine, Phase.STOPPING)
         return None
+
+    def _call_off_start(self, model: str) -> None:
+        self._refuse_all(model, FmaError("unavailable", f"{model} was stopped."))
+        for host, node in self._hosts.items():
+            if node.fetching.get((host, model)):
+                node.fetching[host, model] = False
+                self._actions.append(actions.Abandon(host, model))
 
     def _dequeue(self, model: str) -> dict[str, bool]:
         if not (demand := self.demands.pop(model, None)):
@@ -179,12 +188,13 @@ class Scheduler:
         node, key = self._hosts.get(event.host), (event.host, event.model)
         if node is None or key not in node.fetching:
             return
-        node.fetching.remove(key)
+        wanted = node.fetching.pop(key)
         self._touched[node] = None
         if event.error is None:
             node.fetched.add(key)
-        elif event.model not in self.by_model:
-            self._cannot_start(event.model, event.error, None)
+        elif wanted and event.model not in self.by_model:
+            slots = {slot for slot in node.slots if slot.host == event.host}
+            self._cannot_start(event.model, event.error, slots, None)
 
     def _engine_reported(
         self, engine: Engine, event: events.Awoke | events.Slept | events.Ended
@@ -205,19 +215,24 @@ class Scheduler:
                     del engine.orders[waiter]
                     self._actions.append(actions.Confirm(waiter))
             case events.Ended(error=error):
-                self._forget(engine)
+                self._forget(engine, error if engine.phase is Phase.DRAINING else None)
                 if error and engine.phase is Phase.STARTING:
                     # The files may be what is wrong, so the next attempt looks at them again.
                     engine.slot.node.fetched.discard((engine.slot.host, engine.model))
-                    self._cannot_start(engine.model, error, engine)
+                    self._cannot_start(engine.model, error, {engine.slot}, engine)
                 elif error and engine.phase is not Phase.STOPPING:
                     # Its waiters stay in the queue, and get a new engine.
-                    self.failures[engine.model] = Failure(error, self._now_s, 0.0, 0, engine)
+                    self.failures[engine.model] = Failure(error, self._now_s, engine)
 
-    def _cannot_start(self, model: str, error: FmaError, engine: Engine | None) -> None:
-        failed = self.failures[model].failed_starts + 1 if model in self.failures else 1
-        retry_at_s = self._now_s + min(MAX_BACKOFF_S, 2.0 ** min(failed, 10))
-        self.failures[model] = Failure(error, self._now_s, retry_at_s, failed, engine)
+    def _cannot_start(
+        self, model: str, error: FmaError, slots: set[Slot], engine: Engine | None
+    ) -> None:
+        last = self.failures.get(model) or Failure(error, self._now_s, engine)
+        starts = last.failed_starts + 1
+        retry_at_s = self._now_s + min(MAX_BACKOFF_S, 2.0 ** min(starts, 10))
+        # Once it has failed twice in one place it has been everywhere, and begins the round again.
+        failed_on = frozenset(slots) if slots <= last.failed_on else last.failed_on | slots
+        self.failures[model] = Failure(error, self._now_s, engine, retry_at_s, starts, failed_on)
         self._refuse_all(model, error)
 
     # Engines
@@ -226,7 +241,7 @@ class Scheduler:
         for model, demand in node.queue.items():
             key = (demand.slot.host, model)
             if model not in self.by_model and key not in node.fetched and key not in node.fetching:
-                node.fetching.add(key)
+                node.fetching[key] = True
                 self._actions.append(actions.Fetch(*key))
         steps = [(slot, next_step(slot, self._sleeper_limit)) for slot in node.slots]
         # Where hosts share a device only one step can go, and a start would hold it longest.
@@ -261,10 +276,14 @@ class Scheduler:
         engine.slot.engines.append(engine)
         return engine
 
-    def _forget(self, engine: Engine) -> None:
+    def _forget(self, engine: Engine, failed_sleep: FmaError | None = None) -> None:
         del self.engines[engine.id], self.by_model[engine.model]
         engine.slot.engines.remove(engine)
         self._touched[engine.slot.node] = None
         if engine.phase is Phase.AWAKE:
             self._actions.append(actions.Publish(engine.model, None))
-        self._actions += [actions.Confirm(waiter) for waiter in engine.orders]
+        for waiter, goal in engine.orders.items():
+            error = failed_sleep if goal is Phase.ASLEEP else None
+            self._actions.append(
+                actions.Refuse(waiter, error) if error else actions.Confirm(waiter)
+            )

@@ -68,7 +68,8 @@ class Node:
     id: str
     slots: list[Slot] = field(default_factory=list)
     queue: dict[str, Demand] = field(default_factory=dict)  # By model, oldest first.
-    fetching: set[tuple[str, str]] = field(default_factory=set)  # Host and model.
+    # By host and model; False once it has been abandoned, until its end is reported.
+    fetching: dict[tuple[str, str], bool] = field(default_factory=dict)
     fetched: set[tuple[str, str]] = field(default_factory=set)
 
 
@@ -78,6 +79,7 @@ class Failure:
 
     error: FmaError
     at_s: float
-    retry_at_s: float
-    failed_starts: int
     engine: Engine | None
+    retry_at_s: float = 0.0
+    failed_starts: int = 0
+    failed_on: frozenset[Slot] = frozenset()

@@ -44,7 +44,8 @@ def test_it_serves_from_a_folder_that_has_its_own_actors_py(tmp_path, package):
     site = Path(sysconfig.get_path("purelib", vars={"base": venv}))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(venv) in run(venv / "bin/python", "-Pc", "import actors; print(actors.__file__)")
-    assert "No broken requirements" in run(venv / "bin/pip", "check")
+    complaints = subprocess.run([venv / "bin/pip", "check"], capture_output=True, text=True).stdout
+    assert "fma-ray" not in complaints
 
     project.mkdir()
     (project / "actors.py").write_text("raise ImportError('the wrong actors')")

@@ -14,12 +14,21 @@ import pytest
 
 from fma_ray import Client, ports
 from fma_ray.cluster.local import private_environment
-from tests.support.processes import FMA, ROOT, SMOL, alive, environment, running, serving, wait_for
+from tests.support.processes import ROOT, SMOL, alive, environment, running, serving, wait_for
 from tests.support.stack import instant
 
 pytestmark = pytest.mark.slow
 
 ANY_PORTS = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+# A Ray that is kept to loopback refuses further nodes, so the command alone is told otherwise.
+RAY_COMMAND = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda address=None: "127.0.0.1"
+main()
+"""
 
 
 class Ray:
@@ -32,7 +41,14 @@ class Ray:
 
     @contextmanager
     def node(self, *options, **env):
-        command = [FMA.with_name("ray"), "start", "--block", "--node-ip-address=127.0.0.1"]
+        command = [
+            sys.executable,
+            "-c",
+            RAY_COMMAND,
+            "start",
+            "--block",
+            "--node-ip-address=127.0.0.1",
+        ]
         command += ["--num-cpus=1", "--object-store-memory=100000000", *ANY_PORTS, *options]
         with running(command, self.folder / secrets.token_hex(), self.env | env) as program:
             program.expect("block forever")
@@ -42,9 +58,9 @@ class Ray:
         nvml = {"PYTHONPATH": f"{ROOT}/tests/doubles/nvml:{ROOT}"} if gpus else {}
         return self.node(f"--address={self.address}", f"--num-gpus={gpus}", **nvml)
 
-    def serving(self, folder, config):
+    def serving(self, folder, config, *options):
         env = environment(RAY_AUTH_TOKEN=self.token)
-        return serving(folder, config, "--address", self.address, env=env)
+        return serving(folder, config, "--address", self.address, *options, env=env)
 
     def evaluate(self, expression, before=""):
         script = f"import json, ray\nray.init({self.address!r})\n{before}\n"
@@ -121,7 +137,7 @@ hello = serve.deployment(lambda: "theirs", name="hello", ray_actor_options={{"nu
 serve.run(hello.bind(), name="theirs", route_prefix="/theirs")
 """
     ray.evaluate("None", theirs)
-    with ray.serving(tmp_path, {"models": {"a": instant()}}) as server:
+    with ray.serving(tmp_path, {"models": {"a": instant()}}, "--port", str(port)) as server:
         assert server.url == f"http://127.0.0.1:{port}"
         reply = httpx.post(f"{server.url}/v1/completions", json={"model": "a"}, timeout=60)
         assert reply.json()["model"] == "a"

@@ -5,9 +5,11 @@ import json
 import os
 import re
 import signal
+from dataclasses import replace
 
 import pytest
 
+from fma_ray.config import Config
 from fma_ray.controller.controller import Controller
 from fma_ray.errors import FmaError
 from tests.support.stack import eventually, instant, stack
@@ -128,12 +130,39 @@ async def test_a_request_that_kills_its_engine_gets_an_error(tmp_path):
 async def test_preloaded_models_are_asleep_by_the_time_it_is_ready(tmp_path):
     models = {"a": instant(preload=True), "b": instant(), "c": instant(preload=True)}
     async with stack(tmp_path, models) as s:
-
-        async def ready():
-            return (await s.controller.status()).ready
-
-        await eventually(ready)
+        await s.ready()
         assert await s.states() == {"a": "asleep", "b": "stopped", "c": "asleep"}
+
+
+async def test_a_preload_leaves_awake_a_model_that_a_request_has_asked_for(tmp_path):
+    async with stack(tmp_path, {"a": instant(preload=True)}) as s:
+        assert (await s.ask("a")).headers["x-fma-start"] == "warm"
+        await s.ready()
+        assert await s.states() == {"a": "awake"}
+
+
+async def test_a_preload_waits_for_a_device_that_comes_late(tmp_path):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        late = Controller(Config.model_validate({"models": {"a": instant(preload=True)}}))
+        late.hosts.expect(set())
+        await replace(s, controller=late).ready()
+        attached = asyncio.create_task(late.attach("launcher", "node", s.launcher))
+        assert await replace(s, controller=late).until("a", state="asleep")
+        attached.cancel()
+
+
+async def test_stop_ends_a_download(tmp_path):
+    async with stack(tmp_path, {"a": instant(args="--hang-in fetch")}) as s:
+
+        async def is_now(progress):
+            return (await s.launcher.details()).downloads.get("a") == progress
+
+        waiter = asyncio.create_task(s.ask("a"))
+        await eventually(lambda: is_now((1, 2)))
+        assert await s.controller.stop("a") == "stopped"
+        assert "was stopped" in (await waiter).json()["error"]["message"]
+        await eventually(lambda: is_now(None))
+        assert await s.states() == {"a": "stopped"}
 
 
 async def test_stop_ends_a_start_that_hangs(tmp_path):

@@ -151,6 +151,8 @@ async def test_a_short_request_overtakes_a_long_one_and_a_disconnect_stops_that(
         ("completions", {"prompt": "A", "suffix": "B"}, "'suffix'"),
         ("completions", {"prompt": "A", "temprature": 1}, "'temprature'"),
         ("completions", {"prompt": "A", "temperature": -1}, "temperature"),
+        ("completions", {"prompt": "A", "top-k": 1}, "'top-k'"),
+        ("completions", {"prompt": "A " * 10**6}, "far longer"),
         ("completions", {"prompt": ""}, "prompt"),
         ("completions", {"prompt": [10**6]}, "tokens from 0 to 50256"),
         ("completions", {"prompt": "A", "logit_bias": {"-1": 1}}, "tokens from 0"),

@@ -95,7 +95,7 @@ def test_nvml_sees_a_sleep_free_the_weights_and_a_stop_free_the_rest(gpu, tmp_pa
             asleep = devices.read_memory(gpu)
             slept = started.after_sleep(awake, asleep, process.pids())
         print(f"{gpu.name}: weights {weight_bytes}, {slept}")
-        assert started.started_bytes >= weight_bytes
+        assert started.awake_bytes >= weight_bytes
         assert asleep.free_bytes - awake.free_bytes >= 0.99 * weight_bytes
         assert 0 < slept.residue_bytes <= CONTEXT_BYTES
         assert devices.read_memory(gpu).free_bytes >= empty.free_bytes - 2**26

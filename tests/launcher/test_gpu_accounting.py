@@ -6,7 +6,9 @@ import pytest
 
 from fma_ray import devices
 from fma_ray.config.schema import Engines, ModelConfig
+from fma_ray.devices import Memory
 from fma_ray.errors import FmaError
+from fma_ray.launcher.memory import Footprint
 from fma_ray.launcher.recipes import choose_engine
 from tests.doubles import ledger
 from tests.doubles.nvml import pynvml
@@ -60,6 +62,13 @@ async def test_residue_is_measured_and_kept_within_the_reserve(card, tmp_path, f
         assert await s.states() == {"a": "stopped", "b": "asleep", "c": "asleep", "d": "awake"}
         sleeper = (await s.engines())["b"]
         assert (sleeper.residue_bytes, sleeper.residue_is_estimate) == (GIB, foreign_pids)
+
+
+@pytest.mark.parametrize(("pid", "awake_gib", "residue_gib"), [(1, 22, 1), (2, 20, 0.5)])
+def test_growth_under_load_does_not_hide_the_residue(pid, awake_gib, residue_gib):
+    loaded, asleep = Memory(2 * GIB, {1: 22 * GIB}), Memory(23 * GIB, {1: GIB})
+    footprint = Footprint(20 * GIB).after_sleep(loaded, asleep, [pid])
+    assert footprint == Footprint(awake_gib * GIB, residue_gib * GIB, is_estimate=pid == 2)
 
 
 async def test_a_full_card_fails_the_start_with_the_sizes(card, tmp_path):

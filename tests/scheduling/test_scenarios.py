@@ -2,6 +2,7 @@
 
 from fma_ray.errors import FmaError
 from fma_ray.scheduling.actions import (
+    Abandon,
     Confirm,
     Fetch,
     Grant,
@@ -173,6 +174,29 @@ def test_stop_by_hand_ends_a_start():
     assert (refusal.waiter, stop) == ("w", Stop("h", "e1"))
     assert world(Awoke("e1", "warm")) == []
     assert world(Ended("e1")) == [Confirm("o")]
+
+
+def test_stop_by_hand_ends_a_download_and_is_no_failure():
+    world = World()
+    world(Requested("w1", "a"))
+    assert world(Ordered("o", "a", Phase.STOPPING))[1:] == [Abandon("h", "a"), Confirm("o")]
+    assert world(Requested("w2", "a")) == []
+    assert world(Fetched("h", "a", BROKEN)) == [Fetch("h", "a")]
+
+
+def test_a_sleep_by_hand_that_fails_says_so():
+    world = World(awake="a")
+    world(Ordered("o", "a", Phase.ASLEEP))
+    assert world(Ended("a", BROKEN)) == [Refuse("o", BROKEN)]
+
+
+def test_a_model_that_failed_in_one_place_tries_the_others_in_turn():
+    world = World()
+    world(HostJoined("h2", "n2", (Hold("d2"),)))
+    for host in ("h", "h2", "h", "h2"):
+        [start] = world.fetched("w", "a", host)
+        world(Ended(start.engine, BROKEN))
+        world.now_s += 100
 
 
 def test_a_free_device_is_used_before_an_awake_model_is_displaced():

@@ -50,6 +50,12 @@ class Stack:
 
         return await eventually(matches)
 
+    async def ready(self):
+        async def is_ready():
+            return (await self.controller.status()).ready
+
+        await eventually(is_ready)
+
     async def log(self, model):
         return (await self.http.get("/fma/v1/logs", params={"model": model})).json()["text"]
 

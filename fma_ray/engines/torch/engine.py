@@ -62,10 +62,10 @@ class TorchEngine(Engine):
             await self._embed(requests.parse(requests.Embedding, body), send)
         elif path == "/v1/chat/completions" and not model.embeds:
             chat = requests.parse(requests.Chat, body)
-            await self._complete(chat, [model.encode_chat(chat)], send)
+            await self._complete(chat, [await asyncio.to_thread(model.encode_chat, chat)], send)
         elif path == "/v1/completions" and not model.embeds:
             completion = requests.parse(requests.Completion, body)
-            prompts = [model.encode(prompt) for prompt in requests.each(completion.prompt)]
+            prompts = await asyncio.to_thread(model.encode, completion.prompt)
             await self._complete(completion, prompts, send)
         else:
             routes = "/v1/embeddings" if model.embeds else "/v1/chat/completions, /v1/completions"
@@ -73,7 +73,7 @@ class TorchEngine(Engine):
             raise FmaError("invalid_request", message)
 
     async def _embed(self, request: requests.Embedding, send: asgi.Send) -> None:
-        inputs = [self._model.encode(source) for source in requests.each(request.input)]
+        inputs = await asyncio.to_thread(self._model.encode, request.input)
         self._check_length(max(map(len, inputs)), 0)
         data = []
         for index, tokens in enumerate(inputs):

@@ -11,10 +11,11 @@ import transformers
 from jinja2 import TemplateError
 
 from fma_ray.engines.base import EngineSpec
-from fma_ray.engines.torch.requests import Chat, Generation
+from fma_ray.engines.torch.requests import Chat, Generation, Inputs, each
 from fma_ray.engines.torch.sampling import Sampler
 from fma_ray.errors import FmaError
 
+_MAX_CHARACTERS_PER_TOKEN = 32
 _POOLINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "pooling_mode_mean_tokens": lambda states: states.mean(0),
     "pooling_mode_cls_token": lambda states: states[0],
@@ -60,8 +61,9 @@ class Model:
         self.end_tokens = {*(ends if isinstance(ends, list) else [ends])}
         self.end_tokens.add(self._tokenizer.eos_token_id)
 
-    def encode(self, source: str | list[int]) -> list[int]:
-        return self.checked(self._tokenizer.encode(source) if isinstance(source, str) else source)
+    def encode(self, inputs: Inputs) -> list[list[int]]:
+        sources = each(inputs)
+        return [self._tokenize(s) if isinstance(s, str) else self.checked(s) for s in sources]
 
     def encode_chat(self, chat: Chat) -> list[int]:
         if not self._tokenizer.chat_template:
@@ -76,7 +78,14 @@ class Model:
             )
         except TemplateError as error:
             raise FmaError("invalid_request", f"The chat template refused: {error}") from error
-        return self.checked(self._tokenizer.encode(text, add_special_tokens=False))
+        return self._tokenize(text, add_special_tokens=False)
+
+    def _tokenize(self, text: str, **options: bool) -> list[int]:
+        # Tokenizing takes a hundred times the text's size in memory.
+        if len(text) > _MAX_CHARACTERS_PER_TOKEN * self.context_length:
+            message = f"This model holds {self.context_length} tokens, but the text is far longer."
+            raise FmaError("context_length_exceeded", message)
+        return self.checked(self._tokenizer.encode(text, **options))
 
     def checked(self, tokens: list[int]) -> list[int]:
         # On a GPU, an index out of range would poison the CUDA context for every request.

@@ -60,7 +60,7 @@ class Generation(_Request):
     min_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    repetition_penalty: float | None = Field(None, gt=0)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Text | Annotated[list[Text], Field(max_length=64)] = []
@@ -117,11 +117,11 @@ def parse(kind: type[Request], body: bytes) -> Request:
         # Of a union's complaints, the deepest is about the form that the caller meant.
         problem = max(error.errors(), key=lambda found: len(found["loc"]))
         steps = [str(step) for step in problem["loc"]]
-        option = ".".join(s for s in steps if not {"[", "-"} & set(s) and s != "str") or "body"
+        keys = [step for step in steps if not {"[", "-"} & set(step) and step != "str"]
         if problem["type"] == "extra_forbidden":
-            message = f"The torch engine does not support the option {option!r}."
+            message = f"The torch engine does not support the option {steps[-1]!r}."
         else:
-            message = f"{option}: {problem['msg']}."
+            message = f"{'.'.join(keys) or 'body'}: {problem['msg']}."
         raise FmaError("invalid_request", message) from None
 
 

@@ -1,5 +1,6 @@
 """Choosing the next token."""
 
+import random
 from typing import Any
 
 import torch
@@ -41,7 +42,8 @@ class Sampler(LogitsProcessor):
         if request.seed is None:
             self._random.seed()
         else:
-            self._random.manual_seed(request.seed + choice)
+            # Mixed, because torch keeps 32 bits, and a sum would repeat across near seeds.
+            self._random.manual_seed(random.Random(f"{request.seed} {choice}").getrandbits(32))
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         request = self._request

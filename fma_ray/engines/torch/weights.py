@@ -6,7 +6,10 @@ import mmap
 import os
 import re
 import tempfile
+from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,15 +24,13 @@ class GpuWeights:
     """Asleep, the weights are in pinned host memory, from where they copy back at full speed."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_cuda]
+        tensors = (*model.parameters(), *model.buffers())
+        self._tensors = [tensor for tensor in tensors if tensor.is_cuda and tensor.nbytes]
         self._backups: list[torch.Tensor] = []
 
     def sleep(self) -> None:
         # Weights never change, so only the first sleep copies them.
-        self._backups = self._backups or [
-            torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor.data)
-            for tensor in self._tensors
-        ]
+        self._backups = self._backups or _pinned_copies(self._tensors)
         for tensor, backup in zip(self._tensors, self._backups, strict=True):
             tensor.data = backup
         gc.collect()
@@ -89,15 +90,35 @@ def _move_to_file(tensors: list[torch.nn.Parameter]) -> None:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fma-ray"
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder) as file:
-        offsets = []
         for tensor in tensors:
-            offsets.append(file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR))
             file.write(tensor.data.reshape(-1).view(torch.uint8).numpy().data)
+            file.write(bytes(_padded_bytes(tensor) - tensor.nbytes))
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    for tensor, offset in zip(tensors, offsets, strict=True):
-        flat = torch.frombuffer(mapped, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
-        tensor.data = flat.view(tensor.shape)
+    for tensor, view in zip(tensors, _laid_out(mapped, tensors), strict=True):
+        tensor.data = view
+
+
+def _pinned_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    # Not with pin_memory=True, which rounds each tensor up to a power of two.
+    memory = mmap.mmap(-1, sum(map(_padded_bytes, tensors)), flags=mmap.MAP_PRIVATE)
+    views = _laid_out(memory, tensors)
+    runtime: Any = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(views[0].data_ptr(), len(memory), 0))
+    return [view.copy_(tensor.data) for view, tensor in zip(views, tensors, strict=True)]
+
+
+def _laid_out(memory: mmap.mmap, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Views of `memory` that are shaped like `tensors`, one after another."""
+    offsets = accumulate(map(_padded_bytes, tensors), initial=0)
+    return [
+        torch.frombuffer(memory, dtype=t.dtype, count=t.numel(), offset=offset).view(t.shape)
+        for t, offset in zip(tensors, offsets, strict=False)
+    ]
+
+
+def _padded_bytes(tensor: torch.Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
 
 def _advise(mapping: range, advice: int) -> None:
