@@ -17,6 +17,10 @@ PUBLIC_ADVICE = "Set FMA_API_KEY, or pass --insecure."
 _CLOSE_TIMEOUT_S = 15
 
 
+class ServeError(FmaError):
+    """Serve gives no cause when a replica fails to start."""
+
+
 @dataclass(frozen=True)
 class Deployment:
     host: str
@@ -51,6 +55,9 @@ def on_own_ray(
             _start_serve(host, {})
             _run_application(arguments, {})
             yield Deployment(host, port, dashboard_url, fast_path=True)
+        except ServeError:
+            ports.free_port(host, port)  # Something may have taken it while Ray started.
+            raise
         finally:
             _end_engines()
 
@@ -106,7 +113,7 @@ def _run_application(arguments: dict[str, Any], env: dict[str, str]) -> None:
             pkgutil.resolve_name(names.BUILDER)(arguments | placement), name=names.APPLICATION
         )
     except RuntimeError as error:
-        raise FmaError("unavailable", f"Ray Serve did not start the gateway: {error}") from error
+        raise ServeError("unavailable", f"Ray Serve did not start the gateway: {error}") from error
 
 
 def _check_room(applications: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ def models(config: Config, core: Scheduler) -> list[ModelStatus]:
             name=name,
             aliases=model.aliases,
             state=model_state(core, name),
-            waiting=len(core.demands[name].waiters) if name in core.demands else 0,
+            waiting=len(core.queues.demands[name].waiters) if name in core.queues.demands else 0,
             error=core.failures[name].error.message if name in core.failures else None,
         )
         for name, model in config.models.items()
@@ -33,7 +33,7 @@ def models(config: Config, core: Scheduler) -> list[ModelStatus]:
 def model_state(core: Scheduler, name: str) -> str:
     if engine := core.by_model.get(name):
         return str(engine.phase)
-    if demand := core.demands.get(name):
+    if demand := core.queues.demands.get(name):
         return "downloading" if (demand.slot.host, name) in demand.slot.node.fetching else "queued"
     return "failed" if name in core.failures else "stopped"
 

@@ -6,30 +6,30 @@ from typing import assert_never
 
 from fma_ray.errors import FmaError
 from fma_ray.scheduling import actions, events
+from fma_ray.scheduling.failures import Failure
 from fma_ray.scheduling.lifecycle import MOVES, Phase
 from fma_ray.scheduling.placement import best_slot
 from fma_ray.scheduling.planning import Create, Move, next_step
-from fma_ray.scheduling.state import Demand, Engine, Failure, Node, Slot
+from fma_ray.scheduling.queues import Queues
+from fma_ray.scheduling.state import Engine, Node, Slot
 
 # How long a granted request may take to reach its engine before a drain stops waiting for it.
 TICKET_GRACE_S = 2.0
-MAX_BACKOFF_S = 60.0
 
 
 class Scheduler:
-    """Each model has at most one engine, and at most one demand, in the queue of its node."""
+    """Each model has at most one engine."""
 
     def __init__(self, sleeper_limit: int, id_prefix: str = "e") -> None:
         self.nodes: dict[str, Node] = {}
         self.engines: dict[str, Engine] = {}
         self.by_model: dict[str, Engine] = {}
-        self.demands: dict[str, Demand] = {}
+        self.queues = Queues()
         self.failures: dict[str, Failure] = {}
         self.refused_devices: dict[tuple[str, str], str] = {}  # Host and device, to its holder.
         self._sleeper_limit = sleeper_limit
         self._ids = (f"{id_prefix}{number}" for number in count(1))
         self._hosts: dict[str, Node] = {}
-        self._waiting_for: dict[str, str] = {}
         # For the event in hand:
         self._now_s = 0.0
         self._touched: dict[Node, None] = {}
@@ -54,7 +54,7 @@ class Scheduler:
             case events.Requested():
                 self._requested(event)
             case events.Cancelled():
-                self._cancelled(event.waiter)
+                self.queues.leave(event.waiter)  # A start that is under way outlives its callers.
             case events.Ordered():
                 self._ordered(event)
             case events.Fetched():
@@ -117,27 +117,16 @@ class Scheduler:
         # An engine that is about to be put away by hand takes no more.
         if engine and engine.phase is Phase.AWAKE and engine.goal is None:
             return self._grant(event.waiter, engine, "awake", ticket=not event.by_hand)
-        # Otherwise each request for a broken model would drain a working one.
         if failure and self._now_s < failure.retry_at_s and not (event.by_hand or engine):
             return self._actions.append(actions.Refuse(event.waiter, failure.error))
-        if event.model not in self.demands:
+        if not (demand := self.queues.demands.get(event.model)):
             failed_on = failure.failed_on if failure else ()
             if not (slot := engine.slot if engine else best_slot(self.slots(), failed_on)):
                 error = FmaError("no_device", f"There is no device for {event.model} to run on.")
                 return self._actions.append(actions.Refuse(event.waiter, error))
-            demand = Demand(event.model, slot, {})
-            self.demands[event.model] = slot.node.queue[event.model] = demand
+            demand = self.queues.open(event.model, slot)
             self._touched[slot.node] = None
-        self.demands[event.model].waiters[event.waiter] = not event.by_hand
-        self._waiting_for[event.waiter] = event.model
-        return None
-
-    def _cancelled(self, waiter: str) -> None:
-        # A start that is under way goes on: it outlives its callers.
-        if (model := self._waiting_for.pop(waiter, None)) is not None:
-            del self.demands[model].waiters[waiter]
-            if not self.demands[model].waiters:
-                self._dequeue(model)
+        return self.queues.join(demand, event.waiter, ticket=not event.by_hand)
 
     def _ordered(self, event: events.Ordered) -> None:
         engine = self.by_model.get(event.model)
@@ -160,21 +149,12 @@ class Scheduler:
                 node.fetching[host, model] = False
                 self._actions.append(actions.Abandon(host, model))
 
-    def _dequeue(self, model: str) -> dict[str, bool]:
-        if not (demand := self.demands.pop(model, None)):
-            return {}
-        del demand.slot.node.queue[model]
-        self._touched[demand.slot.node] = None
-        for waiter in demand.waiters:
-            del self._waiting_for[waiter]
-        return demand.waiters
-
     def _requeue(self, model: str) -> None:
-        for waiter, ticket in self._dequeue(model).items():
+        for waiter, ticket in self.queues.close(model).items():
             self._requested(events.Requested(waiter, model, by_hand=not ticket))
 
     def _refuse_all(self, model: str, error: FmaError) -> None:
-        self._actions += [actions.Refuse(waiter, error) for waiter in self._dequeue(model)]
+        self._actions += [actions.Refuse(waiter, error) for waiter in self.queues.close(model)]
 
     def _grant(self, waiter: str, engine: Engine, start: str, *, ticket: bool) -> None:
         if ticket:
@@ -206,7 +186,7 @@ class Scheduler:
                 engine.tickets = 0
                 self._move(engine, Phase.AWAKE)
                 self.failures.pop(engine.model, None)
-                for waiter, ticket in self._dequeue(engine.model).items():
+                for waiter, ticket in self.queues.close(engine.model).items():
                     self._grant(waiter, engine, event.start, ticket=ticket)
             case events.Slept() if Phase.ASLEEP in MOVES[engine.phase]:
                 engine.residue_bytes = event.residue_bytes
@@ -227,12 +207,8 @@ class Scheduler:
     def _cannot_start(
         self, model: str, error: FmaError, slots: set[Slot], engine: Engine | None
     ) -> None:
-        last = self.failures.get(model) or Failure(error, self._now_s, engine)
-        starts = last.failed_starts + 1
-        retry_at_s = self._now_s + min(MAX_BACKOFF_S, 2.0 ** min(starts, 10))
-        # Once it has failed twice in one place it has been everywhere, and begins the round again.
-        failed_on = frozenset(slots) if slots <= last.failed_on else last.failed_on | slots
-        self.failures[model] = Failure(error, self._now_s, engine, retry_at_s, starts, failed_on)
+        failure = Failure(error, self._now_s, engine)
+        self.failures[model] = failure.as_failed_start(slots, self.failures.get(model))
         self._refuse_all(model, error)
 
     # Engines

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from fma_ray.errors import FmaError
 from fma_ray.scheduling.lifecycle import Phase
 
 
@@ -71,15 +70,3 @@ class Node:
     # By host and model; False once it has been abandoned, until its end is reported.
     fetching: dict[tuple[str, str], bool] = field(default_factory=dict)
     fetched: set[tuple[str, str]] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
-class Failure:
-    """A model's last failure, kept until it is awake again."""
-
-    error: FmaError
-    at_s: float
-    engine: Engine | None
-    retry_at_s: float = 0.0
-    failed_starts: int = 0
-    failed_on: frozenset[Slot] = frozenset()

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import resource
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -127,6 +128,8 @@ def test_clients_that_leave_give_up_their_count_and_their_place(server, admin):
 
 
 async def test_more_waiters_than_any_of_rays_hidden_caps(server, admin, tmp_path):
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     holder, *rivals = [await Connection.open(server.url) for _ in range(1101)]
     hold = post("/v1/completions", {"model": "a", "hold": str(tmp_path / "go")})
     held = asyncio.create_task(holder.send(hold))
@@ -173,7 +176,7 @@ def test_a_killed_gateway_comes_back_on_the_same_port(server):
     pid = ask(server, "a").json()["pid"]
     gateway = ray_process(server, "ServeReplica")
     gateway.kill()
-    wait_for(lambda: not alive(gateway))
+    wait_for(lambda: not gateway.is_running())
     port = httpx.URL(server.url).port
     wait_for(
         lambda: any(c.laddr.port == port and c.status == "LISTEN" for c in psutil.net_connections())
@@ -216,6 +219,9 @@ def test_ctrl_c_leaves_no_process_and_the_port_is_free_at_once(server, tmp_path)
     with serving(tmp_path, {"models": {"a": instant()}}, "--port", port, env=env) as again:
         assert ask(again, "a").status_code == 401
         assert Client(again.url, "secret").wake("a") == "warm"
-        tree = again.tree()
+        agents = [ray_process(again, title) for title in ("DashboardAgent", "RuntimeEnvAgent")]
+        tree = set(again.tree()) - set(agents)
         again.process.kill()
         wait_for(lambda: not any(map(alive, tree)))
+        for agent in filter(alive, agents):  # They would try to tell Ray's dead head for a minute.
+            agent.kill()
