@@ -3,6 +3,7 @@
 import sys
 import time
 from concurrent.futures import Future
+from io import TextIOWrapper
 from threading import Thread
 from typing import Annotated
 
@@ -161,6 +162,8 @@ def doctor(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # A name may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except FmaError as error:

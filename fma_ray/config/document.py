@@ -1,5 +1,6 @@
 """YAML as plain data, with the line that each key stands on."""
 
+import re
 from dataclasses import dataclass, field
 
 import yaml
@@ -29,6 +30,10 @@ class Document:
 
     @classmethod
     def parse(cls, text: str) -> "Document":
+        # Pasted from a web page, it looks like a space but would become part of a key or a flag.
+        if pasted := re.search(r"^[^#\n]*?\xa0", text, re.M):
+            line = text.count("\n", 0, pasted.start()) + 1
+            raise DocumentError(line, "holds a no-break space; type a plain space in its place")
         try:
             root = yaml.compose(text, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:

@@ -101,6 +101,8 @@ def _explain(problem: ErrorDetails) -> tuple[KeyPath, str]:
         why = f"unknown key.{guess} Valid keys: {', '.join(valid)}"
     elif kind == "missing":
         why = "is required"
+    elif value is None and kind != "model_type":
+        why = "has no value"
     elif isinstance(cause, NestedError):
         path, why = path + cause.path, str(cause)
     elif kind == "model_type":

@@ -40,6 +40,8 @@ MISTAKES = {
     MODEL + "budgets: {sleepers_per_gpu: -1}": ["c.yaml:4", "greater than or equal to 0"],
     MODEL + "engines: {vllm: {pyton: x}}": ["c.yaml:4", "Did you mean python?"],
     "models:\n\ta: m": ["c.yaml:2: not valid YAML", "not tabs"],
+    MODEL + "    args: --len\xa08": ["c.yaml:4", "no-break space"],
+    MODEL + "    preload:": ["c.yaml:4: models.a.preload: has no value"],
     "models: [a, b]": ["c.yaml:1: models", "mapping"],
     "models: {}": ["c.yaml:1: models: should not be empty"],
     "": ["c.yaml:1: models: is required"],
