@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import shlex
-import signal
 import sys
 import time
 from contextlib import suppress
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from fma_ray import ports
 from fma_ray.cli.progress import Progress
+from fma_ray.cli.signals import StopSignal
 from fma_ray.cli.terminal import err, out
 from fma_ray.client import DEFAULT_URL, Client
 from fma_ray.cluster.deployment import PUBLIC_ADVICE, Deployment, on_joined_ray, on_own_ray
@@ -20,7 +20,6 @@ from fma_ray.devices import find_gpus
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.gateway.access import key_digest
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_S = 1.0
 _GIVE_UP_S = 120
 
@@ -47,33 +46,23 @@ def run(
             find_gpus(["0"])  # With no CPU slots either, its error says why nothing could run.
         port, use_gpus = ports.free_port(host, port), not config.launchers.cpu_devices
         deployment = on_own_ray(arguments, host, port, use_gpus=use_gpus)
-    _stop_on_signals()
+    stop = StopSignal()
     logging.getLogger("ray.serve").disabled = True
     err.print(f"Joining Ray at {address}..." if address else "Starting Ray...")
     with suppress(KeyboardInterrupt), deployment as on:
-        _stop_on_signals()  # Ray has put in a handler of its own.
+        stop.install()  # Ray has put in a handler of its own.
         url = ports.http_url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(on.host, on.host), on.port)
-        with Client(url, key) as client:
-            _narrate(client, _greeting(on, url, config, has_key=bool(key)))
+        try:
+            with Client(url, key) as client:
+                _narrate(client, _greeting(on, url, config, has_key=bool(key)), stop)
+        finally:
+            stop.cleaning_up = True
 
 
-def _stop_on_signals() -> None:
-    def stop(*_: object) -> None:
-        for number in _STOP_SIGNALS:  # A second Ctrl-C would cut the clean-up short.
-            signal.signal(number, lambda *_: None)
-        with suppress(OSError):
-            os.write(2, b"\nStopping...\n")
-        raise KeyboardInterrupt
-
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, stop)
-
-
-def _narrate(client: Client, greeting: str) -> None:
+def _narrate(client: Client, greeting: str, stop: StopSignal) -> None:
     answered_at = time.monotonic()
     with Progress(err) as progress:
-        while True:
+        while not stop.received:
             try:
                 status = client.status()
             except FmaError as error:  # Ray brings a lost gateway or controller back.

@@ -74,7 +74,7 @@ class Gateway:
 def _check_method(method: str, path: str) -> None:
     allowed = "GET" if path.startswith(_ONE_MODEL) else _METHODS.get(path)
     if allowed is None:
-        hint = " The base URL should end in /v1." if f"/v1{path}" in _METHODS else ""
+        hint = "" if path.startswith(("/v1/", "/fma/")) else " The base URL should end in /v1."
         raise FmaError("not_found", f"There is no route {path[:200]!r}.{hint}")
     if method != allowed:
         raise FmaError("method_not_allowed", f"{path[:200]} takes {allowed}, not {method}.")

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import resource
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,7 @@ import pytest
 
 from benchmarks.load import Connection, post
 from fma_ray import Client, ports
-from tests.support.processes import FMA, ROOT, SMOL, alive, environment, serving, wait_for
+from tests.support.processes import FMA, ROOT, SMOL, alive, environment, running, serving, wait_for
 from tests.support.stack import instant
 
 pytestmark = pytest.mark.slow
@@ -225,3 +226,14 @@ def test_ctrl_c_leaves_no_process_and_the_port_is_free_at_once(server, tmp_path)
         wait_for(lambda: not any(map(alive, tree)))
         for agent in filter(alive, agents):  # They would try to tell Ray's dead head for a minute.
             agent.kill()
+
+
+def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path):
+    command = [FMA, "serve", "./never-loaded", "--port", "0"]
+    with running(command, tmp_path / "log", environment(), tmp_path) as server:
+        wait_for(lambda: len(server.tree()) > 1)
+        os.killpg(server.process.pid, signal.SIGINT)
+        seen = set()
+        wait_for(lambda: seen.update(server.tree()) or server.process.poll() is not None, 120)
+        assert (server.process.returncode, list(filter(alive, seen))) == (0, [])
+        assert "Traceback" not in server.output

@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 GPT2 = "distilbert/distilgpt2"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 PROMPT = "The quick brown fox"
 
 
@@ -158,6 +159,7 @@ async def test_a_short_request_overtakes_a_long_one_and_a_disconnect_stops_that(
         ("completions", {"prompt": "A", "logit_bias": {"-1": 1}}, "tokens from 0"),
         ("completions", {"prompt": "A", "max_tokens": 1024, "stream": True}, "holds 1024 tokens"),
         ("chat/completions", {"messages": QUESTION, "tools": [{}]}, "'tools'"),
+        ("chat/completions", {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
         ("chat/completions", {"messages": QUESTION}, "no chat template"),
         ("embeddings", {"input": "A"}, "lacks /v1/embeddings"),
         ("responses", {"input": "A"}, "lacks /v1/responses"),

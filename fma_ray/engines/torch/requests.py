@@ -121,7 +121,9 @@ def parse(kind: type[Request], body: bytes) -> Request:
         if problem["type"] == "extra_forbidden":
             message = f"The torch engine does not support the option {steps[-1]!r}."
         else:
-            message = f"{'.'.join(keys) or 'body'}: {problem['msg']}."
+            given = problem["input"]
+            found = f", not {given[:40]!r}" if isinstance(given, str) else ""
+            message = f"{'.'.join(keys) or 'body'}: {problem['msg']}{found}."
         raise FmaError("invalid_request", message) from None
 
 
