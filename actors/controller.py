@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import ray
+from ray.experimental import internal_kv
 
 from actors.launcher import DIRECT_CALLS as LAUNCHER_CALLS
 from actors.launcher import LauncherActor
@@ -43,7 +44,10 @@ def get_or_create_controller(config: Config, directory: Path | None) -> Any:
 class ControllerActor(Controller):
     def __init__(self, config: Config, directory: Path | None) -> None:
         log_to_dashboard()
-        super().__init__(config)
+        # An actor keeps its id when it is restarted, and no later one has it.
+        self._key = f"config-{ray.get_runtime_context().get_actor_id()}"
+        applied = internal_kv._internal_kv_get(self._key, namespace=NAMESPACE)
+        super().__init__(Config.model_validate_json(applied) if applied else config)
         self._directory = directory
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._tasks.spawn(self._follow_nodes())
@@ -55,6 +59,10 @@ class ControllerActor(Controller):
 
     def __repr__(self) -> str:
         return "fma-ray controller"
+
+    async def _remember(self, config: Config) -> None:
+        text = config.model_dump_json()
+        await asyncio.to_thread(internal_kv._internal_kv_put, self._key, text, namespace=NAMESPACE)
 
     async def _follow_nodes(self) -> None:
         settings = self._config.launchers
@@ -85,8 +93,8 @@ class ControllerActor(Controller):
             "num_gpus": plan.gpus,
             "label_selector": {"ray.io/node-id": plan.node},
         }
-        arguments = (plan, self._config, self._directory)
         while True:
+            arguments = (plan, self._config, self._directory)
             pause_s = _SURVEY_INTERVAL_S
             launcher: Any = None
             try:

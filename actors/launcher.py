@@ -12,8 +12,14 @@ from fma_ray.config import Config
 from fma_ray.controller.fleet import LauncherPlan
 from fma_ray.hotline import Exchange, Number
 from fma_ray.launcher.launcher import Launcher
+from fma_ray.scheduling.events import Memory, Reading
 
-DIRECT_CALLS = {"sleep": int, "wake": None}
+DIRECT_CALLS = {
+    "close_gate": None,
+    "sleep": Memory,
+    "wake": dict[str, Memory],
+    "readings": tuple[int, list[Reading]],
+}
 
 
 class LauncherActor(Launcher):

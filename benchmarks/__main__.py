@@ -7,9 +7,15 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import overhead, starts
+from benchmarks import agreement, core_speed, overhead, starts, waits
 
-SUITES = {"overhead": overhead.measure, "starts": starts.measure}
+SUITES = {
+    "overhead": overhead.measure,
+    "starts": starts.measure,
+    "waits": waits.measure,
+    "core": core_speed.measure,
+    "agreement": agreement.measure,
+}
 
 
 async def main(names: list[str]) -> int:

@@ -57,6 +57,8 @@ async def send_json(send: Send, value: object, status: int = 200, headers: Heade
 
 
 async def send_error(send: Send, error: FmaError, headers: Headers = ()) -> None:
+    if error.retry_after_s:
+        headers = [*headers, (b"retry-after", b"%d" % error.retry_after_s)]
     await send_json(send, openai_body(error), http_status(error), headers)
 
 

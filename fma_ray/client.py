@@ -2,19 +2,24 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import httpx
+from pydantic import BaseModel
 
+from fma_ray.config import from_data, load
+from fma_ray.config.changes import anchored
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.ports import is_loopback
-from fma_ray.status import Status
+from fma_ray.status import Change, Event, Status
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _FOLLOW_INTERVAL_S = 0.3
 
 T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
 
 
 class Client:
@@ -51,6 +56,21 @@ class Client:
     def stop(self, model: str) -> str:
         """Let its requests finish, and end its engine. Return its state afterwards."""
         return self._act("stop", model, "state")
+
+    def apply(self, config: str | Path | Mapping[str, Any], dry_run: bool = False) -> list[Change]:
+        """Make the models those of a config file or mapping, all or none. Return what differs."""
+        if isinstance(config, Mapping):
+            loaded, directory = from_data(config), Path.cwd()
+        else:
+            loaded, directory = load(Path(config)), Path(config).absolute().parent
+        order = {"config": anchored(loaded, directory).model_dump(), "dry_run": dry_run}
+        options = {"json": order, "timeout": httpx.Timeout(120, connect=5)}
+        return self._call("POST", "apply", _each(Change, "changes"), **options)
+
+    def events(self, model: str | None = None, after: int = 0) -> list[Event]:
+        """Return the recent events, oldest first, whose `number` is above `after`."""
+        query = {"after": after} | ({} if model is None else {"model": model})
+        return self._call("GET", "events", _each(Event, "events"), params=query)
 
     def logs(self, model: str) -> str:
         """Return the recent output of the model's latest engines."""
@@ -97,3 +117,7 @@ class Client:
         except (ValueError, KeyError, TypeError):
             message = f"{self.url} answered {reply.status_code}, but not as fma-ray does."
             raise FmaError("unavailable", message) from None
+
+
+def _each(kind: type[M], field: str) -> Callable[[Any], list[M]]:
+    return lambda answer: [kind.model_validate(item) for item in answer[field]]

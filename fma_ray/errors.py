@@ -5,12 +5,15 @@ from typing import Any
 HTTP_STATUS = {
     "invalid_request": 400,
     "context_length_exceeded": 400,
+    "invalid_config": 400,
     "invalid_api_key": 401,
     "forbidden": 403,
     "not_found": 404,
     "model_not_found": 404,
     "method_not_allowed": 405,
+    "pinned": 409,
     "body_too_large": 413,
+    "queue_full": 429,
     "internal_error": 500,
     "engine_failed": 502,
     "engine_start_failed": 503,
@@ -23,10 +26,11 @@ HTTP_STATUS = {
 class FmaError(Exception):
     """A failure whose `message` names its cause. `code` is stable, for programs to test."""
 
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)  # Both, so that it survives pickling between actors.
+    def __init__(self, code: str, message: str, retry_after_s: int | None = None) -> None:
+        super().__init__(code, message, retry_after_s)  # All, to survive pickling between actors.
         self.code = code
         self.message = message
+        self.retry_after_s = retry_after_s
 
     def __str__(self) -> str:
         return self.message

@@ -58,9 +58,9 @@ class Exchange:
         try:
             result = await self._methods[method](*arguments)
         except FmaError as error:
-            failure = (error.code, error.message)
+            failure = (error.code, error.message, error.retry_after_s)
         except Exception as error:
-            failure = ("internal_error", repr(error))
+            failure = ("internal_error", repr(error), None)
         if not writer.is_closing():
             writer.write(json.encode((call, result, failure)) + b"\n")
 

@@ -1,4 +1,4 @@
-"""What `GET /fma/v1/status`, `fma status --json` and `Client.status()` give."""
+"""What the administration routes give, and `Client` with them."""
 
 from pydantic import BaseModel
 
@@ -17,6 +17,8 @@ class EngineStatus(BaseModel):
     model: str
     state: str  # starting, awake, draining, asleep, waking, stopping or failed
     devices: list[str]
+    share: float = 0.0  # Of each of those devices, while it is not asleep.
+    pinned: bool = False
     pid: int | None = None
     in_flight: int | None = None  # None when the engine does not say.
     state_s: float  # How long it has been in this state.
@@ -24,6 +26,7 @@ class EngineStatus(BaseModel):
     start_s: float | None = None
     residue_bytes: int | None = None  # GPU memory that it kept at its last sleep.
     residue_is_estimate: bool = False
+    host_bytes: int | None = None  # What it is charged, once it has slept.
     message: str = ""  # What a start is doing, or why the engine failed.
 
 
@@ -39,6 +42,8 @@ class LauncherStatus(BaseModel):
     devices: list[DeviceStatus]
     engines: list[EngineStatus]
     downloads: list[DownloadStatus]
+    host_bytes: int = 0  # These two are its whole node's.
+    host_budget_bytes: int = 0
 
 
 class ModelStatus(BaseModel):
@@ -46,6 +51,8 @@ class ModelStatus(BaseModel):
     aliases: list[str]
     state: str  # Its engine's; or, without one, downloading, queued, failed or stopped.
     waiting: int
+    waited_s: float | None = None  # By the oldest of them.
+    why_waiting: str | None = None
     error: str | None = None
 
 
@@ -54,3 +61,19 @@ class Status(BaseModel):
     models: list[ModelStatus]
     launchers: list[LauncherStatus]
     notes: list[str]  # What an operator should know: a fallback in use, a launcher that is stuck.
+
+
+class Event(BaseModel):
+    number: int  # Rises with each.
+    time: float  # Unix time.
+    model: str
+    engine: str
+    devices: list[str]
+    kind: str  # start, wake, drain, reopen, sleep, evict, stop or fail
+    reason: str
+
+
+class Change(BaseModel):
+    model: str
+    kind: str  # add, remove, update (its engines go on) or replace (they are restarted)
+    details: list[str]

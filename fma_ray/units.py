@@ -1,6 +1,7 @@
 """Durations and sizes, as people write and read them."""
 
 import re
+from fractions import Fraction
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"\d+(?:\.\d+)?"
@@ -23,6 +24,14 @@ def parse_percent(value: object) -> float:
     if not match or float(match[1]) >= 100:
         raise ValueError("should be a percentage under 100, such as 10%")
     return float(match[1]) / 100
+
+
+def parse_bytes(value: object) -> int:
+    """Read `20GiB`, `20Gi`, `20GB` or `20G`. All count in 1024s, as makers of memory do."""
+    match = re.fullmatch(rf"({_NUMBER})\s*([mgt])i?b?", str(value).strip().lower())
+    if not match or not 0 < float(match[1]) < 1e9:
+        raise ValueError("should be a size such as 20GiB or 512MiB")
+    return max(1, int(Fraction(match[1]) * 1024 ** (2 + "mgt".index(match[2]))))
 
 
 def format_bytes(count: float) -> str:

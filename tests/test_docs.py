@@ -53,7 +53,9 @@ def test_every_config_key_is_described():
 def test_every_command_option_route_field_and_error_is_described():
     commands = typer.main.get_command(app).commands
     options = [o for c in commands.values() for p in c.params for o in p.opts if o.startswith("-")]
-    classes = [kind for name, kind in vars(status).items() if name.endswith("Status")]
+    classes = [
+        kind for name, kind in vars(status).items() if name.endswith(("Status", "Event", "Change"))
+    ]
     fields = [f"`{field}" for kind in classes for field in kind.model_fields]
     names = [*(f"fma {name}" for name in commands), *options, *fields]
     page = (ROOT / "docs/api.md").read_text()

@@ -4,6 +4,7 @@ import sys
 import time
 from concurrent.futures import Future
 from io import TextIOWrapper
+from pathlib import Path
 from threading import Thread
 from typing import Annotated
 
@@ -13,8 +14,11 @@ from rich.live import Live
 from fma_ray import config
 from fma_ray.cli import doctor as checks
 from fma_ray.cli import serve as serving
+from fma_ray.cli.check import check
+from fma_ray.cli.options import Follow, Json, Model, Sources, Url
 from fma_ray.cli.progress import Progress
-from fma_ray.cli.report import render
+from fma_ray.cli.report import change_text, event_text, render
+from fma_ray.cli.simulate import simulate
 from fma_ray.cli.terminal import err, out, plain
 from fma_ray.client import DEFAULT_URL, Client
 from fma_ray.errors import FmaError
@@ -27,13 +31,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model's name or alias.")]
-Url = Annotated[str, typer.Option(envvar="FMA_URL", help="Where `fma serve` listens.")]
-Sources = Annotated[
-    list[str],
-    typer.Argument(metavar="CONFIG", help="A config file; or hub names and folders of models."),
-]
 
 
 @app.command()
@@ -61,11 +58,11 @@ def serve(
 
 @app.command()
 def status(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+    as_json: Json = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
     url: Url = DEFAULT_URL,
 ) -> None:
-    """Show which engine is where, and in what state."""
+    """Show which engine is where, and why requests wait."""
     client = Client(url)
     if as_json:
         print(client.status().model_dump_json(indent=None if watch else 2), flush=True)
@@ -82,9 +79,29 @@ def status(
 
 
 @app.command()
+def events(
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="Only its events.")] = None,
+    follow: Follow = False,
+    as_json: Json = False,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Show why each engine started, woke, slept or was evicted."""
+    client, after = Client(url), 0
+    while True:
+        for event in client.events(model, after):
+            after = event.number
+            out.print(event.model_dump_json() if as_json else event_text(event))
+        if not follow:
+            break
+        time.sleep(0.3)
+    if not (after or as_json):
+        err.print("Nothing has happened yet.")
+
+
+@app.command()
 def logs(
     model: Model,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until Ctrl-C.")] = False,
+    follow: Follow = False,
     url: Url = DEFAULT_URL,
 ) -> None:
     """Print the output of a model's latest engines."""
@@ -133,16 +150,22 @@ def stop(model: Model, url: Url = DEFAULT_URL) -> None:
 
 
 @app.command()
-def check(sources: Sources) -> None:
-    """Validate a config, without starting or downloading anything."""
-    loaded, directory = config.from_arguments(sources)
-    for finding in checks.config_paths(loaded, directory):
-        err.print(f"Note: {finding.text}", style="yellow")
-    count = len(loaded.models)
-    out.print(f"OK, {count} model{'s' * (count != 1)}:")
-    for name, model in loaded.models.items():
-        aliases = f", also called {', '.join(model.aliases)}" if model.aliases else ""
-        out.print(plain(f"  {name}: {model.model} (engine {model.engine}{aliases})"))
+def apply(
+    source: Annotated[Path, typer.Argument(metavar="CONFIG", help="A config file.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the difference.")] = False,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Add, change and remove models while serving: all of it, or nothing."""
+    changes = Client(url).apply(source, dry_run)
+    for change in changes:
+        out.print(change_text(change))
+    count = f"{len(changes)} change{'s' * (len(changes) > 1)}"
+    done = f"Dry run: {count} would be applied." if dry_run else f"Applied {count}."
+    out.print(done if changes else "Nothing to change.")
+
+
+app.command()(check)
+app.command()(simulate)
 
 
 @app.command()

@@ -8,7 +8,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from fma_ray.cli.report import device_label, download_text
+from fma_ray.cli.report import device_label, download_text, place_text
 from fma_ray.cli.terminal import plain
 from fma_ray.status import Status
 from fma_ray.units import format_seconds
@@ -69,14 +69,14 @@ def _news(status: Status) -> Iterator[tuple[str, str]]:
         if not status.launchers:
             yield "devices", "Note: no node has a device yet, so requests are refused."
     for launcher in status.launchers:
-        devices = {device.id: device_label(device) for device in launcher.devices}
-        yield launcher.id, f"Launcher {launcher.id} holds {', '.join(devices.values())}."
+        devices = ", ".join(map(device_label, launcher.devices))
+        yield launcher.id, f"Launcher {launcher.id} holds {devices}."
         for engine in launcher.engines:
             if engine.state == "awake":
                 how = (
                     f" ({engine.start}, {format_seconds(engine.start_s)})" if engine.start_s else ""
                 )
-                yield engine.id, f"{engine.model}: awake on {devices[engine.devices[0]]}{how}"
+                yield engine.id, f"{engine.model}: awake on {place_text(engine, launcher)}{how}"
             elif engine.state in ("asleep", "stopping"):
                 yield engine.id, f"{engine.model}: {engine.state}"
     yield from ((f"error {model.name}", model.error) for model in status.models if model.error)
@@ -96,4 +96,4 @@ def _under_way(status: Status) -> Iterator[tuple[str, str, str]]:
                 yield engine.model, engine.id, line.rstrip()
     for model in status.models:
         if model.waiting and model.state in ("queued", "asleep"):
-            yield model.name, f"queued {model.name}", f"{model.name}: waiting for its device"
+            yield model.name, f"queued {model.name}", f"{model.name} waits: {model.why_waiting}"

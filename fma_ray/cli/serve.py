@@ -16,6 +16,7 @@ from fma_ray.cli.terminal import err, out
 from fma_ray.client import DEFAULT_URL, Client
 from fma_ray.cluster.deployment import PUBLIC_ADVICE, Deployment, on_joined_ray, on_own_ray
 from fma_ray.config import Config
+from fma_ray.config.changes import anchored
 from fma_ray.devices import find_gpus
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.gateway.access import key_digest
@@ -35,7 +36,7 @@ def run(
         message = f"Anyone who reaches {host} could use and stop your models. {PUBLIC_ADVICE}"
         raise FmaError("invalid_api_key", message)
     arguments = {
-        "config": config.model_dump(),
+        "config": anchored(config, directory).model_dump(),
         "directory": directory,
         "api_key_sha256": key_digest(key.encode()) if key else None,
     }

@@ -5,14 +5,17 @@ import json
 from fma_ray.config.schema import Config
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
-_DURATION: dict[str, object] = {"type": ["string", "number"]}
+_AMOUNT: dict[str, object] = {"type": ["string", "number"]}
 # What people may write, where the schema's validators take more forms than its types show.
 _AS_WRITTEN: dict[tuple[str, str], dict[str, object]] = {
     ("ModelConfig", "args"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "aliases"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "env"): {"type": "object", "additionalProperties": _SCALAR},
-    ("ModelConfig", "drain_timeout"): _DURATION,
-    ("ModelConfig", "start_timeout"): _DURATION,
+    ("ModelConfig", "gpu"): _AMOUNT,
+    ("ModelConfig", "idle_sleep"): _AMOUNT,
+    ("ModelConfig", "max_wait"): _AMOUNT,
+    ("ModelConfig", "drain_timeout"): _AMOUNT,
+    ("ModelConfig", "start_timeout"): _AMOUNT,
     ("Budgets", "sleeper_gpu_memory"): {"type": "string", "pattern": "%$"},
 }
 

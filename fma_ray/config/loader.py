@@ -15,6 +15,17 @@ from fma_ray.config.schema import Config, NestedError
 from fma_ray.errors import FmaError
 
 _MAX_BYTES = 4 * 2**20
+_SECTIONS = {
+    "budgets",
+    "launchers",
+    "engines",
+    "vllm",
+    "torch",
+    "replicas",
+    "env",
+    "args",
+    "aliases",
+}
 _WORDING = {
     "bool_parsing": "should be true or false",
     "bool_type": "should be true or false",
@@ -42,10 +53,14 @@ def from_arguments(arguments: Sequence[str]) -> tuple[Config, Path]:
         if len(arguments) > 1:
             raise ConfigError("Give one config file, or the names of models, but not both.")
         return load(first), first.absolute().parent
+    return from_data({"models": {name: name for name in arguments}}), Path.cwd()
+
+
+def from_data(data: object) -> Config:
     try:
-        return Config.model_validate({"models": {name: name for name in arguments}}), Path.cwd()
+        return Config.model_validate(data)
     except ValidationError as error:
-        raise ConfigError("\n".join(_explain(found)[1] for found in error.errors())) from None
+        raise ConfigError("\n".join(why for _, why in _problems(error))) from None
 
 
 def load(path: Path) -> Config:
@@ -56,9 +71,7 @@ def load(path: Path) -> Config:
     try:
         return Config.model_validate(_without_empty_sections(document.data))
     except ValidationError as error:
-        problems = sorted(
-            (document.line_of(key), why) for key, why in map(_explain, error.errors())
-        )
+        problems = sorted((document.line_of(key), why) for key, why in _problems(error))
         raise ConfigError("\n".join(f"{path}:{line}: {why}" for line, why in problems)) from None
 
 
@@ -82,12 +95,16 @@ def _without_empty_sections(data: object) -> object:
     """`budgets:` with all of its lines commented out means the defaults."""
     if not isinstance(data, dict):
         return {} if data is None else data
-    sections = {"budgets", "launchers", "engines", "vllm", "torch", "env", "args", "aliases"}
     return {
         key: _without_empty_sections(value) if isinstance(value, dict) else value
         for key, value in data.items()
-        if value is not None or key not in sections
+        if value is not None or key not in _SECTIONS
     }
+
+
+def _problems(error: ValidationError) -> list[tuple[KeyPath, str]]:
+    # That one only follows from another.
+    return [_explain(p) for p in error.errors() if p["type"] != "default_factory_not_called"]
 
 
 def _explain(problem: ErrorDetails) -> tuple[KeyPath, str]:
@@ -106,7 +123,7 @@ def _explain(problem: ErrorDetails) -> tuple[KeyPath, str]:
     elif isinstance(cause, NestedError):
         path, why = path + cause.path, str(cause)
     elif kind == "model_type":
-        short = "a hub name, a folder or " if path[:1] == ("models",) else ""
+        short = "a hub name, a folder or " if path[:-1] == ("models",) else ""
         why = f"should be {short}a mapping with the keys {', '.join(_keys_at(path))}"
     else:
         why = str(cause or _WORDING.get(kind) or problem["msg"].removeprefix("Input "))

@@ -1,5 +1,6 @@
 """Every key of the config file. docs/configuration.md describes them."""
 
+import hashlib
 import re
 import shlex
 from typing import Annotated, Any, Literal, Self
@@ -16,9 +17,11 @@ from pydantic import (
     model_validator,
 )
 
+from fma_ray.config.shares import parse_share, share_of
 from fma_ray.engines import vllm
 from fma_ray.engines.flags import flag_name, flag_value
-from fma_ray.units import parse_percent, parse_seconds
+from fma_ray.scheduling.shares import Share
+from fma_ray.units import parse_bytes, parse_percent, parse_seconds
 
 _OWNED_ENV = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", *vllm.OWNED_ENV}
 _ENGINES = "auto, vllm, torch, or an import path such as my_package.engines:MyEngine"
@@ -73,6 +76,19 @@ def _gpus(value: Any) -> Literal["all"] | float:
     raise ValueError("should be all, a whole number of GPUs, or a fraction of one such as 0.5")
 
 
+def _share(value: Any) -> str:
+    parse_share(str(value))
+    return str(value).strip()
+
+
+def _part_or_size(value: Any) -> str:
+    try:
+        (parse_percent if "%" in str(value) else parse_bytes)(value)
+    except ValueError:
+        raise ValueError("should be a percentage under 100, or a size such as 200GiB") from None
+    return str(value).strip()
+
+
 Name = Annotated[str, AfterValidator(_name)]
 Text = Annotated[str, AfterValidator(_text)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(le=7 * 24 * 3600)]
@@ -85,13 +101,32 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+class Replicas(_Section):
+    min: int = Field(default=0, ge=0, le=10_000)
+    max: int = Field(default_factory=lambda given: given.get("min") or 1, ge=1, le=10_000)
+    requests_each: int = Field(default=16, ge=1)
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.max < self.min:
+            raise NestedError(("max",), f"should be at least min, which is {self.min}")
+        return self
+
+
 class ModelConfig(_Section):
     model: Annotated[Text, Field(min_length=1)]
     engine: str = "auto"
     args: Annotated[list[Text], BeforeValidator(_split_args)] = []
     env: dict[Annotated[str, AfterValidator(_variable)], Text] = {}
     aliases: Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
+    gpu: Annotated[str, BeforeValidator(_share)] | None = None
+    replicas: Replicas = Replicas()
     preload: bool = False
+    idle_sleep: Annotated[Seconds, Field(gt=0)] | None = None
+    max_wait: Seconds = 30
+    max_queue: int = Field(default=2048, ge=1, le=100_000)
+    priority: int = Field(default=0, ge=-(10**9), le=10**9)
+    sleep_level: int = Field(default=1, ge=1, le=2)
     drain_timeout: Seconds = 120
     start_timeout: Annotated[Seconds, Field(gt=0)] = 600
 
@@ -119,10 +154,38 @@ class ModelConfig(_Section):
             raise ValueError(f"should give {vllm.MEMORY_FLAG} a number above 0 and at most 1")
         return args
 
+    @model_validator(mode="after")
+    def _the_engine_can_use_its_share(self) -> Self:
+        try:
+            share = self.share
+        except ValueError as error:
+            raise NestedError(("gpu" if self.gpu else "args",), str(error)) from None
+        if share.devices > 1 and self.engine == "torch":
+            raise NestedError(("gpu",), "should be at most 1: only vLLM spans several GPUs")
+        return self
+
+    @property
+    def share(self) -> Share:
+        return share_of(self.gpu, self.args if self.engine in ("auto", "vllm") else [])
+
+    @property
+    def revision(self) -> str:
+        """A digest of all that a running engine cannot change."""
+        fixed = (self.model, self.engine, self.args, sorted(self.env.items()), sorted(self.aliases))
+        return hashlib.sha256(repr((fixed, self.share, self.sleep_level)).encode()).hexdigest()[:16]
+
 
 class Budgets(_Section):
     sleepers_per_gpu: int = Field(default=8, ge=0)
     sleeper_gpu_memory: Percent = 0.1
+    host_memory: Annotated[str, BeforeValidator(_part_or_size)] = "70%"
+    eviction: Literal["weighted", "lru"] = "weighted"
+    spare_copies: bool = True
+
+    def host_bytes(self, total_bytes: int) -> int:
+        if "%" in self.host_memory:
+            return int(total_bytes * parse_percent(self.host_memory))
+        return min(total_bytes, parse_bytes(self.host_memory))
 
 
 class Launchers(_Section):

@@ -2,30 +2,31 @@
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import assert_never
 
-from fma_ray.config import Config
+from fma_ray.config import Config, ConfigError, ModelConfig, changes, fit, policies
 from fma_ray.controller import view
 from fma_ray.controller.hosts import Host, Hosts, Member
-from fma_ray.controller.routes import RouteTable
-from fma_ray.errors import FmaError, UnreachableError
-from fma_ray.launcher.memory import reserve_bytes
+from fma_ray.controller.journal import Journal
+from fma_ray.controller.operations import Operations
+from fma_ray.controller.routes import RouteTable, Table
+from fma_ray.errors import FmaError
 from fma_ray.launcher.messages import LogChunk, Route
 from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.scheduler import Scheduler
-from fma_ray.status import Status
+from fma_ray.status import Change, Event, Status
 from fma_ray.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
-# A host enforces each operation's deadline itself. This long after, the host is what has hung.
-_HOST_SLACK_S = 60.0
+# Gives the deadlines for an engine whose model is no longer in the config.
+_REMOVED = ModelConfig(model="removed")
 
 
 @dataclass(frozen=True)
@@ -35,46 +36,48 @@ class Admission:
 
 
 class Controller:
-    """Create it inside a running event loop. `model` is always a name from the config."""
+    """Create it inside a running event loop. `model` is a name from the config, not an alias."""
 
     def __init__(self, config: Config) -> None:
         self.hosts = Hosts()
         self._config = config
         # The prefix keeps new ids apart from those of adopted engines.
-        self._core = Scheduler(config.budgets.sleepers_per_gpu, f"{secrets.token_hex(2)}-")
-        self._table = RouteTable()
-        self._routes: dict[str, Route] = {}
+        self._core = Scheduler(policies.limits(config.budgets), f"{secrets.token_hex(2)}-")
+        self._table = RouteTable(config.names())
+        self._operations = Operations()
+        self._journal = Journal()
         self._waiters: dict[str, asyncio.Future[Admission | None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at_s = math.inf
+        self._applying = asyncio.Lock()
         self._ready = False
         self._closed = False
         self._tasks = Tasks()
-        self._tasks.spawn(self._preload())
-        # A host reports once its operations have ended, and the longest of those is a start.
-        longest_s = max(model.start_timeout for model in config.models.values())
-        self._adopting = self._tasks.spawn(self.hosts.await_all(longest_s))
+        self._handle(events.Configured(policies.policies(config)))
+        self._adopting = self._tasks.spawn(self._survey())
 
     async def attach(self, host_id: str, node: str, host: Host) -> None:
         """Use `host`, and the engines that it already has, until it is lost."""
+        await host.configure(self._config.models)
         inventory = await host.inventory()
-        member = Member(host, node, inventory.devices)
-        self.hosts.add(host_id, member)
-        self._routes |= {held.route.engine: held.route for held in inventory.engines}
-        reserve = self._config.budgets.sleeper_gpu_memory
-        holds = (events.Hold(d.id, d.portion, reserve_bytes(d, reserve)) for d in member.devices)
-        found = (
-            events.Found(held.route.engine, held.model, held.device, held.awake, held.residue_bytes)
-            for held in inventory.engines
-        )
-        watching = asyncio.create_task(self._watch(member, inventory.exits_so_far))
+        member = Member(host_id, host, node, inventory.devices)
+        self.hosts.add(member)
+        routes = self._operations.routes
+        routes |= {route.engine: route for route, _ in inventory.engines}
+        found = tuple(engine for _, engine in inventory.engines)
+        cards = member.cards(self._config.budgets)
+        budget_bytes = self._config.budgets.host_bytes(inventory.host_memory_bytes)
+        watching = asyncio.create_task(member.follow(inventory.exits_so_far, self._handle))
         try:
-            self._handle(events.HostJoined(host_id, node, tuple(holds), tuple(found)))
+            self._handle(events.HostJoined(host_id, node, cards, found, budget_bytes))
             await member.lost.wait()
         finally:
             member.lost.set()
             watching.cancel()
             del self.hosts.members[host_id]
             self._handle(events.HostLost(host_id))
-            self._routes = {k: v for k, v in self._routes.items() if k in self._core.engines}
+            for engine in routes.keys() - self._core.books.engines.keys():
+                del routes[engine]
 
     async def acquire(self, waiter: str, model: str, by_hand: bool = False) -> Admission:
         """Wait until `model` is awake. The caller is then expected at its gate, with a ticket."""
@@ -84,9 +87,8 @@ class Controller:
             except FmaError as error:
                 if error.code != "no_device":
                     raise
-                await self.hosts.await_any()
-                if not any(self._core.slots()):
-                    reasons = view.notes(self._core, self.hosts, {})
+                if not await self.hosts.await_another():
+                    reasons = view.host_notes(self._core, self.hosts)
                     raise FmaError(error.code, " ".join([error.message, *reasons])) from None
             else:
                 assert admission is not None
@@ -110,19 +112,37 @@ class Controller:
         await self._ask(events.Ordered(secrets.token_hex(8), model, Phase.STOPPING))
         return view.model_state(self._core, model)
 
-    async def routes(self, after: int | None) -> tuple[int, dict[str, Route]]:
+    async def apply(self, new: Config, dry_run: bool = False) -> list[Change]:
+        """Make these the models. Nothing changes unless all of it can."""
+        async with self._applying:
+            found = changes.between(self._config, new)
+            config = self._config.model_copy(update={"models": new.models})
+            if problems := await self._problems(config, found):
+                raise ConfigError("\n".join([*problems, "Nothing was changed."]))
+            if found and not dry_run:
+                await self._remember(config)
+                self._config = config
+                self._table.rename(config.names())
+                self._handle(events.Configured(policies.policies(config)))
+                await self.hosts.ask_all(lambda host: host.configure(config.models))
+            return found
+
+    async def routes(self, after: int | None) -> Table:
         # After a restart, half a table would wipe out routes that gateways can still use.
         await asyncio.shield(self._adopting)
         return await self._table.after(after)
 
+    async def names(self) -> dict[str, str]:
+        return self._config.names()
+
     async def status(self) -> Status:
         details = await self.hosts.ask_all(lambda host: host.details())
-        return Status(
-            ready=self._ready,
-            models=view.models(self._config, self._core),
-            launchers=view.launchers(self._core, self.hosts, details, time.monotonic()),
-            notes=view.notes(self._core, self.hosts, details),
-        )
+        core, now_s = self._core, time.monotonic()
+        self._ready = self._ready or (core.books.surveyed and not core.preloading(now_s))
+        return view.status(self._config, core, self.hosts, details, now_s, ready=self._ready)
+
+    async def history(self, after: int = 0, model: str | None = None) -> list[Event]:
+        return self._journal.after(after, model)
 
     async def logs(self, model: str, offsets: Mapping[str, int]) -> list[LogChunk]:
         answers = await self.hosts.ask_all(lambda host: host.logs(model, offsets))
@@ -135,7 +155,37 @@ class Controller:
         await self._tasks.cancel()
         await asyncio.gather(*(host.close() for host in hosts), return_exceptions=True)
 
+    async def _remember(self, config: Config) -> None:
+        """Keep an applied config for a successor. Without Ray there is none."""
+
+    async def _survey(self) -> None:
+        # A host reports once its operations have ended, and the longest of those is a start.
+        await self.hosts.await_all(max(m.start_timeout for m in self._config.models.values()))
+        self._handle(events.Surveyed())
+
+    async def _problems(self, config: Config, found: list[Change]) -> list[str]:
+        await self.hosts.await_all()
+        new = {c.model: config.models[c.model] for c in found if c.kind in ("add", "replace")}
+        answers = (await self.hosts.ask_all(lambda host: host.weights(new))).values()
+        weights = {name: model.weight_bytes for name, model in self._core.books.models.items()}
+        weights |= {name: max((a[name] or 0 for a in answers), default=0) for name in new}
+        absent = [
+            f"{name}: no launcher's node has the folder {model.model}."
+            for name, model in new.items()
+            if answers and all(answer[name] is None for answer in answers)
+        ]
+        hosts = [
+            events.HostJoined(member.id, member.node, member.cards(config.budgets))
+            for member in self.hosts.members.values()
+        ]
+        if not hosts:
+            return fit.on_any_machine(config, weights)
+        return absent + await asyncio.to_thread(fit.on_hosts, config, weights, hosts)
+
     async def _ask(self, event: events.Requested | events.Ordered) -> Admission | None:
+        # A call is repeated when its line breaks. The first has then lost its caller.
+        if isinstance(event, events.Requested):
+            await self.cancel(event.waiter)
         future = self._waiters[event.waiter] = asyncio.Future[Admission | None]()
         self._handle(event)
         return await future
@@ -144,22 +194,45 @@ class Controller:
         if self._closed:
             return
         for action in self._core.handle(event, time.monotonic()):
-            match action:
-                case actions.Publish(model, engine):
-                    self._table.set(model, self._routes[engine] if engine else None)
-                case actions.Grant(waiter, engine, start):
-                    self._answer(waiter, Admission(self._routes[engine], start))
-                case actions.Confirm(waiter):
-                    self._answer(waiter, None)
-                case actions.Refuse(waiter, error):
-                    # A copy, or one traceback would grow with every waiter that it is raised in.
-                    self._answer(waiter, FmaError(error.code, error.message))
-                case actions.Abandon(host, model):
-                    self._tasks.spawn(self.hosts.members[host].host.abandon_fetch(model))
-                case _:
-                    self._tasks.spawn(self._operate(self.hosts.members[action.host], action))
+            self._act(action)
         if isinstance(event, events.Ended):
-            self._routes.pop(event.engine, None)
+            self._operations.routes.pop(event.engine, None)
+        if (at_s := self._core.next_tick_s) < self._timer_at_s:
+            if self._timer:
+                self._timer.cancel()
+            loop, self._timer_at_s = asyncio.get_running_loop(), at_s
+            self._timer = loop.call_later(max(0.0, at_s - time.monotonic()), self._tick)
+
+    def _tick(self) -> None:
+        self._timer, self._timer_at_s = None, math.inf
+        self._handle(events.Tick())
+
+    def _act(self, action: actions.Action) -> None:
+        routes = self._operations.routes
+        match action:
+            case actions.Publish(model, engines):
+                self._table.set(model, [routes[engine] for engine in engines])
+            case actions.Grant(waiter, engine, start):
+                self._answer(waiter, Admission(routes[engine], start))
+            case actions.Confirm(waiter):
+                self._answer(waiter, None)
+            case actions.Refuse(waiter, error):
+                # A copy, or one traceback would grow with every waiter that it is raised in.
+                self._answer(waiter, FmaError(error.code, error.message, error.retry_after_s))
+            case actions.Note(model, engine, _, kind, reason):
+                self._journal.add(action)
+                logger.info("%s (%s): %s: %s.", model, engine, kind, reason)
+            case actions.Abandon(host, model):
+                self._tasks.spawn(self._abandon(self.hosts.members[host].host, model))
+            case _:
+                member = self.hosts.members[action.host]
+                self._tasks.spawn(self._operate(member, action, self._model_of(action)))
+
+    def _model_of(self, action: actions.Operation) -> ModelConfig:
+        if isinstance(action, actions.Fetch | actions.Start):
+            return self._config.models[action.model]
+        engine = self._core.books.engines.get(action.engine)
+        return self._config.models.get(engine.model.name, _REMOVED) if engine else _REMOVED
 
     def _answer(self, waiter: str, outcome: Admission | FmaError | None) -> None:
         future = self._waiters.pop(waiter, None)
@@ -170,82 +243,11 @@ class Controller:
         else:
             future.set_result(outcome)
 
-    async def _operate(self, member: Member, action: actions.Operation) -> None:
-        began = time.monotonic()
-        try:
-            async with asyncio.timeout(self._patience_s(action)):
-                event = await self._perform(member.host, action)
-            logger.info("%s took %.3f s.", action, time.monotonic() - began)
-        except (UnreachableError, TimeoutError):
-            logger.error("%s got no answer, so its host is given up.", action)
-            member.lost.set()
-            return
-        except Exception as cause:  # Whatever went wrong, the core must hear, or waiters hang.
-            error = (
-                cause if isinstance(cause, FmaError) else FmaError("internal_error", repr(cause))
-            )
-            logger.error("%s failed: %s", action, error, exc_info=error is not cause)
-            if isinstance(action, actions.Fetch):
-                event = events.Fetched(action.host, action.model, error)
-            else:
-                with suppress(FmaError):  # So that "ended" is true, however it failed.
-                    await member.host.stop(action.engine, 0, 0)
-                event = events.Ended(action.engine, error)
-        if not member.lost.is_set():
+    async def _abandon(self, host: Host, model: str) -> None:
+        with suppress(FmaError):
+            await host.abandon_fetch(model)
+
+    async def _operate(self, member: Member, action: actions.Operation, model: ModelConfig) -> None:
+        event = await self._operations.run(member, action, model)
+        if event and not member.lost.is_set():
             self._handle(event)
-
-    async def _perform(self, host: Host, action: actions.Operation) -> events.Event:
-        match action:
-            case actions.Fetch(host_id, model):
-                await host.fetch(model, self._config.models[model])
-                return events.Fetched(host_id, model)
-            case actions.Start(_, engine, model, device):
-                config = self._config.models[model]
-                self._routes[engine], start = await host.start(engine, model, config, device)
-                return events.Awoke(engine, start)
-            case actions.Wake(_, engine):
-                await host.wake(engine)
-                return events.Awoke(engine, "hot")
-            case actions.Sleep(_, engine, tickets, grace_s):
-                return events.Slept(engine, await host.sleep(engine, tickets, grace_s))
-            case actions.Stop(_, engine, tickets, grace_s):
-                await host.stop(engine, tickets, grace_s)
-                return events.Ended(engine)
-            case _:
-                assert_never(action)
-
-    def _patience_s(self, action: actions.Operation) -> float | None:
-        # A download may take any time while it makes progress, and holds no device.
-        if isinstance(action, actions.Fetch) or action.engine not in self._core.engines:
-            return None
-        model = self._config.models[self._core.engines[action.engine].model]
-        return model.start_timeout + model.drain_timeout + _HOST_SLACK_S
-
-    async def _watch(self, member: Member, seen: int) -> None:
-        try:
-            while True:
-                for number, engine, why in await member.host.exits(seen):
-                    seen = number
-                    logger.error("%s", why)
-                    self._handle(events.Ended(engine, FmaError("engine_failed", why)))
-        except FmaError:
-            member.lost.set()
-
-    async def _preload(self) -> None:
-        await self.hosts.await_all()
-        self._ready = not self.hosts.members  # Nobody should wait for devices that may never come.
-        await self.hosts.await_first()
-        wanted = (name for name, model in self._config.models.items() if model.preload)
-
-        async def one_after_another() -> None:
-            for name in wanted:
-                with suppress(FmaError):  # The status shows it.
-                    if name not in self._core.by_model:
-                        await self.wake(name)
-                        # Unless a request has shared the start.
-                        if (engine := self._core.by_model.get(name)) and not engine.tickets:
-                            await self.sleep(name)
-
-        # One at a time for each device, so that no request queues behind them all.
-        await asyncio.gather(*(one_after_another() for _ in list(self._core.slots())))
-        self._ready = True

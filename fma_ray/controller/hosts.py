@@ -1,16 +1,23 @@
 """The hosts that engines live in, as far as the controller has reached them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from fma_ray.config import ModelConfig
+from fma_ray.config.schema import Budgets
 from fma_ray.devices import Device
 from fma_ray.errors import FmaError
+from fma_ray.launcher.memory import card_of
 from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route
+from fma_ray.scheduling.events import Ended, Event, Memory, Reading
+from fma_ray.scheduling.shares import Card
 from fma_ray.tasks import until
+
+logger = logging.getLogger(__name__)
 
 _JOIN_TIMEOUT_S = 60.0
 _QUESTION_TIMEOUT_S = 3.0
@@ -21,15 +28,24 @@ T = TypeVar("T")
 class Host(Protocol):
     """See Launcher. Any call raises UnreachableError once the host is gone."""
 
+    async def configure(self, models: Mapping[str, ModelConfig]) -> None: ...
     async def inventory(self) -> Inventory: ...
-    async def fetch(self, name: str, model: ModelConfig) -> None: ...
+    async def weights(self, models: Mapping[str, ModelConfig]) -> dict[str, int | None]: ...
+    async def fetch(self, name: str, model: ModelConfig) -> int: ...
     async def abandon_fetch(self, name: str) -> None: ...
     async def start(
-        self, engine_id: str, name: str, model: ModelConfig, device_id: str
-    ) -> tuple[Route, str]: ...
-    async def sleep(self, engine_id: str, tickets: int, grace_s: float) -> int: ...
-    async def wake(self, engine_id: str) -> None: ...
-    async def stop(self, engine_id: str, tickets: int, grace_s: float) -> None: ...
+        self, engine_id: str, name: str, model: ModelConfig, device_ids: Sequence[str]
+    ) -> tuple[Route, str, Memory]: ...
+    async def close_gate(self, engine_id: str, tickets: int) -> None: ...
+    async def reopen(self, engine_id: str) -> None: ...
+    async def sleep(
+        self, engine_id: str, tickets: int, grace_s: float, timeout_s: float
+    ) -> Memory: ...
+    async def wake(self, engine_id: str) -> dict[str, Memory]: ...
+    async def stop(
+        self, engine_id: str, tickets: int, grace_s: float, timeout_s: float
+    ) -> None: ...
+    async def readings(self, after: int) -> tuple[int, list[Reading]]: ...
     async def exits(self, after: int) -> list[tuple[int, str, str]]: ...
     async def details(self) -> Details: ...
     async def logs(self, name: str, offsets: Mapping[str, int]) -> list[LogChunk]: ...
@@ -38,10 +54,38 @@ class Host(Protocol):
 
 @dataclass
 class Member:
+    id: str
     host: Host
     node: str
     devices: list[Device]
     lost: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def cards(self, budgets: Budgets) -> dict[str, Card]:
+        return {device.id: card_of(device, budgets.sleeper_gpu_memory) for device in self.devices}
+
+    async def follow(self, exits_seen: int, handle: Callable[[Event], None]) -> None:
+        """Pass on what the host has to tell unasked, until it is lost."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._follow_exits(exits_seen, handle))
+                group.create_task(self._follow_readings(handle))
+        except* Exception as errors:
+            logger.error("%s has stopped reporting: %r", self.id, errors.exceptions[0])
+            self.lost.set()
+
+    async def _follow_exits(self, seen: int, handle: Callable[[Event], None]) -> None:
+        while True:
+            for number, engine, why in await self.host.exits(seen):
+                seen = number
+                logger.error("%s", why)
+                handle(Ended(engine, FmaError("engine_failed", why)))
+
+    async def _follow_readings(self, handle: Callable[[Event], None]) -> None:
+        version = 0
+        while True:
+            version, readings = await self.host.readings(version)
+            for reading in readings:
+                handle(reading)
 
 
 class Hosts:
@@ -50,6 +94,7 @@ class Hosts:
         self.problems: dict[str, str] = {}
         self._expected: set[str] = set()
         self._surveyed = False
+        self._joins = 0
         self._changed = asyncio.Event()
 
     @property
@@ -62,24 +107,24 @@ class Hosts:
         self.problems = {key: why for key, why in self.problems.items() if key in host_ids}
         self._changed.set()
 
-    def add(self, host_id: str, member: Member) -> None:
-        self.members[host_id] = member
-        self.problems.pop(host_id, None)
+    def add(self, member: Member) -> None:
+        self.members[member.id] = member
+        self._joins += 1
+        self.problems.pop(member.id, None)
         self._changed.set()
 
     def report(self, host_id: str, problem: str) -> None:
         self.problems[host_id] = problem
         self._changed.set()
 
-    async def await_any(self) -> None:
-        """Wait for a device, but only while one is on its way."""
-        await until(self._changed, lambda: bool(self.members) or self._settled, _JOIN_TIMEOUT_S)
+    async def await_another(self) -> bool:
+        """Wait for one more host, but only while one is on its way. Return whether it came."""
+        joins = self._joins
+        await until(self._changed, lambda: self._joins > joins or self._settled, _JOIN_TIMEOUT_S)
+        return self._joins > joins
 
     async def await_all(self, timeout_s: float = _JOIN_TIMEOUT_S) -> None:
         await until(self._changed, lambda: self._settled, timeout_s)
-
-    async def await_first(self) -> None:
-        await until(self._changed, lambda: bool(self.members), None)
 
     async def ask_all(self, question: Callable[[Host], Awaitable[T]]) -> dict[str, T]:
         """Leave out the hosts that do not answer promptly."""

@@ -1,27 +1,43 @@
-"""The table of awake models, which gateways follow by long polling."""
+"""The names of the models and the routes of those awake, which gateways follow by long polling."""
 
 import asyncio
 import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from fma_ray.launcher.messages import Route
 from fma_ray.tasks import until
 
 
+@dataclass(frozen=True)
+class Table:
+    version: int
+    routes: dict[str, list[Route]]
+    names: Mapping[str, str] | None  # Only when they have changed.
+
+
 class RouteTable:
-    def __init__(self) -> None:
-        self._routes: dict[str, Route] = {}
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._routes: dict[str, list[Route]] = {}
+        self._names = names
         # Random, so that a version from before a restart is never taken for the current one.
-        self._version = secrets.randbits(62)
+        self._version = self._names_version = secrets.randbits(62)
         self._changed = asyncio.Event()
 
-    def set(self, model: str, route: Route | None) -> None:
-        if route:
-            self._routes[model] = route
+    def set(self, model: str, routes: list[Route]) -> None:
+        if routes:
+            self._routes[model] = routes
         else:
             self._routes.pop(model, None)
         self._version += 1
         self._changed.set()
 
-    async def after(self, version: int | None) -> tuple[int, dict[str, Route]]:
+    def rename(self, names: Mapping[str, str]) -> None:
+        self._version += 1
+        self._names, self._names_version = names, self._version
+        self._changed.set()
+
+    async def after(self, version: int | None) -> Table:
         await until(self._changed, lambda: version != self._version)
-        return self._version, dict(self._routes)
+        has_names = version is not None and self._names_version <= version <= self._version
+        return Table(self._version, dict(self._routes), None if has_names else self._names)

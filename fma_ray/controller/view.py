@@ -1,48 +1,109 @@
 """The scheduler's state and the hosts' details, put together as the status."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
 
 from fma_ray.config import Config
 from fma_ray.controller.hosts import Hosts
 from fma_ray.launcher.messages import Details
+from fma_ray.scheduling import demands
+from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.scheduler import Scheduler
-from fma_ray.scheduling.state import Engine
+from fma_ray.scheduling.shares import why_it_never_fits
+from fma_ray.scheduling.state import Engine, Model
 from fma_ray.status import (
     DeviceStatus,
     DownloadStatus,
     EngineStatus,
     LauncherStatus,
     ModelStatus,
+    Status,
 )
 
+_SHOWN_AS = {Phase.SLEEPING: "draining", Phase.REOPENING: "waking"}
+# A model with several engines has the state of the one that is nearest to serving.
+_NEAREST_FIRST = ("awake", "waking", "draining", "asleep", "starting", "stopping")
 
-def models(config: Config, core: Scheduler) -> list[ModelStatus]:
-    return [
-        ModelStatus(
-            name=name,
-            aliases=model.aliases,
-            state=model_state(core, name),
-            waiting=len(core.queues.demands[name].waiters) if name in core.queues.demands else 0,
-            error=core.failures[name].error.message if name in core.failures else None,
-        )
-        for name, model in config.models.items()
-    ]
+
+def status(
+    config: Config,
+    core: Scheduler,
+    hosts: Hosts,
+    details: Mapping[str, Details],
+    now_s: float,
+    *,
+    ready: bool,
+) -> Status:
+    return Status(
+        ready=ready,
+        models=[
+            _model(core, core.books.models[name], model.aliases, now_s)
+            for name, model in config.models.items()
+        ],
+        launchers=_launchers(core, hosts, details, now_s),
+        notes=[
+            *host_notes(core, hosts),
+            *(f"{key}: does not answer." for key in hosts.members if key not in details),
+            *(f"{key}: {note}" for key, detail in details.items() for note in detail.notes),
+            *_misfits(core),
+        ],
+    )
 
 
 def model_state(core: Scheduler, name: str) -> str:
-    if engine := core.by_model.get(name):
-        return str(engine.phase)
-    if demand := core.queues.demands.get(name):
-        return "downloading" if (demand.slot.host, name) in demand.slot.node.fetching else "queued"
-    return "failed" if name in core.failures else "stopped"
+    if not (model := core.books.models.get(name)):
+        return "stopped"
+    if model.engines:
+        return min(map(_state, model.engines), key=_NEAREST_FIRST.index)
+    if model.demand:
+        return "downloading" if model.demand.downloading else "queued"
+    return "failed" if model.failure else "stopped"
 
 
-def launchers(
+def host_notes(core: Scheduler, hosts: Hosts) -> list[str]:
+    return [
+        *(f"{key}: waiting for Ray to start it and give it its GPUs." for key in hosts.joining),
+        *(f"{key}: {problem}" for key, problem in hosts.problems.items()),
+        *(
+            f"{key}: {device} is not used, because {holder} already holds it."
+            for (key, device), holder in core.hosts.refused.items()
+        ),
+    ]
+
+
+def _model(core: Scheduler, model: Model, aliases: list[str], now_s: float) -> ModelStatus:
+    oldest = next(iter(model.waiters.values()), None)
+    return ModelStatus(
+        name=model.name,
+        aliases=aliases,
+        state=model_state(core, model.name),
+        waiting=len(model.waiters),
+        waited_s=now_s - oldest.since_s if oldest else None,
+        why_waiting=demands.why_waiting(model) if oldest else None,
+        error=model.failure.error.message if model.failure else None,
+    )
+
+
+def _misfits(core: Scheduler) -> list[str]:
+    shapes, notes = core.books.placement.shapes, []
+    for model in core.books.models.values() if shapes and core.books.surveyed else ():
+        wanted, held = model.policy.min_replicas, sum(e.pinned for e in model.engines)
+        if why := why_it_never_fits(model.policy.share, model.weight_bytes, shapes):
+            notes.append(f"{model.name} can never fit: {why}.")
+        elif held < wanted and not (model.demand or model.failure):
+            notes.append(f"{model.name}: replicas.min is {wanted}, and there is room for {held}.")
+    return notes
+
+
+def _launchers(
     core: Scheduler, hosts: Hosts, details: Mapping[str, Details], now_s: float
 ) -> list[LauncherStatus]:
-    found = {
-        host_id: LauncherStatus(
+    found = {}
+    for host_id, member in sorted(hosts.members.items()):
+        node = core.hosts.nodes.get(member.node)
+        known = node is not None and math.isfinite(node.host_budget_bytes)
+        found[host_id] = LauncherStatus(
             id=host_id,
             node=member.node,
             devices=[DeviceStatus(**asdict(device)) for device in member.devices],
@@ -51,42 +112,44 @@ def launchers(
                 DownloadStatus(model=model, done_bytes=done, total_bytes=total)
                 for model, (done, total) in details.get(host_id, Details()).downloads.items()
             ],
+            host_bytes=node.host_bytes if node else 0,
+            host_budget_bytes=int(node.host_budget_bytes) if node and known else 0,
         )
-        for host_id, member in sorted(hosts.members.items())
-    }
-    for engine in core.engines.values():
-        status = _engine(engine, str(engine.phase), now_s - engine.since_s)
-        if detail := details.get(engine.slot.host, Details()).engines.get(engine.id):
-            status = status.model_copy(update=asdict(detail))
-        found[engine.slot.host].engines.append(status)
-    for model, failure in core.failures.items():
-        if failure.engine and model not in core.by_model and failure.engine.slot.host in found:
-            status = _engine(failure.engine, "failed", now_s - failure.at_s)
-            status.in_flight, status.message = 0, failure.error.message
-            found[failure.engine.slot.host].engines.append(status)
+    for engine in core.books.engines.values():
+        shown = _engine(engine, now_s)
+        if detail := details.get(engine.host, Details()).engines.get(engine.id):
+            shown = shown.model_copy(update=asdict(detail))
+        found[engine.host].engines.append(shown)
+    for model in core.books.models.values():
+        failure = None if model.engines else model.failure
+        if failure and (casualty := failure.casualty) and casualty.host in found:
+            shown = EngineStatus(
+                id=casualty.engine,
+                model=model.name,
+                state="failed",
+                devices=list(casualty.devices),
+                in_flight=0,
+                state_s=now_s - failure.at_s,
+                message=failure.error.message,
+            )
+            found[casualty.host].engines.append(shown)
     return list(found.values())
 
 
-def notes(core: Scheduler, hosts: Hosts, details: Mapping[str, Details]) -> list[str]:
-    return [
-        *(f"{key}: waiting for Ray to start it and give it its GPUs." for key in hosts.joining),
-        *(f"{key}: {problem}" for key, problem in hosts.problems.items()),
-        *(f"{key}: does not answer." for key in hosts.members if key not in details),
-        *(f"{key}: {note}" for key, detail in details.items() for note in detail.notes),
-        *(
-            f"{key}: {device} is not used, because {holder} already holds it."
-            for (key, device), holder in core.refused_devices.items()
-        ),
-    ]
-
-
-def _engine(engine: Engine, state: str, state_s: float) -> EngineStatus:
+def _engine(engine: Engine, now_s: float) -> EngineStatus:
+    card = engine.slots[0].card
     return EngineStatus(
         id=engine.id,
-        model=engine.model,
-        state=state,
-        devices=[engine.slot.device],
-        state_s=state_s,
+        model=engine.model.name,
+        state=_state(engine),
+        devices=list(engine.devices),
+        share=round(engine.need / card.capacity * card.portion, 6),
+        pinned=engine.pinned,
+        state_s=now_s - engine.since_s,
         start=engine.start,
         start_s=engine.start_s,
     )
+
+
+def _state(engine: Engine) -> str:
+    return _SHOWN_AS.get(engine.phase, str(engine.phase))

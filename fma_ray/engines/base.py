@@ -22,6 +22,8 @@ class EngineSpec:
     args: Sequence[str] = ()
     device: str = "cpu"  # Or "cuda".
     memory_fraction: float | None = None  # On a GPU, the part of the whole card that it may take.
+    device_count: int = 1
+    sleep_level: int = 1  # At 2, a sleep should keep no copy of the weights in host memory.
     forked: bool = False  # Whether `preload` ran in an ancestor of this process.
 
 

@@ -62,7 +62,10 @@ class Gate:
         self._tickets_seen = 0
         self._tickets_expected = 0
         self._in_flight: set[asyncio.Timeout] = set()
+        self._direct = 0
+        self._changes = 0
         self._changed = asyncio.Event()
+        self._emptied = asyncio.Event()
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         if scope["type"] == "lifespan":
@@ -85,6 +88,8 @@ class Gate:
             error = FmaError("unavailable", "This engine is not awake.")
             return await asgi.send_error(send, error, _REFUSED)
         self._tickets_seen += has_ticket
+        self._direct += not has_ticket
+        self._note_change()
         reply = _Reply(send)
         cut_off = asyncio.timeout(None)
         try:
@@ -96,7 +101,9 @@ class Gate:
                 raise
         finally:
             self._in_flight.discard(cut_off)
-            self._changed.set()
+            self._note_change()
+            if not self._in_flight:
+                self._emptied.set()
         # After the count has dropped, so that a client that does not read cannot hold the device.
         why = "The request was cut off: its model had to give way, and drain_timeout passed."
         return await reply.fail(FmaError("drain_timeout", why))
@@ -108,11 +115,29 @@ class Gate:
             case "/fma/gate/open":
                 self._open, self._tickets_seen = True, 0
                 await asgi.send_json(send, {})
+            case "/fma/gate/close":
+                self._tickets_expected = json.loads(await asgi.read_body(receive))["tickets"]
+                self._open = False
+                await asgi.send_json(send, {})
+            case "/fma/gate/load":
+                order = json.loads(await asgi.read_body(receive))
+                await asgi.send_json(send, await self._load(**order))
             case "/fma/gate/drain":
                 cut = await self._drain(**json.loads(await asgi.read_body(receive)))
                 await asgi.send_json(send, {"cut_off": cut})
             case _:
                 await self._app(scope, receive, send)
+
+    def _note_change(self) -> None:
+        self._changes += 1
+        self._changed.set()
+
+    async def _load(self, after: int, hold_s: float) -> dict[str, int]:
+        """Wait for a change, and then for up to `hold_s` in case it falls idle."""
+        await until(self._changed, lambda: self._changes != after)
+        await until(self._emptied, lambda: not self._in_flight, hold_s)
+        counts = {"in_flight": len(self._in_flight), "tickets": self._tickets_seen}
+        return counts | {"direct": self._direct, "changes": self._changes}
 
     async def _drain(self, tickets: int, grace_s: float, timeout_s: float) -> int:
         """Close, wait until nothing is in flight, and return how many had to be cut off.
@@ -124,11 +149,11 @@ class Gate:
         self._open, self._tickets_expected = False, tickets
         await until(self._changed, lambda: self._tickets_seen >= tickets, grace_s)
         self._tickets_expected = 0
-        await until(self._changed, lambda: not self._in_flight, timeout_s)
+        await until(self._emptied, lambda: not self._in_flight, timeout_s)
         stragglers = [request for request in self._in_flight if not request.expired()]
         for request in stragglers:
             request.reschedule(0)
-        await until(self._changed, lambda: not self._in_flight)
+        await until(self._emptied, lambda: not self._in_flight)
         return len(stragglers)
 
 

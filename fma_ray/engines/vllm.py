@@ -1,7 +1,9 @@
 """The vLLM engine, and all that this project knows of vLLM's internals (0.32 to 0.35)."""
 
+import math
 import multiprocessing
 import os
+import re
 import socket
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +19,12 @@ from fma_ray.errors import FmaError
 
 SUPPORTED_RELEASES = ((0, 32), (0, 35))
 MEMORY_FLAG = "--gpu-memory-utilization"
+CACHE_SIZE_FLAG = "--kv-cache-memory-bytes"
+_PARALLEL_FLAGS = (
+    ("--tensor-parallel-size", "-tp"),
+    ("--pipeline-parallel-size", "-pp"),
+    ("--data-parallel-size", "-dp"),
+)
 # With any of these an engine would escape its gate, its address or its devices.
 OWNED_FLAGS = frozenset(
     {
@@ -82,11 +90,31 @@ def default_env(device: str) -> dict[str, str]:
     return env
 
 
+def devices_named(args: Sequence[str]) -> int | None:
+    """How many GPUs the flags spread one engine over, if they say."""
+    given = [flag_value(args, *names) for names in _PARALLEL_FLAGS]
+    if any(size is not None and not re.fullmatch(r"[1-9][0-9]{0,3}", size) for size in given):
+        raise ValueError("should give each parallel size a whole number above 0")
+    return math.prod(int(size) for size in given if size) if any(given) else None
+
+
+def was_disturbed(log: str) -> bool:
+    """Whether a start failed because another process freed memory while vLLM measured it."""
+    return "Error in memory profiling" in log
+
+
+def cache_size_in(log: str) -> int | None:
+    found = re.search(r"Available KV cache memory: (\d+\.?\d*) GiB", log)
+    return max(0, int((float(found[1]) - 0.01) * 2**30)) if found else None  # It was rounded.
+
+
 def command_line(spec: EngineSpec, host: str, port: int) -> list[str]:
     """Ours come after the user's, so that they win and the gate is the outermost middleware."""
     flags = [*spec.args, "--model", spec.model, "--served-model-name", *spec.names]
     flags += ["--host", host, "--port", str(port), "--disable-uvicorn-access-log"]
     flags += ["--middleware", f"{__name__}.{VllmGate.__name__}"]
+    if spec.device_count > 1 and devices_named(spec.args) is None:
+        flags += [_PARALLEL_FLAGS[0][0], str(spec.device_count)]
     if spec.memory_fraction is not None:
         wanted = float(flag_value(spec.args, MEMORY_FLAG) or 1)
         flags += ["--enable-sleep-mode", MEMORY_FLAG, f"{min(wanted, spec.memory_fraction):.4f}"]

@@ -2,9 +2,12 @@
 
 import hashlib
 import hmac
+import re
 
 from fma_ray import asgi
 from fma_ray.errors import FmaError
+
+_ADDRESS = re.compile(rb"(localhost|[0-9.]+|\[[0-9a-fA-F:.]+\])(:[0-9]+)?")
 
 
 def key_digest(key: bytes) -> str:
@@ -21,8 +24,9 @@ def check_key(headers: asgi.Headers, digest: str) -> None:
         raise FmaError("invalid_api_key", message)
 
 
-def check_origin(headers: asgi.Headers) -> None:
-    """A browser lets any site's page post to loopback."""
-    origin = asgi.header(headers, b"origin")
-    if origin and origin.partition(b"://")[2] != asgi.header(headers, b"host"):
+def check_origin(headers: asgi.Headers, *, has_key: bool) -> None:
+    """A browser lets any site's page post to loopback, and any site can point its name there."""
+    origin, host = asgi.header(headers, b"origin"), asgi.header(headers, b"host")
+    own_page = origin.partition(b"://")[2] == host and (has_key or _ADDRESS.fullmatch(host))
+    if origin and not own_page:
         raise FmaError("forbidden", "Pages of other sites may not administer this server.")

@@ -6,9 +6,9 @@ from fma_ray import asgi
 from fma_ray.engines.gate import INFERENCE_PATHS
 from fma_ray.errors import FmaError
 from fma_ray.gateway import access, admin, bodies
-from fma_ray.gateway.catalog import Catalog
 from fma_ray.gateway.control import Control
 from fma_ray.gateway.forwarder import Forwarder
+from fma_ray.gateway.table import LocalTable
 
 _ONE_MODEL = "/v1/models/"
 _METHODS = {
@@ -26,9 +26,9 @@ class Gateway:
         self, control: Control, names: Mapping[str, str], key_digest: str | None = None
     ) -> None:
         self._control = control
-        self._catalog = Catalog(names)
+        self._table = LocalTable(control, names)
         self._key_digest = key_digest
-        self._forwarder = Forwarder(control)
+        self._forwarder = Forwarder(control, self._table)
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         if scope["type"] == "lifespan":
@@ -50,18 +50,19 @@ class Gateway:
         if path in INFERENCE_PATHS:
             body = await asgi.read_body(receive)
             name = bodies.model_name(body, asgi.header(headers, b"content-type"))
-            await self._forwarder.forward(self._catalog.resolve(name), scope, body, send)
+            await self._forwarder.forward(await self._table.resolve(name), scope, body, send)
         elif path in admin.METHODS:
-            access.check_origin(headers)
+            access.check_origin(headers, has_key=bool(self._key_digest))
             await asgi.send_json(
-                send, await admin.answer(self._control, self._catalog, scope, receive)
+                send, await admin.answer(self._control, self._table, scope, receive)
             )
         elif path == "/health":
             await asgi.send_json(send, {"status": "ok"})
         elif path == "/v1/models":
-            await asgi.send_json(send, self._catalog.listing())
+            await asgi.send_json(send, self._table.catalog.listing())
         else:
-            await asgi.send_json(send, self._catalog.describe(path.removeprefix(_ONE_MODEL)))
+            name = path.removeprefix(_ONE_MODEL)
+            await asgi.send_json(send, self._table.catalog.describe(name))
 
     async def _lifespan(self, receive: asgi.Receive, send: asgi.Send) -> None:
         await receive()

@@ -1,7 +1,6 @@
 """The token path: find an awake engine, send it the request, and pass its reply back."""
 
 import asyncio
-import logging
 import secrets
 import time
 
@@ -14,10 +13,9 @@ from fma_ray.engines.base import KEEP_ALIVE_S
 from fma_ray.engines.gate import REFUSED_HEADER, SECRET_HEADER, TICKET_HEADER
 from fma_ray.errors import FmaError
 from fma_ray.gateway.control import Control
+from fma_ray.gateway.table import LocalTable
 from fma_ray.launcher.messages import Route
 from fma_ray.tasks import Tasks
-
-logger = logging.getLogger(__name__)
 
 _PER_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _NOT_SENT_ON = _PER_HOP | {
@@ -40,16 +38,14 @@ _UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _RETRY_DELAYS_S = (0, 0.02, 0.1, 0.3, 0.5, 1, 1, 2, 3)
 # A request that has seen this many engines die may be what kills them.
 _MAX_ENGINES_LOST = 2
-# In a run of switches, tables would only compete with the requests for the controller's time.
-_TABLE_INTERVAL_S = 0.1
 
 
 class Forwarder:
     """Serve cancels a request's task when its client leaves, which closes the engine's side too."""
 
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Control, table: LocalTable) -> None:
         self._control = control
-        self._routes: dict[str, Route] = {}
+        self._table = table
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S / 2),
             timeout=aiohttp.ClientTimeout(sock_connect=10),
@@ -58,12 +54,12 @@ class Forwarder:
             skip_auto_headers=["accept-encoding"],
         )
         self._tasks = Tasks()
-        self._tasks.spawn(self._follow_routes())
+        self._tasks.spawn(table.follow())
 
     async def forward(self, model: str, scope: asgi.Scope, body: bytes, send: asgi.Send) -> None:
         start, waited_s = "awake", 0.0
         delays, lost = iter(_RETRY_DELAYS_S), set()
-        route, has_ticket = self._routes.get(model), False
+        route, has_ticket = self._table.least_loaded(model), False
         while True:
             began = time.monotonic()
             try:
@@ -72,9 +68,10 @@ class Forwarder:
                     route, has_ticket = admission.route, True
                     start = start if admission.start == "awake" else admission.start
                     waited_s += time.monotonic() - began
-                async with self._post(route, scope, body, has_ticket) as reply:
-                    if REFUSED_HEADER not in reply.headers:
-                        return await _relay(reply, _timing(start, waited_s), send)
+                with self._table.using(route):
+                    async with self._post(route, scope, body, has_ticket) as reply:
+                        if REFUSED_HEADER not in reply.headers:
+                            return await _relay(reply, _timing(start, waited_s), send)
                 problem = "it turns requests away"
             except aiohttp.ClientError as error:
                 assert route is not None
@@ -82,8 +79,7 @@ class Forwarder:
                 if not isinstance(error, aiohttp.ClientConnectorError):
                     lost.add(route.engine)
             # The route was stale, or the engine has died. The client has seen nothing yet.
-            if self._routes.get(model) == route:
-                del self._routes[model]
+            self._table.drop(model, route)
             route, delay_s = None, next(delays, None)
             if delay_s is None or len(lost) >= _MAX_ENGINES_LOST:
                 message = f"The engine of {model} failed: {problem}. See `fma logs`."
@@ -102,7 +98,7 @@ class Forwarder:
         except asyncio.CancelledError:
             self._tasks.spawn(self._control.cancel(waiter))
             raise
-        self._routes[model] = admission.route
+        self._table.add(model, admission.route)
         return admission
 
     def _post(
@@ -120,16 +116,6 @@ class Forwarder:
         query = scope["query_string"].decode("latin-1")
         url = URL(f"{route.url}{scope['path']}{query and '?'}{query}", encoded=True)
         return self._session.post(url, data=body, headers=headers, allow_redirects=False)
-
-    async def _follow_routes(self) -> None:
-        version = None
-        while True:
-            try:
-                version, self._routes = await self._control.routes(version)
-            except FmaError as error:
-                logger.warning("Serving from the last known routes: %s", error)
-                await asyncio.sleep(1)
-            await asyncio.sleep(_TABLE_INTERVAL_S)
 
 
 def _timing(start: str, waited_s: float) -> list[tuple[bytes, bytes]]:

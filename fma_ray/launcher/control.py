@@ -1,7 +1,7 @@
 """The launcher's calls to one engine's gate and control routes."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 
@@ -18,6 +18,11 @@ _WARM_UPS: dict[str, dict[str, Any]] = {
 }
 
 
+class Probe(NamedTuple):
+    path: str
+    text: str | None  # What it completed, if it is a kind of model that completes text.
+
+
 class Control:
     """On aiohttp, as four of these calls are in every switch. The caller sets the deadlines."""
 
@@ -26,18 +31,34 @@ class Control:
         self._url = url
         self._headers = {SECRET_HEADER: secret}
 
-    async def warm_up(self, model: str) -> str | None:
-        """Return the route that answered, or None for a kind of model that we cannot exercise.
+    async def warm_up(self, model: str) -> Probe | None:
+        """Return what answered, or None for a kind of model that we cannot exercise.
 
         The port listens before the engine exists, so this also waits for it, without polling.
         """
         for path, fields in _WARM_UPS.items():
             status, body = await self._post(path, {"model": model, **fields})
             if status == 200:
-                return path
+                return Probe(path, _text(body))
             if status >= 500 and status != 501:
                 raise _bad_answer(path, status, body)
         return None
+
+    async def check(self, model: str, probe: Probe) -> None:
+        """Fail unless the greedy output is still what it was at the start."""
+        if probe.text is not None:
+            status, body = await self._post(probe.path, {"model": model, **_WARM_UPS[probe.path]})
+            if status != 200:
+                raise _bad_answer(probe.path, status, body)
+            if (text := _text(body)) != probe.text:
+                change = f"from {probe.text!r} to {text!r}"
+                raise FmaError("engine_failed", f"the sleep has changed its output, {change}")
+
+    async def close(self, tickets: int) -> None:
+        await self._command("/fma/gate/close", {"tickets": tickets})
+
+    async def load(self, after: int, hold_s: float) -> dict[str, int]:
+        return await self._command("/fma/gate/load", {"after": after, "hold_s": hold_s})
 
     async def open(self) -> None:
         await self._command("/fma/gate/open")
@@ -50,12 +71,18 @@ class Control:
     async def in_flight(self) -> int:
         return int((await self._command("/fma/gate"))["in_flight"])
 
-    async def sleep(self) -> None:
-        await self._command("/sleep?level=1&mode=wait")  # vLLM's default mode aborts.
+    async def sleep(self, level: int) -> None:
+        await self._command(f"/sleep?level={level}&mode=wait")  # vLLM's default mode aborts.
 
-    async def wake(self) -> None:
+    async def wake(self, *, reload: bool) -> None:
+        """`reload` is for vLLM after level 2: the weights load while the KV cache is still away."""
+        if reload:
+            await self._command("/wake_up?tags=weights")
+            await self._command("/collective_rpc", {"method": "reload_weights"})
         if (await self._command("/wake_up")).get("status", "awake") != "awake":
             raise FmaError("engine_failed", "it says that it is still asleep")
+        if reload:
+            await self._command("/reset_prefix_cache")
 
     async def _command(self, path: str, fields: object = None) -> dict[str, Any]:
         status, body = await self._post(path, fields)
@@ -68,6 +95,13 @@ class Control:
             self._url + path, json=fields, headers=self._headers
         ) as reply:
             return reply.status, await reply.read()
+
+
+def _text(body: bytes) -> str | None:
+    try:
+        return str(json.loads(body)["choices"][0]["text"])
+    except (ValueError, LookupError, TypeError):
+        return None
 
 
 def _bad_answer(path: str, status: int, body: bytes) -> FmaError:

@@ -3,28 +3,35 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, replace
 
 import aiohttp
 
-from fma_ray import devices, ports
+from fma_ray import ports
 from fma_ray.config import ModelConfig
+from fma_ray.devices import Device
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.gate import Secrets
 from fma_ray.errors import FmaError
-from fma_ray.launcher import memory
-from fma_ray.launcher.control import Control
+from fma_ray.launcher.control import Control, Probe
 from fma_ray.launcher.messages import EngineDetail, Route
 from fma_ray.launcher.recipes import Recipe, device_env
+from fma_ray.launcher.scale import Readings, Scale, read_gpus
 from fma_ray.launcher.zygotes import Zygotes
 from fma_ray.processes.log import Log
 from fma_ray.processes.zygote import Call, Process, ZygoteError
+from fma_ray.scheduling.events import Found
+from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.tasks import until
 from fma_ray.units import format_seconds
 
 # Beyond its own deadline, for a gate to answer; and for a process that is dying to say why.
 _SLACK_S = 5.0
+# A gate tells at once that it has fallen idle. These bound how often it tells anything else.
+_BUSY_REPORT_S = 0.25
+_IDLE_REPORT_S = 0.05
 
 
 class EngineHandle:
@@ -35,87 +42,121 @@ class EngineHandle:
         engine_id: str,
         name: str,
         config: ModelConfig,
-        device: devices.Device,
+        devices: list[Device],
         log: Log,
         session: aiohttp.ClientSession,
         address: str,
     ) -> None:
         self.name = name
-        self.device = device
-        self.awake = False
+        self.config = config
+        self.devices = devices
+        self.phase = Phase.STARTING  # Then awake, draining or asleep: the last one reached.
         self.process: Process | None = None
-        self.footprint: memory.Footprint | None = None
+        self.scale = Scale()
         self.expected_to_end = False
+        self.aborted = False
         self.log = log
-        self._config = config
         self._secrets = Secrets(secrets.token_urlsafe(), secrets.token_urlsafe())
         self._starting: asyncio.Timeout | None = None
         self._switch_timeout_s = config.start_timeout
+        self._probe: Probe | None = None
+        self._reloads = False
+        self._gate_moved = asyncio.Event()
         self._listener = ports.listen(address)
         url = ports.http_url(address, self._listener.getsockname()[1])
         self.route = Route(engine_id, url, self._secrets.inference)
         self._control = Control(session, url, self._secrets.control)
 
-    @property
-    def residue_bytes(self) -> int:
-        return (self.footprint and self.footprint.residue_bytes) or 0
-
-    async def start(self, zygotes: Zygotes, recipe: Recipe, location: str, reserve: float) -> str:
-        """Return `warm` or `cold`."""
+    async def start(
+        self,
+        zygotes: Zygotes,
+        recipe: Recipe,
+        describe: Callable[[Readings], EngineSpec],
+        weight_bytes: int,
+    ) -> str:
+        """`describe` sizes it to the memory that is free. Return `warm` or `cold`."""
         began = time.monotonic()
-        async with self._transition("start", self._config.start_timeout) as self._starting:
+        async with self._transition("start", self.config.start_timeout) as self._starting:
+            if self.aborted:
+                raise TimeoutError
             zygote = await zygotes.warm(recipe, self.log)
-            names = [self.name, *self._config.aliases]
-            spec = EngineSpec(names=names, model=location, args=self._config.args)
-            if before := await self._read_memory():
-                fraction = memory.memory_fraction(self.device, reserve, before.free_bytes)
-                spec = replace(spec, device="cuda", memory_fraction=fraction)
+            before = await read_gpus(self.devices)
             arguments = {
                 "engine": recipe.import_path,
-                "spec": asdict(replace(spec, forked=zygote is not None)),
+                "spec": asdict(replace(describe(before), forked=zygote is not None)),
                 "secrets": asdict(self._secrets),  # Over a socket: in no command line or variable.
             }
             job = Call("fma_ray.engines.jobs:serve", arguments)
-            launch = (job, self._listener, self.log, device_env(self.device))
-            self.log.note(f"Loading {self._config.model} with {recipe.engine}.")
+            launch = (job, self._listener, self.log, device_env(self.devices))
+            self.log.note(f"Loading {self.config.model} with {recipe.engine}.")
             with self._listener:
                 self.process = await (
                     zygote.fork(*launch) if zygote else zygotes.run_fresh(recipe, *launch)
                 )
-            if not await self._control.warm_up(self.name):
+            self._probe = await self._control.warm_up(self.name)
+            if not self._probe:
                 self.log.note("No warm-up: the model takes none of the usual text requests.")
-            if before and (after := await self._read_memory()):
-                self.footprint = memory.Footprint.after_start(before, after, self.process.pids())
-            await self._control.open()
-        self._starting, self.awake = None, True
-        # Moving weights that are already in memory takes no longer than loading them did.
+            backs_up = bool(before) and self.config.sleep_level == 1
+            await self.scale.started(self.process, before, weight_bytes if backs_up else 0)
+            await self._open()
+        self._starting = None
+        self._reloads = recipe.engine == "vllm" and self.config.sleep_level == 2
+        # Moving weights, even from the disk, takes no longer than loading them did.
         self._switch_timeout_s = min(self._switch_timeout_s, 60 + 2 * (time.monotonic() - began))
         return "warm" if zygote else "cold"
 
-    async def drain(self, tickets: int, grace_s: float) -> None:
-        timeout_s = self._config.drain_timeout
+    async def close_gate(self, tickets: int) -> None:
+        async with self._transition("close its gate", self._switch_timeout_s):
+            await self._control.close(tickets)
+        self.phase = Phase.DRAINING
+        self._gate_moved.set()
+
+    async def reopen(self) -> None:
+        async with self._transition("open its gate", self._switch_timeout_s):
+            await self._open()
+
+    async def drain(self, tickets: int, grace_s: float, timeout_s: float) -> None:
         async with self._transition("drain", grace_s + timeout_s + _SLACK_S):
             if cut := await self._control.drain(tickets, grace_s, timeout_s):
                 self.log.note(f"drain_timeout passed: requests cut off: {cut}.")
 
     async def sleep(self) -> None:
+        assert self.process is not None
         async with self._transition("sleep", self._switch_timeout_s):
-            before = await self._read_memory()
-            await self._control.sleep()
-            if before and self.footprint and self.process and (after := await self._read_memory()):
-                self.footprint = self.footprint.after_sleep(before, after, self.process.pids())
-        self.awake = False
+            before = await read_gpus(self.devices)
+            await self._control.sleep(self.config.sleep_level)
+            await self.scale.slept(self.process, before)
+        self.phase = Phase.ASLEEP
 
-    async def wake(self) -> None:
+    async def wake(self, readings: Readings) -> None:
         async with self._transition("wake", self._switch_timeout_s):
-            if self.footprint and (now := await self._read_memory()):
-                self.footprint.check_wake(self.device, now.free_bytes)
-            await self._control.wake()
-            await self._control.open()
-        self.awake = True
+            self.scale.check_wake(readings)
+            await self._control.wake(reload=self._reloads)
+            # Some weights and caches do not survive a sleep, and the engine does not notice.
+            if self._probe:
+                await self._control.check(self.name, self._probe)
+            if self.config.sleep_level == 1:
+                self._probe = None
+            await self._open()
+
+    async def follow_load(self, report: Callable[..., None]) -> None:
+        """Call `report` with the gate's figures as they change, for as long as it runs."""
+        changes, busy = 0, False
+        while True:
+            self._gate_moved.clear()
+            try:
+                figures = await self._control.load(
+                    changes, _BUSY_REPORT_S if busy else _IDLE_REPORT_S
+                )
+            except (aiohttp.ClientError, FmaError):  # Its exit, if it is that, ends this task.
+                await asyncio.sleep(1)
+                continue
+            changes, busy = figures.pop("changes"), figures["in_flight"] > 0
+            report(**figures)
+            await until(self._gate_moved, self._gate_moved.is_set, 0 if busy else _IDLE_REPORT_S)
 
     def abort_start(self) -> None:
-        self.expected_to_end = True
+        self.expected_to_end = self.aborted = True
         if self._starting and not self._starting.expired():
             with suppress(RuntimeError):  # It has just failed by itself.
                 self._starting.reschedule(0)
@@ -127,23 +168,36 @@ class EngineHandle:
             self.process.terminate()
             await asyncio.shield(self.process.ended)
 
+    def as_found(self) -> Found:
+        places = (self.route.engine, self.name, tuple(device.id for device in self.devices))
+        kind = (self.config.revision, self.config.share)
+        return Found(*places, self.phase, *kind, self.scale.memory, self.scale.has_slept)
+
     async def detail(self) -> EngineDetail:
-        in_flight = None if self.awake else 0
-        if self.awake:
+        in_flight: int | None = 0
+        if self.phase in (Phase.AWAKE, Phase.DRAINING):
+            in_flight = None
             with suppress(aiohttp.ClientError, FmaError, TimeoutError):
                 in_flight = await asyncio.wait_for(self._control.in_flight(), 1)
+        footprints, memory, slept = self.scale.footprints, self.scale.memory, self.scale.has_slept
         return EngineDetail(
             pid=self.process.pid if self.process else None,
             in_flight=in_flight,
             message=self.log.tail(1) if self._starting else "",
-            residue_bytes=self.footprint.residue_bytes if self.footprint else None,
-            residue_is_estimate=bool(self.footprint and self.footprint.is_estimate),
+            residue_bytes=memory.residue_bytes if slept and footprints else None,
+            residue_is_estimate=any(footprint.is_estimate for footprint in footprints.values()),
+            host_bytes=memory.host_bytes if slept else None,
         )
 
     def obituary(self, what: str) -> str:
         message = f"{self.name} {what}. The end of its log:\n{self.log.postmortem()}"
         self.log.note(f"{self.name} {what}.")
         return message
+
+    async def _open(self) -> None:
+        await self._control.open()
+        self.phase = Phase.AWAKE
+        self._gate_moved.set()
 
     @asynccontextmanager
     async def _transition(self, verb: str, timeout_s: float) -> AsyncIterator[asyncio.Timeout]:
@@ -167,8 +221,3 @@ class EngineHandle:
         if self.process and (await asyncio.wait([self.process.ended], timeout=_SLACK_S))[0]:
             return f"it {self.process.ended.result()}"
         return f"it dropped the connection ({error})"
-
-    async def _read_memory(self) -> devices.Memory | None:
-        if self.device.kind == "cpu":
-            return None
-        return await asyncio.to_thread(devices.read_memory, self.device)

@@ -3,23 +3,35 @@
 import asyncio
 import secrets
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 
 from fma_ray.config import Config, ModelConfig
 from fma_ray.devices import Device
+from fma_ray.engines import hub, vllm, weight_files
 from fma_ray.engines.base import KEEP_ALIVE_S
 from fma_ray.errors import FmaError
+from fma_ray.launcher import host_memory
 from fma_ray.launcher.downloads import Downloads
 from fma_ray.launcher.engine import EngineHandle
 from fma_ray.launcher.logs import Logs
-from fma_ray.launcher.messages import Details, HeldEngine, Inventory, LogChunk, Route
+from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route
+from fma_ray.launcher.readings import Readings
 from fma_ray.launcher.recipes import Recipes
+from fma_ray.launcher.scale import read_gpus
+from fma_ray.launcher.sizing import Sizing
 from fma_ray.launcher.zygotes import Zygotes
+from fma_ray.scheduling.events import Memory, Reading
+from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.tasks import Tasks, until
+
+WEIGH_INTERVAL_S = 30.0
+# Before each attempt at a start that an awake neighbour has disturbed.
+_START_PAUSES_S = (0.0, 0.5, 2.0)
 
 
 class Launcher:
@@ -41,85 +53,134 @@ class Launcher:
         self._devices = {device.id: device for device in devices}
         self._address = address
         self._reserve = config.budgets.sleeper_gpu_memory
+        self._find = partial(weight_files.find, directory=directory or Path.cwd(), env=env)
         self._recipes = Recipes(config.engines, devices, env, directory)
         self._zygotes = Zygotes(log_folder / f"fma-{secrets.token_hex(3)}")
         self._downloads = Downloads(self._zygotes)
         self._logs = Logs(log_folder)
-        self._locations: dict[str, str] = {}
+        self._fetched: dict[tuple[str, str], Sizing] = {}  # By name and revision.
         self._engines: dict[str, EngineHandle] = {}
         # The controller orders one operation per device, but a new one may not know of the last.
-        self._locks = {device.id: asyncio.Lock() for device in devices}
+        self._locks = {device: asyncio.Lock() for device in devices}
+        self._readings = Readings()
         self._exits: deque[tuple[int, str, str]] = deque(maxlen=1000)
         self._exited = asyncio.Event()
-        self._tasks = Tasks()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S / 2),
             timeout=aiohttp.ClientTimeout(),
         )
-        for model in config.models.values():
-            self._zygotes.prepare(self._recipes.for_model(model, devices[0]))
+        self._tasks = Tasks()
+        self._tasks.spawn(self._weigh_sleepers())
+
+    async def configure(self, models: Mapping[str, ModelConfig]) -> None:
+        """Load the zygotes that these models need, and let go of what only others did."""
+        kinds = {device.name: device for device in self._devices.values()}.values()
+        recipes = (self._recipes.for_model(m, d) for d in kinds for m in models.values())
+        self._zygotes.keep_only(list(dict.fromkeys(recipes)))
+        current = {(name, model.revision) for name, model in models.items()}
+        self._fetched = {key: sizing for key, sizing in self._fetched.items() if key in current}
+        self._logs.keep_only(models.keys() | {engine.name for engine in self._engines.values()})
 
     async def inventory(self) -> Inventory:
         """List the engines, once the operations under way have ended."""
-        for lock in self._locks.values():
-            async with lock:
-                pass
-        held = [
-            HeldEngine(e.route, e.name, e.device.id, e.awake, e.residue_bytes)
-            for e in self._engines.values()
-        ]
-        return Inventory(list(self._devices.values()), held, self._exit_count)
+        async with self._holding(self._locks):
+            held = [(engine.route, engine.as_found()) for engine in self._engines.values()]
+        devices = list(self._devices.values())
+        return Inventory(devices, held, self._exit_count, host_memory.total_bytes())
 
-    async def fetch(self, name: str, model: ModelConfig) -> None:
+    async def weights(self, models: Mapping[str, ModelConfig]) -> dict[str, int | None]:
+        """The least that each takes on GPUs, or 0 if unknown. None for a folder that is absent."""
+
+        def weigh(model: ModelConfig) -> int | None:
+            folder = self._find(model.model, model.args)
+            absent = folder is None and hub.is_path(model.model)
+            return None if absent else weight_files.least_gpu_bytes(folder, model.args)
+
+        return await asyncio.to_thread(lambda: {name: weigh(m) for name, m in models.items()})
+
+    async def fetch(self, name: str, model: ModelConfig) -> int:
+        """Return the least that its weights take on GPUs, or 0."""
         recipe = self._recipes.for_model(model, next(iter(self._devices.values())))
         log = self._logs.new(name, f"download-{secrets.token_hex(3)}")
-        self._locations[name] = await self._downloads.fetch(name, model, recipe, log)
+        location = await self._downloads.fetch(name, model, recipe, log)
+        self._fetched[name, model.revision] = Sizing(name, model, location, self._reserve)
+        return await asyncio.to_thread(weight_files.least_gpu_bytes, Path(location), model.args)
 
     async def abandon_fetch(self, name: str) -> None:
         self._downloads.abandon(name)
 
     async def start(
-        self, engine_id: str, name: str, model: ModelConfig, device_id: str
-    ) -> tuple[Route, str]:
-        """Start a fetched model. Return its route, and `warm` or `cold`."""
-        device = self._devices[device_id]
-        log = self._logs.new(name, engine_id)
-        engine = EngineHandle(engine_id, name, model, device, log, self._session, self._address)
-        self._engines[engine_id] = engine
-        recipe = self._recipes.for_model(model, device)
-        try:
-            async with self._locks[device_id]:
-                how = await engine.start(
-                    self._zygotes, recipe, self._locations[name], self._reserve
-                )
-        except BaseException:
-            await self._remove(engine)
-            raise
+        self, engine_id: str, name: str, model: ModelConfig, device_ids: Sequence[str]
+    ) -> tuple[Route, str, Memory]:
+        """Start a fetched model. Return its route, `warm` or `cold`, and its memory as foreseen."""
+        devices = [self._devices[device_id] for device_id in device_ids]
+        sizing, log = self._fetched[name, model.revision], self._logs.new(name, engine_id)
+        recipe = self._recipes.for_model(model, devices[0])
+        for pause_s in _START_PAUSES_S:
+            engine = EngineHandle(
+                engine_id, name, model, devices, log, self._session, self._address
+            )
+            self._engines[engine_id], (_, log_offset) = engine, log.read()
+            try:
+                await asyncio.sleep(pause_s)
+                size = await asyncio.to_thread(weight_files.size_bytes, Path(sizing.location))
+                async with self._holding(devices):
+                    describe = partial(sizing.describe, engine_id)
+                    how = await engine.start(self._zygotes, recipe, describe, size)
+                break
+            except BaseException as error:
+                await self._remove(engine)
+                again = isinstance(error, FmaError) and vllm.was_disturbed(log.read(log_offset)[0])
+                if engine.aborted or not again or pause_s == _START_PAUSES_S[-1]:
+                    raise
+                log.note("A neighbour's memory changed while it was measured. Trying again.")
+        sizing.learn(engine_id, log.read(log_offset)[0])
         self._tasks.spawn(self._watch(engine))
-        return engine.route, how
+        return engine.route, how, engine.scale.memory
 
-    async def sleep(self, engine_id: str, tickets: int = 0, grace_s: float = 0) -> int:
-        """Drain and sleep. Return the bytes that the engine still holds on its GPU."""
+    async def close_gate(self, engine_id: str, tickets: int) -> None:
+        await self._engine(engine_id).close_gate(tickets)
+
+    async def reopen(self, engine_id: str) -> None:
+        await self._engine(engine_id).reopen()
+
+    async def sleep(self, engine_id: str, tickets: int, grace_s: float, timeout_s: float) -> Memory:
+        """Drain and sleep."""
         engine = self._engine(engine_id)
-        async with self._locks[engine.device.id]:
-            await engine.drain(tickets, grace_s)
-            await engine.sleep()
-        return engine.residue_bytes
+        async with self._holding(engine.devices):
+            if engine.phase is not Phase.ASLEEP:  # A call may be repeated when its line breaks.
+                await engine.drain(tickets, grace_s, timeout_s)
+                await engine.sleep()
+        self._readings.amend(engine_id, memory=engine.scale.memory)
+        return engine.scale.memory
 
-    async def wake(self, engine_id: str) -> None:
+    async def wake(self, engine_id: str) -> dict[str, Memory]:
+        """If other sleepers on its GPUs have changed, return them, and leave it asleep."""
         engine = self._engine(engine_id)
-        async with self._locks[engine.device.id]:
-            await engine.wake()
+        async with self._holding(engine.devices):
+            free = await read_gpus(engine.devices)
+            changed = [e for e in self._sleepers() if e.scale.weigh_sleeper(free)] if free else []
+            for sleeper in changed:
+                self._readings.update(sleeper.route.engine, memory=sleeper.scale.memory)
+            if any(sleeper is not engine for sleeper in changed):
+                return {sleeper.route.engine: sleeper.scale.memory for sleeper in changed}
+            if engine.phase is Phase.ASLEEP:
+                await engine.wake(free)
+        return {}
 
-    async def stop(self, engine_id: str, tickets: int = 0, grace_s: float = 0) -> None:
+    async def stop(self, engine_id: str, tickets: int, grace_s: float, timeout_s: float) -> None:
         if not (engine := self._engines.get(engine_id)):
             return
         engine.abort_start()
-        async with self._locks[engine.device.id]:
-            if engine.awake:
+        async with self._holding(engine.devices):
+            if engine.phase in (Phase.AWAKE, Phase.DRAINING):
                 with suppress(FmaError):
-                    await engine.drain(tickets, grace_s)
+                    await engine.drain(tickets, grace_s, timeout_s)
             await self._remove(engine)
+
+    async def readings(self, after: int) -> tuple[int, list[Reading]]:
+        """Wait for engines' figures to change. Return them, and what to pass next time."""
+        return await self._readings.after(after)
 
     async def exits(self, after: int) -> list[tuple[int, str, str]]:
         """Wait for engines to end by themselves. Return each one's number, its id, and why."""
@@ -153,14 +214,44 @@ class Launcher:
             raise FmaError("engine_failed", f"The engine {engine_id} has ended.")
         return self._engines[engine_id]
 
+    def _sleepers(self) -> list[EngineHandle]:
+        return [engine for engine in self._engines.values() if engine.phase is Phase.ASLEEP]
+
+    @asynccontextmanager
+    async def _holding(self, devices: Iterable[Device]) -> AsyncIterator[None]:
+        async with AsyncExitStack() as held:
+            for device in sorted(devices, key=lambda device: device.id):  # One order: no deadlock.
+                await held.enter_async_context(self._locks[device])
+            yield
+
     async def _remove(self, engine: EngineHandle) -> None:
         await engine.end()
-        self._engines.pop(engine.route.engine, None)
+        if self._engines.get(engine.route.engine) is engine:
+            del self._engines[engine.route.engine]
 
     async def _watch(self, engine: EngineHandle) -> None:
         assert engine.process is not None
+        engine_id = engine.route.engine
+        following = self._tasks.spawn(engine.follow_load(partial(self._readings.update, engine_id)))
         ending = await asyncio.shield(engine.process.ended)
-        self._engines.pop(engine.route.engine, None)
+        following.cancel()
+        self._engines.pop(engine_id, None)
+        self._readings.forget(engine_id)
         if not engine.expected_to_end:
-            self._exits.append((self._exit_count + 1, engine.route.engine, engine.obituary(ending)))
+            self._exits.append((self._exit_count + 1, engine_id, engine.obituary(ending)))
             self._exited.set()
+
+    async def _weigh_sleepers(self) -> None:
+        """A sleeper that leaks would otherwise be noticed only at its device's next wake."""
+        while True:
+            await asyncio.sleep(WEIGH_INTERVAL_S)
+            for engine in self._sleepers():
+                assert engine.process is not None
+                await engine.scale.weigh_on_host(engine.process)
+                if not any(self._locks[device].locked() for device in engine.devices):
+                    with suppress(FmaError):
+                        async with self._holding(engine.devices):
+                            if engine.phase is Phase.ASLEEP:
+                                engine.scale.weigh_sleeper(await read_gpus(engine.devices))
+                if engine.route.engine in self._engines:
+                    self._readings.update(engine.route.engine, memory=engine.scale.memory)

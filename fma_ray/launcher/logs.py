@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 
 from fma_ray.launcher.messages import LogChunk
@@ -23,6 +23,11 @@ class Logs:
         label = re.sub(r"[^A-Za-z0-9.-]+", "_", model)[:60]
         logs[log_id] = Log(self._folder / f"fma-{label}-{log_id}.log")
         return logs[log_id]
+
+    def keep_only(self, models: Set[str]) -> None:
+        for model in self._by_model.keys() - models:
+            for log in self._by_model.pop(model).values():
+                log.delete()
 
     def read(self, model: str, offsets: Mapping[str, int]) -> list[LogChunk]:
         return [

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fma_ray.devices import Device
+from fma_ray.scheduling.events import Found
 
 
 @dataclass(frozen=True)
@@ -15,21 +16,13 @@ class Route:
 
 
 @dataclass(frozen=True)
-class HeldEngine:
-    route: Route
-    model: str
-    device: str
-    awake: bool
-    residue_bytes: int
-
-
-@dataclass(frozen=True)
 class Inventory:
     """What a controller needs in order to take over."""
 
     devices: list[Device]
-    engines: list[HeldEngine]
+    engines: list[tuple[Route, Found]]
     exits_so_far: int
+    host_memory_bytes: int
 
 
 @dataclass(frozen=True)
@@ -39,6 +32,7 @@ class EngineDetail:
     message: str  # While it starts, the last line of its log.
     residue_bytes: int | None
     residue_is_estimate: bool
+    host_bytes: int | None
 
 
 @dataclass(frozen=True)

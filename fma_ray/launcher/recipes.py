@@ -55,9 +55,9 @@ def choose_engine(model: ModelConfig, engines: Engines, vllm_version: str | None
     return "vllm" if usable or engines.vllm.python else "torch"
 
 
-def device_env(device: Device) -> dict[str, str]:
+def device_env(devices: list[Device]) -> dict[str, str]:
     # Indices, because some releases of vLLM fail on UUIDs. This order makes them NVML's.
-    visible = str(device.index) if device.kind == "gpu" else ""
+    visible = ",".join(str(device.index) for device in devices if device.kind == "gpu")
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
 
 
@@ -95,7 +95,7 @@ class Recipes:
             env = vllm.default_env(device.kind) | env | vllm.OWNED_ENV
         # vLLM notes the first visible GPU's abilities at import, so unlike cards cannot share.
         alike = next(other for other in self._devices if other.name == device.name)
-        env |= model.env | device_env(alike)
+        env |= model.env | device_env([alike])
         directory = str(self._directory) if self._directory else None
         interpreter = Interpreter(python, tuple(sorted(env.items())), directory)
         return Recipe(engine, _CLASSES.get(engine, engine), interpreter, settings.fork, on_gpu)

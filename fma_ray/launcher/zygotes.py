@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 
 from fma_ray.launcher.recipes import Recipe
@@ -24,6 +25,7 @@ class Zygotes:
         self._loaded: dict[Recipe, Zygote] = {}
         self._fresh: set[Zygote] = set()
         self._unusable: dict[Recipe, str] = {}
+        self._numbers = count()
         self._tasks = Tasks()
 
     @property
@@ -31,7 +33,17 @@ class Zygotes:
         notes = (self._announce(recipe) for recipe in self._unusable if recipe.fork)
         return list(dict.fromkeys(notes))
 
-    def prepare(self, recipe: Recipe) -> None:
+    def keep_only(self, recipes: list[Recipe]) -> None:
+        """Engines go on without their zygote. Those that lacked one get another chance."""
+        if unneeded := [recipe for recipe in self._loaded if recipe not in recipes]:
+            self._unusable.clear()
+        for recipe in unneeded:
+            self._tasks.spawn(self._loaded.pop(recipe).close())
+        self._unusable = {key: why for key, why in self._unusable.items() if key in recipes}
+        for recipe in recipes:
+            self._prepare(recipe)
+
+    def _prepare(self, recipe: Recipe) -> None:
         """Begin to load the zygote for `recipe`, unless it is there already or cannot be."""
         zygote = self._loaded.get(recipe)
         if zygote and zygote.loaded and not zygote.running:
@@ -47,7 +59,7 @@ class Zygotes:
 
     async def warm(self, recipe: Recipe, log: Log) -> Zygote | None:
         """Return the loaded zygote; or None, having said why in `log`."""
-        self.prepare(recipe)
+        self._prepare(recipe)
         if (zygote := self._loaded.get(recipe)) and not zygote.loaded:
             log.note(f"Waiting for the {recipe.engine} zygote to import its modules.")
             await self._await_loading(recipe, zygote)
@@ -77,7 +89,7 @@ class Zygotes:
         await self._tasks.cancel()
 
     def _load(self, recipe: Recipe) -> None:
-        log = Log(Path(f"{self._log_prefix}-zygote-{len(self._loaded) + len(self._unusable)}.log"))
+        log = Log(Path(f"{self._log_prefix}-zygote-{next(self._numbers)}.log"))
         preload = Call("fma_ray.engines.jobs:preload", {"engine": recipe.import_path})
         try:
             zygote = Zygote(recipe.interpreter, log, preload, check_cuda=recipe.on_gpu)

@@ -1,4 +1,7 @@
-"""What the scheduler wants done. The caller does it, and reports the outcome as an event."""
+"""What the scheduler wants done. The caller does it, and reports the outcome as an event.
+
+The operations on one engine must be carried out in order.
+"""
 
 from dataclasses import dataclass
 
@@ -24,7 +27,7 @@ class Start:
     host: str
     engine: str
     model: str
-    device: str
+    devices: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -34,29 +37,51 @@ class Wake:
 
 
 @dataclass(frozen=True)
-class Sleep:
-    """Drain first, giving the holders of `tickets` up to `grace_s` to arrive."""
+class Close:
+    """Admit only the holders of `tickets`. Readings tell the rest; only a failure is reported."""
 
     host: str
     engine: str
     tickets: int = 0
+
+
+@dataclass(frozen=True)
+class Reopen:
+    host: str
+    engine: str
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Ticket holders get `grace_s` to arrive, and requests `timeout_s` to end."""
+
+    tickets: int = 0
     grace_s: float = 0.0
+    timeout_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Sleep:
+    """With a drain of its own, since a reading may be out of date."""
+
+    host: str
+    engine: str
+    drain: Drain = Drain()
 
 
 @dataclass(frozen=True)
 class Stop:
     host: str
     engine: str
-    tickets: int = 0
-    grace_s: float = 0.0
+    drain: Drain = Drain()
 
 
 @dataclass(frozen=True)
 class Publish:
-    """Route the model's requests to `engine`, or to none."""
+    """Route the model's requests to these engines."""
 
     model: str
-    engine: str | None
+    engines: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -79,5 +104,16 @@ class Refuse:
     error: FmaError
 
 
-Operation = Fetch | Start | Wake | Sleep | Stop
-Action = Operation | Abandon | Publish | Grant | Confirm | Refuse
+@dataclass(frozen=True)
+class Note:
+    """For people: what has begun to happen to an engine, and why."""
+
+    model: str
+    engine: str
+    devices: tuple[str, ...]
+    kind: str  # start, wake, drain, reopen, sleep, evict, stop or fail
+    reason: str
+
+
+Operation = Fetch | Start | Wake | Close | Reopen | Sleep | Stop
+Action = Operation | Abandon | Publish | Grant | Confirm | Refuse | Note

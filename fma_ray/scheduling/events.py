@@ -1,16 +1,28 @@
 """What happens to the scheduler."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from fma_ray.errors import FmaError
 from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.policy import Policy
+from fma_ray.scheduling.shares import Card, Share
 
 
 @dataclass(frozen=True)
-class Hold:
-    device: str
-    portion: float = 1.0
-    reserve_bytes: int = 0
+class Memory:
+    """What an engine holds while it sleeps: measured, or before its first sleep, foreseen."""
+
+    residue_bytes: int = 0  # On each of its devices.
+    host_bytes: int = 0
+    bloated: bool = False  # Its residue has been seen to grow far beyond its first.
+
+
+@dataclass(frozen=True)
+class Configured:
+    """These are now all the models."""
+
+    policies: Mapping[str, Policy]
 
 
 @dataclass(frozen=True)
@@ -19,22 +31,31 @@ class Found:
 
     engine: str
     model: str
-    device: str
-    awake: bool
-    residue_bytes: int = 0
+    devices: tuple[str, ...]
+    phase: Phase  # Awake, draining or asleep.
+    revision: str = ""
+    share: Share = field(default_factory=Share)
+    memory: Memory = Memory()
+    has_slept: bool = False
 
 
 @dataclass(frozen=True)
 class HostJoined:
     host: str
     node: str
-    holds: tuple[Hold, ...]
+    cards: Mapping[str, Card]  # By device.
     engines: tuple[Found, ...] = ()
+    host_budget_bytes: int | None = None  # For the sleepers of its whole node.
 
 
 @dataclass(frozen=True)
 class HostLost:
     host: str
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """The hosts have said what they hold, so what is missing now is really missing."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +72,7 @@ class Cancelled:
 
 @dataclass(frozen=True)
 class Ordered:
-    """Someone wants the model ASLEEP, or STOPPING."""
+    """Someone wants all of the model's engines ASLEEP, or STOPPING."""
 
     waiter: str
     model: str
@@ -63,18 +84,28 @@ class Fetched:
     host: str
     model: str
     error: FmaError | None = None
+    weight_bytes: int = 0  # The least that its weights take on GPUs, where that is known.
 
 
 @dataclass(frozen=True)
 class Awoke:
     engine: str
-    start: str  # hot, warm or cold
+    start: str  # awake (it was only reopened), hot, warm or cold
+    memory: Memory | None = None
 
 
 @dataclass(frozen=True)
 class Slept:
     engine: str
-    residue_bytes: int = 0
+    memory: Memory = Memory()
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A wake was not tried, because these sleepers hold more than was last reported."""
+
+    engine: str
+    grown: Mapping[str, Memory]
 
 
 @dataclass(frozen=True)
@@ -85,4 +116,32 @@ class Ended:
     error: FmaError | None = None
 
 
-Event = HostJoined | HostLost | Requested | Cancelled | Ordered | Fetched | Awoke | Slept | Ended
+@dataclass(frozen=True)
+class Reading:
+    """An engine's latest figures. Requests for an awake model are known only through these."""
+
+    engine: str
+    in_flight: int = 0
+    tickets: int = 0  # Granted requests that have arrived since its gate opened.
+    direct: int = 0  # Requests that it has ever had without a grant.
+    memory: Memory | None = None
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The time that `Scheduler.next_tick_s` named has come."""
+
+
+Report = Awoke | Slept | Deferred | Ended | Reading
+Event = (
+    Configured
+    | HostJoined
+    | HostLost
+    | Surveyed
+    | Requested
+    | Cancelled
+    | Ordered
+    | Fetched
+    | Report
+    | Tick
+)

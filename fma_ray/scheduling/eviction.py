@@ -1,22 +1,132 @@
-"""Which sleeper has to go."""
+"""The sleepers' budgets, and which sleeper goes when one would be broken."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.state import Engine, Slot
+from fma_ray.scheduling.policy import Limits
+from fma_ray.scheduling.state import Device, Engine, Model, Node, Slot
+from fma_ray.units import format_bytes
 
 
-def victim(
-    slot: Slot, limit: int, *, waking: Engine | None = None, sleeping: Engine | None = None
-) -> Engine | None:
-    """Return a sleeper to stop, if the device would be over budget after the given move."""
-    slots = slot.on_same_device
-    sleepers = [
-        engine
-        for each in slots
-        for engine in each.engines
-        if engine is sleeping or (engine.phase is Phase.ASLEEP and engine is not waking)
-    ]
-    residue_bytes = sum(engine.residue_bytes for engine in sleepers)
-    if len(sleepers) <= limit and residue_bytes <= sum(each.reserve_bytes for each in slots):
+class Eviction(NamedTuple):
+    engine: Engine
+    why: str
+
+
+def from_devices(
+    slots: Iterable[Slot],
+    limits: Limits,
+    now_s: float,
+    *,
+    sleeping: Engine | None = None,
+    waking: Engine | None = None,
+    incoming: bool = False,
+) -> Eviction | None:
+    """Who must go for `sleeping` to sleep, and for an `incoming` engine, which may be `waking`."""
+    for slot in slots:
+        engines = slot.device.engines
+        asleep = [e for e in engines if e.phase is Phase.ASLEEP or e is sleeping]
+        others_up = len(asleep) < len(engines)
+        staying = [engine for engine in asleep if engine is not waking]
+        # Beside an engine that stays awake, the limit also binds between the sleep and the wake.
+        counted = asleep if others_up and sleeping else staying
+        limit = limits.sleepers_per_device
+        if len(counted) > limit + (not (others_up or incoming)):
+            why = f"its device would have {len(counted)} sleepers, and sleepers_per_gpu is {limit}"
+            return Eviction(_least_worth(staying or counted, lambda _: 1, now_s), why)
+        if eviction := _for_residue(slot.device, staying, now_s):
+            return eviction
+    return None
+
+
+def from_node(
+    node: Node, now_s: float, sleeping: Engine | None = None, planned_bytes: int = 0
+) -> Eviction | None:
+    """Who must go for the node's sleepers to fit in host memory, `sleeping` among them."""
+    added = sleeping.memory.host_bytes if sleeping and not sleeping.has_slept else 0
+    total = node.host_bytes + planned_bytes + added
+    if total <= node.host_budget_bytes:
         return None
-    # The least recently used, but one that somebody waits for is about to be used.
-    return min(sleepers, key=lambda e: (e.model in slot.node.queue, e is sleeping, e.since_s))
+    budget = f"host_memory allows {format_bytes(node.host_budget_bytes)}"
+    if sleeping and added > node.host_budget_bytes:
+        why = f"asleep it would take {format_bytes(added)}, and {budget}; try sleep_level: 2"
+        return Eviction(sleeping, why)
+    engines = dict.fromkeys(engine for slot in node.slots for engine in slot.engines)
+    # Memory that is about to come back needs no further eviction. The caller waits for it.
+    stopping = (e for e in engines if e.phase is Phase.STOPPING and e.has_slept)
+    asleep = [e for e in engines if e.phase is Phase.ASLEEP or e is sleeping]
+    why = f"the node's sleepers would take {format_bytes(total)}, and {budget}"
+    if victim := next(stopping, None):
+        return Eviction(victim, why)
+    if not (asleep := [engine for engine in asleep if engine.memory.host_bytes]):
+        return None
+    return Eviction(_least_worth(asleep, lambda e: e.memory.host_bytes, now_s), why)
+
+
+def has_room(slot: Slot, model: Model, limits: Limits) -> bool:
+    """Whether one more engine would cost no sleeper its place, now or at a later switch."""
+    engines = slot.device.engines
+    if len(engines) > limits.sleepers_per_device:
+        return False
+    known = [model.history.residue_bytes, *(engine.memory.residue_bytes for engine in engines)]
+    residue_bytes = sum(residue or max(known) for residue in known)
+    host_bytes = max([model.weight_bytes, *(engine.memory.host_bytes for engine in model.engines)])
+    return (
+        residue_bytes <= _reserve_bytes(slot.device)
+        and slot.node.host_bytes + host_bytes <= slot.node.host_budget_bytes
+    )
+
+
+def worth_of_copy(model: Model, others: int, now_s: float) -> float:
+    """A copy helps only when all the `others` are on busy devices, so each is worth far less."""
+    return model.history.requests.at(now_s) / others**3
+
+
+def has_worse_copy(slot: Slot, model: Model, now_s: float) -> bool:
+    """Whether a copy of `model` should take the place of one of another model."""
+    own = worth_of_copy(model, len(model.engines), now_s)
+    worths = (_worth(e, now_s) for e in slot.engines if e.phase is Phase.ASLEEP)
+    return any(not only and 2 * (worth + 1) < own for only, worth in worths)
+
+
+def _worth(engine: Engine, now_s: float) -> tuple[bool, float]:
+    """Whether it is its model's only engine, and what keeping it is expected to save."""
+    model = engine.model
+    if others := sum(other is not engine and other.lasting for other in model.engines):
+        return False, worth_of_copy(model, others, now_s)
+    return True, model.history.requests.at(now_s) * model.history.cost_s[Phase.STARTING]
+
+
+def _for_residue(device: Device, sleepers: list[Engine], now_s: float) -> Eviction | None:
+    held, reserve = sum(e.memory.residue_bytes for e in sleepers), _reserve_bytes(device)
+    if held <= reserve:
+        return None
+    over = f"the sleepers would hold {format_bytes(held)} of a {format_bytes(reserve)} reserve"
+    # One that could not fit even alone, or that leaks, would only cost the others their places.
+    if offenders := [e for e in sleepers if e.memory.bloated or e.memory.residue_bytes > reserve]:
+        offender = max(offenders, key=lambda engine: engine.memory.residue_bytes)
+        verb = "has grown to" if offender.memory.bloated else "is"
+        own = format_bytes(offender.memory.residue_bytes)
+        return Eviction(offender, f"its residue {verb} {own}, and {over}")
+    holding = [engine for engine in sleepers if engine.memory.residue_bytes]
+    return Eviction(_least_worth(holding, lambda e: e.memory.residue_bytes, now_s), over)
+
+
+def _reserve_bytes(device: Device) -> int:
+    return sum(slot.card.reserve_bytes for slot in device.slots)
+
+
+def _least_worth(sleepers: list[Engine], size: Callable[[Engine], int], now_s: float) -> Engine:
+    """Per unit of whatever is short. One that somebody waits for is about to be used."""
+    unwanted = [e for e in sleepers if not (e.model.demand and e.model.demand.engine is e)]
+    sleepers = [e for e in unwanted if not e.lasting] or unwanted or sleepers
+
+    def rank(engine: Engine) -> tuple[float, ...]:
+        only, worth = _worth(engine, now_s)
+        return only, worth / size(engine), engine.used_at_s
+
+    least = min(sleepers, key=rank)
+    if least.model.policy.strict_lru:
+        return min((e for e in sleepers if e.model.policy.strict_lru), key=lambda e: e.used_at_s)
+    return least

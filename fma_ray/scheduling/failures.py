@@ -3,26 +3,34 @@
 from dataclasses import dataclass
 
 from fma_ray.errors import FmaError
-from fma_ray.scheduling.state import Engine, Slot
 
 MAX_BACKOFF_S = 60.0
 
 
 @dataclass(frozen=True)
+class Casualty:
+    """The engine that failed, for the status."""
+
+    engine: str
+    host: str
+    devices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Failure:
-    """Kept until the model is awake again."""
+    """Kept until an engine of the model starts."""
 
     error: FmaError
     at_s: float
-    engine: Engine | None
+    casualty: Casualty | None
     retry_at_s: float = 0.0
     failed_starts: int = 0
-    failed_on: frozenset[Slot] = frozenset()
+    failed_on: frozenset[str] = frozenset()
 
-    def as_failed_start(self, slots: set[Slot], last: "Failure | None") -> "Failure":
+    def as_failed_start(self, devices: set[str], last: "Failure | None") -> "Failure":
         """Back off, or each request for a broken model would drain a working one."""
         starts = (last.failed_starts if last else 0) + 1
         retry_at_s = self.at_s + min(MAX_BACKOFF_S, 2.0 ** min(starts, 10))
         # Once it has failed twice in one place it has been everywhere, and begins the round again.
-        before = last.failed_on if last and not slots <= last.failed_on else frozenset()
-        return Failure(self.error, self.at_s, self.engine, retry_at_s, starts, before | slots)
+        before = last.failed_on if last and not devices <= last.failed_on else frozenset()
+        return Failure(self.error, self.at_s, self.casualty, retry_at_s, starts, before | devices)

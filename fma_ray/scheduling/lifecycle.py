@@ -6,7 +6,9 @@ from enum import StrEnum, auto
 class Phase(StrEnum):
     STARTING = auto()
     AWAKE = auto()
-    DRAINING = auto()  # Includes the sleep that follows: the memory is not free until it ends.
+    DRAINING = auto()  # Its gate is closed. It holds its share, but not the device.
+    REOPENING = auto()  # Nobody needs its share after all.
+    SLEEPING = auto()
     ASLEEP = auto()
     WAKING = auto()
     STOPPING = auto()
@@ -15,11 +17,16 @@ class Phase(StrEnum):
 # Any engine may also fail, and is then forgotten.
 MOVES = {
     Phase.STARTING: {Phase.AWAKE, Phase.STOPPING},
-    Phase.AWAKE: {Phase.DRAINING, Phase.STOPPING},
-    Phase.DRAINING: {Phase.ASLEEP},
+    Phase.AWAKE: {Phase.DRAINING, Phase.SLEEPING, Phase.STOPPING},
+    Phase.DRAINING: {Phase.REOPENING, Phase.SLEEPING, Phase.STOPPING},
+    Phase.REOPENING: {Phase.AWAKE},
+    Phase.SLEEPING: {Phase.ASLEEP},
     Phase.ASLEEP: {Phase.WAKING, Phase.STOPPING},
-    Phase.WAKING: {Phase.AWAKE},
+    Phase.WAKING: {Phase.AWAKE, Phase.ASLEEP},
     Phase.STOPPING: set(),
 }
 
-SETTLED = frozenset({Phase.AWAKE, Phase.ASLEEP})
+# These change a device's memory. One runs at a time: vLLM sizes its cache from what is free.
+OPERATIONS = frozenset({Phase.STARTING, Phase.SLEEPING, Phase.WAKING, Phase.STOPPING})
+COMING = frozenset({Phase.STARTING, Phase.WAKING, Phase.REOPENING})
+GOING = frozenset({Phase.DRAINING, Phase.SLEEPING, Phase.STOPPING})

@@ -1,21 +1,155 @@
-"""Where a model that has no engine should start."""
+"""Where a model should wake or start: wherever its first token is expected soonest."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterator
+from itertools import islice
 
-from fma_ray.scheduling.state import Slot
+from fma_ray.scheduling import estimates, eviction, turns
+from fma_ray.scheduling.history import timeless
+from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.policy import Limits
+from fma_ray.scheduling.ranking import Ranking
+from fma_ray.scheduling.shares import Shape
+from fma_ray.scheduling.state import FIRM, SPARE, Demand, Engine, Model, Purpose, Slot
+
+# A start is weighed for only this many slots of each shape, however large the cluster.
+_CANDIDATES = 4
+_DOWNLOAD_BYTES_PER_S = 2e8
+_FAILED_HERE_S = 1e6
 
 
-def best_slot(slots: Iterable[Slot], failed_on: Collection[Slot]) -> Slot | None:
-    # A device on which starts fail stays empty, and so would always look the best.
-    return min(slots, key=lambda slot: (slot in failed_on, _cost(slot)), default=None)
+class Placement:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._ranked: dict[Shape, Ranking[Slot]] = {}
+        self._ranking_of: dict[Slot, Ranking[Slot]] = {}
+        self.by_host: dict[str, list[Slot]] = {}
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [shape for shape, slots in self._ranked.items() if slots]
+
+    def add(self, host: str, slots: list[Slot]) -> None:
+        self.by_host[host] = slots
+        self._ranking_of |= {s: self._ranked.setdefault(s.shape, Ranking()) for s in slots}
+
+    def remove(self, host: str) -> None:
+        for slot in self.by_host.pop(host):
+            self._ranking_of.pop(slot).discard(slot)
+
+    def rank(self, slot: Slot, now_s: float) -> None:
+        """Call whenever the slot has changed."""
+        capacity = slot.card.capacity
+        busy = (e for e in slot.holders if e.phase is not Phase.AWAKE or e.load(now_s))
+        key = (
+            1 - slot.unclaimed / capacity,
+            len(slot.demands),
+            len(slot.device.engines) > self._limits.sleepers_per_device,
+            sum(engine.need for engine in busy) / capacity,
+            timeless(estimates.heat(slot.engines, now_s), now_s),
+            len(slot.engines),
+        )
+        self._ranking_of[slot].set(slot, key)
+
+    def best(self, model: Model, purpose: Purpose, now_s: float) -> Demand | None:
+        """Return a demand that is in no queue yet."""
+        hot = [] if purpose in SPARE else list(self._hot(model, purpose, now_s))
+        costs = {demand: self.cost_s(demand, now_s) for demand in hot}
+        start_s = model.history.cost_s[Phase.STARTING]
+        worth_a_start = purpose is Purpose.REQUEST and min(costs.values(), default=0) > start_s
+        if (worth_a_start or not hot) and model.may_start(now_s):
+            costs |= {d: self.cost_s(d, now_s) for d in self._warm(model, purpose, now_s)}
+        if purpose is Purpose.CLAIM:  # Packed, so that whole devices stay free for the others.
+            return min(costs, key=lambda d: (*_packing(d), costs[d]), default=None)
+        return min(costs, key=costs.__getitem__, default=None)
+
+    def cost_s(self, demand: Demand, now_s: float) -> float:
+        model, engine = demand.model, demand.engine
+        if engine and engine.phase is Phase.STARTING:
+            return max(0.0, engine.since_s + model.history.cost_s[Phase.STARTING] - now_s)
+        cost_s = estimates.wait_s(demand, now_s) + demand.arrival_s
+        cost_s += estimates.harm_s(demand, now_s)
+        if engine:
+            return cost_s
+        # A sleeper that loses its place will have to start again.
+        if not all(eviction.has_room(slot, model, self._limits) for slot in demand.slots):
+            cost_s += demand.arrival_s
+        host = demand.slots[0].host
+        if demand.purpose in FIRM and not model.has_files_on(host):
+            to_come = 0.5 if model.fetching.get(host) else 1.0
+            cost_s += to_come * (demand.arrival_s + model.weight_bytes / _DOWNLOAD_BYTES_PER_S)
+        # A device on which starts fail stays empty, and so would always look the best.
+        return cost_s + _FAILED_HERE_S * _failed_on(demand)
+
+    def _hot(self, model: Model, purpose: Purpose, now_s: float) -> Iterator[Demand]:
+        for engine in model.engines:
+            if engine.lasting and not (engine.active or engine.pinned):
+                demand = Demand(model, purpose, engine.slots, engine, now_s)
+                if all(self._usable(slot, demand, now_s) for slot in engine.slots):
+                    yield demand
+
+    def _warm(self, model: Model, purpose: Purpose, now_s: float) -> Iterator[Demand]:
+        share = model.policy.share
+        for shape, ranking in self._ranked.items():
+            if not (ranking and shape.holds(share, model.weight_bytes)):
+                continue
+            # A firm demand looks on until it finds room; claims sort last, so that is rarely far.
+            looked_at = iter(ranking) if purpose in FIRM else islice(ranking, 4 * _CANDIDATES)
+            found = filter(None, (self._around(s, model, purpose, now_s) for s in looked_at))
+            enough = _CANDIDATES + (len(model.failure.failed_on) if model.failure else 0)
+            yield from found if purpose is Purpose.CLAIM else islice(found, enough)
+        for host in islice([*model.fetching, *reversed(model.fetched)], 2):
+            slots = [s for s in self.by_host[host] if s.shape.holds(share, model.weight_bytes)]
+            first = min(slots, key=self._key, default=None)
+            if first and (demand := self._around(first, model, purpose, now_s)):
+                yield demand
+
+    def _around(self, slot: Slot, model: Model, purpose: Purpose, now_s: float) -> Demand | None:
+        """A new engine on `slot`, and on the best of its peers if it needs several."""
+        demand = Demand(model, purpose, (slot,), None, now_s)
+        if not self._usable(slot, demand, now_s):
+            return None
+        if more := model.policy.share.devices - 1:
+            peers = [s for s in slot.peers if s is not slot and self._usable(s, demand, now_s)]
+            if len(peers) < more:
+                return None
+            chosen = [slot, *sorted(peers, key=self._key)[:more]]
+            demand.slots = tuple(peer for peer in slot.peers if peer in chosen)
+        return demand
+
+    def _usable(self, slot: Slot, demand: Demand, now_s: float) -> bool:
+        model, purpose = demand.model, demand.purpose
+        if slot.unclaimed < demand.need:
+            return False
+        one_is_enough = demand.engine is None and purpose in (Purpose.REQUEST, Purpose.COPY)
+        if one_is_enough and any(engine.lasting for engine in _twins(slot, model)):
+            return False
+        if purpose in FIRM:
+            return True
+        if slot.demands or slot.device.operating:
+            return False
+        holders = [engine for engine in slot.holders if engine is not demand.engine]
+        lacking = demand.need - slot.card.capacity + sum(engine.need for engine in holders)
+        rivals = turns.in_the_way((e for e in holders if e.model is not model), lacking, now_s)
+        if rivals is None or not all(turns.is_quiet(engine, now_s) for engine in rivals):
+            return False
+        if purpose is Purpose.GROWTH or eviction.has_room(slot, model, self._limits):
+            return True
+        return purpose is Purpose.COPY and eviction.has_worse_copy(slot, model, now_s)
+
+    def _key(self, slot: Slot) -> tuple[float, ...]:
+        return self._ranking_of[slot].key_of(slot) or ()
 
 
-def _cost(slot: Slot) -> tuple[float, ...]:
-    occupant = slot.occupant
-    demands = slot.demands
-    return (
-        len(demands),  # Each is a switch to wait for.
-        occupant is not None,  # An idle device needs no drain.
-        len(slot.engines),  # Spread the sleepers, so that fewer are evicted.
-        occupant.since_s if occupant else 0.0,  # Displace the one that has had the longest turn.
-    )
+def _twins(slot: Slot, model: Model) -> Iterator[Engine]:
+    return (e for e in model.engines if any(own.device is slot.device for own in e.slots))
+
+
+def _failed_on(demand: Demand) -> bool:
+    failed = demand.model.failure.failed_on if demand.model.failure else ()
+    return demand.engine is None and any(slot.device.id in failed for slot in demand.slots)
+
+
+def _packing(demand: Demand) -> tuple[int, ...]:
+    slot = demand.slots[0]
+    beside_itself = any(engine.pinned for engine in _twins(slot, demand.model))
+    return _failed_on(demand), beside_itself, slot.unclaimed, sum(s.unclaimed for s in slot.peers)

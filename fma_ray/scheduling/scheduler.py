@@ -1,265 +1,306 @@
-"""The scheduler: it records each event, then takes the next step on the nodes that it touched."""
+"""The scheduler: it records each event, then plans again for the models and slots it touched."""
 
-from collections.abc import Iterator
-from itertools import count
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import assert_never
 
 from fma_ray.errors import FmaError
-from fma_ray.scheduling import actions, events
-from fma_ray.scheduling.failures import Failure
-from fma_ray.scheduling.lifecycle import MOVES, Phase
-from fma_ray.scheduling.placement import best_slot
-from fma_ray.scheduling.planning import Create, Move, next_step
-from fma_ray.scheduling.queues import Queues
-from fma_ray.scheduling.state import Engine, Node, Slot
+from fma_ray.scheduling import actions, demands, estimates, events, outcomes, planning, turns
+from fma_ray.scheduling.books import Books
+from fma_ray.scheduling.hosts import Hosts
+from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.policy import Limits, Policy
+from fma_ray.scheduling.ranking import Ranking
+from fma_ray.scheduling.spares import Spares
+from fma_ray.scheduling.state import Demand, Model, Purpose, Slot, Waiter
 
-# How long a granted request may take to reach its engine before a drain stops waiting for it.
-TICKET_GRACE_S = 2.0
+_OFFER_INTERVAL_S = 2.0
 
 
 class Scheduler:
-    """Each model has at most one engine."""
-
-    def __init__(self, sleeper_limit: int, id_prefix: str = "e") -> None:
-        self.nodes: dict[str, Node] = {}
-        self.engines: dict[str, Engine] = {}
-        self.by_model: dict[str, Engine] = {}
-        self.queues = Queues()
-        self.failures: dict[str, Failure] = {}
-        self.refused_devices: dict[tuple[str, str], str] = {}  # Host and device, to its holder.
-        self._sleeper_limit = sleeper_limit
-        self._ids = (f"{id_prefix}{number}" for number in count(1))
-        self._hosts: dict[str, Node] = {}
-        # For the event in hand:
-        self._now_s = 0.0
-        self._touched: dict[Node, None] = {}
-        self._actions: list[actions.Action] = []
+    def __init__(self, limits: Limits, id_prefix: str = "e") -> None:
+        self.books = Books(limits, id_prefix)
+        self.hosts = Hosts(self.books)
+        self._spares = Spares(self.books)
+        self._timers: Ranking[Slot | Model | Spares] = Ranking()
+        self._reported_at_s = -math.inf
 
     def handle(self, event: events.Event, now_s: float) -> list[actions.Action]:
-        self._now_s, self._touched, self._actions = now_s, {}, []
+        books = self.books
+        books.now_s, books.actions = now_s, []
         self._record(event)
-        for node in list(self._touched):
-            self._advance(node)
-        return self._actions
+        changed: dict[Model, None] = {}
+        while books.touched_models or books.touched_slots:
+            if books.touched_models:
+                model = next(iter(books.touched_models))
+                changed[model] = books.touched_models.pop(model)
+                self._review(model)
+            else:
+                self._advance(planning.linked_to(next(iter(books.touched_slots))))
+        for model in changed:
+            books.publish(model)
+            if model.removed and not (model.engines or model.fetching):
+                del books.models[model.name]
+        return books.actions
+
+    @property
+    def next_tick_s(self) -> float:
+        """When to send a Tick. It may be due at once."""
+        first = next(iter(self._timers), None)
+        return math.inf if first is None else float(self._timers.key_of(first))
+
+    def preloading(self, now_s: float) -> bool:
+        """Whether a preload or a claim's engine is on its way. It looks at every slot."""
+        at_boot = (Purpose.PRELOAD, Purpose.CLAIM)
+        offer_due = (self._timers.key_of(self._spares) or math.inf) <= now_s
+        return offer_due or any(
+            any(demand.purpose in at_boot for demand in slot.demands)
+            or any(e.spare in at_boot or (e.pinned and not e.serving) for e in slot.engines)
+            for slot in self.slots()
+        )
 
     def slots(self) -> Iterator[Slot]:
-        return (slot for node in self.nodes.values() for slot in node.slots)
+        return (slot for node in self.hosts.nodes.values() for slot in node.slots)
 
     def _record(self, event: events.Event) -> None:
+        books = self.books
         match event:
-            case events.HostJoined():
-                self._host_joined(event)
-            case events.HostLost():
-                self._host_lost(event.host)
+            case events.Reading() | events.Awoke() | events.Slept() | events.Ended():
+                self._reported(event)
+            case events.Deferred():
+                self._reported(event)
             case events.Requested():
                 self._requested(event)
+            case events.Tick():
+                self._tick()
             case events.Cancelled():
-                self.queues.leave(event.waiter)  # A start that is under way outlives its callers.
+                if model := books.waiting_for.pop(event.waiter, None):
+                    del model.waiters[event.waiter]  # A start under way outlives its callers.
+                    books.touched_models[model] = None
+                    if model.demand:
+                        books.touch(model.demand)
             case events.Ordered():
                 self._ordered(event)
             case events.Fetched():
-                self._fetched(event)
-            case events.Awoke() | events.Slept() | events.Ended():
-                # An engine's exit may overtake the outcome of its last operation.
-                if engine := self.engines.get(event.engine):
-                    self._engine_reported(engine, event)
+                outcomes.fetched(books, event)
+            case events.Configured():
+                self._configured(event.policies)
+            case events.HostJoined():
+                self.hosts.join(event)
+                self._offer_in(0)
+            case events.HostLost():
+                for slot in books.placement.by_host.get(event.host, ()):
+                    self._timers.discard(slot)
+                for model in self.hosts.lose(event.host):
+                    self._spares.preload(model)
+                self._offer_in(0)
+            case events.Surveyed():
+                books.surveyed = True
+                # The largest claims first, as any packing goes best that way.
+                claims = [model for model in books.models.values() if model.policy.min_replicas]
+                books.touched_models |= dict.fromkeys(sorted(claims, key=self._largest_first))
+                self._offer_in(0)
             case _:
                 assert_never(event)
-
-    # Hosts
-
-    def _host_joined(self, event: events.HostJoined) -> None:
-        node = self._hosts[event.host] = self.nodes.setdefault(event.node, Node(event.node))
-        slots: dict[str, Slot] = {}
-        for hold in event.holds:
-            others = [slot for slot in self.slots() if slot.device == hold.device]
-            total = round(hold.portion + sum(slot.portion for slot in others), 6)
-            if total > 1 or any(slot.node is not node for slot in others):
-                self.refused_devices[event.host, hold.device] = others[0].host
-                continue
-            slot = Slot(node, event.host, hold.device, hold.portion, hold.reserve_bytes)
-            node.slots.append(slots.setdefault(hold.device, slot))
-        for found in event.engines:
-            if found.device in slots and found.model not in self.by_model:
-                self._adopt(found, slots[found.device])
-            else:
-                self._actions.append(actions.Stop(event.host, found.engine))
-        self._touched[node] = None
-
-    def _adopt(self, found: events.Found, slot: Slot) -> None:
-        phase = Phase.AWAKE if found.awake else Phase.ASLEEP
-        engine = self._add(Engine(found.engine, found.model, slot, phase, self._now_s))
-        engine.residue_bytes = found.residue_bytes
-        if found.awake:
-            self._actions.append(actions.Publish(engine.model, engine.id))
-        self._requeue(engine.model)
-
-    def _host_lost(self, host: str) -> None:
-        if not (node := self._hosts.pop(host, None)):
-            return
-        lost = [slot for slot in node.slots if slot.host == host]
-        node.slots = [slot for slot in node.slots if slot.host != host]
-        node.fetching = {key: wanted for key, wanted in node.fetching.items() if key[0] != host}
-        node.fetched = {key for key in node.fetched if key[0] != host}
-        self.refused_devices = {k: v for k, v in self.refused_devices.items() if k[0] != host}
-        for slot in lost:
-            for engine in list(slot.engines):
-                self._forget(engine)
-            for demand in slot.demands:
-                self._requeue(demand.model)
-        if node not in self._hosts.values():
-            del self.nodes[node.id]
 
     # Waiters
 
     def _requested(self, event: events.Requested) -> None:
-        engine, failure = self.by_model.get(event.model), self.failures.get(event.model)
-        # An engine that is about to be put away by hand takes no more.
-        if engine and engine.phase is Phase.AWAKE and engine.goal is None:
-            return self._grant(event.waiter, engine, "awake", ticket=not event.by_hand)
-        if failure and self._now_s < failure.retry_at_s and not (event.by_hand or engine):
-            return self._actions.append(actions.Refuse(event.waiter, failure.error))
-        if not (demand := self.queues.demands.get(event.model)):
-            failed_on = failure.failed_on if failure else ()
-            if not (slot := engine.slot if engine else best_slot(self.slots(), failed_on)):
-                error = FmaError("no_device", f"There is no device for {event.model} to run on.")
-                return self._actions.append(actions.Refuse(event.waiter, error))
-            demand = self.queues.open(event.model, slot)
-            self._touched[slot.node] = None
-        return self.queues.join(demand, event.waiter, ticket=not event.by_hand)
-
-    def _ordered(self, event: events.Ordered) -> None:
-        engine = self.by_model.get(event.model)
-        if event.goal is Phase.STOPPING:
-            self.failures.pop(event.model, None)
-            if engine is None or engine.phase is Phase.STARTING:
-                self._call_off_start(event.model)
-        if engine is None or engine.phase is event.goal is Phase.ASLEEP:
-            return self._actions.append(actions.Confirm(event.waiter))
-        engine.orders[event.waiter] = event.goal
-        self._touched[engine.slot.node] = None
-        if engine.phase is Phase.STARTING and event.goal is Phase.STOPPING:
-            self._move(engine, Phase.STOPPING)
+        books, now_s = self.books, self.books.now_s
+        model = books.models.get(event.model)
+        if model is None or model.removed:
+            return books.actions.append(actions.Refuse(event.waiter, _gone(event.model)))
+        model.history.requests.add(1, now_s)
+        if serving := [engine for engine in model.engines if engine.serving]:
+            engine = min(serving, key=lambda engine: engine.load(now_s))
+            books.touch(engine)
+            return books.grant(event.waiter, engine, "awake", ticket=not event.by_hand)
+        if len(model.waiters) >= model.policy.max_queue:
+            return books.actions.append(actions.Refuse(event.waiter, self._full(model)))
+        if event.by_hand and model.failure:
+            model.failure = replace(model.failure, retry_at_s=0.0)
+        if not model.waiters:  # Later ones change nothing: they share the first one's turn.
+            books.touched_models[model] = None
+        model.waiters[event.waiter] = Waiter(now_s, ticket=not event.by_hand)
+        books.waiting_for[event.waiter] = model
         return None
 
-    def _call_off_start(self, model: str) -> None:
-        self._refuse_all(model, FmaError("unavailable", f"{model} was stopped."))
-        for host, node in self._hosts.items():
-            if node.fetching.get((host, model)):
-                node.fetching[host, model] = False
-                self._actions.append(actions.Abandon(host, model))
+    def _full(self, model: Model) -> FmaError:
+        if demand := model.demand:
+            wait_s = estimates.wait_s(demand, self.books.now_s) + demand.arrival_s
+        else:
+            cost_s = model.history.cost_s
+            wait_s = max(cost_s.get(engine.phase, 0.0) for engine in model.engines)
+        message = f"{len(model.waiters)} requests already wait for {model.name} (max_queue)."
+        return FmaError("queue_full", message, retry_after_s=max(1, math.ceil(wait_s)))
 
-    def _requeue(self, model: str) -> None:
-        for waiter, ticket in self.queues.close(model).items():
-            self._requested(events.Requested(waiter, model, by_hand=not ticket))
+    def _ordered(self, event: events.Ordered) -> None:
+        books, model = self.books, self.books.models.get(event.model)
+        if model is None or model.removed:
+            return books.actions.append(actions.Refuse(event.waiter, _gone(event.model)))
+        if event.goal is Phase.ASLEEP and model.policy.min_replicas:
+            error = FmaError("pinned", f"replicas.min keeps {model.name} awake. Set it to 0 first.")
+            return books.actions.append(actions.Refuse(event.waiter, error))
+        if event.goal is Phase.STOPPING:
+            self._call_off_starts(model)
+            if all(engine.phase is Phase.STARTING for engine in model.engines):
+                books.refuse_all(model, FmaError("unavailable", f"{model.name} was stopped."))
+        engines = [e for e in model.engines if not (e.phase is event.goal is Phase.ASLEEP)]
+        for engine in engines:
+            engine.orders[event.waiter] = event.goal
+            books.dismiss(engine, event.goal, "it was asked for by hand")
+        if not engines:
+            books.actions.append(actions.Confirm(event.waiter))
+        return None
 
-    def _refuse_all(self, model: str, error: FmaError) -> None:
-        self._actions += [actions.Refuse(waiter, error) for waiter in self.queues.close(model)]
+    def _call_off_starts(self, model: Model) -> None:
+        model.failure = None
+        self._spares.call_off(model)
+        self.books.dequeue(model)
+        self.books.abandon_downloads(model)
+        self.books.touched_models[model] = None
 
-    def _grant(self, waiter: str, engine: Engine, start: str, *, ticket: bool) -> None:
-        if ticket:
-            engine.tickets += 1
-            engine.last_ticket_s = self._now_s
-        self._actions.append(actions.Grant(waiter, engine.id, start))
+    # Models
 
-    # Outcomes
-
-    def _fetched(self, event: events.Fetched) -> None:
-        node, key = self._hosts.get(event.host), (event.host, event.model)
-        if node is None or key not in node.fetching:
-            return
-        wanted = node.fetching.pop(key)
-        self._touched[node] = None
-        if event.error is None:
-            node.fetched.add(key)
-        elif wanted and event.model not in self.by_model:
-            slots = {slot for slot in node.slots if slot.host == event.host}
-            self._cannot_start(event.model, event.error, slots, None)
-
-    def _engine_reported(
-        self, engine: Engine, event: events.Awoke | events.Slept | events.Ended
-    ) -> None:
-        self._touched[engine.slot.node] = None
-        match event:
-            case events.Awoke() if Phase.AWAKE in MOVES[engine.phase]:
-                engine.start, engine.start_s = event.start, self._now_s - engine.since_s
-                engine.tickets = 0
-                self._move(engine, Phase.AWAKE)
-                self.failures.pop(engine.model, None)
-                for waiter, ticket in self.queues.close(engine.model).items():
-                    self._grant(waiter, engine, event.start, ticket=ticket)
-            case events.Slept() if Phase.ASLEEP in MOVES[engine.phase]:
-                engine.residue_bytes = event.residue_bytes
-                self._move(engine, Phase.ASLEEP)
-                for waiter in [w for w, goal in engine.orders.items() if goal is Phase.ASLEEP]:
-                    del engine.orders[waiter]
-                    self._actions.append(actions.Confirm(waiter))
-            case events.Ended(error=error):
-                self._forget(engine, error if engine.phase is Phase.DRAINING else None)
-                if error and engine.phase is Phase.STARTING:
-                    # The files may be what is wrong, so the next attempt looks at them again.
-                    engine.slot.node.fetched.discard((engine.slot.host, engine.model))
-                    self._cannot_start(engine.model, error, {engine.slot}, engine)
-                elif error and engine.phase is not Phase.STOPPING:
-                    # Its waiters stay in the queue, and get a new engine.
-                    self.failures[engine.model] = Failure(error, self._now_s, engine)
-
-    def _cannot_start(
-        self, model: str, error: FmaError, slots: set[Slot], engine: Engine | None
-    ) -> None:
-        failure = Failure(error, self._now_s, engine)
-        self.failures[model] = failure.as_failed_start(slots, self.failures.get(model))
-        self._refuse_all(model, error)
-
-    # Engines
-
-    def _advance(self, node: Node) -> None:
-        for model, demand in node.queue.items():
-            key = (demand.slot.host, model)
-            if model not in self.by_model and key not in node.fetched and key not in node.fetching:
-                node.fetching[key] = True
-                self._actions.append(actions.Fetch(*key))
-        steps = [(slot, next_step(slot, self._sleeper_limit)) for slot in node.slots]
-        # Where hosts share a device only one step can go, and a start would hold it longest.
-        taken = set()
-        for slot, step in sorted(steps, key=lambda pair: isinstance(pair[1], Create)):
-            if step is None or slot.device in taken:
+    def _configured(self, policies: Mapping[str, Policy]) -> None:
+        books = self.books
+        for model in books.models.values():
+            if not (model.removed or model.name in policies):
+                self._retire(model, "its model was removed")
+                model.removed, model.policy = True, replace(model.policy, min_replicas=0)
+                books.refuse_all(model, _gone(model.name))
+        changed = []
+        for name, policy in policies.items():
+            model = books.model(name)
+            if policy == model.policy and not model.removed:
                 continue
-            taken.add(slot.device)
-            if isinstance(step, Move):
-                self._move(step.engine, step.to)
-            else:
-                new = Engine(next(self._ids), step.model, slot, Phase.STARTING, self._now_s)
-                self._add(new)
-                self._actions.append(actions.Start(slot.host, new.id, new.model, slot.device))
+            if policy.revision != model.policy.revision:
+                self._retire(model, "its model was changed")
+            model.policy, model.removed = policy, False
+            self._spares.call_off(model)
+            self._spares.preload(model)
+            changed.append(model)
+            books.touched_slots |= dict.fromkeys(model.demand.slots if model.demand else ())
+        # Claims that go are released before new ones look for room.
+        changed.sort(key=lambda m: (not any(e.pinned for e in m.engines), self._largest_first(m)))
+        for model in changed:
+            books.touched_models.pop(model, None)
+            books.touched_models[model] = None
+        self._offer_in(0)
 
-    def _move(self, engine: Engine, to: Phase) -> None:
-        assert to in MOVES[engine.phase], (engine.phase, to)
-        host, was_awake = engine.slot.host, engine.phase is Phase.AWAKE
-        engine.phase, engine.since_s = to, self._now_s
-        if was_awake or to is Phase.AWAKE:
-            self._actions.append(actions.Publish(engine.model, None if was_awake else engine.id))
-        if to is Phase.WAKING:
-            self._actions.append(actions.Wake(host, engine.id))
-        elif to in (Phase.DRAINING, Phase.STOPPING):
-            tickets = engine.tickets if was_awake else 0
-            grace_s = max(0.0, engine.last_ticket_s + TICKET_GRACE_S - self._now_s)
-            operation = actions.Sleep if to is Phase.DRAINING else actions.Stop
-            self._actions.append(operation(host, engine.id, tickets, grace_s if tickets else 0.0))
+    def _retire(self, model: Model, why: str) -> None:
+        self._call_off_starts(model)
+        model.fetched.clear()
+        model.weight_bytes = 0
+        for engine in model.engines:
+            engine.retired = True
+            self.books.dismiss(engine, Phase.STOPPING, why)
 
-    def _add(self, engine: Engine) -> Engine:
-        self.engines[engine.id] = self.by_model[engine.model] = engine
-        engine.slot.engines.append(engine)
-        return engine
+    def _largest_first(self, model: Model) -> int:
+        share, shapes = model.policy.share, self.books.placement.shapes
+        return -share.devices * max((shape.card.need(share) for shape in shapes), default=0)
 
-    def _forget(self, engine: Engine, failed_sleep: FmaError | None = None) -> None:
-        del self.engines[engine.id], self.by_model[engine.model]
-        engine.slot.engines.remove(engine)
-        self._touched[engine.slot.node] = None
-        if engine.phase is Phase.AWAKE:
-            self._actions.append(actions.Publish(engine.model, None))
-        for waiter, goal in engine.orders.items():
-            error = failed_sleep if goal is Phase.ASLEEP else None
-            self._actions.append(
-                actions.Refuse(waiter, error) if error else actions.Confirm(waiter)
+    def _review(self, model: Model) -> None:
+        at_s = demands.review(self.books, model)
+        due_s = self._timers.key_of(model) if model.demand else None
+        self._set_timer(model, at_s if due_s is None else min(at_s, due_s))
+
+    # Slots
+
+    def _reported(self, event: events.Report) -> None:
+        # An engine's exit may overtake the outcome of its last operation.
+        if not (engine := self.books.engines.get(event.engine)):
+            return
+        model, spare, node = engine.model, engine.spare, engine.node
+        if isinstance(event, events.Awoke) and engine.phase is Phase.WAKING:
+            since = (engine.since_s - waiter.since_s for waiter in model.waiters.values())
+            # The sleep of an idle neighbour is as good as a switch gets.
+            over = (seconds - model.history.cost_s[Phase.SLEEPING] for seconds in since)
+            model.history.delay_s.add(
+                sum(seconds for seconds in over if seconds > 0), self.books.now_s
             )
+        outcomes.reported(self.books, engine, event)
+        self._reported_at_s = self.books.now_s
+        self._offer_in(0 if spare else _OFFER_INTERVAL_S)
+        if not isinstance(event, events.Reading):
+            self._spares.appraise(model)
+            # An eviction for host memory may have been waiting for this device, or this engine.
+            self.books.touched_slots |= {s: None for s in node.slots if s.short_of_host_memory}
+
+    def _advance(self, slots: list[Slot]) -> None:
+        books, now_s = self.books, self.books.now_s
+        plan = planning.plan(slots, books.limits, now_s)
+        for slot in slots:
+            books.touched_slots.pop(slot, None)
+            slot.short_of_host_memory = plan.short_of_host_memory
+            self._timers.discard(slot)
+        for demand, why in plan.waiting.items():
+            demand.why_waiting = why
+        for demand in plan.dropped:
+            books.dequeue(demand.model)
+            if demand.purpose is Purpose.PRELOAD:
+                self._spares.preload(demand.model)
+                self._offer_in(_OFFER_INTERVAL_S)
+        for engine, to, why, evicted in plan.moves:
+            books.move(engine, to, why, evicted=evicted)
+        for demand in plan.met:
+            self._meet(demand)
+        self._set_timer(slots[0], plan.review_at_s)
+        for slot in slots:
+            books.placement.rank(slot, now_s)
+            self._attract(slot)
+
+    def _meet(self, demand: Demand) -> None:
+        books, why = self.books, demands.why_wanted(demand, self.books.now_s)
+        books.dequeue(demand.model)
+        if engine := demand.engine:
+            books.move(engine, Phase.WAKING, why)
+        else:
+            engine = books.start(demand, why)
+        engine.pinned = demand.purpose is Purpose.CLAIM
+        demand.model.trend = (0, books.now_s)
+
+    def _attract(self, slot: Slot) -> None:
+        """A slot that has fallen idle may have a copy of a model that waits elsewhere."""
+        books = self.books
+        if slot.demands or slot.device.operating:
+            return
+        if not any(engine.load(books.now_s) for engine in slot.holders):
+            for engine in slot.engines:
+                if engine.model.demand and not slot.demands:
+                    demands.reconsider(books, engine.model)
+
+    # Time
+
+    def _tick(self) -> None:
+        if self.next_tick_s > self.books.now_s:
+            return
+        due = next(iter(self._timers))
+        self._timers.discard(due)
+        if isinstance(due, Slot):
+            self.books.touched_slots[due] = None
+        elif isinstance(due, Model):
+            demands.reconsider(self.books, due)
+            self.books.touched_models[due] = None
+        else:
+            if due.offer():
+                self._offer_in(0)
+            elif self.books.now_s <= self._reported_at_s + turns.QUIET_S:  # May yet fall quiet.
+                self._offer_in(_OFFER_INTERVAL_S)
+
+    def _offer_in(self, delay_s: float) -> None:
+        if self.books.surveyed and self._spares.pending:
+            due_s = self._timers.key_of(self._spares)
+            at_s = self.books.now_s + delay_s
+            self._timers.set(self._spares, at_s if due_s is None else min(due_s, at_s))
+
+    def _set_timer(self, subject: Slot | Model, at_s: float) -> None:
+        if at_s == math.inf:
+            self._timers.discard(subject)
+        else:
+            self._timers.set(subject, at_s)
+
+
+def _gone(model: str) -> FmaError:
+    return FmaError("model_not_found", f"The model {model} has been removed.")

@@ -1,72 +1,222 @@
-"""What the scheduler knows. Each node stands alone, so that a slow one delays no other."""
+"""What the scheduler knows. Each demand queues on the slots of one node, and delays no other."""
 
+import math
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
 
-from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.events import Memory
+from fma_ray.scheduling.failures import Failure
+from fma_ray.scheduling.history import History
+from fma_ray.scheduling.lifecycle import COMING, Phase
+from fma_ray.scheduling.policy import Policy
+from fma_ray.scheduling.shares import Card, Shape, Share
 
-
-@dataclass(eq=False)
-class Slot:
-    """One host's hold on one device. It has room for one engine that is not asleep."""
-
-    node: "Node"
-    host: str
-    device: str
-    portion: float
-    reserve_bytes: int
-    engines: list["Engine"] = field(default_factory=list)
-
-    @property
-    def occupant(self) -> "Engine | None":
-        return next((e for e in self.engines if e.phase is not Phase.ASLEEP), None)
-
-    @property
-    def demands(self) -> list["Demand"]:
-        """Oldest first."""
-        return [demand for demand in self.node.queue.values() if demand.slot is self]
-
-    @property
-    def on_same_device(self) -> list["Slot"]:
-        """This slot, and those of hosts that hold other fractions of its device."""
-        return [slot for slot in self.node.slots if slot.device == self.device]
+# How long a granted request may take to reach its engine before a drain stops waiting for it.
+TICKET_GRACE_S = 2.0
 
 
-@dataclass(eq=False)
-class Engine:
-    id: str
-    model: str
-    slot: Slot
-    phase: Phase
-    since_s: float  # For a sleeper, this is also when it was last in use.
-    residue_bytes: int = 0
-    start: str | None = None
-    start_s: float | None = None
-    # Requests let through since it woke, and when the last was. A drain waits for them to arrive.
-    tickets: int = 0
-    last_ticket_s: float = 0.0
-    # Asked for by hand: who waits to hear, and for which phase.
-    orders: dict[str, Phase] = field(default_factory=dict)
+class Purpose(Enum):
+    """Why an engine is wanted."""
 
-    @property
-    def goal(self) -> Phase | None:
-        goals = self.orders.values()
-        return Phase.STOPPING if Phase.STOPPING in goals else next(iter(goals), None)
+    REQUEST = auto()
+    CLAIM = auto()  # replicas.min
+    GROWTH = auto()  # One more replica.
+    PRELOAD = auto()
+    COPY = auto()  # A second sleeper, on another device.
 
 
-@dataclass(eq=False)
-class Demand:
-    """All who wait for one model. They share one start."""
-
-    model: str
-    slot: Slot
-    waiters: dict[str, bool]  # To whether a request will follow the grant.
+# These take what they need. The others use only what nobody else does.
+FIRM = frozenset({Purpose.REQUEST, Purpose.CLAIM})
+# These start an engine only to put it to sleep.
+SPARE = frozenset({Purpose.PRELOAD, Purpose.COPY})
 
 
 @dataclass(eq=False)
 class Node:
     id: str
-    slots: list[Slot] = field(default_factory=list)
-    queue: dict[str, Demand] = field(default_factory=dict)  # By model, oldest first.
-    # By host and model; False once it has been abandoned, until its end is reported.
-    fetching: dict[tuple[str, str], bool] = field(default_factory=dict)
-    fetched: set[tuple[str, str]] = field(default_factory=set)
+    host_budget_bytes: float = math.inf
+    # Every engine that has slept is charged, awake or not: its backup stays.
+    host_bytes: int = 0
+    slots: list["Slot"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Device:
+    id: str
+    slots: list["Slot"] = field(default_factory=list)
+    operating: "Engine | None" = None
+
+    @property
+    def engines(self) -> list["Engine"]:
+        return [engine for slot in self.slots for engine in slot.engines]
+
+
+@dataclass(eq=False)
+class Slot:
+    """One host's hold on one device."""
+
+    node: Node
+    host: str
+    device: Device
+    card: Card
+    peers: list["Slot"]  # The host's slots of this kind, this one included.
+    engines: list["Engine"] = field(default_factory=list)
+    demands: list["Demand"] = field(default_factory=list)
+    short_of_host_memory: bool = False  # So it waits for something on another slot of its node.
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.card, len(self.peers))
+
+    @property
+    def holders(self) -> list["Engine"]:
+        """The engines that hold a share."""
+        return [engine for engine in self.engines if engine.phase is not Phase.ASLEEP]
+
+    @property
+    def room(self) -> int:
+        return self.card.capacity - sum(engine.need for engine in self.holders)
+
+    @property
+    def unclaimed(self) -> int:
+        claims = [engine.need for engine in self.engines if engine.pinned]
+        claims += [demand.need for demand in self.demands if demand.purpose is Purpose.CLAIM]
+        return self.card.capacity - sum(claims)
+
+
+class Goal(NamedTuple):
+    phase: Phase  # ASLEEP or STOPPING.
+    why: str
+
+
+@dataclass(eq=False)
+class Engine:
+    id: str
+    model: "Model"
+    slots: tuple[Slot, ...]
+    share: Share
+    phase: Phase
+    since_s: float
+    used_at_s: float  # When it last woke, or had a request.
+    need: int = field(init=False)  # On each of its slots, which are all alike.
+    turn_began_s: float = -math.inf
+    start: str | None = None
+    start_s: float | None = None
+    memory: Memory = field(default_factory=Memory)
+    has_slept: bool = False
+    pinned: bool = False
+    retired: bool = False  # Its model has changed, or is gone.
+    spare: Purpose | None = None  # Until it first sleeps, or somebody wants it.
+    goal: Goal | None = None
+    orders: dict[str, Phase] = field(default_factory=dict)  # By hand: who waits, and for what.
+    # Requests let through since its gate opened, and when the last was.
+    tickets: int = 0
+    last_ticket_s: float = -math.inf
+    # From its last reading.
+    in_flight: int = 0
+    tickets_seen: int = 0
+    direct: int | None = 0
+    read_at_s: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.need = self.slots[0].card.need(self.share)
+
+    @property
+    def host(self) -> str:
+        return self.slots[0].host
+
+    @property
+    def node(self) -> Node:
+        return self.slots[0].node
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(slot.device.id for slot in self.slots)
+
+    @property
+    def serving(self) -> bool:
+        return self.phase is Phase.AWAKE and self.goal is None
+
+    @property
+    def active(self) -> bool:
+        """Whether it serves, or will answer its model's waiters when its operation ends."""
+        return self.serving or (self.phase in COMING and not (self.spare or self.retired))
+
+    @property
+    def lasting(self) -> bool:
+        return Phase.STOPPING not in (self.phase, self.goal and self.goal.phase)
+
+    def load(self, now_s: float) -> int:
+        """Requests in flight, and those that were granted and are on their way."""
+        if self.phase is Phase.ASLEEP:
+            return 0
+        expected = now_s < self.last_ticket_s + TICKET_GRACE_S
+        return self.in_flight + (max(0, self.tickets - self.tickets_seen) if expected else 0)
+
+
+@dataclass(eq=False)
+class Demand:
+    """A model's place in the queue of some slots, until its start or wake begins."""
+
+    model: "Model"
+    purpose: Purpose
+    slots: tuple[Slot, ...]
+    engine: Engine | None  # The one to wake. Without it, one is started.
+    opened_s: float
+    why_waiting: str = ""
+    need: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.need = self.slots[0].card.need(self.model.policy.share)
+
+    @property
+    def since_s(self) -> float:
+        first = next(iter(self.model.waiters.values()), None)
+        if first and self.purpose is Purpose.REQUEST:
+            return first.since_s
+        return min(self.opened_s, first.since_s) if first else self.opened_s
+
+    @property
+    def deadline_s(self) -> float:
+        return self.since_s + self.model.policy.max_wait_s
+
+    @property
+    def arrival_s(self) -> float:
+        """What its own operation is expected to take."""
+        return self.model.history.cost_s[Phase.WAKING if self.engine else Phase.STARTING]
+
+    @property
+    def downloading(self) -> bool:
+        return self.engine is None and self.slots[0].host not in self.model.fetched
+
+
+class Waiter(NamedTuple):
+    since_s: float
+    ticket: bool  # Whether a request will follow the grant.
+
+
+@dataclass(eq=False)
+class Model:
+    name: str
+    policy: Policy
+    history: History
+    removed: bool = False  # From the config. It is kept until its engines and downloads end.
+    engines: list[Engine] = field(default_factory=list)
+    waiters: dict[str, Waiter] = field(default_factory=dict)  # Oldest first.
+    demand: Demand | None = None
+    published: tuple[str, ...] = ()
+    failure: Failure | None = None
+    weight_bytes: int = 0
+    # By host. False once a download has been abandoned, until its end is reported.
+    fetching: dict[str, bool] = field(default_factory=dict)
+    fetched: dict[str, None] = field(default_factory=dict)
+    # Since when its load has called for more replicas (+1) or fewer (-1).
+    trend: tuple[int, float] = (0, 0.0)
+
+    def has_files_on(self, host: str) -> bool:
+        """An adopted engine shows that they are there, though they must be looked up again."""
+        return host in self.fetched or any(e.host == host and not e.retired for e in self.engines)
+
+    def may_start(self, now_s: float) -> bool:
+        return self.failure is None or now_s >= self.failure.retry_at_s

@@ -1,16 +1,19 @@
 """The commands that need no server, and those that find none."""
 
 import io
+import json
+import re
 import subprocess
 import sys
 
 import pytest
 from rich.console import Console
 
-from fma_ray import ports
+from fma_ray import devices, ports
 from fma_ray.cli.main import main
 from fma_ray.cli.progress import Progress
 from fma_ray.status import Status
+from tests.doubles.nvml import pynvml
 from tests.support.processes import FMA, environment
 
 
@@ -36,7 +39,68 @@ def test_check_lists_the_models_and_notes_a_missing_folder(fma, tmp_path):
     assert f"there is no folder {tmp_path}/absent" in said
 
 
-@pytest.mark.parametrize("command", ["check", "serve", "doctor"])
+MISFITS = {
+    "a size beyond the card": (
+        "a: {model: m, gpu: 22GB}",
+        "--gpu-memory 24GB",
+        "it needs 22.0 GiB, and the most that a launcher has is 21.6 GiB of a 24.0",
+    ),
+    "more GPUs than a node has": ("a: {model: m, gpu: 4}", "--gpus 16 --gpus-per-node 2", "is 2."),
+    "a share below a CUDA context": ("a: {model: m, gpu: 0.01}", "--gpus 1", "needs 1.2 GiB"),
+    "weights beyond a size": ("a: {model: ./large, gpu: 9GiB}", "", "10.0 GiB of weights"),
+    "more than a launcher holds": (
+        "a: {model: m, gpu: 0.6}}\nlaunchers: {gpus: 0.5",
+        "",
+        "0.5 of one",
+    ),
+    "too many replicas": ("a: {model: m, replicas: {min: 3}}", "--gpus 2", "room for 2"),
+    "locked out": ("a: {model: m, replicas: {min: 1}}, b: m", "--gpus 1", "replicas.min holds"),
+}
+
+
+@pytest.mark.parametrize("case", MISFITS)
+def test_check_refuses_a_model_that_can_never_fit_with_the_sizes(fma, tmp_path, case):
+    models, options, expected = MISFITS[case]
+    (tmp_path / "large").mkdir()
+    with (tmp_path / "large/model.safetensors").open("wb") as weights:
+        weights.truncate(10 * 2**30)
+    (tmp_path / "c.yaml").write_text(f"models: {{{models}}}")
+    code, said = fma("check", "c.yaml", *options.split())
+    assert (code, expected in said) == (1, True), said
+
+
+def test_check_measures_against_this_machines_gpus_unless_told_of_others(
+    fma, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(devices, "pynvml", pynvml)
+    monkeypatch.setattr(devices, "_initialised", False)
+    (tmp_path / "c.yaml").write_text("models: {a: {model: m, gpu: 30GiB}}")
+    assert "of a 24.0 GiB GPU" in fma("check", "c.yaml")[1]
+    assert fma("check", "c.yaml", "--gpu-memory", "40GiB")[0] == 0
+
+
+def test_simulate_reports_and_draws_a_trace(fma, tmp_path):
+    (tmp_path / "c.yaml").write_text("models: {a: {model: m, preload: true, aliases: x}}")
+    (tmp_path / "t.csv").write_text("time,model,duration\n0,x,10\n5,a,1\n20,[red]b,10\n")
+    code, said = fma("simulate", "c.yaml", "--trace", "t.csv", "--gpus", "1")
+    assert (code, "default settings: [red]b" in said) == (0, True)
+    assert re.search(r"GPU 0 +\.?A+\.+B+\n", said)
+    said = fma("simulate", "c.yaml", "--trace", "t.csv", "--start-time", "1m", "--json")[1]
+    summary, _ = json.JSONDecoder().raw_decode(said)
+    assert (summary["wait_p50_s"], summary["wait_p99_s"], summary["switches"]) == (1, 61, 2)
+    assert summary["models"]["a"]["hit_rates"] == {"awake": 0.5, "hot": 0.5, "warm": 0}
+
+
+def test_simulate_finds_the_fewest_gpus_or_says_why_there_is_no_such_number(fma, tmp_path):
+    models = ", ".join(f"{name}: {{model: m, preload: true}}" for name in "abc")
+    (tmp_path / "c.yaml").write_text(f"models: {{{models}}}")
+    search = ["--target-wait", "1s", "--span", "2m"]
+    assert "The fewest GPUs for a p99 wait of 1 s: 3." in fma("simulate", "c.yaml", *search)[1]
+    code, said = fma("simulate", "org/cold", *search)
+    assert (code, "No number of GPUs will do" in said, "not preloaded" in said) == (1, True, True)
+
+
+@pytest.mark.parametrize("command", ["check", "serve", "doctor", "apply", "simulate"])
 def test_a_bad_config_is_one_line_and_exit_code_1(fma, tmp_path, command):
     (tmp_path / "c.yaml").write_text("models:\n  a:\n    model: m\n    preload: 2")
     expected = "c.yaml:4: models.a.preload: should be true or false (found '2')\n"

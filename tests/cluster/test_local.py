@@ -7,12 +7,15 @@ import re
 import resource
 import signal
 import subprocess
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import psutil
 import pytest
+import yaml
 
 from benchmarks.load import Connection, post
 from fma_ray import Client, ports
@@ -26,8 +29,8 @@ pytestmark = pytest.mark.slow
 def server(tmp_path_factory, model_folder):
     folder = tmp_path_factory.mktemp("local")
     models = {
-        "smol": {"model": model_folder(SMOL), "preload": True},
-        "gpt2": model_folder("distilbert/distilgpt2"),
+        "smol": {"model": model_folder(SMOL), "preload": True, "priority": 1},
+        "gpt2": {"model": model_folder("distilbert/distilgpt2"), "max_wait": "2s"},
         "a": instant(),
         "[bold]b": instant(),
         "broken": instant(args="--crash-in start"),
@@ -100,6 +103,50 @@ def test_the_openai_client_talks_to_two_real_models_that_take_turns(server):
         client.completions.create(model="smoll", prompt="Hello")
 
 
+def test_a_lone_request_is_served_within_its_bound_while_another_model_is_flooded(server, admin):
+    served = threading.Event()
+
+    def flood():
+        statuses = []
+        while not served.is_set():
+            statuses.append(ask(server, "smol", prompt="Once", max_tokens=8).status_code)
+        return statuses
+
+    with ThreadPoolExecutor(6) as pool:
+        floods = [pool.submit(flood) for _ in range(6)]
+        try:
+            wait_for(lambda: in_flight(admin) == 6)
+            before, asked_at = admin.events()[-1].number, time.time()
+            lone = ask(server, "gpt2", prompt="Hello", max_tokens=1)
+        finally:
+            served.set()
+    assert (lone.status_code, lone.headers["x-fma-start"]) == (200, "hot")
+    assert {status for each in floods for status in each.result()} == {200}
+    # The bound is max_wait, one drain and one switch: nothing else came between.
+    drain, sleep, wake = admin.events(after=before)[:3]
+    assert (drain.model, drain.reason) == ("smol", "gpt2 has waited its max_wait")
+    assert (sleep.kind, wake.kind, wake.model) == ("sleep", "wake", "gpt2")
+    assert drain.time >= asked_at + 2
+
+
+def test_apply_shows_the_difference_and_outlives_the_controller(server, fma, tmp_path):
+    original = server.log.with_name("config.yaml")
+    config = yaml.safe_load(original.read_text())
+    config["models"] |= {"new": instant(), "a": instant(priority=-1)}
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
+    shown = "~ a (its engines go on)\n    priority: 0 -> -1\n+ new\n    none\n"
+    assert fma("apply", tmp_path / "c.yaml", "--dry-run").startswith(f"{shown}Dry run")
+    assert ask(server, "new").status_code == 404
+    assert fma("apply", tmp_path / "c.yaml") == f"{shown}Applied 2 changes.\n"
+    pid = ask(server, "new").json()["pid"]
+    assert re.search(r"start +new \(.*\): 1 request waits", fma("events", "new"))
+    ray_process(server, "ControllerActor").kill()
+    ask(server, "a")
+    assert ask(server, "new").json()["pid"] == pid
+    assert "- new" in fma("apply", original)
+    assert ask(server, "new").status_code == 404
+
+
 def test_the_commands(fma):
     assert "[bold]b is awake (warm" in fma("wake", "[bold]b")
     assert re.search(r"\[bold\]b +awake +CPU slot 0", fma("status"))
@@ -125,7 +172,8 @@ def test_clients_that_leave_give_up_their_count_and_their_place(server, admin):
             wait_for(lambda: waiting(admin) == 1)
             assert isinstance(impatient.exception(), httpx.ReadTimeout)
         wait_for(lambda: waiting(admin) == 0)
-    wait_for(lambda: {"awake", "draining"}.isdisjoint(m.state for m in admin.status().models))
+        assert [event.kind for event in admin.events("a")][-2:] == ["drain", "reopen"]
+    wait_for(lambda: in_flight(admin) == 0)
 
 
 async def test_more_waiters_than_any_of_rays_hidden_caps(server, admin, tmp_path):

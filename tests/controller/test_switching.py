@@ -53,6 +53,8 @@ async def test_a_rival_waits_for_the_stream_in_flight_and_later_requests_queue(t
             return [m.waiting for m in (await s.controller.status()).models] == [1, 1]
 
         await eventually(both_wait)
+        reasons = [model.why_waiting for model in (await s.controller.status()).models]
+        assert reasons == ["b is ahead of it in the queue", "a is finishing 1 request"]
         (tmp_path / "go").touch()
         assert (await stream).text.endswith("data: [DONE]\n\n")
         assert (await rival).json()["model"] == "b"
@@ -73,7 +75,7 @@ async def test_a_runaway_request_is_cut_off_with_an_error(tmp_path, stream):
 
 async def test_the_sleeper_limit_ends_the_least_recently_used_process(tmp_path):
     models = dict.fromkeys("abcd", instant())
-    async with stack(tmp_path, models, budgets={"sleepers_per_gpu": 2}) as s:
+    async with stack(tmp_path, models, budgets={"sleepers_per_gpu": 2, "eviction": "lru"}) as s:
         pids = {model: (await s.ask(model)).json()["pid"] for model in "abacd"}
         assert await s.states() == {"a": "asleep", "b": "stopped", "c": "asleep", "d": "awake"}
         with pytest.raises(ProcessLookupError):
@@ -110,6 +112,22 @@ async def test_an_engine_that_fails_a_transition_is_replaced_unnoticed(tmp_path,
         first, _, again = [await s.ask(model) for model in "aba"]
         assert again.headers["x-fma-start"] == "warm"
         assert again.json()["pid"] != first.json()["pid"]
+
+
+@pytest.mark.parametrize(("level", "starts"), [(1, "hot hot"), (2, "hot warm")])
+async def test_output_is_compared_across_every_level_2_sleep(tmp_path, level, starts):
+    async with stack(tmp_path, {"a": instant(args="--garble-after 2", sleep_level=level)}) as s:
+        await s.ask("a")
+        for expected in starts.split():
+            await s.controller.sleep("a")
+            assert await s.controller.wake("a") == expected
+
+
+async def test_an_engine_whose_first_sleep_changes_its_output_is_replaced(tmp_path):
+    async with stack(tmp_path, {"a": instant(args="--garble-after 1"), "b": instant()}) as s:
+        *_, again = [await s.ask(model, max_tokens=1) for model in "aba"]
+        assert again.json()["choices"] == [{"text": "sense"}]
+        assert "changed its output, from 'sense' to '!!!'" in (await s.reasons("a", "fail"))[0]
 
 
 async def test_a_killed_engine_shows_as_failed_and_is_replaced(tmp_path):
@@ -178,6 +196,7 @@ async def test_a_new_controller_adopts_the_engines(tmp_path):
         await s.ask("a")
         await s.ask("b")
         successor = Controller(s.config)
+        successor.hosts.expect({"launcher"})
         attached = asyncio.create_task(successor.attach("launcher", "node", s.launcher))
         assert [await successor.wake(model) for model in "ba"] == ["awake", "hot"]
         attached.cancel()

@@ -1,6 +1,8 @@
 """An engine that answers at once, and fails on demand. It is added as any third party's is.
 
-Faults, as `args`: --crash-in or --hang-in, with fetch, start, sleep or wake; --stubborn-child.
+Faults, as `args`: --crash-in or --hang-in, with fetch, start, sleep or wake; --stubborn-child;
+--garble-after, with the number of wakes after which its completions change. To be slow:
+--start-s, and --switch-s for each sleep and wake.
 A request may hold: stream, chunks, interval_s; hold (a path to wait for); die; echo.
 """
 
@@ -11,6 +13,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -49,19 +52,24 @@ class InstantEngine(Engine):
         super().__init__(spec)
         print(f"instant engine for {spec.names[0]}")
         fault(spec.args, "start")
+        time.sleep(float(flag_value(spec.args, "--start-s") or 0))
+        self.switch_s = float(flag_value(spec.args, "--switch-s") or 0)
         if "--stubborn-child" in spec.args:
             command = [sys.executable, "-c", STUBBORN]
             subprocess.Popen(command, start_new_session=True, stdout=subprocess.PIPE).stdout.read(1)
         self.asleep = False
-        self.served = 0
+        self.served = self.wakes = 0
 
     async def sleep(self):
         fault(self.spec.args, "sleep")
+        await asyncio.sleep(self.switch_s)
         self.asleep = True
 
     async def wake(self):
         fault(self.spec.args, "wake")
+        await asyncio.sleep(self.switch_s)
         self.asleep = False
+        self.wakes += 1
 
     async def __call__(self, scope, receive, send):
         body = await asgi.read_body(receive)
@@ -93,6 +101,8 @@ class InstantEngine(Engine):
         answer = self.answer()
         if stream:
             return await asgi.send_chunk(send, b"data: [DONE]\n\n", last=True)
+        if garble_after := flag_value(self.spec.args, "--garble-after"):
+            answer["choices"] = [{"text": "sense" if self.wakes < int(garble_after) else "!!!"}]
         if request.get("echo"):
             answer |= {
                 "path": scope["path"],

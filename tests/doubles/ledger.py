@@ -13,6 +13,10 @@ CONTEXT = 2**30
 class LedgerEngine(InstantEngine):
     def __init__(self, spec):
         super().__init__(spec)
+        if (disturbance := Path(os.environ["GPU_LEDGER"], "disturb")).exists():
+            disturbance.unlink()
+            raise AssertionError("Error in memory profiling. Initial free memory 1 GiB")
+        print("Available KV cache memory: 4.01 GiB")  # These two are vLLM's words.
         self.hold(spec.memory_fraction)
 
     async def sleep(self):

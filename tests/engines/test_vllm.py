@@ -40,7 +40,7 @@ def python():
 def server(tmp_path_factory, model_folder, python):
     models = {
         "smol": {"model": model_folder(SMOL), "args": ARGS, "aliases": ["small"]},
-        "gpt2": {"model": model_folder("distilbert/distilgpt2"), "args": ARGS},
+        "gpt2": {"model": model_folder("distilbert/distilgpt2"), "args": ARGS, "sleep_level": 2},
         "embed": {
             "model": model_folder("sentence-transformers/all-MiniLM-L6-v2"),
             "args": "--enforce-eager --dtype float32",
@@ -83,6 +83,16 @@ def test_two_models_take_turns_and_greedy_output_survives_the_sleep(client):
     assert (start, "Paris" in text) == ("warm", True)
     assert client.completions.create(model="gpt2", prompt="Hello").model == "gpt2"
     assert chat() == ("hot", text)
+
+
+def test_a_level_2_sleep_reloads_the_weights(client, admin):
+    def complete():
+        reply = client.completions.create(model="gpt2", prompt="Hello", temperature=0)
+        return reply.choices[0].text
+
+    before = complete()
+    assert (admin.sleep("gpt2"), admin.wake("gpt2"), complete()) == ("asleep", "hot", before)
+    assert "Reloading" in admin.logs("gpt2")
 
 
 def test_a_stream_by_alias_finishes_though_a_rival_arrives(client):
@@ -153,16 +163,22 @@ def test_with_forking_off_it_starts_as_a_fresh_process(tmp_path, model_folder, p
 
 
 def test_vllms_own_parser_takes_the_flags_for_a_gpu(python):
-    def flags(*args):
-        on_gpu = {"device": "cuda", "memory_fraction": 0.85}
+    def flags(*args, count=1):
+        on_gpu = {"device": "cuda", "memory_fraction": 0.85, "device_count": count}
         spec = EngineSpec(names=["a", "org/b"], model="/m", args=args, **on_gpu)
         return vllm.command_line(spec, "127.0.0.1", 1234)
 
-    lines = [flags(), flags("--gpu_memory_utilization=0.3"), flags(vllm.MEMORY_FLAG, "0.99")]
+    lines = [
+        flags(vllm.CACHE_SIZE_FLAG, "1000"),
+        flags("--gpu_memory_utilization=0.3", count=2),
+        flags(vllm.MEMORY_FLAG, "0.99", "-pp", "2", count=2),
+    ]
     env = environment(**vllm.default_env("cpu"))
     output = subprocess.check_output([python, "-c", PARSE, json.dumps(lines)], env=env)
     known, *parsed = json.loads(output.splitlines()[-1])
     assert [args["gpu_memory_utilization"] for args in parsed] == [0.85, 0.3, 0.85]
+    assert [args["tensor_parallel_size"] for args in parsed] == [1, 2, 1]
+    assert parsed[0]["kv_cache_memory_bytes"] == 1000
     assert parsed[0]["enable_sleep_mode"] is True
     assert parsed[0]["served_model_name"] == ["a", "org/b"]
     assert parsed[0]["middleware"] == ["fma_ray.engines.vllm.VllmGate"]

@@ -114,7 +114,7 @@ async def test_an_awake_model_costs_no_call_to_the_controller(s, monkeypatch):
 
 async def test_an_engines_port_refuses_whoever_lacks_the_right_secret(s):
     await s.ask("smol")
-    route = (await s.controller.routes(None))[1]["smol"]
+    route = (await s.controller.routes(None)).routes["smol"][0]
     async with httpx.AsyncClient(base_url=route.url) as engine:
         for path in ("/v1/completions", "/sleep", "/health"):
             assert (await engine.post(path)).status_code == 401
@@ -138,6 +138,8 @@ async def test_a_log_is_followed_without_repeats_across_engines(s):
 
 
 async def test_another_sites_page_cannot_administer(s):
+    rebound = {"origin": "http://other.example", "host": "other.example"}
+    assert (await s.http.post("/fma/v1/apply", json={}, headers=rebound)).status_code == 403
     headers = {"origin": "https://other.example"}
     reply = await s.http.post("/fma/v1/stop", json={"model": "smol"}, headers=headers)
     assert reply.status_code == 403

@@ -15,7 +15,7 @@ def initialise_cuda():
     torch.zeros(1, device="cuda")
 
 
-def obey(channel, device):
+def obey(channel, device, level):
     """Hold a model with random weights. For each order, act, and answer with a line of JSON."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -26,7 +26,7 @@ def obey(channel, device):
     small = {"hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 4096}
     config = LlamaConfig(**small | size, num_attention_heads=16, tie_word_embeddings=True)
     model = LlamaForCausalLM(config).to(device).eval()
-    weights = (GpuWeights if device == "cuda" else CpuWeights)(model)
+    weights = GpuWeights(model, level) if device == "cuda" else CpuWeights(model)
     prompt = torch.arange(1, 9, device=device)[None]
     orders = {
         "size": lambda: sum(parameter.nbytes for parameter in model.parameters()),

@@ -16,9 +16,10 @@ import pytest
 
 from fma_ray import devices
 from fma_ray.errors import FmaError
-from fma_ray.launcher.memory import CONTEXT_BYTES, Footprint
+from fma_ray.launcher.memory import Footprint
 from fma_ray.processes.log import Log
 from fma_ray.processes.zygote import Call, Interpreter, Zygote, ZygoteError
+from fma_ray.scheduling.shares import CONTEXT_BYTES
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +37,7 @@ def gpu():
 
 
 @asynccontextmanager
-async def forked_model(folder, device):
+async def forked_model(folder, device, level=1):
     """Yield the process, and a function that gives it an order."""
     log = Log(folder / "log")
     preload = Call("tests.gpu.jobs:import_libraries")
@@ -44,7 +45,7 @@ async def forked_model(folder, device):
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_unix_connection(sock=ours)
     with theirs:
-        job = Call("tests.gpu.jobs:obey", {"device": device})
+        job = Call("tests.gpu.jobs:obey", {"device": device, "level": level})
         process = await zygote.fork(job, theirs, log, {"CUDA_VISIBLE_DEVICES": "0"})
 
     async def order(word):
@@ -64,16 +65,16 @@ async def forked_model(folder, device):
         await zygote.close()
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(("device", "level"), [("cpu", 1), ("cuda", 1), ("cuda", 2)])
 def test_a_fork_from_before_cuda_runs_a_model_that_a_sleep_does_not_change(
-    request, tmp_path, device
+    request, tmp_path, device, level
 ):
     """On a CPU too, so that this file's own machinery is tried on every machine."""
     if device == "cuda":
         request.getfixturevalue("gpu")
 
     async def main():
-        async with forked_model(tmp_path, device) as (_, order):
+        async with forked_model(tmp_path, device, level) as (_, order):
             before = await order("greedy")
             for _ in range(2):
                 await order("sleep")

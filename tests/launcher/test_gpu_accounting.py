@@ -8,11 +8,12 @@ from fma_ray import devices
 from fma_ray.config.schema import Engines, ModelConfig
 from fma_ray.devices import Memory
 from fma_ray.errors import FmaError
+from fma_ray.launcher import launcher
 from fma_ray.launcher.memory import Footprint
 from fma_ray.launcher.recipes import choose_engine
 from tests.doubles import ledger
 from tests.doubles.nvml import pynvml
-from tests.support.stack import instant, stack
+from tests.support.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 
@@ -25,15 +26,20 @@ def card(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "_initialised", False)
     monkeypatch.setenv("GPU_LEDGER", str(tmp_path))
 
-    def on(names="ab", index="0", portion=1.0):
-        models = dict.fromkeys(names, instant(engine=ledger.PATH))
-        return stack(tmp_path, models, held=devices.find_gpus([index], portion))
+    def on(names="ab", index="0", portion=1.0, budgets=None, **fields):
+        models = dict.fromkeys(names, instant(engine=ledger.PATH, **fields))
+        held = devices.find_gpus(list(index), portion)
+        return stack(tmp_path, models, held=held, budgets=budgets or {})
 
     return on
 
 
 def stranger_takes(folder, gib):
-    (folder / str(os.getpid())).write_text(str(int(gib * GIB)))
+    process_holds(folder, os.getpid(), gib)
+
+
+def process_holds(folder, pid, gib):
+    (folder / str(pid)).write_text(str(int(gib * GIB)))
 
 
 def test_gpus_are_found_by_index_or_by_uuid(card):
@@ -42,9 +48,12 @@ def test_gpus_are_found_by_index_or_by_uuid(card):
         devices.find_gpus(["7"])
 
 
-@pytest.mark.parametrize(("portion", "gib"), [(1, 24 * 0.9 - 1), (0.5, 12 * 0.9 - 1)])
-async def test_an_engine_gets_its_card_and_its_share_less_a_context(card, portion, gib):
-    async with card(index="1", portion=portion) as s:
+@pytest.mark.parametrize(
+    ("portion", "gpu", "gib"),
+    [(1, 1, 24 * 0.9 - 1), (0.5, 1, 12 * 0.9 - 1), (0.5, 0.25, 6 * 0.9 - 1), (1, "8GB", 7)],
+)
+async def test_an_engine_gets_its_card_and_its_share_less_a_context(card, portion, gpu, gib):
+    async with card(index="1", portion=portion, gpu=gpu) as s:
         reply = (await s.ask("a", echo=True)).json()
         assert reply["env"]["CUDA_VISIBLE_DEVICES"] == "1"
         assert reply["env"]["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
@@ -56,7 +65,7 @@ async def test_an_engine_gets_its_card_and_its_share_less_a_context(card, portio
 async def test_residue_is_measured_and_kept_within_the_reserve(card, tmp_path, foreign_pids):
     if foreign_pids:
         (tmp_path / "foreign").touch()
-    async with card("abcd") as s:
+    async with card("abcd", budgets={"eviction": "lru"}) as s:
         for model in "abcd":
             await s.ask(model)
         assert await s.states() == {"a": "stopped", "b": "asleep", "c": "asleep", "d": "awake"}
@@ -68,7 +77,87 @@ async def test_residue_is_measured_and_kept_within_the_reserve(card, tmp_path, f
 def test_growth_under_load_does_not_hide_the_residue(pid, awake_gib, residue_gib):
     loaded, asleep = Memory(2 * GIB, {1: 22 * GIB}), Memory(23 * GIB, {1: GIB})
     footprint = Footprint(20 * GIB).after_sleep(loaded, asleep, [pid])
-    assert footprint == Footprint(awake_gib * GIB, residue_gib * GIB, is_estimate=pid == 2)
+    assert (footprint.awake_bytes, footprint.residue_bytes) == (awake_gib * GIB, residue_gib * GIB)
+    assert footprint.is_estimate == (pid == 2)
+
+
+async def test_two_halves_are_awake_together_and_fill_the_card_but_for_the_reserve(card):
+    async with card("abc", gpu=0.5) as s:
+        await s.ask("a")
+        await s.ask("b")
+        assert await s.states() == {"a": "awake", "b": "awake", "c": "stopped"}
+        [gpu] = devices.find_gpus(["0"])
+        assert devices.read_memory(gpu).free_bytes == pytest.approx(2.4 * GIB)
+        await s.ask("c")
+        assert await s.states() == {"a": "asleep", "b": "awake", "c": "awake"}
+
+
+async def test_a_tensor_parallel_engine_sees_both_cards(card):
+    async with card(index="01", gpu=2) as s:
+        first, _, again = [await s.ask(model, echo=True) for model in "aba"]
+        assert first.json()["env"]["CUDA_VISIBLE_DEVICES"] == "0,1"
+        assert (first.json()["spec"]["device_count"], again.headers["x-fma-start"]) == (2, "hot")
+
+
+async def test_on_a_shared_card_a_disturbed_start_is_repeated_and_the_cache_size_kept(
+    card, tmp_path
+):
+    async with card(gpu=0.5) as s:
+        (tmp_path / "disturb").touch()
+        assert (await s.ask("a", echo=True)).json()["spec"]["args"] == []
+        assert "Trying again" in await s.log("a")
+        await s.controller.stop("a")
+        flag, size = (await s.ask("a", echo=True)).json()["spec"]["args"]
+        assert (flag, int(size)) == ("--kv-cache-memory-bytes", pytest.approx(4 * GIB))
+
+
+async def three_sleepers(s):
+    pids = {model: (await s.ask(model)).json()["pid"] for model in "abcaaa"}
+    await s.controller.sleep("a")
+    return pids
+
+
+async def test_a_sleeper_that_has_grown_is_recycled_before_the_next_wake(card, tmp_path):
+    async with card("abc", budgets={"sleeper_gpu_memory": "20%"}) as s:
+        process_holds(tmp_path, (await three_sleepers(s))["a"], 4.5)
+        assert (await s.ask("b")).headers["x-fma-start"] == "hot"
+        assert await s.states() == {"a": "stopped", "b": "awake", "c": "asleep"}
+        [reason] = await s.reasons("a", "evict")
+        assert reason.startswith("its residue has grown to 4.5 GiB")
+
+
+async def test_growth_is_noticed_without_a_wake_too(card, tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "WEIGH_INTERVAL_S", 0.05)
+    async with card("abc", budgets={"sleeper_gpu_memory": "20%"}) as s:
+        process_holds(tmp_path, (await three_sleepers(s))["a"], 4.5)
+        assert await eventually(lambda: s.reasons("a", "evict"))
+
+
+@pytest.mark.parametrize("foreign_pids", [False, True])
+async def test_a_strangers_memory_is_blamed_on_no_sleeper(card, tmp_path, foreign_pids):
+    if foreign_pids:
+        (tmp_path / "foreign").touch()
+    async with card("abc", budgets={"sleeper_gpu_memory": "20%"}, gpu=0.6) as s:
+        await three_sleepers(s)
+        stranger_takes(tmp_path, 6)
+        assert [(await s.ask(model)).headers["x-fma-start"] for model in "bca"] == ["hot"] * 3
+        assert {engine.residue_bytes for engine in (await s.engines()).values()} == {GIB}
+
+
+@pytest.mark.parametrize(("level", "state"), [(1, "stopped"), (2, "asleep")])
+async def test_weights_too_large_for_host_memory_sleep_only_at_level_2(
+    card, tmp_path, level, state
+):
+    (tmp_path / "large").mkdir()
+    with (tmp_path / "large/model.safetensors").open("wb") as weights:
+        weights.truncate(10 * GIB)  # Sparse: it takes no room on the disk.
+    fields = {"model": str(tmp_path / "large"), "sleep_level": level}
+    async with card(budgets={"host_memory": "2GiB"}, **fields) as s:
+        assert (await s.ask("a", echo=True)).json()["spec"]["sleep_level"] == level
+        assert await s.controller.sleep("a") == state
+        assert ["try sleep_level: 2" in r for r in await s.reasons("a", "evict")] == [True] * (
+            2 - level
+        )
 
 
 async def test_a_full_card_fails_the_start_with_the_sizes(card, tmp_path):

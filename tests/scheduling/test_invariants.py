@@ -1,84 +1,173 @@
 """Random histories, checked against hosts that keep their own books from the actions alone."""
 
 import random
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import pytest
 
+from fma_ray.config import Config
 from fma_ray.errors import FmaError
 from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.policy import Limits
 from fma_ray.scheduling.scheduler import Scheduler
+from fma_ray.scheduling.shares import Card
+from fma_ray.simulation.workload import synthetic
+from fma_ray.simulation.world import Hardware, World
+from tests.scheduling.world import GIB, policy
 
+LARGE, SMALL = Card(80 * GIB, 1, 0.1, "large"), Card(40 * GIB, 1, 0.1, "small")
 HOSTS = {
-    "pair": ("n1", (events.Hold("g0", 1, 10), events.Hold("g1", 1, 10))),
-    "left": ("n2", (events.Hold("g2", 0.5, 5),)),
-    "right": ("n2", (events.Hold("g2", 0.5, 5),)),
+    "trio": ("n1", dict.fromkeys(["g0", "g1", "g2"], LARGE)),
+    "mixed": ("n2", {"g3": LARGE, "g4": SMALL}),
+    "left": ("n3", {"g5": replace(LARGE, portion=0.5)}),
+    "right": ("n3", {"g5": replace(LARGE, portion=0.5)}),
 }
+MODELS = "abcdefghij"
+SHARES = ["1", "1", "1", "0.5", "0.3", "0.1", "1/3", "20GiB", "50GiB", "2", "2", "3"]
+HOST_BUDGET = 100
 FAULT = FmaError("engine_failed", "injected")
+
+
+@dataclass
+class Engine:
+    host: str
+    devices: tuple
+    model: str
+    policy: object
+    host_bytes: int
+    asleep: bool = False
+    open: bool = False
+    has_slept: bool = False
+    residue_bytes: int = 0
+    in_flight: int = 0
+    tickets: int = 0
+    direct: int = 0
+
+    def part(self, device):
+        """Of the whole card's usable memory, worked out here without the core's arithmetic."""
+        card, share = HOSTS[self.host][1][device], self.policy.share
+        if share.size_bytes:
+            return Fraction(share.size_bytes) / (Fraction(card.memory_bytes) * 9 / 10)
+        return share.fraction or Fraction(card.portion)
 
 
 class Cluster:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.limit = seed % 4
-        self.core = Scheduler(self.limit)
+        self.core = Scheduler(Limits(sleepers_per_device=self.limit))
         self.now_s = 0.0
-        self.up, self.waiting, self.fetched = set(), set(), set()
+        self.up, self.fetched = set(), set()
+        self.waiting = {}  # To its model and since when.
         self.running = []  # Operations under way.
-        self.engines = {}  # To its host, device and model.
-        self.asleep, self.routes = set(), {}
+        self.engines, self.routes, self.policies = {}, {}, {}
+        self.configure(MODELS)
+        for host in HOSTS:
+            self.toggle(host)
+        self.send(events.Surveyed())
 
     def send(self, event):
-        self.now_s += self.random.random()
-        for action in self.core.handle(event, self.now_s):
-            self.take(action)
-        for device in ("g0", "g1", "g2"):
-            here = {e: host for e, (host, on, _) in self.engines.items() if on == device}
-            hosts = [host for engine, host in here.items() if engine not in self.asleep]
-            assert len(hosts) == len(set(hosts)), "two engines hold one share"
-            sleepers = len(here) - len(hosts)
-            assert sleepers <= self.limit or not any(map(self.has_memory, here))
-            busy = {getattr(op, "engine", None) for op in self.running} & here.keys()
-            assert len(busy) <= 1, "two operations on one device"
+        for _ in range(1000):
+            for action in self.core.handle(event, self.now_s):
+                self.take(action)
+            self.check_devices()
+            if self.core.next_tick_s > self.now_s:
+                return self.check_waiters()
+            event = events.Tick()
+        raise AssertionError("A tick is always due.")
 
-    def has_memory(self, engine):
-        leaving = [op.engine for op in self.running if isinstance(op, actions.Stop)]
-        return engine not in self.asleep and engine not in leaving
+    def under_way(self, *kinds):
+        return {op.engine for op in self.running if isinstance(op, kinds)}
+
+    def check_devices(self):
+        stopping = self.under_way(actions.Stop)
+        changing = stopping | self.under_way(actions.Start, actions.Sleep, actions.Wake)
+        for device in sorted({device for e in self.engines.values() for device in e.devices}):
+            here = {key: e for key, e in self.engines.items() if device in e.devices}
+            holders = {key: e for key, e in here.items() if not e.asleep}
+            for host, (_, cards) in HOSTS.items():
+                held = sum(e.part(device) for e in holders.values() if e.host == host)
+                assert not held or held <= cards[device].portion, "shares do not fit"
+            assert len(changing & here.keys()) <= 1, "two operations on one device"
+            sleepers = len(here) - len(holders)
+            assert sleepers <= self.limit + (not holders.keys() - stopping), "too many sleepers"
+
+    def check_waiters(self):
+        """An overdue request waits only for work that is already under way."""
+        for model, since_s in self.waiting.values():
+            if model and self.now_s > since_s + self.policies[model].max_wait_s:
+                draining = (e for e in self.engines.values() if e.in_flight and not e.open)
+                assert self.running or any(draining), f"{model} is overdue, and nothing moves"
+
+    def check_residue(self, devices):
+        for device in devices:
+            cards = (HOSTS[host][1].get(device) for host in self.up)
+            reserve = sum(card.reserve_bytes for card in cards if card)
+            sleepers = (e for e in self.engines.values() if device in e.devices and e.asleep)
+            assert sum(e.residue_bytes for e in sleepers) <= reserve, "residue beyond the reserve"
 
     def take(self, action):
+        engine = self.engines.get(getattr(action, "engine", None))
         match action:
-            case actions.Publish(model, engine):
-                self.routes[model] = engine
-            case actions.Grant(waiter, engine):
-                assert self.routes[self.engines[engine][2]] == engine
-                assert engine not in self.asleep
-                self.waiting.remove(waiter)
+            case actions.Publish(model, engines):
+                self.routes[model] = engines
+                assert len(engines) <= self.policies.get(model, policy()).max_replicas
+                assert all(self.engines[key].open for key in engines)
+            case actions.Grant(waiter):
+                model, _ = self.waiting.pop(waiter)
+                assert (engine.model, engine.open) == (model, True)
+                assert engine.policy.revision == self.policies[model].revision
+                engine.tickets += 1
+                engine.in_flight += 1
             case actions.Confirm(waiter) | actions.Refuse(waiter):
-                self.waiting.remove(waiter)
-            case actions.Start(host, engine, model, device):
-                assert (host, model) in self.fetched
-                assert model not in [known for _, _, known in self.engines.values()]
-                self.engines[engine] = (host, device, model)
-            case actions.Wake(_, engine):
-                self.asleep.remove(engine)
-            case actions.Sleep(_, engine) | actions.Stop(_, engine):
-                assert engine not in self.routes.values()
-        if isinstance(action, actions.Operation):
+                del self.waiting[waiter]
+            case actions.Start(host, key, model, devices):
+                chosen = self.policies[model]
+                assert (host, model, chosen.revision) in self.fetched
+                assert len({HOSTS[host][1][device] for device in devices}) == 1
+                assert len(set(devices)) == chosen.share.devices
+                self.engines[key] = Engine(host, devices, model, chosen, self.random.randrange(60))
+                self.check_residue(devices)
+            case actions.Wake():
+                assert engine.asleep
+                engine.asleep = False
+                self.check_residue(engine.devices)
+            case actions.Close() | actions.Sleep() | actions.Stop():
+                engine.open = False
+        if isinstance(action, actions.Sleep) and not engine.has_slept:
+            engine.has_slept, node = True, HOSTS[engine.host][0]
+            charged = (e for e in self.engines.values() if e.has_slept and HOSTS[e.host][0] == node)
+            assert sum(e.host_bytes for e in charged) <= HOST_BUDGET, "over the host's budget"
+        if isinstance(action, actions.Fetch):
+            self.fetched.add((action.host, action.model, self.policies[action.model].revision))
+        if isinstance(action, actions.Operation) and not isinstance(action, actions.Close):
             assert action.host in self.up
             self.running.append(action)
 
     def finish(self, fail=False):
         op = self.running.pop(self.random.randrange(len(self.running)))
         if isinstance(op, actions.Fetch):
-            self.fetched.add((op.host, op.model))
-            self.send(events.Fetched(op.host, op.model, FAULT if fail else None))
-        elif fail or isinstance(op, actions.Stop) or op.engine not in self.engines:
-            self.end(op.engine, FAULT if fail else None)
-        elif isinstance(op, actions.Sleep):
-            self.asleep.add(op.engine)
-            self.send(events.Slept(op.engine, self.random.randrange(6)))
-        else:
-            self.send(events.Awoke(op.engine, "warm"))
+            return self.send(events.Fetched(op.host, op.model, FAULT if fail else None))
+        if fail or isinstance(op, actions.Stop) or not (engine := self.engines.get(op.engine)):
+            return self.end(op.engine, FAULT if fail else None)
+        if isinstance(op, actions.Sleep):
+            engine.asleep, engine.residue_bytes = True, self.random.randrange(3 * GIB)
+            self.change_load(op.engine, -engine.in_flight)
+            memory = events.Memory(engine.residue_bytes, engine.host_bytes)
+            return self.send(events.Slept(op.engine, memory))
+        engine.open, engine.tickets = op.engine not in self.under_way(actions.Stop), 0
+        memory = events.Memory(engine.residue_bytes, engine.host_bytes)
+        return self.send(events.Awoke(op.engine, "warm", memory))
+
+    def change_load(self, key, by):
+        engine = self.engines[key]
+        engine.in_flight, engine.direct = engine.in_flight + by, engine.direct + max(0, by)
+        reading = events.Reading(key, engine.in_flight, engine.tickets, engine.direct)
+        if engine.asleep:  # Its outcome follows at once.
+            return [self.take(action) for action in self.core.handle(reading, self.now_s)]
+        return self.send(reading)
 
     def end(self, engine, error):
         self.engines.pop(engine, None)
@@ -87,41 +176,116 @@ class Cluster:
     def toggle(self, host):
         self.up ^= {host}
         if host in self.up:
-            return self.send(events.HostJoined(host, *HOSTS[host]))
+            return self.send(events.HostJoined(host, *HOSTS[host], (), HOST_BUDGET))
         self.running = [op for op in self.running if op.host != host]
-        self.engines = {e: where for e, where in self.engines.items() if where[0] != host}
+        self.engines = {key: e for key, e in self.engines.items() if e.host != host}
         return self.send(events.HostLost(host))
 
+    def configure(self, models):
+        choose = self.random.choice
+        for model in models:
+            gpu, least = choose(SHARES), choose([0] * 12 + [1, 2])
+            self.policies[model] = policy(
+                gpu,
+                revision=gpu + choose("xy"),
+                min_replicas=least,
+                max_replicas=max(least, choose([1, 1, 3])),
+                requests_per_replica=2,
+                preload=choose([False, True]),
+                idle_sleep_s=choose([None, 10]),
+                max_wait_s=choose([0, 5, 30]),
+                max_queue=5,
+                drain_timeout_s=choose([5, 120]),
+                priority=choose([0, 0, 1]),
+                strict_lru=choose([False, True]),
+            )
+        self.send(events.Configured(self.policies))
+
     def step(self, waiter):
-        roll, model = self.random.random(), self.random.choice("abcdefghij")
-        if roll < 0.3:
-            self.waiting.add(waiter)
-            self.send(events.Requested(waiter, model))
-        elif roll < 0.36:
-            self.waiting.add(f"order {waiter}")
-            goal = self.random.choice([Phase.ASLEEP, Phase.ASLEEP, Phase.STOPPING])
-            self.send(events.Ordered(f"order {waiter}", model, goal))
-        elif roll < 0.39 and (requests := sorted(w for w in self.waiting if w.isdigit())):
-            self.waiting.remove(leaver := self.random.choice(requests))
-            self.send(events.Cancelled(leaver))
-        elif 0.39 <= roll < 0.4:
-            self.toggle(self.random.choice(list(HOSTS)))
-        elif 0.4 <= roll < 0.41 and self.engines:
-            self.end(self.random.choice(list(self.engines)), FAULT)
-        elif self.running:
-            self.finish(fail=roll > 0.97)
+        choose, model = self.random.choice, self.random.choice(MODELS)
+        self.now_s += self.random.random()
+        self.send(events.Tick())
+        busy = [key for key, engine in self.engines.items() if engine.in_flight]
+        requests = [key for key, (wanted, _) in self.waiting.items() if wanted]
+        weights = {"ask": 20, "order": 2, "host": 0.5, "change": 1, "remove": 0.3}
+        weights |= {
+            "cancel": 2 * bool(requests),
+            "crash": bool(self.engines),
+            "done": 20 * bool(busy),
+        }
+        weights |= {"finish": 45 * bool(self.running), "fail": bool(self.running)}
+        match self.random.choices(list(weights), list(weights.values()))[0]:
+            case "ask" if self.routes.get(model):
+                self.change_load(choose(self.routes[model]), choose([1, 4]))
+            case "ask":
+                self.waiting[waiter] = (model, self.now_s)
+                self.send(events.Requested(waiter, model))
+            case "order":
+                self.waiting[waiter] = (None, self.now_s)
+                self.send(events.Ordered(waiter, model, choose([Phase.ASLEEP, Phase.STOPPING])))
+            case "cancel":
+                del self.waiting[leaver := choose(requests)]
+                self.send(events.Cancelled(leaver))
+            case "host":
+                self.toggle(choose(list(HOSTS)))
+            case "change":
+                self.configure(model)
+            case "remove":
+                self.policies.pop(model, None)
+                self.configure("")
+            case "crash":
+                self.end(choose(list(self.engines)), FAULT)
+            case "done":
+                key = choose(busy)
+                self.change_load(key, -choose([1, self.engines[key].in_flight]))
+            case outcome:
+                self.finish(fail=outcome == "fail")
+
+    def settle(self):
+        for _ in range(2000):
+            if busy := [key for key, engine in self.engines.items() if engine.in_flight]:
+                self.change_load(busy[0], -self.engines[busy[0]].in_flight)
+            elif self.running:
+                self.finish()
+            else:
+                return
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_the_invariants_hold_and_every_waiter_is_answered_exactly_once(seed):
+def run_history(seed, steps=500):
     cluster = Cluster(seed)
-    for host in HOSTS:
-        cluster.toggle(host)
-    for number in range(800):
+    for number in range(steps):
         cluster.step(str(number))
-    for _ in range(200):
-        if cluster.running:
-            cluster.finish()
-    assert cluster.running == []
-    assert cluster.waiting == set()
-    assert cluster.core.engines.keys() == cluster.engines.keys()
+    cluster.settle()
+    assert (cluster.running, cluster.waiting) == ([], {})
+    assert cluster.core.books.engines.keys() == cluster.engines.keys()
+    assert all(engine.open or engine.asleep for engine in cluster.engines.values())
+    cluster.check_residue(f"g{index}" for index in range(6))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_invariants_hold_and_every_waiter_is_answered_exactly_once(seed):
+    run_history(seed)
+
+
+@pytest.mark.slow
+def test_the_same_over_many_more_histories():
+    for seed in range(16, 200):
+        run_history(seed)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_under_any_load_a_wait_is_at_most_max_wait_and_a_turn_for_each_model(seed):
+    choose, names = random.Random(seed).choice, list("abcde")
+    models = {
+        name: {"model": name, "preload": True, "max_wait": choose([5, 30])}
+        | {"gpu": choose(["0.3", "0.5", "1", "2"]), "priority": choose([0, 1])}
+        for name in names
+    }
+    config = Config.model_validate({"models": models, "budgets": {"spare_copies": False}})
+    requests = synthetic(names, [100, 100, 10, 1, 1], 4, 300, seed)
+    record = World(config, Hardware(gpus=2, start_s=1)).run(
+        [r._replace(duration_s=3) for r in requests]
+    )
+    assert len(record.served) == len(requests)
+    # The operation under way; then a drain, up to three sleeps and a wake for each.
+    assert all(s.wait_s <= models[s.model]["max_wait"] + 1 + 5 * (3 + 4) for s in record.served)

@@ -56,6 +56,13 @@ class Stack:
 
         await eventually(is_ready)
 
+    async def reasons(self, model, kind):
+        return [e.reason for e in await self.controller.history(0, model) if e.kind == kind]
+
+    async def apply(self, models, dry_run=False, **sections):
+        order = {"config": {"models": models, **sections}, "dry_run": dry_run}
+        return await self.http.post("/fma/v1/apply", json=order)
+
     async def log(self, model):
         return (await self.http.get("/fma/v1/logs", params={"model": model})).json()["text"]
 

@@ -30,8 +30,11 @@ T = TypeVar("T")
 class TorchEngine(Engine):
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
+        if spec.device_count > 1:
+            raise FmaError("engine_start_failed", "The torch engine runs on one device. Use vLLM.")
         self._model = Model(spec)
-        self._weights = (GpuWeights if spec.device == "cuda" else CpuWeights)(self._model.network)
+        network, on_gpu = self._model.network, spec.device == "cuda"
+        self._weights = GpuWeights(network, spec.sleep_level) if on_gpu else CpuWeights(network)
         self._threads = ThreadPoolExecutor(_MAX_RUNNING)
         gc.freeze()
 

@@ -21,16 +21,20 @@ _FILE_MAPPING = re.compile(
 
 
 class GpuWeights:
-    """Asleep, the weights are in pinned host memory, from where they copy back at full speed."""
+    """Asleep, the weights are in pinned host memory, from where they copy back at full speed.
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    At level 2 they are in a mapped file, which the kernel caches only while it has room.
+    """
+
+    def __init__(self, model: torch.nn.Module, level: int = 1) -> None:
+        self._back_up = _pinned_copies if level == 1 else _file_copies
         tensors = (*model.parameters(), *model.buffers())
         self._tensors = [tensor for tensor in tensors if tensor.is_cuda and tensor.nbytes]
         self._backups: list[torch.Tensor] = []
 
     def sleep(self) -> None:
         # Weights never change, so only the first sleep copies them.
-        self._backups = self._backups or _pinned_copies(self._tensors)
+        self._backups = self._backups or self._back_up(self._tensors)
         for tensor, backup in zip(self._tensors, self._backups, strict=True):
             tensor.data = backup
         gc.collect()
@@ -55,7 +59,9 @@ class CpuWeights:
         if not self._mappings:
             # Weights that were converted or merged while loading are in no file yet.
             mappings = _unmodified_file_mappings()
-            _move_to_file([t for t in self._tensors if not _holding(t, mappings)])
+            loose = [tensor for tensor in self._tensors if not _holding(tensor, mappings)]
+            for tensor, view in zip(loose, _file_copies(loose), strict=True):
+                tensor.data = view
             mappings = _unmodified_file_mappings()
             self._mappings = {found for t in self._tensors if (found := _holding(t, mappings))}
         for mapping in self._mappings:
@@ -83,20 +89,19 @@ def _holding(tensor: torch.Tensor, mappings: list[range]) -> range | None:
     return next((mapping for mapping in mappings if address in mapping), None)
 
 
-def _move_to_file(tensors: list[torch.nn.Parameter]) -> None:
+def _file_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     if not tensors:
-        return
+        return []
     # Not /tmp, which is often memory itself. The file has no name, so it goes with the process.
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fma-ray"
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder) as file:
         for tensor in tensors:
-            file.write(tensor.data.reshape(-1).view(torch.uint8).numpy().data)
+            file.write(tensor.data.cpu().reshape(-1).view(torch.uint8).numpy().data)
             file.write(bytes(_padded_bytes(tensor) - tensor.nbytes))
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    for tensor, view in zip(tensors, _laid_out(mapped, tensors), strict=True):
-        tensor.data = view
+    return _laid_out(mapped, tensors)
 
 
 def _pinned_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,0 +1,56 @@
+"""How long the scheduling core takes over one event, in a large cluster and a tenth of it."""
+
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.figure import Figure, median_ratio
+from fma_ray.config import from_data
+from fma_ray.scheduling import actions, events
+from fma_ray.scheduling.policy import Limits
+from fma_ray.scheduling.scheduler import Scheduler
+from fma_ray.simulation import workload
+from fma_ray.simulation.summary import percentile
+from fma_ray.simulation.world import Hardware, World
+
+_SPAN_S = 300
+_SHARES = ("1", "1", "0.5", "1", "0.25", "1", "20GiB", "1", "1", "2")
+
+
+class _Timed(Scheduler):
+    """It times every event from the first request on."""
+
+    def __init__(self) -> None:
+        super().__init__(Limits())
+        self.times_s: list[float] = []
+
+    def handle(self, event: events.Event, now_s: float) -> list[actions.Action]:
+        began = time.perf_counter()
+        result = super().handle(event, now_s)
+        if self.times_s or isinstance(event, events.Requested):
+            self.times_s.append(time.perf_counter() - began)
+        return result
+
+
+async def measure(folder: Path) -> AsyncIterator[Figure]:
+    rounds = [(_p99_ms(1000, seed), _p99_ms(100, seed)) for seed in range(3)]
+    large, small = zip(*rounds, strict=True)
+    shown = (f"{median(large):.2f} ms", f"{median(small):.2f} ms")
+    title = "The core's time for an event, p99, at 1,000 GPUs and 10,000 models"
+    yield Figure(title, shown[0], "none", median(large), "at most", 1, " ms")
+    title = "The same, against a tenth of that size"
+    yield Figure(title, *shown, median_ratio(large, small), "at most", 2, "x")
+
+
+def _p99_ms(gpus: int, seed: int) -> float:
+    """Half of the models are preloaded, and the load grows with the cluster."""
+    models = {
+        f"m{rank}": {"model": "m", "gpu": _SHARES[rank % len(_SHARES)], "preload": rank < 5 * gpus}
+        for rank in range(10 * gpus)
+    }
+    per_s, weights = gpus / 8, workload.zipf_weights(len(models), 1.1)
+    requests = workload.synthetic(list(models), weights, per_s, _SPAN_S, seed)
+    core = _Timed()
+    World(from_data({"models": models}), Hardware(gpus=gpus), core).run(requests)
+    return 1000 * percentile(sorted(core.times_s), 0.99)

@@ -1,0 +1,58 @@
+"""`fma check`."""
+
+import os
+from pathlib import Path
+
+from fma_ray import config, devices
+from fma_ray.cli import doctor, options
+from fma_ray.cli.terminal import err, out, plain
+from fma_ray.config import Config, ConfigError, fit
+from fma_ray.engines import weight_files
+from fma_ray.errors import FmaError
+from fma_ray.launcher.memory import card_of
+from fma_ray.simulation.world import Hardware
+
+
+def check(
+    sources: options.Sources,
+    gpus: options.Gpus = None,
+    gpus_per_node: options.GpusPerNode = 8,
+    gpu_memory: options.GpuMemory = None,
+) -> None:
+    """Validate a config, and see that its models fit: these GPUs, or else this machine's."""
+    loaded, directory = config.from_arguments(sources)
+    for finding in doctor.config_paths(loaded, directory):
+        err.print(f"Note: {finding.text}", style="yellow")
+    hardware = None
+    if gpus or gpu_memory:
+        each = gpu_memory or Hardware.gpu_bytes
+        hardware = Hardware(gpus=gpus or gpus_per_node, gpus_per_node=gpus_per_node, gpu_bytes=each)
+    if problems := _misfits(loaded, directory, hardware):
+        raise ConfigError("\n".join(problems))
+    count = len(loaded.models)
+    out.print(f"OK, {count} model{'s' * (count != 1)}:")
+    for name, model in loaded.models.items():
+        facts = [f"engine {model.engine}", *([str(model.share)] if model.gpu else [])]
+        facts += [f"also called {', '.join(model.aliases)}"] if model.aliases else []
+        out.print(plain(f"  {name}: {model.model} ({', '.join(facts)})"))
+
+
+def _misfits(loaded: Config, directory: Path, hardware: Hardware | None) -> list[str]:
+    weights = {
+        name: weight_files.least_gpu_bytes(
+            weight_files.find(model.model, model.args, directory, os.environ), model.args
+        )
+        for name, model in loaded.models.items()
+    }
+    if hardware:
+        return fit.on_hosts(loaded, weights, hardware.hosts(loaded))
+    try:
+        own = [] if loaded.launchers.cpu_devices else devices.find_gpus()
+    except FmaError:
+        own = []
+    if not own:
+        return fit.on_any_machine(loaded, weights)
+    cards = {gpu.id: card_of(gpu, loaded.budgets.sleeper_gpu_memory) for gpu in own}
+    problems = fit.on_hosts(loaded, weights, fit.hosts_of("here", cards, loaded.launchers))
+    hint = "That is on this machine's GPUs. Describe others with --gpus and --gpu-memory."
+    return problems and [*problems, hint]

@@ -1,0 +1,72 @@
+"""What differs between the config that is served and a new one."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+from fma_ray.config.loader import ConfigError
+from fma_ray.config.schema import Config, ModelConfig
+from fma_ray.status import Change
+
+_TOKEN_FLAG = re.compile(r"(--[\w-]*(?:token|key|secret)[= ])\S+")
+
+
+def anchored(config: Config, directory: Path) -> Config:
+    """With models' folders as absolute paths, so that configs from any two folders compare."""
+    models = dict(config.models)
+    for name, model in models.items():
+        path = os.path.normpath(directory / model.model)
+        if model.model.startswith(".") or os.path.exists(path):  # noqa: PTH110 (that one can raise)
+            models[name] = model.model_copy(update={"model": path})
+    return config.model_copy(update={"models": models})
+
+
+def between(old: Config, new: Config) -> list[Change]:
+    """Refuse what a running server cannot change."""
+    was, now = (_flat(config.model_dump(exclude={"models"})) for config in (old, new))
+    # Left out, `cpu_devices` may have come from the command line.
+    fixed = [k for k in was if now[k] != was[k] and (k, now[k]) != ("launchers.cpu_devices", None)]
+    if fixed:
+        lines = (f"{key} is {was[key]}, and would be {now[key]}." for key in fixed)
+        raise ConfigError("\n".join([*lines, "Only models can change without a restart."]))
+    changes = []
+    for name, model in new.models.items():
+        if name not in old.models:
+            changes.append(Change(model=name, kind="add", details=[model.model]))
+        elif details := _details(old.models[name], model):
+            kind = "update" if old.models[name].revision == model.revision else "replace"
+            changes.append(Change(model=name, kind=kind, details=details))
+    gone = (name for name in old.models if name not in new.models)
+    return changes + [Change(model=name, kind="remove", details=[]) for name in gone]
+
+
+def _details(old: ModelConfig, new: ModelConfig) -> list[str]:
+    was, now = (_flat(model.model_dump()) for model in (old, new))
+    details = []
+    for key in dict.fromkeys([*was, *now]):
+        if was.get(key) == now.get(key) or (key == "gpu" and old.share == new.share):
+            continue
+        if key.startswith("env."):  # Its values may be secrets.
+            verb = "added" if key not in was else "changed" if key in now else "removed"
+            details.append(f"{key}: {verb}")
+        else:
+            details.append(f"{key}: {_shown(was[key])} -> {_shown(now[key])}")
+    return details
+
+
+def _flat(section: dict[str, object], prefix: str = "") -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for key, value in section.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return _TOKEN_FLAG.sub(r"\1***", shlex.join(value)) or "none"
+    if isinstance(value, float):
+        return f"{value:g}"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -1,0 +1,72 @@
+"""Whether every model of a config could ever run. The scheduler itself is asked."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fma_ray.config.policies import limits, policies
+from fma_ray.config.schema import Config, Launchers
+from fma_ray.scheduling import actions, demands, events
+from fma_ray.scheduling.scheduler import Scheduler
+from fma_ray.scheduling.shares import Card, Shape, why_it_never_fits
+from fma_ray.scheduling.state import Purpose
+
+_ANY_GPU_BYTES = 2**50
+
+
+def on_any_machine(config: Config, weights: Mapping[str, int]) -> list[str]:
+    """What no GPU could mend: `launchers.gpus` is too small, or a size is."""
+    each = config.launchers.gpus if config.launchers.gpus != "all" else 10_000
+    card = Card(_ANY_GPU_BYTES, min(each, 1), config.budgets.sleeper_gpu_memory)
+    shapes = [Shape(card, max(1, int(each)))]
+    return [
+        f"{name} can never fit: {why}."
+        for name, model in config.models.items()
+        if (why := why_it_never_fits(model.share, weights.get(name, 0), shapes))
+    ]
+
+
+def on_hosts(
+    config: Config, weights: Mapping[str, int], hosts: Sequence[events.HostJoined]
+) -> list[str]:
+    core = Scheduler(limits(config.budgets))
+    chosen = {name: replace(policy, preload=False) for name, policy in policies(config).items()}
+    core.handle(events.Configured(chosen), 0)
+    for name, model in core.books.models.items():
+        model.weight_bytes = weights.get(name, 0)
+    agenda = deque[events.Event]([*hosts, events.Surveyed()])
+    while agenda:  # Until every claim that can be met has been.
+        for action in core.handle(agenda.popleft(), 0):
+            if isinstance(action, actions.Fetch):
+                weight_bytes = weights.get(action.model, 0)
+                agenda.append(events.Fetched(action.host, action.model, None, weight_bytes))
+            elif isinstance(action, actions.Start):
+                agenda.append(events.Awoke(action.engine, "warm"))
+    problems = []
+    for model in core.books.models.values():
+        wanted, found = model.policy.min_replicas, len(model.engines)
+        if 0 < found < wanted:
+            each = f"{wanted} replicas of {model.policy.share}"
+            problems.append(f"{model.name} can never have {each}: there is room for {found}.")
+        elif not found and not core.books.placement.best(model, Purpose.REQUEST, 0):
+            problems.append(demands.why_no_place(core.books, model).message)
+    return problems
+
+
+def hosts_of(node: str, cards: Mapping[str, Card], settings: Launchers) -> list[events.HostJoined]:
+    """The launchers that a node with these GPUs would get, as Ray would fill them."""
+    each = len(cards) if settings.gpus == "all" else min(settings.gpus, len(cards))
+    if each >= 1:
+        ids = list(cards)
+        groups = [ids[first : first + int(each)] for first in range(0, len(ids), int(each))]
+        groups = [group for group in groups if len(group) == each]
+    else:
+        groups = [[key] for key in cards for _ in range(int(round(1 / each, 6)))]
+    return [
+        events.HostJoined(
+            f"{node}-{index}",
+            node,
+            {key: replace(cards[key], portion=min(each, 1)) for key in keys},
+        )
+        for index, keys in enumerate(groups[: settings.per_node])
+    ]

@@ -1,0 +1,89 @@
+"""Carrying out the scheduler's operations on hosts, and turning each outcome into an event."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import astuple
+from typing import assert_never
+
+from fma_ray.config import ModelConfig
+from fma_ray.controller.hosts import Host, Member
+from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.launcher.messages import Route
+from fma_ray.scheduling import actions, events
+
+logger = logging.getLogger(__name__)
+
+# A host enforces each operation's deadline itself. This long after, the host is what has hung.
+_HOST_SLACK_S = 60.0
+
+
+class Operations:
+    def __init__(self) -> None:
+        self.routes: dict[str, Route] = {}  # By engine.
+        self._closing: dict[str, asyncio.Event] = {}
+
+    async def run(
+        self, member: Member, action: actions.Operation, model: ModelConfig
+    ) -> events.Event | None:
+        try:
+            async with asyncio.timeout(_patience_s(action, model)):
+                return await self._perform(member.host, action, model)
+        except (UnreachableError, TimeoutError):
+            logger.error("%s got no answer, so its host is given up.", action)
+            member.lost.set()
+            return None
+        except Exception as cause:  # Whatever went wrong, the core must hear, or waiters hang.
+            known = isinstance(cause, FmaError)
+            error = (
+                cause if isinstance(cause, FmaError) else FmaError("internal_error", repr(cause))
+            )
+            logger.error("%s failed: %s", action, error, exc_info=not known)
+        if isinstance(action, actions.Fetch):
+            return events.Fetched(action.host, action.model, error)
+        with suppress(FmaError):  # So that "ended" is true, however it failed.
+            await member.host.stop(action.engine, 0, 0, 0)
+        return events.Ended(action.engine, error)
+
+    async def _perform(
+        self, host: Host, action: actions.Operation, model: ModelConfig
+    ) -> events.Event | None:
+        if isinstance(action, actions.Fetch):
+            weight_bytes = await host.fetch(action.model, model)
+            return events.Fetched(action.host, action.model, None, weight_bytes)
+        # The core does not wait for a Close, so what follows one must not overtake it.
+        if closing := self._closing.get(action.engine):
+            await closing.wait()
+        match action:
+            case actions.Start(_, engine, name, devices):
+                self.routes[engine], start, memory = await host.start(engine, name, model, devices)
+                return events.Awoke(engine, start, memory)
+            case actions.Wake(_, engine):
+                grown = await host.wake(engine)
+                return events.Deferred(engine, grown) if grown else events.Awoke(engine, "hot")
+            case actions.Close(_, engine, tickets):
+                self._closing[engine] = asyncio.Event()
+                try:
+                    await host.close_gate(engine, tickets)
+                finally:
+                    self._closing.pop(engine).set()
+                return None
+            case actions.Reopen(_, engine):
+                await host.reopen(engine)
+                return events.Awoke(engine, "awake")
+            case actions.Sleep(_, engine, drain):
+                return events.Slept(engine, await host.sleep(engine, *astuple(drain)))
+            case actions.Stop(_, engine, drain):
+                await host.stop(engine, *astuple(drain))
+                return events.Ended(engine)
+            case _:
+                assert_never(action)
+
+
+def _patience_s(action: actions.Operation, model: ModelConfig) -> float | None:
+    # A download may take any time while it makes progress, and holds no device.
+    if isinstance(action, actions.Fetch):
+        return None
+    drain_s = action.drain.timeout_s if isinstance(action, actions.Sleep | actions.Stop) else 0
+    attempts = 3 if isinstance(action, actions.Start) else 1
+    return attempts * model.start_timeout + drain_s + _HOST_SLACK_S

@@ -1,0 +1,65 @@
+"""Measuring one engine's memory: on its GPUs through NVML, and on the host."""
+
+import asyncio
+from collections.abc import Sequence
+
+from fma_ray import devices
+from fma_ray.launcher import host_memory
+from fma_ray.launcher.memory import Footprint
+from fma_ray.processes.zygote import Process
+from fma_ray.scheduling.events import Memory
+
+Readings = dict[devices.Device, devices.Memory]
+
+
+async def read_gpus(held: Sequence[devices.Device]) -> Readings:
+    if not (gpus := [device for device in held if device.kind == "gpu"]):
+        return {}
+    return await asyncio.to_thread(lambda: {gpu: devices.read_memory(gpu) for gpu in gpus})
+
+
+class Scale:
+    def __init__(self) -> None:
+        self.footprints: dict[devices.Device, Footprint] = {}
+        self.has_slept = False
+        self._pids: list[int] = []
+        self._host_bytes = 0
+        self._foreseen_bytes = 0
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(
+            residue_bytes=max((f.residue_bytes or 0 for f in self.footprints.values()), default=0),
+            # The driver's pinned pages are not always counted to the process.
+            host_bytes=max(self._host_bytes, self._foreseen_bytes),
+            bloated=any(footprint.bloated for footprint in self.footprints.values()),
+        )
+
+    async def started(self, process: Process, before: Readings, backup_bytes: int) -> None:
+        """`backup_bytes` is what its first sleep will copy to the host."""
+        await self.weigh_on_host(process)
+        self._foreseen_bytes = self._host_bytes + backup_bytes if backup_bytes else 0
+        for gpu, after in (await read_gpus(list(before))).items():
+            self.footprints[gpu] = Footprint.after_start(before[gpu], after, self._pids)
+
+    async def slept(self, process: Process, before: Readings) -> None:
+        for gpu, after in (await read_gpus(list(before))).items():
+            self.footprints[gpu] = self.footprints[gpu].after_sleep(before[gpu], after, self._pids)
+        if not self.has_slept:  # Too slow for every switch, and later sleeps add nothing.
+            await self.weigh_on_host(process)
+        self.has_slept = True
+
+    def weigh_sleeper(self, readings: Readings) -> bool:
+        """Return whether its residue has changed."""
+        before = dict(self.footprints)
+        for gpu in before.keys() & readings.keys():
+            self.footprints[gpu] = before[gpu].while_asleep(readings[gpu], self._pids)
+        return self.footprints != before
+
+    async def weigh_on_host(self, process: Process) -> None:
+        self._pids = await asyncio.to_thread(process.pids)
+        self._host_bytes = await asyncio.to_thread(host_memory.held_bytes, self._pids)
+
+    def check_wake(self, readings: Readings) -> None:
+        for gpu, footprint in self.footprints.items():
+            footprint.check_wake(gpu, readings[gpu].free_bytes)

@@ -1,0 +1,220 @@
+"""The scheduler's records. Each change queues the actions that it implies, and marks what it
+touched, so that only that is looked at again."""
+
+from itertools import count
+
+from fma_ray.errors import FmaError
+from fma_ray.scheduling import actions
+from fma_ray.scheduling.events import Memory
+from fma_ray.scheduling.history import GUESSED_COSTS_S, History
+from fma_ray.scheduling.lifecycle import MOVES, OPERATIONS, Phase
+from fma_ray.scheduling.placement import Placement
+from fma_ray.scheduling.policy import Limits, Policy
+from fma_ray.scheduling.state import (
+    SPARE,
+    TICKET_GRACE_S,
+    Demand,
+    Engine,
+    Goal,
+    Model,
+    Purpose,
+    Slot,
+)
+
+_NOTES = {
+    Phase.WAKING: "wake",
+    Phase.DRAINING: "drain",
+    Phase.REOPENING: "reopen",
+    Phase.SLEEPING: "sleep",
+    Phase.STOPPING: "stop",
+}
+
+
+class Books:
+    def __init__(self, limits: Limits, id_prefix: str) -> None:
+        self.limits = limits
+        self.placement = Placement(limits)
+        self.models: dict[str, Model] = {}
+        self.engines: dict[str, Engine] = {}
+        self.waiting_for: dict[str, Model] = {}
+        self.surveyed = False
+        self._typical_costs_s = dict(GUESSED_COSTS_S)
+        self._ids = (f"{id_prefix}{number}" for number in count(1))
+        # For the event in hand:
+        self.now_s = 0.0
+        self.actions: list[actions.Action] = []
+        self.touched_slots: dict[Slot, None] = {}
+        self.touched_models: dict[Model, None] = {}
+
+    def model(self, name: str) -> Model:
+        """One that is not known counts as removed."""
+        if name not in self.models:
+            self.models[name] = Model(name, Policy(), History(self._typical_costs_s), removed=True)
+        return self.models[name]
+
+    def touch(self, subject: Engine | Demand) -> None:
+        self.touched_models[subject.model] = None
+        for slot in subject.slots:
+            self.touched_slots[slot] = None
+
+    # Queues
+
+    def enqueue(self, demand: Demand) -> None:
+        model, host = demand.model, demand.slots[0].host
+        self.dequeue(model)
+        model.demand = demand
+        for slot in demand.slots:
+            slot.demands.append(demand)
+            self.placement.rank(slot, self.now_s)
+            self.touched_slots[slot] = None
+        if demand.purpose is Purpose.CLAIM:
+            self.touch_neighbours(demand.slots)
+        if demand.downloading and host not in model.fetching:
+            model.fetching[host] = True
+            self.actions.append(actions.Fetch(host, model.name))
+
+    def dequeue(self, model: Model) -> None:
+        if demand := model.demand:
+            model.demand = None
+            for slot in demand.slots:
+                slot.demands.remove(demand)
+                self.touched_slots[slot] = None
+
+    def touch_neighbours(self, slots: tuple[Slot, ...]) -> None:
+        """A claim may have taken the room that other demands there were waiting for."""
+        self.touched_models |= {demand.model: None for slot in slots for demand in slot.demands}
+
+    def abandon_downloads(self, model: Model) -> None:
+        for host in [host for host, wanted in model.fetching.items() if wanted]:
+            model.fetching[host] = False
+            self.actions.append(actions.Abandon(host, model.name))
+
+    # Waiters
+
+    def grant(self, waiter: str, engine: Engine, start: str, *, ticket: bool) -> None:
+        engine.used_at_s = self.now_s
+        if ticket:
+            engine.tickets += 1
+            engine.last_ticket_s = self.now_s
+        self.actions.append(actions.Grant(waiter, engine.id, start))
+
+    def grant_all(self, engine: Engine, start: str) -> None:
+        waiters, engine.model.waiters = engine.model.waiters, {}
+        for waiter, (_, ticket) in waiters.items():
+            del self.waiting_for[waiter]
+            self.grant(waiter, engine, start, ticket=ticket)
+
+    def refuse_all(self, model: Model, error: FmaError) -> None:
+        waiters, model.waiters = model.waiters, {}
+        for waiter in waiters:
+            del self.waiting_for[waiter]
+            self.actions.append(actions.Refuse(waiter, error))
+        self.touched_models[model] = None
+
+    def settle_orders(self, engine: Engine, goal: Phase, error: FmaError | None = None) -> None:
+        """`engine` has reached `goal`. An order is done when all of its model's engines have."""
+        for waiter in [waiter for waiter, wanted in engine.orders.items() if wanted is goal]:
+            others = [other for other in engine.model.engines if other is not engine]
+            del engine.orders[waiter]
+            if error:
+                for other in others:
+                    other.orders.pop(waiter, None)
+                self.actions.append(actions.Refuse(waiter, error))
+            elif not any(waiter in other.orders for other in others):
+                self.actions.append(actions.Confirm(waiter))
+
+    # Engines
+
+    def add(self, engine: Engine) -> None:
+        self.engines[engine.id] = engine
+        engine.model.engines.append(engine)
+        for slot in engine.slots:
+            slot.engines.append(engine)
+        self._hold_devices(engine)
+
+    def start(self, demand: Demand, why: str) -> Engine:
+        model, now_s = demand.model, self.now_s
+        share = model.policy.share
+        engine = Engine(next(self._ids), model, demand.slots, share, Phase.STARTING, now_s, now_s)
+        engine.spare = demand.purpose if demand.purpose in SPARE else None
+        self.add(engine)
+        self.note(engine, "start", why)
+        self.actions.append(actions.Start(engine.host, engine.id, model.name, engine.devices))
+        return engine
+
+    def enter(self, engine: Engine, phase: Phase) -> None:
+        assert phase in MOVES[engine.phase], (engine.phase, phase)
+        engine.phase, engine.since_s = phase, self.now_s
+        self._hold_devices(engine)
+
+    def move(self, engine: Engine, to: Phase, why: str, *, evicted: bool = False) -> None:
+        host, drain = engine.host, self._drain(engine)
+        self.enter(engine, to)
+        self.note(engine, "evict" if evicted else _NOTES[to], why)
+        match to:
+            case Phase.WAKING:
+                self.actions.append(actions.Wake(host, engine.id))
+            case Phase.REOPENING:
+                self.actions.append(actions.Reopen(host, engine.id))
+            case Phase.DRAINING:
+                self.actions.append(actions.Close(host, engine.id, drain.tickets))
+            case Phase.SLEEPING:
+                self.weigh(engine, engine.memory, slept=True)  # As foreseen, until it is measured.
+                self.actions.append(actions.Sleep(host, engine.id, drain))
+            case _:
+                self.actions.append(actions.Stop(host, engine.id, drain))
+
+    def dismiss(self, engine: Engine, goal: Phase, why: str) -> None:
+        """Have it put to sleep or stopped, once its requests have ended."""
+        if engine.lasting:
+            engine.goal, engine.pinned = Goal(goal, why), False
+        if goal is Phase.STOPPING and engine.phase is Phase.STARTING:
+            self.move(engine, Phase.STOPPING, why)
+        self.touch(engine)
+
+    def weigh(self, engine: Engine, memory: Memory, *, slept: bool = False) -> None:
+        engine.node.host_bytes -= engine.memory.host_bytes * engine.has_slept
+        engine.memory, engine.has_slept = memory, engine.has_slept or slept
+        engine.node.host_bytes += memory.host_bytes * engine.has_slept
+        if memory.residue_bytes and not memory.bloated:
+            engine.model.history.residue_bytes = memory.residue_bytes
+
+    def forget(self, engine: Engine, failed_sleep: FmaError | None = None) -> None:
+        self.settle_orders(engine, Phase.ASLEEP, failed_sleep)
+        self.settle_orders(engine, Phase.STOPPING)
+        model, node = engine.model, engine.node
+        if model.demand and model.demand.engine is engine:
+            self.dequeue(model)
+        del self.engines[engine.id]
+        model.engines.remove(engine)
+        node.host_bytes -= engine.memory.host_bytes * engine.has_slept
+        for slot in engine.slots:
+            slot.engines.remove(engine)
+            if slot.device.operating is engine:
+                slot.device.operating = None
+        self.touch(engine)
+
+    def note(self, engine: Engine, kind: str, why: str) -> None:
+        self.actions.append(actions.Note(engine.model.name, engine.id, engine.devices, kind, why))
+
+    def publish(self, model: Model) -> None:
+        serving = tuple(engine.id for engine in model.engines if engine.serving)
+        if serving != model.published:
+            model.published = serving
+            self.actions.append(actions.Publish(model.name, serving))
+
+    def _hold_devices(self, engine: Engine) -> None:
+        for slot in engine.slots:
+            if engine.phase in OPERATIONS:
+                slot.device.operating = engine
+            elif slot.device.operating is engine:
+                slot.device.operating = None
+        self.touch(engine)
+
+    def _drain(self, engine: Engine) -> actions.Drain:
+        if engine.phase not in (Phase.AWAKE, Phase.DRAINING):
+            return actions.Drain()
+        spent_s = self.now_s - engine.since_s if engine.phase is Phase.DRAINING else 0.0
+        timeout_s = max(0.0, engine.model.policy.drain_timeout_s - spent_s)
+        grace_s = max(0.0, engine.last_ticket_s + TICKET_GRACE_S - self.now_s)
+        return actions.Drain(engine.tickets, grace_s if engine.tickets else 0.0, timeout_s)

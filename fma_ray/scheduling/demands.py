@@ -1,0 +1,156 @@
+"""What one model needs next, and in which queue it stands for it."""
+
+import math
+
+from fma_ray.errors import FmaError
+from fma_ray.scheduling import estimates, replicas
+from fma_ray.scheduling.books import Books
+from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.shares import why_it_never_fits
+from fma_ray.scheduling.state import FIRM, SPARE, Demand, Model, Purpose
+from fma_ray.units import format_seconds
+
+# How often a demand that waits, or that found no place, looks around again.
+RECONSIDER_S = 2.0
+# A move has to gain this much, or two places that are much alike would take turns.
+_WORTH_A_MOVE_S = 0.5
+
+
+def review(books: Books, model: Model) -> float:
+    """Bring the model's pins, replicas and demand up to date. Return when to look again."""
+    if model.demand and model.demand.engine and model.demand.engine.active:
+        books.dequeue(model)
+    _pin(books, model)
+    review_at_s = _scale(books, model)
+    purpose = _purpose(books, model)
+    if (demand := model.demand) and not _stands(demand, purpose, books.now_s):
+        books.dequeue(model)
+    if purpose and not model.demand:
+        _place(books, model, purpose)
+    if purpose:
+        review_at_s = min(review_at_s, books.now_s + RECONSIDER_S)
+    return review_at_s
+
+
+def reconsider(books: Books, model: Model) -> None:
+    """Move its waiters to a place that has become better. They keep their age."""
+    demand, now_s = model.demand, books.now_s
+    if demand is None or demand.purpose is not Purpose.REQUEST:
+        return
+    other = books.placement.best(model, Purpose.REQUEST, now_s)
+    if other is None or other.slots == demand.slots:
+        return
+    gain_s = books.placement.cost_s(demand, now_s) - books.placement.cost_s(other, now_s)
+    # An overdue demand has its bound where it stands. It must not begin a new wait elsewhere.
+    free = model.has_files_on(other.slots[0].host) and not estimates.is_contested(other, now_s)
+    if gain_s > _WORTH_A_MOVE_S and (free or now_s < demand.deadline_s):
+        _join(books, other)
+
+
+def why_no_place(books: Books, model: Model) -> FmaError:
+    if model.failure and not model.may_start(books.now_s):
+        return model.failure.error
+    if not (shapes := books.placement.shapes):
+        return FmaError("no_device", f"There is no device for {model.name} to run on.")
+    if sizes := why_it_never_fits(model.policy.share, model.weight_bytes, shapes):
+        return FmaError("no_device", f"{model.name} can never fit: {sizes}.")
+    held = "replicas.min holds the devices that it could use"
+    return FmaError("no_device", f"{model.name} needs {model.policy.share}, but {held}.")
+
+
+def why_waiting(model: Model) -> str:
+    if coming := [engine for engine in model.engines if engine.active]:
+        return f"its engine is {coming[0].phase}"
+    return model.demand.why_waiting if model.demand else ""
+
+
+def why_wanted(demand: Demand, now_s: float) -> str:
+    model = demand.model
+    match demand.purpose:
+        case Purpose.CLAIM:
+            return f"replicas.min is {model.policy.min_replicas}"
+        case Purpose.GROWTH:
+            load = sum(engine.load(now_s) for engine in model.engines)
+            return f"its replicas have {load} requests in flight"
+        case Purpose.PRELOAD:
+            return "it is preloaded"
+        case Purpose.COPY:
+            return "its requests have waited for other models, and this device has room for a copy"
+    if not (requests := sum(waiter.ticket for waiter in model.waiters.values())):
+        return "it was woken by hand"
+    return f"{requests} request{'s wait' if requests > 1 else ' waits'}"
+
+
+def _purpose(books: Books, model: Model) -> Purpose | None:
+    pinned = sum(engine.pinned for engine in model.engines)
+    unserved = bool(model.waiters) and not any(engine.active for engine in model.engines)
+    if books.surveyed and pinned < model.policy.min_replicas:
+        return Purpose.CLAIM
+    if unserved:
+        return Purpose.REQUEST
+    growing = model.trend[0] > 0 and books.now_s >= replicas.acts_at_s(model)
+    return Purpose.GROWTH if growing else None
+
+
+def _stands(demand: Demand, purpose: Purpose | None, now_s: float) -> bool:
+    model, engine = demand.model, demand.engine
+    if demand.purpose is not purpose and not (purpose is None and demand.purpose in SPARE):
+        return False
+    if engine and not engine.lasting:
+        return False
+    if not engine and not (model.may_start(now_s) and _holds(demand)):
+        return False
+    own = demand.need if demand.purpose is Purpose.CLAIM else 0
+    return all(slot.unclaimed + own >= demand.need for slot in demand.slots)
+
+
+def _holds(demand: Demand) -> bool:
+    return demand.slots[0].shape.holds(demand.model.policy.share, demand.model.weight_bytes)
+
+
+def _place(books: Books, model: Model, purpose: Purpose) -> None:
+    if demand := books.placement.best(model, purpose, books.now_s):
+        _join(books, demand)
+    elif purpose in FIRM and model.waiters and not any(e.active for e in model.engines):
+        books.refuse_all(model, why_no_place(books, model))
+
+
+def _join(books: Books, demand: Demand) -> None:
+    if demand.engine and demand.engine.phase is Phase.STARTING:  # A spare, which is now wanted.
+        demand.engine.spare = None
+        books.dequeue(demand.model)
+        books.touch(demand.engine)
+    else:
+        books.enqueue(demand)
+
+
+def _pin(books: Books, model: Model) -> None:
+    pinned = [engine for engine in model.engines if engine.pinned]
+    for engine in pinned[model.policy.min_replicas :]:
+        engine.pinned = False
+        books.touch(engine)
+    lacking = model.policy.min_replicas - len(pinned)
+    for engine in model.engines:
+        loose = lacking > 0 and engine.active and not (engine.pinned or engine.goal)
+        if loose and all(slot.unclaimed >= engine.need for slot in engine.slots):
+            engine.pinned, lacking = True, lacking - 1
+            books.touch(engine)
+            books.touch_neighbours(engine.slots)
+
+
+def _scale(books: Books, model: Model) -> float:
+    now_s, policy = books.now_s, model.policy
+    if (direction := replicas.trend(model, now_s)) != model.trend[0]:
+        model.trend = (direction, now_s)
+    excess = sum(engine.serving for engine in model.engines) > policy.max_replicas
+    shrinking = direction < 0 and now_s >= replicas.acts_at_s(model)
+    if (excess or shrinking) and (engine := replicas.least_missed(model, now_s)):
+        why = f"replicas.max is {policy.max_replicas}" if excess else "its model's load has fallen"
+        books.dismiss(engine, Phase.ASLEEP, why)
+    times = [replicas.acts_at_s(model)]
+    for engine in model.engines:
+        times.append(replicas.idle_until_s(engine, now_s))
+        if now_s >= times[-1]:
+            idle = format_seconds(policy.idle_sleep_s or 0)
+            books.dismiss(engine, Phase.ASLEEP, f"it has been idle for {idle} (idle_sleep)")
+    return min((at_s for at_s in times if at_s > now_s), default=math.inf)

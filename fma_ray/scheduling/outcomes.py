@@ -1,0 +1,121 @@
+"""Recording what hosts report of their engines and downloads."""
+
+from typing import assert_never
+
+from fma_ray.errors import FmaError
+from fma_ray.scheduling import events
+from fma_ray.scheduling.books import Books
+from fma_ray.scheduling.failures import Casualty, Failure
+from fma_ray.scheduling.lifecycle import COMING, Phase
+from fma_ray.scheduling.state import Engine, Model, Purpose
+
+
+def fetched(books: Books, event: events.Fetched) -> None:
+    model = books.models.get(event.model)
+    if model is None or event.host not in model.fetching:
+        return
+    wanted, demand = model.fetching.pop(event.host), model.demand
+    books.touched_models[model] = None
+    if wanted and event.error:
+        devices = {slot.device.id for slot in books.placement.by_host[event.host]}
+        _cannot_start(books, model, Failure(event.error, books.now_s, None), devices)
+    elif wanted:
+        model.fetched[event.host], model.weight_bytes = None, event.weight_bytes
+    if demand:
+        books.touch(demand)
+        if not wanted:  # It may have come since, and needs a download of its own.
+            books.enqueue(demand)
+
+
+def reported(books: Books, engine: Engine, event: events.Report) -> None:
+    match event:
+        case events.Reading():
+            _read(books, engine, event)
+        case events.Awoke():
+            if engine.phase in COMING:  # Or else its start has been called off.
+                _awoke(books, engine, event)
+        case events.Slept():
+            _slept(books, engine, event.memory)
+        case events.Deferred():
+            books.enter(engine, Phase.ASLEEP)
+            _at_rest(books, engine)
+            for other, memory in event.grown.items():
+                if other in books.engines:
+                    books.weigh(books.engines[other], memory)
+        case events.Ended():
+            _ended(books, engine, event.error)
+        case _:
+            assert_never(event)
+
+
+def _read(books: Books, engine: Engine, reading: events.Reading) -> None:
+    now_s, history = books.now_s, engine.model.history
+    arrived = 0 if engine.direct is None else reading.direct - engine.direct
+    history.requests.add(arrived, now_s)
+    history.request_seconds.add(engine.in_flight * (now_s - engine.read_at_s), now_s)
+    if arrived or engine.in_flight or reading.in_flight:
+        engine.used_at_s = now_s
+    engine.in_flight, engine.tickets_seen = reading.in_flight, reading.tickets
+    engine.direct, engine.read_at_s = reading.direct, now_s
+    if reading.memory and engine.has_slept:
+        books.weigh(engine, reading.memory)
+    books.touch(engine)
+
+
+def _awoke(books: Books, engine: Engine, event: events.Awoke) -> None:
+    now_s, model = books.now_s, engine.model
+    if engine.phase is not Phase.REOPENING:
+        engine.start, engine.start_s = event.start, now_s - engine.since_s
+        engine.turn_began_s = now_s
+        model.history.measured(engine.phase, engine.start_s)
+    if model.failure and (engine.phase is Phase.STARTING or not model.failure.failed_starts):
+        model.failure = None
+    if event.memory:
+        books.weigh(engine, event.memory)
+    engine.tickets = engine.tickets_seen = 0
+    books.enter(engine, Phase.AWAKE)
+    if engine.spare and not model.waiters:
+        kind = "preloaded" if engine.spare is Purpose.PRELOAD else "a spare copy"
+        books.dismiss(engine, Phase.ASLEEP, f"it is {kind}, and nobody has asked for it yet")
+    elif not engine.retired:
+        engine.spare, engine.used_at_s = None, now_s
+        books.grant_all(engine, event.start)
+
+
+def _slept(books: Books, engine: Engine, memory: events.Memory) -> None:
+    # A sleep that found requests includes their drain.
+    if engine.used_at_s <= engine.since_s:
+        engine.model.history.measured(Phase.SLEEPING, books.now_s - engine.since_s)
+    books.weigh(engine, memory)
+    books.enter(engine, Phase.ASLEEP)
+    _at_rest(books, engine)
+
+
+def _at_rest(books: Books, engine: Engine) -> None:
+    engine.spare, engine.pinned, engine.tickets = None, False, 0
+    if engine.lasting:
+        engine.goal = None
+    books.settle_orders(engine, Phase.ASLEEP)
+
+
+def _ended(books: Books, engine: Engine, error: FmaError | None) -> None:
+    model, phase = engine.model, engine.phase
+    books.forget(engine, error if phase in (Phase.DRAINING, Phase.SLEEPING) else None)
+    if error is None or phase is Phase.STOPPING:
+        return
+    books.note(engine, "fail", error.message.partition(" The end of its log")[0])
+    if engine.retired:
+        return
+    failure = Failure(error, books.now_s, Casualty(engine.id, engine.host, engine.devices))
+    if phase is Phase.STARTING:
+        # The files may be what is wrong, so the next attempt looks at them again.
+        model.fetched.pop(engine.host, None)
+        _cannot_start(books, model, failure, set(engine.devices))
+    else:  # Its waiters stay, and get another engine.
+        model.failure = failure
+
+
+def _cannot_start(books: Books, model: Model, failure: Failure, devices: set[str]) -> None:
+    """Until the back-off ends, its waiters get a sleeper if it has one, and otherwise the error."""
+    model.failure = failure.as_failed_start(devices, model.failure)
+    books.touched_models[model] = None

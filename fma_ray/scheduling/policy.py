@@ -1,0 +1,30 @@
+"""The part of the config that the scheduler acts on."""
+
+from dataclasses import dataclass, field
+
+from fma_ray.scheduling.shares import Share
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """One model's."""
+
+    revision: str = ""  # Engines of another revision are replaced.
+    share: Share = field(default_factory=Share)
+    min_replicas: int = 0
+    max_replicas: int = 1
+    requests_per_replica: int = 16
+    preload: bool = False
+    idle_sleep_s: float | None = None
+    max_wait_s: float = 30.0
+    max_queue: int = 2048
+    drain_timeout_s: float = 120.0
+    priority: int = 0
+    # Among themselves, the sleepers of such models are evicted least recently used first.
+    strict_lru: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    sleepers_per_device: int = 8
+    spare_copies: bool = True

@@ -1,0 +1,131 @@
+"""A trace's cells as numbers. Each column is read whole, since one cell may settle another."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+
+from dateutil import parser, tz
+
+from fma_ray.units import parse_seconds
+
+_NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?", re.I | re.A)
+_SPACERS = re.compile(r"(?<=\d)[ '_\xa0\u2019\u202f](?=\d{3})")
+_GROUPED = {mark: re.compile(rf"[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
+_DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})\b(.*)")
+_CLOCK = re.compile(r"\d:\d\d")
+# Later than the year 5000 as seconds, so Unix time in a smaller unit.
+_SMALL_UNITS = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3))
+
+
+class CellError(Exception):
+    def __init__(self, row: int, message: str) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+def times_s(cells: Sequence[str], *, comma_is_decimal: bool) -> list[float]:
+    """Counted from the earliest."""
+    if _CLOCK.search(cells[0]) or _DAY_AND_MONTH.match(cells[0]):
+        values = _dates(cells)
+    else:
+        values = durations_s(cells, comma_is_decimal=comma_is_decimal)
+        unit = next((unit for least, unit in _SMALL_UNITS if min(values) > least), 1)
+        values = [value / unit for value in values]
+    first = min(values)
+    return [round(value - first, 6) for value in values]
+
+
+def durations_s(cells: Sequence[str], *, comma_is_decimal: bool) -> list[float]:
+    read = partial(_amount, decimal=_decimal_mark(cells, comma_is_decimal=comma_is_decimal))
+    return _each(cells, read, "should be a number of seconds, 0 or more")
+
+
+def counts(cells: Sequence[str]) -> list[float]:
+    def read(cell: str) -> float:
+        cell = _SPACERS.sub("", cell)
+        if any(grouped.fullmatch(cell) for grouped in _GROUPED.values()):
+            return float(re.sub("[.,]", "", cell))
+        if not (count := _amount(cell, "," if "," in cell else ".")).is_integer():
+            raise ValueError
+        return count
+
+    return _each(cells, read, "should be a whole number of tokens")
+
+
+def _each(cells: Sequence[str], read: Callable[[str], float], rule: str) -> list[float]:
+    values = []
+    for row, cell in enumerate(cells):
+        try:
+            values.append(read(cell))
+        except (ValueError, OverflowError):
+            raise CellError(row, f"{rule} (found {cell[:60]!r})") from None
+    return values
+
+
+def _decimal_mark(cells: Sequence[str], *, comma_is_decimal: bool) -> str:
+    with_comma = [(row, cell) for row, cell in enumerate(cells) if "," in cell]
+    for _, cell in with_comma:
+        if "." in cell:
+            return max(",.", key=cell.rfind)
+        if not _GROUPED[","].fullmatch(cell):
+            return ","
+    if not with_comma or any("." in cell for cell in cells):
+        return "."
+    if comma_is_decimal:
+        return ","
+    row, cell = with_comma[0]
+    raise CellError(row, f"{cell!r} could have a decimal comma or a thousands one; use a point")
+
+
+def _amount(cell: str, decimal: str) -> float:
+    cell, group = _SPACERS.sub("", cell), "." if decimal == "," else ","
+    if group in cell and _GROUPED[group].fullmatch(cell.partition(decimal)[0]):
+        cell = cell.replace(group, "")
+    elif group in cell:
+        raise ValueError
+    cell = cell.replace(",", ".")
+    value = float(cell) if _NUMBER.fullmatch(cell) else parse_seconds(cell)
+    if not 0 <= value < math.inf:
+        raise ValueError
+    return value
+
+
+def _dates(cells: Sequence[str]) -> list[float]:
+    rule = "should be a date and time such as 2026-03-01 14:05:09"
+    readings, errors = [], []
+    doubtful = any(_DAY_AND_MONTH.match(cell) for cell in cells)
+    for day_first in (True, False) if doubtful else (True,):
+        try:
+            moments = _each(cells, partial(_moment, day_first=day_first), rule)
+            readings.append([round(moment - moments[0], 6) for moment in moments])
+        except CellError as error:
+            errors.append(error)
+    if not readings:
+        raise max(errors, key=lambda error: error.row)
+    for row, (one, other) in enumerate(zip(readings[0], readings[-1], strict=True)):
+        if one != other:
+            raise CellError(row, f"{cells[row]!r} has its day or its month first; use 2026-03-01")
+    return readings[0]
+
+
+def _moment(cell: str, *, day_first: bool) -> float:
+    """A time with no zone counts as UTC."""
+    if not _CLOCK.search(cell):
+        raise ValueError
+    if parts := _DAY_AND_MONTH.match(cell):
+        day, month = (parts[1], parts[3]) if day_first or parts[2] == "." else (parts[3], parts[1])
+        year = int(parts[4]) % 2000 + 2000
+        cell = f"{datetime(year, int(month), int(day)):%Y-%m-%d}{parts[5]}"
+    moment = None
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(cell)
+    # A zone's letters are ambiguous, and only differences matter.
+    moment = moment or parser.parse(cell, default=datetime(2000, 1, 1), tzinfos=_zone)
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _zone(name: str | None, offset_s: int | None) -> tz.tzoffset:
+    return tz.tzoffset(name, offset_s or 0)

@@ -1,0 +1,63 @@
+"""The two questions that a simulation answers: how long are the waits, and how few GPUs will do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from fma_ray.config import Config, ConfigError, fit
+from fma_ray.errors import FmaError
+from fma_ray.simulation.summary import summarise
+from fma_ray.simulation.workload import Request
+from fma_ray.simulation.world import Hardware, Record, World
+
+
+def simulate(config: Config, hardware: Hardware, requests: Sequence[Request]) -> Record:
+    if problems := fit.on_hosts(config, {}, hardware.hosts(config)):
+        raise ConfigError("\n".join(problems))
+    return World(config, hardware).run(requests)
+
+
+def fewest_gpus(
+    config: Config,
+    hardware: Hardware,
+    requests: Sequence[Request],
+    target_s: float,
+    tell: Callable[[int, str], None],
+) -> tuple[int, Record]:
+    """The fewest with which the p99 wait is within `target_s`, and nothing is refused.
+
+    It doubles and then halves, so it takes for granted that more GPUs do no harm.
+    """
+    outcomes: dict[int, Record | str] = {}
+
+    def will_do(gpus: int) -> bool:
+        try:
+            record = simulate(config, replace(hardware, gpus=gpus), requests)
+        except ConfigError as error:
+            outcomes[gpus] = verdict = error.message.splitlines()[0]
+        else:
+            summary = summarise(record, gpus)
+            verdict = f"the p99 wait is {summary.wait_p99_s:.1f} s"
+            verdict += f", and {summary.refused} requests are refused." if summary.refused else "."
+            good = summary.wait_p99_s <= target_s and not summary.refused
+            outcomes[gpus] = record if good else verdict
+        tell(gpus, verdict)
+        return isinstance(outcomes[gpus], Record)
+
+    unlisted = {request.model for request in requests} - config.models.keys()
+    # Enough for every replica to have GPUs of its own, however they fall across nodes.
+    most = len(unlisted) + sum(
+        model.replicas.max * (2 * model.share.devices - 1) for model in config.models.values()
+    )
+    too_few, enough = 0, 1
+    while not will_do(enough):
+        if enough >= most:
+            advice = "A model that is not preloaded makes its first requests wait for a start."
+            found = f"No number of GPUs will do. With {enough}, {outcomes[enough]}"
+            raise FmaError("no_device", found + f" {advice}" * ("p99" in found))
+        too_few, enough = enough, min(most, 2 * enough)
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if will_do(middle) else (middle, enough)
+    best = outcomes[enough]
+    assert isinstance(best, Record)
+    return enough, best

@@ -1,0 +1,137 @@
+"""Reading a trace: a CSV file, as spreadsheets and logs really write it."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+
+from fma_ray.errors import FmaError
+from fma_ray.simulation import columns
+from fma_ray.simulation.workload import Request
+
+# By heading, in lower case, without spaces or punctuation.
+_HEADINGS = {
+    "time": re.compile(r"(time|timestamp|datetime|arrival|arrivaltime)(s|sec|seconds|utc)?"),
+    "model": re.compile(r"model(name)?"),
+    "duration": re.compile(r"duration(s|sec|seconds|ms)?"),
+    "input tokens": re.compile(r"(input|prompt|context)tokens"),
+    "output tokens": re.compile(r"(output|completion|generated)?tokens"),
+}
+_NEEDED = "time, model, and duration or output_tokens"
+_TITLE_ROWS = 30
+_MAX_BYTES = 256 * 2**20
+_LONGEST_S = 366 * 24 * 3600
+# A prompt is read about this many times as fast as a reply is written.
+_PREFILL_SPEEDUP = 100
+
+Row = tuple[int, list[str]]  # With its line.
+
+
+class TraceError(FmaError):
+    def __init__(self, where: object, message: str) -> None:
+        super().__init__("invalid_request", f"{where}: {message}")
+
+
+def read(path: Path, names: Mapping[str, str], tokens_per_s: float) -> list[Request]:
+    """`names` maps aliases to their models. Return the requests in order of time."""
+    delimiter, (header_line, header), rows = _table(path, _text(path))
+    found = _locate(header)
+    if repeated := [name for name, places in found.items() if len(places) > 1]:
+        raise TraceError(f"{path}:{header_line}", f"has more than one column for {repeated[0]}")
+    only_model = next(iter(names.values())) if len(set(names.values())) == 1 else None
+    if "model" not in found and only_model is None:
+        raise TraceError(f"{path}:{header_line}", f"has no model column. It needs {_NEEDED}")
+    if not found.keys() & {"duration", "output tokens"}:
+        raise TraceError(f"{path}:{header_line}", f"has no duration column. It needs {_NEEDED}")
+    if not rows:
+        raise TraceError(path, "has no requests below its header")
+    for line, row in rows:
+        if any(row[len(header) :]):
+            problem = f"has {len(row)} cells, and the header has {len(header)}"
+            raise TraceError(f"{path}:{line}", f"{problem}. Quote a cell that holds {delimiter!r}")
+
+    cells = {
+        name: [row[i] if i < len(row) else "" for _, row in rows] for name, [i] in found.items()
+    }
+    comma_is_decimal, column = delimiter != ",", "time"
+    try:
+        times_s = columns.times_s(cells[column], comma_is_decimal=comma_is_decimal)
+        _check_length(times_s, "is over a year after the first request")
+        models = cells.get(column := "model") or [only_model or ""] * len(rows)
+        if "" in models:
+            raise columns.CellError(models.index(""), "is empty")
+        if (column := "duration") in cells:
+            unit = 1000 if _plain(header[found[column][0]]).endswith("ms") else 1
+            read_s = columns.durations_s(cells[column], comma_is_decimal=comma_is_decimal)
+            durations_s = [value / unit for value in read_s]
+        else:
+            prompts = columns.counts(cells.get(column := "input tokens") or ["0"] * len(rows))
+            replies = columns.counts(cells[column := "output tokens"])
+            tokens = (p / _PREFILL_SPEEDUP + r for p, r in zip(prompts, replies, strict=True))
+            durations_s = [count / tokens_per_s for count in tokens]
+        _check_length(durations_s, "makes a request last over a year")
+    except columns.CellError as error:
+        heading = header[found[column][0]]
+        raise TraceError(f"{path}:{rows[error.row][0]}", f"{heading}: {error}") from None
+    return sorted(map(Request, times_s, (names.get(name, name) for name in models), durations_s))
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise TraceError(path, f"{error.strerror}.") from None
+    if len(data) > _MAX_BYTES:
+        raise TraceError(path, f"is over {_MAX_BYTES >> 20} MiB. Simulate a part of it")
+    if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
+        raise TraceError(path, "is a workbook or an archive. Save it as plain CSV")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig").rstrip("\x1a")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise TraceError(f"{path}:{line}", "not UTF-8 text; save the file as UTF-8") from None
+
+
+def _table(path: Path, text: str) -> tuple[str, Row, list[Row]]:
+    """The delimiter is the one with which a header appears. Titles may stand above it."""
+    for delimiter in ",;\t|":
+        reader = csv.reader(
+            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
+        )
+        numbered = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+        try:
+            for line, header in islice(numbered, _TITLE_ROWS):
+                if "time" in (found := _locate(header)) and len(found) > 1:
+                    rows = [(at, row) for at, row in numbered if _is_request(row, header)]
+                    return delimiter, (line, header), rows
+        except csv.Error as error:
+            raise TraceError(f"{path}:{reader.line_num}", f"not valid CSV: {error}") from None
+    raise TraceError(path, f"has no header that names its columns. It needs {_NEEDED}")
+
+
+def _is_request(row: list[str], header: list[str]) -> bool:
+    """Not a blank row, a comment, or the header of another file that was joined on."""
+    return any(row) and not row[0].startswith("#") and row != header
+
+
+def _locate(header: list[str]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for index, heading in enumerate(header):
+        for name, pattern in _HEADINGS.items():
+            if pattern.fullmatch(_plain(heading)):
+                found.setdefault(name, []).append(index)
+    return found
+
+
+def _plain(heading: str) -> str:
+    return re.sub("[^a-z]", "", heading.lower())
+
+
+def _check_length(values_s: list[float], problem: str) -> None:
+    if max(values_s) > _LONGEST_S:
+        raise columns.CellError(values_s.index(max(values_s)), problem)

@@ -1,0 +1,215 @@
+"""Simulated hosts and a gateway around the real scheduler.
+
+Operations take fixed times, and a request takes its duration however many others run beside it.
+"""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+from fma_ray.config import Config, ModelConfig, fit
+from fma_ray.config.policies import limits, policies, policy
+from fma_ray.scheduling import actions, events
+from fma_ray.scheduling.scheduler import Scheduler
+from fma_ray.scheduling.shares import Card
+from fma_ray.simulation.workload import Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    gpus: int
+    gpus_per_node: int = 8
+    gpu_bytes: int = 80 * 2**30
+    residue_bytes: int = 2**29
+    sleep_s: float = 1.0
+    wake_s: float = 1.0
+    start_s: float = 30.0
+
+    def hosts(self, config: Config) -> list[events.HostJoined]:
+        card, hosts = Card(self.gpu_bytes, reserve=config.budgets.sleeper_gpu_memory), []
+        for first in range(0, self.gpus, self.gpus_per_node):
+            indices = range(first, min(self.gpus, first + self.gpus_per_node))
+            cards = {f"GPU {index}": card for index in indices}
+            hosts += fit.hosts_of(f"node {first}", cards, config.launchers)
+        return hosts
+
+
+class Served(NamedTuple):
+    at_s: float
+    model: str
+    wait_s: float
+    start: str  # awake, hot or warm
+
+
+class Span(NamedTuple):
+    """A stretch in which an engine was awake or draining."""
+
+    model: str
+    devices: tuple[str, ...]
+    from_s: float
+    to_s: float
+
+
+@dataclass
+class Record:
+    """What happened from the first request on. Times count from the trace's zero."""
+
+    served: list[Served] = field(default_factory=list)
+    refusals: Counter[str] = field(default_factory=Counter)  # By message.
+    cut_off: int = 0
+    notes: Counter[str] = field(default_factory=Counter)  # By kind.
+    spans: list[Span] = field(default_factory=list)
+    end_s: float = 0.0
+
+
+@dataclass
+class _Engine:
+    id: str
+    model: str
+    devices: tuple[str, ...]
+    up_since_s: float | None = None
+    running: set[int] = field(default_factory=set)
+    tickets: int = 0
+    direct: int = 0
+
+
+class World:
+    def __init__(self, config: Config, hardware: Hardware, core: Scheduler | None = None) -> None:
+        self._config, self._hardware = config, hardware
+        self._core = core or Scheduler(limits(config.budgets))
+        self._now_s = self._zero_s = 0.0
+        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = count()
+        self._engines: dict[str, _Engine] = {}
+        self._routes: dict[str, tuple[str, ...]] = {}
+        self._requests: Sequence[Request] = ()
+        self._unfinished = 0
+        self._record = Record()
+
+    def run(self, requests: Sequence[Request]) -> Record:
+        """`requests` are in order of time. They begin once preloading is over."""
+        default = policy(ModelConfig(model="default"), self._config.budgets)
+        listed = policies(self._config)
+        unlisted = {request.model: default for request in requests if request.model not in listed}
+        self._send(events.Configured(listed | unlisted))
+        for host in self._hardware.hosts(self._config):
+            self._send(host)
+        self._send(events.Surveyed())
+        while self._agenda or self._core.next_tick_s <= self._now_s:
+            self._step()
+        self._zero_s, self._record = self._now_s, Record()
+        self._requests, self._unfinished = requests, len(requests)
+        if requests:
+            self._at(self._zero_s + requests[0].at_s, partial(self._arrive, 0))
+        while self._unfinished:
+            self._step()
+        for engine in self._engines.values():
+            self._go_down(engine)
+        self._record.end_s = self._now_s - self._zero_s
+        return self._record
+
+    def _step(self) -> None:
+        tick_s = self._core.next_tick_s
+        if self._agenda and self._agenda[0][0] <= tick_s:
+            self._now_s, _, happen = heapq.heappop(self._agenda)
+            happen()
+        else:
+            assert tick_s < math.inf, "A request waits, and nothing more will happen."
+            self._now_s = max(self._now_s, tick_s)
+            self._send(events.Tick())
+
+    def _at(self, at_s: float, happen: Callable[[], None]) -> None:
+        heapq.heappush(self._agenda, (at_s, next(self._order), happen))
+
+    def _report(self, delay_s: float, event: events.Event) -> None:
+        self._at(self._now_s + delay_s, partial(self._send, event))
+
+    # Requests
+
+    def _arrive(self, number: int) -> None:
+        if number + 1 < len(self._requests):
+            next_s = self._zero_s + self._requests[number + 1].at_s
+            self._at(next_s, partial(self._arrive, number + 1))
+        model = self._requests[number].model
+        if not (route := self._routes.get(model)):
+            return self._send(events.Requested(str(number), model))
+        engine = min((self._engines[key] for key in route), key=lambda e: len(e.running))
+        engine.direct += 1
+        return self._serve(number, engine, "awake")
+
+    def _serve(self, number: int, engine: _Engine, start: str) -> None:
+        at_s, model, duration_s = self._requests[number]
+        wait_s = self._now_s - (self._zero_s + at_s)
+        self._record.served.append(Served(at_s, model, wait_s, start))
+        engine.running.add(number)
+        self._at(self._now_s, partial(self._read, engine))
+        self._at(self._now_s + duration_s, partial(self._finish, number, engine))
+
+    def _finish(self, number: int, engine: _Engine) -> None:
+        if number in engine.running:
+            engine.running.remove(number)
+            self._unfinished -= 1
+            self._read(engine)
+
+    def _read(self, engine: _Engine) -> None:
+        self._send(events.Reading(engine.id, len(engine.running), engine.tickets, engine.direct))
+
+    # Actions
+
+    def _send(self, event: events.Event) -> None:
+        for action in self._core.handle(event, self._now_s):
+            match action:
+                case actions.Publish(model, engines):
+                    self._routes[model] = engines
+                case actions.Grant(waiter, engine, start):
+                    self._engines[engine].tickets += 1
+                    self._serve(int(waiter), self._engines[engine], start)
+                case actions.Refuse(_, error):
+                    self._record.refusals[error.message] += 1
+                    self._unfinished -= 1
+                case actions.Note(kind=kind):
+                    self._record.notes[kind] += 1
+                case actions.Fetch(host, model):
+                    self._report(0, events.Fetched(host, model))
+                case actions.Start(_, key, model, devices):
+                    self._engines[key] = _Engine(key, model, devices)
+                    self._at(self._now_s + self._hardware.start_s, partial(self._open, key, "warm"))
+                case actions.Wake(_, key):
+                    self._at(self._now_s + self._hardware.wake_s, partial(self._open, key, "hot"))
+                case actions.Reopen(_, key):
+                    self._at(self._now_s, partial(self._open, key, "awake"))
+                case actions.Sleep() | actions.Stop():
+                    self._put_away(action)
+
+    def _open(self, key: str, start: str) -> None:
+        if engine := self._engines.get(key):  # Unless its start was called off.
+            engine.tickets = 0
+            engine.up_since_s = self._now_s if engine.up_since_s is None else engine.up_since_s
+            self._send(events.Awoke(key, start))
+
+    def _put_away(self, action: actions.Sleep | actions.Stop) -> None:
+        """Readings are exact here, so a request that is still running has had its drain."""
+        engine = self._engines[action.engine]
+        if engine.running:
+            self._record.cut_off += len(engine.running)
+            self._unfinished -= len(engine.running)
+            engine.running.clear()
+            self._at(self._now_s, partial(self._read, engine))
+        self._go_down(engine)
+        if isinstance(action, actions.Sleep):
+            memory = events.Memory(self._hardware.residue_bytes)
+            self._report(self._hardware.sleep_s, events.Slept(action.engine, memory))
+        else:
+            del self._engines[action.engine]
+            self._report(self._hardware.sleep_s, events.Ended(action.engine))
+
+    def _go_down(self, engine: _Engine) -> None:
+        if engine.up_since_s is not None:
+            times = (engine.up_since_s - self._zero_s, self._now_s - self._zero_s)
+            self._record.spans.append(Span(engine.model, engine.devices, *times))
+            engine.up_since_s = None

@@ -1,0 +1,76 @@
+"""Changing the models while they serve."""
+
+import asyncio
+
+import pytest
+
+from fma_ray.launcher.zygotes import MAX_ZYGOTES
+from tests.support.stack import eventually, instant, stack
+
+pytestmark = pytest.mark.slow
+
+HALF = instant(gpu=0.5)
+
+
+async def test_models_are_added_changed_and_removed_and_the_rest_is_left_alone(tmp_path):
+    async with stack(tmp_path, dict.fromkeys(["same", "tuned", "gone"], HALF)) as s:
+        pids = [(await s.ask(model)).json()["pid"] for model in ("gone", "same", "tuned")]
+        models = {"same": instant(gpu="50%"), "tuned": HALF | {"max_wait": "1m"}, "new": HALF}
+        preview = (await s.apply(models, dry_run=True)).json()
+        assert (await s.ask("new")).status_code == 404
+        assert preview == (await s.apply(models)).json()
+        assert [tuple(change.values()) for change in preview["changes"]] == [
+            ("tuned", "update", ["max_wait: 30 -> 60"]),
+            ("new", "add", ["none"]),
+            ("gone", "remove", []),
+        ]
+        assert [(await s.ask(model)).status_code for model in ("new", "gone")] == [200, 404]
+        assert [(await s.ask(model)).json()["pid"] for model in ("same", "tuned")] == pids[1:]
+        assert "gone" not in await s.engines()
+        assert (await s.apply(models)).json() == {"changes": []}
+
+
+@pytest.mark.parametrize("replacement", [{"a": instant(env={"TOKEN": "hush"}, aliases="x")}, {}])
+async def test_a_model_that_changes_or_goes_finishes_its_requests(tmp_path, replacement):
+    async with stack(tmp_path, {"a": instant(), "b": instant()}) as s:
+        stream = asyncio.create_task(s.ask("a", stream=True, hold=str(tmp_path / "go")))
+        old = await s.until("a", in_flight=1)
+        assert "hush" not in (await s.apply({"b": instant(), **replacement})).text
+        await s.until("a", state="draining")
+        later = asyncio.create_task(s.ask("x", echo=True))
+        (tmp_path / "go").touch()
+        assert (await stream).text.endswith("data: [DONE]\n\n")
+        reply = (await later).json()
+        assert reply["env"]["TOKEN"] == "hush" if replacement else "error" in reply
+
+        async def old_is_gone():
+            return old.id not in (await s.launcher.details()).engines
+
+        await eventually(old_is_gone)
+
+
+@pytest.mark.parametrize(
+    ("models", "sections", "said"),
+    [
+        ({"b": instant(gpu=2)}, {}, "b can never fit: it needs 2 GPUs"),
+        ({"b": instant(replicas={"min": 1})}, {}, "replicas.min holds the devices"),
+        ({"b": instant(model="./absent")}, {}, "no launcher's node has the folder"),
+        ({"b": instant(prority=1)}, {}, "models.b.prority: unknown key. Did you mean priority?"),
+        ({}, {"budgets": {"sleepers_per_gpu": 1}}, "budgets.sleepers_per_gpu is 8, and would be 1"),
+    ],
+)
+async def test_one_bad_part_stops_all_of_it(tmp_path, models, sections, said):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        reply = await s.apply({"good": instant(), **models}, **sections)
+        assert (reply.status_code, reply.json()["error"]["code"]) == (400, "invalid_config")
+        assert said in reply.json()["error"]["message"]
+        assert await s.states() == {"a": "stopped"}
+
+
+async def test_zygotes_of_earlier_configs_do_not_use_up_the_room_for_new_ones(tmp_path):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        for number in range(MAX_ZYGOTES + 1):
+            await s.apply({"a": instant(env={"INSTANT_SETTING": str(number)})})
+            reply = await s.ask("a", echo=True)
+            seen = (reply.headers["x-fma-start"], reply.json()["seen_at_import"])
+            assert seen == ("warm", str(number))

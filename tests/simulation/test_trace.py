@@ -1,0 +1,88 @@
+"""Traces as people save them give the clean file's requests, or say what is wrong."""
+
+import pytest
+
+from fma_ray.errors import FmaError
+from fma_ray.simulation import trace
+
+CLEAN = "time,model,duration\n0,a,1.5\n2.25,b,20\n60,a,3\n"
+EXPECTED = [(0, "a", 1.5), (2.25, "b", 20), (60, "a", 3)]
+
+
+def read(folder, text, names=None):
+    (folder / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return trace.read(folder / "t.csv", names or {"a": "a", "b": "b", "x": "a"}, tokens_per_s=10)
+
+
+def dated(pattern):
+    times = [pattern.format(m, s) for m, s in [("05", "00"), ("05", "02.25"), ("06", "00")]]
+    return 'time,model,duration\n"{}",a,1.5\n"{}",b,20\n"{}",a,3\n'.format(*times)
+
+
+SAME = {
+    "clean": CLEAN,
+    "a BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "semicolons and decimal commas": "sep=;\n" + CLEAN.replace(",", ";").replace(".", ","),
+    "quoted decimal commas": 'time,model,duration\n0,a,"1,5"\n"2,25",b,20\n60,a,3\n',
+    "a title, blank rows and spaces": "Monday, all day\n\n"
+    + CLEAN.replace(",", " , ").replace("\n", "\n,,\n\n"),
+    "unsorted, with an alias": "time,model,duration\n160,x,3\n100,a,1.5\n102.25,b,20",
+    "other headings and columns": "id,Model Name,Duration (ms),TIMESTAMP\n"
+    "1,a,1500,0\n2,b,20000,2.25\n3,a,3000,60",
+    "units in the cells": "time,model,duration\n0s,a,1500ms\n2.25s,b,20 s\n1m,a,3s\n",
+    "Unix milliseconds": "time,model,duration\n"
+    "1700000000000,a,1.5\n1700000002250,b,20\n1700000060000,a,3",
+    "tokens": "time,model,ContextTokens,GeneratedTokens\n"
+    '0,a,"1,000",5\n2.25,b,0,200\n60,a,100,29.0',
+    "two files joined": CLEAN.replace("60,", "time,model,duration\n60,"),
+    "ISO dates": dated("2026-03-01T14:{}:{}Z"),
+    "a zone's offset": dated("2026-03-01 14:{}:{}+05:30"),
+    "day first": dated("31/01/2026 14:{}:{}"),
+    "month first, with PM": dated("1/31/26 2:{}:{} PM"),
+    "either first, where it makes no difference": dated("01/02/2026 14:{}:{}"),
+    "dots": dated("01.02.2026 14:{}:{}"),
+    "a month's name": dated("Mar 1, 2026 14:{}:{} PST"),
+    "a clock alone": dated("14:{}:{}"),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_it_reads_the_same_with(tmp_path, form):
+    assert read(tmp_path, SAME[form]) == EXPECTED
+
+
+def test_with_one_model_in_the_config_the_trace_need_not_name_it(tmp_path):
+    assert read(tmp_path, "time,duration\n5,1", {"a": "a", "x": "a"}) == [(0, "a", 1)]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "t.csv: has no header"),
+        ("0,a,1\n1,b,2", "has no header that names its columns"),
+        ("time,model,duration\n", "has no requests"),
+        ("time,duration\n0,1", "t.csv:1: has no model column"),
+        ("time,model\n0,a", "t.csv:1: has no duration column"),
+        ("time,timestamp,model,duration\n0,0,a,1", "more than one column for time"),
+        (CLEAN + "\n70,a,soon", "t.csv:6: duration: should be a number of seconds.*'soon'"),
+        (CLEAN + "70,a,-1", "t.csv:5: duration: .* 0 or more"),
+        (CLEAN + "nan,a,1", "t.csv:5: time: "),
+        (CLEAN + "1e12,a,1", "t.csv:5: time: is over a year after"),
+        (CLEAN + "70,,1", "t.csv:5: model: is empty"),
+        (CLEAN + "70,a", "t.csv:5: duration: "),
+        (CLEAN + "70,a,1,5", "t.csv:5: has 4 cells, and the header has 3"),
+        ('time,model,duration\n0,a,"1,500"', "could have a decimal comma or a thousands one"),
+        ("time,model,tokens\n0,a,1.5", "should be a whole number of tokens"),
+        (
+            "time,model,duration\n1/2/26 9:00,a,1\n2/2/26 9:00,a,1",
+            "t.csv:3: .*day or its month first",
+        ),
+        ("time,model,duration\n2026-02-30 9:00,a,1", "t.csv:2: time: should be a date and time"),
+        ("time,model,duration\n0,caf\xe9,1".encode("latin-1"), "t.csv:2: not UTF-8"),
+        (b"PK\x03\x04", "is a workbook"),
+    ],
+)
+def test_what_cannot_be_read_names_the_line_and_the_cause(tmp_path, text, said):
+    with pytest.raises(FmaError, match=said):
+        read(tmp_path, text)
