@@ -40,7 +40,7 @@ def heat(engines: Sequence[Engine], now_s: float) -> float:
 
 
 def _wait_on(slot: Slot, demand: Demand, now_s: float) -> float:
-    place = turns.precedence(demand, now_s)
+    place = turns.precedence(demand, now_s) if slot.demands else ()
     ahead = [
         other
         for other in slot.demands

@@ -93,11 +93,12 @@ class Placement:
             if not (ranking and shape.holds(share, model.weight_bytes)):
                 continue
             # A firm demand looks on until it finds room; claims sort last, so that is rarely far.
-            looked_at = iter(ranking) if purpose in FIRM else islice(ranking, 4 * _CANDIDATES)
+            looked_at = iter(ranking) if purpose in FIRM else islice(ranking, 2 * _CANDIDATES)
             found = filter(None, (self._around(s, model, purpose, now_s) for s in looked_at))
-            enough = _CANDIDATES + (len(model.failure.failed_on) if model.failure else 0)
+            enough = 1 if purpose in SPARE else _CANDIDATES  # Nobody waits for a spare.
+            enough += len(model.failure.failed_on) if model.failure else 0
             yield from found if purpose is Purpose.CLAIM else islice(found, enough)
-        for host in islice([*model.fetching, *reversed(model.fetched)], 2):
+        for host in [*model.fetching, *reversed(model.fetched)][: 2 * (purpose in FIRM)]:
             slots = [s for s in self.by_host[host] if s.shape.holds(share, model.weight_bytes)]
             first = min(slots, key=self._key, default=None)
             if first and (demand := self._around(first, model, purpose, now_s)):
@@ -118,15 +119,14 @@ class Placement:
 
     def _usable(self, slot: Slot, demand: Demand, now_s: float) -> bool:
         model, purpose = demand.model, demand.purpose
-        if slot.unclaimed < demand.need:
+        in_use = slot.demands or slot.device.operating
+        if (in_use and purpose not in FIRM) or slot.unclaimed < demand.need:
             return False
         one_is_enough = demand.engine is None and purpose in (Purpose.REQUEST, Purpose.COPY)
         if one_is_enough and any(engine.lasting for engine in _twins(slot, model)):
             return False
         if purpose in FIRM:
             return True
-        if slot.demands or slot.device.operating:
-            return False
         holders = [engine for engine in slot.holders if engine is not demand.engine]
         lacking = demand.need - slot.card.capacity + sum(engine.need for engine in holders)
         rivals = turns.in_the_way((e for e in holders if e.model is not model), lacking, now_s)

@@ -231,6 +231,7 @@ class Scheduler:
     def _advance(self, slots: list[Slot]) -> None:
         books, now_s = self.books, self.books.now_s
         plan = planning.plan(slots, books.limits, now_s)
+        touched = [slot for slot in slots if slot in books.touched_slots]
         for slot in slots:
             books.touched_slots.pop(slot, None)
             slot.short_of_host_memory = plan.short_of_host_memory
@@ -247,9 +248,10 @@ class Scheduler:
         for demand in plan.met:
             self._meet(demand)
         self._set_timer(slots[0], plan.review_at_s)
-        for slot in slots:
-            books.placement.rank(slot, now_s)
-            self._attract(slot)
+        for slot in touched:
+            if slot not in books.touched_slots:  # Or else it comes here again.
+                books.placement.rank(slot, now_s)
+                self._attract(slot)
 
     def _meet(self, demand: Demand) -> None:
         books, why = self.books, demands.why_wanted(demand, self.books.now_s)

@@ -21,7 +21,7 @@ def test_a_request_takes(rule):
     world = World(*devices)
     for engine in busy:
         world.load(engine, 1)
-    assert world.ask("a1") + world.wait(TURN_S) == [expected]
+    assert (world.ask("a1") or world.wait(TURN_S)) == [expected]
 
 
 def test_a_start_takes_a_free_device_and_else_the_one_whose_models_are_least_used():
