@@ -7,8 +7,11 @@ models:
     preload: true
   coder:
     model: Qwen/Qwen2.5-Coder-3B-Instruct
-    drain_timeout: 30s
-  embed: sentence-transformers/all-MiniLM-L6-v2
+    gpu: 0.75  # It and embed are awake together; qwen has the card to itself.
+    max_wait: 10s
+  embed:
+    model: sentence-transformers/all-MiniLM-L6-v2
+    gpu: 2GiB
 budgets:
   sleepers_per_gpu: 4
   sleeper_gpu_memory: 10%

@@ -14,6 +14,8 @@ from fma_ray.config import json_schema, load
 from fma_ray.engines.gate import INFERENCE_PATHS
 from fma_ray.errors import HTTP_STATUS
 from fma_ray.gateway import admin
+from fma_ray.simulation import trace
+from fma_ray.simulation.summary import Summary
 from tests.support.processes import ROOT
 from tests.support.stack import stack
 
@@ -56,12 +58,17 @@ def test_every_command_option_route_field_and_error_is_described():
     classes = [
         kind for name, kind in vars(status).items() if name.endswith(("Status", "Event", "Change"))
     ]
-    fields = [f"`{field}" for kind in classes for field in kind.model_fields]
+    fields = [f"`{field}" for kind in (*classes, Summary) for field in kind.model_fields]
     names = [*(f"fma {name}" for name in commands), *options, *fields]
     page = (ROOT / "docs/api.md").read_text()
     assert [
         n for n in (*names, *INFERENCE_PATHS, *admin.METHODS, *HTTP_STATUS) if n not in page
     ] == []
+
+
+def test_the_example_trace_loads(tmp_path):
+    (tmp_path / "t.csv").write_text(blocks("docs/scheduling.md", "csv")[0])
+    assert trace.read(tmp_path / "t.csv", {}, 50) == [(0, "qwen", 3.2), (1.5, "smol", 0.8)]
 
 
 async def test_the_example_engine_serves(tmp_path):
