@@ -43,7 +43,10 @@ def test_every_config_loads_and_fits_the_json_schema(tmp_path):
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.M)
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+        assert anchor in [
+            "",
+            *(heading.lower().replace(" ", "-").strip("?") for heading in headings),
+        ]
 
 
 def test_every_config_key_is_described():

@@ -1,5 +1,6 @@
 """`fma simulate`."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -75,7 +76,7 @@ def simulate(
         gpus, record = study.fewest_gpus(loaded, hardware, requests, target_wait, _tell)
     summary = summarise(record, gpus)
     if as_json:
-        return print(summary.model_dump_json(indent=2))
+        return print(json.dumps(summary.model_dump(), indent=2))  # ASCII, whatever the locale.
     if target_wait is not None:
         out.print(f"The fewest GPUs for a p99 wait of {target_wait:g} s: {gpus}.\n", style="bold")
     out.print(_headline(summary), end="\n\n")

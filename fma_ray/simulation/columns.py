@@ -32,6 +32,9 @@ def times_s(cells: Sequence[str], *, comma_is_decimal: bool) -> list[float]:
         values = _dates(cells)
     else:
         values = durations_s(cells, comma_is_decimal=comma_is_decimal)
+        if _look_like_days(cells, values):
+            problem = "looks like a spreadsheet's day number. Save the column as dates"
+            raise CellError(0, f"{cells[0]!r} {problem}, or as seconds from 0")
         unit = next((unit for least, unit in _SMALL_UNITS if min(values) > least), 1)
         values = [value / unit for value in values]
     first = min(values)
@@ -53,6 +56,12 @@ def counts(cells: Sequence[str]) -> list[float]:
         return count
 
     return _each(cells, read, "should be a whole number of tokens")
+
+
+def _look_like_days(cells: Sequence[str], values: list[float]) -> bool:
+    """Spreadsheets count days from 1900, and need many decimals for the time of day."""
+    recent = 40_000 < min(values) < 60_000 and max(values) - min(values) < 366
+    return recent and any(re.search(r"[.,]\d{4}", cell) for cell in cells)
 
 
 def _each(cells: Sequence[str], read: Callable[[str], float], rule: str) -> list[float]:

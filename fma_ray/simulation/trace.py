@@ -116,7 +116,7 @@ def _table(path: Path, text: str) -> tuple[str, Row, list[Row]]:
 
 def _is_request(row: list[str], header: list[str]) -> bool:
     """Not a blank row, a comment, or the header of another file that was joined on."""
-    return any(row) and not row[0].startswith("#") and row != header
+    return any(row) and not re.match("#( |$)", row[0]) and row != header
 
 
 def _locate(header: list[str]) -> dict[str, list[int]]:

@@ -67,6 +67,8 @@ def test_with_one_model_in_the_config_the_trace_need_not_name_it(tmp_path):
         ("time,timestamp,model,duration\n0,0,a,1", "more than one column for time"),
         (CLEAN + "\n70,a,soon", "t.csv:6: duration: should be a number of seconds.*'soon'"),
         (CLEAN + "70,a,-1", "t.csv:5: duration: .* 0 or more"),
+        (CLEAN + "#REF!,a,1", "t.csv:5: time: "),
+        ("time,model,duration\n46095.58681,a,1", "looks like a spreadsheet's day number"),
         (CLEAN + "nan,a,1", "t.csv:5: time: "),
         (CLEAN + "1e12,a,1", "t.csv:5: time: is over a year after"),
         (CLEAN + "70,,1", "t.csv:5: model: is empty"),
