@@ -64,7 +64,7 @@ class Client:
         else:
             loaded, directory = load(Path(config)), Path(config).absolute().parent
         order = {"config": anchored(loaded, directory).model_dump(), "dry_run": dry_run}
-        options = {"json": order, "timeout": httpx.Timeout(120, connect=5)}
+        options = {"json": order, "timeout": httpx.Timeout(None, connect=5)}  # It may download.
         return self._call("POST", "apply", _each(Change, "changes"), **options)
 
     def events(self, model: str | None = None, after: int = 0) -> list[Event]:

@@ -11,6 +11,8 @@ _PART = rf"({_NUMBER})\s*(ms|s|m|h)\s*"
 def parse_seconds(value: object) -> float:
     """Read `90`, `90s`, `1.5m` or `1h30m`."""
     text = str(value).strip().lower()
+    if len(text) > 40:
+        raise ValueError("is too long for a duration")
     if re.fullmatch(_NUMBER, text):
         return float(text)
     if not re.fullmatch(f"(?:{_PART})+", text):

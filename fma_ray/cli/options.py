@@ -20,8 +20,14 @@ def _parser(parse: Callable[[object], T]) -> Callable[[object], T]:
     return parser
 
 
+def _at_most_a_year(text: object) -> float:
+    if (seconds := parse_seconds(text)) > 366 * 24 * 3600:
+        raise ValueError("should be at most a year")
+    return seconds
+
+
 def duration(help: str) -> object:
-    return typer.Option(parser=_parser(parse_seconds), metavar="TIME", help=help)
+    return typer.Option(parser=_parser(_at_most_a_year), metavar="TIME", help=help)
 
 
 def size(help: str) -> object:

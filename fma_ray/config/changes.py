@@ -25,6 +25,8 @@ def anchored(config: Config, directory: Path) -> Config:
 def between(old: Config, new: Config) -> list[Change]:
     """Refuse what a running server cannot change."""
     was, now = (_flat(config.model_dump(exclude={"models"})) for config in (old, new))
+    if old.budgets.host_bytes(2**50) == new.budgets.host_bytes(2**50):  # However it is spelled.
+        del was["budgets.host_memory"]
     # Left out, `cpu_devices` may have come from the command line.
     fixed = [k for k in was if now[k] != was[k] and (k, now[k]) != ("launchers.cpu_devices", None)]
     if fixed:

@@ -38,4 +38,5 @@ def share_of(gpu: str | None, vllm_args: Sequence[str]) -> Share:
         return share
     if named and named > 1:
         return Share(devices=named)
-    return parse_share(flag_value(vllm_args, vllm.MEMORY_FLAG) or "1")
+    part = Fraction(flag_value(vllm_args, vllm.MEMORY_FLAG) or 1)
+    return Share(fraction=part if part < 1 else None)

@@ -117,9 +117,10 @@ class Controller:
         async with self._applying:
             found = changes.between(self._config, new)
             config = self._config.model_copy(update={"models": new.models})
-            if problems := await self._problems(config, found):
+            if found and (problems := await self._problems(config, found)):
                 raise ConfigError("\n".join([*problems, "Nothing was changed."]))
             if found and not dry_run:
+                await self._download_replacements(config)
                 await self._remember(config)
                 self._config = config
                 self._table.rename(config.names())
@@ -180,7 +181,25 @@ class Controller:
         ]
         if not hosts:
             return fit.on_any_machine(config, weights)
-        return absent + await asyncio.to_thread(fit.on_hosts, config, weights, hosts)
+        problems = await asyncio.to_thread(fit.on_hosts, config, weights, hosts)
+        # A node that is down may leave an unchanged model without room. That is not this change's.
+        before = problems and await asyncio.to_thread(fit.on_hosts, self._config, weights, hosts)
+        return absent + [problem for problem in problems if problem not in before]
+
+    async def _download_replacements(self, config: Config) -> None:
+        """A model that serves is not given up for a mistyped name, and serves meanwhile."""
+        for name, new in config.models.items():
+            old, known = self._config.models.get(name), self._core.books.models.get(name)
+            if (
+                old
+                and known
+                and known.engines
+                and (old.model, old.engine) != (new.model, new.engine)
+            ):
+                try:
+                    await self.hosts.members[known.engines[0].host].host.fetch(name, new)
+                except FmaError as error:
+                    raise ConfigError(f"{error}\nNothing was changed.") from None
 
     async def _ask(self, event: events.Requested | events.Ordered) -> Admission | None:
         # A call is repeated when its line breaks. The first has then lost its caller.

@@ -30,8 +30,8 @@ from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.tasks import Tasks, until
 
 WEIGH_INTERVAL_S = 30.0
-# Before each attempt at a start that an awake neighbour has disturbed.
-_START_PAUSES_S = (0.0, 0.5, 2.0)
+# Before each repeat of a start that an awake neighbour has disturbed.
+_RETRY_PAUSES_S = (0.5, 2.0)
 
 
 class Launcher:
@@ -115,25 +115,39 @@ class Launcher:
         """Start a fetched model. Return its route, `warm` or `cold`, and its memory as foreseen."""
         devices = [self._devices[device_id] for device_id in device_ids]
         sizing, log = self._fetched[name, model.revision], self._logs.new(name, engine_id)
-        recipe = self._recipes.for_model(model, devices[0])
-        for pause_s in _START_PAUSES_S:
-            engine = EngineHandle(
+        recipe, describe = (
+            self._recipes.for_model(model, devices[0]),
+            partial(sizing.describe, engine_id),
+        )
+
+        def register() -> EngineHandle:
+            handle = EngineHandle(
                 engine_id, name, model, devices, log, self._session, self._address
             )
-            self._engines[engine_id], (_, log_offset) = engine, log.read()
-            try:
-                await asyncio.sleep(pause_s)
+            self._engines[engine_id] = handle
+            return handle
+
+        engine, pauses_s = register(), list(_RETRY_PAUSES_S)
+        try:
+            async with self._holding(
+                devices
+            ):  # Throughout, so that no inventory sees it half done.
                 size = await asyncio.to_thread(weight_files.size_bytes, Path(sizing.location))
-                async with self._holding(devices):
-                    describe = partial(sizing.describe, engine_id)
-                    how = await engine.start(self._zygotes, recipe, describe, size)
-                break
-            except BaseException as error:
-                await self._remove(engine)
-                again = isinstance(error, FmaError) and vllm.was_disturbed(log.read(log_offset)[0])
-                if engine.aborted or not again or pause_s == _START_PAUSES_S[-1]:
-                    raise
-                log.note("A neighbour's memory changed while it was measured. Trying again.")
+                while True:
+                    _, log_offset = log.read()
+                    try:
+                        how = await engine.start(self._zygotes, recipe, describe, size)
+                        break
+                    except FmaError:
+                        disturbed = vllm.was_disturbed(log.read(log_offset)[0])
+                        if engine.aborted or not (disturbed and pauses_s):
+                            raise
+                    log.note("A neighbour's memory changed while it was measured. Trying again.")
+                    engine = register()
+                    await asyncio.sleep(pauses_s.pop(0))
+        except BaseException:
+            await self._remove(engine)
+            raise
         sizing.learn(engine_id, log.read(log_offset)[0])
         self._tasks.spawn(self._watch(engine))
         return engine.route, how, engine.scale.memory

@@ -5,18 +5,22 @@ from itertools import count
 
 from fma_ray.errors import FmaError
 from fma_ray.scheduling import actions
-from fma_ray.scheduling.events import Memory
+from fma_ray.scheduling.events import GUESTS, Memory
 from fma_ray.scheduling.history import GUESSED_COSTS_S, History
 from fma_ray.scheduling.lifecycle import MOVES, OPERATIONS, Phase
 from fma_ray.scheduling.placement import Placement
 from fma_ray.scheduling.policy import Limits, Policy
+from fma_ray.scheduling.shares import Card
 from fma_ray.scheduling.state import (
     SPARE,
     TICKET_GRACE_S,
+    Claim,
     Demand,
+    Device,
     Engine,
     Goal,
     Model,
+    Node,
     Purpose,
     Slot,
 )
@@ -37,7 +41,13 @@ class Books:
         self.models: dict[str, Model] = {}
         self.engines: dict[str, Engine] = {}
         self.waiting_for: dict[str, Model] = {}
+        self.claims: dict[str, Claim] = {}
+        self.unplaced: dict[Claim, None] = {}
+        self.devices: dict[str, Device] = {}
         self.surveyed = False
+        self.claims_known = False
+        self._guests = Node(GUESTS)
+        self._guest_slots: list[Slot] = []
         self._typical_costs_s = dict(GUESSED_COSTS_S)
         self._ids = (f"{id_prefix}{number}" for number in count(1))
         # For the event in hand:
@@ -52,6 +62,18 @@ class Books:
             self.models[name] = Model(name, Policy(), History(self._typical_costs_s), removed=True)
         return self.models[name]
 
+    def new_engine_id(self) -> str:
+        return next(self._ids)
+
+    def lent_slot(self, device_id: str, *, guest: bool) -> Slot | None:
+        """A launcher's slot on a borrowed device; or the one for guests, made when first needed."""
+        device = self.devices.get(device_id) or Device(device_id)
+        slot = next((s for s in device.slots if s.borrowed and s.guest == guest), None)
+        if guest and not slot:
+            slot = Slot(self._guests, GUESTS, device, Card(), self._guest_slots, borrowed=True)
+            self.devices.setdefault(device_id, device).slots.append(slot)
+        return slot
+
     def touch(self, subject: Engine | Demand) -> None:
         self.touched_models[subject.model] = None
         for slot in subject.slots:
@@ -61,8 +83,8 @@ class Books:
 
     def enqueue(self, demand: Demand) -> None:
         model, host = demand.model, demand.slots[0].host
-        self.dequeue(model)
-        model.demand = demand
+        self.dequeue(demand.owner)
+        demand.owner.demand = demand
         for slot in demand.slots:
             slot.demands.append(demand)
             self.placement.rank(slot, self.now_s)
@@ -73,12 +95,26 @@ class Books:
             model.fetching[host] = True
             self.actions.append(actions.Fetch(host, model.name))
 
-    def dequeue(self, model: Model) -> None:
-        if demand := model.demand:
-            model.demand = None
+    def dequeue(self, owner: Model | Claim) -> None:
+        if demand := owner.demand:
+            owner.demand = None
             for slot in demand.slots:
                 slot.demands.remove(demand)
                 self.touched_slots[slot] = None
+
+    def unplace(self, claim: Claim) -> None:
+        """Take back its room and its engine, and forget it if it has been released."""
+        had_place = claim.demand or claim.engine
+        self.dequeue(claim)
+        if engine := claim.engine:
+            claim.engine, engine.claim, engine.pinned = None, None, False
+            self.touch(engine)
+        if claim.released:
+            del self.claims[claim.id], claim.model.claims[claim.id]
+            self.unplaced.pop(claim, None)
+        self.touched_models[claim.model] = None
+        if had_place:
+            self.touched_models |= {other.model: None for other in self.unplaced}
 
     def touch_neighbours(self, slots: tuple[Slot, ...]) -> None:
         """A claim may have taken the room that other demands there were waiting for."""
@@ -135,7 +171,10 @@ class Books:
     def start(self, demand: Demand, why: str) -> Engine:
         model, now_s = demand.model, self.now_s
         share = model.policy.share
-        engine = Engine(next(self._ids), model, demand.slots, share, Phase.STARTING, now_s, now_s)
+        engine_id = demand.claim.engine_id if demand.claim else self.new_engine_id()
+        engine = Engine(engine_id, model, demand.slots, share, Phase.STARTING, now_s, now_s)
+        if claim := demand.claim:
+            claim.engine, engine.claim = engine, claim
         engine.spare = demand.purpose if demand.purpose in SPARE else None
         self.add(engine)
         self.note(engine, "start", why)
@@ -172,6 +211,13 @@ class Books:
             self.move(engine, Phase.STOPPING, why)
         self.touch(engine)
 
+    def retire(self, engine: Engine, why: str) -> None:
+        """An engine that is bound keeps the config that it started with, until it is released."""
+        engine.retired = True
+        claims = engine.model.claims.values()
+        if not any(c.bound and c.engine_id == engine.id and not c.released for c in claims):
+            self.dismiss(engine, Phase.STOPPING, why)
+
     def weigh(self, engine: Engine, memory: Memory, *, slept: bool = False) -> None:
         engine.node.host_bytes -= engine.memory.host_bytes * engine.has_slept
         engine.memory, engine.has_slept = memory, engine.has_slept or slept
@@ -185,6 +231,9 @@ class Books:
         model, node = engine.model, engine.node
         if model.demand and model.demand.engine is engine:
             self.dequeue(model)
+        if claim := engine.claim:
+            claim.death = "its engine has ended" if claim.served else None
+            self.unplace(claim)
         del self.engines[engine.id]
         model.engines.remove(engine)
         node.host_bytes -= engine.memory.host_bytes * engine.has_slept
@@ -198,7 +247,9 @@ class Books:
         self.actions.append(actions.Note(engine.model.name, engine.id, engine.devices, kind, why))
 
     def publish(self, model: Model) -> None:
-        serving = tuple(engine.id for engine in model.engines if engine.serving)
+        serving = tuple(
+            engine.id for engine in model.engines if engine.serving and not engine.slots[0].guest
+        )
         if serving != model.published:
             model.published = serving
             self.actions.append(actions.Publish(model.name, serving))

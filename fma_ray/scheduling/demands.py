@@ -3,7 +3,7 @@
 import math
 
 from fma_ray.errors import FmaError
-from fma_ray.scheduling import estimates, replicas
+from fma_ray.scheduling import claims, estimates, replicas
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.shares import why_it_never_fits
@@ -20,6 +20,7 @@ def review(books: Books, model: Model) -> float:
     """Bring the model's pins, replicas and demand up to date. Return when to look again."""
     if model.demand and model.demand.engine and model.demand.engine.active:
         books.dequeue(model)
+    unplaced = claims.review(books, model)
     _pin(books, model)
     review_at_s = _scale(books, model)
     purpose = _purpose(books, model)
@@ -27,7 +28,7 @@ def review(books: Books, model: Model) -> float:
         books.dequeue(model)
     if purpose and not model.demand:
         _place(books, model, purpose)
-    if purpose:
+    if purpose or unplaced:
         review_at_s = min(review_at_s, books.now_s + RECONSIDER_S)
     return review_at_s
 
@@ -50,23 +51,30 @@ def reconsider(books: Books, model: Model) -> None:
 def why_no_place(books: Books, model: Model) -> FmaError:
     if model.failure and not model.may_start(books.now_s):
         return model.failure.error
-    if not (shapes := books.placement.shapes):
+    shapes = books.placement.shapes
+    if not shapes and any(slots[0].borrowed for slots in books.placement.by_host.values() if slots):
+        why = "The GPUs here are borrowed from Kubernetes"
+        return FmaError("no_device", f"{why}, and no requester Pod holds one for {model.name}.")
+    if not shapes:
         return FmaError("no_device", f"There is no device for {model.name} to run on.")
     if sizes := why_it_never_fits(model.policy.share, model.weight_bytes, shapes):
         return FmaError("no_device", f"{model.name} can never fit: {sizes}.")
-    held = "replicas.min holds the devices that it could use"
+    holders = "requester Pods or replicas.min hold" if books.claims else "replicas.min holds"
+    held = f"{holders} the devices that it could use"
     return FmaError("no_device", f"{model.name} needs {model.policy.share}, but {held}.")
 
 
 def why_waiting(model: Model) -> str:
     if coming := [engine for engine in model.engines if engine.active]:
         return f"its engine is {coming[0].phase}"
-    return model.demand.why_waiting if model.demand else ""
+    return next((demand.why_waiting for demand in model.demands), "")
 
 
 def why_wanted(demand: Demand, now_s: float) -> str:
     model = demand.model
     match demand.purpose:
+        case Purpose.CLAIM if demand.claim:
+            return f"{demand.claim.label} claims it"
         case Purpose.CLAIM:
             return f"replicas.min is {model.policy.min_replicas}"
         case Purpose.GROWTH:
@@ -82,14 +90,20 @@ def why_wanted(demand: Demand, now_s: float) -> str:
 
 
 def _purpose(books: Books, model: Model) -> Purpose | None:
-    pinned = sum(engine.pinned for engine in model.engines)
-    unserved = bool(model.waiters) and not any(engine.active for engine in model.engines)
+    pinned = sum(engine.pinned and not engine.claim for engine in model.engines)
+    unserved = bool(model.waiters) and not _is_coming(model)
     if books.surveyed and pinned < model.policy.min_replicas:
         return Purpose.CLAIM
     if unserved:
         return Purpose.REQUEST
     growing = model.trend[0] > 0 and books.now_s >= replicas.acts_at_s(model)
     return Purpose.GROWTH if growing else None
+
+
+def _is_coming(model: Model) -> bool:
+    """Whether its waiters will be served without a demand of their own."""
+    claimed = (claim.bound and claim.demand for claim in model.claims.values())
+    return any(engine.active for engine in model.engines) or any(claimed)
 
 
 def _stands(demand: Demand, purpose: Purpose | None, now_s: float) -> bool:
@@ -111,7 +125,7 @@ def _holds(demand: Demand) -> bool:
 def _place(books: Books, model: Model, purpose: Purpose) -> None:
     if demand := books.placement.best(model, purpose, books.now_s):
         _join(books, demand)
-    elif purpose in FIRM and model.waiters and not any(e.active for e in model.engines):
+    elif purpose in FIRM and model.waiters and not _is_coming(model):
         books.refuse_all(model, why_no_place(books, model))
 
 
@@ -125,16 +139,20 @@ def _join(books: Books, demand: Demand) -> None:
 
 
 def _pin(books: Books, model: Model) -> None:
-    pinned = [engine for engine in model.engines if engine.pinned]
+    pinned = [engine for engine in model.engines if engine.pinned and not engine.claim]
     for engine in pinned[model.policy.min_replicas :]:
         engine.pinned = False
         books.touch(engine)
     lacking = model.policy.min_replicas - len(pinned)
-    for engine in model.engines:
-        loose = lacking > 0 and engine.active and not (engine.pinned or engine.goal)
-        if loose and all(slot.unclaimed >= engine.need for slot in engine.slots):
+    if model.demand and model.demand.purpose is Purpose.CLAIM:
+        lacking -= 1
+    for engine in model.engines if lacking > 0 else ():
+        loose = engine.active and not (engine.pinned or engine.goal or engine.claim)
+        if lacking and loose and books.placement.may_pin(engine, books.now_s):
             engine.pinned, lacking = True, lacking - 1
             books.touch(engine)
+            for slot in engine.slots:
+                books.placement.rank(slot, books.now_s)
             books.touch_neighbours(engine.slots)
 
 
@@ -149,6 +167,12 @@ def _scale(books: Books, model: Model) -> float:
         books.dismiss(engine, Phase.ASLEEP, why)
     times = [replicas.acts_at_s(model)]
     for engine in model.engines:
+        own_idea = engine.lasting and not (
+            engine.orders or engine.claim or engine.slots[0].borrowed
+        )
+        if model.waiters and engine.phase is Phase.DRAINING and engine.goal and own_idea:
+            engine.goal = None  # It was to sleep for want of requests, and now there is one.
+            books.touch(engine)
         times.append(replicas.idle_until_s(engine, now_s))
         if now_s >= times[-1]:
             idle = format_seconds(policy.idle_sleep_s or 0)

@@ -8,6 +8,8 @@ from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.policy import Policy
 from fma_ray.scheduling.shares import Card, Share
 
+GUESTS = "guests"
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -46,6 +48,15 @@ class HostJoined:
     cards: Mapping[str, Card]  # By device.
     engines: tuple[Found, ...] = ()
     host_budget_bytes: int | None = None  # For the sleepers of its whole node.
+    borrowed: bool = False  # Only a claim that names its devices may use them.
+    group: str = ""
+
+
+@dataclass(frozen=True)
+class GuestFound:
+    """An engine in a Pod of its own. The operations on such engines go to the host GUESTS."""
+
+    engine: Found
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,33 @@ class Ordered:
     waiter: str
     model: str
     goal: Phase
+
+
+@dataclass(frozen=True)
+class Dismissed:
+    """Someone wants this one engine stopped."""
+
+    engine: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Claimed:
+    """See claims.py. It may be repeated."""
+
+    claim: str
+    model: str
+    devices: tuple[str, ...] = ()  # Borrowed ones. With none, it is placed on owned devices.
+    engine: str | None = None
+    guest: bool = False
+    label: str = "its requester"  # For people.
+
+
+@dataclass(frozen=True)
+class ClaimsListed:
+    """These are now all the claims."""
+
+    claims: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -141,6 +179,10 @@ Event = (
     | Requested
     | Cancelled
     | Ordered
+    | GuestFound
+    | Dismissed
+    | Claimed
+    | ClaimsListed
     | Fetched
     | Report
     | Tick

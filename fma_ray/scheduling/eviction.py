@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.policy import Limits
+from fma_ray.scheduling.policy import Limits, Policy
 from fma_ray.scheduling.state import Device, Engine, Model, Node, Slot
 from fma_ray.units import format_bytes
 
@@ -61,7 +61,20 @@ def from_node(
         return Eviction(victim, why)
     if not (asleep := [engine for engine in asleep if engine.memory.host_bytes]):
         return None
-    return Eviction(_least_worth(asleep, lambda e: e.memory.host_bytes, now_s), why)
+    # Rather a better sleeper now than a wait for a start on some other device.
+    at_once = [e for e in asleep if not any(slot.device.operating for slot in e.slots)]
+    return Eviction(_least_worth(at_once or asleep, lambda e: e.memory.host_bytes, now_s), why)
+
+
+def from_family(slots: Iterable[Slot], policy: Policy) -> Eviction | None:
+    """Who must go for a new engine to keep within its family's limit."""
+    for slot in slots if policy.family_limit else ():
+        kin = [e for e in slot.device.engines if e.model.policy.family == policy.family]
+        asleep = [engine for engine in kin if engine.phase is Phase.ASLEEP and not engine.claim]
+        if asleep and len(kin) >= (policy.family_limit or 0):
+            why = f"{policy.family} allows {policy.family_limit} engines on a GPU (maxInstances)"
+            return Eviction(min(asleep, key=lambda engine: engine.used_at_s), why)
+    return None
 
 
 def has_room(slot: Slot, model: Model, limits: Limits) -> bool:
@@ -119,7 +132,9 @@ def _reserve_bytes(device: Device) -> int:
 
 def _least_worth(sleepers: list[Engine], size: Callable[[Engine], int], now_s: float) -> Engine:
     """Per unit of whatever is short. One that somebody waits for is about to be used."""
-    unwanted = [e for e in sleepers if not (e.model.demand and e.model.demand.engine is e)]
+    unwanted = [
+        e for e in sleepers if not (e.claim or (e.model.demand and e.model.demand.engine is e))
+    ]
     sleepers = [e for e in unwanted if not e.lasting] or unwanted or sleepers
 
     def rank(engine: Engine) -> tuple[float, ...]:

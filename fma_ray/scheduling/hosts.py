@@ -4,7 +4,7 @@ from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.shares import Card
-from fma_ray.scheduling.state import Device, Engine, Model, Node, Slot
+from fma_ray.scheduling.state import Claim, Device, Engine, Model, Node, Slot
 
 _UNKNOWN_DRAIN = actions.Drain(timeout_s=120.0)
 
@@ -14,7 +14,6 @@ class Hosts:
         self._books = books
         self.nodes: dict[str, Node] = {}
         self.refused: dict[tuple[str, str], str] = {}  # Host and device, to who already holds it.
-        self._devices: dict[str, Device] = {}
 
     def join(self, event: events.HostJoined) -> None:
         books, node = self._books, self.nodes.setdefault(event.node, Node(event.node))
@@ -23,25 +22,33 @@ class Hosts:
         slots: dict[str, Slot] = {}
         kinds: dict[Card, list[Slot]] = {}
         for device_id, card in event.cards.items():
-            device = self._devices.setdefault(device_id, Device(device_id))
-            total = round(card.portion + sum(slot.card.portion for slot in device.slots), 6)
-            if total > 1 or any(slot.node is not node for slot in device.slots):
-                self.refused[event.host, device_id] = device.slots[0].host
+            device = books.devices.setdefault(device_id, Device(device_id))
+            others = [slot for slot in device.slots if not slot.guest]
+            total = round(card.portion + sum(slot.card.portion for slot in others), 6)
+            if total > 1 or any(slot.node is not node for slot in others):
+                self.refused[event.host, device_id] = others[0].host
                 continue
             slot = slots[device_id] = Slot(
                 node, event.host, device, card, kinds.setdefault(card, [])
             )
+            slot.borrowed, slot.group = event.borrowed, event.group
             for group in (slot.peers, device.slots, node.slots):
                 group.append(slot)
         books.placement.add(event.host, list(slots.values()))
         for found in event.engines:
-            if all(device in slots for device in found.devices):
+            # Nobody would report the end of a start that another controller ordered.
+            if found.phase is not Phase.STARTING and all(d in slots for d in found.devices):
                 self._adopt(found, tuple(slots[device] for device in found.devices))
             else:
                 books.actions.append(actions.Stop(event.host, found.engine, _UNKNOWN_DRAIN))
         for slot in slots.values():
             books.placement.rank(slot, books.now_s)
             books.touched_slots[slot] = None
+        books.touched_models |= {claim.model: None for claim in books.unplaced}
+
+    def adopt_guest(self, found: events.Found) -> None:
+        slots = (self._books.lent_slot(device, guest=True) for device in found.devices)
+        self._adopt(found, tuple(filter(None, slots)))
 
     def lose(self, host: str) -> list[Model]:
         """Return the models that had an engine there, or were about to."""
@@ -55,11 +62,12 @@ class Hosts:
             while slot.engines:
                 books.forget(slot.engines[0])
             while slot.demands:
-                books.dequeue(slot.demands[0].model)
+                owner = slot.demands[0].owner
+                books.unplace(owner) if isinstance(owner, Claim) else books.dequeue(owner)
         for slot in slots:
             slot.node.slots.remove(slot)
             slot.device.slots.remove(slot)
-            books.touched_slots |= dict.fromkeys(slot.node.slots)
+            books.touched_slots |= dict.fromkeys([*slot.node.slots, *slot.device.slots])
         books.touched_slots = {s: None for s in books.touched_slots if s.host != host}
         books.touched_models |= dict.fromkeys(bereft)
         books.placement.remove(host)
@@ -67,18 +75,22 @@ class Hosts:
             model.fetching.pop(host, None)
             model.fetched.pop(host, None)
         self.nodes = {key: node for key, node in self.nodes.items() if node.slots}
-        self._devices = {key: device for key, device in self._devices.items() if device.slots}
+        books.devices = {key: device for key, device in books.devices.items() if device.slots}
         return bereft
 
     def _adopt(self, found: events.Found, slots: tuple[Slot, ...]) -> None:
         books, now_s = self._books, self._books.now_s
         model = books.model(found.model)
+        for (
+            claim
+        ) in model.claims.values():  # It was about to start the one that was here all along.
+            if claim.engine_id == found.engine:
+                books.unplace(claim)
         engine = Engine(found.engine, model, slots, found.share, found.phase, now_s, now_s)
         engine.direct, engine.read_at_s = None, now_s
         books.add(engine)
         books.weigh(engine, found.memory, slept=found.has_slept or found.phase is Phase.ASLEEP)
         if model.removed or found.revision != model.policy.revision:
-            engine.retired = True
-            books.dismiss(engine, Phase.STOPPING, "its model has changed, or is gone")
+            books.retire(engine, "its model has changed, or is gone")
         elif engine.serving:
             books.grant_all(engine, "awake")

@@ -14,14 +14,17 @@ def fetched(books: Books, event: events.Fetched) -> None:
     model = books.models.get(event.model)
     if model is None or event.host not in model.fetching:
         return
-    wanted, demand = model.fetching.pop(event.host), model.demand
+    wanted = model.fetching.pop(event.host)
     books.touched_models[model] = None
+    places = {demand.slots[0].host for demand in model.demands}
+    if event.error and places and event.host not in places:
+        return  # Its waiters have moved on.
     if wanted and event.error:
         devices = {slot.device.id for slot in books.placement.by_host[event.host]}
         _cannot_start(books, model, Failure(event.error, books.now_s, None), devices)
     elif wanted:
         model.fetched[event.host], model.weight_bytes = None, event.weight_bytes
-    if demand:
+    for demand in model.demands:
         books.touch(demand)
         if not wanted:  # It may have come since, and needs a download of its own.
             books.enqueue(demand)
@@ -66,14 +69,16 @@ def _awoke(books: Books, engine: Engine, event: events.Awoke) -> None:
     now_s, model = books.now_s, engine.model
     if engine.phase is not Phase.REOPENING:
         engine.start, engine.start_s = event.start, now_s - engine.since_s
-        engine.turn_began_s = now_s
         model.history.measured(engine.phase, engine.start_s)
+    engine.turn_began_s = now_s
     if model.failure and (engine.phase is Phase.STARTING or not model.failure.failed_starts):
         model.failure = None
     if event.memory:
         books.weigh(engine, event.memory)
     engine.tickets = engine.tickets_seen = 0
     books.enter(engine, Phase.AWAKE)
+    if engine.claim and engine.pinned:
+        engine.claim.served = True
     if engine.spare and not model.waiters:
         kind = "preloaded" if engine.spare is Purpose.PRELOAD else "a spare copy"
         books.dismiss(engine, Phase.ASLEEP, f"it is {kind}, and nobody has asked for it yet")
@@ -96,11 +101,15 @@ def _at_rest(books: Books, engine: Engine) -> None:
     if engine.lasting:
         engine.goal = None
     books.settle_orders(engine, Phase.ASLEEP)
+    if engine.claim and engine.claim.released and engine.lasting:
+        books.unplace(engine.claim)
 
 
 def _ended(books: Books, engine: Engine, error: FmaError | None) -> None:
-    model, phase = engine.model, engine.phase
+    model, phase, claim = engine.model, engine.phase, engine.claim
     books.forget(engine, error if phase in (Phase.DRAINING, Phase.SLEEPING) else None)
+    if claim and claim.death and error:
+        claim.death = error.message
     if error is None or phase is Phase.STOPPING:
         return
     books.note(engine, "fail", error.message.partition(" The end of its log")[0])

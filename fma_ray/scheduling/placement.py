@@ -22,6 +22,8 @@ class Placement:
         self._limits = limits
         self._ranked: dict[Shape, Ranking[Slot]] = {}
         self._ranking_of: dict[Slot, Ranking[Slot]] = {}
+        self._tightest: dict[Shape, Ranking[Slot]] = {}  # By what claims leave of them.
+        self.keep_hosts_whole = False  # For the sake of models that need several devices.
         self.by_host: dict[str, list[Slot]] = {}
 
     @property
@@ -30,25 +32,37 @@ class Placement:
 
     def add(self, host: str, slots: list[Slot]) -> None:
         self.by_host[host] = slots
-        self._ranking_of |= {s: self._ranked.setdefault(s.shape, Ranking()) for s in slots}
+        owned = (
+            slot for slot in slots if not slot.borrowed
+        )  # The others are never ours to choose.
+        self._ranking_of |= {s: self._ranked.setdefault(s.shape, Ranking()) for s in owned}
 
     def remove(self, host: str) -> None:
         for slot in self.by_host.pop(host):
-            self._ranking_of.pop(slot).discard(slot)
+            if not slot.borrowed:
+                self._ranking_of.pop(slot).discard(slot)
+                self._tightest[slot.shape].discard(slot)
 
     def rank(self, slot: Slot, now_s: float) -> None:
         """Call whenever the slot has changed."""
-        capacity = slot.card.capacity
+        if slot.borrowed:
+            return
+        capacity, unclaimed = slot.card.capacity, slot.unclaimed
         busy = (e for e in slot.holders if e.phase is not Phase.AWAKE or e.load(now_s))
         key = (
-            1 - slot.unclaimed / capacity,
+            1 - unclaimed / capacity,
             len(slot.demands),
             len(slot.device.engines) > self._limits.sleepers_per_device,
             sum(engine.need for engine in busy) / capacity,
             timeless(estimates.heat(slot.engines, now_s), now_s),
             len(slot.engines),
         )
-        self._ranking_of[slot].set(slot, key)
+        ranking = self._ranking_of[slot]
+        if (ranking.key_of(slot) or (None,))[0] != key[0]:
+            tightest, in_host = self._tightest.setdefault(slot.shape, Ranking()), _in_host(slot)
+            for peer in slot.peers:
+                tightest.set(peer, (peer.unclaimed, in_host))
+        ranking.set(slot, key)
 
     def best(self, model: Model, purpose: Purpose, now_s: float) -> Demand | None:
         """Return a demand that is in no queue yet."""
@@ -56,11 +70,24 @@ class Placement:
         costs = {demand: self.cost_s(demand, now_s) for demand in hot}
         start_s = model.history.cost_s[Phase.STARTING]
         worth_a_start = purpose is Purpose.REQUEST and min(costs.values(), default=0) > start_s
-        if (worth_a_start or not hot) and model.may_start(now_s):
+        if (worth_a_start or purpose is Purpose.CLAIM or not hot) and model.may_start(now_s):
             costs |= {d: self.cost_s(d, now_s) for d in self._warm(model, purpose, now_s)}
         if purpose is Purpose.CLAIM:  # Packed, so that whole devices stay free for the others.
-            return min(costs, key=lambda d: (*_packing(d), costs[d]), default=None)
+            return min(costs, key=lambda d: (*self._packing(d), costs[d]), default=None)
         return min(costs, key=costs.__getitem__, default=None)
+
+    def for_new_claim(self, model: Model, now_s: float) -> Demand | None:
+        found = self._warm(model, Purpose.CLAIM, now_s)
+        return min(found, key=lambda d: (*self._packing(d), self.cost_s(d, now_s)), default=None)
+
+    def may_pin(self, engine: Engine, now_s: float) -> bool:
+        """Not where a claim would waste room. Another engine then takes over, elsewhere."""
+        model = engine.model
+        if any(slot.borrowed or slot.unclaimed < engine.need for slot in engine.slots):
+            return False
+        here = self._packing(Demand(model, Purpose.CLAIM, engine.slots, engine, now_s))
+        others = self._warm(model, Purpose.CLAIM, now_s) if model.may_start(now_s) else ()
+        return all(here <= self._packing(other) for other in others)
 
     def cost_s(self, demand: Demand, now_s: float) -> float:
         model, engine = demand.model, demand.engine
@@ -77,6 +104,8 @@ class Placement:
         if demand.purpose in FIRM and not model.has_files_on(host):
             to_come = 0.5 if model.fetching.get(host) else 1.0
             cost_s += to_come * (demand.arrival_s + model.weight_bytes / _DOWNLOAD_BYTES_PER_S)
+        if model.policy.family != demand.slots[0].group:
+            cost_s += demand.arrival_s * bool(model.policy.family)
         # A device on which starts fail stays empty, and so would always look the best.
         return cost_s + _FAILED_HERE_S * _failed_on(demand)
 
@@ -97,9 +126,14 @@ class Placement:
             found = filter(None, (self._around(s, model, purpose, now_s) for s in looked_at))
             enough = 1 if purpose in SPARE else _CANDIDATES  # Nobody waits for a spare.
             enough += len(model.failure.failed_on) if model.failure else 0
-            yield from found if purpose is Purpose.CLAIM else islice(found, enough)
+            yield from islice(found, enough)
+            if purpose is Purpose.CLAIM:
+                tight = self._tightest[shape].starting_at((shape.card.need(share),))
+                found = filter(None, (self._around(s, model, purpose, now_s) for s in tight))
+                yield from islice(found, enough)
         for host in [*model.fetching, *reversed(model.fetched)][: 2 * (purpose in FIRM)]:
-            slots = [s for s in self.by_host[host] if s.shape.holds(share, model.weight_bytes)]
+            owned = (slot for slot in self.by_host[host] if not slot.borrowed)
+            slots = [slot for slot in owned if slot.shape.holds(share, model.weight_bytes)]
             first = min(slots, key=self._key, default=None)
             if first and (demand := self._around(first, model, purpose, now_s)):
                 yield demand
@@ -120,7 +154,7 @@ class Placement:
     def _usable(self, slot: Slot, demand: Demand, now_s: float) -> bool:
         model, purpose = demand.model, demand.purpose
         in_use = slot.demands or slot.device.operating
-        if (in_use and purpose not in FIRM) or slot.unclaimed < demand.need:
+        if slot.borrowed or (in_use and purpose not in FIRM) or slot.unclaimed < demand.need:
             return False
         one_is_enough = demand.engine is None and purpose in (Purpose.REQUEST, Purpose.COPY)
         if one_is_enough and any(engine.lasting for engine in _twins(slot, model)):
@@ -136,6 +170,13 @@ class Placement:
             return True
         return purpose is Purpose.COPY and eviction.has_worse_copy(slot, model, now_s)
 
+    def _packing(self, demand: Demand) -> tuple[int, ...]:
+        slot, family = demand.slots[0], demand.model.policy.family
+        beside_itself = any(engine.pinned for engine in _twins(slot, demand.model))
+        elsewhere = bool(family) and family != slot.group
+        in_host = _in_host(slot) if self.keep_hosts_whole else 0
+        return _failed_on(demand), elsewhere, beside_itself, slot.unclaimed, in_host
+
     def _key(self, slot: Slot) -> tuple[float, ...]:
         return self._ranking_of[slot].key_of(slot) or ()
 
@@ -149,7 +190,5 @@ def _failed_on(demand: Demand) -> bool:
     return demand.engine is None and any(slot.device.id in failed for slot in demand.slots)
 
 
-def _packing(demand: Demand) -> tuple[int, ...]:
-    slot = demand.slots[0]
-    beside_itself = any(engine.pinned for engine in _twins(slot, demand.model))
-    return _failed_on(demand), beside_itself, slot.unclaimed, sum(s.unclaimed for s in slot.peers)
+def _in_host(slot: Slot) -> int:
+    return sum(peer.unclaimed for peer in slot.peers)

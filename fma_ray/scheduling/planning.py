@@ -84,6 +84,10 @@ class _Planner:
         overdue = firm and now_s >= demand.deadline_s
         if demand.downloading:
             return self._wait(demand, "its weights are being downloaded")
+        if demand.claim and not demand.claim.bound:
+            return self._wait(demand, "its binding is being recorded")
+        if squatter := _on_other_slots(demand):
+            return self._wait(demand, f"{squatter.model.name} still holds its GPU")
         if firm:
             self._review_at(demand.deadline_s)
         if own and own.phase is Phase.DRAINING and own not in self._leaving:
@@ -161,6 +165,8 @@ class _Planner:
         over = eviction.from_devices(
             demand.slots, self._limits, self._now_s, waking=demand.engine, incoming=True
         )
+        if not (over or demand.engine):
+            over = eviction.from_family(demand.slots, demand.model.policy)
         if over:
             self._evict(over)
             self._taken.update(slot.device for slot in demand.slots)
@@ -248,7 +254,8 @@ class _Planner:
     def _over_host_budget(self, sleeping: Engine | None = None) -> eviction.Eviction | None:
         first_sleeps = (m.engine for m in self._plan.moves if m.to is Phase.SLEEPING)
         planned_bytes = sum(e.memory.host_bytes for e in first_sleeps if not e.has_slept)
-        over = eviction.from_node(self._slots[0].node, self._now_s, sleeping, planned_bytes)
+        node = sleeping.node if sleeping else min(self._slots, key=lambda slot: slot.guest).node
+        over = eviction.from_node(node, self._now_s, sleeping, planned_bytes)
         self._plan.short_of_host_memory |= over is not None
         return over
 
@@ -272,6 +279,14 @@ class _Planner:
     def _review_at(self, at_s: float) -> None:
         if at_s > self._now_s:
             self._plan.review_at_s = min(self._plan.review_at_s, at_s)
+
+
+def _on_other_slots(demand: Demand) -> Engine | None:
+    """A guest has its whole device, so it and a launcher's engines wait for each other."""
+    pairs = ((own, other) for own in demand.slots for other in own.device.slots)
+    return next(
+        (e for own, other in pairs if own.guest != other.guest for e in other.holders), None
+    )
 
 
 def _doing(engine: Engine, now_s: float) -> str:

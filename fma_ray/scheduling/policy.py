@@ -22,6 +22,10 @@ class Policy:
     priority: int = 0
     # Among themselves, the sleepers of such models are evicted least recently used first.
     strict_lru: bool = False
+    # Models of one family may have `family_limit` engines on a device between them, and prefer
+    # the hosts of a group with its name.
+    family: str = ""
+    family_limit: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,10 @@ class Ranking(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return (entry[2] for entry in self._entries)
 
+    def starting_at(self, key: Any) -> Iterator[T]:
+        first = bisect_left(self._entries, (key,))
+        return (self._entries[index][2] for index in range(first, len(self._entries)))
+
     def key_of(self, item: T) -> Any:
         entry = self._entry_of.get(item)
         return entry and entry[0]

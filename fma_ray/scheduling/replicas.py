@@ -26,7 +26,9 @@ def acts_at_s(model: Model) -> float:
 
 
 def least_missed(model: Model, now_s: float) -> Engine | None:
-    loose = (engine for engine in model.engines if engine.serving and not engine.pinned)
+    loose = (
+        engine for engine in model.engines if engine.serving and not (engine.pinned or engine.claim)
+    )
     return min(loose, key=lambda engine: (engine.load(now_s), -engine.since_s), default=None)
 
 

@@ -6,7 +6,16 @@ from dataclasses import replace
 from typing import assert_never
 
 from fma_ray.errors import FmaError
-from fma_ray.scheduling import actions, demands, estimates, events, outcomes, planning, turns
+from fma_ray.scheduling import (
+    actions,
+    claims,
+    demands,
+    estimates,
+    events,
+    outcomes,
+    planning,
+    turns,
+)
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.hosts import Hosts
 from fma_ray.scheduling.lifecycle import Phase
@@ -40,7 +49,7 @@ class Scheduler:
                 self._advance(planning.linked_to(next(iter(books.touched_slots))))
         for model in changed:
             books.publish(model)
-            if model.removed and not (model.engines or model.fetching):
+            if model.removed and not (model.engines or model.fetching or model.claims):
                 del books.models[model.name]
         return books.actions
 
@@ -82,6 +91,15 @@ class Scheduler:
                         books.touch(model.demand)
             case events.Ordered():
                 self._ordered(event)
+            case events.Claimed():
+                claims.made(books, event)
+            case events.ClaimsListed():
+                self._claims_listed(event.claims)
+            case events.Dismissed():
+                if engine := books.engines.get(event.engine):
+                    books.dismiss(engine, Phase.STOPPING, event.why)
+            case events.GuestFound():
+                self.hosts.adopt_guest(event.engine)
             case events.Fetched():
                 outcomes.fetched(books, event)
             case events.Configured():
@@ -98,8 +116,8 @@ class Scheduler:
             case events.Surveyed():
                 books.surveyed = True
                 # The largest claims first, as any packing goes best that way.
-                claims = [model for model in books.models.values() if model.policy.min_replicas]
-                books.touched_models |= dict.fromkeys(sorted(claims, key=self._largest_first))
+                wanted = [m for m in books.models.values() if m.policy.min_replicas or m.claims]
+                books.touched_models |= dict.fromkeys(sorted(wanted, key=self._largest_first))
                 self._offer_in(0)
             case _:
                 assert_never(event)
@@ -131,7 +149,8 @@ class Scheduler:
             wait_s = estimates.wait_s(demand, self.books.now_s) + demand.arrival_s
         else:
             cost_s = model.history.cost_s
-            wait_s = max(cost_s.get(engine.phase, 0.0) for engine in model.engines)
+            coming_s = (cost_s.get(engine.phase, 0.0) for engine in model.engines)
+            wait_s = max(coming_s, default=cost_s[Phase.STARTING])
         message = f"{len(model.waiters)} requests already wait for {model.name} (max_queue)."
         return FmaError("queue_full", message, retry_after_s=max(1, math.ceil(wait_s)))
 
@@ -141,6 +160,9 @@ class Scheduler:
             return books.actions.append(actions.Refuse(event.waiter, _gone(event.model)))
         if event.goal is Phase.ASLEEP and model.policy.min_replicas:
             error = FmaError("pinned", f"replicas.min keeps {model.name} awake. Set it to 0 first.")
+            return books.actions.append(actions.Refuse(event.waiter, error))
+        if event.goal is Phase.ASLEEP and (claim := next(iter(model.claims.values()), None)):
+            error = FmaError("pinned", f"{claim.label} keeps {model.name} awake. Delete it first.")
             return books.actions.append(actions.Refuse(event.waiter, error))
         if event.goal is Phase.STOPPING:
             self._call_off_starts(model)
@@ -157,7 +179,8 @@ class Scheduler:
     def _call_off_starts(self, model: Model) -> None:
         model.failure = None
         self._spares.call_off(model)
-        self.books.dequeue(model)
+        for demand in model.demands:
+            self.books.dequeue(demand.owner)
         self.books.abandon_downloads(model)
         self.books.touched_models[model] = None
 
@@ -171,6 +194,7 @@ class Scheduler:
                 model.removed, model.policy = True, replace(model.policy, min_replicas=0)
                 books.refuse_all(model, _gone(model.name))
         changed = []
+        books.placement.keep_hosts_whole = any(p.share.devices > 1 for p in policies.values())
         for name, policy in policies.items():
             model = books.model(name)
             if policy == model.policy and not model.removed:
@@ -194,8 +218,18 @@ class Scheduler:
         model.fetched.clear()
         model.weight_bytes = 0
         for engine in model.engines:
-            engine.retired = True
-            self.books.dismiss(engine, Phase.STOPPING, why)
+            if engine.claim and not (engine.claim.bound or engine.claim.released):
+                self.books.unplace(engine.claim)
+            self.books.retire(engine, why)
+
+    def _claims_listed(self, listed: frozenset[str]) -> None:
+        books = self.books
+        for claim in [claim for key, claim in books.claims.items() if key not in listed]:
+            if not claim.released:
+                claims.released(books, claim)
+        if not books.claims_known:
+            books.claims_known = True
+            books.touched_models |= {engine.model: None for engine in books.engines.values()}
 
     def _largest_first(self, model: Model) -> int:
         share, shapes = model.policy.share, self.books.placement.shapes
@@ -255,7 +289,7 @@ class Scheduler:
 
     def _meet(self, demand: Demand) -> None:
         books, why = self.books, demands.why_wanted(demand, self.books.now_s)
-        books.dequeue(demand.model)
+        books.dequeue(demand.owner)
         if engine := demand.engine:
             books.move(engine, Phase.WAKING, why)
         else:

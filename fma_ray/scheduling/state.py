@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from fma_ray.scheduling.events import Memory
+from fma_ray.scheduling.events import GUESTS, Memory
 from fma_ray.scheduling.failures import Failure
 from fma_ray.scheduling.history import History
 from fma_ray.scheduling.lifecycle import COMING, Phase
@@ -20,7 +20,7 @@ class Purpose(Enum):
     """Why an engine is wanted."""
 
     REQUEST = auto()
-    CLAIM = auto()  # replicas.min
+    CLAIM = auto()  # replicas.min, or a Claim.
     GROWTH = auto()  # One more replica.
     PRELOAD = auto()
     COPY = auto()  # A second sleeper, on another device.
@@ -64,6 +64,12 @@ class Slot:
     engines: list["Engine"] = field(default_factory=list)
     demands: list["Demand"] = field(default_factory=list)
     short_of_host_memory: bool = False  # So it waits for something on another slot of its node.
+    borrowed: bool = False
+    group: str = ""
+
+    @property
+    def guest(self) -> bool:
+        return self.host == GUESTS
 
     @property
     def shape(self) -> Shape:
@@ -106,6 +112,7 @@ class Engine:
     memory: Memory = field(default_factory=Memory)
     has_slept: bool = False
     pinned: bool = False
+    claim: "Claim | None" = None  # From when it is reserved until it has left its device.
     retired: bool = False  # Its model has changed, or is gone.
     spare: Purpose | None = None  # Until it first sleeps, or somebody wants it.
     goal: Goal | None = None
@@ -165,10 +172,15 @@ class Demand:
     engine: Engine | None  # The one to wake. Without it, one is started.
     opened_s: float
     why_waiting: str = ""
+    claim: "Claim | None" = None
     need: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.need = self.slots[0].card.need(self.model.policy.share)
+
+    @property
+    def owner(self) -> "Claim | Model":
+        return self.claim or self.model
 
     @property
     def since_s(self) -> float:
@@ -188,7 +200,25 @@ class Demand:
 
     @property
     def downloading(self) -> bool:
-        return self.engine is None and self.slots[0].host not in self.model.fetched
+        slot = self.slots[0]
+        return self.engine is None and not slot.guest and slot.host not in self.model.fetched
+
+
+@dataclass(eq=False)
+class Claim:
+    id: str
+    model: "Model"
+    devices: tuple[str, ...]
+    guest: bool
+    label: str
+    engine_id: str = ""  # Until it is bound, only a proposal.
+    bound: bool = False
+    demand: Demand | None = None
+    engine: Engine | None = None
+    why_unplaced: str = ""
+    served: bool = False
+    released: bool = False
+    death: str | None = None  # How its engine ended, after it had served. It gets no other.
 
 
 class Waiter(NamedTuple):
@@ -205,6 +235,7 @@ class Model:
     engines: list[Engine] = field(default_factory=list)
     waiters: dict[str, Waiter] = field(default_factory=dict)  # Oldest first.
     demand: Demand | None = None
+    claims: dict[str, Claim] = field(default_factory=dict)
     published: tuple[str, ...] = ()
     failure: Failure | None = None
     weight_bytes: int = 0
@@ -213,6 +244,11 @@ class Model:
     fetched: dict[str, None] = field(default_factory=dict)
     # Since when its load has called for more replicas (+1) or fewer (-1).
     trend: tuple[int, float] = (0, 0.0)
+
+    @property
+    def demands(self) -> list[Demand]:
+        owners: list[Claim | Model] = [self, *self.claims.values()]
+        return [owner.demand for owner in owners if owner.demand]
 
     def has_files_on(self, host: str) -> bool:
         """An adopted engine shows that they are there, though they must be looked up again."""

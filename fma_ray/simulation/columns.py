@@ -16,6 +16,7 @@ _SPACERS = re.compile(r"(?<=\d)[ '_\xa0\u2019\u202f](?=\d{3})")
 _GROUPED = {mark: re.compile(rf"[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})\b(.*)")
 _CLOCK = re.compile(r"\d:\d\d")
+_COMPACT = re.compile(r"^(20\d\d)(\d\d)(\d\d)T?(\d\d)(\d\d)(\d\d)(?!\d)")
 # Later than the year 5000 as seconds, so Unix time in a smaller unit.
 _SMALL_UNITS = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3))
 
@@ -28,7 +29,10 @@ class CellError(Exception):
 
 def times_s(cells: Sequence[str], *, comma_is_decimal: bool) -> list[float]:
     """Counted from the earliest."""
+    if _COMPACT.match(cells[0]):
+        cells = [_COMPACT.sub(r"\1-\2-\3 \4:\5:\6", cell) for cell in cells]
     if _CLOCK.search(cells[0]) or _DAY_AND_MONTH.match(cells[0]):
+        _check_clocks(cells)
         values = _dates(cells)
     else:
         values = durations_s(cells, comma_is_decimal=comma_is_decimal)
@@ -39,6 +43,10 @@ def times_s(cells: Sequence[str], *, comma_is_decimal: bool) -> list[float]:
         values = [value / unit for value in values]
     first = min(values)
     return [round(value - first, 6) for value in values]
+
+
+def is_epoch(cell: str) -> bool:
+    return bool(re.match(r"\d{12}", cell))
 
 
 def durations_s(cells: Sequence[str], *, comma_is_decimal: bool) -> list[float]:
@@ -100,6 +108,20 @@ def _amount(cell: str, decimal: str) -> float:
     if not 0 <= value < math.inf:
         raise ValueError
     return value
+
+
+def _check_clocks(cells: Sequence[str]) -> None:
+    zones, last_hour = set(), 0
+    for row, cell in enumerate(cells):
+        zones |= set(re.findall(r"\b[A-Z]{3,5}$", cell)) - {"UTC", "GMT"}
+        if len(zones) > 1:
+            raise CellError(row, f"{cell!r} is in another zone; give offsets such as +02:00")
+        if re.fullmatch(r"\d+:\d\d[.,]\d+", cell):
+            raise CellError(row, f"{cell!r} has lost its date and hour; format the column in full")
+        if clock := re.fullmatch(r"(\d\d?):[\d:.,]+", cell):
+            if int(clock[1]) < last_hour - 12:
+                raise CellError(row, f"{cell!r} may be on the next day; give the dates too")
+            last_hour = int(clock[1])
 
 
 def _dates(cells: Sequence[str]) -> list[float]:

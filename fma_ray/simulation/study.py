@@ -23,7 +23,7 @@ def fewest_gpus(
     target_s: float,
     tell: Callable[[int, str], None],
 ) -> tuple[int, Record]:
-    """The fewest with which the p99 wait is within `target_s`, and nothing is refused.
+    """The fewest with which the p99 wait is within `target_s`, and no request is lost.
 
     It doubles and then halves, so it takes for granted that more GPUs do no harm.
     """
@@ -37,8 +37,9 @@ def fewest_gpus(
         else:
             summary = summarise(record, gpus)
             verdict = f"the p99 wait is {summary.wait_p99_s:.1f} s"
-            verdict += f", and {summary.refused} requests are refused." if summary.refused else "."
-            good = summary.wait_p99_s <= target_s and not summary.refused
+            lost = summary.refused + summary.cut_off
+            verdict += f", and {lost} requests are refused or cut off." if lost else "."
+            good = summary.wait_p99_s <= target_s and not lost
             outcomes[gpus] = record if good else verdict
         tell(gpus, verdict)
         return isinstance(outcomes[gpus], Record)
@@ -48,12 +49,15 @@ def fewest_gpus(
     most = len(unlisted) + sum(
         model.replicas.max * (2 * model.share.devices - 1) for model in config.models.values()
     )
+    if config.launchers.gpus != "all":  # They leave most of each node to others.
+        most *= hardware.gpus_per_node
     too_few, enough = 0, 1
     while not will_do(enough):
         if enough >= most:
+            cold = bool(unlisted) or not all(model.preload for model in config.models.values())
             advice = "A model that is not preloaded makes its first requests wait for a start."
             found = f"No number of GPUs will do. With {enough}, {outcomes[enough]}"
-            raise FmaError("no_device", found + f" {advice}" * ("p99" in found))
+            raise FmaError("no_device", found + f" {advice}" * (cold and "p99" in found))
         too_few, enough = enough, min(most, 2 * enough)
     while enough - too_few > 1:
         middle = (too_few + enough) // 2

@@ -14,7 +14,7 @@ from fma_ray.simulation.workload import Request
 
 # By heading, in lower case, without spaces or punctuation.
 _HEADINGS = {
-    "time": re.compile(r"(time|timestamp|datetime|arrival|arrivaltime)(s|sec|seconds|utc)?"),
+    "time": re.compile(r"(time|timestamp|datetime|arrival|arrivaltime)(s|sec|seconds|utc|ms)?"),
     "model": re.compile(r"model(name)?"),
     "duration": re.compile(r"duration(s|sec|seconds|ms)?"),
     "input tokens": re.compile(r"(input|prompt|context)tokens"),
@@ -59,6 +59,10 @@ def read(path: Path, names: Mapping[str, str], tokens_per_s: float) -> list[Requ
     comma_is_decimal, column = delimiter != ",", "time"
     try:
         times_s = columns.times_s(cells[column], comma_is_decimal=comma_is_decimal)
+        if _plain(header[found[column][0]]).endswith("ms") and not columns.is_epoch(
+            cells[column][0]
+        ):
+            times_s = [value / 1000 for value in times_s]
         _check_length(times_s, "is over a year after the first request")
         models = cells.get(column := "model") or [only_model or ""] * len(rows)
         if "" in models:
@@ -91,7 +95,7 @@ def _text(path: Path) -> str:
         raise TraceError(path, "is a workbook or an archive. Save it as plain CSV")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig").rstrip("\x1a")
+        return data.decode("utf-16" if wide else "utf-8-sig").rstrip("\x1a").replace("\ufeff", "")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise TraceError(f"{path}:{line}", "not UTF-8 text; save the file as UTF-8") from None
@@ -116,7 +120,7 @@ def _table(path: Path, text: str) -> tuple[str, Row, list[Row]]:
 
 def _is_request(row: list[str], header: list[str]) -> bool:
     """Not a blank row, a comment, or the header of another file that was joined on."""
-    return any(row) and not re.match("#( |$)", row[0]) and row != header
+    return any(row) and not re.match("# ", row[0]) and row != header
 
 
 def _locate(header: list[str]) -> dict[str, list[int]]:
@@ -129,7 +133,7 @@ def _locate(header: list[str]) -> dict[str, list[int]]:
 
 
 def _plain(heading: str) -> str:
-    return re.sub("[^a-z]", "", heading.lower())
+    return re.sub(r"[\W\d_]", "", heading.lower())
 
 
 def _check_length(values_s: list[float], problem: str) -> None:

@@ -67,6 +67,13 @@ async def test_one_bad_part_stops_all_of_it(tmp_path, models, sections, said):
         assert await s.states() == {"a": "stopped"}
 
 
+async def test_a_model_that_serves_is_not_replaced_by_one_that_cannot_be_fetched(tmp_path):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        pid = (await s.ask("a")).json()["pid"]
+        assert "Cannot import no.such" in (await s.apply({"a": instant(engine="no.such:E")})).text
+        assert (await s.ask("a")).json()["pid"] == pid
+
+
 async def test_zygotes_of_earlier_configs_do_not_use_up_the_room_for_new_ones(tmp_path):
     async with stack(tmp_path, {"a": instant()}) as s:
         for number in range(MAX_ZYGOTES + 1):

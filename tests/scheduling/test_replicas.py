@@ -42,6 +42,23 @@ def test_claims_are_packed_so_that_whole_devices_stay_free():
     assert started == ["start a as e1 on d0", "start b as e2 on d0"]
 
 
+def test_an_awake_engine_is_not_pinned_where_it_would_lock_a_larger_model_out():
+    world = World("A", "B", a=policy(0.5), b=policy(0.5))
+    half = policy(0.5, min_replicas=1)
+    assert world.configure(a=half, b=half) == ["fetch b on h"]
+    assert world(Fetched("h", "b")) + world.awoke("e1", "warm") == [
+        "start b as e1 on d0",
+        "sleep b",
+    ]
+    assert world.slept("b") + world.fetched("c1") == ["start c as e2 on d1"]
+
+
+def test_an_idle_sleep_that_waits_for_the_device_is_called_off_by_a_request():
+    world = World("A", a=policy(0.5, idle_sleep_s=5), b=policy(0.5))
+    assert world.fetched("b1") + world.wait(5) == ["start b as e1 on d0", "close a"]
+    assert world.ask("a1") == ["reopen a"]
+
+
 def test_a_pinned_engine_that_dies_is_replaced_and_failed_starts_back_off():
     world = World("A", a=PINNED)
     assert world(Ended("a", BROKEN)) == ["fetch a on h"]

@@ -95,6 +95,11 @@ def test_a_model_that_failed_in_one_place_tries_the_others_in_turn():
         world.wait(100)
 
 
+def test_a_start_that_the_last_controller_ordered_is_stopped():
+    found = Found("a", "a", ("g",), Phase.STARTING)
+    assert World()(HostJoined("x", "n2", {"g": Card()}, (found,))) == ["stop a"]
+
+
 def test_stop_by_hand_ends_a_start():
     world = World()
     world.fetched("a1")

@@ -43,6 +43,8 @@ SAME = {
     "either first, where it makes no difference": dated("01/02/2026 14:{}:{}"),
     "dots": dated("01.02.2026 14:{}:{}"),
     "a month's name": dated("Mar 1, 2026 14:{}:{} PST"),
+    "no punctuation": dated("20260301T14{}{}Z"),
+    "milliseconds": "time (ms),model,duration\n0,a,1.5\n2250,b,20\n60000,a,3",
     "a clock alone": dated("14:{}:{}"),
 }
 
@@ -69,6 +71,10 @@ def test_with_one_model_in_the_config_the_trace_need_not_name_it(tmp_path):
         (CLEAN + "70,a,-1", "t.csv:5: duration: .* 0 or more"),
         (CLEAN + "#REF!,a,1", "t.csv:5: time: "),
         ("time,model,duration\n46095.58681,a,1", "looks like a spreadsheet's day number"),
+        ("time,model,duration\n05:30.5,a,1", "has lost its date and hour"),
+        ("time,model,duration\n23:59:58,a,1\n00:00:02,a,1", "t.csv:3: .*on the next day"),
+        ("time,model,duration\n1:59 CET,a,1\n3:00 CEST,a,1", "t.csv:3: .*in another zone"),
+        ("time,model,duration (\xb5s)\n0,a,1", "has no duration column"),
         (CLEAN + "nan,a,1", "t.csv:5: time: "),
         (CLEAN + "1e12,a,1", "t.csv:5: time: is over a year after"),
         (CLEAN + "70,,1", "t.csv:5: model: is empty"),
