@@ -5,12 +5,17 @@ BIN := .venv/bin
 # Without bytecode caches, every import in the tests and benchmarks is several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install install-vllm lint format quick test bench clean
+.PHONY: run kubernetes install install-vllm install-kubernetes lint format quick test bench clean
 
 run: install
 	@exec $(BIN)/fma serve $(CONFIG) $(ARGS)
 
+kubernetes: install-kubernetes
+	@exec $(BIN)/python -m tests.support.playground
+
 install: .venv/installed
+
+install-kubernetes: .kubernetes/installed
 
 install-vllm: .venv-vllm/installed
 
@@ -28,19 +33,23 @@ format: install
 quick: install
 	$(BIN)/pytest -q -m "not slow" $(ARGS)
 
-test: lint install-vllm
+test: lint install-vllm install-kubernetes
 	$(BIN)/pytest $(ARGS)
 
-bench: install install-vllm
+bench: install install-vllm install-kubernetes
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-vllm build dist *.egg-info
+	rm -rf .venv .venv-vllm .kubernetes build dist *.egg-info
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fma-ray needs Python 3.11 or later. Name one with: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	@touch $@
+
+.kubernetes/installed: tests/support/install_kubernetes.py | .venv/installed
+	$(BIN)/python $< .kubernetes
 	@touch $@
 
 # torch comes first and by itself, so that pip may take a CPU build where its index has one.

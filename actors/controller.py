@@ -9,12 +9,13 @@ from typing import Any, cast
 import ray
 from ray.experimental import internal_kv
 
+from actors.bridge import BridgeActor
 from actors.launcher import DIRECT_CALLS as LAUNCHER_CALLS
 from actors.launcher import LauncherActor
 from actors.remote import Remote, log_to_dashboard
-from fma_ray.cluster.names import CONTROLLER_NAME, LAUNCHER_PREFIX, NAMESPACE
+from fma_ray.cluster.names import BRIDGE_NAME, CONTROLLER_NAME, LAUNCHER_PREFIX, NAMESPACE
 from fma_ray.config import Config
-from fma_ray.controller.controller import Admission, Controller
+from fma_ray.controller.controller import Admission, Controller, Saved
 from fma_ray.controller.fleet import ClusterNode, LauncherPlan, default_cpu_slots, plan_launchers
 from fma_ray.controller.hosts import Host
 from fma_ray.errors import FmaError
@@ -27,32 +28,37 @@ DIRECT_CALLS = {"acquire": Admission, "cancel": None}
 
 _SURVEY_INTERVAL_S = 1.0
 _RETRY_S = 10.0
+_HAND_OVER_S = 10.0
 # Every waiting request is an open call, and Ray would hold back those beyond 1,000.
 _MAX_CALLS = 100_000
 
 
 def get_or_create_controller(config: Config, directory: Path | None) -> Any:
-    options = {
-        "name": CONTROLLER_NAME,
-        "resources": {"node:__internal_head__": 0.001},
-        "max_restarts": -1,
-        "max_task_retries": -1,
-    }
-    return _detached(ControllerActor, options, config, directory)
+    return _detached(ControllerActor, _on_the_head(CONTROLLER_NAME), config, directory)
 
 
 class ControllerActor(Controller):
     def __init__(self, config: Config, directory: Path | None) -> None:
         log_to_dashboard()
         # An actor keeps its id when it is restarted, and no later one has it.
-        self._key = f"config-{ray.get_runtime_context().get_actor_id()}"
-        applied = internal_kv._internal_kv_get(self._key, namespace=NAMESPACE)
-        super().__init__(Config.model_validate_json(applied) if applied else config)
+        self._key = f"fma-{ray.get_runtime_context().get_actor_id()}"
+        saved = internal_kv._internal_kv_get(self._key, namespace=NAMESPACE)
+        super().__init__(config, Saved.model_validate_json(saved) if saved else None)
         self._directory = directory
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._tasks.spawn(self._follow_nodes())
+        self._bridge = None
+        if config.kubernetes:
+            options = _on_the_head(BRIDGE_NAME)
+            self._bridge = _detached(BridgeActor, options, config, directory, self._key)
         methods = {name: getattr(self, name) for name in DIRECT_CALLS}
         self._exchange = Exchange(methods, ray.util.get_node_ip_address())
+
+    async def close(self) -> None:
+        if self._bridge:  # First, so that it hands its requesters on, rather than deleting them.
+            with suppress(FmaError, TimeoutError):
+                await asyncio.wait_for(Remote(self._bridge, "The bridge").close(), _HAND_OVER_S)
+        await super().close()
 
     async def hotline(self) -> Number:
         return await self._exchange.number()
@@ -60,8 +66,8 @@ class ControllerActor(Controller):
     def __repr__(self) -> str:
         return "fma-ray controller"
 
-    async def _remember(self, config: Config) -> None:
-        text = config.model_dump_json()
+    async def _remember(self, saved: Saved) -> None:
+        text = saved.model_dump_json()
         await asyncio.to_thread(internal_kv._internal_kv_put, self._key, text, namespace=NAMESPACE)
 
     async def _follow_nodes(self) -> None:
@@ -113,6 +119,11 @@ class ControllerActor(Controller):
             with suppress(Exception):
                 await asyncio.to_thread(ray.kill, launcher)
             await asyncio.sleep(pause_s)
+
+
+def _on_the_head(name: str) -> dict[str, Any]:
+    restartable = {"max_restarts": -1, "max_task_retries": -1}
+    return {"name": name, "resources": {"node:__internal_head__": 0.001}, **restartable}
 
 
 def _detached(kind: type, options: dict[str, Any], *arguments: object) -> Any:

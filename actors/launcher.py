@@ -12,6 +12,7 @@ from fma_ray.config import Config
 from fma_ray.controller.fleet import LauncherPlan
 from fma_ray.hotline import Exchange, Number
 from fma_ray.launcher.launcher import Launcher
+from fma_ray.launcher.messages import Site
 from fma_ray.scheduling.events import Memory, Reading
 
 DIRECT_CALLS = {
@@ -28,7 +29,9 @@ class LauncherActor(Launcher):
         if plan.gpus:
             held = devices.find_gpus([str(gpu) for gpu in ray.get_gpu_ids()], min(plan.gpus, 1))
         else:
-            held = devices.cpu_slots(plan.cpu_slots, plan.node[:6])
+            # Borrowed devices have the same names in every Ray cluster that sees them.
+            site = Site.from_env(os.environ)
+            held = devices.cpu_slots(plan.cpu_slots, site.node if site.borrowed else plan.node[:6])
         self._summary = f"launcher {plan.id}: {', '.join(device.id for device in held)}"
         node = next(node for node in ray.nodes() if node["NodeID"] == plan.node)
         super().__init__(

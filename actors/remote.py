@@ -20,10 +20,10 @@ class Remote:
     Whenever the line is down they go through Ray, which knows whether the actor is dead or back.
     """
 
-    def __init__(self, handle: Any, label: str, direct: Mapping[str, Any]) -> None:
+    def __init__(self, handle: Any, label: str, direct: Mapping[str, Any] | None = None) -> None:
         self._handle = handle
         self._label = label
-        self._direct = direct
+        self._direct = direct or {}
         self._line: Line | None = None
         self._dialling = asyncio.create_task(self._dial())
 
@@ -56,14 +56,15 @@ class Remote:
             raise UnreachableError(f"{self._label} is down: {why}") from error
 
     async def _dial(self) -> None:
-        with suppress(FmaError, OSError):
-            self._line = await Line.dial(await self._call_by_ray("hotline"))
+        if self._direct:
+            with suppress(FmaError, OSError):
+                self._line = await Line.dial(await self._call_by_ray("hotline"))
 
 
 def log_to_dashboard() -> None:
     """Ray's dashboard shows an actor's standard error as its log."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    library = logging.getLogger("fma_ray")
-    library.addHandler(handler)
-    library.setLevel(logging.INFO)
+    for package in map(logging.getLogger, ("fma_ray", "k8s_bridge")):
+        package.addHandler(handler)
+        package.setLevel(logging.INFO)

@@ -9,13 +9,13 @@ import typer
 import yaml
 
 from fma_ray import status
-from fma_ray.cli.main import app
 from fma_ray.config import json_schema, load
 from fma_ray.engines.gate import INFERENCE_PATHS
 from fma_ray.errors import HTTP_STATUS
 from fma_ray.gateway import admin
 from fma_ray.simulation import trace
 from fma_ray.simulation.summary import Summary
+from k8s_bridge.commands import app
 from tests.support.processes import ROOT
 from tests.support.stack import stack
 
@@ -34,6 +34,8 @@ def test_the_json_schema_is_current():
 def test_every_config_loads_and_fits_the_json_schema(tmp_path):
     examples = [path.read_text() for path in (ROOT / "configs").glob("*.yaml")]
     for text in examples + [block for page in PAGES for block in blocks(page, "yaml")]:
+        if text.startswith("apiVersion"):  # tests/bridge applies those.
+            continue
         (tmp_path / "c.yaml").write_text(text)
         assert load(tmp_path / "c.yaml").models
         jsonschema.validate(yaml.safe_load(text), SCHEMA)

@@ -7,6 +7,7 @@ import shlex
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from fma_ray import ports
@@ -30,6 +31,8 @@ def run(
 ) -> None:
     if sys.platform != "linux":
         raise FmaError("unavailable", "fma serve needs Linux, to keep hold of its processes.")
+    if config.kubernetes and not find_spec("kubernetes"):
+        raise FmaError("unavailable", "The kubernetes section needs fma-ray's `kubernetes` extra.")
     key = os.environ.pop("FMA_API_KEY", "").strip()  # Ray's processes need not see it.
     may_be_public = bool(key) or insecure
     if not (may_be_public or ports.is_loopback(host)):
@@ -79,13 +82,15 @@ def _narrate(client: Client, greeting: str, stop: StopSignal) -> None:
 
 
 def _greeting(deployment: Deployment, url: str, config: Config, *, has_key: bool) -> str:
-    names = list(config.models)
+    names = list(config.models) or ["NAME"]
     request = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]}
     body = shlex.quote(json.dumps(request | {"max_tokens": 40}))
     key = ' -H "Authorization: Bearer $FMA_API_KEY"' if has_key else ""
     lines = [
         "",
-        f"Serving {', '.join(names[:8])}" + (f" and {len(names) - 8} more" * (len(names) > 8)),
+        f"Serving {', '.join(names[:8])}" + (f" and {len(names) - 8} more" * (len(names) > 8))
+        if not config.kubernetes
+        else f"Serving the config and the namespace {config.kubernetes.namespace}",
         f"  OpenAI base URL  {url}/v1",
         f"  Ray dashboard    {deployment.dashboard_url or 'not running on this cluster'}",
         f"  Status           fma status{f' --url {url}' * (url != DEFAULT_URL)}",

@@ -52,6 +52,8 @@ def simulate(
     loaded, _ = config.from_arguments(sources)
     if trace:
         requests = traces.read(trace, loaded.names(), tokens_per_second)
+    elif not loaded.models:
+        raise typer.BadParameter("The config lists no models, so give --trace.")
     elif not rate * span <= _MAX_SYNTHETIC:
         raise typer.BadParameter(
             f"--rate and --span should make at most {_MAX_SYNTHETIC} requests."

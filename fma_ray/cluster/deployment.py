@@ -14,7 +14,7 @@ from fma_ray.cluster.local import local_ray
 from fma_ray.errors import FmaError
 
 PUBLIC_ADVICE = "Set FMA_API_KEY, or pass --insecure."
-_CLOSE_TIMEOUT_S = 15
+_CLOSE_TIMEOUT_S = 25
 
 
 class ServeError(FmaError):
@@ -140,6 +140,8 @@ def _kill_actors() -> None:
     found: list[Any] = ray.util.list_named_actors(all_namespaces=True)
     ours = [actor["name"] for actor in found if actor["namespace"] == names.NAMESPACE]
     for name in sorted(ours, key=lambda name: name != names.CONTROLLER_NAME):
-        if name == names.CONTROLLER_NAME or name.startswith(names.LAUNCHER_PREFIX):
+        if name in (names.CONTROLLER_NAME, names.BRIDGE_NAME) or name.startswith(
+            names.LAUNCHER_PREFIX
+        ):
             with suppress(ValueError):
                 ray.kill(ray.get_actor(name, names.NAMESPACE))

@@ -28,7 +28,11 @@ def between(old: Config, new: Config) -> list[Change]:
     if old.budgets.host_bytes(2**50) == new.budgets.host_bytes(2**50):  # However it is spelled.
         del was["budgets.host_memory"]
     # Left out, `cpu_devices` may have come from the command line.
-    fixed = [k for k in was if now[k] != was[k] and (k, now[k]) != ("launchers.cpu_devices", None)]
+    if new.launchers.cpu_devices is None:
+        now["launchers.cpu_devices"] = old.launchers.cpu_devices
+    fixed = [key for key in was if key in now and now[key] != was[key]]
+    if (old.kubernetes is None) != (new.kubernetes is None):
+        raise ConfigError("The kubernetes section cannot come or go without a restart.")
     if fixed:
         lines = (f"{key} is {was[key]}, and would be {now[key]}." for key in fixed)
         raise ConfigError("\n".join([*lines, "Only models can change without a restart."]))

@@ -5,6 +5,7 @@ import difflib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from types import UnionType
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
@@ -104,10 +105,10 @@ def _without_empty_sections(data: object) -> object:
 
 def _problems(error: ValidationError) -> list[tuple[KeyPath, str]]:
     # That one only follows from another.
-    return [_explain(p) for p in error.errors() if p["type"] != "default_factory_not_called"]
+    return [explain(p) for p in error.errors() if p["type"] != "default_factory_not_called"]
 
 
-def _explain(problem: ErrorDetails) -> tuple[KeyPath, str]:
+def explain(problem: ErrorDetails) -> tuple[KeyPath, str]:
     path = tuple(step for step in problem["loc"] if step != "[key]")
     kind, value = problem["type"], problem["input"]
     cause = problem.get("ctx", {}).get("error")
@@ -137,5 +138,7 @@ def _keys_at(path: KeyPath) -> list[str]:
     for step in path:
         is_mapping = get_origin(section) is dict
         section = get_args(section)[1] if is_mapping else section.model_fields[step].annotation
+        if get_origin(section) is UnionType:  # A section that may be absent.
+            section = get_args(section)[0]
     assert issubclass(section, BaseModel)
     return list(section.model_fields)

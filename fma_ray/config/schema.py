@@ -23,7 +23,7 @@ from fma_ray.engines.flags import flag_name, flag_value
 from fma_ray.scheduling.shares import Share
 from fma_ray.units import parse_bytes, parse_percent, parse_seconds
 
-_OWNED_ENV = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", *vllm.OWNED_ENV}
+OWNED_ENV = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", *vllm.OWNED_ENV}
 _ENGINES = "auto, vllm, torch, or an import path such as my_package.engines:MyEngine"
 
 
@@ -51,7 +51,7 @@ def _text(text: str) -> str:
 def _variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("should be a variable's name: letters, digits and underscores")
-    if name in _OWNED_ENV:
+    if name in OWNED_ENV:
         raise ValueError("is set by fma-ray, and cannot be overridden")
     return name
 
@@ -76,6 +76,18 @@ def _gpus(value: Any) -> Literal["all"] | float:
     raise ValueError("should be all, a whole number of GPUs, or a fraction of one such as 0.5")
 
 
+def _engine(engine: str) -> str:
+    if not re.fullmatch(r"auto|vllm|torch|(?!\d)\w+([.:](?!\d)\w+)+", engine):
+        raise ValueError(f"should be {_ENGINES}")
+    return engine
+
+
+def _namespace(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):
+        raise ValueError("should be a namespace's name: lower-case letters, digits and dashes")
+    return name
+
+
 def _share(value: Any) -> str:
     parse_share(str(value))
     return str(value).strip()
@@ -91,6 +103,7 @@ def _part_or_size(value: Any) -> str:
 
 Name = Annotated[str, AfterValidator(_name)]
 Text = Annotated[str, AfterValidator(_text)]
+EngineName = Annotated[str, AfterValidator(_engine)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(le=7 * 24 * 3600)]
 Percent = Annotated[
     float, BeforeValidator(parse_percent), PlainSerializer(lambda part: f"{part * 100:f}%")
@@ -115,7 +128,7 @@ class Replicas(_Section):
 
 class ModelConfig(_Section):
     model: Annotated[Text, Field(min_length=1)]
-    engine: str = "auto"
+    engine: EngineName = "auto"
     args: Annotated[list[Text], BeforeValidator(_split_args)] = []
     env: dict[Annotated[str, AfterValidator(_variable)], Text] = {}
     aliases: Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
@@ -134,13 +147,6 @@ class ModelConfig(_Section):
     @classmethod
     def _a_name_is_enough(cls, value: Any) -> Any:
         return {"model": value} if isinstance(value, str) else value
-
-    @field_validator("engine")
-    @classmethod
-    def _known_engine(cls, engine: str) -> str:
-        if not re.fullmatch(r"auto|vllm|torch|(?!\d)\w+([.:](?!\d)\w+)+", engine):
-            raise ValueError(f"should be {_ENGINES}")
-        return engine
 
     @field_validator("args")
     @classmethod
@@ -210,11 +216,27 @@ class Engines(_Section):
     torch: EngineSettings = EngineSettings()
 
 
+class Kubernetes(_Section):
+    namespace: Annotated[str, AfterValidator(_namespace)]
+    provider_image: Annotated[Text, Field(min_length=1)]
+    kubeconfig: Text | None = None
+    engine: EngineName = "auto"
+    check_gpu_memory: bool = False
+
+
 class Config(_Section):
-    models: dict[Name, ModelConfig] = Field(min_length=1)
+    models: dict[Name, ModelConfig] = {}
     budgets: Budgets = Budgets()
     launchers: Launchers = Launchers()
     engines: Engines = Engines()
+    kubernetes: Kubernetes | None = None
+
+    @model_validator(mode="after")
+    def _something_to_serve(self) -> Self:
+        if not (self.models or self.kubernetes):
+            given = "models" in self.model_fields_set
+            raise NestedError(("models",), "should not be empty" if given else "is required")
+        return self
 
     @model_validator(mode="after")
     def _names_are_unique(self) -> Self:

@@ -9,8 +9,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from fma_ray.config import Config, ConfigError, ModelConfig, changes, fit, policies
-from fma_ray.controller import view
+from pydantic import BaseModel
+
+from fma_ray.config import Config, ModelConfig, changes, policies
+from fma_ray.controller import applying, view
+from fma_ray.controller.declarations import Declaration, DeclaredModel, Snapshot
+from fma_ray.controller.desk import Desk
 from fma_ray.controller.hosts import Host, Hosts, Member
 from fma_ray.controller.journal import Journal
 from fma_ray.controller.operations import Operations
@@ -19,12 +23,14 @@ from fma_ray.errors import FmaError
 from fma_ray.launcher.messages import LogChunk, Route
 from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.policy import Policy
 from fma_ray.scheduling.scheduler import Scheduler
 from fma_ray.status import Change, Event, Status
 from fma_ray.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
+_SAVE_DELAY_S = 0.2
 # Gives the deadlines for an engine whose model is no longer in the config.
 _REMOVED = ModelConfig(model="removed")
 
@@ -35,32 +41,46 @@ class Admission:
     start: str  # awake, hot, warm or cold
 
 
+class Saved(BaseModel):
+    """What launchers could not tell a controller that has restarted."""
+
+    config: Config
+    declared: dict[str, DeclaredModel]
+    claims: list[events.Claimed]
+
+
 class Controller:
     """Create it inside a running event loop. `model` is a name from the config, not an alias."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, saved: Saved | None = None) -> None:
         self.hosts = Hosts()
-        self._config = config
+        self._config = saved.config if saved else config
+        self._declared = saved.declared if saved else {}
+        self._guest_policies: dict[str, Policy] = {}
         # The prefix keeps new ids apart from those of adopted engines.
         self._core = Scheduler(policies.limits(config.budgets), f"{secrets.token_hex(2)}-")
-        self._table = RouteTable(config.names())
+        self._table = RouteTable()
         self._operations = Operations()
         self._journal = Journal()
         self._waiters: dict[str, asyncio.Future[Admission | None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at_s = math.inf
         self._applying = asyncio.Lock()
+        self._saving = asyncio.Lock()
+        self._save_due = False
         self._ready = False
         self._closed = False
         self._tasks = Tasks()
-        self._handle(events.Configured(policies.policies(config)))
+        self._desk = Desk(self._core.books, self.hosts, self._handle)
+        self._reconfigure()
+        self._desk.restore(saved.claims if saved else [])
         self._adopting = self._tasks.spawn(self._survey())
 
     async def attach(self, host_id: str, node: str, host: Host) -> None:
         """Use `host`, and the engines that it already has, until it is lost."""
-        await host.configure(self._config.models)
+        await host.configure(self._models)
         inventory = await host.inventory()
-        member = Member(host_id, host, node, inventory.devices)
+        member = Member(host_id, host, node, inventory.devices, inventory.site)
         self.hosts.add(member)
         routes = self._operations.routes
         routes |= {route.engine: route for route, _ in inventory.engines}
@@ -69,7 +89,8 @@ class Controller:
         budget_bytes = self._config.budgets.host_bytes(inventory.host_memory_bytes)
         watching = asyncio.create_task(member.follow(inventory.exits_so_far, self._handle))
         try:
-            self._handle(events.HostJoined(host_id, node, cards, found, budget_bytes))
+            site = (member.site.borrowed, member.site.group)
+            self._handle(events.HostJoined(host_id, node, cards, found, budget_bytes, *site))
             await member.lost.wait()
         finally:
             member.lost.set()
@@ -117,16 +138,36 @@ class Controller:
         async with self._applying:
             found = changes.between(self._config, new)
             config = self._config.model_copy(update={"models": new.models})
-            if found and (problems := await self._problems(config, found)):
-                raise ConfigError("\n".join([*problems, "Nothing was changed."]))
+            if found:
+                await applying.check(self._config, config, found, self._core.books, self.hosts)
             if found and not dry_run:
-                await self._download_replacements(config)
-                await self._remember(config)
-                self._config = config
-                self._table.rename(config.names())
-                self._handle(events.Configured(policies.policies(config)))
-                await self.hosts.ask_all(lambda host: host.configure(config.models))
+                await applying.download(self._config, config, self._core.books, self.hosts)
+                async with self._saving:
+                    await self._remember(self._saved(config))
+                    self._config = config
+                self._reconfigure()
+                await self._configure_hosts()
             return found
+
+    async def declare(self, declaration: Declaration) -> None:
+        guests = self._desk.guest_policies(declaration)
+        if declaration.models is not None and declaration.models != self._declared:
+            self._declared, self._guest_policies = declaration.models, guests
+            self._reconfigure()
+            self._tasks.spawn(self._configure_hosts())
+        elif declaration.leading is not None and guests != self._guest_policies:
+            self._guest_policies = guests
+            self._reconfigure()
+        self._desk.take(declaration)
+        if not self._save_due:
+            self._save_due = True
+            self._tasks.spawn(self._save_soon())
+
+    async def observe(self, version: int, last_event: int) -> Snapshot:
+        """Wait until the state differs from that of `version`."""
+        await asyncio.shield(self._adopting)
+        await self._desk.await_change(version)
+        return self._desk.snapshot(self._operations.routes, self._journal.after(last_event, None))
 
     async def routes(self, after: int | None) -> Table:
         # After a restart, half a table would wipe out routes that gateways can still use.
@@ -134,13 +175,15 @@ class Controller:
         return await self._table.after(after)
 
     async def names(self) -> dict[str, str]:
-        return self._config.names()
+        return self._names
 
     async def status(self) -> Status:
         details = await self.hosts.ask_all(lambda host: host.details())
         core, now_s = self._core, time.monotonic()
         self._ready = self._ready or (core.books.surveyed and not core.preloading(now_s))
-        return view.status(self._config, core, self.hosts, details, now_s, ready=self._ready)
+        status = view.status(self._models, core, self.hosts, details, now_s, ready=self._ready)
+        status.notes += self._desk.notes
+        return status
 
     async def history(self, after: int = 0, model: str | None = None) -> list[Event]:
         return self._journal.after(after, model)
@@ -156,50 +199,36 @@ class Controller:
         await self._tasks.cancel()
         await asyncio.gather(*(host.close() for host in hosts), return_exceptions=True)
 
-    async def _remember(self, config: Config) -> None:
-        """Keep an applied config for a successor. Without Ray there is none."""
+    async def _remember(self, saved: Saved) -> None:
+        """Keep it for a successor. Without Ray there is none."""
+
+    def _saved(self, config: Config) -> Saved:
+        bound = [claim for claim in self._desk.claims.values() if claim.engine and not claim.guest]
+        return Saved(config=config, declared=self._declared, claims=bound)
+
+    async def _save_soon(self) -> None:
+        """Off the path of a requester's wake. The bridge repeats whatever a restart loses."""
+        await asyncio.sleep(_SAVE_DELAY_S)
+        async with self._saving:
+            self._save_due = False
+            await self._remember(self._saved(self._config))
+
+    def _reconfigure(self) -> None:
+        config, budgets = self._config, self._config.budgets
+        self._models = {**self._declared, **config.models}
+        aliases = {alias: name for name, model in self._declared.items() for alias in model.aliases}
+        self._names = aliases | {name: name for name in self._declared} | config.names()
+        self._table.rename(self._names)
+        declared = {name: model.policy(budgets) for name, model in self._declared.items()}
+        self._handle(events.Configured(self._guest_policies | declared | policies.policies(config)))
+
+    async def _configure_hosts(self) -> None:
+        await self.hosts.ask_all(lambda host: host.configure(self._models))
 
     async def _survey(self) -> None:
         # A host reports once its operations have ended, and the longest of those is a start.
-        await self.hosts.await_all(max(m.start_timeout for m in self._config.models.values()))
+        await self.hosts.await_all(max(m.start_timeout for m in (_REMOVED, *self._models.values())))
         self._handle(events.Surveyed())
-
-    async def _problems(self, config: Config, found: list[Change]) -> list[str]:
-        await self.hosts.await_all()
-        new = {c.model: config.models[c.model] for c in found if c.kind in ("add", "replace")}
-        answers = (await self.hosts.ask_all(lambda host: host.weights(new))).values()
-        weights = {name: model.weight_bytes for name, model in self._core.books.models.items()}
-        weights |= {name: max((a[name] or 0 for a in answers), default=0) for name in new}
-        absent = [
-            f"{name}: no launcher's node has the folder {model.model}."
-            for name, model in new.items()
-            if answers and all(answer[name] is None for answer in answers)
-        ]
-        hosts = [
-            events.HostJoined(member.id, member.node, member.cards(config.budgets))
-            for member in self.hosts.members.values()
-        ]
-        if not hosts:
-            return fit.on_any_machine(config, weights)
-        problems = await asyncio.to_thread(fit.on_hosts, config, weights, hosts)
-        # A node that is down may leave an unchanged model without room. That is not this change's.
-        before = problems and await asyncio.to_thread(fit.on_hosts, self._config, weights, hosts)
-        return absent + [problem for problem in problems if problem not in before]
-
-    async def _download_replacements(self, config: Config) -> None:
-        """A model that serves is not given up for a mistyped name, and serves meanwhile."""
-        for name, new in config.models.items():
-            old, known = self._config.models.get(name), self._core.books.models.get(name)
-            if (
-                old
-                and known
-                and known.engines
-                and (old.model, old.engine) != (new.model, new.engine)
-            ):
-                try:
-                    await self.hosts.members[known.engines[0].host].host.fetch(name, new)
-                except FmaError as error:
-                    raise ConfigError(f"{error}\nNothing was changed.") from None
 
     async def _ask(self, event: events.Requested | events.Ordered) -> Admission | None:
         # A call is repeated when its line breaks. The first has then lost its caller.
@@ -212,8 +241,11 @@ class Controller:
     def _handle(self, event: events.Event) -> None:
         if self._closed:
             return
-        for action in self._core.handle(event, time.monotonic()):
+        todo = self._core.handle(event, time.monotonic())
+        for action in todo:
             self._act(action)
+        if todo or not isinstance(event, events.Reading):
+            self._desk.changed()
         if isinstance(event, events.Ended):
             self._operations.routes.pop(event.engine, None)
         if (at_s := self._core.next_tick_s) < self._timer_at_s:
@@ -243,15 +275,17 @@ class Controller:
                 logger.info("%s (%s): %s: %s.", model, engine, kind, reason)
             case actions.Abandon(host, model):
                 self._tasks.spawn(self._abandon(self.hosts.members[host].host, model))
+            case _ if action.host == events.GUESTS:
+                asyncio.get_running_loop().call_soon(self._desk.settle_guests)
             case _:
                 member = self.hosts.members[action.host]
                 self._tasks.spawn(self._operate(member, action, self._model_of(action)))
 
     def _model_of(self, action: actions.Operation) -> ModelConfig:
         if isinstance(action, actions.Fetch | actions.Start):
-            return self._config.models[action.model]
+            return self._models[action.model]
         engine = self._core.books.engines.get(action.engine)
-        return self._config.models.get(engine.model.name, _REMOVED) if engine else _REMOVED
+        return self._models.get(engine.model.name, _REMOVED) if engine else _REMOVED
 
     def _answer(self, waiter: str, outcome: Admission | FmaError | None) -> None:
         future = self._waiters.pop(waiter, None)

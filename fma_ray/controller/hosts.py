@@ -12,7 +12,7 @@ from fma_ray.config.schema import Budgets
 from fma_ray.devices import Device
 from fma_ray.errors import FmaError
 from fma_ray.launcher.memory import card_of
-from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route
+from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route, Site
 from fma_ray.scheduling.events import Ended, Event, Memory, Reading
 from fma_ray.scheduling.shares import Card
 from fma_ray.tasks import until
@@ -58,6 +58,7 @@ class Member:
     host: Host
     node: str
     devices: list[Device]
+    site: Site
     lost: asyncio.Event = field(default_factory=asyncio.Event)
 
     def cards(self, budgets: Budgets) -> dict[str, Card]:

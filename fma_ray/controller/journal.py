@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from itertools import takewhile
 
 from fma_ray.scheduling.actions import Note
 from fma_ray.status import Event
@@ -19,8 +20,9 @@ class Journal:
         self._entries.append((max(last + 1, int(now_s * 1e6)), now_s, note))
 
     def after(self, number: int, model: str | None) -> list[Event]:
+        newer = list(takewhile(lambda entry: entry[0] > number, reversed(self._entries)))
         return [
             Event(number=own, time=at_s, **vars(note))
-            for own, at_s, note in self._entries
-            if own > number and model in (None, note.model)
+            for own, at_s, note in reversed(newer)
+            if model in (None, note.model)
         ]

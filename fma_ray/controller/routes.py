@@ -17,9 +17,9 @@ class Table:
 
 
 class RouteTable:
-    def __init__(self, names: Mapping[str, str]) -> None:
+    def __init__(self) -> None:
         self._routes: dict[str, list[Route]] = {}
-        self._names = names
+        self._names: Mapping[str, str] = {}
         # Random, so that a version from before a restart is never taken for the current one.
         self._version = self._names_version = secrets.randbits(62)
         self._changed = asyncio.Event()
@@ -33,6 +33,8 @@ class RouteTable:
         self._changed.set()
 
     def rename(self, names: Mapping[str, str]) -> None:
+        if names == self._names:
+            return
         self._version += 1
         self._names, self._names_version = names, self._version
         self._changed.set()

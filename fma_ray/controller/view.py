@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from fma_ray.config import Config
+from fma_ray.config import ModelConfig
 from fma_ray.controller.hosts import Hosts
 from fma_ray.launcher.messages import Details
 from fma_ray.scheduling import demands
@@ -27,7 +27,7 @@ _NEAREST_FIRST = ("awake", "waking", "draining", "asleep", "starting", "stopping
 
 
 def status(
-    config: Config,
+    models: Mapping[str, ModelConfig],
     core: Scheduler,
     hosts: Hosts,
     details: Mapping[str, Details],
@@ -39,7 +39,7 @@ def status(
         ready=ready,
         models=[
             _model(core, core.books.models[name], model.aliases, now_s)
-            for name, model in config.models.items()
+            for name, model in models.items()
         ],
         launchers=_launchers(core, hosts, details, now_s),
         notes=[
@@ -88,6 +88,8 @@ def _model(core: Scheduler, model: Model, aliases: list[str], now_s: float) -> M
 def _misfits(core: Scheduler) -> list[str]:
     shapes, notes = core.books.placement.shapes, []
     for model in core.books.models.values() if shapes and core.books.surveyed else ():
+        if model.removed or model.claims or any(e.slots[0].borrowed for e in model.engines):
+            continue
         wanted, held = model.policy.min_replicas, sum(e.pinned for e in model.engines)
         if why := why_it_never_fits(model.policy.share, model.weight_bytes, shapes):
             notes.append(f"{model.name} can never fit: {why}.")
@@ -115,7 +117,7 @@ def _launchers(
             host_bytes=node.host_bytes if node else 0,
             host_budget_bytes=int(node.host_budget_bytes) if node and known else 0,
         )
-    for engine in core.books.engines.values():
+    for engine in (e for e in core.books.engines.values() if not e.slots[0].guest):
         shown = _engine(engine, now_s)
         if detail := details.get(engine.host, Details()).engines.get(engine.id):
             shown = shown.model_copy(update=asdict(detail))

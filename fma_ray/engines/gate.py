@@ -35,6 +35,8 @@ INFERENCE_PATHS = frozenset(
     }
 )
 
+READ_PATHS = frozenset({"/metrics", "/v1/models"})
+
 SECRET_HEADER = "x-fma-secret"
 # On a request that the controller has just let through; see Gate._drain.
 TICKET_HEADER = "x-fma-ticket"
@@ -81,6 +83,8 @@ class Gate:
         return await asgi.send_error(send, error, _REFUSED)
 
     async def _infer(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        if scope["method"] == "GET" and scope["path"] in READ_PATHS and self._open:
+            return await self._app(scope, receive, send)  # A scrape is no load, and uses no GPU.
         if scope["path"] not in INFERENCE_PATHS:
             return await asgi.send_error(send, FmaError("forbidden", "Not an inference route."))
         has_ticket = bool(asgi.header(scope["headers"], _TICKET))

@@ -38,5 +38,7 @@ class Catalog:
         near += [known for known in spelled if len(known) > 2 and known in wanted]
         if near:
             return f"Did you mean {', '.join(spelled[n] for n in list(dict.fromkeys(near))[:3])}?"
+        if not self.names:
+            return "There are no models yet."
         more = " and more; see /v1/models" if len(self.names) > _LISTED else ""
         return f"The models are {', '.join(list(self.names)[:_LISTED])}{more}."

@@ -67,5 +67,6 @@ class LocalTable:
                 await asyncio.sleep(1)
                 continue
             version, self._routes, self._following = table.version, table.routes, True
-            self.catalog.names = table.names or self.catalog.names
+            if table.names is not None:
+                self.catalog.names = table.names
             await asyncio.sleep(_INTERVAL_S)

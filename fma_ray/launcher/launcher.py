@@ -19,7 +19,7 @@ from fma_ray.launcher import host_memory
 from fma_ray.launcher.downloads import Downloads
 from fma_ray.launcher.engine import EngineHandle
 from fma_ray.launcher.logs import Logs
-from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route
+from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route, Site
 from fma_ray.launcher.readings import Readings
 from fma_ray.launcher.recipes import Recipes
 from fma_ray.launcher.scale import read_gpus
@@ -52,6 +52,7 @@ class Launcher:
     ) -> None:
         self._devices = {device.id: device for device in devices}
         self._address = address
+        self._site = Site.from_env(env)
         self._reserve = config.budgets.sleeper_gpu_memory
         self._find = partial(weight_files.find, directory=directory or Path.cwd(), env=env)
         self._recipes = Recipes(config.engines, devices, env, directory)
@@ -86,7 +87,7 @@ class Launcher:
         async with self._holding(self._locks):
             held = [(engine.route, engine.as_found()) for engine in self._engines.values()]
         devices = list(self._devices.values())
-        return Inventory(devices, held, self._exit_count, host_memory.total_bytes())
+        return Inventory(devices, held, self._exit_count, host_memory.total_bytes(), self._site)
 
     async def weights(self, models: Mapping[str, ModelConfig]) -> dict[str, int | None]:
         """The least that each takes on GPUs, or 0 if unknown. None for a folder that is absent."""

@@ -1,9 +1,12 @@
 """What a launcher tells the controller."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fma_ray.devices import Device
 from fma_ray.scheduling.events import Found
+
+BORROWED_VARIABLE = "FMA_BORROWED_GPUS"
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,20 @@ class Route:
 
 
 @dataclass(frozen=True)
+class Site:
+    """Where a launcher stands in Kubernetes, if it does."""
+
+    node: str = ""
+    group: str = ""
+    borrowed: bool = False
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str]) -> "Site":
+        names = (env.get("FMA_NODE_NAME", ""), env.get("RAY_NODE_TYPE_NAME", ""))
+        return cls(*names, borrowed=env.get(BORROWED_VARIABLE, "").lower() in ("1", "true"))
+
+
+@dataclass(frozen=True)
 class Inventory:
     """What a controller needs in order to take over."""
 
@@ -23,6 +40,7 @@ class Inventory:
     engines: list[tuple[Route, Found]]
     exits_so_far: int
     host_memory_bytes: int
+    site: Site
 
 
 @dataclass(frozen=True)

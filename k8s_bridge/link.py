@@ -1,0 +1,105 @@
+"""The bridge's line to the controller: what it wants goes out, and snapshots come back."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from fma_ray.controller.declarations import Declaration, DeclaredModel, Snapshot
+from fma_ray.errors import FmaError
+from fma_ray.scheduling.events import Claimed, Found
+from fma_ray.tasks import until
+
+logger = logging.getLogger(__name__)
+
+# Snapshots only feed the mirror while no claim is changing, and then they need not keep up.
+_CALM_AFTER_S = 5.0
+_CALM_INTERVAL_S = 0.2
+# Messages hold everything, so they are spaced by their size. Then n changes cost n, and not n².
+_SPACING_S_PER_ITEM = 1e-4
+
+
+class Controller(Protocol):
+    async def declare(self, declaration: Declaration) -> None: ...
+    async def observe(self, version: int, last_event: int) -> Snapshot: ...
+
+
+class Link:
+    """Change the public attributes, then call `send`."""
+
+    def __init__(self, controller: Controller, listener: Callable[[Snapshot], None]) -> None:
+        self.models: dict[str, DeclaredModel] | None = None
+        self.leading: bool | None = None
+        self.claims: dict[str, Claimed] = {}
+        self.guests: dict[str, Found] = {}
+        self.doomed: dict[str, str] = {}  # By the item that wants it.
+        self.notes: list[str] = []
+        self._controller, self._listener = controller, listener
+        self._generation = time.time_ns()  # So that it rises across restarts.
+        self._sent_models: dict[str, DeclaredModel] | None = None
+        self._sent_at_s = 0.0
+        self._due = asyncio.Event()
+        self._stirred = asyncio.Event()
+
+    @property
+    def next_generation(self) -> int:
+        """A snapshot of this generation will reflect all that has been changed so far."""
+        return self._generation + 1
+
+    def send(self) -> None:
+        self._due.set()
+
+    async def run(self) -> None:
+        await asyncio.gather(self._declare(), self._observe())
+
+    async def _declare(self) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            self._generation += 1
+            models, self._sent_at_s = self.models, time.monotonic()
+            news = None if models is self._sent_models else models
+            state = (
+                list(self.claims.values()),
+                list(self.guests.values()),
+                list(self.doomed.values()),
+            )
+            self._sent_models = models
+            self._stirred.set()
+            try:
+                await self._controller.declare(
+                    Declaration(self._generation, news, self.leading, *state, self.notes)
+                )
+            except FmaError as error:
+                logger.warning("The bridge cannot reach the controller: %s", error)
+                self._resend()
+                await asyncio.sleep(1)
+            await asyncio.sleep(_spacing_s(len(self.claims)))
+
+    async def _observe(self) -> None:
+        version, last_event = 0, time.time_ns() // 1000
+        while True:
+            try:
+                snapshot = await self._controller.observe(version, last_event)
+            except FmaError:
+                await asyncio.sleep(1)
+                continue
+            # Versions count up from a random number, so this tells a controller that is new.
+            if not 0 < snapshot.version - version < 2**32:
+                self._resend()
+            version = snapshot.version
+            last_event = snapshot.events[-1].number if snapshot.events else last_event
+            self._listener(snapshot)
+            self._stirred.clear()
+            if time.monotonic() > self._sent_at_s + _CALM_AFTER_S:
+                await until(self._stirred, self._stirred.is_set, _CALM_INTERVAL_S)
+            await asyncio.sleep(_spacing_s(len(snapshot.engines)))
+
+    def _resend(self) -> None:
+        self._sent_models = None
+        self.send()
+
+
+def _spacing_s(items: int) -> float:
+    return items * _SPACING_S_PER_ITEM if items > 20 else 0.0

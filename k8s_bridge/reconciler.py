@@ -1,0 +1,307 @@
+"""Keeps the facts current, asks the rules about whatever has changed, and does what they say."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from fma_ray.config import Config
+from fma_ray.controller.declarations import Snapshot
+from k8s_bridge import kinds, names, objects
+from k8s_bridge.api import Api, ApiError
+from k8s_bridge.cache import Cache
+from k8s_bridge.executor import CallError, Executor
+from k8s_bridge.kinds import Kind
+from k8s_bridge.link import Link
+from k8s_bridge.objects import Object, at
+from k8s_bridge.recorder import Recorder
+from k8s_bridge.rules import configs, direct, nodes, pairs, providers, steps
+from k8s_bridge.rules.facts import Facts
+from k8s_bridge.rules.steps import Answer, Decision, Step
+from k8s_bridge.workers import Workers
+
+logger = logging.getLogger(__name__)
+
+_MIRROR_INTERVAL_S = 0.5
+_WITH_STATUS = (kinds.SERVER_CONFIG, kinds.LAUNCHER_CONFIG, kinds.POPULATION_POLICY)
+
+T = TypeVar("T")
+
+
+class Reconciler:
+    """It acts only between `resume` and `pause`."""
+
+    def __init__(
+        self,
+        config: Config,
+        api: Api,
+        link: Link,
+        cluster: str | None,
+        may_write: Callable[[], bool],
+    ) -> None:
+        assert config.kubernetes is not None
+        self.facts = Facts(config.kubernetes, config.budgets)
+        self.active = False
+        self._link, self._own_names = link, config.names()
+        self.caches = {
+            kinds.POD: Cache(api, kinds.POD, self._pod_changed),
+            kinds.NODE: Cache(api, kinds.NODE, self._node_changed),
+            kinds.CONFIG_MAP: Cache(api, kinds.CONFIG_MAP, self._gpu_map_changed, names.GPU_MAP),
+            **{kind: Cache(api, kind, self._config_changed) for kind in _WITH_STATUS},
+        }
+        if cluster:
+            self.caches[kinds.RAY_CLUSTER] = Cache(
+                api, kinds.RAY_CLUSTER, self._ray_changed, cluster
+            )
+            self.caches[kinds.RAY_SERVICE] = Cache(api, kinds.RAY_SERVICE, self._ray_changed)
+        self.facts.nodes = self.caches[kinds.NODE].items
+        self.executor = Executor(api, self.caches, may_write)
+        self.recorder = Recorder(self.executor, self.facts.providers.get)
+        self._launchers: dict[str, configs.Launcher] = {}
+        self._settles_at: dict[
+            str, int
+        ] = {}  # Withdrawn claims, to the generation that lacks them.
+        self._synced = False
+        self._pairs = Workers(self._decide_pair, self._perform_for_pair)
+        self._mirrors = Workers(self._decide_mirror, self._perform, _MIRROR_INTERVAL_S)
+        self._resources = Workers(self._decide_resources, self._perform, _MIRROR_INTERVAL_S)
+
+    def begin(self) -> None:
+        """Call once the caches are full, or the first models to arrive would seem to be all."""
+        self._synced = True
+        self._read_configs()
+
+    def resume(self) -> None:
+        """Every claim is worked out first: the controller would release any that was missing."""
+        facts, link = self.facts, self._link
+        self.active = True
+        facts.answers = {uid: {} for uid in facts.answers}
+        link.claims, link.doomed = {}, {}
+        link.guests = {
+            k: direct.as_found(facts, p) for k, p in facts.providers.items() if objects.is_direct(p)
+        }
+        for uid in list(facts.bound):
+            self._decide_pair(uid)
+        self._poke_all()
+
+    async def pause(self) -> None:
+        self.active = False
+        for workers in (self._pairs, self._mirrors, self._resources):
+            await workers.cancel()
+
+    # What has changed
+
+    def see(self, snapshot: Snapshot) -> None:
+        facts, old = self.facts, self.facts.snapshot
+        facts.snapshot = snapshot
+        facts.doomed &= snapshot.engines.keys()
+        settled = [
+            uid for uid, generation in self._settles_at.items() if generation <= snapshot.generation
+        ]
+        for uid in settled:
+            del self._settles_at[uid]
+            facts.unsettled.discard(uid)
+        if not self.active:
+            return
+        for event in snapshot.events:
+            self.recorder.add(event.engine, event.kind, event.reason)
+        if snapshot.gpus != old.gpus:
+            self._poke_all()
+        for uid in (*settled, *_differing(old.claims, snapshot.claims)):
+            self._pairs.poke(uid)
+        for engine in _differing(old.engines, snapshot.engines):
+            self._poke_engine(engine)
+
+    def _pod_changed(self, old: Object | None, new: Object | None) -> None:
+        facts = self.facts
+        facts.see_pod(old, new)
+        if not self.active:
+            return
+        for pod in filter(None, (old, new)):
+            if engine := objects.labels(pod).get(names.ENGINE):
+                self._poke_engine(engine)
+                self._see_guest(engine)
+                if uid := objects.bound_to(pod):
+                    self._pairs.poke(uid)
+            elif objects.is_requester(pod):
+                self._pairs.poke(objects.uid(pod))
+            elif "ray.io/cluster" in objects.labels(pod):
+                self._resources.poke(kinds.RAY_CLUSTER)
+        engine = objects.labels(new or old or {}).get(names.ENGINE)
+        if engine and new and objects.bound_to(new) and not (old and objects.bound_to(old)):
+            requester = objects.annotations(new)[names.REQUESTER].partition(" ")[2]
+            self.recorder.add(engine, "bind", f"bound to the requester {requester}")
+        if engine and engine not in facts.providers and engine in facts.snapshot.engines:
+            facts.doomed.add(engine)  # It may have gone too quickly for any rule to see it going.
+
+    def _node_changed(self, old: Object | None, new: Object | None) -> None:
+        def what_matters(node: Object | None) -> object:
+            return node and (
+                node["spec"],
+                node["status"],
+                objects.labels(node),
+                objects.deleted_at_s(node),
+            )
+
+        if new:
+            new["status"] = {"allocatable": at(new, "status", "allocatable")}  # The rest is large.
+        if self.active and what_matters(old) != what_matters(new):
+            self._poke_all(only_on=objects.name(new or old or {}))
+
+    def _gpu_map_changed(self, old: Object | None, new: Object | None) -> None:
+        self.facts.gpu_map = at(new, "data") or {}
+        self._poke_unbound()
+
+    def _config_changed(self, old: Object | None, new: Object | None) -> None:
+        if self._synced and at(old, "spec") != at(new, "spec"):
+            self._read_configs()
+            self._poke_unbound()
+        for kind in _WITH_STATUS if self.active else ():
+            self._resources.poke(kind)
+
+    def _ray_changed(self, old: Object | None, new: Object | None) -> None:
+        if self.active:
+            self._resources.poke(kinds.RAY_CLUSTER)
+
+    def _read_configs(self) -> None:
+        facts = self.facts
+        self._launchers = {
+            k: configs.launcher(c) for k, c in self.caches[kinds.LAUNCHER_CONFIG].items.items()
+        }
+        facts.configs = {
+            name: configs.parse(config, self._launchers, facts.settings.engine, self._own_names)
+            for name, config in self.caches[kinds.SERVER_CONFIG].items.items()
+        }
+        self._link.models = {name: c.model for name, c in facts.configs.items() if c.model}
+        self._link.send()
+
+    def _see_guest(self, engine: str) -> None:
+        pod = self.facts.providers.get(engine)
+        found = direct.as_found(self.facts, pod) if pod and objects.is_direct(pod) else None
+        self._want(self._link.guests, engine, found)
+
+    def _poke_engine(self, engine: str) -> None:
+        self._mirrors.poke(engine)
+        provider, view = self.facts.providers.get(engine), self.facts.snapshot.engines.get(engine)
+        for uid in filter(None, (provider and objects.bound_to(provider), view and view.claim)):
+            self._pairs.poke(str(uid))
+
+    def _poke_unbound(self) -> None:
+        for uid in self.facts.requesters.keys() - self.facts.bound.keys() if self.active else ():
+            self._pairs.poke(uid)
+
+    def _poke_all(self, only_on: str | None = None) -> None:
+        facts = self.facts
+
+        def there(pods: dict[str, Object]) -> list[str]:
+            return [key for key, pod in pods.items() if only_on in (None, objects.node_of(pod))]
+
+        for uid in there(facts.requesters):
+            self._pairs.poke(uid)
+        engines = (
+            key for key, view in facts.snapshot.engines.items() if only_on in (None, view.node)
+        )
+        for engine in {*there(facts.providers), *engines}:
+            self._poke_engine(engine)
+        for kind in self.caches.keys() & {*_WITH_STATUS, kinds.RAY_CLUSTER}:
+            self._resources.poke(kind)
+
+    # What to do
+
+    def _decide_pair(self, uid: str) -> Decision:
+        decision = pairs.decide(self.facts, uid, time.time())
+        if decision.claim:
+            self.facts.unsettled.add(uid)
+            self._settles_at.pop(uid, None)
+        elif uid in self._link.claims:
+            self._settles_at[uid] = self._link.next_generation
+        self._want(self._link.claims, uid, decision.claim)
+        self._want(self._link.doomed, f"pair {uid}", decision.doomed)
+        if uid in self.facts.refusals and not any(
+            isinstance(s, steps.Create) for s in decision.steps
+        ):
+            del self.facts.refusals[uid]
+            return self._decide_pair(uid)
+        return decision
+
+    def _decide_mirror(self, engine: str) -> Decision:
+        decision = providers.decide(self.facts, engine)
+        self._want(self._link.doomed, f"mirror {engine}", decision.doomed)
+        return decision
+
+    def _decide_resources(self, kind: Kind) -> Decision:
+        todo: list[Step] = []
+        for name, thing in self.caches[kind].items.items():
+            if kind is kinds.RAY_CLUSTER:
+                todo += nodes.size_groups(
+                    thing, self.facts.nodes, self.caches[kinds.POD].items.values()
+                )
+                continue
+            errors, generation = self._errors(kind, thing), thing["metadata"]["generation"]
+            if (at(thing, "status", "errors") or [], at(thing, "status", "observedGeneration")) != (
+                errors,
+                generation,
+            ):
+                status = {"errors": errors or None, "observedGeneration": generation}
+                todo.append(steps.Patch(kind, name, {"status": status}, status=True))
+        return Decision(todo)
+
+    def _errors(self, kind: Kind, thing: Object) -> list[str]:
+        if kind is kinds.SERVER_CONFIG:
+            return self.facts.configs[objects.name(thing)].errors
+        if kind is kinds.LAUNCHER_CONFIG:
+            return self._launchers[objects.name(thing)].errors
+        staffed = {gpu.node for gpu in self.facts.snapshot.gpus.values()}
+        return nodes.policy_errors(thing, self.facts.nodes.values(), staffed, self._launchers)
+
+    def _want(self, wanted: dict[str, T], key: str, value: T | None) -> None:
+        if wanted.get(key) == value:
+            return
+        if value is None:
+            del wanted[key]
+        else:
+            wanted[key] = value
+        self._link.send()
+
+    # Doing it
+
+    async def _perform_for_pair(self, uid: str, step: Step) -> None:
+        error = await self._attempt(step)
+        if (
+            isinstance(step, steps.Create)
+            and isinstance(error, ApiError)
+            and error.status in (400, 403, 422)
+        ):
+            self.facts.refusals[uid] = f"its provider was not created: {error}"
+
+    async def _perform(self, key: object, step: Step) -> None:
+        await self._attempt(step)
+
+    async def _attempt(self, step: Step) -> Exception | None:
+        value, failure = None, None
+        try:
+            value = await self.executor.perform(step)
+        except (ApiError, CallError) as error:
+            failure = error
+            if isinstance(error, ApiError) and error.status not in (
+                404,
+                409,
+            ):  # Those are only news.
+                logger.warning("%s failed: %s", type(step).__name__, error)
+        if isinstance(step, steps.Call | steps.Render):
+            self._remember(step, value, failure)
+        return failure
+
+    def _remember(self, question: steps.Question, value: object, failure: Exception | None) -> None:
+        facts, last = self.facts, self.facts.answer(question)
+        if question.pod not in facts.answers:  # It has gone meanwhile.
+            return
+        failures = (last.failures if last else 0) + 1 if failure else 0
+        answer = Answer(question, value, str(failure) if failure else None, failures)
+        facts.answers[question.pod][question.topic] = answer
+        if isinstance(question, steps.Power):
+            self._see_guest(question.engine)
+
+
+def _differing(old: dict[str, Any], new: dict[str, Any]) -> Iterable[str]:
+    return [key for key in old.keys() | new.keys() if old.get(key) != new.get(key)]

@@ -1,0 +1,1 @@
+"""Pure decisions: what has been observed goes in, and steps come out."""

@@ -1,0 +1,182 @@
+"""A requester that has no provider: find what it holds, have an engine chosen, and record that."""
+
+from dataclasses import replace
+
+from fma_ray.controller.declarations import ClaimView
+from fma_ray.scheduling.events import Claimed
+from fma_ray.scheduling.lifecycle import Phase
+from k8s_bridge import names, objects
+from k8s_bridge.objects import Object
+from k8s_bridge.rules import direct, mirror, steps
+from k8s_bridge.rules.facts import Facts
+from k8s_bridge.rules.requesters import report, stub_call
+from k8s_bridge.rules.steps import Create, Decision, Question, Step
+
+_MIB_PER_SLEEPER = 4096
+
+
+class _NotYetError(Exception):
+    """With no `problem`, it only waits for an answer, and that is not worth a write."""
+
+    def __init__(self, problem: str | None, question: Question | None = None) -> None:
+        self.problem, self.question = problem, question
+
+
+def decide(facts: Facts, requester: Object) -> Decision:
+    node = objects.node_of(requester)
+    if objects.is_going(requester):
+        return Decision([*steps.amend(requester, finalizers={names.REQUESTER: False})])
+    cordoned = objects.at(facts.nodes.get(node), "spec", "unschedulable")
+    if cordoned or names.DUAL in objects.labels(requester):  # It is bound at most once.
+        return Decision(steps.delete(requester))
+    claim = None
+    try:
+        claim, pod = _claim(facts, requester)
+        return _record(facts, requester, claim, pod)
+    except ValueError as error:
+        return Decision(report(facts, requester, [str(error)], held=False), claim)
+    except _NotYetError as wait:
+        todo: list[Step] = [wait.question] if wait.question else []
+        if wait.problem:
+            todo += report(facts, requester, [wait.problem], held=False)
+        return Decision(todo, claim)
+
+
+def _claim(facts: Facts, requester: Object) -> tuple[Claimed, Object | None]:
+    """Also return the Pod that a direct provider would be."""
+    notes, node = objects.annotations(requester), objects.node_of(requester)
+    if names.CONFIG in notes and names.PATCH in notes:
+        raise ValueError(f"it has both {names.CONFIG} and {names.PATCH}; give one")
+    if names.CONFIG not in notes and names.PATCH not in notes:
+        raise ValueError(f"it has neither {names.CONFIG} nor {names.PATCH}")
+    count = _config_gpus(facts, notes[names.CONFIG]) if names.CONFIG in notes else None
+    if not node:
+        raise ValueError("it has no node yet")
+    if facts.node_is_gone(node):
+        raise ValueError(f"its node {node} is gone, or going")
+    if not objects.ip(requester):
+        raise ValueError("it has no IP address yet")
+    gpus = _gpus(facts, requester)
+    claim = Claimed(
+        objects.uid(requester), "", gpus, label=f"the requester {objects.name(requester)}"
+    )
+    if count is None:
+        pod = _direct_pod(facts, requester, gpus)
+        return replace(claim, model=direct.model_of(pod), guest=True), pod
+    if gpus:
+        _check_lent(facts, node, gpus)
+    if 0 < len(gpus) < count:
+        raise ValueError(f"its config needs {count} GPUs, and it holds {len(gpus)}")
+    return replace(claim, model=notes[names.CONFIG], devices=gpus[:count]), None
+
+
+def _config_gpus(facts: Facts, name: str) -> int:
+    if not (config := facts.configs.get(name)):
+        raise ValueError(f"there is no InferenceServerConfig {name[:253]!r}")
+    if not config.model:
+        raise ValueError(f"the InferenceServerConfig {name} is invalid: {'; '.join(config.errors)}")
+    return config.model.share.devices
+
+
+def _gpus(facts: Facts, requester: Object) -> tuple[str, ...]:
+    if not objects.asks_for_gpus(requester):
+        stub_call(requester, "ready", "POST", "")  # Only to check its port.
+        return ()
+    call = stub_call(requester, "gpus", "GET", "/v1/dual-pods/accelerators")
+    found = _answer(facts, call, "its stub does not answer")
+    if not (
+        isinstance(found, list) and all(isinstance(gpu, str) and "," not in gpu for gpu in found)
+    ):
+        raise ValueError("its stub should list its GPUs as a JSON array of UUIDs")
+    if not any(found):
+        raise ValueError("it asks for GPUs, but its stub lists none")
+    return tuple(sorted(set(filter(None, found))))
+
+
+def _check_lent(facts: Facts, node: str, gpus: tuple[str, ...]) -> None:
+    known = facts.snapshot.gpus
+    for key in gpus:
+        if key in known and known[key].node == node:
+            if not known[key].borrowed:
+                raise ValueError(f"a Ray worker owns {key}; on such a node, ask for no GPU")
+        elif any(gpu.node == node for gpu in known.values()):
+            raise ValueError(f"the launcher on the node {node} does not know the GPU {key[:80]!r}")
+        else:
+            raise ValueError(f"no launcher is up on the node {node} yet")
+
+
+def _direct_pod(facts: Facts, requester: Object, gpus: tuple[str, ...]) -> Object:
+    if not gpus:
+        raise ValueError(f"with {names.PATCH} it has to ask for a GPU")
+    try:
+        patched = _answer(facts, direct.rendering(requester), f"{names.PATCH} was not applied")
+    except ValueError as error:
+        raise ValueError(f"{names.PATCH}: {error}") from None
+    if isinstance(patched, str):  # The API server's reason.
+        raise ValueError(f"{names.PATCH}: {patched}")
+    assert isinstance(patched, dict)
+    return direct.new_pod(facts, requester, patched, gpus)
+
+
+def _answer(facts: Facts, question: Question, failure: str) -> object:
+    answer = facts.answer(question)
+    if answer is None or answer.error:
+        raise _NotYetError(f"{failure}: {answer.error}" if answer else None, question)
+    return answer.value
+
+
+def _record(facts: Facts, requester: Object, claim: Claimed, pod: Object | None) -> Decision:
+    place = facts.snapshot.claims.get(claim.claim)
+    if place is None or not place.engine or not set(claim.devices) <= set(place.devices):
+        raise _NotYetError(place.problem if place else None)
+    engine, provider = facts.snapshot.engines.get(place.engine), facts.providers.get(place.engine)
+    if engine and engine.model != claim.model:  # Chosen for what it asked for before.
+        raise _NotYetError(None)
+    if (
+        engine
+        and engine.phase is Phase.ASLEEP
+        and claim.devices
+        and facts.settings.check_gpu_memory
+    ):
+        _check_memory(facts, requester)
+    held = report(facts, requester, [], gpus=place.devices, held=True)
+    binding = {names.REQUESTER: f"{claim.claim} {objects.name(requester)}"}
+    binding |= {} if claim.devices else {names.OWNED: "true"}
+    dual = {names.DUAL: objects.label_value(objects.name(requester))}
+    if provider and (objects.bound_to(provider) or objects.is_going(provider)):
+        return Decision(held, claim)  # Its last requester is still being let go.
+    if provider:
+        kept = {names.PROVIDER: True}
+        bind = steps.amend(
+            provider, labels=dual, annotations=binding, finalizers=kept, exactly_as_seen=True
+        )
+        return Decision([*held, *bind], claim)
+    if pod is None:
+        pod = _mirror_pod(facts, claim, place)
+    else:
+        # This Pod is the engine, so it waits until the scheduler has made room and begun its start.
+        claim = replace(claim, engine=place.engine)
+        if engine is None or engine.phase is not Phase.STARTING:
+            return Decision(held, claim)
+    pod["metadata"]["labels"] |= dual | {names.ENGINE: place.engine}
+    pod["metadata"]["annotations"] |= binding
+    pod["metadata"]["finalizers"] = [names.PROVIDER]
+    return Decision([*held, Create(pod)], claim)
+
+
+def _mirror_pod(facts: Facts, claim: Claimed, place: ClaimView) -> Object:
+    if not place.node:
+        raise ValueError("the launcher that was chosen for it lacks FMA_NODE_NAME")
+    if facts.node_is_gone(place.node):
+        raise ValueError(f"the launcher that was chosen for it is on {place.node}, which is gone")
+    return mirror.new_pod(facts, place.engine, claim.model, place.node, place.devices)
+
+
+def _check_memory(facts: Facts, requester: Object) -> None:
+    call = stub_call(requester, "memory", "GET", "/v1/dual-pods/accelerator-memory-usage")
+    usage = _answer(facts, call, "its stub does not give the GPUs' memory")
+    limit = facts.budgets.sleepers_per_gpu * _MIB_PER_SLEEPER
+    if not (isinstance(usage, dict) and all(type(mib) in (int, float) for mib in usage.values())):
+        raise ValueError("its stub should give the GPUs' memory as a JSON object of MiB")
+    if over := [key for key, mib in usage.items() if mib > limit]:
+        raise _NotYetError(f"over {limit} MiB of {over[0]} is in use, so the wake waits", call)

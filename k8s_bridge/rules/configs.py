@@ -1,0 +1,160 @@
+"""An InferenceServerConfig, with its LauncherConfig, as a model."""
+
+import re
+import shlex
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+
+from fma_ray.config.loader import explain
+from fma_ray.config.schema import OWNED_ENV
+from fma_ray.controller.declarations import DeclaredModel
+from fma_ray.engines import vllm
+from fma_ray.engines.flags import flag_name
+from k8s_bridge import names, objects
+from k8s_bridge.objects import Object, at
+
+_WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_KEY = re.compile(rf"((?=.{{1,253}}/)[a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?{_WORD}")
+_RESERVED = re.compile(r"(.*\.)?(kubernetes\.io|k8s\.io|dual-pods\.llm-d\.ai)/|fma-ray/")
+_AS_WRITTEN = {"args": "options", "env": "env_vars", "aliases": "options", "model": "options"}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """The parts of a LauncherConfig that apply here."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    max_instances: int | None = None
+    errors: list[str] = field(default_factory=list)  # None of them keeps it from being used.
+
+
+@dataclass(frozen=True)
+class Parsed:
+    model: DeclaredModel | None
+    errors: list[str]
+    launcher: Launcher = field(default_factory=Launcher)
+
+
+def launcher(config: Object) -> Launcher:
+    spec, template = config.get("spec") or {}, at(config, "spec", "podTemplate")
+    pod = _mapping(at(template, "spec"))
+    container = objects.main_container(pod) or {}
+    given = [_mapping(entry) for entry in container.get("env") or []]
+    env = {
+        str(entry.get("name")): str(entry.get("value", ""))
+        for entry in given
+        if "valueFrom" not in entry and not _overrides(entry.get("name"), entry.get("value"))
+    }
+    unused = [f"spec.{key}" for key in pod if key != "containers"]
+    unused += [
+        f"the container {at(c, 'name')}" for c in pod.get("containers") or [] if c is not container
+    ]
+    unused += [f"{names.CONTAINER}'s {key}" for key in container if key not in ("name", "env")]
+    unused += [
+        f"the variable {entry.get('name')}" for entry in given if entry.get("name") not in env
+    ]
+    errors = []
+    if unused:
+        remedy = "Engines run in Ray's workers, so set these on the worker group"
+        errors.append(f"Not applied from podTemplate: {', '.join(unused)}. {remedy}.")
+    kept = []
+    for section in ("labels", "annotations"):
+        pairs = _mapping(at(template, "metadata", section))
+        bad = _bad_metadata(f"podTemplate.metadata.{section}", pairs)
+        kept.append({key: value for key, value in pairs.items() if key not in bad})
+        errors += bad.values()
+    sleeping = spec.get("maxSleepingInstances")
+    most = spec.get("maxInstances") or (None if sleeping is None else sleeping + 1)
+    return Launcher(
+        {k: v for k, v in env.items() if k not in OWNED_ENV}, kept[0], kept[1], most, errors
+    )
+
+
+def parse(
+    config: Object, launchers: Mapping[str, Launcher], engine: str, taken: Collection[str]
+) -> Parsed:
+    """`taken` are the names of the models in fma-ray's own config."""
+    name, server = objects.name(config), config["spec"]["modelServerConfig"]
+    family, env = config["spec"].get("launcherConfigName", ""), server.get("env_vars") or {}
+    served = {section: server.get(section) or {} for section in ("labels", "annotations")}
+    errors = [why for key, pairs in served.items() for why in _bad_metadata(key, pairs).values()]
+    errors += [f"env_vars.{key}: is set by fma-ray" for key in env if _overrides(key, env[key])]
+    if name in taken:
+        errors.append(f"fma-ray's own config already has a model called {name}")
+    if family and family not in launchers:
+        errors.append(f"launcherConfigName: there is no LauncherConfig {family!r}")
+    shared = launchers.get(family) or Launcher()
+    try:
+        model, aliases, args = _options(server.get("options") or "", server["port"])
+        declared = DeclaredModel(
+            model=model,
+            engine=engine,
+            args=args,
+            env=shared.env | {key: value for key, value in env.items() if key not in OWNED_ENV},
+            aliases=[alias for alias in dict.fromkeys(aliases) if alias != name],
+            port=server["port"],
+            family=family,
+            family_limit=shared.max_instances,
+            labels=served["labels"],
+            annotations=served["annotations"],
+        )
+    except ValidationError as error:
+        for problem in error.errors():
+            key, _, rest = re.split(r"([:.\[])", (why := explain(problem)[1]), maxsplit=1)
+            errors.append(_AS_WRITTEN.get(key, key) + why[-len(rest) - 1 :])
+    except ValueError as error:
+        errors.append(f"options: {error}")
+    return Parsed(None, errors) if errors else Parsed(declared, [], shared)
+
+
+def _options(options: str, port: int) -> tuple[str, list[str], list[str]]:
+    """Split them as a shell would, without one. Return the model, its names, and the rest."""
+    groups: list[list[str]] = [["--model"]]  # As with `vllm serve`, it may come first and bare.
+    for word in shlex.split(options.replace("\\\n", " ")):
+        if flag_name(word) or re.match("-[a-zA-Z]", word):
+            groups.append([word])
+        else:
+            groups[-1].append(word)
+    # These ask for what happens anyway.
+    harmless = {"--enable-sleep-mode": [], "--port": [str(port)], "--host": ["0.0.0.0"]}
+    found: dict[str, list[str]] = {"--model": [], "--served-model-name": []}
+    rest = []
+    for word, *values in groups:
+        flag, given = flag_name(word), [*word.split("=", 1)[1:], *values]
+        if flag in found:
+            found[flag] += given
+        elif harmless.get(flag) == given:
+            continue
+        elif flag in vllm.OWNED_FLAGS:
+            raise ValueError(f"cannot hold {flag}, which fma-ray manages")
+        else:
+            rest += [word, *values]
+    if len(found["--model"]) != 1:
+        raise ValueError("should name one model, with --model")
+    return found["--model"][0], found["--served-model-name"] or found["--model"], rest
+
+
+def _overrides(variable: object, value: object) -> bool:
+    return variable in OWNED_ENV and vllm.OWNED_ENV.get(str(variable)) != value
+
+
+def _bad_metadata(section: str, pairs: Mapping[str, object]) -> dict[str, str]:
+    problems = {}
+    for key, value in pairs.items():
+        if not _KEY.fullmatch(key):
+            problems[key] = f"{section}: {key[:80]!r} is not a valid key"
+        elif _RESERVED.match(key) and not key.startswith("app.kubernetes.io/"):
+            problems[key] = f"{section}: the prefix of {key} is reserved"
+        elif not isinstance(value, str) or (
+            "labels" in section and not re.fullmatch(f"({_WORD})?", value)
+        ):
+            problems[key] = f"{section}.{key}: {str(value)[:80]!r} is not a valid value"
+    return problems
+
+
+def _mapping(value: object) -> Object:
+    return value if isinstance(value, dict) else {}
