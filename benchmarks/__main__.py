@@ -7,7 +7,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import agreement, core_speed, overhead, starts, waits
+from benchmarks import agreement, bridge, core_speed, overhead, starts, waits
 
 SUITES = {
     "overhead": overhead.measure,
@@ -15,6 +15,7 @@ SUITES = {
     "waits": waits.measure,
     "core": core_speed.measure,
     "agreement": agreement.measure,
+    "bridge": bridge.measure,
 }
 
 

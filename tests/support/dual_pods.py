@@ -10,7 +10,7 @@ import httpx
 from fma_ray import devices
 from fma_ray.config import Config
 from fma_ray.controller.controller import Controller
-from fma_ray.errors import UnreachableError
+from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.gateway.app import Gateway
 from fma_ray.launcher.launcher import Launcher
 from fma_ray.tasks import Tasks
@@ -19,7 +19,7 @@ from k8s_bridge.api import MERGE, Api, ApiError
 from k8s_bridge.bridge import Bridge
 from tests.doubles import own_server
 from tests.doubles.kubelet import Kubelet
-from tests.support.processes import INSTANT, environment
+from tests.support.processes import INSTANT, environment, serving
 
 REPLICA_SET = kinds.Kind("apps/v1", "replicasets")
 ACCOUNT = kinds.Kind("v1", "serviceaccounts")
@@ -109,7 +109,7 @@ class Namespace:
     async def delete(self, pod):
         await self.api.call("DELETE", kinds.POD, objects.name(pod))
 
-    async def until(self, condition, timeout_s=40):
+    async def until(self, condition, timeout_s=20):
         """`condition` may be asynchronous."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
@@ -130,7 +130,7 @@ class Namespace:
         state = {None: ("true", "false"), True: ("true",), False: ("false",)}[sleeping]
         return [pod for pod in found if objects.labels(pod)[names.SLEEPING] in state]
 
-    async def pair(self, name, other_than=None, timeout_s=40):
+    async def pair(self, name, other_than=None, timeout_s=20):
         """Wait for a requester of the set and its provider to be ready and to name each other."""
 
         def found():
@@ -202,11 +202,33 @@ class _Line:
 
     def __getattr__(self, name):
         async def call(*arguments):
-            work = self._platform.life.spawn(getattr(self._platform.controller, name)(*arguments))
-            await asyncio.wait([work])
-            if work.cancelled():
-                raise UnreachableError("The controller is down.")
-            return work.result()
+            async def attempt():
+                try:
+                    return await getattr(self._platform.controller, name)(*arguments), None
+                except FmaError as error:
+                    return None, error
+
+            await asyncio.wait([work := self._platform.life.spawn(attempt())])
+            down = (None, UnreachableError("The controller is down."))
+            result, error = down if work.cancelled() else work.result()
+            if error:
+                raise error
+            return result
+
+        return call
+
+
+class _Detached:
+    """A call to a launcher runs to its end though its caller has gone, as Ray's do."""
+
+    def __init__(self, launcher, calls):
+        self._launcher, self._calls = launcher, calls
+
+    def __getattr__(self, name):
+        async def call(*arguments):
+            work = asyncio.create_task(getattr(self._launcher, name)(*arguments))
+            self._calls.add(work)
+            return await asyncio.shield(work)
 
         return call
 
@@ -217,6 +239,7 @@ class Platform:
     def __init__(self, folder, config, identity, cluster):
         self.config, self.folder, self.identity, self.cluster = config, folder, identity, cluster
         self.launchers, self.saved, self.life, self._bridge = {}, None, Tasks(), Tasks()
+        self._calls = set()
         self._start_controller()
         self.line = _Line(self)
         self.gateway = Gateway(self.line, config.names())
@@ -235,7 +258,8 @@ class Platform:
             log_folder=self.folder,
             directory=self.folder,
         )
-        self.life.spawn(self.controller.attach(node, node, self.launchers[node]))
+        self.controller.hosts.expect(set(self.launchers))
+        self._attach(node)
 
     def start_bridge(self):
         self.bridge = Bridge(self.config, self.line, self.identity, self.cluster)
@@ -263,6 +287,9 @@ class Platform:
         await self.gateway._forwarder.close()
         await self.controller.close()
         await self.life.cancel()
+        for call in self._calls:
+            call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
 
     def _start_controller(self):
         async def remember(saved):
@@ -271,8 +298,12 @@ class Platform:
         self.controller = Controller(self.config, self.saved)
         self.controller._remember = remember
         self.controller.hosts.expect(set(self.launchers))
-        for node, launcher in self.launchers.items():
-            self.life.spawn(self.controller.attach(node, node, launcher))
+        for node in self.launchers:
+            self._attach(node)
+
+    def _attach(self, node):
+        host = _Detached(self.launchers[node], self._calls)
+        self.life.spawn(self.controller.attach(node, node, host))
 
 
 @asynccontextmanager
@@ -284,3 +315,17 @@ async def platform(space, folder, *, identity="one", cluster=None, kubernetes=No
         stack.push_async_callback(running.close)
         running.start_bridge()
         yield running
+
+
+@asynccontextmanager
+async def on_ray(space, folder, node, **settings):
+    """`fma serve` on a Ray of its own, whose launcher borrows the node's two GPUs."""
+    env = environment(FMA_NODE_NAME=node, FMA_BORROWED_GPUS="true")
+    server = serving(
+        folder, {"kubernetes": space.settings | settings}, "--cpu-devices", "2", env=env
+    )
+    program = await asyncio.to_thread(server.__enter__)
+    try:
+        yield program
+    finally:
+        await asyncio.to_thread(server.__exit__, None, None, None)

@@ -1,0 +1,123 @@
+"""The bridge, on a real control plane. The kubelet is a double, and runs Pods in this process."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import httpx
+import psutil
+
+from benchmarks.figure import Figure, median_ratio
+from fma_ray import Client, ports
+from k8s_bridge import names, objects
+from tests.doubles.launcher import PaperLauncher
+from tests.support.control_plane import control_plane
+from tests.support.dual_pods import namespace, on_ray, platform
+from tests.support.processes import FMA, INSTANT, environment, running
+
+_GPUS_PER_NODE = 8
+
+
+async def measure(folder: Path) -> AsyncIterator[Figure]:
+    for figure in _programs(folder):
+        yield figure
+    with control_plane(folder) as plane:
+        yield await _readiness(plane, folder)
+        rounds = [[await _converge(plane, folder, nodes) for nodes in (25, 5)] for _ in range(3)]
+        (large, writes), (small, _) = (
+            zip(*side, strict=True) for side in zip(*rounds, strict=True)
+        )
+    shown = (f"{median(large):.1f} s", f"{median(small):.1f} s")
+    title = "200 requesters on 25 nodes converge, against 40 on 5"
+    yield Figure(title, *shown, median_ratio(large, small), "at most", 5, "x")
+    title = "Writes in 10 s once they have settled, but for the Lease's"
+    yield Figure(title, str(sum(writes)), "none", sum(writes), "at most", 0, "")
+
+
+async def _readiness(plane: Any, folder: Path) -> Figure:
+    """On real Ray: from the kubelet's report that it runs, until its stub has been told."""
+    total_s, wake_s = [], []
+    async with (
+        namespace(plane, folder, inline=True, probe_s=0.5) as k,
+        on_ray(k, folder, await k.add_node(), engine=INSTANT) as server,
+    ):
+        await k.config("a")
+        for number in range(31):
+            pod = await k.requester(name := f"r{number}", {names.CONFIG: "a"})
+            while not (name in k.kubelet.stubs and k.kubelet.stubs[name].ready):
+                await asyncio.sleep(0.001)
+            total_s.append(time.perf_counter() - k.kubelet.running_at[name])
+            with Client(server.url) as client:
+                [engine] = (await asyncio.to_thread(client.status)).launchers[0].engines
+            wake_s.append(engine.start_s or 0)
+            await k.delete(pod)
+            await k.gone(pod)
+    ours, own = (1000 * median(times[1:]) for times in (total_s, wake_s))  # The first was a start.
+    title = "Time added to a wake, from a running requester to its readiness, p50"
+    return Figure(title, f"{ours:.0f} ms", f"{own:.0f} ms", ours - own, "at most", 100, " ms")
+
+
+async def _converge(plane: Any, folder: Path, nodes: int) -> tuple[float, int]:
+    """Return the seconds until all are ready, and the bridge's writes after that."""
+    async with namespace(plane, folder, inline=True, probe_s=0.25) as k, platform(k, folder) as fma:
+        await k.config("a")
+        places = [await k.add_node(_GPUS_PER_NODE) for _ in range(nodes)]
+        for node in places:
+            fma.add_launcher(node, host=PaperLauncher(node, _GPUS_PER_NODE))
+        await fma.controller.hosts.await_all()
+        began = time.perf_counter()
+        for number, node in enumerate(places * _GPUS_PER_NODE):
+            await k.requester(f"r{number}", {names.CONFIG: "a"}, nodeName=node)
+        while sum(map(objects.is_ready, k.pods.values())) < 2 * _GPUS_PER_NODE * nodes:
+            await asyncio.sleep(0.05)
+        took_s = time.perf_counter() - began
+        await asyncio.sleep(8)  # For the last Events.
+        before = _writes(plane)
+        await asyncio.sleep(10)
+        return took_s, _writes(plane) - before
+
+
+def _writes(plane: Any) -> int:
+    """By the API server's own count, for every kind that the bridge writes."""
+    kinds = ("pods", "secrets", "events", "podtemplates", "inferenceserverconfigs")
+    return sum(
+        int(float(line.rpartition(" ")[2]))
+        for line in plane.kubectl("get", "--raw", "/metrics").splitlines()
+        if line.startswith("apiserver_request_total{")
+        and any(f'resource="{kind}"' in line for kind in kinds)
+        and any(f'verb="{verb}"' in line for verb in ("POST", "PUT", "PATCH", "DELETE"))
+    )
+
+
+def _programs(folder: Path) -> list[Figure]:
+    runs = {name: [_start(name, folder) for _ in range(5)] for name in ("requester", "provider")}
+    seconds, mib = ([median(run[i] for run in each) for each in runs.values()] for i in (0, 1))
+    title = "`fma requester` and `fma provider`"
+    times, sizes = (
+        " and ".join(f"{s:.2f} s" for s in seconds),
+        " and ".join(f"{m:.0f} MiB" for m in mib),
+    )
+    return [
+        Figure(f"{title}, until they answer", times, "none", max(seconds), "at most", 1, " s"),
+        Figure(f"{title}, resident memory", sizes, "none", max(mib), "at most", 60, " MiB"),
+    ]
+
+
+def _start(program: str, folder: Path) -> tuple[float, float]:
+    port, other = (str(ports.free_port("127.0.0.1")) for _ in range(2))
+    env = {"POD_IP": "127.0.0.1", "PROBES_PORT": port, "SPI_PORT": other}
+    env |= {"PROVIDER_PORT": port, "PROVIDER_SECRET": str(folder)}
+    with httpx.Client() as http:
+        began = time.perf_counter()
+        with running([FMA, program], folder / "program.log", environment(**env)) as started:
+            while started.process.poll() is None:
+                with suppress(httpx.ConnectError):
+                    http.get(f"http://127.0.0.1:{port}/")
+                    resident = psutil.Process(started.process.pid).memory_info().rss
+                    return time.perf_counter() - began, resident / 2**20
+                time.sleep(0.01)
+            raise RuntimeError(started.output)

@@ -1,0 +1,56 @@
+"""`fma requester` and `fma provider`, as processes."""
+
+import subprocess
+from contextlib import suppress
+
+import httpx
+import psutil
+import pytest
+
+from fma_ray import ports
+from tests.support.processes import FMA, ROOT, environment, running, wait_for
+
+
+def status_of(port, path, method="GET"):
+    with suppress(httpx.TransportError):
+        return httpx.request(method, f"http://127.0.0.1:{port}{path}", verify=False).status_code
+
+
+def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
+    probes, admin = ports.free_port("127.0.0.1"), ports.free_port("127.0.0.1")
+    (tmp_path / "1").write_text(str(3 * 2**30))
+    env = {"POD_IP": "127.0.0.1", "PROBES_PORT": str(probes), "SPI_PORT": str(admin)}
+    env |= {"PYTHONPATH": f"{ROOT}/tests/doubles/nvml", "GPU_LEDGER": str(tmp_path)}
+    with running(
+        [FMA, "requester"], tmp_path / "log", environment(**env, NVIDIA_VISIBLE_DEVICES="void")
+    ) as stub:
+        wait_for(lambda: status_of(admin, "/ready") == 404)
+        root = f"http://127.0.0.1:{admin}/v1/dual-pods"
+        assert httpx.get(f"{root}/accelerators").json() == ["GPU-aaaa-0", "GPU-bbbb-1"]
+        assert httpx.get(f"{root}/accelerator-memory-usage").json() == {
+            "GPU-aaaa-0": 3072,
+            "GPU-bbbb-1": 0,
+        }
+        seen = [status_of(probes, "/ready")]
+        for state in ("ready", "unready"):
+            assert status_of(probes, f"/v1/become-{state}", "POST") == 404
+            status_of(admin, f"/v1/become-{state}", "POST")
+            seen.append(status_of(probes, "/ready"))
+        assert seen == [503, 200, 503]
+        libraries = " ".join(m.path for m in psutil.Process(stub.process.pid).memory_maps())
+        assert not any(heavy in libraries for heavy in ("/ray/", "/torch/", "/pydantic_core/"))
+        assert stub.interrupt() == 0
+
+
+@pytest.mark.parametrize(
+    ("program", "env", "said"),
+    [
+        ("requester", {"SPI_PORT": "http"}, "SPI_PORT should be a port number (found 'http').\n"),
+        ("provider", {}, "PROVIDER_SECRET is not set. This runs in Pods that the bridge makes.\n"),
+    ],
+)
+def test_a_bad_setting_is_one_line(program, env, said):
+    done = subprocess.run(
+        [FMA, program], env=environment(**env), capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, done.stderr) == (1, said)

@@ -1,0 +1,103 @@
+"""What is made of a config, and of a requester for its direct provider. No cluster."""
+
+import pytest
+
+from k8s_bridge import names, objects
+from k8s_bridge.rules import configs, direct
+
+
+def parse(**server):
+    config = {"metadata": {"name": "a"}, "spec": {"modelServerConfig": {"port": 8005, **server}}}
+    return configs.parse(config, {}, "auto", ())
+
+
+@pytest.mark.parametrize(
+    ("options", "aliases", "args"),
+    [
+        ("--model org/m --enable-sleep-mode", ["org/m"], []),
+        ("org/m --port 8005 --host=0.0.0.0 -tp 2", ["org/m"], ["-tp", "2"]),
+        ("--served_model_name x y --model=org/m \\\n --seed -1", ["x", "y"], ["--seed", "-1"]),
+        (
+            "--model org/m --chat-template '; rm $HOME'",
+            ["org/m"],
+            ["--chat-template", "; rm $HOME"],
+        ),
+    ],
+)
+def test_options_are_split_into_the_model_its_names_and_arguments(options, aliases, args):
+    model = parse(options=options, env_vars={"VLLM_SERVER_DEV_MODE": "1", "A": "b"}).model
+    assert (model.model, model.aliases, model.args, model.env) == (
+        "org/m",
+        aliases,
+        args,
+        {"A": "b"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("server", "error"),
+    [
+        ({"options": ""}, "options: should name one model"),
+        ({"options": "--model m --port 9"}, "options: cannot hold --port"),
+        ({"options": "--model m --api_key=x"}, "options: cannot hold --api-key"),
+        ({"options": "--model 'm"}, "options: No closing quotation"),
+        ({"options": "--model m -tp 0"}, "options: should give each parallel size"),
+        ({"env_vars": {"VLLM_SERVER_DEV_MODE": "0"}}, "env_vars.VLLM_SERVER_DEV_MODE: is set by"),
+        ({"env_vars": {"A=B": "1"}}, "env_vars.A=B: should be a variable's name"),
+        ({"labels": {names.DUAL: "x"}}, f"labels: the prefix of {names.DUAL} is reserved"),
+        ({"annotations": {"kubernetes.io/x": "x"}}, "annotations: the prefix of kubernetes.io/x"),
+        ({"labels": {"a b": "x"}}, "labels: 'a b' is not a valid key"),
+        ({"labels": {"a": "org/m"}}, "labels.a: 'org/m' is not a valid value"),
+    ],
+)
+def test_a_config_that_is_invalid_names_the_field(server, error):
+    parsed = parse(**{"options": "--model m", **server})
+    assert (parsed.model, [line[: len(error)] for line in parsed.errors]) == (None, [error])
+
+
+@pytest.mark.parametrize("change", [{"port": 1}, {"labels": {"a": "b"}}, {"env_vars": {"A": "b"}}])
+def test_any_change_to_the_server_config_is_another_engine(change):
+    assert parse(options="m").model.revision != parse(options="m", **change).model.revision
+
+
+def test_a_direct_provider_gets_nothing_that_would_claim_the_gpu_or_the_node_again():
+    shared = {"name": "req-abc-shared-gpu-0"}
+    container = {
+        "name": names.CONTAINER,
+        "env": [
+            {"name": "A", "value": "1"},
+            {"name": "GPU_PORTION", "valueFrom": {"configMapKeyRef": shared}},
+        ],
+        "envFrom": [{"configMapRef": shared}],
+        "volumeMounts": [{"name": "kube-api-access-x1"}, {"name": "data"}],
+        "resources": {"claims": [{"name": "gpu"}]},
+    }
+    spec = {
+        "nodeName": "n",
+        "containers": [container],
+        "ephemeralContainers": [{"name": "debug"}],
+        "resourceClaims": [{"name": "gpu"}],
+        "volumes": [
+            {"name": "kube-api-access-x1"},
+            {"name": "v", "configMap": shared},
+            {"name": "data"},
+        ],
+    }
+    labels = {"app": "x", "runai-gpu-group": "g", names.DUAL: "p"}
+    annotations = {names.PATCH: "spec: {hostname: {{.NodeName}}}", "gpu-fraction": "0.5"}
+    metadata = {"name": "r", "uid": "u", "labels": labels, "annotations": annotations}
+    rendering = direct.rendering({"metadata": metadata, "spec": spec})
+    kept = {"name": names.CONTAINER, "env": container["env"][:1], "envFrom": [], "resources": {}}
+    assert rendering.patch == {"spec": {"hostname": "n"}}
+    assert rendering.template == {
+        "metadata": {"labels": {"app": "x"}},
+        "spec": {
+            "containers": [kept | {"volumeMounts": [{"name": "data"}]}],
+            "volumes": [{"name": "data"}],
+        },
+    }
+
+
+def test_long_names_make_valid_labels_that_differ():
+    one, other = (objects.label_value("x" * 70 + end) for end in "ab")
+    assert (len(one), one != other, objects.label_value("short")) == (63, True, "short")

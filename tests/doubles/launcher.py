@@ -1,0 +1,35 @@
+"""A launcher whose engines are only entries in a list, for trying the bridge with many nodes."""
+
+import asyncio
+
+from fma_ray import devices
+from fma_ray.launcher.messages import Details, Inventory, Route, Site
+from fma_ray.scheduling.events import Memory
+
+
+class PaperLauncher:
+    def __init__(self, node, gpus):
+        self._inventory = Inventory(
+            devices.cpu_slots(gpus, node), [], 0, 2**40, Site(node, "", True)
+        )
+
+    async def inventory(self):
+        return self._inventory
+
+    async def start(self, engine_id, *_):
+        return Route(engine_id, "http://127.0.0.1:1", engine_id), "warm", Memory()
+
+    async def sleep(self, *_):
+        return Memory()
+
+    async def details(self):
+        return Details()
+
+    async def _nothing(self, *_):
+        return 0
+
+    async def _never(self, *_):
+        await asyncio.Event().wait()
+
+    configure = fetch = wake = stop = close = _nothing
+    readings = exits = _never
