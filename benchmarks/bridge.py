@@ -48,7 +48,7 @@ async def _readiness(plane: Any, folder: Path) -> Figure:
         await k.config("a")
         for number in range(31):
             pod = await k.requester(name := f"r{number}", {names.CONFIG: "a"})
-            while not (name in k.kubelet.stubs and k.kubelet.stubs[name].ready):
+            while name not in k.kubelet.stubs or k.kubelet.stubs[name].unready.is_set():
                 await asyncio.sleep(0.001)
             total_s.append(time.perf_counter() - k.kubelet.running_at[name])
             with Client(server.url) as client:

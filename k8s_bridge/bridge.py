@@ -8,11 +8,9 @@ from pathlib import Path
 from fma_ray.config import Config
 from fma_ray.controller.declarations import Snapshot
 from fma_ray.tasks import until
-from k8s_bridge import kinds, objects
 from k8s_bridge.api import Api, ApiError
 from k8s_bridge.lease import Lease
 from k8s_bridge.link import Controller, Link
-from k8s_bridge.objects import at
 from k8s_bridge.reconciler import Reconciler
 
 logger = logging.getLogger(__name__)
@@ -93,10 +91,12 @@ class Bridge:
                 await asyncio.sleep(_RECONNECT_S)
 
     async def _turn(self, reconciler: Reconciler, lease: Lease) -> None:
-        link, wanted = self._link, not self._resigning and self._is_active_cluster(reconciler)
+        # Under a RayService, the Lease follows the traffic from the old cluster to the new.
+        active = reconciler.service_says("activeServiceStatus") in (None, self._cluster)
+        link, wanted = self._link, active and not self._resigning
         try:
             await lease.step(wanted=wanted)
-        except ApiError as error:  # Nobody else can take it either, so the engines stay.
+        except ApiError as error:  # The engines stay: an outage must not stop the serving.
             self._note(f"cannot renew its Lease: {error}")
             if self._resigning:
                 self._resigned.set()
@@ -108,7 +108,7 @@ class Bridge:
                 link.leading = True
                 link.send()
             return self._note(_problem(reconciler))
-        if wanted and lease.ours:
+        if wanted and (lease.ours or not lease.holder):
             return None
         if link.leading is not False:
             await reconciler.pause()
@@ -127,18 +127,6 @@ class Bridge:
         if seen is None or seen.generation < self._withdrawn_at:
             return False
         return not any(engine.borrowed for engine in seen.engines.values())
-
-    def _is_active_cluster(self, reconciler: Reconciler) -> bool:
-        """Under a RayService, the Lease follows the traffic from the old cluster to the new."""
-        if not self._cluster:
-            return True
-        cluster = reconciler.caches[kinds.RAY_CLUSTER].items.get(self._cluster)
-        for owner in at(cluster, "metadata", "ownerReferences") or []:
-            service = reconciler.caches[kinds.RAY_SERVICE].items.get(owner["name"])
-            if service and objects.uid(service) == owner["uid"]:
-                active = at(service, "status", "activeServiceStatus", "rayClusterName")
-                return active in (None, "", self._cluster)
-        return True
 
     def _see(self, snapshot: Snapshot) -> None:
         waited_for = self._snapshot is None or (self._link.leading is False and self._resigning)

@@ -142,7 +142,7 @@ class Executor:
         self, method: str, url: str, timeout: aiohttp.ClientTimeout, token: str = ""
     ) -> object:
         if not self._may_write():
-            raise CallError("this bridge does not hold the Lease")
+            raise ApiError(0, "this bridge does not hold the Lease")
         headers = {"authorization": f"Bearer {token}"} if token else {}
         try:
             async with self._session.request(

@@ -18,6 +18,12 @@ def at(value: Any, *path: str) -> Any:
     return value
 
 
+def each(value: Any, *path: str) -> list[Any]:
+    """The list at `path`. Where no schema has checked it, anything else counts as empty."""
+    found = at(value, *path)
+    return found if isinstance(found, list) else []
+
+
 def name(thing: Object) -> str:
     return str(thing["metadata"]["name"])
 
@@ -65,12 +71,15 @@ def restarts(pod: Object) -> int:
 
 
 def main_container(spec: Object | None) -> Object | None:
-    return next((c for c in at(spec, "containers") or [] if at(c, "name") == names.CONTAINER), None)
+    return next((c for c in each(spec, "containers") if at(c, "name") == names.CONTAINER), None)
 
 
 def asks_for_gpus(pod: Object) -> bool:
-    limits = (at(c, "resources", "limits", names.GPU) for c in pod["spec"]["containers"])
-    return any(limit not in (None, "0") for limit in limits) or "resourceClaims" in pod["spec"]
+    limits = (at(c, "resources", "limits") or {} for c in pod["spec"]["containers"])
+    counted = any(
+        key.startswith("nvidia.com/") and n != "0" for own in limits for key, n in own.items()
+    )
+    return counted or "resourceClaims" in pod["spec"]
 
 
 def is_requester(pod: Object) -> bool:

@@ -42,7 +42,7 @@ class Reconciler:
         assert config.kubernetes is not None
         self.facts = Facts(config.kubernetes, config.budgets)
         self.active = False
-        self._link, self._own_names = link, config.names()
+        self._link, self._own_names, self._cluster = link, config.names(), cluster
         self.caches = {
             kinds.POD: Cache(api, kinds.POD, self._pod_changed),
             kinds.NODE: Cache(api, kinds.NODE, self._node_changed),
@@ -50,9 +50,7 @@ class Reconciler:
             **{kind: Cache(api, kind, self._config_changed) for kind in _WITH_STATUS},
         }
         if cluster:
-            self.caches[kinds.RAY_CLUSTER] = Cache(
-                api, kinds.RAY_CLUSTER, self._ray_changed, cluster
-            )
+            self.caches[kinds.RAY_CLUSTER] = Cache(api, kinds.RAY_CLUSTER, self._ray_changed)
             self.caches[kinds.RAY_SERVICE] = Cache(api, kinds.RAY_SERVICE, self._ray_changed)
         self.facts.nodes = self.caches[kinds.NODE].items
         self.executor = Executor(api, self.caches, may_write)
@@ -77,6 +75,7 @@ class Reconciler:
         self.active = True
         facts.answers = {uid: {} for uid in facts.answers}
         link.claims, link.doomed = {}, {}
+        self._settles_at = dict.fromkeys(facts.unsettled, link.next_generation)
         link.guests = {
             k: direct.as_found(facts, p) for k, p in facts.providers.items() if objects.is_direct(p)
         }
@@ -88,6 +87,15 @@ class Reconciler:
         self.active = False
         for workers in (self._pairs, self._mirrors, self._resources):
             await workers.cancel()
+
+    def service_says(self, which: str) -> str | None:
+        """The active or pending RayCluster of the RayService that owns ours, if one does."""
+        ours = self.caches[kinds.RAY_CLUSTER].items.get(self._cluster) if self._cluster else None
+        for owner in objects.each(ours, "metadata", "ownerReferences"):
+            service = self.caches[kinds.RAY_SERVICE].items.get(owner["name"])
+            if service and objects.uid(service) == owner["uid"]:
+                return at(service, "status", which, "rayClusterName") or None
+        return None
 
     # What has changed
 
@@ -231,12 +239,16 @@ class Reconciler:
 
     def _decide_resources(self, kind: Kind) -> Decision:
         todo: list[Step] = []
+        if kind is kinds.RAY_CLUSTER:
+            # The next cluster too, so that its launchers are up by the time it gets the Lease.
+            pods, clusters = self.caches[kinds.POD].items.values(), self.caches[kind].items
+            for name in clusters.keys() & {
+                self._cluster,
+                self.service_says("pendingServiceStatus"),
+            }:
+                todo += nodes.size_groups(clusters[name], self.facts.nodes, pods)
+            return Decision(todo)
         for name, thing in self.caches[kind].items.items():
-            if kind is kinds.RAY_CLUSTER:
-                todo += nodes.size_groups(
-                    thing, self.facts.nodes, self.caches[kinds.POD].items.values()
-                )
-                continue
             errors, generation = self._errors(kind, thing), thing["metadata"]["generation"]
             if (at(thing, "status", "errors") or [], at(thing, "status", "observedGeneration")) != (
                 errors,
@@ -267,40 +279,34 @@ class Reconciler:
 
     async def _perform_for_pair(self, uid: str, step: Step) -> None:
         error = await self._attempt(step)
-        if (
-            isinstance(step, steps.Create)
-            and isinstance(error, ApiError)
-            and error.status in (400, 403, 422)
-        ):
+        if isinstance(step, steps.Create) and error and error.status in (400, 403, 422):
             self.facts.refusals[uid] = f"its provider was not created: {error}"
 
     async def _perform(self, key: object, step: Step) -> None:
         await self._attempt(step)
 
-    async def _attempt(self, step: Step) -> Exception | None:
-        value, failure = None, None
+    async def _attempt(self, step: Step) -> ApiError | None:
+        value, failure, began_s = None, None, time.monotonic()
         try:
             value = await self.executor.perform(step)
-        except (ApiError, CallError) as error:
-            failure = error
-            if isinstance(error, ApiError) and error.status not in (
-                404,
-                409,
-            ):  # Those are only news.
+        except ApiError as error:
+            if error.status not in (404, 409):  # Those only mean that news is on its way.
                 logger.warning("%s failed: %s", type(step).__name__, error)
-        if isinstance(step, steps.Call | steps.Render):
-            self._remember(step, value, failure)
-        return failure
-
-    def _remember(self, question: steps.Question, value: object, failure: Exception | None) -> None:
-        facts, last = self.facts, self.facts.answer(question)
-        if question.pod not in facts.answers:  # It has gone meanwhile.
-            return
-        failures = (last.failures if last else 0) + 1 if failure else 0
-        answer = Answer(question, value, str(failure) if failure else None, failures)
-        facts.answers[question.pod][question.topic] = answer
-        if isinstance(question, steps.Power):
-            self._see_guest(question.engine)
+            if not isinstance(step, steps.Render):  # Without the Lease, no Pod was even asked.
+                return error
+            failure = str(error)
+        except CallError as error:
+            failure = str(error)
+        if isinstance(step, steps.Call | steps.Render) and step.pod in self.facts.answers:
+            last = self.facts.answer(step)
+            since_s = last.asked_at_s if last and last.error else began_s
+            failing_s = time.monotonic() - since_s if failure else 0.0
+            self.facts.answers[step.pod][step.topic] = Answer(
+                step, value, failure, failing_s, since_s
+            )
+        if isinstance(step, steps.Power):
+            self._see_guest(step.engine)
+        return None
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> Iterable[str]:

@@ -153,7 +153,7 @@ class ModelConfig(_Section):
     def _no_owned_flags(cls, args: list[str], info: ValidationInfo) -> list[str]:
         if info.data.get("engine") not in ("auto", "vllm"):
             return args
-        if owned := sorted(vllm.OWNED_FLAGS & set(map(flag_name, args))):
+        if owned := sorted(filter(vllm.is_owned, set(map(flag_name, args)))):
             raise ValueError(f"cannot hold {', '.join(owned)}, which fma-ray manages")
         memory = flag_value(args, vllm.MEMORY_FLAG)
         if memory is not None and not re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", memory):

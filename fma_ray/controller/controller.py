@@ -150,13 +150,14 @@ class Controller:
             return found
 
     async def declare(self, declaration: Declaration) -> None:
-        guests = self._desk.guest_policies(declaration)
-        if declaration.models is not None and declaration.models != self._declared:
-            self._declared, self._guest_policies = declaration.models, guests
-            self._reconfigure()
+        models = self._declared if declaration.models is None else declaration.models
+        guests = self._guest_policies
+        if declaration.leading is not None:
+            guests = self._desk.guest_policies(declaration)
+        if changed := models != self._declared:
             self._tasks.spawn(self._configure_hosts())
-        elif declaration.leading is not None and guests != self._guest_policies:
-            self._guest_policies = guests
+        if changed or guests != self._guest_policies:
+            self._declared, self._guest_policies = models, guests
             self._reconfigure()
         self._desk.take(declaration)
         if not self._save_due:

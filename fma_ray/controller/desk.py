@@ -107,6 +107,7 @@ class Desk:
         # At first the claims come before the list, so that no adopted engine seems unwanted.
         if self._books.claims_known and before.keys() - kept:
             self._handle(events.ClaimsListed(frozenset(kept)))
+            self.settle_guests()
         for key, claim in self.claims.items():
             if claim != before.get(key):
                 self._handle(claim)

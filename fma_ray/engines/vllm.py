@@ -45,6 +45,7 @@ OWNED_FLAGS = frozenset(
         "--enable-sleep-mode",
         "--no-enable-sleep-mode",
         "--device-memory-utilization",
+        "--device-ids",
     }
 )
 OWNED_ENV = {
@@ -88,6 +89,11 @@ def default_env(device: str) -> dict[str, str]:
         # The cache is in GiB. Unset, each engine would take nearly all of the machine's memory.
         env |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "1"}
     return env
+
+
+def is_owned(flag: str) -> bool:
+    """vLLM's parser also takes the beginning of a flag for the whole."""
+    return len(flag) > 2 and any(owned.startswith(flag) for owned in OWNED_FLAGS)
 
 
 def devices_named(args: Sequence[str]) -> int | None:

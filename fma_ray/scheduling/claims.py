@@ -28,7 +28,7 @@ def made(books: Books, event: events.Claimed) -> None:
 
 def released(books: Books, claim: Claim) -> None:
     """It is kept until its engine has left the device."""
-    engine, claim.released = claim.engine, True
+    engine, claim.released, claim.served = claim.engine, True, False
     books.dequeue(claim)
     if engine and claim.bound and engine.phase is not Phase.ASLEEP:
         _vacate(books, engine, f"{claim.label} has gone")
@@ -60,7 +60,8 @@ def _vacate(books: Books, engine: Engine, why: str) -> None:
 def _advance(books: Books, claim: Claim) -> None:
     if (demand := claim.demand) and not _stands(demand, books.now_s):
         books.unplace(claim)
-    if not claim.demand and books.surveyed:
+    # Until all hosts have reported, only an engine that has turned up can be taken.
+    if not claim.demand and (books.surveyed or (claim.bound and claim.engine_id in books.engines)):
         claim.why_unplaced = _place(books, claim)
     if claim.demand:
         books.unplaced.pop(claim, None)

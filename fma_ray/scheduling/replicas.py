@@ -29,6 +29,7 @@ def least_missed(model: Model, now_s: float) -> Engine | None:
     loose = (
         engine for engine in model.engines if engine.serving and not (engine.pinned or engine.claim)
     )
+    loose = (engine for engine in loose if not engine.slots[0].borrowed)  # Those are for claims.
     return min(loose, key=lambda engine: (engine.load(now_s), -engine.since_s), default=None)
 
 

@@ -28,7 +28,8 @@ def used_mib(ids: list[str]) -> dict[str, int]:
 class Stub:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
-        self.ready = False
+        self.unready = asyncio.Event()
+        self.unready.set()
         self.probes, self.admin = web.Application(), web.Application()
         self.probes.router.add_get("/ready", self._probe)
         self.admin.router.add_get("/v1/dual-pods/accelerators", self._gpus)
@@ -36,10 +37,10 @@ class Stub:
         self.admin.router.add_post("/v1/become-{state:ready|unready}", self._become)
 
     async def _probe(self, request: web.Request) -> web.Response:
-        return web.Response(status=200 if self.ready else 503)
+        return web.Response(status=503 if self.unready.is_set() else 200)
 
     async def _become(self, request: web.Request) -> web.Response:
-        self.ready = request.match_info["state"] == "ready"
+        (self.unready.clear if request.match_info["state"] == "ready" else self.unready.set)()
         return web.Response()
 
     async def _gpus(self, request: web.Request) -> web.Response:
@@ -56,4 +57,5 @@ def main() -> None:
     if probes == admin:
         sys.exit("PROBES_PORT and SPI_PORT should differ.")
     stub = Stub(os.environ)
-    asyncio.run(serve({probes: stub.probes, admin: stub.admin}))
+    # Once this ends, Kubernetes may give its GPUs away. So it stays until the engine sleeps.
+    asyncio.run(serve({probes: stub.probes, admin: stub.admin}, free_to_go=stub.unready))

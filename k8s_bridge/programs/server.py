@@ -18,11 +18,13 @@ def port_from(variable: str, default: int) -> int:
     return int(text)
 
 
-async def serve(apps: Mapping[int, web.Application]) -> None:
+async def serve(
+    apps: Mapping[int, web.Application], free_to_go: asyncio.Event | None = None
+) -> None:
     """On POD_IP if it is set, and otherwise on all of the Pod's addresses."""
     stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     runners = []
     for port, app in apps.items():
         # A client that leaves takes its request to the engine along.
@@ -38,4 +40,6 @@ async def serve(apps: Mapping[int, web.Application]) -> None:
                 f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}."
             ) from None
     await stop.wait()
+    if free_to_go:
+        await free_to_go.wait()
     await asyncio.gather(*(runner.cleanup() for runner in runners))

@@ -1,5 +1,7 @@
 """A requester that has no provider: find what it holds, have an engine chosen, and record that."""
 
+import re
+from contextlib import suppress
 from dataclasses import replace
 
 from fma_ray.controller.declarations import ClaimView
@@ -13,6 +15,7 @@ from k8s_bridge.rules.requesters import report, stub_call
 from k8s_bridge.rules.steps import Create, Decision, Question, Step
 
 _MIB_PER_SLEEPER = 4096
+_FRACTION = re.compile(r"gpu-fraction|gpu-memory|nvidia\.com/container\..*\.gpu-memory\..*")
 
 
 class _NotYetError(Exception):
@@ -25,7 +28,8 @@ class _NotYetError(Exception):
 def decide(facts: Facts, requester: Object) -> Decision:
     node = objects.node_of(requester)
     if objects.is_going(requester):
-        return Decision([*steps.amend(requester, finalizers={names.REQUESTER: False})])
+        unheld = steps.amend(requester, finalizers={names.REQUESTER: False})
+        return Decision([*unheld, *_letting_go(facts, requester)])
     cordoned = objects.at(facts.nodes.get(node), "spec", "unschedulable")
     if cordoned or names.DUAL in objects.labels(requester):  # It is bound at most once.
         return Decision(steps.delete(requester))
@@ -42,6 +46,16 @@ def decide(facts: Facts, requester: Object) -> Decision:
         return Decision(todo, claim)
 
 
+def _letting_go(facts: Facts, requester: Object) -> list[Step]:
+    """Our stub outlasts SIGTERM, and so holds its GPUs, until it hears this."""
+    with suppress(ValueError):
+        call = stub_call(requester, "ready", "POST", "/v1/become-unready")
+        running = objects.at(requester, "status", "phase") == "Running" and objects.ip(requester)
+        if running and facts.answer(call) is None:
+            return [call]
+    return []
+
+
 def _claim(facts: Facts, requester: Object) -> tuple[Claimed, Object | None]:
     """Also return the Pod that a direct provider would be."""
     notes, node = objects.annotations(requester), objects.node_of(requester)
@@ -49,6 +63,8 @@ def _claim(facts: Facts, requester: Object) -> tuple[Claimed, Object | None]:
         raise ValueError(f"it has both {names.CONFIG} and {names.PATCH}; give one")
     if names.CONFIG not in notes and names.PATCH not in notes:
         raise ValueError(f"it has neither {names.CONFIG} nor {names.PATCH}")
+    if shared := next((key for key in notes if _FRACTION.fullmatch(key)), None):
+        raise ValueError(f"{shared} asks for a part of a GPU; a requester has to hold whole ones")
     count = _config_gpus(facts, notes[names.CONFIG]) if names.CONFIG in notes else None
     if not node:
         raise ValueError("it has no node yet")
@@ -143,8 +159,10 @@ def _record(facts: Facts, requester: Object, claim: Claimed, pod: Object | None)
     binding = {names.REQUESTER: f"{claim.claim} {objects.name(requester)}"}
     binding |= {} if claim.devices else {names.OWNED: "true"}
     dual = {names.DUAL: objects.label_value(objects.name(requester))}
-    if provider and (objects.bound_to(provider) or objects.is_going(provider)):
+    if provider and objects.bound_to(provider):
         return Decision(held, claim)  # Its last requester is still being let go.
+    if provider and objects.is_going(provider):  # Its engine goes with it, and another is chosen.
+        return Decision([*held, *steps.delete(provider)], claim)
     if provider:
         kept = {names.PROVIDER: True}
         bind = steps.amend(

@@ -16,7 +16,8 @@ from k8s_bridge import names, objects
 from k8s_bridge.objects import Object, at
 
 _WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_KEY = re.compile(rf"((?=.{{1,253}}/)[a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?{_WORD}")
+_PART = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_KEY = re.compile(rf"((?=.{{1,253}}/){_PART}(\.{_PART})*/)?{_WORD}")
 _RESERVED = re.compile(r"(.*\.)?(kubernetes\.io|k8s\.io|dual-pods\.llm-d\.ai)/|fma-ray/")
 _AS_WRITTEN = {"args": "options", "env": "env_vars", "aliases": "options", "model": "options"}
 
@@ -43,7 +44,7 @@ def launcher(config: Object) -> Launcher:
     spec, template = config.get("spec") or {}, at(config, "spec", "podTemplate")
     pod = _mapping(at(template, "spec"))
     container = objects.main_container(pod) or {}
-    given = [_mapping(entry) for entry in container.get("env") or []]
+    given = [_mapping(entry) for entry in objects.each(container, "env")]
     env = {
         str(entry.get("name")): str(entry.get("value", ""))
         for entry in given
@@ -51,11 +52,13 @@ def launcher(config: Object) -> Launcher:
     }
     unused = [f"spec.{key}" for key in pod if key != "containers"]
     unused += [
-        f"the container {at(c, 'name')}" for c in pod.get("containers") or [] if c is not container
+        f"the container {at(c, 'name')}"
+        for c in objects.each(pod, "containers")
+        if c is not container
     ]
     unused += [f"{names.CONTAINER}'s {key}" for key in container if key not in ("name", "env")]
     unused += [
-        f"the variable {entry.get('name')}" for entry in given if entry.get("name") not in env
+        f"the variable {entry.get('name')}" for entry in given if str(entry.get("name")) not in env
     ]
     errors = []
     if unused:
@@ -112,9 +115,11 @@ def parse(
 
 
 def _options(options: str, port: int) -> tuple[str, list[str], list[str]]:
-    """Split them as a shell would, without one. Return the model, its names, and the rest."""
+    """No shell sees them. Return the model, its names, and the rest."""
     groups: list[list[str]] = [["--model"]]  # As with `vllm serve`, it may come first and bare.
-    for word in shlex.split(options.replace("\\\n", " ")):
+    # llm-d splits at spaces alone, so its manifests have bare JSON, whose quotes must stay.
+    split = shlex.split if re.search(r"""(^|[\s=])['"]""", options) else str.split
+    for word in split(options.replace("\\\n", " ")):
         if flag_name(word) or re.match("-[a-zA-Z]", word):
             groups.append([word])
         else:
@@ -129,7 +134,7 @@ def _options(options: str, port: int) -> tuple[str, list[str], list[str]]:
             found[flag] += given
         elif harmless.get(flag) == given:
             continue
-        elif flag in vllm.OWNED_FLAGS:
+        elif vllm.is_owned(flag):
             raise ValueError(f"cannot hold {flag}, which fma-ray manages")
         else:
             rest += [word, *values]
@@ -139,7 +144,7 @@ def _options(options: str, port: int) -> tuple[str, list[str], list[str]]:
 
 
 def _overrides(variable: object, value: object) -> bool:
-    return variable in OWNED_ENV and vllm.OWNED_ENV.get(str(variable)) != value
+    return str(variable) in OWNED_ENV and vllm.OWNED_ENV.get(str(variable)) != value
 
 
 def _bad_metadata(section: str, pairs: Mapping[str, object]) -> dict[str, str]:

@@ -20,7 +20,7 @@ from k8s_bridge.rules import steps
 from k8s_bridge.rules.facts import Facts
 from k8s_bridge.rules.steps import Power, Render, Step
 
-_MAX_FAILED_CALLS = 5
+_GIVE_UP_S = 60.0  # On a server that fails to sleep or wake.
 # Set by admission or the scheduler, or a second claim on the GPUs.
 _NOT_COPIED = (
     "nodeName",
@@ -58,12 +58,11 @@ def new_pod(facts: Facts, requester: Object, patched: Object, gpus: tuple[str, .
         )
     hostname = objects.labels(facts.nodes[node]).get("kubernetes.io/hostname", node)
     spec["nodeSelector"] = spec.get("nodeSelector", {}) | {"kubernetes.io/hostname": hostname}
-    env = [entry for entry in container.get("env", []) if entry["name"] != "CUDA_VISIBLE_DEVICES"]
-    container["env"] = [
-        *env,
-        {"name": "CUDA_VISIBLE_DEVICES", "value": _indices(facts, node, gpus)},
-    ]
-    for each in spec["containers"]:
+    # This order makes CUDA's indices NVML's.
+    own = {"CUDA_VISIBLE_DEVICES": _indices(facts, node, gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    env = [entry for entry in container.get("env", []) if entry["name"] not in own]
+    container["env"] = env + [{"name": key, "value": value} for key, value in own.items()]
+    for each in (*spec.get("initContainers", []), *spec["containers"]):
         for section in ("requests", "limits"):
             if each is container or at(each, "resources", section, names.GPU):
                 each.setdefault("resources", {}).setdefault(section, {})[names.GPU] = "0"
@@ -126,7 +125,7 @@ def drive(facts: Facts, provider: Object, engine: EngineView | None) -> list[Ste
         return []
     call = powering(provider, asleep=asleep)
     answer = facts.answer(call)
-    if answer and answer.failures >= _MAX_FAILED_CALLS:
+    if answer and answer.failing_s >= _GIVE_UP_S:
         return steps.delete(provider)
     return [] if facts.done(call) else [call]
 

@@ -16,7 +16,6 @@ from k8s_bridge.rules.steps import Call, PutSecret, Step
 _SECRET_FOLDER = "/etc/fma-engine"
 _UNPRIVILEGED = {
     "runAsNonRoot": True,
-    "runAsUser": 65532,
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
     "seccompProfile": {"type": "RuntimeDefault"},
@@ -80,6 +79,9 @@ def new_pod(facts: Facts, engine: str, model: str, node: str, gpus: tuple[str, .
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
     }
+    if serving.port < 1024:
+        lowest = {"name": "net.ipv4.ip_unprivileged_port_start", "value": str(serving.port)}
+        spec["securityContext"] = {"sysctls": [lowest]}
     metadata = {"name": name, "labels": labels, "annotations": annotations}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 

@@ -15,6 +15,7 @@ from k8s_bridge.rules.steps import Call, Decision, Step
 # Past the end of its grace period, no finalizer of ours holds a Pod for longer. It is more than a
 # drain's default deadline.
 FINALIZER_LIFE_S = 180.0
+_WORTH_SAYING_S = 5.0
 
 
 def decide(facts: Facts, uid: str, now_s: float) -> Decision:
@@ -55,20 +56,23 @@ def _serve(facts: Facts, requester: Object, provider: Object, rivals: list[Objec
         errors.append(f"more than one provider is bound to it: {both}")
     awake = bool(engine and engine.phase is Phase.AWAKE and engine.claim == uid)
     dual = {names.DUAL: objects.label_value(objects.name(requester))}
-    todo: list[Step] = [*providers.mark(provider, engine, serving=awake, labels=dual, held=True)]
     call: Call | None
     if objects.is_direct(provider):
         call = direct.powering(provider, asleep=False) if objects.ip(provider) else None
-        todo += direct.drive(facts, provider, engine)
+        todo = direct.drive(facts, provider, engine)
         if direct.is_broken(provider):
             errors.append(f"its provider {objects.name(provider)} has restarted, and is not ready")
     else:
         call = mirror.telling(provider, engine, serving=True)
-        todo = mirror.keep_secret(provider, engine) or todo
-        todo += [call] if call and awake and not facts.done(call) else []
+        todo = [call] if call and awake and not facts.done(call) else []
+    obeys = call is not None and facts.done(call)
+    # A Service must not select it before it forwards.
+    serving = awake and (obeys or providers.is_marked_serving(provider))
+    marks = providers.mark(provider, engine, serving=serving, labels=dual, held=True)
+    todo += mirror.keep_secret(provider, engine) or marks
     up = awake and objects.is_ready(provider)
     # While it is up, and only our own knowledge is lacking, the stub keeps what it has.
-    if objects.ip(requester) and (not up or (call and facts.done(call) and not todo)):
+    if objects.ip(requester) and (not up or obeys):
         try:
             path = "/v1/become-ready" if up else "/v1/become-unready"
             tell = stub_call(requester, "ready", "POST", path)
@@ -79,7 +83,7 @@ def _serve(facts: Facts, requester: Object, provider: Object, rivals: list[Objec
             )
         except ValueError as error:
             errors.append(str(error))
-    if call and (answer := facts.answer(call)) and answer.failures > 2:
+    if call and (answer := facts.answer(call)) and answer.failing_s > _WORTH_SAYING_S:
         errors.append(f"its provider {objects.name(provider)} does not obey: {answer.error}")
     labels = {names.DUAL: objects.label_value(objects.name(provider))}
     if not objects.is_direct(provider):
@@ -100,7 +104,8 @@ def _release(facts: Facts, uid: str, provider: Object) -> Decision:
     untold = [stop] if stop and not facts.done(stop) else []
     # A provider that does not answer must not keep the GPU: the gate will turn its requests away.
     if providers.is_marked_serving(provider) or (stop and facts.answer(stop) is None):
-        return Decision([*todo, *untold], _claim(provider))
+        held = engine is not None and engine.claim == uid and engine.phase is Phase.AWAKE
+        return Decision([*todo, *untold], _claim(provider) if held else None)
     if uid in facts.snapshot.claims or uid in facts.unsettled:
         return Decision(todo + (direct.drive(facts, provider, engine) if is_direct else []))
     if (engine is None and not is_direct) or providers.is_outdated(facts, provider):

@@ -76,7 +76,8 @@ class Answer:
     question: Question
     value: object = None
     error: str | None = None
-    failures: int = 0  # In a row.
+    failing_s: float = 0.0  # From when the first of a run of failures was asked.
+    asked_at_s: float = 0.0
 
 
 @dataclass

@@ -41,14 +41,12 @@ async def test_the_whole_sequence(plane, tmp_path, direct):
         if direct:
             assert name(provider).startswith(f"{name(requester)}-dual-")
             env = {entry["name"]: entry["value"] for entry in container["env"]}
-            assert env == {"NODE": node_of(requester), "CUDA_VISIBLE_DEVICES": "0"}
+            assert (env["NODE"], env["CUDA_VISIBLE_DEVICES"]) == (node_of(requester), "0")
             assert at(container, "resources", "limits", names.GPU) == "0"
         else:
             assert labels(requester)[names.INSTANCE] in await fma.engines()
-            assert (
-                labels(provider).items()
-                >= {"serves": "it", names.NODE_NAME: node_of(provider)}.items()
-            )
+            assert labels(provider)[names.NODE_NAME] == node_of(provider)
+            await k.until(lambda: labels(k.pods[name(provider)]).get("serves") == "it")
             assert (await k.ask(provider)).json()["model"] == "set1"
 
         # Its node is deleted.

@@ -17,6 +17,7 @@ MISTAKES = {
     "both": ({names.CONFIG: "good", names.PATCH: GOOD_PATCH}, "it has both"),
     "missing": ({names.CONFIG: "absent"}, "there is no InferenceServerConfig 'absent'"),
     "invalid": ({names.CONFIG: "invalid"}, "options: cannot hold --middleware"),
+    "part": ({names.CONFIG: "good", "gpu-fraction": "0.5"}, "has to hold whole ones"),
     "port": ({names.CONFIG: "good", names.ADMIN_PORT: "x"}, "admin-port should be a port number"),
     "silent": ({names.CONFIG: "good", names.ADMIN_PORT: "1"}, "its stub does not answer"),
     "yaml": ({names.PATCH: "spec: [\n"}, "server-patch: line 2: not valid YAML"),
@@ -32,7 +33,7 @@ async def test_many_bad_requesters_at_once_delay_no_good_one_and_each_can_be_men
     await k.config("good")
     await k.config("invalid", options="--model a --middleware mine")
     async with platform(k, tmp_path) as fma:
-        fma.add_launcher(await k.add_node(12), gpus=12)
+        fma.add_launcher(await k.add_node(13), gpus=13)
         for case, (asks, _) in MISTAKES.items():
             await k.requester(case, asks)
         await k.requester("good", {names.CONFIG: "good"})
@@ -135,6 +136,16 @@ async def test_a_direct_provider_that_restarts_is_relayed_and_kept_asleep(k, fma
     await k.rest("own")
     crash.set()  # It would come back awake, on a GPU that is no longer its own.
     await k.gone(provider)
+
+
+async def test_a_sleeper_whose_provider_has_failed_is_replaced(k, fma):
+    await k.config("a")
+    await k.replica_set("a")
+    failed = await k.rest("a")
+    await k.patch(kinds.POD, f"{name(failed)}/status", status={"phase": "Failed"})
+    await k.scale("a", 1)
+    await k.pair("a")
+    await k.gone(failed)
 
 
 async def test_only_the_bridge_may_change_what_it_manages(k, fma):

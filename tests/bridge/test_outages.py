@@ -98,6 +98,31 @@ async def test_a_settled_cluster_gets_no_write_but_the_lease_even_from_a_new_bri
     assert {key: pod["metadata"]["resourceVersion"] for key, pod in k.pods.items()} == versions
 
 
+async def test_a_new_controller_disturbs_none_of_several_requesters_of_one_config(k, fma):
+    await k.config("a")
+    for requester in "xy":
+        await k.requester(requester, {names.CONFIG: "a"})
+        await k.pair(requester)
+    await k.until(lambda: fma.saved and len(fma.saved.claims) == 2)
+    await fma.restart_controller()
+    await k.until(lambda: fma.controller._desk._generation)
+    assert [event.kind for event in await fma.controller.history()] == []
+
+
+async def test_a_lease_that_somebody_deletes_costs_no_requester(k, fma, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.5)
+    await k.config("a")
+    await k.replica_set("a")
+    await k.pair("a")
+    await k.api.call("DELETE", kinds.LEASE, names.LEASE)
+
+    async def back():
+        return (await k.api.list(kinds.LEASE))[0]
+
+    await k.until(back)
+    assert [event.kind for event in await fma.controller.history()] == ["start"]
+
+
 async def test_what_is_deleted_while_the_bridge_is_away_is_seen_to(k, fma):
     for model in "ab":
         await k.config(model)

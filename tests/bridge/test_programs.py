@@ -39,7 +39,11 @@ def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
         assert seen == [503, 200, 503]
         libraries = " ".join(m.path for m in psutil.Process(stub.process.pid).memory_maps())
         assert not any(heavy in libraries for heavy in ("/ray/", "/torch/", "/pydantic_core/"))
-        assert stub.interrupt() == 0
+        status_of(admin, "/v1/become-ready", "POST")
+        stub.process.terminate()  # It holds its GPUs until it is told that the engine sleeps.
+        assert [status_of(probes, "/ready") for _ in range(5)] == [200] * 5
+        status_of(admin, "/v1/become-unready", "POST")
+        assert stub.process.wait(30) == 0
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ def parse(**server):
     ("options", "aliases", "args"),
     [
         ("--model org/m --enable-sleep-mode", ["org/m"], []),
+        ('--model org/m --x {"a":"b"}', ["org/m"], ["--x", '{"a":"b"}']),
         ("org/m --port 8005 --host=0.0.0.0 -tp 2", ["org/m"], ["-tp", "2"]),
         ("--served_model_name x y --model=org/m \\\n --seed -1", ["x", "y"], ["--seed", "-1"]),
         (
@@ -40,6 +41,8 @@ def test_options_are_split_into_the_model_its_names_and_arguments(options, alias
         ({"options": ""}, "options: should name one model"),
         ({"options": "--model m --port 9"}, "options: cannot hold --port"),
         ({"options": "--model m --api_key=x"}, "options: cannot hold --api-key"),
+        ({"options": "--model m --middlew x"}, "options: cannot hold --middlew"),
+        ({"labels": {"a..b/c": "x"}}, "labels: 'a..b/c' is not a valid key"),
         ({"options": "--model 'm"}, "options: No closing quotation"),
         ({"options": "--model m -tp 0"}, "options: should give each parallel size"),
         ({"env_vars": {"VLLM_SERVER_DEV_MODE": "0"}}, "env_vars.VLLM_SERVER_DEV_MODE: is set by"),
@@ -96,6 +99,13 @@ def test_a_direct_provider_gets_nothing_that_would_claim_the_gpu_or_the_node_aga
             "volumes": [{"name": "data"}],
         },
     }
+
+
+@pytest.mark.parametrize("env", [True, [1], [{"name": {"a": 1}}], [{"value": None}]])
+def test_a_pod_template_of_any_shape_harms_only_the_configs_that_use_it(env):
+    for containers in (1, [2], [{"name": names.CONTAINER, "env": env}]):
+        template = {"metadata": {"labels": 3}, "spec": {"containers": containers}}
+        assert configs.launcher({"spec": {"podTemplate": template}}).labels == {}
 
 
 def test_long_names_make_valid_labels_that_differ():

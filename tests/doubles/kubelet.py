@@ -141,8 +141,7 @@ class Kubelet:
                 process = await asyncio.create_subprocess_exec(
                     *command, env=environment(**env, **path), stdout=log, stderr=log
                 )
-            program.push_async_callback(process.wait)
-            program.callback(lambda: process.returncode is None and process.terminate())
+            program.push_async_callback(self._end, name, process)
             return
         if command == ["fma", "requester"]:
             stub = self.stubs[name] = Stub(env)
@@ -163,6 +162,18 @@ class Kubelet:
             await runner.setup()
             program.push_async_callback(runner.cleanup)
             await web.TCPSite(runner, env["POD_IP"], port).start()
+
+    async def _end(self, name, process):
+        """A Pod that is being deleted has its grace period."""
+        pod = self.pods.items.get(name)
+        grace_s = objects.at(pod, "metadata", "deletionGracePeriodSeconds") or 0
+        with suppress(ProcessLookupError):
+            try:
+                process.terminate()
+                await asyncio.wait([asyncio.ensure_future(process.wait())], timeout=grace_s)
+            finally:
+                process.kill()
+        await process.wait()
 
     async def _probe(self, address, container):
         if not (probe := objects.at(container, "readinessProbe", "httpGet")):

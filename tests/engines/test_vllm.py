@@ -182,4 +182,4 @@ def test_vllms_own_parser_takes_the_flags_for_a_gpu(python):
     assert parsed[0]["enable_sleep_mode"] is True
     assert parsed[0]["served_model_name"] == ["a", "org/b"]
     assert parsed[0]["middleware"] == ["fma_ray.engines.vllm.VllmGate"]
-    assert vllm.OWNED_FLAGS - set(known) == set()
+    assert set(filter(vllm.is_owned, known)) == vllm.OWNED_FLAGS

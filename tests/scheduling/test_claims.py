@@ -1,0 +1,88 @@
+"""Claims from outside: reserved, then bound, then released."""
+
+from dataclasses import replace
+
+from fma_ray.scheduling.events import (
+    Claimed,
+    ClaimsListed,
+    Ended,
+    Fetched,
+    Found,
+    HostJoined,
+    HostLost,
+)
+from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.shares import Card
+from tests.scheduling.world import BROKEN, World
+
+ON_G0 = Claimed("r", "a", ("g0",))
+NONE = ClaimsListed(frozenset())
+
+
+def lent(**engines):
+    """Only borrowed GPUs, g0 and g1, with these engines on g0."""
+    world = World()
+    world(HostLost("h"))
+    found = tuple(Found(model, model, ("g0",), phase) for model, phase in engines.items())
+    world(HostJoined("x", "n", {"g0": Card(), "g1": Card()}, found, borrowed=True))
+    return world
+
+
+def test_a_sleeper_is_reserved_and_wakes_only_once_the_binding_is_recorded():
+    world = lent(a=Phase.ASLEEP)
+    assert (world(ON_G0), world.core.books.claims["r"].engine_id) == ([], "a")
+    assert world(replace(ON_G0, engine="a")) + world.ask("a1") == ["wake a"]
+    assert world.awoke("a") + world.load("a", 0) + world(NONE) == ["grant a1 a hot", "sleep a"]
+    assert "r" in world.core.books.claims
+    assert (world.slept("a"), world.core.books.claims) == ([], {})
+
+
+def test_nothing_else_wakes_or_stays_awake_on_a_borrowed_gpu():
+    assert "no requester Pod holds one for a" in lent(a=Phase.ASLEEP).ask("a1")[0]
+    assert lent(a=Phase.AWAKE)(NONE) == ["sleep a"]
+
+
+def test_claims_for_one_model_do_not_wait_for_each_other():
+    world = lent()
+    assert world(Claimed("r", "a", ("g0",), "one")) == ["fetch a on x"]
+    assert world(Claimed("s", "a", ("g1",), "two")) == []
+    assert world(Fetched("x", "a")) == ["start a as one on g0", "start a as two on g1"]
+    assert world.awoke("one", "warm") + world(Ended("two", BROKEN)) == []
+    assert world.wait(2) == ["fetch a on x"]
+
+
+def test_a_gpus_next_requester_waits_for_the_last_and_gets_its_engine():
+    world = lent(a=Phase.AWAKE)
+    assert world(replace(ON_G0, engine="a")) + world(Claimed("s", "a", ("g0",))) == []
+    assert world.core.books.claims["s"].why_unplaced == "g0 is held by another requester"
+    assert world(ClaimsListed(frozenset("s"))) + world.slept("a") == ["sleep a"]
+    assert world.core.books.claims["s"].engine_id == "a"
+
+
+def test_a_start_is_stopped_when_its_gpu_is_given_back():
+    world = lent()
+    world(replace(ON_G0, engine="one"))
+    assert world(Fetched("x", "a")) + world(NONE) == ["start a as one on g0", "stop one"]
+
+
+def test_an_engine_that_has_served_and_dies_is_not_replaced():
+    world = lent(a=Phase.AWAKE)
+    world(replace(ON_G0, engine="a"))
+    assert world(Ended("a", BROKEN)) + world.wait(60) == []
+    assert world.core.books.claims["r"].death == "broken"
+
+
+def test_a_guest_waits_for_a_launchers_engine_to_leave_its_gpu():
+    world = lent(a=Phase.AWAKE)
+    assert world(Claimed("s", "b", ("g0",), "own", guest=True)) == []
+    assert world(ClaimsListed(frozenset("s"))) + world.slept("a") == [
+        "sleep a",
+        "start b as own on g0",
+    ]
+
+
+def test_on_owned_gpus_a_claim_takes_an_engine_that_is_awake_and_then_never_gives_way():
+    world = World("a", "Ab")
+    assert (world(Claimed("r", "a")), world.core.books.claims["r"].engine_id) == ([], "a@d1")
+    world(Claimed("r", "a", engine="a@d1"))
+    assert world.fetched("b1") == ["start b as e1 on d0"]
