@@ -47,7 +47,7 @@ def test_every_link_leads_somewhere(page):
         headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.M)
         assert anchor in [
             "",
-            *(heading.lower().replace(" ", "-").strip("?") for heading in headings),
+            *(heading.lower().replace(" ", "-").strip("?`") for heading in headings),
         ]
 
 

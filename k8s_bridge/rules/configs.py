@@ -97,6 +97,7 @@ def parse(
             model=model,
             engine=engine,
             args=args,
+            gpu=str(count) if (count := vllm.devices_named(args) or 1) > 1 else None,
             env=shared.env | {key: value for key, value in env.items() if key not in OWNED_ENV},
             aliases=[alias for alias in dict.fromkeys(aliases) if alias != name],
             port=server["port"],
