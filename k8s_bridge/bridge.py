@@ -92,7 +92,7 @@ class Bridge:
 
     async def _turn(self, reconciler: Reconciler, lease: Lease) -> None:
         # Under a RayService, the Lease follows the traffic from the old cluster to the new.
-        active = reconciler.service_says("activeServiceStatus") in (None, self._cluster)
+        active = reconciler.resources.service_says("activeServiceStatus") in (None, self._cluster)
         link, wanted = self._link, active and not self._resigning
         try:
             await lease.step(wanted=wanted)

@@ -11,11 +11,11 @@ from k8s_bridge import kinds, names, objects
 from k8s_bridge.api import Api, ApiError
 from k8s_bridge.cache import Cache
 from k8s_bridge.executor import CallError, Executor
-from k8s_bridge.kinds import Kind
 from k8s_bridge.link import Link
 from k8s_bridge.objects import Object, at
 from k8s_bridge.recorder import Recorder
-from k8s_bridge.rules import configs, direct, nodes, pairs, providers, steps
+from k8s_bridge.resources import Resources
+from k8s_bridge.rules import direct, pairs, providers, steps
 from k8s_bridge.rules.facts import Facts
 from k8s_bridge.rules.steps import Answer, Decision, Step
 from k8s_bridge.workers import Workers
@@ -23,7 +23,6 @@ from k8s_bridge.workers import Workers
 logger = logging.getLogger(__name__)
 
 _MIRROR_INTERVAL_S = 0.5
-_WITH_STATUS = (kinds.SERVER_CONFIG, kinds.LAUNCHER_CONFIG, kinds.POPULATION_POLICY)
 
 T = TypeVar("T")
 
@@ -42,32 +41,28 @@ class Reconciler:
         assert config.kubernetes is not None
         self.facts = Facts(config.kubernetes, config.budgets)
         self.active = False
-        self._link, self._own_names, self._cluster = link, config.names(), cluster
+        self._link, self._own_names = link, config.names()
         self.caches = {
-            kinds.POD: Cache(api, kinds.POD, self._pod_changed),
+            kinds.POD: (pods := Cache(api, kinds.POD, self._pod_changed)),
             kinds.NODE: Cache(api, kinds.NODE, self._node_changed),
             kinds.CONFIG_MAP: Cache(api, kinds.CONFIG_MAP, self._gpu_map_changed, names.GPU_MAP),
-            **{kind: Cache(api, kind, self._config_changed) for kind in _WITH_STATUS},
         }
-        if cluster:
-            self.caches[kinds.RAY_CLUSTER] = Cache(api, kinds.RAY_CLUSTER, self._ray_changed)
-            self.caches[kinds.RAY_SERVICE] = Cache(api, kinds.RAY_SERVICE, self._ray_changed)
         self.facts.nodes = self.caches[kinds.NODE].items
+        self.resources = Resources(api, self.facts, pods.items, cluster, self._resource_changed)
+        self.caches |= self.resources.caches
         self.executor = Executor(api, self.caches, may_write)
         self.recorder = Recorder(self.executor, self.facts.providers.get)
-        self._launchers: dict[str, configs.Launcher] = {}
-        self._settles_at: dict[
-            str, int
-        ] = {}  # Withdrawn claims, to the generation that lacks them.
+        # Claims that have been withdrawn, to the first generation that lacks them.
+        self._settles_at: dict[str, int] = {}
         self._synced = False
         self._pairs = Workers(self._decide_pair, self._perform_for_pair)
         self._mirrors = Workers(self._decide_mirror, self._perform, _MIRROR_INTERVAL_S)
-        self._resources = Workers(self._decide_resources, self._perform, _MIRROR_INTERVAL_S)
+        self._resources = Workers(self.resources.decide, self._perform, _MIRROR_INTERVAL_S)
 
     def begin(self) -> None:
         """Call once the caches are full, or the first models to arrive would seem to be all."""
         self._synced = True
-        self._read_configs()
+        self._resource_changed(models_too=True)
 
     def resume(self) -> None:
         """Every claim is worked out first: the controller would release any that was missing."""
@@ -87,15 +82,6 @@ class Reconciler:
         self.active = False
         for workers in (self._pairs, self._mirrors, self._resources):
             await workers.cancel()
-
-    def service_says(self, which: str) -> str | None:
-        """The active or pending RayCluster of the RayService that owns ours, if one does."""
-        ours = self.caches[kinds.RAY_CLUSTER].items.get(self._cluster) if self._cluster else None
-        for owner in objects.each(ours, "metadata", "ownerReferences"):
-            service = self.caches[kinds.RAY_SERVICE].items.get(owner["name"])
-            if service and objects.uid(service) == owner["uid"]:
-                return at(service, "status", which, "rayClusterName") or None
-        return None
 
     # What has changed
 
@@ -143,45 +129,23 @@ class Reconciler:
             facts.doomed.add(engine)  # It may have gone too quickly for any rule to see it going.
 
     def _node_changed(self, old: Object | None, new: Object | None) -> None:
-        def what_matters(node: Object | None) -> object:
-            return node and (
-                node["spec"],
-                node["status"],
-                objects.labels(node),
-                objects.deleted_at_s(node),
-            )
-
         if new:
             new["status"] = {"allocatable": at(new, "status", "allocatable")}  # The rest is large.
-        if self.active and what_matters(old) != what_matters(new):
+        if self.active and _what_matters(old) != _what_matters(new):
             self._poke_all(only_on=objects.name(new or old or {}))
 
     def _gpu_map_changed(self, old: Object | None, new: Object | None) -> None:
         self.facts.gpu_map = at(new, "data") or {}
         self._poke_unbound()
 
-    def _config_changed(self, old: Object | None, new: Object | None) -> None:
-        if self._synced and at(old, "spec") != at(new, "spec"):
-            self._read_configs()
+    def _resource_changed(self, models_too: bool) -> None:
+        if self._synced and models_too:
+            self.resources.read_configs(self._own_names)
+            self._link.models = {name: c.model for name, c in self.facts.configs.items() if c.model}
+            self._link.send()
             self._poke_unbound()
-        for kind in _WITH_STATUS if self.active else ():
+        for kind in self.resources.caches if self.active else ():
             self._resources.poke(kind)
-
-    def _ray_changed(self, old: Object | None, new: Object | None) -> None:
-        if self.active:
-            self._resources.poke(kinds.RAY_CLUSTER)
-
-    def _read_configs(self) -> None:
-        facts = self.facts
-        self._launchers = {
-            k: configs.launcher(c) for k, c in self.caches[kinds.LAUNCHER_CONFIG].items.items()
-        }
-        facts.configs = {
-            name: configs.parse(config, self._launchers, facts.settings.engine, self._own_names)
-            for name, config in self.caches[kinds.SERVER_CONFIG].items.items()
-        }
-        self._link.models = {name: c.model for name, c in facts.configs.items() if c.model}
-        self._link.send()
 
     def _see_guest(self, engine: str) -> None:
         pod = self.facts.providers.get(engine)
@@ -211,8 +175,7 @@ class Reconciler:
         )
         for engine in {*there(facts.providers), *engines}:
             self._poke_engine(engine)
-        for kind in self.caches.keys() & {*_WITH_STATUS, kinds.RAY_CLUSTER}:
-            self._resources.poke(kind)
+        self._resource_changed(models_too=False)
 
     # What to do
 
@@ -225,9 +188,8 @@ class Reconciler:
             self._settles_at[uid] = self._link.next_generation
         self._want(self._link.claims, uid, decision.claim)
         self._want(self._link.doomed, f"pair {uid}", decision.doomed)
-        if uid in self.facts.refusals and not any(
-            isinstance(s, steps.Create) for s in decision.steps
-        ):
+        creating = any(isinstance(step, steps.Create) for step in decision.steps)
+        if uid in self.facts.refusals and not creating:
             del self.facts.refusals[uid]
             return self._decide_pair(uid)
         return decision
@@ -236,35 +198,6 @@ class Reconciler:
         decision = providers.decide(self.facts, engine)
         self._want(self._link.doomed, f"mirror {engine}", decision.doomed)
         return decision
-
-    def _decide_resources(self, kind: Kind) -> Decision:
-        todo: list[Step] = []
-        if kind is kinds.RAY_CLUSTER:
-            # The next cluster too, so that its launchers are up by the time it gets the Lease.
-            pods, clusters = self.caches[kinds.POD].items.values(), self.caches[kind].items
-            for name in clusters.keys() & {
-                self._cluster,
-                self.service_says("pendingServiceStatus"),
-            }:
-                todo += nodes.size_groups(clusters[name], self.facts.nodes, pods)
-            return Decision(todo)
-        for name, thing in self.caches[kind].items.items():
-            errors, generation = self._errors(kind, thing), thing["metadata"]["generation"]
-            if (at(thing, "status", "errors") or [], at(thing, "status", "observedGeneration")) != (
-                errors,
-                generation,
-            ):
-                status = {"errors": errors or None, "observedGeneration": generation}
-                todo.append(steps.Patch(kind, name, {"status": status}, status=True))
-        return Decision(todo)
-
-    def _errors(self, kind: Kind, thing: Object) -> list[str]:
-        if kind is kinds.SERVER_CONFIG:
-            return self.facts.configs[objects.name(thing)].errors
-        if kind is kinds.LAUNCHER_CONFIG:
-            return self._launchers[objects.name(thing)].errors
-        staffed = {gpu.node for gpu in self.facts.snapshot.gpus.values()}
-        return nodes.policy_errors(thing, self.facts.nodes.values(), staffed, self._launchers)
 
     def _want(self, wanted: dict[str, T], key: str, value: T | None) -> None:
         if wanted.get(key) == value:
@@ -307,6 +240,10 @@ class Reconciler:
         if isinstance(step, steps.Power):
             self._see_guest(step.engine)
         return None
+
+
+def _what_matters(node: Object | None) -> object:
+    return node and (node["spec"], node["status"], objects.labels(node), objects.deleted_at_s(node))
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> Iterable[str]:

@@ -34,10 +34,8 @@ def test_the_json_schema_is_current():
 def test_every_config_loads_and_fits_the_json_schema(tmp_path):
     examples = [path.read_text() for path in (ROOT / "configs").glob("*.yaml")]
     for text in examples + [block for page in PAGES for block in blocks(page, "yaml")]:
-        if text.startswith("apiVersion"):  # tests/bridge applies those.
-            continue
         (tmp_path / "c.yaml").write_text(text)
-        assert load(tmp_path / "c.yaml").models
+        load(tmp_path / "c.yaml")
         jsonschema.validate(yaml.safe_load(text), SCHEMA)
 
 

@@ -26,7 +26,16 @@ def made(books: Books, event: events.Claimed) -> None:
     books.touched_models[claim.model] = None
 
 
-def released(books: Books, claim: Claim) -> None:
+def listed(books: Books, claims: frozenset[str]) -> None:
+    for claim in list(books.claims.values()):
+        if not (claim.released or claim.id in claims):
+            _release(books, claim)
+    if not books.claims_known:
+        books.claims_known = True
+        books.touched_models |= {engine.model: None for engine in books.engines.values()}
+
+
+def _release(books: Books, claim: Claim) -> None:
     """It is kept until its engine has left the device."""
     engine, claim.released, claim.served = claim.engine, True, False
     books.dequeue(claim)

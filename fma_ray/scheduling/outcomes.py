@@ -67,6 +67,11 @@ def _read(books: Books, engine: Engine, reading: events.Reading) -> None:
 
 def _awoke(books: Books, engine: Engine, event: events.Awoke) -> None:
     now_s, model = books.now_s, engine.model
+    if engine.phase is Phase.WAKING:
+        # The sleep of an idle neighbour is as good as a switch gets.
+        free_s = engine.since_s - model.history.cost_s[Phase.SLEEPING]
+        delays_s = (max(0.0, free_s - waiter.since_s) for waiter in model.waiters.values())
+        model.history.delay_s.add(sum(delays_s), now_s)
     if engine.phase is not Phase.REOPENING:
         engine.start, engine.start_s = event.start, now_s - engine.since_s
         model.history.measured(engine.phase, engine.start_s)

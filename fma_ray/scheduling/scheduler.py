@@ -1,28 +1,27 @@
 """The scheduler: it records each event, then plans again for the models and slots it touched."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import assert_never
 
-from fma_ray.errors import FmaError
 from fma_ray.scheduling import (
     actions,
     claims,
     demands,
-    estimates,
     events,
     outcomes,
     planning,
+    revisions,
     turns,
+    waiters,
 )
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.hosts import Hosts
 from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.policy import Limits, Policy
+from fma_ray.scheduling.policy import Limits
 from fma_ray.scheduling.ranking import Ranking
 from fma_ray.scheduling.spares import Spares
-from fma_ray.scheduling.state import Demand, Model, Purpose, Slot, Waiter
+from fma_ray.scheduling.state import Demand, Model, Purpose, Slot
 
 _OFFER_INTERVAL_S = 2.0
 
@@ -80,21 +79,17 @@ class Scheduler:
             case events.Deferred():
                 self._reported(event)
             case events.Requested():
-                self._requested(event)
+                waiters.requested(books, event)
             case events.Tick():
                 self._tick()
             case events.Cancelled():
-                if model := books.waiting_for.pop(event.waiter, None):
-                    del model.waiters[event.waiter]  # A start under way outlives its callers.
-                    books.touched_models[model] = None
-                    if model.demand:
-                        books.touch(model.demand)
+                waiters.cancelled(books, event.waiter)
             case events.Ordered():
-                self._ordered(event)
+                waiters.ordered(books, self._spares, event)
             case events.Claimed():
                 claims.made(books, event)
             case events.ClaimsListed():
-                self._claims_listed(event.claims)
+                claims.listed(books, event.claims)
             case events.Dismissed():
                 if engine := books.engines.get(event.engine):
                     books.dismiss(engine, Phase.STOPPING, event.why)
@@ -103,7 +98,8 @@ class Scheduler:
             case events.Fetched():
                 outcomes.fetched(books, event)
             case events.Configured():
-                self._configured(event.policies)
+                revisions.configured(books, self._spares, event.policies)
+                self._offer_in(0)
             case events.HostJoined():
                 self.hosts.join(event)
                 self._offer_in(0)
@@ -115,145 +111,22 @@ class Scheduler:
                 self._offer_in(0)
             case events.Surveyed():
                 books.surveyed = True
-                # The largest claims first, as any packing goes best that way.
                 wanted = [m for m in books.models.values() if m.policy.min_replicas or m.claims]
-                books.touched_models |= dict.fromkeys(sorted(wanted, key=self._largest_first))
+                revisions.review_in_packing_order(books, wanted)
                 self._offer_in(0)
             case _:
                 assert_never(event)
-
-    # Waiters
-
-    def _requested(self, event: events.Requested) -> None:
-        books, now_s = self.books, self.books.now_s
-        model = books.models.get(event.model)
-        if model is None or model.removed:
-            return books.actions.append(actions.Refuse(event.waiter, _gone(event.model)))
-        model.history.requests.add(1, now_s)
-        if serving := [engine for engine in model.engines if engine.serving]:
-            engine = min(serving, key=lambda engine: engine.load(now_s))
-            books.touch(engine)
-            return books.grant(event.waiter, engine, "awake", ticket=not event.by_hand)
-        if len(model.waiters) >= model.policy.max_queue:
-            return books.actions.append(actions.Refuse(event.waiter, self._full(model)))
-        if event.by_hand and model.failure:
-            model.failure = replace(model.failure, retry_at_s=0.0)
-        if not model.waiters:  # Later ones change nothing: they share the first one's turn.
-            books.touched_models[model] = None
-        model.waiters[event.waiter] = Waiter(now_s, ticket=not event.by_hand)
-        books.waiting_for[event.waiter] = model
-        return None
-
-    def _full(self, model: Model) -> FmaError:
-        if demand := model.demand:
-            wait_s = estimates.wait_s(demand, self.books.now_s) + demand.arrival_s
-        else:
-            cost_s = model.history.cost_s
-            coming_s = (cost_s.get(engine.phase, 0.0) for engine in model.engines)
-            wait_s = max(coming_s, default=cost_s[Phase.STARTING])
-        message = f"{len(model.waiters)} requests already wait for {model.name} (max_queue)."
-        return FmaError("queue_full", message, retry_after_s=max(1, math.ceil(wait_s)))
-
-    def _ordered(self, event: events.Ordered) -> None:
-        books, model = self.books, self.books.models.get(event.model)
-        if model is None or model.removed:
-            return books.actions.append(actions.Refuse(event.waiter, _gone(event.model)))
-        if event.goal is Phase.ASLEEP and model.policy.min_replicas:
-            error = FmaError("pinned", f"replicas.min keeps {model.name} awake. Set it to 0 first.")
-            return books.actions.append(actions.Refuse(event.waiter, error))
-        if event.goal is Phase.ASLEEP and (claim := next(iter(model.claims.values()), None)):
-            error = FmaError("pinned", f"{claim.label} keeps {model.name} awake. Delete it first.")
-            return books.actions.append(actions.Refuse(event.waiter, error))
-        if event.goal is Phase.STOPPING:
-            self._call_off_starts(model)
-            if all(engine.phase is Phase.STARTING for engine in model.engines):
-                books.refuse_all(model, FmaError("unavailable", f"{model.name} was stopped."))
-        engines = [e for e in model.engines if not (e.phase is event.goal is Phase.ASLEEP)]
-        for engine in engines:
-            engine.orders[event.waiter] = event.goal
-            books.dismiss(engine, event.goal, "it was asked for by hand")
-        if not engines:
-            books.actions.append(actions.Confirm(event.waiter))
-        return None
-
-    def _call_off_starts(self, model: Model) -> None:
-        model.failure = None
-        self._spares.call_off(model)
-        for demand in model.demands:
-            self.books.dequeue(demand.owner)
-        self.books.abandon_downloads(model)
-        self.books.touched_models[model] = None
-
-    # Models
-
-    def _configured(self, policies: Mapping[str, Policy]) -> None:
-        books = self.books
-        for model in books.models.values():
-            if not (model.removed or model.name in policies):
-                self._retire(model, "its model was removed")
-                model.removed, model.policy = True, replace(model.policy, min_replicas=0)
-                books.refuse_all(model, _gone(model.name))
-        changed = []
-        books.placement.keep_hosts_whole = any(p.share.devices > 1 for p in policies.values())
-        for name, policy in policies.items():
-            model = books.model(name)
-            if policy == model.policy and not model.removed:
-                continue
-            if policy.revision != model.policy.revision:
-                self._retire(model, "its model was changed")
-            model.policy, model.removed = policy, False
-            self._spares.call_off(model)
-            self._spares.preload(model)
-            changed.append(model)
-            books.touched_slots |= dict.fromkeys(model.demand.slots if model.demand else ())
-        # Claims that go are released before new ones look for room.
-        changed.sort(key=lambda m: (not any(e.pinned for e in m.engines), self._largest_first(m)))
-        for model in changed:
-            books.touched_models.pop(model, None)
-            books.touched_models[model] = None
-        self._offer_in(0)
-
-    def _retire(self, model: Model, why: str) -> None:
-        self._call_off_starts(model)
-        model.fetched.clear()
-        model.weight_bytes = 0
-        for engine in model.engines:
-            if engine.claim and not (engine.claim.bound or engine.claim.released):
-                self.books.unplace(engine.claim)
-            self.books.retire(engine, why)
-
-    def _claims_listed(self, listed: frozenset[str]) -> None:
-        books = self.books
-        for claim in [claim for key, claim in books.claims.items() if key not in listed]:
-            if not claim.released:
-                claims.released(books, claim)
-        if not books.claims_known:
-            books.claims_known = True
-            books.touched_models |= {engine.model: None for engine in books.engines.values()}
-
-    def _largest_first(self, model: Model) -> int:
-        share, shapes = model.policy.share, self.books.placement.shapes
-        return -share.devices * max((shape.card.need(share) for shape in shapes), default=0)
 
     def _review(self, model: Model) -> None:
         at_s = demands.review(self.books, model)
         due_s = self._timers.key_of(model) if model.demand else None
         self._set_timer(model, at_s if due_s is None else min(at_s, due_s))
 
-    # Slots
-
     def _reported(self, event: events.Report) -> None:
         # An engine's exit may overtake the outcome of its last operation.
         if not (engine := self.books.engines.get(event.engine)):
             return
         model, spare, node = engine.model, engine.spare, engine.node
-        if isinstance(event, events.Awoke) and engine.phase is Phase.WAKING:
-            since = (engine.since_s - waiter.since_s for waiter in model.waiters.values())
-            # The sleep of an idle neighbour is as good as a switch gets.
-            over = (seconds - model.history.cost_s[Phase.SLEEPING] for seconds in since)
-            model.history.delay_s.add(
-                sum(seconds for seconds in over if seconds > 0), self.books.now_s
-            )
         outcomes.reported(self.books, engine, event)
         self._reported_at_s = self.books.now_s
         self._offer_in(0 if spare else _OFFER_INTERVAL_S)
@@ -307,8 +180,6 @@ class Scheduler:
                 if engine.model.demand and not slot.demands:
                     demands.reconsider(books, engine.model)
 
-    # Time
-
     def _tick(self) -> None:
         if self.next_tick_s > self.books.now_s:
             return
@@ -319,11 +190,12 @@ class Scheduler:
         elif isinstance(due, Model):
             demands.reconsider(self.books, due)
             self.books.touched_models[due] = None
-        else:
-            if due.offer():
-                self._offer_in(0)
-            elif self.books.now_s <= self._reported_at_s + turns.QUIET_S:  # May yet fall quiet.
-                self._offer_in(_OFFER_INTERVAL_S)
+        elif due.offer():
+            self._offer_in(0)
+        elif (
+            self.books.now_s <= self._reported_at_s + turns.QUIET_S
+        ):  # A device may yet fall quiet.
+            self._offer_in(_OFFER_INTERVAL_S)
 
     def _offer_in(self, delay_s: float) -> None:
         if self.books.surveyed and self._spares.pending:
@@ -336,7 +208,3 @@ class Scheduler:
             self._timers.discard(subject)
         else:
             self._timers.set(subject, at_s)
-
-
-def _gone(model: str) -> FmaError:
-    return FmaError("model_not_found", f"The model {model} has been removed.")

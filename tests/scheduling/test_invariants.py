@@ -23,6 +23,7 @@ HOSTS = {
     "mixed": ("n2", {"g3": LARGE, "g4": SMALL}),
     "left": ("n3", {"g5": replace(LARGE, portion=0.5)}),
     "right": ("n3", {"g5": replace(LARGE, portion=0.5)}),
+    "lent": ("n4", dict.fromkeys(["g6", "g7"], LARGE)),
 }
 MODELS = "abcdefghij"
 SHARES = ["1", "1", "1", "0.5", "0.3", "0.1", "1/3", "20GiB", "50GiB", "2", "2", "3"]
@@ -62,11 +63,12 @@ class Cluster:
         self.up, self.fetched = set(), set()
         self.waiting = {}  # To its model and since when.
         self.running = []  # Operations under way.
-        self.engines, self.routes, self.policies = {}, {}, {}
+        self.engines, self.routes, self.policies, self.claims = {}, {}, {}, {}
         self.configure(MODELS)
         for host in HOSTS:
             self.toggle(host)
         self.send(events.Surveyed())
+        self.send(events.ClaimsListed(frozenset()))
 
     def send(self, event):
         for _ in range(1000):
@@ -108,17 +110,25 @@ class Cluster:
             sleepers = (e for e in self.engines.values() if device in e.devices and e.asleep)
             assert sum(e.residue_bytes for e in sleepers) <= reserve, "residue beyond the reserve"
 
+    def is_claimed(self, engine):
+        return any(claim.engine_id == engine for claim in self.core.books.claims.values())
+
     def take(self, action):
         engine = self.engines.get(getattr(action, "engine", None))
+        if isinstance(action, actions.Start | actions.Wake) and action.host == "lent":
+            bound = [claim.engine for claim in self.claims.values()]
+            assert action.engine in bound, "awake on a GPU that no requester holds"
         match action:
             case actions.Publish(model, engines):
                 self.routes[model] = engines
-                assert len(engines) <= self.policies.get(model, policy()).max_replicas
+                loose = [key for key in engines if not self.is_claimed(key)]
+                assert len(loose) <= self.policies.get(model, policy()).max_replicas
                 assert all(self.engines[key].open for key in engines)
             case actions.Grant(waiter):
                 model, _ = self.waiting.pop(waiter)
                 assert (engine.model, engine.open) == (model, True)
-                assert engine.policy.revision == self.policies[model].revision
+                current = engine.policy.revision == self.policies[model].revision
+                assert current or self.is_claimed(action.engine)
                 engine.tickets += 1
                 engine.in_flight += 1
             case actions.Confirm(waiter) | actions.Refuse(waiter):
@@ -171,12 +181,14 @@ class Cluster:
 
     def end(self, engine, error):
         self.engines.pop(engine, None)
+        if self.is_claimed(engine):  # Its id may be used again.
+            self.running = [op for op in self.running if getattr(op, "engine", None) != engine]
         self.send(events.Ended(engine, error))
 
     def toggle(self, host):
         self.up ^= {host}
         if host in self.up:
-            return self.send(events.HostJoined(host, *HOSTS[host], (), HOST_BUDGET))
+            return self.send(events.HostJoined(host, *HOSTS[host], (), HOST_BUDGET, host == "lent"))
         self.running = [op for op in self.running if op.host != host]
         self.engines = {key: e for key, e in self.engines.items() if e.host != host}
         return self.send(events.HostLost(host))
@@ -208,6 +220,7 @@ class Cluster:
         busy = [key for key, engine in self.engines.items() if engine.in_flight]
         requests = [key for key, (wanted, _) in self.waiting.items() if wanted]
         weights = {"ask": 20, "order": 2, "host": 0.5, "change": 1, "remove": 0.3}
+        weights |= {"claim": 1.5, "bind": 5, "release": 1.5}
         weights |= {
             "cancel": 2 * bool(requests),
             "crash": bool(self.engines),
@@ -226,6 +239,19 @@ class Cluster:
             case "cancel":
                 del self.waiting[leaver := choose(requests)]
                 self.send(events.Cancelled(leaver))
+            case "claim" if model in self.policies and self.policies[model].share.devices == 1:
+                self.claims[waiter] = events.Claimed(waiter, model, choose([(), ("g6",), ("g7",)]))
+                self.send(self.claims[waiter])
+            case "bind" if self.claims:
+                known = self.core.books.claims[key := choose(list(self.claims))]
+                if known.demand and not known.bound:
+                    self.claims[key] = replace(self.claims[key], engine=known.engine_id)
+                    self.send(self.claims[key])
+            case "release" if self.claims:
+                del self.claims[choose(list(self.claims))]
+                self.send(events.ClaimsListed(frozenset(self.claims)))
+            case "claim" | "bind" | "release":
+                pass
             case "host":
                 self.toggle(choose(list(HOSTS)))
             case "change":
@@ -242,6 +268,8 @@ class Cluster:
                 self.finish(fail=outcome == "fail")
 
     def settle(self):
+        self.claims = {}
+        self.send(events.ClaimsListed(frozenset()))
         for _ in range(2000):
             if busy := [key for key, engine in self.engines.items() if engine.in_flight]:
                 self.change_load(busy[0], -self.engines[busy[0]].in_flight)
@@ -259,7 +287,9 @@ def run_history(seed, steps=500):
     assert (cluster.running, cluster.waiting) == ([], {})
     assert cluster.core.books.engines.keys() == cluster.engines.keys()
     assert all(engine.open or engine.asleep for engine in cluster.engines.values())
-    cluster.check_residue(f"g{index}" for index in range(6))
+    assert not any(e.open for e in cluster.engines.values() if e.host == "lent")
+    assert cluster.core.books.claims == {}
+    cluster.check_residue(f"g{index}" for index in range(8))
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -1,0 +1,56 @@
+"""Models being added, changed and removed."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from fma_ray.scheduling import waiters
+from fma_ray.scheduling.books import Books
+from fma_ray.scheduling.policy import Policy
+from fma_ray.scheduling.spares import Spares
+from fma_ray.scheduling.state import Model
+
+
+def configured(books: Books, spares: Spares, policies: Mapping[str, Policy]) -> None:
+    for model in books.models.values():
+        if not (model.removed or model.name in policies):
+            _retire(books, spares, model, "its model was removed")
+            model.removed, model.policy = True, replace(model.policy, min_replicas=0)
+            books.refuse_all(model, waiters.gone(model.name))
+    books.placement.keep_hosts_whole = any(p.share.devices > 1 for p in policies.values())
+    changed = []
+    for name, policy in policies.items():
+        model = books.model(name)
+        if policy == model.policy and not model.removed:
+            continue
+        if policy.revision != model.policy.revision:
+            _retire(books, spares, model, "its model was changed")
+        model.policy, model.removed = policy, False
+        spares.call_off(model)
+        spares.preload(model)
+        changed.append(model)
+        books.touched_slots |= dict.fromkeys(model.demand.slots if model.demand else ())
+    review_in_packing_order(books, changed)
+
+
+def review_in_packing_order(books: Books, models: Iterable[Model]) -> None:
+    """Claims that go are released before new ones look for room, and those the largest first."""
+    cards = [shape.card for shape in books.placement.shapes]
+
+    def order(model: Model) -> tuple[bool, int]:
+        share = model.policy.share
+        size = share.devices * max((card.need(share) for card in cards), default=0)
+        return not any(engine.pinned for engine in model.engines), -size
+
+    for model in sorted(models, key=order):
+        books.touched_models.pop(model, None)
+        books.touched_models[model] = None
+
+
+def _retire(books: Books, spares: Spares, model: Model, why: str) -> None:
+    waiters.call_off_starts(books, spares, model)
+    model.fetched.clear()
+    model.weight_bytes = 0
+    for engine in model.engines:
+        if engine.claim and not (engine.claim.bound or engine.claim.released):
+            books.unplace(engine.claim)
+        books.retire(engine, why)
