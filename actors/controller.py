@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import ray
+from ray.autoscaler.sdk import request_resources
 from ray.experimental import internal_kv
 
 from actors.bridge import BridgeActor
@@ -28,6 +29,7 @@ DIRECT_CALLS = {"acquire": Admission, "cancel": None}
 
 _SURVEY_INTERVAL_S = 1.0
 _RETRY_S = 10.0
+_HEAD = "node:__internal_head__"
 _HAND_OVER_S = 10.0
 # Every waiting request is an open call, and Ray would hold back those beyond 1,000.
 _MAX_CALLS = 100_000
@@ -46,6 +48,7 @@ class ControllerActor(Controller):
         super().__init__(config, Saved.model_validate_json(saved) if saved else None)
         self._directory = directory
         self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._asked: list[int] | None = None
         self._tasks.spawn(self._follow_nodes())
         self._bridge = None
         if config.kubernetes:
@@ -81,14 +84,28 @@ class ControllerActor(Controller):
             else:
                 # Settled once, so that losing the last GPU node does not move models to CPUs.
                 cpu_slots = default_cpu_slots(nodes) if cpu_slots is None else cpu_slots
-                self._converge([p for n in nodes for p in plan_launchers(n, settings, cpu_slots)])
+                await self._scale(nodes)
+                used = [node for node in nodes if node.id not in self.scaling.dormant]
+                self._converge([p for n in used for p in plan_launchers(n, settings, cpu_slots)])
             await asyncio.sleep(_SURVEY_INTERVAL_S)
+
+    async def _scale(self, nodes: list[ClusterNode]) -> None:
+        gpus = {node.id: int(node.gpus) for node in nodes if node.gpus}
+        self.rescale(gpus, keep=[node.id for node in nodes if node.is_head])
+        # At first too, since a controller that died may have left a request standing.
+        if self._config.autoscaling.enabled and (wanted := self.scaling.bundles) != self._asked:
+            try:
+                await asyncio.to_thread(request_resources, bundles=[{"GPU": n} for n in wanted])
+                self._asked = wanted
+            except Exception:
+                logger.exception("Ray's autoscaler did not take the request.")
 
     def _converge(self, plans: list[LauncherPlan]) -> None:
         wanted = {plan.id for plan in plans}
         self.hosts.expect(wanted)
         for gone in self._keepers.keys() - wanted:
             self._keepers.pop(gone).cancel()
+            self._tasks.spawn(asyncio.to_thread(_kill_launcher, gone))  # Its node may only be idle.
         for plan in plans:
             if plan.id not in self._keepers:
                 self._keepers[plan.id] = self._tasks.spawn(self._keep_running(plan))
@@ -121,9 +138,14 @@ class ControllerActor(Controller):
             await asyncio.sleep(pause_s)
 
 
+def _kill_launcher(launcher_id: str) -> None:
+    with suppress(ValueError):
+        ray.kill(ray.get_actor(LAUNCHER_PREFIX + launcher_id, NAMESPACE))
+
+
 def _on_the_head(name: str) -> dict[str, Any]:
     restartable = {"max_restarts": -1, "max_task_retries": -1}
-    return {"name": name, "resources": {"node:__internal_head__": 0.001}, **restartable}
+    return {"name": name, "resources": {_HEAD: 0.001}, **restartable}
 
 
 def _detached(kind: type, options: dict[str, Any], *arguments: object) -> Any:
@@ -141,6 +163,7 @@ def _live_nodes() -> list[ClusterNode]:
             name=node["NodeManagerHostname"],
             cpus=node["Resources"].get("CPU", 0),
             gpus=node["Resources"].get("GPU", 0),
+            is_head=_HEAD in node["Resources"],
         )
         for node in ray.nodes()
         if node["Alive"]

@@ -1,6 +1,7 @@
 """The launcher actor: a Launcher on the devices that Ray has given it."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import ray
@@ -9,7 +10,7 @@ from actors.remote import log_to_dashboard
 from fma_ray import devices
 from fma_ray.cluster.local import USER_HOME_VARIABLE
 from fma_ray.config import Config
-from fma_ray.controller.fleet import LauncherPlan
+from fma_ray.controller.fleet import LauncherPlan, worker_portion
 from fma_ray.hotline import Exchange, Number
 from fma_ray.launcher.launcher import Launcher
 from fma_ray.launcher.messages import Site
@@ -28,10 +29,13 @@ class LauncherActor(Launcher):
         log_to_dashboard()
         if plan.gpus:
             held = devices.find_gpus([str(gpu) for gpu in ray.get_gpu_ids()], min(plan.gpus, 1))
+            # Ray counts a worker's fraction of a GPU as a whole one.
+            parts = (gpu.portion * worker_portion(os.environ, gpu.memory_bytes) for gpu in held)
+            held = [replace(g, portion=round(p, 6)) for g, p in zip(held, parts, strict=True)]
         else:
             # Borrowed devices have the same names in every Ray cluster that sees them.
             site = Site.from_env(os.environ)
-            held = devices.cpu_slots(plan.cpu_slots, site.node if site.borrowed else plan.node[:6])
+            held = devices.cpu_slots(plan.cpu_slots, site.node if site.borrowed else plan.node[-6:])
         self._summary = f"launcher {plan.id}: {', '.join(device.id for device in held)}"
         node = next(node for node in ray.nodes() if node["NodeID"] == plan.node)
         super().__init__(

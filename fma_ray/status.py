@@ -56,11 +56,21 @@ class ModelStatus(BaseModel):
     error: str | None = None
 
 
+class NodeStatus(BaseModel):
+    """A Kubernetes node whose GPUs are handed out by DRA."""
+
+    name: str
+    gpus: int
+    used: int
+    holders: dict[str, list[str]]  # The Pods on each GPU that is in use.
+
+
 class Status(BaseModel):
     ready: bool  # Launchers have reported, and preloading is over.
     models: list[ModelStatus]
     launchers: list[LauncherStatus]
     notes: list[str]  # What an operator should know: a fallback in use, a launcher that is stuck.
+    nodes: list[NodeStatus] = []
 
 
 class Event(BaseModel):

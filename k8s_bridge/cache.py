@@ -5,7 +5,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable
 
-from k8s_bridge import objects
+from k8s_bridge import kinds, objects
 from k8s_bridge.api import Api, ApiError
 from k8s_bridge.kinds import Kind
 from k8s_bridge.objects import Object
@@ -19,17 +19,23 @@ Listener = Callable[[Object | None, Object | None], None]  # Before, and after.
 
 
 class Cache:
-    def __init__(self, api: Api, kind: Kind, listener: Listener, only: str | None = None) -> None:
+    """By name; or by UID, for Pods of all namespaces. An `optional` kind may not exist."""
+
+    def __init__(
+        self, api: Api, kind: Kind, listener: Listener, fields: str = "", *, optional: bool = False
+    ) -> None:
         self.items: dict[str, Object] = {}
         self.synced = asyncio.Event()
         self.problem: str | None = None
         self._api, self._kind, self._listener = api, kind, listener
-        self._query = {"fieldSelector": f"metadata.name={only}"} if only else {}
+        self._query = {"fieldSelector": fields} if fields else {}
+        self._key = objects.uid if kind is kinds.ANY_POD else objects.name
+        self._optional = optional
         self._deleted: OrderedDict[str, None] = OrderedDict()
 
     def put(self, thing: Object) -> None:
         """Also for the replies to our own writes, so that no rule sees what came before them."""
-        name, meta = objects.name(thing), thing["metadata"]
+        name, meta = self._key(thing), thing["metadata"]
         old = self.items.get(name)
         if meta["uid"] in self._deleted or (old and _version(old) >= _version(thing)):
             return
@@ -41,9 +47,9 @@ class Cache:
         self._deleted[objects.uid(thing)] = None
         if len(self._deleted) > _DELETIONS_KEPT:
             self._deleted.popitem(last=False)
-        old = self.items.get(objects.name(thing))
+        old = self.items.get(self._key(thing))
         if old and objects.uid(old) == objects.uid(thing):
-            del self.items[objects.name(thing)]
+            del self.items[self._key(thing)]
             self._listener(old, None)
 
     async def run(self) -> None:
@@ -82,6 +88,8 @@ class Cache:
             return
         if error.status == 404:  # Its CRD is not installed, so there are none.
             self.synced.set()
+            if self._optional:
+                return
         problem = f"cannot watch {self._kind.plural}: {error}"
         if problem != self.problem:
             logger.warning("The bridge %s", problem)

@@ -9,6 +9,7 @@ from typing import Protocol
 from fma_ray.controller.declarations import Declaration, DeclaredModel, Snapshot
 from fma_ray.errors import FmaError
 from fma_ray.scheduling.events import Claimed, Found
+from fma_ray.status import NodeStatus
 from fma_ray.tasks import until
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Link:
         self.guests: dict[str, Found] = {}
         self.doomed: dict[str, str] = {}  # By the item that wants it.
         self.notes: list[str] = []
+        self.books: Callable[[], list[NodeStatus]] = list
         self._controller, self._listener = controller, listener
         self._generation = time.time_ns()  # So that it rises across restarts.
         self._sent_models: dict[str, DeclaredModel] | None = None
@@ -69,7 +71,9 @@ class Link:
             self._stirred.set()
             try:
                 await self._controller.declare(
-                    Declaration(self._generation, news, self.leading, *state, self.notes)
+                    Declaration(
+                        self._generation, news, self.leading, *state, self.notes, self.books()
+                    )
                 )
             except FmaError as error:
                 logger.warning("The bridge cannot reach the controller: %s", error)

@@ -22,6 +22,8 @@ MODEL = OWN + "model"
 SERVING = OWN + "serving"  # JSON: what a launcher-backed provider's config was when it was made.
 ROUTE = OWN + "route"  # A digest of what its Secret holds.
 OWNED = OWN + "owned-gpus"  # While it is bound to a requester that holds no GPU.
+PART = OWN + "part"  # The fraction of each GPU that its last requester held, such as 1/2.
+SCALING_FOR = OWN + "scaling-for"  # A label on a scaling Pod: its source's UID.
 
 CONTAINER = "inference-server"
 GPU = "nvidia.com/gpu"
@@ -30,3 +32,11 @@ LEASE = "fma-ray-bridge"
 
 PROVIDER_READY = "/fma/ready"
 PROVIDER_SERVING = "/fma/serving"
+
+# For the containers that the bridge makes up.
+UNPRIVILEGED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}

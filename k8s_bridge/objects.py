@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from datetime import datetime
+from fractions import Fraction
 from typing import Any
 
 from k8s_bridge import names
@@ -76,10 +77,9 @@ def main_container(spec: Object | None) -> Object | None:
 
 def asks_for_gpus(pod: Object) -> bool:
     limits = (at(c, "resources", "limits") or {} for c in pod["spec"]["containers"])
-    counted = any(
+    return any(
         key.startswith("nvidia.com/") and n != "0" for own in limits for key, n in own.items()
     )
-    return counted or "resourceClaims" in pod["spec"]
 
 
 def is_requester(pod: Object) -> bool:
@@ -98,6 +98,10 @@ def bound_to(provider: Object) -> str:
 
 def gpus_of(provider: Object) -> tuple[str, ...]:
     return tuple(filter(None, annotations(provider).get(names.ACCELERATORS, "").split(",")))
+
+
+def part_of(provider: Object) -> Fraction | None:
+    return Fraction(text) if (text := annotations(provider).get(names.PART)) else None
 
 
 def digest(value: object, length: int = 16) -> str:

@@ -10,6 +10,7 @@ from fma_ray.controller.declarations import Snapshot
 from k8s_bridge import kinds, names, objects
 from k8s_bridge.api import Api, ApiError
 from k8s_bridge.cache import Cache
+from k8s_bridge.devices import Devices
 from k8s_bridge.executor import CallError, Executor
 from k8s_bridge.link import Link
 from k8s_bridge.objects import Object, at
@@ -18,6 +19,7 @@ from k8s_bridge.resources import Resources
 from k8s_bridge.rules import direct, pairs, providers, steps
 from k8s_bridge.rules.facts import Facts
 from k8s_bridge.rules.steps import Answer, Decision, Step
+from k8s_bridge.scaler import Scaler
 from k8s_bridge.workers import Workers
 
 logger = logging.getLogger(__name__)
@@ -45,11 +47,20 @@ class Reconciler:
         self.caches = {
             kinds.POD: (pods := Cache(api, kinds.POD, self._pod_changed)),
             kinds.NODE: Cache(api, kinds.NODE, self._node_changed),
-            kinds.CONFIG_MAP: Cache(api, kinds.CONFIG_MAP, self._gpu_map_changed, names.GPU_MAP),
+            kinds.CONFIG_MAP: Cache(
+                api, kinds.CONFIG_MAP, self._gpu_map_changed, f"metadata.name={names.GPU_MAP}"
+            ),
         }
         self.facts.nodes = self.caches[kinds.NODE].items
         self.resources = Resources(api, self.facts, pods.items, cluster, self._resource_changed)
-        self.caches |= self.resources.caches
+        self._devices = Devices(api, self.facts, pods.items, self._devices_changed)
+        link.books = self._devices.books
+        self.caches |= self.resources.caches | self._devices.caches
+        self._scaling: Workers[None] | None = None
+        if wanted := config.kubernetes.scaling_pods:
+            scaler = Scaler(api, wanted, self.facts, pods.items, self._attempt, self._poke_scaling)
+            self._scaling = Workers(scaler.decide, scaler.perform, _MIRROR_INTERVAL_S)
+            self.caches[kinds.ANY_POD] = scaler.sources
         self.executor = Executor(api, self.caches, may_write)
         self.recorder = Recorder(self.executor, self.facts.providers.get)
         # Claims that have been withdrawn, to the first generation that lacks them.
@@ -80,8 +91,9 @@ class Reconciler:
 
     async def pause(self) -> None:
         self.active = False
-        for workers in (self._pairs, self._mirrors, self._resources):
-            await workers.cancel()
+        for workers in (self._pairs, self._mirrors, self._resources, self._scaling):
+            if workers:
+                await workers.cancel()
 
     # What has changed
 
@@ -109,6 +121,8 @@ class Reconciler:
     def _pod_changed(self, old: Object | None, new: Object | None) -> None:
         facts = self.facts
         facts.see_pod(old, new)
+        if self._devices.see_pod(old, new):
+            self._link.send()
         if not self.active:
             return
         for pod in filter(None, (old, new)):
@@ -119,6 +133,8 @@ class Reconciler:
                     self._pairs.poke(uid)
             elif objects.is_requester(pod):
                 self._pairs.poke(objects.uid(pod))
+            elif names.SCALING_FOR in objects.labels(pod):
+                self._poke_scaling()
             elif "ray.io/cluster" in objects.labels(pod):
                 self._resources.poke(kinds.RAY_CLUSTER)
         engine = objects.labels(new or old or {}).get(names.ENGINE)
@@ -146,6 +162,14 @@ class Reconciler:
             self._poke_unbound()
         for kind in self.resources.caches if self.active else ():
             self._resources.poke(kind)
+
+    def _devices_changed(self) -> None:
+        self._link.send()
+        self._poke_unbound()
+
+    def _poke_scaling(self) -> None:
+        if self.active and self._scaling:
+            self._scaling.poke(None)
 
     def _see_guest(self, engine: str) -> None:
         pod = self.facts.providers.get(engine)
@@ -176,6 +200,7 @@ class Reconciler:
         for engine in {*there(facts.providers), *engines}:
             self._poke_engine(engine)
         self._resource_changed(models_too=False)
+        self._poke_scaling()
 
     # What to do
 

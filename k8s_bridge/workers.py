@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, Generic, TypeVar
 
 from fma_ray.tasks import Tasks, until
+from k8s_bridge.rules import steps
 from k8s_bridge.rules.steps import Decision, Step
 
 logger = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ class Workers(Generic[K]):
     def __init__(
         self,
         decide: Callable[[K], Decision],
-        perform: Callable[[K, Step], Awaitable[None]],
+        perform: Callable[[K, Step], Coroutine[Any, Any, None]],
         coalesce_s: float = 0.0,
     ) -> None:
         self._decide, self._perform, self._coalesce_s = decide, perform, coalesce_s
@@ -57,14 +58,24 @@ class Workers(Generic[K]):
             await until(news, news.is_set, wait_s)
 
     async def _converge(self, key: K, news: asyncio.Event) -> Decision:
-        """Until only steps are left that have just been tried, whether they failed or not."""
+        """Until only steps are left that have just been tried, whether they failed or not.
+
+        The rule is asked again while steps run, so that no wake waits for a label to be written.
+        """
         tried: list[Step] = []
-        while True:
-            news.clear()
-            decision = self._decide(key)
-            if not (fresh := [step for step in decision.steps if step not in tried]):
-                return decision
-            tried = [step for step in tried if step in decision.steps] + fresh
-            await asyncio.gather(*(self._perform(key, step) for step in fresh))
-            if self._coalesce_s:
+        running: dict[object, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as group:
+            while True:
+                news.clear()
+                running = {lane: task for lane, task in running.items() if not task.done()}
+                decision = self._decide(key)
+                tried = [step for step in tried if step in decision.steps]
+                for step in decision.steps:
+                    if step not in tried and (lane := steps.lane(step)) not in running:
+                        tried.append(step)
+                        running[lane] = group.create_task(self._perform(key, step))
+                        running[lane].add_done_callback(lambda _: news.set())
+                if not running:
+                    return decision
+                await news.wait()
                 await asyncio.sleep(self._coalesce_s)

@@ -35,6 +35,7 @@ rules:
       - launcherconfigs/status
       - launcherpopulationpolicies/status
     verbs: [patch]
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, watch]}
   - {apiGroups: [ray.io], resources: [rayclusters], verbs: [list, watch, patch]}
   - {apiGroups: [ray.io], resources: [rayservices], verbs: [list, watch]}
 ---
@@ -49,6 +50,7 @@ kind: ClusterRole
 metadata: {name: fma-ray-nodes}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

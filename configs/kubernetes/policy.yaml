@@ -32,7 +32,7 @@ spec:
     - name: changedAnnotations
       expression: >-
         (['status', 'accelerators', 'requester', 'nominal'].map(key, 'dual-pods.llm-d.ai/' + key)
-          + ['model', 'serving', 'route', 'owned-gpus'].map(key, 'fma-ray/' + key))
+          + ['model', 'serving', 'route', 'owned-gpus', 'part'].map(key, 'fma-ray/' + key))
         .filter(key, variables.annotations[?key] != variables.oldAnnotations[?key])
     - name: changedRequests
       expression: >-

@@ -16,6 +16,7 @@ from fma_ray.status import (
     Event,
     LauncherStatus,
     ModelStatus,
+    NodeStatus,
     Status,
 )
 from fma_ray.units import format_bytes, format_seconds
@@ -98,6 +99,7 @@ def render(status: Status) -> RenderableType:
                 Text(_detail(engine) if engine else downloads.get(model.name, "")),
             )
     above = [_holdings(launcher) for launcher in status.launchers] or ["No launcher is running."]
+    above += [_books(node) for node in status.nodes]
     waits = "\n".join(_waiting(model) for model in status.models if model.waiting)
     below = filter(None, [waits, *(model.error for model in status.models), *status.notes])
     return Group(
@@ -116,6 +118,11 @@ def _holdings(launcher: LauncherStatus) -> str:
     used, budget = format_bytes(launcher.host_bytes), format_bytes(launcher.host_budget_bytes)
     memory = f". Sleepers take {used} of {budget} of host memory" * bool(launcher.host_bytes)
     return f"Launcher {launcher.id} holds {'; '.join(held)}{memory}"
+
+
+def _books(node: NodeStatus) -> str:
+    shared = (f"; {', '.join(pods)} share {gpu}" for gpu, pods in node.holders.items() if pods[1:])
+    return f"Node {node.name} has {node.used} of {node.gpus} GPUs in use{''.join(shared)}"
 
 
 def _waiting(model: ModelStatus) -> str:

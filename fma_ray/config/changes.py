@@ -31,8 +31,8 @@ def between(old: Config, new: Config) -> list[Change]:
     if new.launchers.cpu_devices is None:
         now["launchers.cpu_devices"] = old.launchers.cpu_devices
     fixed = [key for key in was if key in now and now[key] != was[key]]
-    if (old.kubernetes is None) != (new.kubernetes is None):
-        raise ConfigError("The kubernetes section cannot come or go without a restart.")
+    if sections := sorted(key for key in was.keys() ^ now.keys() if (was | now)[key] is None):
+        raise ConfigError(f"The section {sections[0]} cannot come or go without a restart.")
     if fixed:
         lines = (f"{key} is {was[key]}, and would be {now[key]}." for key in fixed)
         raise ConfigError("\n".join([*lines, "Only models can change without a restart."]))

@@ -16,6 +16,8 @@ _AS_WRITTEN: dict[tuple[str, str], dict[str, object]] = {
     ("ModelConfig", "max_wait"): _AMOUNT,
     ("ModelConfig", "drain_timeout"): _AMOUNT,
     ("ModelConfig", "start_timeout"): _AMOUNT,
+    ("Autoscaling", "idle_time"): _AMOUNT,
+    ("Autoscaling", "cooldown"): _AMOUNT,
     ("Budgets", "sleeper_gpu_memory"): {"type": "string", "pattern": "%$"},
 }
 

@@ -19,6 +19,7 @@ _MAX_BYTES = 4 * 2**20
 _SECTIONS = {
     "budgets",
     "launchers",
+    "autoscaling",
     "engines",
     "vllm",
     "torch",

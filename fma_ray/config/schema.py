@@ -216,12 +216,25 @@ class Engines(_Section):
     torch: EngineSettings = EngineSettings()
 
 
+class Autoscaling(_Section):
+    enabled: bool = False
+    idle_time: Seconds = 600
+    cooldown: Seconds = 60
+
+
+class ScalingPods(_Section):
+    scheduler: Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")] = "kai-scheduler"
+    memory_ratio: float = Field(default=0.1, gt=0, le=1)
+
+
 class Kubernetes(_Section):
     namespace: Annotated[str, AfterValidator(_namespace)]
     provider_image: Annotated[Text, Field(min_length=1)]
     kubeconfig: Text | None = None
     engine: EngineName = "auto"
     check_gpu_memory: bool = False
+    fraction_annotations: Literal["off", "plain", "cdi"] = "off"
+    scaling_pods: ScalingPods | None = None
 
 
 class Config(_Section):
@@ -229,6 +242,7 @@ class Config(_Section):
     budgets: Budgets = Budgets()
     launchers: Launchers = Launchers()
     engines: Engines = Engines()
+    autoscaling: Autoscaling = Autoscaling()
     kubernetes: Kubernetes | None = None
 
     @model_validator(mode="after")

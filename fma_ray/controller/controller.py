@@ -5,7 +5,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,10 +18,12 @@ from fma_ray.controller.desk import Desk
 from fma_ray.controller.hosts import Host, Hosts, Member
 from fma_ray.controller.journal import Journal
 from fma_ray.controller.operations import Operations
+from fma_ray.controller.parking import Parking
 from fma_ray.controller.routes import RouteTable, Table
+from fma_ray.controller.scaling import GpuNode, Scaling
 from fma_ray.errors import FmaError
 from fma_ray.launcher.messages import LogChunk, Route
-from fma_ray.scheduling import actions, events
+from fma_ray.scheduling import actions, events, shortage
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.policy import Policy
 from fma_ray.scheduling.scheduler import Scheduler
@@ -31,6 +33,7 @@ from fma_ray.tasks import Tasks
 logger = logging.getLogger(__name__)
 
 _SAVE_DELAY_S = 0.2
+_ASK_AGAIN_S = 5.0
 # Gives the deadlines for an engine whose model is no longer in the config.
 _REMOVED = ModelConfig(model="removed")
 
@@ -62,6 +65,8 @@ class Controller:
         self._table = RouteTable()
         self._operations = Operations()
         self._journal = Journal()
+        self._parking = Parking()
+        self.scaling = Scaling(config.autoscaling)
         self._waiters: dict[str, asyncio.Future[Admission | None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at_s = math.inf
@@ -91,6 +96,7 @@ class Controller:
         try:
             site = (member.site.borrowed, member.site.group)
             self._handle(events.HostJoined(host_id, node, cards, found, budget_bytes, *site))
+            self._parking.release_all()
             await member.lost.wait()
         finally:
             member.lost.set()
@@ -102,13 +108,18 @@ class Controller:
 
     async def acquire(self, waiter: str, model: str, by_hand: bool = False) -> Admission:
         """Wait until `model` is awake. The caller is then expected at its gate, with a ticket."""
+        deadline_s = time.monotonic() + self._models.get(model, _REMOVED).start_timeout
         while True:
             try:
                 admission = await self._ask(events.Requested(waiter, model, by_hand))
             except FmaError as error:
                 if error.code != "no_device":
                     raise
-                if not await self.hosts.await_another():
+                if self._autoscaler_may_help(model) and time.monotonic() < deadline_s:
+                    # Asking again now and then keeps the refusal fresh, and finds freed room.
+                    pause_s = min(deadline_s - time.monotonic(), _ASK_AGAIN_S)
+                    await self._parking.wait(waiter, model, pause_s)
+                elif not await self.hosts.await_another():
                     reasons = view.host_notes(self._core, self.hosts)
                     raise FmaError(error.code, " ".join([error.message, *reasons])) from None
             else:
@@ -116,6 +127,7 @@ class Controller:
                 return admission
 
     async def cancel(self, waiter: str) -> None:
+        self._parking.cancel(waiter)
         if (future := self._waiters.pop(waiter, None)) and not future.done():
             self._handle(events.Cancelled(waiter))
             future.set_exception(FmaError("unavailable", "The client left."))
@@ -183,7 +195,11 @@ class Controller:
         core, now_s = self._core, time.monotonic()
         self._ready = self._ready or (core.books.surveyed and not core.preloading(now_s))
         status = view.status(self._models, core, self.hosts, details, now_s, ready=self._ready)
-        status.notes += self._desk.notes
+        status.notes += filter(None, [*self._desk.notes, self.scaling.note])
+        status.nodes = self._desk.nodes
+        for model in status.models:
+            if parked := self._parking.counts[model.name]:
+                model.waiting, model.why_waiting = parked, "Ray's autoscaler is to bring it a GPU"
         return status
 
     async def history(self, after: int = 0, model: str | None = None) -> list[Event]:
@@ -199,6 +215,25 @@ class Controller:
         hosts = [member.host for member in self.hosts.members.values()]
         await self._tasks.cancel()
         await asyncio.gather(*(host.close() for host in hosts), return_exceptions=True)
+
+    def rescale(self, gpus_by_node: Mapping[str, int], keep: Collection[str]) -> None:
+        """Call every second or so, and then do what `scaling` says. `keep` are never given up."""
+        core, now_s = self._core, time.monotonic()
+        if core.books.surveyed:
+            used = {*keep, *core.nodes_in_use()}
+            used |= {member.node for member in self.hosts.members.values() if member.site.borrowed}
+            coming = bool(self.hosts.joining)
+            nodes = [
+                GpuNode(key, gpus, coming or key in used) for key, gpus in gpus_by_node.items()
+            ]
+            self.scaling.step({} if coming else shortage.wants(core.books, now_s), nodes, now_s)
+
+    def _autoscaler_may_help(self, name: str) -> bool:
+        if not (model := self._core.books.models.get(name)):
+            return False
+        room = self._parking.counts[name] < model.policy.max_queue
+        enabled = self._config.autoscaling.enabled
+        return enabled and room and bool(shortage.part_on_a_new_gpu(self._core.books, model))
 
     async def _remember(self, saved: Saved) -> None:
         """Keep it for a successor. Without Ray there is none."""

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 
 from fma_ray.config import ModelConfig, policies
 from fma_ray.config.schema import Budgets
@@ -9,7 +10,7 @@ from fma_ray.launcher.messages import Route
 from fma_ray.scheduling.events import Claimed, Found
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.policy import Policy
-from fma_ray.status import Event
+from fma_ray.status import Event, NodeStatus
 
 
 class DeclaredModel(ModelConfig):
@@ -40,6 +41,7 @@ class Declaration:
     guests: list[Found] = field(default_factory=list)  # Direct providers, as last seen.
     doomed: list[str] = field(default_factory=list)  # Engines whose provider was deleted.
     notes: list[str] = field(default_factory=list)
+    nodes: list[NodeStatus] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class EngineView:
     claim: str | None = None
     guest: bool = False
     borrowed: bool = False
+    part: Fraction = Fraction(1)  # Of each of its devices.
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ phase that the bridge declares is the outcome. So either side can restart at any
 import asyncio
 import secrets
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from fma_ray.controller.declarations import ClaimView, Declaration, EngineView, GpuView, Snapshot
 from fma_ray.controller.hosts import Hosts
@@ -18,7 +19,7 @@ from fma_ray.scheduling.lifecycle import COMING, Phase
 from fma_ray.scheduling.policy import Policy
 from fma_ray.scheduling.shares import Share
 from fma_ray.scheduling.state import Claim, Engine
-from fma_ray.status import Event
+from fma_ray.status import Event, NodeStatus
 from fma_ray.tasks import until
 
 
@@ -27,6 +28,7 @@ class Desk:
         self._books, self._hosts, self._handle = books, hosts, handle
         self.claims: dict[str, events.Claimed] = {}
         self.notes: list[str] = []
+        self.nodes: list[NodeStatus] = []
         self._guests: dict[str, events.Found] = {}
         self._generation = 0
         self._version = secrets.randbits(62)
@@ -40,6 +42,7 @@ class Desk:
 
     def take(self, declaration: Declaration) -> None:
         self._generation, self.notes = declaration.generation, declaration.notes
+        self.nodes = declaration.nodes
         if declaration.leading:
             self._guests = {found.engine: found for found in declaration.guests}
             for found in declaration.guests:
@@ -85,6 +88,7 @@ class Desk:
                 claim=engine.claim.id if engine.claim else None,
                 guest=engine.slots[0].guest,
                 borrowed=engine.slots[0].borrowed,
+                part=engine.share.fraction or engine.slots[0].part(engine.need),
             )
             for key, engine in self._books.engines.items()
         }
@@ -102,7 +106,7 @@ class Desk:
         kept = {
             key
             for key, new in self.claims.items()
-            if (old := before.get(key, new)).model == new.model and old.devices == new.devices
+            if replace(before.get(key, new), engine=new.engine) == new
         }
         # At first the claims come before the list, so that no adopted engine seems unwanted.
         if self._books.claims_known and before.keys() - kept:

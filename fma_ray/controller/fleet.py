@@ -1,10 +1,15 @@
 """Which launchers a cluster should have."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from fma_ray.config.schema import Launchers
+from fma_ray.config.shares import parse_share
+from fma_ray.errors import FmaError
+
+_PORTION_VARIABLES = ("FMA_GPU_SHARE", "GPU_PORTION")  # KAI's binder sets the second.
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,7 @@ class ClusterNode:
     name: str
     cpus: float
     gpus: float
+    is_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,24 @@ class LauncherPlan:
     cpu_slots: int = 0
 
 
+def worker_portion(env: Mapping[str, str], memory_bytes: int) -> float:
+    """The part of each GPU that a Ray worker holds, where it shares them with other Pods."""
+    name = next((name for name in _PORTION_VARIABLES if env.get(name, "").strip()), None)
+    if name is None or not memory_bytes:
+        return 1.0
+    text = env[name].strip()
+    try:  # KAI's gpu-memory is a bare number of MiB.
+        share = parse_share(
+            f"{text}MiB"
+            if name == _PORTION_VARIABLES[0] and text.isdecimal() and text != "1"
+            else text
+        )
+    except ValueError as error:
+        raise FmaError("no_device", f"{name} {error} (found {text[:40]!r}).") from None
+    part = Fraction(share.size_bytes, memory_bytes) if share.size_bytes else share.fraction or 1
+    return math.floor(min(1, part) * 10**6) / 10**6
+
+
 def default_cpu_slots(nodes: Sequence[ClusterNode]) -> int:
     """Where there are GPUs, no model should land on a CPU unasked."""
     return 0 if any(node.gpus for node in nodes) else 1
@@ -30,7 +54,7 @@ def default_cpu_slots(nodes: Sequence[ClusterNode]) -> int:
 
 def plan_launchers(node: ClusterNode, settings: Launchers, cpu_slots: int) -> list[LauncherPlan]:
     def launcher_id(index: int) -> str:
-        return f"{node.name}-{node.id[:6]}-{index}"
+        return f"{node.name}-{node.id[-6:]}-{index}"
 
     if not node.gpus:
         usable = cpu_slots and node.cpus

@@ -14,7 +14,7 @@ from fma_ray.errors import FmaError
 from fma_ray.launcher.memory import card_of
 from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route, Site
 from fma_ray.scheduling.events import Ended, Event, Memory, Reading
-from fma_ray.scheduling.shares import Card
+from fma_ray.scheduling.shares import Card, Share
 from fma_ray.tasks import until
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Host(Protocol):
     async def fetch(self, name: str, model: ModelConfig) -> int: ...
     async def abandon_fetch(self, name: str) -> None: ...
     async def start(
-        self, engine_id: str, name: str, model: ModelConfig, device_ids: Sequence[str]
+        self, engine_id: str, name: str, model: ModelConfig, device_ids: Sequence[str], share: Share
     ) -> tuple[Route, str, Memory]: ...
     async def close_gate(self, engine_id: str, tickets: int) -> None: ...
     async def reopen(self, engine_id: str) -> None: ...

@@ -55,8 +55,9 @@ class Operations:
         if closing := self._closing.get(action.engine):
             await closing.wait()
         match action:
-            case actions.Start(_, engine, name, devices):
-                self.routes[engine], start, memory = await host.start(engine, name, model, devices)
+            case actions.Start(_, engine, name, devices, share):
+                started = await host.start(engine, name, model, devices, share)
+                self.routes[engine], start, memory = started
                 return events.Awoke(engine, start, memory)
             case actions.Wake(_, engine):
                 grown = await host.wake(engine)

@@ -24,6 +24,7 @@ from fma_ray.processes.log import Log
 from fma_ray.processes.zygote import Call, Process, ZygoteError
 from fma_ray.scheduling.events import Found
 from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.shares import Share
 from fma_ray.tasks import until
 from fma_ray.units import format_seconds
 
@@ -42,6 +43,7 @@ class EngineHandle:
         engine_id: str,
         name: str,
         config: ModelConfig,
+        share: Share,
         devices: list[Device],
         log: Log,
         session: aiohttp.ClientSession,
@@ -49,6 +51,7 @@ class EngineHandle:
     ) -> None:
         self.name = name
         self.config = config
+        self.share = share
         self.devices = devices
         self.phase = Phase.STARTING  # Then awake, draining or asleep: the last one reached.
         self.process: Process | None = None
@@ -170,7 +173,7 @@ class EngineHandle:
 
     def as_found(self) -> Found:
         places = (self.route.engine, self.name, tuple(device.id for device in self.devices))
-        kind = (self.config.revision, self.config.share)
+        kind = (self.config.revision, self.share)
         return Found(*places, self.phase, *kind, self.scale.memory, self.scale.has_slept)
 
     async def detail(self) -> EngineDetail:

@@ -27,6 +27,7 @@ from fma_ray.launcher.sizing import Sizing
 from fma_ray.launcher.zygotes import Zygotes
 from fma_ray.scheduling.events import Memory, Reading
 from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.shares import Share
 from fma_ray.tasks import Tasks, until
 
 WEIGH_INTERVAL_S = 30.0
@@ -111,28 +112,23 @@ class Launcher:
         self._downloads.abandon(name)
 
     async def start(
-        self, engine_id: str, name: str, model: ModelConfig, device_ids: Sequence[str]
+        self, engine_id: str, name: str, model: ModelConfig, device_ids: Sequence[str], share: Share
     ) -> tuple[Route, str, Memory]:
         """Start a fetched model. Return its route, `warm` or `cold`, and its memory as foreseen."""
         devices = [self._devices[device_id] for device_id in device_ids]
         sizing, log = self._fetched[name, model.revision], self._logs.new(name, engine_id)
-        recipe, describe = (
-            self._recipes.for_model(model, devices[0]),
-            partial(sizing.describe, engine_id),
-        )
+        recipe = self._recipes.for_model(model, devices[0])
+        describe = partial(sizing.describe, engine_id, share)
 
         def register() -> EngineHandle:
-            handle = EngineHandle(
-                engine_id, name, model, devices, log, self._session, self._address
-            )
-            self._engines[engine_id] = handle
+            place = (share, devices, log, self._session, self._address)
+            handle = self._engines[engine_id] = EngineHandle(engine_id, name, model, *place)
             return handle
 
         engine, pauses_s = register(), list(_RETRY_PAUSES_S)
         try:
-            async with self._holding(
-                devices
-            ):  # Throughout, so that no inventory sees it half done.
+            # Held throughout, so that no inventory sees it half done.
+            async with self._holding(devices):
                 size = await asyncio.to_thread(weight_files.size_bytes, Path(sizing.location))
                 while True:
                     _, log_offset = log.read()

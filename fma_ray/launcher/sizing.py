@@ -7,6 +7,7 @@ from fma_ray.engines import vllm
 from fma_ray.engines.base import EngineSpec
 from fma_ray.launcher.memory import memory_fraction
 from fma_ray.launcher.scale import Readings
+from fma_ray.scheduling.shares import Share
 
 
 class Sizing:
@@ -18,7 +19,7 @@ class Sizing:
 
     def __init__(self, name: str, model: ModelConfig, location: str, reserve: float) -> None:
         self.location = location
-        self._share, self._reserve = model.share, reserve
+        self._reserve = reserve
         self._spec = EngineSpec(
             names=[name, *model.aliases],
             model=location,
@@ -29,16 +30,16 @@ class Sizing:
         self._cache_bytes: dict[tuple[str, float], int] = {}
         self._last: dict[str, tuple[str, float]] = {}
 
-    def describe(self, engine_id: str, free: Readings) -> EngineSpec:
+    def describe(self, engine_id: str, share: Share, free: Readings) -> EngineSpec:
         if not free:
             return self._spec
         fraction = min(
-            memory_fraction(gpu, self._reserve, self._share, memory.free_bytes)
+            memory_fraction(gpu, self._reserve, share, memory.free_bytes)
             for gpu, memory in free.items()
         )
         spec = replace(self._spec, device="cuda", memory_fraction=fraction)
         gpu = next(iter(free))
-        if self._share.fraction or self._share.size_bytes or gpu.portion < 1:
+        if share.fraction or share.size_bytes or gpu.portion < 1:
             key = self._last[engine_id] = (gpu.name, fraction)
             if size := self._cache_bytes.get(key):  # The user's own flag comes later, and wins.
                 spec = replace(spec, args=[vllm.CACHE_SIZE_FLAG, str(size), *spec.args])

@@ -6,6 +6,7 @@ The operations on one engine must be carried out in order.
 from dataclasses import dataclass
 
 from fma_ray.errors import FmaError
+from fma_ray.scheduling.shares import Share
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Start:
     engine: str
     model: str
     devices: tuple[str, ...]
+    share: Share
 
 
 @dataclass(frozen=True)

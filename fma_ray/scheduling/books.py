@@ -170,7 +170,7 @@ class Books:
 
     def start(self, demand: Demand, why: str) -> Engine:
         model, now_s = demand.model, self.now_s
-        share = model.policy.share
+        share = demand.share
         engine_id = demand.claim.engine_id if demand.claim else self.new_engine_id()
         engine = Engine(engine_id, model, demand.slots, share, Phase.STARTING, now_s, now_s)
         if claim := demand.claim:
@@ -178,7 +178,9 @@ class Books:
         engine.spare = demand.purpose if demand.purpose in SPARE else None
         self.add(engine)
         self.note(engine, "start", why)
-        self.actions.append(actions.Start(engine.host, engine.id, model.name, engine.devices))
+        self.actions.append(
+            actions.Start(engine.host, engine.id, model.name, engine.devices, share)
+        )
         return engine
 
     def enter(self, engine: Engine, phase: Phase) -> None:

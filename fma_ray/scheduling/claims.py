@@ -14,7 +14,7 @@ from fma_ray.scheduling.state import Claim, Demand, Engine, Model, Purpose, Slot
 def made(books: Books, event: events.Claimed) -> None:
     if not (claim := books.claims.get(event.claim)):
         model = books.model(event.model)
-        claim = Claim(event.claim, model, event.devices, event.guest, event.label)
+        claim = Claim(event.claim, model, event.devices, event.guest, event.label, event.part)
         books.claims[claim.id] = model.claims[claim.id] = claim
     if event.engine and not claim.bound:
         if event.engine != claim.engine_id:
@@ -88,9 +88,7 @@ def _stands(demand: Demand, now_s: float) -> bool:
     if demand.engine:
         return demand.engine.lasting
     model = demand.model
-    fits = demand.slots[0].guest or demand.slots[0].shape.holds(
-        model.policy.share, model.weight_bytes
-    )
+    fits = demand.slots[0].guest or demand.slots[0].shape.holds(demand.share, model.weight_bytes)
     return fits and not model.removed and _may_start(demand, now_s)
 
 
@@ -120,8 +118,12 @@ def _place(books: Books, claim: Claim) -> str:
         demand = _anywhere(books, claim)
     if isinstance(demand, str):
         return demand
-    if held := [slot for slot in demand.slots if slot.unclaimed < demand.need]:
-        return f"{held[0].device.id} is held by another requester"
+    for slot in demand.slots:
+        held = sum(s.part(s.card.capacity - s.unclaimed) for s in (slot, *slot.others_kind))
+        if slot.unclaimed < demand.need or held + slot.part(demand.need) > 1:
+            parts = f"other requesters hold {float(held):.0%} of it"
+            needed = f"it needs {float(slot.part(demand.need)):.0%}"
+            return f"it does not fit on {slot.device.id}: {parts}, and {needed}"
     if not (demand.engine or _may_start(demand, now_s)):
         assert model.failure is not None
         return model.failure.error.message
@@ -135,7 +137,7 @@ def _place(books: Books, claim: Claim) -> str:
 
 
 def _matches(engine: Engine, claim: Claim) -> bool:
-    if not engine.lasting or claim.bound:
+    if not engine.lasting or claim.bound or engine.share != claim.share:
         return False
     return (
         set(engine.devices) == set(claim.devices) if claim.devices else not engine.slots[0].borrowed
@@ -151,13 +153,13 @@ def _on_named_devices(books: Books, claim: Claim) -> Demand | str:
     if any(slot.peers is not slots[0].peers for slot in slots):
         return "its GPUs are not all of one kind and in one launcher"
     shapes = [slots[0].shape]
-    if not claim.guest and (
-        why := why_it_never_fits(model.policy.share, model.weight_bytes, shapes)
-    ):
+    if not claim.guest and (why := why_it_never_fits(claim.share, model.weight_bytes, shapes)):
         return f"{model.name} can never fit: {why}"
     free = (engine for engine in model.engines if _matches(engine, claim) and not engine.claim)
     engine = next(free, None)
-    return Demand(model, Purpose.CLAIM, engine.slots if engine else slots, engine, books.now_s)
+    return Demand(
+        model, Purpose.CLAIM, engine.slots if engine else slots, engine, books.now_s, claim=claim
+    )
 
 
 def _anywhere(books: Books, claim: Claim) -> Demand | str:

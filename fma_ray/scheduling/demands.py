@@ -126,6 +126,8 @@ def _place(books: Books, model: Model, purpose: Purpose) -> None:
     if demand := books.placement.best(model, purpose, books.now_s):
         _join(books, demand)
     elif purpose in FIRM and model.waiters and not _is_coming(model):
+        if model.may_start(books.now_s):
+            model.refused_at_s = books.now_s
         books.refuse_all(model, why_no_place(books, model))
 
 

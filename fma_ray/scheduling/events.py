@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from fma_ray.errors import FmaError
 from fma_ray.scheduling.lifecycle import Phase
@@ -108,6 +109,7 @@ class Claimed:
     engine: str | None = None
     guest: bool = False
     label: str = "its requester"  # For people.
+    part: Fraction | None = None  # Of each device, in place of its model's share.
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Hosts:
             device = books.devices.setdefault(device_id, Device(device_id))
             others = [slot for slot in device.slots if not slot.guest]
             total = round(card.portion + sum(slot.card.portion for slot in others), 6)
-            if total > 1 or any(slot.node is not node for slot in others):
+            if total > 1:  # Fractions may be on two Ray nodes, as when workers share a GPU.
                 self.refused[event.host, device_id] = others[0].host
                 continue
             slot = slots[device_id] = Slot(

@@ -8,7 +8,7 @@ from fma_ray.scheduling.history import timeless
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.policy import Limits
 from fma_ray.scheduling.ranking import Ranking
-from fma_ray.scheduling.shares import Shape
+from fma_ray.scheduling.shares import Card, Shape
 from fma_ray.scheduling.state import FIRM, SPARE, Demand, Engine, Model, Purpose, Slot
 
 # A start is weighed for only this many slots of each shape, however large the cluster.
@@ -29,6 +29,10 @@ class Placement:
     @property
     def shapes(self) -> list[Shape]:
         return [shape for shape, slots in self._ranked.items() if slots]
+
+    @property
+    def cards_ever_seen(self) -> list[Card]:
+        return [shape.card for shape in self._ranked]
 
     def add(self, host: str, slots: list[Slot]) -> None:
         self.by_host[host] = slots

@@ -8,7 +8,16 @@ from typing import NamedTuple
 from fma_ray.scheduling import eviction, turns
 from fma_ray.scheduling.lifecycle import COMING, Phase
 from fma_ray.scheduling.policy import Limits
-from fma_ray.scheduling.state import FIRM, TICKET_GRACE_S, Demand, Device, Engine, Purpose, Slot
+from fma_ray.scheduling.state import (
+    FIRM,
+    TICKET_GRACE_S,
+    Demand,
+    Device,
+    Engine,
+    Node,
+    Purpose,
+    Slot,
+)
 
 
 class Move(NamedTuple):
@@ -213,7 +222,7 @@ class _Planner:
         move = Move(engine, Phase.SLEEPING if engine.lasting else Phase.STOPPING, why)
         if engine.lasting:
             waking = successor.engine if successor else None
-            over = self._over_host_budget(engine) or eviction.from_devices(
+            over = self._over_host_budget(engine.node, engine) or eviction.from_devices(
                 engine.slots,
                 self._limits,
                 self._now_s,
@@ -248,13 +257,15 @@ class _Planner:
         idle = [s for s in self._slots if not (s.device.operating or s.device in self._taken)]
         settled = (slot for slot in idle if not slot.demands)
         over = eviction.from_devices(settled, self._limits, self._now_s)
-        if over := over or self._over_host_budget():
+        nodes = dict.fromkeys(slot.node for slot in self._slots)
+        if over := over or next(filter(None, map(self._over_host_budget, nodes)), None):
             self._evict(over)
 
-    def _over_host_budget(self, sleeping: Engine | None = None) -> eviction.Eviction | None:
+    def _over_host_budget(
+        self, node: Node, sleeping: Engine | None = None
+    ) -> eviction.Eviction | None:
         first_sleeps = (m.engine for m in self._plan.moves if m.to is Phase.SLEEPING)
         planned_bytes = sum(e.memory.host_bytes for e in first_sleeps if not e.has_slept)
-        node = sleeping.node if sleeping else min(self._slots, key=lambda slot: slot.guest).node
         over = eviction.from_node(node, self._now_s, sleeping, planned_bytes)
         self._plan.short_of_host_memory |= over is not None
         return over
@@ -282,11 +293,14 @@ class _Planner:
 
 
 def _on_other_slots(demand: Demand) -> Engine | None:
-    """A guest has its whole device, so it and a launcher's engines wait for each other."""
-    pairs = ((own, other) for own in demand.slots for other in own.device.slots)
-    return next(
-        (e for own, other in pairs if own.guest != other.guest for e in other.holders), None
-    )
+    """Guests and a launcher's engines make no room for each other, so one may have to wait."""
+    for own in demand.slots:
+        if theirs := [(slot, engine) for slot in own.others_kind for engine in slot.holders]:
+            ours = (engine.need for engine in own.holders if engine.pinned)
+            parts = (slot.part(engine.need) for slot, engine in theirs)
+            if own.part(demand.need + sum(ours)) + sum(parts) > 1:
+                return theirs[0][1]
+    return None
 
 
 def _doing(engine: Engine, now_s: float) -> str:

@@ -68,6 +68,10 @@ class Scheduler:
             for slot in self.slots()
         )
 
+    def nodes_in_use(self) -> set[str]:
+        """Those with anything but sleepers on them."""
+        return {slot.node.id for slot in self.slots() if slot.holders or slot.demands}
+
     def slots(self) -> Iterator[Slot]:
         return (slot for node in self.hosts.nodes.values() for slot in node.slots)
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from fractions import Fraction
 from typing import NamedTuple
 
 from fma_ray.scheduling.events import GUESTS, Memory
@@ -90,6 +91,15 @@ class Slot:
         claims += [demand.need for demand in self.demands if demand.purpose is Purpose.CLAIM]
         return self.card.capacity - sum(claims)
 
+    def part(self, need: int) -> Fraction:
+        """Of the whole device."""
+        return Fraction(need, self.card.capacity) * Fraction(str(self.card.portion))
+
+    @property
+    def others_kind(self) -> list["Slot"]:
+        """For a launcher's slot, the guests' on its device; and the reverse."""
+        return [slot for slot in self.device.slots if slot.guest != self.guest]
+
 
 class Goal(NamedTuple):
     phase: Phase  # ASLEEP or STOPPING.
@@ -176,7 +186,11 @@ class Demand:
     need: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.need = self.slots[0].card.need(self.model.policy.share)
+        self.need = self.slots[0].card.need(self.share)
+
+    @property
+    def share(self) -> Share:
+        return (self.engine or self.claim or self.model.policy).share
 
     @property
     def owner(self) -> "Claim | Model":
@@ -211,6 +225,7 @@ class Claim:
     devices: tuple[str, ...]
     guest: bool
     label: str
+    part: Fraction | None = None
     engine_id: str = ""  # Until it is bound, only a proposal.
     bound: bool = False
     demand: Demand | None = None
@@ -219,6 +234,11 @@ class Claim:
     served: bool = False
     released: bool = False
     death: str | None = None  # How its engine ended, after it had served. It gets no other.
+
+    @property
+    def share(self) -> Share:
+        usual = self.model.policy.share
+        return Share(usual.devices, self.part) if self.part else usual
 
 
 class Waiter(NamedTuple):
@@ -239,6 +259,7 @@ class Model:
     published: tuple[str, ...] = ()
     failure: Failure | None = None
     weight_bytes: int = 0
+    refused_at_s: float = -math.inf  # For want of any place.
     # By host. False once a download has been abandoned, until its end is reported.
     fetching: dict[str, bool] = field(default_factory=dict)
     fetched: dict[str, None] = field(default_factory=dict)

@@ -176,7 +176,7 @@ class World:
                     self._record.notes[kind] += 1
                 case actions.Fetch(host, model):
                     self._report(0, events.Fetched(host, model))
-                case actions.Start(_, key, model, devices):
+                case actions.Start(_, key, model, devices, _):
                     self._engines[key] = _Engine(key, model, devices)
                     self._at(self._now_s + self._hardware.start_s, partial(self._open, key, "warm"))
                 case actions.Wake(_, key):

@@ -1,21 +1,22 @@
 """A requester that has no provider: find what it holds, have an engine chosen, and record that."""
 
-import re
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 
 from fma_ray.controller.declarations import ClaimView
 from fma_ray.scheduling.events import Claimed
 from fma_ray.scheduling.lifecycle import Phase
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object
-from k8s_bridge.rules import direct, mirror, steps
+from k8s_bridge.rules import direct, holdings, mirror, steps
 from k8s_bridge.rules.facts import Facts
 from k8s_bridge.rules.requesters import report, stub_call
 from k8s_bridge.rules.steps import Create, Decision, Question, Step
+from k8s_bridge.sharing import dra, fractions
+from k8s_bridge.sharing.allotment import Allotment
 
 _MIB_PER_SLEEPER = 4096
-_FRACTION = re.compile(r"gpu-fraction|gpu-memory|nvidia\.com/container\..*\.gpu-memory\..*")
 
 
 class _NotYetError(Exception):
@@ -35,8 +36,8 @@ def decide(facts: Facts, requester: Object) -> Decision:
         return Decision(steps.delete(requester))
     claim = None
     try:
-        claim, pod = _claim(facts, requester)
-        return _record(facts, requester, claim, pod)
+        claim, pod, given = _claim(facts, requester)
+        return _record(facts, requester, claim, pod, given)
     except ValueError as error:
         return Decision(report(facts, requester, [str(error)], held=False), claim)
     except _NotYetError as wait:
@@ -56,34 +57,36 @@ def _letting_go(facts: Facts, requester: Object) -> list[Step]:
     return []
 
 
-def _claim(facts: Facts, requester: Object) -> tuple[Claimed, Object | None]:
-    """Also return the Pod that a direct provider would be."""
+def _claim(facts: Facts, requester: Object) -> tuple[Claimed, Object | None, Allotment | None]:
+    """Also return the Pod that a direct provider would be, and what a fraction comes to."""
     notes, node = objects.annotations(requester), objects.node_of(requester)
     if names.CONFIG in notes and names.PATCH in notes:
         raise ValueError(f"it has both {names.CONFIG} and {names.PATCH}; give one")
     if names.CONFIG not in notes and names.PATCH not in notes:
         raise ValueError(f"it has neither {names.CONFIG} nor {names.PATCH}")
-    if shared := next((key for key in notes if _FRACTION.fullmatch(key)), None):
-        raise ValueError(f"{shared} asks for a part of a GPU; a requester has to hold whole ones")
+    fractions.parse(requester)  # KAI would never schedule an invalid one, so say it first.
     count = _config_gpus(facts, notes[names.CONFIG]) if names.CONFIG in notes else None
     if not node:
-        raise ValueError("it has no node yet")
+        raise ValueError(holdings.why_no_node(facts, requester))
     if facts.node_is_gone(node):
         raise ValueError(f"its node {node} is gone, or going")
     if not objects.ip(requester):
         raise ValueError("it has no IP address yet")
-    gpus = _gpus(facts, requester)
-    claim = Claimed(
-        objects.uid(requester), "", gpus, label=f"the requester {objects.name(requester)}"
-    )
+    stub_call(requester, "ready", "POST", "")  # Only to check its port.
+    by_claim = dra.gpus_of(requester, facts.resource_claims, facts.dra_gpus)
+    gpus = tuple(sorted(gpu.uuid for gpu in by_claim)) or _stubs_gpus(facts, requester)
+    given = holdings.allotted(facts, requester, gpus, by_claim)
+    part = given.part if given and given.part < 1 else None
+    label = f"the requester {objects.name(requester)}"
+    claim = Claimed(objects.uid(requester), "", gpus, label=label, part=part)
     if count is None:
-        pod = _direct_pod(facts, requester, gpus)
-        return replace(claim, model=direct.model_of(pod), guest=True), pod
+        pod = _direct_pod(facts, requester, gpus, part)
+        return replace(claim, model=direct.model_of(pod), guest=True), pod, given
     if gpus:
         _check_lent(facts, node, gpus)
     if 0 < len(gpus) < count:
         raise ValueError(f"its config needs {count} GPUs, and it holds {len(gpus)}")
-    return replace(claim, model=notes[names.CONFIG], devices=gpus[:count]), None
+    return replace(claim, model=notes[names.CONFIG], devices=gpus[:count]), None, given
 
 
 def _config_gpus(facts: Facts, name: str) -> int:
@@ -94,9 +97,8 @@ def _config_gpus(facts: Facts, name: str) -> int:
     return config.model.share.devices
 
 
-def _gpus(facts: Facts, requester: Object) -> tuple[str, ...]:
-    if not objects.asks_for_gpus(requester):
-        stub_call(requester, "ready", "POST", "")  # Only to check its port.
+def _stubs_gpus(facts: Facts, requester: Object) -> tuple[str, ...]:
+    if not (objects.asks_for_gpus(requester) or fractions.is_fractional(requester)):
         return ()
     call = stub_call(requester, "gpus", "GET", "/v1/dual-pods/accelerators")
     found = _answer(facts, call, "its stub does not answer")
@@ -121,7 +123,9 @@ def _check_lent(facts: Facts, node: str, gpus: tuple[str, ...]) -> None:
             raise ValueError(f"no launcher is up on the node {node} yet")
 
 
-def _direct_pod(facts: Facts, requester: Object, gpus: tuple[str, ...]) -> Object:
+def _direct_pod(
+    facts: Facts, requester: Object, gpus: tuple[str, ...], part: Fraction | None
+) -> Object:
     if not gpus:
         raise ValueError(f"with {names.PATCH} it has to ask for a GPU")
     try:
@@ -131,7 +135,7 @@ def _direct_pod(facts: Facts, requester: Object, gpus: tuple[str, ...]) -> Objec
     if isinstance(patched, str):  # The API server's reason.
         raise ValueError(f"{names.PATCH}: {patched}")
     assert isinstance(patched, dict)
-    return direct.new_pod(facts, requester, patched, gpus)
+    return direct.new_pod(facts, requester, patched, gpus, part)
 
 
 def _answer(facts: Facts, question: Question, failure: str) -> object:
@@ -141,7 +145,9 @@ def _answer(facts: Facts, question: Question, failure: str) -> object:
     return answer.value
 
 
-def _record(facts: Facts, requester: Object, claim: Claimed, pod: Object | None) -> Decision:
+def _record(
+    facts: Facts, requester: Object, claim: Claimed, pod: Object | None, given: Allotment | None
+) -> Decision:
     place = facts.snapshot.claims.get(claim.claim)
     if place is None or not place.engine or not set(claim.devices) <= set(place.devices):
         raise _NotYetError(place.problem if place else None)
@@ -158,6 +164,7 @@ def _record(facts: Facts, requester: Object, claim: Claimed, pod: Object | None)
     held = report(facts, requester, [], gpus=place.devices, held=True)
     binding = {names.REQUESTER: f"{claim.claim} {objects.name(requester)}"}
     binding |= {} if claim.devices else {names.OWNED: "true"}
+    binding |= {names.PART: str(claim.part)} if claim.part else {}
     dual = {names.DUAL: objects.label_value(objects.name(requester))}
     if provider and objects.bound_to(provider):
         return Decision(held, claim)  # Its last requester is still being let go.
@@ -166,7 +173,11 @@ def _record(facts: Facts, requester: Object, claim: Claimed, pod: Object | None)
     if provider:
         kept = {names.PROVIDER: True}
         bind = steps.amend(
-            provider, labels=dual, annotations=binding, finalizers=kept, exactly_as_seen=True
+            provider,
+            labels=dual,
+            annotations={names.PART: None, **binding},
+            finalizers=kept,
+            exactly_as_seen=True,
         )
         return Decision([*held, *bind], claim)
     if pod is None:
@@ -178,6 +189,7 @@ def _record(facts: Facts, requester: Object, claim: Claimed, pod: Object | None)
             return Decision(held, claim)
     pod["metadata"]["labels"] |= dual | {names.ENGINE: place.engine}
     pod["metadata"]["annotations"] |= binding
+    holdings.annotate(facts, pod, given)
     pod["metadata"]["finalizers"] = [names.PROVIDER]
     return Decision([*held, Create(pod)], claim)
 

@@ -11,7 +11,7 @@ from fma_ray.config.loader import explain
 from fma_ray.config.schema import OWNED_ENV
 from fma_ray.controller.declarations import DeclaredModel
 from fma_ray.engines import vllm
-from fma_ray.engines.flags import flag_name
+from fma_ray.engines.flags import flag_name, flag_value
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object, at
 
@@ -19,7 +19,13 @@ _WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _PART = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _KEY = re.compile(rf"((?=.{{1,253}}/){_PART}(\.{_PART})*/)?{_WORD}")
 _RESERVED = re.compile(r"(.*\.)?(kubernetes\.io|k8s\.io|dual-pods\.llm-d\.ai)/|fma-ray/")
-_AS_WRITTEN = {"args": "options", "env": "env_vars", "aliases": "options", "model": "options"}
+_AS_WRITTEN = {
+    "gpu": "options",
+    "args": "options",
+    "env": "env_vars",
+    "aliases": "options",
+    "model": "options",
+}
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,7 @@ def parse(
             model=model,
             engine=engine,
             args=args,
-            gpu=str(count) if (count := vllm.devices_named(args) or 1) > 1 else None,
+            gpu=_gpu(args),
             env=shared.env | {key: value for key, value in env.items() if key not in OWNED_ENV},
             aliases=[alias for alias in dict.fromkeys(aliases) if alias != name],
             port=server["port"],
@@ -142,6 +148,12 @@ def _options(options: str, port: int) -> tuple[str, list[str], list[str]]:
     if len(found["--model"]) != 1:
         raise ValueError("should name one model, with --model")
     return found["--model"][0], found["--served-model-name"] or found["--model"], rest
+
+
+def _gpu(args: list[str]) -> str | None:
+    """Options are vLLM's flags, whichever engine is to read them."""
+    count = vllm.devices_named(args) or 1
+    return str(count) if count > 1 else flag_value(args, vllm.MEMORY_FLAG)
 
 
 def _overrides(variable: object, value: object) -> bool:

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from contextlib import suppress
+from fractions import Fraction
 from functools import lru_cache
 
 import yaml
@@ -41,7 +42,9 @@ def rendering(requester: Object) -> Render:
     )
 
 
-def new_pod(facts: Facts, requester: Object, patched: Object, gpus: tuple[str, ...]) -> Object:
+def new_pod(
+    facts: Facts, requester: Object, patched: Object, gpus: tuple[str, ...], part: Fraction | None
+) -> Object:
     """Raise ValueError if it cannot be made yet. Its engine's id is for the caller to add."""
     node, spec = objects.node_of(requester), copy.deepcopy(patched["spec"])
     if not (container := objects.main_container(spec)):
@@ -69,7 +72,7 @@ def new_pod(facts: Facts, requester: Object, patched: Object, gpus: tuple[str, .
     labels, annotations = (
         _theirs(given(patched)) for given in (objects.labels, objects.annotations)
     )
-    nominal = objects.digest([labels, annotations, spec, gpus, node], 32)
+    nominal = objects.digest([labels, annotations, spec, gpus, node, str(part)], 32)
     # Not by generateName: a create that is repeated must not make a second Pod.
     prefix = f"{objects.name(requester)[:240].rstrip('.')}-dual-"
     metadata = {
@@ -96,7 +99,9 @@ def as_found(facts: Facts, provider: Object) -> Found:
     else:
         phase = Phase.AWAKE if objects.is_ready(provider) else Phase.STARTING
     gpus, engine = objects.gpus_of(provider), objects.labels(provider)[names.ENGINE]
-    return Found(engine, model_of(provider), gpus, phase, share=Share(len(gpus)))
+    return Found(
+        engine, model_of(provider), gpus, phase, share=Share(len(gpus), objects.part_of(provider))
+    )
 
 
 def powering(provider: Object, *, asleep: bool) -> Power:

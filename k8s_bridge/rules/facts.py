@@ -9,6 +9,8 @@ from k8s_bridge import names, objects
 from k8s_bridge.objects import Object
 from k8s_bridge.rules.configs import Parsed
 from k8s_bridge.rules.steps import Answer, Question
+from k8s_bridge.sharing.dra import Gpu
+from k8s_bridge.sharing.ledger import Ledger
 
 
 @dataclass
@@ -19,6 +21,9 @@ class Facts:
     nodes: dict[str, Object] = field(default_factory=dict)
     configs: dict[str, Parsed] = field(default_factory=dict)
     gpu_map: dict[str, str] = field(default_factory=dict)
+    resource_claims: dict[str, Object] = field(default_factory=dict)
+    dra_gpus: dict[str, Gpu] = field(default_factory=dict)
+    ledger: Ledger = field(default_factory=Ledger)
     requesters: dict[str, Object] = field(default_factory=dict)  # By UID.
     providers: dict[str, Object] = field(default_factory=dict)  # By engine.
     # By the requester's UID, then by name. There should be one.

@@ -14,12 +14,6 @@ from k8s_bridge.rules.facts import Facts
 from k8s_bridge.rules.steps import Call, PutSecret, Step
 
 _SECRET_FOLDER = "/etc/fma-engine"
-_UNPRIVILEGED = {
-    "runAsNonRoot": True,
-    "allowPrivilegeEscalation": False,
-    "capabilities": {"drop": ["ALL"]},
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
 
 
 @dataclass(frozen=True)
@@ -68,7 +62,7 @@ def new_pod(facts: Facts, engine: str, model: str, node: str, gpus: tuple[str, .
         "readinessProbe": probe,
         "volumeMounts": [{"name": "engine", "mountPath": _SECRET_FOLDER, "readOnly": True}],
         "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}},
-        "securityContext": _UNPRIVILEGED,
+        "securityContext": names.UNPRIVILEGED,
     }
     spec = {
         "nodeName": node,

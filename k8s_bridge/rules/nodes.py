@@ -3,24 +3,14 @@
 import operator
 import re
 from collections.abc import Collection, Iterable, Mapping
-from fractions import Fraction
 
 from fma_ray.launcher.messages import Site
 from k8s_bridge import kinds, names, objects
 from k8s_bridge.objects import Object, at
 from k8s_bridge.rules.steps import Patch, Step
+from k8s_bridge.sharing import quantities
 
-_SCALES = {"": Fraction(1), "m": Fraction(1, 1000)}
-_SCALES |= {prefix: Fraction(1000**power) for power, prefix in enumerate("kMGTPE", 1)}
-_SCALES |= {f"{prefix}i": Fraction(1024**power) for power, prefix in enumerate("KMGTPE", 1)}
 _LISTED = 20
-
-
-def quantity(value: object) -> Fraction:
-    parts = re.fullmatch(r"([+-]?[0-9.]{1,30}(?:[eE][+-]?[0-9]{1,2})?)([a-zA-Z]*)", str(value))
-    if not parts or parts[2] not in _SCALES:
-        raise ValueError(f"{str(value)[:40]!r} is not a quantity")
-    return Fraction(parts[1]) * _SCALES[parts[2]]
 
 
 def policy_errors(
@@ -83,9 +73,9 @@ def _selects(selector: Object | None, node: Object) -> bool:
     if not _matches(at(selector, "labelSelector") or {}, objects.labels(node)):
         return False
     for resource, bounds in (at(selector, "allocatableResources") or {}).items():
-        has = quantity(at(node, "status", "allocatable", resource) or 0)
-        if has < quantity(bounds.get("min", 0)) or (
-            "max" in bounds and has > quantity(bounds["max"])
+        has = quantities.parse(at(node, "status", "allocatable", resource) or 0)
+        if has < quantities.parse(bounds.get("min", 0)) or (
+            "max" in bounds and has > quantities.parse(bounds["max"])
         ):
             return False
     return True
@@ -131,7 +121,7 @@ def _takes(node: Object, spec: Object, *, staffed: bool) -> bool:
         any(_tolerates(each, t) for each in spec.get("tolerations") or []) for t in taints
     )
     has_gpus = bool(
-        selector or required or quantity(at(node, "status", "allocatable", names.GPU) or 0)
+        selector or required or quantities.parse(at(node, "status", "allocatable", names.GPU) or 0)
     )
     return has_gpus and tolerated and not at(node, "spec", "unschedulable")
 

@@ -160,6 +160,7 @@ def _claim(provider: Object) -> Claimed:
         engine=objects.labels(provider)[names.ENGINE],
         guest=is_direct,
         label=f"the requester {name}",
+        part=objects.part_of(provider),
     )
 
 

@@ -6,7 +6,7 @@ from fma_ray.controller.declarations import EngineView
 from fma_ray.scheduling.lifecycle import Phase
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object
-from k8s_bridge.rules import direct, mirror, steps
+from k8s_bridge.rules import direct, holdings, mirror, steps
 from k8s_bridge.rules.facts import Facts
 from k8s_bridge.rules.mirror import Serving
 from k8s_bridge.rules.steps import Create, Decision, Patch, Step
@@ -23,6 +23,7 @@ def decide(facts: Facts, engine_id: str) -> Decision:
         if facts.node_is_gone(engine.node):
             return Decision()
         pod = mirror.new_pod(facts, engine_id, engine.model, engine.node, engine.devices)
+        holdings.annotate(facts, pod, holdings.for_share(facts, engine.node, engine.part))
         return Decision([Create(pod)])
     if objects.bound_to(provider):
         return Decision()

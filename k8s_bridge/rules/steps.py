@@ -1,4 +1,4 @@
-"""What a rule wants done. The steps of one decision run together; then the rule is asked again."""
+"""What a rule wants done. Steps run side by side, and the rule is asked again as each ends."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -86,6 +86,18 @@ class Decision:
     claim: Claimed | None = None
     doomed: str | None = None  # An engine to stop.
     again_in_s: float | None = None
+
+
+def lane(step: Step) -> object:
+    """Steps in one lane run one after another: the writes to an object, or the calls on a topic."""
+    match step:
+        case Call() | Render():
+            return step.pod, step.topic
+        case Create():
+            return objects.name(step.pod)
+        case PutSecret():
+            return step.then.name
+    return step.name
 
 
 def delete(pod: Object, *, at_once: bool = False) -> list[Step]:

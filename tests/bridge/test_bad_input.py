@@ -17,7 +17,7 @@ MISTAKES = {
     "both": ({names.CONFIG: "good", names.PATCH: GOOD_PATCH}, "it has both"),
     "missing": ({names.CONFIG: "absent"}, "there is no InferenceServerConfig 'absent'"),
     "invalid": ({names.CONFIG: "invalid"}, "options: cannot hold --middleware"),
-    "part": ({names.CONFIG: "good", "gpu-fraction": "0.5"}, "has to hold whole ones"),
+    "part": ({names.CONFIG: "good", "gpu-fraction": "NaN"}, "gpu-fraction: 'NaN' should be"),
     "port": ({names.CONFIG: "good", names.ADMIN_PORT: "x"}, "admin-port should be a port number"),
     "silent": ({names.CONFIG: "good", names.ADMIN_PORT: "1"}, "its stub does not answer"),
     "yaml": ({names.PATCH: "spec: [\n"}, "server-patch: line 2: not valid YAML"),

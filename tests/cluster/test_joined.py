@@ -1,81 +1,25 @@
 """`fma serve --address`, on a Ray whose nodes are started as an operator would start them."""
 
-import json
 import os
-import secrets
-import subprocess
-import sys
 import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
 
 from fma_ray import Client, ports
-from fma_ray.cluster.local import private_environment
-from tests.support.processes import ROOT, SMOL, alive, environment, running, serving, wait_for
+from tests.support.processes import SMOL, alive, wait_for
+from tests.support.ray_cluster import Ray
 from tests.support.stack import instant
 
 pytestmark = pytest.mark.slow
-
-ANY_PORTS = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-# A Ray that is kept to loopback refuses further nodes, so the command alone is told otherwise.
-RAY_COMMAND = """
-from ray._private import ray_constants, services
-from ray.scripts.scripts import main
-
-ray_constants.ENABLE_RAY_CLUSTER = True
-services.get_node_ip_address = lambda address=None: "127.0.0.1"
-main()
-"""
-
-
-class Ray:
-    def __init__(self, folder):
-        self.folder = folder
-        self.port = ports.free_port("127.0.0.1")
-        self.address = f"127.0.0.1:{self.port}"
-        self.token = secrets.token_hex(32)
-        self.env = environment(**private_environment(folder), RAY_AUTH_TOKEN=self.token)
-
-    @contextmanager
-    def node(self, *options, **env):
-        command = [
-            sys.executable,
-            "-c",
-            RAY_COMMAND,
-            "start",
-            "--block",
-            "--node-ip-address=127.0.0.1",
-        ]
-        command += ["--num-cpus=1", "--object-store-memory=100000000", *ANY_PORTS, *options]
-        with running(command, self.folder / secrets.token_hex(), self.env | env) as program:
-            program.expect("block forever")
-            yield program
-
-    def worker(self, gpus=0):
-        nvml = {"PYTHONPATH": f"{ROOT}/tests/doubles/nvml:{ROOT}"} if gpus else {}
-        return self.node(f"--address={self.address}", f"--num-gpus={gpus}", **nvml)
-
-    def serving(self, folder, config, *options):
-        env = environment(RAY_AUTH_TOKEN=self.token)
-        return serving(folder, config, "--address", self.address, *options, env=env)
-
-    def evaluate(self, expression, before=""):
-        script = f"import json, ray\nray.init({self.address!r})\n{before}\n"
-        script += f"print('=', json.dumps({expression}))"
-        output = subprocess.check_output([sys.executable, "-c", script], env=self.env, text=True)
-        return json.loads(next(line[1:] for line in output.splitlines() if line.startswith("= ")))
 
 
 @pytest.fixture(scope="module")
 def ray():
     with tempfile.TemporaryDirectory() as folder:  # Short, for the sake of Ray's socket paths.
         cluster = Ray(Path(folder))
-        options = ["--head", f"--port={cluster.port}", f"--temp-dir={folder}", "--num-gpus=0"]
-        options += ["--include-dashboard=false", "--disable-usage-stats"]
-        with cluster.node(*options, f"--ray-client-server-port={ports.free_port('127.0.0.1')}"):
+        with cluster.head():
             yield cluster
 
 
@@ -126,6 +70,22 @@ def test_launchers_hold_their_gpus_in_rays_books(ray, tmp_path):
         assert reply["env"]["CUDA_VISIBLE_DEVICES"] == "0"
         if not os.access("/dev/nvidiactl", os.F_OK):  # No driver, so the canary must have failed.
             assert "CUDA does not initialise in a fork" in admin.status().notes[0]
+
+
+def test_two_workers_that_each_hold_half_of_one_gpu_get_half_a_launcher_each(ray, tmp_path):
+    with (
+        ray.worker(gpus=1, GPU_PORTION="0.50"),
+        ray.worker(gpus=1, FMA_GPU_SHARE="12288"),
+        ray.serving(tmp_path, {"models": {"a": instant()}}) as server,
+        Client(server.url) as admin,
+    ):
+        held = [(d.id, d.portion) for at in admin.status().launchers for d in at.devices]
+        assert held == [("GPU-aaaa-0", 0.5)] * 2
+        assert not [note for note in admin.status().notes if "is not used" in note]
+        reply = httpx.post(
+            f"{server.url}/v1/completions", json={"model": "a", "echo": 1}, timeout=60
+        )
+        assert reply.json()["spec"]["memory_fraction"] == pytest.approx((12 * 0.9 - 1) / 24)
 
 
 def test_it_moves_in_beside_a_serve_application_that_is_already_there(ray, tmp_path):

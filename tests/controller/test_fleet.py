@@ -1,7 +1,8 @@
 import pytest
 
 from fma_ray.config.schema import Launchers
-from fma_ray.controller.fleet import ClusterNode, default_cpu_slots, plan_launchers
+from fma_ray.controller.fleet import ClusterNode, default_cpu_slots, plan_launchers, worker_portion
+from fma_ray.errors import FmaError
 
 
 @pytest.mark.parametrize(
@@ -31,3 +32,23 @@ def test_cpu_slots_are_the_default_only_in_a_cluster_without_gpus():
 
 def test_a_head_that_offers_no_cpu_gets_no_launcher():
     assert plan_launchers(ClusterNode("1", "head", 0, 0), Launchers(), 1) == []
+
+
+@pytest.mark.parametrize(
+    ("env", "portion"),
+    [
+        ({}, 1),
+        ({"FMA_GPU_SHARE": "", "GPU_PORTION": "0.25"}, 0.25),
+        ({"FMA_GPU_SHARE": "0.5", "GPU_PORTION": "0.25"}, 0.5),
+        ({"FMA_GPU_SHARE": "20480"}, 0.25),
+        ({"FMA_GPU_SHARE": "20Gi"}, 0.25),
+        ({"GPU_PORTION": "1.00"}, 1),
+    ],
+)
+def test_a_worker_that_holds_a_fraction_says_so_in_its_environment(env, portion):
+    assert worker_portion(env, 80 * 2**30) == portion
+
+
+def test_a_fraction_that_cannot_be_read_is_not_taken_for_a_whole_gpu():
+    with pytest.raises(FmaError, match=r"GPU_PORTION should be .*'NaN'"):
+        worker_portion({"GPU_PORTION": "NaN"}, 80 * 2**30)

@@ -20,6 +20,7 @@ from k8s_bridge.api import STRATEGIC, ApiError
 from k8s_bridge.cache import Cache
 from k8s_bridge.programs.provider import Provider
 from k8s_bridge.programs.requester import Stub
+from k8s_bridge.sharing import fractions
 from tests.doubles import own_server
 from tests.support.processes import environment
 
@@ -94,9 +95,10 @@ class Kubelet:
         while len(free) < count:  # The last holder is still ending.
             await asyncio.sleep(0.01)
         gpus, free[:] = free[:count], free[count:]
+        seen = free[:1] if fractions.is_fractional(pod) else gpus  # As KAI's binder would see to.
         env = self._env(pod, container) | {
             "POD_IP": address,
-            "NVIDIA_VISIBLE_DEVICES": ",".join(gpus),
+            "NVIDIA_VISIBLE_DEVICES": ",".join(seen),
         }
 
         def wanted():

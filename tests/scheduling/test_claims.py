@@ -54,7 +54,7 @@ def test_claims_for_one_model_do_not_wait_for_each_other():
 def test_a_gpus_next_requester_waits_for_the_last_and_gets_its_engine():
     world = lent(a=Phase.AWAKE)
     assert world(replace(ON_G0, engine="a")) + world(Claimed("s", "a", ("g0",))) == []
-    assert world.core.books.claims["s"].why_unplaced == "g0 is held by another requester"
+    assert world.core.books.claims["s"].why_unplaced.startswith("it does not fit on g0")
     assert world(ClaimsListed(frozenset("s"))) + world.slept("a") == ["sleep a"]
     assert world.core.books.claims["s"].engine_id == "a"
 

@@ -54,11 +54,11 @@ class Namespace:
             "kubeconfig": str(self.kubeconfig),
         }
 
-    async def add_node(self, gpus=2):
+    async def add_node(self, gpus=2, labels=None):
         """Its GPUs are CPU slots, named as a launcher that borrows them would."""
         name = f"{self.name}-n{secrets.token_hex(2)}"
         ids = [device.id for device in devices.cpu_slots(gpus, name)]
-        await self.kubelet.add_node(name, ids, {"test": self.name})
+        await self.kubelet.add_node(name, ids, {"test": self.name, **(labels or {})})
         return name
 
     async def create(self, kind, name, kind_name=None, **fields):

@@ -1,0 +1,91 @@
+"""What to ask of Ray's autoscaler, and which idle nodes to let it take. No I/O, and no clock."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fma_ray.config.schema import Autoscaling
+from fma_ray.scheduling.packing import gpus_needed
+from fma_ray.scheduling.shortage import Want
+
+# A model must have been late for this long, on and off, before it counts.
+LATE_FOR_S = 10.0
+_NAMED = 5
+
+
+@dataclass(frozen=True)
+class GpuNode:
+    id: str
+    gpus: int
+    in_use: bool  # Something on it is awake or awaited; or it may never be given up.
+
+
+class Scaling:
+    def __init__(self, settings: Autoscaling) -> None:
+        self.bundles: list[int] = []  # GPUs that the cluster should have, by what must be together.
+        self.dormant: set[str] = set()  # Nodes that should have no launcher.
+        self.note: str | None = None
+        self._settings = settings
+        self._late: dict[str, tuple[Want, float, float]] = {}  # When first and last seen so.
+        self._used_at_s: dict[str, float] = {}
+        self._grew_at_s = self._short_at_s = -math.inf
+
+    def step(self, wants: Mapping[str, Want], nodes: Sequence[GpuNode], now_s: float) -> None:
+        cooldown_s = self._settings.cooldown
+        if self._used_at_s.keys() < (ids := {node.id for node in nodes}) and self.bundles:
+            self._grew_at_s, self._late = now_s, {}  # The new ones first get their chance.
+        self.dormant &= ids
+        self._used_at_s = {
+            node.id: now_s if node.in_use else self._used_at_s.get(node.id, now_s) for node in nodes
+        }
+        short = self._lasting(wants, now_s)
+        extra = _bundles(list(short.values()))
+        self.note = self._describe(short, sum(extra))
+        if not self._settings.enabled:
+            return
+        if extra:
+            self._short_at_s = now_s
+        if extra and self.dormant:
+            self._revive(nodes, sum(extra), now_s)
+        elif extra and now_s >= self._grew_at_s + cooldown_s:
+            # Ray takes this as a least size for the whole cluster.
+            self.bundles = sorted([node.gpus for node in nodes] + extra)
+        elif now_s >= self._short_at_s + cooldown_s:
+            self.bundles, idle_s = [], self._settings.idle_time
+            self.dormant |= {key for key, at_s in self._used_at_s.items() if now_s >= at_s + idle_s}
+
+    def _lasting(self, wants: Mapping[str, Want], now_s: float) -> dict[str, Want]:
+        """Waits come and go with the turns, so lateness is remembered for a cool-down."""
+        recent_s = now_s - max(self._settings.cooldown, LATE_FOR_S)
+        self._late = {name: seen for name, seen in self._late.items() if seen[2] >= recent_s}
+        for name, want in wants.items():
+            if want.only_late:
+                self._late[name] = (want, self._late.get(name, (want, now_s))[1], now_s)
+        late = {
+            name: w for name, (w, first, last) in self._late.items() if last - first >= LATE_FOR_S
+        }
+        return late | {name: want for name, want in wants.items() if not want.only_late}
+
+    def _revive(self, nodes: Sequence[GpuNode], gpus: int, now_s: float) -> None:
+        """A node that the autoscaler has not taken yet is the quickest to have."""
+        for node in nodes:
+            if gpus > 0 and node.id in self.dormant:
+                self.dormant.remove(node.id)
+                self._used_at_s[node.id], gpus = now_s, gpus - node.gpus
+        self._grew_at_s, self._late = now_s, {}
+
+    def _describe(self, short: Mapping[str, Want], gpus: int) -> str | None:
+        if not gpus:
+            return None
+        names = ", ".join(list(short)[:_NAMED]) + " and others" * (len(short) > _NAMED)
+        missing = f"{gpus} more GPU{'s are' if gpus > 1 else ' is'} needed, for {names}."
+        if self._settings.enabled:
+            return f"{missing} Ray's autoscaler has been asked."
+        return f"{missing} Add a node; or run Ray's autoscaler, and set autoscaling.enabled."
+
+
+def _bundles(wants: list[Want]) -> list[int]:
+    """An engine's GPUs have to be on one node."""
+    each = [want for want in wants for _ in range(want.engines)]
+    singles = gpus_needed((want.part, 1) for want in each if want.devices == 1)
+    return [1] * singles + [want.devices for want in each if want.devices > 1]

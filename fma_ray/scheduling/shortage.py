@@ -1,0 +1,57 @@
+"""The demand that more GPUs would meet."""
+
+from fractions import Fraction
+from typing import NamedTuple
+
+from fma_ray.scheduling import replicas
+from fma_ray.scheduling.books import Books
+from fma_ray.scheduling.shares import Card
+from fma_ray.scheduling.state import Model, Purpose
+
+REFUSAL_MEMORY_S = 60.0
+_UNSEEN_CARD = Card(80 * 2**30, reserve=0.1)
+
+
+class Want(NamedTuple):
+    part: Fraction  # Of each GPU.
+    devices: int
+    engines: int
+    only_late: bool  # It has a place, but waits there beyond its bound, or is overloaded.
+
+
+def wants(books: Books, now_s: float) -> dict[str, Want]:
+    """It looks at every model."""
+    found = {}
+    for model in books.models.values():
+        unplaced = _unplaced(books, model, now_s)
+        if (unplaced or _is_late(model, now_s)) and (part := part_on_a_new_gpu(books, model)):
+            devices = model.policy.share.devices
+            found[model.name] = Want(part, devices, unplaced or 1, only_late=not unplaced)
+    return found
+
+
+def part_on_a_new_gpu(books: Books, model: Model) -> Fraction | None:
+    """None if more GPUs of the kinds seen so far would not help, or there would be no end."""
+    share, cards = model.policy.share, books.placement.cards_ever_seen
+    if model.removed or (not cards and any(books.placement.by_host.values())):  # All are borrowed.
+        return None
+    fitting = [card for card in cards or [_UNSEEN_CARD] if card.holds(share, model.weight_bytes)]
+    return max((Fraction(card.need(share), card.capacity) for card in fitting), default=None)
+
+
+def _unplaced(books: Books, model: Model, now_s: float) -> int:
+    if not model.may_start(now_s):
+        return 0
+    pinned = sum(engine.pinned and not engine.claim for engine in model.engines)
+    count = 0 if model.demand else max(0, model.policy.min_replicas - pinned)
+    count += sum(claim in books.unplaced and not claim.devices for claim in model.claims.values())
+    refused = now_s < model.refused_at_s + REFUSAL_MEMORY_S
+    return count or int(refused and not books.placement.best(model, Purpose.REQUEST, now_s))
+
+
+def _is_late(model: Model, now_s: float) -> bool:
+    if (demand := model.demand) is None:
+        return model.trend[0] > 0 and now_s >= replicas.acts_at_s(model)
+    return (
+        demand.purpose is Purpose.REQUEST and not demand.downloading and now_s > demand.deadline_s
+    )

@@ -1,0 +1,1 @@
+"""Sharing GPUs with the cluster, as the KAI Scheduler does. All of it is pure."""

@@ -1,0 +1,97 @@
+"""Ray's real autoscaler, on its provider of local nodes. The GPUs are a double for NVML."""
+
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+
+from fma_ray import Client
+from tests.support.processes import ROOT, wait_for
+from tests.support.ray_cluster import Ray
+from tests.support.stack import instant
+
+pytestmark = pytest.mark.slow
+
+HEAD_ID = "f" * 51 + "00000"
+
+
+def autoscaling_config(address):
+    worker = {
+        "resources": {"CPU": 1, "GPU": 1, "object_store_memory": 10**8},
+        "min_workers": 0,
+        "max_workers": 2,
+    }
+    provider = {
+        "type": "fake_multinode",
+        "gcs_address": address,
+        "head_node_id": HEAD_ID,
+        "launch_multiple": True,
+    }
+    provider |= dict.fromkeys(
+        ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"], True
+    )
+    kinds = {"ray.head.default": {"resources": {"CPU": 0}, "max_workers": 0}, "gpu": worker}
+    lists = [
+        "initialization_commands",
+        "setup_commands",
+        "head_setup_commands",
+        "worker_setup_commands",
+    ]
+    return dict.fromkeys([*lists, "head_start_ray_commands", "worker_start_ray_commands"], ()) | {
+        "cluster_name": "test",
+        "max_workers": 2,
+        "idle_timeout_minutes": 0.02,
+        "provider": provider,
+        "available_node_types": {name: kind | {"node_config": {}} for name, kind in kinds.items()},
+        "head_node_type": "ray.head.default",
+        "auth": {},
+    }
+
+
+def test_demand_adds_a_node_whose_launcher_serves_and_idleness_removes_it(tmp_path):
+    with tempfile.TemporaryDirectory() as folder:
+        ray = Ray(Path(folder))
+        (tmp_path / "ray.json").write_text(json.dumps(autoscaling_config(ray.address)))
+        env = {
+            "PYTHONPATH": f"{ROOT}/tests/doubles/netguard:{ROOT}/tests/doubles/nvml:{ROOT}",
+            "NETGUARD_LOG": str(tmp_path / "network.log"),
+            "RAY_FAKE_CLUSTER": "1",
+            "RAY_enable_autoscaler_v2": "1",
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+            **dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], HEAD_ID),
+        }
+        config = {
+            "models": dict.fromkeys("ab", instant(gpu=0.5, idle_sleep="3s")),
+            "launchers": {"cpu_devices": 0},
+            "autoscaling": {"enabled": True, "idle_time": "2s", "cooldown": "5s"},
+        }
+        with (
+            ray.head(f"--autoscaling-config={tmp_path / 'ray.json'}", **env),
+            ray.serving(tmp_path, config) as server,
+            Client(server.url) as admin,
+            ThreadPoolExecutor() as pool,
+        ):
+
+            def ask(model):
+                return httpx.post(
+                    f"{server.url}/v1/completions", json={"model": model}, timeout=180
+                )
+
+            def workers():
+                return ray.evaluate(
+                    "[node['Alive'] for node in ray.nodes() if 'GPU' in node['Resources']]"
+                )
+
+            assert admin.status().launchers == []
+            replies = pool.map(ask, "ab")
+            wait_for(
+                lambda: "autoscaler is to bring" in (admin.status().models[0].why_waiting or "")
+            )
+            assert [reply.json()["model"] for reply in replies] == ["a", "b"]
+            wait_for(lambda: not admin.status().launchers)
+            wait_for(lambda: True not in workers(), 120)
+            assert workers() == [False]  # Two halves took one GPU.
+    assert "blocked" not in (tmp_path / "network.log").read_text()
