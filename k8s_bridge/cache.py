@@ -41,7 +41,7 @@ class Cache:
             return
         meta.pop("managedFields", None)
         self.items[name] = thing
-        self._listener(old, thing)
+        self._tell(old, thing)
 
     def remove(self, thing: Object) -> None:
         self._deleted[objects.uid(thing)] = None
@@ -50,7 +50,7 @@ class Cache:
         old = self.items.get(self._key(thing))
         if old and objects.uid(old) == objects.uid(thing):
             del self.items[self._key(thing)]
-            self._listener(old, None)
+            self._tell(old, None)
 
     async def run(self) -> None:
         version, pause_s = None, 0.0
@@ -82,6 +82,12 @@ class Cache:
         for thing in found:
             self.put(thing)
         return version
+
+    def _tell(self, old: Object | None, new: Object | None) -> None:
+        try:
+            self._listener(old, new)
+        except Exception:  # One object, however odd, must not stop the watch on the rest.
+            logger.exception("The bridge failed on one of the %s.", self._kind.plural)
 
     def _failed(self, error: ApiError) -> None:
         if error.status == 410:

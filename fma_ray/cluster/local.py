@@ -34,6 +34,8 @@ def private_environment(home: Path) -> dict[str, str]:
         USER_HOME_VARIABLE: str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
+        # A head from `ray start` reports even that they are off. This is no address.
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere",
         **LOOPBACK_ONLY,
         **_token_environment(),
     }

@@ -220,13 +220,16 @@ class Controller:
         """Call every second or so, and then do what `scaling` says. `keep` are never given up."""
         core, now_s = self._core, time.monotonic()
         if core.books.surveyed:
-            used = {*keep, *core.nodes_in_use()}
-            used |= {member.node for member in self.hosts.members.values() if member.site.borrowed}
-            coming = bool(self.hosts.joining)
+            members = self.hosts.members.values()
+            owned = {member.node for member in members if not member.site.borrowed}
+            used = core.nodes_in_use() | {member.node for member in members if member.site.borrowed}
+            if self.hosts.stuck:  # Other Ray work has their GPUs.
+                used |= gpus_by_node.keys() - owned - self.scaling.dormant
             nodes = [
-                GpuNode(key, gpus, coming or key in used) for key, gpus in gpus_by_node.items()
+                GpuNode(key, gpus, key in used, may_go=key in owned and key not in keep)
+                for key, gpus in gpus_by_node.items()
             ]
-            self.scaling.step({} if coming else shortage.wants(core.books, now_s), nodes, now_s)
+            self.scaling.step(shortage.wants(core.books, now_s), nodes, now_s)
 
     def _autoscaler_may_help(self, name: str) -> bool:
         if not (model := self._core.books.models.get(name)):

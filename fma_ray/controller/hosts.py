@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -96,6 +97,7 @@ class Hosts:
         self._expected: set[str] = set()
         self._surveyed = False
         self._joins = 0
+        self._missed_at_s: dict[str, float] = {}
         self._changed = asyncio.Event()
 
     @property
@@ -103,7 +105,15 @@ class Hosts:
         """Hosts that should be here, and have given no reason why not."""
         return self._expected - self.members.keys() - self.problems.keys()
 
+    @property
+    def stuck(self) -> bool:
+        """Whether one has been joining for longer than that takes."""
+        late_s = time.monotonic() - _JOIN_TIMEOUT_S
+        return any(self._missed_at_s.get(key, late_s) < late_s for key in self.joining)
+
     def expect(self, host_ids: set[str]) -> None:
+        missed = host_ids - self.members.keys()
+        self._missed_at_s = {key: self._missed_at_s.get(key, time.monotonic()) for key in missed}
         self._expected, self._surveyed = host_ids, True
         self.problems = {key: why for key, why in self.problems.items() if key in host_ids}
         self._changed.set()

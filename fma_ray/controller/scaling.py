@@ -17,7 +17,8 @@ _NAMED = 5
 class GpuNode:
     id: str
     gpus: int
-    in_use: bool  # Something on it is awake or awaited; or it may never be given up.
+    in_use: bool  # Something on it is awake or awaited, or its GPUs are not ours to use.
+    may_go: bool = True  # It is owned, has its launcher, and is not the head.
 
 
 class Scaling:
@@ -31,28 +32,33 @@ class Scaling:
         self._grew_at_s = self._short_at_s = -math.inf
 
     def step(self, wants: Mapping[str, Want], nodes: Sequence[GpuNode], now_s: float) -> None:
-        cooldown_s = self._settings.cooldown
-        if self._used_at_s.keys() < (ids := {node.id for node in nodes}) and self.bundles:
+        cooldown_s, ids = self._settings.cooldown, {node.id for node in nodes}
+        if self.bundles and ids - self._used_at_s.keys():
             self._grew_at_s, self._late = now_s, {}  # The new ones first get their chance.
         self.dormant &= ids
         self._used_at_s = {
             node.id: now_s if node.in_use else self._used_at_s.get(node.id, now_s) for node in nodes
         }
         short = self._lasting(wants, now_s)
-        extra = _bundles(list(short.values()))
-        self.note = self._describe(short, sum(extra))
+        self.note = self._describe(short, sum(_bundles(list(short.values()))))
         if not self._settings.enabled:
             return
+        # What a node that stands free does not serve, another would not. That ends any runaway.
+        kept = [node for node in nodes if node.id not in self.dormant]
+        free = max((node.gpus for node in kept if not node.in_use), default=0)
+        extra = _bundles([want for want in short.values() if want.devices > free])
         if extra:
             self._short_at_s = now_s
-        if extra and self.dormant:
-            self._revive(nodes, sum(extra), now_s)
-        elif extra and now_s >= self._grew_at_s + cooldown_s:
-            # Ray takes this as a least size for the whole cluster.
-            self.bundles = sorted([node.gpus for node in nodes] + extra)
+            if not self._revive(nodes, extra, now_s) and now_s >= self._grew_at_s + cooldown_s:
+                # Ray takes this as a least size for the whole cluster.
+                self.bundles = sorted([node.gpus for node in kept] + extra)
         elif now_s >= self._short_at_s + cooldown_s:
-            self.bundles, idle_s = [], self._settings.idle_time
-            self.dormant |= {key for key, at_s in self._used_at_s.items() if now_s >= at_s + idle_s}
+            self.bundles = []
+        else:
+            return
+        unused_since_s = now_s - self._settings.idle_time
+        idle = (node for node in kept if node.may_go and not node.in_use)
+        self.dormant |= {node.id for node in idle if self._used_at_s[node.id] <= unused_since_s}
 
     def _lasting(self, wants: Mapping[str, Want], now_s: float) -> dict[str, Want]:
         """Waits come and go with the turns, so lateness is remembered for a cool-down."""
@@ -66,13 +72,15 @@ class Scaling:
         }
         return late | {name: want for name, want in wants.items() if not want.only_late}
 
-    def _revive(self, nodes: Sequence[GpuNode], gpus: int, now_s: float) -> None:
+    def _revive(self, nodes: Sequence[GpuNode], extra: list[int], now_s: float) -> bool:
         """A node that the autoscaler has not taken yet is the quickest to have."""
+        lacking = sum(extra)
         for node in nodes:
-            if gpus > 0 and node.id in self.dormant:
+            if lacking > 0 and node.id in self.dormant and node.gpus >= min(extra):
                 self.dormant.remove(node.id)
-                self._used_at_s[node.id], gpus = now_s, gpus - node.gpus
-        self._grew_at_s, self._late = now_s, {}
+                self._used_at_s[node.id], lacking = now_s, lacking - node.gpus
+                self._grew_at_s, self._late = now_s, {}
+        return lacking < sum(extra)
 
     def _describe(self, short: Mapping[str, Want], gpus: int) -> str | None:
         if not gpus:
@@ -80,7 +88,7 @@ class Scaling:
         names = ", ".join(list(short)[:_NAMED]) + " and others" * (len(short) > _NAMED)
         missing = f"{gpus} more GPU{'s are' if gpus > 1 else ' is'} needed, for {names}."
         if self._settings.enabled:
-            return f"{missing} Ray's autoscaler has been asked."
+            return f"{missing} They are asked of Ray's autoscaler, unless a node stands free."
         return f"{missing} Add a node; or run Ray's autoscaler, and set autoscaling.enabled."
 
 

@@ -102,7 +102,7 @@ def _may_start(demand: Demand, now_s: float) -> bool:
 
 def _place(books: Books, claim: Claim) -> str:
     """Return why not, if it cannot be placed now."""
-    model, now_s = claim.model, books.now_s
+    model, now_s, claim.lacks_room = claim.model, books.now_s, False
     known = books.engines.get(claim.engine_id) if claim.bound else None
     if known and not (known.lasting and known.claim in (None, claim)):
         return "its engine is still on its way out"
@@ -116,6 +116,7 @@ def _place(books: Books, claim: Claim) -> str:
         demand = _on_named_devices(books, claim)
     else:
         demand = _anywhere(books, claim)
+        claim.lacks_room = isinstance(demand, str)
     if isinstance(demand, str):
         return demand
     for slot in demand.slots:

@@ -23,6 +23,8 @@ def wants(books: Books, now_s: float) -> dict[str, Want]:
     """It looks at every model."""
     found = {}
     for model in books.models.values():
+        if model.failure and model.failure.failed_starts:  # A new GPU would only fail too.
+            continue
         unplaced = _unplaced(books, model, now_s)
         if (unplaced or _is_late(model, now_s)) and (part := part_on_a_new_gpu(books, model)):
             devices = model.policy.share.devices
@@ -40,12 +42,11 @@ def part_on_a_new_gpu(books: Books, model: Model) -> Fraction | None:
 
 
 def _unplaced(books: Books, model: Model, now_s: float) -> int:
-    if not model.may_start(now_s):
-        return 0
     pinned = sum(engine.pinned and not engine.claim for engine in model.engines)
     count = 0 if model.demand else max(0, model.policy.min_replicas - pinned)
-    count += sum(claim in books.unplaced and not claim.devices for claim in model.claims.values())
-    refused = now_s < model.refused_at_s + REFUSAL_MEMORY_S
+    count += sum(claim in books.unplaced and claim.lacks_room for claim in model.claims.values())
+    served = model.demand or any(engine.active for engine in model.engines)
+    refused = now_s < model.refused_at_s + REFUSAL_MEMORY_S and not served
     return count or int(refused and not books.placement.best(model, Purpose.REQUEST, now_s))
 
 

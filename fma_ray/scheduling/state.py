@@ -231,6 +231,7 @@ class Claim:
     demand: Demand | None = None
     engine: Engine | None = None
     why_unplaced: str = ""
+    lacks_room: bool = False  # On owned devices.
     served: bool = False
     released: bool = False
     death: str | None = None  # How its engine ended, after it had served. It gets no other.

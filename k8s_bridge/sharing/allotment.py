@@ -38,21 +38,24 @@ def card_mib(node: Object | None) -> Fraction:
     return fractions.number(key, objects.labels(node)[MEMORY_LABEL])
 
 
+def portion(fraction: Fraction) -> Fraction:
+    """KAI's scheduler hands its binder two decimals, with halves rounded up."""
+    return Fraction(math.floor(fraction * 100 + Fraction(1, 2)), 100)
+
+
 def allot(request: Request, total_mib: Fraction) -> Allotment:
     card_bytes, size, limit = math.ceil(total_mib * MIB), request.request_bytes, request.limit_bytes
     if size is None:
         assert request.fraction is not None
-        # KAI's scheduler hands its binder two decimals, with halves rounded up.
-        portion = Fraction(math.floor(request.fraction * 100 + Fraction(1, 2)), 100)
-        size = _truncated(total_mib, portion, fractions.FRACTION, request.fraction)
+        size = _truncated(
+            total_mib, portion(request.fraction), fractions.FRACTION, request.fraction
+        )
     if limit is None and request.portion_limit:
         given = request.portion_limit
         limit = max(size, _truncated(total_mib, given, "gpu-memory.portion.limit", given))
     if size > card_bytes:
         has = quantities.render_bytes(card_bytes)
-        raise InvalidError(
-            "gpu-memory.request", quantities.render_bytes(size), f"is more than a GPU's {has}"
-        )
+        raise InvalidError(*request.as_written, f"is more than a GPU's {has}")
     return Allotment(size, limit, card_bytes)
 
 
@@ -76,9 +79,9 @@ def annotations(
     return found | {prefix + fractions.DEVICES: ",".join(_CDI_KIND * cdi + key for key in ids)}
 
 
-def _truncated(total_mib: Fraction, portion: Fraction, key: str, given: Fraction) -> int:
+def _truncated(total_mib: Fraction, part: Fraction, key: str, given: Fraction) -> int:
     # In floating point, as KAI has it, so that both come to the same MiB.
-    if not (mib := int(float(total_mib) * float(portion))):
+    if not (mib := int(float(total_mib) * float(part))):
         raise InvalidError(
             key, f"{float(given):g}", f"of {float(total_mib):g} MiB comes to nothing"
         )

@@ -59,7 +59,7 @@ def charge(pod: Object, claims: Iterable[Object | None]) -> int:
     if objects.labels(pod).get("app") in _RESERVATION_APPS:
         return 0
     limits = (at(c, "resources", "limits", names.GPU) or 0 for c in pod["spec"]["containers"])
-    total = int(sum(map(quantities.parse, limits)))
+    total = int(quantities.total(limits))
     for claim in filter(None, claims):
         if objects.annotations(claim).get(_EXTENDED) == "true":  # Its limits have counted that.
             continue
@@ -93,7 +93,7 @@ def _gpu(spec: Object, device: Object) -> Gpu:
     return Gpu(
         node=spec.get("nodeName", ""),
         uuid=at(device, "attributes", "uuid", "string") or "",
-        memory_bytes=int(quantities.parse(memory)) if memory else None,
+        memory_bytes=int(quantities.total([memory])) or None,
         kind=at(device, "attributes", "type", "string") or "gpu",
     )
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from k8s_bridge import names, objects
@@ -19,9 +19,8 @@ NVIDIA = "nvidia.com/container."
 REQUEST, LIMIT, DEVICES = ".gpu-memory.request", ".gpu-memory.limit", ".gpus.devices"
 
 _MODE = ".gpu-compute.mode"
-_NVIDIA_KEY = re.compile(
-    rf"{re.escape(NVIDIA)}([^.]+)({REQUEST}|{LIMIT}|{DEVICES}|\.gpu-compute\.[\w.-]+)"
-)
+_ENDINGS = "|".join(map(re.escape, (REQUEST, LIMIT, DEVICES)))
+_NVIDIA_KEY = re.compile(rf"{re.escape(NVIDIA)}([^.]+)({_ENDINGS}|\.gpu-compute\.[\w.-]+)")
 _PORTION_LIMIT = re.compile(r"kai\.scheduler/container\.([^.]*)\.gpu-memory\.portion\.limit")
 _DECIMAL = re.compile(r"\+?(\d{1,20}\.?\d{0,20}|\.\d{1,20})([eE][+-]?\d{1,2})?", re.A)
 
@@ -41,6 +40,9 @@ class Request:
     request_bytes: int | None = None
     limit_bytes: int | None = None
     portion_limit: Fraction | None = None
+    as_written: tuple[str, str] = field(
+        default=("", ""), compare=False
+    )  # Its size's key and value.
 
 
 def is_fractional(pod: Object) -> bool:
@@ -83,7 +85,10 @@ def parse(pod: Object) -> Request | None:
             )
     devices = _whole(COUNT, notes[COUNT]) if COUNT in notes else 1
     size = request or memory or limit
-    return Request(_container(pod, named), devices, fraction, size, limit, portion_limit)
+    key = MEMORY if memory else keys.get(REQUEST) or keys.get(LIMIT) or FRACTION
+    return Request(
+        _container(pod, named), devices, fraction, size, limit, portion_limit, (key, notes[key])
+    )
 
 
 def number(key: str, text: str, *, below: int | None = None) -> Fraction:

@@ -1,6 +1,6 @@
 """Whole-GPU placeholders, which show a cluster autoscaler the fractional Pods that wait."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -9,7 +9,7 @@ from fma_ray.config.schema import ScalingPods
 from fma_ray.scheduling.packing import gpus_needed
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object, at, each
-from k8s_bridge.sharing import fractions, quantities
+from k8s_bridge.sharing import allotment, fractions, quantities
 
 COOL_DOWN_S = 60
 UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
@@ -33,8 +33,12 @@ def one_pass(
     card_bytes: int | None,
     deleted_at_s: float | None,
     now_s: float,
+    refused: Collection[str] = (),
 ) -> Pass:
-    """`sources` are Pods of any namespace, and `pods` those of ours. Only our own are touched."""
+    """`sources` are Pods of any namespace, and `pods` those of ours. Only our own are touched.
+
+    The sources whose UIDs are in `refused` could get no placeholder, so others stand for them.
+    """
     by_uid = {objects.uid(source): source for source in sources}
     ours = [
         p for p in pods if names.SCALING_FOR in objects.labels(p) and not objects.deleted_at_s(p)
@@ -60,7 +64,7 @@ def one_pass(
         int(at(pod["spec"]["containers"][0], "resources", "requests", names.GPU) or 0)
         for pod in kept
     ]
-    shown = {objects.labels(pod)[names.SCALING_FOR] for pod in kept}
+    shown = {objects.labels(pod)[names.SCALING_FOR] for pod in kept} | set(refused)
     for source, (_, devices) in counted:
         if objects.uid(source) not in shown and (
             needed > sum(sizes) or devices > max(sizes, default=0)
@@ -82,7 +86,7 @@ def want_of(
         )
         if request is None or request.devices > _MOST_DEVICES:
             return None
-        part = request.fraction or Fraction(1)
+        part = allotment.portion(request.fraction or Fraction(1)) or Fraction(1, 100)
         if request.request_bytes:
             guess = Fraction(str(settings.memory_ratio))
             part = (
@@ -107,7 +111,7 @@ def placeholder(source: Object, devices: int, image: str) -> Object:
         asked = (
             at(c, "resources", "requests", resource) or 0 for c in source["spec"]["containers"]
         )
-        if total := int(sum(map(quantities.parse, asked)) * scale):
+        if total := int(quantities.total(asked) * scale):
             requests[resource] = f"{total}{unit}"
     container = {
         "name": "scaling-pod",

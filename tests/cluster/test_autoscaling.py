@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from fma_ray import Client
-from tests.support.processes import ROOT, wait_for
-from tests.support.ray_cluster import Ray
+from tests.support.processes import alive, wait_for
+from tests.support.ray_cluster import WITH_NVML, Ray
 from tests.support.stack import instant
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,8 @@ def autoscaling_config(address):
         "max_workers": 2,
     }
     provider = {
-        "type": "fake_multinode",
+        "type": "external",  # By its own name it needs a file that Ray's wheel lacks.
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
         "gcs_address": address,
         "head_node_id": HEAD_ID,
         "launch_multiple": True,
@@ -48,6 +49,8 @@ def autoscaling_config(address):
         "available_node_types": {name: kind | {"node_config": {}} for name, kind in kinds.items()},
         "head_node_type": "ray.head.default",
         "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
     }
 
 
@@ -56,8 +59,7 @@ def test_demand_adds_a_node_whose_launcher_serves_and_idleness_removes_it(tmp_pa
         ray = Ray(Path(folder))
         (tmp_path / "ray.json").write_text(json.dumps(autoscaling_config(ray.address)))
         env = {
-            "PYTHONPATH": f"{ROOT}/tests/doubles/netguard:{ROOT}/tests/doubles/nvml:{ROOT}",
-            "NETGUARD_LOG": str(tmp_path / "network.log"),
+            **WITH_NVML,
             "RAY_FAKE_CLUSTER": "1",
             "RAY_enable_autoscaler_v2": "1",
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
@@ -69,7 +71,7 @@ def test_demand_adds_a_node_whose_launcher_serves_and_idleness_removes_it(tmp_pa
             "autoscaling": {"enabled": True, "idle_time": "2s", "cooldown": "5s"},
         }
         with (
-            ray.head(f"--autoscaling-config={tmp_path / 'ray.json'}", **env),
+            ray.head(f"--autoscaling-config={tmp_path / 'ray.json'}", **env) as head,
             ray.serving(tmp_path, config) as server,
             Client(server.url) as admin,
             ThreadPoolExecutor() as pool,
@@ -80,10 +82,8 @@ def test_demand_adds_a_node_whose_launcher_serves_and_idleness_removes_it(tmp_pa
                     f"{server.url}/v1/completions", json={"model": model}, timeout=180
                 )
 
-            def workers():
-                return ray.evaluate(
-                    "[node['Alive'] for node in ray.nodes() if 'GPU' in node['Resources']]"
-                )
+            def raylets():
+                return [p for p in head.tree() if alive(p) and p.name() == "raylet"]
 
             assert admin.status().launchers == []
             replies = pool.map(ask, "ab")
@@ -91,7 +91,8 @@ def test_demand_adds_a_node_whose_launcher_serves_and_idleness_removes_it(tmp_pa
                 lambda: "autoscaler is to bring" in (admin.status().models[0].why_waiting or "")
             )
             assert [reply.json()["model"] for reply in replies] == ["a", "b"]
+            assert len(raylets()) == 2
             wait_for(lambda: not admin.status().launchers)
-            wait_for(lambda: True not in workers(), 120)
-            assert workers() == [False]  # Two halves took one GPU.
-    assert "blocked" not in (tmp_path / "network.log").read_text()
+            wait_for(lambda: len(raylets()) == 1)
+            log = Path(folder, "session_latest/logs/monitor.log").read_text()
+            assert log.count("Launched 1 nodes") == 1  # Two halves took one GPU.

@@ -7,9 +7,10 @@ import pytest
 from fma_ray.config.schema import Autoscaling
 from fma_ray.controller.scaling import LATE_FOR_S, GpuNode, Scaling
 from fma_ray.scheduling import shortage
+from fma_ray.scheduling.events import Fetched
 from fma_ray.scheduling.shares import Card
 from fma_ray.scheduling.shortage import Want
-from tests.scheduling.world import GIB, World, policy
+from tests.scheduling.world import BROKEN, GIB, World, policy
 
 BUSY, IDLE = GpuNode("n", 4, in_use=True), GpuNode("m", 1, in_use=False)
 WHOLE = {"a": Want(Fraction(1), 1, 1, only_late=False)}
@@ -42,11 +43,19 @@ def test_a_refusal_is_forgotten_once_there_is_a_place():
     world.ask("b1")
     world.join("x", "n2", "")
     assert wants(world) == {}
+    assert (world.fetched("b2", "x"), wants(world)) == (["start b as e1 on x0"], {})
 
 
 def test_a_model_that_no_such_gpu_could_hold_asks_for_none():
     world = World("", card=Card(24 * GIB), a=policy("30GiB"))
     world.ask("a1")
+    assert wants(world) == {}
+
+
+def test_a_model_whose_starts_fail_asks_for_none():
+    world = World("A", "", a=policy(max_replicas=2))
+    world.load("a", 100)
+    assert world.wait(5) + world(Fetched("h", "a", BROKEN)) == ["fetch a on h"]
     assert wants(world) == {}
 
 
@@ -68,9 +77,7 @@ def test_whole_gpus_are_asked_for_beyond_those_that_there_are(part, devices, eng
     state = scaling()
     state.step({"a": Want(Fraction(part), devices, engines, False)}, [BUSY], 0)
     assert state.bundles == [*extra, 4]
-    assert (
-        state.note == f"{sum(extra)} more GPUs are needed, for a. Ray's autoscaler has been asked."
-    )
+    assert state.note.startswith(f"{sum(extra)} more GPUs are needed, for a. They are asked of Ray")
 
 
 def test_lateness_has_to_last_though_it_may_come_and_go():
@@ -83,16 +90,27 @@ def test_lateness_has_to_last_though_it_may_come_and_go():
 
 
 def test_a_new_node_gets_a_cool_down_before_more_are_asked_for_and_the_request_then_lapses():
-    state = scaling()
-    steps = [
-        (0, WHOLE, [BUSY], [1, 4]),
-        (5, WHOLE, [BUSY, IDLE], [1, 4]),
-        (35, WHOLE, [BUSY, IDLE], [1, 1, 4]),
-    ]
-    steps += [(64, {}, [BUSY, IDLE], [1, 1, 4]), (65, {}, [BUSY, IDLE], [])]
+    state, both = scaling(), [BUSY, GpuNode("new", 1, in_use=True)]
+    steps = [(0, WHOLE, [BUSY], [1, 4]), (5, WHOLE, both, [1, 4]), (35, WHOLE, both, [1, 1, 4])]
+    steps += [(64, {}, both, [1, 1, 4]), (65, {}, both, [])]
     for now_s, seen, nodes, bundles in steps:
         state.step(seen, nodes, now_s)
         assert state.bundles == bundles
+
+
+def test_demand_that_a_new_node_does_not_meet_brings_no_further_one():
+    state, nodes = scaling(), [BUSY]
+    for now_s in range(1000):
+        state.step(WHOLE, nodes, now_s)
+        nodes += [GpuNode(str(now_s), 1, in_use=False)] * (len(state.bundles) > len(nodes))
+    assert len(nodes) == 2
+
+
+def test_a_shortage_keeps_no_idle_node_that_is_too_small_for_it_and_the_head_always_stays():
+    state, head = scaling(idle_time=0), GpuNode("head", 1, in_use=False, may_go=False)
+    for now_s in range(3):
+        state.step({"a": Want(Fraction(1), 8, 1, False)}, [BUSY, IDLE, head], now_s)
+    assert (state.dormant, state.bundles) == ({"m"}, [1, 4, 8])
 
 
 def test_an_idle_node_is_given_up_and_is_the_first_to_be_taken_back():

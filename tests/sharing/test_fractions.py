@@ -75,7 +75,7 @@ def test_what_is_read(notes, expected):
         (PL, "0.8", {M: "1024"}),
         (PL, "0.8", {F: "0.5", NAME: "b"}),
         ("nvidia.com/container..gpu-memory.request", "1Gi", {}),
-        ("nvidia.com/container.a.gpu-memory.most", "1Gi", {}),
+        ("nvidia.com/container.a.gpu-memory-request", "1Gi", {}),
         ("nvidia.com/container.a.gpu-compute.mode", "fast", {F: "0.5"}),
         (LIM.replace(".a.", ".b."), "1Gi", {REQ: "1Gi"}),
         (NAME, "b", {REQ: "1Gi"}),

@@ -49,7 +49,8 @@ def made_for(pod, **status):
         ({"gpu-fraction": "0.6"}, 3, None, [1, 1, 1]),
         ({"gpu-fraction": "0.1"}, 20, None, [1, 1]),
         ({"gpu-fraction": "0.004"}, 1, None, [1]),
-        ({"gpu-fraction": "0.125"}, 8, None, [1]),
+        ({"gpu-fraction": "0.125"}, 8, None, [1, 1]),  # It counts as 0.13.
+        ({"gpu-fraction": "0.334"}, 3, None, [1]),
         ({"gpu-fraction": "0.1", "gpu-fraction-num-devices": "2"}, 3, None, [2]),
         ({"gpu-memory": "40960"}, 11, None, [1, 1]),
         ({REQ: "40Gi"}, 11, None, [1, 1]),
@@ -104,6 +105,11 @@ def test_whether_one_is_still_needed_even_in_a_cool_down(sources, status, needed
     assert len(run(sources, [made_for(source(), **status)], deleted_at_s=999).delete) == (
         not needed
     )
+
+
+def test_a_source_whose_placeholder_is_refused_is_passed_over():
+    [made] = run([source("a"), source("b")], refused=["ns/a"]).create
+    assert objects.labels(made)["shared-gpu-pod-name"] == "b"
 
 
 def test_others_pods_and_those_already_ending_are_left_alone():

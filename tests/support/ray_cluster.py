@@ -10,6 +10,8 @@ from fma_ray import ports
 from fma_ray.cluster.local import private_environment
 from tests.support.processes import ROOT, environment, running, serving
 
+GUARD = ROOT / "tests/doubles/netguard"
+WITH_NVML = {"PYTHONPATH": f"{GUARD}:{ROOT}/tests/doubles/nvml:{ROOT}"}
 ANY_PORTS = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
 # A Ray that is kept to loopback refuses further nodes, so the command alone is told otherwise.
 RAY_COMMAND = """
@@ -29,6 +31,8 @@ class Ray:
         self.address = f"127.0.0.1:{self.port}"
         self.token = secrets.token_hex(32)
         self.env = environment(**private_environment(folder), RAY_AUTH_TOKEN=self.token)
+        self.network_log = folder / "network.log"
+        self.env |= {"PYTHONPATH": f"{GUARD}:{ROOT}", "NETGUARD_LOG": str(self.network_log)}
 
     @contextmanager
     def node(self, *options, **env):
@@ -44,6 +48,7 @@ class Ray:
         with running(command, self.folder / secrets.token_hex(), self.env | env) as program:
             program.expect("block forever")
             yield program
+        assert "blocked" not in self.network_log.read_text()
 
     def head(self, *more, **env):
         options = ["--head", f"--port={self.port}", f"--temp-dir={self.folder}", "--num-gpus=0"]
@@ -52,7 +57,7 @@ class Ray:
         return self.node(*options, *more, **env)
 
     def worker(self, gpus=0, **env):
-        nvml = {"PYTHONPATH": f"{ROOT}/tests/doubles/nvml:{ROOT}"} if gpus else {}
+        nvml = WITH_NVML if gpus else {}
         return self.node(f"--address={self.address}", f"--num-gpus={gpus}", **nvml, **env)
 
     def serving(self, folder, config, *options):
