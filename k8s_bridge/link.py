@@ -18,7 +18,8 @@ logger = logging.getLogger(__name__)
 _CALM_AFTER_S = 5.0
 _CALM_INTERVAL_S = 0.2
 # Messages hold everything, so they are spaced by their size. Then n changes cost n, and not n².
-_SPACING_S_PER_ITEM = 1e-4
+_SPACING_S_PER_ITEM = 5e-4
+_BURST = 10  # More than one requester takes, so that it alone never waits.
 
 
 class Controller(Protocol):
@@ -56,6 +57,7 @@ class Link:
         await asyncio.gather(self._declare(), self._observe())
 
     async def _declare(self) -> None:
+        pacer = _Pacer()
         while True:
             await self._due.wait()
             self._due.clear()
@@ -79,10 +81,10 @@ class Link:
                 logger.warning("The bridge cannot reach the controller: %s", error)
                 self._resend()
                 await asyncio.sleep(1)
-            await asyncio.sleep(_spacing_s(len(self.claims)))
+            await pacer.pause(len(self.claims))
 
     async def _observe(self) -> None:
-        version, last_event = 0, time.time_ns() // 1000
+        pacer, version, last_event = _Pacer(), 0, time.time_ns() // 1000
         while True:
             try:
                 snapshot = await self._controller.observe(version, last_event)
@@ -98,12 +100,18 @@ class Link:
             self._stirred.clear()
             if time.monotonic() > self._sent_at_s + _CALM_AFTER_S:
                 await until(self._stirred, self._stirred.is_set, _CALM_INTERVAL_S)
-            await asyncio.sleep(_spacing_s(len(snapshot.engines)))
+            await pacer.pause(len(snapshot.engines))
 
     def _resend(self) -> None:
         self._sent_models = None
         self.send()
 
 
-def _spacing_s(items: int) -> float:
-    return items * _SPACING_S_PER_ITEM if items > 20 else 0.0
+class _Pacer:
+    def __init__(self) -> None:
+        self._paid_until_s = 0.0
+
+    async def pause(self, items: int) -> None:
+        now_s, spacing_s = time.monotonic(), items * _SPACING_S_PER_ITEM
+        self._paid_until_s = max(self._paid_until_s, now_s) + spacing_s
+        await asyncio.sleep(max(0.0, self._paid_until_s - _BURST * spacing_s - now_s))

@@ -114,7 +114,7 @@ class Kubelet:
                 reported = None
                 self.running_at.setdefault(name, time.perf_counter())
                 while wanted() and not crash.is_set():
-                    ready = reported is not None and await self._probe(address, container)
+                    ready = reported is not None and await self._probe(name, address, container)
                     if ready != reported and await self._report(pod, address, ready, restarts):
                         reported = ready
                     changed.clear()
@@ -177,7 +177,9 @@ class Kubelet:
                 process.kill()
         await process.wait()
 
-    async def _probe(self, address, container):
+    async def _probe(self, name, address, container):
+        if name in self.stubs:  # With hundreds waiting, probes would be most of the work.
+            return not self.stubs[name].unready.is_set()
         if not (probe := objects.at(container, "readinessProbe", "httpGet")):
             return True
         with suppress(aiohttp.ClientError, TimeoutError):
