@@ -10,6 +10,7 @@ from actors.controller import DIRECT_CALLS, get_or_create_controller
 from actors.remote import Remote
 from actors.serve_ports import correct_ports
 from fma_ray.config import Config
+from fma_ray.gateway.access import Access
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.control import Control
 
@@ -19,7 +20,7 @@ class Arguments(BaseModel):
 
     config: Config
     directory: Path | None = None  # Where the config's relative paths start.
-    api_key_sha256: str | None = None
+    access: Access = Access()
     gateway_node: str | None = None  # The id of the Ray node to listen on; by default, any.
     gateway_env: dict[str, str] = {}
 
@@ -33,7 +34,7 @@ class GatewayDeployment:
         config = self._arguments.config
         handle = get_or_create_controller(config, self._arguments.directory)
         control = cast(Control, Remote(handle, "The controller", DIRECT_CALLS))
-        return Gateway(control, config.names(), self._arguments.api_key_sha256)
+        return Gateway(control, config.names(), self._arguments.access)
 
 
 def build(args: dict[str, Any]) -> serve.Application:

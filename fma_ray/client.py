@@ -23,12 +23,15 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Client:
-    """`url` defaults to FMA_URL and `api_key` to FMA_API_KEY. Every failure is an FmaError."""
+    """`url` defaults to FMA_URL; `api_key` to FMA_ADMIN_KEY, or else FMA_API_KEY.
+
+    Every failure is an FmaError.
+    """
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         url = url or os.environ.get("FMA_URL") or DEFAULT_URL
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        key = (api_key or os.environ.get("FMA_API_KEY", "")).strip()
+        key = (api_key or os.getenv("FMA_ADMIN_KEY") or os.environ.get("FMA_API_KEY", "")).strip()
         if not key.isprintable():  # httpx's own error would show it.
             raise FmaError("invalid_api_key", "The API key holds a control character.")
         try:

@@ -20,7 +20,7 @@ from fma_ray.config import Config
 from fma_ray.config.changes import anchored
 from fma_ray.devices import find_gpus
 from fma_ray.errors import FmaError, UnreachableError
-from fma_ray.gateway.access import key_digest
+from fma_ray.gateway.access import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Access
 
 _POLL_S = 1.0
 _GIVE_UP_S = 120
@@ -33,18 +33,21 @@ def run(
         raise FmaError("unavailable", "fma serve needs Linux, to keep hold of its processes.")
     if config.kubernetes and not find_spec("kubernetes"):
         raise FmaError("unavailable", "The kubernetes section needs fma-ray's `kubernetes` extra.")
-    key = os.environ.pop("FMA_API_KEY", "").strip()  # Ray's processes need not see it.
-    may_be_public = bool(key) or insecure
-    if not (may_be_public or ports.is_loopback(host)):
+    access = Access.from_env(os.environ, insecure)
+    # Ray's processes need not see them.
+    admin_key, key = (os.environ.pop(v, "").strip() for v in (ADMIN_KEY_VARIABLE, API_KEY_VARIABLE))
+    if not (access.may_be_public or ports.is_loopback(host)):
         message = f"Anyone who reaches {host} could use and stop your models. {PUBLIC_ADVICE}"
         raise FmaError("invalid_api_key", message)
     arguments = {
         "config": anchored(config, directory).model_dump(),
         "directory": directory,
-        "api_key_sha256": key_digest(key.encode()) if key else None,
+        "access": access,
     }
     if address:
-        deployment = on_joined_ray(arguments, host, port, address, may_be_public=may_be_public)
+        deployment = on_joined_ray(
+            arguments, host, port, address, may_be_public=access.may_be_public
+        )
     else:
         if config.launchers.cpu_devices == 0:
             find_gpus(["0"])  # With no CPU slots either, its error says why nothing could run.
@@ -57,7 +60,7 @@ def run(
         stop.install()  # Ray has put in a handler of its own.
         url = ports.http_url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(on.host, on.host), on.port)
         try:
-            with Client(url, key) as client:
+            with Client(url, admin_key or key) as client:
                 _narrate(client, _greeting(on, url, config, has_key=bool(key)), stop)
         finally:
             stop.cleaning_up = True

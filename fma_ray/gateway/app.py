@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from fma_ray import asgi
 from fma_ray.engines.gate import INFERENCE_PATHS
 from fma_ray.errors import FmaError
-from fma_ray.gateway import access, admin, bodies
+from fma_ray.gateway import admin, bodies
+from fma_ray.gateway.access import Access
 from fma_ray.gateway.control import Control
 from fma_ray.gateway.forwarder import Forwarder
 from fma_ray.gateway.table import LocalTable
@@ -22,12 +23,10 @@ _METHODS = {
 class Gateway:
     """Create it inside a running event loop. `names` maps every name and alias to its model."""
 
-    def __init__(
-        self, control: Control, names: Mapping[str, str], key_digest: str | None = None
-    ) -> None:
+    def __init__(self, control: Control, names: Mapping[str, str], access: Access) -> None:
         self._control = control
         self._table = LocalTable(control, names)
-        self._key_digest = key_digest
+        self._access = access
         self._forwarder = Forwarder(control, self._table)
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
@@ -44,15 +43,16 @@ class Gateway:
 
     async def _route(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         path, headers = scope["path"], scope["headers"]
-        if self._key_digest and path != "/health":
-            access.check_key(headers, self._key_digest)
+        if path in admin.METHODS:
+            self._access.check_administration(headers)
+        elif path != "/health":
+            self._access.check_inference(headers)
         _check_method(scope["method"], path)
         if path in INFERENCE_PATHS:
             body = await asgi.read_body(receive)
             name = bodies.model_name(body, asgi.header(headers, b"content-type"))
             await self._forwarder.forward(await self._table.resolve(name), scope, body, send)
         elif path in admin.METHODS:
-            access.check_origin(headers, has_key=bool(self._key_digest))
             await asgi.send_json(
                 send, await admin.answer(self._control, self._table, scope, receive)
             )

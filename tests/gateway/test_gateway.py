@@ -4,7 +4,6 @@ import pytest_asyncio
 
 from fma_ray import asgi
 from fma_ray.engines.gate import INFERENCE_PATHS, SECRET_HEADER
-from fma_ray.gateway.access import key_digest
 from tests.support.stack import instant, stack
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -135,20 +134,3 @@ async def test_a_log_is_followed_without_repeats_across_engines(s):
     await s.ask("smol")
     text = (await s.http.get("/fma/v1/logs", params=query)).json()["text"]
     assert text.count("instant engine for smol") == 1
-
-
-async def test_another_sites_page_cannot_administer(s):
-    rebound = {"origin": "http://other.example", "host": "other.example"}
-    assert (await s.http.post("/fma/v1/apply", json={}, headers=rebound)).status_code == 403
-    headers = {"origin": "https://other.example"}
-    reply = await s.http.post("/fma/v1/stop", json={"model": "smol"}, headers=headers)
-    assert reply.status_code == 403
-
-
-async def test_with_a_key_only_health_is_open(tmp_path):
-    async with stack(tmp_path, {"a": instant()}, key_digest=key_digest(b"k")) as keyed:
-        assert (await keyed.http.get("/health")).status_code == 200
-        for path in ("/v1/models", "/fma/v1/status"):
-            for key, status in (("", 401), ("Bearer x", 401), ("Bearer k", 200)):
-                reply = await keyed.http.get(path, headers={"authorization": key})
-                assert reply.status_code == status

@@ -11,6 +11,7 @@ from fma_ray import devices
 from fma_ray.config import Config
 from fma_ray.controller.controller import Controller
 from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.gateway.access import Access
 from fma_ray.gateway.app import Gateway
 from fma_ray.launcher.launcher import Launcher
 from fma_ray.tasks import Tasks
@@ -242,7 +243,7 @@ class Platform:
         self._calls = set()
         self._start_controller()
         self.line = _Line(self)
-        self.gateway = Gateway(self.line, config.names())
+        self.gateway = Gateway(self.line, config.names(), Access(insecure=True))
         transport = httpx.ASGITransport(self.gateway)
         self.http = httpx.AsyncClient(transport=transport, base_url="http://gateway", timeout=60)
 

@@ -10,6 +10,7 @@ import uvicorn
 from fma_ray import devices, ports
 from fma_ray.config import Config
 from fma_ray.controller.controller import Controller
+from fma_ray.gateway.access import Access
 from fma_ray.gateway.app import Gateway
 from fma_ray.launcher.launcher import Launcher
 from tests.support.processes import INSTANT, environment
@@ -68,7 +69,7 @@ class Stack:
 
 
 @asynccontextmanager
-async def stack(folder, models, *, held=None, env=None, key_digest=None, **sections):
+async def stack(folder, models, *, held=None, env=None, keys=None, **sections):
     config = Config.model_validate({"models": models, **sections})
     launcher = Launcher(
         config,
@@ -81,7 +82,7 @@ async def stack(folder, models, *, held=None, env=None, key_digest=None, **secti
     controller = Controller(config)
     controller.hosts.expect({"launcher"})
     attached = asyncio.create_task(controller.attach("launcher", "node", launcher))
-    gateway = Gateway(controller, config.names(), key_digest)
+    gateway = Gateway(controller, config.names(), Access.from_env(keys or {}))
     listener = ports.listen("127.0.0.1")
     url = ports.http_url(*listener.getsockname())
     settings = uvicorn.Config(gateway, log_level="warning", timeout_graceful_shutdown=0)
