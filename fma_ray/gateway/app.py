@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fma_ray import asgi
+from fma_ray import asgi, ui
 from fma_ray.engines.gate import INFERENCE_PATHS
 from fma_ray.errors import FmaError
 from fma_ray.gateway import admin, bodies
@@ -16,6 +16,7 @@ _METHODS = {
     "/health": "GET",
     "/v1/models": "GET",
     **dict.fromkeys(INFERENCE_PATHS, "POST"),
+    **dict.fromkeys(ui.PATHS, "GET"),
     **admin.METHODS,
 }
 
@@ -45,7 +46,7 @@ class Gateway:
         path, headers = scope["path"], scope["headers"]
         if path in admin.METHODS:
             self._access.check_administration(headers)
-        elif path != "/health":
+        elif path != "/health" and path not in ui.PATHS:
             self._access.check_inference(headers)
         _check_method(scope["method"], path)
         if path in INFERENCE_PATHS:
@@ -56,6 +57,8 @@ class Gateway:
             await asgi.send_json(
                 send, await admin.answer(self._control, self._table, scope, receive)
             )
+        elif path in ui.PATHS:
+            await ui.send(path, send)
         elif path == "/health":
             await asgi.send_json(send, {"status": "ok"})
         elif path == "/v1/models":

@@ -1,0 +1,75 @@
+// Each device as a bar of the engines that are awake on it, over those that sleep.
+
+import { $, el, empty, show } from "./dom.js";
+import { bytes, colour, deviceName, holdsShare, percent, phrase, seconds } from "./format.js";
+
+export function showDevices({ launchers, ready }) {
+  const none = ready ? "No launcher has a device." : "Waiting for the launchers to report.";
+  show($("devices"), launchers.length ? launchers.map(launcherGroup) : empty(none));
+}
+
+function launcherGroup(launcher) {
+  const { id, devices, host_bytes: used, host_budget_bytes: budget } = launcher;
+  const memory = budget > 0 && `sleepers on its node: ${bytes(used)} of ${bytes(budget)} host memory`;
+  return el(
+    "div",
+    { class: "launcher", style: { "--devices": Math.min(devices.length, 4) } },
+    el("p", { class: "caption" }, el("b", {}, id), memory && el("span", {}, memory)),
+    el("div", { class: "cards" }, devices.map((device) => card(device, launcher.engines))),
+  );
+}
+
+function card(device, allEngines) {
+  const engines = allEngines.filter((engine) => engine.devices.includes(device.id));
+  const [awake, resting] = [engines.filter(holdsShare), engines.filter((e) => !holdsShare(e))];
+  const free = 1 - awake.reduce((sum, engine) => sum + engine.share / device.portion, 0);
+  const about = phrase(
+    device.kind === "gpu" && device.name,
+    device.memory_bytes > 0 && bytes(device.memory_bytes),
+    device.portion < 1 && `${percent(device.portion)} of it`,
+  );
+  return el(
+    "div",
+    { class: "device", role: "group", "aria-label": deviceName(device) },
+    el("p", { title: device.id }, el("b", {}, deviceName(device)), el("span", {}, about)),
+    el(
+      "div",
+      { class: "bar" },
+      awake.map((engine) => segment(engine, engine.share / device.portion)),
+      free > 0.01 && el("div", { class: "free", style: { flex: free * 100 } }, "free"),
+    ),
+    el("div", { class: "sleepers" }, resting.map(sleeper)),
+  );
+}
+
+function segment(engine, part) {
+  const style = { ...colour(engine.model), flex: part * 100 };
+  const doing = phrase(engine.state, engine.in_flight > 0 && `${engine.in_flight} in flight`);
+  return el(
+    "div",
+    { class: `engine ${engine.state}`, style, title: details(engine) },
+    el("b", {}, engine.model),
+    el("span", {}, doing),
+  );
+}
+
+function sleeper(engine) {
+  return el(
+    "div",
+    { class: `engine ${engine.state}`, style: colour(engine.model), title: details(engine) },
+    el("b", {}, engine.model),
+    el("span", {}, engine.state),
+  );
+}
+
+function details(engine) {
+  const { residue_bytes: residue, host_bytes: host, start_s: start } = engine;
+  return [
+    phrase(engine.model, `engine ${engine.id}`, engine.pid && `process ${engine.pid}`),
+    `${percent(engine.share)} of the device while awake${engine.pinned ? "; pinned" : ""}`,
+    start !== null && `Last start: ${engine.start}, ${seconds(start)}`,
+    residue && `Asleep, it keeps ${engine.residue_is_estimate ? "about " : ""}${bytes(residue)}`,
+    host && `Host memory: ${bytes(host)}`,
+    engine.message,
+  ].filter(Boolean).join("\n");
+}
