@@ -26,6 +26,11 @@ def header(headers: Headers, name: bytes) -> bytes:
     return b""
 
 
+def check_size(body_bytes: int) -> None:
+    if body_bytes > MAX_BODY_BYTES:
+        raise FmaError("body_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
+
+
 async def read_body(receive: Receive) -> bytes:
     chunks: list[bytes] = []
     size = 0
@@ -35,8 +40,7 @@ async def read_body(receive: Receive) -> bytes:
             raise FmaError("invalid_request", "The client left before it had sent its request.")
         chunks.append(message.get("body", b""))
         size += len(chunks[-1])
-        if size > MAX_BODY_BYTES:
-            raise FmaError("body_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
+        check_size(size)
         if not message.get("more_body"):
             return b"".join(chunks)
 
@@ -49,11 +53,16 @@ async def send_chunk(send: Send, body: bytes, *, last: bool = False) -> None:
     await send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
-async def send_json(send: Send, value: object, status: int = 200, headers: Headers = ()) -> None:
-    body = json.dumps(value).encode()
-    own = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+async def send_whole(
+    send: Send, body: bytes, content_type: bytes, status: int = 200, headers: Headers = ()
+) -> None:
+    own = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
     await send_head(send, status, [*own, *headers])
     await send_chunk(send, body, last=True)
+
+
+async def send_json(send: Send, value: object, status: int = 200, headers: Headers = ()) -> None:
+    await send_whole(send, json.dumps(value).encode(), b"application/json", status, headers)
 
 
 async def send_error(send: Send, error: FmaError, headers: Headers = ()) -> None:

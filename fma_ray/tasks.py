@@ -41,3 +41,22 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             logger.error("A background task failed.", exc_info=error)
+
+
+class Silence:
+    """How long a peer has said nothing, less any time in which this process stood still."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def end(self) -> None:
+        self._seconds = 0.0
+
+    async def lasts(self, seconds: float) -> None:
+        """Return once it has."""
+        step_s = min(1.0, seconds / 4)
+        while True:
+            await asyncio.sleep(step_s)
+            self._seconds += step_s
+            if self._seconds >= seconds:
+                return

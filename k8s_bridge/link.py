@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from fma_ray.controller.declarations import Declaration, DeclaredModel, Snapshot
+from fma_ray.controller.declarations import Declaration, DeclaredModel, Duality, Snapshot
 from fma_ray.errors import FmaError
 from fma_ray.scheduling.events import Claimed, Found
 from fma_ray.status import NodeStatus
@@ -36,6 +36,7 @@ class Link:
         self.claims: dict[str, Claimed] = {}
         self.guests: dict[str, Found] = {}
         self.doomed: dict[str, str] = {}  # By the item that wants it.
+        self.dualities: dict[str, Duality] = {}
         self.notes: list[str] = []
         self.books: Callable[[], list[NodeStatus]] = list
         self._controller, self._listener = controller, listener
@@ -69,13 +70,12 @@ class Link:
                 list(self.guests.values()),
                 list(self.doomed.values()),
             )
+            shown = (self.notes, self.books(), list(self.dualities.values()))
             self._sent_models = models
             self._stirred.set()
             try:
                 await self._controller.declare(
-                    Declaration(
-                        self._generation, news, self.leading, *state, self.notes, self.books()
-                    )
+                    Declaration(self._generation, news, self.leading, *state, *shown)
                 )
             except FmaError as error:
                 logger.warning("The bridge cannot reach the controller: %s", error)

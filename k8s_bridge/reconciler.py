@@ -80,7 +80,7 @@ class Reconciler:
         facts, link = self.facts, self._link
         self.active = True
         facts.answers = {uid: {} for uid in facts.answers}
-        link.claims, link.doomed = {}, {}
+        link.claims, link.doomed, link.dualities = {}, {}, {}
         self._settles_at = dict.fromkeys(facts.unsettled, link.next_generation)
         link.guests = {
             k: direct.as_found(facts, p) for k, p in facts.providers.items() if objects.is_direct(p)
@@ -212,6 +212,7 @@ class Reconciler:
         elif uid in self._link.claims:
             self._settles_at[uid] = self._link.next_generation
         self._want(self._link.claims, uid, decision.claim)
+        self._want(self._link.dualities, uid, pairs.duality(self.facts, uid))
         self._want(self._link.doomed, f"pair {uid}", decision.doomed)
         creating = any(isinstance(step, steps.Create) for step in decision.steps)
         if uid in self.facts.refusals and not creating:

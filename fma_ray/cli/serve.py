@@ -10,13 +10,21 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+import httpx
+
 from fma_ray import ports
 from fma_ray.cli.progress import Progress
 from fma_ray.cli.signals import StopSignal
 from fma_ray.cli.terminal import err, out
 from fma_ray.client import DEFAULT_URL, Client
-from fma_ray.cluster.deployment import PUBLIC_ADVICE, Deployment, on_joined_ray, on_own_ray
-from fma_ray.config import Config
+from fma_ray.cluster.deployment import (
+    PUBLIC_ADVICE,
+    Deployment,
+    on_joined_ray,
+    on_own_ray,
+    wind_down,
+)
+from fma_ray.config import Config, ModelConfig
 from fma_ray.config.changes import anchored
 from fma_ray.devices import find_gpus
 from fma_ray.errors import FmaError, UnreachableError
@@ -24,6 +32,7 @@ from fma_ray.gateway.access import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Access
 
 _POLL_S = 1.0
 _GIVE_UP_S = 120
+_USUAL = ModelConfig(model="any")
 
 
 def run(
@@ -62,6 +71,7 @@ def run(
         try:
             with Client(url, admin_key or key) as client:
                 _narrate(client, _greeting(on, url, config, has_key=bool(key)), stop)
+            _drain(url, max(m.drain_timeout for m in config.models.values() or [_USUAL]))
         finally:
             stop.cleaning_up = True
 
@@ -84,6 +94,20 @@ def _narrate(client: Client, greeting: str, stop: StopSignal) -> None:
             time.sleep(_POLL_S)
 
 
+def _drain(url: str, timeout_s: float) -> None:
+    wind_down()
+    deadline_s, told = time.monotonic() + timeout_s, False
+    with suppress(httpx.HTTPError, ValueError), httpx.Client(trust_env=False) as http:
+        while time.monotonic() < deadline_s:
+            left = http.get(f"{url}/health").json().get("requests")  # None until it has heard.
+            if left == 0:
+                return
+            if left and not told:
+                err.print(f"Requests still to finish: {left}. Ctrl-C again cuts them off.")
+                told = True
+            time.sleep(0.05)
+
+
 def _greeting(deployment: Deployment, url: str, config: Config, *, has_key: bool) -> str:
     names = list(config.models) or ["NAME"]
     request = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]}
@@ -95,6 +119,7 @@ def _greeting(deployment: Deployment, url: str, config: Config, *, has_key: bool
         if not config.kubernetes
         else f"Serving the config and the namespace {config.kubernetes.namespace}",
         f"  OpenAI base URL  {url}/v1",
+        f"  Status page      {url}/ui",
         f"  Ray dashboard    {deployment.dashboard_url or 'not running on this cluster'}",
         f"  Status           fma status{f' --url {url}' * (url != DEFAULT_URL)}",
     ]

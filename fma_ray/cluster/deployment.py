@@ -93,6 +93,11 @@ def on_joined_ray(
         yield Deployment(host, port, dashboard_url, fast_path=not theirs)
 
 
+def wind_down() -> None:
+    """Have the gateway refuse new requests. Its /health then counts those that it still has."""
+    _tell_controller("wind_down")
+
+
 def _start_serve(host: str, env: dict[str, str]) -> None:
     from ray import serve
 
@@ -126,11 +131,15 @@ def _check_room(applications: dict[str, Any]) -> None:
 
 
 def _end_engines() -> None:
+    _tell_controller("close")
+
+
+def _tell_controller(method: str) -> None:
     import ray
 
     with suppress(ValueError, ray.exceptions.RayError):
         controller = ray.get_actor(names.CONTROLLER_NAME, names.NAMESPACE)
-        ray.wait([controller.close.remote()], timeout=_CLOSE_TIMEOUT_S)
+        ray.wait([getattr(controller, method).remote()], timeout=_CLOSE_TIMEOUT_S)
 
 
 def _kill_actors() -> None:

@@ -12,6 +12,7 @@ from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 
 from fma_ray import ports
+from fma_ray.cluster.sweeper import sweeping
 from fma_ray.errors import FmaError
 from fma_ray.processes import linux
 
@@ -78,7 +79,8 @@ def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                 )
-            yield f"http://{context.dashboard_url}"
+            with sweeping(set(linux.descendants(os.getpid())) - others, home):
+                yield f"http://{context.dashboard_url}"
         finally:
             linux.adopt_orphans()
             ray.shutdown()

@@ -142,6 +142,7 @@ class ModelConfig(_Section):
     sleep_level: int = Field(default=1, ge=1, le=2)
     drain_timeout: Seconds = 120
     start_timeout: Annotated[Seconds, Field(gt=0)] = 600
+    hang_timeout: Annotated[Seconds, Field(ge=0.1)] = 120
 
     @model_validator(mode="before")
     @classmethod

@@ -15,12 +15,16 @@ from fma_ray.config import Config, ModelConfig, changes, policies
 from fma_ray.controller import applying, view
 from fma_ray.controller.declarations import Declaration, DeclaredModel, Snapshot
 from fma_ray.controller.desk import Desk
+from fma_ray.controller.exposition import Scrape
+from fma_ray.controller.gateways import Gateways
 from fma_ray.controller.hosts import Host, Hosts, Member
 from fma_ray.controller.journal import Journal
+from fma_ray.controller.meters import Meters
 from fma_ray.controller.operations import Operations
 from fma_ray.controller.parking import Parking
 from fma_ray.controller.routes import RouteTable, Table
 from fma_ray.controller.scaling import GpuNode, Scaling
+from fma_ray.controller.usage import Usage
 from fma_ray.errors import FmaError
 from fma_ray.launcher.messages import LogChunk, Route
 from fma_ray.scheduling import actions, events, shortage
@@ -42,6 +46,7 @@ _REMOVED = ModelConfig(model="removed")
 class Admission:
     route: Route
     start: str  # awake, hot, warm or cold
+    node: str
 
 
 class Saved(BaseModel):
@@ -65,6 +70,7 @@ class Controller:
         self._table = RouteTable()
         self._operations = Operations()
         self._journal = Journal()
+        self._meters = Meters()
         self._parking = Parking()
         self.scaling = Scaling(config.autoscaling)
         self._waiters: dict[str, asyncio.Future[Admission | None]] = {}
@@ -76,6 +82,7 @@ class Controller:
         self._ready = False
         self._closed = False
         self._tasks = Tasks()
+        self._gateways = Gateways(self._tasks, self._lose_gateway)
         self._desk = Desk(self._core.books, self.hosts, self._handle)
         self._reconfigure()
         self._desk.restore(saved.claims if saved else [])
@@ -108,7 +115,8 @@ class Controller:
 
     async def acquire(self, waiter: str, model: str, by_hand: bool = False) -> Admission:
         """Wait until `model` is awake. The caller is then expected at its gate, with a ticket."""
-        deadline_s = time.monotonic() + self._models.get(model, _REMOVED).start_timeout
+        began_s = time.monotonic()
+        deadline_s = began_s + self._models.get(model, _REMOVED).start_timeout
         while True:
             try:
                 admission = await self._ask(events.Requested(waiter, model, by_hand))
@@ -124,13 +132,30 @@ class Controller:
                     raise FmaError(error.code, " ".join([error.message, *reasons])) from None
             else:
                 assert admission is not None
+                if not by_hand and admission.start != "awake":
+                    self._meters.queue_wait[model, admission.node].observe(
+                        time.monotonic() - began_s
+                    )
                 return admission
 
     async def cancel(self, waiter: str) -> None:
-        self._parking.cancel(waiter)
-        if (future := self._waiters.pop(waiter, None)) and not future.done():
-            self._handle(events.Cancelled(waiter))
-            future.set_exception(FmaError("unavailable", "The client left."))
+        self._cancel(waiter, "The client left.")
+
+    async def report(self, gateway: str, usage: Usage, engines: list[str]) -> list[str]:
+        """Its waiters' ids begin with `gateway`. Return those of `engines` that are no more."""
+        self._gateways.heard(gateway)
+        self._meters.add(usage)
+        books = self._core.books
+        return [engine for engine in engines if books.surveyed and engine not in books.engines]
+
+    async def metrics(self) -> bytes:
+        self._prune_meters()
+        shown = (self._meters, self._desk.dualities, self._parking.counts)
+        return Scrape(self._core, self.hosts, *shown, time.monotonic()).text()
+
+    async def wind_down(self) -> None:
+        """Have the gateways refuse new requests. Those that they have are served."""
+        self._table.close()
 
     async def wake(self, model: str) -> str:
         """Return how it came to be awake."""
@@ -231,6 +256,20 @@ class Controller:
             ]
             self.scaling.step(shortage.wants(core.books, now_s), nodes, now_s)
 
+    def _cancel(self, waiter: str, why: str) -> None:
+        self._parking.cancel(waiter)
+        if (future := self._waiters.pop(waiter, None)) and not future.done():
+            self._handle(events.Cancelled(waiter))
+            future.set_exception(FmaError("unavailable", why))
+
+    def _lose_gateway(self, gateway: str) -> None:
+        for waiter in [*self._waiters, *self._parking.waiters]:
+            if waiter.startswith(f"{gateway}-"):
+                self._cancel(waiter, "The gateway stalled, and lost the request's place.")
+
+    def _prune_meters(self) -> None:
+        self._meters.keep_only(self._models, {m.node_name for m in self.hosts.members.values()})
+
     def _autoscaler_may_help(self, name: str) -> bool:
         if not (model := self._core.books.models.get(name)):
             return False
@@ -258,6 +297,7 @@ class Controller:
         aliases = {alias: name for name, model in self._declared.items() for alias in model.aliases}
         self._names = aliases | {name: name for name in self._declared} | config.names()
         self._table.rename(self._names)
+        self._prune_meters()
         declared = {name: model.policy(budgets) for name, model in self._declared.items()}
         self._handle(events.Configured(self._guest_policies | declared | policies.policies(config)))
 
@@ -280,7 +320,9 @@ class Controller:
     def _handle(self, event: events.Event) -> None:
         if self._closed:
             return
-        todo = self._core.handle(event, time.monotonic())
+        now_s = time.monotonic()
+        self._meters.see(event, self._core.books.engines, now_s)
+        todo = self._core.handle(event, now_s)
         for action in todo:
             self._act(action)
         if todo or not isinstance(event, events.Reading):
@@ -303,7 +345,8 @@ class Controller:
             case actions.Publish(model, engines):
                 self._table.set(model, [routes[engine] for engine in engines])
             case actions.Grant(waiter, engine, start):
-                self._answer(waiter, Admission(routes[engine], start))
+                member = self.hosts.members[self._core.books.engines[engine].host]
+                self._answer(waiter, Admission(routes[engine], start, member.node_name))
             case actions.Confirm(waiter):
                 self._answer(waiter, None)
             case actions.Refuse(waiter, error):
@@ -311,6 +354,7 @@ class Controller:
                 self._answer(waiter, FmaError(error.code, error.message, error.retry_after_s))
             case actions.Note(model, engine, _, kind, reason):
                 self._journal.add(action)
+                self._meters.note(action)
                 logger.info("%s (%s): %s: %s.", model, engine, kind, reason)
             case actions.Abandon(host, model):
                 self._tasks.spawn(self._abandon(self.hosts.members[host].host, model))

@@ -33,6 +33,15 @@ class DeclaredModel(ModelConfig):
 
 
 @dataclass(frozen=True)
+class Duality:
+    """A bound requester, for the metrics."""
+
+    requester: str
+    node: str
+    devices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Declaration:
     generation: int
     models: dict[str, DeclaredModel] | None = None  # None leaves them as they are.
@@ -42,6 +51,7 @@ class Declaration:
     doomed: list[str] = field(default_factory=list)  # Engines whose provider was deleted.
     notes: list[str] = field(default_factory=list)
     nodes: list[NodeStatus] = field(default_factory=list)
+    dualities: list[Duality] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

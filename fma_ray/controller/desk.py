@@ -9,7 +9,14 @@ import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from fma_ray.controller.declarations import ClaimView, Declaration, EngineView, GpuView, Snapshot
+from fma_ray.controller.declarations import (
+    ClaimView,
+    Declaration,
+    Duality,
+    EngineView,
+    GpuView,
+    Snapshot,
+)
 from fma_ray.controller.hosts import Hosts
 from fma_ray.errors import FmaError
 from fma_ray.launcher.messages import Route
@@ -29,6 +36,7 @@ class Desk:
         self.claims: dict[str, events.Claimed] = {}
         self.notes: list[str] = []
         self.nodes: list[NodeStatus] = []
+        self.dualities: list[Duality] = []
         self._guests: dict[str, events.Found] = {}
         self._generation = 0
         self._version = secrets.randbits(62)
@@ -43,6 +51,7 @@ class Desk:
     def take(self, declaration: Declaration) -> None:
         self._generation, self.notes = declaration.generation, declaration.notes
         self.nodes = declaration.nodes
+        self.dualities = declaration.dualities if declaration.leading else []
         if declaration.leading:
             self._guests = {found.engine: found for found in declaration.guests}
             for found in declaration.guests:

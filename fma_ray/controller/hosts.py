@@ -16,10 +16,12 @@ from fma_ray.launcher.memory import card_of
 from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route, Site
 from fma_ray.scheduling.events import Ended, Event, Memory, Reading
 from fma_ray.scheduling.shares import Card, Share
-from fma_ray.tasks import until
+from fma_ray.tasks import Silence, until
 
 logger = logging.getLogger(__name__)
 
+# Ray itself takes over a minute to give up a node that has frozen, and never a launcher.
+SILENCE_S = 20
 _JOIN_TIMEOUT_S = 60.0
 _QUESTION_TIMEOUT_S = 3.0
 
@@ -62,15 +64,23 @@ class Member:
     site: Site
     lost: asyncio.Event = field(default_factory=asyncio.Event)
 
+    @property
+    def node_name(self) -> str:
+        """Kubernetes' name for its node, or else what the ids of its node's launchers share."""
+        return self.site.node or self.id.rpartition("-")[0] or self.node
+
     def cards(self, budgets: Budgets) -> dict[str, Card]:
         return {device.id: card_of(device, budgets.sleeper_gpu_memory) for device in self.devices}
 
     async def follow(self, exits_seen: int, handle: Callable[[Event], None]) -> None:
         """Pass on what the host has to tell unasked, until it is lost."""
+        silence = Silence()
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._follow_exits(exits_seen, handle))
-                group.create_task(self._follow_readings(handle))
+                group.create_task(self._follow_readings(handle, silence))
+                await silence.lasts(SILENCE_S)
+                raise TimeoutError(f"It has been silent for {SILENCE_S} s.")
         except* Exception as errors:
             logger.error("%s has stopped reporting: %r", self.id, errors.exceptions[0])
             self.lost.set()
@@ -82,10 +92,11 @@ class Member:
                 logger.error("%s", why)
                 handle(Ended(engine, FmaError("engine_failed", why)))
 
-    async def _follow_readings(self, handle: Callable[[Event], None]) -> None:
+    async def _follow_readings(self, handle: Callable[[Event], None], silence: Silence) -> None:
         version = 0
         while True:
             version, readings = await self.host.readings(version)
+            silence.end()
             for reading in readings:
                 handle(reading)
 

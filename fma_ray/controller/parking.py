@@ -11,6 +11,10 @@ class Parking:
         self.counts = Counter[str]()  # By model.
         self._parked: dict[str, asyncio.Future[None]] = {}
 
+    @property
+    def waiters(self) -> list[str]:
+        return list(self._parked)
+
     async def wait(self, waiter: str, model: str, timeout_s: float) -> None:
         """Until `release_all`, or the time is up."""
         future = self._parked[waiter] = asyncio.Future()

@@ -14,6 +14,7 @@ class Table:
     version: int
     routes: dict[str, list[Route]]
     names: Mapping[str, str] | None  # Only when they have changed.
+    closing: bool = False  # Gateways should take no more requests.
 
 
 class RouteTable:
@@ -22,6 +23,7 @@ class RouteTable:
         self._names: Mapping[str, str] = {}
         # Random, so that a version from before a restart is never taken for the current one.
         self._version = self._names_version = secrets.randbits(62)
+        self._closing = False
         self._changed = asyncio.Event()
 
     def set(self, model: str, routes: list[Route]) -> None:
@@ -39,7 +41,13 @@ class RouteTable:
         self._names, self._names_version = names, self._version
         self._changed.set()
 
+    def close(self) -> None:
+        self._closing = True
+        self._version += 1
+        self._changed.set()
+
     async def after(self, version: int | None) -> Table:
         await until(self._changed, lambda: version != self._version)
         has_names = version is not None and self._names_version <= version <= self._version
-        return Table(self._version, dict(self._routes), None if has_names else self._names)
+        names = None if has_names else self._names
+        return Table(self._version, dict(self._routes), names, self._closing)

@@ -55,7 +55,7 @@ def model_state(core: Scheduler, name: str) -> str:
     if not (model := core.books.models.get(name)):
         return "stopped"
     if model.engines:
-        return min(map(_state, model.engines), key=_NEAREST_FIRST.index)
+        return min(map(engine_state, model.engines), key=_NEAREST_FIRST.index)
     if model.demand:
         return "downloading" if model.demand.downloading else "queued"
     return "failed" if model.failure else "stopped"
@@ -143,7 +143,7 @@ def _engine(engine: Engine, now_s: float) -> EngineStatus:
     return EngineStatus(
         id=engine.id,
         model=engine.model.name,
-        state=_state(engine),
+        state=engine_state(engine),
         devices=list(engine.devices),
         share=round(engine.need / card.capacity * card.portion, 6),
         pinned=engine.pinned,
@@ -153,5 +153,5 @@ def _engine(engine: Engine, now_s: float) -> EngineStatus:
     )
 
 
-def _state(engine: Engine) -> str:
+def engine_state(engine: Engine) -> str:
     return _SHOWN_AS.get(engine.phase, str(engine.phase))

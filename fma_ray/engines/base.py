@@ -65,16 +65,19 @@ class Engine(Server):
     async def wake(self) -> None:
         """Undo `sleep`."""
 
+    async def check(self) -> None:
+        """Raise, or do not return, if it can no longer serve. Called awake and asleep."""
+
     @classmethod
     def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
         import uvicorn
 
         engine = cls(spec)
-        transitions = {"/sleep": engine.sleep, "/wake_up": engine.wake}
+        controls = {"/sleep": engine.sleep, "/wake_up": engine.wake, "/is_sleeping": engine.check}
 
         async def app(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-            if transition := transitions.get(scope["path"]):
-                await transition()
+            if control := controls.get(scope["path"]):
+                await control()
                 await asgi.send_json(send, {})
             else:
                 await engine(scope, receive, send)

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 
 from fma_ray.errors import FmaError
 from fma_ray.gateway.catalog import Catalog
 from fma_ray.gateway.control import Control
+from fma_ray.gateway.flights import Flights
 from fma_ray.launcher.messages import Route
 
 logger = logging.getLogger(__name__)
@@ -21,9 +21,9 @@ _NAMES_TIMEOUT_S = 3.0
 class LocalTable:
     def __init__(self, control: Control, names: Mapping[str, str]) -> None:
         self.catalog = Catalog(names)
+        self.closing = False
         self._control = control
         self._routes: dict[str, list[Route]] = {}
-        self._in_flight = Counter[str]()  # This gateway's own requests, by engine.
         self._following = False
 
     async def resolve(self, name: str) -> str:
@@ -36,9 +36,9 @@ class LocalTable:
         with suppress(FmaError, TimeoutError):
             self.catalog.names = await asyncio.wait_for(self._control.names(), _NAMES_TIMEOUT_S)
 
-    def least_loaded(self, model: str) -> Route | None:
+    def least_loaded(self, model: str, flights: Flights) -> Route | None:
         routes = self._routes.get(model, ())
-        return min(routes, key=lambda route: self._in_flight[route.engine], default=None)
+        return min(routes, key=lambda route: flights.count(route.engine), default=None)
 
     def add(self, model: str, route: Route) -> None:
         if route not in (known := self._routes.get(model, [])):
@@ -46,16 +46,6 @@ class LocalTable:
 
     def drop(self, model: str, route: Route) -> None:
         self._routes[model] = [known for known in self._routes.get(model, ()) if known != route]
-
-    @contextmanager
-    def using(self, route: Route) -> Iterator[None]:
-        self._in_flight[route.engine] += 1
-        try:
-            yield
-        finally:
-            self._in_flight[route.engine] -= 1
-            if not self._in_flight[route.engine]:
-                del self._in_flight[route.engine]
 
     async def follow(self) -> None:
         version = None
@@ -67,6 +57,7 @@ class LocalTable:
                 await asyncio.sleep(1)
                 continue
             version, self._routes, self._following = table.version, table.routes, True
+            self.closing = table.closing
             if table.names is not None:
                 self.catalog.names = table.names
             await asyncio.sleep(_INTERVAL_S)

@@ -71,6 +71,17 @@ class Control:
     async def in_flight(self) -> int:
         return int((await self._command("/fma/gate"))["in_flight"])
 
+    async def ailment(self) -> str:
+        """vLLM's /health stays green while its engine core hangs. This route asks the core."""
+        try:
+            async with self._session.get(
+                f"{self._url}/is_sleeping", headers=self._headers
+            ) as reply:
+                body = (await reply.read())[:300].decode(errors="replace")
+        except aiohttp.ClientError:  # Its exit, if it is that, is reported in another way.
+            return ""
+        return f"failed its health check with {reply.status}: {body}" if reply.status >= 500 else ""
+
     async def sleep(self, level: int) -> None:
         await self._command(f"/sleep?level={level}&mode=wait")  # vLLM's default mode aborts.
 

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 
 import aiohttp
 
@@ -25,7 +25,7 @@ from fma_ray.processes.zygote import Call, Process, ZygoteError
 from fma_ray.scheduling.events import Found
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.shares import Share
-from fma_ray.tasks import until
+from fma_ray.tasks import Silence, until
 from fma_ray.units import format_seconds
 
 # Beyond its own deadline, for a gate to answer; and for a process that is dying to say why.
@@ -33,6 +33,7 @@ _SLACK_S = 5.0
 # A gate tells at once that it has fallen idle. These bound how often it tells anything else.
 _BUSY_REPORT_S = 0.25
 _IDLE_REPORT_S = 0.05
+_CHECK_INTERVAL_S = 5.0
 
 
 class EngineHandle:
@@ -58,8 +59,12 @@ class EngineHandle:
         self.scale = Scale()
         self.expected_to_end = False
         self.aborted = False
+        self.hang_timeout_s = config.hang_timeout
+        self.verdict = ""  # Why it was ended, if it was for being unwell.
         self.log = log
         self._secrets = Secrets(secrets.token_urlsafe(), secrets.token_urlsafe())
+        log.hide(*astuple(self._secrets))
+        self._transitions = 0  # Counts each sleep's and wake's beginning and end.
         self._starting: asyncio.Timeout | None = None
         self._switch_timeout_s = config.start_timeout
         self._probe: Probe | None = None
@@ -125,13 +130,16 @@ class EngineHandle:
 
     async def sleep(self) -> None:
         assert self.process is not None
+        self._transitions += 1
         async with self._transition("sleep", self._switch_timeout_s):
             before = await read_gpus(self.devices)
             await self._control.sleep(self.config.sleep_level)
             await self.scale.slept(self.process, before)
+        self._transitions += 1
         self.phase = Phase.ASLEEP
 
     async def wake(self, readings: Readings) -> None:
+        self._transitions += 1
         async with self._transition("wake", self._switch_timeout_s):
             self.scale.check_wake(readings)
             await self._control.wake(reload=self._reloads)
@@ -141,6 +149,7 @@ class EngineHandle:
             if self.config.sleep_level == 1:
                 self._probe = None
             await self._open()
+        self._transitions += 1
 
     async def follow_load(self, report: Callable[..., None]) -> None:
         """Call `report` with the gate's figures as they change, for as long as it runs."""
@@ -157,6 +166,26 @@ class EngineHandle:
             changes, busy = figures.pop("changes"), figures["in_flight"] > 0
             report(**figures)
             await until(self._gate_moved, self._gate_moved.is_set, 0 if busy else _IDLE_REPORT_S)
+
+    async def guard(self) -> None:
+        """End it once it says that it is broken, or has said nothing for hang_timeout."""
+        assert self.process is not None
+        while not self.verdict:
+            await asyncio.sleep(min(_CHECK_INTERVAL_S, self.hang_timeout_s / 2))
+            began_in = self._transitions
+            check = asyncio.create_task(self._control.ailment())
+            silence = asyncio.create_task(Silence().lasts(self.hang_timeout_s))
+            try:
+                await asyncio.wait([check, silence], return_when=asyncio.FIRST_COMPLETED)
+                hung = f"did not answer for {format_seconds(self.hang_timeout_s)} (hang_timeout)"
+                ailment = check.result() if check.done() else hung
+            finally:
+                check.cancel()
+                silence.cancel()
+            # A sleep or a wake may keep it from answering, and has a deadline of its own.
+            if began_in == self._transitions and began_in % 2 == 0:
+                self.verdict = ailment
+        self.process.terminate()
 
     def abort_start(self) -> None:
         self.expected_to_end = self.aborted = True
@@ -222,5 +251,5 @@ class EngineHandle:
     async def _cause_of(self, error: aiohttp.ClientError) -> str:
         self.expected_to_end = True
         if self.process and (await asyncio.wait([self.process.ended], timeout=_SLACK_S))[0]:
-            return f"it {self.process.ended.result()}"
+            return f"it {self.verdict or self.process.ended.result()}"
         return f"it dropped the connection ({error})"

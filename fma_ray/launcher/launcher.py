@@ -18,13 +18,14 @@ from fma_ray.errors import FmaError
 from fma_ray.launcher import host_memory
 from fma_ray.launcher.downloads import Downloads
 from fma_ray.launcher.engine import EngineHandle
-from fma_ray.launcher.logs import Logs
+from fma_ray.launcher.logs import Logs, secrets_in
 from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route, Site
 from fma_ray.launcher.readings import Readings
 from fma_ray.launcher.recipes import Recipes
 from fma_ray.launcher.scale import read_gpus
 from fma_ray.launcher.sizing import Sizing
 from fma_ray.launcher.zygotes import Zygotes
+from fma_ray.processes.log import Log
 from fma_ray.scheduling.events import Memory, Reading
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.shares import Share
@@ -59,7 +60,7 @@ class Launcher:
         self._recipes = Recipes(config.engines, devices, env, directory)
         self._zygotes = Zygotes(log_folder / f"fma-{secrets.token_hex(3)}")
         self._downloads = Downloads(self._zygotes)
-        self._logs = Logs(log_folder)
+        self._logs, self._env = Logs(log_folder), env
         self._fetched: dict[tuple[str, str], Sizing] = {}  # By name and revision.
         self._engines: dict[str, EngineHandle] = {}
         # The controller orders one operation per device, but a new one may not know of the last.
@@ -81,6 +82,8 @@ class Launcher:
         self._zygotes.keep_only(list(dict.fromkeys(recipes)))
         current = {(name, model.revision) for name, model in models.items()}
         self._fetched = {key: sizing for key, sizing in self._fetched.items() if key in current}
+        for engine in self._engines.values():
+            engine.hang_timeout_s = models.get(engine.name, engine.config).hang_timeout
         self._logs.keep_only(models.keys() | {engine.name for engine in self._engines.values()})
 
     async def inventory(self) -> Inventory:
@@ -103,7 +106,7 @@ class Launcher:
     async def fetch(self, name: str, model: ModelConfig) -> int:
         """Return the least that its weights take on GPUs, or 0."""
         recipe = self._recipes.for_model(model, next(iter(self._devices.values())))
-        log = self._logs.new(name, f"download-{secrets.token_hex(3)}")
+        log = self._new_log(name, model, f"download-{secrets.token_hex(3)}")
         location = await self._downloads.fetch(name, model, recipe, log)
         self._fetched[name, model.revision] = Sizing(name, model, location, self._reserve)
         return await asyncio.to_thread(weight_files.least_gpu_bytes, Path(location), model.args)
@@ -116,7 +119,7 @@ class Launcher:
     ) -> tuple[Route, str, Memory]:
         """Start a fetched model. Return its route, `warm` or `cold`, and its memory as foreseen."""
         devices = [self._devices[device_id] for device_id in device_ids]
-        sizing, log = self._fetched[name, model.revision], self._logs.new(name, engine_id)
+        sizing, log = self._fetched[name, model.revision], self._new_log(name, model, engine_id)
         recipe = self._recipes.for_model(model, devices[0])
         describe = partial(sizing.describe, engine_id, share)
 
@@ -190,7 +193,7 @@ class Launcher:
             await self._remove(engine)
 
     async def readings(self, after: int) -> tuple[int, list[Reading]]:
-        """Wait for engines' figures to change. Return them, and what to pass next time."""
+        """Wait a while for engines' figures to change. Return them, and what to pass next time."""
         return await self._readings.after(after)
 
     async def exits(self, after: int) -> list[tuple[int, str, str]]:
@@ -225,6 +228,9 @@ class Launcher:
             raise FmaError("engine_failed", f"The engine {engine_id} has ended.")
         return self._engines[engine_id]
 
+    def _new_log(self, name: str, model: ModelConfig, log_id: str) -> Log:
+        return self._logs.new(name, log_id, secrets_in({**self._env, **model.env}, model.args))
+
     def _sleepers(self) -> list[EngineHandle]:
         return [engine for engine in self._engines.values() if engine.phase is Phase.ASLEEP]
 
@@ -244,12 +250,16 @@ class Launcher:
         assert engine.process is not None
         engine_id = engine.route.engine
         following = self._tasks.spawn(engine.follow_load(partial(self._readings.update, engine_id)))
+        guarding = self._tasks.spawn(engine.guard())
         ending = await asyncio.shield(engine.process.ended)
         following.cancel()
+        guarding.cancel()
         self._engines.pop(engine_id, None)
         self._readings.forget(engine_id)
         if not engine.expected_to_end:
-            self._exits.append((self._exit_count + 1, engine_id, engine.obituary(ending)))
+            self._exits.append(
+                (self._exit_count + 1, engine_id, engine.obituary(engine.verdict or ending))
+            )
             self._exited.set()
 
     async def _weigh_sleepers(self) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 from fma_ray.scheduling.events import Reading
 from fma_ray.tasks import until
 
+_HEARTBEAT_S = 2.0
+
 
 class Readings:
     def __init__(self) -> None:
@@ -29,5 +31,5 @@ class Readings:
         self._latest.pop(engine, None)
 
     async def after(self, version: int) -> tuple[int, list[Reading]]:
-        await until(self._changed, lambda: self._version > version)
+        await until(self._changed, lambda: self._version > version, _HEARTBEAT_S)
         return self._version, [reading for at, reading in self._latest.values() if at > version]

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,12 +16,18 @@ _ERROR_LINE = re.compile(r"(?<!\S)(?:[a-z_.]{1,80}\.)?[A-Z]\w{0,40}Error: .{1,50
 class Log:
     """Keeps the latest output to show, and appends to `path`, whose older half is `path`.1."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, hidden: Iterable[str] = ()) -> None:
         self._path = path
+        self._hidden = set(map(os.fsencode, hidden))
         self._recent = bytearray()
         self._end = 0
 
+    def hide(self, *secrets: str) -> None:
+        self._hidden.update(map(os.fsencode, secrets))
+
     def write(self, data: bytes) -> None:
+        for secret in self._hidden:
+            data = data.replace(secret, b"***")
         self._recent += data
         del self._recent[:-_MEMORY_BYTES]
         self._end += len(data)

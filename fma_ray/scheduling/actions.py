@@ -115,6 +115,7 @@ class Note:
     devices: tuple[str, ...]
     kind: str  # start, wake, drain, reopen, sleep, evict, stop or fail
     reason: str
+    budget: str = ""  # For an eviction.
 
 
 Operation = Fetch | Start | Wake | Close | Reopen | Sleep | Stop

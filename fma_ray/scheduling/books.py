@@ -188,10 +188,10 @@ class Books:
         engine.phase, engine.since_s = phase, self.now_s
         self._hold_devices(engine)
 
-    def move(self, engine: Engine, to: Phase, why: str, *, evicted: bool = False) -> None:
+    def move(self, engine: Engine, to: Phase, why: str, budget: str = "") -> None:
         host, drain = engine.host, self._drain(engine)
         self.enter(engine, to)
-        self.note(engine, "evict" if evicted else _NOTES[to], why)
+        self.note(engine, "evict" if budget else _NOTES[to], why, budget)
         match to:
             case Phase.WAKING:
                 self.actions.append(actions.Wake(host, engine.id))
@@ -245,8 +245,9 @@ class Books:
                 slot.device.operating = None
         self.touch(engine)
 
-    def note(self, engine: Engine, kind: str, why: str) -> None:
-        self.actions.append(actions.Note(engine.model.name, engine.id, engine.devices, kind, why))
+    def note(self, engine: Engine, kind: str, why: str, budget: str = "") -> None:
+        name = engine.model.name
+        self.actions.append(actions.Note(name, engine.id, engine.devices, kind, why, budget))
 
     def publish(self, model: Model) -> None:
         serving = tuple(

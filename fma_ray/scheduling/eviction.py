@@ -8,10 +8,18 @@ from fma_ray.scheduling.policy import Limits, Policy
 from fma_ray.scheduling.state import Device, Engine, Model, Node, Slot
 from fma_ray.units import format_bytes
 
+BUDGETS = COUNT, RESIDUE, HOST, FAMILY = (
+    "sleepers_per_gpu",
+    "sleeper_gpu_memory",
+    "host_memory",
+    "max_instances",
+)
+
 
 class Eviction(NamedTuple):
     engine: Engine
     why: str
+    budget: str
 
 
 def from_devices(
@@ -34,7 +42,7 @@ def from_devices(
         limit = limits.sleepers_per_device
         if len(counted) > limit + (not (others_up or incoming)):
             why = f"its device would have {len(counted)} sleepers, and sleepers_per_gpu is {limit}"
-            return Eviction(_least_worth(staying or counted, lambda _: 1, now_s), why)
+            return Eviction(_least_worth(staying or counted, lambda _: 1, now_s), why, COUNT)
         if eviction := _for_residue(slot.device, staying, now_s):
             return eviction
     return None
@@ -51,19 +59,20 @@ def from_node(
     budget = f"host_memory allows {format_bytes(node.host_budget_bytes)}"
     if sleeping and added > node.host_budget_bytes:
         why = f"asleep it would take {format_bytes(added)}, and {budget}; try sleep_level: 2"
-        return Eviction(sleeping, why)
+        return Eviction(sleeping, why, HOST)
     engines = dict.fromkeys(engine for slot in node.slots for engine in slot.engines)
     # Memory that is about to come back needs no further eviction. The caller waits for it.
     stopping = (e for e in engines if e.phase is Phase.STOPPING and e.has_slept)
     asleep = [e for e in engines if e.phase is Phase.ASLEEP or e is sleeping]
     why = f"the node's sleepers would take {format_bytes(total)}, and {budget}"
     if victim := next(stopping, None):
-        return Eviction(victim, why)
+        return Eviction(victim, why, HOST)
     if not (asleep := [engine for engine in asleep if engine.memory.host_bytes]):
         return None
     # Rather a better sleeper now than a wait for a start on some other device.
     at_once = [e for e in asleep if not any(slot.device.operating for slot in e.slots)]
-    return Eviction(_least_worth(at_once or asleep, lambda e: e.memory.host_bytes, now_s), why)
+    victim = _least_worth(at_once or asleep, lambda e: e.memory.host_bytes, now_s)
+    return Eviction(victim, why, HOST)
 
 
 def from_family(slots: Iterable[Slot], policy: Policy) -> Eviction | None:
@@ -73,7 +82,7 @@ def from_family(slots: Iterable[Slot], policy: Policy) -> Eviction | None:
         asleep = [engine for engine in kin if engine.phase is Phase.ASLEEP and not engine.claim]
         if asleep and len(kin) >= (policy.family_limit or 0):
             why = f"{policy.family} allows {policy.family_limit} engines on a GPU (maxInstances)"
-            return Eviction(min(asleep, key=lambda engine: engine.used_at_s), why)
+            return Eviction(min(asleep, key=lambda engine: engine.used_at_s), why, FAMILY)
     return None
 
 
@@ -121,9 +130,9 @@ def _for_residue(device: Device, sleepers: list[Engine], now_s: float) -> Evicti
         offender = max(offenders, key=lambda engine: engine.memory.residue_bytes)
         verb = "has grown to" if offender.memory.bloated else "is"
         own = format_bytes(offender.memory.residue_bytes)
-        return Eviction(offender, f"its residue {verb} {own}, and {over}")
+        return Eviction(offender, f"its residue {verb} {own}, and {over}", RESIDUE)
     holding = [engine for engine in sleepers if engine.memory.residue_bytes]
-    return Eviction(_least_worth(holding, lambda e: e.memory.residue_bytes, now_s), over)
+    return Eviction(_least_worth(holding, lambda e: e.memory.residue_bytes, now_s), over, RESIDUE)
 
 
 def _reserve_bytes(device: Device) -> int:

@@ -1,10 +1,13 @@
 """A model's last failure, and when and where it may be tried again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fma_ray.errors import FmaError
 
 MAX_BACKOFF_S = 60.0
+_YOUNG_S = 60.0
+# One request that kills its engine is tried on two, and should not lock the others out.
+_TOLERATED_CRASHES = 2
 
 
 @dataclass(frozen=True)
@@ -34,3 +37,19 @@ class Failure:
         # Once it has failed twice in one place it has been everywhere, and begins the round again.
         before = last.failed_on if last and not devices <= last.failed_on else frozenset()
         return Failure(self.error, self.at_s, self.casualty, retry_at_s, starts, before | devices)
+
+
+@dataclass
+class Crashes:
+    """A model's engines that started well and died young, one after the other."""
+
+    count: int = 0
+
+    def add(self, failure: Failure, born_s: float) -> Failure:
+        self.count = self.count + 1 if failure.at_s < born_s + _YOUNG_S else 0
+        if self.count <= _TOLERATED_CRASHES:
+            return failure
+        pause_s = min(MAX_BACKOFF_S, 2.0 ** min(self.count - _TOLERATED_CRASHES, 10))
+        loop = f"{self.count} engines in a row have died within a minute of their start."
+        error = FmaError("engine_start_failed", f"{loop} {failure.error}", int(pause_s))
+        return replace(failure, error=error, retry_at_s=failure.at_s + pause_s)

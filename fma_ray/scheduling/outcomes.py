@@ -76,6 +76,8 @@ def _awoke(books: Books, engine: Engine, event: events.Awoke) -> None:
         engine.start, engine.start_s = event.start, now_s - engine.since_s
         model.history.measured(engine.phase, engine.start_s)
     engine.turn_began_s = now_s
+    if engine.phase is Phase.STARTING:
+        engine.born_s = now_s
     if model.failure and (engine.phase is Phase.STARTING or not model.failure.failed_starts):
         model.failure = None
     if event.memory:
@@ -126,7 +128,7 @@ def _ended(books: Books, engine: Engine, error: FmaError | None) -> None:
         model.fetched.pop(engine.host, None)
         _cannot_start(books, model, failure, set(engine.devices))
     else:  # Its waiters stay, and get another engine.
-        model.failure = failure
+        model.failure = model.crashes.add(failure, engine.born_s)
 
 
 def _cannot_start(books: Books, model: Model, failure: Failure, devices: set[str]) -> None:

@@ -24,7 +24,7 @@ class Move(NamedTuple):
     engine: Engine
     to: Phase
     why: str
-    evicted: bool = False
+    budget: str = ""  # That it is evicted for.
 
 
 @dataclass
@@ -234,7 +234,7 @@ class _Planner:
                 self._evict(over)
                 return False
             if over:  # A sleep would be wasted on it.
-                move = Move(engine, Phase.STOPPING, f"{why}; {over.why}", evicted=True)
+                move = Move(engine, Phase.STOPPING, f"{why}; {over.why}", over.budget)
         if taken := self._take(engine.slots):
             self._plan.moves.append(move)
         return taken
@@ -272,7 +272,7 @@ class _Planner:
 
     def _evict(self, over: eviction.Eviction) -> None:
         if over.engine.phase is Phase.ASLEEP and self._take(over.engine.slots):
-            self._plan.moves.append(Move(over.engine, Phase.STOPPING, over.why, evicted=True))
+            self._plan.moves.append(Move(over.engine, Phase.STOPPING, over.why, over.budget))
 
     def _take(self, slots: tuple[Slot, ...]) -> bool:
         """Even on failure they are held from later steps, or two might never be free at once."""

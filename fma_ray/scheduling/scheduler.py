@@ -154,8 +154,8 @@ class Scheduler:
             if demand.purpose is Purpose.PRELOAD:
                 self._spares.preload(demand.model)
                 self._offer_in(_OFFER_INTERVAL_S)
-        for engine, to, why, evicted in plan.moves:
-            books.move(engine, to, why, evicted=evicted)
+        for move in plan.moves:
+            books.move(*move)
         for demand in plan.met:
             self._meet(demand)
         self._set_timer(slots[0], plan.review_at_s)

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from fma_ray.scheduling.events import GUESTS, Memory
-from fma_ray.scheduling.failures import Failure
+from fma_ray.scheduling.failures import Crashes, Failure
 from fma_ray.scheduling.history import History
 from fma_ray.scheduling.lifecycle import COMING, Phase
 from fma_ray.scheduling.policy import Policy
@@ -116,6 +116,7 @@ class Engine:
     since_s: float
     used_at_s: float  # When it last woke, or had a request.
     need: int = field(init=False)  # On each of its slots, which are all alike.
+    born_s: float = -math.inf  # When its start ended, unless it was adopted.
     turn_began_s: float = -math.inf
     start: str | None = None
     start_s: float | None = None
@@ -259,6 +260,7 @@ class Model:
     claims: dict[str, Claim] = field(default_factory=dict)
     published: tuple[str, ...] = ()
     failure: Failure | None = None
+    crashes: Crashes = field(default_factory=Crashes)
     weight_bytes: int = 0
     refused_at_s: float = -math.inf  # For want of any place.
     # By host. False once a download has been abandoned, until its end is reported.

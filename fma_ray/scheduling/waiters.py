@@ -60,7 +60,7 @@ def ordered(books: Books, spares: Spares, event: events.Ordered) -> None:
 
 
 def call_off_starts(books: Books, spares: Spares, model: Model) -> None:
-    model.failure = None
+    model.failure, model.crashes.count = None, 0
     spares.call_off(model)
     for demand in model.demands:
         books.dequeue(demand.owner)

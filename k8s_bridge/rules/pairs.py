@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fma_ray.controller.declarations import EngineView
+from fma_ray.controller.declarations import Duality, EngineView
 from fma_ray.scheduling.events import Claimed
 from fma_ray.scheduling.lifecycle import Phase
 from k8s_bridge import names, objects
@@ -147,6 +147,16 @@ def _abandon(facts: Facts, requester: Object | None, provider: Object) -> Decisi
             if todo := todo or [*steps.amend(pod, finalizers={finalizer: False})]:
                 break
     return Decision(todo, doomed=objects.labels(provider)[names.ENGINE])
+
+
+def duality(facts: Facts, uid: str) -> Duality | None:
+    requester = facts.requesters.get(uid)
+    provider = next(iter(facts.bound.get(uid, {}).values()), None)
+    if not (requester and provider):
+        return None
+    # A direct provider is held to its requester's node before it is scheduled there.
+    node = objects.node_of(provider) or objects.node_of(requester)
+    return Duality(objects.name(requester), node, objects.gpus_of(provider))
 
 
 def _claim(provider: Object) -> Claimed:

@@ -22,6 +22,10 @@ class PaperLauncher:
     async def sleep(self, *_):
         return Memory()
 
+    async def readings(self, version):
+        await asyncio.sleep(5)
+        return version, []
+
     async def details(self):
         return Details()
 
@@ -32,4 +36,4 @@ class PaperLauncher:
         await asyncio.Event().wait()
 
     configure = fetch = wake = stop = close = _nothing
-    readings = exits = _never
+    exits = _never

@@ -285,7 +285,7 @@ class Platform:
 
     async def close(self):
         await self.kill_bridge()
-        await self.gateway._forwarder.close()
+        await self.gateway.close()
         await self.controller.close()
         await self.life.cancel()
         for call in self._calls:

@@ -1,0 +1,32 @@
+groups:
+  - name: fma-ray
+    rules:
+      - alert: FmaModelStarving
+        expr: >-
+          max without (node) (fma_queue_oldest_seconds) > fma_queue_patience_seconds
+          unless ignoring (state) sum without (node) (fma_engines{state="starting"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests for {{ $labels.model }} wait beyond max_wait plus drain_timeout.
+          description: "`fma status` says why. There may be too few GPUs for the load."
+      - alert: FmaModelCrashLooping
+        expr: sum without (what) (increase(fma_failures_total[15m])) >= 3
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} has failed 3 times or more in 15 minutes."
+          description: "`fma status` has the last error, and `fma logs` the rest."
+      - alert: FmaOverBudget
+        expr: fma_budget_used > fma_budget_limit
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has been over its {{ $labels.budget }} for 5 minutes."
+          description: Evictions have not brought it back. `fma status` shows what it holds.
+      - alert: FmaLauncherMissing
+        expr: fma_launchers_missing > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A node has had no launcher for 5 minutes.
+          description: "`fma status` has the reason. Other Ray work may hold its GPUs."

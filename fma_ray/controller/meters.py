@@ -1,0 +1,46 @@
+"""What has happened since the controller started, counted. Only known models are."""
+
+from collections.abc import Container, Mapping
+
+from fma_ray.controller.usage import Counts, Histogram, Histograms, Usage
+from fma_ray.scheduling import actions, events
+from fma_ray.scheduling.state import Engine
+
+
+class Meters:
+    def __init__(self) -> None:
+        self.requests = Counts()
+        self.first_token = Histograms(Histogram)
+        self.actuation = Histograms(Histogram)  # By path.
+        self.queue_wait = Histograms(Histogram)  # By node.
+        self.evictions = Counts()  # By budget.
+        self.failures = Counts()
+
+    def add(self, usage: Usage) -> None:
+        self.requests.update(usage.requests)
+        for key, histogram in usage.first_token.items():
+            self.first_token[key].add(histogram)
+
+    def see(self, event: events.Event, engines: Mapping[str, Engine], now_s: float) -> None:
+        """Before the scheduler does, while the engine is still in its transition."""
+        if isinstance(event, events.Fetched) and event.error:
+            self.failures[event.model, "download"] += 1
+        elif isinstance(event, events.Awoke):
+            engine = engines.get(event.engine)
+            if engine and event.start != "awake":
+                self.actuation[engine.model.name, event.start].observe(now_s - engine.since_s)
+
+    def note(self, note: actions.Note) -> None:
+        if note.budget:
+            self.evictions[note.model, note.budget] += 1
+        elif note.kind == "fail":
+            self.failures[note.model, "engine"] += 1
+
+    def keep_only(self, models: Container[str], nodes: Container[str]) -> None:
+        """Models and nodes come and go, and their series must not pile up."""
+        for series in vars(self).values():
+            for model, label in list(series):
+                if (model and model not in models) or (
+                    series is self.queue_wait and label not in nodes
+                ):
+                    del series[model, label]
