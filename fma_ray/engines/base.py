@@ -1,9 +1,12 @@
 """What an engine is, and the class that third parties extend to add one."""
 
+import os
 import socket
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from fma_ray import asgi
 from fma_ray.engines import hub
@@ -72,18 +75,8 @@ class Engine(Server):
     def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
         import uvicorn
 
-        engine = cls(spec)
-        controls = {"/sleep": engine.sleep, "/wake_up": engine.wake, "/is_sleeping": engine.check}
-
-        async def app(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-            if control := controls.get(scope["path"]):
-                await control()
-                await asgi.send_json(send, {})
-            else:
-                await engine(scope, receive, send)
-
         config = uvicorn.Config(
-            Gate(app, secrets),
+            Gate(partial(_dispatch, cls(spec)), secrets),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -92,3 +85,28 @@ class Engine(Server):
             timeout_keep_alive=KEEP_ALIVE_S,
         )
         uvicorn.Server(config).run([listener])
+
+
+async def _dispatch(
+    engine: Engine, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
+) -> None:
+    controls = {"/sleep": engine.sleep, "/wake_up": engine.wake}
+    if control := controls.get(scope["path"]):
+        await control()
+    elif scope["path"] == "/is_sleeping":  # The health check, by vLLM's name for it.
+        await _end_if_broken(engine)
+    else:
+        try:
+            return await engine(scope, receive, send)
+        except Exception:
+            await _end_if_broken(engine)  # With no reply, the gateway tries another engine.
+            raise
+    return await asgi.send_json(send, {})
+
+
+async def _end_if_broken(engine: Engine) -> None:
+    try:
+        await engine.check()
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)

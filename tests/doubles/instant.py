@@ -2,11 +2,15 @@
 
 Faults, as `args`: --crash-in or --hang-in, with fetch, start, sleep or wake; --stubborn-child;
 --garble-after, with the number of wakes after which its completions change. To be slow:
---start-s, and --switch-s for each sleep and wake.
-A request may hold: stream, chunks, interval_s; hold (a path to wait for); die; echo.
+--start-s; --switch-s for each sleep and wake; --block-s for a sleep in which it answers nothing.
+With --child it can do nothing without a child process, as vLLM cannot.
+$INSTANT_DEVICES is a folder of files, of which it locks one while it is awake.
+A request may hold: stream, chunks, interval_s; hold (a path to wait for); die; echo;
+print (text for its log) with times; pad (bytes to add to each event).
 """
 
 import asyncio
+import fcntl
 import json
 import os
 import socket
@@ -14,6 +18,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -31,6 +36,16 @@ def fault(args, step):
         os._exit(3)
     if flag_value(args, "--hang-in") == step:
         threading.Event().wait()
+
+
+def take_device():
+    if folder := os.environ.get("INSTANT_DEVICES"):
+        for path in Path(folder).glob("device-*"):
+            with suppress(BlockingIOError):
+                fcntl.flock(file := path.open(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return file
+        Path(folder, f"overbooked-{os.getpid()}").touch()
+    return None
 
 
 class InstantEngine(Engine):
@@ -57,24 +72,39 @@ class InstantEngine(Engine):
         if "--stubborn-child" in spec.args:
             command = [sys.executable, "-c", STUBBORN]
             subprocess.Popen(command, start_new_session=True, stdout=subprocess.PIPE).stdout.read(1)
+        self.child = None
+        if "--child" in spec.args:
+            self.child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.device = take_device()
         self.asleep = False
         self.served = self.wakes = 0
 
+    async def check(self):
+        if self.child:
+            os.write(self.child.stdin.fileno(), b".")
+            if not await asyncio.to_thread(os.read, self.child.stdout.fileno(), 1):
+                raise RuntimeError("its child has ended")
+
     async def sleep(self):
         fault(self.spec.args, "sleep")
+        if block_s := flag_value(self.spec.args, "--block-s"):
+            time.sleep(float(block_s))
         await asyncio.sleep(self.switch_s)
-        self.asleep = True
+        await self.check()
+        self.asleep, self.device = True, None
 
     async def wake(self):
         fault(self.spec.args, "wake")
         await asyncio.sleep(self.switch_s)
-        self.asleep = False
+        await self.check()
+        self.asleep, self.device = False, take_device()
         self.wakes += 1
 
     async def __call__(self, scope, receive, send):
         body = await asgi.read_body(receive)
         request = json.loads(body) if body.startswith(b"{") else {"echo": True}
         self.served += 1
+        await self.check()
         if request.keys() <= {"model", "prompt"}:
             return await asgi.send_json(send, self.answer())
         work = asyncio.create_task(self.perform(scope, body, request, send))
@@ -89,11 +119,14 @@ class InstantEngine(Engine):
         return {"model": self.spec.names[0], "pid": os.getpid(), "served": self.served}
 
     async def perform(self, scope, body, request, send):
+        for _ in range(request.get("times", 0)):
+            print(request["print"])
         if stream := request.get("stream"):
             await asgi.send_head(send, 200, [(b"content-type", asgi.EVENT_STREAM)])
+            padding = b":" * request["pad"] + b"\n\n" if "pad" in request else b""
             for index in range(request.get("chunks", 1)):
                 await asyncio.sleep(request.get("interval_s", 0) if index else 0)
-                await asgi.send_chunk(send, asgi.event(self.answer()))
+                await asgi.send_chunk(send, asgi.event(self.answer()) + padding)
         while "hold" in request and not Path(request["hold"]).exists():
             await asyncio.sleep(0.005)
         if request.get("die"):

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import uvicorn
@@ -29,6 +30,7 @@ async def eventually(condition, timeout_s=30):
 
 @dataclass
 class Stack:
+    folder: Path
     config: Config
     launcher: Launcher
     controller: Controller
@@ -94,7 +96,7 @@ async def stack(folder, models, *, held=None, env=None, keys=None, **sections):
             base_url=url, timeout=120, limits=limits, verify=False
         ) as http:
             await http.get("/health")
-            yield Stack(config, launcher, controller, http)
+            yield Stack(folder, config, launcher, controller, http)
     finally:
         server.should_exit = True
         await controller.close()
