@@ -148,11 +148,13 @@ def _patch(template: str, node: str) -> Object:
     text = re.sub(r"\{\{-?(.{0,200}?)-?\}\}", fill, template)
     try:
         Document.parse(text)  # For its limits, and its line numbers.
-        patch = json.loads(json.dumps(yaml.safe_load(text), default=str))
+        patch = json.loads(json.dumps(yaml.safe_load(text), default=str, allow_nan=False))
     except DocumentError as error:
         raise ValueError(f"line {error.line}: {error}") from None
-    except (yaml.YAMLError, TypeError) as error:
+    except (yaml.YAMLError, TypeError, ValueError) as error:
         raise ValueError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+    except (LookupError, AttributeError):
+        raise ValueError("not valid YAML: a value does not fit its !!tag") from None
     if not isinstance(patch, dict):
         raise ValueError("should be a mapping, with metadata or spec")
     return patch

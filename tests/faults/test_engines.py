@@ -22,7 +22,7 @@ FAULTS = pytest.mark.parametrize(
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def running(tmp_path_factory):
-    args = "--child --switch-s 0.3 --start-s 0.3"
+    args = "--child --switch-s 0.2"
     models = {"a": instant(args=args, hang_timeout=0.6, start_timeout=2), "b": instant()}
     models["leaky"] = instant(env={"HF_TOKEN": "hf_0123456789"}, args="--api-secret=open-sesame")
     async with stack(tmp_path_factory.mktemp("faults"), models) as s:

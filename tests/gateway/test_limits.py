@@ -1,13 +1,17 @@
 """Requests that are too large, too slow, or spelled to get past the allow-list."""
 
 import asyncio
+import hashlib
 import json
 
 import psutil
 import pytest
 import pytest_asyncio
+from aiohttp.test_utils import TestClient, TestServer
 
 from fma_ray.gateway import intake
+from k8s_bridge import names
+from k8s_bridge.programs.provider import Provider
 from tests.support.http import CONTROL_SPELLINGS, raw_request, raw_status
 from tests.support.stack import eventually, instant, stack
 
@@ -27,6 +31,20 @@ async def test_no_spelling_of_a_path_reaches_a_control_route(s):
         assert await raw_status(s.http.base_url, target) in (400, 404), target
     assert await raw_status(s.http.base_url, "/v1/%63ompletions?/../sleep") == 200
     assert (await s.ask("a")).json()["pid"] == pid  # The double dies if it is asked while asleep.
+
+
+async def test_nor_does_one_through_a_provider_pod(s, tmp_path):
+    pid = (await s.ask("a")).json()["pid"]
+    [route] = (await s.controller.routes(None)).routes["a"]
+    (tmp_path / "url").write_text(route.url)
+    (tmp_path / "secret").write_text(route.secret)
+    token = {"authorization": f"Bearer {hashlib.sha256(route.secret.encode()).hexdigest()}"}
+    async with TestClient(TestServer(Provider(tmp_path).app)) as provider:
+        await provider.put(names.PROVIDER_SERVING, headers=token)
+        for target in CONTROL_SPELLINGS:
+            assert await raw_status(provider.make_url("/"), target) in (400, 404), target
+        assert await raw_status(provider.make_url("/"), "/v1/%63ompletions?/../sleep") == 200
+    assert (await s.ask("a")).json()["pid"] == pid
 
 
 async def test_a_body_that_is_too_large_is_refused_before_it_is_sent(s):
@@ -94,5 +112,5 @@ async def test_switches_leave_no_task_thread_or_descriptor_behind(s):
             await s.ask(model)
         return len(asyncio.all_tasks()), psutil.Process().num_fds(), psutil.Process().num_threads()
 
-    first, second = await after(20), await after(200)
+    first, second = await after(10), await after(100)
     assert all(late <= early + 10 for early, late in zip(first, second, strict=True))

@@ -1,0 +1,1 @@
+"""Faults under live traffic, on a real Ray of two nodes. The engine is a double."""

@@ -1,0 +1,158 @@
+"""Each fault: how it is injected, what must hold meanwhile, and when it is over."""
+
+import asyncio
+import random
+import signal
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import psutil
+
+from benchmarks.chaos.rig import PINNED, TAKING_TURNS, Rig, eventually
+from benchmarks.chaos.traffic import SERVED, Traffic
+from tests.support.processes import alive
+
+_HEAD_STALL_S = 8
+
+
+class BrokenPromiseError(Exception):
+    pass
+
+
+class Faults:
+    """Each returns the seconds from the fault until every model has served a later request."""
+
+    def __init__(self, rig: Rig, traffic: Traffic, seed: int) -> None:
+        self._rig, self._traffic, self._random = rig, traffic, random.Random(seed)
+        self.kinds: dict[str, Callable[[], Awaitable[float]]] = {
+            "An engine is killed": partial(self._engine, 0, signal.SIGKILL),
+            "An engine's child is killed": partial(self._engine, 1, signal.SIGKILL),
+            "An engine hangs": partial(self._engine, 0, signal.SIGSTOP),
+            "An engine's child hangs": partial(self._engine, 1, signal.SIGSTOP),
+            "An engine floods its log": self._flood,
+            "A zygote is killed": self._zygote,
+            "The controller is killed": self._controller,
+            "The gateway is killed": self._gateway,
+            "A launcher is killed": self._launcher,
+            f"Ray's head stalls for {_HEAD_STALL_S} s": self._head,
+            "A node freezes, and later comes back": self._frozen_node,
+            "A node is lost": self._lost_node,
+        }
+
+    async def inject(self, kind: str) -> float:
+        await self._recovered(time.monotonic())
+        await self._rig.whole()
+        return await self.kinds[kind]()
+
+    async def _engine(self, index: int, how: signal.Signals) -> float:
+        """In whichever state it has reached by now."""
+        engine = self._random.choice(
+            await self._rig.engines("awake", "asleep", "draining", "waking")
+        )
+        tree = [root := psutil.Process(engine.pid), *root.children()]
+        began_s = _signal([tree[index]], how)
+        await _ended(tree)
+        return await self._recovered(began_s)
+
+    async def _flood(self) -> float:
+        began_s = time.monotonic()
+        outcome = await self._traffic.ask(PINNED, print="x" * 10**5, times=500)
+        _promise(outcome == SERVED, "an engine that floods its log goes on serving")
+        return await self._recovered(began_s)
+
+    async def _zygote(self) -> float:
+        """An engine on its node goes too, so that a start needs it."""
+        launcher = self._random.choice(self._rig.processes("ray::LauncherActor"))
+        zygotes = launcher.children()
+        engines = [
+            engine for z in zygotes for keeper in z.children() for engine in keeper.children()
+        ]
+        self._rig.processes()
+        began_s = _signal([*zygotes, *engines[:1]], signal.SIGKILL)
+        await _ended(engines[:1])
+        return await self._recovered(began_s)
+
+    async def _controller(self) -> float:
+        before = {e.pid for e in await self._rig.engines("awake", "asleep", "draining", "waking")}
+        missed = self._traffic.missed.total()
+        began_s = _signal(self._rig.processes("ray::ControllerActor"), signal.SIGKILL)
+        took_s = await self._recovered(began_s)
+        _promise(self._traffic.missed.total() == missed, "no request is missed")
+        _promise(all(psutil.pid_exists(pid or 0) for pid in before), "no engine is restarted")
+        return took_s
+
+    async def _gateway(self) -> float:
+        return await self._recovered(_signal(self._rig.processes("ray::ServeRep"), signal.SIGKILL))
+
+    async def _launcher(self) -> float:
+        launcher = self._random.choice(self._rig.processes("ray::LauncherActor"))
+        tree = launcher.children(recursive=True)
+        began_s = _signal([launcher], signal.SIGKILL)
+        await _ended(tree)
+        return await self._recovered(began_s)
+
+    async def _head(self) -> float:
+        missed = self._traffic.missed.total()
+        with _frozen(self._rig.processes("/gcs_server ")) as began_s:
+            took_s = await self._recovered(began_s)
+            await asyncio.sleep(began_s + _HEAD_STALL_S - time.monotonic())
+        await self._recovered(time.monotonic())
+        _promise(self._traffic.missed.total() == missed, "no request is missed")
+        return took_s
+
+    async def _frozen_node(self) -> float:
+        """It stays frozen until its models are served elsewhere."""
+        engines = self._rig.processes("boot.py", self._rig.worker)
+        with _frozen(self._rig.processes(node=self._rig.worker)) as began_s:
+            await eventually(self._one_launcher)
+            took_s = await self._recovered(began_s)
+        await _ended(engines)
+        return took_s
+
+    async def _lost_node(self) -> float:
+        began_s = _signal(self._rig.processes(node=self._rig.worker), signal.SIGKILL)
+        took_s = await self._recovered(began_s)
+        await asyncio.to_thread(self._rig.replace_worker)
+        return took_s
+
+    async def _one_launcher(self) -> bool:
+        status = await self._rig.status()
+        return status is not None and len(status.launchers) == 1
+
+    async def _recovered(self, began_s: float) -> float:
+        async def all_served() -> bool:
+            served = self._traffic.served_from_s
+            return all(served.get(model, 0) > began_s for model in (PINNED, *TAKING_TURNS))
+
+        await eventually(all_served)
+        return time.monotonic() - began_s
+
+
+def _signal(processes: list[psutil.Process], how: signal.Signals) -> float:
+    _promise(bool(processes), "there is a process to strike")
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(how)
+    return time.monotonic()
+
+
+@contextmanager
+def _frozen(processes: list[psutil.Process]) -> Iterator[float]:
+    try:
+        yield _signal(processes, signal.SIGSTOP)
+    finally:
+        _signal(processes, signal.SIGCONT)
+
+
+async def _ended(processes: Iterable[psutil.Process]) -> None:
+    async def none_alive() -> bool:
+        return not any(map(alive, processes))
+
+    await eventually(none_alive)
+
+
+def _promise(kept: bool, what: str) -> None:
+    if not kept:
+        raise BrokenPromiseError(f"It did not hold that {what}.")
