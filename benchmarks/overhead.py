@@ -1,5 +1,6 @@
 """What the platform itself costs, measured around an engine that answers at once."""
 
+import json
 import secrets
 import sys
 from collections.abc import AsyncIterator
@@ -29,6 +30,7 @@ async def measure(folder: Path) -> AsyncIterator[Figure]:
             yield _idle_memory(platform)
             yield await _hot_switch(platform.url, direct)
             yield await _added_latency(platform.url, direct)
+            yield await _added_to_a_large_body(platform.url, direct)
             yield await _streams(platform.url, direct)
             port = ports.free_port("127.0.0.1")
             plain = [sys.executable, "-m", "benchmarks.plain_serve", str(port), direct, _SECRET]
@@ -55,17 +57,31 @@ async def _hot_switch(url: str, direct: str) -> Figure:
         if gateway.headers[b"x-fma-start"] != b"hot":
             raise RuntimeError("That was no hot switch.")
         theirs.append(sum([await engine.send(step) for step in own_steps]))
-    return _added("Time added to a hot switch, p50", ours, theirs, 15)
+    return _added("Time added to a hot switch, p50", ours, theirs, 8)
 
 
 async def _added_latency(url: str, direct: str) -> Figure:
+    times_s = await _both_ways(url, direct, _REQUEST, 300)
+    return _added("Latency added for an awake model, p50", *times_s, 1)
+
+
+async def _added_to_a_large_body(url: str, direct: str) -> Figure:
+    line = 'A line of text, with "quotes" in it.\n'
+    prompt = line * (2**20 // len(json.dumps(line)[1:-1]))
+    times_s = await _both_ways(url, direct, _REQUEST | {"prompt": prompt}, 30)
+    return _added("The same, with a body of 1 MiB", *times_s, 3)
+
+
+async def _both_ways(
+    url: str, direct: str, fields: object, each_round: int
+) -> tuple[list[float], list[float]]:
     gateway, engine = await Connection.open(url), await Connection.open(direct)
-    through, straight = post(_ROUTE, _REQUEST), post(_ROUTE, _REQUEST, _DIRECT)
+    through, straight = post(_ROUTE, fields), post(_ROUTE, fields, _DIRECT)
     ours, theirs = [], []
     for _ in range(10):
-        ours += [await gateway.send(through) for _ in range(300)]
-        theirs += [await engine.send(straight) for _ in range(300)]
-    return _added("Latency added for an awake model, p50", ours, theirs, 1.5)
+        ours += [await gateway.send(through) for _ in range(each_round)]
+        theirs += [await engine.send(straight) for _ in range(each_round)]
+    return ours, theirs
 
 
 def _added(measure: str, ours_s: list[float], theirs_s: list[float], target_ms: float) -> Figure:
@@ -95,4 +111,4 @@ async def _throughput(url: str, plain: str) -> Figure:
     del ours[0], theirs[0]  # That round opened the connections to the engines.
     measure = "Requests per second, against Serve's default proxy"
     shown = (f"{median(ours):.0f}", f"{median(theirs):.0f}")
-    return Figure(measure, *shown, median_ratio(ours, theirs), "at least", 6, "x")
+    return Figure(measure, *shown, median_ratio(ours, theirs), "at least", 8, "x")

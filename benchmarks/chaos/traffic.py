@@ -25,8 +25,14 @@ class Traffic:
         self.missed = Counter[str]()  # By model.
         self.errors = Counter[str]()
         self.served_from_s: dict[str, float] = {}  # When each model's last good request was sent.
+        self._wakes: set[tuple[int, int]] = set()
         self.stopping = False
         self._session = session
+
+    @property
+    def switches(self) -> int:
+        """By the engines' own count, which outlives the controller's."""
+        return len(self._wakes)
 
     async def client(self, models: Sequence[str], seed: int) -> None:
         source = random.Random(seed)
@@ -44,13 +50,15 @@ class Traffic:
                     "/v1/completions", json={"model": model, **fields, **more}
                 ) as reply,
             ):
-                outcome, why = judge(model, await reply.text(), stream and reply.ok)
+                outcome, why = judge(model, text := await reply.text(), stream and reply.ok)
         except aiohttp.ClientError:  # Its own library tells the client, so that is not silent.
             outcome, why = NO_GATEWAY, NO_GATEWAY
         except TimeoutError:
             outcome, why = HUNG, HUNG
         self.outcomes[outcome] += 1
         if outcome == SERVED:
+            first = json.loads(text.partition("\n")[0].removeprefix("data: "))
+            self._wakes.add((first["pid"], first["wakes"]))
             self.served_from_s[model] = max(began_s, self.served_from_s.get(model, 0))
         else:
             self.missed[model] += 1

@@ -116,7 +116,8 @@ class InstantEngine(Engine):
     def answer(self):
         if self.asleep:  # The platform has broken its promise; no test can miss this.
             os._exit(4)
-        return {"model": self.spec.names[0], "pid": os.getpid(), "served": self.served}
+        counts = {"served": self.served, "wakes": self.wakes}
+        return {"model": self.spec.names[0], "pid": os.getpid(), **counts}
 
     async def perform(self, scope, body, request, send):
         for _ in range(request.get("times", 0)):

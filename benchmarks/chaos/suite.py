@@ -1,0 +1,88 @@
+"""The long run: first switches alone, to look for leaks, and then every fault several times."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator
+from pathlib import Path
+from statistics import median
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.chaos.faults import Faults
+from benchmarks.chaos.rig import Rig, rig
+from benchmarks.chaos.traffic import FORBIDDEN, traffic
+from benchmarks.figure import Figure
+
+_SEED = 0
+_SWITCHES = 1000
+# These wait for a silence to last and for a node to start, so they come fewer times.
+_ROUNDS, _SLOW_ROUNDS = 5, 2
+_SLOW = ("node", "head")
+_PLATFORM = ("ray::ControllerActor", "ray::LauncherActor", "ray::ServeReplica")
+
+
+async def measure(folder: Path) -> AsyncIterator[Figure]:
+    async with rig(folder) as cluster:
+        async with traffic(cluster.url, _SEED):
+            for figure in await _leaks(cluster):
+                yield figure
+        async with traffic(cluster.url, _SEED) as clients:
+            recoveries_s = await _inject(Faults(cluster, clients, _SEED))
+        left = await asyncio.to_thread(cluster.stop_serving)
+    ended = "; ".join(f"{outcome}: {count}" for outcome, count in clients.outcomes.most_common())
+    yield _count("Requests under faults", ended, clients.outcomes.total(), 10_000)
+    yield _count("Switches that they saw", "", clients.switches, _SWITCHES)
+    yield _count("Faults", "", sum(map(len, recoveries_s.values())), 50)
+    for outcome in FORBIDDEN:
+        yield _none(f"Requests: {outcome}", clients.outcomes[outcome])
+    yield _none("Devices booked twice", cluster.overbookings)
+    yield _none("Processes left", len(left))
+    for kind, times_s in recoveries_s.items():
+        shown = f"{median(times_s):.1f} s, the median of {len(times_s)}"
+        yield Figure(
+            f"Recovery, at worst. {kind}", shown, "none", max(times_s), "at most", 60, " s"
+        )
+
+
+async def _inject(faults: Faults) -> dict[str, list[float]]:
+    slow = [kind for kind in faults.kinds if any(word in kind for word in _SLOW)]
+    order = [k for k in faults.kinds for _ in range(_SLOW_ROUNDS if k in slow else _ROUNDS)]
+    random.Random(_SEED).shuffle(order)
+    recoveries_s = {kind: list[float]() for kind in faults.kinds}
+    for kind in order:
+        recoveries_s[kind].append(await faults.inject(kind))
+    return recoveries_s
+
+
+async def _leaks(cluster: Rig) -> list[Figure]:
+    """The first thousand switches fill the journal and the pools of connections and threads."""
+    samples = []
+    for goal in (_SWITCHES, 2 * _SWITCHES):
+        while await asyncio.to_thread(_wakes, cluster.url) < goal:
+            await asyncio.sleep(1)
+        parts = [process for title in _PLATFORM for process in cluster.processes(title)]
+        each = [(p.memory_full_info().uss / 2**20, p.num_threads(), p.num_fds()) for p in parts]
+        samples.append([sum(column) for column in zip(*each, strict=True)])
+    figures = []
+    for what, before, after in zip(
+        ("memory in MiB", "threads", "descriptors"), *samples, strict=True
+    ):
+        title = f"Growth of the platform's {what}, over {_SWITCHES:,} switches"
+        growth = 100 * (after / before - 1)
+        figures.append(Figure(title, f"{after:.0f}", f"{before:.0f}", growth, "at most", 5, "%"))
+    return figures
+
+
+def _wakes(url: str) -> float:
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", timeout=30).text)
+    samples = (sample for family in families for sample in family.samples)
+    return sum(sample.value for sample in samples if sample.name == "fma_actuation_seconds_count")
+
+
+def _count(title: str, shown: str, count: int, least: int) -> Figure:
+    return Figure(title, shown or str(count), "none", count, "at least", least, "")
+
+
+def _none(title: str, count: int) -> Figure:
+    return Figure(title, str(count), "none", count, "at most", 0, "")

@@ -1,0 +1,54 @@
+"""Ten times the models and ten times the waiters, on the same one device."""
+
+import asyncio
+import resource
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+from benchmarks.figure import Figure, median_ratio
+from benchmarks.load import Connection, post
+from tests.support.processes import INSTANT, serving
+
+_FEW, _MANY = 10, 100
+_WAITERS_EACH = 10
+
+
+async def measure(folder: Path) -> AsyncIterator[Figure]:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with _platform(folder, _FEW) as few, _platform(folder, _MANY) as many:
+        # Each side serves as many requests in a round. The first round is a warm-up.
+        rounds = [(await _ms_each(many, _MANY), await _ms_each(few, _FEW)) for _ in range(8)]
+    large, small = zip(*rounds[1:], strict=True)
+    title = f"Time per request with {_MANY} models and {_MANY * _WAITERS_EACH:,} waiters"
+    shown = (f"{median(large):.2f} ms", f"{median(small):.2f} ms")
+    more = 100 * (median_ratio(large, small) - 1)
+    yield Figure(f"{title}, above that with a tenth", *shown, more, "at most", 20, "%")
+
+
+@contextmanager
+def _platform(folder: Path, models: int) -> Iterator[str]:
+    model = {"model": "none", "engine": INSTANT, "preload": True}
+    config = {
+        "models": {f"m{number}": model for number in range(models)},
+        "budgets": {"sleepers_per_gpu": models},
+    }
+    (folder := folder / str(models)).mkdir()
+    with serving(folder, config, "--cpu-devices", "1") as platform:
+        yield platform.url
+
+
+async def _ms_each(url: str, models: int) -> float:
+    """All of the waiters come at once, and the burst ends when the last is served."""
+    requests = [post("/v1/completions", {"model": f"m{number}"}) for number in range(models)]
+    clients = [(await Connection.open(url), each) for each in requests * _WAITERS_EACH]
+    bursts, began_s = _MANY // models, time.perf_counter()
+    for _ in range(bursts):
+        await asyncio.gather(*(connection.send(request) for connection, request in clients))
+    took_s = time.perf_counter() - began_s
+    for connection, _request in clients:
+        connection.close()
+    return 1000 * took_s / (bursts * len(clients))
