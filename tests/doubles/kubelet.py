@@ -95,7 +95,7 @@ class Kubelet:
         while len(free) < count:  # The last holder is still ending.
             await asyncio.sleep(0.01)
         gpus, free[:] = free[:count], free[count:]
-        seen = free[:1] if fractions.is_fractional(pod) else gpus  # As KAI's binder would see to.
+        seen = gpus or free[: fractions.is_fractional(pod)]  # As KAI's binder would see to.
         env = self._env(pod, container) | {
             "POD_IP": address,
             "NVIDIA_VISIBLE_DEVICES": ",".join(seen),
