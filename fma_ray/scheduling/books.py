@@ -241,6 +241,7 @@ class Books:
         node.host_bytes -= engine.memory.host_bytes * engine.has_slept
         for slot in engine.slots:
             slot.engines.remove(engine)
+            slot.holders = [other for other in slot.holders if other is not engine]
             if slot.device.operating is engine:
                 slot.device.operating = None
         self.touch(engine)
@@ -259,6 +260,8 @@ class Books:
 
     def _hold_devices(self, engine: Engine) -> None:
         for slot in engine.slots:
+            if (engine in slot.holders) == (engine.phase is Phase.ASLEEP):
+                slot.holders = [e for e in slot.engines if e.phase is not Phase.ASLEEP]
             if engine.phase in OPERATIONS:
                 slot.device.operating = engine
             elif slot.device.operating is engine:

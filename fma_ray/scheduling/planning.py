@@ -43,7 +43,7 @@ def linked_to(slot: Slot) -> list[Slot]:
     for member in group:
         near = list(member.device.slots)
         near += [s for e in member.engines if len(e.slots) > 1 for s in e.slots]
-        near += [s for demand in member.demands for s in demand.slots]
+        near += [s for d in member.demands if len(d.slots) > 1 for s in d.slots]
         group += [other for other in dict.fromkeys(near) if other not in group]
     return group
 
@@ -71,22 +71,35 @@ class _Planner:
         self._starts: list[Demand] = []
 
     def run(self) -> Plan:
-        engines = dict.fromkeys(engine for slot in self._slots for engine in slot.engines)
-        for engine in engines:
+        for engine in dict.fromkeys([e for slot in self._slots for e in slot.engines if e.goal]):
             if engine.goal and engine.phase not in COMING:
                 self._put_away(engine, engine.goal.why)
-        demands = dict.fromkeys(demand for slot in self._slots for demand in slot.demands)
-        for demand in sorted(demands, key=lambda demand: turns.precedence(demand, self._now_s)):
-            self._consider(demand)
+        self._go_through_queue()
         for demand in self._starts:  # Last, because a start holds its devices longest.
             self._bring_in(demand)
-        for engine in engines:
+        for engine in dict.fromkeys(engine for slot in self._slots for engine in slot.holders):
             if engine.phase is Phase.DRAINING and engine not in self._leaving:
                 self._unneeded(engine)
             if engine.tickets > engine.tickets_seen:
                 self._review_at(engine.last_ticket_s + TICKET_GRACE_S)
         self._keep_budgets()
         return self._plan
+
+    def _go_through_queue(self) -> None:
+        now_s = self._now_s
+        places = {d: turns.precedence(d, now_s) for slot in self._slots for d in slot.demands}
+        behind = ""
+        for demand in sorted(places, key=places.__getitem__):
+            own, (rank, _, since_s) = demand.engine, places[demand]
+            if behind and rank < 2 and own and own.phase is Phase.ASLEEP and not demand.claim:
+                self._plan.waiting[demand] = behind  # So that a long queue costs little.
+                if rank == 1:
+                    self._review_at(since_s + demand.model.policy.max_wait_s)
+                continue
+            self._consider(demand)
+            slot, *others = self._slots
+            if not others and self._promised[slot] >= slot.card.capacity:
+                behind = self._behind(demand)
 
     def _consider(self, demand: Demand) -> None:
         firm, own, now_s = demand.purpose in FIRM, demand.engine, self._now_s

@@ -63,6 +63,7 @@ class Slot:
     card: Card
     peers: list["Slot"]  # The host's slots of this kind, this one included.
     engines: list["Engine"] = field(default_factory=list)
+    holders: list["Engine"] = field(default_factory=list)  # Those that are not asleep.
     demands: list["Demand"] = field(default_factory=list)
     short_of_host_memory: bool = False  # So it waits for something on another slot of its node.
     borrowed: bool = False
@@ -75,11 +76,6 @@ class Slot:
     @property
     def shape(self) -> Shape:
         return Shape(self.card, len(self.peers))
-
-    @property
-    def holders(self) -> list["Engine"]:
-        """The engines that hold a share."""
-        return [engine for engine in self.engines if engine.phase is not Phase.ASLEEP]
 
     @property
     def room(self) -> int:

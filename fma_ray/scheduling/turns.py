@@ -17,9 +17,10 @@ def precedence(demand: Demand, now_s: float) -> tuple[int, float, float]:
     """Once overdue, a demand is passed by nobody who became overdue later."""
     if demand.purpose not in FIRM:
         return 2, 0, demand.opened_s
-    if now_s >= demand.deadline_s:
-        return 0, 0, demand.deadline_s
-    return 1, -demand.model.policy.priority, demand.since_s
+    since_s, policy = demand.since_s, demand.model.policy
+    if now_s >= since_s + policy.max_wait_s:
+        return 0, 0, since_s + policy.max_wait_s
+    return 1, -policy.priority, since_s
 
 
 def gives_way_at_s(engine: Engine, rival: Demand, now_s: float) -> float:
