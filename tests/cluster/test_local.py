@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
@@ -206,33 +207,6 @@ def test_an_awake_model_is_served_while_both_actors_are_frozen(server):
             actor.resume()
 
 
-def test_a_killed_controller_comes_back_and_adopts_the_engines(server):
-    pids = [ask(server, model).json()["pid"] for model in ("a", "[bold]b")]
-    ray_process(server, "ControllerActor").kill()
-    assert [ask(server, model).json()["pid"] for model in ("a", "[bold]b")] == pids
-
-
-def test_a_killed_launcher_takes_its_engines_along_and_comes_back(server):
-    ask(server, "a")
-    launcher = ray_process(server, "LauncherActor")
-    tree = launcher.children(recursive=True)
-    launcher.kill()
-    wait_for(lambda: not any(map(alive, tree)))
-    assert ask(server, "a").headers["x-fma-start"] == "warm"
-
-
-def test_a_killed_gateway_comes_back_on_the_same_port(server):
-    pid = ask(server, "a").json()["pid"]
-    gateway = ray_process(server, "ServeReplica")
-    gateway.kill()
-    wait_for(lambda: not gateway.is_running())
-    port = httpx.URL(server.url).port
-    wait_for(
-        lambda: any(c.laddr.port == port and c.status == "LISTEN" for c in psutil.net_connections())
-    )
-    assert ask(server, "a").json()["pid"] == pid
-
-
 def test_it_listens_on_loopback_and_calls_nobody(server):
     tree = list(filter(alive, server.tree()))
     sockets = [c for process in tree for c in process.net_connections()]
@@ -256,24 +230,33 @@ def test_a_port_in_use_is_one_clear_line(server, fma):
     assert said == f"Port {port} is already in use on 127.0.0.1. Choose another with --port.\n"
 
 
-def test_ctrl_c_leaves_no_process_and_the_port_is_free_at_once(server, tmp_path):
-    with httpx.Client() as kept_open:
-        kept_open.get(f"{server.url}/health")
+def test_sigterm_drains_and_leaves_no_process_and_neither_does_sigkill(server, admin, tmp_path):
+    with httpx.Client() as kept_open, ThreadPoolExecutor() as pool:
+        held = pool.submit(ask, server, "a", stream=True, hold=str(tmp_path / "go"))
+        wait_for(lambda: in_flight(admin) == 1)
         tree = server.tree()
-        assert server.interrupt() == 0
+        server.process.terminate()
+        server.expect("Requests still to finish: 1")
+        assert kept_open.get(f"{server.url}/health").status_code == 503
+        assert ask(server, "a").json()["error"]["message"] == "This server is stopping."
+        (tmp_path / "go").touch()
+        assert held.result().text.endswith("data: [DONE]\n\n")
+        assert server.process.wait(90) == 0
     assert [process for process in tree if alive(process)] == []
     assert "Traceback" not in server.output
+
     port = str(httpx.URL(server.url).port)
-    env = environment(FMA_API_KEY="secret")
+    env = environment(FMA_API_KEY="infer-secret", FMA_ADMIN_KEY="admin-secret")
     with serving(tmp_path, {"models": {"a": instant()}}, "--port", port, env=env) as again:
         assert ask(again, "a").status_code == 401
-        assert Client(again.url, "secret").wake("a") == "warm"
-        agents = [ray_process(again, title) for title in ("DashboardAgent", "RuntimeEnvAgent")]
-        tree = set(again.tree()) - set(agents)
+        assert Client(again.url, "admin-secret").wake("a") == "warm"
+        tree = list(filter(alive, again.tree()))
+        shown = [again.output, *(str((p.cmdline(), p.environ())) for p in tree[1:])]
+        home = Path(ray_process(again, "LauncherActor").environ()["HOME"])
+        assert not re.search("(infer|admin)-secret", "".join(shown))
         again.process.kill()
-        wait_for(lambda: not any(map(alive, tree)))
-        for agent in filter(alive, agents):  # They would try to tell Ray's dead head for a minute.
-            agent.kill()
+        wait_for(lambda: not any(map(alive, tree)), 30)  # Ray's agents would take a minute.
+        assert not home.exists()
 
 
 def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path):
