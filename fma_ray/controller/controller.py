@@ -7,7 +7,6 @@ import secrets
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 
 from pydantic import BaseModel
 
@@ -16,17 +15,16 @@ from fma_ray.controller import applying, view
 from fma_ray.controller.declarations import Declaration, DeclaredModel, Snapshot
 from fma_ray.controller.desk import Desk
 from fma_ray.controller.exposition import Scrape
-from fma_ray.controller.gateways import Gateways
 from fma_ray.controller.hosts import Host, Hosts, Member
 from fma_ray.controller.journal import Journal
 from fma_ray.controller.meters import Meters
 from fma_ray.controller.operations import Operations
-from fma_ray.controller.parking import Parking
 from fma_ray.controller.routes import RouteTable, Table
 from fma_ray.controller.scaling import GpuNode, Scaling
 from fma_ray.controller.usage import Usage
+from fma_ray.controller.waiters import Admission, Waiters
 from fma_ray.errors import FmaError
-from fma_ray.launcher.messages import LogChunk, Route
+from fma_ray.launcher.messages import LogChunk
 from fma_ray.scheduling import actions, events, shortage
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.policy import Policy
@@ -40,13 +38,6 @@ _SAVE_DELAY_S = 0.2
 _ASK_AGAIN_S = 5.0
 # Gives the deadlines for an engine whose model is no longer in the config.
 _REMOVED = ModelConfig(model="removed")
-
-
-@dataclass(frozen=True)
-class Admission:
-    route: Route
-    start: str  # awake, hot, warm or cold
-    node: str
 
 
 class Saved(BaseModel):
@@ -71,9 +62,7 @@ class Controller:
         self._operations = Operations()
         self._journal = Journal()
         self._meters = Meters()
-        self._parking = Parking()
         self.scaling = Scaling(config.autoscaling)
-        self._waiters: dict[str, asyncio.Future[Admission | None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at_s = math.inf
         self._applying = asyncio.Lock()
@@ -82,7 +71,7 @@ class Controller:
         self._ready = False
         self._closed = False
         self._tasks = Tasks()
-        self._gateways = Gateways(self._tasks, self._lose_gateway)
+        self._waiters = Waiters(self._handle, self._tasks)
         self._desk = Desk(self._core.books, self.hosts, self._handle)
         self._reconfigure()
         self._desk.restore(saved.claims if saved else [])
@@ -103,7 +92,7 @@ class Controller:
         try:
             site = (member.site.borrowed, member.site.group)
             self._handle(events.HostJoined(host_id, node, cards, found, budget_bytes, *site))
-            self._parking.release_all()
+            self._waiters.release_parked()
             await member.lost.wait()
         finally:
             member.lost.set()
@@ -119,14 +108,14 @@ class Controller:
         deadline_s = began_s + self._models.get(model, _REMOVED).start_timeout
         while True:
             try:
-                admission = await self._ask(events.Requested(waiter, model, by_hand))
+                admission = await self._waiters.ask(events.Requested(waiter, model, by_hand))
             except FmaError as error:
                 if error.code != "no_device":
                     raise
                 if self._autoscaler_may_help(model) and time.monotonic() < deadline_s:
                     # Asking again now and then keeps the refusal fresh, and finds freed room.
                     pause_s = min(deadline_s - time.monotonic(), _ASK_AGAIN_S)
-                    await self._parking.wait(waiter, model, pause_s)
+                    await self._waiters.park(waiter, model, pause_s)
                 elif not await self.hosts.await_another():
                     reasons = view.host_notes(self._core, self.hosts)
                     raise FmaError(error.code, " ".join([error.message, *reasons])) from None
@@ -139,18 +128,18 @@ class Controller:
                 return admission
 
     async def cancel(self, waiter: str) -> None:
-        self._cancel(waiter, "The client left.")
+        self._waiters.cancel(waiter, "The client left.")
 
     async def report(self, gateway: str, usage: Usage, engines: list[str]) -> list[str]:
         """Its waiters' ids begin with `gateway`. Return those of `engines` that are no more."""
-        self._gateways.heard(gateway)
+        self._waiters.hear_from(gateway)
         self._meters.add(usage)
         books = self._core.books
         return [engine for engine in engines if books.surveyed and engine not in books.engines]
 
     async def metrics(self) -> bytes:
         self._prune_meters()
-        shown = (self._meters, self._desk.dualities, self._parking.counts)
+        shown = (self._meters, self._desk.dualities, self._waiters.parked)
         return Scrape(self._core, self.hosts, *shown, time.monotonic()).text()
 
     async def wind_down(self) -> None:
@@ -163,11 +152,11 @@ class Controller:
 
     async def sleep(self, model: str) -> str:
         """Return the model's state afterwards."""
-        await self._ask(events.Ordered(secrets.token_hex(8), model, Phase.ASLEEP))
+        await self._waiters.ask(events.Ordered(secrets.token_hex(8), model, Phase.ASLEEP))
         return view.model_state(self._core, model)
 
     async def stop(self, model: str) -> str:
-        await self._ask(events.Ordered(secrets.token_hex(8), model, Phase.STOPPING))
+        await self._waiters.ask(events.Ordered(secrets.token_hex(8), model, Phase.STOPPING))
         return view.model_state(self._core, model)
 
     async def apply(self, new: Config, dry_run: bool = False) -> list[Change]:
@@ -223,7 +212,7 @@ class Controller:
         status.notes += filter(None, [*self._desk.notes, self.scaling.note])
         status.nodes = self._desk.nodes
         for model in status.models:
-            if parked := self._parking.counts[model.name]:
+            if parked := self._waiters.parked[model.name]:
                 model.waiting, model.why_waiting = parked, "Ray's autoscaler is to bring it a GPU"
         return status
 
@@ -256,24 +245,13 @@ class Controller:
             ]
             self.scaling.step(shortage.wants(core.books, now_s), nodes, now_s)
 
-    def _cancel(self, waiter: str, why: str) -> None:
-        self._parking.cancel(waiter)
-        if (future := self._waiters.pop(waiter, None)) and not future.done():
-            self._handle(events.Cancelled(waiter))
-            future.set_exception(FmaError("unavailable", why))
-
-    def _lose_gateway(self, gateway: str) -> None:
-        for waiter in [*self._waiters, *self._parking.waiters]:
-            if waiter.startswith(f"{gateway}-"):
-                self._cancel(waiter, "The gateway stalled, and lost the request's place.")
-
     def _prune_meters(self) -> None:
         self._meters.keep_only(self._models, {m.node_name for m in self.hosts.members.values()})
 
     def _autoscaler_may_help(self, name: str) -> bool:
         if not (model := self._core.books.models.get(name)):
             return False
-        room = self._parking.counts[name] < model.policy.max_queue
+        room = self._waiters.parked[name] < model.policy.max_queue
         enabled = self._config.autoscaling.enabled
         return enabled and room and bool(shortage.part_on_a_new_gpu(self._core.books, model))
 
@@ -309,14 +287,6 @@ class Controller:
         await self.hosts.await_all(max(m.start_timeout for m in (_REMOVED, *self._models.values())))
         self._handle(events.Surveyed())
 
-    async def _ask(self, event: events.Requested | events.Ordered) -> Admission | None:
-        # A call is repeated when its line breaks. The first has then lost its caller.
-        if isinstance(event, events.Requested):
-            await self.cancel(event.waiter)
-        future = self._waiters[event.waiter] = asyncio.Future[Admission | None]()
-        self._handle(event)
-        return await future
-
     def _handle(self, event: events.Event) -> None:
         if self._closed:
             return
@@ -346,12 +316,11 @@ class Controller:
                 self._table.set(model, [routes[engine] for engine in engines])
             case actions.Grant(waiter, engine, start):
                 member = self.hosts.members[self._core.books.engines[engine].host]
-                self._answer(waiter, Admission(routes[engine], start, member.node_name))
+                self._waiters.answer(waiter, Admission(routes[engine], start, member.node_name))
             case actions.Confirm(waiter):
-                self._answer(waiter, None)
+                self._waiters.answer(waiter, None)
             case actions.Refuse(waiter, error):
-                # A copy, or one traceback would grow with every waiter that it is raised in.
-                self._answer(waiter, FmaError(error.code, error.message, error.retry_after_s))
+                self._waiters.answer(waiter, error)
             case actions.Note(model, engine, _, kind, reason):
                 self._journal.add(action)
                 self._meters.note(action)
@@ -369,15 +338,6 @@ class Controller:
             return self._models[action.model]
         engine = self._core.books.engines.get(action.engine)
         return self._models.get(engine.model.name, _REMOVED) if engine else _REMOVED
-
-    def _answer(self, waiter: str, outcome: Admission | FmaError | None) -> None:
-        future = self._waiters.pop(waiter, None)
-        if future is None or future.done():
-            return
-        if isinstance(outcome, FmaError):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)
 
     async def _abandon(self, host: Host, model: str) -> None:
         with suppress(FmaError):

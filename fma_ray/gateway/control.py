@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from fma_ray.config import Config
-from fma_ray.controller.controller import Admission
 from fma_ray.controller.routes import Table
 from fma_ray.controller.usage import Usage
+from fma_ray.controller.waiters import Admission
 from fma_ray.launcher.messages import LogChunk
 from fma_ray.status import Change, Event, Status
 

@@ -8,7 +8,7 @@ import aiohttp
 from yarl import URL
 
 from fma_ray import asgi
-from fma_ray.controller.controller import Admission
+from fma_ray.controller.waiters import Admission
 from fma_ray.engines.base import KEEP_ALIVE_S
 from fma_ray.engines.gate import REFUSED_HEADER, SECRET_HEADER, TICKET_HEADER
 from fma_ray.errors import FmaError, UnreachableError

@@ -81,10 +81,8 @@ class Hosts:
     def _adopt(self, found: events.Found, slots: tuple[Slot, ...]) -> None:
         books, now_s = self._books, self._books.now_s
         model = books.model(found.model)
-        for (
-            claim
-        ) in model.claims.values():  # It was about to start the one that was here all along.
-            if claim.engine_id == found.engine:
+        for claim in model.claims.values():
+            if claim.engine_id == found.engine:  # It was about to start what was here all along.
                 books.unplace(claim)
         engine = Engine(found.engine, model, slots, found.share, found.phase, now_s, now_s)
         engine.direct, engine.read_at_s = None, now_s

@@ -36,9 +36,7 @@ class Placement:
 
     def add(self, host: str, slots: list[Slot]) -> None:
         self.by_host[host] = slots
-        owned = (
-            slot for slot in slots if not slot.borrowed
-        )  # The others are never ours to choose.
+        owned = (slot for slot in slots if not slot.borrowed)  # Only these are ours to choose.
         self._ranking_of |= {s: self._ranked.setdefault(s.shape, Ranking()) for s in owned}
 
     def remove(self, host: str) -> None:

@@ -196,10 +196,8 @@ class Scheduler:
             self.books.touched_models[due] = None
         elif due.offer():
             self._offer_in(0)
-        elif (
-            self.books.now_s <= self._reported_at_s + turns.QUIET_S
-        ):  # A device may yet fall quiet.
-            self._offer_in(_OFFER_INTERVAL_S)
+        elif self.books.now_s <= self._reported_at_s + turns.QUIET_S:
+            self._offer_in(_OFFER_INTERVAL_S)  # A device may yet fall quiet.
 
     def _offer_in(self, delay_s: float) -> None:
         if self.books.surveyed and self._spares.pending:

@@ -32,9 +32,8 @@ def decide(facts: Facts, uid: str, now_s: float) -> Decision:
         return _abandon(facts, requester, provider)
     if objects.is_going(provider) or expired:
         decision = _tear_down(facts, requester, provider, expired=expired)
-    elif (
-        place and place.death
-    ):  # The claim stays until this is on record, or it would be forgotten.
+    elif place and place.death:
+        # The claim stays until this is on record, or it would be forgotten.
         decision = Decision(steps.delete(provider), _claim(provider))
     elif (
         not requester

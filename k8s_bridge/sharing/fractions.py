@@ -40,9 +40,8 @@ class Request:
     request_bytes: int | None = None
     limit_bytes: int | None = None
     portion_limit: Fraction | None = None
-    as_written: tuple[str, str] = field(
-        default=("", ""), compare=False
-    )  # Its size's key and value.
+    # Its size's key and value.
+    as_written: tuple[str, str] = field(default=("", ""), compare=False)
 
 
 def is_fractional(pod: Object) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from fma_ray.controller import gateways
+from fma_ray.controller import waiters
 from fma_ray.controller.usage import Usage
 from fma_ray.errors import FmaError
 from fma_ray.gateway import app, pulse
@@ -21,7 +21,7 @@ async def test_a_dead_gateways_waiters_leave_the_queue_and_cause_no_switch(tmp_p
     async with stack(tmp_path, {"a": instant(), "b": instant()}) as s:
         held = asyncio.create_task(s.ask("a", hold=str(tmp_path / "go")))
         await s.until("a", in_flight=1)
-        monkeypatch.setattr(gateways, "SILENCE_S", 0.3)
+        monkeypatch.setattr(waiters, "GATEWAY_SILENCE_S", 0.3)
         await s.controller.report("dead", Usage(), [])
         with pytest.raises(FmaError, match="gateway stalled"):
             await s.controller.acquire("dead-1", "b")
