@@ -15,6 +15,7 @@ from benchmarks.chaos.traffic import SERVED, Traffic
 from tests.support.processes import alive
 
 _HEAD_STALL_S = 8
+_LIVE = ("awake", "asleep", "draining", "waking")
 
 
 class BrokenPromiseError(Exception):
@@ -48,9 +49,7 @@ class Faults:
 
     async def _engine(self, index: int, how: signal.Signals) -> float:
         """In whichever state it has reached by now."""
-        engine = self._random.choice(
-            await self._rig.engines("awake", "asleep", "draining", "waking")
-        )
+        engine = self._random.choice(await self._rig.engines(*_LIVE))
         tree = [root := psutil.Process(engine.pid), *root.children()]
         began_s = _signal([tree[index]], how)
         await _ended(tree)
@@ -75,7 +74,7 @@ class Faults:
         return await self._recovered(began_s)
 
     async def _controller(self) -> float:
-        before = {e.pid for e in await self._rig.engines("awake", "asleep", "draining", "waking")}
+        before = {e.pid for e in await self._rig.engines(*_LIVE)}
         missed = self._traffic.missed.total()
         began_s = _signal(self._rig.processes("ray::ControllerActor"), signal.SIGKILL)
         took_s = await self._recovered(began_s)
@@ -104,18 +103,37 @@ class Faults:
 
     async def _frozen_node(self) -> float:
         """It stays frozen until its models are served elsewhere."""
+        elsewhere = await self._use_both_nodes()
         engines = self._rig.processes("boot.py", self._rig.worker)
         with _frozen(self._rig.processes(node=self._rig.worker)) as began_s:
+            served = await self._traffic.ask(elsewhere) == SERVED
+            _promise(served and not await self._one_launcher(), "the other node does not wait")
             await eventually(self._one_launcher)
             took_s = await self._recovered(began_s)
         await _ended(engines)
         return took_s
 
     async def _lost_node(self) -> float:
+        await self._use_both_nodes()
         began_s = _signal(self._rig.processes(node=self._rig.worker), signal.SIGKILL)
         took_s = await self._recovered(began_s)
         await asyncio.to_thread(self._rig.replace_worker)
         return took_s
+
+    async def _use_both_nodes(self) -> str:
+        """A node that has just come has no engines. Return a model that is only on the head."""
+
+        async def on_head() -> str | None:
+            pids = {process.pid for process in self._rig.processes(node=self._rig.worker)}
+            engines = await self._rig.engines(*_LIVE)
+            on_worker = {engine.model for engine in engines if engine.pid in pids}
+            others = {engine.model for engine in engines} - on_worker - {PINNED}
+            if on_worker - {PINNED} and others:
+                return min(others)
+            await self._rig.stop(self._random.choice(TAKING_TURNS))
+            return None
+
+        return await eventually(on_head)
 
     async def _one_launcher(self) -> bool:
         status = await self._rig.status()

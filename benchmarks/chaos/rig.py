@@ -94,6 +94,9 @@ class Rig:
             return await asyncio.to_thread(self._client.status)
         return None
 
+    async def stop(self, model: str) -> None:
+        await asyncio.to_thread(self._client.stop, model)
+
     async def engines(self, *states: str) -> list[EngineStatus]:
         status = await eventually(self.status)
         found = (engine for launcher in status.launchers for engine in launcher.engines)

@@ -69,6 +69,7 @@ class _Keeper:
         if self._exit_code is None:
             os.kill(self._worker, signal.SIGKILL)
         linux.signal_group(self._worker, signal.SIGTERM)
+        linux.signal_group(self._worker, signal.SIGCONT)  # A stopped one would not hear that.
         deadline = time.monotonic() + _GRACE_S
         while self._reap():
             if time.monotonic() >= deadline:
