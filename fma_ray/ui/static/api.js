@@ -10,8 +10,9 @@ let refusedRoute = null;
 let clockOffsetMs = 0;
 
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor({ status, headers }, message) {
     super(message);
+    this.headers = headers;
     this.wantsKey = status === 401 || status === 403;
   }
 }
@@ -55,7 +56,7 @@ async function call(route, query, { headers = {}, ...options }) {
     return response;
   }
   const { error } = await response.json().catch(() => ({}));
-  const refusal = new Refusal(response.status, error?.message ?? `HTTP ${response.status}.`);
+  const refusal = new Refusal(response, error?.message ?? `HTTP ${response.status}.`);
   if (refusal.wantsKey && sentKey === key) {
     refusedRoute = route;
     askForKey(!key && response.status === 401 ? "This server needs a key." : refusal.message);

@@ -1,11 +1,10 @@
 // The box to try a prompt.
 
-import { post } from "./api.js";
+import { now, post } from "./api.js";
 import { $, el, show } from "./dom.js";
 import { seconds } from "./format.js";
 
-const MAX_TOKENS = 256;
-const STARTS = { awake: "already awake", hot: "hot start", warm: "warm start", cold: "cold start" };
+const CONTINUATION_TOKENS = 64; // A model that only continues text seldom ends by itself.
 let underWay = null;
 
 export function takePrompts() {
@@ -26,7 +25,8 @@ export function takePrompts() {
 }
 
 async function ask(model, prompt, signal) {
-  const [box, began] = [$("reply"), performance.now()];
+  const box = $("reply");
+  const began = now();
   let facts = [];
   const tell = (...more) => {
     facts = [...facts, ...more];
@@ -35,14 +35,12 @@ async function ask(model, prompt, signal) {
   box.replaceChildren();
   show($("reply-facts"), el("span", { class: "pill queued" }, "waiting"));
   try {
-    const [response, ...remarks] = await begin(model, prompt, signal);
-    const [start, waitMs] = ["start", "wait-ms"].map((h) => response.headers.get(`x-fma-${h}`));
-    tell(STARTS[start] ?? start, `waited ${seconds(waitMs / 1000)}`, ...remarks);
+    const response = await begin(model, prompt, signal, tell);
     for await (const { error, choices } of messages(response)) {
       if (error) throw new Error(error.message);
       const { delta, text, finish_reason: finish } = choices?.[0] ?? {};
       const piece = delta?.content || delta?.reasoning || text;
-      if (piece && !box.firstChild) tell(`first token ${seconds((performance.now() - began) / 1000)}`);
+      if (piece && !box.firstChild) tell(`first token ${seconds(now() - began)}`);
       if (piece) box.append(piece);
       if (finish === "length") tell("cut at the token limit");
     }
@@ -53,18 +51,26 @@ async function ask(model, prompt, signal) {
   }
 }
 
-/** Return the response, and any remarks on it. */
-async function begin(model, prompt, signal) {
-  const common = { model, stream: true, max_tokens: MAX_TOKENS };
+async function begin(model, prompt, signal, tell) {
   try {
-    const chat = { ...common, messages: [{ role: "user", content: prompt }] };
-    return [await post("v1/chat/completions", chat, signal)];
+    const chat = { model, stream: true, messages: [{ role: "user", content: prompt }] };
+    const response = await post("v1/chat/completions", chat, signal);
+    tell(...howItStarted(response));
+    return response;
   } catch (error) {
     // Neither vLLM nor the built-in engine has a code for this.
     if (!/^[^\n]*chat template/i.test(error.message)) throw error;
-    const response = await post("v1/completions", { ...common, prompt }, signal);
-    return [response, "no chat template: text continued"];
+    // It was the refused request that woke the model.
+    tell(...howItStarted(error), "no chat template: text continued");
+    const text = { model, stream: true, prompt, max_tokens: CONTINUATION_TOKENS };
+    return post("v1/completions", text, signal);
   }
+}
+
+function howItStarted({ headers }) {
+  const [start, waitMs] = [headers.get("x-fma-start"), headers.get("x-fma-wait-ms")];
+  if (start === "awake") return ["already awake"];
+  return [`${start} start`, `waited ${seconds(waitMs / 1000)}`];
 }
 
 async function* messages(response) {
