@@ -1,5 +1,6 @@
 """The launcher actor: a Launcher on the devices that Ray has given it."""
 
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import ray
 
 from actors.remote import log_to_dashboard
+from actors.signs import Signs, device_names
 from fma_ray import devices
 from fma_ray.cluster.local import USER_HOME_VARIABLE
 from fma_ray.config import Config
@@ -15,6 +17,8 @@ from fma_ray.hotline import Exchange, Number
 from fma_ray.launcher.launcher import Launcher
 from fma_ray.launcher.messages import Site
 from fma_ray.scheduling.events import Memory, Reading
+
+logger = logging.getLogger("fma_ray.actors")
 
 DIRECT_CALLS = {
     "close_gate": None,
@@ -36,8 +40,11 @@ class LauncherActor(Launcher):
             # Borrowed devices have the same names in every Ray cluster that sees them.
             site = Site.from_env(os.environ)
             held = devices.cpu_slots(plan.cpu_slots, site.node if site.borrowed else plan.node[-6:])
-        self._summary = f"launcher {plan.id}: {', '.join(device.id for device in held)}"
         node = next(node for node in ray.nodes() if node["NodeID"] == plan.node)
+        # Under KubeRay, the host's name is the Pod's.
+        place = Site.from_env(os.environ).node or node["NodeManagerHostname"]
+        part = f"{held[0].portion:.0%} of " if held[0].portion < 1 else ""
+        self._summary = f"fma-ray launcher on {place}: {part}{device_names(held)} ({held[0].name})"
         super().__init__(
             config,
             held,
@@ -49,6 +56,14 @@ class LauncherActor(Launcher):
         )
         methods = {name: getattr(self, name) for name in DIRECT_CALLS}
         self._exchange = Exchange(methods, node["NodeManagerAddress"])
+        logger.info("It holds %s.", ", ".join(f"{device_names([d])} ({d.id})" for d in held))
+        logger.info("Each engine writes to fma-MODEL-ENGINE.log, under Logs for this node.")
+        self._signs = Signs()
+        myself = ray.get_runtime_context().current_actor
+        self._tasks.spawn(self._signs.follow(lambda: self._engines.values(), myself.sign))
+
+    async def sign(self, text: str) -> None:
+        await self._signs.hold(text)
 
     async def hotline(self) -> Number:
         return await self._exchange.number()

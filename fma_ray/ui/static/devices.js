@@ -10,11 +10,12 @@ export function showDevices({ launchers, ready }) {
 
 function launcherGroup(launcher) {
   const { id, devices, host_bytes: used, host_budget_bytes: budget } = launcher;
-  const memory = budget > 0 && `sleepers on its node: ${bytes(used)} of ${bytes(budget)} host memory`;
+  const memory = budget > 0 && `${bytes(used)} of ${bytes(budget)} host memory for sleepers`;
+  const title = `On the whole node: ${memory}`;
   return el(
     "div",
     { class: "launcher", style: { "--devices": Math.min(devices.length, 4) } },
-    el("p", { class: "caption" }, el("b", {}, id), memory && el("span", {}, memory)),
+    el("p", { class: "caption" }, el("b", {}, id), memory && el("span", { title }, memory)),
     el("div", { class: "cards" }, devices.map((device) => card(device, launcher.engines))),
   );
 }
@@ -24,9 +25,9 @@ function card(device, allEngines) {
   const [awake, resting] = [engines.filter(holdsShare), engines.filter((e) => !holdsShare(e))];
   const free = 1 - awake.reduce((sum, engine) => sum + engine.share / device.portion, 0);
   const about = phrase(
+    device.portion < 1 && `${percent(device.portion)} held`,
     device.kind === "gpu" && device.name,
     device.memory_bytes > 0 && bytes(device.memory_bytes),
-    device.portion < 1 && `${percent(device.portion)} of it`,
   );
   return el(
     "div",

@@ -16,9 +16,9 @@ export function showModels(status = latest) {
   latest = status;
   const words = $("filter").value.trim().toLowerCase();
   const rows = status.models
-    .filter(({ name, aliases }) => [name, ...aliases].some((n) => n.toLowerCase().includes(words)))
+    .filter((model) => keywords(model).includes(words))
     .map((model) => row(model, status.launchers));
-  const none = words ? "No model has that name." : "There are no models. Add some with fma apply.";
+  const none = words ? "No model matches." : "There are no models. Add some with fma apply.";
   show($("models"), rows.length ? rows : el("tr", {}, el("td", {}, empty(none))));
 }
 
@@ -42,6 +42,10 @@ export function takeOrders(refresh) {
     orders.delete(order);
     showModels();
   });
+}
+
+function keywords({ name, aliases, state, waiting }) {
+  return [name, ...aliases, state, waiting ? "waiting" : ""].join("\n").toLowerCase();
 }
 
 function row(model, launchers) {

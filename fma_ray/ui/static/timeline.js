@@ -5,7 +5,7 @@ import { clock, colour, deviceName, percent, phrase, seconds } from "./format.js
 import { stack, turnsOf } from "./turns.js";
 
 const LISTED_EVENTS = 100;
-const TICKS = 6;
+const TICKS = 5;
 const shares = new Map(); // By model. Events do not have them, and engines come and go.
 
 export function showTimeline({ launchers }, events, now) {
@@ -61,7 +61,8 @@ function block({ model, from, to, top, height, began, ended, state }, whole, pos
     top: percent(top / whole),
     height: percent(height / whole),
   };
-  const causes = [began, ended].filter(Boolean).map((e) => `${clock(e.time)} ${e.kind}: ${e.reason}`);
+  const cause = ({ time, kind, reason }) => `${clock(time)} ${kind}: ${reason}`;
+  const causes = [began, ended].filter(Boolean).map(cause);
   const title = [phrase(model, seconds(to - from)), ...causes].join("\n");
   const look = ended?.kind === "fail" ? "failed" : (state ?? "past");
   return el("div", { class: `turn ${look}`, style, title }, el("span", {}, model));
@@ -69,9 +70,7 @@ function block({ model, from, to, top, height, began, ended, state }, whole, pos
 
 function ticks(period) {
   return Array.from({ length: TICKS + 1 }, (_, index) => {
-    const ago = period * (1 - index / TICKS);
-    const [minutes, rest] = [Math.floor(ago / 60 + 1e-6), Math.round(ago) % 60];
-    const label = `−${minutes}:${String(rest).padStart(2, "0")}`;
-    return el("span", {}, index === TICKS ? "now" : label);
+    const ago = (period / TICKS) * (TICKS - index);
+    return el("span", {}, ago ? `−${period > 60 ? `${ago / 60} min` : `${ago} s`}` : "now");
   });
 }

@@ -1,0 +1,182 @@
+"""The status page in a real browser, on a real gateway, controller and launcher."""
+
+import asyncio
+import re
+from contextlib import asynccontextmanager
+
+import pytest
+from aiohttp import web
+from playwright.async_api import expect
+
+from fma_ray import ports
+from tests.support.processes import SMOL
+from tests.support.stack import instant, stack
+
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
+
+HOSTILE = """<img src=x onerror="document.title='x'"></b>"'&amp; ?#/.."""
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def row(page, model):
+    return page.get_by_role("row").filter(has=button(page, f"Log {model}"))
+
+
+async def ask(page, model):
+    await page.get_by_label("Model to ask").select_option(model)
+    await page.get_by_label("Prompt", exact=True).press("Enter")
+
+
+@asynccontextmanager
+async def proxy(http, port):
+    """Serve all that `http` reaches under /team/."""
+
+    async def forward(request):
+        target, body = request.path_qs.removeprefix("/team"), await request.read()
+        reply = await http.request(request.method, target, content=body)
+        return web.Response(status=reply.status_code, body=reply.content, headers=reply.headers)
+
+    app = web.Application()
+    app.router.add_route("*", "/team/{rest:.*}", forward)
+    runner = web.AppRunner(app, shutdown_timeout=0.1)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", port).start()
+    try:
+        yield
+    finally:
+        await runner.cleanup()
+
+
+async def test_a_switch_is_ordered_explained_and_drawn(page, tmp_path):
+    async with stack(tmp_path, {"a": instant(), "b": instant()}) as s:
+        await page.goto(f"{s.http.base_url}/ui")
+        bar, sleepers = page.locator(".bar"), page.locator(".sleepers")
+        await expect(bar).to_have_text("free")
+        busy = asyncio.create_task(s.ask("a", hold=str(tmp_path / "done")))
+        await expect(bar).to_have_text("aawake · 1 in flight")
+
+        await button(page, "Wake b").press("Enter")
+        await expect(row(page, "b")).to_contain_text(re.compile(r"1 request waiting .* a is "))
+        await page.get_by_label("Filter").fill("waiting")
+        await expect(page.get_by_role("rowheader")).to_have_text(["b"])
+        await page.get_by_label("Filter").clear()
+        await button(page, "Wake b").focus()
+        (tmp_path / "done").touch()
+        assert (await busy).status_code == 200
+        await expect(bar).to_have_text("bawake")
+        await expect(sleepers).to_have_text("aasleep")
+        await expect(page.locator(".turn")).to_have_text(["a", "b"])
+        await expect(page.locator("#events")).to_contain_text("b it was woken by hand")
+
+        # The page has been redrawn many times, and the keyboard is still where it was.
+        await expect(button(page, "Wake b")).to_be_focused()
+        await page.keyboard.press("Tab")
+        await page.keyboard.press("Enter")
+        await expect(sleepers).to_have_text("aasleepbasleep")
+        assert await s.states() == {"a": "asleep", "b": "asleep"}
+
+        await ask(page, "a")
+        await expect(page.locator("#reply-facts")).to_contain_text("hot start")
+
+
+async def test_engines_that_share_a_device_are_drawn_to_scale_and_apart(page, tmp_path):
+    async with stack(tmp_path, {"half": instant(gpu=0.5), "quarter": instant(gpu=0.25)}) as s:
+        await s.ask("half")
+        await s.ask("quarter")
+        await page.goto(f"{s.http.base_url}/ui")
+        await expect(page.locator(".turn")).to_have_text(["half", "quarter"])
+        half, quarter, free = [await e.bounding_box() for e in await page.locator(".bar > *").all()]
+        assert half["width"] == pytest.approx(2 * quarter["width"], abs=3)
+        assert free["width"] == pytest.approx(quarter["width"], abs=3)
+        upper, lower = [await turn.bounding_box() for turn in await page.locator(".turn").all()]
+        assert lower["y"] == pytest.approx(upper["y"] + upper["height"], abs=1)
+
+
+async def test_real_models_answer_with_or_without_a_chat_template(page, tmp_path, model_folder):
+    models = {
+        "smol": {"model": model_folder(SMOL), "args": "--max-model-len 48"},
+        "gpt2": model_folder("distilbert/distilgpt2"),
+    }
+    async with stack(tmp_path, models) as s:
+        await page.goto(f"{s.http.base_url}/ui")
+        for model, remark in [("smol", ""), ("gpt2", "no chat template: text continued")]:
+            await ask(page, model)
+            facts = re.compile(rf"warm startwaited [\d.]+ \w+{remark}first token")
+            await expect(page.locator("#reply-facts")).to_contain_text(facts)
+            await expect(button(page, "Send")).to_be_visible()
+            await expect(page.locator("#reply")).not_to_be_empty()
+            await expect(page.locator("#reply .problem")).to_have_count(0)
+
+
+async def test_a_prompt_that_waits_can_be_stopped(page, tmp_path):
+    async with stack(tmp_path, {"a": instant(args="--hang-in start")}) as s:
+        await page.goto(f"{s.http.base_url}/ui")
+        await ask(page, "a")
+        await expect(row(page, "a")).to_contain_text("its engine is starting")
+        await button(page, "Stop").click()
+        await expect(page.locator("#reply-facts")).to_have_text("stopped")
+        await expect(button(page, "Send")).to_be_visible()
+
+
+async def test_names_logs_and_errors_stay_text(page, tmp_path):
+    broken, giant = f"broken {HOSTILE}", f"giant {HOSTILE}"
+    models = {
+        "plain": instant(aliases=[f"alias {HOSTILE}"]),
+        HOSTILE: instant(),
+        broken: instant(args="--crash-in start"),
+        giant: instant(gpu=4),
+    }
+    async with stack(tmp_path, models) as s:
+        await page.goto(f"{s.http.base_url}/ui")
+        await ask(page, broken)
+        await expect(page.locator("#reply")).to_contain_text(f"instant engine for {broken}")
+        await expect(row(page, broken)).to_contain_text(f"{broken} failed to start")
+        await expect(page.locator(".sleepers .failed")).to_contain_text(broken)
+        await button(page, f"Wake {HOSTILE}").click()
+        await expect(page.locator(".bar b")).to_have_text(HOSTILE)
+        await button(page, f"Log {HOSTILE}").click()
+        await expect(page.locator("#log")).to_contain_text(f"instant engine for {HOSTILE}")
+        for part in ("#lanes", "#events", "#notes", "#models small"):
+            await expect(page.locator(part)).to_contain_text(HOSTILE)
+        assert await page.locator("img").count() == 1  # The logo.
+        assert await page.title() == "fma-ray"
+
+        await page.set_viewport_size({"width": 360, "height": 700})
+        assert await page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+async def test_it_asks_for_the_administration_key_and_keeps_it_for_the_tab(page, tmp_path):
+    keys = {"FMA_API_KEY": "for-users", "FMA_ADMIN_KEY": "clé-d'admin"}
+    async with stack(tmp_path, {"a": instant()}, keys=keys) as s:
+        reply = await page.goto(f"{s.http.base_url}/ui")
+        assert "frame-ancestors 'none'" in reply.headers["content-security-policy"]
+        for complaint, key in [
+            ("needs a key", "wrong"),
+            ("missing or wrong", "for-users"),
+            ("That key is for inference", "clé-d'admin"),
+        ]:
+            await expect(page.get_by_role("alert")).to_contain_text(complaint)
+            await page.keyboard.type(f"{key}\n")
+        await ask(page, "a")
+        await expect(page.locator("#reply-facts")).to_contain_text("warm start")
+
+        await page.reload()
+        await expect(row(page, "a")).to_contain_text("awake")
+        assert await page.context.storage_state() == {"cookies": [], "origins": []}
+
+
+async def test_behind_a_prefix_it_outlasts_its_server(page, tmp_path):
+    port = ports.free_port("127.0.0.1")
+    async with stack(tmp_path, {"old": instant()}) as s, proxy(s.http, port):
+        await page.goto(f"http://127.0.0.1:{port}/team/ui/")
+        await button(page, "Wake old").click()
+        await expect(page.locator(".bar")).to_have_text("oldawake")
+    await expect(page.get_by_role("alert")).to_contain_text("The server does not answer.")
+
+    async with stack(tmp_path, {"new": instant()}) as s, proxy(s.http, port):
+        await expect(page.get_by_role("rowheader")).to_have_text(["new"])
+        await expect(page.locator("#health")).to_have_text("Ready")
+        await expect(page.get_by_role("alert")).to_have_count(0)
