@@ -1,16 +1,19 @@
 """The Serve application. Its import path is `actors.app:build`."""
 
+import os
 from pathlib import Path
 from typing import Any, cast
 
 from pydantic import BaseModel, ConfigDict
 from ray import serve
 
-from actors.controller import DIRECT_CALLS, get_or_create_controller
+from actors.controller import DIRECT_CALLS, HEAD, ControllerActor, get_or_create_controller
+from actors.managed import ModelsDeployment, await_controller
 from actors.remote import Remote
 from actors.serve_ports import correct_ports
 from fma_ray.config import Config
-from fma_ray.gateway.access import Access
+from fma_ray.errors import FmaError
+from fma_ray.gateway.access import API_KEY_VARIABLE, Access
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.control import Control
 
@@ -18,23 +21,30 @@ from fma_ray.gateway.control import Control
 class Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    config: Config
+    config: Config | None = None  # Without one, the deployment `models` brings it: see managed.py.
     directory: Path | None = None  # Where the config's relative paths start.
-    access: Access = Access()
+    access: Access | None = None  # By default, the keys in the gateway's own environment.
+    insecure: bool = False  # Whether that may have none.
     gateway_node: str | None = None  # The id of the Ray node to listen on; by default, any.
     gateway_env: dict[str, str] = {}
 
 
 class GatewayDeployment:
-    def __init__(self, arguments: Arguments) -> None:
+    def __init__(self, arguments: Arguments, *_: object) -> None:
         correct_ports()
         self._arguments = arguments
+        self._access = arguments.access or Access.from_env(os.environ, arguments.insecure)
+        if not (arguments.access or self._access.may_be_public):
+            message = f"The gateway has no {API_KEY_VARIABLE}. Give it one, or set `insecure`."
+            raise FmaError("invalid_api_key", message)
 
     async def __serve_build_asgi_app__(self) -> Gateway:
-        config = self._arguments.config
-        handle = get_or_create_controller(config, self._arguments.directory)
+        if config := self._arguments.config:
+            handle = get_or_create_controller(config, self._arguments.directory, ControllerActor)
+        else:
+            handle = await await_controller()
         control = cast(Control, Remote(handle, "The controller", DIRECT_CALLS))
-        return Gateway(control, config.names(), self._arguments.access)
+        return Gateway(control, config.names() if config else await control.names(), self._access)
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -52,4 +62,14 @@ def build(args: dict[str, Any]) -> serve.Application:
         graceful_shutdown_wait_loop_s=0.1,
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )
-    return cast(serve.Application, deployment.bind(arguments))
+    if arguments.config:
+        return cast(serve.Application, deployment.bind(arguments))
+    models: Any = serve.deployment(
+        ModelsDeployment,
+        name="models",
+        ray_actor_options={"num_cpus": 0, "resources": {HEAD: 0.001}},
+        max_constructor_retry_count=2,  # Then Serve gives the refusal as the application's status.
+        graceful_shutdown_wait_loop_s=0.1,
+    )
+    # An application holds the deployments that its ingress is given.
+    return cast(serve.Application, deployment.bind(arguments, models.bind()))

@@ -26,17 +26,17 @@ logger = logging.getLogger("fma_ray.actors")
 
 # A cancellation takes the same way as its request, so that it cannot overtake it.
 DIRECT_CALLS = {"acquire": Admission, "cancel": None}
+HEAD = "node:__internal_head__"
 
 _SURVEY_INTERVAL_S = 1.0
 _RETRY_S = 10.0
-_HEAD = "node:__internal_head__"
 _HAND_OVER_S = 10.0
 # Every waiting request is an open call, and Ray would hold back those beyond 1,000.
 _MAX_CALLS = 100_000
 
 
-def get_or_create_controller(config: Config, directory: Path | None) -> Any:
-    return _detached(ControllerActor, _on_the_head(CONTROLLER_NAME), config, directory)
+def get_or_create_controller(config: Config, directory: Path | None, kind: type) -> Any:
+    return _detached(kind, _on_the_head(CONTROLLER_NAME), config, directory)
 
 
 class ControllerActor(Controller):
@@ -145,7 +145,7 @@ def _kill_launcher(launcher_id: str) -> None:
 
 def _on_the_head(name: str) -> dict[str, Any]:
     restartable = {"max_restarts": -1, "max_task_retries": -1}
-    return {"name": name, "resources": {_HEAD: 0.001}, **restartable}
+    return {"name": name, "resources": {HEAD: 0.001}, **restartable}
 
 
 def _detached(kind: type, options: dict[str, Any], *arguments: object) -> Any:
@@ -163,7 +163,7 @@ def _live_nodes() -> list[ClusterNode]:
             name=node["NodeManagerHostname"],
             cpus=node["Resources"].get("CPU", 0),
             gpus=node["Resources"].get("GPU", 0),
-            is_head=_HEAD in node["Resources"],
+            is_head=HEAD in node["Resources"],
         )
         for node in ray.nodes()
         if node["Alive"]

@@ -1,27 +1,9 @@
 import logging
-import os
-from pathlib import Path
 
 import pytest
 
 from tests.support.control_plane import control_plane
 from tests.support.dual_pods import namespace, platform
-
-ANY_SHAPE = """
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata: {name: %(plural)s.ray.io}
-spec:
-  group: ray.io
-  scope: Namespaced
-  names: {kind: %(kind)s, plural: %(plural)s}
-  versions:
-    - name: v1
-      served: true
-      storage: true
-      subresources: {status: {}}
-      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
-"""
 
 
 @pytest.fixture(scope="package")
@@ -32,16 +14,7 @@ def plane(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def kuberay(plane):
-    """KubeRay's own CRDs, where they have been supplied; and otherwise ones that take anything."""
-    folder = Path(os.environ.get("FMA_TEST_KUBERAY_CRDS", "/absent"))
-    if folder.is_dir():
-        plane.kubectl("create", "-f", str(folder))
-    else:
-        for kind in ("RayCluster", "RayService"):
-            plane.kubectl(
-                "create", "-f", "-", text=ANY_SHAPE % {"kind": kind, "plural": f"{kind.lower()}s"}
-            )
-    plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    plane.define("ray.io", "RayCluster", "RayService")
 
 
 @pytest.fixture

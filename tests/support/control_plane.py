@@ -1,12 +1,15 @@
 """Real etcd, kube-apiserver, kube-scheduler and kube-controller-manager, on loopback."""
 
 import json
+import os
 import secrets
 import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
@@ -14,8 +17,50 @@ from fma_ray import ports
 from tests.support.processes import ROOT, Program, environment, running, wait_for
 
 BIN = ROOT / ".kubernetes/bin"
+CHART = ROOT / "charts/fma-ray"
 MANIFESTS = ROOT / "configs/kubernetes"
+IMAGE = "--set=image.repository=registry.example/fma-ray"
 QUICK = ["--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=500"]
+ANY_SHAPE = """
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: %(plural)s.%(group)s}
+spec:
+  group: %(group)s
+  scope: Namespaced
+  names: {kind: %(kind)s, plural: %(plural)s}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+"""
+
+
+def run(program: str, *words: object, text: str | None = None, **env: str) -> str:
+    assert (BIN / program).exists(), "Run `make install-kubernetes` first."
+    command, env = [BIN / program, *map(str, words)], environment(**env)
+    done = subprocess.run(command, input=text, env=env, text=True, capture_output=True, timeout=90)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return done.stdout
+
+
+def render(*options: object, values: object = None, name: str = "fma-ray") -> str:
+    """What the chart would install in the namespace fma-system."""
+    words = ["template", name, CHART, "--namespace=fma-system", IMAGE, *options, "--values=-"]
+    return run("helm", *words, text=yaml.safe_dump(values or {}), KUBECONFIG=os.devnull)
+
+
+@cache
+def _for_the_bridge(template: str, *options: str) -> str:
+    return render("--set=kubernetes.enabled=true", f"--show-only=templates/{template}", *options)
+
+
+def kuberay_crds() -> Path | None:
+    folder = Path(os.environ.get("FMA_TEST_KUBERAY_CRDS", "/absent"))
+    return folder if folder.is_dir() else None
 
 
 @dataclass
@@ -29,19 +74,36 @@ class ControlPlane:
         return self.folder / "admin.kubeconfig"
 
     def kubectl(self, *words: str, text: str | None = None) -> str:
-        command = [str(BIN / "kubectl"), f"--kubeconfig={self.admin}", *words]
-        command.append(f"--cache-dir={self.folder / 'kubectl'}")
-        done = subprocess.run(command, input=text, text=True, capture_output=True, timeout=60)
-        if done.returncode:
-            raise RuntimeError(done.stderr)
-        return done.stdout
+        options = (f"--kubeconfig={self.admin}", f"--cache-dir={self.folder / 'kubectl'}")
+        return run("kubectl", *options, *words, text=text)
+
+    def helm(self, *words: object, text: str | None = None) -> str:
+        caches = dict.fromkeys(("HELM_CACHE_HOME", "KUBECACHEDIR"), str(self.folder / "helm"))
+        return run("helm", *words, text=text, KUBECONFIG=str(self.admin), **caches)
+
+    def define(self, group: str, *kinds: str) -> None:
+        """KubeRay's own CRDs, where they have been supplied; or else ones that take anything."""
+        if group == "ray.io" and (folder := kuberay_crds()):
+            self.kubectl("create", "-f", str(folder))
+        else:
+            names = ({"group": group, "kind": kind, "plural": f"{kind.lower()}s"} for kind in kinds)
+            self.kubectl("create", "-f", "-", text="---".join(ANY_SHAPE % each for each in names))
+        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
 
     def new_namespace(self, name: str) -> Path:
-        """As an operator would set it up. Return a kubeconfig for the bridge's own account."""
-        access = (MANIFESTS / "access.yaml").read_text().replace("fma-system", name)
+        """With the chart's RBAC. Return a kubeconfig for the bridge's own account."""
+        self.kubectl("create", "namespace", name)
+        self.grant(name)
+        return self.account(name, "fma-ray")
+
+    def grant(self, namespace: str, *options: str) -> None:
+        """`options` are Helm's."""
+        access = _for_the_bridge("access.yaml", *options).replace("fma-system", namespace)
         self.kubectl("apply", "-f", "-", text=access)
-        token = self.kubectl("create", "token", "fma-ray", "-n", name, "--duration=24h")
-        return self.write_kubeconfig(name, token.strip())
+
+    def account(self, namespace: str, name: str) -> Path:
+        token = self.kubectl("create", "token", name, "-n", namespace, "--duration=24h")
+        return self.write_kubeconfig(f"{namespace}.{name}", token.strip())
 
     def write_kubeconfig(self, name: str, token: str, namespace: str = "default") -> Path:
         authority = str(self.folder / "certs/apiserver.crt")
@@ -72,7 +134,8 @@ class ControlPlane:
 
 
 @contextmanager
-def control_plane(folder: Path):
+def control_plane(folder: Path, *, bare: bool = False):
+    """Unless it is `bare`, with the chart's CRDs and its admission policy."""
     assert (BIN / "kube-apiserver").exists(), "Run `make install-kubernetes` first."
     etcd, peer = (ports.http_url("127.0.0.1", ports.free_port("127.0.0.1")) for _ in "ab")
     port, token, key = ports.free_port("127.0.0.1"), secrets.token_hex(), folder / "accounts.key"
@@ -116,9 +179,13 @@ def control_plane(folder: Path):
             "--disable-admission-plugins=TaintNodesByCondition",  # Nothing would take it off.
         )
         wait_for(plane.is_ready, 120)
-        plane.kubectl("apply", "-f", str(ROOT / "charts/fma-ray/crds"))
-        plane.kubectl("apply", "-f", str(MANIFESTS / "policy.yaml"))
-        plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        if not bare:
+            plane.kubectl("apply", "-f", str(CHART / "crds"))
+            # One for all namespaces, since a new policy takes a second to come into force.
+            policy, binding = yaml.safe_load_all(_for_the_bridge("policy.yaml"))
+            del binding["spec"]["matchResources"]
+            plane.kubectl("apply", "-f", "-", text=yaml.safe_dump_all([policy, binding]))
+            plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
         start("kube-scheduler", f"--kubeconfig={plane.admin}", *QUICK)
         # Nodes send no heartbeats here.
         controllers = "--controllers=*,-node-lifecycle-controller"

@@ -1,4 +1,4 @@
-"""Install a control plane and kubectl from conda-forge into the folder that is named."""
+"""Install a control plane, kubectl, Helm and Redis from conda-forge into the named folder."""
 
 import asyncio
 import os
@@ -6,7 +6,13 @@ import sys
 
 from rattler import VirtualPackage, install, solve
 
-PACKAGES = ["kubernetes-server ==1.34.3", "kubernetes-client ==1.34.3", "etcd ==3.4.16"]
+PACKAGES = [
+    "kubernetes-server ==1.34.3",
+    "kubernetes-client ==1.34.3",
+    "etcd ==3.4.16",
+    "kubernetes-helm ==4.2.0",
+    "redis-server ==7.2.11",
+]
 
 
 async def main(folder):

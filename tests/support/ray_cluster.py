@@ -1,6 +1,7 @@
 """A Ray whose nodes are started as an operator would start them, but kept to loopback."""
 
 import json
+import re
 import secrets
 import subprocess
 import sys
@@ -48,7 +49,8 @@ class Ray:
         with running(command, self.folder / secrets.token_hex(), self.env | env) as program:
             program.expect("block forever")
             yield program
-        assert "blocked" not in self.network_log.read_text()
+        blocked = re.findall("blocked.*", self.network_log.read_text())
+        assert not blocked, blocked
 
     def head(self, *more, **env):
         options = ["--head", f"--port={self.port}", f"--temp-dir={self.folder}", "--num-gpus=0"]

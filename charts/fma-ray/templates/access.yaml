@@ -1,18 +1,16 @@
-# The bridge's account, for Ray's head Pod, and all that it may do. For another namespace, replace
-# every `fma-system`.
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: fma-system
-  labels: {fma-ray/bridge: "true"}  # Turns on the admission policy.
----
+{{- $account := dict "kind" "ServiceAccount" "name" .Release.Name "namespace" .Release.Namespace }}
+{{- $clusterWide := print "fma-ray-bridge-" .Release.Namespace }}
+{{- $scalingPods := kindIs "map" .Values.kubernetes.scaling_pods }}
+# The head's account. With autoscaling, KubeRay grants it what the autoscaler needs.
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: fma-ray, namespace: fma-system}
+metadata: {{- include "fma.metadata" (list . .Release.Name) | nindent 2 }}
+{{- if .Values.kubernetes.enabled }}
 ---
+# Its name is fixed, so that Helm refuses a second bridge in the namespace.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: fma-ray, namespace: fma-system}
+metadata: {{- include "fma.metadata" (list . "fma-ray-bridge") | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gpu-map], verbs: [list, watch]}
@@ -38,22 +36,41 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, watch]}
   - {apiGroups: [ray.io], resources: [rayclusters], verbs: [list, watch, patch]}
   - {apiGroups: [ray.io], resources: [rayservices], verbs: [list, watch]}
+  {{- if $scalingPods }}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: fma-ray, namespace: fma-system}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: fma-ray}
-subjects: [{kind: ServiceAccount, name: fma-ray, namespace: fma-system}]
+metadata: {{- include "fma.metadata" (list . "fma-ray-bridge") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: fma-ray-bridge}
+subjects: [{{ toJson $account }}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {name: fma-ray-nodes}
+metadata:
+  name: {{ $clusterWide }}
+  labels: {{- include "fma.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
+  {{- if $scalingPods }}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}  # The pending ones of any namespace.
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {name: fma-ray-nodes-fma-system}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: fma-ray-nodes}
-subjects: [{kind: ServiceAccount, name: fma-ray, namespace: fma-system}]
+metadata:
+  name: {{ $clusterWide }}
+  labels: {{- include "fma.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $clusterWide }}}
+subjects: [{{ toJson $account }}]
+{{- if $scalingPods }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "fma.metadata" (list . "scaling-pod") | nindent 2 }}
+automountServiceAccountToken: false
+imagePullSecrets: {{- include "fma.pullSecrets" . | indent 2 }}
+{{- end }}
+{{- end }}

@@ -1,8 +1,12 @@
+{{- if and .Values.kubernetes.enabled .Values.kubernetes.admissionPolicy }}
+{{- $name := print "fma-ray-bridge-" .Release.Namespace }}
 # Only the bridge may write the labels and annotations that it manages, and nobody else may change
-# what a bound requester asks for. It holds in namespaces with the label fma-ray/bridge=true.
+# what a bound requester asks for.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-metadata: {name: fma-ray}
+metadata:
+  name: {{ $name }}
+  labels: {{- include "fma.labels" . | nindent 4 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -14,7 +18,7 @@ spec:
   matchConditions:
     - name: not-the-bridge
       expression: >-
-        request.userInfo.username != 'system:serviceaccount:' + request.namespace + ':fma-ray'
+        request.userInfo.username != 'system:serviceaccount:' + request.namespace + ':{{ .Release.Name }}'
   variables:
     - name: labels
       expression: object.metadata.?labels.orValue({})
@@ -50,10 +54,13 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
-metadata: {name: fma-ray}
+metadata:
+  name: {{ $name }}
+  labels: {{- include "fma.labels" . | nindent 4 }}
 spec:
-  policyName: fma-ray
+  policyName: {{ $name }}
   validationActions: [Deny]
   matchResources:
     namespaceSelector:
-      matchLabels: {fma-ray/bridge: "true"}
+      matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}
+{{- end }}

@@ -1,0 +1,99 @@
+"""Under the Helm chart, the Serve config owns the models, and a deployment of its own brings them.
+
+They are not the application's arguments, since a change to those restarts the gateway. Nor does the
+gateway apply them: Serve reports a refused change only by stopping the replica that refused it.
+"""
+
+import asyncio
+import logging
+import time
+from typing import Any
+
+import ray
+from pydantic import BaseModel, ConfigDict
+
+from actors.controller import ControllerActor, get_or_create_controller
+from actors.remote import Remote
+from fma_ray.cluster.names import CONTROLLER_NAME, NAMESPACE
+from fma_ray.config import Config, ConfigError, from_data
+from fma_ray.config.document import Document, DocumentError
+from fma_ray.errors import FmaError
+from fma_ray.status import Change, Status
+
+logger = logging.getLogger("fma_ray.actors")
+
+_POLL_S = 0.2
+
+
+class Order(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    config: str  # As in a file, so that its scalars are read as typed.
+    await_workers: int = 0  # A new cluster is not ready until this many have launchers.
+    attempt: int = 0  # Serve passes on only what has changed.
+
+
+class ModelsDeployment:
+    async def reconfigure(self, user_config: dict[str, Any]) -> None:
+        order = Order.model_validate(user_config)
+        controller: Any
+        if handle := await _find_controller():
+            controller = Remote(handle, "The controller")
+            await controller.follow(order.config)
+        else:
+            handle = get_or_create_controller(_parse(order.config), None, ManagedController)
+            controller = Remote(handle, "The controller")
+            await controller.await_workers(order.await_workers)
+
+
+class ManagedController(ControllerActor):
+    _refusal = ""
+
+    async def apply(self, new: Config, dry_run: bool = False) -> list[Change]:
+        message = "Helm owns this server's models. Change its values, and run `helm upgrade`."
+        raise FmaError("forbidden", message)
+
+    async def follow(self, text: str) -> None:
+        try:
+            changes = await super().apply(await asyncio.to_thread(_parse, text))
+        except FmaError as error:
+            self._refusal = f"Helm's last change was refused: {' '.join(str(error).splitlines())}"
+            logger.error("%s", self._refusal)
+            raise
+        self._refusal = ""
+        for change in changes:
+            logger.info("%s: %s, by Helm's change.", change.model, change.kind)
+
+    async def await_workers(self, count: int) -> None:
+        """And their preloads. Until then, the cluster that this one replaces keeps the traffic."""
+        while count and (
+            len({m.node for m in self.hosts.members.values() if not m.site.borrowed}) < count
+            or not self._core.books.surveyed
+            or self._core.preloading(time.monotonic())
+        ):
+            await asyncio.sleep(_POLL_S)
+
+    async def status(self) -> Status:
+        status = await super().status()
+        status.notes += filter(None, [self._refusal])
+        return status
+
+
+async def await_controller() -> Any:
+    while not (handle := await _find_controller()):
+        await asyncio.sleep(_POLL_S)
+    return handle
+
+
+async def _find_controller() -> Any:
+    try:
+        return await asyncio.to_thread(ray.get_actor, CONTROLLER_NAME, NAMESPACE)
+    except ValueError:
+        return None
+
+
+def _parse(text: str) -> Config:
+    try:
+        return from_data(Document.parse(text).data)
+    except DocumentError as error:
+        raise ConfigError(f"The config {error}.") from None

@@ -1,0 +1,107 @@
+{{/* What the values schema cannot say, or not in words that help. */}}
+
+{{- define "fma.check" -}}
+{{- $models := include "fma.models" . | fromYaml }}
+{{- if not (regexMatch "^[a-z]([a-z0-9-]{0,45}[a-z0-9])?$" .Release.Name) }}
+{{- fail "The release's name should be at most 47 lower-case letters, digits and dashes, and start with a letter" }}
+{{- end }}
+{{- if not .Values.image.repository }}
+{{- fail "image.repository: is required. No image is published: build them as docs/deploy.md says" }}
+{{- end }}
+{{- if not (or $models .Values.kubernetes.enabled) }}
+{{- fail "models: is required, unless kubernetes.enabled is true" }}
+{{- end }}
+{{- if and (not .Values.kubernetes.enabled) (omit .Values.kubernetes "enabled" "admissionPolicy") }}
+{{- fail "kubernetes.enabled: should be true for the other keys of that section to count" }}
+{{- end }}
+{{- if and .Values.keys.insecure .Values.keys.existingSecret }}
+{{- fail "keys.insecure: excludes keys.existingSecret" }}
+{{- end }}
+{{- if and .Values.cache.size .Values.cache.existingClaim }}
+{{- fail "cache.size: excludes cache.existingClaim" }}
+{{- end }}
+{{- if and .Values.redis.existingSecret (not .Values.redis.address) }}
+{{- fail "redis.address: is required with redis.existingSecret" }}
+{{- end }}
+{{- $launchers := (include "fma.settings" . | fromYaml).launchers }}
+{{- if and (gt (int $launchers.per_node) 1) (eq (toString ($launchers.gpus | default "all")) "all") }}
+{{- fail "launchers.per_node: should be 1 while launchers.gpus is all" }}
+{{- end }}
+{{- $most := 1 }}
+{{- range $name, $group := include "fma.workers" . | fromYaml }}
+{{- include "fma.checkGroup" (list $ (print "workers." $name) $group $launchers) }}
+{{- $most = max $most $group.cards }}
+{{- end }}
+{{- $owners := dict }}
+{{- range keys $models }}{{ $_ := set $owners . . }}{{ end }}
+{{- range $name, $model := $models }}
+{{- if kindIs "map" $model }}{{ include "fma.checkModel" (list $name $model $owners $most) }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{- define "fma.checkGroup" -}}
+{{- $ := index . 0 }}{{ $key := index . 1 }}{{ $group := index . 2 }}{{ $launchers := index . 3 }}
+{{- $whole := and $group.cards (eq (float64 $group.gpus) (float64 $group.cards)) }}
+{{- if has $key (list "workers.gateway" "workers.headgroup") }}
+{{- fail (print $key ": that name is taken") }}
+{{- end }}
+{{- if and (gt (float64 $group.gpus) 1.0) (not $whole) }}
+{{- fail (print $key ".gpus: should be a whole number, or a fraction of one GPU") }}
+{{- end }}
+{{- if and (or $group.borrowed $group.claimTemplate) (not $whole) }}
+{{- fail (print $key ".gpus: should be the whole number of GPUs that each Pod sees") }}
+{{- end }}
+{{- if not (or $group.cards $launchers.cpu_devices) }}
+{{- fail (print $key ".gpus: is 0, so launchers.cpu_devices should be at least 1") }}
+{{- end }}
+{{- if lt (int $group.maxReplicas) (int $group.replicas) }}
+{{- fail (print $key ".maxReplicas: should be at least replicas") }}
+{{- end }}
+{{- if $group.borrowed }}
+{{- if not $.Values.kubernetes.enabled }}{{ fail (print $key ".borrowed: needs kubernetes.enabled") }}{{ end }}
+{{- if $.Values.autoscaling.enabled }}
+{{- fail (print $key ".borrowed: excludes autoscaling.enabled, since Ray's autoscaler and the bridge would both size the group") }}
+{{- end }}
+{{- if $group.claimTemplate }}{{ fail (print $key ".borrowed: excludes claimTemplate") }}{{ end }}
+{{- if $group.replicas }}{{ fail (print $key ".replicas: a borrowed group has one Pod for each node") }}{{ end }}
+{{- else if gt (int $group.maxReplicas) (int $group.replicas) }}
+{{- if not $.Values.autoscaling.enabled }}{{ fail (print $key ".maxReplicas: needs autoscaling.enabled") }}{{ end }}
+{{- if not $group.cards }}{{ fail (print $key ".maxReplicas: only groups with GPUs are scaled") }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* `$owners` gathers the names that clients may use. `$most` is the GPUs of the largest worker. */}}
+{{- define "fma.checkModel" -}}
+{{- $name := index . 0 }}{{ $model := index . 1 }}{{ $owners := index . 2 }}{{ $most := index . 3 }}
+{{- $key := print "models." $name }}
+{{- range toStrings ($model.aliases | default list) }}
+{{- if hasKey $owners . }}
+{{- fail (printf "%s.aliases: %s is already a name of the model %s" $key . (get $owners .)) }}
+{{- end }}
+{{- $_ := set $owners . $name }}
+{{- end }}
+{{- with $model.replicas }}
+{{- if and .max (lt (int .max) (int .min)) }}{{ fail (print $key ".replicas.max: should be at least min") }}{{ end }}
+{{- end }}
+{{- if and (regexMatch "^[0-9]+$" (toString $model.gpu)) (gt (int $model.gpu) $most) }}
+{{- fail (printf "%s.gpu: no worker has that many, and no engine spans workers" $key) }}
+{{- end }}
+{{- $flags := regexFindAll "(^|\\s)--[\\w-]+" (join " " ($model.args | default list) | replace "_" "-") -1 | join " " | splitList "--" }}
+{{- range rest $flags }}
+{{- $flag := print "--" (trim .) }}
+{{- if eq $flag "--hf-token" }}
+{{- fail (print $key ".args: would show the token in the RayService. Use huggingFace.existingSecret") }}
+{{- end }}
+{{- if and (has ($model.engine | default "auto") (list "auto" "vllm")) (has $flag (include "fma.ownedFlags" . | splitList " ")) }}
+{{- fail (printf "%s.args: cannot hold %s, which fma-ray manages" $key $flag) }}
+{{- end }}
+{{- end }}
+{{- range keys ($model.env | default dict) }}
+{{- if has . (list "HF_TOKEN" "HUGGING_FACE_HUB_TOKEN") }}
+{{- fail (printf "%s.env.%s: would show in the RayService. Use huggingFace.existingSecret" $key .) }}
+{{- end }}
+{{- if has . (include "fma.ownedVariables" . | splitList " ") }}
+{{- fail (printf "%s.env.%s: is set by fma-ray, and cannot be overridden" $key .) }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,207 @@
+{{- define "fma.unprivileged" -}}
+runAsNonRoot: true
+runAsUser: 1000
+runAsGroup: 1000
+allowPrivilegeEscalation: false
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "fma.pullSecrets" -}}
+{{- range .Values.image.pullSecrets }}
+- name: {{ quote . }}
+{{- else }} []
+{{- end }}
+{{- end }}
+
+{{/* A head from `ray start` reports even that usage statistics are off. This is no address. */}}
+{{- define "fma.quiet" -}}
+- {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+- {name: RAY_USAGE_STATS_REPORT_URL, value: nowhere}
+{{- end }}
+
+{{/* A Ray Pod's template. Takes the root, a role (head, gateway or worker) and its settings. */}}
+{{- define "fma.pod" -}}
+{{- $ := index . 0 }}{{ $role := index . 1 }}{{ $group := index . 2 }}
+{{- $pod := include "fma.plainPod" . | fromYaml }}
+{{- if $pod.Error }}{{ fail $pod.Error }}{{ end }}
+{{- $_ := set $pod.metadata "labels" (merge $pod.metadata.labels ($group.labels | default dict)) }}
+{{- $_ := set $pod.metadata "annotations" (merge $pod.metadata.annotations ($group.annotations | default dict)) }}
+{{- $_ := set $pod "spec" (mergeOverwrite $pod.spec (deepCopy ($group.podSpec | default dict))) }}
+{{- toYaml $pod }}
+{{- end }}
+
+{{- define "fma.plainPod" -}}
+{{- $ := index . 0 }}{{ $role := index . 1 }}{{ $group := index . 2 }}
+{{- $worker := eq $role "worker" }}
+{{- $fraction := and $group.cards (lt (float64 $group.gpus) 1.0) }}
+metadata:
+  labels:
+    {{- include "fma.labels" $ | nindent 4 }}
+    fma-ray/role: {{ $role }}
+    {{- if $group.borrowed }}
+    fma-ray/borrowed: "true"
+    {{- end }}
+  annotations:
+    # KubeRay would pass none of these on to a live cluster. So a change to one makes a new cluster.
+    {{- $fixed := list $group.replicas $group.maxReplicas (pick ($group.podSpec | default dict) "tolerations" "schedulingGates") }}
+    {{- if eq $role "head" }}{{ $fixed = append $fixed (include "fma.settings" $) }}{{ end }}
+    fma-ray/settings: {{ toJson $fixed | sha256sum | trunc 16 | quote }}
+    {{- if $fraction }}
+    gpu-fraction: {{ quote $group.gpus }}
+    {{- end }}
+spec:
+  {{- if eq $role "head" }}
+  serviceAccountName: {{ $.Release.Name }}
+  automountServiceAccountToken: {{ or $.Values.kubernetes.enabled $.Values.autoscaling.enabled false }}
+  {{- else }}
+  automountServiceAccountToken: false
+  {{- end }}
+  enableServiceLinks: false  # A Service named fma or ray would set variables of ours or Ray's.
+  imagePullSecrets: {{- include "fma.pullSecrets" $ | indent 4 }}
+  securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
+  {{- if $worker }}
+  # KubeRay's Service selects every worker that is Ready, and this one has no gateway. Nothing
+  # sets this condition.
+  readinessGates: [{conditionType: fma-ray/gateway}]
+  {{- end }}
+  {{- if eq $role "gateway" }}
+  affinity:
+    podAntiAffinity:
+      preferredDuringSchedulingIgnoredDuringExecution:
+        - weight: 100
+          podAffinityTerm:
+            topologyKey: kubernetes.io/hostname
+            labelSelector:
+              matchExpressions: [{key: fma-ray/role, operator: In, values: [head, gateway]}]
+  {{- end }}
+  {{- if $group.cards }}
+  tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+  {{- end }}
+  {{- if $fraction }}
+  schedulerName: kai-scheduler
+  {{- end }}
+  {{- with $group.claimTemplate }}
+  resourceClaims: [{name: gpus, resourceClaimTemplateName: {{ quote . }}}]
+  {{- end }}
+  {{- if $group.borrowed }}
+  runtimeClassName: nvidia
+  {{- if not (or (dig "podSpec" "nodeSelector" "" $group) (dig "podSpec" "affinity" "nodeAffinity" "" $group)) }}
+  nodeSelector: {nvidia.com/gpu.present: "true"}
+  {{- end }}
+  affinity:
+    podAntiAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        - topologyKey: kubernetes.io/hostname
+          labelSelector: {matchLabels: {fma-ray/borrowed: "true"}}
+          matchLabelKeys: [ray.io/cluster]  # In an upgrade, the next cluster's stands beside it.
+  {{- end }}
+  containers:
+    - name: ray
+      image: {{ $group.image | default (include "fma.image" (list $ "cpu")) | quote }}
+      imagePullPolicy: {{ $.Values.image.pullPolicy }}
+      securityContext:
+        {{- include "fma.unprivileged" $ | nindent 8 }}
+        readOnlyRootFilesystem: true
+      env: {{- include "fma.env" . | nindent 8 }}
+      ports:
+        - {name: metrics, containerPort: 8080}
+        {{- if not $worker }}
+        - {name: serve, containerPort: 8000}
+        {{- end }}
+        {{- if eq $role "head" }}
+        - {name: gcs-server, containerPort: 6379}
+        - {name: dashboard, containerPort: 8265}
+        {{- end }}
+      resources:
+        requests: {cpu: {{ quote $group.cpu }}, memory: {{ quote $group.memory }}}
+        limits:
+          memory: {{ quote $group.memory }}  # budgets.host_memory is a part of this.
+          {{- if and $group.cards (not (or $group.borrowed $group.claimTemplate $fraction)) }}
+          nvidia.com/gpu: {{ quote $group.cards }}
+          {{- end }}
+        {{- if $group.claimTemplate }}
+        claims: [{name: gpus}]
+        {{- end }}
+      {{- $rayIsUp := "{path: /api/healthz, port: 52365}" }}
+      startupProbe: {httpGet: {{ $rayIsUp }}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 300}
+      # Only the head's is quick: the others have to sit out the head's absence.
+      livenessProbe:
+        httpGet: {{ $rayIsUp }}
+        periodSeconds: 10
+        timeoutSeconds: 5
+        failureThreshold: {{ eq $role "head" | ternary 12 60 }}
+      # KubeRay deploys only once the head is ready, and then asks the head's gateway itself.
+      readinessProbe:
+        httpGet: {{ eq $role "gateway" | ternary "{path: /-/healthz, port: 8000}" $rayIsUp }}
+        periodSeconds: 2
+        timeoutSeconds: 5
+      {{- if eq $role "gateway" }}
+      lifecycle: {preStop: {sleep: {seconds: 20}}}  # It leaves the Service, and its requests end.
+      {{- end }}
+      volumeMounts:
+        - {name: scratch, mountPath: /tmp}
+        - {name: home, mountPath: /home/fma}
+        - name: bootstrap
+          mountPath: /home/fma/ray_bootstrap_config.yaml
+          subPath: ray_bootstrap_config.yaml
+        - {name: shared-mem, mountPath: /dev/shm}
+        {{- if $worker }}
+        - {name: cache, mountPath: /cache}
+        {{- end }}
+        {{- with $group.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
+  volumes:
+    - {name: scratch, emptyDir: {}}
+    - {name: home, emptyDir: {}}
+    - {name: bootstrap, configMap: {name: {{ $.Release.Name }}-bootstrap}}
+    - {name: shared-mem, emptyDir: {medium: Memory, sizeLimit: {{ $group.sharedMemory | default "512Mi" | quote }}}}
+    {{- if $worker }}
+    - name: cache
+      {{- if or $.Values.cache.existingClaim $.Values.cache.size }}
+      persistentVolumeClaim: {claimName: {{ $.Values.cache.existingClaim | default (print $.Release.Name "-cache") | quote }}}
+      {{- else }}
+      emptyDir: {}
+      {{- end }}
+    {{- end }}
+    {{- with $group.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}
+
+{{- define "fma.env" -}}
+{{- $ := index . 0 }}{{ $role := index . 1 }}{{ $group := index . 2 -}}
+{{ include "fma.quiet" $ }}
+- {name: HOME, value: /home/fma}
+# Idle workers would only take memory: nothing here runs tasks.
+- {name: RAY_enable_worker_prestart, value: "0"}
+- {name: RAY_prestart_worker_first_driver, value: "0"}
+{{- if ne $role "worker" }}
+# Serve's direct ingress, as in `fma serve`: the gateway itself listens on 8000.
+- {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
+- {name: RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT, value: "8000"}
+- {name: RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT, value: "8001"}
+- {name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S, value: "0"}
+- {name: RAY_SERVE_PORT_QUARANTINE_S, value: "0"}
+- {name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S, value: "0.3"}
+- {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "1000"}
+{{- if not $.Values.keys.insecure }}
+- name: FMA_API_KEY
+  valueFrom: {secretKeyRef: {name: {{ include "fma.keysSecret" $ | quote }}, key: api-key}}
+- name: FMA_ADMIN_KEY
+  valueFrom: {secretKeyRef: {name: {{ include "fma.keysSecret" $ | quote }}, key: admin-key, optional: true}}
+{{- end }}
+{{- else }}
+- {name: FMA_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+- {name: HF_HOME, value: /cache/huggingface}
+- {name: VLLM_CACHE_ROOT, value: /cache/vllm}
+{{- with $.Values.huggingFace.existingSecret }}
+- {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}}
+{{- end }}
+{{- if $group.borrowed }}
+- {name: FMA_BORROWED_GPUS, value: "true"}
+- {name: NVIDIA_VISIBLE_DEVICES, value: all}
+{{- end }}
+{{- if and $group.cards (lt (float64 $group.gpus) 1.0) }}
+- {name: FMA_GPU_SHARE, value: {{ quote $group.gpus }}}
+{{- end }}
+{{- with $group.env }}{{ toYaml . | nindent 0 }}{{ end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,211 @@
+"""Real Helm, on a real control plane. There is no operator, so nothing makes the Pods."""
+
+import json
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import yaml
+
+from k8s_bridge import names
+from tests.chart.release import EXAMPLES, Release, groups_of
+from tests.support.control_plane import CHART, IMAGE, MANIFESTS, control_plane, kuberay_crds
+from tests.support.processes import FMA, environment, wait_for
+
+pytestmark = pytest.mark.slow
+
+RUNTIME_CLASS = (
+    "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: nvidia}, handler: a}"
+)
+EVERYTHING = """
+models: {a: org/a}
+image: {tag: 1, pullSecrets: [one, two]}
+kubernetes: {enabled: true, scaling_pods: {}}
+workers:
+  dra: {gpus: 2, claimTemplate: two, env: [{name: A, value: b}], image: registry.example/mine}
+  half: {gpus: 0.5, cpu: 0.5, labels: {kai.scheduler/queue: a}, annotations: {a: b}}
+  lent:
+    borrowed: true
+    volumes: [{name: models, persistentVolumeClaim: {claimName: models}}]
+    volumeMounts: [{name: models, mountPath: /models}]
+head: {podSpec: {nodeSelector: {a: b}, priorityClassName: system-cluster-critical}}
+service: {type: LoadBalancer, annotations: {a: b}}
+keys: {existingSecret: keys}
+cache: {existingClaim: cache}
+redis: {address: "redis:6379", existingSecret: redis}
+networkPolicy: {clients: [{namespaceSelector: {matchLabels: {team: a}}}]}
+"""
+WRONG = {
+    "image.repository=": "image.repository: is required",
+    "image.repository=r.example/a:1": "/image/repository",
+    "modles.a=b": "'modles' not allowed",
+    "models.a=null": "models: is required",
+    "models.a.gpus=1": "/models/a.*'gpus' not allowed",
+    "models.a.gpu=half": "/models/a/gpu",
+    "models.a.gpu=2": "models.a.gpu: no worker has that many",
+    "models.a.max_wait=soon": "/models/a/max_wait",
+    "models.a.args=--max-model-len 8 --served_model_name=b": "models.a.args: .*--served-model-name",
+    "models.a.args={--hf-token,secret}": "models.a.args: would show",
+    "models.a.env.HF_TOKEN=secret": "models.a.env.HF_TOKEN: would show",
+    "models.a.env.CUDA_VISIBLE_DEVICES=0": "models.a.env.CUDA_VISIBLE_DEVICES: is set by",
+    "models.a.aliases=b,models.b=org/b": "models.a.aliases: b is already a name",
+    "models.a.replicas.min=2,models.a.replicas.max=1": "models.a.replicas.max: should be",
+    "launchers.per_node=2": "launchers.per_node: should be 1",
+    "kubernetes.engine=torch": "kubernetes.enabled: should be true",
+    "kubernetes.namespace=other": "/kubernetes.*'namespace' not allowed",
+    "workers.a.memory=64": "/workers/a/memory",
+    "workers.a.podSpec.containers={}": "/workers/a/podSpec/containers",
+    "workers.a.borrowed=true": "workers.a.borrowed: needs kubernetes.enabled",
+    "workers.a.borrowed=true,kubernetes.enabled=true,autoscaling.enabled=true": "a.borrowed: excl",
+    "workers.a.maxReplicas=2": "workers.a.maxReplicas: needs autoscaling.enabled",
+    "workers.a.gpus=0,workers.b.gpus=1": "workers.a.gpus: .*launchers.cpu_devices",
+    "workers.gateway.gpus=1": "workers.gateway: that name is taken",
+    "gateway.replicas=0": "/gateway/replicas",
+    "keys.insecure=true,keys.existingSecret=a": "keys.insecure: excludes",
+    "redis.address=redis://:secret@host:1": "/redis/address",
+    "upgrade.strategy=None": "/upgrade/strategy",
+}
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with control_plane(tmp_path_factory.mktemp("kubernetes"), bare=True) as running:
+        running.define("ray.io", "RayCluster", "RayService")
+        running.define("monitoring.coreos.com", "PodMonitor", "PrometheusRule")
+        running.kubectl("create", "-f", "-", text=RUNTIME_CLASS)
+        yield running
+
+
+def install(plane, namespace, *options, values=""):
+    words = ["upgrade", "--install", "fma", CHART, "-n", namespace, "--create-namespace", IMAGE]
+    return plane.helm(*words, *options, "--values=-", text=values)
+
+
+def get(plane, namespace, *what):
+    return json.loads(plane.kubectl("get", "-n", namespace, *what, "-o", "json"))
+
+
+def create(plane, namespace, *things, dry_run="none"):
+    words = ["create", "-n", namespace, "--validate=strict", f"--dry-run={dry_run}", "-f", "-"]
+    return plane.kubectl(*words, text=yaml.safe_dump_all(things))
+
+
+def pod(name, spec=None, **metadata):
+    spec = spec or {"containers": [{"name": "a", "image": "a"}]}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, **metadata}, "spec": spec}
+
+
+def refusal(action, *arguments, **options):
+    try:
+        action(*arguments, **options)
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
+@pytest.mark.parametrize("example", [*EXAMPLES, None], ids=lambda p: p.stem if p else "everything")
+def test_it_installs_and_its_pods_are_valid_and_restricted(plane, example):
+    namespace = example.stem if example else "everything"
+    notes = install(plane, namespace, values=example.read_text() if example else EVERYTHING)
+    assert re.search(r"\n  curl http://127.0.0.1:8000/v1/.*(\\\n.*)*\s*$", notes)
+    label = "pod-security.kubernetes.io/enforce=restricted"
+    plane.kubectl("label", "namespace", namespace, label)
+    wait_for(lambda: not refusal(get, plane, namespace, "serviceaccount", "default"))
+    cluster = get(plane, namespace, "rayservice", "fma")["spec"]["rayClusterConfig"]
+    templates = {name: group["template"] for name, group in groups_of(cluster).items()}
+    for job in yaml.safe_load_all(plane.helm("get", "hooks", "fma", "-n", namespace)):
+        if job and job["kind"] == "Job":
+            templates["job"] = job["spec"]["template"]
+            del templates["job"]["spec"]["serviceAccountName"]  # It is made with the Job.
+    pods = [pod(name, t["spec"], **t.get("metadata", {})) for name, t in templates.items()]
+    create(plane, namespace, *pods, dry_run="server")
+    assert "violates PodSecurity" in refusal(create, plane, namespace, pod("root"))
+    if "kai" in namespace:
+        manifests = (MANIFESTS / "requester-kai.yaml").read_text()
+        create(plane, namespace, *yaml.safe_load_all(manifests), dry_run="server")
+
+
+@pytest.mark.skipif(not kuberay_crds(), reason="FMA_TEST_KUBERAY_CRDS names no folder")
+def test_kuberays_crd_refuses_a_field_that_it_does_not_know(plane):
+    values = "{models: {a: org/a}, head: {podSpec: {nodeSelecter: {a: b}}}}"
+    assert "nodeSelecter" in refusal(install, plane, "misspelt", values=values)
+
+
+def test_wrong_values_fail_the_install_and_name_the_key(plane):
+    def said(setting):
+        values = "models: {a: {model: org/a}}"
+        return refusal(install, plane, "wrong", f"--set={setting}", values=values)
+
+    with ThreadPoolExecutor(2) as pool:
+        answers = dict(zip(WRONG, pool.map(said, WRONG), strict=True))
+    assert {key: text for key, text in answers.items() if not re.search(WRONG[key], text)} == {}
+    assert "not found" in refusal(get, plane, "default", "namespace", "wrong")
+
+
+def test_a_change_of_models_leaves_the_cluster_and_the_keys(plane):
+    def state():
+        service, keys = get(plane, "upgraded", "rayservice/fma", "secret/fma-keys")["items"]
+        return service["spec"].pop("serveConfigV2"), service["spec"], keys["data"]
+
+    install(plane, "upgraded", "--set=models.a=org/a")
+    served, *rest = state()
+    install(plane, "upgraded", "--reset-then-reuse-values", "--set=models.b=org/b,models.a=null")
+    now_served, *now_rest = state()
+    assert now_rest == rest
+    assert [("org/a" in text, "org/b" in text) for text in (served, now_served)] == [
+        (True, False),
+        (False, True),
+    ]
+
+
+def test_a_borrowed_groups_workers_get_a_node_each_beside_the_next_clusters(plane):
+    """By the real scheduler."""
+    room = {"cpu": "64", "memory": "1Ti", "pods": "9"}
+    for name, gpus in (("with-gpus", "true"), ("without", "false")):
+        labels = {"kubernetes.io/hostname": name, "nvidia.com/gpu.present": gpus}
+        node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}}
+        create(plane, "default", node | {"status": {"allocatable": room}})
+    release = Release(
+        values={"kubernetes": {"enabled": True}, "workers": {"a": {"borrowed": True}}}
+    )
+    template = release.groups["a"]["template"]
+
+    def placed(name, cluster):
+        labels = template["metadata"]["labels"] | {"ray.io/cluster": cluster}
+        create(plane, "default", pod(name, template["spec"], labels=labels))
+        wait_for(lambda: get(plane, "default", "pod", name)["status"].get("conditions"))
+        return get(plane, "default", "pod", name)["spec"].get("nodeName")
+
+    found = [placed("first", "old"), placed("second", "old"), placed("next", "new")]
+    assert found == ["with-gpus", None, "with-gpus"]
+
+
+def test_the_policy_guards_its_namespace_and_an_uninstall_leaves_no_finalizer(plane):
+    install(plane, "bridged", "--set=kubernetes.enabled=true")
+    second = ["install", "second", CHART, "-n", "bridged", IMAGE, "--set=kubernetes.enabled=true"]
+    assert "fma-ray-bridge" in refusal(plane.helm, *second)
+    provider = pod("provider", labels={names.ENGINE: "a"}, finalizers=[names.PROVIDER])
+    provider["spec"]["schedulerName"] = "none"  # On a node, its end would wait for a kubelet.
+    wait_for(
+        lambda: "only fma-ray" in refusal(create, plane, "bridged", provider, dry_run="server")
+    )
+    create(plane, "default", provider, dry_run="server")
+    as_the_bridge = f"--kubeconfig={plane.account('bridged', 'fma')}"
+    plane.kubectl(as_the_bridge, "create", "-n", "bridged", "-f", "-", text=json.dumps(provider))
+
+    with ThreadPoolExecutor() as pool:
+        uninstalling = pool.submit(plane.helm, "uninstall", "fma", "-n", "bridged")
+        # In a kubelet's place.
+        [job] = wait_for(lambda: get(plane, "bridged", "pods", "-l", "job-name")["items"])
+        account = plane.account("bridged", job["spec"]["serviceAccountName"])
+        program, *words = job["spec"]["containers"][0]["command"]
+        env = environment(KUBECONFIG=str(account))
+        subprocess.run([FMA.with_name(program), *words], env=env, check=True)
+        done = ["--subresource=status", "-p", '{"status": {"phase": "Succeeded"}}']
+        plane.kubectl("patch", "pod", job["metadata"]["name"], "-n", "bridged", *done)
+        uninstalling.result()
+    left = plane.kubectl("get", "-n", "bridged", "pods,rayservices,roles,secrets", "-o", "name")
+    assert [name for name in left.split() if name != f"pod/{job['metadata']['name']}"] == []
+    cluster_wide = "clusterroles,clusterrolebindings,validatingadmissionpolicies"
+    assert "bridged" not in plane.kubectl("get", cluster_wide, "-o", "name")

@@ -1,0 +1,203 @@
+"""What the chart makes of its values, and that it keeps step with the code."""
+
+import json
+import re
+import tomllib
+from importlib.metadata import version
+
+import jsonschema
+import pytest
+import yaml
+
+from charts import generate
+from fma_ray.cluster import names
+from fma_ray.cluster.deployment import fast_path_env
+from fma_ray.cluster.local import private_environment
+from fma_ray.config import ConfigError, from_data, load
+from fma_ray.config.document import Document
+from fma_ray.errors import FmaError
+from tests.chart.release import EXAMPLES, Release
+from tests.support.control_plane import CHART, IMAGE, run
+from tests.support.processes import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Using extra keyword")]
+
+ONE = {"models": {"a": "org/a"}}
+
+
+def config_of(release):
+    return from_data(Document.parse(release.order["config"]).data)
+
+
+def test_the_generated_files_and_the_versions_are_current():
+    for path, render in generate.FILES.items():
+        assert path.read_text() == render(), "Run `python -m charts.generate`."
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert chart["appVersion"] == project["version"]
+    assert chart["annotations"]["fma-ray/ray-version"] == version("ray")
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_each_example_lints_and_suits_fma_ray_serve_and_the_autoscaler(example):
+    from ray.autoscaler._private.kuberay import autoscaling_config
+    from ray.serve.schema import ServeDeploySchema
+
+    assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART, IMAGE, "-f", example)
+    release = Release("-f", example)
+    assert config_of(release).launchers.cpu_devices == int(example.stem == "cpu-trial")
+    [application] = ServeDeploySchema.model_validate(release.serve_config).applications
+    assert (application.name, application.import_path) == (names.APPLICATION, names.BUILDER)
+    metadata = {"name": "a", "namespace": "b"}
+    derive = autoscaling_config._derive_autoscaling_config_from_ray_cr
+    seen = derive({"metadata": metadata, "spec": release.cluster})["available_node_types"]
+    gpus = {name: kind["resources"].get("GPU", 0) for name, kind in seen.items()}
+    assert gpus == {n: int(g["rayStartParams"]["num-gpus"]) for n, g in release.groups.items()}
+
+
+def test_the_manuals_values_render():
+    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    blocks = re.findall(r"```yaml values\n(.*?)```", pages, re.S)
+    assert blocks
+    for block in blocks:
+        config_of(Release(values=ONE | yaml.safe_load(block)))
+
+
+def test_a_config_file_is_a_values_file():
+    path = ROOT / "configs/gpu.yaml"
+    found, expected = config_of(Release("-f", path)), load(path)
+    assert (found.models, found.budgets) == (expected.models, expected.budgets)
+
+
+def test_any_name_and_text_arrive_as_typed():
+    name = "org/it's: {{ a }} #1 é\U0001f600"
+    model = {"model": "3.10", "args": ["--x", 'a "b"\nc'], "env": {"A": "no"}, "priority": 10**8}
+    found = config_of(Release(values={"models": {name: model}}))
+    assert found.models == from_data({"models": {name: model}}).models
+
+
+def test_rays_variables_are_those_of_fma_serve(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "given")
+    quiet = {k: v for k, v in private_environment(tmp_path).items() if "USAGE_STATS" in k}
+    release = Release("-f", CHART / "examples/gpu-pool.yaml")
+    for group in release.groups:
+        expected = quiet if group == "gpu" else quiet | fast_path_env(8000)
+        assert release.env(group).items() >= expected.items()
+    assert {e["name"]: e["value"] for e in release.cluster["autoscalerOptions"]["env"]} == quiet
+    [(name, text)] = release.one("ConfigMap", "fma-ray-bootstrap")["data"].items()
+    assert text == (tmp_path / name).read_text().strip()
+
+
+def test_each_secret_goes_only_where_it_is_used():
+    release = Release("-f", CHART / "examples/gpu-pool.yaml")
+    held = {
+        group: sorted(key for key, value in release.env(group).items() if "secretKeyRef" in value)
+        for group in release.groups
+    }
+    keys = ["FMA_ADMIN_KEY", "FMA_API_KEY"]
+    assert held == {"headgroup": keys, "gateway": keys, "gpu": ["HF_TOKEN"]}
+    tokens = [g for g in release.groups if release.pod(g)["automountServiceAccountToken"]]
+    assert tokens == ["headgroup"]
+    assert not Release(values=ONE).pod("headgroup")["automountServiceAccountToken"]
+
+
+@pytest.mark.parametrize("insecure", [False, True])
+def test_a_gateway_with_no_key_starts_only_if_the_values_say_so(insecure, monkeypatch):
+    from actors.app import Arguments, GatewayDeployment
+
+    release = Release(values=ONE | {"keys": {"insecure": insecure}})
+    assert ("FMA_API_KEY" in release.env("headgroup")) != insecure
+    monkeypatch.setenv("FMA_API_KEY", "\n")  # As from a Secret that was made of an empty file.
+    monkeypatch.setattr("actors.app.correct_ports", lambda: None)
+    arguments = Arguments.model_validate(release.serve_config["applications"][0]["args"])
+    if insecure:
+        GatewayDeployment(arguments)
+    else:
+        with pytest.raises(FmaError, match="no FMA_API_KEY"):
+            GatewayDeployment(arguments)
+
+
+def test_only_models_change_without_a_new_cluster():
+    def as_kuberay_compares(values):
+        release = Release(values=ONE | {"autoscaling": {"enabled": True}} | values)
+        for name, group in release.groups.items():
+            for key in ("replicas", "minReplicas", "maxReplicas"):
+                group.pop(key, None)
+            release.pod(name).pop("tolerations", None)
+        return release.cluster
+
+    first = as_kuberay_compares({})
+    assert as_kuberay_compares({"models": {"b": {"model": "org/b", "gpu": 0.5}}}) == first
+    for change in (
+        {"budgets": {"sleepers_per_gpu": 0}},
+        {"workers": {"gpu": {"replicas": 2}}},
+        {"workers": {"gpu": {"maxReplicas": 2}}},
+        {"workers": {"gpu": {"podSpec": {"tolerations": [{"operator": "Exists"}]}}}},
+    ):
+        assert as_kuberay_compares(change) != first, change
+
+
+def test_each_way_to_hold_gpus():
+    workers = {
+        "owned": {"gpus": 4},
+        "lent": {"gpus": 4, "borrowed": True},
+        "dra": {"gpus": 4, "claimTemplate": "four"},
+        "half": {"gpus": 0.5},
+    }
+    release = Release(values={"workers": workers, "kubernetes": {"enabled": True}})
+
+    def holding(name):
+        resources = release.pod(name)["containers"][0]["resources"]
+        told = release.groups[name]["rayStartParams"]["num-gpus"]
+        return told, resources["limits"], "claims" in resources
+
+    assert {name: holding(name) for name in workers} == {
+        "owned": ("4", {"memory": "256Gi", "nvidia.com/gpu": "4"}, False),
+        "lent": ("4", {"memory": "256Gi"}, False),
+        "dra": ("4", {"memory": "256Gi"}, True),
+        "half": ("1", {"memory": "32Gi"}, False),
+    }
+    assert [n for n in workers if "FMA_BORROWED_GPUS" in release.env(n)] == ["lent"]
+    assert [n for n in workers if "NVIDIA_VISIBLE_DEVICES" in release.env(n)] == ["lent"]
+    asked = release.groups["half"]["template"]["metadata"]["annotations"]["gpu-fraction"]
+    assert asked == release.env("half")["FMA_GPU_SHARE"] == "0.5"
+
+
+def test_monitoring_has_one_target_and_the_files_unchanged():
+    release = Release("-f", CHART / "examples/gpu-pool.yaml")
+    selector = release.one("PodMonitor")["spec"]["selector"]["matchLabels"]
+    labels = {name: g["template"]["metadata"]["labels"] for name, g in release.groups.items()}
+    assert [name for name in labels if labels[name].items() >= selector.items()] == ["headgroup"]
+    alerts = yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert release.one("PrometheusRule")["spec"] == alerts
+    [dashboard] = release.one("ConfigMap", "fma-ray-dashboard")["data"].values()
+    assert dashboard == (CHART / "files/dashboard.json").read_text()
+
+
+FORMS = {
+    "models.a.gpu": [0, 0.5, 1, 1.5, 2, -1, "1/3", "50%", "20GiB", "20 gb", "half", "", "20KiB"],
+    "models.a.max_wait": [0, 1.5, -1, 10**7, "500ms", "1h30m", "1h 30m", "1d", "soon", ""],
+    "models.a.idle_sleep": [0, 5, "5m"],
+    "models.a.engine": ["torch", "my.engines:Mine", "sglang", ""],
+    "models.a.aliases": ["b", ["b", "c"], ["-b"], [""]],
+    "budgets.host_memory": ["70%", "100%", "200GiB", "200", "most"],
+    "budgets.sleeper_gpu_memory": ["10%", "0%", "100%", 0.1, "1GiB"],
+    "launchers.gpus": ["all", 0, 0.5, 2, 1.5, "some"],
+    "autoscaling.cooldown": ["1m", "a while"],
+}
+
+
+@pytest.mark.parametrize("key", FORMS)
+def test_the_values_schema_takes_what_the_config_takes(key):
+    schema = json.loads((CHART / "values.schema.json").read_text()) | {"required": []}
+    for form in FORMS[key]:
+        section = values = {"models": {"a": {"model": "org/a"}}}
+        *path, last = key.split(".")
+        for step in path:
+            section = section.setdefault(step, {})
+        section[last] = form
+        try:
+            taken = bool(from_data(Document.parse(yaml.safe_dump(values)).data))
+        except ConfigError:
+            taken = False
+        assert jsonschema.Draft202012Validator(schema).is_valid(values) == taken, form
