@@ -1,0 +1,45 @@
+# From the repository's root: docker build -f docker/Dockerfile --target gpu|cpu|slim .
+# All three share a base, because Ray's nodes need the same release of Python.
+ARG BASE=python:3.11.14-slim-bookworm
+
+FROM ${BASE} AS source
+COPY . /source
+
+FROM ${BASE} AS base
+# No virtual environment: KubeRay starts Ray in a login shell, which resets PATH.
+ARG PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
+RUN useradd --uid 1000 --user-group --create-home fma
+# Where some clusters mount NVIDIA's driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+# For requester and provider Pods.
+FROM base AS slim
+RUN --mount=from=source,source=/source,target=/source,rw cd /source && sh docker/install.sh slim
+ENV NVIDIA_DRIVER_CAPABILITIES=utility
+USER 1000:1000
+CMD ["fma", "requester"]
+
+FROM base AS ray
+# With these, Ray calls neither the cloud metadata addresses nor its makers.
+RUN echo 'provider: {type: local}' > /home/fma/ray_bootstrap_config.yaml
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=nowhere
+WORKDIR /home/fma
+CMD ["fma", "--help"]
+
+# For the head, the gateways and CPU workers.
+FROM ray AS cpu
+# An index with torch's CPU build. Without one, the image holds gigabytes of CUDA.
+ARG PIP_EXTRA_INDEX_URL
+RUN --mount=from=source,source=/source,target=/source,rw cd /source && sh docker/install.sh cpu
+USER 1000:1000
+
+# For GPU workers. CUDA comes in the wheels, and the driver from the node.
+FROM ray AS gpu
+# vLLM compiles kernels as an engine starts.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ libnuma1 \
+    && rm -rf /var/lib/apt/lists/*
+RUN --mount=from=source,source=/source,target=/source,rw cd /source && sh docker/install.sh gpu
+# NVIDIA_VISIBLE_DEVICES stays unset, so that a Pod sees only the GPUs that it is given.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000:1000
