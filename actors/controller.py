@@ -16,9 +16,10 @@ from actors.launcher import LauncherActor
 from actors.remote import Remote, log_to_dashboard
 from fma_ray.cluster.names import BRIDGE_NAME, CONTROLLER_NAME, LAUNCHER_PREFIX, NAMESPACE
 from fma_ray.config import Config
-from fma_ray.controller.controller import Admission, Controller, Saved
+from fma_ray.controller.controller import Controller, Saved
 from fma_ray.controller.fleet import ClusterNode, LauncherPlan, default_cpu_slots, plan_launchers
 from fma_ray.controller.hosts import Host
+from fma_ray.controller.waiters import Admission
 from fma_ray.errors import FmaError
 from fma_ray.hotline import Exchange, Number
 
