@@ -153,6 +153,8 @@ def _on_named_devices(books: Books, claim: Claim) -> Demand | str:
         return f"no launcher has borrowed the GPU {claim.devices[found.index(None)]}"
     if any(slot.peers is not slots[0].peers for slot in slots):
         return "its GPUs are not all of one kind and in one launcher"
+    if not claim.guest and len(slots) != claim.share.devices:  # Its config has changed since.
+        return f"{model.name} now needs {claim.share}, and it was given {len(slots)}"
     shapes = [slots[0].shape]
     if not claim.guest and (why := why_it_never_fits(claim.share, model.weight_bytes, shapes)):
         return f"{model.name} can never fit: {why}"

@@ -13,7 +13,7 @@ from fma_ray.scheduling.events import (
 )
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.shares import Card
-from tests.scheduling.world import BROKEN, World
+from tests.scheduling.world import BROKEN, World, policy
 
 ON_G0 = Claimed("r", "a", ("g0",))
 NONE = ClaimsListed(frozenset())
@@ -63,6 +63,16 @@ def test_a_start_is_stopped_when_its_gpu_is_given_back():
     world = lent()
     world(replace(ON_G0, engine="one"))
     assert world(Fetched("x", "a")) + world(NONE) == ["start a as one on g0", "stop one"]
+
+
+def test_a_claim_waits_while_its_config_needs_other_gpus_than_it_was_given():
+    world = lent()
+    assert world(replace(ON_G0, engine="one")) == ["fetch a on x"]
+    assert world.configure(a=policy(2, revision="wider")) == ["abandon a on x"]
+    assert world(Fetched("x", "a")) + world.wait(60) == []
+    assert world.core.books.claims["r"].why_unplaced == "a now needs 2 GPUs, and it was given 1"
+    assert world.configure(a=policy()) == ["fetch a on x"]
+    assert world(Fetched("x", "a")) == ["start a as one on g0"]
 
 
 def test_an_engine_that_has_served_and_dies_is_not_replaced():
