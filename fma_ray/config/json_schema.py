@@ -5,19 +5,12 @@ import json
 from fma_ray.config.schema import Config
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
-_AMOUNT: dict[str, object] = {"type": ["string", "number"]}
 # What people may write, where the schema's validators take more forms than its types show.
 _AS_WRITTEN: dict[tuple[str, str], dict[str, object]] = {
     ("ModelConfig", "args"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "aliases"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "env"): {"type": "object", "additionalProperties": _SCALAR},
-    ("ModelConfig", "gpu"): _AMOUNT,
-    ("ModelConfig", "idle_sleep"): _AMOUNT,
-    ("ModelConfig", "max_wait"): _AMOUNT,
-    ("ModelConfig", "drain_timeout"): _AMOUNT,
-    ("ModelConfig", "start_timeout"): _AMOUNT,
-    ("Autoscaling", "idle_time"): _AMOUNT,
-    ("Autoscaling", "cooldown"): _AMOUNT,
+    ("ModelConfig", "gpu"): {"type": ["string", "number"]},
     ("Budgets", "sleeper_gpu_memory"): {"type": "string", "pattern": "%$"},
 }
 

@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     PlainSerializer,
     ValidationInfo,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -104,7 +105,12 @@ def _part_or_size(value: Any) -> str:
 Name = Annotated[str, AfterValidator(_name)]
 Text = Annotated[str, AfterValidator(_text)]
 EngineName = Annotated[str, AfterValidator(_engine)]
-Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(le=7 * 24 * 3600)]
+Seconds = Annotated[
+    float,
+    BeforeValidator(parse_seconds),
+    Field(le=7 * 24 * 3600),
+    WithJsonSchema({"type": ["string", "number"]}),
+]
 Percent = Annotated[
     float, BeforeValidator(parse_percent), PlainSerializer(lambda part: f"{part * 100:f}%")
 ]
