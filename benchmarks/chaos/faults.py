@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.chaos.rig import PINNED, TAKING_TURNS, Rig, eventually
 from benchmarks.chaos.traffic import SERVED, Traffic
-from tests.support.processes import alive
+from tests.support.processes import LAUNCHER_TITLE, alive
 
 _HEAD_STALL_S = 8
 _LIVE = ("awake", "asleep", "draining", "waking")
@@ -63,7 +63,7 @@ class Faults:
 
     async def _zygote(self) -> float:
         """An engine on its node goes too, so that a start needs it."""
-        launcher = self._random.choice(self._rig.processes("ray::LauncherActor"))
+        launcher = self._random.choice(self._rig.processes(LAUNCHER_TITLE))
         zygotes = launcher.children()
         engines = [
             engine for z in zygotes for keeper in z.children() for engine in keeper.children()
@@ -86,7 +86,7 @@ class Faults:
         return await self._recovered(_signal(self._rig.processes("ray::ServeRep"), signal.SIGKILL))
 
     async def _launcher(self) -> float:
-        launcher = self._random.choice(self._rig.processes("ray::LauncherActor"))
+        launcher = self._random.choice(self._rig.processes(LAUNCHER_TITLE))
         tree = launcher.children(recursive=True)
         began_s = _signal([launcher], signal.SIGKILL)
         await _ended(tree)

@@ -13,7 +13,7 @@ import psutil
 
 from fma_ray import Client, FmaError
 from fma_ray.status import EngineStatus, Status
-from tests.support.processes import INSTANT, Program, alive
+from tests.support.processes import INSTANT, LAUNCHER_TITLE, Program, alive, title_of
 from tests.support.ray_cluster import Ray
 
 PINNED = "pinned"
@@ -27,7 +27,7 @@ _CONFIG = {
     "launchers": {"cpu_devices": _DEVICES_PER_NODE},
     "budgets": {"spare_copies": False},
 }
-_OURS = re.compile(r"processes/boot\.py|^cat$|^ray::(Launcher|Controller|ServeReplica)")
+_OURS = re.compile(rf"processes/boot\.py|^cat$|{LAUNCHER_TITLE}|^ray::(Controller|ServeReplica)")
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class Rig:
         self.server.process.terminate()
         self.server.process.wait(120)
         deadline_s = time.monotonic() + 15
-        while left := [process for process in self._seen if _OURS.search(_title(process))]:
+        while left := [process for process in self._seen if _OURS.search(title_of(process))]:
             if time.monotonic() > deadline_s:
                 break
             time.sleep(0.1)
@@ -82,7 +82,7 @@ class Rig:
     def processes(self, title: str = "", node: Program | None = None) -> list[psutil.Process]:
         trees = [program.tree() for program in ([node] if node else [self.head, self.worker])]
         self._seen.update(*trees)
-        return [p for tree in trees for p in tree if alive(p) and title in _title(p)]
+        return [p for tree in trees for p in tree if alive(p) and re.search(title, title_of(p))]
 
     @property
     def overbookings(self) -> int:
@@ -129,9 +129,3 @@ async def rig(folder: Path) -> AsyncIterator[Rig]:
             yield running
         finally:
             await asyncio.to_thread(running.close)
-
-
-def _title(process: psutil.Process) -> str:
-    with suppress(psutil.NoSuchProcess):
-        return " ".join(process.cmdline()).strip() if alive(process) else ""
-    return ""

@@ -13,13 +13,14 @@ from benchmarks.chaos.faults import Faults
 from benchmarks.chaos.rig import Rig, rig
 from benchmarks.chaos.traffic import FORBIDDEN, traffic
 from benchmarks.figure import Figure
+from tests.support.processes import LAUNCHER_TITLE
 
 _SEED = 0
 _SWITCHES = 1000
 # These wait for a silence to last and for a node to start, so they come fewer times.
 _ROUNDS, _SLOW_ROUNDS = 5, 2
 _SLOW = ("node", "head")
-_PLATFORM = ("ray::ControllerActor", "ray::LauncherActor", "ray::ServeReplica")
+_PLATFORM = ("ray::ControllerActor", LAUNCHER_TITLE, "ray::ServeReplica")
 
 
 async def measure(folder: Path) -> AsyncIterator[Figure]:

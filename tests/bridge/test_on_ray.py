@@ -19,11 +19,6 @@ QUESTION = {
 }
 
 
-def kill(server, title):
-    [actor] = [p for p in server.tree() if alive(p) and p.cmdline()[0].startswith(f"ray::{title}")]
-    actor.kill()
-
-
 async def test_real_tokens_survive_killed_actors_and_a_second_ray_cluster(
     plane, tmp_path, model_folder
 ):
@@ -52,9 +47,9 @@ async def test_real_tokens_survive_killed_actors_and_a_second_ray_cluster(
             assert await answers(old, first)
             engines = {p.pid for p in old.tree() if alive(p) and "boot.py" in " ".join(p.cmdline())}
 
-            kill(old, "BridgeActor")
+            old.find("ray::BridgeActor").kill()
             await k.rest("smol")
-            kill(old, "ControllerActor")
+            old.find("ray::ControllerActor").kill()
             await k.scale("smol", 1)
             requester, provider = await k.pair("smol", timeout_s=120)
             assert (uid(provider), await answers(old, provider)) == (uid(first), True)

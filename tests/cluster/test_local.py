@@ -20,7 +20,17 @@ import yaml
 
 from benchmarks.load import Connection, post
 from fma_ray import Client, ports
-from tests.support.processes import FMA, ROOT, SMOL, alive, environment, running, serving, wait_for
+from tests.support.processes import (
+    FMA,
+    LAUNCHER_TITLE,
+    ROOT,
+    SMOL,
+    alive,
+    environment,
+    running,
+    serving,
+    wait_for,
+)
 from tests.support.stack import instant
 
 pytestmark = pytest.mark.slow
@@ -70,11 +80,6 @@ def waiting(admin):
 
 def in_flight(admin):
     return sum(e.in_flight or 0 for e in admin.status().launchers[0].engines)
-
-
-def ray_process(server, title):
-    [found] = [p for p in server.tree() if alive(p) and p.cmdline()[0].startswith(f"ray::{title}")]
-    return found
 
 
 def test_start_up_ends_with_the_urls_and_a_request_that_works(server):
@@ -141,7 +146,7 @@ def test_apply_shows_the_difference_and_outlives_the_controller(server, fma, tmp
     assert fma("apply", tmp_path / "c.yaml") == f"{shown}Applied 2 changes.\n"
     pid = ask(server, "new").json()["pid"]
     assert re.search(r"start +new \(.*\): 1 request waits", fma("events", "new"))
-    ray_process(server, "ControllerActor").kill()
+    server.find("ray::ControllerActor").kill()
     ask(server, "a")
     assert ask(server, "new").json()["pid"] == pid
     assert "- new" in fma("apply", original)
@@ -196,7 +201,7 @@ async def test_more_waiters_than_any_of_rays_hidden_caps(server, admin, tmp_path
 
 def test_an_awake_model_is_served_while_both_actors_are_frozen(server):
     ask(server, "a")
-    actors = [ray_process(server, title) for title in ("ControllerActor", "LauncherActor")]
+    actors = [server.find(title) for title in ("ray::ControllerActor", LAUNCHER_TITLE)]
     ask(server, "a")
     try:
         for actor in actors:
@@ -252,7 +257,7 @@ def test_sigterm_drains_and_leaves_no_process_and_neither_does_sigkill(server, a
         assert Client(again.url, "admin-secret").wake("a") == "warm"
         tree = list(filter(alive, again.tree()))
         shown = [again.output, *(str((p.cmdline(), p.environ())) for p in tree[1:])]
-        home = Path(ray_process(again, "LauncherActor").environ()["HOME"])
+        home = Path(again.find(LAUNCHER_TITLE).environ()["HOME"])
         assert not re.search("(infer|admin)-secret", "".join(shown))
         again.process.kill()
         wait_for(lambda: not any(map(alive, tree)), 30)  # Ray's agents would take a minute.

@@ -132,7 +132,7 @@ async def test_several_prompts_and_several_choices(client):
 
 async def test_a_short_request_overtakes_a_long_one_and_a_disconnect_stops_that(s, complete):
     await s.controller.wake("gpt2")
-    route = (await s.controller.routes(None))[1]["gpt2"]
+    [route] = (await s.controller.routes(None)).routes["gpt2"]
     request = {"model": "gpt2", "prompt": "A", "max_tokens": 1000, "ignore_eos": True, "n": 16}
     async with httpx.AsyncClient(headers={SECRET_HEADER: route.secret}, timeout=None) as http:
         long = asyncio.create_task(http.post(f"{route.url}/v1/completions", json=request))

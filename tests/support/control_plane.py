@@ -88,7 +88,13 @@ class ControlPlane:
         else:
             names = ({"group": group, "kind": kind, "plural": f"{kind.lower()}s"} for kind in kinds)
             self.kubectl("create", "-f", "-", text="---".join(ANY_SHAPE % each for each in names))
-        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        wait_for(self.serves_every_kind)
+
+    def serves_every_kind(self) -> bool:
+        """`kubectl wait` fails on a definition that has no conditions yet."""
+        established = '{.status.conditions[?(@.type=="Established")].status}'
+        states = self.kubectl("get", "crd", "--no-headers", f"-o=custom-columns=A:{established}")
+        return set(states.split()) == {"True"}
 
     def new_namespace(self, name: str) -> Path:
         """With the chart's RBAC. Return a kubeconfig for the bridge's own account."""
@@ -185,7 +191,7 @@ def control_plane(folder: Path, *, bare: bool = False):
             policy, binding = yaml.safe_load_all(_for_the_bridge("policy.yaml"))
             del binding["spec"]["matchResources"]
             plane.kubectl("apply", "-f", "-", text=yaml.safe_dump_all([policy, binding]))
-            plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
+            wait_for(plane.serves_every_kind)
         start("kube-scheduler", f"--kubeconfig={plane.admin}", *QUICK)
         # Nodes send no heartbeats here.
         controllers = "--controllers=*,-node-lifecycle-controller"

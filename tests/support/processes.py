@@ -20,6 +20,8 @@ FMA = Path(sys.executable).with_name("fma")
 VLLM_PYTHON = ROOT / ".venv-vllm" / "bin" / "python"
 INSTANT = "tests.doubles.instant:InstantEngine"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Ray retitles an actor's process for each call that begins, and a launcher's signs have own names.
+LAUNCHER_TITLE = r"ray::(LauncherActor|.+: \w+ on [CG]PU \d)"
 
 T = TypeVar("T")
 
@@ -45,6 +47,12 @@ def alive(process: psutil.Process) -> bool:
     return False
 
 
+def title_of(process: psutil.Process) -> str:
+    with suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline()).strip() if alive(process) else ""
+    return ""
+
+
 @dataclass
 class Program:
     process: subprocess.Popen[bytes]
@@ -59,6 +67,10 @@ class Program:
             root = psutil.Process(self.process.pid)
             return [root, *root.children(recursive=True)]
         return []
+
+    def find(self, title: str) -> psutil.Process:
+        [found] = [process for process in self.tree() if re.match(title, title_of(process))]
+        return found
 
     def expect(self, pattern: str, timeout_s: float = 600) -> re.Match[str]:
         def found() -> re.Match[str] | None:
