@@ -1,4 +1,4 @@
-# What the bridge needs, beyond access.yaml, for `kubernetes.scaling_pods`.
+# What `kubernetes.scaling_pods` adds to the bridge's RBAC. The chart grants the same.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: scaling-pod, namespace: fma-system}
