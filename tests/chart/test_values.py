@@ -1,7 +1,7 @@
 """What the chart makes of its values, and that it keeps step with the code."""
 
 import json
-import re
+import os
 import tomllib
 from importlib.metadata import version
 
@@ -19,6 +19,7 @@ from fma_ray.errors import FmaError
 from tests.chart.release import EXAMPLES, Release
 from tests.support.control_plane import CHART, IMAGE, run
 from tests.support.processes import ROOT
+from tests.test_docs import PAGES, blocks, commands
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Using extra keyword")]
 
@@ -56,11 +57,20 @@ def test_each_example_lints_and_suits_fma_ray_serve_and_the_autoscaler(example):
 
 
 def test_the_manuals_values_render():
-    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    blocks = re.findall(r"```yaml values\n(.*?)```", pages, re.S)
-    assert blocks
-    for block in blocks:
+    found = [block for page in PAGES for block in blocks(page, "yaml values")]
+    assert found
+    for block in found:
         config_of(Release(values=ONE | yaml.safe_load(block)))
+
+
+def test_the_manuals_helm_commands_render(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    found = [words for page in PAGES for words, whole in commands(page, "helm") if whole]
+    found = [words for verb, *words in found if verb in ("install", "template")]
+    assert found
+    for words in found:
+        filled = (word.replace("$REPOSITORY", "registry.example/a") for word in words)
+        assert "kind:" in run("helm", "template", *filled, KUBECONFIG=os.devnull)
 
 
 def test_a_config_file_is_a_values_file():
