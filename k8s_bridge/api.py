@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import math
 import os
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ _TIMEOUT_S = 15.0
 _WATCH_S = 300
 _PAGE = 500
 _MAX_PAUSES = 10
+_RENEWAL_GAP_S = 5.0  # Calls that are refused together share one run of the plugin.
 STRATEGIC = "application/strategic-merge-patch+json"
 MERGE = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
@@ -35,22 +39,26 @@ class Api:
     async def connect(cls, namespace: str, kubeconfig: Path | None = None) -> "Api":
         """With `kubeconfig`; or else as the Pod's service account; or else as kubectl would."""
         settings: Any = client.Configuration()
-        try:
+        settings.connection_pool_maxsize, settings.retries = 0, None
+        path = None
+        with _reading_credentials():
             if kubeconfig is None and "KUBERNETES_SERVICE_HOST" in os.environ:
-                config.load_incluster_config(settings)
+                config.load_incluster_config(settings)  # It reads the token again each minute.
+                # A Pod's proxy is for the model hub, and aiohttp knows no ranges in NO_PROXY.
+                settings.client_session_kwargs = {"trust_env": False}
             else:
                 path = kubeconfig or os.environ.get("KUBECONFIG") or Path.home() / ".kube/config"
-                await config.load_kube_config(
-                    str(path), client_configuration=settings, persist_config=False
-                )
-        except (config.ConfigException, OSError) as error:
-            raise ApiError(0, f"no credentials for Kubernetes: {error}") from None
-        settings.connection_pool_maxsize, settings.retries = 0, None
-        return cls(client.ApiClient(settings), namespace)
+                await _load_kubeconfig(path, settings)
+            return cls(client.ApiClient(settings), namespace, path)
 
-    def __init__(self, api_client: Any, namespace: str) -> None:
+    def __init__(
+        self, api_client: Any, namespace: str, kubeconfig: Path | str | None = None
+    ) -> None:
         self._client = api_client
         self.namespace = namespace
+        self._kubeconfig = kubeconfig
+        self._renewing = asyncio.Lock()
+        self._renewed_at_s = -math.inf
 
     async def call(
         self,
@@ -118,7 +126,7 @@ class Api:
         content_type: str,
         timeout: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
-        pauses = 0
+        pauses, renewed = 0, False
         while True:
             _, url, headers, _, _ = await self._client.param_serialize(
                 method,
@@ -133,10 +141,45 @@ class Api:
                 return reply
             async with reply:
                 text = await reply.text(errors="replace")
+            if reply.status == 401 and self._kubeconfig and not renewed:
+                await self._renew_token(self._kubeconfig)
+                renewed = True
+                continue
             if reply.status != 429 or (pauses := pauses + 1) > _MAX_PAUSES:
                 raise ApiError(reply.status, _reason(text))
             pause = reply.headers.get("Retry-After", "")
             await asyncio.sleep(min(60, int(pause)) if pause.isdecimal() else 1)
+
+    async def _renew_token(self, kubeconfig: Path | str) -> None:
+        """The client reads a kubeconfig's token once, and a cloud's plugin gives one of minutes."""
+        async with self._renewing:
+            if time.monotonic() < self._renewed_at_s + _RENEWAL_GAP_S:
+                return
+            # Apart, so that a file that now names another cluster does not move us there.
+            ours, fresh = self._client.configuration, client.Configuration()
+            try:
+                with _reading_credentials():
+                    await _load_kubeconfig(kubeconfig, fresh)
+            finally:
+                self._renewed_at_s = time.monotonic()
+            if fresh.host == ours.host:
+                ours.api_key.update(fresh.api_key)
+
+
+async def _load_kubeconfig(path: Path | str, settings: Any) -> None:
+    async with asyncio.timeout(_TIMEOUT_S):  # The client would wait for a plugin for ever.
+        await config.load_kube_config(
+            str(path), client_configuration=settings, persist_config=False
+        )
+
+
+@contextmanager
+def _reading_credentials() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # For a bad file, the client lets out whatever it ran into.
+        cause = str(error) or type(error).__name__
+        raise ApiError(0, f"no credentials for Kubernetes: {cause}") from None
 
 
 def _reason(text: str) -> str:
