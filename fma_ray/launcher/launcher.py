@@ -146,6 +146,7 @@ class Launcher:
                     engine = register()
                     await asyncio.sleep(pauses_s.pop(0))
         except BaseException:
+            sizing.forget(engine_id)
             await self._remove(engine)
             raise
         sizing.learn(engine_id, log.read(log_offset)[0])

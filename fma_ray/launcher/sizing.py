@@ -5,9 +5,13 @@ from dataclasses import replace
 from fma_ray.config import ModelConfig
 from fma_ray.engines import vllm
 from fma_ray.engines.base import EngineSpec
+from fma_ray.engines.flags import flag_name
 from fma_ray.launcher.memory import memory_fraction
 from fma_ray.launcher.scale import Readings
 from fma_ray.scheduling.shares import Share
+
+# vLLM refuses to start with both this and a size.
+_MEASURING_FLAG = "--enable-extensible-kv-cache"
 
 
 class Sizing:
@@ -39,7 +43,8 @@ class Sizing:
         )
         spec = replace(self._spec, device="cuda", memory_fraction=fraction)
         gpu = next(iter(free))
-        if share.fraction or share.size_bytes or gpu.portion < 1:
+        shared = share.fraction or share.size_bytes or gpu.portion < 1
+        if shared and _MEASURING_FLAG not in map(flag_name, spec.args):
             key = self._last[engine_id] = (gpu.name, fraction)
             if size := self._cache_bytes.get(key):  # The user's own flag comes later, and wins.
                 spec = replace(spec, args=[vllm.CACHE_SIZE_FLAG, str(size), *spec.args])
@@ -49,3 +54,12 @@ class Sizing:
         """From the log of an engine that has started."""
         if (key := self._last.pop(engine_id, None)) and (size := vllm.cache_size_in(log)):
             self._cache_bytes.setdefault(key, size)
+
+    def forget(self, engine_id: str) -> None:
+        """For an engine that failed to start. The size that it was given may be why.
+
+        It may come from a measurement that was upset too little for vLLM to notice, or have been
+        rounded to less than the model's longest sequence needs.
+        """
+        if key := self._last.pop(engine_id, None):
+            self._cache_bytes.pop(key, None)
