@@ -39,3 +39,23 @@ def obey(channel, device, level):
         began = time.perf_counter()
         result = orders[line.strip()]()
         channel.sendall(json.dumps([result, time.perf_counter() - began]).encode() + b"\n")
+
+
+def preload_as_if_on_a_gpu():
+    """Fail if one of the torch engine's imports would initialise CUDA. Needs no GPU."""
+    import traceback
+
+    import torch
+
+    from fma_ray.engines.torch import TorchServer
+
+    callers = []
+
+    def initialise():
+        callers.append("".join(traceback.format_stack(limit=6)))  # The caller may catch the error.
+        raise RuntimeError("CUDA was initialised")
+
+    torch.cuda.is_available = lambda: True
+    torch.cuda._lazy_init = initialise
+    TorchServer.preload()
+    assert not callers, callers[0]

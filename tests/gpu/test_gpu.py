@@ -115,6 +115,13 @@ def test_the_canary_catches_an_import_that_initialises_cuda(gpu, tmp_path):
     asyncio.run(main())
 
 
+def test_the_torch_engines_imports_leave_cuda_alone():
+    for needed in ("pydantic", "uvicorn"):
+        pytest.importorskip(needed)
+    script = "from tests.gpu import jobs; jobs.preload_as_if_on_a_gpu()"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
 def test_these_tests_import_no_server_library():
     script = "import sys, tests.conftest, tests.gpu.test_gpu; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import TypeVar
 
+import torch
+
 from fma_ray import asgi
 from fma_ray.engines.base import Engine, EngineSpec
 from fma_ray.engines.torch import requests
@@ -46,6 +48,11 @@ class TorchEngine(Engine):
     async def wake(self) -> None:
         await asyncio.to_thread(self._weights.wake)
         self._threads = ThreadPoolExecutor(_MAX_RUNNING)
+
+    async def check(self) -> None:
+        # After a fault in a kernel, every CUDA call in this process fails, and so does this one.
+        if self.spec.device == "cuda":
+            await asyncio.to_thread(torch.cuda.synchronize)
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         try:
