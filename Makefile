@@ -1,6 +1,7 @@
 PYTHON ?= python3
 CONFIG ?= configs/demo.yaml
 BIN := .venv/bin
+GPUS := $(if $(filter bench,$(MAKECMDGOALS)),$(shell nvidia-smi --query-gpu=uuid --format=csv,noheader 2>/dev/null | grep ^GPU-))
 
 # Without bytecode caches, every import in the tests and benchmarks is several times slower.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,6 +30,7 @@ format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/python -m fma_ray.config.json_schema > configs/schema.json
+	$(BIN)/python -m charts.generate
 
 quick: install
 	$(BIN)/pytest -q -m "not slow" $(ARGS)
@@ -36,11 +38,11 @@ quick: install
 test: lint install-vllm install-kubernetes
 	$(BIN)/pytest $(ARGS)
 
-bench: install install-vllm install-kubernetes
+bench: install install-kubernetes $(if $(GPUS),.venv-vllm-gpu/installed,install-vllm)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-vllm .kubernetes build dist *.egg-info
+	rm -rf .venv .venv-vllm .venv-vllm-gpu .kubernetes build dist *.egg-info
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fma-ray needs Python 3.11 or later. Name one with: make PYTHON=python3.12")'
@@ -58,4 +60,9 @@ clean:
 	.venv-vllm/bin/pip install -c $< torch==2.13.0
 	.venv-vllm/bin/pip install --no-deps -r $<
 	.venv-vllm/bin/pip uninstall --quiet --yes triton
+	@touch $@
+
+.venv-vllm-gpu/installed: docker/constraints-gpu.txt
+	$(PYTHON) -m venv .venv-vllm-gpu
+	.venv-vllm-gpu/bin/pip install -c $< vllm
 	@touch $@

@@ -3,43 +3,45 @@
 import os
 import sys
 import tempfile
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 import uvloop
 
-from benchmarks import agreement, bridge, core_speed, overhead, starts, waits
+from benchmarks import agreement, bridge, core_speed, crowd, overhead, starts, waits
+from benchmarks.chaos import suite as chaos
+from benchmarks.figure import COLUMNS, Figure, table
+from benchmarks.race import suite as race
 
-SUITES = {
-    "overhead": overhead.measure,
+# Besides figures, a suite may yield text to print below them.
+SUITES: dict[str, Callable[[Path], AsyncIterator[Figure | str]]] = {
+    "race": race.measure,
     "starts": starts.measure,
+    "overhead": overhead.measure,
+    "crowd": crowd.measure,
     "waits": waits.measure,
     "core": core_speed.measure,
     "agreement": agreement.measure,
     "bridge": bridge.measure,
+    "chaos": chaos.measure,
 }
 
 
 async def main(names: list[str]) -> int:
     if unknown := set(names) - SUITES.keys():
         sys.exit(f"No benchmark {', '.join(unknown)}. There are: {', '.join(SUITES)}.")
-    print(f"On {len(os.sched_getaffinity(0))} CPU cores.\n")
-    print("| Measure | fma-ray | Baseline | Result | Target | |\n|-|-|-|-|-|-|", flush=True)
-    missed = 0
+    print(f"On {len(os.sched_getaffinity(0))} CPU cores.\n\n{table(COLUMNS)}", flush=True)
+    missed, notes = False, []
     for name in names or SUITES:
         with tempfile.TemporaryDirectory(prefix="fma-bench-") as folder:
-            async for f in SUITES[name](Path(folder)):
-                result, target = f"{f.value:.3g}{f.unit}", f"{f.bound} {f.target:g}{f.unit}"
-                cells = (
-                    f.measure,
-                    f.ours,
-                    f.baseline,
-                    result,
-                    target,
-                    "met" if f.met else "MISSED",
-                )
-                print(f"| {' | '.join(cells)} |", flush=True)
-                missed += not f.met
-    return int(missed > 0)
+            async for found in SUITES[name](Path(folder)):
+                if isinstance(found, Figure):
+                    print(found, flush=True)
+                    missed |= not found.met
+                else:
+                    notes.append(found)
+    print("", *notes, sep="\n\n")
+    return int(missed)
 
 
 sys.exit(uvloop.run(main(sys.argv[1:])))

@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -70,9 +71,11 @@ _PRELOADS = (
     "vllm.entrypoints.anthropic.api_router",
     "vllm.entrypoints.generate.structured_decisions.api_router",
     "vllm.entrypoints.openai.chat_completion.api_router",
+    "vllm.entrypoints.openai.completion.api_router",
     "vllm.entrypoints.openai.responses.api_router",
     "vllm.entrypoints.rl.online.api_router",
     "vllm.entrypoints.scale_out.render.api_router",
+    "vllm.entrypoints.serve.instrumentator.metrics",
     "vllm.entrypoints.serve.profile.api_router",
     "vllm.entrypoints.serve.tokenize.api_router",
     "model_hosting_container_standards.sagemaker",
@@ -133,7 +136,24 @@ class VllmGate(Gate):
     secrets: Secrets
 
     def __init__(self, app: asgi.App) -> None:
-        super().__init__(app, self.secrets)
+        super().__init__(partial(_end_with_the_core, app), self.secrets)
+
+
+async def _end_with_the_core(
+    app: asgi.App, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
+) -> None:
+    """Once its core has died, vLLM answers with errors. With no reply, the gateway tries anew."""
+    if scope["type"] != "http":
+        return await app(scope, receive, send)
+    engine = scope["app"].state.engine_client
+
+    async def send_unless_dead(message: asgi.Message) -> None:
+        if engine.errored:
+            print("The engine core has died.", flush=True)
+            os._exit(1)
+        await send(message)
+
+    return await app(scope, receive, send_unless_dead)
 
 
 class VllmEngine(Server):
@@ -179,6 +199,16 @@ def _fork_children() -> None:
             "vllm.utils.system_utils:_maybe_force_spawn",
             lambda: os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="fork"),
         )
+        os.register_at_fork(before=_pass_on_thread_count)
+
+
+def _pass_on_thread_count() -> None:
+    """vLLM sizes a CPU worker by a variable that only a new interpreter would read.
+
+    With a thread on every core, a worker would stall each time its engine core polls for it.
+    """
+    if (count := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        import_module("torch").set_num_threads(int(count))
 
 
 def _run_in_fork(function: Callable[[], object]) -> object:

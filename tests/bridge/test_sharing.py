@@ -14,7 +14,6 @@ from k8s_bridge.objects import annotations, labels, name, uid
 from k8s_bridge.sharing import scaling_pods
 from tests.doubles import ledger
 from tests.doubles.nvml import pynvml
-from tests.support.control_plane import MANIFESTS
 from tests.support.dual_pods import PATCH, errors_of, platform
 from tests.support.processes import environment
 
@@ -184,8 +183,7 @@ async def test_scaling_pods_appear_for_another_namespaces_pods_and_go(
     plane, k, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(scaling_pods, "COOL_DOWN_S", 2)
-    access = (MANIFESTS / "scaling-pods.yaml").read_text().replace("fma-system", k.name)
-    await asyncio.to_thread(plane.kubectl, "apply", "-f", "-", text=access)
+    await asyncio.to_thread(plane.grant, k.name, "--set-json=kubernetes.scaling_pods={}")
     elsewhere = kinds.Kind("v1", "namespaces/default/pods", namespaced=False)
 
     async def pending(pod, fraction):

@@ -1,7 +1,9 @@
 """Real vLLM, in its CPU build, under `fma serve`."""
 
 import json
+import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -44,6 +46,7 @@ def server(tmp_path_factory, model_folder, python):
         "embed": {
             "model": model_folder("sentence-transformers/all-MiniLM-L6-v2"),
             "args": "--enforce-eager --dtype float32",
+            "hang_timeout": 4,
         },
         "bad-flag": {"model": model_folder(SMOL), "args": "--no-such-flag"},
         "too-large": {"model": model_folder(SMOL), "args": f"{ARGS} --num-gpu-blocks-override 1"},
@@ -130,6 +133,21 @@ def test_the_whole_tree_is_forked_and_guarded_on_loopback(admin):
     [port] = {c.laddr.port for c in tree[0].net_connections() if c.status == "LISTEN"}
     for path in ("/sleep", "/collective_rpc", "/v1/completions"):
         assert httpx.post(f"http://127.0.0.1:{port}{path}").status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("child", "how"), [("VLLM::Worker", signal.SIGKILL), ("VLLM::EngineCor", signal.SIGSTOP)]
+)
+def test_a_request_outlives_a_child_that_dies_or_hangs(client, admin, child, how):
+    tree = tree_of(admin, "embed")
+    [victim] = [process for process in tree if process.name().startswith(child)]
+    victim.suspend()
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(client.embeddings.create, model="embed", input="Hello")
+        wait_for(lambda: any(e.in_flight for e in admin.status().launchers[0].engines))
+        victim.send_signal(how)
+        assert len(reply.result().data[0].embedding) == 384
+    assert not any(map(alive, tree))
 
 
 def test_a_stop_leaves_no_process_and_no_shared_memory(admin):

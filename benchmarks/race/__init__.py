@@ -1,0 +1,1 @@
+"""Four ways to serve the same models on real vLLM, side by side."""

@@ -1,0 +1,111 @@
+"""The models, the devices and the vLLM that the benchmarks of real vLLM use on this machine."""
+
+import asyncio
+import os
+import shlex
+import sys
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from fma_ray import FmaError, devices, ports
+from fma_ray.engines import hub, vllm
+from fma_ray.launcher.recipes import device_env
+from tests.support.processes import (
+    ROOT,
+    SMOL,
+    VLLM_PYTHON,
+    Program,
+    alive,
+    environment,
+    running,
+    serving,
+)
+
+_MODELS = f"{SMOL} HuggingFaceTB/SmolLM2-360M-Instruct openai-community/gpt2"
+_CPU_ARGS = "--enforce-eager --max-model-len 1024 --dtype float32"
+_START_TIMEOUT_S = 1200
+
+
+@dataclass(frozen=True)
+class Workbench:
+    folder: Path
+    weights: dict[str, str]  # Folders, by the name that requests use.
+    slots: int
+    gpus: list[devices.Device]  # All that may be used. Without any, the slots are the CPU's.
+    python: str
+    args: list[str]
+
+    @classmethod
+    def from_environment(cls, folder: Path) -> "Workbench":
+        gpus = _visible_gpus()
+        slots = int(os.environ.get("FMA_BENCH_DEVICES", 1))
+        if gpus and slots > len(gpus):
+            sys.exit(f"FMA_BENCH_DEVICES is {slots}, but there are {len(gpus)} GPUs.")
+        names = os.environ.get("FMA_BENCH_MODELS", _MODELS).split()
+        weights = {name: hub.fetch(name, [], lambda *_: None) for name in names}
+        python = ROOT / ".venv-vllm-gpu/bin/python" if gpus else VLLM_PYTHON
+        args = shlex.split(os.environ.get("FMA_BENCH_VLLM_ARGS", "" if gpus else _CPU_ARGS))
+        return cls(folder, weights, slots, gpus, str(python), args)
+
+    @contextmanager
+    def platform(self, models: Sequence[str]) -> Iterator[Program]:
+        """fma-ray at its defaults, with the models preloaded."""
+        each = {"args": self.args, "preload": True}
+        config = {
+            "models": {name: {"model": self.weights[name], **each} for name in models},
+            "engines": {"vllm": {"python": self.python}},
+        }
+        options = [] if self.gpus else ["--cpu-devices", str(self.slots)]
+        env = environment(**device_env(self.gpus[: self.slots]))
+        with serving(self.folder, config, *options, env=env) as program:
+            yield program
+
+    @asynccontextmanager
+    async def plain_vllm(self, model: str, slot: int, *more: str) -> AsyncIterator[str]:
+        """vLLM as its users start it, with nothing of ours in it. It ends at once, by SIGKILL."""
+        port = ports.free_port("127.0.0.1")
+        command = [self.python, "-m", vllm.ENTRY_MODULE, "--model", self.weights[model]]
+        command += [*self.args, *more, "--served-model-name", model]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--disable-uvicorn-access-log"]
+        env = environment(**vllm.default_env("gpu" if self.gpus else "cpu"))
+        env |= device_env(self.gpus[slot : slot + 1])
+        env |= {"PATH": f"{Path(self.python).parent}:{env['PATH']}"}
+        with running(command, self.folder / f"vllm-{port}.log", env) as server:
+            try:
+                await _listening(server, port)
+                yield ports.http_url("127.0.0.1", port)
+            finally:
+                await _kill(server)
+
+
+def _visible_gpus() -> list[devices.Device]:
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    with suppress(FmaError):
+        return devices.find_gpus(None if named is None else named.split(","))
+    return []
+
+
+async def _listening(server: Program, port: int) -> None:
+    async with asyncio.timeout(_START_TIMEOUT_S):
+        while server.process.poll() is None:
+            with suppress(ConnectionRefusedError):
+                (await asyncio.open_connection("127.0.0.1", port))[1].close()
+                return
+            await asyncio.sleep(0.05)
+    raise RuntimeError(f"vLLM did not start:\n{server.output[-4000:]}")
+
+
+async def _kill(server: Program) -> None:
+    tree, shared = server.tree(), set[str]()
+    for process in tree:
+        with suppress(psutil.NoSuchProcess):
+            shared |= {file.path for file in process.open_files() if "/dev/shm/psm" in file.path}
+            process.kill()
+    while any(map(alive, tree)):
+        await asyncio.sleep(0.01)
+    for path in shared:
+        Path(path).unlink(missing_ok=True)
