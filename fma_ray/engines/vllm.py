@@ -21,10 +21,12 @@ from fma_ray.errors import FmaError
 SUPPORTED_RELEASES = ((0, 32), (0, 35))
 MEMORY_FLAG = "--gpu-memory-utilization"
 CACHE_SIZE_FLAG = "--kv-cache-memory-bytes"
+MEASURING_FLAG = "--enable-extensible-kv-cache"  # vLLM refuses both this and a size.
 _PARALLEL_FLAGS = (
     ("--tensor-parallel-size", "-tp"),
     ("--pipeline-parallel-size", "-pp"),
     ("--data-parallel-size", "-dp"),
+    ("--prefill-context-parallel-size", "-pcp"),
 )
 # With any of these an engine would escape its gate, its address or its devices.
 OWNED_FLAGS = frozenset(
@@ -113,8 +115,10 @@ def was_disturbed(log: str) -> bool:
 
 
 def cache_size_in(log: str) -> int | None:
-    found = re.search(r"Available KV cache memory: (\d+\.?\d*) GiB", log)
-    return max(0, int((float(found[1]) - 0.01) * 2**30)) if found else None  # It was rounded.
+    """With the extensible cache, the first figure is only a bound, and a second one follows."""
+    pattern = r"(?:Available KV cache memory: |KV cache blocks \()(\d+\.?\d*) GiB(?! physical)"
+    sizes = [float(size) for size in re.findall(pattern, log)]
+    return max(0, int((min(sizes) - 0.01) * 2**30)) if sizes else None  # It was rounded.
 
 
 def command_line(spec: EngineSpec, host: str, port: int) -> list[str]:

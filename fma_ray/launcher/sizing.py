@@ -10,9 +10,6 @@ from fma_ray.launcher.memory import memory_fraction
 from fma_ray.launcher.scale import Readings
 from fma_ray.scheduling.shares import Share
 
-# vLLM refuses to start with both this and a size.
-_MEASURING_FLAG = "--enable-extensible-kv-cache"
-
 
 class Sizing:
     """For one revision of a model on one launcher.
@@ -44,7 +41,7 @@ class Sizing:
         spec = replace(self._spec, device="cuda", memory_fraction=fraction)
         gpu = next(iter(free))
         shared = share.fraction or share.size_bytes or gpu.portion < 1
-        if shared and _MEASURING_FLAG not in map(flag_name, spec.args):
+        if shared and vllm.MEASURING_FLAG not in map(flag_name, spec.args):
             key = self._last[engine_id] = (gpu.name, fraction)
             if size := self._cache_bytes.get(key):  # The user's own flag comes later, and wins.
                 spec = replace(spec, args=[vllm.CACHE_SIZE_FLAG, str(size), *spec.args])

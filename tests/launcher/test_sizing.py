@@ -31,3 +31,8 @@ def test_a_size_with_which_a_start_failed_is_measured_afresh():
 def test_no_size_is_given_beside_the_flag_that_vllm_refuses_it_with():
     _, is_given_a_size = after_one_start("--enable_extensible_kv_cache")
     assert not is_given_a_size("second")
+
+
+def test_the_measured_size_wins_over_the_bound_before_it():
+    log = "Available KV cache memory: 4.01 GiB\n1792 KV cache blocks (3.5 GiB) fit"
+    assert vllm.cache_size_in(log) == int(3.49 * 2**30)
