@@ -35,7 +35,8 @@ format: install
 quick: install
 	$(BIN)/pytest -q -m "not slow" $(ARGS)
 
-test: lint install-vllm install-kubernetes
+test:
+	@$(MAKE) --no-print-directory --jobs=2 install-vllm lint install-kubernetes
 	$(BIN)/pytest $(ARGS)
 
 bench: install install-kubernetes $(if $(GPUS),.venv-vllm-gpu/installed,install-vllm)

@@ -2,6 +2,7 @@
 
 from fma_ray.config import ModelConfig
 from fma_ray.devices import Device, Memory
+from fma_ray.engines import vllm
 from fma_ray.launcher.sizing import Sizing
 
 GIB = 2**30
