@@ -14,7 +14,7 @@ def trend(model: Model, now_s: float) -> int:
     active = [engine for engine in model.engines if engine.active]
     load = sum(engine.load(now_s) for engine in active)
     if 0 < len(active) < policy.max_replicas and load > len(active) * policy.requests_per_replica:
-        return 1
+        return 0 if model.removed else 1  # Claims keep such a one awake, but none can be started.
     spare = len(active) > max(1, policy.min_replicas)
     return -1 if spare and 2 * load <= (len(active) - 1) * policy.requests_per_replica else 0
 

@@ -51,6 +51,4 @@ def _retire(books: Books, spares: Spares, model: Model, why: str) -> None:
     model.fetched.clear()
     model.weight_bytes = 0
     for engine in model.engines:
-        if engine.claim and not (engine.claim.bound or engine.claim.released):
-            books.unplace(engine.claim)
         books.retire(engine, why)

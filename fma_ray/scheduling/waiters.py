@@ -63,7 +63,10 @@ def call_off_starts(books: Books, spares: Spares, model: Model) -> None:
     model.failure, model.crashes.count = None, 0
     spares.call_off(model)
     for demand in model.demands:
-        books.dequeue(demand.owner)
+        if demand.claim and not demand.claim.bound:  # It may be given another engine.
+            books.unplace(demand.claim)
+        else:
+            books.dequeue(demand.owner)
     books.abandon_downloads(model)
     books.touched_models[model] = None
 

@@ -10,6 +10,7 @@ from fma_ray.scheduling.events import (
     Found,
     HostJoined,
     HostLost,
+    Ordered,
 )
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.shares import Card
@@ -96,3 +97,17 @@ def test_on_owned_gpus_a_claim_takes_an_engine_that_is_awake_and_then_never_give
     assert (world(Claimed("r", "a")), world.core.books.claims["r"].engine_id) == ([], "a@d1")
     world(Claimed("r", "a", engine="a@d1"))
     assert world.fetched("b1") == ["start b as e1 on d0"]
+
+
+def test_a_reserved_engine_that_is_stopped_by_hand_is_no_longer_reserved():
+    world = World("A", "")
+    assert world(Claimed("r", "a")) == []
+    assert "stop a" in world(Ordered("o", "a", Phase.STOPPING))
+    assert world.core.books.engines["a"].claim is None
+    assert world(NONE) + world(Ended("a")) == ["confirm o"]
+
+
+def test_a_removed_model_that_a_claim_keeps_awake_gets_no_further_replica():
+    world = World("A", "", a=policy(max_replicas=2, requests_per_replica=1))
+    world(Claimed("r", "a", engine="a"))
+    assert world.configure(a=None) + world.load("a", 5, arrivals=5) + world.wait(10) == []
