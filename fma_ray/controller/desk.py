@@ -74,7 +74,7 @@ class Desk:
         while outcomes := [
             outcome
             for engine in self._books.engines.values()
-            if engine.slots[0].guest and (outcome := self._outcome(engine))
+            if engine.guest and (outcome := self._outcome(engine))
         ]:
             for outcome in outcomes:
                 self._handle(outcome)
@@ -95,8 +95,8 @@ class Desk:
                 node=self._node(engine.host),
                 route=routes.get(key),
                 claim=engine.claim.id if engine.claim else None,
-                guest=engine.slots[0].guest,
-                borrowed=engine.slots[0].borrowed,
+                guest=engine.guest,
+                borrowed=engine.borrowed,
                 part=engine.share.fraction or engine.slots[0].part(engine.need),
             )
             for key, engine in self._books.engines.items()
@@ -130,13 +130,14 @@ class Desk:
     def _withdraw(self) -> None:
         """Borrowed GPUs go with the Lease. Guests run on, for whoever holds it next."""
         self._guests = {}
-        borrowed = [e for e in self._books.engines.values() if e.slots[0].borrowed]
+        borrowed = [e for e in self._books.engines.values() if e.borrowed]
         if self.claims:  # First, or a claim would start its engine again.
             self._list([])
         for engine in borrowed:
             why = "another Ray cluster has the bridge's Lease"
-            guest = engine.slots[0].guest
-            self._handle(events.Ended(engine.id) if guest else events.Dismissed(engine.id, why))
+            self._handle(
+                events.Ended(engine.id) if engine.guest else events.Dismissed(engine.id, why)
+            )
 
     def _outcome(self, engine: Engine) -> events.Event | None:
         seen = self._guests[engine.id].phase if engine.id in self._guests else None
@@ -156,7 +157,7 @@ class Desk:
         failure = None if claim.served else claim.model.failure
         here = failure is not None and not failure.failed_on.isdisjoint(devices)
         problem = failure.error.message if failure and here else ""
-        return ClaimView(claim.engine_id, devices, self._node(place.slots[0].host), problem)
+        return ClaimView(claim.engine_id, devices, self._node(place.host), problem)
 
     def _node(self, host: str) -> str:
         member = self._hosts.members.get(host)

@@ -104,7 +104,7 @@ class Scrape:
         yield COUNT, len(asleep), limit + all_asleep
         shares = sum(slot.part(e.need) for slot in device.slots for e in slot.holders)
         yield "shares", float(shares), min(1, sum(slot.card.portion for slot in device.slots))
-        if reserve_bytes := sum(slot.card.reserve_bytes for slot in device.slots):
+        if reserve_bytes := device.reserve_bytes:
             yield RESIDUE, sum(e.memory.residue_bytes for e in asleep), reserve_bytes
 
     def _from_zero(self, counts: Mapping[tuple[str, str], int], kinds: Iterable[str]) -> Samples:
@@ -117,7 +117,7 @@ class Scrape:
 
     def _node_of(self, model: Model) -> str:
         places: list[Demand | Engine] = [*model.demands, *(e for e in model.engines if e.active)]
-        return self._node(places[0].slots[0].host) if places else ""
+        return self._node(places[0].host) if places else ""
 
     def _node(self, host: str) -> str:
         member = self._hosts.members.get(host)

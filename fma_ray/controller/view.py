@@ -88,7 +88,7 @@ def _model(core: Scheduler, model: Model, aliases: list[str], now_s: float) -> M
 def _misfits(core: Scheduler) -> list[str]:
     shapes, notes = core.books.placement.shapes, []
     for model in core.books.models.values() if shapes and core.books.surveyed else ():
-        if model.removed or model.claims or any(e.slots[0].borrowed for e in model.engines):
+        if model.removed or model.claims or any(e.borrowed for e in model.engines):
             continue
         wanted, held = model.policy.min_replicas, sum(e.pinned for e in model.engines)
         if why := why_it_never_fits(model.policy.share, model.weight_bytes, shapes):
@@ -117,7 +117,7 @@ def _launchers(
             host_bytes=node.host_bytes if node else 0,
             host_budget_bytes=int(node.host_budget_bytes) if node and known else 0,
         )
-    for engine in (e for e in core.books.engines.values() if not e.slots[0].guest):
+    for engine in (e for e in core.books.engines.values() if not e.guest):
         shown = _engine(engine, now_s)
         if detail := details.get(engine.host, Details()).engines.get(engine.id):
             shown = shown.model_copy(update=asdict(detail))

@@ -82,7 +82,7 @@ class Books:
     # Queues
 
     def enqueue(self, demand: Demand) -> None:
-        model, host = demand.model, demand.slots[0].host
+        model, host = demand.model, demand.host
         self.dequeue(demand.owner)
         demand.owner.demand = demand
         for slot in demand.slots:
@@ -252,7 +252,7 @@ class Books:
 
     def publish(self, model: Model) -> None:
         serving = tuple(
-            engine.id for engine in model.engines if engine.serving and not engine.slots[0].guest
+            engine.id for engine in model.engines if engine.serving and not engine.guest
         )
         if serving != model.published:
             model.published = serving

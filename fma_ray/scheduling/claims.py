@@ -55,14 +55,14 @@ def review(books: Books, model: Model) -> bool:
             _advance(books, claim)
     if books.claims_known:
         for engine in model.engines:
-            if engine.slots[0].borrowed and engine.active and not (engine.claim or engine.goal):
+            if engine.borrowed and engine.active and not (engine.claim or engine.goal):
                 _vacate(books, engine, "no requester holds its GPU")
     return any(claim in books.unplaced for claim in model.claims.values())
 
 
 def _vacate(books: Books, engine: Engine, why: str) -> None:
     # A start on a GPU that is no longer ours may not go on.
-    intruding = engine.phase is Phase.STARTING and engine.slots[0].borrowed
+    intruding = engine.phase is Phase.STARTING and engine.borrowed
     books.dismiss(engine, Phase.STOPPING if intruding or engine.retired else Phase.ASLEEP, why)
 
 
@@ -140,9 +140,7 @@ def _place(books: Books, claim: Claim) -> str:
 def _matches(engine: Engine, claim: Claim) -> bool:
     if not engine.lasting or claim.bound or engine.share != claim.share:
         return False
-    return (
-        set(engine.devices) == set(claim.devices) if claim.devices else not engine.slots[0].borrowed
-    )
+    return set(engine.devices) == set(claim.devices) if claim.devices else not engine.borrowed
 
 
 def _on_named_devices(books: Books, claim: Claim) -> Demand | str:

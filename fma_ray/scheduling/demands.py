@@ -43,7 +43,7 @@ def reconsider(books: Books, model: Model) -> None:
         return
     gain_s = books.placement.cost_s(demand, now_s) - books.placement.cost_s(other, now_s)
     # An overdue demand has its bound where it stands. It must not begin a new wait elsewhere.
-    free = model.has_files_on(other.slots[0].host) and not estimates.is_contested(other, now_s)
+    free = model.has_files_on(other.host) and not estimates.is_contested(other, now_s)
     if gain_s > _WORTH_A_MOVE_S and (free or now_s < demand.deadline_s):
         _join(books, other)
 
@@ -90,14 +90,11 @@ def why_wanted(demand: Demand, now_s: float) -> str:
 
 
 def _purpose(books: Books, model: Model) -> Purpose | None:
-    pinned = sum(engine.pinned and not engine.claim for engine in model.engines)
-    unserved = bool(model.waiters) and not _is_coming(model)
-    if books.surveyed and pinned < model.policy.min_replicas:
+    if books.surveyed and len(model.kept_replicas) < model.policy.min_replicas:
         return Purpose.CLAIM
-    if unserved:
+    if model.waiters and not _is_coming(model):
         return Purpose.REQUEST
-    growing = model.trend[0] > 0 and books.now_s >= replicas.acts_at_s(model)
-    return Purpose.GROWTH if growing else None
+    return Purpose.GROWTH if replicas.should_grow(model, books.now_s) else None
 
 
 def _is_coming(model: Model) -> bool:
@@ -141,7 +138,7 @@ def _join(books: Books, demand: Demand) -> None:
 
 
 def _pin(books: Books, model: Model) -> None:
-    pinned = [engine for engine in model.engines if engine.pinned and not engine.claim]
+    pinned = model.kept_replicas
     for engine in pinned[model.policy.min_replicas :]:
         engine.pinned = False
         books.touch(engine)
@@ -169,9 +166,7 @@ def _scale(books: Books, model: Model) -> float:
         books.dismiss(engine, Phase.ASLEEP, why)
     times = [replicas.acts_at_s(model)]
     for engine in model.engines:
-        own_idea = engine.lasting and not (
-            engine.orders or engine.claim or engine.slots[0].borrowed
-        )
+        own_idea = engine.lasting and not (engine.orders or engine.claim or engine.borrowed)
         if model.waiters and engine.phase is Phase.DRAINING and engine.goal and own_idea:
             engine.goal = None  # It was to sleep for want of requests, and now there is one.
             books.touch(engine)

@@ -95,7 +95,7 @@ def has_room(slot: Slot, model: Model, limits: Limits) -> bool:
     residue_bytes = sum(residue or max(known) for residue in known)
     host_bytes = max([model.weight_bytes, *(engine.memory.host_bytes for engine in model.engines)])
     return (
-        residue_bytes <= _reserve_bytes(slot.device)
+        residue_bytes <= slot.device.reserve_bytes
         and slot.node.host_bytes + host_bytes <= slot.node.host_budget_bytes
     )
 
@@ -121,7 +121,7 @@ def _worth(engine: Engine, now_s: float) -> tuple[bool, float]:
 
 
 def _for_residue(device: Device, sleepers: list[Engine], now_s: float) -> Eviction | None:
-    held, reserve = sum(e.memory.residue_bytes for e in sleepers), _reserve_bytes(device)
+    held, reserve = sum(e.memory.residue_bytes for e in sleepers), device.reserve_bytes
     if held <= reserve:
         return None
     over = f"the sleepers would hold {format_bytes(held)} of a {format_bytes(reserve)} reserve"
@@ -133,10 +133,6 @@ def _for_residue(device: Device, sleepers: list[Engine], now_s: float) -> Evicti
         return Eviction(offender, f"its residue {verb} {own}, and {over}", RESIDUE)
     holding = [engine for engine in sleepers if engine.memory.residue_bytes]
     return Eviction(_least_worth(holding, lambda e: e.memory.residue_bytes, now_s), over, RESIDUE)
-
-
-def _reserve_bytes(device: Device) -> int:
-    return sum(slot.card.reserve_bytes for slot in device.slots)
 
 
 def _least_worth(sleepers: list[Engine], size: Callable[[Engine], int], now_s: float) -> Engine:

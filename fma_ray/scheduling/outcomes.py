@@ -16,7 +16,7 @@ def fetched(books: Books, event: events.Fetched) -> None:
         return
     wanted = model.fetching.pop(event.host)
     books.touched_models[model] = None
-    places = {demand.slots[0].host for demand in model.demands}
+    places = {demand.host for demand in model.demands}
     if event.error and places and event.host not in places:
         return  # Its waiters have moved on.
     if wanted and event.error:

@@ -102,7 +102,7 @@ class Placement:
         # A sleeper that loses its place will have to start again.
         if not all(eviction.has_room(slot, model, self._limits) for slot in demand.slots):
             cost_s += demand.arrival_s
-        host = demand.slots[0].host
+        host = demand.host
         if demand.purpose in FIRM and not model.has_files_on(host):
             to_come = 0.5 if model.fetching.get(host) else 1.0
             cost_s += to_come * (demand.arrival_s + model.weight_bytes / _DOWNLOAD_BYTES_PER_S)

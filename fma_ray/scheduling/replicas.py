@@ -25,11 +25,13 @@ def acts_at_s(model: Model) -> float:
     return since_s + {1: GROW_AFTER_S, -1: SHRINK_AFTER_S, 0: math.inf}[direction]
 
 
+def should_grow(model: Model, now_s: float) -> bool:
+    return model.trend[0] > 0 and now_s >= acts_at_s(model)
+
+
 def least_missed(model: Model, now_s: float) -> Engine | None:
-    loose = (
-        engine for engine in model.engines if engine.serving and not (engine.pinned or engine.claim)
-    )
-    loose = (engine for engine in loose if not engine.slots[0].borrowed)  # Those are for claims.
+    # Engines on borrowed GPUs are there for claims.
+    loose = (e for e in model.engines if e.serving and not (e.pinned or e.claim or e.borrowed))
     return min(loose, key=lambda engine: (engine.load(now_s), -engine.since_s), default=None)
 
 

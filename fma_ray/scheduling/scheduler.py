@@ -78,9 +78,13 @@ class Scheduler:
     def _record(self, event: events.Event) -> None:
         books = self.books
         match event:
-            case events.Reading() | events.Awoke() | events.Slept() | events.Ended():
-                self._reported(event)
-            case events.Deferred():
+            case (
+                events.Reading()
+                | events.Awoke()
+                | events.Slept()
+                | events.Deferred()
+                | events.Ended()
+            ):
                 self._reported(event)
             case events.Requested():
                 waiters.requested(books, event)
@@ -181,7 +185,7 @@ class Scheduler:
             return
         if not any(engine.load(books.now_s) for engine in slot.holders):
             for engine in slot.engines:
-                if engine.model.demand and not slot.demands:
+                if engine.model.demand and not slot.demands:  # One may just have come.
                     demands.reconsider(books, engine.model)
 
     def _tick(self) -> None:

@@ -42,8 +42,7 @@ def part_on_a_new_gpu(books: Books, model: Model) -> Fraction | None:
 
 
 def _unplaced(books: Books, model: Model, now_s: float) -> int:
-    pinned = sum(engine.pinned and not engine.claim for engine in model.engines)
-    count = 0 if model.demand else max(0, model.policy.min_replicas - pinned)
+    count = 0 if model.demand else max(0, model.policy.min_replicas - len(model.kept_replicas))
     count += sum(claim in books.unplaced and claim.lacks_room for claim in model.claims.values())
     served = model.demand or any(engine.active for engine in model.engines)
     refused = now_s < model.refused_at_s + REFUSAL_MEMORY_S and not served
@@ -52,7 +51,7 @@ def _unplaced(books: Books, model: Model, now_s: float) -> int:
 
 def _is_late(model: Model, now_s: float) -> bool:
     if (demand := model.demand) is None:
-        return model.trend[0] > 0 and now_s >= replicas.acts_at_s(model)
+        return replicas.should_grow(model, now_s)
     return (
         demand.purpose is Purpose.REQUEST and not demand.downloading and now_s > demand.deadline_s
     )

@@ -52,6 +52,10 @@ class Device:
     def engines(self) -> list["Engine"]:
         return [engine for slot in self.slots for engine in slot.engines]
 
+    @property
+    def reserve_bytes(self) -> int:
+        return sum(slot.card.reserve_bytes for slot in self.slots)
+
 
 @dataclass(eq=False)
 class Slot:
@@ -145,6 +149,14 @@ class Engine:
         return self.slots[0].node
 
     @property
+    def borrowed(self) -> bool:
+        return self.slots[0].borrowed
+
+    @property
+    def guest(self) -> bool:
+        return self.slots[0].guest
+
+    @property
     def devices(self) -> tuple[str, ...]:
         return tuple(slot.device.id for slot in self.slots)
 
@@ -188,6 +200,10 @@ class Demand:
     @property
     def share(self) -> Share:
         return (self.engine or self.claim or self.model.policy).share
+
+    @property
+    def host(self) -> str:
+        return self.slots[0].host
 
     @property
     def owner(self) -> "Claim | Model":
@@ -269,6 +285,11 @@ class Model:
     def demands(self) -> list[Demand]:
         owners: list[Claim | Model] = [self, *self.claims.values()]
         return [owner.demand for owner in owners if owner.demand]
+
+    @property
+    def kept_replicas(self) -> list[Engine]:
+        """The engines that replicas.min pins."""
+        return [engine for engine in self.engines if engine.pinned and not engine.claim]
 
     def has_files_on(self, host: str) -> bool:
         """An adopted engine shows that they are there, though they must be looked up again."""
