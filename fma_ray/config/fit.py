@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fma_ray.config.policies import limits, policies
 from fma_ray.config.schema import Config, Launchers
-from fma_ray.scheduling import actions, demands, events
+from fma_ray.scheduling import actions, events, reasons
 from fma_ray.scheduling.scheduler import Scheduler
 from fma_ray.scheduling.shares import Card, Shape, why_it_never_fits
 from fma_ray.scheduling.state import Purpose
@@ -49,7 +49,7 @@ def on_hosts(
             each = f"{wanted} replicas of {model.policy.share}"
             problems.append(f"{model.name} can never have {each}: there is room for {found}.")
         elif not found and not core.books.placement.best(model, Purpose.REQUEST, 0):
-            problems.append(demands.why_no_place(core.books, model).message)
+            problems.append(reasons.why_no_place(core.books, model).message)
     return problems
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from fma_ray.config import ModelConfig
 from fma_ray.controller.hosts import Hosts
 from fma_ray.launcher.messages import Details
-from fma_ray.scheduling import demands
+from fma_ray.scheduling import reasons
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.scheduler import Scheduler
 from fma_ray.scheduling.shares import why_it_never_fits
@@ -80,7 +80,7 @@ def _model(core: Scheduler, model: Model, aliases: list[str], now_s: float) -> M
         state=model_state(core, model.name),
         waiting=len(model.waiters),
         waited_s=now_s - oldest.since_s if oldest else None,
-        why_waiting=demands.why_waiting(model) if oldest else None,
+        why_waiting=reasons.why_waiting(model) if oldest else None,
         error=model.failure.error.message if model.failure else None,
     )
 

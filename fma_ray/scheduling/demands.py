@@ -2,11 +2,9 @@
 
 import math
 
-from fma_ray.errors import FmaError
-from fma_ray.scheduling import claims, estimates, replicas
+from fma_ray.scheduling import claims, estimates, reasons, replicas
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.shares import why_it_never_fits
 from fma_ray.scheduling.state import FIRM, SPARE, Demand, Model, Purpose
 from fma_ray.units import format_seconds
 
@@ -48,47 +46,6 @@ def reconsider(books: Books, model: Model) -> None:
         _join(books, other)
 
 
-def why_no_place(books: Books, model: Model) -> FmaError:
-    if model.failure and not model.may_start(books.now_s):
-        return model.failure.error
-    shapes = books.placement.shapes
-    if not shapes and any(slots[0].borrowed for slots in books.placement.by_host.values() if slots):
-        why = "The GPUs here are borrowed from Kubernetes"
-        return FmaError("no_device", f"{why}, and no requester Pod holds one for {model.name}.")
-    if not shapes:
-        return FmaError("no_device", f"There is no device for {model.name} to run on.")
-    if sizes := why_it_never_fits(model.policy.share, model.weight_bytes, shapes):
-        return FmaError("no_device", f"{model.name} can never fit: {sizes}.")
-    holders = "requester Pods or replicas.min hold" if books.claims else "replicas.min holds"
-    held = f"{holders} the devices that it could use"
-    return FmaError("no_device", f"{model.name} needs {model.policy.share}, but {held}.")
-
-
-def why_waiting(model: Model) -> str:
-    if coming := [engine for engine in model.engines if engine.active]:
-        return f"its engine is {coming[0].phase}"
-    return next((demand.why_waiting for demand in model.demands), "")
-
-
-def why_wanted(demand: Demand, now_s: float) -> str:
-    model = demand.model
-    match demand.purpose:
-        case Purpose.CLAIM if demand.claim:
-            return f"{demand.claim.label} claims it"
-        case Purpose.CLAIM:
-            return f"replicas.min is {model.policy.min_replicas}"
-        case Purpose.GROWTH:
-            load = sum(engine.load(now_s) for engine in model.engines)
-            return f"its replicas have {load} requests in flight"
-        case Purpose.PRELOAD:
-            return "it is preloaded"
-        case Purpose.COPY:
-            return "its requests have waited for other models, and this device has room for a copy"
-    if not (requests := sum(waiter.ticket for waiter in model.waiters.values())):
-        return "it was woken by hand"
-    return f"{requests} request{'s wait' if requests > 1 else ' waits'}"
-
-
 def _purpose(books: Books, model: Model) -> Purpose | None:
     if books.surveyed and len(model.kept_replicas) < model.policy.min_replicas:
         return Purpose.CLAIM
@@ -125,7 +82,7 @@ def _place(books: Books, model: Model, purpose: Purpose) -> None:
     elif purpose in FIRM and model.waiters and not _is_coming(model):
         if model.may_start(books.now_s):
             model.refused_at_s = books.now_s
-        books.refuse_all(model, why_no_place(books, model))
+        books.refuse_all(model, reasons.why_no_place(books, model))
 
 
 def _join(books: Books, demand: Demand) -> None:

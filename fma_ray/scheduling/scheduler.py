@@ -11,6 +11,7 @@ from fma_ray.scheduling import (
     events,
     outcomes,
     planning,
+    reasons,
     revisions,
     turns,
     waiters,
@@ -169,7 +170,7 @@ class Scheduler:
                 self._attract(slot)
 
     def _meet(self, demand: Demand) -> None:
-        books, why = self.books, demands.why_wanted(demand, self.books.now_s)
+        books, why = self.books, reasons.why_wanted(demand, self.books.now_s)
         books.dequeue(demand.owner)
         if engine := demand.engine:
             books.move(engine, Phase.WAKING, why)

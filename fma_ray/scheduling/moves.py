@@ -1,0 +1,119 @@
+"""A plan, and how engines leave in it: within the budgets, and one operation to a device."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fma_ray.scheduling import eviction
+from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.policy import Limits
+from fma_ray.scheduling.state import Demand, Device, Engine, Node, Slot
+
+
+class Move(NamedTuple):
+    engine: Engine
+    to: Phase
+    why: str
+    budget: str = ""  # That it is evicted for.
+
+
+@dataclass
+class Plan:
+    moves: list[Move] = field(default_factory=list)
+    met: list[Demand] = field(default_factory=list)  # Start or wake these now.
+    dropped: list[Demand] = field(default_factory=list)  # Not firm, and somebody is in the way.
+    waiting: dict[Demand, str] = field(default_factory=dict)
+    review_at_s: float = math.inf
+    short_of_host_memory: bool = False
+
+
+class Draft:
+    """A plan in the making."""
+
+    def __init__(self, limits: Limits, now_s: float) -> None:
+        self.plan = Plan()
+        self.leaving: set[Engine] = set()
+        self.staying: set[Engine] = set()
+        self._taken: set[Device] = set()  # By this plan's operations, and those that wait for one.
+        self._limits, self._now_s = limits, now_s
+
+    def put_away(self, engine: Engine, why: str, successor: Demand | None = None) -> None:
+        if engine in self.leaving:
+            return
+        self.leaving.add(engine)
+        if engine.phase in (Phase.SLEEPING, Phase.STOPPING):
+            return
+        busy = engine.load(self._now_s) > 0
+        if busy and engine.phase is Phase.DRAINING:
+            cut_off_s = engine.since_s + engine.model.policy.drain_timeout_s
+            self.review_at(cut_off_s)
+            busy = self._now_s < cut_off_s
+        moved = not busy and self._release(engine, why, successor)
+        if engine.phase is Phase.AWAKE and not moved:
+            self.plan.moves.append(Move(engine, Phase.DRAINING, why))
+
+    def stop_at_once(self, engine: Engine, why: str) -> None:
+        """For a start that is called off, which already has its devices."""
+        if engine not in self.leaving:
+            self.leaving.add(engine)
+            self.plan.moves.append(Move(engine, Phase.STOPPING, why))
+
+    def reopen(self, engine: Engine, why: str) -> None:
+        self.leaving.add(engine)  # Dealt with.
+        self.staying.add(engine)
+        self.plan.moves.append(Move(engine, Phase.REOPENING, why))
+
+    def keep_budgets(self, slots: list[Slot]) -> None:
+        """Measurements can put a device or a node over its budget when nothing else moves."""
+        idle = [s for s in slots if not (s.device.operating or s.device in self._taken)]
+        settled = (slot for slot in idle if not slot.demands)
+        over = eviction.from_devices(settled, self._limits, self._now_s)
+        nodes = dict.fromkeys(slot.node for slot in slots)
+        if over := over or next(filter(None, map(self._over_host_budget, nodes)), None):
+            self.evict(over)
+
+    def evict(self, over: eviction.Eviction) -> None:
+        if over.engine.phase is Phase.ASLEEP and self.take(over.engine.slots):
+            self.plan.moves.append(Move(over.engine, Phase.STOPPING, over.why, over.budget))
+
+    def take(self, slots: tuple[Slot, ...]) -> bool:
+        """Even on failure they are held from later steps, or two might never be free at once."""
+        devices = [slot.device for slot in slots]
+        free = not any(device.operating or device in self._taken for device in devices)
+        self._taken.update(devices)
+        return free
+
+    def review_at(self, at_s: float) -> None:
+        if at_s > self._now_s:
+            self.plan.review_at_s = min(self.plan.review_at_s, at_s)
+
+    def _release(self, engine: Engine, why: str, successor: Demand | None) -> bool:
+        """Sleep or stop an engine that has no requests. Return whether that has begun."""
+        move = Move(engine, Phase.SLEEPING if engine.lasting else Phase.STOPPING, why)
+        if engine.lasting:
+            waking = successor.engine if successor else None
+            over = self._over_host_budget(engine.node, engine) or eviction.from_devices(
+                engine.slots,
+                self._limits,
+                self._now_s,
+                sleeping=engine,
+                waking=waking,
+                incoming=successor is not None,
+            )
+            if over and over.engine is not engine:
+                self.evict(over)
+                return False
+            if over:  # A sleep would be wasted on it.
+                move = Move(engine, Phase.STOPPING, f"{why}; {over.why}", over.budget)
+        if taken := self.take(engine.slots):
+            self.plan.moves.append(move)
+        return taken
+
+    def _over_host_budget(
+        self, node: Node, sleeping: Engine | None = None
+    ) -> eviction.Eviction | None:
+        first_sleeps = (m.engine for m in self.plan.moves if m.to is Phase.SLEEPING)
+        planned_bytes = sum(e.memory.host_bytes for e in first_sleeps if not e.has_slept)
+        over = eviction.from_node(node, self._now_s, sleeping, planned_bytes)
+        self.plan.short_of_host_memory |= over is not None
+        return over
