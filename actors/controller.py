@@ -75,7 +75,7 @@ class ControllerActor(Controller):
         await asyncio.to_thread(internal_kv._internal_kv_put, self._key, text, namespace=NAMESPACE)
 
     async def _follow_nodes(self) -> None:
-        settings = self._config.launchers
+        settings = self._roster.config.launchers
         cpu_slots = settings.cpu_devices
         while True:
             try:
@@ -94,7 +94,10 @@ class ControllerActor(Controller):
         gpus = {node.id: int(node.gpus) for node in nodes if node.gpus}
         self.rescale(gpus, keep=[node.id for node in nodes if node.is_head])
         # At first too, since a controller that died may have left a request standing.
-        if self._config.autoscaling.enabled and (wanted := self.scaling.bundles) != self._asked:
+        if (
+            self._roster.config.autoscaling.enabled
+            and (wanted := self.scaling.bundles) != self._asked
+        ):
             try:
                 await asyncio.to_thread(request_resources, bundles=[{"GPU": n} for n in wanted])
                 self._asked = wanted
@@ -118,7 +121,7 @@ class ControllerActor(Controller):
             "label_selector": {"ray.io/node-id": plan.node},
         }
         while True:
-            arguments = (plan, self._config, self._directory)
+            arguments = (plan, self._roster.config, self._directory)
             pause_s = _SURVEY_INTERVAL_S
             launcher: Any = None
             try:

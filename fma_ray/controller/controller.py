@@ -6,7 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from dataclasses import replace
 
 from pydantic import BaseModel
 
@@ -19,6 +19,7 @@ from fma_ray.controller.hosts import Host, Hosts, Member
 from fma_ray.controller.journal import Journal
 from fma_ray.controller.meters import Meters
 from fma_ray.controller.operations import Operations
+from fma_ray.controller.roster import REMOVED, Roster
 from fma_ray.controller.routes import RouteTable, Table
 from fma_ray.controller.scaling import GpuNode, Scaling
 from fma_ray.controller.usage import Usage
@@ -27,7 +28,6 @@ from fma_ray.errors import FmaError
 from fma_ray.launcher.messages import LogChunk
 from fma_ray.scheduling import actions, events, shortage
 from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.policy import Policy
 from fma_ray.scheduling.scheduler import Scheduler
 from fma_ray.status import Change, Event, Status
 from fma_ray.tasks import Tasks
@@ -36,8 +36,6 @@ logger = logging.getLogger(__name__)
 
 _SAVE_DELAY_S = 0.2
 _ASK_AGAIN_S = 5.0
-# Gives the deadlines for an engine whose model is no longer in the config.
-_REMOVED = ModelConfig(model="removed")
 
 
 class Saved(BaseModel):
@@ -53,13 +51,9 @@ class Controller:
 
     def __init__(self, config: Config, saved: Saved | None = None) -> None:
         self.hosts = Hosts()
-        self._config = saved.config if saved else config
-        self._declared = saved.declared if saved else {}
-        self._guest_policies: dict[str, Policy] = {}
         # The prefix keeps new ids apart from those of adopted engines.
         self._core = Scheduler(policies.limits(config.budgets), f"{secrets.token_hex(2)}-")
         self._table = RouteTable()
-        self._operations = Operations()
         self._journal = Journal()
         self._meters = Meters()
         self.scaling = Scaling(config.autoscaling)
@@ -71,23 +65,25 @@ class Controller:
         self._ready = False
         self._closed = False
         self._tasks = Tasks()
+        self._operations = Operations(self._handle, self._tasks)
         self._waiters = Waiters(self._handle, self._tasks)
         self._desk = Desk(self._core.books, self.hosts, self._handle)
-        self._reconfigure()
+        self._reconfigure(Roster(saved.config, saved.declared) if saved else Roster(config))
         self._desk.restore(saved.claims if saved else [])
         self._adopting = self._tasks.spawn(self._survey())
 
     async def attach(self, host_id: str, node: str, host: Host) -> None:
         """Use `host`, and the engines that it already has, until it is lost."""
-        await host.configure(self._models)
+        await host.configure(self._roster.models)
         inventory = await host.inventory()
         member = Member(host_id, host, node, inventory.devices, inventory.site)
         self.hosts.add(member)
         routes = self._operations.routes
         routes |= {route.engine: route for route, _ in inventory.engines}
         found = tuple(engine for _, engine in inventory.engines)
-        cards = member.cards(self._config.budgets)
-        budget_bytes = self._config.budgets.host_bytes(inventory.host_memory_bytes)
+        budgets = self._roster.config.budgets
+        cards = member.cards(budgets)
+        budget_bytes = budgets.host_bytes(inventory.host_memory_bytes)
         watching = asyncio.create_task(member.follow(inventory.exits_so_far, self._handle))
         try:
             site = (member.site.borrowed, member.site.group)
@@ -105,7 +101,7 @@ class Controller:
     async def acquire(self, waiter: str, model: str, by_hand: bool = False) -> Admission:
         """Wait until `model` is awake. The caller is then expected at its gate, with a ticket."""
         began_s = time.monotonic()
-        deadline_s = began_s + self._models.get(model, _REMOVED).start_timeout
+        deadline_s = began_s + self._roster.model(model).start_timeout
         while True:
             try:
                 admission = await self._waiters.ask(events.Requested(waiter, model, by_hand))
@@ -162,29 +158,24 @@ class Controller:
     async def apply(self, new: Config, dry_run: bool = False) -> list[Change]:
         """Make these the models. Nothing changes unless all of it can."""
         async with self._applying:
-            found = changes.between(self._config, new)
-            config = self._config.model_copy(update={"models": new.models})
+            old = self._roster.config
+            found = changes.between(old, new)
+            config = old.model_copy(update={"models": new.models})
             if found:
-                await applying.check(self._config, config, found, self._core.books, self.hosts)
+                await applying.check(old, config, found, self._core.books, self.hosts)
             if found and not dry_run:
-                await applying.download(self._config, config, self._core.books, self.hosts)
+                await applying.download(old, config, self._core.books, self.hosts)
                 async with self._saving:
                     await self._remember(self._saved(config))
-                    self._config = config
-                self._reconfigure()
+                    self._reconfigure(replace(self._roster, config=config))
                 await self._configure_hosts()
             return found
 
     async def declare(self, declaration: Declaration) -> None:
-        models = self._declared if declaration.models is None else declaration.models
-        guests = self._guest_policies
-        if declaration.leading is not None:
-            guests = self._desk.guest_policies(declaration)
-        if changed := models != self._declared:
-            self._tasks.spawn(self._configure_hosts())
-        if changed or guests != self._guest_policies:
-            self._declared, self._guest_policies = models, guests
-            self._reconfigure()
+        if (roster := self._roster.after(declaration)) != self._roster:
+            if roster.declared != self._roster.declared:
+                self._tasks.spawn(self._configure_hosts())
+            self._reconfigure(roster)
         self._desk.take(declaration)
         if not self._save_due:
             self._save_due = True
@@ -202,13 +193,15 @@ class Controller:
         return await self._table.after(after)
 
     async def names(self) -> dict[str, str]:
-        return self._names
+        return self._roster.names
 
     async def status(self) -> Status:
         details = await self.hosts.ask_all(lambda host: host.details())
         core, now_s = self._core, time.monotonic()
         self._ready = self._ready or (core.books.surveyed and not core.preloading(now_s))
-        status = view.status(self._models, core, self.hosts, details, now_s, ready=self._ready)
+        status = view.status(
+            self._roster.models, core, self.hosts, details, now_s, ready=self._ready
+        )
         status.notes += filter(None, [*self._desk.notes, self.scaling.note])
         status.nodes = self._desk.nodes
         for model in status.models:
@@ -246,13 +239,15 @@ class Controller:
             self.scaling.step(shortage.wants(core.books, now_s), nodes, now_s)
 
     def _prune_meters(self) -> None:
-        self._meters.keep_only(self._models, {m.node_name for m in self.hosts.members.values()})
+        self._meters.keep_only(
+            self._roster.models, {m.node_name for m in self.hosts.members.values()}
+        )
 
     def _autoscaler_may_help(self, name: str) -> bool:
         if not (model := self._core.books.models.get(name)):
             return False
         room = self._waiters.parked[name] < model.policy.max_queue
-        enabled = self._config.autoscaling.enabled
+        enabled = self._roster.config.autoscaling.enabled
         return enabled and room and bool(shortage.part_on_a_new_gpu(self._core.books, model))
 
     async def _remember(self, saved: Saved) -> None:
@@ -260,31 +255,28 @@ class Controller:
 
     def _saved(self, config: Config) -> Saved:
         bound = [claim for claim in self._desk.claims.values() if claim.engine and not claim.guest]
-        return Saved(config=config, declared=self._declared, claims=bound)
+        return Saved(config=config, declared=self._roster.declared, claims=bound)
 
     async def _save_soon(self) -> None:
         """Off the path of a requester's wake. The bridge repeats whatever a restart loses."""
         await asyncio.sleep(_SAVE_DELAY_S)
         async with self._saving:
             self._save_due = False
-            await self._remember(self._saved(self._config))
+            await self._remember(self._saved(self._roster.config))
 
-    def _reconfigure(self) -> None:
-        config, budgets = self._config, self._config.budgets
-        self._models = {**self._declared, **config.models}
-        aliases = {alias: name for name, model in self._declared.items() for alias in model.aliases}
-        self._names = aliases | {name: name for name in self._declared} | config.names()
-        self._table.rename(self._names)
+    def _reconfigure(self, roster: Roster) -> None:
+        self._roster = roster
+        self._table.rename(roster.names)
         self._prune_meters()
-        declared = {name: model.policy(budgets) for name, model in self._declared.items()}
-        self._handle(events.Configured(self._guest_policies | declared | policies.policies(config)))
+        self._handle(events.Configured(roster.policies()))
 
     async def _configure_hosts(self) -> None:
-        await self.hosts.ask_all(lambda host: host.configure(self._models))
+        await self.hosts.ask_all(lambda host: host.configure(self._roster.models))
 
     async def _survey(self) -> None:
         # A host reports once its operations have ended, and the longest of those is a start.
-        await self.hosts.await_all(max(m.start_timeout for m in (_REMOVED, *self._models.values())))
+        models = (REMOVED, *self._roster.models.values())
+        await self.hosts.await_all(max(model.start_timeout for model in models))
         self._handle(events.Surveyed())
 
     def _handle(self, event: events.Event) -> None:
@@ -326,24 +318,15 @@ class Controller:
                 self._meters.note(action)
                 logger.info("%s (%s): %s: %s.", model, engine, kind, reason)
             case actions.Abandon(host, model):
-                self._tasks.spawn(self._abandon(self.hosts.members[host].host, model))
+                self._operations.abandon(self.hosts.members[host], model)
             case _ if action.host == events.GUESTS:
                 asyncio.get_running_loop().call_soon(self._desk.settle_guests)
             case _:
                 member = self.hosts.members[action.host]
-                self._tasks.spawn(self._operate(member, action, self._model_of(action)))
+                self._operations.begin(member, action, self._model_of(action))
 
     def _model_of(self, action: actions.Operation) -> ModelConfig:
         if isinstance(action, actions.Fetch | actions.Start):
-            return self._models[action.model]
+            return self._roster.models[action.model]
         engine = self._core.books.engines.get(action.engine)
-        return self._models.get(engine.model.name, _REMOVED) if engine else _REMOVED
-
-    async def _abandon(self, host: Host, model: str) -> None:
-        with suppress(FmaError):
-            await host.abandon_fetch(model)
-
-    async def _operate(self, member: Member, action: actions.Operation, model: ModelConfig) -> None:
-        event = await self._operations.run(member, action, model)
-        if event and not member.lost.is_set():
-            self._handle(event)
+        return self._roster.model(engine.model.name) if engine else REMOVED

@@ -23,8 +23,6 @@ from fma_ray.launcher.messages import Route
 from fma_ray.scheduling import events
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.lifecycle import COMING, Phase
-from fma_ray.scheduling.policy import Policy
-from fma_ray.scheduling.shares import Share
 from fma_ray.scheduling.state import Claim, Engine
 from fma_ray.status import Event, NodeStatus
 from fma_ray.tasks import until
@@ -41,12 +39,6 @@ class Desk:
         self._generation = 0
         self._version = secrets.randbits(62)
         self._changed = asyncio.Event()
-
-    @staticmethod
-    def guest_policies(declaration: Declaration) -> dict[str, Policy]:
-        counts = {c.model: len(c.devices) for c in declaration.claims if c.guest}
-        counts |= {found.model: len(found.devices) for found in declaration.guests}
-        return {name: Policy(share=Share(count), strict_lru=True) for name, count in counts.items()}
 
     def take(self, declaration: Declaration) -> None:
         self._generation, self.notes = declaration.generation, declaration.notes

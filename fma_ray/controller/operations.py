@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple
 from typing import assert_never
@@ -11,6 +12,7 @@ from fma_ray.controller.hosts import Host, Member
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.launcher.messages import Route
 from fma_ray.scheduling import actions, events
+from fma_ray.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
@@ -19,11 +21,27 @@ _HOST_SLACK_S = 60.0
 
 
 class Operations:
-    def __init__(self) -> None:
+    def __init__(self, handle: Callable[[events.Event], None], tasks: Tasks) -> None:
         self.routes: dict[str, Route] = {}  # By engine.
         self._closing: dict[str, asyncio.Event] = {}
+        self._handle, self._tasks = handle, tasks
 
-    async def run(
+    def begin(self, member: Member, action: actions.Operation, model: ModelConfig) -> None:
+        async def operate() -> None:
+            event = await self._outcome(member, action, model)
+            if event and not member.lost.is_set():
+                self._handle(event)
+
+        self._tasks.spawn(operate())
+
+    def abandon(self, member: Member, model: str) -> None:
+        async def tell() -> None:
+            with suppress(FmaError):
+                await member.host.abandon_fetch(model)
+
+        self._tasks.spawn(tell())
+
+    async def _outcome(
         self, member: Member, action: actions.Operation, model: ModelConfig
     ) -> events.Event | None:
         try:
@@ -34,11 +52,10 @@ class Operations:
             member.lost.set()
             return None
         except Exception as cause:  # Whatever went wrong, the core must hear, or waiters hang.
-            known = isinstance(cause, FmaError)
             error = (
                 cause if isinstance(cause, FmaError) else FmaError("internal_error", repr(cause))
             )
-            logger.error("%s failed: %s", action, error, exc_info=not known)
+            logger.error("%s failed: %s", action, error, exc_info=error is not cause)
         if isinstance(action, actions.Fetch):
             return events.Fetched(action.host, action.model, error)
         with suppress(FmaError):  # So that "ended" is true, however it failed.
