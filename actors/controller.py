@@ -93,11 +93,9 @@ class ControllerActor(Controller):
     async def _scale(self, nodes: list[ClusterNode]) -> None:
         gpus = {node.id: int(node.gpus) for node in nodes if node.gpus}
         self.rescale(gpus, keep=[node.id for node in nodes if node.is_head])
+        wanted = self.scaling.bundles
         # At first too, since a controller that died may have left a request standing.
-        if (
-            self._roster.config.autoscaling.enabled
-            and (wanted := self.scaling.bundles) != self._asked
-        ):
+        if self._roster.config.autoscaling.enabled and wanted != self._asked:
             try:
                 await asyncio.to_thread(request_resources, bundles=[{"GPU": n} for n in wanted])
                 self._asked = wanted

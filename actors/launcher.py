@@ -31,6 +31,7 @@ DIRECT_CALLS = {
 class LauncherActor(Launcher):
     def __init__(self, plan: LauncherPlan, config: Config, directory: Path | None) -> None:
         log_to_dashboard()
+        site = Site.from_env(os.environ)
         if plan.gpus:
             held = devices.find_gpus([str(gpu) for gpu in ray.get_gpu_ids()], min(plan.gpus, 1))
             # Ray counts a worker's fraction of a GPU as a whole one.
@@ -38,11 +39,10 @@ class LauncherActor(Launcher):
             held = [replace(g, portion=round(p, 6)) for g, p in zip(held, parts, strict=True)]
         else:
             # Borrowed devices have the same names in every Ray cluster that sees them.
-            site = Site.from_env(os.environ)
             held = devices.cpu_slots(plan.cpu_slots, site.node if site.borrowed else plan.node[-6:])
         node = next(node for node in ray.nodes() if node["NodeID"] == plan.node)
         # Under KubeRay, the host's name is the Pod's.
-        place = Site.from_env(os.environ).node or node["NodeManagerHostname"]
+        place = site.node or node["NodeManagerHostname"]
         part = f"{held[0].portion:.0%} of " if held[0].portion < 1 else ""
         self._summary = f"fma-ray launcher on {place}: {part}{device_names(held)} ({held[0].name})"
         super().__init__(

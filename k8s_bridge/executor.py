@@ -73,14 +73,17 @@ class Executor:
         query: Mapping[str, object] | None = None,
     ) -> Object:
         async with self._writing:
-            if not self._may_write():
-                raise ApiError(0, "this bridge does not hold the Lease")
+            self._check_lease()
             return await self._api.call(
                 method, kind, name, body, query=query, content_type=content_type
             )
 
     async def close(self) -> None:
         await self._session.close()
+
+    def _check_lease(self) -> None:
+        if not self._may_write():
+            raise ApiError(0, "this bridge does not hold the Lease")
 
     async def _patch(self, step: steps.Patch) -> None:
         form = JSON_PATCH if isinstance(step.body, list) else MERGE if step.status else STRATEGIC
@@ -141,8 +144,7 @@ class Executor:
     async def _call(
         self, method: str, url: str, timeout: aiohttp.ClientTimeout, token: str = ""
     ) -> object:
-        if not self._may_write():
-            raise ApiError(0, "this bridge does not hold the Lease")
+        self._check_lease()
         headers = {"authorization": f"Bearer {token}"} if token else {}
         try:
             async with self._session.request(

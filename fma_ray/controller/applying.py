@@ -47,11 +47,9 @@ async def check(
 async def download(old: Config, new: Config, books: Books, hosts: Hosts) -> None:
     """A model that serves is not given up for a mistyped name, and serves meanwhile."""
     for name, model in new.models.items():
-        was, engines = (
-            old.models.get(name),
-            books.models[name].engines if name in old.models else [],
-        )
-        if was and engines and (was.model, was.engine) != (model.model, model.engine):
+        was = old.models.get(name)
+        moved = was and (was.model, was.engine) != (model.model, model.engine)
+        if moved and (engines := books.models[name].engines):
             try:
                 await hosts.members[engines[0].host].host.fetch(name, model)
             except FmaError as error:

@@ -239,9 +239,8 @@ class Controller:
             self.scaling.step(shortage.wants(core.books, now_s), nodes, now_s)
 
     def _prune_meters(self) -> None:
-        self._meters.keep_only(
-            self._roster.models, {m.node_name for m in self.hosts.members.values()}
-        )
+        nodes = {member.node_name for member in self.hosts.members.values()}
+        self._meters.keep_only(self._roster.models, nodes)
 
     def _autoscaler_may_help(self, name: str) -> bool:
         if not (model := self._core.books.models.get(name)):
