@@ -239,8 +239,10 @@ class Cluster:
             case "cancel":
                 del self.waiting[leaver := choose(requests)]
                 self.send(events.Cancelled(leaver))
-            case "claim" if model in self.policies and self.policies[model].share.devices == 1:
-                self.claims[waiter] = events.Claimed(waiter, model, choose([(), ("g6",), ("g7",)]))
+            case "claim" if model in self.policies:
+                several = self.policies[model].share.devices > 1
+                devices = choose([(), ("g6", "g7")] if several else [(), ("g6",), ("g7",)])
+                self.claims[waiter] = events.Claimed(waiter, model, devices)
                 self.send(self.claims[waiter])
             case "bind" if self.claims:
                 known = self.core.books.claims[key := choose(list(self.claims))]
