@@ -15,8 +15,8 @@ from pydantic import BaseModel, ConfigDict
 from actors.controller import ControllerActor, get_or_create_controller
 from actors.remote import Remote
 from fma_ray.cluster.names import CONTROLLER_NAME, NAMESPACE
-from fma_ray.config import Config, ConfigError, from_data
-from fma_ray.config.document import Document, DocumentError
+from fma_ray.config import Config
+from fma_ray.config.loader import from_text
 from fma_ray.errors import FmaError
 from fma_ray.status import Change, Status
 
@@ -41,7 +41,7 @@ class ModelsDeployment:
             controller = Remote(handle, "The controller")
             await controller.follow(order.config)
         else:
-            handle = get_or_create_controller(_parse(order.config), None, ManagedController)
+            handle = get_or_create_controller(from_text(order.config), None, ManagedController)
             controller = Remote(handle, "The controller")
             await controller.await_workers(order.await_workers)
 
@@ -55,7 +55,7 @@ class ManagedController(ControllerActor):
 
     async def follow(self, text: str) -> None:
         try:
-            changes = await super().apply(await asyncio.to_thread(_parse, text))
+            changes = await super().apply(await asyncio.to_thread(from_text, text))
         except FmaError as error:
             self._refusal = f"Helm's last change was refused: {' '.join(str(error).splitlines())}"
             logger.error("%s", self._refusal)
@@ -90,10 +90,3 @@ async def _find_controller() -> Any:
         return await asyncio.to_thread(ray.get_actor, CONTROLLER_NAME, NAMESPACE)
     except ValueError:
         return None
-
-
-def _parse(text: str) -> Config:
-    try:
-        return from_data(Document.parse(text).data)
-    except DocumentError as error:
-        raise ConfigError(f"The config {error}.") from None

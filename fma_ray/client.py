@@ -116,7 +116,8 @@ class Client:
             if reply.is_success:
                 return read(reply.json())
             problem = reply.json()["error"]
-            raise FmaError(problem["code"], problem["message"])
+            retry_after_s = int(reply.headers.get("retry-after", 0)) or None
+            raise FmaError(problem["code"], problem["message"], retry_after_s)
         except (ValueError, KeyError, TypeError):
             message = f"{self.url} answered {reply.status_code}, but not as fma-ray does."
             raise FmaError("unavailable", message) from None

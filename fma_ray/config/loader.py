@@ -65,6 +65,13 @@ def from_data(data: object) -> Config:
         raise ConfigError("\n".join(why for _, why in _problems(error))) from None
 
 
+def from_text(text: str) -> Config:
+    try:
+        return from_data(_without_empty_sections(Document.parse(text).data))
+    except DocumentError as error:
+        raise ConfigError(f"The config {error}.") from None
+
+
 def load(path: Path) -> Config:
     try:
         document = Document.parse(_read(path))

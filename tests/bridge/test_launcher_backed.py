@@ -10,7 +10,7 @@ import pytest
 from k8s_bridge import kinds, names
 from k8s_bridge.objects import annotations, bound_to, ip, is_ready, labels, name, node_of, uid
 from tests.support.dual_pods import platform
-from tests.support.stack import instant
+from tests.support.stack import eventually, instant
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +36,21 @@ async def test_engines_in_one_launcher_take_turns_and_two_may_have_the_same_port
     await k.scale("a", 1)
     assert await pid_of(k, (await k.pair("a"))[1]) == pid
     assert len(await fma.engines()) == 3
+
+
+async def test_a_requester_is_in_the_metrics_for_as_long_as_it_is_bound(k, fma):
+    async def dualities():
+        lines = (await fma.http.get("/metrics")).text.splitlines()
+        return [line for line in lines if line.startswith("fma_duality{")]
+
+    async def gone():
+        return not await dualities()
+
+    [(requester, _)] = await serve(k, "a")
+    [line] = await eventually(dualities)
+    assert f'node="{node_of(requester)}",requester_name="{name(requester)}"}} 1' in line
+    await k.rest("a")
+    await eventually(gone)
 
 
 @pytest.mark.parametrize("cap", [{"maxInstances": 2}, {"maxSleepingInstances": 1}])

@@ -92,9 +92,9 @@ class ControlPlane:
 
     def serves_every_kind(self) -> bool:
         """`kubectl wait` fails on a definition that has no conditions yet."""
-        established = '{.status.conditions[?(@.type=="Established")].status}'
-        states = self.kubectl("get", "crd", "--no-headers", f"-o=custom-columns=A:{established}")
-        return set(states.split()) == {"True"}
+        each = "{{range .status.conditions}}{{.type}}={{.status}} {{end}}\n"
+        states = self.kubectl("get", "crd", "-o=go-template={{range .items}}" + each + "{{end}}")
+        return all("Established=True" in line for line in states.splitlines())
 
     def new_namespace(self, name: str) -> Path:
         """With the chart's RBAC. Return a kubeconfig for the bridge's own account."""
