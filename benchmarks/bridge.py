@@ -12,12 +12,12 @@ import httpx
 import psutil
 
 from benchmarks.figure import Figure, median_ratio
-from fma_ray import Client, ports
+from fma_ray import Client
 from k8s_bridge import names, objects
 from tests.doubles.launcher import PaperLauncher
 from tests.support.control_plane import control_plane
 from tests.support.dual_pods import namespace, on_ray, platform
-from tests.support.processes import FMA, INSTANT, environment, running
+from tests.support.processes import FMA, INSTANT, environment, running, spare_port
 
 _GPUS_PER_NODE = 8
 
@@ -108,7 +108,7 @@ def _programs(folder: Path) -> list[Figure]:
 
 
 def _start(program: str, folder: Path) -> tuple[float, float]:
-    port, other = (str(ports.free_port("127.0.0.1")) for _ in range(2))
+    port, other = (str(spare_port()) for _ in range(2))
     env = {"POD_IP": "127.0.0.1", "PROBES_PORT": port, "SPI_PORT": other}
     env |= {"PROVIDER_PORT": port, "PROVIDER_SECRET": str(folder)}
     with httpx.Client() as http:

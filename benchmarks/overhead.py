@@ -11,7 +11,15 @@ from benchmarks.figure import Figure, median_ratio
 from benchmarks.load import Connection, post, requests_per_second, seconds_for_streams
 from fma_ray import ports
 from fma_ray.engines.gate import SECRET_HEADER
-from tests.support.processes import INSTANT, Program, alive, environment, running, serving
+from tests.support.processes import (
+    INSTANT,
+    Program,
+    alive,
+    environment,
+    running,
+    serving,
+    spare_port,
+)
 
 _SECRET = secrets.token_hex()
 _DIRECT = {SECRET_HEADER: _SECRET}
@@ -20,7 +28,7 @@ _REQUEST = {"model": "a", "prompt": "Hello"}
 
 
 async def measure(folder: Path) -> AsyncIterator[Figure]:
-    port = ports.free_port("127.0.0.1")
+    port = spare_port()
     direct = ports.http_url("127.0.0.1", port)
     alone = [sys.executable, "-m", "tests.doubles.instant", str(port), _SECRET]
     models = {name: {"model": name, "engine": INSTANT, "preload": True} for name in "ab"}
@@ -32,7 +40,7 @@ async def measure(folder: Path) -> AsyncIterator[Figure]:
             yield await _added_latency(platform.url, direct)
             yield await _added_to_a_large_body(platform.url, direct)
             yield await _streams(platform.url, direct)
-            port = ports.free_port("127.0.0.1")
+            port = spare_port()
             plain = [sys.executable, "-m", "benchmarks.plain_serve", str(port), direct, _SECRET]
             with running(plain, folder / "plain.log", environment()) as baseline:
                 baseline.expect("ready")

@@ -23,6 +23,7 @@ from tests.support.processes import (
     environment,
     running,
     serving,
+    spare_port,
 )
 
 _MODELS = f"{SMOL} HuggingFaceTB/SmolLM2-360M-Instruct openai-community/gpt2"
@@ -67,7 +68,7 @@ class Workbench:
     @asynccontextmanager
     async def plain_vllm(self, model: str, slot: int, *more: str) -> AsyncIterator[str]:
         """vLLM as its users start it, with nothing of ours in it. It ends at once, by SIGKILL."""
-        port = ports.free_port("127.0.0.1")
+        port = spare_port()
         command = [self.python, "-m", vllm.ENTRY_MODULE, "--model", self.weights[model]]
         command += [*self.args, *more, "--served-model-name", model]
         command += ["--host", "127.0.0.1", "--port", str(port), "--disable-uvicorn-access-log"]

@@ -10,7 +10,7 @@ from benchmarks.race.swapper import Swapper
 from benchmarks.workbench import Workbench
 from fma_ray import ports
 from fma_ray.engines.vllm import MEMORY_FLAG
-from tests.support.processes import environment, running
+from tests.support.processes import environment, running, spare_port
 
 Reach = Callable[[str], AbstractAsyncContextManager[str]]  # From a model to its base URL.
 
@@ -39,7 +39,7 @@ async def stop_and_start(bench: Workbench) -> AsyncIterator[Reach]:
 
 @asynccontextmanager
 async def scale_to_zero(bench: Workbench) -> AsyncIterator[Reach]:
-    port = ports.free_port("127.0.0.1")
+    port = spare_port()
     command = [sys.executable, "-m", "benchmarks.race.scale_to_zero", str(port), str(bench.folder)]
     env = environment(**{k: v for k, v in os.environ.items() if k.startswith("FMA_BENCH_")})
     with running(command, bench.folder / "scale-to-zero.log", env) as program:

@@ -8,8 +8,7 @@ import pytest
 from aiohttp import web
 from playwright.async_api import expect
 
-from fma_ray import ports
-from tests.support.processes import SMOL
+from tests.support.processes import SMOL, spare_port
 from tests.support.stack import instant, stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
@@ -169,7 +168,7 @@ async def test_it_asks_for_the_administration_key_and_keeps_it_for_the_tab(page,
 
 
 async def test_behind_a_prefix_it_outlasts_its_server(page, tmp_path):
-    port = ports.free_port("127.0.0.1")
+    port = spare_port()
     async with stack(tmp_path, {"old": instant()}) as s, proxy(s.http, port):
         await page.goto(f"http://127.0.0.1:{port}/team/ui/")
         await button(page, "Wake old").click()

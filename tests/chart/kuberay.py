@@ -17,7 +17,7 @@ from huggingface_hub.constants import HF_HOME
 
 from fma_ray import ports
 from fma_ray.errors import FmaError
-from tests.support.processes import Program, wait_for
+from tests.support.processes import Program, spare_port, wait_for
 from tests.support.ray_cluster import Ray
 
 SERVE_PORT, AGENT_PORT = 8000, 52365
@@ -26,7 +26,7 @@ SOONER = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms"
 
 
 def free_port():
-    return ports.free_port("127.0.0.1")
+    return spare_port()
 
 
 def eventually(condition):

@@ -14,7 +14,7 @@ from fma_ray.cli.main import main
 from fma_ray.cli.progress import Progress
 from fma_ray.status import Status
 from tests.doubles.nvml import pynvml
-from tests.support.processes import FMA, environment
+from tests.support.processes import FMA, environment, spare_port
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_serve_refuses_before_it_starts_anything(tmp_path, options, said):
 
 
 def test_without_a_server_a_client_command_says_where_it_looked(fma):
-    url = ports.http_url("127.0.0.1", ports.free_port("127.0.0.1"))
+    url = ports.http_url("127.0.0.1", spare_port())
     code, said = fma("status", "--url", url)
     assert (code, said.count("\n")) == (1, 1)
     assert f"No answer from {url}" in said

@@ -7,8 +7,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from fma_ray import Client, ports
-from tests.support.processes import SMOL, alive, wait_for
+from fma_ray import Client
+from tests.support.processes import SMOL, alive, spare_port, wait_for
 from tests.support.ray_cluster import Ray
 from tests.support.stack import instant
 
@@ -89,7 +89,7 @@ def test_two_workers_that_each_hold_half_of_one_gpu_get_half_a_launcher_each(ray
 
 
 def test_it_moves_in_beside_a_serve_application_that_is_already_there(ray, tmp_path):
-    port = ports.free_port("127.0.0.1")
+    port = spare_port()
     theirs = f"""
 from ray import serve
 serve.start(http_options={{"host": "127.0.0.1", "port": {port}}})

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fma_ray import ports
-from tests.support.processes import ROOT, Program, environment, running, wait_for
+from tests.support.processes import ROOT, Program, environment, running, spare_port, wait_for
 
 BIN = ROOT / ".kubernetes/bin"
 CHART = ROOT / "charts/fma-ray"
@@ -143,8 +143,8 @@ class ControlPlane:
 def control_plane(folder: Path, *, bare: bool = False):
     """Unless it is `bare`, with the chart's CRDs and its admission policy."""
     assert (BIN / "kube-apiserver").exists(), "Run `make install-kubernetes` first."
-    etcd, peer = (ports.http_url("127.0.0.1", ports.free_port("127.0.0.1")) for _ in "ab")
-    port, token, key = ports.free_port("127.0.0.1"), secrets.token_hex(), folder / "accounts.key"
+    etcd, peer = (ports.http_url("127.0.0.1", spare_port()) for _ in "ab")
+    port, token, key = spare_port(), secrets.token_hex(), folder / "accounts.key"
     form = (serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL)
     key.write_bytes(
         ec.generate_private_key(ec.SECP256R1()).private_bytes(*form, serialization.NoEncryption())

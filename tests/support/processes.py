@@ -1,6 +1,7 @@
 """Running `fma serve` and other programs, for the tests and the benchmarks."""
 
 import os
+import random
 import re
 import signal
 import subprocess
@@ -9,11 +10,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
 import psutil
 import yaml
+
+from fma_ray import FmaError, ports
 
 ROOT = Path(__file__).parents[2]
 FMA = Path(sys.executable).with_name("fma")
@@ -25,11 +29,20 @@ LAUNCHER_TITLE = r"ray::(LauncherActor|.+: \w+ on [CG]PU \d)"
 
 T = TypeVar("T")
 
+_port_numbers = count(random.randrange(12000))
+
 
 def environment(**more: str) -> dict[str, str]:
     """With the doubles importable, and without the settings of whoever runs the tests."""
     own = {k: v for k, v in os.environ.items() if not k.startswith(("FMA_", "RAY_"))}
     return own | {"PYTHONPATH": str(ROOT)} | more
+
+
+def spare_port() -> int:
+    """One below those that the kernel hands out, so that nothing takes it before it is used."""
+    while True:
+        with suppress(FmaError):
+            return ports.free_port("127.0.0.1", 20000 + next(_port_numbers) % 12000)
 
 
 def wait_for(condition: Callable[[], T], timeout_s: float = 60) -> T:

@@ -7,9 +7,8 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from fma_ray import ports
 from fma_ray.cluster.local import private_environment
-from tests.support.processes import ROOT, environment, running, serving
+from tests.support.processes import ROOT, environment, running, serving, spare_port
 
 GUARD = ROOT / "tests/doubles/netguard"
 WITH_NVML = {"PYTHONPATH": f"{GUARD}:{ROOT}/tests/doubles/nvml:{ROOT}"}
@@ -28,7 +27,7 @@ main()
 class Ray:
     def __init__(self, folder):
         self.folder = folder
-        self.port = ports.free_port("127.0.0.1")
+        self.port = spare_port()
         self.address = f"127.0.0.1:{self.port}"
         self.token = secrets.token_hex(32)
         self.env = environment(**private_environment(folder), RAY_AUTH_TOKEN=self.token)
@@ -55,7 +54,7 @@ class Ray:
     def head(self, *more, **env):
         options = ["--head", f"--port={self.port}", f"--temp-dir={self.folder}", "--num-gpus=0"]
         options += ["--include-dashboard=false", "--disable-usage-stats"]
-        options += [f"--ray-client-server-port={ports.free_port('127.0.0.1')}"]
+        options += [f"--ray-client-server-port={spare_port()}"]
         return self.node(*options, *more, **env)
 
     def worker(self, gpus=0, **env):
