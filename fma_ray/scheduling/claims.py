@@ -32,7 +32,8 @@ def listed(books: Books, claims: frozenset[str]) -> None:
             _release(books, claim)
     if not books.claims_known:
         books.claims_known = True
-        books.touched_models |= {engine.model: None for engine in books.engines.values()}
+        affected = (*books.engines.values(), *books.claims.values())
+        books.touched_models |= {each.model: None for each in affected}
 
 
 def _release(books: Books, claim: Claim) -> None:
@@ -69,8 +70,7 @@ def _vacate(books: Books, engine: Engine, why: str) -> None:
 def _advance(books: Books, claim: Claim) -> None:
     if (demand := claim.demand) and not _stands(demand, books.now_s):
         books.unplace(claim)
-    # Until all hosts have reported, only an engine that has turned up can be taken.
-    if not claim.demand and (books.surveyed or (claim.bound and claim.engine_id in books.engines)):
+    if not claim.demand and _may_place(books, claim):
         claim.why_unplaced = _place(books, claim)
     if claim.demand:
         books.unplaced.pop(claim, None)
@@ -82,6 +82,14 @@ def _advance(books: Books, claim: Claim) -> None:
         engine.pinned, engine.spare, claim.served = True, None, engine.serving
         books.touch(engine)
         books.touch_neighbours(engine.slots)
+
+
+def _may_place(books: Books, claim: Claim) -> bool:
+    known = books.engines.get(claim.engine_id) if claim.bound else None
+    if not books.claims_known:  # It was saved before a restart, and may have been released since.
+        return known is not None and known.active
+    # Until all hosts have reported, only an engine that has turned up can be taken.
+    return books.surveyed or known is not None
 
 
 def _stands(demand: Demand, now_s: float) -> bool:

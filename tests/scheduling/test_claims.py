@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from fma_ray.scheduling.events import (
     Claimed,
     ClaimsListed,
@@ -20,13 +22,25 @@ ON_G0 = Claimed("r", "a", ("g0",))
 NONE = ClaimsListed(frozenset())
 
 
-def lent(**engines):
+def lent(listed=True, **engines):
     """Only borrowed GPUs, g0 and g1, with these engines on g0."""
     world = World()
     world(HostLost("h"))
     found = tuple(Found(model, model, ("g0",), phase) for model, phase in engines.items())
     world(HostJoined("x", "n", {"g0": Card(), "g1": Card()}, found, borrowed=True))
+    if listed:
+        world(NONE)
     return world
+
+
+@pytest.mark.parametrize(
+    ("engines", "step"), [({}, "fetch a on x"), ({"a": Phase.ASLEEP}, "wake a")]
+)
+def test_a_saved_claim_takes_no_gpu_until_it_is_confirmed(engines, step):
+    released, confirmed = (lent(listed=False, **engines) for _ in range(2))
+    assert released(replace(ON_G0, engine="a")) + released(NONE) + released.wait(60) == []
+    assert confirmed(replace(ON_G0, engine="a")) == []
+    assert confirmed(ClaimsListed(frozenset("r"))) == [step]
 
 
 def test_a_sleeper_is_reserved_and_wakes_only_once_the_binding_is_recorded():
@@ -40,7 +54,7 @@ def test_a_sleeper_is_reserved_and_wakes_only_once_the_binding_is_recorded():
 
 def test_nothing_else_wakes_or_stays_awake_on_a_borrowed_gpu():
     assert "no requester Pod holds one for a" in lent(a=Phase.ASLEEP).ask("a1")[0]
-    assert lent(a=Phase.AWAKE)(NONE) == ["sleep a"]
+    assert lent(listed=False, a=Phase.AWAKE)(NONE) == ["sleep a"]
 
 
 def test_claims_for_one_model_do_not_wait_for_each_other():
@@ -53,8 +67,9 @@ def test_claims_for_one_model_do_not_wait_for_each_other():
 
 
 def test_a_gpus_next_requester_waits_for_the_last_and_gets_its_engine():
-    world = lent(a=Phase.AWAKE)
+    world = lent(listed=False, a=Phase.AWAKE)
     assert world(replace(ON_G0, engine="a")) + world(Claimed("s", "a", ("g0",))) == []
+    assert world(ClaimsListed(frozenset("rs"))) == []
     assert world.core.books.claims["s"].why_unplaced.startswith("it does not fit on g0")
     assert world(ClaimsListed(frozenset("s"))) + world.slept("a") == ["sleep a"]
     assert world.core.books.claims["s"].engine_id == "a"
@@ -77,14 +92,14 @@ def test_a_claim_waits_while_its_config_needs_other_gpus_than_it_was_given():
 
 
 def test_an_engine_that_has_served_and_dies_is_not_replaced():
-    world = lent(a=Phase.AWAKE)
+    world = lent(listed=False, a=Phase.AWAKE)
     world(replace(ON_G0, engine="a"))
     assert world(Ended("a", BROKEN)) + world.wait(60) == []
     assert world.core.books.claims["r"].death == "broken"
 
 
 def test_a_guest_waits_for_a_launchers_engine_to_leave_its_gpu():
-    world = lent(a=Phase.AWAKE)
+    world = lent(listed=False, a=Phase.AWAKE)
     assert world(Claimed("s", "b", ("g0",), "own", guest=True)) == []
     assert world(ClaimsListed(frozenset("s"))) + world.slept("a") == [
         "sleep a",
@@ -94,6 +109,7 @@ def test_a_guest_waits_for_a_launchers_engine_to_leave_its_gpu():
 
 def test_on_owned_gpus_a_claim_takes_an_engine_that_is_awake_and_then_never_gives_way():
     world = World("a", "Ab")
+    world(NONE)
     assert (world(Claimed("r", "a")), world.core.books.claims["r"].engine_id) == ([], "a@d1")
     world(Claimed("r", "a", engine="a@d1"))
     assert world.fetched("b1") == ["start b as e1 on d0"]
@@ -101,6 +117,7 @@ def test_on_owned_gpus_a_claim_takes_an_engine_that_is_awake_and_then_never_give
 
 def test_a_reserved_engine_that_is_stopped_by_hand_is_no_longer_reserved():
     world = World("A", "")
+    world(NONE)
     assert world(Claimed("r", "a")) == []
     assert "stop a" in world(Ordered("o", "a", Phase.STOPPING))
     assert world.core.books.engines["a"].claim is None
