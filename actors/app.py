@@ -7,6 +7,7 @@ from typing import Any, cast
 from pydantic import BaseModel, ConfigDict
 from ray import serve
 
+from actors import tuning
 from actors.controller import DIRECT_CALLS, HEAD, ControllerActor, get_or_create_controller
 from actors.managed import ModelsDeployment, await_controller
 from actors.remote import Remote
@@ -32,6 +33,8 @@ class Arguments(BaseModel):
 class GatewayDeployment:
     def __init__(self, arguments: Arguments, *_: object) -> None:
         correct_ports()
+        tuning.collect_rarely()
+        tuning.keep_freed_buffers()
         self._arguments = arguments
         self._access = arguments.access or Access.from_env(os.environ, arguments.insecure)
         if not (arguments.access or self._access.may_be_public):

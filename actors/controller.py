@@ -10,6 +10,7 @@ import ray
 from ray.autoscaler.sdk import request_resources
 from ray.experimental import internal_kv
 
+from actors import tuning
 from actors.bridge import BridgeActor
 from actors.launcher import DIRECT_CALLS as LAUNCHER_CALLS
 from actors.launcher import LauncherActor
@@ -43,6 +44,7 @@ def get_or_create_controller(config: Config, directory: Path | None, kind: type)
 class ControllerActor(Controller):
     def __init__(self, config: Config, directory: Path | None) -> None:
         log_to_dashboard()
+        tuning.collect_rarely()
         # An actor keeps its id when it is restarted, and no later one has it.
         self._key = f"fma-{ray.get_runtime_context().get_actor_id()}"
         saved = internal_kv._internal_kv_get(self._key, namespace=NAMESPACE)

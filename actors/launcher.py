@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ray
 
+from actors import tuning
 from actors.remote import log_to_dashboard
 from actors.signs import Signs, device_names
 from fma_ray import devices
@@ -31,6 +32,7 @@ DIRECT_CALLS = {
 class LauncherActor(Launcher):
     def __init__(self, plan: LauncherPlan, config: Config, directory: Path | None) -> None:
         log_to_dashboard()
+        tuning.collect_rarely()
         site = Site.from_env(os.environ)
         if plan.gpus:
             held = devices.find_gpus([str(gpu) for gpu in ray.get_gpu_ids()], min(plan.gpus, 1))
