@@ -72,8 +72,9 @@ async def _converge(plane: Any, folder: Path, nodes: int) -> tuple[float, int]:
         began = time.perf_counter()
         for number, node in enumerate(places * _GPUS_PER_NODE):
             await k.requester(f"r{number}", {names.CONFIG: "a"}, nodeName=node)
-        while sum(map(objects.is_ready, k.pods.values())) < 2 * _GPUS_PER_NODE * nodes:
-            await asyncio.sleep(0.05)
+        async with asyncio.timeout(300):
+            while sum(map(objects.is_ready, k.pods.values())) < 2 * _GPUS_PER_NODE * nodes:
+                await asyncio.sleep(0.05)
         took_s = time.perf_counter() - began
         await asyncio.sleep(8)  # For the last Events.
         before = _writes(plane)

@@ -52,6 +52,8 @@ class Workers(Generic[K]):
                 wait_s, pause_s = pause_s, min(_MAX_PAUSE_S, 2 * pause_s)
             elif decision.again_in_s is not None:
                 wait_s, pause_s = decision.again_in_s, _FIRST_PAUSE_S
+            elif news.is_set():  # It came while the last steps' tasks were being collected.
+                continue
             else:
                 del self._news[key]
                 return
