@@ -14,6 +14,7 @@ import pytest
 from fma_ray import Client, EngineSpec, FmaError
 from fma_ray.engines import vllm
 from tests.support.processes import SMOL, VLLM_PYTHON, alive, environment, serving, wait_for
+from tests.support.stack import stack
 
 pytestmark = pytest.mark.slow
 
@@ -169,15 +170,13 @@ def test_a_failed_start_gives_vllms_own_reason(admin, model, cause):
     assert admin.wake("smol") == "hot"
 
 
-def test_with_forking_off_it_starts_as_a_fresh_process(tmp_path, model_folder, python):
-    config = {
-        "models": {"smol": {"model": model_folder(SMOL), "args": ARGS}},
-        "engines": {"vllm": {"python": python, "fork": False}},
-    }
-    with serving(tmp_path, config, "--cpu-devices", "1") as server, Client(server.url) as admin:
-        assert admin.wake("smol") == "cold"
-        assert "starts cold, as a fresh process" in admin.logs("smol")
-        assert (admin.sleep("smol"), admin.wake("smol")) == ("asleep", "hot")
+async def test_with_forking_off_it_starts_as_a_fresh_process(tmp_path, model_folder, python):
+    models = {"gpt2": {"model": model_folder("distilbert/distilgpt2"), "args": ARGS}}
+    async with stack(tmp_path, models, engines={"vllm": {"python": python, "fork": False}}) as s:
+        assert await s.controller.wake("gpt2") == "cold"
+        assert "starts cold, as a fresh process" in await s.log("gpt2")
+        assert await s.controller.sleep("gpt2") == "asleep"
+        assert await s.controller.wake("gpt2") == "hot"
 
 
 def test_vllms_own_parser_takes_the_flags_for_a_gpu(python):

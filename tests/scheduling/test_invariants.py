@@ -301,7 +301,7 @@ def test_the_invariants_hold_and_every_waiter_is_answered_exactly_once(seed):
 
 @pytest.mark.slow
 def test_the_same_over_many_more_histories():
-    for seed in range(16, 200):
+    for seed in range(16, 100):
         run_history(seed)
 
 

@@ -32,6 +32,7 @@ class Ray:
         self.token = secrets.token_hex(32)
         self.env = environment(**private_environment(folder), RAY_AUTH_TOKEN=self.token)
         self.network_log = folder / "network.log"
+        self.env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # Or a node takes 30 s to end.
         self.env |= {"PYTHONPATH": f"{GUARD}:{ROOT}", "NETGUARD_LOG": str(self.network_log)}
 
     @contextmanager
