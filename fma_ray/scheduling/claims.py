@@ -32,8 +32,8 @@ def listed(books: Books, claims: frozenset[str]) -> None:
             _release(books, claim)
     if not books.claims_known:
         books.claims_known = True
-        affected = (*books.engines.values(), *books.claims.values())
-        books.touched_models |= {each.model: None for each in affected}
+        books.touched_models |= {engine.model: None for engine in books.engines.values()}
+        books.touched_models |= {claim.model: None for claim in books.claims.values()}
 
 
 def _release(books: Books, claim: Claim) -> None:
