@@ -16,7 +16,6 @@ import psutil
 from huggingface_hub.constants import HF_HOME
 
 from fma_ray import ports
-from fma_ray.errors import FmaError
 from tests.support.processes import Program, spare_port, wait_for
 from tests.support.ray_cluster import Ray
 
@@ -25,20 +24,16 @@ SERVE_PORT, AGENT_PORT = 8000, 52365
 SOONER = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "1000"}
 
 
-def free_port():
-    return spare_port()
-
-
 def eventually(condition):
     """Asking is dear here, and takes cores from what is awaited."""
     return wait_for(lambda: condition() or time.sleep(0.3), 120)
 
 
-def two_free_ports():
-    while True:
-        with suppress(FmaError):
-            second = ports.free_port("127.0.0.1", free_port() + 1)
-            return second - 1, second
+def neighbouring_ports():
+    first = spare_port()
+    while (second := spare_port()) != first + 1:
+        first = second
+    return first, second
 
 
 @dataclass
@@ -78,13 +73,13 @@ class Operator(ExitStack):
         made = release.one("Secret")
         decoded = {key: base64.b64decode(value).decode() for key, value in made["data"].items()}
         self.secrets = {made["metadata"]["name"]: decoded, **secrets_by_name}
-        self._serve_ports, self._proxy_port = two_free_ports(), free_port()
-        self.dashboard_url = ports.http_url("127.0.0.1", free_port())
+        self._serve_ports, self._proxy_port = neighbouring_ports(), spare_port()
+        self.dashboard_url = ports.http_url("127.0.0.1", spare_port())
 
     def start(self, name):
         group, cluster = self.release.groups[name], self.release.cluster
         [container] = self.release.pod(name)["containers"]
-        root, agent_port = self.ray.folder / secrets.token_hex(4), free_port()
+        root, agent_port = self.ray.folder / secrets.token_hex(4), spare_port()
         self._mount(root, container, self.release.pod(name)["volumes"])
         env = {key: self._value(value, root, name) for key, value in self.release.env(name).items()}
         assert (Path(env["HOME"]) / "ray_bootstrap_config.yaml").exists()

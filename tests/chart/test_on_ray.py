@@ -10,10 +10,10 @@ import pytest
 
 from fma_ray import Client
 from fma_ray.errors import FmaError
-from tests.chart.kuberay import SERVE_PORT, Operator, eventually, free_port
+from tests.chart.kuberay import SERVE_PORT, Operator, eventually
 from tests.chart.release import Release
 from tests.support.control_plane import BIN, CHART
-from tests.support.processes import SMOL, alive, environment, running
+from tests.support.processes import SMOL, alive, environment, running, spare_port
 from tests.support.stack import instant
 
 pytestmark = pytest.mark.slow
@@ -61,7 +61,7 @@ class Trial:
 @pytest.fixture(scope="module")
 def trial(model_folder):
     model_folder(SMOL)
-    port = free_port()
+    port = spare_port()
     redis = [BIN / "redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     with (
         tempfile.TemporaryDirectory() as name,  # Short, for the sake of Ray's socket paths.
