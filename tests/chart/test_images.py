@@ -13,8 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.chart.kuberay import free_port
-from tests.support.processes import ROOT, environment, running, wait_for
+from tests.support.processes import ROOT, environment, running, spare_port, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +48,7 @@ def answer(url):
 def test_the_slim_image_runs_both_pod_programs_with_nothing_large(tmp_path):
     env = installed(tmp_path, "slim")
     assert not list(tmp_path.glob("venv/lib/*/site-packages/ray"))
-    ports = {name: str(free_port()) for name in ("PROBES_PORT", "SPI_PORT", "PROVIDER_PORT")}
+    ports = {name: str(spare_port()) for name in ("PROBES_PORT", "SPI_PORT", "PROVIDER_PORT")}
     env |= ports | {"POD_IP": "127.0.0.1", "NVIDIA_VISIBLE_DEVICES": "GPU-a"}
     env |= {"PROVIDER_SECRET": str(tmp_path)}
     with (
