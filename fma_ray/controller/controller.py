@@ -172,6 +172,11 @@ class Controller:
             return found
 
     async def declare(self, declaration: Declaration) -> None:
+        if declaration.models not in (None, self._roster.declared):
+            # Before any has an engine: a successor would end those of models that it does not know.
+            async with self._saving:
+                saved = self._saved(self._roster.config)
+                await self._remember(saved.model_copy(update={"declared": declaration.models}))
         if (roster := self._roster.after(declaration)) != self._roster:
             if roster.declared != self._roster.declared:
                 self._tasks.spawn(self._configure_hosts())

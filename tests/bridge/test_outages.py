@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from fma_ray.controller import controller
 from fma_ray.errors import FmaError
 from k8s_bridge import kinds, lease, names
 from k8s_bridge.executor import Executor
@@ -252,3 +253,14 @@ async def test_uninstall_waits_for_the_bridge_to_stop_and_leaves_no_finalizer(pl
     await uninstall(k.name, plane.admin, print)
     await k.gone(*pods)
     assert (k.providers(), [f for pod in k.pods.values() for f in finalizers(pod)]) == ([], [])
+
+
+async def test_a_controller_that_dies_soon_after_a_new_config_keeps_its_engine(k, fma, monkeypatch):
+    monkeypatch.setattr(controller, "_SAVE_DELAY_S", 3600)
+    await k.config("a")
+    await k.replica_set("a")
+    await k.pair("a")
+    engines = await fma.engines()
+    await fma.restart_controller()
+    await k.rest("a")
+    assert await fma.engines() == engines
