@@ -111,6 +111,8 @@ def _release(facts: Facts, uid: str, provider: Object) -> Decision:
         return Decision(steps.delete(provider))
     if is_direct and not (engine and engine.phase is Phase.ASLEEP):
         return Decision(todo + direct.drive(facts, provider, engine))
+    if engine and engine.borrowed and not engine.claim and engine.phase is not Phase.ASLEEP:
+        return Decision(todo)  # A new controller never knew the claim, and is putting it to sleep.
     unbind = providers.mark(
         provider,
         engine,
