@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from ray import serve
 
 from actors import tuning
-from actors.controller import DIRECT_CALLS, HEAD, ControllerActor, get_or_create_controller
+from actors.controller import HEAD, ControllerActor, get_or_create_controller
 from actors.managed import ModelsDeployment, await_controller
 from actors.remote import Remote
 from actors.serve_ports import correct_ports
@@ -46,7 +46,7 @@ class GatewayDeployment:
             handle = get_or_create_controller(config, self._arguments.directory, ControllerActor)
         else:
             handle = await await_controller()
-        control = cast(Control, Remote(handle, "The controller", DIRECT_CALLS))
+        control = cast(Control, Remote(handle, "The controller"))
         return Gateway(control, config.names() if config else await control.names(), self._access)
 
 

@@ -12,7 +12,6 @@ from ray.experimental import internal_kv
 
 from actors import tuning
 from actors.bridge import BridgeActor
-from actors.launcher import DIRECT_CALLS as LAUNCHER_CALLS
 from actors.launcher import LauncherActor
 from actors.remote import Remote, log_to_dashboard
 from fma_ray.cluster.names import BRIDGE_NAME, CONTROLLER_NAME, LAUNCHER_PREFIX, NAMESPACE
@@ -20,14 +19,10 @@ from fma_ray.config import Config
 from fma_ray.controller.controller import Controller, Saved
 from fma_ray.controller.fleet import ClusterNode, LauncherPlan, default_cpu_slots, plan_launchers
 from fma_ray.controller.hosts import Host
-from fma_ray.controller.waiters import Admission
 from fma_ray.errors import FmaError
-from fma_ray.hotline import Exchange, Number
 
 logger = logging.getLogger("fma_ray.actors")
 
-# A cancellation takes the same way as its request, so that it cannot overtake it.
-DIRECT_CALLS = {"acquire": Admission, "cancel": None}
 HEAD = "node:__internal_head__"
 
 _SURVEY_INTERVAL_S = 1.0
@@ -57,17 +52,12 @@ class ControllerActor(Controller):
         if config.kubernetes:
             options = _on_the_head(BRIDGE_NAME)
             self._bridge = _detached(BridgeActor, options, config, directory, self._key)
-        methods = {name: getattr(self, name) for name in DIRECT_CALLS}
-        self._exchange = Exchange(methods, ray.util.get_node_ip_address())
 
     async def close(self) -> None:
         if self._bridge:  # First, so that it hands its requesters on, rather than deleting them.
             with suppress(FmaError, TimeoutError):
                 await asyncio.wait_for(Remote(self._bridge, "The bridge").close(), _HAND_OVER_S)
         await super().close()
-
-    async def hotline(self) -> Number:
-        return await self._exchange.number()
 
     def __repr__(self) -> str:
         return "fma-ray controller"
@@ -126,11 +116,7 @@ class ControllerActor(Controller):
             launcher: Any = None
             try:
                 launcher = await asyncio.to_thread(_detached, LauncherActor, options, *arguments)
-                host = Remote(launcher, "The launcher", LAUNCHER_CALLS)
-                try:
-                    await self.attach(plan.id, plan.node, cast(Host, host))
-                finally:
-                    host.hang_up()
+                await self.attach(plan.id, plan.node, cast(Host, Remote(launcher, "The launcher")))
                 logger.error("The launcher %s was lost.", plan.id)
             except Exception as error:
                 logger.error("%s: %s", plan.id, error, exc_info=not isinstance(error, FmaError))

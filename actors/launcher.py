@@ -14,19 +14,10 @@ from fma_ray import devices
 from fma_ray.cluster.local import USER_HOME_VARIABLE
 from fma_ray.config import Config
 from fma_ray.controller.fleet import LauncherPlan, worker_portion
-from fma_ray.hotline import Exchange, Number
 from fma_ray.launcher.launcher import Launcher
 from fma_ray.launcher.messages import Site
-from fma_ray.scheduling.events import Memory, Reading
 
 logger = logging.getLogger("fma_ray.actors")
-
-DIRECT_CALLS = {
-    "close_gate": None,
-    "sleep": Memory,
-    "wake": dict[str, Memory],
-    "readings": tuple[int, list[Reading]],
-}
 
 
 class LauncherActor(Launcher):
@@ -56,8 +47,6 @@ class LauncherActor(Launcher):
             log_folder=Path(node["RayletSocketName"]).parents[1] / "logs",
             directory=directory,
         )
-        methods = {name: getattr(self, name) for name in DIRECT_CALLS}
-        self._exchange = Exchange(methods, node["NodeManagerAddress"])
         logger.info("It holds %s.", ", ".join(f"{device_names([d])} ({d.id})" for d in held))
         logger.info("Each engine writes to fma-MODEL-ENGINE.log, under Logs for this node.")
         self._signs = Signs()
@@ -66,9 +55,6 @@ class LauncherActor(Launcher):
 
     async def sign(self, text: str) -> None:
         await self._signs.hold(text)
-
-    async def hotline(self) -> Number:
-        return await self._exchange.number()
 
     def __repr__(self) -> str:
         return getattr(self, "_summary", "launcher")

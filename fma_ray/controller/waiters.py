@@ -31,7 +31,7 @@ class Waiters:
         self._gateways: dict[str, Silence] = {}
 
     async def ask(self, event: events.Requested | events.Ordered) -> Admission | None:
-        # A call is repeated when its line breaks. The first has then lost its caller.
+        # Ray repeats a call whose connection breaks. The first has then lost its caller.
         self.cancel(event.waiter, "The request was sent again.")
         future = self._asking[event.waiter] = asyncio.Future()
         self._handle(event)
