@@ -4,7 +4,7 @@ import asyncio
 import os
 import shlex
 import sys
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,9 @@ from pathlib import Path
 import psutil
 
 from fma_ray import FmaError, devices, ports
-from fma_ray.engines import hub, vllm
+from fma_ray.engines import hub
+from fma_ray.engines.vllm.driver import CPU_ENV, LOCAL_ENV
+from fma_ray.engines.vllm.server import ENTRY_MODULE
 from fma_ray.launcher.recipes import device_env
 from tests.support.processes import (
     ROOT,
@@ -27,7 +29,6 @@ from tests.support.processes import (
 )
 
 _MODELS = f"{SMOL} HuggingFaceTB/SmolLM2-360M-Instruct openai-community/gpt2"
-_CPU_ARGS = "--enforce-eager --max-model-len 1024 --dtype float32"
 _START_TIMEOUT_S = 1200
 
 
@@ -49,13 +50,16 @@ class Workbench:
         names = os.environ.get("FMA_BENCH_MODELS", _MODELS).split()
         weights = {name: hub.fetch(name, [], lambda *_: None) for name in names}
         python = ROOT / ".venv-vllm-gpu/bin/python" if gpus else VLLM_PYTHON
-        args = shlex.split(os.environ.get("FMA_BENCH_VLLM_ARGS", "" if gpus else _CPU_ARGS))
+        args = shlex.split(os.environ.get("FMA_BENCH_VLLM_ARGS", ""))
         return cls(folder, weights, slots, gpus, str(python), args)
 
     @contextmanager
-    def platform(self, models: Sequence[str]) -> Iterator[Program]:
-        """fma-ray at its defaults, with the models preloaded."""
-        each = {"args": self.args, "preload": True}
+    def platform(
+        self, models: Sequence[str], engine: str = "vllm", **keys: object
+    ) -> Iterator[Program]:
+        """Run fma-ray at its defaults, with the models preloaded. `keys` go to every model."""
+        args = self.args if engine == "vllm" else []
+        each = {"engine": engine, "args": args, "preload": True, **keys}
         config = {
             "models": {name: {"model": self.weights[name], **each} for name in models},
             "engines": {"vllm": {"python": self.python}},
@@ -66,13 +70,15 @@ class Workbench:
             yield program
 
     @asynccontextmanager
-    async def plain_vllm(self, model: str, slot: int, *more: str) -> AsyncIterator[str]:
+    async def plain_vllm(
+        self, model: str, slot: int, *more: str, env: Mapping[str, str] | None = None
+    ) -> AsyncIterator[str]:
         """vLLM as its users start it, with nothing of ours in it. It ends at once, by SIGKILL."""
         port = spare_port()
-        command = [self.python, "-m", vllm.ENTRY_MODULE, "--model", self.weights[model]]
+        command = [self.python, "-m", ENTRY_MODULE, "--model", self.weights[model]]
         command += [*self.args, *more, "--served-model-name", model]
         command += ["--host", "127.0.0.1", "--port", str(port), "--disable-uvicorn-access-log"]
-        env = environment(**vllm.default_env("gpu" if self.gpus else "cpu"))
+        env = environment(**LOCAL_ENV | ({} if self.gpus else CPU_ENV) | dict(env or {}))
         env |= device_env(self.gpus[slot : slot + 1])
         env |= {"PATH": f"{Path(self.python).parent}:{env['PATH']}"}
         with running(command, self.folder / f"vllm-{port}.log", env) as server:

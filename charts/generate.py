@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fma_ray.config import json_schema
 from fma_ray.config.schema import OWNED_ENV
-from fma_ray.engines.vllm import OWNED_FLAGS
+from fma_ray.engines.vllm.flags import OWNED_FLAGS
 
 CHART = Path(__file__).with_name("fma-ray")
 
@@ -63,7 +63,10 @@ STRICTER = {
         "hang_timeout": DURATION | {"minimum": 0.1},
         **dict.fromkeys(("idle_sleep", "start_timeout"), DURATION | {"exclusiveMinimum": 0}),
     },
-    "Budgets": {"sleeper_gpu_memory": text(_PERCENT), "host_memory": text(f"{_PERCENT}|{_SIZE}")},
+    "Budgets": {
+        "sleeper_gpu_memory": text(f"auto|{_PERCENT}"),
+        **dict.fromkeys(("host_memory", "disk"), text(f"{_PERCENT}|{_SIZE}")),
+    },
     "Launchers": {
         "gpus": amount(
             r"all|[1-9][0-9]*|0?\.[0-9]{1,4}",

@@ -14,4 +14,4 @@ models:
     gpu: 2GiB
 budgets:
   sleepers_per_gpu: 4
-  sleeper_gpu_memory: 10%
+  sleeper_gpu_memory: 20%

@@ -33,6 +33,14 @@ class Memory:
         return sum(known) if known else None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Modes:
+    """The settings of a GPU that keep engines from sharing it."""
+
+    is_exclusive: bool
+    has_mig: bool
+
+
 def cpu_slots(count: int, owner: str) -> list[Device]:
     return [Device(f"cpu-{owner}-{index}", "cpu", index, "CPU slot") for index in range(count)]
 
@@ -53,6 +61,23 @@ def read_memory(gpu: Device) -> Memory:
         except pynvml.NVMLError:  # Not permitted, or not supported, on some virtual GPUs.
             processes = []
     return Memory(free_bytes, {p.pid: p.usedGpuMemory for p in processes if p.usedGpuMemory})
+
+
+def read_modes(gpu: Device) -> Modes:
+    with _nvml():
+        handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.id)
+        is_exclusive = pynvml.nvmlDeviceGetComputeMode(handle) != pynvml.NVML_COMPUTEMODE_DEFAULT
+        try:
+            has_mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+        except pynvml.NVMLError:  # The card has no such mode.
+            has_mig = False
+    return Modes(is_exclusive=is_exclusive, has_mig=has_mig)
+
+
+def newest_cuda() -> int:
+    """Return the newest major release of CUDA that the driver supports."""
+    with _nvml():
+        return int(pynvml.nvmlSystemGetCudaDriverVersion() // 1000)
 
 
 def _describe(index: int, portion: float) -> Device:

@@ -27,6 +27,8 @@ class EngineStatus(BaseModel):
     residue_bytes: int | None = None  # GPU memory that it kept at its last sleep.
     residue_is_estimate: bool = False
     host_bytes: int | None = None  # What it is charged, once it has slept.
+    tier: str | None = None  # Where its weights are: device, host or disk.
+    image_bytes: int | None = None
     message: str = ""  # What a start is doing, or why the engine failed.
 
 
@@ -42,8 +44,10 @@ class LauncherStatus(BaseModel):
     devices: list[DeviceStatus]
     engines: list[EngineStatus]
     downloads: list[DownloadStatus]
-    host_bytes: int = 0  # These two are its whole node's.
+    host_bytes: int = 0  # These four are its whole node's.
     host_budget_bytes: int = 0
+    disk_bytes: int = 0
+    disk_budget_bytes: int = 0
 
 
 class ModelStatus(BaseModel):
@@ -79,7 +83,7 @@ class Event(BaseModel):
     model: str
     engine: str
     devices: list[str]
-    kind: str  # start, wake, drain, reopen, sleep, evict, stop or fail
+    kind: str  # start, wake, drain, reopen, sleep, move, evict, stop or fail
     reason: str
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from fma_ray import config, devices
 from fma_ray.cli import doctor, options
 from fma_ray.cli.terminal import err, out, plain
-from fma_ray.config import Config, ConfigError, fit
+from fma_ray.config import Config, ConfigError, ModelConfig, fit
 from fma_ray.engines import weight_files
+from fma_ray.engines.registry import driver_for
 from fma_ray.errors import FmaError
 from fma_ray.launcher.memory import card_of
 from fma_ray.simulation.world import Hardware
@@ -37,13 +38,13 @@ def check(
         out.print(plain(f"  {name}: {model.model} ({', '.join(facts)})"))
 
 
+def _weight_bytes(model: ModelConfig, directory: Path) -> int:
+    folder = weight_files.find(model.model, model.args, directory, os.environ)
+    return driver_for(model.engine).weight_bytes(folder, model.args) if folder else 0
+
+
 def _misfits(loaded: Config, directory: Path, hardware: Hardware | None) -> list[str]:
-    weights = {
-        name: weight_files.least_gpu_bytes(
-            weight_files.find(model.model, model.args, directory, os.environ), model.args
-        )
-        for name, model in loaded.models.items()
-    }
+    weights = {name: _weight_bytes(model, directory) for name, model in loaded.models.items()}
     if hardware:
         return fit.on_hosts(loaded, weights, hardware.hosts(loaded))
     try:
@@ -52,7 +53,7 @@ def _misfits(loaded: Config, directory: Path, hardware: Hardware | None) -> list
         own = []
     if not own:
         return fit.on_any_machine(loaded, weights)
-    cards = {gpu.id: card_of(gpu, loaded.budgets.sleeper_gpu_memory) for gpu in own}
+    cards = {gpu.id: card_of(gpu, loaded.budgets) for gpu in own}
     problems = fit.on_hosts(loaded, weights, fit.hosts_of("here", cards, loaded.launchers))
     hint = "That is on this machine's GPUs. Describe others with --gpus and --gpu-memory."
     return problems and [*problems, hint]

@@ -29,6 +29,7 @@ _CHANGES = {
     "replace": ("~", "yellow", " (its engines finish their requests, and are replaced)"),
     "remove": ("-", "red", " (its engines finish their requests, and stop)"),
 }
+_TIERS: dict[str | None, str] = {"host": "in host memory", "disk": "on disk"}
 _BAR_CELLS = 20
 
 
@@ -117,6 +118,9 @@ def _holdings(launcher: LauncherStatus) -> str:
     )
     used, budget = format_bytes(launcher.host_bytes), format_bytes(launcher.host_budget_bytes)
     memory = f". Sleepers take {used} of {budget} of host memory" * bool(launcher.host_bytes)
+    if launcher.disk_bytes:
+        used, budget = format_bytes(launcher.disk_bytes), format_bytes(launcher.disk_budget_bytes)
+        memory += f", and {used} of {budget} of the disk"
     return f"Launcher {launcher.id} holds {'; '.join(held)}{memory}"
 
 
@@ -133,6 +137,8 @@ def _waiting(model: ModelStatus) -> str:
 def _detail(engine: EngineStatus) -> str:
     if engine.state == "awake" and engine.start_s is not None:
         return f"{engine.start} in {format_seconds(engine.start_s)}" + ", pinned" * engine.pinned
+    facts = [_TIERS[engine.tier]] if engine.tier in _TIERS else []
     if engine.state == "asleep" and engine.residue_bytes is not None:
-        return f"keeps {'about ' * engine.residue_is_estimate}{format_bytes(engine.residue_bytes)}"
-    return f"for {engine.state_s:.0f} s"
+        about = "about " if engine.residue_is_estimate else ""
+        facts.append(f"keeps {about}{format_bytes(engine.residue_bytes)}")
+    return ", ".join(facts) or f"for {engine.state_s:.0f} s"

@@ -27,6 +27,8 @@ def between(old: Config, new: Config) -> list[Change]:
     was, now = (_flat(config.model_dump(exclude={"models"})) for config in (old, new))
     if old.budgets.host_bytes(2**50) == new.budgets.host_bytes(2**50):  # However it is spelled.
         del was["budgets.host_memory"]
+    if old.budgets.disk_bytes(2**50) == new.budgets.disk_bytes(2**50):
+        del was["budgets.disk"]
     # Left out, `cpu_devices` may have come from the command line.
     if new.launchers.cpu_devices is None:
         now["launchers.cpu_devices"] = old.launchers.cpu_devices

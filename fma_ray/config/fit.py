@@ -17,7 +17,7 @@ _ANY_GPU_BYTES = 2**50
 def on_any_machine(config: Config, weights: Mapping[str, int]) -> list[str]:
     """What no GPU could mend: `launchers.gpus` is too small, or a size is."""
     each = config.launchers.gpus if config.launchers.gpus != "all" else 10_000
-    card = Card(_ANY_GPU_BYTES, min(each, 1), config.budgets.sleeper_gpu_memory)
+    card = Card(_ANY_GPU_BYTES, min(each, 1), config.budgets.reserve(_ANY_GPU_BYTES))
     shapes = [Shape(card, max(1, int(each)))]
     return [
         f"{name} can never fit: {why}."

@@ -11,7 +11,7 @@ _AS_WRITTEN: dict[tuple[str, str], dict[str, object]] = {
     ("ModelConfig", "aliases"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "env"): {"type": "object", "additionalProperties": _SCALAR},
     ("ModelConfig", "gpu"): {"type": ["string", "number"]},
-    ("Budgets", "sleeper_gpu_memory"): {"type": "string", "pattern": "%$"},
+    ("Budgets", "sleeper_gpu_memory"): {"type": "string", "pattern": "^auto$|%$"},
 }
 
 

@@ -25,5 +25,6 @@ def policy(model: ModelConfig, budgets: Budgets) -> Policy:
         max_queue=model.max_queue,
         drain_timeout_s=model.drain_timeout,
         priority=model.priority,
+        sleeps_on_disk=model.sleep_level == 2,
         strict_lru=budgets.eviction == "lru",
     )

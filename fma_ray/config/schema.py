@@ -11,7 +11,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    PlainSerializer,
     ValidationInfo,
     WithJsonSchema,
     field_validator,
@@ -19,12 +18,16 @@ from pydantic import (
 )
 
 from fma_ray.config.shares import parse_share, share_of
-from fma_ray.engines import vllm
-from fma_ray.engines.flags import flag_name, flag_value
+from fma_ray.engines.flags import flag_name
+from fma_ray.engines.registry import BUILT_IN, driver_for
 from fma_ray.scheduling.shares import Share
 from fma_ray.units import parse_bytes, parse_percent, parse_seconds
 
-OWNED_ENV = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", *vllm.OWNED_ENV}
+OWNED_ENV = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}.union(
+    *(driver.owned_env for driver in BUILT_IN.values())
+)
+# A sleeping vLLM keeps 1.3 to 2.5 GiB on any card, so a tenth of a small one would hold only one.
+_AUTO_RESERVE, _AUTO_RESERVE_BYTES, _MOST_AUTO_RESERVE = 0.1, 4 * 2**30, 0.2
 _ENGINES = "auto, vllm, torch, or an import path such as my_package.engines:MyEngine"
 
 
@@ -94,6 +97,20 @@ def _share(value: Any) -> str:
     return str(value).strip()
 
 
+def _reserve(value: Any) -> str:
+    return (
+        "auto"
+        if value == "auto"
+        else f"{parse_percent(value) * 100:f}".rstrip("0").rstrip(".") + "%"
+    )
+
+
+def _bytes_of(part_or_size: str, total_bytes: int) -> int:
+    if "%" in part_or_size:
+        return int(total_bytes * parse_percent(part_or_size))
+    return min(total_bytes, parse_bytes(part_or_size))
+
+
 def _part_or_size(value: Any) -> str:
     try:
         (parse_percent if "%" in str(value) else parse_bytes)(value)
@@ -110,9 +127,6 @@ Seconds = Annotated[
     BeforeValidator(parse_seconds),
     Field(le=7 * 24 * 3600),
     WithJsonSchema({"type": ["string", "number"]}),
-]
-Percent = Annotated[
-    float, BeforeValidator(parse_percent), PlainSerializer(lambda part: f"{part * 100:f}%")
 ]
 
 
@@ -157,14 +171,9 @@ class ModelConfig(_Section):
 
     @field_validator("args")
     @classmethod
-    def _no_owned_flags(cls, args: list[str], info: ValidationInfo) -> list[str]:
-        if info.data.get("engine") not in ("auto", "vllm"):
-            return args
-        if owned := sorted(filter(vllm.is_owned, set(map(flag_name, args)))):
-            raise ValueError(f"cannot hold {', '.join(owned)}, which fma-ray manages")
-        memory = flag_value(args, vllm.MEMORY_FLAG)
-        if memory is not None and not re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", memory):
-            raise ValueError(f"should give {vllm.MEMORY_FLAG} a number above 0 and at most 1")
+    def _the_engine_takes_them(cls, args: list[str], info: ValidationInfo) -> list[str]:
+        if "engine" in info.data:
+            driver_for(info.data["engine"]).check_args(args)
         return args
 
     @model_validator(mode="after")
@@ -173,13 +182,13 @@ class ModelConfig(_Section):
             share = self.share
         except ValueError as error:
             raise NestedError(("gpu" if self.gpu else "args",), str(error)) from None
-        if share.devices > 1 and self.engine == "torch":
+        if share.devices > 1 and not driver_for(self.engine).spans_devices:
             raise NestedError(("gpu",), "should be at most 1: only vLLM spans several GPUs")
         return self
 
     @property
     def share(self) -> Share:
-        return share_of(self.gpu, self.args if self.engine in ("auto", "vllm") else [])
+        return share_of(self.gpu, driver_for(self.engine).requested_share(self.args))
 
     @property
     def revision(self) -> str:
@@ -190,15 +199,24 @@ class ModelConfig(_Section):
 
 class Budgets(_Section):
     sleepers_per_gpu: int = Field(default=8, ge=0)
-    sleeper_gpu_memory: Percent = 0.1
+    sleeper_gpu_memory: Annotated[str, BeforeValidator(_reserve)] = "auto"
     host_memory: Annotated[str, BeforeValidator(_part_or_size)] = "70%"
+    disk: Annotated[str, BeforeValidator(_part_or_size)] = "50%"
     eviction: Literal["weighted", "lru"] = "weighted"
     spare_copies: bool = True
 
     def host_bytes(self, total_bytes: int) -> int:
-        if "%" in self.host_memory:
-            return int(total_bytes * parse_percent(self.host_memory))
-        return min(total_bytes, parse_bytes(self.host_memory))
+        return _bytes_of(self.host_memory, total_bytes)
+
+    def disk_bytes(self, free_bytes: int) -> int:
+        return _bytes_of(self.disk, free_bytes)
+
+    def reserve(self, gpu_bytes: int) -> float:
+        """Return the part of a GPU of that size which is set aside for sleepers."""
+        if self.sleeper_gpu_memory != "auto":
+            return parse_percent(self.sleeper_gpu_memory)
+        floor = min(_AUTO_RESERVE_BYTES / gpu_bytes, _MOST_AUTO_RESERVE) if gpu_bytes else 0
+        return max(_AUTO_RESERVE, floor)
 
 
 class Launchers(_Section):

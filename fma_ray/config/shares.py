@@ -1,12 +1,10 @@
 """A model's `gpu`, as people write it."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
 
-from fma_ray.engines import vllm
-from fma_ray.engines.flags import flag_value
+from fma_ray.engines.driver import RequestedShare
 from fma_ray.scheduling.shares import Share
 from fma_ray.units import parse_bytes
 
@@ -28,9 +26,9 @@ def parse_share(text: str) -> Share:
     return Share(devices=int(number))
 
 
-def share_of(gpu: str | None, vllm_args: Sequence[str]) -> Share:
-    """Without `gpu`, vLLM's own flags say how much the model wants."""
-    named = vllm.devices_named(vllm_args)
+def share_of(gpu: str | None, requested: RequestedShare) -> Share:
+    """Without `gpu`, the engine's own flags say how much the model wants."""
+    named = requested.devices
     if gpu is not None:
         share = parse_share(gpu)
         if named not in (None, share.devices):
@@ -38,5 +36,4 @@ def share_of(gpu: str | None, vllm_args: Sequence[str]) -> Share:
         return share
     if named and named > 1:
         return Share(devices=named)
-    part = Fraction(flag_value(vllm_args, vllm.MEMORY_FLAG) or 1)
-    return Share(fraction=part if part < 1 else None)
+    return Share(fraction=requested.fraction)

@@ -82,12 +82,19 @@ class Controller:
         routes |= {route.engine: route for route, _ in inventory.engines}
         found = tuple(engine for _, engine in inventory.engines)
         budgets = self._roster.config.budgets
-        cards = member.cards(budgets)
-        budget_bytes = budgets.host_bytes(inventory.host_memory_bytes)
+        joined = events.HostJoined(
+            host=host_id,
+            node=node,
+            cards=member.cards(budgets),
+            engines=found,
+            host_budget_bytes=budgets.host_bytes(inventory.host_memory_bytes),
+            borrowed=member.site.borrowed,
+            group=member.site.group,
+            disk_budget_bytes=budgets.disk_bytes(inventory.free_disk_bytes),
+        )
         watching = asyncio.create_task(member.follow(inventory.exits_so_far, self._handle))
         try:
-            site = (member.site.borrowed, member.site.group)
-            self._handle(events.HostJoined(host_id, node, cards, found, budget_bytes, *site))
+            self._handle(joined)
             self._waiters.release_parked()
             await member.lost.wait()
         finally:

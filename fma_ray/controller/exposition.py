@@ -12,7 +12,7 @@ from fma_ray.controller.hosts import Hosts
 from fma_ray.controller.meters import Meters
 from fma_ray.controller.usage import BUCKETS_S, OUTCOMES, Histograms
 from fma_ray.controller.view import engine_state
-from fma_ray.scheduling.eviction import BUDGETS, COUNT, HOST, RESIDUE
+from fma_ray.scheduling.eviction import BUDGETS, COUNT, DISK, HOST, RESIDUE
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.scheduler import Scheduler
 from fma_ray.scheduling.state import Demand, Device, Engine, Model
@@ -90,9 +90,13 @@ class Scrape:
                 used[key], limits[key] = use, limit
         for node in self._core.hosts.nodes.values():
             if node.slots and math.isfinite(node.host_budget_bytes):
-                key = (HOST, self._node(node.slots[0].host), "")
-                used[key] = used.get(key, 0) + node.host_bytes  # Workers may share a machine.
-                limits[key] = limits.get(key, 0) + node.host_budget_bytes
+                for budget, use, limit in (
+                    (HOST, node.host_bytes, node.host_budget_bytes),
+                    (DISK, node.disk_bytes, node.disk_budget_bytes),
+                ):
+                    key = (budget, self._node(node.slots[0].host), "")
+                    used[key] = used.get(key, 0) + use  # Workers may share a machine.
+                    limits[key] = limits.get(key, 0) + limit
         about = "In bytes for memory, and otherwise in engines or in parts of a GPU."
         yield _gauge("budget_used", about, "budget node UUID", used.items())
         yield _gauge("budget_limit", about, "budget node UUID", limits.items())

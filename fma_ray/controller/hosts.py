@@ -14,9 +14,10 @@ from fma_ray.devices import Device
 from fma_ray.errors import FmaError
 from fma_ray.launcher.memory import card_of
 from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route, Site
-from fma_ray.scheduling.events import Ended, Event, Memory, Reading
+from fma_ray.scheduling.events import Deferred, Ended, Event, Memory, Reading
 from fma_ray.scheduling.shares import Card, Share
 from fma_ray.tasks import Silence, until
+from fma_ray.tiers import Tier
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +43,10 @@ class Host(Protocol):
     async def close_gate(self, engine_id: str, tickets: int) -> None: ...
     async def reopen(self, engine_id: str) -> None: ...
     async def sleep(
-        self, engine_id: str, tickets: int, grace_s: float, timeout_s: float
+        self, engine_id: str, tickets: int, grace_s: float, timeout_s: float, tier: Tier
     ) -> Memory: ...
-    async def wake(self, engine_id: str) -> dict[str, Memory]: ...
+    async def transfer(self, engine_id: str, tier: Tier) -> Memory: ...
+    async def wake(self, engine_id: str) -> Deferred | None: ...
     async def stop(
         self, engine_id: str, tickets: int, grace_s: float, timeout_s: float
     ) -> None: ...
@@ -70,7 +72,7 @@ class Member:
         return self.site.node or self.id.rpartition("-")[0] or self.node
 
     def cards(self, budgets: Budgets) -> dict[str, Card]:
-        return {device.id: card_of(device, budgets.sleeper_gpu_memory) for device in self.devices}
+        return {device.id: card_of(device, budgets) for device in self.devices}
 
     async def follow(self, exits_seen: int, handle: Callable[[Event], None]) -> None:
         """Pass on what the host has to tell unasked, until it is lost."""

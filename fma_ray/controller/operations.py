@@ -9,6 +9,7 @@ from typing import assert_never
 
 from fma_ray.config import ModelConfig
 from fma_ray.controller.hosts import Host, Member
+from fma_ray.engines.driver import STORE_FAILED
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.launcher.messages import Route
 from fma_ray.scheduling import actions, events
@@ -58,6 +59,8 @@ class Operations:
             logger.error("%s failed: %s", action, error, exc_info=error is not cause)
         if isinstance(action, actions.Fetch):
             return events.Fetched(action.host, action.model, error)
+        if error.code == STORE_FAILED:
+            return events.StoreFailed(action.engine, error.message)
         with suppress(FmaError):  # So that "ended" is true, however it failed.
             await member.host.stop(action.engine, 0, 0, 0)
         return events.Ended(action.engine, error)
@@ -77,8 +80,7 @@ class Operations:
                 self.routes[engine], start, memory = started
                 return events.Awoke(engine, start, memory)
             case actions.Wake(_, engine):
-                grown = await host.wake(engine)
-                return events.Deferred(engine, grown) if grown else events.Awoke(engine, "hot")
+                return await host.wake(engine) or events.Awoke(engine, "hot")
             case actions.Close(_, engine, tickets):
                 self._closing[engine] = asyncio.Event()
                 try:
@@ -89,8 +91,11 @@ class Operations:
             case actions.Reopen(_, engine):
                 await host.reopen(engine)
                 return events.Awoke(engine, "awake")
-            case actions.Sleep(_, engine, drain):
-                return events.Slept(engine, await host.sleep(engine, *astuple(drain)))
+            case actions.Sleep(_, engine, drain, tier):
+                limits = (drain.tickets, drain.grace_s, drain.timeout_s)
+                return events.Slept(engine, await host.sleep(engine, *limits, tier))
+            case actions.Transfer(_, engine, tier):
+                return events.Transferred(engine, await host.transfer(engine, tier))
             case actions.Stop(_, engine, drain):
                 await host.stop(engine, *astuple(drain))
                 return events.Ended(engine)
@@ -103,5 +108,6 @@ def _patience_s(action: actions.Operation, model: ModelConfig) -> float | None:
     if isinstance(action, actions.Fetch):
         return None
     drain_s = action.drain.timeout_s if isinstance(action, actions.Sleep | actions.Stop) else 0
-    attempts = 3 if isinstance(action, actions.Start) else 1
-    return attempts * model.start_timeout + drain_s + _HOST_SLACK_S
+    # A start may be repeated. An image may wait for that of its model's other engine.
+    steps = 3 if isinstance(action, actions.Start | actions.Sleep | actions.Transfer) else 1
+    return steps * model.start_timeout + drain_s + _HOST_SLACK_S

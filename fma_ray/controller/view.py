@@ -20,6 +20,7 @@ from fma_ray.status import (
     ModelStatus,
     Status,
 )
+from fma_ray.tiers import Tier
 
 _SHOWN_AS = {Phase.SLEEPING: "draining", Phase.REOPENING: "waking"}
 # A model with several engines has the state of the one that is nearest to serving.
@@ -116,6 +117,8 @@ def _launchers(
             ],
             host_bytes=node.host_bytes if node else 0,
             host_budget_bytes=int(node.host_budget_bytes) if node and known else 0,
+            disk_bytes=node.disk_bytes if node else 0,
+            disk_budget_bytes=node.disk_budget_bytes if node else 0,
         )
     for engine in (e for e in core.books.engines.values() if not e.guest):
         shown = _engine(engine, now_s)
@@ -150,7 +153,15 @@ def _engine(engine: Engine, now_s: float) -> EngineStatus:
         state_s=now_s - engine.since_s,
         start=engine.start,
         start_s=engine.start_s,
+        tier=_tier(engine),
+        image_bytes=engine.memory.image.size_bytes if engine.memory.image else None,
     )
+
+
+def _tier(engine: Engine) -> Tier | None:
+    if engine.phase is not Phase.ASLEEP:
+        return Tier.DEVICE if engine.phase in (Phase.AWAKE, Phase.DRAINING) else None
+    return engine.memory.image.tier if engine.memory.image else None
 
 
 def engine_state(engine: Engine) -> str:

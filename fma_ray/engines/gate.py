@@ -17,8 +17,12 @@ from fma_ray.tasks import until
 INFERENCE_PATHS = frozenset(
     {
         "/v1/chat/completions",
+        "/v1/chat/completions/batch",
         "/v1/completions",
         "/v1/embeddings",
+        "/v2/embed",
+        "/pooling",
+        "/cohere/v2/chat",
         "/v1/responses",
         "/v1/messages",
         "/v1/messages/count_tokens",
@@ -30,6 +34,7 @@ INFERENCE_PATHS = frozenset(
         "/v1/score",
         "/score",
         "/classify",
+        "/generative_scoring",
         "/tokenize",
         "/detokenize",
     }

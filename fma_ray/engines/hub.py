@@ -47,6 +47,17 @@ def fetch(model: str, args: Sequence[str], progress: Callable[[int, int], None])
     raise FmaError("engine_start_failed", f"{model} has no .safetensors or .bin weights.")
 
 
+def require_whole_model(folder: str) -> str:
+    """Return `folder`, unless it holds only a LoRA adapter."""
+    if Path(folder, "adapter_config.json").exists() and not Path(folder, "config.json").exists():
+        raise FmaError(
+            "engine_start_failed",
+            f"{folder} holds a LoRA adapter, not a whole model. Merge it into its base model "
+            "(PEFT's merge_and_unload does that), and serve the result.",
+        )
+    return folder
+
+
 def _reporting_to(progress: Callable[[int, int], None]) -> Any:
     from tqdm import tqdm
 

@@ -1,15 +1,30 @@
 """How large a model's weights are, from files that are already on this machine."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from fma_ray.engines.flags import flag_name, flag_value
+from fma_ray.engines.flags import flag_value
 
-# With these, a GPU may hold much less than the files do.
-_SHRINKING = re.compile(r"quant|offload|load-format|hf-overrides|language-model-only")
+_ITEM_BYTES = {"float32": 4, "float": 4, "bfloat16": 2, "float16": 2, "half": 2}
+_SAFETENSORS_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_MAX_HEADER_BYTES = 10**8  # The format's own limit.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    file_bytes: int = 0
+    dtype: str | None = None  # Of most of those bytes, where that is a known floating-point type.
+    is_quantized: bool = False
+
+    def bytes_in(self, dtype: str | None) -> int:
+        """Return the size of the weights once they are loaded as `dtype`, or as they are."""
+        if self.is_quantized or self.dtype not in _ITEM_BYTES or dtype not in _ITEM_BYTES:
+            return self.file_bytes
+        return self.file_bytes * _ITEM_BYTES[dtype] // _ITEM_BYTES[self.dtype]
 
 
 def find(model: str, args: Sequence[str], directory: Path, env: Mapping[str, str]) -> Path | None:
@@ -29,18 +44,27 @@ def find(model: str, args: Sequence[str], directory: Path, env: Mapping[str, str
     return None
 
 
-def size_bytes(folder: Path) -> int:
-    """As they are served: vLLM loads 32-bit weights as 16-bit ones. 0 if it is not known."""
-    total = 0
-    with suppress(OSError, ValueError, AttributeError):
+def read(folder: Path) -> Checkpoint:
+    """Describe the weights in `folder`. What cannot be read stays unknown."""
+    sizes: dict[Path, int] = {}
+    config: dict[str, Any] = {}
+    with suppress(OSError, ValueError, TypeError):
         files = [f for f in folder.glob("*.safetensors") if not f.name.startswith("consolidated")]
-        total = sum(file.stat().st_size for file in files or folder.glob("pytorch_model*.bin"))
-        config = json.loads((folder / "config.json").read_bytes())
-        if (config.get("dtype") or config.get("torch_dtype") or "float32") == "float32":
-            total //= 2
-    return total
+        sizes = {file: file.stat().st_size for file in files or folder.glob("pytorch_model*.bin")}
+        top = json.loads((folder / "config.json").read_bytes())
+        config = {**dict(top).get("text_config", {}), **{k: v for k, v in top.items() if v}}
+    # The files know best: a config may name no type, or another than the weights were saved in.
+    stored = _stored_dtype(max(sizes, key=sizes.__getitem__)) if sizes else None
+    dtype = stored or config.get("dtype") or config.get("torch_dtype")
+    return Checkpoint(sum(sizes.values()), dtype and str(dtype), "quantization_config" in config)
 
 
-def least_gpu_bytes(folder: Path | None, args: Sequence[str]) -> int:
-    shrunk = any(_SHRINKING.search(flag_name(arg)) or arg.startswith("-q") for arg in args)
-    return 0 if shrunk or folder is None else size_bytes(folder)
+def _stored_dtype(path: Path) -> str | None:
+    """Return the type of the largest tensor in a safetensors file, from its header."""
+    with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = dict(json.loads(file.read(length if length < _MAX_HEADER_BYTES else 0)))
+        header.pop("__metadata__", None)
+        largest = max(header.values(), key=lambda t: t["data_offsets"][1] - t["data_offsets"][0])
+        return _SAFETENSORS_DTYPES.get(largest["dtype"])
+    return None

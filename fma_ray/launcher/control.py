@@ -55,47 +55,27 @@ class Control:
                 raise FmaError("engine_failed", f"the sleep has changed its output, {change}")
 
     async def close(self, tickets: int) -> None:
-        await self._command("/fma/gate/close", {"tickets": tickets})
+        await self.command("/fma/gate/close", {"tickets": tickets})
 
     async def load(self, after: int, hold_s: float) -> dict[str, int]:
-        return await self._command("/fma/gate/load", {"after": after, "hold_s": hold_s})
+        return await self.command("/fma/gate/load", {"after": after, "hold_s": hold_s})
 
     async def open(self) -> None:
-        await self._command("/fma/gate/open")
+        await self.command("/fma/gate/open")
 
     async def drain(self, tickets: int, grace_s: float, timeout_s: float) -> int:
         """Return how many requests were cut off."""
         order = {"tickets": tickets, "grace_s": grace_s, "timeout_s": timeout_s}
-        return int((await self._command("/fma/gate/drain", order))["cut_off"])
+        return int((await self.command("/fma/gate/drain", order))["cut_off"])
 
     async def in_flight(self) -> int:
-        return int((await self._command("/fma/gate"))["in_flight"])
+        return int((await self.command("/fma/gate"))["in_flight"])
 
-    async def ailment(self) -> str:
-        """vLLM's /health stays green while its engine core hangs. This route asks the core."""
-        try:
-            async with self._session.get(
-                f"{self._url}/is_sleeping", headers=self._headers
-            ) as reply:
-                body = (await reply.read())[:300].decode(errors="replace")
-        except aiohttp.ClientError:  # Its exit, if it is that, is reported in another way.
-            return ""
-        return f"failed its health check with {reply.status}: {body}" if reply.status >= 500 else ""
+    async def get(self, path: str) -> tuple[int, str]:
+        async with self._session.get(self._url + path, headers=self._headers) as reply:
+            return reply.status, (await reply.read())[:300].decode(errors="replace")
 
-    async def sleep(self, level: int) -> None:
-        await self._command(f"/sleep?level={level}&mode=wait")  # vLLM's default mode aborts.
-
-    async def wake(self, *, reload: bool) -> None:
-        """`reload` is for vLLM after level 2: the weights load while the KV cache is still away."""
-        if reload:
-            await self._command("/wake_up?tags=weights")
-            await self._command("/collective_rpc", {"method": "reload_weights"})
-        if (await self._command("/wake_up")).get("status", "awake") != "awake":
-            raise FmaError("engine_failed", "it says that it is still asleep")
-        if reload:
-            await self._command("/reset_prefix_cache")
-
-    async def _command(self, path: str, fields: object = None) -> dict[str, Any]:
+    async def command(self, path: str, fields: object = None) -> dict[str, Any]:
         status, body = await self._post(path, fields)
         if status != 200:
             raise _bad_answer(path, status, body)

@@ -3,9 +3,10 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, astuple, replace
+from pathlib import Path
 
 import aiohttp
 
@@ -13,6 +14,7 @@ from fma_ray import ports
 from fma_ray.config import ModelConfig
 from fma_ray.devices import Device
 from fma_ray.engines.base import EngineSpec
+from fma_ray.engines.driver import STORE_FAILED, EngineDriver
 from fma_ray.engines.gate import Secrets
 from fma_ray.errors import FmaError
 from fma_ray.launcher.control import Control, Probe
@@ -26,6 +28,7 @@ from fma_ray.scheduling.events import Found
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.shares import Share
 from fma_ray.tasks import Silence, until
+from fma_ray.tiers import Tier
 from fma_ray.units import format_seconds
 
 # Beyond its own deadline, for a gate to answer; and for a process that is dying to say why.
@@ -44,6 +47,7 @@ class EngineHandle:
         engine_id: str,
         name: str,
         config: ModelConfig,
+        driver: EngineDriver,
         share: Share,
         devices: list[Device],
         log: Log,
@@ -61,14 +65,16 @@ class EngineHandle:
         self.aborted = False
         self.hang_timeout_s = config.hang_timeout
         self.verdict = ""  # Why it was ended, if it was for being unwell.
+        self.notes: Sequence[str] = ()  # The fallbacks that it uses.
         self.log = log
+        self._driver = driver
         self._secrets = Secrets(secrets.token_urlsafe(), secrets.token_urlsafe())
         log.hide(*astuple(self._secrets))
-        self._transitions = 0  # Counts each sleep's and wake's beginning and end.
+        self._transitions = 0  # Counts the beginning and the end of each sleep, store and wake.
         self._starting: asyncio.Timeout | None = None
         self._switch_timeout_s = config.start_timeout
         self._probe: Probe | None = None
-        self._reloads = False
+        self._needs_probe = True
         self._gate_moved = asyncio.Event()
         self._listener = ports.listen(address)
         url = ports.http_url(address, self._listener.getsockname()[1])
@@ -81,6 +87,7 @@ class EngineHandle:
         recipe: Recipe,
         describe: Callable[[Readings], EngineSpec],
         weight_bytes: int,
+        share_bytes: int,
     ) -> str:
         """`describe` sizes it to the memory that is free. Return `warm` or `cold`."""
         began = time.monotonic()
@@ -89,9 +96,10 @@ class EngineHandle:
                 raise TimeoutError
             zygote = await zygotes.warm(recipe, self.log)
             before = await read_gpus(self.devices)
+            spec = replace(describe(before), forked=zygote is not None)
             arguments = {
                 "engine": recipe.import_path,
-                "spec": asdict(replace(describe(before), forked=zygote is not None)),
+                "spec": asdict(spec),
                 "secrets": asdict(self._secrets),  # Over a socket: in no command line or variable.
             }
             job = Call("fma_ray.engines.jobs:serve", arguments)
@@ -104,14 +112,18 @@ class EngineHandle:
             self._probe = await self._control.warm_up(self.name)
             if not self._probe:
                 self.log.note("No warm-up: the model takes none of the usual text requests.")
-            backs_up = bool(before) and self.config.sleep_level == 1
-            await self.scale.started(self.process, before, weight_bytes if backs_up else 0)
+            info = await self._driver.describe(self._control, spec, weight_bytes)
+            self.notes = [f"{self.name} {note}." for note in info.notes]
+            for note in self.notes:
+                self.log.note(note)
+            await self.scale.started(self.process, before, info)
+            if self.scale.took_neighbours_memory(share_bytes):
+                raise FmaError("engine_failed", "it took memory that a neighbour freed meanwhile")
             await self._open()
         self._starting = None
-        self._reloads = recipe.engine == "vllm" and self.config.sleep_level == 2
         # Moving weights, even from the disk, takes no longer than loading them did.
         self._switch_timeout_s = min(self._switch_timeout_s, 60 + 2 * (time.monotonic() - began))
-        return "warm" if zygote else "cold"
+        return "warm" if zygote and info.forked else "cold"
 
     async def close_gate(self, tickets: int) -> None:
         async with self._transition("close its gate", self._switch_timeout_s):
@@ -127,27 +139,44 @@ class EngineHandle:
         async with self._transition("drain", grace_s + timeout_s + _SLACK_S):
             if cut := await self._control.drain(tickets, grace_s, timeout_s):
                 self.log.note(f"drain_timeout passed: requests cut off: {cut}.")
+        self.phase = Phase.DRAINING
+
+    async def store(self, tier: Tier, folder: Path) -> None:
+        """Make its image in `tier`, or move it there. A failure leaves the engine as it was."""
+        assert self.scale.image is not None
+        self._transitions += 1
+        # A disk may be far slower than anything that its start used.
+        async with self._transition("store its weights", self.config.start_timeout):
+            outcome = await self._driver.store(self._control, tier, folder)
+            # Host memory is the last resort of an engine that has no image yet.
+            if outcome.error and (tier, self.scale.image.tier) == (Tier.HOST, Tier.DEVICE):
+                raise FmaError("engine_failed", outcome.error)
+        self._transitions += 1
+        if outcome.error:
+            self.log.note(f"Its weights could not go to the {tier} tier: {outcome.error}.")
+            raise FmaError(STORE_FAILED, outcome.error)
+        self.scale.image = replace(self.scale.image, tier=tier, id=outcome.id)
+        self._needs_probe = True
 
     async def sleep(self) -> None:
         assert self.process is not None
         self._transitions += 1
         async with self._transition("sleep", self._switch_timeout_s):
             before = await read_gpus(self.devices)
-            await self._control.sleep(self.config.sleep_level)
+            await self._driver.sleep(self._control)
             await self.scale.slept(self.process, before)
         self._transitions += 1
         self.phase = Phase.ASLEEP
 
-    async def wake(self, readings: Readings) -> None:
+    async def wake(self) -> None:
         self._transitions += 1
         async with self._transition("wake", self._switch_timeout_s):
-            self.scale.check_wake(readings)
-            await self._control.wake(reload=self._reloads)
+            await self._driver.wake(self._control)
             # Some weights and caches do not survive a sleep, and the engine does not notice.
-            if self._probe:
+            if self._probe and self._needs_probe:
                 await self._control.check(self.name, self._probe)
-            if self.config.sleep_level == 1:
-                self._probe = None
+            # An image gives the same bytes every time. A reload at level 2 may not.
+            self._needs_probe = self.config.sleep_level == 2 and not self.scale.image
             await self._open()
         self._transitions += 1
 
@@ -173,7 +202,7 @@ class EngineHandle:
         while not self.verdict:
             await asyncio.sleep(min(_CHECK_INTERVAL_S, self.hang_timeout_s / 2))
             began_in = self._transitions
-            check = asyncio.create_task(self._control.ailment())
+            check = asyncio.create_task(self._check_health())
             silence = asyncio.create_task(Silence().lasts(self.hang_timeout_s))
             try:
                 await asyncio.wait([check, silence], return_when=asyncio.FIRST_COMPLETED)
@@ -218,13 +247,18 @@ class EngineHandle:
             message=self.log.tail(1) if self._starting else "",
             residue_bytes=memory.residue_bytes if slept and footprints else None,
             residue_is_estimate=any(footprint.is_estimate for footprint in footprints.values()),
-            host_bytes=memory.host_bytes if slept else None,
+            host_bytes=memory.all_host_bytes if slept else None,
         )
 
     def obituary(self, what: str) -> str:
         message = f"{self.name} {what}. The end of its log:\n{self.log.postmortem()}"
         self.log.note(f"{self.name} {what}.")
         return message
+
+    async def _check_health(self) -> str:
+        with suppress(aiohttp.ClientError):  # Its exit, if it is that, is reported in another way.
+            return await self._driver.check_health(self._control) or ""
+        return ""
 
     async def _open(self) -> None:
         await self._control.open()

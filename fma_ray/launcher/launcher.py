@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -12,13 +12,14 @@ import aiohttp
 
 from fma_ray.config import Config, ModelConfig
 from fma_ray.devices import Device
-from fma_ray.engines import hub, vllm, weight_files
+from fma_ray.engines import hub, weight_files
 from fma_ray.engines.base import KEEP_ALIVE_S
 from fma_ray.errors import FmaError
-from fma_ray.launcher import host_memory
+from fma_ray.launcher import node
 from fma_ray.launcher.downloads import Downloads
 from fma_ray.launcher.engine import EngineHandle
 from fma_ray.launcher.logs import Logs, secrets_in
+from fma_ray.launcher.memory import card_of
 from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route, Site
 from fma_ray.launcher.readings import Readings
 from fma_ray.launcher.recipes import Recipes
@@ -26,10 +27,11 @@ from fma_ray.launcher.scale import read_gpus
 from fma_ray.launcher.sizing import Sizing
 from fma_ray.launcher.zygotes import Zygotes
 from fma_ray.processes.log import Log
-from fma_ray.scheduling.events import Memory, Reading
+from fma_ray.scheduling.events import Deferred, Memory, Reading
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.shares import Share
 from fma_ray.tasks import Tasks, until
+from fma_ray.tiers import Tier
 
 WEIGH_INTERVAL_S = 30.0
 # Before each repeat of a start that an awake neighbour has disturbed.
@@ -55,9 +57,12 @@ class Launcher:
         self._devices = {device.id: device for device in devices}
         self._address = address
         self._site = Site.from_env(env)
-        self._reserve = config.budgets.sleeper_gpu_memory
+        self._budgets = config.budgets
+        self._machine = node.describe(devices)
+        self._image_folder = node.image_folder(env)
+        self._free_disk_bytes = node.free_disk_bytes(self._image_folder)
         self._find = partial(weight_files.find, directory=directory or Path.cwd(), env=env)
-        self._recipes = Recipes(config.engines, devices, env, directory)
+        self._recipes = Recipes(config.engines, devices, self._machine, env, directory)
         self._zygotes = Zygotes(log_folder / f"fma-{secrets.token_hex(3)}")
         self._downloads = Downloads(self._zygotes)
         self._logs, self._env = Logs(log_folder), env
@@ -65,6 +70,8 @@ class Launcher:
         self._engines: dict[str, EngineHandle] = {}
         # The controller orders one operation per device, but a new one may not know of the last.
         self._locks = {device: asyncio.Lock() for device in devices}
+        # By model. Its engines store their weights in turn, so that the second finds the first's.
+        self._storing = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._readings = Readings()
         self._exits: deque[tuple[int, str, str]] = deque(maxlen=1000)
         self._exited = asyncio.Event()
@@ -89,17 +96,27 @@ class Launcher:
     async def inventory(self) -> Inventory:
         """List the engines, once the operations under way have ended."""
         async with self._holding(self._locks):
+            for storing in list(self._storing.values()):
+                async with storing:
+                    pass
             held = [(engine.route, engine.as_found()) for engine in self._engines.values()]
-        devices = list(self._devices.values())
-        return Inventory(devices, held, self._exit_count, host_memory.total_bytes(), self._site)
+        return Inventory(
+            devices=list(self._devices.values()),
+            engines=held,
+            exits_so_far=self._exit_count,
+            host_memory_bytes=self._machine.memory_bytes,
+            site=self._site,
+            free_disk_bytes=self._free_disk_bytes,
+        )
 
     async def weights(self, models: Mapping[str, ModelConfig]) -> dict[str, int | None]:
         """The least that each takes on GPUs, or 0 if unknown. None for a folder that is absent."""
 
         def weigh(model: ModelConfig) -> int | None:
             folder = self._find(model.model, model.args)
-            absent = folder is None and hub.is_path(model.model)
-            return None if absent else weight_files.least_gpu_bytes(folder, model.args)
+            if folder is None:
+                return None if hub.is_path(model.model) else 0
+            return self._recipes.driver(model).weight_bytes(folder, model.args)
 
         return await asyncio.to_thread(lambda: {name: weigh(m) for name, m in models.items()})
 
@@ -108,8 +125,9 @@ class Launcher:
         recipe = self._recipes.for_model(model, next(iter(self._devices.values())))
         log = self._new_log(name, model, f"download-{secrets.token_hex(3)}")
         location = await self._downloads.fetch(name, model, recipe, log)
-        self._fetched[name, model.revision] = Sizing(name, model, location, self._reserve)
-        return await asyncio.to_thread(weight_files.least_gpu_bytes, Path(location), model.args)
+        sizing = await asyncio.to_thread(self._size, name, model, location)
+        self._fetched[name, model.revision] = sizing
+        return sizing.weight_bytes
 
     async def abandon_fetch(self, name: str) -> None:
         self._downloads.abandon(name)
@@ -120,26 +138,30 @@ class Launcher:
         """Start a fetched model. Return its route, `warm` or `cold`, and its memory as foreseen."""
         devices = [self._devices[device_id] for device_id in device_ids]
         sizing, log = self._fetched[name, model.revision], self._new_log(name, model, engine_id)
-        recipe = self._recipes.for_model(model, devices[0])
+        recipe, driver = self._recipes.for_model(model, devices[0]), self._recipes.driver(model)
         describe = partial(sizing.describe, engine_id, share)
+        share_bytes = card_of(devices[0], self._budgets).need(share)
 
         def register() -> EngineHandle:
             place = (share, devices, log, self._session, self._address)
-            handle = self._engines[engine_id] = EngineHandle(engine_id, name, model, *place)
+            handle = self._engines[engine_id] = EngineHandle(engine_id, name, model, driver, *place)
             return handle
 
         engine, pauses_s = register(), list(_RETRY_PAUSES_S)
         try:
             # Held throughout, so that no inventory sees it half done.
             async with self._holding(devices):
-                size = await asyncio.to_thread(weight_files.size_bytes, Path(sizing.location))
                 while True:
                     _, log_offset = log.read()
                     try:
-                        how = await engine.start(self._zygotes, recipe, describe, size)
+                        weight_bytes = sizing.weight_bytes
+                        how = await engine.start(
+                            self._zygotes, recipe, describe, weight_bytes, share_bytes
+                        )
                         break
                     except FmaError:
-                        disturbed = vllm.was_disturbed(log.read(log_offset)[0])
+                        disturbed = driver.was_disturbed(log.read(log_offset)[0])
+                        disturbed |= engine.scale.took_neighbours_memory(share_bytes)
                         if engine.aborted or not (disturbed and pauses_s):
                             raise
                     log.note("A neighbour's memory changed while it was measured. Trying again.")
@@ -149,7 +171,7 @@ class Launcher:
             sizing.forget(engine_id)
             await self._remove(engine)
             raise
-        sizing.learn(engine_id, log.read(log_offset)[0])
+        sizing.learn(engine_id, log.read(log_offset)[0], disturbed=engine.scale.neighbours_changed)
         self._tasks.spawn(self._watch(engine))
         return engine.route, how, engine.scale.memory
 
@@ -159,29 +181,42 @@ class Launcher:
     async def reopen(self, engine_id: str) -> None:
         await self._engine(engine_id).reopen()
 
-    async def sleep(self, engine_id: str, tickets: int, grace_s: float, timeout_s: float) -> Memory:
-        """Drain and sleep."""
+    async def sleep(
+        self, engine_id: str, tickets: int, grace_s: float, timeout_s: float, tier: Tier
+    ) -> Memory:
+        """Drain and sleep. `tier` is for its image, if it has yet to make one."""
         engine = self._engine(engine_id)
         async with self._holding(engine.devices):
-            if engine.phase is not Phase.ASLEEP:  # A call may be repeated when its line breaks.
+            if engine.phase is not Phase.ASLEEP:
                 await engine.drain(tickets, grace_s, timeout_s)
+                if engine.scale.image and engine.scale.image.tier is Tier.DEVICE:
+                    await self._store(engine, tier)
                 await engine.sleep()
         self._readings.amend(engine_id, memory=engine.scale.memory)
         return engine.scale.memory
 
-    async def wake(self, engine_id: str) -> dict[str, Memory]:
-        """If other sleepers on its GPUs have changed, return them, and leave it asleep."""
+    async def transfer(self, engine_id: str, tier: Tier) -> Memory:
+        """Move a sleeper's image. That touches no GPU memory, so it holds no device."""
+        engine = self._engine(engine_id)
+        await self._store(engine, tier)
+        return engine.scale.memory
+
+    async def wake(self, engine_id: str) -> Deferred | None:
+        """Wake it, unless other sleepers on its GPUs have changed or too little memory is free."""
         engine = self._engine(engine_id)
         async with self._holding(engine.devices):
             free = await read_gpus(engine.devices)
             changed = [e for e in self._sleepers() if e.scale.weigh_sleeper(free)] if free else []
             for sleeper in changed:
                 self._readings.update(sleeper.route.engine, memory=sleeper.scale.memory)
-            if any(sleeper is not engine for sleeper in changed):
-                return {sleeper.route.engine: sleeper.scale.memory for sleeper in changed}
+            grown = {sleeper.route.engine: sleeper.scale.memory for sleeper in changed}
+            if grown.keys() - {engine_id}:
+                return Deferred(engine_id, grown)
             if engine.phase is Phase.ASLEEP:
-                await engine.wake(free)
-        return {}
+                if lacking_bytes := engine.scale.lacking_bytes(free):
+                    return Deferred(engine_id, grown, lacking_bytes)
+                await engine.wake()
+        return None
 
     async def stop(self, engine_id: str, tickets: int, grace_s: float, timeout_s: float) -> None:
         if not (engine := self._engines.get(engine_id)):
@@ -206,7 +241,9 @@ class Launcher:
         engines = dict(self._engines)
         found = await asyncio.gather(*(engine.detail() for engine in engines.values()))
         by_id = dict(zip(engines, found, strict=True))
-        return Details(by_id, dict(self._downloads.progress), self._zygotes.notes)
+        fallbacks = dict.fromkeys(note for engine in engines.values() for note in engine.notes)
+        notes = [*self._zygotes.notes, *fallbacks]
+        return Details(by_id, dict(self._downloads.progress), notes)
 
     async def logs(self, name: str, offsets: Mapping[str, int]) -> list[LogChunk]:
         return self._logs.read(name, offsets)
@@ -228,6 +265,23 @@ class Launcher:
         if engine_id not in self._engines:
             raise FmaError("engine_failed", f"The engine {engine_id} has ended.")
         return self._engines[engine_id]
+
+    def _size(self, name: str, model: ModelConfig, location: str) -> Sizing:
+        driver, folder = self._recipes.driver(model), Path(location)
+        default_args = driver.default_args(self._machine, folder, model.args)
+        return Sizing(
+            name,
+            model,
+            location,
+            driver=driver,
+            budgets=self._budgets,
+            default_args=default_args,
+            weight_bytes=driver.weight_bytes(folder, [*default_args, *model.args]),
+        )
+
+    async def _store(self, engine: EngineHandle, tier: Tier) -> None:
+        async with self._storing[engine.name]:
+            await engine.store(tier, self._image_folder)
 
     def _new_log(self, name: str, model: ModelConfig, log_id: str) -> Log:
         return self._logs.new(name, log_id, secrets_in({**self._env, **model.env}, model.args))

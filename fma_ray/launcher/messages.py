@@ -41,6 +41,7 @@ class Inventory:
     exits_so_far: int
     host_memory_bytes: int
     site: Site
+    free_disk_bytes: int = 0  # Before it had any images.
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Sequence
 
 from fma_ray import devices
+from fma_ray.engines.driver import EngineInfo
 from fma_ray.launcher import host_memory
-from fma_ray.launcher.memory import Footprint
+from fma_ray.launcher.footprint import NOTICEABLE_BYTES, Footprint
 from fma_ray.processes.zygote import Process
-from fma_ray.scheduling.events import Memory
+from fma_ray.scheduling.events import Image, Memory
 
 Readings = dict[devices.Device, devices.Memory]
 
@@ -22,6 +23,7 @@ class Scale:
     def __init__(self) -> None:
         self.footprints: dict[devices.Device, Footprint] = {}
         self.has_slept = False
+        self.image: Image | None = None
         self._pids: list[int] = []
         self._host_bytes = 0
         self._foreseen_bytes = 0
@@ -33,12 +35,33 @@ class Scale:
             # The driver's pinned pages are not always counted to the process.
             host_bytes=max(self._host_bytes, self._foreseen_bytes),
             bloated=any(footprint.bloated for footprint in self.footprints.values()),
+            image=self.image,
         )
 
-    async def started(self, process: Process, before: Readings, backup_bytes: int) -> None:
-        """`backup_bytes` is what its first sleep will copy to the host."""
+    @property
+    def neighbours_changed(self) -> bool:
+        """Whether others on its GPUs took or freed memory while it started."""
+        changes = (abs(footprint.neighbours_grew_bytes) for footprint in self.footprints.values())
+        return max(changes, default=0) > NOTICEABLE_BYTES
+
+    def took_neighbours_memory(self, share_bytes: int) -> bool:
+        """Whether it is beyond its share because it counted what others freed as its own room."""
+        return any(
+            min(-f.neighbours_grew_bytes, f.awake_bytes - share_bytes) > NOTICEABLE_BYTES
+            for f in self.footprints.values()
+        )
+
+    def lacking_bytes(self, readings: Readings) -> int:
+        """How much more has to be free on a GPU. A wake that runs out halfway cannot be undone."""
+        lacking = (f.wake_bytes - readings[gpu].free_bytes for gpu, f in self.footprints.items())
+        return max([0, *lacking])
+
+    async def started(self, process: Process, before: Readings, info: EngineInfo) -> None:
         await self.weigh_on_host(process)
-        self._foreseen_bytes = self._host_bytes + backup_bytes if backup_bytes else 0
+        self.image = Image(size_bytes=info.image_bytes) if info.image_bytes else None
+        if not before:  # On a CPU, the image takes the place of the weights that it now holds.
+            self._host_bytes = max(0, self._host_bytes - info.image_bytes)
+        self._foreseen_bytes = self._host_bytes + info.backup_bytes if info.backup_bytes else 0
         for gpu, after in (await read_gpus(list(before))).items():
             self.footprints[gpu] = Footprint.after_start(before[gpu], after, self._pids)
 
@@ -59,7 +82,3 @@ class Scale:
     async def weigh_on_host(self, process: Process) -> None:
         self._pids = await asyncio.to_thread(process.pids)
         self._host_bytes = await asyncio.to_thread(host_memory.held_bytes, self._pids)
-
-    def check_wake(self, readings: Readings) -> None:
-        for gpu, footprint in self.footprints.items():
-            footprint.check_wake(gpu, readings[gpu].free_bytes)

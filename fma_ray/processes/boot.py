@@ -14,8 +14,10 @@ def _load_package() -> None:
     spec.loader.exec_module(sys.modules["fma_ray"])
 
 
+# Outside the guard: a child that vLLM spawns runs this file too, and then imports our worker.
+_load_package()
+
 if __name__ == "__main__":
-    _load_package()
     from fma_ray.processes.forkserver import main
 
     main(int(sys.argv[1]))

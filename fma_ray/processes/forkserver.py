@@ -25,7 +25,7 @@ def main(control_fd: int) -> None:
             pkgutil.resolve_name(setup["preload"]["function"])(**setup["preload"]["arguments"])
             # Collections would touch, and so copy, every page that the forks could have shared.
             gc.freeze()
-        if setup["check_cuda"] and (code := _cuda_status_after_fork()):
+        if setup["check_cuda"] and (code := cuda_status_after_fork()):
             sys.exit(f"CUDA does not initialise in a fork of this process (cuInit gave {code}).")
         control.send(b"ready")
         job, fd = _fork_on_request(control)
@@ -55,7 +55,7 @@ def _fork_on_request(control: socket.socket) -> tuple[dict[str, Any], int]:
             os.close(fd)
 
 
-def _cuda_status_after_fork() -> int:
+def cuda_status_after_fork() -> int:
     """Try the driver in a canary. It fails there if any import has initialised it here."""
     canary = os.fork()
     if canary == 0:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fma_ray.errors import FmaError
 from fma_ray.scheduling.shares import Share
+from fma_ray.tiers import Tier
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,16 @@ class Sleep:
     host: str
     engine: str
     drain: Drain = Drain()
+    tier: Tier = Tier.HOST  # For its image, if it has yet to make one.
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Move a sleeper's image to `tier`. Meanwhile its device is free for other operations."""
+
+    host: str
+    engine: str
+    tier: Tier
 
 
 @dataclass(frozen=True)
@@ -113,10 +124,10 @@ class Note:
     model: str
     engine: str
     devices: tuple[str, ...]
-    kind: str  # start, wake, drain, reopen, sleep, evict, stop or fail
+    kind: str  # start, wake, drain, reopen, sleep, move, evict, stop or fail
     reason: str
     budget: str = ""  # For an eviction.
 
 
-Operation = Fetch | Start | Wake | Close | Reopen | Sleep | Stop
+Operation = Fetch | Start | Wake | Close | Reopen | Sleep | Transfer | Stop
 Action = Operation | Abandon | Publish | Grant | Confirm | Refuse | Note

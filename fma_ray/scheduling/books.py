@@ -1,12 +1,14 @@
 """The scheduler's records. Each change queues the actions that it implies, and marks what it
 touched, so that only that is looked at again."""
 
+from dataclasses import replace
 from itertools import count
 
 from fma_ray.errors import FmaError
 from fma_ray.scheduling import actions
 from fma_ray.scheduling.events import GUESTS, Memory
 from fma_ray.scheduling.history import GUESSED_COSTS_S, History
+from fma_ray.scheduling.images import Transfer
 from fma_ray.scheduling.lifecycle import MOVES, OPERATIONS, Phase
 from fma_ray.scheduling.placement import Placement
 from fma_ray.scheduling.policy import Limits, Policy
@@ -24,6 +26,7 @@ from fma_ray.scheduling.state import (
     Purpose,
     Slot,
 )
+from fma_ray.tiers import Tier
 
 _NOTES = {
     Phase.WAKING: "wake",
@@ -188,7 +191,10 @@ class Books:
         engine.phase, engine.since_s = phase, self.now_s
         self._hold_devices(engine)
 
-    def move(self, engine: Engine, to: Phase, why: str, budget: str = "") -> None:
+    def move(
+        self, engine: Engine, to: Phase, why: str, budget: str = "", memory: Memory | None = None
+    ) -> None:
+        """`memory` is what a first sleep is foreseen to hold."""
         host, drain = engine.host, self._drain(engine)
         self.enter(engine, to)
         self.note(engine, "evict" if budget else _NOTES[to], why, budget)
@@ -200,10 +206,26 @@ class Books:
             case Phase.DRAINING:
                 self.actions.append(actions.Close(host, engine.id, drain.tickets))
             case Phase.SLEEPING:
-                self.weigh(engine, engine.memory, slept=True)  # As foreseen, until it is measured.
-                self.actions.append(actions.Sleep(host, engine.id, drain))
+                self.weigh(engine, memory or engine.memory, slept=True)
+                tier = engine.memory.image.tier if engine.memory.image else Tier.HOST
+                self.actions.append(actions.Sleep(host, engine.id, drain, tier))
             case _:
                 self.actions.append(actions.Stop(host, engine.id, drain))
+
+    def begin_transfer(self, transfer: Transfer) -> None:
+        engine, image, why = transfer
+        engine.transfer, engine.node.transferring = image, engine
+        engine.node.charge(Memory(image=image))
+        place = "the disk" if image.tier is Tier.DISK else "host memory"
+        self.note(engine, "move", f"its weights go to {place}, because {why}")
+        self.actions.append(actions.Transfer(engine.host, engine.id, image.tier))
+
+    def end_transfer(self, engine: Engine) -> None:
+        if engine.transfer:
+            engine.node.refund(Memory(image=engine.transfer))
+            engine.transfer = engine.node.transferring = None
+            engine.transferred_at_s = self.now_s
+            self.touch(engine)
 
     def dismiss(self, engine: Engine, goal: Phase, why: str) -> None:
         """Have it put to sleep or stopped, once its requests have ended."""
@@ -221,16 +243,27 @@ class Books:
             self.dismiss(engine, Phase.STOPPING, why)
 
     def weigh(self, engine: Engine, memory: Memory, *, slept: bool = False) -> None:
-        engine.node.host_bytes -= engine.memory.host_bytes * engine.has_slept
-        engine.memory, engine.has_slept = memory, engine.has_slept or slept
-        engine.node.host_bytes += memory.host_bytes * engine.has_slept
+        charged = engine.has_slept or slept
+        self.uncharge(engine)
+        engine.memory, engine.has_slept = memory, charged
+        if charged:
+            engine.node.charge(memory)
         if memory.residue_bytes and not memory.bloated:
             engine.model.history.residue_bytes = memory.residue_bytes
+
+    def reweigh(self, engine: Engine, memory: Memory) -> None:
+        """For a measurement that may be older than the last move of its image."""
+        self.weigh(engine, replace(memory, image=engine.memory.image))
+
+    def uncharge(self, engine: Engine) -> None:
+        if engine.has_slept:
+            engine.node.refund(engine.memory)
+            engine.has_slept = False
 
     def forget(self, engine: Engine, failed_sleep: FmaError | None = None) -> None:
         self.settle_orders(engine, Phase.ASLEEP, failed_sleep)
         self.settle_orders(engine, Phase.STOPPING)
-        model, node = engine.model, engine.node
+        model = engine.model
         if model.demand and model.demand.engine is engine:
             self.dequeue(model)
         if claim := engine.claim:
@@ -238,12 +271,16 @@ class Books:
             self.unplace(claim)
         del self.engines[engine.id]
         model.engines.remove(engine)
-        node.host_bytes -= engine.memory.host_bytes * engine.has_slept
+        self.end_transfer(engine)
+        self.uncharge(engine)
         for slot in engine.slots:
             slot.engines.remove(engine)
             slot.holders = [other for other in slot.holders if other is not engine]
             if slot.device.operating is engine:
                 slot.device.operating = None
+            for other in slot.device.engines:
+                if other.shortfall:  # Its wake is worth trying again at once.
+                    other.shortfall = other.shortfall._replace(is_current=False)
         self.touch(engine)
 
     def note(self, engine: Engine, kind: str, why: str, budget: str = "") -> None:

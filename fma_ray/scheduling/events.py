@@ -8,8 +8,18 @@ from fma_ray.errors import FmaError
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.policy import Policy
 from fma_ray.scheduling.shares import Card, Share
+from fma_ray.tiers import Tier
 
 GUESTS = "guests"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Image:
+    """The copy of an engine's weights that it wakes from. Engines with equal ones share it."""
+
+    size_bytes: int
+    tier: Tier = Tier.DEVICE  # That is, it has not been made yet.
+    id: str = ""
 
 
 @dataclass(frozen=True)
@@ -17,8 +27,14 @@ class Memory:
     """What an engine holds while it sleeps: measured, or before its first sleep, foreseen."""
 
     residue_bytes: int = 0  # On each of its devices.
-    host_bytes: int = 0
+    host_bytes: int = 0  # Besides its image.
     bloated: bool = False  # Its residue has been seen to grow far beyond its first.
+    image: Image | None = None  # None for an engine that sleeps in a way of its own.
+
+    @property
+    def all_host_bytes(self) -> int:
+        in_host = self.image is not None and self.image.tier is Tier.HOST
+        return self.host_bytes + (self.image.size_bytes if self.image and in_host else 0)
 
 
 @dataclass(frozen=True)
@@ -51,6 +67,7 @@ class HostJoined:
     host_budget_bytes: int | None = None  # For the sleepers of its whole node.
     borrowed: bool = False  # Only a claim that names its devices may use them.
     group: str = ""
+    disk_budget_bytes: int = 0  # For the images of its whole node.
 
 
 @dataclass(frozen=True)
@@ -142,10 +159,27 @@ class Slept:
 
 @dataclass(frozen=True)
 class Deferred:
-    """A wake was not tried, because these sleepers hold more than was last reported."""
+    """A wake was not tried: these sleepers hold more than was reported, or its GPU is short."""
 
     engine: str
     grown: Mapping[str, Memory]
+    lacking_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Transferred:
+    """A sleeper's image is now in another tier."""
+
+    engine: str
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class StoreFailed:
+    """An image could not be made or moved. The engine is as it was, but its gate is closed."""
+
+    engine: str
+    why: str
 
 
 @dataclass(frozen=True)
@@ -172,7 +206,7 @@ class Tick:
     """The time that `Scheduler.next_tick_s` named has come."""
 
 
-Report = Awoke | Slept | Deferred | Ended | Reading
+Report = Awoke | Slept | Deferred | Transferred | StoreFailed | Ended | Reading
 Event = (
     Configured
     | HostJoined

@@ -1,17 +1,22 @@
 """The sleepers' budgets, and which sleeper goes when one would be broken."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from fma_ray.scheduling import images
+from fma_ray.scheduling.events import Image, Memory
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.policy import Limits, Policy
 from fma_ray.scheduling.state import Device, Engine, Model, Node, Slot
+from fma_ray.tiers import Tier
 from fma_ray.units import format_bytes
 
-BUDGETS = COUNT, RESIDUE, HOST, FAMILY = (
+BUDGETS = COUNT, RESIDUE, HOST, DISK, FAMILY = (
     "sleepers_per_gpu",
     "sleeper_gpu_memory",
     "host_memory",
+    "disk",
     "max_instances",
 )
 
@@ -20,6 +25,7 @@ class Eviction(NamedTuple):
     engine: Engine
     why: str
     budget: str
+    to_disk: Image | None = None  # With this, only its image is moved, and it stays.
 
 
 def from_devices(
@@ -49,30 +55,65 @@ def from_devices(
 
 
 def from_node(
-    node: Node, now_s: float, sleeping: Engine | None = None, planned_bytes: int = 0
+    node: Node, now_s: float, sleeping: Engine | None = None, planned: Sequence[Memory] = ()
 ) -> Eviction | None:
-    """Who must go for the node's sleepers to fit in host memory, `sleeping` among them."""
-    added = sleeping.memory.host_bytes if sleeping and not sleeping.has_slept else 0
-    total = node.host_bytes + planned_bytes + added
+    """Who must go, or move to the disk, for the node's sleepers to fit in host memory.
+
+    `planned` is what first sleeps are about to add. The last of them is that of `sleeping`.
+    """
+    total = node.host_bytes_with(planned)
     if total <= node.host_budget_bytes:
         return None
     budget = f"host_memory allows {format_bytes(node.host_budget_bytes)}"
-    if sleeping and added > node.host_budget_bytes:
-        why = f"asleep it would take {format_bytes(added)}, and {budget}; try sleep_level: 2"
+    if sleeping and (own := planned[-1].all_host_bytes) > node.host_budget_bytes:
+        remedy = "the disk has no room for it" if planned[-1].image else "try sleep_level: 2"
+        why = f"asleep it would take {format_bytes(own)}, and {budget}; {remedy}"
         return Eviction(sleeping, why, HOST)
-    engines = dict.fromkeys(engine for slot in node.slots for engine in slot.engines)
+    engines = node.engines
+    why = f"the node's sleepers would take {format_bytes(total)}, and {budget}"
     # Memory that is about to come back needs no further eviction. The caller waits for it.
     stopping = (e for e in engines if e.phase is Phase.STOPPING and e.has_slept)
-    asleep = [e for e in engines if e.phase is Phase.ASLEEP or e is sleeping]
-    why = f"the node's sleepers would take {format_bytes(total)}, and {budget}"
-    if victim := next(stopping, None):
+    if victim := next(stopping, node.transferring):
         return Eviction(victim, why, HOST)
-    if not (asleep := [engine for engine in asleep if engine.memory.host_bytes]):
-        return None
+
+    def size(engine: Engine) -> int:
+        return (planned[-1] if engine is sleeping else engine.memory).all_host_bytes
+
+    asleep = [e for e in engines if (e.phase is Phase.ASLEEP or e is sleeping) and size(e)]
+    if movable := images.movable_to_disk(asleep, now_s):
+        victim = _least_worth(movable, size, now_s)
+        return Eviction(victim, why, HOST, images.foresee(victim, Tier.DISK))
     # Rather a better sleeper now than a wait for a start on some other device.
     at_once = [e for e in asleep if not any(slot.device.operating for slot in e.slots)]
-    victim = _least_worth(at_once or asleep, lambda e: e.memory.host_bytes, now_s)
-    return Eviction(victim, why, HOST)
+    return Eviction(_least_worth(at_once or asleep, size, now_s), why, HOST) if asleep else None
+
+
+def from_disk(node: Node, now_s: float) -> Eviction | None:
+    """Who must go because images that were to be shared on the disk turned out to differ."""
+    if node.disk_bytes <= node.disk_budget_bytes or node.transferring:
+        return None
+    sizes = {
+        engine: image.size_bytes
+        for engine in node.engines
+        if (image := engine.memory.image) and image.tier is Tier.DISK
+    }
+    asleep = [engine for engine in sizes if engine.phase is Phase.ASLEEP]
+    if not asleep or any(engine.phase is Phase.STOPPING for engine in sizes):
+        return None
+    held, budget = format_bytes(node.disk_bytes), format_bytes(node.disk_budget_bytes)
+    why = f"the node's disk images take {held}, and budgets.disk allows {budget}"
+    return Eviction(_least_worth(asleep, sizes.__getitem__, now_s), why, DISK)
+
+
+def for_wake(engine: Engine, lacking_bytes: int, now_s: float) -> Eviction:
+    """Who must go for a sleeper whose GPU stays short: itself, if the others' residue is less."""
+    why = f"{engine.model.name} lacks {format_bytes(lacking_bytes)} of GPU memory to wake"
+    neighbours = dict.fromkeys(other for slot in engine.slots for other in slot.device.engines)
+    others = [e for e in neighbours if e is not engine and e.phase is Phase.ASLEEP]
+    others = [other for other in others if other.memory.residue_bytes]
+    if sum(other.memory.residue_bytes for other in others) < lacking_bytes:
+        return Eviction(engine, f"{why}, so a smaller engine takes its place", RESIDUE)
+    return Eviction(_least_worth(others, lambda e: e.memory.residue_bytes, now_s), why, RESIDUE)
 
 
 def from_family(slots: Iterable[Slot], policy: Policy) -> Eviction | None:
@@ -86,18 +127,33 @@ def from_family(slots: Iterable[Slot], policy: Policy) -> Eviction | None:
     return None
 
 
-def has_room(slot: Slot, model: Model, limits: Limits) -> bool:
+def has_room(slot: Slot, model: Model, limits: Limits, now_s: float) -> bool:
     """Whether one more engine would cost no sleeper its place, now or at a later switch."""
     engines = slot.device.engines
     if len(engines) > limits.sleepers_per_device:
         return False
     known = [model.history.residue_bytes, *(engine.memory.residue_bytes for engine in engines)]
     residue_bytes = sum(residue or max(known) for residue in known)
-    host_bytes = max([model.weight_bytes, *(engine.memory.host_bytes for engine in model.engines)])
-    return (
-        residue_bytes <= slot.device.reserve_bytes
-        and slot.node.host_bytes + host_bytes <= slot.node.host_budget_bytes
+    return residue_bytes <= slot.device.reserve_bytes and _node_has_room(slot, model, now_s)
+
+
+def _node_has_room(slot: Slot, model: Model, now_s: float) -> bool:
+    node = slot.node
+    # It will be like its model's other engines, and share the image of one on this node.
+    twin = min(model.engines, key=lambda engine: engine.node is not node, default=None)
+    if twin and not twin.memory.image:
+        host_bytes = max(model.weight_bytes, twin.memory.host_bytes)
+        return node.host_bytes + host_bytes <= node.host_budget_bytes
+    like = [twin] if twin else [engine for engine in slot.engines if engine.memory.image]
+    processes = max((engine.memory.host_bytes for engine in like), default=0)
+    image = (twin and twin.memory.image) or Image(size_bytes=model.weight_bytes)
+    in_host, on_disk = (
+        Memory(host_bytes=processes, image=replace(image, tier=tier))
+        for tier in (Tier.HOST, Tier.DISK)
     )
+    fitting = on_disk if node.has_disk_for([on_disk], now_s) else in_host
+    needed = min(node.host_bytes_with([memory]) for memory in (in_host, fitting))
+    return needed <= node.host_budget_bytes
 
 
 def worth_of_copy(model: Model, others: int, now_s: float) -> float:

@@ -20,7 +20,7 @@ MOVES = {
     Phase.AWAKE: {Phase.DRAINING, Phase.SLEEPING, Phase.STOPPING},
     Phase.DRAINING: {Phase.REOPENING, Phase.SLEEPING, Phase.STOPPING},
     Phase.REOPENING: {Phase.AWAKE},
-    Phase.SLEEPING: {Phase.ASLEEP},
+    Phase.SLEEPING: {Phase.ASLEEP, Phase.DRAINING},  # The second if its image cannot be made.
     Phase.ASLEEP: {Phase.WAKING, Phase.STOPPING},
     Phase.WAKING: {Phase.AWAKE, Phase.ASLEEP},
     Phase.STOPPING: set(),

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fma_ray.scheduling import eviction
+from fma_ray.scheduling import eviction, images
+from fma_ray.scheduling.events import Memory
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.policy import Limits
 from fma_ray.scheduling.state import Demand, Device, Engine, Node, Slot
@@ -15,11 +16,13 @@ class Move(NamedTuple):
     to: Phase
     why: str
     budget: str = ""  # That it is evicted for.
+    memory: Memory | None = None  # What a first sleep is foreseen to hold.
 
 
 @dataclass
 class Plan:
     moves: list[Move] = field(default_factory=list)
+    transfers: list[images.Transfer] = field(default_factory=list)
     met: list[Demand] = field(default_factory=list)  # Start or wake these now.
     dropped: list[Demand] = field(default_factory=list)  # Not firm, and somebody is in the way.
     waiting: dict[Demand, str] = field(default_factory=dict)
@@ -69,11 +72,19 @@ class Draft:
         settled = (slot for slot in idle if not slot.demands)
         over = eviction.from_devices(settled, self._limits, self._now_s)
         nodes = dict.fromkeys(slot.node for slot in slots)
-        if over := over or next(filter(None, map(self._over_host_budget, nodes)), None):
+        for node in nodes:
+            over = over or self._over_host_budget(node) or eviction.from_disk(node, self._now_s)
+        if over:
             self.evict(over)
+        elif not (self.plan.moves or self.plan.short_of_host_memory):
+            self.plan.transfers += filter(None, (images.rebalance(n, self._now_s) for n in nodes))
 
     def evict(self, over: eviction.Eviction) -> None:
-        if over.engine.phase is Phase.ASLEEP and self.take(over.engine.slots):
+        if over.to_disk:
+            self.plan.transfers.append(images.Transfer(over.engine, over.to_disk, over.why))
+        elif over.budget == eviction.HOST and over.engine.transfer:
+            pass  # The end of that makes room, or shows who has to go.
+        elif over.engine.phase is Phase.ASLEEP and self.take(over.engine.slots):
             self.plan.moves.append(Move(over.engine, Phase.STOPPING, over.why, over.budget))
 
     def take(self, slots: tuple[Slot, ...]) -> bool:
@@ -91,8 +102,12 @@ class Draft:
         """Sleep or stop an engine that has no requests. Return whether that has begun."""
         move = Move(engine, Phase.SLEEPING if engine.lasting else Phase.STOPPING, why)
         if engine.lasting:
-            waking = successor.engine if successor else None
-            over = self._over_host_budget(engine.node, engine) or eviction.from_devices(
+            waking, over = successor.engine if successor else None, None
+            if not engine.has_slept:  # Later sleeps add nothing on the host or the disk.
+                memory = images.for_first_sleep(engine, self._first_sleeps(), self._now_s)
+                move = move._replace(memory=memory)
+                over = self._over_host_budget(engine.node, move)
+            over = over or eviction.from_devices(
                 engine.slots,
                 self._limits,
                 self._now_s,
@@ -109,11 +124,13 @@ class Draft:
             self.plan.moves.append(move)
         return taken
 
-    def _over_host_budget(
-        self, node: Node, sleeping: Engine | None = None
-    ) -> eviction.Eviction | None:
-        first_sleeps = (m.engine for m in self.plan.moves if m.to is Phase.SLEEPING)
-        planned_bytes = sum(e.memory.host_bytes for e in first_sleeps if not e.has_slept)
-        over = eviction.from_node(node, self._now_s, sleeping, planned_bytes)
+    def _first_sleeps(self, *more: Move) -> list[Memory]:
+        return [move.memory for move in (*self.plan.moves, *more) if move.memory]
+
+    def _over_host_budget(self, node: Node, sleep: Move | None = None) -> eviction.Eviction | None:
+        if sleep:
+            over = eviction.from_node(node, self._now_s, sleep.engine, self._first_sleeps(sleep))
+        else:
+            over = eviction.from_node(node, self._now_s, None, self._first_sleeps())
         self.plan.short_of_host_memory |= over is not None
         return over

@@ -1,5 +1,6 @@
 """Recording what hosts report of their engines and downloads."""
 
+from dataclasses import replace
 from typing import assert_never
 
 from fma_ray.errors import FmaError
@@ -7,7 +8,11 @@ from fma_ray.scheduling import events
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.failures import Casualty, Failure
 from fma_ray.scheduling.lifecycle import COMING, Phase
-from fma_ray.scheduling.state import Engine, Model, Purpose
+from fma_ray.scheduling.state import Engine, Model, Purpose, Shortfall
+from fma_ray.tiers import Tier
+
+_DISK_RETRY_S = 60.0
+_SAME_SHORTFALL_S = 30.0  # A wake that is short of memory later than this begins a new wait.
 
 
 def fetched(books: Books, event: events.Fetched) -> None:
@@ -40,11 +45,12 @@ def reported(books: Books, engine: Engine, event: events.Report) -> None:
         case events.Slept():
             _slept(books, engine, event.memory)
         case events.Deferred():
-            books.enter(engine, Phase.ASLEEP)
-            _at_rest(books, engine)
-            for other, memory in event.grown.items():
-                if other in books.engines:
-                    books.weigh(books.engines[other], memory)
+            _deferred(books, engine, event)
+        case events.Transferred():
+            books.end_transfer(engine)
+            books.weigh(engine, event.memory)
+        case events.StoreFailed():
+            _store_failed(books, engine, event.why)
         case events.Ended():
             _ended(books, engine, event.error)
         case _:
@@ -61,7 +67,7 @@ def _read(books: Books, engine: Engine, reading: events.Reading) -> None:
     engine.in_flight, engine.tickets_seen = reading.in_flight, reading.tickets
     engine.direct, engine.read_at_s = reading.direct, now_s
     if reading.memory and engine.has_slept:
-        books.weigh(engine, reading.memory)
+        books.reweigh(engine, reading.memory)
     books.touch(engine)
 
 
@@ -75,7 +81,7 @@ def _awoke(books: Books, engine: Engine, event: events.Awoke) -> None:
     if engine.phase is not Phase.REOPENING:
         engine.start, engine.start_s = event.start, now_s - engine.since_s
         model.history.measured(engine.phase, engine.start_s)
-    engine.turn_began_s = now_s
+    engine.turn_began_s, engine.shortfall = now_s, None
     if engine.phase is Phase.STARTING:
         engine.born_s = now_s
     if model.failure and (engine.phase is Phase.STARTING or not model.failure.failed_starts):
@@ -95,12 +101,38 @@ def _awoke(books: Books, engine: Engine, event: events.Awoke) -> None:
 
 
 def _slept(books: Books, engine: Engine, memory: events.Memory) -> None:
-    # A sleep that found requests includes their drain.
-    if engine.used_at_s <= engine.since_s:
+    # A sleep that found requests includes their drain, and a first one the making of the image.
+    if engine.used_at_s <= engine.since_s and engine.memory.image == memory.image:
         engine.model.history.measured(Phase.SLEEPING, books.now_s - engine.since_s)
     books.weigh(engine, memory)
     books.enter(engine, Phase.ASLEEP)
     _at_rest(books, engine)
+
+
+def _deferred(books: Books, engine: Engine, event: events.Deferred) -> None:
+    books.enter(engine, Phase.ASLEEP)
+    _at_rest(books, engine)
+    for other, memory in event.grown.items():
+        if other in books.engines:
+            books.reweigh(books.engines[other], memory)
+    if event.lacking_bytes:
+        earlier, now_s = engine.shortfall, books.now_s
+        is_same = earlier is not None and now_s < earlier.last_s + _SAME_SHORTFALL_S
+        first_s = earlier.first_s if earlier and is_same else now_s
+        engine.shortfall = Shortfall(event.lacking_bytes, first_s, now_s)
+
+
+def _store_failed(books: Books, engine: Engine, why: str) -> None:
+    image = engine.transfer or engine.memory.image
+    assert image is not None
+    if image.tier is Tier.DISK:
+        engine.node.disk_retry_at_s = books.now_s + _DISK_RETRY_S
+    books.note(engine, "move", f"its weights stay where they are: {why}")
+    books.end_transfer(engine)
+    if engine.phase is Phase.SLEEPING:  # The next plan finds it another tier, or stops it.
+        books.uncharge(engine)
+        books.weigh(engine, replace(engine.memory, image=events.Image(size_bytes=image.size_bytes)))
+        books.enter(engine, Phase.DRAINING)
 
 
 def _at_rest(books: Books, engine: Engine) -> None:

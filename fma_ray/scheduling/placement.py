@@ -100,7 +100,7 @@ class Placement:
         if engine:
             return cost_s
         # A sleeper that loses its place will have to start again.
-        if not all(eviction.has_room(slot, model, self._limits) for slot in demand.slots):
+        if not all(eviction.has_room(slot, model, self._limits, now_s) for slot in demand.slots):
             cost_s += demand.arrival_s
         host = demand.host
         if demand.purpose in FIRM and not model.has_files_on(host):
@@ -168,7 +168,7 @@ class Placement:
         rivals = turns.in_the_way((e for e in holders if e.model is not model), lacking, now_s)
         if rivals is None or not all(turns.is_quiet(engine, now_s) for engine in rivals):
             return False
-        if purpose is Purpose.GROWTH or eviction.has_room(slot, model, self._limits):
+        if purpose is Purpose.GROWTH or eviction.has_room(slot, model, self._limits, now_s):
             return True
         return purpose is Purpose.COPY and eviction.has_worse_copy(slot, model, now_s)
 

@@ -8,6 +8,11 @@ from fma_ray.scheduling.moves import Draft, Plan
 from fma_ray.scheduling.policy import Limits
 from fma_ray.scheduling.reasons import doing, why_giving_way
 from fma_ray.scheduling.state import FIRM, TICKET_GRACE_S, Demand, Engine, Purpose, Slot
+from fma_ray.units import format_bytes
+
+# For a wake that found too little memory free: how often it is tried again, and for how long.
+_WAKE_RETRY_S = 1.0
+_WAKE_PATIENCE_S = 10.0
 
 
 def linked_to(slot: Slot) -> list[Slot]:
@@ -157,6 +162,8 @@ class _Planner:
     def _bring_in(self, demand: Demand) -> None:
         if demand.purpose in FIRM and self._abort_copy(demand):
             return
+        if demand.engine and not self._may_wake(demand, demand.engine):
+            return
         over = eviction.from_devices(
             demand.slots, self._limits, self._now_s, waking=demand.engine, incoming=True
         )
@@ -172,6 +179,23 @@ class _Planner:
             operating = self._operating(demand)
             other = "another operation on its device goes first"
             self._wait(demand, doing(operating, self._now_s) if operating else other)
+
+    def _may_wake(self, demand: Demand, engine: Engine) -> bool:
+        """A neighbour's peak on its GPU may pass, and is waited for before anybody is evicted."""
+        if engine.transfer:
+            self._wait(demand, "its weights are being moved between host memory and the disk")
+            return False
+        short, now_s = engine.shortfall, self._now_s
+        if short is None or not short.is_current or now_s >= short.last_s + _WAKE_RETRY_S:
+            return True
+        self._wait(demand, f"its GPU lacks {format_bytes(short.lacking_bytes)} of free memory")
+        self._draft.review_at(short.last_s + _WAKE_RETRY_S)
+        patience_s = min(_WAKE_PATIENCE_S, demand.model.policy.max_wait_s)
+        if demand.purpose not in FIRM:
+            self._plan.dropped.append(demand)
+        elif short.last_s >= short.first_s + patience_s:
+            self._draft.evict(eviction.for_wake(engine, short.lacking_bytes, now_s))
+        return False
 
     def _abort_copy(self, demand: Demand) -> bool:
         """Nobody waits for a copy that nobody has asked for."""

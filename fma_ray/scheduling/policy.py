@@ -20,6 +20,7 @@ class Policy:
     max_queue: int = 2048
     drain_timeout_s: float = 120.0
     priority: int = 0
+    sleeps_on_disk: bool = False  # Even where host memory has room for its image.
     # Among themselves, the sleepers of such models are evicted least recently used first.
     strict_lru: bool = False
     # Models of one family may have `family_limit` engines on a device between them, and prefer

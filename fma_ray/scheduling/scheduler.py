@@ -84,6 +84,8 @@ class Scheduler:
                 | events.Awoke()
                 | events.Slept()
                 | events.Deferred()
+                | events.Transferred()
+                | events.StoreFailed()
                 | events.Ended()
             ):
                 self._reported(event)
@@ -163,6 +165,9 @@ class Scheduler:
             books.move(*move)
         for demand in plan.met:
             self._meet(demand)
+        for transfer in plan.transfers:  # Last: this very plan may have woken or stopped it.
+            if transfer.engine.phase is Phase.ASLEEP and not transfer.engine.node.transferring:
+                books.begin_transfer(transfer)
         self._set_timer(slots[0], plan.review_at_s)
         for slot in touched:
             if slot not in books.touched_slots:  # Or else it comes here again.

@@ -8,7 +8,7 @@ from fma_ray.units import format_bytes
 
 # Allowance for a CUDA context, which neither vLLM's memory flag nor torch's limit counts.
 CONTEXT_BYTES = 2**30
-LEAST_SHARE_BYTES = CONTEXT_BYTES + 2**28
+_PARALLEL_CONTEXT_BYTES = 5 * 2**29  # With the buffers of NCCL and of the all-reduce kernels.
 _CPU_SLOT_UNITS = 10**12
 
 
@@ -19,6 +19,15 @@ class Share:
     devices: int = 1
     fraction: Fraction | None = None
     size_bytes: int | None = None
+
+    @property
+    def context_bytes(self) -> int:
+        """What an engine takes of each GPU before it allocates anything."""
+        return CONTEXT_BYTES if self.devices == 1 else _PARALLEL_CONTEXT_BYTES
+
+    @property
+    def least_bytes(self) -> int:
+        return self.context_bytes + 2**28
 
     def __str__(self) -> str:
         if self.size_bytes:
@@ -54,7 +63,7 @@ class Card:
     def holds(self, share: Share, weight_bytes: int = 0) -> bool:
         """Whether an engine could run here, with the device to itself."""
         need = self.need(share)
-        least = max(LEAST_SHARE_BYTES, CONTEXT_BYTES + weight_bytes // share.devices)
+        least = max(share.least_bytes, share.context_bytes + weight_bytes // share.devices)
         return need <= self.capacity and (need >= least or not self.memory_bytes)
 
     def _part(self, fraction: Fraction) -> int:
@@ -89,7 +98,7 @@ def why_it_never_fits(share: Share, weight_bytes: int, shapes: list[Shape]) -> s
             room += ", after the sleepers' reserve"
         return f"it needs {share}, and the most that a launcher has is {room}"
     has = f"its share is at most {format_bytes(card.need(share))} a GPU"
-    if card.need(share) < LEAST_SHARE_BYTES:
-        return f"{has}, and any engine needs {format_bytes(LEAST_SHARE_BYTES)}"
+    if card.need(share) < share.least_bytes:
+        return f"{has}, and any engine needs {format_bytes(share.least_bytes)}"
     weights = f"{format_bytes(weight_bytes // share.devices)} of weights"
-    return f"{has}, and it needs {weights} and {format_bytes(CONTEXT_BYTES)} for CUDA on each"
+    return f"{has}, and it needs {weights} and {format_bytes(share.context_bytes)} for CUDA on each"

@@ -1,17 +1,20 @@
 """What the scheduler knows. Each demand queues on the slots of one node, and delays no other."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from fractions import Fraction
 from typing import NamedTuple
 
-from fma_ray.scheduling.events import GUESTS, Memory
+from fma_ray.scheduling.events import GUESTS, Image, Memory
 from fma_ray.scheduling.failures import Crashes, Failure
 from fma_ray.scheduling.history import History
 from fma_ray.scheduling.lifecycle import COMING, Phase
 from fma_ray.scheduling.policy import Policy
 from fma_ray.scheduling.shares import Card, Shape, Share
+from fma_ray.tiers import Tier
 
 # How long a granted request may take to reach its engine before a drain stops waiting for it.
 TICKET_GRACE_S = 2.0
@@ -37,9 +40,44 @@ SPARE = frozenset({Purpose.PRELOAD, Purpose.COPY})
 class Node:
     id: str
     host_budget_bytes: float = math.inf
-    # Every engine that has slept is charged, awake or not: its backup stays.
-    host_bytes: int = 0
+    disk_budget_bytes: int = 0
+    disk_retry_at_s: float = -math.inf  # Until then its disk counts as full.
     slots: list["Slot"] = field(default_factory=list)
+    transferring: "Engine | None" = None  # One image moves at a time.
+    # Every engine that has slept is charged, awake or not: its image stays. Each image counts once.
+    host_bytes: int = 0
+    disk_bytes: int = 0
+    images: Counter[Image] = field(default_factory=Counter)  # With their numbers of users.
+
+    @property
+    def engines(self) -> list["Engine"]:
+        return list(dict.fromkeys(engine for slot in self.slots for engine in slot.engines))
+
+    def host_bytes_with(self, more: Sequence[Memory]) -> int:
+        processes = sum(memory.host_bytes for memory in more)
+        return self.host_bytes + processes + self._new_image_bytes(more, Tier.HOST)
+
+    def has_disk_for(self, more: Sequence[Memory], now_s: float) -> bool:
+        fits = self.disk_bytes + self._new_image_bytes(more, Tier.DISK) <= self.disk_budget_bytes
+        return fits and now_s >= self.disk_retry_at_s
+
+    def charge(self, memory: Memory) -> None:
+        self.host_bytes = self.host_bytes_with([memory])
+        self.disk_bytes += self._new_image_bytes([memory], Tier.DISK)
+        if memory.image:
+            self.images[memory.image] += 1
+
+    def refund(self, memory: Memory) -> None:
+        if memory.image:
+            self.images[memory.image] -= 1
+            if not self.images[memory.image]:
+                del self.images[memory.image]
+        self.host_bytes -= memory.host_bytes + self._new_image_bytes([memory], Tier.HOST)
+        self.disk_bytes -= self._new_image_bytes([memory], Tier.DISK)
+
+    def _new_image_bytes(self, more: Sequence[Memory], tier: Tier) -> int:
+        new = {memory.image for memory in more if memory.image not in self.images}
+        return sum(image.size_bytes for image in new if image and image.tier is tier)
 
 
 @dataclass(eq=False)
@@ -106,6 +144,15 @@ class Goal(NamedTuple):
     why: str
 
 
+class Shortfall(NamedTuple):
+    """A sleeper's wakes have found too little memory free on its GPU."""
+
+    lacking_bytes: int
+    first_s: float
+    last_s: float
+    is_current: bool = True  # Until an engine on its GPU ends.
+
+
 @dataclass(eq=False)
 class Engine:
     id: str
@@ -122,6 +169,9 @@ class Engine:
     start_s: float | None = None
     memory: Memory = field(default_factory=Memory)
     has_slept: bool = False
+    transfer: Image | None = None  # What its image is being copied to. Both are charged.
+    transferred_at_s: float = -math.inf
+    shortfall: Shortfall | None = None
     pinned: bool = False
     claim: "Claim | None" = None  # From when it is reserved until it has left its device.
     retired: bool = False  # Its model has changed, or is gone.

@@ -31,7 +31,7 @@ class Hardware:
     start_s: float = 30.0
 
     def hosts(self, config: Config) -> list[events.HostJoined]:
-        card, hosts = Card(self.gpu_bytes, reserve=config.budgets.sleeper_gpu_memory), []
+        card, hosts = Card(self.gpu_bytes, reserve=config.budgets.reserve(self.gpu_bytes)), []
         for first in range(0, self.gpus, self.gpus_per_node):
             indices = range(first, min(self.gpus, first + self.gpus_per_node))
             cards = {f"GPU {index}": card for index in indices}

@@ -10,8 +10,9 @@ from pydantic import ValidationError
 from fma_ray.config.loader import explain
 from fma_ray.config.schema import OWNED_ENV
 from fma_ray.controller.declarations import DeclaredModel
-from fma_ray.engines import vllm
 from fma_ray.engines.flags import flag_name, flag_value
+from fma_ray.engines.registry import VLLM
+from fma_ray.engines.vllm import flags as vllm_flags
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object, at
 
@@ -141,7 +142,7 @@ def _options(options: str, port: int) -> tuple[str, list[str], list[str]]:
             found[flag] += given
         elif harmless.get(flag) == given:
             continue
-        elif vllm.is_owned(flag):
+        elif vllm_flags.is_owned(flag):
             raise ValueError(f"cannot hold {flag}, which fma-ray manages")
         else:
             rest += [word, *values]
@@ -152,12 +153,12 @@ def _options(options: str, port: int) -> tuple[str, list[str], list[str]]:
 
 def _gpu(args: list[str]) -> str | None:
     """Options are vLLM's flags, whichever engine is to read them."""
-    count = vllm.devices_named(args) or 1
-    return str(count) if count > 1 else flag_value(args, vllm.MEMORY_FLAG)
+    count = vllm_flags.devices_named(args) or 1
+    return str(count) if count > 1 else flag_value(args, vllm_flags.MEMORY_FLAG)
 
 
 def _overrides(variable: object, value: object) -> bool:
-    return str(variable) in OWNED_ENV and vllm.OWNED_ENV.get(str(variable)) != value
+    return str(variable) in OWNED_ENV and VLLM.owned_env.get(str(variable)) != value
 
 
 def _bad_metadata(section: str, pairs: Mapping[str, object]) -> dict[str, str]:

@@ -1,8 +1,10 @@
 """The built-in engine: `transformers` on a CPU or a GPU, for where vLLM is absent."""
 
 import socket
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
+from fma_ray.engines import hub
 from fma_ray.engines.base import EngineSpec, Server
 from fma_ray.engines.gate import Secrets
 
@@ -22,6 +24,10 @@ class TorchServer(Server):
     def preload(cls) -> None:
         for name in (f"{__name__}.engine", *_PRELOADS):
             import_module(name)
+
+    @classmethod
+    def fetch(cls, model: str, args: Sequence[str], progress: Callable[[int, int], None]) -> str:
+        return hub.require_whole_model(super().fetch(model, args, progress))
 
     @classmethod
     def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:

@@ -3,22 +3,24 @@
 import asyncio
 import base64
 import gc
+import json
 import logging
 import threading
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from contextlib import aclosing
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
 from fma_ray import asgi
 from fma_ray.engines.base import Engine, EngineSpec
+from fma_ray.engines.driver import INFO_PATH, STORE_PATH
 from fma_ray.engines.torch import requests
 from fma_ray.engines.torch.model import Model
 from fma_ray.engines.torch.replies import Piece, Reply
 from fma_ray.engines.torch.text import TextStream
-from fma_ray.engines.torch.weights import CpuWeights, GpuWeights
 from fma_ray.errors import FmaError
 
 logger = logging.getLogger(__name__)
@@ -35,19 +37,16 @@ class TorchEngine(Engine):
         if spec.device_count > 1:
             raise FmaError("engine_start_failed", "The torch engine runs on one device. Use vLLM.")
         self._model = Model(spec)
-        network, on_gpu = self._model.network, spec.device == "cuda"
-        self._weights = GpuWeights(network, spec.sleep_level) if on_gpu else CpuWeights(network)
-        self._threads = ThreadPoolExecutor(_MAX_RUNNING)
+        self._weights = self._model.weights
+        self._threads = futures.ThreadPoolExecutor(_MAX_RUNNING)
+        self._running: set[futures.Future[Any]] = set()
         gc.freeze()
 
     async def sleep(self) -> None:
-        # The thread of an abandoned request may still be in its last step.
-        await asyncio.to_thread(self._threads.shutdown)
-        await asyncio.to_thread(self._weights.sleep)
+        await self._when_idle(self._weights.sleep)
 
     async def wake(self) -> None:
-        await asyncio.to_thread(self._weights.wake)
-        self._threads = ThreadPoolExecutor(_MAX_RUNNING)
+        await self._when_idle(self._weights.wake)
 
     async def check(self) -> None:
         # After a fault in a kernel, every CUDA call in this process fails, and so does this one.
@@ -68,7 +67,12 @@ class TorchEngine(Engine):
 
     async def _answer(self, path: str, body: bytes, send: asgi.Send) -> None:
         model = self._model
-        if path == "/v1/embeddings" and model.embeds:
+        if path == INFO_PATH:
+            await asgi.send_json(send, {"image_bytes": self._weights.image_bytes})
+        elif path == STORE_PATH:
+            store = partial(self._weights.store, **json.loads(body))
+            await asgi.send_json(send, await self._when_idle(store))
+        elif path == "/v1/embeddings" and model.embeds:
             await self._embed(requests.parse(requests.Embedding, body), send)
         elif path == "/v1/chat/completions" and not model.embeds:
             chat = requests.parse(requests.Chat, body)
@@ -159,9 +163,18 @@ class TorchEngine(Engine):
             abandoned.set()
             running.cancel()
 
+    async def _when_idle(self, function: Callable[[], T]) -> T:
+        """Run it once the model is not in use: an abandoned request may be in its last step."""
+        if running := list(self._running):
+            await asyncio.to_thread(futures.wait, running)
+        return await asyncio.to_thread(function)
+
     async def _in_thread(self, function: Callable[..., T], *args: object) -> T:
+        work = self._threads.submit(function, *args)
+        self._running.add(work)
+        work.add_done_callback(self._running.discard)
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+            return await asyncio.wrap_future(work)
         except Exception as error:
             logger.exception("The model failed.")
             raise FmaError("internal_error", f"The model failed: {error}") from error

@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,13 @@ import torch
 import transformers
 from jinja2 import TemplateError
 
+from fma_ray.engines import cpu_linear
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.torch.requests import Chat, Generation, Inputs, each
 from fma_ray.engines.torch.sampling import Sampler
+from fma_ray.engines.weights.base import Weights
+from fma_ray.engines.weights.cpu import CpuWeights
+from fma_ray.engines.weights.gpu import ContiguousGpuWeights
 from fma_ray.errors import FmaError
 
 _MAX_CHARACTERS_PER_TOKEN = 32
@@ -46,9 +51,7 @@ class Model:
         self.embeds = self._pool is not None
         loader = transformers.AutoModel if self.embeds else transformers.AutoModelForCausalLM
         self.network: Any = loader.from_pretrained(spec.model, dtype=args.dtype, **trust)
-        if spec.memory_fraction is not None:
-            torch.cuda.set_per_process_memory_fraction(spec.memory_fraction)
-        self.network.to(spec.device)
+        self.weights = _place(self.network, spec)
         self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(spec.model, **trust)
         self._vocabulary: int = config.get_text_config().vocab_size
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 2048
@@ -131,6 +134,21 @@ class Model:
         output = self.network(input_ids=torch.tensor([tokens], device=self.network.device))
         pooled = self._pool(output.last_hidden_state[0].float())
         return torch.nn.functional.normalize(pooled, dim=0).cpu()
+
+
+def _place(network: torch.nn.Module, spec: EngineSpec) -> Weights:
+    """Get `network` ready to run on its device, and return the weights that a sleep puts away."""
+    if spec.device == "cpu":
+        for layer in network.modules():
+            if type(layer) is torch.nn.Linear:
+                forward = partial(cpu_linear.linear, weight=layer.weight, bias=layer.bias)
+                layer.forward = forward  # type: ignore[method-assign]
+        return CpuWeights(network.parameters())
+    if spec.memory_fraction is not None:
+        torch.cuda.set_per_process_memory_fraction(spec.memory_fraction)
+    weights = ContiguousGpuWeights([*network.parameters(), *network.buffers()], spec.device)
+    network.to(spec.device)  # Only empty tensors are left to move.
+    return weights
 
 
 def _pooling(folder: Path, config: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:

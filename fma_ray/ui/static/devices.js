@@ -59,7 +59,7 @@ function sleeper(engine) {
     "div",
     { class: `engine ${engine.state}`, style: colour(engine.model), title: details(engine) },
     el("b", {}, engine.model),
-    el("span", {}, engine.state),
+    el("span", {}, engine.tier === "disk" ? "asleep on disk" : engine.state),
   );
 }
 
@@ -70,6 +70,8 @@ function details(engine) {
     `${percent(engine.share)} of the device while awake${engine.pinned ? "; pinned" : ""}`,
     start !== null && `Last start: ${engine.start}, ${seconds(start)}`,
     residue && `Asleep, it keeps ${engine.residue_is_estimate ? "about " : ""}${bytes(residue)}`,
+    engine.tier === "host" && `Its weights are in host memory: ${bytes(engine.image_bytes)}`,
+    engine.tier === "disk" && `Its weights are on the disk: ${bytes(engine.image_bytes)}`,
     host && `Host memory: ${bytes(host)}`,
     engine.message,
   ].filter(Boolean).join("\n");

@@ -1,0 +1,126 @@
+"""The launcher's side of a kind of engine: all that fma-ray has to know about it from outside.
+
+The engine's own process runs a `Server` (see base.py). Its driver runs everywhere else: it checks
+the config, chooses flags and variables, and tells a running engine to sleep and wake. A driver
+keeps no state, and imports nothing of the engine.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Protocol
+
+from fma_ray.engines import weight_files
+from fma_ray.engines.base import EngineSpec
+from fma_ray.engines.machine import Machine
+from fma_ray.tiers import Tier
+
+# Control routes of the engines that keep their weights in an image.
+INFO_PATH = "/fma/engine"
+STORE_PATH = "/fma/engine/store"
+STORE_FAILED = "store_failed"  # An error's code. The engine and its weights are as they were.
+
+
+class EngineClient(Protocol):
+    """A connection to one engine's control routes."""
+
+    async def command(self, path: str, fields: object = None) -> dict[str, Any]:
+        """Post `fields`, and return the JSON reply. Raise FmaError for any status but 200."""
+
+    async def get(self, path: str) -> tuple[int, str]:
+        """Return the status and the beginning of the body."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """What an engine that has started can do."""
+
+    image_bytes: int = 0  # The size of its weights' image, or 0 if it cannot make one.
+    backup_bytes: int = 0  # Without an image: the host memory that its first sleep will take.
+    forked: bool = True  # False if its child processes had to import everything again.
+    notes: Sequence[str] = ()  # Each fallback that it uses, for the status.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stored:
+    """The outcome of storing an engine's weights."""
+
+    id: str = ""  # Equal for engines that share an image.
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestedShare:
+    """What an engine's own flags say about the GPUs that it wants."""
+
+    devices: int | None = None
+    fraction: Fraction | None = None
+
+
+class EngineDriver:
+    """The driver of any `fma_ray.Engine`. Other kinds override what differs."""
+
+    spans_devices = True
+    owned_env: Mapping[str, str] = {}  # Variables that the user cannot override.
+
+    def __init__(self, name: str, server: str) -> None:
+        self.name = name  # As the config's `engine` has it.
+        self.server = server  # The import path of its `Server`.
+
+    # The config
+
+    def check_args(self, args: Sequence[str]) -> None:
+        """Raise ValueError for flags that it cannot be given."""
+
+    def requested_share(self, args: Sequence[str]) -> RequestedShare:
+        return RequestedShare()
+
+    def weight_bytes(self, folder: Path, args: Sequence[str]) -> int:
+        """Return the least that the weights in `folder` take on GPUs, or 0 if it is not known."""
+        return weight_files.read(folder).bytes_in(None)
+
+    # A start
+
+    def default_env(
+        self, machine: Machine, args: Sequence[str], env: Mapping[str, str]
+    ) -> dict[str, str]:
+        """Return the variables that it runs best with. Those in `env` win over them."""
+        return {}
+
+    def default_args(self, machine: Machine, folder: Path, args: Sequence[str]) -> list[str]:
+        """Return flags to put before `args`, for the choices that these leave open."""
+        return []
+
+    def was_disturbed(self, log: str) -> bool:
+        """Whether a start failed only because of a neighbour on its GPU, and is worth repeating."""
+        return False
+
+    def measured_args(self, args: Sequence[str], log: str) -> list[str]:
+        """Return flags that spare later starts the measurement of memory that `log` shows."""
+        return []
+
+    # A running engine
+
+    async def describe(
+        self, client: EngineClient, spec: EngineSpec, weight_bytes: int
+    ) -> EngineInfo:
+        """Called once, when it has started."""
+        backs_up = spec.device == "cuda" and spec.sleep_level == 1
+        return EngineInfo(backup_bytes=weight_bytes if backs_up else 0)
+
+    async def store(self, client: EngineClient, tier: Tier, folder: Path) -> Stored:
+        """Have an engine that can make an image make it in `tier`, or move it there."""
+        return Stored(**await client.command(STORE_PATH, {"tier": tier, "folder": str(folder)}))
+
+    async def sleep(self, client: EngineClient) -> None:
+        await client.command("/sleep")
+
+    async def wake(self, client: EngineClient) -> None:
+        await client.command("/wake_up")
+
+    async def check_health(self, client: EngineClient) -> str | None:
+        """Return why it cannot serve, if it says so. An engine that hangs does not answer."""
+        # vLLM's /health stays green while its engine core hangs. This route asks the core.
+        status, body = await client.get("/is_sleeping")
+        return f"failed its health check with {status}: {body}" if status >= 500 else None

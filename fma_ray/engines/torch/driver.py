@@ -1,0 +1,33 @@
+"""The launcher's side of the built-in engine."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fma_ray.engines import weight_files
+from fma_ray.engines.base import EngineSpec
+from fma_ray.engines.driver import INFO_PATH, EngineClient, EngineDriver, EngineInfo
+from fma_ray.engines.flags import flag_value
+from fma_ray.engines.machine import Machine, dtype_args, thread_env
+
+
+class TorchDriver(EngineDriver):
+    spans_devices = False
+
+    def __init__(self) -> None:
+        super().__init__("torch", "fma_ray.engines.torch:TorchServer")
+
+    def weight_bytes(self, folder: Path, args: Sequence[str]) -> int:
+        return weight_files.read(folder).bytes_in(flag_value(args, "--dtype"))
+
+    def default_env(
+        self, machine: Machine, args: Sequence[str], env: Mapping[str, str]
+    ) -> dict[str, str]:
+        return thread_env(machine)
+
+    def default_args(self, machine: Machine, folder: Path, args: Sequence[str]) -> list[str]:
+        return dtype_args(machine, weight_files.read(folder), args)
+
+    async def describe(
+        self, client: EngineClient, spec: EngineSpec, weight_bytes: int
+    ) -> EngineInfo:
+        return EngineInfo(**await client.command(INFO_PATH))

@@ -1,0 +1,131 @@
+"""The launcher's side of vLLM."""
+
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+
+from fma_ray.engines import weight_files
+from fma_ray.engines.base import KEEP_ALIVE_S, EngineSpec
+from fma_ray.engines.driver import (
+    INFO_PATH,
+    EngineClient,
+    EngineDriver,
+    EngineInfo,
+    RequestedShare,
+)
+from fma_ray.engines.flags import flag_name, flag_value
+from fma_ray.engines.machine import Machine, dtype_args, thread_env
+from fma_ray.engines.vllm import flags
+from fma_ray.errors import FmaError
+
+OWNED_ENV = {
+    "VLLM_SERVER_DEV_MODE": "1",  # Opens /sleep and /wake_up; the gate guards them.
+    "VLLM_API_KEY": "",
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S),
+}
+# No engine spans nodes, so its processes find each other on loopback.
+LOCAL_ENV = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+# The cache is in GiB. Unset, each engine would take nearly all of the machine's memory.
+CPU_ENV = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "1"}
+
+DISTURBED_TEXT = "Error in memory profiling"
+CACHE_SIZE_TEXT = "Available KV cache memory: "
+# With the extensible cache, the first figure is only a bound, and a second one follows.
+_CACHE_SIZE = re.compile(rf"(?:{CACHE_SIZE_TEXT}|KV cache blocks \()(\d+\.?\d*) GiB(?! physical)")
+# With these, a GPU may hold much less than the files do.
+_SHRINKING = re.compile(r"quant|offload|load-format|hf-overrides|language-model-only")
+_THREAD_SETTINGS = {"VLLM_CPU_OMP_THREADS_BIND", "VLLM_CPU_NUM_OF_RESERVED_CPU"}
+# The stock sleep of release 0.32 pins each block rounded up to a power of two.
+_STOCK_BACKUP_FACTOR = 1.5
+
+
+class VllmDriver(EngineDriver):
+    owned_env = OWNED_ENV
+
+    def __init__(self) -> None:
+        super().__init__("vllm", "fma_ray.engines.vllm.server:VllmServer")
+
+    def check_args(self, args: Sequence[str]) -> None:
+        if owned := sorted(filter(flags.is_owned, set(map(flag_name, args)))):
+            raise ValueError(f"cannot hold {', '.join(owned)}, which fma-ray manages")
+        memory = flag_value(args, flags.MEMORY_FLAG)
+        if memory is not None and not re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", memory):
+            raise ValueError(f"should give {flags.MEMORY_FLAG} a number above 0 and at most 1")
+
+    def requested_share(self, args: Sequence[str]) -> RequestedShare:
+        fraction = Fraction(flag_value(args, flags.MEMORY_FLAG) or 1)
+        return RequestedShare(
+            devices=flags.devices_named(args), fraction=fraction if fraction < 1 else None
+        )
+
+    def weight_bytes(self, folder: Path, args: Sequence[str]) -> int:
+        if any(_SHRINKING.search(flag_name(arg)) or arg.startswith("-q") for arg in args):
+            return 0
+        dtype = flag_value(args, "--dtype") or "auto"  # Which loads 32-bit weights as 16-bit ones.
+        return weight_files.read(folder).bytes_in("bfloat16" if dtype == "auto" else dtype)
+
+    def default_env(
+        self, machine: Machine, args: Sequence[str], env: Mapping[str, str]
+    ) -> dict[str, str]:
+        # Importing the CUDA wheel would start two more interpreters, of 650 MB each.
+        defaults = LOCAL_ENV | {"HUMMING_DISABLE_PARALLEL_BUILD": "1"}
+        if machine.on_gpu:
+            # Both compile kernels with CUDA's toolkit, and vLLM picks them even without one.
+            off = {"VLLM_USE_DEEP_GEMM": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+            return defaults if _has_nvcc(env) else defaults | off
+        # vLLM gives its worker a process of its own in order to bind it to a NUMA node, and keeps
+        # a core free to poll it. Where there is nothing to bind, the engine core runs the model.
+        is_spread = machine.numa_nodes > 1 or (flags.devices_named(args) or 1) > 1
+        if is_spread or _THREAD_SETTINGS & env.keys():
+            return defaults | CPU_ENV
+        return defaults | CPU_ENV | thread_env(machine) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+    def default_args(self, machine: Machine, folder: Path, args: Sequence[str]) -> list[str]:
+        defaults = dtype_args(machine, weight_files.read(folder), args)
+        if not flags.is_given(args, "--max-model-len"):
+            defaults += ["--max-model-len", "auto"]  # The longest that fits, rather than a failure.
+        if not (machine.on_gpu or flags.chooses_compilation(args)):
+            defaults += ["--enforce-eager"]  # On a CPU, compiling takes minutes and a C++ compiler.
+        return defaults
+
+    def was_disturbed(self, log: str) -> bool:
+        return DISTURBED_TEXT in log
+
+    def measured_args(self, args: Sequence[str], log: str) -> list[str]:
+        sizes_gib = [float(size) for size in _CACHE_SIZE.findall(log)]
+        size = int((min(sizes_gib, default=0) - 0.01) * 2**30)  # It was rounded.
+        if size <= 0 or flags.is_given(args, flags.MEASURING_FLAG):
+            return []
+        return [flags.CACHE_SIZE_FLAG, str(size)]
+
+    async def describe(
+        self, client: EngineClient, spec: EngineSpec, weight_bytes: int
+    ) -> EngineInfo:
+        reply = await client.command(INFO_PATH)
+        if why := reply["why_no_image"]:
+            return EngineInfo(
+                backup_bytes=int(weight_bytes * _STOCK_BACKUP_FACTOR)
+                if spec.device == "cuda"
+                else 0,
+                forked=reply["forked"],
+                notes=[f"has no image of its weights, and uses vLLM's own sleep, because {why}"],
+            )
+        return EngineInfo(image_bytes=reply["image_bytes"], forked=reply["forked"])
+
+    async def sleep(self, client: EngineClient) -> None:
+        # The gate has drained, so what is left was cut off, and vLLM would otherwise finish it.
+        # Never vLLM's level 2: its reload fails with most loaders, and misses the sampler's state.
+        await client.command("/sleep?level=1&mode=abort")
+
+    async def wake(self, client: EngineClient) -> None:
+        if (await client.command("/wake_up")).get("status", "awake") != "awake":
+            raise FmaError("engine_failed", "it says that it is still asleep")
+
+
+def _has_nvcc(env: Mapping[str, str]) -> bool:
+    """Look where DeepGEMM and FlashInfer do."""
+    home = env.get("CUDA_HOME") or env.get("CUDA_PATH")
+    path = f"{home}/bin" if home else f"{env.get('PATH', '')}:/usr/local/cuda/bin"
+    return shutil.which("nvcc", path=path) is not None
