@@ -39,11 +39,11 @@ test:
 	@$(MAKE) --no-print-directory --jobs=2 install-vllm lint install-kubernetes
 	$(BIN)/pytest $(ARGS)
 
-bench: install install-kubernetes $(if $(GPUS),.venv-vllm-gpu/installed,install-vllm)
+bench: install install-kubernetes $(if $(GPUS),.venv-vllm-gpu/installed,install-vllm .peers/installed)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-vllm .venv-vllm-gpu .kubernetes build dist *.egg-info
+	rm -rf .venv .venv-vllm .venv-vllm-gpu .kubernetes .peers build dist *.egg-info
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fma-ray needs Python 3.11 or later. Name one with: make PYTHON=python3.12")'
@@ -51,8 +51,13 @@ clean:
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	@touch $@
 
-.kubernetes/installed: tests/support/install_kubernetes.py | .venv/installed
-	$(BIN)/python $< .kubernetes
+.kubernetes/installed: tests/support/install_programs.py | .venv/installed
+	$(BIN)/python $< kubernetes .kubernetes
+	@touch $@
+
+.peers/installed: tests/support/install_programs.py | .venv/installed
+	$(BIN)/python $< ollama .peers/ollama
+	$(BIN)/python $< llama.cpp .peers/llama.cpp
 	@touch $@
 
 # torch comes first and by itself, so that pip may take a CPU build where its index has one.

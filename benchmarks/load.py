@@ -15,8 +15,17 @@ _REPLY_TIMEOUT_S = 600
 def post(path: str, fields: object, headers: Mapping[str, str] | None = None) -> bytes:
     body = json.dumps(fields).encode()
     extra = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
-    head = f"POST {path} HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\n{extra}"
+    # Ollama refuses a host name that is not local.
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n{extra}"
     return f"{head}content-length: {len(body)}\r\n\r\n".encode() + body
+
+
+class StatusError(RuntimeError):
+    """A reply whose status is not 200."""
+
+    def __init__(self, status: int, body: str) -> None:
+        super().__init__(f"{status}: {body}")
+        self.status = status
 
 
 class Connection(asyncio.Protocol):
@@ -45,7 +54,7 @@ class Connection(asyncio.Protocol):
         async with asyncio.timeout(_REPLY_TIMEOUT_S):
             await self._done
         if self._parser.get_status_code() != 200:
-            raise RuntimeError(f"{self._parser.get_status_code()}: {self.body.decode()}")
+            raise StatusError(self._parser.get_status_code(), self.body.decode())
         return self._first_byte_at - began
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""Four ways to serve the same models on real vLLM, side by side."""
+"""The same models taking turns on fma-ray, Ollama, llama.cpp and stock vLLM."""

@@ -1,77 +1,99 @@
-"""One contestant's run through the trace."""
+"""The requests that each contestant is sent, and what is measured from them."""
 
 import asyncio
-import random
 import time
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import NamedTuple
-from urllib.parse import urlsplit
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from itertools import cycle, islice
 
-import psutil
+from benchmarks.race import chat, memory
+from benchmarks.race.questions import questions
+from benchmarks.race.server import Server
+from benchmarks.workbench import Workbench
 
-from benchmarks.load import Connection, post
-from benchmarks.race.contestants import Reach
-from fma_ray import devices
-from fma_ray.simulation.workload import zipf_weights
+CLIENTS, TOKENS_PER_CLIENT = 8, 32
+_AWAKE_REQUESTS_PER_MODEL = 7
+_KNOWN_QUESTION, _KNOWN_ANSWER = "What is the capital of France?", "Paris"
 
-_BURSTS, _MEAN_GAP_S, _TOKENS = 12, 15, 16
-_SAMPLE_INTERVAL_S = 2
-
-
-class Arrival(NamedTuple):
-    at_s: float
-    model: str
+Start = Callable[[Workbench], AbstractAsyncContextManager[Server]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Result:
-    first_tokens_s: list[float]  # In rising order.
-    total_s: float
-    host_gib: float
-    gpu_gib: float
+    """A contestant's measurements. The dictionaries are by model."""
+
+    first_answer_s: float
+    switches_s: dict[str, list[float]] = field(default_factory=dict)
+    awake_s: dict[str, list[float]] = field(default_factory=dict)
+    concurrent_tokens: dict[str, int] = field(default_factory=dict)
+    concurrent_s: dict[str, float] = field(default_factory=dict)
+    host_bytes: list[int] = field(default_factory=list)
+    gpu_bytes: list[int] = field(default_factory=list)
 
 
-def bursty_trace(models: list[str], seed: int) -> list[Arrival]:
-    """Bursts come at random times. Each has 3 to 6 requests for one model, within a second."""
-    source, weights = random.Random(seed), zipf_weights(len(models), 1)
-    arrivals, at_s = [], 0.0
-    for model in source.choices(models, weights, k=_BURSTS):
-        arrivals += [Arrival(at_s + source.random(), model) for _ in range(source.randint(3, 6))]
-        at_s += source.expovariate(1 / _MEAN_GAP_S)
-    return sorted(arrivals)
+async def run(
+    start: Start, bench: Workbench, switches: int, prompt_tokens: dict[str, int]
+) -> Result:
+    """Start a contestant, check its answers, and measure it.
+
+    `prompt_tokens` is shared by all contestants. The first fills it, and the rest must agree.
+    """
+    shared_before_bytes = memory.shared_bytes()
+    async with start(bench) as server:
+        client, result = _Client(server), Result(first_answer_s=server.first_answer_s)
+        for model in bench.weights:  # This is also the warm-up round.
+            reply = await client.ask(model, _KNOWN_QUESTION, max_tokens=16)
+            check_answer(model, reply, prompt_tokens.setdefault(model, reply.prompt_tokens))
+        for model in islice(cycle(bench.weights), switches):
+            waited_s = await client.first_token_s(model, is_switch=True)
+            result.switches_s.setdefault(model, []).append(waited_s)
+            result.host_bytes.append(memory.host_bytes(shared_before_bytes))
+            result.gpu_bytes.append(memory.gpu_bytes(bench.gpus[:1]))
+        for model in bench.weights:
+            await client.first_token_s(model)
+            result.awake_s[model] = [
+                await client.first_token_s(model) for _ in range(_AWAKE_REQUESTS_PER_MODEL)
+            ]
+            began_at = time.perf_counter()
+            result.concurrent_tokens[model] = await client.generate_concurrently(model)
+            result.concurrent_s[model] = time.perf_counter() - began_at
+    return result
 
 
-async def run(reach: Reach, trace: list[Arrival], gpus: list[devices.Device]) -> Result:
-    began_s = time.perf_counter()
-    requests = asyncio.gather(*(_ask(reach, began_s + at_s, model) for at_s, model in trace))
-    samples = []
-    while not requests.done():
-        samples.append(await asyncio.to_thread(_memory_gib, gpus))
-        await asyncio.wait([requests], timeout=_SAMPLE_INTERVAL_S)
-    peaks = map(max, zip(*samples, strict=True))
-    return Result(sorted(requests.result()), time.perf_counter() - began_s, *peaks)
+def check_answer(model: str, reply: chat.Reply, prompt_tokens: int) -> None:
+    """Raise unless the reply is right, and came from a prompt of the expected length."""
+    if _KNOWN_ANSWER not in reply.text:
+        raise RuntimeError(f"Model '{model}' answered {_KNOWN_QUESTION!r} with {reply.text!r}.")
+    if reply.prompt_tokens != prompt_tokens:
+        raise RuntimeError(
+            f"Model '{model}' has a prompt of {reply.prompt_tokens} tokens here, and of"
+            f" {prompt_tokens} with the first contestant. Their chat templates differ."
+        )
 
 
-async def _ask(reach: Reach, due_s: float, model: str) -> float:
-    fields = {"model": model, "prompt": "Once upon a time", "temperature": 0, "stream": True}
-    fields |= {"max_tokens": _TOKENS, "ignore_eos": True}
-    await asyncio.sleep(due_s - time.perf_counter())
-    async with reach(model) as url:
-        connection = await Connection.open(url)
-        waited_s = time.perf_counter() - due_s
-        waited_s += await connection.send(post(f"{urlsplit(url).path}/v1/completions", fields))
-        connection.close()
-    if b'"finish_reason":"length"' not in connection.body:
-        raise RuntimeError(f"A reply was cut short: {connection.body[-500:].decode()}")
-    return waited_s
+class _Client:
+    """Sends the sequence of questions to one contestant."""
 
+    def __init__(self, server: Server) -> None:
+        self._server, self._questions = server, questions()
 
-def _memory_gib(gpus: list[devices.Device]) -> tuple[float, float]:
-    """The host's is by proportional set size, which counts a shared page once."""
-    host_bytes = 0
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            host_bytes += process.memory_full_info().pss
-    gpu_bytes = sum(gpu.memory_bytes - devices.read_memory(gpu).free_bytes for gpu in gpus)
-    return host_bytes / 2**30, gpu_bytes / 2**30
+    async def ask(self, model: str, question: str, max_tokens: int) -> chat.Reply:
+        if self._server.switch_to:
+            await self._server.switch_to(model)
+        return await chat.ask(self._server.urls[model], model, question, max_tokens)
+
+    async def first_token_s(self, model: str, *, is_switch: bool = False) -> float:
+        question, began_at = next(self._questions), time.perf_counter()
+        reply = await self.ask(model, question, max_tokens=1)
+        if is_switch and not self._server.switch_headers.items() <= reply.headers.items():
+            raise RuntimeError(
+                f"The switch to '{model}' should carry {self._server.switch_headers}."
+                f" Its headers are {reply.headers}."
+            )
+        return reply.first_token_at - began_at
+
+    async def generate_concurrently(self, model: str) -> int:
+        """Send a request from each client at once. Return the tokens that the server counted."""
+        asked = (self.ask(model, q, TOKENS_PER_CLIENT) for q in islice(self._questions, CLIENTS))
+        return sum(reply.completion_tokens for reply in await asyncio.gather(*asked))

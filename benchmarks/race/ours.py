@@ -1,0 +1,42 @@
+"""fma-ray as a contestant: `fma serve` at its defaults, with the models preloaded."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import yaml
+
+from benchmarks.race import chat
+from benchmarks.race.server import Server
+from benchmarks.workbench import Workbench
+from fma_ray import ports
+from fma_ray.launcher.recipes import device_env
+from tests.support.processes import FMA, environment, running, spare_port
+
+
+@asynccontextmanager
+async def fma_ray(bench: Workbench, engine: str) -> AsyncIterator[Server]:
+    first_answer_s = await _first_answer_s(bench, engine)
+    with bench.platform(list(bench.weights), engine=engine) as platform:
+        yield Server(
+            urls=dict.fromkeys(bench.weights, platform.url),
+            first_answer_s=first_answer_s,
+            switch_headers={b"x-fma-start": b"hot"},
+        )
+
+
+async def _first_answer_s(bench: Workbench, engine: str) -> float:
+    """Time a separate start, since `Workbench.platform` returns only when preloading has ended."""
+    each = {"engine": engine, "args": bench.args if engine == "vllm" else [], "preload": True}
+    config = {
+        "models": {name: {"model": folder, **each} for name, folder in bench.weights.items()},
+        "engines": {"vllm": {"python": bench.python}},
+    }
+    path, port = bench.folder / "first-answer.yaml", spare_port()
+    path.write_text(yaml.safe_dump(config, sort_keys=False))
+    command = [str(FMA), "serve", str(path), "--port", str(port)]
+    command += [] if bench.gpus else ["--cpu-devices", "1"]
+    env = environment(**device_env(bench.gpus[:1]))
+    url, began_at = ports.http_url("127.0.0.1", port), time.perf_counter()
+    with running(command, bench.folder / "first-answer.log", env, bench.folder) as server:
+        return await chat.poll_first_token_at(url, next(iter(bench.weights)), server) - began_at
