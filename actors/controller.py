@@ -36,6 +36,11 @@ def get_or_create_controller(config: Config, directory: Path | None, kind: type)
     return _detached(kind, _on_the_head(CONTROLLER_NAME), config, directory)
 
 
+def start_controller(config: dict[str, Any], directory: Path | None) -> None:
+    """Create it ahead of the gateway, so that engines load while Serve starts."""
+    get_or_create_controller(Config.model_validate(config), directory, ControllerActor)
+
+
 class ControllerActor(Controller):
     def __init__(self, config: Config, directory: Path | None) -> None:
         log_to_dashboard()

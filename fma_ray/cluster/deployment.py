@@ -52,6 +52,8 @@ def on_own_ray(
     os.environ.update(fast_path_env(port))  # All of its processes inherit these.
     with local_ray(use_gpus=use_gpus) as dashboard_url:
         try:
+            start_controller = pkgutil.resolve_name(names.CONTROLLER_STARTER)
+            start_controller(arguments["config"], arguments["directory"])
             _start_serve(host, {})
             _run_application(arguments, {})
             yield Deployment(host, port, dashboard_url, fast_path=True)

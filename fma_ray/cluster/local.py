@@ -9,7 +9,10 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
+from functools import partial
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from fma_ray import ports
 from fma_ray.cluster.sweeper import sweeping
@@ -67,7 +70,7 @@ def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
         try:
             # Ray puts the working folder first on its workers' path, where an `actors.py` of the
             # user's would hide ours.
-            with chdir(home):
+            with chdir(home), _without_monitors():
                 context = ray.init(
                     address="local",
                     num_gpus=None if use_gpus else 0,
@@ -85,6 +88,21 @@ def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
             linux.adopt_orphans()
             ray.shutdown()
             _end_descendants(spare=others)
+
+
+@contextmanager
+def _without_monitors() -> Iterator[None]:
+    """Leave out Ray's autoscaler and its log forwarder, which would take 90 MiB to do nothing.
+
+    There is one node, and the driver asks for no logs. `ray.init` has no option for either.
+    """
+    parameters: Any = import_module("ray._private.parameter")
+    stock = parameters.RayParams
+    parameters.RayParams = partial(stock, no_monitor=True, include_log_monitor=False)
+    try:
+        yield
+    finally:
+        parameters.RayParams = stock
 
 
 def _dashboard_port() -> int:

@@ -2,6 +2,7 @@
 
 APPLICATION = "fma"
 BUILDER = "actors.app:build"
+CONTROLLER_STARTER = "actors.controller:start_controller"
 NAMESPACE = "fma"
 CONTROLLER_NAME = "fma-controller"
 BRIDGE_NAME = "fma-bridge"

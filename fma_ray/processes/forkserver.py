@@ -22,9 +22,11 @@ def main(control_fd: int) -> None:
         setup = json.loads(control.recv(MAX_MESSAGE_BYTES))
         sys.path.append(str(os.path.realpath(os.curdir)))
         if setup["preload"]:
+            gc.disable()  # Imports make little garbage, and looking for it slows them by a fifth.
             pkgutil.resolve_name(setup["preload"]["function"])(**setup["preload"]["arguments"])
             # Collections would touch, and so copy, every page that the forks could have shared.
             gc.freeze()
+            gc.enable()
         if setup["check_cuda"] and (code := cuda_status_after_fork()):
             sys.exit(f"CUDA does not initialise in a fork of this process (cuInit gave {code}).")
         control.send(b"ready")

@@ -2,8 +2,9 @@
 
 import argparse
 import json
+import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -143,12 +144,25 @@ def _place(network: torch.nn.Module, spec: EngineSpec) -> Weights:
             if type(layer) is torch.nn.Linear:
                 forward = partial(cpu_linear.linear, weight=layer.weight, bias=layer.bias)
                 layer.forward = forward  # type: ignore[method-assign]
+        network.forward = _one_at_a_time(network.forward)  # type: ignore[method-assign]
         return CpuWeights(network.parameters())
     if spec.memory_fraction is not None:
         torch.cuda.set_per_process_memory_fraction(spec.memory_fraction)
     weights = ContiguousGpuWeights([*network.parameters(), *network.buffers()], spec.device)
     network.to(spec.device)  # Only empty tensors are left to move.
     return weights
+
+
+def _one_at_a_time(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Have requests take turns step by step. Each step uses every core, so two would collide."""
+    lock = threading.Lock()
+
+    @wraps(forward)
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return forward(*args, **kwargs)
+
+    return locked
 
 
 def _pooling(folder: Path, config: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
