@@ -1,6 +1,6 @@
 """What an engine's defaults depend on, and the defaults that are fastest on a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fma_ray.engines.flags import flag_value
@@ -32,8 +32,11 @@ def dtype_args(machine: Machine, checkpoint: Checkpoint, args: Sequence[str]) ->
     return ["--dtype", "float32"] if wanted else []
 
 
-def thread_env(machine: Machine) -> dict[str, str]:
+def thread_env(machine: Machine, env: Mapping[str, str]) -> dict[str, str]:
     """Give each CPU slot its part of the cores. More threads than cores wait for each other."""
     if machine.on_gpu:
         return {}
-    return {"OMP_NUM_THREADS": str(max(1, machine.cores // machine.cpu_slots))}
+    threads = {"OMP_NUM_THREADS": str(max(1, machine.cores // machine.cpu_slots))}
+    # By default, OpenMP's threads spin for milliseconds while they wait for each other. When
+    # another process takes one of their cores, that makes an engine ten times slower.
+    return threads if "OMP_WAIT_POLICY" in env else threads | {"GOMP_SPINCOUNT": "1000"}

@@ -14,8 +14,11 @@ from typing import Any
 
 from fma_ray.processes import linux
 from fma_ray.processes.log import Log, LogPipe
+from fma_ray.tasks import Tasks
 
 _BOOT_SCRIPT = Path(__file__).with_name("boot.py")
+# asyncio would collect the task of a process that its caller has let go, with its pipe still open.
+_WATCHERS = Tasks()
 
 
 class ZygoteError(Exception):
@@ -46,7 +49,7 @@ class Process:
         self.pid = pid
         self._lifeline = writer
         # Its result says how the worker ended, and comes only when the whole tree is gone.
-        self.ended = asyncio.create_task(self._watch(reader, output))
+        self.ended: asyncio.Task[str] = _WATCHERS.spawn(self._watch(reader, output))
 
     def pids(self) -> list[int]:
         return [self.pid, *linux.descendants(self.pid)]

@@ -22,7 +22,7 @@ class TorchDriver(EngineDriver):
     def default_env(
         self, machine: Machine, args: Sequence[str], env: Mapping[str, str]
     ) -> dict[str, str]:
-        return thread_env(machine)
+        return thread_env(machine, env)
 
     def default_args(self, machine: Machine, folder: Path, args: Sequence[str]) -> list[str]:
         return dtype_args(machine, weight_files.read(folder), args)

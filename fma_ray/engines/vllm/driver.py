@@ -80,7 +80,8 @@ class VllmDriver(EngineDriver):
         is_spread = machine.numa_nodes > 1 or (flags.devices_named(args) or 1) > 1
         if is_spread or _THREAD_SETTINGS & env.keys():
             return defaults | CPU_ENV
-        return defaults | CPU_ENV | thread_env(machine) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        in_core = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        return defaults | CPU_ENV | thread_env(machine, env) | in_core
 
     def default_args(self, machine: Machine, folder: Path, args: Sequence[str]) -> list[str]:
         defaults = dtype_args(machine, weight_files.read(folder), args)
