@@ -8,15 +8,28 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import agreement, bridge, core_speed, crowd, overhead, starts, waits
+from benchmarks import agreement, bridge, core_speed, crowd, overhead, sleepers, starts, waits
 from benchmarks.chaos import suite as chaos
 from benchmarks.figure import COLUMNS, Figure, table
 from benchmarks.race import suite as race
+from fma_ray import FmaError
+
+
+async def _gpu_switch(_: Path) -> AsyncIterator[Figure | str]:
+    from benchmarks import gpu_switch  # It imports torch, which would weigh on the other suites.
+
+    try:
+        for figure in gpu_switch.on_first_gpu():
+            yield figure
+    except FmaError as error:
+        yield f"gpu-switch has not run. {error}"
+
 
 # Besides figures, a suite may yield text to print below them.
 SUITES: dict[str, Callable[[Path], AsyncIterator[Figure | str]]] = {
     "race": race.measure,
     "starts": starts.measure,
+    "sleepers": sleepers.measure,
     "overhead": overhead.measure,
     "crowd": crowd.measure,
     "waits": waits.measure,
@@ -24,6 +37,7 @@ SUITES: dict[str, Callable[[Path], AsyncIterator[Figure | str]]] = {
     "agreement": agreement.measure,
     "bridge": bridge.measure,
     "chaos": chaos.measure,
+    "gpu-switch": _gpu_switch,  # Last, since this process keeps its CUDA context afterwards.
 }
 
 

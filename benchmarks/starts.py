@@ -1,14 +1,20 @@
-"""Real vLLM, from a request to its first token: a warm start against a fresh process."""
+"""Real vLLM, from a request to its first token: from the disk, forked, and as a fresh process."""
 
+import os
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
+
+import psutil
 
 from benchmarks.figure import Figure, median_ratio
 from benchmarks.load import Connection, post
 from benchmarks.workbench import Workbench
-from fma_ray import Client
+from fma_ray import Client, devices
+from fma_ray.engines.registry import VLLM
+from fma_ray.launcher import node
 
 
 async def measure(folder: Path) -> AsyncIterator[Figure]:
@@ -16,18 +22,28 @@ async def measure(folder: Path) -> AsyncIterator[Figure]:
     model = next(iter(bench.weights))
     fields = {"model": model, "prompt": "Hello", "max_tokens": 1, "stream": True}
     request = post("/v1/completions", fields)
-    warm, fresh = [], []
+    # The fresh process gets the flags and the variables that fma-ray would choose for it.
+    machine = node.describe(bench.gpus[:1] or devices.cpu_slots(1, "bench"))
+    flags = VLLM.default_args(machine, Path(bench.weights[model]), bench.args)
+    env = VLLM.default_env(machine, bench.args, os.environ)
+    disk, warm, fresh = [], [], []
     # The preload also fills the caches that the fresh processes then use.
-    with bench.platform([model]) as platform, Client(platform.url) as client:
+    with bench.platform([model], sleep_level=2) as platform, Client(platform.url) as client:
         for _ in range(5):
             client.stop(model)
             began_s = time.perf_counter()
-            async with bench.plain_vllm(model, 0) as url:
+            async with bench.plain_vllm(model, 0, *flags, env=env) as url:
                 fresh.append(time.perf_counter() - began_s + await _first_token_s(url, request))
             warm.append(await _first_token_s(platform.url, request, b"warm"))
+            client.sleep(model)
+            _drop_from_page_cache(platform.tree())
+            disk.append(await _first_token_s(platform.url, request, b"hot"))
     measure = "vLLM's first token, warm start against a fresh process"
     shown = (f"{median(warm):.1f} s", f"{median(fresh):.1f} s")
     yield Figure(measure, *shown, median_ratio(fresh, warm), "at least", 10, "x")
+    measure = "vLLM's first token, wake from the disk against a warm start"
+    shown = (f"{median(disk):.2f} s", f"{median(warm):.1f} s")
+    yield Figure(measure, *shown, median_ratio(warm, disk), "at least", 3, "x")
 
 
 async def _first_token_s(url: str, request: bytes, start: bytes | None = None) -> float:
@@ -37,3 +53,16 @@ async def _first_token_s(url: str, request: bytes, start: bytes | None = None) -
     if connection.headers.get(b"x-fma-start") != start:
         raise RuntimeError("That was another kind of start.")
     return seconds
+
+
+def _drop_from_page_cache(processes: list[psutil.Process]) -> None:
+    """Have the next wake really read the disk images that these processes hold."""
+    folder, dropped = f"{node.image_folder(os.environ).resolve()}/", 0
+    for link in (link for p in processes for link in Path(f"/proc/{p.pid}/fd").glob("*")):
+        with suppress(FileNotFoundError):
+            if str(link.readlink()).startswith(folder):
+                with link.open("rb") as image:
+                    os.posix_fadvise(image.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                dropped += 1
+    if not dropped:
+        raise RuntimeError("The sleeper has no image on the disk.")

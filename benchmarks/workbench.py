@@ -4,8 +4,8 @@ import asyncio
 import os
 import shlex
 import sys
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,21 +53,28 @@ class Workbench:
         args = shlex.split(os.environ.get("FMA_BENCH_VLLM_ARGS", ""))
         return cls(folder, weights, slots, gpus, str(python), args)
 
-    @contextmanager
-    def platform(
-        self, models: Sequence[str], engine: str = "vllm", **keys: object
-    ) -> Iterator[Program]:
-        """Run fma-ray at its defaults, with the models preloaded. `keys` go to every model."""
+    def config(self, models: Sequence[str], engine: str, **keys: object) -> dict[str, object]:
+        """Return fma-ray's defaults, with the models preloaded. `keys` go to every model."""
         args = self.args if engine == "vllm" else []
         each = {"engine": engine, "args": args, "preload": True, **keys}
-        config = {
+        return {
             "models": {name: {"model": self.weights[name], **each} for name in models},
             "engines": {"vllm": {"python": self.python}},
         }
-        options = [] if self.gpus else ["--cpu-devices", str(self.slots)]
-        env = environment(**device_env(self.gpus[: self.slots]))
-        with serving(self.folder, config, *options, env=env) as program:
-            yield program
+
+    @property
+    def serve_options(self) -> list[str]:
+        return [] if self.gpus else ["--cpu-devices", str(self.slots)]
+
+    @property
+    def serve_env(self) -> dict[str, str]:
+        return environment(**device_env(self.gpus[: self.slots]))
+
+    def platform(
+        self, models: Sequence[str], engine: str = "vllm", **keys: object
+    ) -> AbstractContextManager[Program]:
+        config = self.config(models, engine, **keys)
+        return serving(self.folder, config, *self.serve_options, env=self.serve_env)
 
     @asynccontextmanager
     async def plain_vllm(

@@ -14,7 +14,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from safetensors.numpy import save_file
 
-from benchmarks.race import chart, chat, gguf_file, memory, peers, report, suite
+from benchmarks import memory
+from benchmarks.race import chart, chat, gguf_file, peers, report, suite
 from benchmarks.race.models import as_chat_models, chat_template
 from benchmarks.race.report import Contestant
 from benchmarks.race.run import Result, run

@@ -10,8 +10,7 @@ from benchmarks.race import chat
 from benchmarks.race.server import Server
 from benchmarks.workbench import Workbench
 from fma_ray import ports
-from fma_ray.launcher.recipes import device_env
-from tests.support.processes import FMA, environment, running, spare_port
+from tests.support.processes import FMA, running, spare_port
 
 
 @asynccontextmanager
@@ -27,16 +26,11 @@ async def fma_ray(bench: Workbench, engine: str) -> AsyncIterator[Server]:
 
 async def _first_answer_s(bench: Workbench, engine: str) -> float:
     """Time a separate start, since `Workbench.platform` returns only when preloading has ended."""
-    each = {"engine": engine, "args": bench.args if engine == "vllm" else [], "preload": True}
-    config = {
-        "models": {name: {"model": folder, **each} for name, folder in bench.weights.items()},
-        "engines": {"vllm": {"python": bench.python}},
-    }
     path, port = bench.folder / "first-answer.yaml", spare_port()
-    path.write_text(yaml.safe_dump(config, sort_keys=False))
-    command = [str(FMA), "serve", str(path), "--port", str(port)]
-    command += [] if bench.gpus else ["--cpu-devices", "1"]
-    env = environment(**device_env(bench.gpus[:1]))
+    path.write_text(yaml.safe_dump(bench.config(list(bench.weights), engine), sort_keys=False))
+    command = [str(FMA), "serve", str(path), "--port", str(port), *bench.serve_options]
     url, began_at = ports.http_url("127.0.0.1", port), time.perf_counter()
-    with running(command, bench.folder / "first-answer.log", env, bench.folder) as server:
+    with running(
+        command, bench.folder / "first-answer.log", bench.serve_env, bench.folder
+    ) as server:
         return await chat.poll_first_token_at(url, next(iter(bench.weights)), server) - began_at

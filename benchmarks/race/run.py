@@ -7,7 +7,8 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
-from benchmarks.race import chat, memory
+from benchmarks import memory
+from benchmarks.race import chat
 from benchmarks.race.questions import questions
 from benchmarks.race.server import Server
 from benchmarks.workbench import Workbench

@@ -144,7 +144,7 @@ def _place(network: torch.nn.Module, spec: EngineSpec) -> Weights:
             if type(layer) is torch.nn.Linear:
                 forward = partial(cpu_linear.linear, weight=layer.weight, bias=layer.bias)
                 layer.forward = forward  # type: ignore[method-assign]
-        network.forward = _one_at_a_time(network.forward)  # type: ignore[method-assign]
+        network.forward = _one_at_a_time(network.forward)
         return CpuWeights(network.parameters())
     if spec.memory_fraction is not None:
         torch.cuda.set_per_process_memory_fraction(spec.memory_fraction)

@@ -39,6 +39,14 @@ def children_were_forked() -> bool:
     return os.environ.get(_START_METHOD) == "fork"
 
 
+def register_cpu_kernels_once() -> None:
+    """Do in the zygote what each CPU worker would: a pass over every module, of half a second."""
+    platform = type(import_module("vllm.platforms").current_platform)
+    if hasattr(platform, "register_triton_kernel_overrides"):
+        platform.register_triton_kernel_overrides()
+        platform.register_triton_kernel_overrides = lambda *_: None
+
+
 def share_compile_cache() -> None:
     """Leave the model's path out of the compile cache's key, so that fine-tunes compile once.
 

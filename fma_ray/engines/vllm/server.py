@@ -74,6 +74,8 @@ class VllmServer(Server):
         for name in (*_PRELOADS, _WORKERS["cpu" if on_cpu else "cuda"]):
             with suppress(ImportError):  # Releases move modules; a miss only costs time.
                 import_module(name)
+        if on_cpu:
+            patches.register_cpu_kernels_once()
 
     @classmethod
     def fetch(cls, model: str, args: Sequence[str], progress: Callable[[int, int], None]) -> str:

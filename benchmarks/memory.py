@@ -1,4 +1,4 @@
-"""The memory that a contestant holds."""
+"""The memory that a benchmark's servers hold."""
 
 import re
 from contextlib import suppress

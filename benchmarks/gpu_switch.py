@@ -1,0 +1,96 @@
+"""A switch on a GPU, against the bare copy of its weights from pinned memory.
+
+It needs only torch and NVML: `python -m benchmarks.gpu_switch [GIB]`. Two sets of weights take
+turns through the built-in engine's own code. Its image is the one that vLLM's worker uses too.
+"""
+
+import gc
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from statistics import median
+
+import torch
+
+from benchmarks.figure import COLUMNS, Figure, median_ratio, table
+from fma_ray import devices
+from fma_ray.engines.weights.gpu import ContiguousGpuWeights
+from fma_ray.errors import FmaError
+from fma_ray.tiers import Tier
+from fma_ray.units import format_bytes
+
+DEFAULT_GIB = 8.0
+_TENSORS = 256  # About as many as a model of that size has.
+_ROUNDS = 10
+
+
+def compare(size_bytes: int, device: str, free_bytes: Callable[[], int]) -> Iterator[Figure]:
+    """`free_bytes` reads how much of the device's memory is free."""
+    models = [_sleeping_model(size_bytes, device) for _ in range(2)]
+    size_bytes = models[0][0].image_bytes
+    source = torch.zeros(size_bytes, dtype=torch.uint8, pin_memory=device == "cuda")
+    target = torch.empty_like(source, device=device)
+    gc.freeze()  # As an engine does once it has loaded.
+    models[0][0].wake()
+    switches_s, copies_s, freed = [], [], []
+    for turn in range(_ROUNDS):
+        (leaving, *_), (coming, tensors, sums) = models[turn % 2], models[1 - turn % 2]
+        before = free_bytes()
+        sleep_s = _seconds(leaving.sleep, device)
+        freed.append(free_bytes() - before)
+        switches_s.append(sleep_s + _seconds(coming.wake, device))
+        copies_s.append(_seconds(lambda: target.copy_(source, non_blocking=True), device))
+        if _sums(tensors) != sums:
+            raise RuntimeError("A wake brought back other weights than had gone to sleep.")
+    size = format_bytes(size_bytes)
+    shown = (f"{median(switches_s) * 1000:.0f} ms", f"{median(copies_s) * 1000:.0f} ms")
+    title = f"A switch of {size} of weights, against their bare pinned copy"
+    yield Figure(title, *shown, median_ratio(switches_s, copies_s), "at most", 1.2, "x")
+    title, part = "Device memory that a sleep frees", 100 * median(freed) / size_bytes
+    yield Figure(title, format_bytes(median(freed)), size, part, "at least", 99, "%")
+
+
+def on_first_gpu(size_gib: float = DEFAULT_GIB) -> list[Figure]:
+    """Raise FmaError where there is no GPU."""
+    if not (devices.find_gpus() and torch.cuda.is_available()):
+        raise FmaError("no_device", "torch finds no GPU.")
+    [gpu] = devices.find_gpus([f"GPU-{torch.cuda.get_device_properties(0).uuid}"])
+    # One model and the baseline's buffer are on the card at once.
+    size_bytes = int(min(size_gib * 2**30, devices.read_memory(gpu).free_bytes / 3))
+    print(f"On {gpu.name}.", file=sys.stderr)
+    return list(compare(size_bytes, "cuda", lambda: devices.read_memory(gpu).free_bytes))
+
+
+def _sleeping_model(
+    size_bytes: int, device: str
+) -> tuple[ContiguousGpuWeights, list[torch.Tensor], list[int]]:
+    count = size_bytes // _TENSORS // 4
+    tensors = [torch.randint(2**31 - 1, (count,), dtype=torch.int32) for _ in range(_TENSORS)]
+    sums = _sums(tensors)
+    weights = ContiguousGpuWeights(tensors, device)
+    if error := weights.store(Tier.HOST, tempfile.gettempdir()).get("error"):
+        raise RuntimeError(error)
+    weights.sleep()
+    return weights, tensors, sums
+
+
+def _sums(tensors: list[torch.Tensor]) -> list[int]:
+    return [int(tensor.sum()) for tensor in tensors]
+
+
+def _seconds(step: Callable[[], object], device: str) -> float:
+    began_s = time.perf_counter()
+    step()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - began_s
+
+
+if __name__ == "__main__":
+    try:
+        figures = on_first_gpu(*map(float, sys.argv[1:]))
+    except FmaError as error:
+        sys.exit(f"This benchmark needs an NVIDIA GPU. {error}")
+    print(table(COLUMNS), *figures, sep="\n")
+    sys.exit(not all(figure.met for figure in figures))

@@ -1,0 +1,42 @@
+"""The host memory that one more sleeping vLLM model takes, in each tier."""
+
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from benchmarks import memory
+from benchmarks.figure import Figure
+from benchmarks.load import Connection, post
+from benchmarks.workbench import Workbench
+from fma_ray import Client
+
+_MIB = 2**20
+
+
+async def measure(folder: Path) -> AsyncIterator[Figure]:
+    bench = Workbench.from_environment(folder)
+    added, weights = max(await _further_sleepers(bench, 1), key=lambda pair: pair[0] - pair[1])
+    title = "A further vLLM sleeper in host memory, beyond its weights"
+    shown = (f"{added / _MIB:,.0f} MiB", f"{weights / _MIB:,.0f} MiB of weights")
+    yield Figure(title, *shown, (added - weights) / _MIB, "at most", 400, " MiB")
+    added, _ = max(await _further_sleepers(bench, 2))
+    title = "A further vLLM sleeper on the disk"
+    yield Figure(title, f"{added / _MIB:,.0f} MiB", "none", added / _MIB, "at most", 400, " MiB")
+
+
+async def _further_sleepers(bench: Workbench, sleep_level: int) -> list[tuple[int, int]]:
+    """Have each model answer and sleep. For all but the first, return what it added and weighs."""
+    shared_before, models, totals = memory.shared_bytes(), list(bench.weights), []
+    with (
+        bench.platform(models, preload=False, sleep_level=sleep_level) as platform,
+        Client(platform.url) as client,
+    ):
+        for model in models:
+            connection = await Connection.open(platform.url)
+            fields = {"model": model, "prompt": "Once upon a time " * 50, "max_tokens": 16}
+            await connection.send(post("/v1/completions", fields))
+            connection.close()
+            client.sleep(model)
+            totals.append(memory.host_bytes(shared_before))
+        sizes = {e.model: e.image_bytes or 0 for s in client.status().launchers for e in s.engines}
+    steps = zip(totals, totals[1:], models[1:], strict=False)
+    return [(after - before, sizes[model]) for before, after, model in steps]
