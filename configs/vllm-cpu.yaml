@@ -3,9 +3,5 @@ engines:
   vllm:
     python: ../.venv-vllm/bin/python
 models:
-  smol:
-    model: HuggingFaceTB/SmolLM2-135M-Instruct
-    args: &cpu-flags --enforce-eager --max-model-len 1024 --dtype float32
-  smol-360m:
-    model: HuggingFaceTB/SmolLM2-360M-Instruct
-    args: *cpu-flags
+  smol: HuggingFaceTB/SmolLM2-135M-Instruct
+  smol-360m: HuggingFaceTB/SmolLM2-360M-Instruct

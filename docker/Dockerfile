@@ -40,8 +40,6 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ libnuma1 \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=source,source=/source,target=/source,rw cd /source && sh docker/install.sh gpu
-# FlashInfer's sampler would compile itself with CUDA's toolkit, which the wheels are not.
-ENV VLLM_USE_FLASHINFER_SAMPLER=0
 # NVIDIA_VISIBLE_DEVICES stays unset, so that a Pod sees only the GPUs that it is given.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000:1000

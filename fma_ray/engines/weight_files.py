@@ -51,8 +51,8 @@ def read(folder: Path) -> Checkpoint:
     with suppress(OSError, ValueError, TypeError):
         files = [f for f in folder.glob("*.safetensors") if not f.name.startswith("consolidated")]
         sizes = {file: file.stat().st_size for file in files or folder.glob("pytorch_model*.bin")}
-        top = json.loads((folder / "config.json").read_bytes())
-        config = {**dict(top).get("text_config", {}), **{k: v for k, v in top.items() if v}}
+        top = dict(json.loads((folder / "config.json").read_bytes()))
+        config = {**(top.get("text_config") or {}), **{k: v for k, v in top.items() if v}}
     # The files know best: a config may name no type, or another than the weights were saved in.
     stored = _stored_dtype(max(sizes, key=sizes.__getitem__)) if sizes else None
     dtype = stored or config.get("dtype") or config.get("torch_dtype")

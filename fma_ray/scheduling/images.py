@@ -91,6 +91,12 @@ def rebalance(node: Node, now_s: float) -> Transfer | None:
     return None
 
 
+def is_possible(transfer: Transfer, now_s: float) -> bool:
+    engine, image, _ = transfer
+    has_room = image.tier is Tier.HOST or engine.node.has_disk_for([Memory(image=image)], now_s)
+    return has_room and engine.phase is Phase.ASLEEP and not engine.node.transferring
+
+
 def _should_displace(engine: Engine, victim: Engine, lacking: float, now_s: float) -> bool:
     frees_enough = victim.memory.image is not None and victim.memory.image.size_bytes >= lacking
     return frees_enough and _use(engine, now_s) > _SWAP_FACTOR * (_use(victim, now_s) + 1)

@@ -95,7 +95,7 @@ def _awoke(books: Books, engine: Engine, event: events.Awoke) -> None:
     if engine.spare and not model.waiters:
         kind = "preloaded" if engine.spare is Purpose.PRELOAD else "a spare copy"
         books.dismiss(engine, Phase.ASLEEP, f"it is {kind}, and nobody has asked for it yet")
-    elif not engine.retired:
+    elif engine.serving or not engine.retired:  # A requester keeps a retired engine serving.
         engine.spare, engine.used_at_s = None, now_s
         books.grant_all(engine, event.start)
 

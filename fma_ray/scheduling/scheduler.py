@@ -9,6 +9,7 @@ from fma_ray.scheduling import (
     claims,
     demands,
     events,
+    images,
     outcomes,
     planning,
     reasons,
@@ -165,8 +166,8 @@ class Scheduler:
             books.move(*move)
         for demand in plan.met:
             self._meet(demand)
-        for transfer in plan.transfers:  # Last: this very plan may have woken or stopped it.
-            if transfer.engine.phase is Phase.ASLEEP and not transfer.engine.node.transferring:
+        for transfer in plan.transfers:  # Last: this plan may have taken its engine or its room.
+            if images.is_possible(transfer, now_s):
                 books.begin_transfer(transfer)
         self._set_timer(slots[0], plan.review_at_s)
         for slot in touched:

@@ -191,7 +191,8 @@ FORMS = {
     "models.a.engine": ["torch", "my.engines:Mine", "sglang", ""],
     "models.a.aliases": ["b", ["b", "c"], ["-b"], [""]],
     "budgets.host_memory": ["70%", "100%", "200GiB", "200", "most"],
-    "budgets.sleeper_gpu_memory": ["10%", "0%", "100%", 0.1, "1GiB"],
+    "budgets.sleeper_gpu_memory": ["auto", "10%", "0%", "100%", 0.1, "1GiB"],
+    "budgets.disk": ["50%", "0%", "100%", "2TiB", "200", "most"],
     "launchers.gpus": ["all", 0, 0.5, 2, 1.5, "some"],
     "autoscaling.cooldown": ["1m", "a while"],
 }

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from fma_ray.engines.driver import EngineDriver
+from fma_ray.engines.vllm.driver import CACHE_SIZE_TEXT, DISTURBED_TEXT, VllmDriver
 from tests.doubles.instant import InstantEngine
 from tests.doubles.nvml.pynvml import TOTAL
 
@@ -10,14 +12,30 @@ PATH = "tests.doubles.ledger:LedgerEngine"
 CONTEXT = 2**30
 
 
+class LedgerDriver(EngineDriver):
+    """Reads a start's log as vLLM's driver does."""
+
+    was_disturbed, measured_args = VllmDriver.was_disturbed, VllmDriver.measured_args
+
+
 class LedgerEngine(InstantEngine):
     def __init__(self, spec):
         super().__init__(spec)
         if (disturbance := Path(os.environ["GPU_LEDGER"], "disturb")).exists():
             disturbance.unlink()
-            raise AssertionError("Error in memory profiling. Initial free memory 1 GiB")
-        print("Available KV cache memory: 4.01 GiB")  # These two are vLLM's words.
-        self.hold(spec.memory_fraction)
+            raise AssertionError(DISTURBED_TEXT)
+        print(f"{CACHE_SIZE_TEXT}4.01 GiB")
+        self.hold(spec.memory_fraction + self.let_neighbour_change() / TOTAL)
+
+    def let_neighbour_change(self):
+        """A file `neighbour` has a process's id and its next size. Return what that frees."""
+        if not (order := Path(os.environ["GPU_LEDGER"], "neighbour")).exists():
+            return 0
+        pid, size = order.read_text().split()
+        order.unlink()
+        freed = int((entry := order.with_name(pid)).read_text()) - int(size)
+        entry.write_text(size)
+        return freed  # vLLM would count it as room of its own.
 
     async def sleep(self):
         await super().sleep()

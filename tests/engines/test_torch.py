@@ -8,7 +8,6 @@ import psutil
 import pytest
 import pytest_asyncio
 
-from fma_ray import devices
 from fma_ray.engines.gate import SECRET_HEADER
 from tests.support.processes import SMOL
 from tests.support.stack import stack
@@ -25,14 +24,14 @@ PROMPT = "The quick brown fox"
 async def s(tmp_path_factory, model_folder):
     models = {
         "smol": {"model": model_folder(SMOL)},
-        "widened": {"model": model_folder(SMOL), "args": "--dtype float32"},
+        "narrow": {"model": model_folder(SMOL), "args": "--dtype bfloat16", "sleep_level": 2},
         "gpt2": {"model": model_folder(GPT2)},
         "embed": {"model": model_folder("sentence-transformers/all-MiniLM-L6-v2")},
         "bad-flag": {"model": model_folder(GPT2), "args": "--quantization awq"},
     }
     models = {name: model | {"engine": "torch"} for name, model in models.items()}
     folder = tmp_path_factory.mktemp("torch")
-    async with stack(folder, models, held=devices.cpu_slots(1, "test")) as running:
+    async with stack(folder, models, env={"XDG_CACHE_HOME": str(folder)}) as running:
         yield running
 
 
@@ -63,24 +62,27 @@ async def test_chat_is_the_same_streamed_or_not(client):
     assert (chunks[-1].choices[0].finish_reason, last.usage) == ("stop", whole.usage)
 
 
-@pytest.mark.parametrize(("model", "weights_mib"), [("smol", 256), ("widened", 513)])
-async def test_a_sleep_frees_the_weights_and_changes_no_output(s, complete, model, weights_mib):
-    before = await complete(model=model, temperature=0)
-    engine = psutil.Process((await s.engines())[model].pid)
+async def test_a_level_2_sleep_frees_the_weights_and_changes_no_output(s, complete):
+    before = await complete(model="narrow", temperature=0)
+    engine = psutil.Process((await s.engines())["narrow"].pid)
     for _ in range(2):
         awake_bytes = engine.memory_info().rss
-        await s.controller.sleep(model)
-        assert (awake_bytes - engine.memory_info().rss) / 2**20 > 0.9 * weights_mib
-        assert await complete(model=model, temperature=0) == before
+        await s.controller.sleep("narrow")
+        assert (awake_bytes - engine.memory_info().rss) / 2**20 > 0.9 * 256
+        assert await complete(model="narrow", temperature=0) == before
 
 
-async def test_greedy_text_and_usage_are_what_transformers_gives(client, model_folder):
+async def test_greedy_text_and_usage_are_what_transformers_gives_after_a_sleep(
+    s, client, model_folder
+):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model_folder(GPT2))
     inputs = tokenizer(PROMPT, return_tensors="pt")
     network = AutoModelForCausalLM.from_pretrained(model_folder(GPT2))
     tokens = network.generate(**inputs, max_new_tokens=16, do_sample=False)[0]
+    await s.controller.wake("gpt2")
+    await s.controller.sleep("gpt2")
     reply = await client.completions.create(model="gpt2", prompt=PROMPT, temperature=0)
     assert PROMPT + reply.choices[0].text == tokenizer.decode(tokens)
     assert (reply.usage.completion_tokens, reply.usage.total_tokens) == (16, len(tokens))

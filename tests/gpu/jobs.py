@@ -15,22 +15,26 @@ def initialise_cuda():
     torch.zeros(1, device="cuda")
 
 
-def obey(channel, device, level):
+def obey(channel, device, tier, folder):
     """Hold a model with random weights. For each order, act, and answer with a line of JSON."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from fma_ray.engines.torch.weights import CpuWeights, GpuWeights
+    from fma_ray.engines.weights.cpu import CpuWeights
+    from fma_ray.engines.weights.gpu import ContiguousGpuWeights
 
     size = {"hidden_size": 2048, "num_hidden_layers": 8} if device == "cuda" else {}
     small = {"hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 4096}
     config = LlamaConfig(**small | size, num_attention_heads=16, tie_word_embeddings=True)
-    model = LlamaForCausalLM(config).to(device).eval()
-    weights = GpuWeights(model, level) if device == "cuda" else CpuWeights(model)
+    model = LlamaForCausalLM(config).eval()
+    tensors = [*model.parameters(), *model.buffers()]
+    weights = ContiguousGpuWeights(tensors, device) if device == "cuda" else CpuWeights(tensors)
     prompt = torch.arange(1, 9, device=device)[None]
     orders = {
         "size": lambda: sum(parameter.nbytes for parameter in model.parameters()),
         "greedy": lambda: model.generate(prompt, max_new_tokens=16, do_sample=False).tolist(),
+        "store": lambda: weights.store(tier, folder),
+        "move": lambda: weights.store({"host": "disk", "disk": "host"}[tier], folder),
         "sleep": weights.sleep,
         "wake": weights.wake,
     }

@@ -16,7 +16,7 @@ import pytest
 
 from fma_ray import devices
 from fma_ray.errors import FmaError
-from fma_ray.launcher.memory import Footprint
+from fma_ray.launcher.footprint import Footprint
 from fma_ray.processes.log import Log
 from fma_ray.processes.zygote import Call, Interpreter, Zygote, ZygoteError
 from fma_ray.scheduling.shares import CONTEXT_BYTES
@@ -37,7 +37,7 @@ def gpu():
 
 
 @asynccontextmanager
-async def forked_model(folder, device, level=1):
+async def forked_model(folder, device, tier="host"):
     """Yield the process, and a function that gives it an order."""
     log = Log(folder / "log")
     preload = Call("tests.gpu.jobs:import_libraries")
@@ -45,7 +45,7 @@ async def forked_model(folder, device, level=1):
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_unix_connection(sock=ours)
     with theirs:
-        job = Call("tests.gpu.jobs:obey", {"device": device, "level": level})
+        job = Call("tests.gpu.jobs:obey", {"device": device, "tier": tier, "folder": str(folder)})
         process = await zygote.fork(job, theirs, log, {"CUDA_VISIBLE_DEVICES": "0"})
 
     async def order(word):
@@ -65,19 +65,21 @@ async def forked_model(folder, device, level=1):
         await zygote.close()
 
 
-@pytest.mark.parametrize(("device", "level"), [("cpu", 1), ("cuda", 1), ("cuda", 2)])
+@pytest.mark.parametrize(("device", "tier"), [("cpu", "host"), ("cuda", "host"), ("cuda", "disk")])
 def test_a_fork_from_before_cuda_runs_a_model_that_a_sleep_does_not_change(
-    request, tmp_path, device, level
+    request, tmp_path, device, tier
 ):
     """On a CPU too, so that this file's own machinery is tried on every machine."""
     if device == "cuda":
         request.getfixturevalue("gpu")
 
     async def main():
-        async with forked_model(tmp_path, device, level) as (_, order):
+        async with forked_model(tmp_path, device, tier) as (_, order):
             before = await order("greedy")
-            for _ in range(2):
+            assert "id" in await order("store")
+            for moves in (False, False, True):
                 await order("sleep")
+                assert not moves or "id" in await order("move")
                 await order("wake")
                 assert await order("greedy") == before
 
@@ -92,6 +94,7 @@ def test_nvml_sees_a_sleep_free_the_weights_and_a_stop_free_the_rest(gpu, tmp_pa
             await order("greedy")
             awake = devices.read_memory(gpu)
             started = Footprint.after_start(empty, awake, process.pids())
+            await order("store")
             await order("sleep")
             asleep = devices.read_memory(gpu)
             slept = started.after_sleep(awake, asleep, process.pids())
@@ -123,6 +126,8 @@ def test_the_torch_engines_imports_leave_cuda_alone():
 
 
 def test_these_tests_import_no_server_library():
-    script = "import sys, tests.conftest, tests.gpu.test_gpu; print(*sys.modules)"
+    script = (
+        "import sys, tests.conftest, tests.gpu.test_gpu, benchmarks.gpu_switch; print(*sys.modules)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     assert not {"ray", "vllm", "aiohttp", "pydantic", "uvicorn"} & set(loaded)

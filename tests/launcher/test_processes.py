@@ -1,5 +1,6 @@
 """Forking, its fallback, and that no process outlives its owner."""
 
+import gc
 import os
 import signal
 import sys
@@ -117,3 +118,16 @@ def test_a_postmortem_digs_out_the_cause_that_a_later_traceback_buried(tmp_path)
     log.write(b"(Worker) ValueError: too little memory\n" + b"  File x\n" * 99 + b"see above\n")
     assert log.postmortem().startswith("ValueError: too little memory\n...\n")
     assert log.postmortem().endswith("see above")
+
+
+async def test_a_download_that_has_ended_leaves_no_process_whenever_garbage_is_collected(tmp_path):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        await s.controller.wake("a")
+        before = psutil.Process().children()
+        await s.launcher.fetch("a", s.config.models["a"])
+        gc.collect()
+
+        async def has_gone():
+            return set(psutil.Process().children()) <= set(before)
+
+        assert await eventually(has_gone, 10)

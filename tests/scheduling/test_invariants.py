@@ -15,6 +15,7 @@ from fma_ray.scheduling.scheduler import Scheduler
 from fma_ray.scheduling.shares import Card
 from fma_ray.simulation.workload import synthetic
 from fma_ray.simulation.world import Hardware, World
+from fma_ray.tiers import Tier
 from tests.scheduling.world import GIB, policy
 
 LARGE, SMALL = Card(80 * GIB, 1, 0.1, "large"), Card(40 * GIB, 1, 0.1, "small")
@@ -27,7 +28,8 @@ HOSTS = {
 }
 MODELS = "abcdefghij"
 SHARES = ["1", "1", "1", "0.5", "0.3", "0.1", "1/3", "20GiB", "50GiB", "2", "2", "3"]
-HOST_BUDGET = 100
+HOST_BUDGET, DISK_BUDGET = 100, 120
+IMAGE_BYTES = {"a": 20, "b": 30, "c": 40, "d": 50, "e": 60, "f": 90, "g": 110}
 FAULT = FmaError("engine_failed", "injected")
 
 
@@ -38,6 +40,9 @@ class Engine:
     model: str
     policy: object
     host_bytes: int
+    image_bytes: int
+    tier: Tier = Tier.DEVICE
+    next_tier: Tier = Tier.DEVICE  # While its image is being made or moved.
     asleep: bool = False
     open: bool = False
     has_slept: bool = False
@@ -45,6 +50,15 @@ class Engine:
     in_flight: int = 0
     tickets: int = 0
     direct: int = 0
+
+    def image(self, tier):
+        """Engines of one model that are of one size have equal weights."""
+        return events.Image(size_bytes=self.image_bytes, tier=tier, id=f"{self.model}'s")
+
+    @property
+    def memory(self):
+        image = self.image(self.tier) if self.image_bytes else None
+        return events.Memory(self.residue_bytes, self.host_bytes, image=image)
 
     def part(self, device):
         """Of the whole card's usable memory, worked out here without the core's arithmetic."""
@@ -110,6 +124,14 @@ class Cluster:
             sleepers = (e for e in self.engines.values() if device in e.devices and e.asleep)
             assert sum(e.residue_bytes for e in sleepers) <= reserve, "residue beyond the reserve"
 
+    def check_node(self, host):
+        here = [e for e in self.engines.values() if HOSTS[e.host][0] == HOSTS[host][0]]
+        images = {e.image(tier) for e in here for tier in (e.tier, e.next_tier)}
+        sizes = {tier: sum(i.size_bytes for i in images if i.tier is tier) for tier in Tier}
+        processes = sum(e.host_bytes for e in here if e.has_slept)
+        assert processes + sizes[Tier.HOST] <= HOST_BUDGET, "over the host's budget"
+        assert sizes[Tier.DISK] <= DISK_BUDGET, "over the disk's budget"
+
     def is_claimed(self, engine):
         return any(claim.engine_id == engine for claim in self.core.books.claims.values())
 
@@ -138,18 +160,24 @@ class Cluster:
                 assert (host, model, chosen.revision) in self.fetched
                 assert len({HOSTS[host][1][device] for device in devices}) == 1
                 assert len(set(devices)) == chosen.share.devices
-                self.engines[key] = Engine(host, devices, model, chosen, self.random.randrange(60))
+                image_bytes = IMAGE_BYTES.get(model, 0)
+                host_bytes = self.random.randrange(15 if image_bytes else 60)
+                self.engines[key] = Engine(host, devices, model, chosen, host_bytes, image_bytes)
                 self.check_residue(devices)
             case actions.Wake():
                 assert engine.asleep
+                assert action.engine not in self.under_way(actions.Transfer)
                 engine.asleep = False
                 self.check_residue(engine.devices)
+            case actions.Transfer(_, _, tier):
+                assert (engine.asleep, engine.tier != tier) == (True, True)
+                engine.next_tier = tier
+                self.check_node(engine.host)
             case actions.Close() | actions.Sleep() | actions.Stop():
                 engine.open = False
         if isinstance(action, actions.Sleep) and not engine.has_slept:
-            engine.has_slept, node = True, HOSTS[engine.host][0]
-            charged = (e for e in self.engines.values() if e.has_slept and HOSTS[e.host][0] == node)
-            assert sum(e.host_bytes for e in charged) <= HOST_BUDGET, "over the host's budget"
+            engine.has_slept, engine.next_tier = True, action.tier
+            self.check_node(engine.host)
         if isinstance(action, actions.Fetch):
             self.fetched.add((action.host, action.model, self.policies[action.model].revision))
         if isinstance(action, actions.Operation) and not isinstance(action, actions.Close):
@@ -162,14 +190,19 @@ class Cluster:
             return self.send(events.Fetched(op.host, op.model, FAULT if fail else None))
         if fail or isinstance(op, actions.Stop) or not (engine := self.engines.get(op.engine)):
             return self.end(op.engine, FAULT if fail else None)
+        if engine.next_tier is Tier.DISK and self.random.random() < 0.1:
+            engine.next_tier, engine.has_slept = Tier.DEVICE, engine.asleep
+            return self.send(events.StoreFailed(op.engine, "injected"))
+        if engine.next_tier is not Tier.DEVICE:
+            engine.tier, engine.next_tier = engine.next_tier, Tier.DEVICE
+        if isinstance(op, actions.Transfer):
+            return self.send(events.Transferred(op.engine, engine.memory))
         if isinstance(op, actions.Sleep):
             engine.asleep, engine.residue_bytes = True, self.random.randrange(3 * GIB)
             self.change_load(op.engine, -engine.in_flight)
-            memory = events.Memory(engine.residue_bytes, engine.host_bytes)
-            return self.send(events.Slept(op.engine, memory))
+            return self.send(events.Slept(op.engine, engine.memory))
         engine.open, engine.tickets = op.engine not in self.under_way(actions.Stop), 0
-        memory = events.Memory(engine.residue_bytes, engine.host_bytes)
-        return self.send(events.Awoke(op.engine, "warm", memory))
+        return self.send(events.Awoke(op.engine, "warm", engine.memory))
 
     def change_load(self, key, by):
         engine = self.engines[key]
@@ -188,7 +221,8 @@ class Cluster:
     def toggle(self, host):
         self.up ^= {host}
         if host in self.up:
-            return self.send(events.HostJoined(host, *HOSTS[host], (), HOST_BUDGET, host == "lent"))
+            joined = events.HostJoined(host, *HOSTS[host], (), HOST_BUDGET, host == "lent")
+            return self.send(replace(joined, disk_budget_bytes=DISK_BUDGET))
         self.running = [op for op in self.running if op.host != host]
         self.engines = {key: e for key, e in self.engines.items() if e.host != host}
         return self.send(events.HostLost(host))
@@ -209,6 +243,7 @@ class Cluster:
                 max_queue=5,
                 drain_timeout_s=choose([5, 120]),
                 priority=choose([0, 0, 1]),
+                sleeps_on_disk=choose([False, False, True]),
                 strict_lru=choose([False, True]),
             )
         self.send(events.Configured(self.policies))
@@ -291,6 +326,9 @@ def run_history(seed, steps=500):
     assert all(engine.open or engine.asleep for engine in cluster.engines.values())
     assert not any(e.open for e in cluster.engines.values() if e.host == "lent")
     assert cluster.core.books.claims == {}
+    for node in cluster.core.hosts.nodes.values():
+        charged = [cluster.engines[e.id] for e in node.engines if e.has_slept]
+        assert set(node.images) == {e.memory.image for e in charged if e.image_bytes}
     cluster.check_residue(f"g{index}" for index in range(8))
 
 

@@ -26,15 +26,32 @@ class World:
     Keywords that are letters give those models' policies.
     """
 
-    def __init__(self, *devices, card=None, memory=None, host_budget=None, limits=None, **policies):
+    def __init__(
+        self,
+        *devices,
+        card=None,
+        memory=None,
+        host_budget=None,
+        disk_budget=0,
+        limits=None,
+        **policies,
+    ):
         self.core, self.now_s = Scheduler(limits or Limits(spare_copies=False)), 1000.0
         self.policies = dict.fromkeys("abcdefghijkl", Policy()) | policies
         self.raw, self.notes, self.routes, self.direct = [], {}, {}, {}
         self(events.Configured(self.policies))
-        self.join("h", "n", *devices or [""], card=card, memory=memory, host_budget=host_budget)
+        self.join(
+            "h",
+            "n",
+            *devices or [""],
+            card=card,
+            memory=memory,
+            host_budget=host_budget,
+            disk_budget=disk_budget,
+        )
         self.at_boot = self(events.Surveyed())
 
-    def join(self, host, node, *devices, card=None, memory=None, host_budget=None):
+    def join(self, host, node, *devices, card=None, memory=None, host_budget=None, disk_budget=0):
         prefix, found = "d" if host == "h" else host, {}
         for index, letters in enumerate(devices):
             for letter in letters:
@@ -48,7 +65,8 @@ class World:
                 held = (memory or {}).get(model, events.Memory())
                 found[name] = events.Found(name, model, (device,), phase, "", share, held)
         cards = {f"{prefix}{index}": card or Card() for index in range(len(devices))}
-        return self(events.HostJoined(host, node, cards, tuple(found.values()), host_budget))
+        joined = events.HostJoined(host, node, cards, tuple(found.values()), host_budget)
+        return self(replace(joined, disk_budget_bytes=disk_budget))
 
     def __call__(self, event):
         self.raw = list(self.core.handle(event, self.now_s))
@@ -104,6 +122,8 @@ class World:
                 return f"{verb} {model} on {host}"
             case actions.Start(_, engine, model, devices):
                 return f"start {model} as {engine} on {','.join(devices)}"
+            case actions.Transfer(_, engine, tier) | actions.Sleep(_, engine, _, "disk" as tier):
+                return f"{verb} {engine} to {tier}"
             case actions.Grant(waiter, engine, start):
                 return f"grant {waiter} {engine} {start}"
             case actions.Confirm(waiter):

@@ -2,8 +2,8 @@
 
 import argparse
 import json
-import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -154,15 +154,15 @@ def _place(network: torch.nn.Module, spec: EngineSpec) -> Weights:
 
 
 def _one_at_a_time(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Have requests take turns step by step. Each step uses every core, so two would collide."""
-    lock = threading.Lock()
+    """Run every request's steps in one thread, in turn. Each step uses all of the cores."""
+    thread = ThreadPoolExecutor(1)
+    step = torch.inference_mode()(forward)
 
     @wraps(forward)
-    def locked(*args: Any, **kwargs: Any) -> Any:
-        with lock:
-            return forward(*args, **kwargs)
+    def queued(*args: Any, **kwargs: Any) -> Any:
+        return thread.submit(step, *args, **kwargs).result()
 
-    return locked
+    return queued
 
 
 def _pooling(folder: Path, config: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:

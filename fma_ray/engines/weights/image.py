@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 import torch
 
@@ -87,8 +87,8 @@ class Image:
     def write(self, index: int, block: torch.Tensor) -> None:
         """Fill a block. Not through the mapping, where a full disk would be a SIGBUS."""
         self._file.seek(self._offsets[index])
-        for chunk in block.split(_CHUNK_BYTES):
-            self._file.write(chunk.cpu().numpy().data)
+        for chunk in _chunks(block):
+            self._file.write(chunk.data)
         self._file.flush()
 
     def sync(self) -> None:
@@ -145,5 +145,10 @@ def _unnamed_files(prefix: str, size: int) -> Iterator[Path]:
 
 
 def _are_equal(stored: torch.Tensor, block: torch.Tensor) -> bool:
-    chunks = zip(stored.split(_CHUNK_BYTES), block.split(_CHUNK_BYTES), strict=True)
-    return all((ours.numpy() == theirs.cpu().numpy()).all() for ours, theirs in chunks)
+    chunks = zip(stored.split(_CHUNK_BYTES), _chunks(block), strict=True)
+    return all((ours.numpy() == theirs).all() for ours, theirs in chunks)
+
+
+def _chunks(block: torch.Tensor) -> Iterator[Any]:
+    """Yield copies as NumPy arrays. An array of the block itself would keep it from being freed."""
+    return (chunk.to("cpu", copy=True).numpy() for chunk in block.split(_CHUNK_BYTES))

@@ -1,7 +1,8 @@
 """NVML, for two 24 GiB cards that are not there.
 
 Memory in use on the first is a folder, $GPU_LEDGER: a file per process, named by its id and holding
-its bytes. With a file `foreign` there, the ids are those of another PID namespace.
+its bytes. With a file `foreign` there, the ids are those of another PID namespace; with a file
+`hidden`, no process is listed.
 """
 
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 TOTAL = 24 * 2**30
+NVML_COMPUTEMODE_DEFAULT, NVML_DEVICE_MIG_ENABLE = 0, 1
 UUIDS = ["GPU-aaaa-0", "GPU-bbbb-1"]
 
 
@@ -40,7 +42,23 @@ def nvmlDeviceGetName(handle):
     return "Simulated 24G"
 
 
+def nvmlDeviceGetComputeMode(handle):
+    return NVML_COMPUTEMODE_DEFAULT
+
+
+def nvmlDeviceGetMigMode(handle):
+    raise NVMLError("Not Supported")
+
+
+def nvmlSystemGetCudaDriverVersion():
+    return 99000
+
+
 def nvmlDeviceGetComputeRunningProcesses(handle):
+    return [] if Path(os.environ.get("GPU_LEDGER", "/"), "hidden").exists() else _processes(handle)
+
+
+def _processes(handle):
     if handle or "GPU_LEDGER" not in os.environ:
         return []
     ledger = Path(os.environ["GPU_LEDGER"])
@@ -53,5 +71,5 @@ def nvmlDeviceGetComputeRunningProcesses(handle):
 
 
 def nvmlDeviceGetMemoryInfo(handle):
-    used = sum(process.usedGpuMemory for process in nvmlDeviceGetComputeRunningProcesses(handle))
+    used = sum(process.usedGpuMemory for process in _processes(handle))
     return SimpleNamespace(total=TOTAL, free=TOTAL - used, used=used)

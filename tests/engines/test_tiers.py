@@ -1,0 +1,93 @@
+"""Real engines with a real model, going between host memory and the disk."""
+
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from fma_ray import devices
+from tests.support.stack import eventually, stack
+
+pytestmark = pytest.mark.slow
+
+GPT2 = "distilbert/distilgpt2"
+MIB = 2**20
+
+
+@pytest.fixture
+def serve(tmp_path, model_folder):
+    def serve(models, slots=1, **sections):
+        usual = {"model": model_folder(GPT2), "engine": "torch"}
+        models = {name: usual | keys for name, keys in models.items()}
+        env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+        return stack(tmp_path, models, held=devices.cpu_slots(slots, "test"), env=env, **sections)
+
+    return serve
+
+
+async def complete(s, model):
+    reply = await s.ask(model, prompt="The quick brown fox", temperature=0, max_tokens=8)
+    return reply.headers["x-fma-start"], reply.json()["choices"][0]["text"]
+
+
+async def launcher(s):
+    return (await s.controller.status()).launchers[0]
+
+
+def images_of(pid):
+    links = (link for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists())
+    named = ((str(link.readlink()), link.stat().st_ino) for link in links)
+    return {inode for name, inode in named if "fma-weights" in name or "cache/fma-ray" in name}
+
+
+async def test_a_sleeper_goes_to_the_disk_and_back_and_a_crash_leaves_nothing(serve, tmp_path):
+    # Host memory holds the 313 MiB of `a` or the 157 MiB of `b`, besides their processes.
+    models = {"a": {}, "b": {"args": "--dtype bfloat16"}}
+    async with serve(models, budgets={"host_memory": "700MiB"}) as s:
+        texts = {model: (await complete(s, model))[1] for model in "ab"}
+        await s.controller.sleep("b")
+        engines = await s.engines()
+        assert (engines["a"].tier, engines["b"].tier) == ("host", "disk")
+        assert (await launcher(s)).disk_bytes == engines["b"].image_bytes
+        for model in "ab":
+            assert await complete(s, model) == ("hot", texts[model])
+
+        for _ in range(12):
+            await complete(s, "b")
+        await s.controller.sleep("b")
+        await s.until("b", tier="host")
+        on_disk = await s.until("a", tier="disk")
+        assert "b is used far more" in (await s.reasons("a", "move"))[0]
+        assert psutil.Process(on_disk.pid).memory_info().rss < 400 * MIB
+        for model in "ba":
+            assert await complete(s, model) == ("hot", texts[model])
+        assert await s.reasons("a", "evict") + await s.reasons("b", "evict") == []
+
+        os.kill(on_disk.pid, signal.SIGKILL)
+
+        async def disk_is_free():
+            return (await launcher(s)).disk_bytes == 0
+
+        await eventually(disk_is_free)
+        assert list((tmp_path / "cache/fma-ray").iterdir()) == []
+
+
+async def test_replicas_share_one_image_and_a_disk_that_fails_harms_nothing(serve, tmp_path):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/fma-ray").touch()  # So no image can be written there.
+    async with serve({"a": {"replicas": {"min": 2}, "sleep_level": 2}}, slots=2) as s:
+        await s.ready()
+        _, text = await complete(s, "a")
+        unpinned = s.config.models["a"].model_dump() | {"replicas": {"max": 2}}
+        assert (await s.apply({"a": unpinned})).status_code == 200
+        assert await asyncio.wait_for(s.controller.sleep("a"), 60) == "asleep"
+        found = await launcher(s)
+        first, second = found.engines
+        assert (first.tier, second.tier, found.disk_bytes) == ("host", "host", 0)
+        assert len(images_of(first.pid) | images_of(second.pid)) == 1
+        assert found.host_bytes < 2 * first.image_bytes
+        assert "its weights stay where they are" in (await s.reasons("a", "move"))[0]
+        assert await complete(s, "a") == ("hot", text)

@@ -1,0 +1,184 @@
+"""Where sleepers' images go when host memory is short, and wakes that find their GPU short."""
+
+from dataclasses import replace
+
+from fma_ray.scheduling import events
+from fma_ray.scheduling.events import Awoke, Deferred, Ended, Image, Memory, Ordered, Reading
+from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.scheduling.shares import Card
+from fma_ray.tiers import Tier
+from tests.scheduling.world import GIB, World, policy
+
+HOST, DISK = Tier.HOST, Tier.DISK
+
+
+def held(tier, name="", gib=10, process_gib=1):
+    image = Image(size_bytes=gib * GIB, tier=tier, id=name and f"{name}'s image")
+    return Memory(host_bytes=process_gib * GIB, image=image)
+
+
+def node(*devices, host=25, disk=100, **memory_and_policies):
+    """Keywords give a model's memory, as `a=held(...)`, or its policy."""
+    memory = {k: v for k, v in memory_and_policies.items() if isinstance(v, Memory)}
+    policies = {k: v for k, v in memory_and_policies.items() if k not in memory}
+    budgets = {"host_budget": host * GIB, "disk_budget": disk * GIB}
+    return World(*devices, memory=memory, **budgets, **policies)
+
+
+def used_gib(world):
+    found = world.core.hosts.nodes["n"]
+    return found.host_bytes / GIB, found.disk_bytes / GIB
+
+
+def first_sleep(world, **sizes):
+    world.fetched("c1")
+    world(Awoke("e1", "warm", held(Tier.DEVICE, **sizes)))
+    world.load("e1", 0, 10)
+    return world(Ordered("o", "c", Phase.ASLEEP))
+
+
+def use(world, model, requests):
+    world.ask(f"{model}0")
+    world.awoke(model)
+    world.load(model, 0, requests)
+    world(Ordered("o", model, Phase.ASLEEP))
+    return world(events.Slept(model, world.core.books.engines[model].memory))
+
+
+def test_a_first_sleep_takes_host_memory_where_there_is_room():
+    world = node("a", a=held(HOST, "a"))
+    assert (first_sleep(world), used_gib(world)) == (["sleep e1"], (22, 0))
+
+
+def test_without_room_it_goes_to_the_disk_and_nobody_is_stopped():
+    world = node("ab", a=held(HOST, "a"), b=held(HOST, "b"))
+    assert (first_sleep(world), used_gib(world)) == (["sleep e1 to disk"], (23, 10))
+
+
+def test_level_2_goes_to_the_disk_though_there_is_room_and_stays_there():
+    world = node("", c=policy(sleeps_on_disk=True))
+    assert first_sleep(world) == ["sleep e1 to disk"]
+    assert world(events.Slept("e1", held(DISK, "c"))) == ["confirm o"]
+
+
+def test_with_the_disks_budget_spent_a_sleeper_is_stopped():
+    world = node("ab", disk=5, a=held(HOST, "a"), b=held(HOST, "b"))
+    assert first_sleep(world)[0] in ("stop a", "stop b")
+
+
+def test_another_image_moves_to_make_room_for_the_processes_of_a_first_sleep():
+    world = node("a", host=12, a=held(HOST, "a"))
+    assert first_sleep(world, process_gib=2) == ["close e1", "transfer a to disk"]
+    assert used_gib(world) == (11, 10)
+    assert world(events.Transferred("a", held(DISK, "a"))) == ["sleep e1 to disk"]
+
+
+def test_growth_moves_the_least_used_image_and_its_device_goes_on_switching():
+    world = node("abc", a=held(HOST, "a"), b=held(HOST, "b"))
+    use(world, "a", 5)
+    assert world(Reading("a", memory=held(HOST, "a", process_gib=5))) == ["transfer b to disk"]
+    assert "the node's sleepers would take 26.0 GiB" in world.notes["b"]
+    assert world.ask("a1") == ["wake a"]
+
+
+def test_a_request_for_an_engine_whose_image_moves_waits_for_that():
+    world = node("a", a=held(HOST, "a"))
+    assert world(Reading("a", memory=held(HOST, "a", process_gib=20))) == ["transfer a to disk"]
+    assert world.ask("a1") == []
+    assert "being moved" in world.why_waiting("a")
+    assert world(events.Transferred("a", held(DISK, "a", process_gib=20))) == ["wake a"]
+
+
+def test_a_late_reading_does_not_put_an_image_back():
+    world = node("a", host=5, a=held(DISK, "a"))
+    world(Reading("a", memory=held(HOST, "a")))
+    assert used_gib(world) == (1, 10)
+
+
+def test_replicas_are_charged_one_image_until_the_last_has_gone():
+    world = node("a", "a", a=held(HOST, "a"))
+    assert used_gib(world) == (12, 0)
+    world(Ended("a"))
+    assert used_gib(world) == (11, 0)
+    world(Ended("a@d1"))
+    assert used_gib(world) == (0, 0)
+
+
+def test_a_replicas_first_sleep_needs_no_room_for_the_image_that_is_there():
+    world = node("a", "A", host=12, a=held(HOST, "a"))
+    world.core.books.weigh(world.core.books.engines["a@d1"], held(Tier.DEVICE))
+    assert world(Ordered("o", "a", Phase.ASLEEP)) == ["sleep a@d1"]
+    assert used_gib(world) == (12, 0)
+
+
+def test_a_full_disk_sends_a_first_sleep_to_host_memory():
+    world = node("", c=policy(sleeps_on_disk=True))
+    first_sleep(world)
+    assert world(events.StoreFailed("e1", "No space left on device")) == ["sleep e1"]
+    assert used_gib(world) == (11, 0)
+
+
+def test_a_move_that_fails_is_not_tried_again_and_again():
+    world = node("ab", a=held(HOST, "a"), b=held(HOST, "b"))
+    use(world, "a", 5)
+    world(Reading("a", memory=held(HOST, "a", process_gib=5)))
+    assert world(events.StoreFailed("b", "No space left on device")) == ["stop b"]
+    assert used_gib(world) == (26, 0)
+
+
+def test_an_image_comes_back_to_host_memory_when_there_is_room_again():
+    world = node("ab", host=15, a=held(HOST, "a"), b=held(DISK, "b"))
+    assert world(Ended("a")) == ["transfer b to host"]
+
+
+def test_a_much_used_image_changes_places_with_a_little_used_one_once():
+    world = node("ab", host=15, a=held(HOST, "a"), b=held(DISK, "b"))
+    assert use(world, "b", 0) == ["confirm o"]
+    assert world.ask("b1") + world.awoke("b") + world.load("b", 0, 9) == [
+        "wake b",
+        "grant b1 b hot",
+    ]
+    world(Ordered("o", "b", Phase.ASLEEP))
+    assert world(events.Slept("b", held(DISK, "b"))) == ["confirm o", "transfer a to disk"]
+    assert world(events.Transferred("a", held(DISK, "a"))) == ["transfer b to host"]
+    assert world(events.Transferred("b", held(HOST, "b"))) + world.wait(600) == []
+    assert use(world, "a", 9) == ["confirm o"]
+
+
+def test_disk_images_beyond_their_budget_cost_a_sleeper():
+    world = node("ab", host=5, disk=25, a=held(DISK, "a"), b=held(DISK, "b"))
+    world.ask("a1")
+    world.awoke("a")
+    world.load("a", 0, 9)
+    world(Ordered("o", "a", Phase.ASLEEP))
+    assert world(events.Slept("a", held(DISK, "a", gib=20))) == ["confirm o", "stop b"]
+    assert world.notes["b"].endswith("budgets.disk allows 25.0 GiB")
+
+
+def short_of(gib):
+    world = World("ab", card=Card(40 * GIB, reserve=0.1), memory={"b": Memory(2 * GIB)})
+    assert world.ask("a1") == ["wake a"]
+    return world, Deferred("a", {}, gib * GIB)
+
+
+def test_a_wake_waits_for_a_neighbours_peak_to_pass():
+    world, deferred = short_of(5)
+    assert world(deferred) == []
+    assert world.why_waiting("a") == "its GPU lacks 5.0 GiB of free memory"
+    assert world.wait(1) + world.awoke("a") == ["wake a", "grant a1 a hot"]
+
+
+def outlast(world, deferred):
+    for _ in range(10):
+        assert world(deferred) + world.wait(1) == ["wake a"]
+    return world(deferred)
+
+
+def test_a_lasting_shortage_evicts_another_sleeper_if_that_is_enough():
+    world, deferred = short_of(1)
+    assert outlast(world, deferred) + world(Ended("b")) == ["stop b", "wake a"]
+
+
+def test_otherwise_the_engine_is_replaced():
+    world, deferred = short_of(1)
+    assert outlast(world, replace(deferred, lacking_bytes=5 * GIB))[0] == "stop a"
