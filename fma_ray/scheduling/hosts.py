@@ -19,7 +19,8 @@ class Hosts:
         books, node = self._books, self.nodes.setdefault(event.node, Node(event.node))
         if event.host_budget_bytes is not None:
             node.host_budget_bytes = event.host_budget_bytes
-        node.disk_budget_bytes = event.disk_budget_bytes
+        # A launcher that starts later finds less free, because of the images of the others.
+        node.disk_budget_bytes = max(node.disk_budget_bytes, event.disk_budget_bytes)
         slots: dict[str, Slot] = {}
         kinds: dict[Card, list[Slot]] = {}
         for device_id, card in event.cards.items():

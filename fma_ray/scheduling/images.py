@@ -33,6 +33,8 @@ def foresee(engine: Engine, tier: Tier) -> Image:
     assert engine.memory.image is not None
     own = Image(size_bytes=engine.memory.image.size_bytes, tier=tier, id=engine.id)
     for other in engine.model.engines:
+        if not (engine.shares_image and other.shares_image):
+            continue
         theirs = other.memory.image
         is_alike = other.node is engine.node and other.retired == engine.retired
         is_made = theirs is not None and theirs.id != other.id

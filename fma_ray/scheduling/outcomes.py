@@ -12,7 +12,7 @@ from fma_ray.scheduling.state import Engine, Model, Purpose, Shortfall
 from fma_ray.tiers import Tier
 
 _DISK_RETRY_S = 60.0
-_SAME_SHORTFALL_S = 30.0  # A wake that is short of memory later than this begins a new wait.
+_SAME_SHORTFALL_S = 5.0  # A wake that is short of memory later than this begins a new wait.
 
 
 def fetched(books: Books, event: events.Fetched) -> None:
@@ -47,6 +47,7 @@ def reported(books: Books, engine: Engine, event: events.Report) -> None:
         case events.Deferred():
             _deferred(books, engine, event)
         case events.Transferred():
+            _check_sharing(engine, engine.transfer, event.memory.image)
             books.end_transfer(engine)
             books.weigh(engine, event.memory)
         case events.StoreFailed():
@@ -104,9 +105,18 @@ def _slept(books: Books, engine: Engine, memory: events.Memory) -> None:
     # A sleep that found requests includes their drain, and a first one the making of the image.
     if engine.used_at_s <= engine.since_s and engine.memory.image == memory.image:
         engine.model.history.measured(Phase.SLEEPING, books.now_s - engine.since_s)
+    _check_sharing(engine, engine.memory.image, memory.image)
     books.weigh(engine, memory)
     books.enter(engine, Phase.ASLEEP)
     _at_rest(books, engine)
+
+
+def _check_sharing(
+    engine: Engine, foreseen: events.Image | None, made: events.Image | None
+) -> None:
+    """If it was to share a twin's image and made its own, never count on that again."""
+    if foreseen and made and foreseen.id not in (engine.id, made.id):
+        engine.shares_image = False
 
 
 def _deferred(books: Books, engine: Engine, event: events.Deferred) -> None:

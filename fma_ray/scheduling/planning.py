@@ -82,6 +82,8 @@ class _Planner:
         overdue = firm and now_s >= demand.deadline_s
         if demand.downloading:
             return self._wait(demand, "its weights are being downloaded")
+        if own and own.transfer:
+            return self._wait(demand, "its weights are being moved to or from the disk")
         if demand.claim and not demand.claim.bound:
             return self._wait(demand, "its binding is being recorded")
         if squatter := _on_other_slots(demand):
@@ -182,9 +184,6 @@ class _Planner:
 
     def _may_wake(self, demand: Demand, engine: Engine) -> bool:
         """A neighbour's peak on its GPU may pass, and is waited for before anybody is evicted."""
-        if engine.transfer:
-            self._wait(demand, "its weights are being moved between host memory and the disk")
-            return False
         short, now_s = engine.shortfall, self._now_s
         if short is None or not short.is_current or now_s >= short.last_s + _WAKE_RETRY_S:
             return True

@@ -170,6 +170,7 @@ class Engine:
     memory: Memory = field(default_factory=Memory)
     has_slept: bool = False
     transfer: Image | None = None  # What its image is being copied to. Both are charged.
+    shares_image: bool = True  # Until its weights have turned out to differ from a twin's.
     transferred_at_s: float = -math.inf
     shortfall: Shortfall | None = None
     pinned: bool = False

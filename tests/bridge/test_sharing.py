@@ -48,7 +48,7 @@ async def test_two_halves_are_awake_on_one_gpu_each_sized_to_its_half(k, tmp_pat
         (x, first), (y, second) = await k.pair("x"), await k.pair("y")
         for provider in (first, second):
             spec = (await k.ask(provider, echo=True)).json()["spec"]
-            assert spec["memory_fraction"] == pytest.approx((12 * 0.9 - 1) / 24)
+            assert spec["memory_fraction"] == pytest.approx(((24 - 4) / 2 - 1) / 24)
         assert {key: value for key, value in annotations(first).items() if key.startswith(KEY)} == {
             f"{KEY}gpu-memory.request": "12Gi",
             f"{KEY}gpu-memory.limit": "18Gi",

@@ -89,6 +89,31 @@ def test_a_request_for_an_engine_whose_image_moves_waits_for_that():
     assert world(events.Transferred("a", held(DISK, "a", process_gib=20))) == ["wake a"]
 
 
+def test_other_models_keep_the_device_while_a_request_waits_for_a_move():
+    world = node("abc", a=held(HOST, "a"))
+    world.ask("b0")
+    world.awoke("b")
+    world.load("b", 0)
+    world(Reading("a", memory=held(HOST, "a", process_gib=20)))
+    assert world.ask("a1") == []
+    assert world.ask("c1") + world.slept("b") == ["sleep b", "wake c"]
+
+
+def test_a_launcher_that_finds_less_free_does_not_shrink_the_nodes_budget():
+    world = node("a", host=5, a=held(DISK, "a"))
+    assert world.join("later", "n", "", disk_budget=GIB) == []
+
+
+def test_replicas_whose_weights_differ_do_not_change_places_for_ever():
+    world = node("a", host=15, a=held(HOST, "a"))
+    joined = world.join("twin", "n", "a", memory={"a": held(DISK, "twin")})
+    assert joined == ["transfer a@twin0 to host"]
+    [move] = world(events.Transferred("a@twin0", held(HOST, "twin")))
+    moved = move.split()[1]
+    assert world(events.Transferred(moved, held(DISK, moved))) + world.wait(100) == []
+    assert world(Reading(moved)) == []
+
+
 def test_a_late_reading_does_not_put_an_image_back():
     world = node("a", host=5, a=held(DISK, "a"))
     world(Reading("a", memory=held(HOST, "a")))

@@ -10,11 +10,12 @@ MEMORY_FLAG = "--gpu-memory-utilization"
 CACHE_SIZE_FLAG = "--kv-cache-memory-bytes"
 MEASURING_FLAG = "--enable-extensible-kv-cache"  # vLLM refuses both this and a size.
 TENSOR_PARALLEL_FLAG = "--tensor-parallel-size"
+DATA_PARALLEL_FLAGS = ("--data-parallel-size", "-dp")
 WORKER_FLAG = "--worker-cls"
 _PARALLEL_FLAGS = (
     (TENSOR_PARALLEL_FLAG, "-tp"),
     ("--pipeline-parallel-size", "-pp"),
-    ("--data-parallel-size", "-dp"),
+    DATA_PARALLEL_FLAGS,
     ("--prefill-context-parallel-size", "-pcp"),
 )
 # With any of these an engine would escape its gate, its address or its devices.

@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from importlib import import_module
 from typing import Any
 
@@ -54,15 +54,16 @@ def share_compile_cache() -> None:
     except for a quantised model's scales; and a model's own code may differ between folders.
     """
     config_class = import_module("vllm.config").ModelConfig
-    compute_hash = config_class.compute_hash
 
-    def without_path(config: Any) -> Any:
+    def without_path(config: Any, make_key: Callable[[Any], object]) -> object:
         if config.quantization is None and not config.trust_remote_code:
             config = copy.copy(config)
             config.model, config.revision = "", None
-        return compute_hash(config)
+        return make_key(config)
 
-    config_class.compute_hash = without_path
+    for name in ("compute_hash", "compile_factors"):  # In releases 0.32 and 0.35.
+        if make_key := vars(config_class).get(name):
+            setattr(config_class, name, partialmethod(without_path, make_key))
 
 
 def _spawn_if_cuda_is_initialised(guard: Callable[[], None]) -> None:

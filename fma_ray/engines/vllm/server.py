@@ -108,6 +108,7 @@ class VllmGate(Gate):
 
     def __init__(self, app: asgi.App) -> None:
         super().__init__(partial(self._dispatch, app), self.secrets)
+        self._stored: dict[str, str] | None = None  # The last order that every worker carried out.
 
     async def _dispatch(
         self, app: asgi.App, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
@@ -127,32 +128,39 @@ class VllmGate(Gate):
             return await asgi.send_json(send, await self._describe(engine))
         if scope["path"] == STORE_PATH:
             order = json.loads(await asgi.read_body(receive))
-            return await asgi.send_json(send, await _store(engine, order))
+            return await asgi.send_json(send, await self._store(engine, order))
         return await app(scope, receive, send_unless_dead)
 
     async def _describe(self, engine: Any) -> dict[str, object]:
         workers: list[dict[str, Any]] = [{"image_bytes": 0, "why_no_image": self.why_stock_worker}]
         if not self.why_stock_worker:
             workers = await engine.collective_rpc("describe_weights")
-        ranks = engine.vllm_config.parallel_config.data_parallel_size  # Only the first answers.
         return {
-            "image_bytes": ranks * sum(worker["image_bytes"] for worker in workers),
+            "image_bytes": sum(worker["image_bytes"] for worker in workers),
             "why_no_image": next(filter(None, (w["why_no_image"] for w in workers)), None),
             "forked": patches.children_were_forked(),
         }
 
-
-async def _store(engine: Any, order: dict[str, str]) -> dict[str, str]:
-    """Each worker has an image of its own part of the weights. Together they count as one."""
-    workers: list[dict[str, str]] = await engine.collective_rpc("store_weights", kwargs=order)
-    failed = next((worker for worker in workers if "error" in worker), None)
-    return failed or {"id": "+".join(worker["id"] for worker in workers)}
+    async def _store(self, engine: Any, order: dict[str, str]) -> dict[str, str]:
+        """Each worker has an image of its own part of the weights. Together they count as one."""
+        workers: list[dict[str, str]] = await engine.collective_rpc("store_weights", kwargs=order)
+        failures = [worker for worker in workers if "error" in worker]
+        if not failures:
+            self._stored = order
+            return {"id": "+".join(worker["id"] for worker in workers)}
+        if self._stored and len(failures) < len(workers):  # Those that have moved go back.
+            undone = await engine.collective_rpc("store_weights", kwargs=self._stored)
+            if any("error" in worker for worker in undone):
+                raise RuntimeError(f"Its workers' images are in different tiers: {failures[0]}")
+        return failures[0]
 
 
 def _why_stock_worker(spec: EngineSpec) -> str | None:
     """Return what keeps this engine from having our worker, if anything does."""
     if flags.is_given(spec.args, flags.WORKER_FLAG):
         return f"args has a {flags.WORKER_FLAG} of its own"
+    if (flag_value(spec.args, *flags.DATA_PARALLEL_FLAGS) or "1") != "1":
+        return "with data parallelism, only the first rank reports on its weights"
     try:
         import_module(_WORKERS[spec.device])
     except ImportError as error:

@@ -36,7 +36,8 @@ class Weights(ABC):
         After an error, the weights are where they were.
         """
         try:
-            self._image = self._store(Tier(tier), Path(folder))
+            if self._image is None or self._image.tier != tier:
+                self._image = self._store(Tier(tier), Path(folder))
         except (OSError, RuntimeError) as error:
             return {"error": getattr(error, "strerror", None) or str(error)}
         return {"id": self._image.id}

@@ -98,8 +98,11 @@ class Image:
     def pin(self) -> None:
         """Let the GPU copy from it at full speed. `pin_memory=True` would round its size up."""
         status = torch.cuda.cudart().cudaHostRegister(self.whole.data_ptr(), len(self.whole), 0)
-        torch.cuda.check_error(status)
-        self._pinned = True
+        self._pinned = int(status) == 0
+        if not self._pinned:
+            print(f"CUDA could not pin the weights (error {int(status)}), so wakes will be slower.")
+            with suppress(RuntimeError):  # CUDA reports it again at the next kernel. This is it.
+                torch.ones(1, device="cuda")
 
     def unpin(self) -> None:
         if self._pinned:
