@@ -85,7 +85,7 @@ def test_two_workers_that_each_hold_half_of_one_gpu_get_half_a_launcher_each(ray
         reply = httpx.post(
             f"{server.url}/v1/completions", json={"model": "a", "echo": 1}, timeout=60
         )
-        assert reply.json()["spec"]["memory_fraction"] == pytest.approx((12 * 0.9 - 1) / 24)
+        assert reply.json()["spec"]["memory_fraction"] == pytest.approx(((24 - 4) / 2 - 1) / 24)
 
 
 def test_it_moves_in_beside_a_serve_application_that_is_already_there(ray, tmp_path):
