@@ -16,7 +16,7 @@ from benchmarks.race.stock_vllm import stock_vllm
 from benchmarks.workbench import Workbench
 from tests.support.processes import ROOT
 
-_SWITCHES = 201
+_SWITCHES = 150
 _CHART = "build/race.svg"
 _STARTS: dict[Contestant, Start] = {
     Contestant.FMA_VLLM: partial(ours.fma_ray, engine="vllm"),

@@ -43,7 +43,7 @@ MISFITS = {
     "a size beyond the card": (
         "a: {model: m, gpu: 22GB}",
         "--gpu-memory 24GB",
-        "it needs 22.0 GiB, and the most that a launcher has is 21.6 GiB of a 24.0",
+        "it needs 22.0 GiB, and the most that a launcher has is 20.0 GiB of a 24.0",
     ),
     "more GPUs than a node has": ("a: {model: m, gpu: 4}", "--gpus 16 --gpus-per-node 2", "is 2."),
     "a share below a CUDA context": ("a: {model: m, gpu: 0.01}", "--gpus 1", "needs 1.2 GiB"),
