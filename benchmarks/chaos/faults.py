@@ -106,9 +106,12 @@ class Faults:
         elsewhere = await self._use_both_nodes()
         engines = self._rig.processes("boot.py", self._rig.worker)
         with _frozen(self._rig.processes(node=self._rig.worker)) as began_s:
-            served = await self._traffic.ask(elsewhere) == SERVED
+            # The first will do: any one of them may just have been sent to the frozen node.
+            asked = [asyncio.create_task(self._traffic.ask(model)) for model in elsewhere]
+            served = await next(asyncio.as_completed(asked)) == SERVED
             _promise(served and not await self._one_launcher(), "the other node does not wait")
             await eventually(self._one_launcher)
+            await asyncio.gather(*asked)
             took_s = await self._recovered(began_s)
         await _ended(engines)
         return took_s
@@ -120,16 +123,16 @@ class Faults:
         await asyncio.to_thread(self._rig.replace_worker)
         return took_s
 
-    async def _use_both_nodes(self) -> str:
-        """A node that has just come has no engines. Return a model that is only on the head."""
+    async def _use_both_nodes(self) -> set[str]:
+        """A node that has just come has no engines. Return the models that are only on the head."""
 
-        async def on_head() -> str | None:
+        async def on_head() -> set[str] | None:
             pids = {process.pid for process in self._rig.processes(node=self._rig.worker)}
             engines = await self._rig.engines(*_LIVE)
             on_worker = {engine.model for engine in engines if engine.pid in pids}
             others = {engine.model for engine in engines} - on_worker - {PINNED}
             if on_worker - {PINNED} and others:
-                return min(others)
+                return others
             await self._rig.stop(self._random.choice(TAKING_TURNS))
             return None
 
