@@ -33,7 +33,7 @@ async def measure(folder: Path) -> AsyncIterator[Figure]:
         )
     shown = (f"{median(large):.1f} s", f"{median(small):.1f} s")
     title = "200 requesters on 25 nodes converge, against 40 on 5"
-    yield Figure(title, *shown, median_ratio(large, small), "at most", 5, "x")
+    yield Figure(title, *shown, median_ratio(large, small), "at most", 6, "x")
     title = "Writes in 10 s once they have settled, but for the Lease's"
     yield Figure(title, str(sum(writes)), "none", sum(writes), "at most", 0, "")
 

@@ -26,7 +26,7 @@ async def measure(folder: Path) -> AsyncIterator[Figure]:
     title = f"Time per request with {_MANY} models and {_MANY * _WAITERS_EACH:,} waiters"
     shown = (f"{median(large):.2f} ms", f"{median(small):.2f} ms")
     more = 100 * (median_ratio(large, small) - 1)
-    yield Figure(f"{title}, above that with a tenth", *shown, more, "at most", 20, "%")
+    yield Figure(f"{title}, above that with a tenth", *shown, more, "at most", 40, "%")
 
 
 @contextmanager

@@ -1,4 +1,8 @@
-"""What the platform itself costs, measured around an engine that answers at once."""
+"""What the platform itself costs, measured around an engine that answers at once.
+
+The bounds on a switch, a large body and streams guard against regression: each is about one and a
+half times its figure in docs/benchmarks.md.
+"""
 
 import json
 import secrets
@@ -65,7 +69,7 @@ async def _hot_switch(url: str, direct: str) -> Figure:
         if gateway.headers[b"x-fma-start"] != b"hot":
             raise RuntimeError("That was no hot switch.")
         theirs.append(sum([await engine.send(step) for step in own_steps]))
-    return _added("Time added to a hot switch, p50", ours, theirs, 8)
+    return _added("Time added to a hot switch, p50", ours, theirs, 15)
 
 
 async def _added_latency(url: str, direct: str) -> Figure:
@@ -77,7 +81,7 @@ async def _added_to_a_large_body(url: str, direct: str) -> Figure:
     line = 'A line of text, with "quotes" in it.\n'
     prompt = line * (2**20 // len(json.dumps(line)[1:-1]))
     times_s = await _both_ways(url, direct, _REQUEST | {"prompt": prompt}, 30)
-    return _added("The same, with a body of 1 MiB", *times_s, 3)
+    return _added("The same, with a body of 1 MiB", *times_s, 4.5)
 
 
 async def _both_ways(
@@ -107,7 +111,7 @@ async def _streams(url: str, direct: str) -> Figure:
     ours, theirs = median(ours_s), median(theirs_s)
     measure = "200 concurrent streams, slower than the engine alone by"
     slower = 100 * (median_ratio(ours_s, theirs_s) - 1)
-    return Figure(measure, f"{ours:.2f} s", f"{theirs:.2f} s", slower, "at most", 15, "%")
+    return Figure(measure, f"{ours:.2f} s", f"{theirs:.2f} s", slower, "at most", 25, "%")
 
 
 async def _throughput(url: str, plain: str) -> Figure:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shlex
-import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -36,22 +35,18 @@ _START_TIMEOUT_S = 1200
 class Workbench:
     folder: Path
     weights: dict[str, str]  # Folders, by the name that requests use.
-    slots: int
-    gpus: list[devices.Device]  # All that may be used. Without any, the slots are the CPU's.
+    gpus: list[devices.Device]  # All that may be used. Without any, there is one CPU slot.
     python: str
     args: list[str]
 
     @classmethod
     def from_environment(cls, folder: Path) -> "Workbench":
         gpus = _visible_gpus()
-        slots = int(os.environ.get("FMA_BENCH_DEVICES", 1))
-        if gpus and slots > len(gpus):
-            sys.exit(f"FMA_BENCH_DEVICES is {slots}, but there are {len(gpus)} GPUs.")
         names = os.environ.get("FMA_BENCH_MODELS", _MODELS).split()
         weights = {name: hub.fetch(name, [], lambda *_: None) for name in names}
         python = ROOT / ".venv-vllm-gpu/bin/python" if gpus else VLLM_PYTHON
         args = shlex.split(os.environ.get("FMA_BENCH_VLLM_ARGS", ""))
-        return cls(folder, weights, slots, gpus, str(python), args)
+        return cls(folder, weights, gpus, str(python), args)
 
     def config(self, models: Sequence[str], engine: str, **keys: object) -> dict[str, object]:
         """Return fma-ray's defaults, with the models preloaded. `keys` go to every model."""
@@ -64,11 +59,11 @@ class Workbench:
 
     @property
     def serve_options(self) -> list[str]:
-        return [] if self.gpus else ["--cpu-devices", str(self.slots)]
+        return [] if self.gpus else ["--cpu-devices", "1"]
 
     @property
     def serve_env(self) -> dict[str, str]:
-        return environment(**device_env(self.gpus[: self.slots]))
+        return environment(**device_env(self.gpus[:1]))
 
     def platform(
         self, models: Sequence[str], engine: str = "vllm", **keys: object

@@ -30,7 +30,7 @@ _STARTS: dict[Contestant, Start] = {
 async def measure(folder: Path) -> AsyncIterator[Figure | str]:
     switches = int(os.environ.get("FMA_BENCH_SWITCHES", _SWITCHES))
     bench = Workbench.from_environment(folder)
-    bench = replace(bench, weights=as_chat_models(bench.weights, folder / "models"), slots=1)
+    bench = replace(bench, weights=as_chat_models(bench.weights, folder / "models"))
     if len(bench.weights) < 2 or switches < 1:
         sys.exit("The race needs at least two FMA_BENCH_MODELS, and FMA_BENCH_SWITCHES above 0.")
     contestants = choose(os.environ.get("FMA_BENCH_CONTESTANTS", ""), has_gpu=bool(bench.gpus))
