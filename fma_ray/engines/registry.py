@@ -11,7 +11,3 @@ BUILT_IN: dict[str, EngineDriver] = {driver.name: driver for driver in (VLLM, TO
 def driver_for(engine: str) -> EngineDriver:
     """Until a device is known, `auto` counts as vLLM: the torch engine takes a few of its flags."""
     return VLLM if engine == "auto" else BUILT_IN.get(engine) or EngineDriver(engine, engine)
-
-
-def choose_driver(engine: str, *, vllm_is_usable: bool) -> EngineDriver:
-    return TORCH if engine == "auto" and not vllm_is_usable else driver_for(engine)

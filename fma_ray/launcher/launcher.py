@@ -154,9 +154,8 @@ class Launcher:
                 while True:
                     _, log_offset = log.read()
                     try:
-                        weight_bytes = sizing.weight_bytes
                         how = await engine.start(
-                            self._zygotes, recipe, describe, weight_bytes, share_bytes
+                            self._zygotes, recipe, describe, sizing.weight_bytes, share_bytes
                         )
                         break
                     except FmaError:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from fma_ray.config.schema import Engines, EngineSettings, ModelConfig
 from fma_ray.devices import Device
-from fma_ray.engines import registry
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.machine import Machine
+from fma_ray.engines.registry import TORCH, driver_for
 from fma_ray.engines.vllm import installation
 from fma_ray.processes.zygote import Interpreter
 
@@ -39,7 +39,7 @@ def choose_driver(
     model: ModelConfig, engines: Engines, vllm_version: str | None, *, gpu: bool
 ) -> EngineDriver:
     usable = bool(engines.vllm.python) or installation.runs_on(vllm_version, gpu=gpu)
-    return registry.choose_driver(model.engine, vllm_is_usable=usable)
+    return TORCH if model.engine == "auto" and not usable else driver_for(model.engine)
 
 
 def device_env(devices: list[Device]) -> dict[str, str]:

@@ -33,8 +33,11 @@ class Memory:
 
     @property
     def all_host_bytes(self) -> int:
-        in_host = self.image is not None and self.image.tier is Tier.HOST
-        return self.host_bytes + (self.image.size_bytes if self.image and in_host else 0)
+        return self.host_bytes + self.image_bytes_in(Tier.HOST)
+
+    def image_bytes_in(self, tier: Tier) -> int:
+        """Return the size of its image if that is in `tier`, and otherwise 0."""
+        return self.image.size_bytes if self.image and self.image.tier is tier else 0
 
 
 @dataclass(frozen=True)

@@ -92,11 +92,7 @@ def from_disk(node: Node, now_s: float) -> Eviction | None:
     """Who must go because images that were to be shared on the disk turned out to differ."""
     if node.disk_bytes <= node.disk_budget_bytes or node.transferring:
         return None
-    sizes = {
-        engine: image.size_bytes
-        for engine in node.engines
-        if (image := engine.memory.image) and image.tier is Tier.DISK
-    }
+    sizes = {e: size for e in node.engines if (size := e.memory.image_bytes_in(Tier.DISK))}
     asleep = [engine for engine in sizes if engine.phase is Phase.ASLEEP]
     if not asleep or any(engine.phase is Phase.STOPPING for engine in sizes):
         return None

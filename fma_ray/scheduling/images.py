@@ -62,7 +62,7 @@ def movable_to_disk(sleepers: Iterable[Engine], now_s: float) -> list[Engine]:
     return [
         engine
         for engine in sleepers
-        if _is_in(engine, Tier.HOST)
+        if engine.memory.image_bytes_in(Tier.HOST)
         and all(user.phase is Phase.ASLEEP for user in _users(engine))
         and engine.node.has_disk_for([Memory(image=foresee(engine, Tier.DISK))], now_s)
     ]
@@ -73,7 +73,7 @@ def rebalance(node: Node, now_s: float) -> Transfer | None:
     if not node.disk_bytes or node.transferring:
         return None
     engines = node.engines
-    on_disk = [e for e in engines if _is_in(e, Tier.DISK) and e.lasting]
+    on_disk = [e for e in engines if e.memory.image_bytes_in(Tier.DISK) and e.lasting]
     wanted = [e for e in on_disk if not e.model.policy.sleeps_on_disk]
     if not wanted:
         return None
@@ -100,12 +100,8 @@ def is_possible(transfer: Transfer, now_s: float) -> bool:
 
 
 def _should_displace(engine: Engine, victim: Engine, lacking: float, now_s: float) -> bool:
-    frees_enough = victim.memory.image is not None and victim.memory.image.size_bytes >= lacking
+    frees_enough = victim.memory.image_bytes_in(Tier.HOST) >= lacking
     return frees_enough and _use(engine, now_s) > _SWAP_FACTOR * (_use(victim, now_s) + 1)
-
-
-def _is_in(engine: Engine, tier: Tier) -> bool:
-    return engine.memory.image is not None and engine.memory.image.tier is tier
 
 
 def _is_idle(engine: Engine) -> bool:
