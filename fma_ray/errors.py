@@ -16,6 +16,7 @@ HTTP_STATUS = {
     "queue_full": 429,
     "internal_error": 500,
     "engine_failed": 502,
+    "engine_crashed": 502,
     "engine_start_failed": 503,
     "drain_timeout": 503,
     "no_device": 503,
@@ -24,16 +25,27 @@ HTTP_STATUS = {
 
 
 class FmaError(Exception):
-    """A failure whose `message` names its cause. `code` is stable, for programs to test."""
+    """A failure whose `message` names its cause. `code` is stable, for programs to test.
 
-    def __init__(self, code: str, message: str, retry_after_s: int | None = None) -> None:
-        super().__init__(code, message, retry_after_s)  # All, to survive pickling between actors.
+    Any client may see `message`. `detail` is for administrators only: it may hold an engine's log.
+    """
+
+    def __init__(
+        self, code: str, message: str, retry_after_s: int | None = None, detail: str = ""
+    ) -> None:
+        # All of them, to survive pickling between actors.
+        super().__init__(code, message, retry_after_s, detail)
         self.code = code
         self.message = message
         self.retry_after_s = retry_after_s
+        self.detail = detail
 
     def __str__(self) -> str:
-        return self.message
+        return f"{self.message}\n{self.detail}" if self.detail else self.message
+
+    def for_administrator(self) -> "FmaError":
+        """Return the same error with its detail in its message."""
+        return FmaError(self.code, str(self), self.retry_after_s)
 
 
 class UnreachableError(FmaError):

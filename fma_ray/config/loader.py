@@ -27,6 +27,7 @@ _SECTIONS = {
     "env",
     "args",
     "aliases",
+    "cors_origins",
 }
 _WORDING = {
     "bool_parsing": "should be true or false",

@@ -92,6 +92,18 @@ def _namespace(name: str) -> str:
     return name
 
 
+def _origin(text: str) -> str:
+    """Return it as a browser sends it: in lower case, and without the scheme's own port."""
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[a-z0-9._-]+)(:\d+)?", origin):
+        raise ValueError("should be a scheme and a host, such as https://chat.example.com, or *")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+def _one_is_a_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _share(value: Any) -> str:
     parse_share(str(value))
     return str(value).strip()
@@ -121,6 +133,7 @@ def _part_or_size(value: Any) -> str:
 
 Name = Annotated[str, AfterValidator(_name)]
 Text = Annotated[str, AfterValidator(_text)]
+Origin = Annotated[str, AfterValidator(_origin)]
 EngineName = Annotated[str, AfterValidator(_engine)]
 Seconds = Annotated[
     float,
@@ -151,7 +164,7 @@ class ModelConfig(_Section):
     engine: EngineName = "auto"
     args: Annotated[list[Text], BeforeValidator(_split_args)] = []
     env: dict[Annotated[str, AfterValidator(_variable)], Text] = {}
-    aliases: Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
+    aliases: Annotated[list[Name], BeforeValidator(_one_is_a_list)] = []
     gpu: Annotated[str, BeforeValidator(_share)] | None = None
     replicas: Replicas = Replicas()
     preload: bool = False
@@ -264,6 +277,7 @@ class Kubernetes(_Section):
 
 class Config(_Section):
     models: dict[Name, ModelConfig] = {}
+    cors_origins: Annotated[list[Origin], BeforeValidator(_one_is_a_list)] = []
     budgets: Budgets = Budgets()
     launchers: Launchers = Launchers()
     engines: Engines = Engines()

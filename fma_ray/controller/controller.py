@@ -207,6 +207,9 @@ class Controller:
     async def names(self) -> dict[str, str]:
         return self._roster.names
 
+    async def cors_origins(self) -> list[str]:
+        return self._roster.config.cors_origins
+
     async def status(self) -> Status:
         details = await self.hosts.ask_all(lambda host: host.details())
         core, now_s = self._core, time.monotonic()
