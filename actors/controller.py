@@ -14,12 +14,14 @@ from actors import tuning
 from actors.bridge import BridgeActor
 from actors.launcher import LauncherActor
 from actors.remote import Remote, log_to_dashboard
+from actors.state import StateDirectory
 from fma_ray.cluster.names import BRIDGE_NAME, CONTROLLER_NAME, LAUNCHER_PREFIX, NAMESPACE
 from fma_ray.config import Config
 from fma_ray.controller.controller import Controller, Saved
 from fma_ray.controller.fleet import ClusterNode, LauncherPlan, default_cpu_slots, plan_launchers
 from fma_ray.controller.hosts import Host
 from fma_ray.errors import FmaError
+from fma_ray.processes.watchdog import kill_when_frozen
 
 logger = logging.getLogger("fma_ray.actors")
 
@@ -32,23 +34,26 @@ _HAND_OVER_S = 10.0
 _MAX_CALLS = 100_000
 
 
-def get_or_create_controller(config: Config, directory: Path | None, kind: type) -> Any:
-    return _detached(kind, _on_the_head(CONTROLLER_NAME), config, directory)
-
-
-def start_controller(config: dict[str, Any], directory: Path | None) -> None:
-    """Create it ahead of the gateway, so that engines load while Serve starts."""
-    get_or_create_controller(Config.model_validate(config), directory, ControllerActor)
+def get_or_create_controller(
+    config: Config, directory: Path | None, state: StateDirectory | None, kind: type
+) -> Any:
+    return _detached(kind, _on_the_head(CONTROLLER_NAME), config, directory, state)
 
 
 class ControllerActor(Controller):
-    def __init__(self, config: Config, directory: Path | None) -> None:
+    def __init__(
+        self, config: Config, directory: Path | None, state: StateDirectory | None
+    ) -> None:
         log_to_dashboard()
         tuning.collect_rarely()
         # An actor keeps its id when it is restarted, and no later one has it.
         self._key = f"fma-{ray.get_runtime_context().get_actor_id()}"
-        saved = internal_kv._internal_kv_get(self._key, namespace=NAMESPACE)
-        super().__init__(config, Saved.model_validate_json(saved) if saved else None)
+        record = internal_kv._internal_kv_get(self._key, namespace=NAMESPACE)
+        first = Saved(config=config, declared={}, claims=[], weights=state.weights if state else {})
+        saved = Saved.model_validate_json(record) if record else first
+        super().__init__(config, saved)
+        self._state, self._in_state = state, (saved.config.models, saved.weights)
+        self._tasks.spawn(kill_when_frozen())
         self._directory = directory
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._asked: list[int] | None = None
@@ -68,11 +73,15 @@ class ControllerActor(Controller):
         return "fma-ray controller"
 
     async def _remember(self, saved: Saved) -> None:
+        # The disk comes first: if that fails, so does the apply, and nothing has changed.
+        if self._state and self._in_state != (saved.config.models, saved.weights):
+            await self._state.save(saved)
+            self._in_state = (saved.config.models, saved.weights)
         text = saved.model_dump_json()
         await asyncio.to_thread(internal_kv._internal_kv_put, self._key, text, namespace=NAMESPACE)
 
     async def _follow_nodes(self) -> None:
-        settings = self._roster.config.launchers
+        settings = self.roster.config.launchers
         cpu_slots = settings.cpu_devices
         while True:
             try:
@@ -92,7 +101,7 @@ class ControllerActor(Controller):
         self.rescale(gpus, keep=[node.id for node in nodes if node.is_head])
         wanted = self.scaling.bundles
         # At first too, since a controller that died may have left a request standing.
-        if self._roster.config.autoscaling.enabled and wanted != self._asked:
+        if self.roster.config.autoscaling.enabled and wanted != self._asked:
             try:
                 await asyncio.to_thread(request_resources, bundles=[{"GPU": n} for n in wanted])
                 self._asked = wanted
@@ -116,7 +125,7 @@ class ControllerActor(Controller):
             "label_selector": {"ray.io/node-id": plan.node},
         }
         while True:
-            arguments = (plan, self._roster.config, self._directory)
+            arguments = (plan, self.roster.config, self._directory)
             pause_s = _SURVEY_INTERVAL_S
             launcher: Any = None
             try:

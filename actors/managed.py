@@ -39,28 +39,32 @@ class ModelsDeployment:
         controller: Any
         if handle := await _find_controller():
             controller = Remote(handle, "The controller")
-            await controller.follow(order.config)
+            await controller.follow(order)
         else:
-            handle = get_or_create_controller(from_text(order.config), None, ManagedController)
+            handle = get_or_create_controller(from_text(order.config), None, None, ManagedController)
             controller = Remote(handle, "The controller")
             await controller.await_workers(order.await_workers)
 
 
 class ManagedController(ControllerActor):
-    _refusal = ""
+    _refused: tuple[Order, FmaError] | None = None
 
     async def apply(self, new: Config, dry_run: bool = False) -> list[Change]:
         message = "Helm owns this server's models. Change its values, and run `helm upgrade`."
         raise FmaError("forbidden", message)
 
-    async def follow(self, text: str) -> None:
+    async def follow(self, order: Order) -> None:
+        # Serve repeats an order that fails, and each new try would displace a healthy engine.
+        if self._refused and self._refused[0] == order:
+            raise self._refused[1]
         try:
-            changes = await super().apply(await asyncio.to_thread(from_text, text))
+            changes = await super().apply(await asyncio.to_thread(from_text, order.config))
         except FmaError as error:
-            self._refusal = f"Helm's last change was refused: {' '.join(str(error).splitlines())}"
-            logger.error("%s", self._refusal)
+            if error.code != "superseded":
+                self._refused = (order, error)
+                logger.error("Helm's change was refused: %s", error)
             raise
-        self._refusal = ""
+        self._refused = None
         for change in changes:
             logger.info("%s: %s, by Helm's change.", change.model, change.kind)
 
@@ -75,7 +79,9 @@ class ManagedController(ControllerActor):
 
     async def status(self) -> Status:
         status = await super().status()
-        status.notes += filter(None, [self._refusal])
+        if self._refused:
+            why = " ".join(str(self._refused[1]).splitlines())
+            status.notes.append(f"Helm's last change was refused: {why}")
         return status
 
 

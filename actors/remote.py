@@ -26,11 +26,12 @@ class Remote:
         except RayTaskError as error:
             if isinstance(error.cause, FmaError):
                 raise error.cause from None
-            raise FmaError("internal_error", f"{self._label}: {error.cause!r}") from error
+            message = f"{self._label} met an internal error."
+            raise FmaError("internal_error", message, detail=repr(error.cause)) from error
         except RayError as error:
             # For an actor that could not be built, the last line is the constructor's error.
             why = str(error).strip().splitlines()[-1].removeprefix("fma_ray.errors.FmaError: ")
-            raise UnreachableError(f"{self._label} is down: {why}") from error
+            raise UnreachableError(f"{self._label} is down.", detail=why) from error
 
 
 def log_to_dashboard() -> None:

@@ -1,6 +1,7 @@
 """Administration from Python. For inference, use any OpenAI client."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -23,15 +24,17 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Client:
-    """`url` defaults to FMA_URL; `api_key` to FMA_ADMIN_KEY, or else FMA_API_KEY.
+    """`url` defaults to FMA_URL, and `api_key` to FMA_ADMIN_KEY.
 
-    Every failure is an FmaError.
+    Without a key it uses the local admin token, if this user runs the server at `url`. Every
+    failure is an FmaError.
     """
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         url = url or os.environ.get("FMA_URL") or DEFAULT_URL
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        key = (api_key or os.getenv("FMA_ADMIN_KEY") or os.environ.get("FMA_API_KEY", "")).strip()
+        key = (api_key or os.environ.get("FMA_ADMIN_KEY", "")).strip()
+        self._has_key = bool(key)
         if not key.isprintable():  # httpx's own error would show it.
             raise FmaError("invalid_api_key", "The API key holds a control character.")
         try:
@@ -44,6 +47,7 @@ class Client:
             )
         except httpx.InvalidURL as error:
             raise FmaError("invalid_request", f"{url} is not a URL: {error}") from None
+        self._direct = httpx.HTTPTransport(verify=False)  # Plain HTTP, past any proxy.
 
     def status(self) -> Status:
         return self._call("GET", "status", Status.model_validate)
@@ -61,7 +65,10 @@ class Client:
         return self._act("stop", model, "state")
 
     def apply(self, config: str | Path | Mapping[str, Any], dry_run: bool = False) -> list[Change]:
-        """Make the models those of a config file or mapping, all or none. Return what differs."""
+        """Make the models those of a config file or mapping, all or none. Return what differs.
+
+        It waits until each changed model that was running has started in its new revision.
+        """
         if isinstance(config, Mapping):
             loaded, directory = from_data(config), Path.cwd()
         else:
@@ -90,6 +97,7 @@ class Client:
 
     def close(self) -> None:
         self._http.close()
+        self._direct.close()
 
     def __enter__(self) -> Self:
         return self
@@ -106,9 +114,23 @@ class Client:
         query = {"model": model, "cursor": cursor}
         return self._call("GET", "logs", lambda page: (page["text"], page["cursor"]), params=query)
 
+    def _send(self, method: str, path: str, options: dict[str, Any]) -> httpx.Response:
+        request, url = self._http.build_request(method, path, **options), self._http.base_url
+        is_direct = url.scheme == "http" and url.path == "/" and sys.platform == "linux"
+        if is_direct and not self._has_key:
+            from fma_ray.state import admin_token  # It needs Linux, as a server does.
+
+            # Each time, since every run of the server has a token of its own.
+            if found := admin_token.find(url.host, url.port or 80):
+                request.url = request.url.copy_with(host=found.address)
+                request.headers["authorization"] = f"Bearer {found.token}"
+                return self._direct.handle_request(request)
+        return self._http.send(request)
+
     def _call(self, method: str, route: str, read: Callable[[Any], T], **options: Any) -> T:
         try:
-            reply = self._http.request(method, f"/fma/v1/{route}", **options)
+            reply = self._send(method, f"/fma/v1/{route}", options)
+            reply.read()
         except httpx.HTTPError as error:
             hint = "Is `fma serve` running? Name another address with --url or FMA_URL."
             raise UnreachableError(f"No answer from {self.url}: {error}. {hint}") from None

@@ -1,5 +1,6 @@
 """The error that users see, and the one place that gives it an HTTP status and OpenAI's shape."""
 
+import shlex
 from typing import Any
 
 HTTP_STATUS = {
@@ -12,11 +13,11 @@ HTTP_STATUS = {
     "model_not_found": 404,
     "method_not_allowed": 405,
     "pinned": 409,
+    "superseded": 409,
     "body_too_large": 413,
     "queue_full": 429,
     "internal_error": 500,
     "engine_failed": 502,
-    "engine_crashed": 502,
     "engine_start_failed": 503,
     "drain_timeout": 503,
     "no_device": 503,
@@ -51,9 +52,13 @@ class FmaError(Exception):
 class UnreachableError(FmaError):
     """The other side of a call is gone or does not answer."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__("unavailable", message)
-        self.args = (message,)
+    def __init__(self, message: str, detail: str = "") -> None:
+        super().__init__("unavailable", message, detail=detail)
+        self.args = (message, detail)
+
+
+def log_hint(model: str) -> str:
+    return f"An administrator finds the rest with `fma logs {shlex.quote(model)}`."
 
 
 def http_status(error: FmaError) -> int:

@@ -53,6 +53,7 @@ class LauncherStatus(BaseModel):
 class ModelStatus(BaseModel):
     name: str
     aliases: list[str]
+    weights: str | None = None  # Its hub commit or a digest of its files, once that is known.
     state: str  # Its engine's; or, without one, downloading, queued, failed or stopped.
     waiting: int
     waited_s: float | None = None  # By the oldest of them.
@@ -75,6 +76,7 @@ class Status(BaseModel):
     launchers: list[LauncherStatus]
     notes: list[str]  # What an operator should know: a fallback in use, a launcher that is stuck.
     nodes: list[NodeStatus] = []
+    rollout: list[str] = []  # What an apply under way is waiting for.
 
 
 class Event(BaseModel):

@@ -2,10 +2,9 @@
 
 import sys
 import time
-from concurrent.futures import Future
+from importlib import metadata
 from io import TextIOWrapper
 from pathlib import Path
-from threading import Thread
 from typing import Annotated
 
 import typer
@@ -16,7 +15,7 @@ from fma_ray.cli import doctor as checks
 from fma_ray.cli import serve as serving
 from fma_ray.cli.check import check
 from fma_ray.cli.options import Follow, Json, Model, Sources, Url
-from fma_ray.cli.progress import Progress
+from fma_ray.cli.progress import model_lines, rollout_lines, with_progress
 from fma_ray.cli.report import change_text, event_text, render
 from fma_ray.cli.simulate import simulate
 from fma_ray.cli.terminal import err, out, plain
@@ -33,6 +32,21 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fma-ray {metadata.version('fma-ray')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def serve(
     sources: Sources,
@@ -47,13 +61,18 @@ def serve(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback without FMA_API_KEY.")
     ] = False,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(envvar="FMA_STATE_DIR", help="Where applied models are kept for a restart."),
+    ] = None,
 ) -> None:
     """Serve models behind one OpenAI-compatible endpoint, until Ctrl-C."""
     loaded, directory = config.from_arguments(sources)
     if cpu_devices is not None:
         launchers = loaded.launchers.model_copy(update={"cpu_devices": cpu_devices})
         loaded = loaded.model_copy(update={"launchers": launchers})
-    serving.run(loaded, directory, host, port, address, insecure=insecure)
+    listen = serving.Listen(host=host, port=port, ray_address=address, insecure=insecure)
+    serving.run(loaded, directory, config.file_among(sources), listen, state_dir)
 
 
 @app.command()
@@ -116,22 +135,8 @@ def logs(
 def wake(model: Model, url: Url = DEFAULT_URL) -> None:
     """Wake or start a model, and wait until it can serve."""
     client, began = Client(url), time.monotonic()
-    outcome: Future[str] = Future()
-
-    def ask() -> None:
-        try:
-            outcome.set_result(client.wake(model))
-        except FmaError as error:
-            outcome.set_exception(error)
-
-    thread = Thread(target=ask, daemon=True)  # A daemon, so that Ctrl-C does not wait for it.
-    thread.start()
-    with Progress(err, only=model) as progress:
-        thread.join(0.5)
-        while thread.is_alive():
-            progress.show(client.status())
-            thread.join(0.5)
-    start, took = outcome.result(0), format_seconds(time.monotonic() - began)
+    start = with_progress(client, lambda: client.wake(model), lambda now: model_lines(now, model))
+    took = format_seconds(time.monotonic() - began)
     out.print(
         f"{model} is " + ("already awake." if start == "awake" else f"awake ({start}, {took}).")
     )
@@ -156,7 +161,15 @@ def apply(
     url: Url = DEFAULT_URL,
 ) -> None:
     """Add, change and remove models while serving: all of it, or nothing."""
-    changes = Client(url).apply(source, dry_run)
+    client = Client(url)
+    if dry_run:
+        changes = client.apply(source, dry_run=True)
+    else:
+        try:
+            changes = with_progress(client, lambda: client.apply(source), rollout_lines)
+        except KeyboardInterrupt:
+            err.print("The apply goes on in the server. Another apply would supersede it.")
+            raise
     for change in changes:
         out.print(change_text(change))
     count = f"{len(changes)} change{'s' * (len(changes) > 1)}"
@@ -190,5 +203,5 @@ def main() -> None:
     try:
         app()
     except FmaError as error:
-        err.print(plain(error.message), style="red")
+        err.print(plain(str(error)), style="red")
         sys.exit(1)

@@ -1,27 +1,34 @@
 """Telling a person what is going on, from one status after another."""
 
 import time
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from threading import Thread
+from typing import Self, TypeVar
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
 from fma_ray.cli.report import device_label, download_text, place_text
-from fma_ray.cli.terminal import plain
+from fma_ray.cli.terminal import err, plain
+from fma_ray.client import Client
+from fma_ray.errors import FmaError
 from fma_ray.status import Status
 from fma_ray.units import format_seconds
 
 _REPEAT_S = 5.0
+_POLL_S = 0.5
+
+T = TypeVar("T")
 
 
 class Progress:
     """On a terminal, work under way is redrawn in place. In a file, it is repeated now and then."""
 
-    def __init__(self, console: Console, only: str | None = None) -> None:
+    def __init__(self, console: Console) -> None:
         self._console = console
-        self._only = only
         self._live = Live(
             console=console, transient=True, auto_refresh=False, redirect_stdout=False
         )
@@ -37,14 +44,16 @@ class Progress:
         self._live.stop()
 
     def show(self, status: Status) -> None:
-        if self._only is None:
-            news = dict(_news(status))
-            for key, line in news.items():
-                if line and self._said.get(key) != line:
-                    self._console.print(plain(line))
-            self._said = news
-        names = {m.name for m in status.models if self._only in (None, m.name, *m.aliases)}
-        work = {key: plain(line) for model, key, line in _under_way(status) if model in names}
+        """Print what is new in `status`, and show all work under way."""
+        news = dict(_news(status))
+        for key, line in news.items():
+            if line and self._said.get(key) != line:
+                self._console.print(plain(line))
+        self._said = news
+        self.show_work({key: line for _, key, line in _under_way(status)})
+
+    def show_work(self, lines_by_key: Mapping[str, str]) -> None:
+        work = {key: plain(line) for key, line in lines_by_key.items()}
         if self._console.is_terminal:
             lines = (Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in work.values())
             self._live.update(Group(*lines), refresh=True)
@@ -60,6 +69,40 @@ class Progress:
         """Print on another console, which may share the screen."""
         self._live.update(Group(), refresh=True)
         console.print(text)
+
+
+def with_progress(
+    client: Client, call: Callable[[], T], lines: Callable[[Status], Mapping[str, str]]
+) -> T:
+    """Return the result of a slow `call`, and show the `lines` of the status while it lasts."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = Thread(target=run, daemon=True)  # A daemon, so that Ctrl-C does not wait for it.
+    thread.start()
+    with Progress(err) as progress:
+        thread.join(_POLL_S)
+        while thread.is_alive():
+            with suppress(FmaError):  # If the server has gone, the call says so.
+                progress.show_work(lines(client.status()))
+            thread.join(_POLL_S)
+    return outcome.result()
+
+
+def model_lines(status: Status, name: str) -> dict[str, str]:
+    """Return the work under way for the model with this name or alias."""
+    names = {model.name for model in status.models if name in (model.name, *model.aliases)}
+    return {key: line for model, key, line in _under_way(status) if model in names}
+
+
+def rollout_lines(status: Status) -> dict[str, str]:
+    """Return what an apply waits for. A download's amount does not make its line a new one."""
+    return {line.partition(" (")[0]: line for line in status.rollout}
 
 
 def _news(status: Status) -> Iterator[tuple[str, str]]:

@@ -1,15 +1,14 @@
 """What differs between the config that is served and a new one."""
 
 import os
-import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
+from fma_ray import masking
 from fma_ray.config.loader import ConfigError
 from fma_ray.config.schema import Config, ModelConfig
 from fma_ray.status import Change
-
-_TOKEN_FLAG = re.compile(r"(--[\w-]*(?:token|key|secret)[= ])\S+")
 
 
 def anchored(config: Config, directory: Path) -> Config:
@@ -22,8 +21,8 @@ def anchored(config: Config, directory: Path) -> Config:
     return config.model_copy(update={"models": models})
 
 
-def between(old: Config, new: Config) -> list[Change]:
-    """Refuse what a running server cannot change."""
+def between(old: Config, new: Config, new_weights: Mapping[str, str] = {}) -> list[Change]:
+    """Refuse what a running server cannot change. `new_weights` says how they differ, by model."""
     was, now = (_flat(config.model_dump(exclude={"models"})) for config in (old, new))
     if old.budgets.host_bytes(2**50) == new.budgets.host_bytes(2**50):  # However it is spelled.
         del was["budgets.host_memory"]
@@ -41,7 +40,10 @@ def between(old: Config, new: Config) -> list[Change]:
     changes = []
     for name, model in new.models.items():
         if name not in old.models:
-            changes.append(Change(model=name, kind="add", details=[model.model]))
+            changes.append(Change(model=name, kind="add", details=[_shown(model.model)]))
+        elif name in new_weights:
+            details = [*_details(old.models[name], model), new_weights[name]]
+            changes.append(Change(model=name, kind="replace", details=details))
         elif details := _details(old.models[name], model):
             kind = "update" if old.models[name].revision == model.revision else "replace"
             changes.append(Change(model=name, kind=kind, details=details))
@@ -74,7 +76,9 @@ def _flat(section: dict[str, object], prefix: str = "") -> dict[str, object]:
 
 def _shown(value: object) -> str:
     if isinstance(value, list):
-        return _TOKEN_FLAG.sub(r"\1***", shlex.join(value)) or "none"
+        return shlex.join(masking.mask_args(value)).replace("'***'", "***") or "none"
     if isinstance(value, float):
         return f"{value:g}"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return masking.mask_value(str(value))

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from pydantic import BaseModel
 
-from fma_ray.config import Config, ModelConfig, changes, policies
-from fma_ray.controller import applying, view
+from fma_ray.config import Config, policies
+from fma_ray.controller import view
 from fma_ray.controller.declarations import Declaration, DeclaredModel, Snapshot
 from fma_ray.controller.desk import Desk
 from fma_ray.controller.exposition import Scrape
@@ -19,13 +19,16 @@ from fma_ray.controller.hosts import Host, Hosts, Member
 from fma_ray.controller.journal import Journal
 from fma_ray.controller.meters import Meters
 from fma_ray.controller.operations import Operations
-from fma_ray.controller.roster import REMOVED, Roster
+from fma_ray.controller.rollout import Rollouts
+from fma_ray.controller.roster import REMOVED, Roster, model_name
 from fma_ray.controller.routes import RouteTable, Table
 from fma_ray.controller.scaling import GpuNode, Scaling
 from fma_ray.controller.usage import Usage
 from fma_ray.controller.waiters import Admission, Waiters
+from fma_ray.controller.weights import RevisionWeights
 from fma_ray.errors import FmaError
 from fma_ray.launcher.messages import LogChunk
+from fma_ray.launcher.revision import Revision, WeightsId
 from fma_ray.scheduling import actions, events, shortage
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.scheduler import Scheduler
@@ -36,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 _SAVE_DELAY_S = 0.2
 _ASK_AGAIN_S = 5.0
+_CULPRIT_S = 10.0  # For the processes of an engine that has crashed to be gone.
 
 
 class Saved(BaseModel):
@@ -44,6 +48,9 @@ class Saved(BaseModel):
     config: Config
     declared: dict[str, DeclaredModel]
     claims: list[events.Claimed]
+    # By the names of the config's models. The weights are those that are final.
+    generations: dict[str, str] = {}
+    weights: dict[str, WeightsId] = {}
 
 
 class Controller:
@@ -59,29 +66,36 @@ class Controller:
         self.scaling = Scaling(config.autoscaling)
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at_s = math.inf
-        self._applying = asyncio.Lock()
         self._saving = asyncio.Lock()
         self._save_due = False
         self._ready = False
         self._closed = False
         self._tasks = Tasks()
-        self._operations = Operations(self._handle, self._tasks)
+        self._weights = RevisionWeights(self._save_later)
+        self._operations = Operations(self._handle, self._weights, self._tasks)
+        self._rollouts = Rollouts(self, self._core.books, self.hosts, self._weights, self._tasks)
         self._waiters = Waiters(self._handle, self._tasks)
         self._desk = Desk(self._core.books, self.hosts, self._handle)
-        self._reconfigure(Roster(saved.config, saved.declared) if saved else Roster(config))
-        self._desk.restore(saved.claims if saved else [])
+        saved = saved or Saved(config=config, declared={}, claims=[])
+        self._reconfigure(Roster(saved.config, saved.declared, generations=saved.generations))
+        for name, weights in saved.weights.items():
+            self._weights.settle(self.roster.revisions[name], weights)
+        self._desk.restore(saved.claims)
         self._adopting = self._tasks.spawn(self._survey())
 
     async def attach(self, host_id: str, node: str, host: Host) -> None:
         """Use `host`, and the engines that it already has, until it is lost."""
-        await host.configure(self._roster.models)
+        await host.configure(list(self.roster.revisions.values()))
         inventory = await host.inventory()
+        for revision in self.roster.revisions.values():
+            if weights := inventory.weights.get(revision.key):
+                self._weights.started(revision, weights)
         member = Member(host_id, host, node, inventory.devices, inventory.site)
         self.hosts.add(member)
         routes = self._operations.routes
         routes |= {route.engine: route for route, _ in inventory.engines}
         found = tuple(engine for _, engine in inventory.engines)
-        budgets = self._roster.config.budgets
+        budgets = self.roster.config.budgets
         joined = events.HostJoined(
             host=host_id,
             node=node,
@@ -108,7 +122,7 @@ class Controller:
     async def acquire(self, waiter: str, model: str, by_hand: bool = False) -> Admission:
         """Wait until `model` is awake. The caller is then expected at its gate, with a ticket."""
         began_s = time.monotonic()
-        deadline_s = began_s + self._roster.model(model).start_timeout
+        deadline_s = began_s + self.roster.model(model).start_timeout
         while True:
             try:
                 admission = await self._waiters.ask(events.Requested(waiter, model, by_hand))
@@ -121,7 +135,7 @@ class Controller:
                     await self._waiters.park(waiter, model, pause_s)
                 elif not await self.hosts.await_another():
                     reasons = view.host_notes(self._core, self.hosts)
-                    raise FmaError(error.code, " ".join([error.message, *reasons])) from None
+                    raise FmaError(error.code, error.message, detail=" ".join(reasons)) from None
             else:
                 assert admission is not None
                 if not by_hand and admission.start != "awake":
@@ -139,6 +153,11 @@ class Controller:
         self._meters.add(usage)
         books = self._core.books
         return [engine for engine in engines if books.surveyed and engine not in books.engines]
+
+    async def culprit(self, engine: str) -> str | None:
+        """Return the id of the request that `engine` crashed on, if it has done so."""
+        answers = await self.hosts.ask_all(lambda host: host.culprit(engine), _CULPRIT_S)
+        return next(filter(None, answers.values()), None)
 
     async def metrics(self) -> bytes:
         self._prune_meters()
@@ -159,39 +178,48 @@ class Controller:
         return view.model_state(self._core, model)
 
     async def stop(self, model: str) -> str:
+        await self._rollouts.stop(model)
         await self._waiters.ask(events.Ordered(secrets.token_hex(8), model, Phase.STOPPING))
         return view.model_state(self._core, model)
 
     async def apply(self, new: Config, dry_run: bool = False) -> list[Change]:
         """Make these the models. Nothing changes unless all of it can."""
-        async with self._applying:
-            old = self._roster.config
-            found = changes.between(old, new)
-            config = old.model_copy(update={"models": new.models})
-            if found:
-                await applying.check(old, config, found, self._core.books, self.hosts)
-            if found and not dry_run:
-                await applying.download(old, config, self._core.books, self.hosts)
-                async with self._saving:
-                    await self._remember(self._saved(config))
-                    self._reconfigure(replace(self._roster, config=config))
-                await self._configure_hosts()
-            return found
+        return await (self._rollouts.preview(new) if dry_run else self._rollouts.apply(new))
+
+    async def set_trials(self, trials: Mapping[str, Revision], lowered: Mapping[str, int]) -> None:
+        self._reconfigure(replace(self.roster, trials=trials, lowered_min=lowered))
+        self._tasks.spawn(self._configure_hosts())
+
+    async def await_engine(self, name: str, *, patient: bool) -> None:
+        waiter = secrets.token_hex(8)
+        if patient:
+            await self.acquire(waiter, name, by_hand=True)
+        else:
+            await self._waiters.ask(events.Requested(waiter, name, by_hand=True))
+
+    async def commit(self, config: Config, generations: Mapping[str, str]) -> None:
+        def applied() -> Roster:
+            ended = replace(self.roster, trials={}, lowered_min={})
+            return replace(ended, config=config, generations=generations)
+
+        async with self._saving:
+            await self._remember(self._saved(applied()))
+            promoted = {trial: revision.name for trial, revision in self.roster.trials.items()}
+            self._reconfigure(applied(), promoted)
+        await self._configure_hosts()
 
     async def declare(self, declaration: Declaration) -> None:
-        if declaration.models not in (None, self._roster.declared):
+        if declaration.models not in (None, self.roster.declared):
             # Before any has an engine: a successor would end those of models that it does not know.
             async with self._saving:
-                saved = self._saved(self._roster.config)
+                saved = self._saved(self.roster)
                 await self._remember(saved.model_copy(update={"declared": declaration.models}))
-        if (roster := self._roster.after(declaration)) != self._roster:
-            if roster.declared != self._roster.declared:
+        if (roster := self.roster.after(declaration)) != self.roster:
+            if roster.declared != self.roster.declared:
                 self._tasks.spawn(self._configure_hosts())
             self._reconfigure(roster)
         self._desk.take(declaration)
-        if not self._save_due:
-            self._save_due = True
-            self._tasks.spawn(self._save_soon())
+        self._save_later()
 
     async def observe(self, version: int, last_event: int) -> Snapshot:
         """Wait until the state differs from that of `version`."""
@@ -205,18 +233,20 @@ class Controller:
         return await self._table.after(after)
 
     async def names(self) -> dict[str, str]:
-        return self._roster.names
+        return self.roster.names
 
     async def cors_origins(self) -> list[str]:
-        return self._roster.config.cors_origins
+        return self.roster.config.cors_origins
 
     async def status(self) -> Status:
         details = await self.hosts.ask_all(lambda host: host.details())
         core, now_s = self._core, time.monotonic()
         self._ready = self._ready or (core.books.surveyed and not core.preloading(now_s))
         status = view.status(
-            self._roster.models, core, self.hosts, details, now_s, ready=self._ready
+            self.roster, self._weights, core, self.hosts, details, now_s, ready=self._ready
         )
+        if self._rollouts.is_checking:
+            status.rollout = ["Checking the models' files and flags."]
         status.notes += filter(None, [*self._desk.notes, self.scaling.note])
         status.nodes = self._desk.nodes
         for model in status.models:
@@ -233,6 +263,7 @@ class Controller:
 
     async def close(self) -> None:
         """End every engine now."""
+        await self._rollouts.stop()
         self._closed = True
         hosts = [member.host for member in self.hosts.members.values()]
         await self._tasks.cancel()
@@ -255,41 +286,54 @@ class Controller:
 
     def _prune_meters(self) -> None:
         nodes = {member.node_name for member in self.hosts.members.values()}
-        self._meters.keep_only(self._roster.models, nodes)
+        self._meters.keep_only(self.roster.models, nodes)
 
     def _autoscaler_may_help(self, name: str) -> bool:
         if not (model := self._core.books.models.get(name)):
             return False
         room = self._waiters.parked[name] < model.policy.max_queue
-        enabled = self._roster.config.autoscaling.enabled
+        enabled = self.roster.config.autoscaling.enabled
         return enabled and room and bool(shortage.part_on_a_new_gpu(self._core.books, model))
 
     async def _remember(self, saved: Saved) -> None:
         """Keep it for a successor. Without Ray there is none."""
 
-    def _saved(self, config: Config) -> Saved:
+    def _saved(self, roster: Roster) -> Saved:
         bound = [claim for claim in self._desk.claims.values() if claim.engine and not claim.guest]
-        return Saved(config=config, declared=self._roster.declared, claims=bound)
+        final = {name: self._weights.final(roster.revisions[name]) for name in roster.config.models}
+        return Saved(
+            config=roster.config,
+            declared=roster.declared,
+            claims=bound,
+            generations=dict(roster.generations),
+            weights={name: weights for name, weights in final.items() if weights},
+        )
+
+    def _save_later(self) -> None:
+        if not self._save_due:
+            self._save_due = True
+            self._tasks.spawn(self._save_soon())
 
     async def _save_soon(self) -> None:
         """Off the path of a requester's wake. The bridge repeats whatever a restart loses."""
         await asyncio.sleep(_SAVE_DELAY_S)
         async with self._saving:
             self._save_due = False
-            await self._remember(self._saved(self._roster.config))
+            await self._remember(self._saved(self.roster))
 
-    def _reconfigure(self, roster: Roster) -> None:
-        self._roster = roster
+    def _reconfigure(self, roster: Roster, promoted: Mapping[str, str] = {}) -> None:
+        self.roster = roster
         self._table.rename(roster.names)
         self._prune_meters()
-        self._handle(events.Configured(roster.policies()))
+        self._weights.keep_only({revision.key for revision in roster.revisions.values()})
+        self._handle(events.Configured(roster.policies(), promoted))
 
     async def _configure_hosts(self) -> None:
-        await self.hosts.ask_all(lambda host: host.configure(self._roster.models))
+        await self.hosts.ask_all(lambda host: host.configure(list(self.roster.revisions.values())))
 
     async def _survey(self) -> None:
         # A host reports once its operations have ended, and the longest of those is a start.
-        models = (REMOVED, *self._roster.models.values())
+        models = (REMOVED, *self.roster.models.values())
         await self.hosts.await_all(max(model.start_timeout for model in models))
         self._handle(events.Surveyed())
 
@@ -328,8 +372,9 @@ class Controller:
             case actions.Refuse(waiter, error):
                 self._waiters.answer(waiter, error)
             case actions.Note(model, engine, _, kind, reason):
-                self._journal.add(action)
-                self._meters.note(action)
+                note = replace(action, model=model_name(model))
+                self._journal.add(note)
+                self._meters.note(note)
                 logger.info("%s (%s): %s: %s.", model, engine, kind, reason)
             case actions.Abandon(host, model):
                 self._operations.abandon(self.hosts.members[host], model)
@@ -337,10 +382,14 @@ class Controller:
                 asyncio.get_running_loop().call_soon(self._desk.settle_guests)
             case _:
                 member = self.hosts.members[action.host]
-                self._operations.begin(member, action, self._model_of(action))
+                self._operations.begin(member, action, self._revision_of(action))
 
-    def _model_of(self, action: actions.Operation) -> ModelConfig:
+    def _revision_of(self, action: actions.Operation) -> Revision:
+        books = self._core.books
         if isinstance(action, actions.Fetch | actions.Start):
-            return self._roster.models[action.model]
-        engine = self._core.books.engines.get(action.engine)
-        return self._roster.model(engine.model.name) if engine else REMOVED
+            revision, model = self.roster.revisions[action.model], books.models[action.model]
+            if not (model.fetched or any(not engine.retired for engine in model.engines)):
+                self._weights.reopen(revision)
+            return revision
+        name = books.engines[action.engine].model.name if action.engine in books.engines else ""
+        return self.roster.revisions.get(name) or Revision(name=name, config=REMOVED)

@@ -148,7 +148,7 @@ class Desk:
         devices = tuple(slot.device.id for slot in place.slots)
         failure = None if claim.served else claim.model.failure
         here = failure is not None and not failure.failed_on.isdisjoint(devices)
-        problem = failure.error.message if failure and here else ""
+        problem = str(failure.error) if failure and here else ""
         return ClaimView(claim.engine_id, devices, self._node(place.host), problem)
 
     def _node(self, host: str) -> str:

@@ -10,6 +10,7 @@ from prometheus_client import Metric, generate_latest
 from fma_ray.controller.declarations import Duality
 from fma_ray.controller.hosts import Hosts
 from fma_ray.controller.meters import Meters
+from fma_ray.controller.roster import model_name
 from fma_ray.controller.usage import BUCKETS_S, OUTCOMES, Histograms
 from fma_ray.controller.view import engine_state
 from fma_ray.scheduling.eviction import BUDGETS, COUNT, DISK, HOST, RESIDUE
@@ -36,7 +37,7 @@ class Scrape:
     ) -> None:
         self._core, self._hosts, self._meters = core, hosts, meters
         self._dualities, self._parked, self._now_s = dualities, parked, now_s
-        self._models = [model for model in core.books.models.values() if not model.removed]
+        self._models = [model for model in core.books.models.values() if _is_served(model)]
 
     def text(self) -> bytes:
         return generate_latest(self)
@@ -71,7 +72,9 @@ class Scrape:
 
     def _engines(self) -> Iterator[Metric]:
         meters, engines = self._meters, self._core.books.engines.values()
-        states = Counter((e.model.name, self._node(e.host), engine_state(e)) for e in engines)
+        states = Counter(
+            (model_name(e.model.name), self._node(e.host), engine_state(e)) for e in engines
+        )
         states.update((m.name, "", "failed") for m in self._models if m.failure and not m.engines)
         yield _gauge("engines", "Engines in each state.", "model node state", states.items())
         about = "Wakes (hot) and starts (warm or cold)."
@@ -149,3 +152,7 @@ def _histogram(name: str, about: str, labels: str, histograms: Histograms) -> Me
         metric.add_sample(f"{metric.name}_count", named, sum(histogram.counts))
         metric.add_sample(f"{metric.name}_sum", named, histogram.sum_s)
     return metric
+
+
+def _is_served(model: Model) -> bool:
+    return not model.removed and model_name(model.name) == model.name

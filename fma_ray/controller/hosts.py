@@ -13,7 +13,18 @@ from fma_ray.config.schema import Budgets
 from fma_ray.devices import Device
 from fma_ray.errors import FmaError
 from fma_ray.launcher.memory import card_of
-from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route, Site
+from fma_ray.launcher.messages import (
+    Check,
+    CheckResult,
+    Details,
+    Exit,
+    Inspection,
+    Inventory,
+    LogChunk,
+    Route,
+    Site,
+)
+from fma_ray.launcher.revision import Revision, RevisionKey, WeightsId
 from fma_ray.scheduling.events import Deferred, Ended, Event, Memory, Reading
 from fma_ray.scheduling.shares import Card, Share
 from fma_ray.tasks import Silence, until
@@ -32,13 +43,16 @@ T = TypeVar("T")
 class Host(Protocol):
     """See Launcher. Any call raises UnreachableError once the host is gone."""
 
-    async def configure(self, models: Mapping[str, ModelConfig]) -> None: ...
+    async def configure(self, revisions: Sequence[Revision]) -> None: ...
     async def inventory(self) -> Inventory: ...
-    async def weights(self, models: Mapping[str, ModelConfig]) -> dict[str, int | None]: ...
-    async def fetch(self, name: str, model: ModelConfig) -> int: ...
-    async def abandon_fetch(self, name: str) -> None: ...
+    async def inspect(self, models: Mapping[str, ModelConfig]) -> dict[str, Inspection]: ...
+    async def check(self, checks: Mapping[str, Check]) -> dict[str, CheckResult]: ...
+    async def fetch(
+        self, revision: Revision, wanted: WeightsId | None
+    ) -> tuple[WeightsId, int]: ...
+    async def abandon_fetch(self, key: RevisionKey) -> None: ...
     async def start(
-        self, engine_id: str, name: str, model: ModelConfig, device_ids: Sequence[str], share: Share
+        self, engine_id: str, revision: Revision, device_ids: Sequence[str], share: Share
     ) -> tuple[Route, str, Memory]: ...
     async def close_gate(self, engine_id: str, tickets: int) -> None: ...
     async def reopen(self, engine_id: str) -> None: ...
@@ -51,7 +65,8 @@ class Host(Protocol):
         self, engine_id: str, tickets: int, grace_s: float, timeout_s: float
     ) -> None: ...
     async def readings(self, after: int) -> tuple[int, list[Reading]]: ...
-    async def exits(self, after: int) -> list[tuple[int, str, str]]: ...
+    async def exits(self, after: int) -> list[Exit]: ...
+    async def culprit(self, engine_id: str) -> str | None: ...
     async def details(self) -> Details: ...
     async def logs(self, name: str, offsets: Mapping[str, int]) -> list[LogChunk]: ...
     async def close(self) -> None: ...
@@ -74,6 +89,18 @@ class Member:
     def cards(self, budgets: Budgets) -> dict[str, Card]:
         return {device.id: card_of(device, budgets) for device in self.devices}
 
+    async def unless_lost(self, call: Awaitable[T]) -> T | None:
+        """Return the result of a call to the host, or None if it fails or the host is given up."""
+        answer, lost = asyncio.ensure_future(call), asyncio.create_task(self.lost.wait())
+        try:
+            await asyncio.wait([answer, lost], return_when=asyncio.FIRST_COMPLETED)
+            return answer.result() if answer.done() else None
+        except FmaError:
+            return None
+        finally:
+            answer.cancel()
+            lost.cancel()
+
     async def follow(self, exits_seen: int, handle: Callable[[Event], None]) -> None:
         """Pass on what the host has to tell unasked, until it is lost."""
         silence = Silence()
@@ -89,10 +116,10 @@ class Member:
 
     async def _follow_exits(self, seen: int, handle: Callable[[Event], None]) -> None:
         while True:
-            for number, engine, why in await self.host.exits(seen):
-                seen = number
-                logger.error("%s", why)
-                handle(Ended(engine, FmaError("engine_failed", why)))
+            for ended in await self.host.exits(seen):
+                seen = ended.number
+                logger.error("%s", ended.error)
+                handle(Ended(ended.engine, ended.error, ended.by_request))
 
     async def _follow_readings(self, handle: Callable[[Event], None], silence: Silence) -> None:
         version = 0
@@ -150,13 +177,15 @@ class Hosts:
     async def await_all(self, timeout_s: float = _JOIN_TIMEOUT_S) -> None:
         await until(self._changed, lambda: self._settled, timeout_s)
 
-    async def ask_all(self, question: Callable[[Host], Awaitable[T]]) -> dict[str, T]:
-        """Leave out the hosts that do not answer promptly."""
+    async def ask_all(
+        self, question: Callable[[Host], Awaitable[T]], timeout_s: float = _QUESTION_TIMEOUT_S
+    ) -> dict[str, T]:
+        """Leave out the hosts that do not answer in time."""
         answers = {}
 
         async def ask(host_id: str, host: Host) -> None:
             with suppress(FmaError, TimeoutError):
-                answers[host_id] = await asyncio.wait_for(question(host), _QUESTION_TIMEOUT_S)
+                answers[host_id] = await asyncio.wait_for(question(host), timeout_s)
 
         await asyncio.gather(*(ask(key, member.host) for key, member in self.members.items()))
         return answers

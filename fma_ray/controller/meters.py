@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping
 
+from fma_ray.controller.roster import model_name
 from fma_ray.controller.usage import Counts, Histogram, Histograms, Usage
 from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.state import Engine
@@ -24,11 +25,12 @@ class Meters:
     def see(self, event: events.Event, engines: Mapping[str, Engine], now_s: float) -> None:
         """Before the scheduler does, while the engine is still in its transition."""
         if isinstance(event, events.Fetched) and event.error:
-            self.failures[event.model, "download"] += 1
+            self.failures[model_name(event.model), "download"] += 1
         elif isinstance(event, events.Awoke):
             engine = engines.get(event.engine)
             if engine and event.start != "awake":
-                self.actuation[engine.model.name, event.start].observe(now_s - engine.since_s)
+                model = model_name(engine.model.name)
+                self.actuation[model, event.start].observe(now_s - engine.since_s)
 
     def note(self, note: actions.Note) -> None:
         if note.budget:

@@ -9,9 +9,11 @@ from typing import assert_never
 
 from fma_ray.config import ModelConfig
 from fma_ray.controller.hosts import Host, Member
+from fma_ray.controller.weights import RevisionWeights
 from fma_ray.engines.driver import STORE_FAILED
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.launcher.messages import Route
+from fma_ray.launcher.revision import Revision, RevisionKey
 from fma_ray.scheduling import actions, events
 from fma_ray.tasks import Tasks
 
@@ -22,14 +24,22 @@ _HOST_SLACK_S = 60.0
 
 
 class Operations:
-    def __init__(self, handle: Callable[[events.Event], None], tasks: Tasks) -> None:
+    def __init__(
+        self, handle: Callable[[events.Event], None], weights: RevisionWeights, tasks: Tasks
+    ) -> None:
         self.routes: dict[str, Route] = {}  # By engine.
         self._closing: dict[str, asyncio.Event] = {}
-        self._handle, self._tasks = handle, tasks
+        self._fetches: dict[tuple[str, str], RevisionKey] = {}  # By host and model.
+        self._handle, self._weights, self._tasks = handle, weights, tasks
 
-    def begin(self, member: Member, action: actions.Operation, model: ModelConfig) -> None:
+    def begin(self, member: Member, action: actions.Operation, revision: Revision) -> None:
+        if isinstance(action, actions.Fetch):
+            self._fetches[action.host, action.model] = revision.key
+
         async def operate() -> None:
-            event = await self._outcome(member, action, model)
+            event = await self._outcome(member, action, revision)
+            if isinstance(action, actions.Fetch):
+                self._fetches.pop((action.host, action.model), None)
             if event and not member.lost.is_set():
                 self._handle(event)
 
@@ -38,24 +48,25 @@ class Operations:
     def abandon(self, member: Member, model: str) -> None:
         async def tell() -> None:
             with suppress(FmaError):
-                await member.host.abandon_fetch(model)
+                if key := self._fetches.get((member.id, model)):
+                    await member.host.abandon_fetch(key)
 
         self._tasks.spawn(tell())
 
     async def _outcome(
-        self, member: Member, action: actions.Operation, model: ModelConfig
+        self, member: Member, action: actions.Operation, revision: Revision
     ) -> events.Event | None:
         try:
-            async with asyncio.timeout(_patience_s(action, model)):
-                return await self._perform(member.host, action, model)
+            async with asyncio.timeout(_patience_s(action, revision.config)):
+                return await self._perform(member.host, action, revision)
         except (UnreachableError, TimeoutError):
             logger.error("%s got no answer, so its host is given up.", action)
             member.lost.set()
             return None
         except Exception as cause:  # Whatever went wrong, the core must hear, or waiters hang.
-            error = (
-                cause if isinstance(cause, FmaError) else FmaError("internal_error", repr(cause))
-            )
+            message = f"An operation on {revision.name} met an internal error."
+            unforeseen = FmaError("internal_error", message, detail=repr(cause))
+            error = cause if isinstance(cause, FmaError) else unforeseen
             logger.error("%s failed: %s", action, error, exc_info=error is not cause)
         if isinstance(action, actions.Fetch):
             return events.Fetched(action.host, action.model, error)
@@ -66,18 +77,20 @@ class Operations:
         return events.Ended(action.engine, error)
 
     async def _perform(
-        self, host: Host, action: actions.Operation, model: ModelConfig
+        self, host: Host, action: actions.Operation, revision: Revision
     ) -> events.Event | None:
         if isinstance(action, actions.Fetch):
-            weight_bytes = await host.fetch(action.model, model)
+            weight_bytes = await self._weights.fetch(host, revision)
             return events.Fetched(action.host, action.model, None, weight_bytes)
         # The core does not wait for a Close, so what follows one must not overtake it.
         if closing := self._closing.get(action.engine):
             await closing.wait()
         match action:
-            case actions.Start(_, engine, name, devices, share):
-                started = await host.start(engine, name, model, devices, share)
+            case actions.Start(_, engine, _, devices, share):
+                started = await host.start(engine, revision, devices, share)
                 self.routes[engine], start, memory = started
+                if weights := self._weights.get(revision):
+                    self._weights.started(revision, weights)
                 return events.Awoke(engine, start, memory)
             case actions.Wake(_, engine):
                 return await host.wake(engine) or events.Awoke(engine, "hot")

@@ -1,16 +1,29 @@
-"""Which models there are: the config's, those that the bridge declares, and its guests."""
+"""Which models there are: the config's, the bridge's, its guests, and those on trial."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fma_ray.config import Config, ModelConfig, policies
 from fma_ray.controller.declarations import Declaration, DeclaredModel
+from fma_ray.launcher.revision import Revision
 from fma_ray.scheduling.policy import Policy
 from fma_ray.scheduling.shares import Share
 
 # Gives the deadlines for an engine whose model is no longer in the config.
 REMOVED = ModelConfig(model="removed")
+# No name in a config can hold a no-break space, since that does not count as printable.
+_TRIAL_SUFFIX = "\N{NO-BREAK SPACE}(new revision)"
+
+
+def trial_name(model: str) -> str:
+    """Return the scheduler's name for a model's new revision while that is on trial."""
+    return model + _TRIAL_SUFFIX
+
+
+def model_name(name: str) -> str:
+    """Return the model that one of the scheduler's names belongs to."""
+    return name.removesuffix(_TRIAL_SUFFIX)
 
 
 @dataclass(frozen=True)
@@ -20,11 +33,25 @@ class Roster:
     config: Config
     declared: dict[str, DeclaredModel] = field(default_factory=dict)
     guests: Mapping[str, Policy] = field(default_factory=dict)
+    generations: Mapping[str, str] = field(default_factory=dict)  # Of the config's models.
+    # During a rollout: its new revisions by `trial_name`, and where replicas.min is lowered to make
+    # room for them.
+    trials: Mapping[str, Revision] = field(default_factory=dict)
+    lowered_min: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
     def models(self) -> dict[str, ModelConfig]:
-        """Those that launchers run."""
+        """Those that clients may ask for."""
         return {**self.declared, **self.config.models}
+
+    @cached_property
+    def revisions(self) -> dict[str, Revision]:
+        """All that launchers run, by the scheduler's names for them."""
+        served = {
+            name: Revision(name=name, config=model, generation=self.generations.get(name, ""))
+            for name, model in self.models.items()
+        }
+        return {**served, **self.trials}
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -33,16 +60,28 @@ class Roster:
         return aliases | {name: name for name in self.declared} | self.config.names()
 
     def model(self, name: str) -> ModelConfig:
-        return self.models.get(name, REMOVED)
+        return self.revisions[name].config if name in self.revisions else REMOVED
 
     def policies(self) -> dict[str, Policy]:
-        declared = {name: m.policy(self.config.budgets) for name, m in self.declared.items()}
-        return {**self.guests, **declared, **policies.policies(self.config)}
+        budgets = self.config.budgets
+        found = dict(self.guests)
+        for name, revision in self.revisions.items():
+            model = revision.config
+            usual = (
+                model.policy(budgets)
+                if isinstance(model, DeclaredModel)
+                else policies.policy(model, budgets)
+            )
+            if name in self.trials:
+                usual = replace(usual, min_replicas=0, max_replicas=1, preload=False)
+            least = self.lowered_min.get(name, usual.min_replicas)
+            found[name] = replace(usual, revision=revision.id, min_replicas=least)
+        return found
 
     def after(self, declaration: Declaration) -> "Roster":
         declared = self.declared if declaration.models is None else declaration.models
         guests = self.guests if declaration.leading is None else _guest_policies(declaration)
-        return Roster(self.config, declared, guests)
+        return replace(self, declared=declared, guests=guests)
 
 
 def _guest_policies(declaration: Declaration) -> dict[str, Policy]:

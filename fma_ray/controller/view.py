@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from fma_ray.config import ModelConfig
 from fma_ray.controller.hosts import Hosts
+from fma_ray.controller.roster import Roster, model_name
+from fma_ray.controller.weights import RevisionWeights
 from fma_ray.launcher.messages import Details
+from fma_ray.launcher.revision import Revision, WeightsId
 from fma_ray.scheduling import reasons
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.scheduler import Scheduler
@@ -21,6 +23,7 @@ from fma_ray.status import (
     Status,
 )
 from fma_ray.tiers import Tier
+from fma_ray.units import format_bytes
 
 _SHOWN_AS = {Phase.SLEEPING: "draining", Phase.REOPENING: "waking"}
 # A model with several engines has the state of the one that is nearest to serving.
@@ -28,7 +31,8 @@ _NEAREST_FIRST = ("awake", "waking", "draining", "asleep", "starting", "stopping
 
 
 def status(
-    models: Mapping[str, ModelConfig],
+    roster: Roster,
+    weights: RevisionWeights,
     core: Scheduler,
     hosts: Hosts,
     details: Mapping[str, Details],
@@ -39,9 +43,11 @@ def status(
     return Status(
         ready=ready,
         models=[
-            _model(core, core.books.models[name], model.aliases, now_s)
-            for name, model in models.items()
+            _model(core, revision, weights.get(revision), now_s)
+            for name, revision in roster.revisions.items()
+            if name not in roster.trials
         ],
+        rollout=[_trial(core.books.models[name], details) for name in roster.trials],
         launchers=_launchers(core, hosts, details, now_s),
         notes=[
             *host_notes(core, hosts),
@@ -73,16 +79,31 @@ def host_notes(core: Scheduler, hosts: Hosts) -> list[str]:
     ]
 
 
-def _model(core: Scheduler, model: Model, aliases: list[str], now_s: float) -> ModelStatus:
+def _trial(model: Model, details: Mapping[str, Details]) -> str:
+    """Say how far a new revision has come."""
+    name = model_name(model.name)
+    if not model.waiters:
+        return f"{name}: its new revision has started."
+    downloads = (detail.downloads[name] for detail in details.values() if name in detail.downloads)
+    done, total = next(downloads, (0, 0))
+    amount = f" ({format_bytes(done)} of {format_bytes(total)})" if total else ""
+    return f"{name}: waiting for its new revision, because {reasons.why_waiting(model)}{amount}."
+
+
+def _model(
+    core: Scheduler, revision: Revision, weights: WeightsId | None, now_s: float
+) -> ModelStatus:
+    model = core.books.models[revision.name]
     oldest = next(iter(model.waiters.values()), None)
     return ModelStatus(
         name=model.name,
-        aliases=aliases,
+        aliases=revision.config.aliases,
+        weights=str(weights or "") or None,
         state=model_state(core, model.name),
         waiting=len(model.waiters),
         waited_s=now_s - oldest.since_s if oldest else None,
         why_waiting=reasons.why_waiting(model) if oldest else None,
-        error=model.failure.error.message if model.failure else None,
+        error=str(model.failure.error) if model.failure else None,
     )
 
 
@@ -130,12 +151,12 @@ def _launchers(
         if failure and (casualty := failure.casualty) and casualty.host in found:
             shown = EngineStatus(
                 id=casualty.engine,
-                model=model.name,
+                model=model_name(model.name),
                 state="failed",
                 devices=list(casualty.devices),
                 in_flight=0,
                 state_s=now_s - failure.at_s,
-                message=failure.error.message,
+                message=str(failure.error),
             )
             found[casualty.host].engines.append(shown)
     return list(found.values())
@@ -145,7 +166,7 @@ def _engine(engine: Engine, now_s: float) -> EngineStatus:
     card = engine.slots[0].card
     return EngineStatus(
         id=engine.id,
-        model=engine.model.name,
+        model=model_name(engine.model.name),
         state=engine_state(engine),
         devices=list(engine.devices),
         share=round(engine.need / card.capacity * card.portion, 6),

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 
 from fma_ray.errors import FmaError
@@ -43,7 +44,7 @@ class Waiters:
             return
         if isinstance(outcome, FmaError):
             # A copy, or one traceback would grow with every waiter that it is raised in.
-            future.set_exception(FmaError(outcome.code, outcome.message, outcome.retry_after_s))
+            future.set_exception(copy(outcome))
         else:
             future.set_result(outcome)
 

@@ -7,13 +7,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from inspect import getattr_static
 
 from fma_ray import asgi
 from fma_ray.engines import hub
 from fma_ray.engines.gate import Gate, Secrets
+from fma_ray.processes import linux
 
 # Longer than the gateway keeps an idle connection, so that the engine never closes one under it.
 KEEP_ALIVE_S = 120
+# An engine exits with this, as a shell would, when it has lost a child to SIGKILL or SIGTERM.
+CHILD_KILLED_CODE = 137
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,15 @@ class Server(ABC):
         `progress` takes the bytes done and the total.
         """
         return hub.fetch(model, args, progress)
+
+    @classmethod
+    def _uses_hub(cls, model: str) -> bool:
+        """Whether `model` is a hub name. To a `fetch` of its own, it may mean anything."""
+        return getattr_static(cls, "fetch") is vars(Server)["fetch"] and hub.is_name(model)
+
+    @classmethod  # noqa: B027
+    def _check_args(cls, args: Sequence[str]) -> None:
+        """Raise FmaError for flags that a start would refuse."""
 
     @classmethod
     @abstractmethod
@@ -109,4 +122,4 @@ async def _end_if_broken(engine: Engine) -> None:
         await engine.check()
     except Exception:
         traceback.print_exc()
-        os._exit(1)
+        os._exit(CHILD_KILLED_CODE if linux.has_killed_child() else 1)

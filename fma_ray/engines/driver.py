@@ -5,6 +5,8 @@ the config, chooses flags and variables, and tells a running engine to sleep and
 keeps no state, and imports nothing of the engine.
 """
 
+import re
+import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fma_ray.engines import weight_files
-from fma_ray.engines.base import EngineSpec
+from fma_ray.engines.base import CHILD_KILLED_CODE, EngineSpec
 from fma_ray.engines.machine import Machine
 from fma_ray.tiers import Tier
 
@@ -20,6 +22,17 @@ from fma_ray.tiers import Tier
 INFO_PATH = "/fma/engine"
 STORE_PATH = "/fma/engine/store"
 STORE_FAILED = "store_failed"  # An error's code. The engine and its weights are as they were.
+# What torch and transformers print when a model does not load, and what that means.
+_FAILURES = {
+    r"MemoryError|CUDA out of memory|Cannot allocate memory": "it ran out of memory",
+    r"JSONDecodeError|not a valid JSON file": "its config.json, or another file, is not valid JSON",
+    r"SafetensorError|UnpicklingError": "its weight files are damaged or incomplete",
+    r"no file named \w*model": "its folder has no weights",
+    r"Unrecognized model in": "its folder has no config.json that names its architecture",
+    r"does not recognize this architecture": "its engine does not know its architecture",
+    r"trust_remote_code=True` to": "it has code of its own, and args lacks --trust-remote-code",
+    r"(?m)^ModuleNotFoundError": "a Python package that it needs is not installed",
+}
 
 
 class EngineClient(Protocol):
@@ -63,6 +76,7 @@ class EngineDriver:
 
     spans_devices = True
     owned_env: Mapping[str, str] = {}  # Variables that the user cannot override.
+    failures: Mapping[str, str] = _FAILURES
 
     def __init__(self, name: str, server: str) -> None:
         self.name = name  # As the config's `engine` has it.
@@ -79,6 +93,10 @@ class EngineDriver:
     def weight_bytes(self, folder: Path, args: Sequence[str]) -> int:
         """Return the least that the weights in `folder` take on GPUs, or 0 if it is not known."""
         return weight_files.read(folder).bytes_in(None)
+
+    def input_paths(self, args: Sequence[str]) -> list[str]:
+        """Return what the flags name that shapes its answers, and may be a file or a folder."""
+        return []
 
     # A start
 
@@ -100,6 +118,10 @@ class EngineDriver:
         """Return flags that spare later starts the measurement of memory that `log` shows."""
         return []
 
+    def explain_failure(self, log: str) -> str | None:
+        """If `log` shows a usual cause of a failed start, say it in words for any client."""
+        return next((why for sign, why in self.failures.items() if re.search(sign, log)), None)
+
     # A running engine
 
     async def describe(
@@ -119,8 +141,12 @@ class EngineDriver:
     async def wake(self, client: EngineClient) -> None:
         await client.command("/wake_up")
 
+    def has_crashed(self, exit_code: int, log: str) -> bool:
+        """Whether it ended by itself, which a request may have caused, and was not killed."""
+        return exit_code not in (-signal.SIGKILL, -signal.SIGTERM, CHILD_KILLED_CODE)
+
     async def check_health(self, client: EngineClient) -> str | None:
         """Return why it cannot serve, if it says so. An engine that hangs does not answer."""
         # vLLM's /health stays green while its engine core hangs. This route asks the core.
-        status, body = await client.get("/is_sleeping")
-        return f"failed its health check with {status}: {body}" if status >= 500 else None
+        status, _ = await client.get("/is_sleeping")
+        return f"failed its health check with {status}" if status >= 500 else None

@@ -11,6 +11,7 @@ import json
 from dataclasses import dataclass
 
 from fma_ray import asgi
+from fma_ray.engines.in_flight import InFlightWriter
 from fma_ray.errors import FmaError
 from fma_ray.tasks import until
 
@@ -45,10 +46,12 @@ READ_PATHS = frozenset({"/metrics", "/v1/models"})
 SECRET_HEADER = "x-fma-secret"
 # On a request that the controller has just let through; see Gate._drain.
 TICKET_HEADER = "x-fma-ticket"
+# On every request: its id, by which the launcher tells which request an engine crashed on.
+REQUEST_HEADER = "x-fma-request"
 # On a reply: the engine never saw the request, so it is safe to send again.
 REFUSED_HEADER = "x-fma-refused"
 
-_SECRET, _TICKET = SECRET_HEADER.encode(), TICKET_HEADER.encode()
+_SECRET, _TICKET, _REQUEST = (h.encode() for h in (SECRET_HEADER, TICKET_HEADER, REQUEST_HEADER))
 _REFUSED = [(REFUSED_HEADER.encode(), b"1")]
 
 
@@ -68,7 +71,8 @@ class Gate:
         self._open = False
         self._tickets_seen = 0
         self._tickets_expected = 0
-        self._in_flight: set[asyncio.Timeout] = set()
+        self._in_flight: dict[asyncio.Timeout, bytes] = {}  # To their ids, oldest first.
+        self._record = InFlightWriter.from_env()
         self._direct = 0
         self._changes = 0
         self._changed = asyncio.Event()
@@ -98,18 +102,18 @@ class Gate:
             return await asgi.send_error(send, error, _REFUSED)
         self._tickets_seen += has_ticket
         self._direct += not has_ticket
-        self._note_change()
         reply = _Reply(send)
         cut_off = asyncio.timeout(None)
         try:
             async with cut_off:
-                self._in_flight.add(cut_off)
+                self._in_flight[cut_off] = asgi.header(scope["headers"], _REQUEST)
+                self._note_change()
                 return await self._app(scope, receive, reply.send)
         except TimeoutError:
             if not cut_off.expired():
                 raise
         finally:
-            self._in_flight.discard(cut_off)
+            del self._in_flight[cut_off]
             self._note_change()
             if not self._in_flight:
                 self._emptied.set()
@@ -138,6 +142,7 @@ class Gate:
                 await self._app(scope, receive, send)
 
     def _note_change(self) -> None:
+        self._record.write(len(self._in_flight), next(reversed(self._in_flight.values()), b""))
         self._changes += 1
         self._changed.set()
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktok
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "metal/*", "original/*", "training_args.bin"]
 # Many repositories hold the same weights several times. Take the first form that is there.
 _WEIGHTS = [("*.safetensors", ["consolidated*"]), ("*.safetensors", []), ("*.bin", [])]
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")  # vLLM's own loaders read the others.
+_LOOKUP_S = 5.0
 
 
 def is_path(model: str) -> bool:
@@ -19,32 +22,56 @@ def is_path(model: str) -> bool:
     return model.startswith(("/", ".", "~"))
 
 
+def is_name(model: str) -> bool:
+    """Whether `model` is to be looked up on the hub, and not in the working folder."""
+    return not (is_path(model) or Path(model).exists())
+
+
 def fetch(model: str, args: Sequence[str], progress: Callable[[int, int], None]) -> str:
-    """Return the local folder of `model`. Without a network, the hub's cache serves."""
-    path = Path(model).expanduser()
-    if path.exists():
-        return str(path.absolute())
-    if is_path(model):
-        raise FmaError("engine_start_failed", f"There is no folder {path.absolute()}.")
-
-    from huggingface_hub import snapshot_download
-
+    """Return the local folder of `model`. Whenever the hub fails, its cache serves."""
+    if not is_name(model):
+        if (path := Path(model).expanduser().absolute()).exists():
+            return str(path)
+        message = "Its folder does not exist."
+        raise FmaError("engine_start_failed", message, detail=f"There is no folder {path}.")
     for weights, skipped in _WEIGHTS:
+        files = _files(args, weights, skipped)
         try:
-            folder = snapshot_download(
-                model,
-                revision=flag_value(args, "--revision"),
-                allow_patterns=[*_SMALL_FILES, weights],
-                ignore_patterns=[*_OTHER_FORMATS, *skipped],
-                tqdm_class=_reporting_to(progress),
-            )
-        except (OSError, ValueError) as error:
-            cause = " ".join(str(error.__cause__ or error).split())
-            message = f"{model} is not a folder, and the model hub did not give it: {cause}"
-            raise FmaError("engine_start_failed", message) from error
+            folder = _snapshot(model, **files, tqdm_class=_reporting_to(progress))
+        except Exception as error:  # Each release of the library has other kinds.
+            if not (folder := _cached(model, args)):
+                raise _not_given(model, error) from error
+            return folder
         if any(Path(folder).glob(weights)):
             return folder
-    raise FmaError("engine_start_failed", f"{model} has no .safetensors or .bin weights.")
+    raise _no_weights(model)
+
+
+def resolve(model: str, args: Sequence[str], known_commit: str = "") -> str:
+    """Return the commit that `model` now stands for. Nothing is downloaded.
+
+    If the hub does not say, return `known_commit`, or else that of its cache.
+    """
+    from huggingface_hub import auth_check, model_info
+
+    try:
+        info = model_info(model, revision=flag_value(args, "--revision"), timeout=_LOOKUP_S)
+        if info.gated:
+            auth_check(model)
+    except Exception as error:
+        if commit := known_commit or commit_at(_cached(model, args)):
+            return commit
+        raise _not_given(model, error) from error
+    names = [file.rfilename for file in info.siblings or ()]
+    if names and not any(name.endswith(_WEIGHT_SUFFIXES) for name in names):
+        raise _no_weights(model)
+    return info.sha or ""
+
+
+def commit_at(location: str) -> str:
+    """Return the commit of a snapshot in the hub's cache, and nothing for any other place."""
+    path = Path(location)
+    return path.name if path.parent.name == "snapshots" else ""
 
 
 def require_whole_model(folder: str) -> str:
@@ -52,10 +79,45 @@ def require_whole_model(folder: str) -> str:
     if Path(folder, "adapter_config.json").exists() and not Path(folder, "config.json").exists():
         raise FmaError(
             "engine_start_failed",
-            f"{folder} holds a LoRA adapter, not a whole model. Merge it into its base model "
+            "Its folder holds a LoRA adapter, not a whole model. Merge it into its base model "
             "(PEFT's merge_and_unload does that), and serve the result.",
         )
     return folder
+
+
+def _files(args: Sequence[str], weights: str, skipped: list[str]) -> dict[str, Any]:
+    return {
+        "revision": flag_value(args, "--revision"),
+        "allow_patterns": [*_SMALL_FILES, weights],
+        "ignore_patterns": [*_OTHER_FORMATS, *skipped],
+    }
+
+
+def _cached(model: str, args: Sequence[str]) -> str:
+    """Return the model's folder in the cache if it has whole weights there, or else nothing."""
+    for weights, skipped in _WEIGHTS:
+        with suppress(OSError, ValueError):
+            folder = _snapshot(model, **_files(args, weights, skipped), local_files_only=True)
+            if any(Path(folder).glob(weights)):
+                return folder
+    return ""
+
+
+def _snapshot(model: str, **options: Any) -> str:
+    from huggingface_hub import snapshot_download
+
+    return str(snapshot_download(model, **options))
+
+
+def _not_given(model: str, error: Exception) -> FmaError:
+    message = f"{model} is not a folder, and the model hub did not give it."
+    cause = error.__cause__ or error
+    detail = " ".join(f"{type(cause).__name__}: {cause}".split())
+    return FmaError("engine_start_failed", message, detail=detail)
+
+
+def _no_weights(model: str) -> FmaError:
+    return FmaError("engine_start_failed", f"{model} has no .safetensors or .bin weights.")
 
 
 def _reporting_to(progress: Callable[[int, int], None]) -> Any:

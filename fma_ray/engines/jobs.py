@@ -2,15 +2,21 @@
 
 import json
 import pkgutil
+import re
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from fma_ray.engines import hub
 from fma_ray.engines.base import EngineSpec, Server
 from fma_ray.engines.gate import Secrets
 from fma_ray.errors import FmaError
+
+_ERROR_PREFIX = "[fma] Error: "
+_LOOKUPS_AT_ONCE = 8
 
 
 def preload(engine: str) -> None:
@@ -18,15 +24,41 @@ def preload(engine: str) -> None:
         _find(engine).preload()
 
 
-def fetch(channel: socket.socket, engine: str, model: str, args: list[str]) -> None:
-    """Report progress, and then the location, as lines of JSON."""
-
-    def report(**fields: object) -> None:
-        channel.sendall(json.dumps(fields).encode() + b"\n")
-
+def fetch(channel: socket.socket, engine: str, model: str, args: list[str], commit: str) -> None:
+    """Report progress, and then the location and the hub's commit."""
     with _plain_errors():
-        location = _find(engine).fetch(model, args, lambda *done: report(progress=done))
-    report(location=location)
+        server = _find(engine)
+        from_hub = server._uses_hub(model)
+        if from_hub and commit:
+            args = [*args, "--revision", commit]
+        location = server.fetch(model, args, lambda *done: _report(channel, progress=done))
+    if from_hub and not commit:
+        with suppress(FmaError):  # An engine that downloads for itself may have a cache of its own.
+            commit = hub.commit_at(location) or hub.resolve(model, args)
+    _report(channel, location=location, commit=commit)
+
+
+def check(channel: socket.socket, engine: str, models: dict[str, dict[str, Any]]) -> None:
+    """Report on each model. See `Check` for what is asked."""
+    with _plain_errors():
+        server = _find(engine)
+
+    def commit_of(asked: dict[str, Any]) -> str:
+        model, args = asked["config"]["model"], asked["config"]["args"]
+        wanted = asked["hub"] and server._uses_hub(model)
+        return hub.resolve(model, args, asked["known_commit"]) if wanted else ""
+
+    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
+        commits = {name: pool.submit(commit_of, asked) for name, asked in models.items()}
+    for name, asked in models.items():
+        try:
+            commit = commits[name].result()
+            if asked["flags"] and asked["config"]["args"]:
+                server._check_args(asked["config"]["args"])
+        except FmaError as error:
+            _report(channel, name=name, commit="", problem=" ".join(str(error).split()))
+        else:
+            _report(channel, name=name, commit=commit, problem="")
 
 
 def serve(
@@ -36,11 +68,22 @@ def serve(
         _find(engine)._serve(EngineSpec(**spec), listener, Secrets(**secrets))
 
 
+def own_error(log: str) -> str | None:
+    """Return the message of the FmaError that ended a job, from its log."""
+    found = re.findall(rf"^{re.escape(_ERROR_PREFIX)}(.+)", log, re.M)
+    return found[-1] if found else None
+
+
+def _report(channel: socket.socket, **fields: object) -> None:
+    channel.sendall(json.dumps(fields).encode() + b"\n")
+
+
 def _find(engine: str) -> type[Server]:
     try:
         found = pkgutil.resolve_name(engine)
     except (ImportError, AttributeError) as error:
-        raise FmaError("engine_start_failed", f"Cannot import {engine}: {error}") from error
+        message = f"Cannot import {engine}."
+        raise FmaError("engine_start_failed", message, detail=str(error)) from error
     if not (isinstance(found, type) and issubclass(found, Server)):
         raise FmaError("engine_start_failed", f"{engine} is not a subclass of fma_ray.Engine.")
     return found
@@ -52,4 +95,4 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except FmaError as error:
-        sys.exit(error.message)
+        sys.exit(f"\n{_ERROR_PREFIX}{error}")

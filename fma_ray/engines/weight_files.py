@@ -1,6 +1,7 @@
 """How large a model's weights are, from files that are already on this machine."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,13 +28,18 @@ class Checkpoint:
         return self.file_bytes * _ITEM_BYTES[dtype] // _ITEM_BYTES[self.dtype]
 
 
+def local_path(name: str, directory: Path, env: Mapping[str, str]) -> Path | None:
+    """Return the file or folder that `name` stands for, if there is one."""
+    path = Path(env.get("HOME", "/"), name[2:]) if name.startswith("~/") else directory / name
+    return path if os.access(path, os.F_OK) else None  # Unlike Path.exists, that never raises.
+
+
 def find(model: str, args: Sequence[str], directory: Path, env: Mapping[str, str]) -> Path | None:
     """The model's folder, or its place in the hub's cache. Nothing is downloaded."""
+    if folder := local_path(model, directory, env):
+        return folder
     home = Path(env.get("HOME", "/"))
     with suppress(OSError, ValueError):
-        folder = home / model[2:] if model.startswith("~/") else directory / model
-        if folder.exists():
-            return folder
         hub_home = env.get("HF_HOME") or Path(
             env.get("XDG_CACHE_HOME", home / ".cache"), "huggingface"
         )
@@ -59,12 +65,21 @@ def read(folder: Path) -> Checkpoint:
     return Checkpoint(sum(sizes.values()), dtype and str(dtype), "quantization_config" in config)
 
 
-def _stored_dtype(path: Path) -> str | None:
-    """Return the type of the largest tensor in a safetensors file, from its header."""
+def tensor_ranges(path: Path) -> list[tuple[int, int, str]]:
+    """List the start, end and type of each tensor in a safetensors file; none for another kind."""
     with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = dict(json.loads(file.read(length if length < _MAX_HEADER_BYTES else 0)))
         header.pop("__metadata__", None)
-        largest = max(header.values(), key=lambda t: t["data_offsets"][1] - t["data_offsets"][0])
-        return _SAFETENSORS_DTYPES.get(largest["dtype"])
-    return None
+        first = file.tell()
+        return [
+            (first + int(t["data_offsets"][0]), first + int(t["data_offsets"][1]), str(t["dtype"]))
+            for t in header.values()
+        ]
+    return []
+
+
+def _stored_dtype(path: Path) -> str | None:
+    """Return the type of the largest tensor in a safetensors file."""
+    largest = max(tensor_ranges(path), key=lambda tensor: tensor[1] - tensor[0], default=None)
+    return _SAFETENSORS_DTYPES.get(largest[2]) if largest else None

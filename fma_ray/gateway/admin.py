@@ -60,8 +60,7 @@ async def _apply(control: Control, table: LocalTable, body: bytes) -> object:
         message = f"The body should be JSON, with `config` and perhaps `dry_run`: {error}."
         raise FmaError("invalid_request", message) from None
     config = await asyncio.to_thread(from_data, order.config)
-    # All or nothing, even if the client leaves.
-    changes = await asyncio.shield(control.apply(config, order.dry_run))
+    changes = await control.apply(config, order.dry_run)  # It goes on if the client leaves.
     await table.refresh_names()
     return {"changes": [change.model_dump() for change in changes]}
 

@@ -51,8 +51,8 @@ class Control:
             if status != 200:
                 raise _bad_answer(probe.path, status, body)
             if (text := _text(body)) != probe.text:
-                change = f"from {probe.text!r} to {text!r}"
-                raise FmaError("engine_failed", f"the sleep has changed its output, {change}")
+                change = f"It went from {probe.text!r} to {text!r}."
+                raise FmaError("engine_failed", "the sleep has changed its output", detail=change)
 
     async def close(self, tickets: int) -> None:
         await self.command("/fma/gate/close", {"tickets": tickets})
@@ -97,4 +97,4 @@ def _text(body: bytes) -> str | None:
 
 def _bad_answer(path: str, status: int, body: bytes) -> FmaError:
     text = body[:300].decode(errors="replace")
-    return FmaError("engine_failed", f"{path} answered {status}: {text}")
+    return FmaError("engine_failed", f"{path} answered {status}", detail=text)

@@ -1,61 +1,55 @@
 """Getting weights onto the node, in a process of their own, so that a stall can be ended."""
 
 import asyncio
-import json
-import socket
+from contextlib import aclosing
+from typing import NamedTuple
 
-from fma_ray.config import ModelConfig
-from fma_ray.errors import FmaError
+from fma_ray.engines.jobs import own_error
+from fma_ray.errors import FmaError, log_hint
 from fma_ray.launcher.recipes import Recipe
+from fma_ray.launcher.revision import Revision, RevisionKey
 from fma_ray.launcher.zygotes import Zygotes
 from fma_ray.processes.log import Log
 from fma_ray.processes.zygote import Call, ZygoteError
 from fma_ray.units import format_seconds
 
 
+class Download(NamedTuple):
+    location: str
+    commit: str  # Empty unless it came from the hub.
+
+
 class Downloads:
     def __init__(self, zygotes: Zygotes) -> None:
         self._zygotes = zygotes
-        self._deadlines: dict[str, asyncio.Timeout] = {}
-        self.progress: dict[str, tuple[int, int]] = {}
+        self.progress: dict[RevisionKey, tuple[int, int]] = {}
 
-    async def fetch(self, name: str, config: ModelConfig, recipe: Recipe, log: Log) -> str:
-        """Return where the model is. It may take any time, but may not stall for start_timeout."""
-        arguments = {"engine": recipe.import_path, "model": config.model, "args": config.args}
-        job = Call("fma_ray.engines.jobs:fetch", arguments)
-        ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
-        self.progress[name] = (0, 0)
-        process = None
+    async def fetch(
+        self, revision: Revision, source: str, commit: str, recipe: Recipe, log: Log
+    ) -> Download:
+        """Get `source`, at `commit` if one is given. It may not stall for start_timeout."""
+        key, timeout_s = revision.key, revision.config.start_timeout
+        arguments = {"model": source, "args": revision.config.args, "commit": commit}
+        job = Call("fma_ray.engines.jobs:fetch", {"engine": recipe.import_path, **arguments})
+        self.progress[key] = (0, 0)
         try:
-            async with asyncio.timeout(config.start_timeout) as deadline:
-                self._deadlines[name] = deadline
-                with theirs:
-                    process = await self._zygotes.run_fresh(recipe, job, theirs, log, {})
-                async for line in reader:
-                    report = json.loads(line)
+            async with (
+                asyncio.timeout(timeout_s) as deadline,
+                aclosing(self._zygotes.reports(recipe, job, log)) as reports,
+            ):
+                async for report in reports:
                     if "location" in report:
-                        return str(report["location"])
-                    progress = tuple(report["progress"])
-                    if name in self._deadlines and progress != self.progress.get(name):
-                        self.progress[name] = progress
-                        now = asyncio.get_running_loop().time()
-                        deadline.reschedule(now + config.start_timeout)
-                ending = await asyncio.shield(process.ended)
-                cause = log.postmortem() or f"The download {ending}."
+                        return Download(report["location"], report["commit"])
+                    if (progress := tuple(report["progress"])) != self.progress[key]:
+                        self.progress[key] = progress
+                        deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
+            cause, detail = own_error(log.read()[0]) or "Its download failed.", log.postmortem()
         except TimeoutError:
-            stalled = f"The download made no progress for {format_seconds(config.start_timeout)}."
-            cause = stalled if name in self._deadlines else "The download was stopped."
+            cause, detail = f"Its download made no progress for {format_seconds(timeout_s)}.", ""
         except ZygoteError as error:
-            cause = str(error)
+            cause, detail = "Its engine's Python does not run.", str(error)
         finally:
-            self.progress.pop(name, None)
-            self._deadlines.pop(name, None)
-            writer.close()
-            if process:
-                process.terminate()
-        raise FmaError("engine_start_failed", f"{name} cannot start. {cause}")
-
-    def abandon(self, name: str) -> None:
-        if (deadline := self._deadlines.pop(name, None)) and not deadline.expired():
-            deadline.reschedule(0)
+            del self.progress[key]
+        hint = f" {log_hint(revision.name)}" if detail else ""
+        message = f"{revision.name} cannot start. {cause}{hint}"
+        raise FmaError("engine_start_failed", message, detail=detail)

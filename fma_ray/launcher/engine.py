@@ -11,17 +11,20 @@ from pathlib import Path
 import aiohttp
 
 from fma_ray import ports
-from fma_ray.config import ModelConfig
 from fma_ray.devices import Device
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.driver import STORE_FAILED, EngineDriver
 from fma_ray.engines.gate import Secrets
-from fma_ray.errors import FmaError
+from fma_ray.engines.in_flight import InFlightReader
+from fma_ray.engines.jobs import own_error
+from fma_ray.errors import FmaError, log_hint
 from fma_ray.launcher.control import Control, Probe
 from fma_ray.launcher.messages import EngineDetail, Route
 from fma_ray.launcher.recipes import Recipe, device_env
+from fma_ray.launcher.revision import Revision, WeightsId
 from fma_ray.launcher.scale import Readings, Scale, read_gpus
 from fma_ray.launcher.zygotes import Zygotes
+from fma_ray.processes import linux
 from fma_ray.processes.log import Log
 from fma_ray.processes.zygote import Call, Process, ZygoteError
 from fma_ray.scheduling.events import Found
@@ -45,8 +48,8 @@ class EngineHandle:
     def __init__(
         self,
         engine_id: str,
-        name: str,
-        config: ModelConfig,
+        revision: Revision,
+        weights: WeightsId,
         driver: EngineDriver,
         share: Share,
         devices: list[Device],
@@ -54,8 +57,10 @@ class EngineHandle:
         session: aiohttp.ClientSession,
         address: str,
     ) -> None:
-        self.name = name
-        self.config = config
+        self.revision = revision
+        self.weights = weights
+        self.name = revision.name
+        self.config = config = revision.config
         self.share = share
         self.devices = devices
         self.phase = Phase.STARTING  # Then awake, draining or asleep: the last one reached.
@@ -75,6 +80,8 @@ class EngineHandle:
         self._switch_timeout_s = config.start_timeout
         self._probe: Probe | None = None
         self._needs_probe = True
+        self._in_flight = InFlightReader()
+        self._has_hung = False  # By itself, and not because somebody stopped a process.
         self._gate_moved = asyncio.Event()
         self._listener = ports.listen(address)
         url = ports.http_url(address, self._listener.getsockname()[1])
@@ -103,7 +110,8 @@ class EngineHandle:
                 "secrets": asdict(self._secrets),  # Over a socket: in no command line or variable.
             }
             job = Call("fma_ray.engines.jobs:serve", arguments)
-            launch = (job, self._listener, self.log, device_env(self.devices))
+            env = device_env(self.devices) | self._in_flight.env
+            launch = (job, self._listener, self.log, env)
             self.log.note(f"Loading {self.config.model} with {recipe.engine}.")
             with self._listener:
                 self.process = await (
@@ -207,13 +215,15 @@ class EngineHandle:
             try:
                 await asyncio.wait([check, silence], return_when=asyncio.FIRST_COMPLETED)
                 hung = f"did not answer for {format_seconds(self.hang_timeout_s)} (hang_timeout)"
-                ailment = check.result() if check.done() else hung
+                is_silent = not check.done()
+                ailment = hung if is_silent else check.result()
             finally:
                 check.cancel()
                 silence.cancel()
             # A sleep or a wake may keep it from answering, and has a deadline of its own.
             if began_in == self._transitions and began_in % 2 == 0:
                 self.verdict = ailment
+        self._has_hung = is_silent and not any(map(linux.is_stopped, self.process.pids()))
         self.process.terminate()
 
     def abort_start(self) -> None:
@@ -228,10 +238,33 @@ class EngineHandle:
         if self.process:
             self.process.terminate()
             await asyncio.shield(self.process.ended)
+        self._in_flight.close()
+
+    async def await_answer_or_end(self) -> None:
+        """Return once its gate has answered, or its processes are gone."""
+        try:
+            await self._control.in_flight()
+        except (aiohttp.ClientError, FmaError):
+            if self.process:
+                await asyncio.shield(self.process.ended)
+
+    def culprit(self) -> str | None:
+        """Once it has ended, return the id of the request that is held to have caused that.
+
+        That is its newest if it crashed. Requests pile up on one that hangs, so there only a lone
+        one counts.
+        """
+        in_flight = self._in_flight.close()
+        if self._has_hung:
+            is_blamed = in_flight.requests == 1
+        else:
+            code = self.process.exit_code if self.process else None
+            is_blamed = code is not None and self._driver.has_crashed(code, self.log.read()[0])
+        return (in_flight.newest or None) if is_blamed else None
 
     def as_found(self) -> Found:
         places = (self.route.engine, self.name, tuple(device.id for device in self.devices))
-        kind = (self.config.revision, self.share)
+        kind = (self.revision.id, self.share)
         return Found(*places, self.phase, *kind, self.scale.memory, self.scale.has_slept)
 
     async def detail(self) -> EngineDetail:
@@ -250,10 +283,13 @@ class EngineHandle:
             host_bytes=memory.all_host_bytes if slept else None,
         )
 
-    def obituary(self, what: str) -> str:
-        message = f"{self.name} {what}. The end of its log:\n{self.log.postmortem()}"
+    def failure(self, code: str, what: str, detail: str = "") -> FmaError:
+        """Note in its log that it `what`, and return the error, with the log as its detail."""
+        tail = f"The end of its log:\n{self.log.postmortem()}"
         self.log.note(f"{self.name} {what}.")
-        return message
+        message = f"{self.name} {what}. {log_hint(self.name)}"
+        detail = "\n".join(filter(None, (detail, tail)))
+        return FmaError(code, self.log.mask(message), detail=self.log.mask(detail))
 
     async def _check_health(self) -> str:
         with suppress(aiohttp.ClientError):  # Its exit, if it is that, is reported in another way.
@@ -267,6 +303,7 @@ class EngineHandle:
 
     @asynccontextmanager
     async def _transition(self, verb: str, timeout_s: float) -> AsyncIterator[asyncio.Timeout]:
+        detail = ""
         try:
             async with asyncio.timeout(timeout_s) as deadline:
                 yield deadline
@@ -276,11 +313,18 @@ class EngineHandle:
             cause = "it was told to stop" if self.expected_to_end else cause
         except aiohttp.ClientError as error:
             cause = await self._cause_of(error)
-        except (FmaError, ZygoteError, OSError, ValueError) as error:
-            cause = str(error).rstrip(".")
+            if verb == "start":  # It has had no client's request, so its log holds none.
+                log = self.log.read()[0]
+                cause = own_error(log) or self._driver.explain_failure(log) or cause
+        except FmaError as error:
+            cause, detail = error.message, error.detail
+        except ZygoteError as error:
+            cause, detail = "its Python does not run", str(error)
+        except (OSError, ValueError) as error:
+            cause, detail = f"its launcher met an error ({type(error).__name__})", str(error)
         await self.end()
         code = "engine_start_failed" if verb == "start" else "engine_failed"
-        raise FmaError(code, self.obituary(f"failed to {verb}: {cause}"))
+        raise self.failure(code, f"failed to {verb}: {cause.rstrip('.')}", detail)
 
     async def _cause_of(self, error: aiohttp.ClientError) -> str:
         self.expected_to_end = True

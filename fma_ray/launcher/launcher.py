@@ -12,19 +12,31 @@ import aiohttp
 
 from fma_ray.config import Config, ModelConfig
 from fma_ray.devices import Device
-from fma_ray.engines import hub, weight_files
 from fma_ray.engines.base import KEEP_ALIVE_S
 from fma_ray.errors import FmaError
 from fma_ray.launcher import node
+from fma_ray.launcher.checks import run_checks
 from fma_ray.launcher.downloads import Downloads
 from fma_ray.launcher.engine import EngineHandle
-from fma_ray.launcher.logs import Logs, secrets_in
+from fma_ray.launcher.fetcher import Fetcher
+from fma_ray.launcher.local_files import LocalFiles
+from fma_ray.launcher.logs import Logs, secrets_of
 from fma_ray.launcher.memory import card_of
-from fma_ray.launcher.messages import Details, Inventory, LogChunk, Route, Site
+from fma_ray.launcher.messages import (
+    Check,
+    CheckResult,
+    Details,
+    Exit,
+    Inspection,
+    Inventory,
+    LogChunk,
+    Route,
+    Site,
+)
 from fma_ray.launcher.readings import Readings
-from fma_ray.launcher.recipes import Recipes
+from fma_ray.launcher.recipes import Recipe, Recipes
+from fma_ray.launcher.revision import Revision, RevisionKey, WeightsId
 from fma_ray.launcher.scale import read_gpus
-from fma_ray.launcher.sizing import Sizing
 from fma_ray.launcher.zygotes import Zygotes
 from fma_ray.processes.log import Log
 from fma_ray.scheduling.events import Deferred, Memory, Reading
@@ -61,19 +73,22 @@ class Launcher:
         self._machine = node.describe(devices)
         self._image_folder = node.image_folder(env)
         self._free_disk_bytes = node.free_disk_bytes(self._image_folder)
-        self._find = partial(weight_files.find, directory=directory or Path.cwd(), env=env)
         self._recipes = Recipes(config.engines, devices, self._machine, env, directory)
         self._zygotes = Zygotes(log_folder / f"fma-{secrets.token_hex(3)}")
         self._downloads = Downloads(self._zygotes)
         self._logs, self._env = Logs(log_folder), env
-        self._fetched: dict[tuple[str, str], Sizing] = {}  # By name and revision.
+        self._files = LocalFiles(self._recipes, directory or Path.cwd(), env)
+        self._fetcher = Fetcher(
+            self._files, self._downloads, self._recipes, self._machine, self._budgets
+        )
         self._engines: dict[str, EngineHandle] = {}
         # The controller orders one operation per device, but a new one may not know of the last.
         self._locks = {device: asyncio.Lock() for device in devices}
         # By model. Its engines store their weights in turn, so that the second finds the first's.
         self._storing = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._readings = Readings()
-        self._exits: deque[tuple[int, str, str]] = deque(maxlen=1000)
+        self._exits: deque[Exit] = deque(maxlen=1000)
+        self._culprits: deque[tuple[str, str]] = deque(maxlen=1000)  # An engine, and a request.
         self._exited = asyncio.Event()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S / 2),
@@ -82,16 +97,16 @@ class Launcher:
         self._tasks = Tasks()
         self._tasks.spawn(self._weigh_sleepers())
 
-    async def configure(self, models: Mapping[str, ModelConfig]) -> None:
-        """Load the zygotes that these models need, and let go of what only others did."""
+    async def configure(self, revisions: Sequence[Revision]) -> None:
+        """Load the zygotes that these need, and let go of what only others did."""
         kinds = {device.name: device for device in self._devices.values()}.values()
-        recipes = (self._recipes.for_model(m, d) for d in kinds for m in models.values())
+        recipes = (self._recipes.for_model(r.config, d) for d in kinds for r in revisions)
         self._zygotes.keep_only(list(dict.fromkeys(recipes)))
-        current = {(name, model.revision) for name, model in models.items()}
-        self._fetched = {key: sizing for key, sizing in self._fetched.items() if key in current}
+        current = {revision.key: revision.config for revision in revisions}
+        self._fetcher.keep_only(current)
         for engine in self._engines.values():
-            engine.hang_timeout_s = models.get(engine.name, engine.config).hang_timeout
-        self._logs.keep_only(models.keys() | {engine.name for engine in self._engines.values()})
+            engine.hang_timeout_s = current.get(engine.revision.key, engine.config).hang_timeout
+        self._logs.keep_only({r.name for r in revisions} | {e.name for e in self._engines.values()})
 
     async def inventory(self) -> Inventory:
         """List the engines, once the operations under way have ended."""
@@ -107,50 +122,54 @@ class Launcher:
             host_memory_bytes=self._machine.memory_bytes,
             site=self._site,
             free_disk_bytes=self._free_disk_bytes,
+            weights={engine.revision.key: engine.weights for engine in self._engines.values()},
         )
 
-    async def weights(self, models: Mapping[str, ModelConfig]) -> dict[str, int | None]:
-        """The least that each takes on GPUs, or 0 if unknown. None for a folder that is absent."""
+    async def inspect(self, models: Mapping[str, ModelConfig]) -> dict[str, Inspection]:
+        """Describe these models' files as they are on this node now."""
+        inspect = self._files.inspect
+        return await asyncio.to_thread(lambda: {name: inspect(m) for name, m in models.items()})
 
-        def weigh(model: ModelConfig) -> int | None:
-            folder = self._find(model.model, model.args)
-            if folder is None:
-                return None if hub.is_path(model.model) else 0
-            return self._recipes.driver(model).weight_bytes(folder, model.args)
+    async def check(self, checks: Mapping[str, Check]) -> dict[str, CheckResult]:
+        return await run_checks(checks, self._any_recipe, self._zygotes)
 
-        return await asyncio.to_thread(lambda: {name: weigh(m) for name, m in models.items()})
+    async def fetch(self, revision: Revision, wanted: WeightsId | None) -> tuple[WeightsId, int]:
+        """Get the weights that `wanted` names, or else the latest.
 
-    async def fetch(self, name: str, model: ModelConfig) -> int:
-        """Return the least that its weights take on GPUs, or 0."""
-        recipe = self._recipes.for_model(model, next(iter(self._devices.values())))
-        log = self._new_log(name, model, f"download-{secrets.token_hex(3)}")
-        location = await self._downloads.fetch(name, model, recipe, log)
-        sizing = await asyncio.to_thread(self._size, name, model, location)
-        self._fetched[name, model.revision] = sizing
-        return sizing.weight_bytes
+        Return which they are, and the least that they take on GPUs, or 0.
+        """
+        log_id = f"download-{secrets.token_hex(3)}"
+        recipe, log = self._any_recipe(revision.config), self._new_log(revision, log_id)
+        try:
+            fetched = await self._fetcher.fetch(revision, wanted, recipe, log)
+        finally:
+            self._logs.end(revision.name, log_id)
+        return fetched.weights, fetched.sizing.weight_bytes
 
-    async def abandon_fetch(self, name: str) -> None:
-        self._downloads.abandon(name)
+    async def abandon_fetch(self, key: RevisionKey) -> None:
+        self._fetcher.abandon(key)
 
     async def start(
-        self, engine_id: str, name: str, model: ModelConfig, device_ids: Sequence[str], share: Share
+        self, engine_id: str, revision: Revision, device_ids: Sequence[str], share: Share
     ) -> tuple[Route, str, Memory]:
         """Start a fetched model. Return its route, `warm` or `cold`, and its memory as foreseen."""
-        devices = [self._devices[device_id] for device_id in device_ids]
-        sizing, log = self._fetched[name, model.revision], self._new_log(name, model, engine_id)
+        devices, model = [self._devices[device_id] for device_id in device_ids], revision.config
+        fetched, log = self._fetcher.get(revision), self._new_log(revision, engine_id)
         recipe, driver = self._recipes.for_model(model, devices[0]), self._recipes.driver(model)
+        sizing = fetched.sizing
         describe = partial(sizing.describe, engine_id, share)
         share_bytes = card_of(devices[0], self._budgets).need(share)
 
         def register() -> EngineHandle:
             place = (share, devices, log, self._session, self._address)
-            handle = self._engines[engine_id] = EngineHandle(engine_id, name, model, driver, *place)
+            handle = EngineHandle(engine_id, revision, fetched.weights, driver, *place)
+            self._engines[engine_id] = handle
             return handle
 
         engine, pauses_s = register(), list(_RETRY_PAUSES_S)
         try:
             # Held throughout, so that no inventory sees it half done.
-            async with self._holding(devices):
+            async with self._holding(devices), self._fetcher.loading(revision, fetched):
                 while True:
                     _, log_offset = log.read()
                     try:
@@ -231,10 +250,17 @@ class Launcher:
         """Wait a while for engines' figures to change. Return them, and what to pass next time."""
         return await self._readings.after(after)
 
-    async def exits(self, after: int) -> list[tuple[int, str, str]]:
-        """Wait for engines to end by themselves. Return each one's number, its id, and why."""
+    async def exits(self, after: int) -> list[Exit]:
+        """Wait for engines to end by themselves."""
         await until(self._exited, lambda: self._exit_count > after)
-        return [entry for entry in self._exits if entry[0] > after]
+        return [entry for entry in self._exits if entry.number > after]
+
+    async def culprit(self, engine_id: str) -> str | None:
+        """Return the id of the request that the engine crashed on, if it has done so."""
+        if engine := self._engines.get(engine_id):
+            await engine.await_answer_or_end()
+            return engine.culprit() if engine.process and engine.process.ended.done() else None
+        return dict(self._culprits).get(engine_id)
 
     async def details(self) -> Details:
         engines = dict(self._engines)
@@ -242,7 +268,8 @@ class Launcher:
         by_id = dict(zip(engines, found, strict=True))
         fallbacks = dict.fromkeys(note for engine in engines.values() for note in engine.notes)
         notes = [*self._zygotes.notes, *fallbacks]
-        return Details(by_id, dict(self._downloads.progress), notes)
+        downloads = {name: progress for (name, _), progress in self._downloads.progress.items()}
+        return Details(by_id, downloads, notes)
 
     async def logs(self, name: str, offsets: Mapping[str, int]) -> list[LogChunk]:
         return self._logs.read(name, offsets)
@@ -258,32 +285,23 @@ class Launcher:
 
     @property
     def _exit_count(self) -> int:
-        return self._exits[-1][0] if self._exits else 0
+        return self._exits[-1].number if self._exits else 0
 
     def _engine(self, engine_id: str) -> EngineHandle:
         if engine_id not in self._engines:
             raise FmaError("engine_failed", f"The engine {engine_id} has ended.")
         return self._engines[engine_id]
 
-    def _size(self, name: str, model: ModelConfig, location: str) -> Sizing:
-        driver, folder = self._recipes.driver(model), Path(location)
-        default_args = driver.default_args(self._machine, folder, model.args)
-        return Sizing(
-            name,
-            model,
-            location,
-            driver=driver,
-            budgets=self._budgets,
-            default_args=default_args,
-            weight_bytes=driver.weight_bytes(folder, [*default_args, *model.args]),
-        )
+    def _any_recipe(self, model: ModelConfig) -> Recipe:
+        """For work that uses no device."""
+        return self._recipes.for_model(model, next(iter(self._devices.values())))
 
     async def _store(self, engine: EngineHandle, tier: Tier) -> None:
         async with self._storing[engine.name]:
             await engine.store(tier, self._image_folder)
 
-    def _new_log(self, name: str, model: ModelConfig, log_id: str) -> Log:
-        return self._logs.new(name, log_id, secrets_in({**self._env, **model.env}, model.args))
+    def _new_log(self, revision: Revision, log_id: str) -> Log:
+        return self._logs.new(revision.name, log_id, secrets_of(revision.config, self._env))
 
     def _sleepers(self) -> list[EngineHandle]:
         return [engine for engine in self._engines.values() if engine.phase is Phase.ASLEEP]
@@ -299,6 +317,7 @@ class Launcher:
         await engine.end()
         if self._engines.get(engine.route.engine) is engine:
             del self._engines[engine.route.engine]
+            self._logs.end(engine.name, engine.route.engine)
 
     async def _watch(self, engine: EngineHandle) -> None:
         assert engine.process is not None
@@ -310,11 +329,16 @@ class Launcher:
         guarding.cancel()
         self._engines.pop(engine_id, None)
         self._readings.forget(engine_id)
+        if culprit := engine.culprit():
+            self._culprits.append((engine_id, culprit))
         if not engine.expected_to_end:
+            error = engine.failure("engine_failed", engine.verdict or ending)
+            number = self._exit_count + 1
             self._exits.append(
-                (self._exit_count + 1, engine_id, engine.obituary(engine.verdict or ending))
+                Exit(number=number, engine=engine_id, error=error, by_request=bool(culprit))
             )
             self._exited.set()
+        self._logs.end(engine.name, engine_id)
 
     async def _weigh_sleepers(self) -> None:
         """A sleeper that leaks would otherwise be noticed only at its device's next wake."""

@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fma_ray.config import ModelConfig
 from fma_ray.devices import Device
+from fma_ray.errors import FmaError
+from fma_ray.launcher.revision import RevisionKey, WeightsId
 from fma_ray.scheduling.events import Found
 
 BORROWED_VARIABLE = "FMA_BORROWED_GPUS"
@@ -42,6 +45,43 @@ class Inventory:
     host_memory_bytes: int
     site: Site
     free_disk_bytes: int = 0  # Before it had any images.
+    weights: dict[RevisionKey, WeightsId] = field(default_factory=dict)  # That its engines serve.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exit:
+    """An engine that ended without being told to."""
+
+    number: int  # Rises with each.
+    engine: str
+    error: FmaError
+    by_request: bool  # Whether one request is held to have caused it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    """What one node has of a model's files."""
+
+    weights: WeightsId | None = None  # None with a problem.
+    weight_bytes: int = 0  # The least that they take on GPUs, or 0 if that is not known.
+    problem: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """What to find out about a model without starting it."""
+
+    config: ModelConfig
+    flags: bool  # Whether its engine takes them.
+    hub: bool  # Which commit its name stands for.
+    known_commit: str = ""  # The answer to that if the hub gives none.
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    commit: str = ""
+    problem: str = ""
+    engine_ran: bool = True  # If not, the problem says why, and nothing was checked.
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,16 @@
 """A launcher's zygotes, and the fresh process that stands in when there is none."""
 
 import asyncio
+import json
 import logging
 import socket
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import closing
 from itertools import count
 from pathlib import Path
+from typing import Any
 
+from fma_ray import masking
 from fma_ray.launcher.recipes import Recipe
 from fma_ray.processes.log import Log
 from fma_ray.processes.zygote import Call, Process, Zygote, ZygoteError
@@ -82,6 +86,31 @@ class Zygotes:
         process.ended.add_done_callback(lambda _: self._tasks.spawn(self._retire(zygote)))
         return process
 
+    async def reports(
+        self, recipe: Recipe, job: Call, log: Log, *, forked: bool = False
+    ) -> AsyncGenerator[dict[str, Any]]:
+        """Run `job`, and yield the lines of JSON that it sends. Closing this ends its process.
+
+        With `forked`, it runs in a fork of the recipe's zygote if that has loaded.
+        """
+        zygote = self._loaded.get(recipe) if forked else None
+        ours, theirs = socket.socketpair()
+        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        with closing(writer):
+            with theirs:
+                if zygote and zygote.loaded and zygote.running:
+                    process = await zygote.fork(job, theirs, log)
+                else:
+                    process = await self.run_fresh(recipe, job, theirs, log, {})
+            try:
+                async for line in reader:
+                    yield json.loads(line)
+                ending = await asyncio.shield(process.ended)
+                if not log.tail():
+                    log.note(f"Its process {ending}.")
+            finally:
+                process.terminate()
+
     async def close(self) -> None:
         zygotes = [*self._loaded.values(), *self._fresh]
         self._loaded.clear()
@@ -89,7 +118,8 @@ class Zygotes:
         await self._tasks.cancel()
 
     def _load(self, recipe: Recipe) -> None:
-        log = Log(Path(f"{self._log_prefix}-zygote-{next(self._numbers)}.log"))
+        path = Path(f"{self._log_prefix}-zygote-{next(self._numbers)}.log")
+        log = Log(path, masking.secrets_in(dict(recipe.interpreter.env), ()))
         preload = Call("fma_ray.engines.jobs:preload", {"engine": recipe.import_path})
         try:
             zygote = Zygote(recipe.interpreter, log, preload, check_cuda=recipe.on_gpu)

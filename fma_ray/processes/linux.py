@@ -26,13 +26,27 @@ def descendants(root: int) -> list[int]:
     for entry in Path("/proc").iterdir():
         if entry.name.isdigit():
             with suppress(OSError, IndexError):  # It ended meanwhile.
-                # The command's name may hold anything, so count fields from its end.
-                parent = (entry / "stat").read_bytes().rpartition(b")")[2].split()[1]
-                children[int(parent)].append(int(entry.name))
+                children[int(_stat(entry.name)[1])].append(int(entry.name))
     found = list(children[root])
     for pid in found:
         found.extend(children[pid])
     return found
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal or a debugger holds it."""
+    with suppress(OSError, IndexError):
+        return _stat(str(pid))[0] in (b"T", b"t")
+    return False
+
+
+def has_killed_child() -> bool:
+    """Whether a child that nobody has collected yet was ended by SIGKILL or SIGTERM."""
+    with suppress(ChildProcessError):
+        if child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            was_killed = child.si_code == os.CLD_KILLED
+            return was_killed and child.si_status in (signal.SIGKILL, signal.SIGTERM)
+    return False
 
 
 def writers_to(pipe_inode: int) -> list[int]:
@@ -54,6 +68,11 @@ def kill(pids: Iterable[int]) -> None:
 def signal_group(leader: int, number: signal.Signals) -> None:
     with suppress(ProcessLookupError):
         os.killpg(leader, number)
+
+
+def _stat(pid: str) -> list[bytes]:
+    """Return the fields of a process from its state on. Its name, before, may hold anything."""
+    return Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _prctl(option: int, value: int) -> None:

@@ -1,11 +1,14 @@
 """A process's output, bounded in memory and on disk."""
 
 import asyncio
+import codecs
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+
+from fma_ray import masking
 
 _MEMORY_BYTES = 256 * 2**10
 _FILE_BYTES = 8 * 2**20
@@ -16,29 +19,36 @@ _ERROR_LINE = re.compile(r"(?<!\S)(?:[a-z_.]{1,80}\.)?[A-Z]\w{0,40}Error: .{1,50
 class Log:
     """Keeps the latest output to show, and appends to `path`, whose older half is `path`.1."""
 
-    def __init__(self, path: Path, hidden: Iterable[str] = ()) -> None:
+    def __init__(self, path: Path | None, hidden: Iterable[str] = ()) -> None:
         self._path = path
-        self._hidden = set(map(os.fsencode, hidden))
+        self._hidden: list[str] = []
+        self._held = ""  # Output that may be the beginning of a secret.
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._recent = bytearray()
         self._end = 0
+        self.hide(*hidden)
 
     def hide(self, *secrets: str) -> None:
-        self._hidden.update(map(os.fsencode, secrets))
+        self._hidden += secrets
+
+    def mask(self, text: str) -> str:
+        return masking.mask(text, self._hidden)
 
     def write(self, data: bytes) -> None:
-        for secret in self._hidden:
-            data = data.replace(secret, b"***")
-        self._recent += data
-        del self._recent[:-_MEMORY_BYTES]
-        self._end += len(data)
-        with suppress(OSError), self._path.open("ab") as file:  # A full disk stops no engine.
-            file.write(data)
-            if file.tell() > _FILE_BYTES:
-                self._path.replace(f"{self._path}.1")
+        """Add a process's output, in which a secret may be split between two calls."""
+        text = self._held + self._decoder.decode(data)
+        ready = masking.safe_end(text, self._hidden)
+        self._held = text[ready:]
+        self._append(text[:ready])
+
+    def flush(self) -> None:
+        """Call when the process has ended. It may have done so in the middle of a secret."""
+        held, self._held = self._held, ""
+        self._append(held if len(held) < masking.LEAST_LENGTH else masking.MASK)
 
     def note(self, line: str) -> None:
         """Add a line of the platform's own."""
-        self.write(f"[fma] {line}\n".encode())
+        self._append(f"[fma] {line}\n")
 
     def read(self, offset: int = 0) -> tuple[str, int]:
         """Return what is still held from `offset` on, and the offset to continue from."""
@@ -57,9 +67,23 @@ class Log:
         return "\n".join([*above, "...", tail] if above else [tail])
 
     def delete(self) -> None:
-        for path in (self._path, Path(f"{self._path}.1")):
+        """Remove its files. Later output is kept in memory only."""
+        paths = (self._path, Path(f"{self._path}.1")) if self._path else ()
+        self._path = None
+        for path in paths:
             with suppress(OSError):
                 path.unlink()
+
+    def _append(self, text: str) -> None:
+        data = self.mask(text).encode(errors="replace")
+        self._recent += data
+        del self._recent[:-_MEMORY_BYTES]
+        self._end += len(data)
+        if data and self._path:
+            with suppress(OSError), self._path.open("ab") as file:  # A full disk stops no engine.
+                file.write(data)
+                if file.tell() > _FILE_BYTES:
+                    self._path.replace(f"{self._path}.1")
 
 
 class LogPipe:
@@ -89,5 +113,6 @@ class LogPipe:
     def _release(self) -> None:
         if not self._closed:
             self._closed = True
+            self._log.flush()
             asyncio.get_running_loop().remove_reader(self._read_fd)
             os.close(self._read_fd)

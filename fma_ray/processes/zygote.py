@@ -47,6 +47,7 @@ class Process:
         self, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, output: LogPipe
     ) -> None:
         self.pid = pid
+        self.exit_code: int | None = None
         self._lifeline = writer
         # Its result says how the worker ended, and comes only when the whole tree is gone.
         self.ended: asyncio.Task[str] = _WATCHERS.spawn(self._watch(reader, output))
@@ -61,7 +62,7 @@ class Process:
 
     async def _watch(self, reader: asyncio.StreamReader, output: LogPipe) -> str:
         try:
-            code = int(await reader.read())  # To its end, so the keeper is gone too.
+            code = self.exit_code = int(await reader.read())  # Then the keeper is gone too.
         except (ValueError, OSError):
             linux.signal_group(self.pid, signal.SIGKILL)
             linux.kill(linux.writers_to(output.inode))  # Those that had left the group.

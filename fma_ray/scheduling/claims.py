@@ -135,7 +135,7 @@ def _place(books: Books, claim: Claim) -> str:
             return f"it does not fit on {slot.device.id}: {parts}, and {needed}"
     if not (demand.engine or _may_start(demand, now_s)):
         assert model.failure is not None
-        return model.failure.error.message
+        return str(model.failure.error)
     demand.claim, claim.engine = claim, demand.engine
     if demand.engine:
         demand.engine.claim = claim
@@ -187,7 +187,7 @@ def _anywhere(books: Books, claim: Claim) -> Demand | str:
 
 def _why_no_place(books: Books, model: Model) -> str:
     if model.failure and not model.may_start(books.now_s):
-        return model.failure.error.message
+        return str(model.failure.error)
     share, shapes = model.policy.share, books.placement.shapes
     if not shapes:
         return "it asks for no GPU, and no launcher owns one"

@@ -45,6 +45,8 @@ class Configured:
     """These are now all the models."""
 
     policies: Mapping[str, Policy]
+    # From a model that goes, to one that takes over its engines because it now has their revision.
+    promoted: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,7 @@ class Ended:
 
     engine: str
     error: FmaError | None = None
+    by_request: bool = False  # One request crashed it, which says nothing about the model.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from fma_ray.errors import FmaError
 
 MAX_BACKOFF_S = 60.0
 _YOUNG_S = 60.0
-# One request that kills its engine is tried on two, and should not lock the others out.
+# A request may end two engines before it is given up, and should not lock the others out.
 _TOLERATED_CRASHES = 2
 
 
@@ -51,5 +51,6 @@ class Crashes:
             return failure
         pause_s = min(MAX_BACKOFF_S, 2.0 ** min(self.count - _TOLERATED_CRASHES, 10))
         loop = f"{self.count} engines in a row have died within a minute of their start."
-        error = FmaError("engine_start_failed", f"{loop} {failure.error}", int(pause_s))
+        message, detail = f"{loop} {failure.error.message}", failure.error.detail
+        error = FmaError("engine_start_failed", message, int(pause_s), detail)
         return replace(failure, error=error, retry_at_s=failure.at_s + pause_s)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import assert_never
 
-from fma_ray.errors import FmaError
 from fma_ray.scheduling import events
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.failures import Casualty, Failure
@@ -53,7 +52,7 @@ def reported(books: Books, engine: Engine, event: events.Report) -> None:
         case events.StoreFailed():
             _store_failed(books, engine, event.why)
         case events.Ended():
-            _ended(books, engine, event.error)
+            _ended(books, engine, event)
         case _:
             assert_never(event)
 
@@ -154,14 +153,14 @@ def _at_rest(books: Books, engine: Engine) -> None:
         books.unplace(engine.claim)
 
 
-def _ended(books: Books, engine: Engine, error: FmaError | None) -> None:
-    model, phase, claim = engine.model, engine.phase, engine.claim
+def _ended(books: Books, engine: Engine, event: events.Ended) -> None:
+    model, phase, claim, error = engine.model, engine.phase, engine.claim, event.error
     books.forget(engine, error if phase in (Phase.DRAINING, Phase.SLEEPING) else None)
     if claim and claim.death and error:
-        claim.death = error.message
+        claim.death = str(error)
     if error is None or phase is Phase.STOPPING:
         return
-    books.note(engine, "fail", error.message.partition(" The end of its log")[0])
+    books.note(engine, "fail", error.message)
     if engine.retired:
         return
     failure = Failure(error, books.now_s, Casualty(engine.id, engine.host, engine.devices))
@@ -169,6 +168,8 @@ def _ended(books: Books, engine: Engine, error: FmaError | None) -> None:
         # The files may be what is wrong, so the next attempt looks at them again.
         model.fetched.pop(engine.host, None)
         _cannot_start(books, model, failure, set(engine.devices))
+    elif event.by_request:  # No back-off, or one client could shut the others out.
+        model.failure = failure
     else:  # Its waiters stay, and get another engine.
         model.failure = model.crashes.add(failure, engine.born_s)
 

@@ -1,16 +1,18 @@
 """Models being added, changed and removed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fma_ray.scheduling import waiters
 from fma_ray.scheduling.books import Books
-from fma_ray.scheduling.policy import Policy
+from fma_ray.scheduling.events import Configured
 from fma_ray.scheduling.spares import Spares
-from fma_ray.scheduling.state import Model
+from fma_ray.scheduling.state import Engine, Model
 
 
-def configured(books: Books, spares: Spares, policies: Mapping[str, Policy]) -> None:
+def configured(books: Books, spares: Spares, event: Configured) -> None:
+    policies = event.policies
+    handed_over = {name: _take_engines(books.model(old)) for old, name in event.promoted.items()}
     for model in books.models.values():
         if not (model.removed or model.name in policies):
             _retire(books, spares, model, "its model was removed")
@@ -29,6 +31,15 @@ def configured(books: Books, spares: Spares, policies: Mapping[str, Policy]) -> 
         spares.preload(model)
         changed.append(model)
         books.touched_slots |= dict.fromkeys(model.demand.slots if model.demand else ())
+    for name, (engines, fetched, weight_bytes) in handed_over.items():
+        model = books.models[name]
+        model.fetched, model.weight_bytes = fetched, weight_bytes
+        for engine in engines:
+            engine.model = model
+            model.engines.append(engine)
+            books.touch(engine)
+            if engine.serving:
+                books.grant_all(engine, engine.start or "awake")
     review_in_packing_order(books, changed)
 
 
@@ -44,6 +55,13 @@ def review_in_packing_order(books: Books, models: Iterable[Model]) -> None:
     for model in sorted(models, key=order):
         books.touched_models.pop(model, None)
         books.touched_models[model] = None
+
+
+def _take_engines(model: Model) -> tuple[list[Engine], dict[str, None], int]:
+    """Return its engines, the hosts that have its weights, and their size."""
+    engines = [engine for engine in model.engines if not engine.retired]
+    model.engines = [engine for engine in model.engines if engine.retired]
+    return engines, dict(model.fetched), model.weight_bytes
 
 
 def _retire(books: Books, spares: Spares, model: Model, why: str) -> None:

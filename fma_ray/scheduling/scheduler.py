@@ -22,7 +22,7 @@ from fma_ray.scheduling.hosts import Hosts
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.policy import Limits
 from fma_ray.scheduling.ranking import Ranking
-from fma_ray.scheduling.spares import Spares
+from fma_ray.scheduling.spares import Spares, preload_retry_at_s
 from fma_ray.scheduling.state import Demand, Model, Purpose, Slot
 
 _OFFER_INTERVAL_S = 2.0
@@ -110,7 +110,7 @@ class Scheduler:
             case events.Fetched():
                 outcomes.fetched(books, event)
             case events.Configured():
-                revisions.configured(books, self._spares, event.policies)
+                revisions.configured(books, self._spares, event)
                 self._offer_in(0)
             case events.HostJoined():
                 self.hosts.join(event)
@@ -131,6 +131,11 @@ class Scheduler:
 
     def _review(self, model: Model) -> None:
         at_s = demands.review(self.books, model)
+        if (retry_at_s := preload_retry_at_s(model)) <= self.books.now_s:
+            self._spares.preload(model)
+            self._offer_in(0)
+        else:
+            at_s = min(at_s, retry_at_s)
         due_s = self._timers.key_of(model) if model.demand else None
         self._set_timer(model, at_s if due_s is None else min(at_s, due_s))
 

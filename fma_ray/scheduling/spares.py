@@ -1,5 +1,6 @@
 """Engines that are started only to sleep: preloads, and further copies of popular models."""
 
+import math
 from itertools import islice
 
 from fma_ray.scheduling import eviction
@@ -14,6 +15,18 @@ _EARNED_AFTER = 0.05
 _MOST_COPIES = 3
 # How many models are tried in a row, so that the cost does not grow with their number.
 _TRIES = 4
+_LONGEST_RETRY_S = 3600.0
+
+
+def preload_retry_at_s(model: Model) -> float:
+    """When a preloaded model that has failed is started again, unasked.
+
+    The pause grows faster than that for requests, since each try may put an idle model to sleep.
+    """
+    if not (model.policy.preload and model.failure) or model.engines or model.demand:
+        return math.inf
+    failures = max(1, model.failure.failed_starts, model.crashes.count)
+    return model.failure.at_s + min(_LONGEST_RETRY_S, 4.0 ** min(failures, 10))
 
 
 class Spares:

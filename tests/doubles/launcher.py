@@ -4,6 +4,7 @@ import asyncio
 
 from fma_ray import devices
 from fma_ray.launcher.messages import Details, Inventory, Route, Site
+from fma_ray.launcher.revision import WeightsId
 from fma_ray.scheduling.events import Memory
 
 
@@ -15,6 +16,9 @@ class PaperLauncher:
 
     async def inventory(self):
         return self._inventory
+
+    async def fetch(self, *_):
+        return WeightsId(), 0
 
     async def start(self, engine_id, *_):
         return Route(engine_id, "http://127.0.0.1:1", engine_id), "warm", Memory()
@@ -35,5 +39,5 @@ class PaperLauncher:
     async def _never(self, *_):
         await asyncio.Event().wait()
 
-    configure = fetch = wake = stop = close = _nothing
+    configure = wake = stop = close = _nothing
     exits = _never

@@ -124,7 +124,7 @@ async def test_a_download_that_has_ended_leaves_no_process_whenever_garbage_is_c
     async with stack(tmp_path, {"a": instant()}) as s:
         await s.controller.wake("a")
         before = psutil.Process().children()
-        await s.launcher.fetch("a", s.config.models["a"])
+        await s.launcher.fetch(s.controller.roster.revisions["a"], None)
         gc.collect()
 
         async def has_gone():

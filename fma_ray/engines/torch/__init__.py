@@ -7,6 +7,7 @@ from importlib import import_module
 from fma_ray.engines import hub
 from fma_ray.engines.base import EngineSpec, Server
 from fma_ray.engines.gate import Secrets
+from fma_ray.engines.torch.args import parse_args
 
 _PRELOADS = (
     "transformers.models.auto.modeling_auto",
@@ -28,6 +29,14 @@ class TorchServer(Server):
     @classmethod
     def fetch(cls, model: str, args: Sequence[str], progress: Callable[[int, int], None]) -> str:
         return hub.require_whole_model(super().fetch(model, args, progress))
+
+    @classmethod
+    def _uses_hub(cls, model: str) -> bool:
+        return hub.is_name(model)
+
+    @classmethod
+    def _check_args(cls, args: Sequence[str]) -> None:
+        parse_args(args)
 
     @classmethod
     def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:

@@ -1,8 +1,7 @@
 """One loaded model: its tokenizer, its limits, and the blocking calls that run it."""
 
-import argparse
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 from pathlib import Path
@@ -14,6 +13,7 @@ from jinja2 import TemplateError
 
 from fma_ray.engines import cpu_linear
 from fma_ray.engines.base import EngineSpec
+from fma_ray.engines.torch.args import parse_args
 from fma_ray.engines.torch.requests import Chat, Generation, Inputs, each
 from fma_ray.engines.torch.sampling import Sampler
 from fma_ray.engines.weights.base import Weights
@@ -30,21 +30,9 @@ _POOLINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-def _parse_args(args: Sequence[str]) -> argparse.Namespace:
-    """These flags mean what they mean to vLLM, so that one config serves both engines."""
-    parser = argparse.ArgumentParser("torch engine", add_help=False, allow_abbrev=False)
-    dtypes = ["auto", "float32", "float16", "bfloat16"]
-    parser.add_argument("--dtype", choices=dtypes, default="auto")
-    parser.add_argument("--max-model-len", "--max_model_len", type=int)
-    parser.add_argument("--revision")  # Already used, by the download.
-    parser.add_argument("--trust-remote-code", action="store_true")
-    parser.add_argument("--enforce-eager", action="store_true")  # It always is.
-    return parser.parse_args(args)
-
-
 class Model:
     def __init__(self, spec: EngineSpec) -> None:
-        args = _parse_args(spec.args)
+        args = parse_args(spec.args)
         trust = {"trust_remote_code": args.trust_remote_code}
         transformers.logging.disable_progress_bar()
         config = transformers.AutoConfig.from_pretrained(spec.model, **trust)
@@ -145,6 +133,9 @@ def _place(network: torch.nn.Module, spec: EngineSpec) -> Weights:
                 forward = partial(cpu_linear.linear, weight=layer.weight, bias=layer.bias)
                 layer.forward = forward  # type: ignore[method-assign]
         network.forward = _one_at_a_time(network.forward)
+        # transformers leaves tensors mapped from their files, where any write would reach them.
+        for tensor in (*network.parameters(), *network.buffers()):
+            tensor.data = tensor.data.clone()
         return CpuWeights(network.parameters())
     if spec.memory_fraction is not None:
         torch.cuda.set_per_process_memory_fraction(spec.memory_fraction)

@@ -1,12 +1,15 @@
 """vLLM's API server, started behind a gate and with our worker."""
 
+import difflib
+import io
 import json
 import os
+import re
 import socket
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from contextlib import redirect_stderr, suppress
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -84,6 +87,30 @@ class VllmServer(Server):
         if own_loader or ":" in model:  # Such as s3://bucket/model, or a GGUF repo:quant.
             return model
         return hub.require_whole_model(super().fetch(model, args, progress))
+
+    @classmethod
+    def _uses_hub(cls, model: str) -> bool:
+        return ":" not in model and hub.is_name(model)
+
+    @classmethod
+    def _check_args(cls, args: Sequence[str]) -> None:
+        _require_vllm()
+        try:
+            parser = _parser()
+        except Exception:  # A build for a GPU may refuse on a machine without one.
+            return
+        said = io.StringIO()
+        try:
+            with redirect_stderr(said):
+                parser.parse_args([*args, "--model", "any"])
+        except SystemExit:
+            why = said.getvalue().rpartition("error: ")[2].strip().rstrip(".")
+            unknown = re.match(r"unrecognized arguments: (--[^\s=]+)", why)
+            known = [flag for action in parser._actions for flag in action.option_strings]
+            near = difflib.get_close_matches(unknown[1], known, n=1) if unknown else []
+            guess = f" Did you mean {near[0]}?" if near else ""
+            message = f"vLLM refuses its args: {why}.{guess}"
+            raise FmaError("engine_start_failed", message) from None
 
     @classmethod
     def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
@@ -168,10 +195,18 @@ def _why_stock_worker(spec: EngineSpec) -> str | None:
     return None
 
 
+@cache
+def _parser() -> Any:
+    """Build the parser that the entry module's `main` does."""
+    parser = import_module("vllm.utils.argparse_utils").FlexibleArgumentParser()
+    return import_module("vllm.entrypoints.launchers.cli_args").make_arg_parser(parser)
+
+
 def _require_vllm() -> None:
     if find_spec("vllm") is None:
         raise FmaError(
             "engine_start_failed",
-            f"vLLM is not installed for {sys.executable}. Install the `vllm` extra, "
+            "vLLM is not installed. Install the `vllm` extra, "
             "or point engines.vllm.python at an interpreter that has it.",
+            detail=f"It was looked for under {sys.executable}.",
         )

@@ -1,0 +1,153 @@
+"""What an apply would change, and all that can be checked before any engine is touched."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from fma_ray.config import Config, ConfigError, ModelConfig, changes, fit
+from fma_ray.controller.hosts import Hosts
+from fma_ray.engines.flags import flag_value
+from fma_ray.launcher.messages import Check, CheckResult, Inspection
+from fma_ray.launcher.revision import WeightsId
+from fma_ray.scheduling.events import HostJoined
+from fma_ray.status import Change
+
+UNCHANGED = "Nothing was changed."
+INSPECT_TIMEOUT_S = 8.0
+_INSPECT_EACH_S = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    config: Config
+    changes: list[Change]
+    weights: dict[str, WeightsId]  # Of the added and replaced models, as far as they are known.
+
+    @property
+    def new_revisions(self) -> list[str]:
+        return [change.model for change in self.changes if change.kind in ("add", "replace")]
+
+
+async def make(
+    old: Config,
+    new: Config,
+    served: Mapping[str, WeightsId],
+    weight_bytes: Mapping[str, int],
+    hosts: Hosts,
+) -> Plan:
+    """Raise ConfigError with every problem. `served` has the weights of the present revisions."""
+    config = old.model_copy(update={"models": new.models})
+    fresh = {c.model for c in changes.between(old, new) if c.kind in ("add", "replace")}
+    # A model that has yet to load any weights has none that could have changed.
+    models = {name: m for name, m in config.models.items() if name in fresh or name in served}
+    timeout_s = INSPECT_TIMEOUT_S + _INSPECT_EACH_S * len(models)
+    by_host = await hosts.ask_all(lambda host: host.inspect(models), timeout_s) if models else {}
+    silent = sorted((hosts.members.keys() | hosts.joining | hosts.problems.keys()) - by_host.keys())
+    if not by_host and silent and (fresh or (models and hosts.members)):
+        raise refusal([f"The models could not be checked, because {_no_answer(silent)}."])
+    files = {
+        name: _merged([found[name] for found in by_host.values()], silent)
+        for name in (models if by_host else ())
+    }
+    checks = {
+        name: _check(models[name], old.models.get(name), served.get(name), fresh=name in fresh)
+        for name, found in files.items()
+        if found.weights and (name in fresh or served[name].commit)
+    }
+    results = await _ask_one(hosts, list(by_host), checks)
+    problems, weights = [], {}
+    for name, found in files.items():
+        result = results.get(name, CheckResult(commit=served.get(name, WeightsId()).commit))
+        if problem := found.problem or result.problem:
+            # The files of an unchanged model may be gone. Its engines serve on as they are.
+            problems += [f"{name}: {problem}"] if name in fresh else []
+        elif found.weights:
+            weights[name] = replace(found.weights, commit=result.commit)
+    moved = {
+        name: _weights_change(served[name], now)
+        for name, now in weights.items()
+        if name in served and now.differs_from(served[name])
+    }
+    fresh |= moved.keys()
+    sizes = {**weight_bytes, **{n: files.get(n, Inspection()).weight_bytes for n in fresh}}
+    if config != old or moved:
+        problems += await _misfits(old, config, sizes, hosts)
+    if problems:
+        raise refusal(problems)
+    return Plan(
+        config=config,
+        changes=changes.between(old, config, moved),
+        weights={name: found for name, found in weights.items() if name in fresh},
+    )
+
+
+def refusal(problems: list[str], outcome: str = UNCHANGED) -> ConfigError:
+    return ConfigError("\n".join([*problems, outcome]))
+
+
+def _no_answer(host_ids: list[str]) -> str:
+    return f"no answer came from the launcher {', '.join(host_ids)}"
+
+
+def _merged(found: list[Inspection], silent: list[str]) -> Inspection:
+    """Put the nodes' answers together. A folder need not be on all of them."""
+    present = [each.weights for each in found if each.weights]
+    if not present:
+        unsure = f" Other nodes could not be checked: {_no_answer(silent)}." if silent else ""
+        return Inspection(problem=f"{found[0].problem} on any launcher's node.{unsure}")
+    local = [weights for weights in present if weights.contents] or present
+    if len({weights.contents for weights in local}) > 1:
+        nodes = sorted({f"{node} ({weights})" for weights in local for node in weights.copies})
+        return Inspection(problem=f"its files differ between the nodes {', '.join(nodes)}.")
+    weight_bytes = max(each.weight_bytes for each in found)
+    return Inspection(weights=reduce(WeightsId.with_copies_of, local), weight_bytes=weight_bytes)
+
+
+def _check(
+    model: ModelConfig, was: ModelConfig | None, served: WeightsId | None, *, fresh: bool
+) -> Check:
+    """While the hub is down, a model that names the same branch keeps its commit."""
+    same_source = was is not None and _source(was) == _source(model)
+    known_commit = served.commit if served and same_source else ""
+    return Check(config=model, flags=fresh, hub=True, known_commit=known_commit)
+
+
+def _source(model: ModelConfig) -> tuple[str, str | None]:
+    return model.model, flag_value(model.args, "--revision")
+
+
+async def _ask_one(
+    hosts: Hosts, host_ids: list[str], checks: dict[str, Check]
+) -> dict[str, CheckResult]:
+    """Ask one launcher after another, for an engine may be installed on only some nodes."""
+    results: dict[str, CheckResult] = {}
+    for host_id in host_ids:
+        left = {n: c for n, c in checks.items() if n not in results or not results[n].engine_ran}
+        if left and (member := hosts.members.get(host_id)):
+            results |= await member.unless_lost(member.host.check(left)) or {}
+    lost = CheckResult(problem=f"it could not be checked, because {_no_answer(host_ids)}.")
+    return {name: results.get(name, lost) for name in checks}
+
+
+def _weights_change(was: WeightsId, now: WeightsId) -> str:
+    if str(was) == str(now):
+        return "weights: its files have been written to, or moved"
+    return f"weights: {str(was) or 'unknown'} -> {str(now) or 'unknown'}"
+
+
+async def _misfits(old: Config, new: Config, sizes: Mapping[str, int], hosts: Hosts) -> list[str]:
+    owned = [
+        HostJoined(member.id, member.node, member.cards(new.budgets))
+        for member in hosts.members.values()
+        if not member.site.borrowed
+    ]
+
+    def misfits(config: Config) -> list[str]:
+        return fit.on_hosts(config, sizes, owned) if owned else fit.on_any_machine(config, sizes)
+
+    if not (now := await asyncio.to_thread(misfits, new)):
+        return []
+    # A node that is down may leave an unchanged model without room. That is not this change's.
+    before = await asyncio.to_thread(misfits, old)
+    return [problem for problem in now if problem not in before]

@@ -1,0 +1,187 @@
+"""An apply as a rollout: new revisions start beside the old, and take over only if all of them do.
+
+To the scheduler, a new revision on trial is one more model. So it is downloaded before anything
+gives way, and where there is no room for both, the old engine sleeps and can wake again.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from fma_ray.config import Config, changes
+from fma_ray.controller import apply_plan
+from fma_ray.controller.apply_plan import Plan
+from fma_ray.controller.hosts import Hosts
+from fma_ray.controller.roster import Roster, trial_name
+from fma_ray.controller.weights import RevisionWeights
+from fma_ray.errors import FmaError
+from fma_ray.launcher.revision import Revision
+from fma_ray.scheduling.books import Books
+from fma_ray.status import Change
+from fma_ray.tasks import Tasks
+
+_DRY_RUN_JOIN_S = 3.0
+
+
+class Owner(Protocol):
+    """What a rollout needs of the controller."""
+
+    @property
+    def roster(self) -> Roster: ...
+
+    async def set_trials(self, trials: Mapping[str, Revision], lowered: Mapping[str, int]) -> None:
+        """Tell the scheduler and the launchers which revisions are on trial."""
+
+    async def await_engine(self, name: str, *, patient: bool) -> None:
+        """Wait for an awake engine. Only if `patient`, wait for a device to come as well."""
+
+    async def commit(self, config: Config, generations: Mapping[str, str]) -> None:
+        """Save the config and serve it, with the engines of the trials."""
+
+
+@dataclass
+class _Rollout:
+    task: asyncio.Task[list[Change]] = field(init=False)
+    models: list[str] = field(default_factory=list)  # Those on trial.
+    is_committing: bool = False
+    why_called_off: str = "The controller is stopping."
+
+
+class Rollouts:
+    """Runs one at a time. A later one supersedes the one under way."""
+
+    def __init__(
+        self, owner: Owner, books: Books, hosts: Hosts, weights: RevisionWeights, tasks: Tasks
+    ) -> None:
+        self._owner, self._books, self._hosts, self._weights = owner, books, hosts, weights
+        self._tasks = tasks
+        self._current: _Rollout | None = None
+
+    @property
+    def is_checking(self) -> bool:
+        return self._current is not None and not self._owner.roster.trials
+
+    async def preview(self, new: Config) -> list[Change]:
+        if not self._hosts.members:
+            await self._hosts.await_all(_DRY_RUN_JOIN_S)
+        return (await self._plan(new)).changes
+
+    async def apply(self, new: Config) -> list[Change]:
+        """Carry it through, even if the caller leaves."""
+        changes.between(self._owner.roster.config, new)  # What it refuses supersedes nothing.
+        while self._current:
+            await self._call_off(self._current, "A later apply has superseded this one.")
+        rollout = self._current = _Rollout()
+        rollout.task = asyncio.create_task(self._run(rollout, new))
+        rollout.task.add_done_callback(self._ended)
+        await asyncio.wait([rollout.task])
+        if rollout.task.cancelled():
+            raise FmaError("superseded", f"{rollout.why_called_off} {apply_plan.UNCHANGED}")
+        return rollout.task.result()
+
+    async def stop(self, model: str | None = None) -> None:
+        """Call off the rollout under way, if it has `model` on trial; or given none, any."""
+        if (rollout := self._current) and (model is None or model in rollout.models):
+            await self._call_off(rollout, f"{model or 'The server'} was stopped during the apply.")
+
+    async def _call_off(self, rollout: _Rollout, why: str) -> None:
+        if not (rollout.is_committing or rollout.task.cancelling()):
+            rollout.why_called_off = why
+            rollout.task.cancel()
+        await asyncio.wait([rollout.task])
+
+    def _ended(self, task: asyncio.Task[list[Change]]) -> None:
+        self._current = None
+        if not task.cancelled():
+            task.exception()  # Its caller may have left, and asyncio would then complain.
+
+    async def _plan(self, new: Config) -> Plan:
+        roster = self._owner.roster
+        found = {name: self._weights.get(roster.revisions[name]) for name in roster.config.models}
+        served = {name: weights for name, weights in found.items() if weights}
+        sizes = {name: model.weight_bytes for name, model in self._books.models.items()}
+        return await apply_plan.make(roster.config, new, served, sizes, self._hosts)
+
+    async def _run(self, rollout: _Rollout, new: Config) -> list[Change]:
+        await self._hosts.await_all()  # Or a model might seem not to be running.
+        plan = await self._plan(new)
+        if not plan.changes:
+            return []
+        revisions = {
+            name: Revision(name=name, config=new.models[name], generation=secrets.token_hex(3))
+            for name in plan.new_revisions
+        }
+        rollout.models = [name for name in revisions if self._is_running(name)]
+        trials = {trial_name(name): revisions[name] for name in rollout.models}
+        awake = [n for n, m in self._books.models.items() if any(e.serving for e in m.engines)]
+        try:
+            self._settle(plan, revisions)
+            await self._start_all(trials, plan.config)
+            rollout.is_committing = True
+            self._settle(plan, revisions)  # Those that had no trial may have been forgotten.
+            kept = {n: g for n, g in self._owner.roster.generations.items() if n in new.models}
+            generations = kept | {name: made.generation for name, made in revisions.items()}
+            await self._owner.commit(plan.config, generations)
+        except BaseException:
+            rollout.is_committing = True  # Nothing may interrupt the way back either.
+            await self._owner.set_trials({}, {})
+            for name in set(awake).intersection(rollout.models):
+                self._tasks.spawn(self._bring_back(name))
+            raise
+        return plan.changes
+
+    def _settle(self, plan: Plan, revisions: Mapping[str, Revision]) -> None:
+        for name, weights in plan.weights.items():
+            if not self._weights.final(revisions[name]):
+                self._weights.settle(revisions[name], weights)
+
+    def _is_running(self, name: str) -> bool:
+        model = self._books.models.get(name)
+        return bool(model and not model.removed and any(e.lasting for e in model.engines))
+
+    async def _start_all(self, trials: Mapping[str, Revision], new: Config) -> None:
+        if not trials:
+            return
+        await self._owner.set_trials(trials, {})
+        try:
+            async with asyncio.TaskGroup() as group:
+                for trial in trials:
+                    group.create_task(self._start(trial, new))
+        except* FmaError as failures:
+            causes = [str(error) for error in failures.exceptions]
+            outcome = f"{apply_plan.UNCHANGED} The previous revisions go on serving."
+            raise apply_plan.refusal(causes, outcome) from None
+
+    async def _start(self, trial: str, new: Config) -> None:
+        """Where replicas.min holds the devices, take back as few as will do."""
+        roster = self._owner.roster
+        name = roster.trials[trial].name
+        one_fewer = {name: max(0, roster.models[name].replicas.min - 1)}
+        for lowered in (one_fewer, _least_min(roster, new)):
+            try:
+                return await self._owner.await_engine(trial, patient=False)
+            except FmaError as error:
+                if error.code != "no_device":
+                    raise
+            now = self._owner.roster.lowered_min
+            lowest = {key: min(count, now.get(key, count)) for key, count in lowered.items()}
+            await self._owner.set_trials(roster.trials, {**now, **lowest})
+        return await self._owner.await_engine(trial, patient=True)
+
+    async def _bring_back(self, name: str) -> None:
+        with suppress(FmaError):  # The status has the reason.
+            await self._owner.await_engine(name, patient=False)
+
+
+def _least_min(roster: Roster, new: Config) -> dict[str, int]:
+    """Return replicas.min for each present revision, once the new config has taken over."""
+    replaced = {revision.name for revision in roster.trials.values()}
+    return {
+        name: 0
+        if name in replaced or name not in new.models
+        else min(model.replicas.min, new.models[name].replicas.min)
+        for name, model in roster.config.models.items()
+    }

@@ -1,0 +1,63 @@
+"""Telling whether a model's files have changed, without reading gigabytes."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fma_ray.engines.weight_files import tensor_ranges
+
+# What engines read. A folder may also hold notes, logs and a trainer's state, which come and go.
+_READ_BY_ENGINES = re.compile(
+    r"(?!training_args|optimizer|scheduler|scaler|rng_state|\.)"
+    r"(.*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|npz|h5|jinja|model|model\.v\d+|tiktoken|py)"
+    r"|.*(config|token|vocab|template|index).*\.(json|txt)"
+    r"|(modules|params|tekken)\.json|merges\.txt)"
+)
+_READ_SUBFOLDERS = re.compile(r"\d+_\w+")  # As sentence-transformers names its modules.
+_WHOLE_BYTES = 2**20
+_SAMPLE_BYTES = 1024
+_EVEN_SAMPLES = 32
+_MOST_TENSOR_SAMPLES = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileIdentity:
+    contents: str  # A digest of names, sizes and samples. Equal for a copy on another node.
+    times: str  # A digest of modification times, which show a change that the samples miss.
+
+
+def identify(paths: Sequence[Path]) -> FileIdentity:
+    """Describe these files, and those that an engine would read in these folders."""
+    contents, times = hashlib.sha256(), hashlib.sha256()
+    for number, path in enumerate(paths):
+        for file in sorted(_files_in(path)):
+            with file.open("rb", buffering=0) as opened:
+                status = os.fstat(opened.fileno())
+                times.update(b"%d," % status.st_mtime_ns)
+                name = (number, file.relative_to(path).parts, status.st_size)
+                contents.update(ascii(name).encode())
+                for offset, length in _samples(file, status.st_size):
+                    contents.update(os.pread(opened.fileno(), length, offset))
+    return FileIdentity(contents=contents.hexdigest()[:16], times=times.hexdigest()[:16])
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    elif path.is_dir():
+        for entry in path.iterdir():
+            if (_READ_SUBFOLDERS if entry.is_dir() else _READ_BY_ENGINES).fullmatch(entry.name):
+                yield from _files_in(entry)
+
+
+def _samples(file: Path, size: int) -> list[tuple[int, int]]:
+    """Return offsets and lengths. Each tensor has its own: a fine-tune may change only a few."""
+    if size <= _WHOLE_BYTES:
+        return [(0, size)]
+    offsets = [size * step // _EVEN_SAMPLES for step in range(_EVEN_SAMPLES)]
+    middles = sorted((start + end) // 2 for start, end, _ in tensor_ranges(file))
+    offsets += middles[:: 1 + len(middles) // _MOST_TENSOR_SAMPLES]
+    return [(offset, _SAMPLE_BYTES) for offset in offsets if 0 <= offset < size]
