@@ -12,6 +12,9 @@ from actors.controller import HEAD, ControllerActor, get_or_create_controller
 from actors.managed import ModelsDeployment, await_controller
 from actors.remote import Remote
 from actors.serve_ports import correct_ports
+from actors.serve_proxy import refusing_proxied_requests
+from actors.serve_requests import correct_requests
+from fma_ray import asgi
 from fma_ray.config import Config
 from fma_ray.errors import FmaError
 from fma_ray.gateway.access import API_KEY_VARIABLE, Access
@@ -33,6 +36,7 @@ class Arguments(BaseModel):
 class GatewayDeployment:
     def __init__(self, arguments: Arguments, *_: object) -> None:
         correct_ports()
+        correct_requests()
         tuning.collect_rarely()
         tuning.keep_freed_buffers()
         self._arguments = arguments
@@ -41,13 +45,17 @@ class GatewayDeployment:
             message = f"The gateway has no {API_KEY_VARIABLE}. Give it one, or set `insecure`."
             raise FmaError("invalid_api_key", message)
 
-    async def __serve_build_asgi_app__(self) -> Gateway:
+    async def __serve_build_asgi_app__(self) -> asgi.App:
         if config := self._arguments.config:
             handle = get_or_create_controller(config, self._arguments.directory, ControllerActor)
-        else:
-            handle = await await_controller()
-        control = cast(Control, Remote(handle, "The controller"))
-        return Gateway(control, config.names() if config else await control.names(), self._access)
+            return Gateway(_control(handle), config.names(), self._access, config.cors_origins)
+        control = _control(await await_controller())
+        names, cors_origins = await control.names(), await control.cors_origins()
+        return refusing_proxied_requests(Gateway(control, names, self._access, cors_origins))
+
+
+def _control(handle: Any) -> Control:
+    return cast(Control, Remote(handle, "The controller"))
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -65,6 +73,9 @@ def build(args: dict[str, Any]) -> serve.Application:
         graceful_shutdown_wait_loop_s=0.1,
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )
+    if arguments.gateway_node:
+        # `fma serve` drains by itself. Serve would wait 20 s more for a half-sent request.
+        deployment = deployment.options(graceful_shutdown_timeout_s=1)
     if arguments.config:
         return cast(serve.Application, deployment.bind(arguments))
     models: Any = serve.deployment(

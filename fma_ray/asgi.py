@@ -45,6 +45,16 @@ async def read_body(receive: Receive) -> bytes:
             return b"".join(chunks)
 
 
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """Return a `receive` that gives `body`, which has been read already, and then what follows."""
+    first: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return first.pop() if first else await receive()
+
+    return replay
+
+
 async def send_head(send: Send, status: int, headers: Headers) -> None:
     await send({"type": "http.response.start", "status": status, "headers": headers})
 
@@ -76,6 +86,11 @@ def event(value: object) -> bytes:
     return b"data: " + json.dumps(value).encode() + b"\n\n"
 
 
-async def end_stream_with_error(send: Send, error: FmaError) -> None:
+async def end_stream_with_error(send: Send, error: FmaError, path: str = "") -> None:
+    """End a stream with an event that the clients of the route `path` raise as an error."""
+    if path == "/v1/messages":  # Anthropic's clients skip an event that has no name.
+        last = b"event: error\n" + event({"type": "error", **openai_body(error)})
+    else:
+        last = event(openai_body(error))
     # The blank line closes an event that was cut in half.
-    await send_chunk(send, b"\n\n" + event(openai_body(error)), last=True)
+    await send_chunk(send, b"\n\n" + last, last=True)

@@ -4,7 +4,7 @@ import os
 import pkgutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fma_ray import ports
@@ -54,7 +54,7 @@ def on_own_ray(
         try:
             start_controller = pkgutil.resolve_name(names.CONTROLLER_STARTER)
             start_controller(arguments["config"], arguments["directory"])
-            _start_serve(host, {})
+            pkgutil.resolve_name(names.SERVE_STARTER)(host, {})
             _run_application(arguments, {})
             yield Deployment(host, port, dashboard_url, fast_path=True)
         except ServeError:
@@ -80,6 +80,8 @@ def on_joined_ray(
             if not (may_be_public or ports.is_loopback(host)):
                 message = f"This cluster's Serve listens on {host}. {PUBLIC_ADVICE}"
                 raise FmaError("invalid_api_key", message)
+            access = replace(arguments["access"], on_loopback=ports.is_loopback(host))
+            arguments = arguments | {"access": access}
         else:
             port = ports.free_port(host, port)
             env = fast_path_env(port)
@@ -90,7 +92,7 @@ def on_joined_ray(
             undo.callback(serve.delete, names.APPLICATION)
         else:
             undo.callback(serve.shutdown)
-            _start_serve(host, env)
+            pkgutil.resolve_name(names.SERVE_STARTER)(host, env)
         _run_application(arguments, env)
         yield Deployment(host, port, dashboard_url, fast_path=not theirs)
 
@@ -98,16 +100,6 @@ def on_joined_ray(
 def wind_down() -> None:
     """Have the gateway refuse new requests. Its /health then counts those that it still has."""
     _tell_controller("wind_down")
-
-
-def _start_serve(host: str, env: dict[str, str]) -> None:
-    from ray import serve
-
-    # Serve insists on a proxy as well, and the replica takes its host from the proxy's options.
-    serve.start(
-        http_options={"host": host, "port": ports.free_port(host)},
-        controller_options={"runtime_env": {"env_vars": env}} if env else None,
-    )
 
 
 def _run_application(arguments: dict[str, Any], env: dict[str, str]) -> None:

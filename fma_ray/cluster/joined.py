@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 
 from fma_ray import ports
-from fma_ray.cluster.local import LOOPBACK_ONLY
+from fma_ray.cluster.local import LOOPBACK_ONLY, NO_GRPC_PROXY
 from fma_ray.errors import FmaError, UnreachableError
 
 
@@ -17,6 +17,7 @@ def joined_ray(address: str) -> Iterator[str | None]:
     """Connect as a driver. Yield the dashboard's URL, if it has one."""
     if address != "auto":
         _check_address(address)
+    os.environ.update(NO_GRPC_PROXY)
     import ray
 
     with tempfile.TemporaryDirectory(prefix="fma-ray-") as empty:

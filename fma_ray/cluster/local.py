@@ -21,7 +21,17 @@ from fma_ray.processes import linux
 
 USER_HOME_VARIABLE = "FMA_USER_HOME"
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, on Linux too.
+# Some of Ray's gRPC channels would follow `http_proxy`, even to loopback. Empty means no proxy.
+NO_GRPC_PROXY = {"grpc_proxy": ""}
 
+# On a busy machine, Ray's processes take longer to start than it waits for them by default.
+_START_TIMEOUTS = {
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_raylet_start_wait_time_s": "180",
+    "RAY_gcs_server_port_wait_time_s": "180",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
+}
 _DASHBOARD_PORT = 8265
 _EXIT_GRACE_S = 5.0
 
@@ -41,6 +51,7 @@ def private_environment(home: Path) -> dict[str, str]:
         # A head from `ray start` reports even that they are off. This is no address.
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",
         **LOOPBACK_ONLY,
+        **NO_GRPC_PROXY,
         **_token_environment(),
     }
 
@@ -65,6 +76,7 @@ def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
         os.environ.update(private_environment(Path(home)))
         # Idle workers would only take memory: nothing here runs tasks.
         os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
+        os.environ.update(_START_TIMEOUTS | os.environ)
         import ray
 
         try:

@@ -3,6 +3,7 @@
 APPLICATION = "fma"
 BUILDER = "actors.app:build"
 CONTROLLER_STARTER = "actors.controller:start_controller"
+SERVE_STARTER = "actors.serve_proxy:start_serve"
 NAMESPACE = "fma"
 CONTROLLER_NAME = "fma-controller"
 BRIDGE_NAME = "fma-bridge"

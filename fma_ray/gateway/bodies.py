@@ -1,26 +1,40 @@
-"""Finding the model's name in a request, which is otherwise left as it came."""
+"""What the gateway reads in a request's body: the model's name, and the form of an input."""
 
 import re
 
 import msgspec
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
+from fma_ray import asgi
 from fma_ray.errors import FmaError
+
+TOKEN_IDS_HEADER = "x-fma-token-ids"
+
+_FORM = b"multipart/form-data"
+_MAX_FORM_PARTS = 1000
 
 
 class _Named(msgspec.Struct):
     model: str
 
 
-# It checks the rest of the body, but builds no objects for it.
+class _Embedding(msgspec.Struct):
+    input: msgspec.Raw = msgspec.Raw()
+
+
+# They check the rest of the body, but build no objects for it.
 _decode = msgspec.json.Decoder(_Named).decode
-_BOUNDARY = re.compile(rb'boundary=(?:"([^"]+)"|([^;\s]+))', re.I)
-_MODEL_FIELD = re.compile(
-    rb'content-disposition:[^\r]*;\s*name=(?:"model"|model\s*(?:;|\r|$))', re.I
-)
+_decode_embedding = msgspec.json.Decoder(_Embedding).decode
+_STARTS_WITH_A_NUMBER = re.compile(rb"\[[\s\[\],]*+[-0-9]")
+
+
+def is_form(content_type: bytes) -> bool:
+    return content_type[: len(_FORM)].lower() == _FORM
 
 
 def model_name(body: bytes, content_type: bytes) -> str:
-    if content_type[:19].lower() == b"multipart/form-data":
+    if is_form(content_type):
         return _from_form(body, content_type)
     try:
         return _decode(body).model
@@ -33,10 +47,45 @@ def model_name(body: bytes, content_type: bytes) -> str:
     raise FmaError("invalid_request", message)
 
 
+def check_embedding_input(body: bytes, headers: asgi.Headers) -> None:
+    """Refuse token ids in a valid JSON body, unless the client says that they are the model's own.
+
+    Clients written for OpenAI send tiktoken's ids. Another model reads those as other words, and
+    returns a vector that looks fine and means nothing.
+    """
+    if asgi.header(headers, TOKEN_IDS_HEADER.encode()).lower() == b"model":
+        return
+    if _STARTS_WITH_A_NUMBER.match(memoryview(_decode_embedding(body).input)):
+        message = (
+            "`input` holds token ids, which give a wrong vector unless they come from this model's "
+            "tokenizer. Send text: with LangChain's OpenAIEmbeddings, set "
+            "check_embedding_ctx_length=False. If they are the model's own ids, add the header "
+            f"`{TOKEN_IDS_HEADER}: model`."
+        )
+        raise FmaError("invalid_request", message)
+
+
 def _from_form(body: bytes, content_type: bytes) -> str:
-    if boundary := _BOUNDARY.search(content_type):
-        for part in body.split(b"--" + (boundary[1] or boundary[2]), 1000):
-            head, _, value = part[:4096].partition(b"\r\n\r\n")
-            if _MODEL_FIELD.search(head):
-                return value.removesuffix(b"\r\n").decode(errors="replace")
+    parts: list[Field | File] = []
+
+    def keep(part: Field | File) -> None:
+        parts.append(part)
+        if len(parts) > _MAX_FORM_PARTS:
+            raise FmaError("invalid_request", f"The form has over {_MAX_FORM_PARTS} parts.")
+
+    try:
+        parser = FormParser(
+            _FORM.decode(),
+            on_field=keep,
+            on_file=keep,
+            boundary=parse_options_header(content_type)[1].get(b"boundary"),
+            config={"MAX_MEMORY_FILE_SIZE": asgi.MAX_BODY_BYTES},  # So that none goes to disk.
+        )
+        parser.write(body)
+    except FormParserError as error:
+        message = f"The body is not a valid multipart form: {str(error)[:200]}."
+        raise FmaError("invalid_request", message) from None
+    for part in reversed(parts):  # Of a repeated field, the engine takes the last.
+        if isinstance(part, Field) and part.field_name == b"model":
+            return (part.value or b"").decode(errors="replace")
     raise FmaError("invalid_request", "The form has no `model` field.")

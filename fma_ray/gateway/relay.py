@@ -6,10 +6,12 @@ import aiohttp
 
 from fma_ray import asgi
 from fma_ray.errors import FmaError
+from fma_ray.gateway.stream_errors import ErrorScanner
 
 PER_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 # Serve adds the last three itself.
 _NOT_SENT_BACK = PER_HOP | {b"date", b"server", b"x-request-id"}
+_CORS = b"access-control-"  # The gateway decides that. vLLM would allow every origin.
 _UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
@@ -20,11 +22,11 @@ def outcome_of(status: int) -> str:
 
 
 class Relay:
-    def __init__(self, send: asgi.Send) -> None:
+    def __init__(self, send: asgi.Send, path: str) -> None:
         self.outcome = "cancelled"
         self.is_stream = False
         self.first_byte_s: float | None = None
-        self._send = send
+        self._send, self._path = send, path
         self._began_s = time.monotonic()
         self._start, self._waited_s = "awake", 0.0
 
@@ -41,18 +43,21 @@ class Relay:
         send, waited_ms = self._send, round(self._waited_s * 1000)
         headers = [(b"x-fma-start", self._start.encode()), (b"x-fma-wait-ms", b"%d" % waited_ms)]
         received = ((name.lower(), value) for name, value in reply.raw_headers)
-        headers += [header for header in received if header[0] not in _NOT_SENT_BACK]
+        headers += [h for h in received if not (h[0] in _NOT_SENT_BACK or h[0].startswith(_CORS))]
         self.is_stream = asgi.header(headers, b"content-type").startswith(asgi.EVENT_STREAM)
         if self.is_stream:
             headers = list(dict(headers + _UNBUFFERED).items())
-        chunk = last = await (reply.content.readany() if self.is_stream else reply.read())
+        chunk = await (reply.content.readany() if self.is_stream else reply.read())
         self.first_byte_s = time.monotonic() - self._began_s
         await asgi.send_head(send, reply.status, headers)
+        errors = ErrorScanner()
         while self.is_stream and chunk:
-            await asgi.send_chunk(send, last := chunk)
+            if errors.feed(chunk):  # Clients leave at an error, without waiting for the end.
+                self.outcome = "failed"
+            await asgi.send_chunk(send, chunk)
             chunk = await reply.content.readany()
-        ends_in_error = self.is_stream and b'data: {"error":' in last
-        self.outcome = "failed" if ends_in_error else outcome_of(reply.status)
+        if self.outcome != "failed":
+            self.outcome = outcome_of(reply.status)
         await asgi.send_chunk(send, chunk, last=True)
 
     async def break_off(self) -> None:
@@ -60,4 +65,4 @@ class Relay:
         self.outcome = "failed"
         if self.is_stream:
             error = FmaError("engine_failed", "The engine ended in the middle of its reply.")
-            await asgi.end_stream_with_error(self._send, error)
+            await asgi.end_stream_with_error(self._send, error, self._path)

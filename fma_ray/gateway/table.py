@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -37,8 +38,12 @@ class LocalTable:
             self.catalog.names = await asyncio.wait_for(self._control.names(), _NAMES_TIMEOUT_S)
 
     def least_loaded(self, model: str, flights: Flights) -> Route | None:
+        """Return the replica with the fewest requests from this gateway.
+
+        Ties are broken at random, or every idle gateway would choose the same one.
+        """
         routes = self._routes.get(model, ())
-        return min(routes, key=lambda route: flights.count(route.engine), default=None)
+        return min(routes, key=lambda r: (flights.count(r.engine), random.random()), default=None)
 
     def add(self, model: str, route: Route) -> None:
         if route not in (known := self._routes.get(model, [])):

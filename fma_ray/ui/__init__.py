@@ -22,12 +22,12 @@ _FILES = {
     if file.suffix in _TYPES
 }
 
-PATHS = frozenset({*_FILES, f"{_PAGE}/"})
+PATHS = frozenset({*_FILES, "/"})
 
 
-async def send(path: str, send: asgi.Send) -> None:
-    """Answer a GET of one of `PATHS`."""
-    if path in _FILES:
+async def send(path: str, requested: str, send: asgi.Send) -> None:
+    """Answer a GET of one of `PATHS`. `requested` is the path as the client spelled it."""
+    if path in _FILES and (path != _PAGE or requested == _PAGE):
         suffix, body = _FILES[path]
         headers = [
             (b"content-type", _TYPES[suffix]),
@@ -37,6 +37,7 @@ async def send(path: str, send: asgi.Send) -> None:
         ]
         status = 200
     else:  # Relative, like all of the page's URLs, so that a proxy may add a prefix.
-        status, body, headers = 307, b"", [(b"location", f"..{_PAGE}".encode())]
+        location = "../" * (requested.count("/") - 1) + _PAGE.removeprefix("/")
+        status, body, headers = 307, b"", [(b"location", location.encode())]
     await asgi.send_head(send, status, [*headers, (b"content-length", b"%d" % len(body))])
     await asgi.send_chunk(send, body, last=True)

@@ -131,7 +131,7 @@ async def test_names_logs_and_errors_stay_text(page, tmp_path):
     async with stack(tmp_path, models) as s:
         await page.goto(f"{s.http.base_url}/ui")
         await ask(page, broken)
-        await expect(page.locator("#reply")).to_contain_text(f"instant engine for {broken}")
+        await expect(page.locator("#reply")).to_contain_text(broken)
         await expect(row(page, broken)).to_contain_text(f"{broken} failed to start")
         await expect(page.locator(".sleepers .failed")).to_contain_text(broken)
         await button(page, f"Wake {HOSTILE}").click()
@@ -153,7 +153,7 @@ async def test_it_asks_for_the_administration_key_and_keeps_it_for_the_tab(page,
         reply = await page.goto(f"{s.http.base_url}/ui")
         assert "frame-ancestors 'none'" in reply.headers["content-security-policy"]
         for complaint, key in [
-            ("needs a key", "wrong"),
+            ("needs the admin key (FMA_ADMIN_KEY) or the local admin token", "wrong"),
             ("missing or wrong", "for-users"),
             ("That key is for inference", "clé-d'admin"),
         ]:
@@ -179,3 +179,17 @@ async def test_behind_a_prefix_it_outlasts_its_server(page, tmp_path):
         await expect(page.get_by_role("rowheader")).to_have_text(["new"])
         await expect(page.locator("#health")).to_have_text("Ready")
         await expect(page.get_by_role("alert")).to_have_count(0)
+
+
+async def test_a_page_on_another_local_port_may_infer_but_not_administer(tab, tmp_path):
+    call = """async (url) => {
+        const headers = { authorization: "Bearer k", "content-type": "application/json" };
+        const request = { method: "POST", headers, body: '{"model": "a"}' };
+        return fetch(url, request).then((reply) => reply.headers.get("x-fma-start"), String);
+    }"""
+    port = spare_port()
+    async with stack(tmp_path, {"a": instant()}) as s, proxy(s.http, port):
+        await tab.goto(f"http://127.0.0.1:{port}/team/health")
+        assert await tab.evaluate(call, f"{s.http.base_url}/v1/completions") == "warm"
+        assert "Failed to fetch" in await tab.evaluate(call, f"{s.http.base_url}/fma/v1/stop")
+        assert await s.states() == {"a": "awake"}

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 from fma_ray.errors import FmaError, http_status
@@ -17,24 +19,43 @@ def status(check, **headers):
     return 200
 
 
+API, ADMIN = ({name: key} for name, key in BOTH.items())
+SERVERS = {
+    "no key": Access.from_env({}, local_token="local-key"),
+    "api key": Access.from_env(API, local_token="local-key"),
+    "admin key": Access.from_env(ADMIN, local_token="local-key"),
+    "both": Access.from_env(BOTH, local_token="local-key", on_loopback=False),
+    "insecure": Access.from_env({}, True, local_token="local-key", on_loopback=False),
+    "insecure chart": Access.from_env({}, True),
+}
+
+
 @pytest.mark.parametrize(
-    ("variables", "key", "inference", "administration"),
+    ("server", "key", "inference", "administration", "apply"),
     [
-        ([], "", 200, 200),
-        (["FMA_API_KEY"], "", 401, 401),
-        (["FMA_API_KEY"], "infer-key", 200, 200),
-        (["FMA_ADMIN_KEY"], "", 200, 401),
-        (BOTH, "infer-key", 200, 403),
-        (BOTH, "admin-key", 200, 200),
-        (BOTH, "admin-ke", 401, 401),
-        (BOTH, "é", 401, 401),
+        ("no key", "", 200, 200, 401),
+        ("no key", "wrong", 200, 200, 401),
+        ("no key", "local-key", 200, 200, 200),
+        ("api key", "", 401, 401, 401),
+        ("api key", "infer-key", 200, 403, 403),
+        ("api key", "local-key", 200, 200, 200),
+        ("admin key", "", 200, 401, 401),
+        ("admin key", "local-key", 200, 200, 200),
+        ("both", "infer-key", 200, 403, 403),
+        ("both", "admin-key", 200, 200, 200),
+        ("both", "admin-ke", 401, 401, 401),
+        ("both", "é", 401, 401, 401),
+        ("insecure", "", 200, 401, 401),
+        ("insecure", "local-key", 200, 200, 200),
+        ("insecure chart", "", 200, 200, 401),
     ],
 )
-def test_what_each_key_opens(variables, key, inference, administration):
-    access = Access.from_env({name: BOTH[name] for name in variables})
+def test_what_each_credential_opens(server, key, inference, administration, apply):
+    access = SERVERS[server]
     for sent in ({"authorization": f"Bearer {key}"}, {"x_api_key": key}):
         assert status(access.check_inference, **sent) == inference
         assert status(access.check_administration, **sent) == administration
+        assert status(partial(access.check_administration, is_apply=True), **sent) == apply
     assert "-key" not in repr(access)
 
 
@@ -65,11 +86,44 @@ def test_with_a_key_our_own_page_works_behind_a_proxy_that_changes_the_host():
 async def test_every_route_that_tells_or_does_anything_takes_its_key(tmp_path):
     async with stack(tmp_path, {"a": instant()}, keys=BOTH) as s:
         assert (await s.http.get("/health")).status_code == 200
-        for path in ("/v1/models", "/v1/models/a", "/metrics", "/v1/completions", *admin.METHODS):
+        for path in (
+            "/v1/models",
+            "/v1/models/a",
+            "/models",
+            "/metrics",
+            "/completions",
+            *admin.METHODS,
+        ):
             assert (await s.http.get(path)).status_code == 401
         s.http.headers["authorization"] = "Bearer infer-key"
         assert (await s.ask("a")).status_code == 200
         for path, method in admin.METHODS.items():
-            assert (await s.http.request(method, path, json={"model": "a"})).status_code == 403
+            for spelled in (path, f"{path}/", path.replace("/v1/", "//v1//")):
+                reply = await s.http.request(method, spelled, json={"model": "a"})
+                assert (reply.status_code, "FMA_ADMIN_KEY" in reply.text) == (403, True)
         s.http.headers["authorization"] = "Bearer admin-key"
         assert (await s.http.post("/fma/v1/stop", json={"model": "a"})).status_code == 200
+
+
+async def test_apply_is_never_open_however_it_is_spelled(tmp_path):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        for path in ("/fma/v1/apply", "/fma//v1/apply/", "/fma/v1/%61pply"):
+            order = {"config": {"models": {"b": instant()}}}
+            reply = await s.http.post(path, json=order, headers={"authorization": ""})
+            assert (reply.status_code, "FMA_ADMIN_KEY" in reply.text) == (401, True)
+        assert await s.states() == {"a": "stopped"}
+
+
+@pytest.mark.parametrize("code", ["engine_start_failed", "engine_crashed", "engine_failed"])
+async def test_only_administrators_see_an_errors_detail(tmp_path, monkeypatch, code):
+    async def fail(*_):
+        raise FmaError(code, "It died.", detail="another user's prompt")
+
+    async with stack(tmp_path, {"a": instant()}) as s:
+        monkeypatch.setattr(s.controller, "acquire", fail)
+        monkeypatch.setattr(s.controller, "wake", fail)
+        reply = await s.ask("a")
+        assert reply.json()["error"]["message"] == "It died."
+        assert reply.headers["x-should-retry"] == "false"
+        reply = await s.http.post("/fma/v1/wake", json={"model": "a"})
+        assert reply.json()["error"]["message"] == "It died.\nanother user's prompt"

@@ -90,7 +90,7 @@ async def test_any_name_works_everywhere(s):
         ("/v1/completions", b'{"model": 1}', 400, "Expected `str`"),
         ("/v1/completions", b'{"x":' + b"[" * 10**6, 400, "nested too deeply"),
         ("/v1/completions", b" " * (asgi.MAX_BODY_BYTES + 1), 413, "64 MiB"),
-        ("/chat/completions", b"{}", 404, "should end in /v1"),
+        ("/api/chat", b"{}", 404, "should end in /v1"),
         ("/v1/models", b"{}", 405, "takes GET"),
         ("/sleep", b'{"model": "smol"}', 404, "no route"),
         ("/v1/completions/%2e%2e/%2e%2e/sleep", b'{"model": "smol"}', 404, "no route"),
@@ -134,3 +134,72 @@ async def test_a_log_is_followed_without_repeats_across_engines(s):
     await s.ask("smol")
     text = (await s.http.get("/fma/v1/logs", params=query)).json()["text"]
     assert text.count("instant engine for smol") == 1
+
+
+@pytest.mark.parametrize("filename", ["a; name=model;.wav", 'a"; name="model', "model"])
+async def test_a_files_name_is_never_taken_for_the_model_field(s, filename):
+    files = [("file", (filename, b"RIFF")), ("model", (None, "smol")), ("more", (filename, b"x"))]
+    assert (await s.http.post("/v1/audio/transcriptions", files=files)).json()["model"] == "smol"
+
+
+@pytest.mark.parametrize(
+    ("content_type", "parts", "said"),
+    [
+        ('Multipart/Form-Data; charset=utf-8; Boundary="b"', ["name=model"], '"model": "smol"'),
+        ("multipart/form-data; boundary=b", ['name=model; filename="a"'], "no `model` field"),
+        ("multipart/form-data; boundary=b", ["name=a; filename=a"] * 1001, "over 1000 parts"),
+        ("multipart/form-data; boundary=other", ["name=model"], "form"),
+        ("multipart/form-data", ["name=model"], "No boundary"),
+    ],
+)
+async def test_forms_as_other_clients_write_them(s, content_type, parts, said):
+    body = "".join(f"--b\r\nContent-Disposition: form-data; {p}\r\n\r\nsmol\r\n" for p in parts)
+    reply = await s.http.post(
+        "/v1/audio/translations", content=f"{body}--b--", headers={"content-type": content_type}
+    )
+    assert said in reply.text
+
+
+@pytest.mark.parametrize("ids", ["[1, 2]", "[[1, 2], [3]]", "[\n [ ],\n [ 7 ]\n]"])
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/embeddings/"])
+async def test_token_ids_are_embedded_only_if_they_are_said_to_be_the_models_own(s, path, ids):
+    body = f'{{"input": {ids}, "model": "smol"}}'
+    refused = await s.http.post(path, content=body)
+    assert refused.status_code == 400
+    assert "check_embedding_ctx_length=False" in refused.text
+    assert "x-fma-token-ids: model" in refused.text
+    own = await s.http.post(path, content=body, headers={"x-fma-token-ids": "model"})
+    assert own.status_code == 200
+
+
+@pytest.mark.parametrize("fields", [{"input": "[1]"}, {"input": ["1", "[2]"]}, {"messages": [1]}])
+async def test_text_that_looks_like_token_ids_is_embedded(s, fields):
+    assert (await s.http.post("/v1/embeddings", json={"model": "smol"} | fields)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "path", ["/health", "/metrics", "/v1/models", "/v1/models/smol", "/ui", "/fma/v1/status"]
+)
+async def test_head_works_wherever_get_does(s, path):
+    head, get = await s.http.head(path), await s.http.get(path)
+    assert (head.status_code, head.content) == (200, b"")
+    assert head.headers["content-type"] == get.headers["content-type"]
+    assert (await s.http.delete(path)).headers["allow"] == "GET, HEAD"
+
+
+@pytest.mark.parametrize("spelling", ["/v1/{}/", "//v1//{}", "/{}", "/{}/", "/v1/v1/{}"])
+async def test_a_base_url_may_have_a_slash_or_v1_too_many_or_too_few(s, spelling):
+    def url(route):
+        return str(s.http.base_url) + spelling.format(route)
+
+    assert (await s.http.get(url("models"))).json()["object"] == "list"
+    assert (await s.http.get(url("models/smol"))).json()["id"] == "smol"
+    for route in ("chat/completions", "messages"):
+        reply = await s.http.post(url(route), json={"model": "smol", "echo": 1})
+        assert reply.json()["path"] == f"/v1/{route}"
+
+
+@pytest.mark.parametrize("path", ["/", "//", "/ui/", "/ui//", "//ui"])
+async def test_the_root_leads_to_the_status_page(s, path):
+    reply = await s.http.get(str(s.http.base_url) + path, follow_redirects=True)
+    assert (reply.status_code, reply.url.path) == (200, "/ui")

@@ -1,6 +1,7 @@
 """Requests that are too large, too slow, or spelled to get past the allow-list."""
 
 import asyncio
+import gzip
 import hashlib
 import json
 
@@ -75,6 +76,15 @@ async def test_large_bodies_share_a_cap_that_small_ones_are_not_held_to(s, tmp_p
     (tmp_path / "go").touch()
     await held
     assert (await s.ask("b", **large)).status_code == 200
+
+
+async def test_a_compressed_body_is_held_to_both_limits_at_its_full_size(s, monkeypatch):
+    request = {"content": gzip.compress(b" " * 2**20) * 4096}  # 4 GiB.
+    request["headers"] = {"content-encoding": "gzip"}
+    assert (await s.http.post("/v1/completions", **request)).status_code == 413
+    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 2**23)
+    assert (await s.http.post("/v1/completions", **request)).status_code == 429
+    assert (await s.ask("a", prompt="x" * 2**22)).status_code == 200  # It gave its room back.
 
 
 async def test_an_upload_that_stalls_gives_its_room_back(s, monkeypatch):

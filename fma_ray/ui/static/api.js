@@ -3,6 +3,9 @@
 import { $, show } from "./dom.js";
 
 const KEY_ITEM = `fma-key:${location.pathname}`;
+const WANTED =
+  "This page needs the admin key (FMA_ADMIN_KEY) or the local admin token. " +
+  "The inference key (FMA_API_KEY) does not open it.";
 const READ_TIMEOUT_MS = 10_000;
 
 let key = inStorage((storage) => storage.getItem(KEY_ITEM)) ?? "";
@@ -59,7 +62,7 @@ async function call(route, query, { headers = {}, ...options }) {
   const refusal = new Refusal(response, error?.message ?? `HTTP ${response.status}.`);
   if (refusal.wantsKey && sentKey === key) {
     refusedRoute = route;
-    askForKey(!key && response.status === 401 ? "This server needs a key." : refusal.message);
+    askForKey(!key && response.status === 401 ? WANTED : refusal.message);
   }
   throw refusal;
 }

@@ -1,0 +1,27 @@
+"""Noticing an error event in a stream, whose status was sent as 200 before anything went wrong.
+
+A model's own text cannot match these patterns: JSON escapes its line breaks and its quotes.
+"""
+
+import re
+
+# The Anthropic and Responses streams name their events. The others send OpenAI's error object.
+_ERROR_EVENT = re.compile(
+    rb"\n(?:event: ?(?:error|response\.failed)[\r\n]"
+    rb'|data: ?\{ ?"(?:error": ?["{]|(?:type|object)": ?"(?:error|response\.failed)"))'
+)
+_ERROR_FINISH = re.compile(rb'"finish_reason": ?"(?:error|ERROR)"')  # Cohere's is upper case.
+_OVERLAP_BYTES = 40  # More than the longest match.
+
+
+class ErrorScanner:
+    """Searches a stream of server-sent events, however it is cut into chunks."""
+
+    def __init__(self) -> None:
+        self._tail = b"\n"
+
+    def feed(self, chunk: bytes) -> bool:
+        """Return whether there is an error in `chunk`, or across its start."""
+        text = self._tail + chunk
+        self._tail = text[-_OVERLAP_BYTES:]
+        return bool(_ERROR_EVENT.search(text) or _ERROR_FINISH.search(text))
