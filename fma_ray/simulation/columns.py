@@ -2,6 +2,7 @@
 
 import math
 import re
+from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -9,6 +10,7 @@ from functools import partial
 
 from dateutil import parser, tz
 
+from fma_ray.simulation.tables import Cells
 from fma_ray.units import parse_seconds
 
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?", re.I | re.A)
@@ -27,10 +29,10 @@ class CellError(Exception):
         self.row = row
 
 
-def times_s(cells: Sequence[str], *, comma_is_decimal: bool) -> list[float]:
+def times_s(cells: Cells, *, comma_is_decimal: bool) -> Sequence[float]:
     """Counted from the earliest."""
     if _COMPACT.match(cells[0]):
-        cells = [_COMPACT.sub(r"\1-\2-\3 \4:\5:\6", cell) for cell in cells]
+        cells = Cells(_COMPACT.sub(r"\1-\2-\3 \4:\5:\6", cell) for cell in cells)
     if _CLOCK.search(cells[0]) or _DAY_AND_MONTH.match(cells[0]):
         _check_clocks(cells)
         values = _dates(cells)
@@ -40,21 +42,21 @@ def times_s(cells: Sequence[str], *, comma_is_decimal: bool) -> list[float]:
             problem = "looks like a spreadsheet's day number. Save the column as dates"
             raise CellError(0, f"{cells[0]!r} {problem}, or as seconds from 0")
         unit = next((unit for least, unit in _SMALL_UNITS if min(values) > least), 1)
-        values = [value / unit for value in values]
+        values = array("d", (value / unit for value in values))
     first = min(values)
-    return [round(value - first, 6) for value in values]
+    return array("d", (round(value - first, 6) for value in values))
 
 
 def is_epoch(cell: str) -> bool:
     return bool(re.match(r"\d{12}", cell))
 
 
-def durations_s(cells: Sequence[str], *, comma_is_decimal: bool) -> list[float]:
+def durations_s(cells: Cells, *, comma_is_decimal: bool) -> Sequence[float]:
     read = partial(_amount, decimal=_decimal_mark(cells, comma_is_decimal=comma_is_decimal))
     return _each(cells, read, "should be a number of seconds, 0 or more")
 
 
-def counts(cells: Sequence[str]) -> list[float]:
+def counts(cells: Cells) -> Sequence[float]:
     def read(cell: str) -> float:
         cell = _SPACERS.sub("", cell)
         if any(grouped.fullmatch(cell) for grouped in _GROUPED.values()):
@@ -66,14 +68,14 @@ def counts(cells: Sequence[str]) -> list[float]:
     return _each(cells, read, "should be a whole number of tokens")
 
 
-def _look_like_days(cells: Sequence[str], values: list[float]) -> bool:
+def _look_like_days(cells: Cells, values: Sequence[float]) -> bool:
     """Spreadsheets count days from 1900, and need many decimals for the time of day."""
     recent = 40_000 < min(values) < 60_000 and max(values) - min(values) < 366
     return recent and any(re.search(r"[.,]\d{4}", cell) for cell in cells)
 
 
-def _each(cells: Sequence[str], read: Callable[[str], float], rule: str) -> list[float]:
-    values = []
+def _each(cells: Cells, read: Callable[[str], float], rule: str) -> Sequence[float]:
+    values = array("d")
     for row, cell in enumerate(cells):
         try:
             values.append(read(cell))
@@ -82,18 +84,21 @@ def _each(cells: Sequence[str], read: Callable[[str], float], rule: str) -> list
     return values
 
 
-def _decimal_mark(cells: Sequence[str], *, comma_is_decimal: bool) -> str:
-    with_comma = [(row, cell) for row, cell in enumerate(cells) if "," in cell]
-    for _, cell in with_comma:
+def _decimal_mark(cells: Cells, *, comma_is_decimal: bool) -> str:
+    first_with_comma = None
+    for row, cell in enumerate(cells):
+        if "," not in cell:
+            continue
+        first_with_comma = first_with_comma or (row, cell)
         if "." in cell:
             return max(",.", key=cell.rfind)
         if not _GROUPED[","].fullmatch(cell):
             return ","
-    if not with_comma or any("." in cell for cell in cells):
+    if not first_with_comma or any("." in cell for cell in cells):
         return "."
     if comma_is_decimal:
         return ","
-    row, cell = with_comma[0]
+    row, cell = first_with_comma
     raise CellError(row, f"{cell!r} could have a decimal comma or a thousands one; use a point")
 
 
@@ -110,7 +115,7 @@ def _amount(cell: str, decimal: str) -> float:
     return value
 
 
-def _check_clocks(cells: Sequence[str]) -> None:
+def _check_clocks(cells: Cells) -> None:
     zones, last_hour = set(), 0
     for row, cell in enumerate(cells):
         zones |= set(re.findall(r"\b[A-Z]{3,5}$", cell)) - {"UTC", "GMT"}
@@ -124,14 +129,14 @@ def _check_clocks(cells: Sequence[str]) -> None:
             last_hour = int(clock[1])
 
 
-def _dates(cells: Sequence[str]) -> list[float]:
+def _dates(cells: Cells) -> Sequence[float]:
     rule = "should be a date and time such as 2026-03-01 14:05:09"
     readings, errors = [], []
     doubtful = any(_DAY_AND_MONTH.match(cell) for cell in cells)
     for day_first in (True, False) if doubtful else (True,):
         try:
             moments = _each(cells, partial(_moment, day_first=day_first), rule)
-            readings.append([round(moment - moments[0], 6) for moment in moments])
+            readings.append(array("d", (round(at - moments[0], 6) for at in moments)))
         except CellError as error:
             errors.append(error)
     if not readings:

@@ -1,11 +1,14 @@
 """What `fma simulate --json` gives."""
 
 import math
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import repeat
 
 from pydantic import BaseModel
 
+from fma_ray.simulation.tables import Table
 from fma_ray.simulation.world import Record, Served
 
 
@@ -36,7 +39,7 @@ def percentile(ordered: Sequence[float], part: float) -> float:
 
 
 def summarise(record: Record, gpus: int) -> Summary:
-    by_model = defaultdict(list)
+    by_model = defaultdict[str, Table[Served]](lambda: Table(Served))
     for served in record.served:
         by_model[served.model].append(served)
     return Summary(
@@ -53,7 +56,9 @@ def summarise(record: Record, gpus: int) -> Summary:
 
 
 def _waits(served: Sequence[Served]) -> Waits:
-    waits = sorted(round(each.wait_s, 3) for each in served)
+    waits = array("d")
+    for wait_s, times in sorted(Counter(round(each.wait_s, 3) for each in served).items()):
+        waits.extend(repeat(wait_s, times))
     starts, count = Counter(each.start for each in served), max(1, len(served))
     return Waits(
         served=len(served),

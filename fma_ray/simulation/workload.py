@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from fma_ray.simulation.tables import Table
+
 _LONGEST_S = 20.0
 
 
@@ -25,10 +27,10 @@ def zipf_weights(count: int, exponent: float) -> list[float]:
 
 def synthetic(
     models: Sequence[str], weights: Sequence[float], per_second: float, span_s: float, seed: int
-) -> list[Request]:
+) -> Sequence[Request]:
     """Poisson arrivals."""
     source, sums = random.Random(seed), list(accumulate(weights))
-    requests, at_s = [], 0.0
+    requests, at_s = Table(Request), 0.0
     while (at_s := at_s + source.expovariate(per_second)) < span_s:
         [model] = source.choices(models, cum_weights=sums)
         requests.append(Request(at_s, model, duration_s(source)))

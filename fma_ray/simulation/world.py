@@ -17,6 +17,7 @@ from fma_ray.config.policies import limits, policies, policy
 from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.scheduler import Scheduler
 from fma_ray.scheduling.shares import Card
+from fma_ray.simulation.tables import Table
 from fma_ray.simulation.workload import Request
 
 
@@ -59,11 +60,11 @@ class Span(NamedTuple):
 class Record:
     """What happened from the first request on. Times count from the trace's zero."""
 
-    served: list[Served] = field(default_factory=list)
+    served: Table[Served] = field(default_factory=partial(Table, Served))
     refusals: Counter[str] = field(default_factory=Counter)  # By message.
     cut_off: int = 0
     notes: Counter[str] = field(default_factory=Counter)  # By kind.
-    spans: list[Span] = field(default_factory=list)
+    spans: Table[Span] = field(default_factory=partial(Table, Span))
     end_s: float = 0.0
 
 

@@ -1,9 +1,13 @@
 """Traces as people save them give the clean file's requests, or say what is wrong."""
 
+import tracemalloc
+
 import pytest
 
+from fma_ray.config import from_data
 from fma_ray.errors import FmaError
-from fma_ray.simulation import trace
+from fma_ray.simulation import study, trace
+from fma_ray.simulation.world import Hardware
 
 CLEAN = "time,model,duration\n0,a,1.5\n2.25,b,20\n60,a,3\n"
 EXPECTED = [(0, "a", 1.5), (2.25, "b", 20), (60, "a", 3)]
@@ -88,9 +92,32 @@ def test_with_one_model_in_the_config_the_trace_need_not_name_it(tmp_path):
         ),
         ("time,model,duration\n2026-02-30 9:00,a,1", "t.csv:2: time: should be a date and time"),
         ("time,model,duration\n0,caf\xe9,1".encode("latin-1"), "t.csv:2: not UTF-8"),
+        pytest.param(CLEAN.encode() * 999 + b"\xe9", "t.csv:3997: not UTF-8", id="late Latin-1"),
         (b"PK\x03\x04", "is a workbook"),
     ],
 )
 def test_what_cannot_be_read_names_the_line_and_the_cause(tmp_path, text, said):
     with pytest.raises(FmaError, match=said):
         read(tmp_path, text)
+
+
+def with_peak_bytes(function):
+    tracemalloc.start()
+    try:
+        return function(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_trace_takes_memory_of_the_order_of_its_size(tmp_path):
+    count, row_bytes = 20_000, 34
+    rows = (f"{1_700_000_000 + row * 7919 % count}.125,some/model-8b,1.25" for row in range(count))
+    (tmp_path / "t.csv").write_text("\n".join(["time,model,duration", *rows]))
+    requests, peak_bytes = with_peak_bytes(lambda: trace.read(tmp_path / "t.csv", {}, 50))
+    assert [request.at_s for request in requests] == list(range(count))
+    assert peak_bytes < 5 * count * row_bytes
+
+    config, some = from_data({"models": {"some/model-8b": "m"}}), requests[:2000]
+    record, peak_bytes = with_peak_bytes(lambda: study.simulate(config, Hardware(gpus=1), some))
+    assert len(record.served) == len(some)
+    assert peak_bytes < 3 * len(some) * row_bytes
