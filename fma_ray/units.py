@@ -6,6 +6,17 @@ from fractions import Fraction
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"\d+(?:\.\d+)?"
 _PART = rf"({_NUMBER})\s*(ms|s|m|h)\s*"
+QUANTITY_SCALES = {
+    "": Fraction(1),
+    "m": Fraction(1, 1000),
+    "u": Fraction(1, 10**6),
+    "n": Fraction(1, 10**9),
+}
+QUANTITY_SCALES |= {prefix: Fraction(1000**power) for power, prefix in enumerate("kMGTPE", 1)}
+QUANTITY_SCALES |= {f"{prefix}i": Fraction(1024**power) for power, prefix in enumerate("KMGTPE", 1)}
+_QUANTITY = re.compile(
+    r"([+-]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][+-]?\d{1,3})?)([a-zA-Z]*)", re.A
+)
 
 
 def parse_seconds(value: object) -> float:
@@ -34,6 +45,14 @@ def parse_bytes(value: object) -> int:
     if not match or not 0 < float(match[1]) < 1e9:
         raise ValueError("should be a size such as 20GiB or 512MiB")
     return max(1, int(Fraction(match[1]) * 1024 ** (2 + "mgt".index(match[2]))))
+
+
+def parse_quantity(value: object) -> Fraction:
+    """Read a quantity of Kubernetes, in which `20G` counts in 1000s and `500m` is a half."""
+    parts = _QUANTITY.fullmatch(str(value))
+    if not parts or parts[2] not in QUANTITY_SCALES:
+        raise ValueError(f"{str(value)[:40]!r} is not a quantity")
+    return Fraction(parts[1]) * QUANTITY_SCALES[parts[2]]
 
 
 def format_bytes(count: float) -> str:

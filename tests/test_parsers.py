@@ -63,7 +63,7 @@ def test_durations_read_back(hours, minutes, ms, gap):
 )
 def test_sizes_read_back(mib, unit, count):
     assert units.parse_bytes(f"{mib}{unit}") == parse_share(f"{mib}{unit}").size_bytes == mib << 20
-    assert quantities.parse(quantities.render_bytes(count)) == count
+    assert units.parse_quantity(quantities.render_bytes(count)) == count
 
 
 @seeded
@@ -76,7 +76,7 @@ def test_an_amount_is_in_range_or_a_value_error(text):
     with suppress(ValueError):
         assert 0 <= units.parse_percent(text) < 1
     with suppress(ValueError):
-        assert isinstance(quantities.parse(text), Fraction)
+        assert isinstance(units.parse_quantity(text), Fraction)
     with suppress(ValueError):
         share = parse_share(text)
         assert share.devices >= 1

@@ -8,8 +8,11 @@ from fractions import Fraction
 from fma_ray.config.schema import Launchers
 from fma_ray.config.shares import parse_share
 from fma_ray.errors import FmaError
+from fma_ray.scheduling.shares import Share
+from fma_ray.units import parse_quantity
 
 _PORTION_VARIABLES = ("FMA_GPU_SHARE", "GPU_PORTION")  # KAI's binder sets the second.
+_LEAST_BYTES = 2**24  # No share is smaller, and no GPU has that many MiB.
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,27 @@ def worker_portion(env: Mapping[str, str], memory_bytes: int) -> float:
     if name is None or not memory_bytes:
         return 1.0
     text = env[name].strip()
-    try:  # KAI's gpu-memory is a bare number of MiB.
-        share = parse_share(
-            f"{text}MiB"
-            if name == _PORTION_VARIABLES[0] and text.isdecimal() and text != "1"
-            else text
-        )
+    try:
+        share = _annotated_share(text) if name == _PORTION_VARIABLES[0] else parse_share(text)
     except ValueError as error:
         raise FmaError("no_device", f"{name} {error} (found {text[:40]!r}).") from None
     part = Fraction(share.size_bytes, memory_bytes) if share.size_bytes else share.fraction or 1
     return math.floor(min(1, part) * 10**6) / 10**6
+
+
+def _annotated_share(text: str) -> Share:
+    """Read what the downward API copies from a Pod's annotation, as Kubernetes and KAI mean it."""
+    try:
+        amount = parse_quantity(text)
+    except ValueError:  # Such as 20GiB or 1/3, which only a person writes.
+        return parse_share(text)
+    if amount >= _LEAST_BYTES:
+        return Share(size_bytes=math.ceil(amount))
+    if text.isdecimal() and amount > 1:  # KAI's gpu-memory is a bare number of MiB.
+        return Share(size_bytes=int(amount) * 2**20)
+    if not 0 < amount <= 1:
+        raise ValueError("should be a fraction of a GPU (0.5), a size (20Gi), or a number of MiB")
+    return Share(fraction=amount if amount < 1 else None)
 
 
 def default_cpu_slots(nodes: Sequence[ClusterNode]) -> int:

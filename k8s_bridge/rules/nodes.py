@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from fma_ray.launcher.messages import Site
+from fma_ray.units import parse_quantity
 from k8s_bridge import kinds, names, objects
 from k8s_bridge.objects import Object, at
 from k8s_bridge.rules.steps import Patch, Step
-from k8s_bridge.sharing import quantities
 
 _LISTED = 20
 
@@ -73,9 +73,9 @@ def _selects(selector: Object | None, node: Object) -> bool:
     if not _matches(at(selector, "labelSelector") or {}, objects.labels(node)):
         return False
     for resource, bounds in (at(selector, "allocatableResources") or {}).items():
-        has = quantities.parse(at(node, "status", "allocatable", resource) or 0)
-        if has < quantities.parse(bounds.get("min", 0)) or (
-            "max" in bounds and has > quantities.parse(bounds["max"])
+        has = parse_quantity(at(node, "status", "allocatable", resource) or 0)
+        if has < parse_quantity(bounds.get("min", 0)) or (
+            "max" in bounds and has > parse_quantity(bounds["max"])
         ):
             return False
     return True
@@ -121,7 +121,7 @@ def _takes(node: Object, spec: Object, *, staffed: bool) -> bool:
         any(_tolerates(each, t) for each in spec.get("tolerations") or []) for t in taints
     )
     has_gpus = bool(
-        selector or required or quantities.parse(at(node, "status", "allocatable", names.GPU) or 0)
+        selector or required or parse_quantity(at(node, "status", "allocatable", names.GPU) or 0)
     )
     return has_gpus and tolerated and not at(node, "spec", "unschedulable")
 

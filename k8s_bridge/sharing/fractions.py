@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from fma_ray.units import parse_quantity
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object, at
 from k8s_bridge.sharing import quantities
@@ -108,7 +109,7 @@ def _whole(key: str, text: str) -> int:
 
 def _bytes(key: str, text: str) -> int:
     with suppress(ValueError):
-        if (value := quantities.parse(text)) > 0:
+        if (value := parse_quantity(text)) > 0:
             return math.ceil(value)
     raise InvalidError(key, text, "should be a quantity above 0, such as 20Gi")
 
