@@ -1,0 +1,53 @@
+"""The unit file is valid, and stopping the service as it says lets answers finish."""
+
+import os
+import shutil
+import signal
+import subprocess
+from configparser import ConfigParser
+
+import httpx
+import pytest
+
+from fma_ray.config import ModelConfig
+from fma_ray.units import parse_seconds
+from tests.support.processes import FMA, ROOT, alive, serving
+from tests.support.stack import instant
+
+UNIT = ROOT / "configs/systemd/fma-ray.service"
+
+
+@pytest.fixture
+def service():
+    parser = ConfigParser(interpolation=None)
+    parser.read(UNIT)
+    return parser["Service"]
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+def test_systemd_has_no_complaint(tmp_path):
+    (tmp_path / UNIT.name).write_text(UNIT.read_text().replace("/opt/fma-ray/bin/fma", str(FMA)))
+    command = ["systemd-analyze", "verify", tmp_path / UNIT.name]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, UNIT.name in done.stderr) == (0, False), done.stderr
+
+
+def test_systemd_waits_for_the_drain_and_the_clean_up(service):
+    assert parse_seconds(service["TimeoutStopSec"]) >= ModelConfig(model="m").drain_timeout + 60
+
+
+@pytest.mark.slow
+def test_the_units_signals_let_a_stream_finish(service, tmp_path):
+    """It plays systemd's part, as systemd.kill(5) describes it."""
+    body = {"model": "a", "stream": True, "hold": str(tmp_path / "go")}
+    with (
+        serving(tmp_path, {"models": {"a": instant()}}, "--cpu-devices", "1") as server,
+        httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=90) as reply,
+    ):
+        tree = server.tree()
+        for process in tree[:1] if service.get("KillMode") == "mixed" else filter(alive, tree):
+            os.kill(process.pid, signal.Signals[service.get("KillSignal", "SIGTERM")])
+        server.expect("Requests still to finish: 1", 60)
+        (tmp_path / "go").touch()
+        assert reply.read().endswith(b"data: [DONE]\n\n")
+        assert server.process.wait(90) == 0  # Anything else would count as a failure.
