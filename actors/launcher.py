@@ -14,8 +14,9 @@ from fma_ray import devices
 from fma_ray.cluster.local import USER_HOME_VARIABLE
 from fma_ray.config import Config
 from fma_ray.controller.fleet import LauncherPlan, worker_portion
+from fma_ray.errors import FmaError
 from fma_ray.launcher.launcher import Launcher
-from fma_ray.launcher.messages import Site
+from fma_ray.launcher.messages import Details, Site
 
 logger = logging.getLogger("fma_ray.actors")
 
@@ -25,8 +26,12 @@ class LauncherActor(Launcher):
         log_to_dashboard()
         tuning.collect_rarely()
         site = Site.from_env(os.environ)
+        self._gpu_problems: list[str] = []
         if plan.gpus:
-            held = devices.find_gpus([str(gpu) for gpu in ray.get_gpu_ids()], min(plan.gpus, 1))
+            survey = devices.survey_gpus([str(gpu) for gpu in ray.get_gpu_ids()], min(plan.gpus, 1))
+            held, self._gpu_problems = survey.gpus, survey.problems
+            if not held:
+                raise FmaError("no_device", " ".join(survey.problems))
             # Ray counts a worker's fraction of a GPU as a whole one.
             parts = (gpu.portion * worker_portion(os.environ, gpu.memory_bytes) for gpu in held)
             held = [replace(g, portion=round(p, 6)) for g, p in zip(held, parts, strict=True)]
@@ -52,6 +57,10 @@ class LauncherActor(Launcher):
         self._signs = Signs()
         myself = ray.get_runtime_context().current_actor
         self._tasks.spawn(self._signs.follow(lambda: self._engines.values(), myself.sign))
+
+    async def details(self) -> Details:
+        details = await super().details()
+        return replace(details, notes=[*self._gpu_problems, *details.notes])
 
     async def sign(self, text: str) -> None:
         await self._signs.hold(text)

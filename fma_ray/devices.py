@@ -41,15 +41,53 @@ class Modes:
     has_mig: bool
 
 
+@dataclass(frozen=True)
+class Survey:
+    gpus: list[Device]
+    problems: list[str]  # One for each GPU that NVML cannot read.
+
+
 def cpu_slots(count: int, owner: str) -> list[Device]:
     return [Device(f"cpu-{owner}-{index}", "cpu", index, "CPU slot") for index in range(count)]
 
 
-def find_gpus(ids: Sequence[str] | None = None, portion: float = 1.0) -> list[Device]:
-    """Describe the GPUs that `ids` names, by index or by the start of a UUID; by default, all."""
+def survey_gpus(ids: Sequence[str] | None = None, portion: float = 1.0) -> Survey:
+    """Describe the GPUs that `ids` names, by index or by the start of a UUID; by default, all.
+
+    One that NVML cannot read, such as one that has fallen off the bus, does not hide the others.
+    """
+    gpus, unreadable = [], {}
     with _nvml():
-        gpus = [_describe(index, portion) for index in range(pynvml.nvmlDeviceGetCount())]
-    return gpus if ids is None else [_named(gpus, name) for name in ids]
+        count = pynvml.nvmlDeviceGetCount()
+    for index in range(count):
+        try:
+            gpus.append(_describe(index, portion))
+        except pynvml.NVMLError as error:
+            unreadable[str(index)] = (
+                f"GPU {index} is not used, because NVML cannot read it: {error}. "
+                "Check it with nvidia-smi, and restart fma-ray on this node once it is mended."
+            )
+    if ids is None:
+        return Survey(gpus, list(unreadable.values()))
+    named, problems = [], []
+    for name in ids:
+        if gpu := next((gpu for gpu in gpus if _is_named(gpu, name)), None):
+            named.append(gpu)
+        elif name in unreadable:
+            problems.append(unreadable[name])
+        elif name.startswith("GPU-") and unreadable:  # Their UUIDs cannot be read either.
+            problems += unreadable.values()
+        else:
+            raise FmaError("no_device", f"NVML lists {count} GPUs, and none of them is {name!r}.")
+    return Survey(named, list(dict.fromkeys(problems)))
+
+
+def find_gpus(ids: Sequence[str] | None = None, portion: float = 1.0) -> list[Device]:
+    """Like `survey_gpus`, for a caller that needs every one. Raise FmaError if one is missing."""
+    survey = survey_gpus(ids, portion)
+    if survey.problems:
+        raise FmaError("no_device", " ".join(survey.problems))
+    return survey.gpus
 
 
 def read_memory(gpu: Device) -> Memory:
@@ -92,11 +130,8 @@ def _describe(index: int, portion: float) -> Device:
     )
 
 
-def _named(gpus: list[Device], name: str) -> Device:
-    for gpu in gpus:
-        if name == str(gpu.index) or (name.startswith("GPU-") and gpu.id.startswith(name)):
-            return gpu
-    raise FmaError("no_device", f"NVML lists {len(gpus)} GPUs, and none of them is {name!r}.")
+def _is_named(gpu: Device, name: str) -> bool:
+    return name == str(gpu.index) or (name.startswith("GPU-") and gpu.id.startswith(name))
 
 
 _initialised = False

@@ -2,7 +2,7 @@
 
 Memory in use on the first is a folder, $GPU_LEDGER: a file per process, named by its id and holding
 its bytes. With a file `foreign` there, the ids are those of another PID namespace; with a file
-`hidden`, no process is listed.
+`hidden`, no process is listed. The card whose index is $LOST_GPU has fallen off the bus.
 """
 
 import os
@@ -27,6 +27,8 @@ def nvmlDeviceGetCount():
 
 
 def nvmlDeviceGetHandleByIndex(index):
+    if os.environ.get("LOST_GPU") == str(index):
+        raise NVMLError("GPU is lost")
     return index
 
 
