@@ -42,6 +42,7 @@ QUANTITY = rf"{_NUMBER}[MGT]i?"
 OBJECT_NAME = text(r"([a-z0-9]([a-z0-9.-]*[a-z0-9])?)?")
 MODEL_NAME = {"pattern": "^[^-]", "maxLength": 256}
 DURATION = amount(rf"{_NUMBER}|({_NUMBER} *(ms|s|m|h) *)+", minimum=0, maximum=7 * 24 * 3600)
+ORIGIN = text(r"\*|[A-Za-z][\w+.-]*://(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]+)?/?")
 ENGINE = text(r"auto|vllm|torch|[A-Za-z_]\w*([.:][A-Za-z_]\w*)+")
 # What the config's own validators check, and its JSON Schema leaves open.
 STRICTER = {
@@ -61,7 +62,8 @@ STRICTER = {
         "aliases": {"type": ["string", "array"], "items": TEXT | MODEL_NAME, **MODEL_NAME},
         **dict.fromkeys(("max_wait", "drain_timeout"), DURATION),
         "hang_timeout": DURATION | {"minimum": 0.1},
-        **dict.fromkeys(("idle_sleep", "start_timeout"), DURATION | {"exclusiveMinimum": 0}),
+        "start_timeout": DURATION | {"exclusiveMinimum": 0},
+        "idle_sleep": {"anyOf": [DURATION | {"exclusiveMinimum": 0}, {"const": "never"}]},
     },
     "Budgets": {
         "sleeper_gpu_memory": text(f"auto|{_PERCENT}"),
@@ -145,7 +147,10 @@ def values_schema():
     bridge["required"] = ["enabled", "admissionPolicy"]
     keys["kubernetes"] = {"$ref": "#/$defs/Kubernetes"}
     keys["models"]["propertyNames"] = MODEL_NAME
+    keys["cors_origins"] = ORIGIN | {"type": ["string", "array"], "items": ORIGIN}
     schema = whole(**keys, **OWN)
+    # `helm upgrade --reuse-values` keeps the defaults of the old chart, which may lack it.
+    schema["required"].remove("cors_origins")
     schema["properties"]["global"] = {"type": "object"}  # Helm adds it to a subchart's values.
     return json.dumps(schema | {"$defs": sections}, indent=1) + "\n"
 

@@ -8,8 +8,9 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []  # Names of Secrets.
 
-# These six sections are those of fma-ray's own config: see docs/configuration.md.
+# These seven keys are those of fma-ray's own config: see docs/configuration.md.
 models: {}
+cors_origins: []
 budgets: {}
 launchers: {}
 engines: {}
@@ -57,7 +58,8 @@ service:
   annotations: {}
 
 keys:
-  # A Secret with `api-key`, and perhaps `admin-key`. By default the chart makes one, with both.
+  # A Secret with `api-key`, for inference, and `admin-key`, for the status page and the `fma`
+  # commands. With no `admin-key`, nobody can administer. By default the chart makes one, with both.
   existingSecret: ""
   insecure: false  # Serve with no key.
 

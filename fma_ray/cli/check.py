@@ -8,9 +8,12 @@ from fma_ray.cli import doctor, options
 from fma_ray.cli.terminal import err, out, plain
 from fma_ray.config import Config, ConfigError, ModelConfig, fit
 from fma_ray.engines import weight_files
+from fma_ray.engines.flags import flag_value
 from fma_ray.engines.registry import driver_for
+from fma_ray.engines.vllm import installation
 from fma_ray.errors import FmaError
 from fma_ray.launcher.memory import card_of
+from fma_ray.launcher.recipes import choose_driver
 from fma_ray.simulation.world import Hardware
 
 
@@ -28,14 +31,30 @@ def check(
     if gpus or gpu_memory:
         each = gpu_memory or Hardware.gpu_bytes
         hardware = Hardware(gpus=gpus or gpus_per_node, gpus_per_node=gpus_per_node, gpu_bytes=each)
-    if problems := _misfits(loaded, directory, hardware):
+    own = [] if hardware or loaded.launchers.cpu_devices else _own_gpus()
+    unusable = list(doctor.unusable_paths(loaded, directory))
+    if problems := unusable + _misfits(loaded, directory, hardware, own):
         raise ConfigError("\n".join(problems))
     count = len(loaded.models)
     out.print(f"OK, {count} model{'s' * (count != 1)}:")
+    vllm_version = installation.installed_version()
     for name, model in loaded.models.items():
-        facts = [f"engine {model.engine}", *([str(model.share)] if model.gpu else [])]
+        driver = choose_driver(model, loaded.engines, vllm_version, gpu=bool(hardware or own))
+        facts = [f"engine {driver.name}", *([str(model.share)] if model.gpu else [])]
+        revision = flag_value(model.args, "--revision")
+        facts += [f"revision {revision}"] if revision else []
         facts += [f"also called {', '.join(model.aliases)}"] if model.aliases else []
         out.print(plain(f"  {name}: {model.model} ({', '.join(facts)})"))
+
+
+def _own_gpus() -> list[devices.Device]:
+    try:
+        survey = devices.survey_gpus()
+    except FmaError:
+        return []
+    for problem in survey.problems:
+        err.print(f"Note: {problem}", style="yellow")
+    return survey.gpus
 
 
 def _weight_bytes(model: ModelConfig, directory: Path) -> int:
@@ -43,14 +62,12 @@ def _weight_bytes(model: ModelConfig, directory: Path) -> int:
     return driver_for(model.engine).weight_bytes(folder, model.args) if folder else 0
 
 
-def _misfits(loaded: Config, directory: Path, hardware: Hardware | None) -> list[str]:
+def _misfits(
+    loaded: Config, directory: Path, hardware: Hardware | None, own: list[devices.Device]
+) -> list[str]:
     weights = {name: _weight_bytes(model, directory) for name, model in loaded.models.items()}
     if hardware:
         return fit.on_hosts(loaded, weights, hardware.hosts(loaded))
-    try:
-        own = [] if loaded.launchers.cpu_devices else devices.find_gpus()
-    except FmaError:
-        own = []
     if not own:
         return fit.on_any_machine(loaded, weights)
     cards = {gpu.id: card_of(gpu, loaded.budgets) for gpu in own}

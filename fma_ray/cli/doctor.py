@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Literal
 
 from fma_ray import devices, ports
-from fma_ray.config import Config
+from fma_ray.config import Config, sources, vllm_args
 from fma_ray.engines import hub
+from fma_ray.engines.flags import flag_value
 from fma_ray.engines.vllm import installation
 from fma_ray.errors import FmaError
 from fma_ray.launcher.recipes import resolve_python
@@ -41,13 +42,25 @@ def examine(config: Config | None = None, directory: Path | None = None) -> Iter
     yield from _shadowing()
     if config and directory:
         yield from config_paths(config, directory)
+        yield from (Finding("fail", text) for text in unusable_paths(config, directory))
+
+
+def unusable_paths(config: Config, directory: Path) -> Iterator[str]:
+    """Say which models name a file or a folder of this machine that holds no model."""
+    for name, model in config.models.items():
+        path = sources.locate(model.model, directory)
+        # With either flag, vLLM looks for the model's files in its own way.
+        is_own = any(flag_value(model.args, flag) for flag in ("--hf-config-path", "--load-format"))
+        is_checked = model.engine in vllm_args.ENGINES and not is_own and os.access(path, os.R_OK)
+        if is_checked and (why := sources.why_not_a_model(path)):
+            yield f"models.{name}: {why}"
 
 
 def config_paths(config: Config, directory: Path) -> Iterator[Finding]:
     """Only warnings: the config may be meant for other machines."""
     for name, model in config.models.items():
-        path = directory / os.path.expanduser(model.model)  # noqa: PTH111 (that one can raise)
-        if hub.is_path(model.model) and not path.exists():
+        path = sources.locate(model.model, directory)
+        if hub.is_path(model.model) and not os.access(path, os.F_OK):
             yield Finding("warn", f"models.{name}: there is no folder {path} on this machine.")
     for name, settings in config.engines:
         if settings.python and not shutil.which(resolve_python(settings.python, directory)):
@@ -56,13 +69,15 @@ def config_paths(config: Config, directory: Path) -> Iterator[Finding]:
 
 def _gpus() -> Iterator[Finding]:
     try:
-        gpus = devices.find_gpus()
+        survey = devices.survey_gpus()
+        gpus = survey.gpus
         free = [devices.read_memory(gpu).free_bytes for gpu in gpus]
     except FmaError as error:
         advice = "Models will run on CPU slots. If there is a GPU, install NVIDIA's driver."
         yield Finding("warn", f"{error}. {advice}")
         return
-    if not gpus:
+    yield from (Finding("fail", problem) for problem in survey.problems)
+    if not (gpus or survey.problems):
         yield Finding("warn", "NVML lists no GPU. Models will run on CPU slots.")
     elif metadata.version("torch").endswith("+cpu"):
         yield Finding("fail", "torch is a CPU build, but there is a GPU. Install a CUDA build.")

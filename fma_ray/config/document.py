@@ -9,6 +9,7 @@ KeyPath = tuple[str | int, ...]
 
 _MAX_VALUES = 500_000  # Counted with aliases expanded, since a few can stand for billions.
 _MAX_DEPTH = 20
+_COMMENT_LINE = r"(?m)(?:^|\s)#.*\n"
 
 
 class DocumentError(Exception):
@@ -27,6 +28,7 @@ class Document:
     data: object = None
     _lines: dict[KeyPath, int] = field(default_factory=dict)
     _values: int = 0
+    _text: str = ""
 
     @classmethod
     def parse(cls, text: str) -> "Document":
@@ -39,14 +41,15 @@ class Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             problem = ", ".join(filter(None, (error.context, error.problem)))
-            hint = " (indent with spaces, not tabs)" if "\\t" in problem else ""
+            before = text[: error.problem_mark.index if error.problem_mark else 0]
+            hint = " (indent with spaces, not tabs)" if "\\t" in problem else _hint(before)
             raise DocumentError(line, f"not valid YAML: {problem}{hint}") from None
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, error.position) + 1
             raise DocumentError(line, "not valid YAML: it holds a control character") from None
         except RecursionError:
             raise DocumentError(1, "nested too deeply") from None
-        document = cls()
+        document = cls(_text=text)
         document.data = root and document._convert(root, (), 0)
         return document
 
@@ -60,6 +63,10 @@ class Document:
         self._values += 1
         if self._values > _MAX_VALUES or depth > _MAX_DEPTH:
             raise DocumentError(node.start_mark.line + 1, "too large once its aliases are expanded")
+        if len(path) > 2 and path[-1] == "args" and isinstance(node, yaml.ScalarNode):
+            node = self._with_comments_ended(node)
+        if len(path) > 3 and path[-2] == "args" and isinstance(node, yaml.CollectionNode):
+            return self._source(node)  # JSON, in a list of flags.
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode):
@@ -67,6 +74,23 @@ class Document:
                 self._lines[*path, index] = item.start_mark.line + 1
             return [self._convert(item, (*path, i), depth + 1) for i, item in enumerate(node.value)]
         return None if node.tag.endswith(":null") else node.value
+
+    def _source(self, node: yaml.Node) -> str:
+        last = node
+        if isinstance(node, yaml.MappingNode) and not node.flow_style:  # It takes in comments.
+            last = node.value[-1][1]
+        return self._text[node.start_mark.index : last.end_mark.index]
+
+    def _with_comments_ended(self, node: yaml.ScalarNode) -> yaml.Node:
+        """Keep the line break after a comment. Folded away, it would hide the flags below."""
+        if node.style == ">":
+            pattern = _COMMENT_LINE
+        elif node.style in ("'", '"') and "\n" not in node.value:
+            pattern = _COMMENT_LINE + r"(?=\s*-)"  # A program may wrap a quoted line anywhere.
+        else:
+            return node
+        ended = re.sub(pattern, "\\g<0>\n", self._source(node))
+        return yaml.compose(ended, yaml.SafeLoader) or node
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, object]:
         merged: dict[str, object] = {}
@@ -90,6 +114,18 @@ class Document:
                     raise DocumentError(line, "<< should name a mapping")
                 merged = fields | merged
         return merged | own
+
+
+def _hint(before: str) -> str:
+    """Return advice for a fault in the YAML that comes right after `before`."""
+    if before.endswith("$"):
+        return " (inside {...} or [...], put quotes around a value that has ${NAME})"
+    keys = re.findall(r"(?:^\s*|[{,]\s*)([a-z_]+):\s", before[-2000:], re.M)
+    if keys[-1:] == ["args"]:
+        return (
+            " (write `args: |` and the flags on the lines below, where JSON and comments are safe)"
+        )
+    return ""
 
 
 def dotted(path: KeyPath) -> str:

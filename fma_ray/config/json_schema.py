@@ -11,6 +11,8 @@ _AS_WRITTEN: dict[tuple[str, str], dict[str, object]] = {
     ("ModelConfig", "aliases"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "env"): {"type": "object", "additionalProperties": _SCALAR},
     ("ModelConfig", "gpu"): {"type": ["string", "number"]},
+    # YAML reads a bare `off` as false.
+    ("Kubernetes", "fraction_annotations"): {"enum": ["off", "plain", "cdi", False]},
     ("Budgets", "sleeper_gpu_memory"): {"type": "string", "pattern": "^auto$|%$"},
 }
 
@@ -19,6 +21,7 @@ def render() -> str:
     schema = Config.model_json_schema()
     for (section, key), forms in _AS_WRITTEN.items():
         schema["$defs"][section]["properties"][key] = forms
+    schema["properties"]["cors_origins"]["type"] = ["string", "array"]
     schema["$defs"]["ModelConfig"]["type"] = ["object", "string"]
     return json.dumps(schema, indent=2)
 

@@ -1,9 +1,8 @@
 """From a file to a Config, or to every mistake in it: the line, the key and what is valid."""
 
 import codecs
-import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -11,24 +10,15 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from fma_ray.config import hints, sources
 from fma_ray.config.document import Document, DocumentError, KeyPath, dotted
-from fma_ray.config.schema import Config, NestedError
+from fma_ray.config.schema import USER_INPUT, Config, NestedError
+from fma_ray.config.typed import Reader
+from fma_ray.config.variables import Variables, quoted
 from fma_ray.errors import FmaError
 
 _MAX_BYTES = 4 * 2**20
-_SECTIONS = {
-    "budgets",
-    "launchers",
-    "autoscaling",
-    "engines",
-    "vllm",
-    "torch",
-    "replicas",
-    "env",
-    "args",
-    "aliases",
-    "cors_origins",
-}
+_HELM_ADVICE = "Helm's values have no variables. Write the value, set it in a worker group's env"
 _WORDING = {
     "bool_parsing": "should be true or false",
     "bool_type": "should be true or false",
@@ -47,42 +37,79 @@ class ConfigError(FmaError):
         self.args = (message,)
 
 
+class _InvalidError(Exception):
+    def __init__(self, problems: list[tuple[KeyPath, str]]) -> None:
+        super().__init__("\n".join(why for _, why in problems))
+        self.problems = problems
+
+
 def from_arguments(arguments: Sequence[str]) -> tuple[Config, Path]:
     """Read one config file, or models named in its place. Also say where relative paths start."""
     first = Path(arguments[0])
-    exists = os.access(first, os.F_OK)  # Which, unlike Path.exists, never raises.
-    is_file = first.suffix in (".yaml", ".yml", ".json") or (exists and not first.is_dir())
-    if is_file and first.suffix != ".gguf":
-        if len(arguments) > 1:
-            raise ConfigError("Give one config file, or the names of models, but not both.")
-        return load(first), first.absolute().parent
-    return from_data({"models": {name: name for name in arguments}}), Path.cwd()
+    if os.access(first, os.F_OK):  # Which, unlike Path.exists, never raises.
+        is_config = not (first.is_dir() or sources.is_model_file(first))
+    else:
+        is_config = first.suffix in (".yaml", ".yml", ".json") and "://" not in arguments[0]
+    if not is_config:
+        return from_mapping({"models": {name.strip(): name for name in arguments}}), Path.cwd()
+    if len(arguments) > 1:
+        raise ConfigError("Give one config file, or the names of models, but not both.")
+    return load(first), first.absolute().parent
 
 
 def from_data(data: object) -> Config:
+    """Validate a config that another process has read and sent. Nothing in it is expanded."""
     try:
-        return Config.model_validate(data)
+        return Config.model_validate(data, context=USER_INPUT)
     except ValidationError as error:
         raise ConfigError("\n".join(why for _, why in _problems(error))) from None
 
 
-def from_text(text: str) -> Config:
+def from_mapping(data: Mapping[str, Any]) -> Config:
+    """Read a mapping as if it were a file in the working folder."""
     try:
-        return from_data(_without_empty_sections(Document.parse(text).data))
+        return _from_typed(dict(data), Variables(os.environ), Path.cwd())
+    except _InvalidError as error:
+        raise ConfigError(str(error)) from None
+
+
+def from_text(text: str) -> Config:
+    """Read the config in Helm's values.
+
+    No variable is set for it: this process is Ray's head, whose variables are the server's keys.
+    """
+    try:
+        return _from_typed(Document.parse(text).data, Variables({}, _HELM_ADVICE), None)
     except DocumentError as error:
         raise ConfigError(f"The config {error}.") from None
+    except _InvalidError as error:
+        raise ConfigError(str(error)) from None
 
 
 def load(path: Path) -> Config:
+    """Read a config file, with this process's variables."""
     try:
         document = Document.parse(_read(path))
     except DocumentError as error:
         raise ConfigError(f"{path}:{error.line}: {error}") from None
     try:
-        return Config.model_validate(_without_empty_sections(document.data))
-    except ValidationError as error:
-        problems = sorted((document.line_of(key), why) for key, why in _problems(error))
+        return _from_typed(document.data, Variables(os.environ), path.absolute().parent)
+    except _InvalidError as error:
+        problems = sorted((document.line_of(key), why) for key, why in error.problems)
         raise ConfigError("\n".join(f"{path}:{line}: {why}" for line, why in problems)) from None
+
+
+def _from_typed(data: object, variables: Variables, directory: Path | None) -> Config:
+    reader = Reader(variables, directory)
+    plain, problems = reader.read(data), list(reader.problems.items())
+    try:
+        config = Config.model_validate(plain, context=USER_INPUT)
+    except ValidationError as error:
+        found = ((key, why) for key, why in _problems(error) if key not in reader.problems)
+        problems += [(key, variables.hide_values(why)) for key, why in found]
+    if problems:
+        raise _InvalidError(problems)
+    return config
 
 
 def _read(path: Path) -> str:
@@ -101,17 +128,6 @@ def _read(path: Path) -> str:
         raise DocumentError(line, "not UTF-8 text; save the file as UTF-8") from None
 
 
-def _without_empty_sections(data: object) -> object:
-    """`budgets:` with all of its lines commented out means the defaults."""
-    if not isinstance(data, dict):
-        return {} if data is None else data
-    return {
-        key: _without_empty_sections(value) if isinstance(value, dict) else value
-        for key, value in data.items()
-        if value is not None or key not in _SECTIONS
-    }
-
-
 def _problems(error: ValidationError) -> list[tuple[KeyPath, str]]:
     # That one only follows from another.
     return [explain(p) for p in error.errors() if p["type"] != "default_factory_not_called"]
@@ -123,9 +139,8 @@ def explain(problem: ErrorDetails) -> tuple[KeyPath, str]:
     cause = problem.get("ctx", {}).get("error")
     if kind == "extra_forbidden":
         valid = _keys_at(path[:-1])
-        near = difflib.get_close_matches(str(path[-1]), valid, n=1)
-        guess = f" Did you mean {near[0]}?" if near else ""
-        why = f"unknown key.{guess} Valid keys: {', '.join(valid)}"
+        hint = hints.for_unknown_key(path, valid)
+        why = " ".join(filter(None, ["unknown key.", hint, f"Valid keys: {', '.join(valid)}"]))
     elif kind == "missing":
         why = "is required"
     elif value is None and kind != "model_type":
@@ -137,8 +152,8 @@ def explain(problem: ErrorDetails) -> tuple[KeyPath, str]:
         why = f"should be {short}a mapping with the keys {', '.join(_keys_at(path))}"
     else:
         why = str(cause or _WORDING.get(kind) or problem["msg"].removeprefix("Input "))
-        if isinstance(value, str) and "env" not in path[2:]:  # Which may hold a token.
-            why += f" (found {value[:80]!r})"
+        if isinstance(value, str) and not {"env", "args"} & set(path[2:]):  # Those may hold tokens.
+            why += f" (found {quoted(value)})"
     return path, f"{dotted(path) or 'the file'}: {why}"
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -17,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from fma_ray.config import vllm_args, words
 from fma_ray.config.shares import parse_share, share_of
 from fma_ray.engines.flags import flag_name
 from fma_ray.engines.registry import BUILT_IN, driver_for
@@ -26,6 +26,8 @@ from fma_ray.units import parse_bytes, parse_percent, parse_seconds
 OWNED_ENV = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}.union(
     *(driver.owned_env for driver in BUILT_IN.values())
 )
+# The validation context for what a user hands in. A stored record has none, and skips newer checks.
+USER_INPUT = "user input"
 # A sleeping vLLM keeps 1.3 to 2.5 GiB on any card, so a tenth of a small one would hold only one.
 _AUTO_RESERVE, _AUTO_RESERVE_BYTES, _MOST_AUTO_RESERVE = 0.1, 4 * 2**30, 0.2
 _ENGINES = "auto, vllm, torch, or an import path such as my_package.engines:MyEngine"
@@ -61,15 +63,26 @@ def _variable(name: str) -> str:
 
 
 def _split_args(value: Any) -> Any:
-    """Split as a shell would, without one. In a list, only `--flag value` items are split."""
+    """Split a string, and a list's `--flag value` items. A list of words stays as it is."""
     if isinstance(value, str):
-        return shlex.split(value.replace("\\\n", " "))
+        return words.split(value)
     if not isinstance(value, list):
         return value
     split: list[object] = []
     for item in value:
-        split += shlex.split(item) if isinstance(item, str) and " " in flag_name(item) else [item]
+        split += words.split(item) if isinstance(item, str) and " " in flag_name(item) else [item]
     return split
+
+
+def _never_is_none(value: Any) -> Any:
+    if str(value).strip() in ("0", "-1"):  # Other tools mean `never` by either, or `at once`.
+        raise ValueError("should be a duration above 0, such as 5m, or never")
+    return None if value == "never" else value
+
+
+def _false_is_off(value: Any) -> Any:
+    """Helm reads a bare `off` as false."""
+    return "off" if value in (False, "false") else value
 
 
 def _gpus(value: Any) -> Literal["all"] | float:
@@ -168,7 +181,9 @@ class ModelConfig(_Section):
     gpu: Annotated[str, BeforeValidator(_share)] | None = None
     replicas: Replicas = Replicas()
     preload: bool = False
-    idle_sleep: Annotated[Seconds, Field(gt=0)] | None = None
+    idle_sleep: Annotated[
+        Annotated[Seconds, Field(gt=0)] | None, BeforeValidator(_never_is_none)
+    ] = None
     max_wait: Seconds = 30
     max_queue: int = Field(default=2048, ge=1, le=100_000)
     priority: int = Field(default=0, ge=-(10**9), le=10**9)
@@ -187,6 +202,8 @@ class ModelConfig(_Section):
     def _the_engine_takes_them(cls, args: list[str], info: ValidationInfo) -> list[str]:
         if "engine" in info.data:
             driver_for(info.data["engine"]).check_args(args)
+        if info.context == USER_INPUT and info.data.get("engine") in vllm_args.ENGINES:
+            vllm_args.check(args)
         return args
 
     @model_validator(mode="after")
@@ -271,7 +288,9 @@ class Kubernetes(_Section):
     kubeconfig: Text | None = None
     engine: EngineName = "auto"
     check_gpu_memory: bool = False
-    fraction_annotations: Literal["off", "plain", "cdi"] = "off"
+    fraction_annotations: Annotated[
+        Literal["off", "plain", "cdi"], BeforeValidator(_false_is_off)
+    ] = "off"
     scaling_pods: ScalingPods | None = None
 
 

@@ -1,12 +1,12 @@
 """An InferenceServerConfig, with its LauncherConfig, as a model."""
 
 import re
-import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
+from fma_ray.config import vllm_args, words
 from fma_ray.config.loader import explain
 from fma_ray.config.schema import OWNED_ENV
 from fma_ray.controller.declarations import DeclaredModel
@@ -100,6 +100,8 @@ def parse(
     shared = launchers.get(family) or Launcher()
     try:
         model, aliases, args = _options(server.get("options") or "", server["port"])
+        if engine in vllm_args.ENGINES:
+            vllm_args.check(args)
         declared = DeclaredModel(
             model=model,
             engine=engine,
@@ -126,8 +128,8 @@ def _options(options: str, port: int) -> tuple[str, list[str], list[str]]:
     """No shell sees them. Return the model, its names, and the rest."""
     groups: list[list[str]] = [["--model"]]  # As with `vllm serve`, it may come first and bare.
     # llm-d splits at spaces alone, so its manifests have bare JSON, whose quotes must stay.
-    split = shlex.split if re.search(r"""(^|[\s=])['"]""", options) else str.split
-    for word in split(options.replace("\\\n", " ")):
+    split = words.split(options, quoting=bool(re.search(r"""(^|[\s=])['"]""", options)))
+    for word in vllm_flags.spelled_out(split[2:] if split[:2] == ["vllm", "serve"] else split):
         if flag_name(word) or re.match("-[a-zA-Z]", word):
             groups.append([word])
         else:
@@ -143,7 +145,7 @@ def _options(options: str, port: int) -> tuple[str, list[str], list[str]]:
         elif harmless.get(flag) == given:
             continue
         elif vllm_flags.is_owned(flag):
-            raise ValueError(f"cannot hold {flag}, which fma-ray manages")
+            raise ValueError(vllm_flags.why_owned([flag]))
         else:
             rest += [word, *values]
     if len(found["--model"]) != 1:

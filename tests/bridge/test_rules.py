@@ -16,6 +16,9 @@ def parse(**server):
     [
         ("--model org/m --enable-sleep-mode", ["org/m"], []),
         ('--model org/m --x {"a":"b"}', ["org/m"], ["--x", '{"a":"b"}']),
+        ('--model org/m --x {"a": "b c"}', ["org/m"], ["--x", '{"a": "b c"}']),
+        ("--model org/m --x it's\\d ${A}", ["org/m"], ["--x", "it's\\d", "${A}"]),
+        ("vllm serve org/m \\ \r\n# -tp 2\n--seed 1 # 2", ["org/m"], ["--seed", "1"]),
         ("org/m --port 8005 --host=0.0.0.0 -tp 2", ["org/m"], ["-tp", "2"]),
         ("--served_model_name x y --model=org/m \\\n --seed -1", ["x", "y"], ["--seed", "-1"]),
         (
@@ -44,6 +47,8 @@ def test_options_are_split_into_the_model_its_names_and_arguments(options, alias
         ({"options": "--model m --middlew x"}, "options: cannot hold --middlew"),
         ({"labels": {"a..b/c": "x"}}, "labels: 'a..b/c' is not a valid key"),
         ({"options": "--model 'm"}, "options: No closing quotation"),
+        ({"options": "--model m --nnodes 2"}, "options: cannot hold --nnodes"),
+        ({"options": "--model m --seed 1 x"}, "options: 'x' is a stray word"),
         ({"options": "--model m -tp 0"}, "options: should give each parallel size"),
         ({"env_vars": {"VLLM_SERVER_DEV_MODE": "0"}}, "env_vars.VLLM_SERVER_DEV_MODE: is set by"),
         ({"env_vars": {"A=B": "1"}}, "env_vars.A=B: should be a variable's name"),

@@ -15,6 +15,7 @@ from fma_ray.cluster.deployment import fast_path_env
 from fma_ray.cluster.local import private_environment
 from fma_ray.config import ConfigError, from_data, load
 from fma_ray.config.document import Document
+from fma_ray.config.loader import from_text
 from fma_ray.errors import FmaError
 from tests.chart.release import EXAMPLES, Release
 from tests.support.control_plane import CHART, IMAGE, run
@@ -27,7 +28,7 @@ ONE = {"models": {"a": "org/a"}}
 
 
 def config_of(release):
-    return from_data(Document.parse(release.order["config"]).data)
+    return from_text(release.order["config"])
 
 
 def test_the_generated_files_and_the_versions_are_current():
@@ -77,6 +78,34 @@ def test_a_config_file_is_a_values_file():
     path = ROOT / "configs/gpu.yaml"
     found, expected = config_of(Release("-f", path)), load(path)
     assert (found.models, found.budgets) == (expected.models, expected.budgets)
+
+
+def test_origins_comments_defaults_and_a_bare_off_arrive_as_in_a_file(tmp_path):
+    (tmp_path / "v.yaml").write_text(
+        "cors_origins: [https://Chat.example.com/]\n"
+        "kubernetes: {enabled: true, fraction_annotations: off}\n"
+        "models:\n  a:\n    model: hf.co/org/a\n    env: {A: '${B:-c} $${D}'}\n    args: |\n"
+        f"      --seed 1  # not --port 1\n      # --api-key ${{KEY}} {'--x ' * 60}\n      -O3\n"
+    )
+    found = config_of(Release("-f", tmp_path / "v.yaml"))
+    model = found.models["a"]
+    assert found.cors_origins == ["https://chat.example.com"]
+    assert found.kubernetes.fraction_annotations == "off"
+    assert (model.model, model.env) == ("org/a", {"A": "c ${D}"})
+    assert model.args == ["--seed", "1", "-O3"]
+
+
+@pytest.mark.parametrize(
+    ("model", "said"),
+    [
+        ("${DIR}/m", r"holds \$\{DIR\}, but Helm's values have no variables"),
+        ({"model": "m", "args": "--seed ${N}"}, r"holds \$\{N\}"),
+        ({"model": "m", "args": "--seed 1 # --seed 2 -O3 --x\n"}, r"Write `args: \|`"),
+    ],
+)
+def test_what_helm_cannot_pass_on_is_refused_as_it_renders(model, said):
+    with pytest.raises(RuntimeError, match=said):
+        Release(values={"models": {"a": model}})
 
 
 def test_any_name_and_text_arrive_as_typed():
@@ -187,13 +216,14 @@ def test_monitoring_has_one_target_and_the_files_unchanged():
 FORMS = {
     "models.a.gpu": [0, 0.5, 1, 1.5, 2, -1, "1/3", "50%", "20GiB", "20 gb", "half", "", "20KiB"],
     "models.a.max_wait": [0, 1.5, -1, 10**7, "500ms", "1h30m", "1h 30m", "1d", "soon", ""],
-    "models.a.idle_sleep": [0, 5, "5m"],
+    "models.a.idle_sleep": [0, 5, "5m", "never"],
     "models.a.engine": ["torch", "my.engines:Mine", "sglang", ""],
     "models.a.aliases": ["b", ["b", "c"], ["-b"], [""]],
     "budgets.host_memory": ["70%", "100%", "200GiB", "200", "most"],
     "budgets.sleeper_gpu_memory": ["auto", "10%", "0%", "100%", 0.1, "1GiB"],
     "budgets.disk": ["50%", "0%", "100%", "2TiB", "200", "most"],
     "launchers.gpus": ["all", 0, 0.5, 2, 1.5, "some"],
+    "cors_origins": ["*", ["https://a.example", "http://[::1]:3000/"], ["a.example"], []],
     "autoscaling.cooldown": ["1m", "a while"],
 }
 

@@ -12,6 +12,7 @@ from rich.console import Console
 from fma_ray import devices, ports
 from fma_ray.cli.main import main
 from fma_ray.cli.progress import Progress
+from fma_ray.engines.vllm import installation
 from fma_ray.status import Status
 from tests.doubles.nvml import pynvml
 from tests.support.processes import FMA, environment, spare_port
@@ -31,12 +32,47 @@ def fma(monkeypatch, capsys, tmp_path):
     return run
 
 
-def test_check_lists_the_models_and_notes_a_missing_folder(fma, tmp_path):
+def test_check_lists_the_models_and_notes_a_missing_folder(fma, tmp_path, monkeypatch):
+    monkeypatch.setattr(installation, "installed_version", lambda: None)
     (tmp_path / "c.yaml").write_text("models: {a: org/a, '[red]b': ./absent}")
     code, said = fma("check", "c.yaml")
     assert code == 0
-    assert "OK, 2 models:\n  a: org/a (engine auto)\n  [red]b: ./absent" in said
+    assert "OK, 2 models:\n  a: org/a (engine torch)\n  [red]b: ./absent" in said
     assert f"there is no folder {tmp_path}/absent" in said
+
+
+@pytest.mark.parametrize(
+    ("version", "more", "options", "engine"),
+    [
+        ("0.32.0", "", "--gpus 1", "vllm"),
+        ("0.32.0", "launchers: {cpu_devices: 1}", "", "torch"),
+        ("0.32.0+cpu", "launchers: {cpu_devices: 1}", "", "vllm"),
+        (None, "engines: {vllm: {python: python3}}", "", "vllm"),
+    ],
+)
+def test_check_prints_the_engine_that_will_serve(
+    fma, tmp_path, monkeypatch, version, more, options, engine
+):
+    monkeypatch.setattr(installation, "installed_version", lambda: version)
+    (tmp_path / "c.yaml").write_text(f"models: {{a: hf.co/org/a/tree/v2}}\n{more}")
+    assert f"a: org/a (engine {engine}, revision v2)" in fma("check", "c.yaml", *options.split())[1]
+
+
+@pytest.mark.parametrize(
+    ("file", "model", "expected"),
+    [
+        ("m/small.gguf", "./m/small.gguf", "is a GGUF model"),
+        ("m/small.gguf", "./m", "is a GGUF model"),
+        ("m/epoch-3.safetensors", "m/epoch-3.safetensors", "is a file. Name the folder"),
+        ("m/adapter_config.json", "./m", "holds a LoRA adapter"),
+        ("m/checkpoint-5/config.json", "./m", "no config.json. Did you mean {}/m/checkpoint-5?"),
+    ],
+)
+def test_check_says_why_a_path_holds_no_model(fma, tmp_path, file, model, expected):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).touch()
+    code, said = fma("check", model)
+    assert (code, expected.format(tmp_path) in said) == (1, True), said
 
 
 MISFITS = {
@@ -62,6 +98,7 @@ MISFITS = {
 def test_check_refuses_a_model_that_can_never_fit_with_the_sizes(fma, tmp_path, case):
     models, options, expected = MISFITS[case]
     (tmp_path / "large").mkdir()
+    (tmp_path / "large/config.json").write_text("{}")
     with (tmp_path / "large/model.safetensors").open("wb") as weights:
         weights.truncate(10 * 2**30)
     (tmp_path / "c.yaml").write_text(f"models: {{{models}}}")
@@ -77,6 +114,18 @@ def test_check_measures_against_this_machines_gpus_unless_told_of_others(
     (tmp_path / "c.yaml").write_text("models: {a: {model: m, gpu: 30GiB}}")
     assert "of a 24.0 GiB GPU" in fma("check", "c.yaml")[1]
     assert fma("check", "c.yaml", "--gpu-memory", "40GiB")[0] == 0
+
+
+def test_check_and_doctor_name_a_lost_gpu_and_go_on_with_the_other(fma, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "pynvml", pynvml)
+    monkeypatch.setattr(devices, "_initialised", False)
+    monkeypatch.setenv("LOST_GPU", "0")
+    (tmp_path / "c.yaml").write_text("models: {a: {model: m, gpu: 2}}")
+    said = fma("check", "c.yaml")[1]
+    assert ("GPU 0 is not used" in said, "can never fit" in said) == (True, True), said
+    said = fma("doctor")[1]
+    assert ("fail GPU 0 is not used" in said, "ok   GPU 1: " in said) == (True, True), said
+    assert [gpu.index for gpu in devices.find_gpus(["GPU-bbbb-1"])] == [1]
 
 
 def test_simulate_reports_and_draws_a_trace(fma, tmp_path):

@@ -1,25 +1,25 @@
 import codecs
+import re
 
 import pytest
 
 from fma_ray.config import Config, ConfigError, from_arguments, load
 from tests.support.processes import ROOT
 
-
-@pytest.fixture
-def read(tmp_path):
-    def read(text):
-        path = tmp_path / "c.yaml"
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load(path)
-
-    return read
-
-
 MODEL = "models:\n  a:\n    model: m\n"
 MISTAKES = {
     MODEL + "    prelod: true": ["c.yaml:4: models.a.prelod", "Did you mean preload?", "aliases"],
-    MODEL + "budget: {}": ["c.yaml:4: budget", "models, budgets, launchers, engines"],
+    MODEL + "budget: {}": ["c.yaml:4: budget", "budgets, launchers, engines"],
+    MODEL + "    ttl: 300": ["c.yaml:4: models.a.ttl", "Write idle_sleep"],
+    MODEL + "    keep_alive: 5m": ["`idle_sleep: 5m`"],
+    MODEL + "    cmd: vllm serve m": ["fma-ray starts the engine itself"],
+    MODEL + "    max_model_len: 8": ["Write `args: --max-model-len VALUE`"],
+    MODEL + "    trust-remote-code: true": ["Write `args: --trust-remote-code`"],
+    MODEL + "    port: 8001": ["Give the address to `fma serve`"],
+    MODEL + "    idleSleep: 5m": ["Did you mean idle_sleep?"],
+    MODEL + "    idle_sleep: 0": ["such as 5m, or never"],
+    MODEL + "healthCheckTimeout: 60": ["Write start_timeout in the model"],
+    "model_list: []": ["Write `models:`"],
     MODEL + "    model: n": ["c.yaml:4: models.a.model", "repeats the key on line 3"],
     MODEL + "  a: other": ["c.yaml:4: models.a", "repeats the key on line 2"],
     MODEL + "    engine: vlm": ["c.yaml:4: models.a.engine", "auto, vllm, torch", "'vlm'"],
@@ -136,3 +136,28 @@ def test_a_missing_file_is_not_taken_for_a_model():
 def test_each_example_loads_and_survives_the_trip_to_the_cluster(path):
     config = load(path)
     assert Config.model_validate(config.model_dump()) == config
+
+
+SECTIONS = {
+    "models": "models:\n  a:\n    model: m\n    ",
+    "engines": "models: {a: m}\nengines:\n  vllm:\n    ",
+    "kubernetes": "kubernetes:\n  namespace: n\n  provider_image: i\n  ",
+}
+
+
+def documented_defaults():
+    page = (ROOT / "docs/configuration.md").read_text()
+    for section, text in re.findall(r"(?ms)^## `(\w+)`(.*?)(?=^## |\Z)", page):
+        for key, default in re.findall(r"(?m)^\| `(\w+)` \| `([^`]+)` \|", text):
+            yield SECTIONS.get(section, f"models: {{a: m}}\n{section}:\n  "), f"{key}: {default}"
+
+
+def test_each_default_that_the_docs_show_may_be_written_out_and_changes_nothing(read):
+    def meaning(config):
+        shares = {name: model.share for name, model in config.models.items()}
+        return config.model_dump(exclude={"models": {"a": {"gpu"}}}), shares
+
+    defaults = list(documented_defaults())
+    assert "idle_sleep: never" in [line for _, line in defaults]
+    for section, line in defaults:
+        assert meaning(read(section + line)) == meaning(read(section)), line

@@ -35,7 +35,7 @@
 {{- $owners := dict }}
 {{- range keys $models }}{{ $_ := set $owners . . }}{{ end }}
 {{- range $name, $model := $models }}
-{{- if kindIs "map" $model }}{{ include "fma.checkModel" (list $name $model $owners $most) }}{{ end }}
+{{- include "fma.checkModel" (list $name (kindIs "map" $model | ternary $model (dict "model" $model)) $owners $most) }}
 {{- end }}
 {{- end }}
 
@@ -86,7 +86,15 @@
 {{- if and (regexMatch "^[0-9]+$" (toString $model.gpu)) (gt (int $model.gpu) $most) }}
 {{- fail (printf "%s.gpu: no worker has that many, and no engine spans workers" $key) }}
 {{- end }}
-{{- $flags := regexFindAll "(^|\\s)--[\\w-]+" (join " " ($model.args | default list) | replace "_" "-") -1 | join " " | splitList "--" }}
+{{- $args := join "\n" ($model.args | default list) }}
+{{- if and (kindIs "string" $model.args) (regexMatch "^([^'\"\\n]*\\s)?#.*\\s--.*$" (trim $args)) }}
+{{- fail (print $key ".args: has flags after a # on its one line. Write `args: |`, since `>` joins a comment to the lines below it") }}
+{{- end }}
+{{- $args = regexReplaceAll "(?m)^([^'\"\\n]*?)(^|\\s)#.*" $args "${1}" }}
+{{- with regexFind "\\$\\{\\w+\\}" (print $args (omit $model "args" | toJson) | replace "$${" "") }}
+{{- fail (printf "%s: holds %s, but Helm's values have no variables. Write the value, or set it in a worker group's env, which engines inherit" $key .) }}
+{{- end }}
+{{- $flags := regexFindAll "(^|\\s)--[\\w-]+" (replace "_" "-" $args) -1 | join " " | splitList "--" }}
 {{- range rest $flags }}
 {{- $flag := print "--" (trim .) }}
 {{- if eq $flag "--hf-token" }}

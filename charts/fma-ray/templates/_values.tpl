@@ -53,6 +53,7 @@ labels: {{- include "fma.labels" (first .) | nindent 2 }}
 {{/* fma-ray's config, less its models: all that a running controller cannot change. */}}
 {{- define "fma.settings" -}}
 {{- $settings := pick .Values "budgets" "launchers" "engines" "autoscaling" | deepCopy }}
+{{- with .Values.cors_origins }}{{ $_ := set $settings "cors_origins" . }}{{ end }}
 {{- /* The controller starts before any GPU has joined, and would take that to mean there is none. */}}
 {{- $slots := 1 }}
 {{- range include "fma.workers" . | fromYaml }}{{ if .cards }}{{ $slots = 0 }}{{ end }}{{ end }}

@@ -49,7 +49,7 @@ class VllmDriver(EngineDriver):
 
     def check_args(self, args: Sequence[str]) -> None:
         if owned := sorted(filter(flags.is_owned, set(map(flag_name, args)))):
-            raise ValueError(f"cannot hold {', '.join(owned)}, which fma-ray manages")
+            raise ValueError(flags.why_owned(owned))
         memory = flag_value(args, flags.MEMORY_FLAG)
         if memory is not None and not re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", memory):
             raise ValueError(f"should give {flags.MEMORY_FLAG} a number above 0 and at most 1")
