@@ -1,5 +1,6 @@
 """The Serve application. Its import path is `actors.app:build`."""
 
+import asyncio
 import os
 from pathlib import Path
 from typing import Any, cast
@@ -14,12 +15,14 @@ from actors.remote import Remote
 from actors.serve_ports import correct_ports
 from actors.serve_proxy import refusing_proxied_requests
 from actors.serve_requests import correct_requests
+from actors.state import StateDirectory
 from fma_ray import asgi
 from fma_ray.config import Config
 from fma_ray.errors import FmaError
 from fma_ray.gateway.access import API_KEY_VARIABLE, Access
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.control import Control
+from fma_ray.processes.watchdog import kill_when_frozen
 
 
 class Arguments(BaseModel):
@@ -27,6 +30,7 @@ class Arguments(BaseModel):
 
     config: Config | None = None  # Without one, the deployment `models` brings it: see managed.py.
     directory: Path | None = None  # Where the config's relative paths start.
+    state: StateDirectory | None = None  # Without one, what is applied ends with the cluster.
     access: Access | None = None  # By default, the keys in the gateway's own environment.
     insecure: bool = False  # Whether that may have none.
     gateway_node: str | None = None  # The id of the Ray node to listen on; by default, any.
@@ -46,8 +50,10 @@ class GatewayDeployment:
             raise FmaError("invalid_api_key", message)
 
     async def __serve_build_asgi_app__(self) -> asgi.App:
+        self._watchdog = asyncio.create_task(kill_when_frozen())
         if config := self._arguments.config:
-            handle = get_or_create_controller(config, self._arguments.directory, ControllerActor)
+            directory, state = self._arguments.directory, self._arguments.state
+            handle = get_or_create_controller(config, directory, state, ControllerActor)
             return Gateway(_control(handle), config.names(), self._access, config.cors_origins)
         control = _control(await await_controller())
         names, cors_origins = await control.names(), await control.cors_origins()

@@ -34,6 +34,12 @@ _HAND_OVER_S = 10.0
 _MAX_CALLS = 100_000
 
 
+def start_controller(arguments: dict[str, Any]) -> None:
+    """Start it from the application's `arguments`, so that engines load while Serve starts."""
+    config, state = Config.model_validate(arguments["config"]), StateDirectory(**arguments["state"])
+    get_or_create_controller(config, arguments["directory"], state, ControllerActor)
+
+
 def get_or_create_controller(
     config: Config, directory: Path | None, state: StateDirectory | None, kind: type
 ) -> Any:

@@ -41,7 +41,9 @@ class ModelsDeployment:
             controller = Remote(handle, "The controller")
             await controller.follow(order)
         else:
-            handle = get_or_create_controller(from_text(order.config), None, None, ManagedController)
+            handle = get_or_create_controller(
+                from_text(order.config), None, None, ManagedController
+            )
             controller = Remote(handle, "The controller")
             await controller.await_workers(order.await_workers)
 

@@ -63,7 +63,7 @@ class _ReceiveOnDemand(ASGIDIReceiveProxy):
 
     async def _fetch_until_disconnect(self) -> Any:
         await self._wanted.wait()
-        return await super()._fetch_until_disconnect()
+        return await super()._fetch_until_disconnect()  # type: ignore[no-untyped-call]
 
     async def __call__(self) -> asgi.Message:
         self._server_loop.call_soon_threadsafe(self._wanted.set)

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import httpx
 from pydantic import BaseModel
 
-from fma_ray.config import from_data, load
+from fma_ray.config import from_mapping, load
 from fma_ray.config.changes import anchored
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.ports import is_loopback
@@ -26,8 +26,8 @@ M = TypeVar("M", bound=BaseModel)
 class Client:
     """`url` defaults to FMA_URL, and `api_key` to FMA_ADMIN_KEY.
 
-    Without a key it uses the local admin token, if this user runs the server at `url`. Every
-    failure is an FmaError.
+    Without a key it uses the local admin token, if this user runs the server at `url`, and else
+    FMA_API_KEY. Every failure is an FmaError.
     """
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
@@ -35,6 +35,7 @@ class Client:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         key = (api_key or os.environ.get("FMA_ADMIN_KEY", "")).strip()
         self._has_key = bool(key)
+        key = key or os.environ.get("FMA_API_KEY", "").strip()
         if not key.isprintable():  # httpx's own error would show it.
             raise FmaError("invalid_api_key", "The API key holds a control character.")
         try:
@@ -70,7 +71,7 @@ class Client:
         It waits until each changed model that was running has started in its new revision.
         """
         if isinstance(config, Mapping):
-            loaded, directory = from_data(config), Path.cwd()
+            loaded, directory = from_mapping(config), Path.cwd()
         else:
             loaded, directory = load(Path(config)), Path(config).absolute().parent
         order = {"config": anchored(loaded, directory).model_dump(), "dry_run": dry_run}

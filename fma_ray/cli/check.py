@@ -1,10 +1,12 @@
 """`fma check`."""
 
 import os
+import sys
 from pathlib import Path
 
-from fma_ray import config, devices
+from fma_ray import config, devices, masking
 from fma_ray.cli import doctor, options
+from fma_ray.cli.engine_flags import ask_engines
 from fma_ray.cli.terminal import err, out, plain
 from fma_ray.config import Config, ConfigError, ModelConfig, fit
 from fma_ray.engines import weight_files
@@ -23,7 +25,7 @@ def check(
     gpus_per_node: options.GpusPerNode = 8,
     gpu_memory: options.GpuMemory = None,
 ) -> None:
-    """Validate a config, and see that its models fit: these GPUs, or else this machine's."""
+    """Validate a config and its engines' flags, and see that its models fit the GPUs."""
     loaded, directory = config.from_arguments(sources)
     for finding in doctor.config_paths(loaded, directory):
         err.print(f"Note: {finding.text}", style="yellow")
@@ -33,7 +35,8 @@ def check(
         hardware = Hardware(gpus=gpus or gpus_per_node, gpus_per_node=gpus_per_node, gpu_bytes=each)
     own = [] if hardware or loaded.launchers.cpu_devices else _own_gpus()
     unusable = list(doctor.unusable_paths(loaded, directory))
-    if problems := unusable + _misfits(loaded, directory, hardware, own):
+    problems = unusable + _misfits(loaded, directory, hardware, own)
+    if problems := problems or _refused_flags(loaded, directory, own, is_here=not hardware):
         raise ConfigError("\n".join(problems))
     count = len(loaded.models)
     out.print(f"OK, {count} model{'s' * (count != 1)}:")
@@ -44,7 +47,7 @@ def check(
         revision = flag_value(model.args, "--revision")
         facts += [f"revision {revision}"] if revision else []
         facts += [f"also called {', '.join(model.aliases)}"] if model.aliases else []
-        out.print(plain(f"  {name}: {model.model} ({', '.join(facts)})"))
+        out.print(plain(f"  {name}: {masking.mask_value(model.model)} ({', '.join(facts)})"))
 
 
 def _own_gpus() -> list[devices.Device]:
@@ -55,6 +58,31 @@ def _own_gpus() -> list[devices.Device]:
     for problem in survey.problems:
         err.print(f"Note: {problem}", style="yellow")
     return survey.gpus
+
+
+def _refused_flags(
+    loaded: Config, directory: Path, own: list[devices.Device], *, is_here: bool
+) -> list[str]:
+    """On other machines, `engine: auto` may stand for another engine than it does here."""
+    models = {
+        name: model
+        for name, model in loaded.models.items()
+        if model.args and model.engine in ("vllm", "torch", *(["auto"] if is_here else []))
+    }
+    if not models or sys.platform != "linux":
+        return []
+    device = own[0] if own else devices.cpu_slots(1, "check")[0]
+    results = ask_engines(loaded, models, directory, device)
+    problems = []
+    for name, result in results.items():
+        if not result.engine_ran:
+            note = f"Note: models.{name}.args was not checked, since its engine does not run here."
+            err.print(plain(note), style="yellow")
+        elif result.problem:
+            problems.append(f"models.{name}.args: {result.problem}")
+    if problems and not own and any(model.engine == "auto" for model in models.values()):
+        problems.append("That is with this machine's engines. Describe GPU machines with --gpus.")
+    return problems
 
 
 def _weight_bytes(model: ModelConfig, directory: Path) -> int:

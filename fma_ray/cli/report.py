@@ -102,7 +102,9 @@ def render(status: Status) -> RenderableType:
     above = [_holdings(launcher) for launcher in status.launchers] or ["No launcher is running."]
     above += [_books(node) for node in status.nodes]
     waits = "\n".join(_waiting(model) for model in status.models if model.waiting)
-    below = filter(None, [waits, *status.rollout, *(model.error for model in status.models), *status.notes])
+    below = filter(
+        None, [waits, *status.rollout, *(model.error for model in status.models), *status.notes]
+    )
     return Group(
         *(Text(line, overflow="fold") for line in above),
         "",

@@ -3,19 +3,22 @@
 import json
 import logging
 import os
+import secrets
 import shlex
 import sys
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import httpx
 
 from fma_ray import ports
 from fma_ray.cli.progress import Progress
 from fma_ray.cli.signals import StopSignal
-from fma_ray.cli.terminal import err, out
+from fma_ray.cli.terminal import err, out, plain
 from fma_ray.client import DEFAULT_URL, Client
 from fma_ray.cluster.deployment import (
     PUBLIC_ADVICE,
@@ -24,56 +27,93 @@ from fma_ray.cluster.deployment import (
     on_own_ray,
     wind_down,
 )
-from fma_ray.config import Config, ModelConfig
+from fma_ray.config import Config
 from fma_ray.config.changes import anchored
 from fma_ray.devices import find_gpus
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.gateway.access import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Access
+from fma_ray.state import admin_token, applied
+from fma_ray.state import directory as state
 
 _POLL_S = 1.0
 _GIVE_UP_S = 120
-_USUAL = ModelConfig(model="any")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listen:
+    """Where the gateway listens, and on which Ray."""
+
+    host: str
+    port: int
+    ray_address: str | None
+    insecure: bool
 
 
 def run(
-    config: Config, directory: Path, host: str, port: int, address: str | None, *, insecure: bool
+    config: Config, directory: Path, source: Path | None, listen: Listen, state_dir: Path | None
 ) -> None:
+    """`source` is the config's file, if it has one. Relative paths start at `directory`."""
     if sys.platform != "linux":
         raise FmaError("unavailable", "fma serve needs Linux, to keep hold of its processes.")
     if config.kubernetes and not find_spec("kubernetes"):
         raise FmaError("unavailable", "The kubernetes section needs fma-ray's `kubernetes` extra.")
-    access = Access.from_env(os.environ, insecure)
+    token, on_loopback = secrets.token_urlsafe(), ports.is_loopback(listen.host)
+    access = Access.from_env(
+        os.environ, listen.insecure, local_token=token, on_loopback=on_loopback
+    )
     # Ray's processes need not see them.
-    admin_key, key = (os.environ.pop(v, "").strip() for v in (ADMIN_KEY_VARIABLE, API_KEY_VARIABLE))
-    if not (access.may_be_public or ports.is_loopback(host)):
-        message = f"Anyone who reaches {host} could use and stop your models. {PUBLIC_ADVICE}"
+    _, key = (os.environ.pop(name, "").strip() for name in (ADMIN_KEY_VARIABLE, API_KEY_VARIABLE))
+    if not (access.may_be_public or on_loopback):
+        message = f"Anyone who reaches {listen.host} could use your models. {PUBLIC_ADVICE}"
         raise FmaError("invalid_api_key", message)
-    arguments = {
-        "config": anchored(config, directory).model_dump(),
-        "directory": directory,
-        "access": access,
-    }
-    if address:
-        deployment = on_joined_ray(
-            arguments, host, port, address, may_be_public=access.may_be_public
-        )
-    else:
+    if not listen.ray_address:
         if config.launchers.cpu_devices == 0:
             find_gpus(["0"])  # With no CPU slots either, its error says why nothing could run.
-        port, use_gpus = ports.free_port(host, port), not config.launchers.cpu_devices
-        deployment = on_own_ray(arguments, host, port, use_gpus=use_gpus)
-    stop = StopSignal()
+        listen = replace(listen, port=ports.free_port(listen.host, listen.port))
+    config = anchored(config, directory)
+    user_directory = state.user_directory()  # Now, because a local Ray changes HOME.
+    names = [str(source)] if source else [model.model for model in config.models.values()]
+    wanted = state_dir.expanduser().absolute() if state_dir else state.default_directory(names)
+    with state.claimed(wanted, is_default=not state_dir) as folder:
+        if folder != wanted:
+            err.print(plain(f"Another server has this config, so this one's state is in {folder}"))
+        resumed = applied.resume(folder, config, source)
+        for note in resumed.notes:
+            err.print(plain(note), style="yellow")
+        config = resumed.config
+        arguments = {
+            "config": config.model_dump(),
+            "directory": directory,
+            "access": access,
+            "state": {"path": folder, "weights": resumed.weights},
+        }
+        stop = StopSignal()
+        with (
+            suppress(KeyboardInterrupt),
+            _deployment(arguments, config, listen, access) as on,
+            admin_token.published(token, on.host, on.port, folder, user_directory) as token_file,
+        ):
+            stop.install()  # Ray has put in a handler of its own.
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(on.host, on.host)
+            url = ports.http_url(host, on.port)
+            try:
+                with Client(url, token) as client:
+                    greeting = _greeting(on, url, config, token_file, has_key=bool(key))
+                    _narrate(client, greeting, stop)
+                _drain(url)
+            finally:
+                stop.cleaning_up = True
+
+
+def _deployment(
+    arguments: dict[str, Any], config: Config, listen: Listen, access: Access
+) -> AbstractContextManager[Deployment]:
     logging.getLogger("ray.serve").disabled = True
+    host, port, address = listen.host, listen.port, listen.ray_address
     err.print(f"Joining Ray at {address}..." if address else "Starting Ray...")
-    with suppress(KeyboardInterrupt), deployment as on:
-        stop.install()  # Ray has put in a handler of its own.
-        url = ports.http_url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(on.host, on.host), on.port)
-        try:
-            with Client(url, admin_key or key) as client:
-                _narrate(client, _greeting(on, url, config, has_key=bool(key)), stop)
-            _drain(url, max(m.drain_timeout for m in config.models.values() or [_USUAL]))
-        finally:
-            stop.cleaning_up = True
+    if address:
+        return on_joined_ray(arguments, host, port, address, may_be_public=access.may_be_public)
+    return on_own_ray(arguments, host, port, use_gpus=not config.launchers.cpu_devices)
 
 
 def _narrate(client: Client, greeting: str, stop: StopSignal) -> None:
@@ -83,7 +123,9 @@ def _narrate(client: Client, greeting: str, stop: StopSignal) -> None:
             try:
                 status = client.status()
             except FmaError as error:  # Ray brings a lost gateway or controller back.
-                if time.monotonic() - answered_at > _GIVE_UP_S:
+                if _health(client.url) is not None:  # Awake models are served all the same.
+                    answered_at = time.monotonic()
+                elif time.monotonic() - answered_at > _GIVE_UP_S:
                     raise UnreachableError(f"The gateway has stopped answering. {error}") from None
             else:
                 answered_at = time.monotonic()
@@ -94,21 +136,27 @@ def _narrate(client: Client, greeting: str, stop: StopSignal) -> None:
             time.sleep(_POLL_S)
 
 
-def _drain(url: str, timeout_s: float) -> None:
-    wind_down()
-    deadline_s, told = time.monotonic() + timeout_s, False
-    with suppress(httpx.HTTPError, ValueError), httpx.Client(trust_env=False) as http:
-        while time.monotonic() < deadline_s:
-            left = http.get(f"{url}/health").json().get("requests")  # None until it has heard.
-            if left == 0:
-                return
-            if left and not told:
-                err.print(f"Requests still to finish: {left}. Ctrl-C again cuts them off.")
-                told = True
-            time.sleep(0.05)
+def _drain(url: str) -> None:
+    deadline_s, told = time.monotonic() + wind_down(), False
+    while time.monotonic() < deadline_s and (health := _health(url)):
+        left = health.get("requests")  # None until the gateway has heard.
+        if left == 0:
+            return
+        if left and not told:
+            err.print(f"Requests still to finish: {left}. Ctrl-C again cuts them off.")
+            told = True
+        time.sleep(0.05)
 
 
-def _greeting(deployment: Deployment, url: str, config: Config, *, has_key: bool) -> str:
+def _health(url: str) -> dict[str, Any] | None:
+    with suppress(httpx.HTTPError, ValueError):
+        return dict(httpx.get(f"{url}/health", trust_env=False, verify=False).json())
+    return None
+
+
+def _greeting(
+    deployment: Deployment, url: str, config: Config, token_file: Path, *, has_key: bool
+) -> str:
     names = list(config.models) or ["NAME"]
     request = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]}
     body = shlex.quote(json.dumps(request | {"max_tokens": 40}))
@@ -122,6 +170,7 @@ def _greeting(deployment: Deployment, url: str, config: Config, *, has_key: bool
         f"  Status page      {url}/ui",
         f"  Ray dashboard    {deployment.dashboard_url or 'not running on this cluster'}",
         f"  Status           fma status{f' --url {url}' * (url != DEFAULT_URL)}",
+        f"  Admin token      {token_file}",
     ]
     if not deployment.fast_path:
         lines.append(

@@ -12,9 +12,10 @@ from fma_ray.cluster import names
 from fma_ray.cluster.joined import joined_ray
 from fma_ray.cluster.local import local_ray
 from fma_ray.errors import FmaError
+from fma_ray.processes import watchdog
 
 PUBLIC_ADVICE = "Set FMA_API_KEY, or pass --insecure."
-_CLOSE_TIMEOUT_S = 25
+_CLOSE_TIMEOUT_S = watchdog.TIMEOUT_S + 15  # For a frozen controller to be replaced.
 
 
 class ServeError(FmaError):
@@ -52,8 +53,7 @@ def on_own_ray(
     os.environ.update(fast_path_env(port))  # All of its processes inherit these.
     with local_ray(use_gpus=use_gpus) as dashboard_url:
         try:
-            start_controller = pkgutil.resolve_name(names.CONTROLLER_STARTER)
-            start_controller(arguments["config"], arguments["directory"])
+            pkgutil.resolve_name(names.CONTROLLER_STARTER)(arguments)
             pkgutil.resolve_name(names.SERVE_STARTER)(host, {})
             _run_application(arguments, {})
             yield Deployment(host, port, dashboard_url, fast_path=True)
@@ -97,20 +97,22 @@ def on_joined_ray(
         yield Deployment(host, port, dashboard_url, fast_path=not theirs)
 
 
-def wind_down() -> None:
-    """Have the gateway refuse new requests. Its /health then counts those that it still has."""
-    _tell_controller("wind_down")
+def wind_down() -> float:
+    """Have the gateway refuse new requests. Return how long those that it has may take.
+
+    Its /health then counts them.
+    """
+    return float(_call_controller("wind_down") or 0)
 
 
 def _run_application(arguments: dict[str, Any], env: dict[str, str]) -> None:
     import ray
     from ray import serve
 
-    placement = {"gateway_node": ray.get_runtime_context().get_node_id(), "gateway_env": env}
+    node = ray.get_runtime_context().get_node_id()
+    here = {"gateway_node": node, "gateway_env": env, "state": arguments["state"] | {"node": node}}
     try:
-        serve.run(
-            pkgutil.resolve_name(names.BUILDER)(arguments | placement), name=names.APPLICATION
-        )
+        serve.run(pkgutil.resolve_name(names.BUILDER)(arguments | here), name=names.APPLICATION)
     except RuntimeError as error:
         raise ServeError("unavailable", f"Ray Serve did not start the gateway: {error}") from error
 
@@ -125,15 +127,17 @@ def _check_room(applications: dict[str, Any]) -> None:
 
 
 def _end_engines() -> None:
-    _tell_controller("close")
+    _call_controller("close")
 
 
-def _tell_controller(method: str) -> None:
+def _call_controller(method: str) -> Any:
+    """Return its answer, or None if it gives none."""
     import ray
 
     with suppress(ValueError, ray.exceptions.RayError):
         controller = ray.get_actor(names.CONTROLLER_NAME, names.NAMESPACE)
-        ray.wait([getattr(controller, method).remote()], timeout=_CLOSE_TIMEOUT_S)
+        return ray.get(getattr(controller, method).remote(), timeout=_CLOSE_TIMEOUT_S)
+    return None
 
 
 def _kill_actors() -> None:

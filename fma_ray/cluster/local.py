@@ -5,11 +5,11 @@ import os
 import secrets
 import signal
 import site
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,12 @@ _START_TIMEOUTS = {
     "RAY_gcs_server_port_wait_time_s": "180",
     "RAY_worker_register_timeout_seconds": "300",
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "240",
 }
+_AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
+# The autoscaler and the log forwarder would take 90 MiB to do nothing: there is one node, and the
+# driver asks for no logs.
+_WITHOUT_MONITORS = {"no_monitor": True, "include_log_monitor": False}
 _DASHBOARD_PORT = 8265
 _EXIT_GRACE_S = 5.0
 
@@ -72,7 +77,7 @@ def _token_environment() -> dict[str, str]:
 def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
     """Start Ray with this process as its driver. Yield the dashboard's URL."""
     others = set(linux.descendants(os.getpid()))
-    with tempfile.TemporaryDirectory(prefix="fma-ray-") as home:
+    with tempfile.TemporaryDirectory(prefix="fma-ray-") as home, _agent_ports() as agent_ports:
         os.environ.update(private_environment(Path(home)))
         # Idle workers would only take memory: nothing here runs tasks.
         os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
@@ -82,7 +87,7 @@ def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
         try:
             # Ray puts the working folder first on its workers' path, where an `actors.py` of the
             # user's would hide ours.
-            with chdir(home), _without_monitors():
+            with chdir(home), _ray_parameters(**_WITHOUT_MONITORS, **agent_ports):
                 context = ray.init(
                     address="local",
                     num_gpus=None if use_gpus else 0,
@@ -103,14 +108,27 @@ def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
 
 
 @contextmanager
-def _without_monitors() -> Iterator[None]:
-    """Leave out Ray's autoscaler and its log forwarder, which would take 90 MiB to do nothing.
+def _agent_ports() -> Iterator[dict[str, int]]:
+    """Reserve ports for Ray's agents.
 
-    There is one node, and the driver asks for no logs. `ray.init` has no option for either.
+    If an agent chooses its own, the raylet waits a fixed 15 s to hear which, and then crashes. A
+    socket that is bound but does not listen keeps the kernel from handing its port to others,
+    while the agent can still bind it.
     """
+    with ExitStack() as stack:
+        reserved = {name: stack.enter_context(socket.socket()) for name in _AGENT_PORTS}
+        for sock in reserved.values():
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(("127.0.0.1", 0))
+        yield {name: sock.getsockname()[1] for name, sock in reserved.items()}
+
+
+@contextmanager
+def _ray_parameters(**values: object) -> Iterator[None]:
+    """Set parameters of the node for which `ray.init` has no option."""
     parameters: Any = import_module("ray._private.parameter")
     stock = parameters.RayParams
-    parameters.RayParams = partial(stock, no_monitor=True, include_log_monitor=False)
+    parameters.RayParams = lambda **given: stock(**given | values)
     try:
         yield
     finally:

@@ -32,6 +32,7 @@ class Document:
 
     @classmethod
     def parse(cls, text: str) -> "Document":
+        text = re.sub(r"\r\n?", "\n", text)
         # Pasted from a web page, it looks like a space but would become part of a key or a flag.
         if pasted := re.search(r"^[^#\n]*?\xa0", text, re.M):
             line = text.count("\n", 0, pasted.start()) + 1

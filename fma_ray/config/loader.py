@@ -45,16 +45,21 @@ class _InvalidError(Exception):
 
 def from_arguments(arguments: Sequence[str]) -> tuple[Config, Path]:
     """Read one config file, or models named in its place. Also say where relative paths start."""
+    if not (path := file_among(arguments)):
+        return from_mapping({"models": {name.strip(): name for name in arguments}}), Path.cwd()
+    if len(arguments) > 1:
+        raise ConfigError("Give one config file, or the names of models, but not both.")
+    return load(Path(arguments[0])), path.parent
+
+
+def file_among(arguments: Sequence[str]) -> Path | None:
+    """Return the config file's absolute path, unless the arguments are the names of models."""
     first = Path(arguments[0])
     if os.access(first, os.F_OK):  # Which, unlike Path.exists, never raises.
         is_config = not (first.is_dir() or sources.is_model_file(first))
     else:
         is_config = first.suffix in (".yaml", ".yml", ".json") and "://" not in arguments[0]
-    if not is_config:
-        return from_mapping({"models": {name.strip(): name for name in arguments}}), Path.cwd()
-    if len(arguments) > 1:
-        raise ConfigError("Give one config file, or the names of models, but not both.")
-    return load(first), first.absolute().parent
+    return first.absolute() if is_config else None
 
 
 def from_data(data: object) -> Config:

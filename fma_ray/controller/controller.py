@@ -164,9 +164,10 @@ class Controller:
         shown = (self._meters, self._desk.dualities, self._waiters.parked)
         return Scrape(self._core, self.hosts, *shown, time.monotonic()).text()
 
-    async def wind_down(self) -> None:
-        """Have the gateways refuse new requests. Those that they have are served."""
+    async def wind_down(self) -> float:
+        """Have the gateways refuse new requests. Return how long those that they have may take."""
         self._table.close()
+        return max(model.drain_timeout for model in self.roster.models.values() or [REMOVED])
 
     async def wake(self, model: str) -> str:
         """Return how it came to be awake."""

@@ -48,6 +48,7 @@ class _Rollout:
     models: list[str] = field(default_factory=list)  # Those on trial.
     is_committing: bool = False
     why_called_off: str = "The controller is stopping."
+    stopped: set[str] = field(default_factory=set)  # Models that are not to be brought back.
 
 
 class Rollouts:
@@ -85,6 +86,7 @@ class Rollouts:
     async def stop(self, model: str | None = None) -> None:
         """Call off the rollout under way, if it has `model` on trial; or given none, any."""
         if (rollout := self._current) and (model is None or model in rollout.models):
+            rollout.stopped.update([model] if model else rollout.models)
             await self._call_off(rollout, f"{model or 'The server'} was stopped during the apply.")
 
     async def _call_off(self, rollout: _Rollout, why: str) -> None:
@@ -128,7 +130,7 @@ class Rollouts:
         except BaseException:
             rollout.is_committing = True  # Nothing may interrupt the way back either.
             await self._owner.set_trials({}, {})
-            for name in set(awake).intersection(rollout.models):
+            for name in set(awake).intersection(rollout.models) - rollout.stopped:
                 self._tasks.spawn(self._bring_back(name))
             raise
         return plan.changes

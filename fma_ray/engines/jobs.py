@@ -42,6 +42,8 @@ def check(channel: socket.socket, engine: str, models: dict[str, dict[str, Any]]
     """Report on each model. See `Check` for what is asked."""
     with _plain_errors():
         server = _find(engine)
+        if any(asked["flags"] for asked in models.values()):
+            server._check_args([])  # An engine that is not installed fails here, for all of them.
 
     def commit_of(asked: dict[str, Any]) -> str:
         model, args = asked["config"]["model"], asked["config"]["args"]

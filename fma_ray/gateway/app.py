@@ -18,7 +18,7 @@ from fma_ray.gateway.table import LocalTable
 from fma_ray.tasks import Tasks
 
 # OpenAI's clients would try twice more, which holds back the error and may crash more engines.
-_NOT_TO_RETRY = {"engine_start_failed", "engine_crashed", "engine_failed"}
+_NOT_TO_RETRY = {"engine_start_failed", "engine_failed"}
 _PROMETHEUS_TEXT = b"text/plain; version=0.0.4; charset=utf-8"
 _READ_TIMEOUT_S = 10.0
 

@@ -51,7 +51,7 @@ def _has_zlib_header(body: bytes) -> bool:
 
 def to_utf8(body: bytes, content_type: bytes) -> bytes:
     """Return JSON text as UTF-8 with no byte order mark. If it is that already, return `body`."""
-    charset = json.detect_encoding(body)
+    charset: str = json.detect_encoding(body)
     if charset == "utf-8" and b";" in content_type:
         options = parse_options_header(content_type.lower())[1]
         charset = options.get(b"charset", b"utf-8").decode("latin-1")

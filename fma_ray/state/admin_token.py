@@ -26,17 +26,17 @@ class Found(NamedTuple):
 
 
 @contextmanager
-def published(token: str, host: str, port: int, state_directory: Path) -> Iterator[Path]:
-    """Write it for the server at this address. Yield its path in the state directory."""
+def published(token: str, host: str, port: int, own: Path, users: Path) -> Iterator[Path]:
+    """Write it in the server's `own` state directory and in the user's. Yield the first path."""
     with ExitStack() as stack:
         name = f"{_PREFIX}{_addresses(host, port)[0]}-{port}"
-        stack.enter_context(_locked_file(state_directory / name, token))
+        stack.enter_context(_locked_file(own / name, token))
         # Without a home that can be written to, clients need the state directory's variable.
-        if state_directory != user_directory():
-            with suppress(OSError):
-                user_directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-                stack.enter_context(_locked_file(user_directory() / name, token))
-        yield state_directory / name
+        with suppress(OSError):
+            users.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not users.samefile(own):
+                stack.enter_context(_locked_file(users / name, token))
+        yield own / name
 
 
 def find(host: str, port: int) -> Found | None:

@@ -22,7 +22,7 @@ def config(args, more=""):
     return f"models:\n  a:\n    model: org/m\n{more}    args: " + args.replace("\n", "\n      ")
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     "args",
     [
@@ -212,4 +212,5 @@ def test_the_table_of_flags_is_that_of_vllms_own_parser():
         name = next(name for name in names if name.startswith("--"))
         value_counts[name] = counts[nargs]
         long_names |= {short: name for short in names if not short.startswith("--")}
-    assert (value_counts, long_names) == (arity.VALUE_COUNTS, arity.LONG_NAMES)
+    assert value_counts == arity.VALUE_COUNTS
+    assert long_names == arity.LONG_NAMES

@@ -35,12 +35,12 @@ async def test_a_model_that_changes_or_goes_finishes_its_requests(tmp_path, repl
     async with stack(tmp_path, {"a": instant(), "b": instant()}) as s:
         stream = asyncio.create_task(s.ask("a", stream=True, hold=str(tmp_path / "go")))
         old = await s.until("a", in_flight=1)
-        assert "hush" not in (await s.apply({"b": instant(), **replacement})).text
+        applying = asyncio.create_task(s.apply({"b": instant(), **replacement}))
         await s.until("a", state="draining")
-        later = asyncio.create_task(s.ask("x", echo=True))
         (tmp_path / "go").touch()
         assert (await stream).text.endswith("data: [DONE]\n\n")
-        reply = (await later).json()
+        assert ((await applying).status_code, "hush" in (await applying).text) == (200, False)
+        reply = (await s.ask("x", echo=True)).json()
         assert reply["env"]["TOKEN"] == "hush" if replacement else "error" in reply
 
         async def old_is_gone():
@@ -54,7 +54,7 @@ async def test_a_model_that_changes_or_goes_finishes_its_requests(tmp_path, repl
     [
         ({"b": instant(gpu=2)}, {}, "b can never fit: it needs 2 GPUs"),
         ({"b": instant(replicas={"min": 1})}, {}, "replicas.min holds the devices"),
-        ({"b": instant(model="./absent")}, {}, "no launcher's node has the folder"),
+        ({"b": instant(model="./absent")}, {}, "b: there is no folder ./absent on any launcher"),
         ({"b": instant(prority=1)}, {}, "models.b.prority: unknown key. Did you mean priority?"),
         ({}, {"budgets": {"sleepers_per_gpu": 1}}, "budgets.sleepers_per_gpu is 8, and would be 1"),
     ],
@@ -79,5 +79,5 @@ async def test_zygotes_of_earlier_configs_do_not_use_up_the_room_for_new_ones(tm
         for number in range(MAX_ZYGOTES + 1):
             await s.apply({"a": instant(env={"INSTANT_SETTING": str(number)})})
             reply = await s.ask("a", echo=True)
-            seen = (reply.headers["x-fma-start"], reply.json()["seen_at_import"])
-            assert seen == ("warm", str(number))
+            engine = await s.until("a", pid=reply.json()["pid"])
+            assert (engine.start, reply.json()["seen_at_import"]) == ("warm", str(number))

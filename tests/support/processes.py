@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -30,6 +31,9 @@ LAUNCHER_TITLE = r"ray::(LauncherActor|.+: \w+ on [CG]PU \d)"
 T = TypeVar("T")
 
 _port_numbers = count(random.randrange(12000))
+# For the servers that are started here, and for the clients in this process that look for tokens.
+_state_home = tempfile.TemporaryDirectory(prefix="fma-test-state-")
+os.environ["XDG_STATE_HOME"] = _state_home.name
 
 
 def environment(**more: str) -> dict[str, str]:

@@ -16,6 +16,9 @@ from fma_ray.gateway.app import Gateway
 from fma_ray.launcher.launcher import Launcher
 from tests.support.processes import INSTANT, environment
 
+TOKEN = "local-admin-token"
+ADMIN = {"authorization": f"Bearer {TOKEN}"}
+
 
 def instant(**fields):
     return {"model": "none", "engine": INSTANT, **fields}
@@ -64,7 +67,7 @@ class Stack:
 
     async def apply(self, models, dry_run=False, **sections):
         order = {"config": {"models": models, **sections}, "dry_run": dry_run}
-        return await self.http.post("/fma/v1/apply", json=order)
+        return await self.http.post("/fma/v1/apply", json=order, headers=ADMIN)
 
     async def log(self, model):
         return (await self.http.get("/fma/v1/logs", params={"model": model})).json()["text"]
@@ -84,7 +87,7 @@ async def stack(folder, models, *, held=None, env=None, keys=None, **sections):
     controller = Controller(config)
     controller.hosts.expect({"launcher"})
     attached = asyncio.create_task(controller.attach("launcher", "node", launcher))
-    gateway = Gateway(controller, config.names(), Access.from_env(keys or {}))
+    gateway = Gateway(controller, config.names(), Access.from_env(keys or {}, local_token=TOKEN))
     listener = ports.listen("127.0.0.1")
     url = ports.http_url(*listener.getsockname())
     settings = uvicorn.Config(gateway, log_level="warning", timeout_graceful_shutdown=0)

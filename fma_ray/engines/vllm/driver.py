@@ -1,5 +1,6 @@
 """The launcher's side of vLLM."""
 
+import json
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -39,10 +40,29 @@ _SHRINKING = re.compile(r"quant|offload|load-format|hf-overrides|language-model-
 _THREAD_SETTINGS = {"VLLM_CPU_OMP_THREADS_BIND", "VLLM_CPU_NUM_OF_RESERVED_CPU"}
 # The stock sleep of release 0.32 pins each block rounded up to a power of two.
 _STOCK_BACKUP_FACTOR = 1.5
+# What vLLM prints when a model does not start, and what that means.
+FAILURES = {
+    "error: unrecognized arguments": "vLLM does not know one of its flags",
+    "error: argument ": "vLLM refuses the value of one of its flags",
+    "User-specified max_model_len": "its --max-model-len is more than the model allows",
+    "No available memory for the cache": "its share of memory leaves no room for a KV cache",
+    "To serve at least one request": "its KV cache is too small for its --max-model-len",
+    "is less than desired": "its device has less free memory than its share",
+    "are not supported for now": "vLLM does not know its architecture",
+    "Cannot find any model weights": "its folder has no weights",
+    "weights were not initialized from": "its weight files lack some of its tensors",
+    "Invalid repository ID or local directory": "its folder has no config.json",
+}
+# The API server exits in the same way whatever has ended its engine core, so only the log tells.
+CRASH_TEXT = "EngineCore encountered a fatal error"
+_CRASH = re.compile(f"{CRASH_TEXT}|Fatal Python error|Segfault encountered")
+_WORKER_KILLED = re.compile(r"died unexpectedly \(exit code: -(9|15)\)")
+_INPUT_FLAGS = {"--chat-template", "--tokenizer", "--generation-config", "--hf-config-path"}
 
 
 class VllmDriver(EngineDriver):
     owned_env = OWNED_ENV
+    failures = {**FAILURES, **EngineDriver.failures}
 
     def __init__(self) -> None:
         super().__init__("vllm", "fma_ray.engines.vllm.server:VllmServer")
@@ -66,11 +86,21 @@ class VllmDriver(EngineDriver):
         dtype = flag_value(args, "--dtype") or "auto"  # Which loads 32-bit weights as 16-bit ones.
         return weight_files.read(folder).bytes_in("bfloat16" if dtype == "auto" else dtype)
 
+    def input_paths(self, args: Sequence[str]) -> list[str]:
+        paths = []
+        for flag in flags.parse(args)[1]:
+            if flag.name in _INPUT_FLAGS:
+                paths += flag.values
+            elif flag.name == "--lora-modules":
+                paths += map(_adapter_path, flag.values)
+        return [path for path in paths if path not in ("", "auto", "vllm")]  # Those are keywords.
+
     def default_env(
         self, machine: Machine, args: Sequence[str], env: Mapping[str, str]
     ) -> dict[str, str]:
         # Importing the CUDA wheel would start two more interpreters, of 650 MB each.
         defaults = LOCAL_ENV | {"HUMMING_DISABLE_PARALLEL_BUILD": "1"}
+        defaults["PYTHONFAULTHANDLER"] = "1"  # So that a crash in native code shows in the log.
         if machine.on_gpu:
             # Both compile kernels with CUDA's toolkit, and vLLM picks them even without one.
             off = {"VLLM_USE_DEEP_GEMM": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
@@ -123,6 +153,18 @@ class VllmDriver(EngineDriver):
     async def wake(self, client: EngineClient) -> None:
         if (await client.command("/wake_up")).get("status", "awake") != "awake":
             raise FmaError("engine_failed", "it says that it is still asleep")
+
+    def has_crashed(self, exit_code: int, log: str) -> bool:
+        was_killed = not super().has_crashed(exit_code, log) or _WORKER_KILLED.search(log)
+        return not was_killed and bool(_CRASH.search(log))
+
+
+def _adapter_path(module: str) -> str:
+    """Return the path in a value of --lora-modules, which is NAME=PATH or a JSON object."""
+    try:
+        return str(json.loads(module)["path"])
+    except (ValueError, KeyError, TypeError):
+        return module.partition("=")[2]
 
 
 def _has_nvcc(env: Mapping[str, str]) -> bool:

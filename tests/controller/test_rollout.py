@@ -1,0 +1,157 @@
+"""An apply succeeds only if its new revisions start. Otherwise the old ones serve on."""
+
+import asyncio
+
+import pytest
+
+from fma_ray import devices
+from fma_ray.controller import apply_plan
+from fma_ray.errors import FmaError
+from tests.support.stack import eventually, instant, stack
+
+pytestmark = pytest.mark.slow
+
+BROKEN = {"args": "--crash-in start"}
+STALLED = {"args": "--hang-in fetch"}
+NEW = {"env": {"INSTANT_SETTING": "new"}}
+PINNED = {"replicas": {"min": 1}}
+
+
+async def pid(s, model="a"):
+    return (await s.ask(model)).json()["pid"]
+
+
+async def setting(s, model="a"):
+    return (await s.ask(model, echo=True)).json()["seen_at_import"]
+
+
+async def progress(s, text):
+    async def shown():
+        return any(text in line for line in (await s.controller.status()).rollout)
+
+    await eventually(shown)
+
+
+@pytest.mark.parametrize(
+    ("slots", "fields", "sleeps"), [(2, {}, 0), (1, {}, 1), (2, PINNED, 0), (1, PINNED, 1)]
+)
+async def test_a_revision_that_cannot_start_costs_no_request(tmp_path, slots, fields, sleeps):
+    held = devices.cpu_slots(slots, "test")
+    async with stack(tmp_path, {"a": instant(**fields)}, held=held) as s:
+        before = await pid(s)
+        applying = asyncio.create_task(s.apply({"a": instant(**fields, **BROKEN)}))
+        while not applying.done():
+            assert await pid(s) == before
+        error = (await applying).json()["error"]
+        assert error["code"] == "invalid_config"
+        assert "injected fault in start" in error["message"]
+        assert (await s.until("a", state="awake", pinned=bool(fields))).pid == before
+        assert len(await s.reasons("a", "sleep")) == sleeps
+        assert await s.states() == {"a": "awake"}
+        assert (await s.controller.status()).rollout == []
+        assert "injected fault in start" in await s.log("a")
+
+
+@pytest.mark.parametrize(("slots", "fields"), [(2, {}), (1, {}), (1, PINNED)])
+async def test_the_engine_that_proved_a_revision_goes_on_to_serve_it(tmp_path, slots, fields):
+    held = devices.cpu_slots(slots, "test")
+    async with stack(tmp_path, {"a": instant(**fields)}, held=held) as s:
+        await s.ask("a")
+        applying = asyncio.create_task(s.apply({"a": instant(**fields, **NEW)}))
+        while not applying.done():
+            assert (await s.ask("a")).status_code == 200
+        assert (await applying).is_success
+        assert await setting(s) == "new"
+        assert len(await s.reasons("a", "start")) == 2
+
+        async def only_the_new_one():
+            engines = (await s.controller.status()).launchers[0].engines
+            return [(engine.model, engine.pinned) for engine in engines] == [("a", bool(fields))]
+
+        await eventually(only_the_new_one)
+        assert "new revision" not in (await s.http.get("/metrics")).text
+
+
+async def test_one_revision_that_fails_takes_back_those_that_started(tmp_path):
+    async with stack(tmp_path, {"a": instant(), "b": instant(), "gone": instant()}) as s:
+        pids = [await pid(s, name) for name in "ab"]
+        reply = await s.apply({"a": instant(**NEW), "b": instant(**BROKEN)})
+        assert "b failed to start" in reply.text
+        assert [await pid(s, name) for name in "ab"] == pids
+        assert (await s.ask("gone")).is_success
+
+
+async def test_an_old_revision_that_may_not_sleep_is_started_again(tmp_path):
+    budgets = {"budgets": {"sleepers_per_gpu": 0}}
+    async with stack(tmp_path, {"a": instant()}, **budgets) as s:
+        before = await pid(s)
+        assert not (await s.apply({"a": instant(**BROKEN)}, **budgets)).is_success
+        assert (await s.until("a", state="awake")).pid != before
+
+
+async def test_a_pinned_model_that_goes_makes_room_for_one_that_grows(tmp_path):
+    halves = {"a": instant(gpu=0.5), "b": instant(gpu=0.5, **PINNED)}
+    async with stack(tmp_path, halves) as s:
+        await s.ready()
+        await s.ask("a")
+        assert (await s.apply({"a": instant(**NEW)})).is_success
+        assert await setting(s) == "new"
+
+
+async def test_a_stalled_download_holds_up_no_dry_run_and_no_later_apply(tmp_path):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        before = await pid(s)
+        stalled = asyncio.create_task(s.apply({"a": instant(**STALLED)}))
+        await progress(s, "a: waiting for its new revision, because its weights are being down")
+        assert (await s.apply({"a": instant(**NEW)}, dry_run=True)).is_success
+        assert not (await s.apply({"a": instant(prority=1)})).is_success
+        assert (await pid(s), stalled.done()) == (before, False)
+        assert (await s.apply({"a": instant(**NEW)})).is_success
+        assert (await stalled).json()["error"]["code"] == "superseded"
+        assert await setting(s) == "new"
+        assert (await s.controller.status()).launchers[0].downloads == []
+
+
+@pytest.mark.parametrize("hang_in", ["fetch", "start"])
+async def test_stop_ends_a_rollout_whose_client_has_left(tmp_path, hang_in):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        await s.ask("a")
+        left = asyncio.create_task(s.apply({"a": instant(args=f"--hang-in {hang_in}")}))
+        await progress(s, "being downloaded" if hang_in == "fetch" else "its engine is starting")
+        left.cancel()
+        assert await s.controller.stop("a") == "stopped"
+
+        async def nothing_goes_on():
+            [launcher] = (await s.controller.status()).launchers
+            return not (launcher.downloads or launcher.engines)
+
+        await eventually(nothing_goes_on)
+        assert (await s.ask("a", echo=True)).json()["spec"]["args"] == []
+
+
+async def test_a_dry_run_says_that_a_silent_launcher_kept_it_from_checking(tmp_path, monkeypatch):
+    async def never(*_):
+        await asyncio.Event().wait()
+
+    async with stack(tmp_path, {"a": instant()}) as s:
+        monkeypatch.setattr(s.launcher, "inspect", never)
+        monkeypatch.setattr(apply_plan, "INSPECT_TIMEOUT_S", 0)
+        reply = await s.apply({"b": instant(model="/no/such/folder")}, dry_run=True)
+        assert "could not be checked, because no answer came from the launcher" in reply.text
+
+
+async def test_a_flag_is_checked_though_its_model_is_not_running(tmp_path):
+    async with stack(tmp_path, {"a": instant()}) as s:
+        typo = {"model": str(tmp_path), "engine": "torch", "args": "--max-model-lenn 512"}
+        assert "has no flag --max-model-lenn" in (await s.apply({"a": typo})).text
+
+
+async def test_a_config_that_cannot_be_saved_is_not_served(tmp_path, monkeypatch):
+    async def disk_is_full(_):
+        raise FmaError("unavailable", "The state cannot be saved.")
+
+    async with stack(tmp_path, {"a": instant()}) as s:
+        before = await pid(s)
+        monkeypatch.setattr(s.controller, "_remember", disk_is_full)
+        assert "cannot be saved" in (await s.apply({"a": instant(**NEW)})).text
+        assert await pid(s) == before
