@@ -29,10 +29,10 @@ def start_serve(host: str, env: dict[str, str]) -> None:
 class ServeController(controller.ServeController):
     """Serve's controller, which finds no node to put a proxy on."""
 
-    async def __init__(self, **options: Any) -> None:
+    async def __init__(self, **options: Any) -> None:  # type: ignore[misc]
         manager: Any = proxy_state.ProxyStateManager
         manager._get_target_nodes = lambda *_: []
-        await super().__init__(**options)  # type: ignore[misc]
+        await super().__init__(**options)
 
 
 def refusing_proxied_requests(app: asgi.App) -> asgi.App:

@@ -37,7 +37,7 @@ class Workload(NamedTuple):
     name: str
     gpus: int
     models: list[str]
-    requests: list[Request]
+    requests: Sequence[Request]
 
 
 class Outcome(NamedTuple):

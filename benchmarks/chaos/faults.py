@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks.chaos.rig import PINNED, TAKING_TURNS, Rig, eventually
 from benchmarks.chaos.traffic import SERVED, Traffic
+from fma_ray.processes import watchdog
 from tests.support.processes import LAUNCHER_TITLE, alive
 
 _HEAD_STALL_S = 8
@@ -33,9 +34,12 @@ class Faults:
             "An engine hangs": partial(self._engine, 0, signal.SIGSTOP),
             "An engine's child hangs": partial(self._engine, 1, signal.SIGSTOP),
             "An engine floods its log": self._flood,
+            "A request crashes every engine that it reaches": self._crashing_request,
             "A zygote is killed": self._zygote,
             "The controller is killed": self._controller,
-            "The gateway is killed": self._gateway,
+            "The controller freezes": self._frozen_controller,
+            "The gateway is killed": partial(self._gateway, signal.SIGKILL),
+            "The gateway freezes": partial(self._gateway, signal.SIGSTOP),
             "A launcher is killed": self._launcher,
             f"Ray's head stalls for {_HEAD_STALL_S} s": self._head,
             "A node freezes, and later comes back": self._frozen_node,
@@ -61,6 +65,16 @@ class Faults:
         _promise(outcome == SERVED, "an engine that floods its log goes on serving")
         return await self._recovered(began_s)
 
+    async def _crashing_request(self) -> float:
+        """Its client tries again, as OpenAI's does, unless it is told not to."""
+        model, began_s = self._random.choice(TAKING_TURNS), time.monotonic()
+        before, missed = await self._rig.failures(model), self._traffic.missed.copy()
+        await self._rig.ask_with_retries(model, die=True)
+        await self._recovered(time.monotonic())
+        _promise(await self._rig.failures(model) == before + 1, "one request costs one engine")
+        _promise(set(self._traffic.missed - missed) <= {model}, "no other model misses a request")
+        return time.monotonic() - began_s
+
     async def _zygote(self) -> float:
         """An engine on its node goes too, so that a start needs it."""
         launcher = self._random.choice(self._rig.processes(LAUNCHER_TITLE))
@@ -82,8 +96,22 @@ class Faults:
         _promise(all(psutil.pid_exists(pid or 0) for pid in before), "no engine is restarted")
         return took_s
 
-    async def _gateway(self) -> float:
-        return await self._recovered(_signal(self._rig.processes("ray::ServeRep"), signal.SIGKILL))
+    async def _frozen_controller(self) -> float:
+        missed = self._traffic.missed[PINNED]
+        frozen = self._rig.processes("ray::ControllerActor")
+        began_s = _signal(frozen, signal.SIGSTOP)
+        served = await asyncio.wait_for(self._traffic.ask(PINNED), watchdog.TIMEOUT_S / 2)
+        await _ended(frozen)
+        await self._recovered(time.monotonic())
+        kept = served == SERVED and self._traffic.missed[PINNED] == missed
+        _promise(kept, "an awake model misses no request")
+        return time.monotonic() - began_s
+
+    async def _gateway(self, how: signal.Signals) -> float:
+        gateway = self._rig.processes("ray::ServeRep")
+        began_s = _signal(gateway, how)
+        await _ended(gateway)
+        return await self._recovered(began_s)
 
     async def _launcher(self) -> float:
         launcher = self._random.choice(self._rig.processes(LAUNCHER_TITLE))

@@ -9,6 +9,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import openai
 import psutil
 
 from fma_ray import Client, FmaError
@@ -96,6 +97,16 @@ class Rig:
 
     async def stop(self, model: str) -> None:
         await asyncio.to_thread(self._client.stop, model)
+
+    async def failures(self, model: str) -> int:
+        """Count the model's engines that have died since the controller started."""
+        events = await asyncio.to_thread(self._client.events, model)
+        return sum(event.kind == "fail" for event in events)
+
+    async def ask_with_retries(self, model: str, **fields: object) -> None:
+        async with openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="none") as client:
+            with suppress(openai.APIStatusError):
+                await client.completions.create(model=model, prompt="", extra_body=fields)
 
     async def engines(self, *states: str) -> list[EngineStatus]:
         status = await eventually(self.status)

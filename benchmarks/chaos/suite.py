@@ -19,7 +19,7 @@ _SEED = 0
 _SWITCHES = 1000
 # These wait for a silence to last and for a node to start, so they come fewer times.
 _ROUNDS, _SLOW_ROUNDS = 5, 2
-_SLOW = ("node", "head")
+_SLOW = ("node", "head", "freezes")
 _PLATFORM = ("ray::ControllerActor", LAUNCHER_TITLE, "ray::ServeReplica")
 
 

@@ -1,5 +1,6 @@
 """The commands that need no server, and those that find none."""
 
+import importlib.metadata
 import io
 import json
 import re
@@ -168,6 +169,10 @@ def test_serve_refuses_before_it_starts_anything(tmp_path, options, said):
     command = [FMA, "serve", "org/a", "--port", "0", *options]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=60)
     assert (done.returncode, said in done.stderr) == (1, True)
+
+
+def test_version(fma):
+    assert fma("--version") == (0, f"fma-ray {importlib.metadata.version('fma-ray')}\n")
 
 
 def test_without_a_server_a_client_command_says_where_it_looked(fma):

@@ -19,7 +19,7 @@ import pytest
 import yaml
 
 from benchmarks.load import Connection, post
-from fma_ray import Client, ports
+from fma_ray import Client, FmaError, ports
 from tests.support.processes import (
     FMA,
     LAUNCHER_TITLE,
@@ -136,7 +136,7 @@ def test_a_lone_request_is_served_within_its_bound_while_another_model_is_floode
 
 
 def test_apply_shows_the_difference_and_outlives_the_controller(server, fma, tmp_path):
-    original = server.log.with_name("config.yaml")
+    original = server.config
     config = yaml.safe_load(original.read_text())
     config["models"] |= {"new": instant(), "a": instant(priority=-1)}
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
@@ -148,6 +148,10 @@ def test_apply_shows_the_difference_and_outlives_the_controller(server, fma, tmp
     assert re.search(r"start +new \(.*\): 1 request waits", fma("events", "new"))
     server.find("ray::ControllerActor").kill()
     ask(server, "a")
+    assert ask(server, "new").json()["pid"] == pid
+    config["models"]["new"]["args"] = "--crash-in start"
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
+    assert "injected fault in start" in fma("apply", tmp_path / "c.yaml", code=1)
     assert ask(server, "new").json()["pid"] == pid
     assert "- new" in fma("apply", original)
     assert ask(server, "new").status_code == 404
@@ -235,7 +239,7 @@ def test_a_port_in_use_is_one_clear_line(server, fma):
     assert said == f"Port {port} is already in use on 127.0.0.1. Choose another with --port.\n"
 
 
-def test_sigterm_drains_and_leaves_no_process_and_neither_does_sigkill(server, admin, tmp_path):
+def test_sigterm_drains_and_sigkill_leaves_no_process_and_loses_no_apply(server, admin, tmp_path):
     with httpx.Client() as kept_open, ThreadPoolExecutor() as pool:
         held = pool.submit(ask, server, "a", stream=True, hold=str(tmp_path / "go"))
         wait_for(lambda: in_flight(admin) == 1)
@@ -255,6 +259,10 @@ def test_sigterm_drains_and_leaves_no_process_and_neither_does_sigkill(server, a
     with serving(tmp_path, {"models": {"a": instant()}}, "--port", port, env=env) as again:
         assert ask(again, "a").status_code == 401
         assert Client(again.url, "admin-secret").wake("a") == "warm"
+        more = {"models": {"a": instant(), "applied": instant()}}
+        with pytest.raises(FmaError, match="FMA_ADMIN_KEY"):
+            Client(again.url, "infer-secret").apply(more)
+        Client(again.url).apply(more)  # With the local admin token.
         tree = list(filter(alive, again.tree()))
         shown = [again.output, *(str((p.cmdline(), p.environ())) for p in tree[1:])]
         home = Path(again.find(LAUNCHER_TITLE).environ()["HOME"])
@@ -262,6 +270,10 @@ def test_sigterm_drains_and_leaves_no_process_and_neither_does_sigkill(server, a
         again.process.kill()
         wait_for(lambda: not any(map(alive, tree)), 30)  # Ray's agents would take a minute.
         assert not home.exists()
+
+    with serving(tmp_path, {"models": {"a": instant()}}) as resumed:
+        assert "Resuming the models of the last `fma apply`" in resumed.output
+        assert ask(resumed, "applied").is_success
 
 
 def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path):

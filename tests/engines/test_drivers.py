@@ -118,6 +118,25 @@ def test_cpu_slots_divide_the_cores_unless_vllm_is_to_bind_them(machine, args, e
     assert VLLM.default_env(machine, args, env).get("OMP_NUM_THREADS") == threads
 
 
+@pytest.mark.parametrize(
+    ("exit_code", "log", "is_a_crash"),
+    [
+        (0, "EngineCore encountered a fatal error.", True),
+        (-11, "Fatal Python error: Segmentation fault", True),
+        (-9, "", False),
+        (0, "Shutting down", False),
+        (0, "died unexpectedly (exit code: -9)\nEngineCore encountered a fatal error.", False),
+    ],
+)
+def test_a_vllm_that_somebody_killed_has_not_crashed(exit_code, log, is_a_crash):
+    assert VLLM.has_crashed(exit_code, log) == is_a_crash
+
+
+def test_files_that_flags_name_are_a_part_of_the_revision():
+    args = ["--chat-template=t.jinja", "--generation-config", "vllm", "--lora-modules", "a=./a"]
+    assert VLLM.input_paths([*args, '{"name": "b", "path": "./b"}']) == ["t.jinja", "./a", "./b"]
+
+
 def test_a_containers_quota_limits_the_cores(tmp_path):
     for name, text in {"proc/cpuinfo": "flags: amx_bf16", "sys/fs/cgroup/cpu.max": "5 10"}.items():
         (tmp_path / name).parent.mkdir(parents=True)

@@ -193,5 +193,5 @@ async def test_embeddings_place_like_with_like_in_either_encoding(s, client):
 
 
 async def test_a_bad_flag_fails_the_start_by_name(complete):
-    with pytest.raises(openai.APIStatusError, match="unrecognized arguments: --quantization"):
+    with pytest.raises(openai.APIStatusError, match="has no flag --quantization"):
         await complete(model="bad-flag")

@@ -1,8 +1,11 @@
 """Real vLLM, in its CPU build, under `fma serve`."""
 
+import io
 import json
+import re
 import signal
 import subprocess
+import wave
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,12 +13,13 @@ import httpx
 import openai
 import psutil
 import pytest
+import yaml
 
 from fma_ray import Client, EngineSpec, FmaError
 from fma_ray.engines.gate import INFERENCE_PATHS
 from fma_ray.engines.vllm import driver, flags
 from fma_ray.engines.vllm.server import command_line
-from tests.support.processes import SMOL, VLLM_PYTHON, alive, environment, serving, wait_for
+from tests.support.processes import FMA, SMOL, VLLM_PYTHON, alive, environment, serving, wait_for
 from tests.support.stack import stack
 
 pytestmark = pytest.mark.slow
@@ -79,6 +83,7 @@ def server(tmp_path_factory, model_folder, python):
             "env": {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1"},  # So its worker is a process of its own.
             "hang_timeout": 4,
         },
+        "whisper": {"model": model_folder("openai/whisper-tiny")},
         "bad-flag": {"model": model_folder(SMOL), "args": "--no-such-flag"},
         "too-large": {
             "model": model_folder(SMOL),
@@ -278,6 +283,41 @@ async def test_with_forking_off_it_starts_as_a_fresh_process(tmp_path, model_fol
         assert await s.controller.wake("gpt2") == "hot"
 
 
+def test_an_apply_with_a_flag_that_vllm_refuses_leaves_the_model_serving(server, admin):
+    admin.wake("smol")
+    pid, config = engine_of(admin, "smol").pid, yaml.safe_load(server.config.read_text())
+    for args, cause in [
+        ("--max-model-lenn 512", "--max-model-lenn.*--max-model-len"),
+        ("--max-model-len 999999", "--max-model-len is more than the model allows"),
+    ]:
+        config["models"]["smol"]["args"] = args
+        with pytest.raises(FmaError, match=cause):
+            admin.apply(config)
+    assert admin.wake("smol") in ("awake", "hot")
+    assert engine_of(admin, "smol").pid == pid
+
+
+def test_check_asks_vllm_about_the_flags(tmp_path, python):
+    flags = {"good": "--max-model-len 4k -O0", "typo": "--max-model-lenn 8", "bad": "--dtype f8"}
+    models = {name: {"model": SMOL, "args": args} for name, args in flags.items()}
+    config = {"models": models, "engines": {"vllm": {"python": python}}}
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
+    command = [FMA, "check", tmp_path / "c.yaml"]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert (done.returncode, re.findall(r"models\.(\w+)", done.stderr)) == (1, ["bad", "typo"])
+
+
+def test_whisper_transcribes(client, admin):
+    sound = io.BytesIO()
+    with wave.open(sound, "wb") as file:
+        file.setparams((1, 2, 44100, 0, "NONE", ""))  # Not Whisper's rate, so it is resampled.
+        file.writeframes(bytes(2 * 44100))
+    options = {"language": "en", "extra_body": {"max_completion_tokens": 4}}
+    file = ("a; name=model;.wav", sound.getvalue())
+    assert client.audio.transcriptions.create(model="whisper", file=file, **options).text
+    admin.stop("whisper")
+
+
 def test_vllms_own_parser_takes_the_flags_for_a_gpu(python):
     def line(*args, count=1):
         on_gpu = {"device": "cuda", "memory_fraction": 0.85, "device_count": count}
@@ -333,5 +373,8 @@ def test_the_words_and_routes_that_we_rely_on_are_in_vllms_source():
     assert [text for text in words if text not in worker] == []
     routers = "".join(path.read_text() for path in package.glob("entrypoints/**/*router*.py"))
     assert [path for path in INFERENCE_PATHS if f'"{path}"' not in routers] == []
+    source = "".join(path.read_text() for path in package.glob("**/*.py"))
+    signs = [driver.CRASH_TEXT, *(sign for sign in driver.FAILURES if "error: " not in sign)]
+    assert [sign for sign in signs if sign not in source] == []
     variables = (package / "envs.py").read_text()
     assert "VLLM_USE_DEEP_GEMM:" in variables

@@ -5,7 +5,7 @@ import pytest
 from fma_ray.scheduling.events import Ended, Fetched, HostLost
 from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.policy import Limits
-from tests.scheduling.world import TURN_S, World, policy
+from tests.scheduling.world import BROKEN, TURN_S, World, policy
 
 PLACES = {
     "awake before hot": (("a", "A"), "", "grant a1 a@d1 awake"),
@@ -72,6 +72,16 @@ def test_a_request_shares_a_preloads_start_and_keeps_it_awake():
     world = World(a=policy(preload=True))
     world(Fetched("h", "a"))
     assert world.ask("a1") + world.awoke("e1", "warm") == ["grant a1 e1 warm"]
+
+
+def test_a_preload_that_fails_is_tried_again_after_longer_and_longer_pauses():
+    world = World(a=policy(preload=True))
+    for number, pause_s in enumerate([4, 16, 64], 1):
+        assert world(Fetched("h", "a")) == [f"start a as e{number} on d0"]
+        assert world(Ended(f"e{number}", BROKEN)) + world.wait(pause_s - 0.1) == []
+        assert world.wait(0.2) == ["fetch a on h"]
+    world(Fetched("h", "a"))
+    assert world.awoke("e4", "warm") + world.slept("e4") + world.wait(1000) == ["sleep e4"]
 
 
 def test_a_preloaded_model_is_loaded_again_when_its_host_is_lost():

@@ -79,6 +79,11 @@ class Program:
     def output(self) -> str:
         return self.log.read_text(errors="replace")
 
+    @property
+    def config(self) -> Path:
+        """The file that `serving` wrote."""
+        return self.log.with_name("config.yaml")
+
     def tree(self) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
             root = psutil.Process(self.process.pid)

@@ -62,7 +62,7 @@ _INPUT_FLAGS = {"--chat-template", "--tokenizer", "--generation-config", "--hf-c
 
 class VllmDriver(EngineDriver):
     owned_env = OWNED_ENV
-    failures = {**FAILURES, **EngineDriver.failures}
+    failures = FAILURES | dict(EngineDriver.failures)
 
     def __init__(self) -> None:
         super().__init__("vllm", "fma_ray.engines.vllm.server:VllmServer")
