@@ -10,7 +10,7 @@ image:
 
 # These seven keys are those of fma-ray's own config: see docs/configuration.md.
 models: {}
-cors_origins: []
+cors_origins: []  # Needed only with keys.insecure. With a key, pages of any origin may call.
 budgets: {}
 launchers: {}
 engines: {}
@@ -61,7 +61,7 @@ keys:
   # A Secret with `api-key`, for inference, and `admin-key`, for the status page and the `fma`
   # commands. With no `admin-key`, nobody can administer. By default the chart makes one, with both.
   existingSecret: ""
-  insecure: false  # Serve with no key.
+  insecure: false  # Serve with no key. Anyone may then use and stop models, and read their logs.
 
 huggingFace:
   existingSecret: ""  # A Secret with `token`.
