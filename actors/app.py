@@ -44,7 +44,9 @@ class GatewayDeployment:
         tuning.collect_rarely()
         tuning.keep_freed_buffers()
         self._arguments = arguments
-        self._access = arguments.access or Access.from_env(os.environ, arguments.insecure)
+        self._access = arguments.access or Access.from_env(
+            os.environ, arguments.insecure, on_loopback=False
+        )
         if not (arguments.access or self._access.may_be_public):
             message = f"The gateway has no {API_KEY_VARIABLE}. Give it one, or set `insecure`."
             raise FmaError("invalid_api_key", message)

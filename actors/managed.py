@@ -45,17 +45,20 @@ class ModelsDeployment:
                 from_text(order.config), None, None, ManagedController
             )
             controller = Remote(handle, "The controller")
-            await controller.await_workers(order.await_workers)
+            await controller.begin(order)
 
 
 class ManagedController(ControllerActor):
     _refused: tuple[Order, FmaError] | None = None
+    _followed: Order | None = None
 
     async def apply(self, new: Config, dry_run: bool = False) -> list[Change]:
         message = "Helm owns this server's models. Change its values, and run `helm upgrade`."
         raise FmaError("forbidden", message)
 
     async def follow(self, order: Order) -> None:
+        if order == self._followed:  # Its replica has restarted. Only an upgrade moves weights on.
+            return
         # Serve repeats an order that fails, and each new try would displace a healthy engine.
         if self._refused and self._refused[0] == order:
             raise self._refused[1]
@@ -66,12 +69,13 @@ class ManagedController(ControllerActor):
                 self._refused = (order, error)
                 logger.error("Helm's change was refused: %s", error)
             raise
-        self._refused = None
+        self._followed, self._refused = order, None
         for change in changes:
             logger.info("%s: %s, by Helm's change.", change.model, change.kind)
 
-    async def await_workers(self, count: int) -> None:
-        """And their preloads. Until then, the cluster that this one replaces keeps the traffic."""
+    async def begin(self, order: Order) -> None:
+        """Wait for the workers and their preloads, while any earlier cluster keeps the traffic."""
+        self._followed, count = order, order.await_workers
         while count and (
             len({m.node for m in self.hosts.members.values() if not m.site.borrowed}) < count
             or not self._core.books.surveyed

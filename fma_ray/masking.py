@@ -10,15 +10,17 @@ LEAST_LENGTH = 4
 
 _NAME = (
     r"[\w.-]{0,64}(?:(?:secret|passw|passphrase|credential)[\w.-]{0,64}"
-    r"|token|key|[_.-](?:pass|pwd|pw|pat|auth)|authorization|cookie|signature|dsn)"
+    r"|token|keys?|(?<![a-z])(?:pass|pw|pat|auth)|[_.-]pwd|authorization|cookie|signature|dsn)"
 )
 _SECRET_NAME = re.compile(_NAME, re.I)
-# A secret inside a longer value: a URL's password or lone token, a field of JSON, a parameter.
+# A secret inside a longer value: a URL's password or lone token, a field of JSON, a parameter, or
+# the credential of an Authorization header.
 _INSIDE = (
     re.compile(r"(?:^|://)[^\s/:@]*:([^\s/]+)@"),
     re.compile(r"://([^\s/:@]{16,})@"),
     re.compile(rf"""(?<![\w.-]){_NAME}["']\s*:\s*["']([^"']+)""", re.I),
-    re.compile(rf"(?:^|[?&;,\s])(?:{_NAME}|sig)=([^\s&;,]+)", re.I),
+    re.compile(rf"(?:^|[?&;,\s])(?:{_NAME}|sig)=(?!bearer\b|basic\b)([^\s&;,]+)", re.I),
+    re.compile(r"""\b(?:bearer|basic)(?: +|%20)([^\s&;,"']+)""", re.I),
 )
 # Hiding these wherever they stand would only garble a log.
 _TOO_COMMON = re.compile(
@@ -31,7 +33,7 @@ def secrets_in(env: Mapping[str, str], args: Sequence[str]) -> set[str]:
     flags = [(flag, value) for flag, value in pairwise(args) if flag.startswith("--")]
     flags += [(arg.partition("=")[0], arg.partition("=")[2]) for arg in args]
     found = {
-        value
+        value.strip()
         for name, value in (*env.items(), *flags)
         if _SECRET_NAME.fullmatch(name) and not value.startswith("--")
     }

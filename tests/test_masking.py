@@ -19,6 +19,12 @@ SETTINGS = [
     ({"all_proxy": "u:hunter22@example.invalid"}, ""),
     ({"DATABASE": "postgres://u:hunt%65r22@example.invalid/db"}, ""),
     ({"OTEL_EXPORTER_OTLP_HEADERS": "team=a,authorization=hunter22"}, ""),
+    ({"OTEL_EXPORTER_OTLP_HEADERS": "Authorization=Bearer hunter22"}, ""),
+    ({"OTEL_EXPORTER_OTLP_HEADERS": "Authorization=Basic%20hunter22"}, ""),
+    ({"HEADER": "Authorization: Bearer hunter22"}, ""),
+    ({"HF_TOKEN": "hunter22\n"}, ""),
+    ({"API_KEYS": "hunter22"}, ""),
+    ({"PASS": "hunter22"}, ""),
     ({"WANDB_API_KEY": "hunter22"}, ""),
 ]
 
@@ -44,9 +50,9 @@ def test_a_short_password_is_hidden_in_its_url_and_garbles_nothing_else():
 
 def test_ordinary_settings_are_no_secrets():
     args = ["--max-num-batched-tokens", "10000000", "--tokenizer", "org/name", "--hf-token", "--x"]
-    assert masking.secrets_in({"TOKENIZERS_PARALLELISM": "false", "URL": "http://a:80"}, args) == (
-        set()
-    )
+    assert masking.secrets_in(
+        {"TOKENIZERS_PARALLELISM": "false", "PWD": "/srv/models", "URL": "http://a:80"}, args
+    ) == (set())
     assert masking.mask_args(args) == args
 
 
@@ -55,10 +61,11 @@ def test_ordinary_settings_are_no_secrets():
     st.lists(st.sampled_from(["pässword", "word-two", "pä", "word", "-two", " "]), max_size=8),
     st.integers(1, 12),
 )
-def test_a_log_is_the_same_however_its_reads_are_split(words, size):
+def test_no_secret_shows_however_a_logs_reads_are_split(words, size):
     data, secrets = "".join([*words, "\n"]).encode(), ["pässword", "word-two"]
     split = logged(secrets, *(data[at : at + size] for at in range(0, len(data), size)))
-    assert split == logged(secrets, data)
+    if b"sword-two" not in data:  # Where two overlap, either may be the one that is replaced.
+        assert split == logged(secrets, data)
     assert not any(secret in split for secret in secrets)
 
 

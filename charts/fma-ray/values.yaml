@@ -61,7 +61,7 @@ keys:
   # A Secret with `api-key`, for inference, and `admin-key`, for the status page and the `fma`
   # commands. With no `admin-key`, nobody can administer. By default the chart makes one, with both.
   existingSecret: ""
-  insecure: false  # Serve with no key. Anyone may then use and stop models, and read their logs.
+  insecure: false  # Inference needs no key. Administration still needs `admin-key`.
 
 huggingFace:
   existingSecret: ""  # A Secret with `token`.

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Literal
 
 from fma_ray import devices, ports
-from fma_ray.config import Config, sources, vllm_args
+from fma_ray.config import Config, sources
 from fma_ray.engines import hub
-from fma_ray.engines.flags import flag_value
 from fma_ray.engines.vllm import installation
 from fma_ray.errors import FmaError
 from fma_ray.launcher.recipes import resolve_python
@@ -49,10 +48,7 @@ def unusable_paths(config: Config, directory: Path) -> Iterator[str]:
     """Say which models name a file or a folder of this machine that holds no model."""
     for name, model in config.models.items():
         path = sources.locate(model.model, directory)
-        # With either flag, vLLM looks for the model's files in its own way.
-        is_own = any(flag_value(model.args, flag) for flag in ("--hf-config-path", "--load-format"))
-        is_checked = model.engine in vllm_args.ENGINES and not is_own and os.access(path, os.R_OK)
-        if is_checked and (why := sources.why_not_a_model(path)):
+        if why := sources.why_not_a_model(path, model.engine, model.args):
             yield f"models.{name}: {why}"
 
 

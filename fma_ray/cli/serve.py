@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from fma_ray.client import DEFAULT_URL, Client
 from fma_ray.cluster.deployment import (
     PUBLIC_ADVICE,
     Deployment,
+    PublishToken,
     on_joined_ray,
     on_own_ray,
     wind_down,
@@ -36,7 +38,7 @@ from fma_ray.state import admin_token, applied
 from fma_ray.state import directory as state
 
 _POLL_S = 1.0
-_GIVE_UP_S = 120
+_MOST_SILENT_POLLS = 120
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +74,9 @@ def run(
         listen = replace(listen, port=ports.free_port(listen.host, listen.port))
     config = anchored(config, directory)
     user_directory = state.user_directory()  # Now, because a local Ray changes HOME.
-    names = [str(source)] if source else [model.model for model in config.models.values()]
+    names = [model.model for model in config.models.values()]
+    if source:  # The file itself may be a link that is pointed elsewhere, as in a ConfigMap.
+        names = [str(source.parent.resolve() / source.name)]
     wanted = state_dir.expanduser().absolute() if state_dir else state.default_directory(names)
     with state.claimed(wanted, is_default=not state_dir) as folder:
         if folder != wanted:
@@ -88,17 +92,17 @@ def run(
             "state": {"path": folder, "weights": resumed.weights},
         }
         stop = StopSignal()
+        published = partial(admin_token.published, token, own=folder, users=user_directory)
         with (
             suppress(KeyboardInterrupt),
-            _deployment(arguments, config, listen, access) as on,
-            admin_token.published(token, on.host, on.port, folder, user_directory) as token_file,
+            _deployment(arguments, config, listen, access, published) as on,
         ):
             stop.install()  # Ray has put in a handler of its own.
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(on.host, on.host)
             url = ports.http_url(host, on.port)
             try:
                 with Client(url, token) as client:
-                    greeting = _greeting(on, url, config, token_file, has_key=bool(key))
+                    greeting = _greeting(on, url, config, has_key=bool(key))
                     _narrate(client, greeting, stop)
                 _drain(url)
             finally:
@@ -106,29 +110,35 @@ def run(
 
 
 def _deployment(
-    arguments: dict[str, Any], config: Config, listen: Listen, access: Access
+    arguments: dict[str, Any],
+    config: Config,
+    listen: Listen,
+    access: Access,
+    published: PublishToken,
 ) -> AbstractContextManager[Deployment]:
     logging.getLogger("ray.serve").disabled = True
     host, port, address = listen.host, listen.port, listen.ray_address
     err.print(f"Joining Ray at {address}..." if address else "Starting Ray...")
     if address:
-        return on_joined_ray(arguments, host, port, address, may_be_public=access.may_be_public)
-    return on_own_ray(arguments, host, port, use_gpus=not config.launchers.cpu_devices)
+        return on_joined_ray(
+            arguments, host, port, address, published, may_be_public=access.may_be_public
+        )
+    return on_own_ray(arguments, host, port, published, use_gpus=not config.launchers.cpu_devices)
 
 
 def _narrate(client: Client, greeting: str, stop: StopSignal) -> None:
-    answered_at = time.monotonic()
+    silent_polls = 0  # Not a time, which would also pass while the whole machine is paused.
     with Progress(err) as progress:
         while not stop.received:
             try:
                 status = client.status()
             except FmaError as error:  # Ray brings a lost gateway or controller back.
-                if _health(client.url) is not None:  # Awake models are served all the same.
-                    answered_at = time.monotonic()
-                elif time.monotonic() - answered_at > _GIVE_UP_S:
+                # Without a controller, awake models are served all the same.
+                silent_polls = 0 if _health(client.url) is not None else silent_polls + 1
+                if silent_polls > _MOST_SILENT_POLLS:
                     raise UnreachableError(f"The gateway has stopped answering. {error}") from None
             else:
-                answered_at = time.monotonic()
+                silent_polls = 0
                 progress.show(status)
                 if greeting and status.ready:
                     progress.say(greeting, out)
@@ -154,9 +164,7 @@ def _health(url: str) -> dict[str, Any] | None:
     return None
 
 
-def _greeting(
-    deployment: Deployment, url: str, config: Config, token_file: Path, *, has_key: bool
-) -> str:
+def _greeting(deployment: Deployment, url: str, config: Config, *, has_key: bool) -> str:
     names = list(config.models) or ["NAME"]
     request = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]}
     body = shlex.quote(json.dumps(request | {"max_tokens": 40}))
@@ -170,7 +178,7 @@ def _greeting(
         f"  Status page      {url}/ui",
         f"  Ray dashboard    {deployment.dashboard_url or 'not running on this cluster'}",
         f"  Status           fma status{f' --url {url}' * (url != DEFAULT_URL)}",
-        f"  Admin token      {token_file}",
+        f"  Admin token      {deployment.token_file}",
     ]
     if not deployment.fast_path:
         lines.append(

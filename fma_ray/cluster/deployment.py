@@ -2,9 +2,10 @@
 
 import os
 import pkgutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from fma_ray import ports
@@ -18,6 +19,10 @@ PUBLIC_ADVICE = "Set FMA_API_KEY, or pass --insecure."
 _CLOSE_TIMEOUT_S = watchdog.TIMEOUT_S + 15  # For a frozen controller to be replaced.
 
 
+# Given a host and a port. It comes before the gateway, so that whoever sees that can administer it.
+PublishToken = Callable[[str, int], AbstractContextManager[Path]]
+
+
 class ServeError(FmaError):
     """Serve gives no cause when a replica fails to start."""
 
@@ -28,6 +33,7 @@ class Deployment:
     port: int
     dashboard_url: str | None
     fast_path: bool
+    token_file: Path
 
 
 def fast_path_env(port: int) -> dict[str, str]:
@@ -47,16 +53,16 @@ def fast_path_env(port: int) -> dict[str, str]:
 
 @contextmanager
 def on_own_ray(
-    arguments: dict[str, Any], host: str, port: int, *, use_gpus: bool
+    arguments: dict[str, Any], host: str, port: int, published: PublishToken, *, use_gpus: bool
 ) -> Iterator[Deployment]:
     """Serve on a new Ray, at a free `port`. For `arguments`, see actors.app."""
     os.environ.update(fast_path_env(port))  # All of its processes inherit these.
-    with local_ray(use_gpus=use_gpus) as dashboard_url:
+    with local_ray(use_gpus=use_gpus) as dashboard_url, published(host, port) as token_file:
         try:
             pkgutil.resolve_name(names.CONTROLLER_STARTER)(arguments)
             pkgutil.resolve_name(names.SERVE_STARTER)(host, {})
             _run_application(arguments, {})
-            yield Deployment(host, port, dashboard_url, fast_path=True)
+            yield Deployment(host, port, dashboard_url, fast_path=True, token_file=token_file)
         except ServeError:
             ports.free_port(host, port)  # Something may have taken it while Ray started.
             raise
@@ -66,7 +72,13 @@ def on_own_ray(
 
 @contextmanager
 def on_joined_ray(
-    arguments: dict[str, Any], host: str, port: int, address: str, *, may_be_public: bool
+    arguments: dict[str, Any],
+    host: str,
+    port: int,
+    address: str,
+    published: PublishToken,
+    *,
+    may_be_public: bool,
 ) -> Iterator[Deployment]:
     """Serve on the Ray at `address`, and leave it as it was found."""
     with joined_ray(address) as dashboard_url, ExitStack() as undo:
@@ -85,6 +97,7 @@ def on_joined_ray(
         else:
             port = ports.free_port(host, port)
             env = fast_path_env(port)
+        token_file = undo.enter_context(published(host, port))
         # Undone in reverse: the gateway goes first, since it would bring the controller back.
         undo.callback(_kill_actors)
         undo.callback(_end_engines)
@@ -94,7 +107,7 @@ def on_joined_ray(
             undo.callback(serve.shutdown)
             pkgutil.resolve_name(names.SERVE_STARTER)(host, env)
         _run_application(arguments, env)
-        yield Deployment(host, port, dashboard_url, fast_path=not theirs)
+        yield Deployment(host, port, dashboard_url, fast_path=not theirs, token_file=token_file)
 
 
 def wind_down() -> float:

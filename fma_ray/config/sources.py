@@ -2,12 +2,15 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+from fma_ray.config import vllm_args
 from fma_ray.engines import hub
+from fma_ray.engines.flags import flag_value
 
 _HUB_ADDRESS = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/|git@hf\.co:|hf://(?:models/)?", re.I
@@ -62,8 +65,12 @@ def is_model_file(path: Path) -> bool:
     return is_weights or (bool(_WHOLE_MODEL_FILE.fullmatch(path.name)) and beside_weights)
 
 
-def why_not_a_model(path: Path) -> str | None:
-    """Say what keeps the built-in engines from loading a path that exists."""
+def why_not_a_model(path: Path, engine: str, args: Sequence[str]) -> str | None:
+    """Say what keeps a built-in engine from loading a path, if that exists."""
+    # With either flag, vLLM looks for the model's files in its own way.
+    is_own = any(flag_value(args, flag) for flag in ("--hf-config-path", "--load-format"))
+    if is_own or engine not in vllm_args.ENGINES or not os.access(path, os.R_OK):
+        return None
     if path.suffix.lower() == ".gguf":
         return f"{path} {GGUF_ADVICE}"
     if not path.is_dir():

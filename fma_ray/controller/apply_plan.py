@@ -56,12 +56,11 @@ async def make(
         if found.weights and (name in fresh or served[name].commit)
     }
     results = await _ask_one(hosts, list(by_host), checks)
-    problems, weights = [], {}
+    problems, weights, unusable = [], {}, []
     for name, found in files.items():
         result = results.get(name, CheckResult(commit=served.get(name, WeightsId()).commit))
         if problem := found.problem or result.problem:
-            # The files of an unchanged model may be gone. Its engines serve on as they are.
-            problems += [f"{name}: {problem}"] if name in fresh else []
+            (problems if name in fresh else unusable).append(f"{name}: {problem}")
         elif found.weights:
             weights[name] = replace(found.weights, commit=result.commit)
     moved = {
@@ -73,11 +72,17 @@ async def make(
     sizes = {**weight_bytes, **{n: files.get(n, Inspection()).weight_bytes for n in fresh}}
     if config != old or moved:
         problems += await _misfits(old, config, sizes, hosts)
+    else:  # So it was for the files' sake. Otherwise they hold up no other model's change.
+        problems += unusable
     if problems:
         raise refusal(problems)
+    shown = changes.between(old, config, moved)
+    for change in shown:
+        if change.model in fresh and not by_host:
+            change.details.append("not checked, because there is no launcher yet")
     return Plan(
         config=config,
-        changes=changes.between(old, config, moved),
+        changes=shown,
         weights={name: found for name, found in weights.items() if name in fresh},
     )
 
@@ -95,7 +100,7 @@ def _merged(found: list[Inspection], silent: list[str]) -> Inspection:
     present = [each.weights for each in found if each.weights]
     if not present:
         unsure = f" Other nodes could not be checked: {_no_answer(silent)}." if silent else ""
-        return Inspection(problem=f"{found[0].problem} on any launcher's node.{unsure}")
+        return Inspection(problem=f"{found[0].problem}{unsure}")
     local = [weights for weights in present if weights.contents] or present
     if len({weights.contents for weights in local}) > 1:
         nodes = sorted({f"{node} ({weights})" for weights in local for node in weights.copies})

@@ -373,7 +373,9 @@ class Controller:
             case actions.Refuse(waiter, error):
                 self._waiters.answer(waiter, error)
             case actions.Note(model, engine, _, kind, reason):
-                note = replace(action, model=model_name(model))
+                if model in self.roster.trials and kind == "start":
+                    reason = "an apply is trying its new revision"
+                note = replace(action, model=model_name(model), reason=reason)
                 self._journal.add(note)
                 self._meters.note(note)
                 logger.info("%s (%s): %s: %s.", model, engine, kind, reason)

@@ -7,7 +7,6 @@ gives way, and where there is no room for both, the old engine sleeps and can wa
 import asyncio
 import secrets
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -118,22 +117,33 @@ class Rollouts:
         }
         rollout.models = [name for name in revisions if self._is_running(name)]
         trials = {trial_name(name): revisions[name] for name in rollout.models}
-        awake = [n for n, m in self._books.models.items() if any(e.serving for e in m.engines)]
+        awake = {name for name in rollout.models if self._is_wanted_awake(name)}
         try:
             self._settle(plan, revisions)
-            await self._start_all(trials, plan.config)
-            rollout.is_committing = True
-            self._settle(plan, revisions)  # Those that had no trial may have been forgotten.
-            kept = {n: g for n, g in self._owner.roster.generations.items() if n in new.models}
-            generations = kept | {name: made.generation for name, made in revisions.items()}
-            await self._owner.commit(plan.config, generations)
+            if not (causes := await self._start_all(trials, plan.config)):
+                rollout.is_committing = True
+                await self._commit(plan, revisions)
+                return plan.changes
         except BaseException:
-            rollout.is_committing = True  # Nothing may interrupt the way back either.
-            await self._owner.set_trials({}, {})
-            for name in set(awake).intersection(rollout.models) - rollout.stopped:
-                self._tasks.spawn(self._bring_back(name))
+            await self._roll_back(rollout, awake)
             raise
-        return plan.changes
+        # Shielded, because they go on if a later apply supersedes this one.
+        lost = await asyncio.shield(asyncio.gather(*await self._roll_back(rollout, awake)))
+        outcome = " ".join(filter(None, lost)) or "The previous revisions go on serving."
+        raise apply_plan.refusal(causes, f"{apply_plan.UNCHANGED} {outcome}")
+
+    async def _commit(self, plan: Plan, revisions: Mapping[str, Revision]) -> None:
+        self._settle(plan, revisions)  # Those that had no trial may have been forgotten.
+        kept = {n: g for n, g in self._owner.roster.generations.items() if n in plan.config.models}
+        generations = kept | {name: made.generation for name, made in revisions.items()}
+        await self._owner.commit(plan.config, generations)
+
+    async def _roll_back(self, rollout: _Rollout, awake: set[str]) -> list[asyncio.Task[str]]:
+        """End the trials, and begin to bring back the models that were `awake`."""
+        rollout.is_committing = True  # Nothing may interrupt the way back either.
+        await self._owner.set_trials({}, {})
+        rollout.is_committing = False
+        return [self._tasks.spawn(self._bring_back(name)) for name in awake - rollout.stopped]
 
     def _settle(self, plan: Plan, revisions: Mapping[str, Revision]) -> None:
         for name, weights in plan.weights.items():
@@ -142,20 +152,30 @@ class Rollouts:
 
     def _is_running(self, name: str) -> bool:
         model = self._books.models.get(name)
-        return bool(model and not model.removed and any(e.lasting for e in model.engines))
+        if model is None or model.removed:
+            return False
+        return any(engine.lasting for engine in model.engines) or self._is_wanted_awake(name)
 
-    async def _start_all(self, trials: Mapping[str, Revision], new: Config) -> None:
+    def _is_wanted_awake(self, name: str) -> bool:
+        """That may be so between two engines, as after a crash or an apply that was superseded."""
+        model = self._books.models[name]
+        return any(engine.serving for engine in model.engines) or bool(
+            self._hosts.members and (model.waiters or model.policy.min_replicas)
+        )
+
+    async def _start_all(self, trials: Mapping[str, Revision], new: Config) -> list[str]:
+        """Return why some did not start."""
         if not trials:
-            return
+            return []
         await self._owner.set_trials(trials, {})
+        causes = []
         try:
             async with asyncio.TaskGroup() as group:
                 for trial in trials:
                     group.create_task(self._start(trial, new))
         except* FmaError as failures:
             causes = [str(error) for error in failures.exceptions]
-            outcome = f"{apply_plan.UNCHANGED} The previous revisions go on serving."
-            raise apply_plan.refusal(causes, outcome) from None
+        return causes
 
     async def _start(self, trial: str, new: Config) -> None:
         """Where replicas.min holds the devices, take back as few as will do."""
@@ -173,9 +193,13 @@ class Rollouts:
             await self._owner.set_trials(roster.trials, {**now, **lowest})
         return await self._owner.await_engine(trial, patient=True)
 
-    async def _bring_back(self, name: str) -> None:
-        with suppress(FmaError):  # The status has the reason.
+    async def _bring_back(self, name: str) -> str:
+        """Return why the previous revision does not serve, if it does not."""
+        try:
             await self._owner.await_engine(name, patient=False)
+        except FmaError as error:
+            return f"The previous revision of {name} does not serve either: {error.message}"
+        return ""
 
 
 def _least_min(roster: Roster, new: Config) -> dict[str, int]:

@@ -12,10 +12,12 @@ from fma_ray.engines.weight_files import tensor_ranges
 # What engines read. A folder may also hold notes, logs and a trainer's state, which come and go.
 _READ_BY_ENGINES = re.compile(
     r"(?!training_args|optimizer|scheduler|scaler|rng_state|\.)"
-    r"(.*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|npz|h5|jinja|model|model\.v\d+|tiktoken|py)"
-    r"|.*(config|token|vocab|template|index).*\.(json|txt)"
-    r"|(modules|params|tekken)\.json|merges\.txt)"
+    r"(.*\.(safetensors|bin|pt|pth|jinja|model|model\.v\d+|tiktoken)"
+    r"|((generation|adapter|.*processor|.*quant.*|sentence_.*)_)?config(_sentence.*)?\.json"
+    r"|.*(token|vocab|template|index).*\.(json|txt)|(modules|params|tekken)\.json|merges\.txt)"
 )
+# Beside safetensors these are exports for other programs. Elsewhere they may be the weights.
+_OTHER_FORMATS = (".ckpt", ".gguf", ".onnx", ".npz", ".h5")
 _READ_SUBFOLDERS = re.compile(r"\d+_\w+")  # As sentence-transformers names its modules.
 _WHOLE_BYTES = 2**20
 _SAMPLE_BYTES = 1024
@@ -36,7 +38,8 @@ def identify(paths: Sequence[Path]) -> FileIdentity:
         for file in sorted(_files_in(path)):
             with file.open("rb", buffering=0) as opened:
                 status = os.fstat(opened.fileno())
-                times.update(b"%d," % status.st_mtime_ns)
+                if status.st_size > _WHOLE_BYTES:
+                    times.update(b"%d," % status.st_mtime_ns)
                 name = (number, file.relative_to(path).parts, status.st_size)
                 contents.update(ascii(name).encode())
                 for offset, length in _samples(file, status.st_size):
@@ -48,9 +51,18 @@ def _files_in(path: Path) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif path.is_dir():
+        suffixes = set() if any(path.glob("*.safetensors")) else set(_OTHER_FORMATS)
+        if _has_own_code(path):
+            suffixes.add(".py")
         for entry in path.iterdir():
-            if (_READ_SUBFOLDERS if entry.is_dir() else _READ_BY_ENGINES).fullmatch(entry.name):
+            names = _READ_SUBFOLDERS if entry.is_dir() else _READ_BY_ENGINES
+            if names.fullmatch(entry.name) or entry.suffix in suffixes:
                 yield from _files_in(entry)
+
+
+def _has_own_code(folder: Path) -> bool:
+    """Whether transformers would import Python files from it, given --trust-remote-code."""
+    return any(b'"auto_map"' in file.read_bytes() for file in folder.glob("*config.json"))
 
 
 def _samples(file: Path, size: int) -> list[tuple[int, int]]:

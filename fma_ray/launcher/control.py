@@ -1,6 +1,7 @@
 """The launcher's calls to one engine's gate and control routes."""
 
 import json
+import math
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -16,11 +17,15 @@ _WARM_UPS: dict[str, dict[str, Any]] = {
     "/classify": {"input": "Hello"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2},
 }
+# Of a vector's length. Rounding stays far below it, and lost weights go far beyond it.
+_TOLERANCE = 0.1
+
+Output = str | list[float] | None  # A greedy completion; an embedding or scores; or neither.
 
 
 class Probe(NamedTuple):
     path: str
-    text: str | None  # What it completed, if it is a kind of model that completes text.
+    output: Output
 
 
 class Control:
@@ -39,19 +44,19 @@ class Control:
         for path, fields in _WARM_UPS.items():
             status, body = await self._post(path, {"model": model, **fields})
             if status == 200:
-                return Probe(path, _text(body))
+                return Probe(path, _output(body))
             if status >= 500 and status != 501:
                 raise _bad_answer(path, status, body)
         return None
 
     async def check(self, model: str, probe: Probe) -> None:
-        """Fail unless the greedy output is still what it was at the start."""
-        if probe.text is not None:
+        """Fail unless the output is still what it was at the start."""
+        if probe.output is not None:
             status, body = await self._post(probe.path, {"model": model, **_WARM_UPS[probe.path]})
             if status != 200:
                 raise _bad_answer(probe.path, status, body)
-            if (text := _text(body)) != probe.text:
-                change = f"It went from {probe.text!r} to {text!r}."
+            if not _is_same(probe.output, output := _output(body)):
+                change = f"It went from {probe.output!r:.80} to {output!r:.80}."
                 raise FmaError("engine_failed", "the sleep has changed its output", detail=change)
 
     async def close(self, tickets: int) -> None:
@@ -88,11 +93,24 @@ class Control:
             return reply.status, await reply.read()
 
 
-def _text(body: bytes) -> str | None:
+def _output(body: bytes) -> Output:
     try:
-        return str(json.loads(body)["choices"][0]["text"])
-    except (ValueError, LookupError, TypeError):
-        return None
+        match json.loads(body):
+            case {"choices": [{"text": str(text)}]}:
+                return text
+            case {"data": [{"embedding": list(numbers)} | {"probs": list(numbers)}]}:
+                return list(map(float, numbers))
+            case {"results": [{"relevance_score": score}]}:
+                return [float(score)]
+    except (ValueError, TypeError):
+        pass
+    return None
+
+
+def _is_same(was: Output, now: Output) -> bool:
+    if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
+        return math.dist(was, now) <= _TOLERANCE * max(1, math.hypot(*was))
+    return was == now
 
 
 def _bad_answer(path: str, status: int, body: bytes) -> FmaError:

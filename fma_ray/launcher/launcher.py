@@ -77,7 +77,7 @@ class Launcher:
         self._zygotes = Zygotes(log_folder / f"fma-{secrets.token_hex(3)}")
         self._downloads = Downloads(self._zygotes)
         self._logs, self._env = Logs(log_folder), env
-        self._files = LocalFiles(self._recipes, directory or Path.cwd(), env)
+        self._files = LocalFiles(directory or Path.cwd(), env)
         self._fetcher = Fetcher(
             self._files, self._downloads, self._recipes, self._machine, self._budgets
         )
@@ -127,8 +127,11 @@ class Launcher:
 
     async def inspect(self, models: Mapping[str, ModelConfig]) -> dict[str, Inspection]:
         """Describe these models' files as they are on this node now."""
-        inspect = self._files.inspect
-        return await asyncio.to_thread(lambda: {name: inspect(m) for name, m in models.items()})
+
+        def inspect_all() -> dict[str, Inspection]:
+            return {n: self._files.inspect(m, self._recipes.driver(m)) for n, m in models.items()}
+
+        return await asyncio.to_thread(inspect_all)
 
     async def check(self, checks: Mapping[str, Check]) -> dict[str, CheckResult]:
         return await run_checks(checks, self._any_recipe, self._zygotes)

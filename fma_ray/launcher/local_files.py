@@ -5,32 +5,38 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fma_ray.config import ModelConfig
+from fma_ray.config import ModelConfig, sources
 from fma_ray.engines import hub, weight_files
+from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.file_identity import identify
+from fma_ray.engines.registry import driver_for
 from fma_ray.errors import FmaError
 from fma_ray.launcher.messages import Inspection
-from fma_ray.launcher.recipes import Recipes
 from fma_ray.launcher.revision import LocalCopy, Revision, WeightsId
 
 
 class LocalFiles:
     """Its methods read the disk, so call them in a thread."""
 
-    def __init__(self, recipes: Recipes, directory: Path, env: Mapping[str, str]) -> None:
-        self._recipes, self._directory, self._env = recipes, directory, env
+    def __init__(self, directory: Path, env: Mapping[str, str]) -> None:
+        self._directory, self._env = directory, env
         self._node = socket.gethostname()
 
-    def inspect(self, model: ModelConfig) -> Inspection:
+    def identify(self, model: ModelConfig) -> WeightsId:
+        return self._identify(model, self._path_of(model.model))
+
+    def inspect(self, model: ModelConfig, driver: EngineDriver) -> Inspection:
         """Describe the model's files as they are now."""
         folder = weight_files.find(model.model, model.args, self._directory, self._env)
         if folder is None and hub.is_path(model.model):
-            return Inspection(problem=f"there is no folder {model.model}")
+            return Inspection(problem=f"there is no folder {model.model} on any launcher's node.")
+        path = self._path_of(model.model)
+        if path and (why := sources.why_not_a_model(Path(path), model.engine, model.args)):
+            return Inspection(problem=why)
         try:
-            weights = self._identify(model, self._path_of(model.model))
+            weights = self._identify(model, path)
         except OSError as error:
-            return Inspection(problem=f"{error.filename} cannot be read: {error.strerror}")
-        driver = self._recipes.driver(model)
+            return Inspection(problem=f"{error.filename} cannot be read: {error.strerror}.")
         weight_bytes = driver.weight_bytes(folder, model.args) if folder else 0
         return Inspection(weights=weights, weight_bytes=weight_bytes)
 
@@ -57,7 +63,7 @@ class LocalFiles:
         return copy.path if copy and copy.path else revision.config.model
 
     def _identify(self, model: ModelConfig, path: str) -> WeightsId:
-        named = self._recipes.driver(model).input_paths(model.args)
+        named = driver_for(model.engine).input_paths(model.args)
         paths = [Path(found) for found in (path, *map(self._path_of, named)) if found]
         if not paths:
             return WeightsId()
@@ -74,6 +80,7 @@ def files_changed(revision: Revision) -> FmaError:
     return FmaError(
         "engine_start_failed",
         f"{revision.name} cannot start: its files have changed or gone since its revision was "
-        "made. An administrator can put them back, or serve the new ones with `fma apply`.",
+        "made. An administrator can serve the new ones with `fma apply`, or put the old ones back "
+        "with their times, as `cp -p` does.",
         detail=f"On {socket.gethostname()}, {revision.config.model} is not as it was.",
     )

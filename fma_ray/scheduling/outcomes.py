@@ -167,6 +167,8 @@ def _ended(books: Books, engine: Engine, event: events.Ended) -> None:
     if phase is Phase.STARTING:
         # The files may be what is wrong, so the next attempt looks at them again.
         model.fetched.pop(engine.host, None)
+        if not model.engines:  # Then on every host, so that they may be newer ones.
+            model.fetched.clear()
         _cannot_start(books, model, failure, set(engine.devices))
     elif event.by_request:  # No back-off, or one client could shut the others out.
         model.failure = failure

@@ -75,7 +75,8 @@ class Placement:
         if (worth_a_start or purpose is Purpose.CLAIM or not hot) and model.may_start(now_s):
             costs |= {d: self.cost_s(d, now_s) for d in self._warm(model, purpose, now_s)}
         if purpose is Purpose.CLAIM:  # Packed, so that whole devices stay free for the others.
-            return min(costs, key=lambda d: (*self._packing(d), costs[d]), default=None)
+            order = {d: (*self._packing(d), d.engine is None, costs[d]) for d in costs}
+            return min(order, key=order.__getitem__, default=None)
         return min(costs, key=costs.__getitem__, default=None)
 
     def for_new_claim(self, model: Model, now_s: float) -> Demand | None:

@@ -5,11 +5,12 @@ They are one row in SQLite, so that a write either happens whole or leaves the r
 
 import hashlib
 import json
+import os
 import sqlite3
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,10 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from fma_ray.config import Config, ModelConfig
+from fma_ray.engines.flags import flag_value
+from fma_ray.engines.registry import driver_for
 from fma_ray.errors import FmaError
+from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.launcher.revision import WeightsId
 from fma_ray.state.directory import private
 
@@ -48,23 +52,25 @@ def resume(directory: Path, served: Config, source: Path | None) -> Resumed:
         served_digest=_digest(served.models),
         models=served.models,
     )
+    base = source.parent if source else Path.cwd()
     with _transaction(directory) as database:
         last = _read(database) or fresh
         models, notes = served.models, []
         if _digest(last.models) not in (last.served_digest, fresh.served_digest):
-            same = (last.source_digest, last.served_digest)
-            if same == (fresh.source_digest, fresh.served_digest):
+            if _is_unchanged(last, fresh):
                 models = last.models
                 notes = [_resumed_note(source)]
             else:
                 copy = _set_aside(directory, served.model_copy(update={"models": last.models}))
                 notes = [_set_aside_note(source, copy)]
-        weights = {
-            name: WeightsId(commit=found.commit)
-            for name, found in last.weights.items()
-            if found.commit and not found.contents and name in models
-            if models[name].revision == last.models[name].revision
-        }
+        weights = {}
+        for name, was in last.weights.items():
+            if name in models and _source(models[name]) == _source(last.models[name]):
+                now = replace(_files_now(models[name], base), commit=was.commit)
+                if was.commit and not now.differs_from(was):
+                    weights[name] = was
+                elif now.contents and now.differs_from(was):
+                    notes.append(f"The files of {name} have changed. The new ones are served.")
         _write(database, fresh.model_copy(update={"models": models, "weights": weights}))
     config = served.model_copy(update={"models": models})
     return Resumed(config=config, weights=weights, notes=notes)
@@ -79,6 +85,25 @@ def save(directory: Path, models: dict[str, ModelConfig], weights: dict[str, Wei
             record.source_digest = _file_digest(record.source)
         record.models, record.weights = models, weights
         _write(database, record)
+
+
+def _is_unchanged(last: Record, fresh: Record) -> bool:
+    """Compare the files. Models from a pipe or the command line have none, so compare those."""
+    if fresh.source_digest:
+        return last.source_digest == fresh.source_digest
+    return last.served_digest == fresh.served_digest
+
+
+def _source(model: ModelConfig) -> tuple[object, ...]:
+    """Return the settings that say which files it loads."""
+    named = driver_for(model.engine).input_paths(model.args)
+    return model.model, flag_value(model.args, "--revision"), named
+
+
+def _files_now(model: ModelConfig, base: Path) -> WeightsId:
+    with suppress(OSError):
+        return LocalFiles(base, os.environ).identify(model)
+    return WeightsId()
 
 
 @contextmanager

@@ -62,7 +62,6 @@ WRONG = {
     "workers.a.gpus=0,workers.b.gpus=1": "workers.a.gpus: .*launchers.cpu_devices",
     "workers.gateway.gpus=1": "workers.gateway: that name is taken",
     "gateway.replicas=0": "/gateway/replicas",
-    "keys.insecure=true,keys.existingSecret=a": "keys.insecure: excludes",
     "redis.address=redis://:secret@host:1": "/redis/address",
     "upgrade.strategy=None": "/upgrade/strategy",
 }

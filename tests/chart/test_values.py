@@ -149,8 +149,10 @@ def test_a_gateway_with_no_key_starts_only_if_the_values_say_so(insecure, monkey
     monkeypatch.setenv("FMA_API_KEY", "\n")  # As from a Secret that was made of an empty file.
     monkeypatch.setattr("actors.app.correct_ports", lambda: None)
     arguments = Arguments.model_validate(release.serve_config["applications"][0]["args"])
+    assert "FMA_ADMIN_KEY" in release.env("headgroup")
     if insecure:
-        GatewayDeployment(arguments)
+        with pytest.raises(FmaError, match="admin credential is missing"):
+            GatewayDeployment(arguments)._access.check_administration([(b"host", b"10.0.0.1")])
     else:
         with pytest.raises(FmaError, match="no FMA_API_KEY"):
             GatewayDeployment(arguments)

@@ -8,8 +8,9 @@ import pytest
 
 from fma_ray import devices
 from fma_ray.controller.controller import Controller
+from fma_ray.engines.file_identity import identify
 from tests.doubles.hub import model_hub
-from tests.support.stack import eventually, stack
+from tests.support.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 
@@ -100,6 +101,9 @@ async def test_notes_and_a_trainers_files_are_no_change(tmp_path):
         await s.ask("a")
         for name in ("README.md", "results.json", "optimizer.pt", "model.safetensors.part"):
             (tmp_path / "f" / name).write_text("more")
+        for name in ("model-F16.gguf", "eval_config.json", "train.py"):
+            (tmp_path / "f" / name).write_text("more")
+        folder(tmp_path / "f", "v1")
         folder(tmp_path / "f" / "checkpoint-500", "v2")
         (tmp_path / "f" / "model.safetensors").chmod(0o400)
         await restart_engine(s)
@@ -133,8 +137,34 @@ async def test_broken_new_files_leave_the_old_engine_serving_though_its_own_are_
         assert "these weights are broken" in (await s.apply(models)).text
         assert await weights(s) == "v1"
         shutil.rmtree(tmp_path / "f")
-        assert (await s.apply(models)).json() == {"changes": []}
+        assert "a: there is no folder" in (await s.apply(models)).text
+        assert (await s.apply(models | {"b": instant()})).is_success
         assert await weights(s) == "v1"
+
+
+async def test_an_apply_says_so_if_the_old_revision_cannot_come_back(tmp_path):
+    models, budgets = {"a": reader(folder(tmp_path / "f", "v1"))}, {"sleepers_per_gpu": 0}
+    async with stack(tmp_path, models, budgets=budgets) as s:
+        await s.ask("a")
+        folder(tmp_path / "f", "broken")
+        said = (await s.apply(models, budgets=budgets)).text
+        assert "The previous revision of a does not serve either: a cannot start: its files" in said
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "1_Pooling/config.json", "modeling_own.py"])
+def test_a_change_to_anything_else_that_an_engine_reads_counts(tmp_path, file):
+    (folder(tmp_path, "v1") / "config.json").write_text('{"auto_map": {}}')
+    before = identify([tmp_path])
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / file).write_text("more")
+    assert identify([tmp_path]).contents != before.contents
+
+
+def test_an_edit_that_the_samples_miss_shows_in_the_time(tmp_path):
+    before = identify([folder(tmp_path, "0" * 2**21)])
+    os.utime(folder(tmp_path, "0" * (2**21 - 1) + "1") / "model.safetensors", (1, 1))
+    after = identify([tmp_path])
+    assert (after.contents, after.times == before.times) == (before.contents, False)
 
 
 async def test_a_controller_that_has_no_record_learns_the_weights_from_the_engines(tmp_path):

@@ -5,7 +5,9 @@ import asyncio
 import pytest
 
 from fma_ray import devices
+from fma_ray.config import Config
 from fma_ray.controller import apply_plan
+from fma_ray.controller.controller import Controller
 from fma_ray.errors import FmaError
 from tests.support.stack import eventually, instant, stack
 
@@ -85,8 +87,27 @@ async def test_an_old_revision_that_may_not_sleep_is_started_again(tmp_path):
     budgets = {"budgets": {"sleepers_per_gpu": 0}}
     async with stack(tmp_path, {"a": instant()}, **budgets) as s:
         before = await pid(s)
-        assert not (await s.apply({"a": instant(**BROKEN)}, **budgets)).is_success
-        assert (await s.until("a", state="awake")).pid != before
+        assert "go on serving" in (await s.apply({"a": instant(**BROKEN)}, **budgets)).text
+        engine = (await s.engines())["a"]
+        assert (engine.state, engine.pid == before) == ("awake", False)
+
+
+async def test_a_model_that_a_superseded_apply_had_displaced_still_counts_as_running(tmp_path):
+    budgets = {"budgets": {"sleepers_per_gpu": 0}}
+    async with stack(tmp_path, {"a": instant()}, **budgets) as s:
+        await s.ask("a")
+        first = asyncio.create_task(s.apply({"a": instant(args="--hang-in start")}, **budgets))
+        await progress(s, "its engine is starting")
+        assert "injected fault" in (await s.apply({"a": instant(**BROKEN)}, **budgets)).text
+        assert ((await first).status_code, (await s.ask("a")).status_code) == (409, 200)
+
+
+async def test_with_no_launcher_an_apply_says_that_it_could_not_check():
+    alone = Controller(Config.model_validate({"models": {"a": instant(**PINNED)}}))
+    alone.hosts.expect(set())
+    [change] = await alone.apply(Config.model_validate({"models": {"a": instant(**NEW)}}))
+    assert change.details[-1] == "not checked, because there is no launcher yet"
+    await alone.close()
 
 
 async def test_a_pinned_model_that_goes_makes_room_for_one_that_grows(tmp_path):
@@ -140,9 +161,11 @@ async def test_a_dry_run_says_that_a_silent_launcher_kept_it_from_checking(tmp_p
         assert "could not be checked, because no answer came from the launcher" in reply.text
 
 
-async def test_a_flag_is_checked_though_its_model_is_not_running(tmp_path):
+async def test_its_folder_and_its_flags_are_checked_though_a_model_is_not_running(tmp_path):
     async with stack(tmp_path, {"a": instant()}) as s:
         typo = {"model": str(tmp_path), "engine": "torch", "args": "--max-model-lenn 512"}
+        assert "has no config.json" in (await s.apply({"a": typo})).text
+        (tmp_path / "config.json").write_text("{}")
         assert "has no flag --max-model-lenn" in (await s.apply({"a": typo})).text
 
 

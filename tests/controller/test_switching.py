@@ -85,13 +85,13 @@ async def test_the_sleeper_limit_ends_the_least_recently_used_process(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"args": "--crash-in start"}, "(?s)exited with code 3.*injected fault in start"),
-        ({"args": "--crash-in fetch"}, "injected fault in fetch"),
+        ({"args": "--crash-in start"}, "exited with code 3"),
+        ({"args": "--crash-in fetch"}, "Its download failed"),
         ({"args": "--hang-in start", "start_timeout": "1.5s"}, "took over 1.5 s"),
         ({"args": "--hang-in fetch", "start_timeout": "1s"}, "no progress for 1.0 s"),
         ({"engine": "no.such:Engine"}, "Cannot import no.such:Engine"),
         ({"engine": "json:JSONDecoder"}, "not a subclass of fma_ray.Engine"),
-        ({"engine": "torch", "model": "./absent"}, "There is no folder"),
+        ({"engine": "torch", "model": "./absent"}, "Its folder does not exist"),
     ],
 )
 async def test_a_model_that_cannot_start_says_why_and_the_others_go_on(tmp_path, fields, cause):
@@ -114,9 +114,13 @@ async def test_an_engine_that_fails_a_transition_is_replaced_unnoticed(tmp_path,
         assert again.json()["pid"] != first.json()["pid"]
 
 
-@pytest.mark.parametrize(("level", "starts"), [(1, "hot hot"), (2, "hot warm")])
-async def test_output_is_compared_across_every_level_2_sleep(tmp_path, level, starts):
-    async with stack(tmp_path, {"a": instant(args="--garble-after 2", sleep_level=level)}) as s:
+@pytest.mark.parametrize(
+    ("level", "kind", "starts"),
+    [(1, "", "hot hot"), (2, "", "hot warm"), (2, "--embed", "hot warm")],
+)
+async def test_output_is_compared_across_every_level_2_sleep(tmp_path, level, kind, starts):
+    model = instant(args=f"--garble-after 2 {kind}", sleep_level=level)
+    async with stack(tmp_path, {"a": model}) as s:
         await s.ask("a")
         for expected in starts.split():
             await s.controller.sleep("a")
@@ -127,7 +131,7 @@ async def test_an_engine_whose_first_sleep_changes_its_output_is_replaced(tmp_pa
     async with stack(tmp_path, {"a": instant(args="--garble-after 1"), "b": instant()}) as s:
         *_, again = [await s.ask(model, max_tokens=1) for model in "aba"]
         assert again.json()["choices"] == [{"text": "sense"}]
-        assert "changed its output, from 'sense' to '!!!'" in (await s.reasons("a", "fail"))[0]
+        assert "the sleep has changed its output" in (await s.reasons("a", "fail"))[0]
 
 
 async def test_a_killed_engine_shows_as_failed_and_is_replaced(tmp_path):
@@ -207,5 +211,5 @@ async def test_with_no_device_a_request_is_refused_at_once_with_the_reason(tmp_p
         alone = Controller(s.config)
         alone.hosts.expect({"gone"})
         alone.hosts.report("gone", "NVML is missing")
-        with pytest.raises(FmaError, match=r"no device.*NVML is missing"):
+        with pytest.raises(FmaError, match=r"(?s)no device.*NVML is missing"):
             await asyncio.wait_for(alone.wake("a"), 10)

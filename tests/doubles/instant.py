@@ -1,7 +1,8 @@
 """An engine that answers at once, and fails on demand. It is added as any third party's is.
 
 Faults, as `args`: --crash-in or --hang-in, with fetch, start, sleep or wake; --stubborn-child;
---garble-after, with the number of wakes after which its completions change. To be slow:
+--garble-after, with the number of wakes after which its completions change, or with --embed its
+embeddings. To be slow:
 --start-s; --switch-s for each sleep and wake; --block-s for a sleep in which it answers nothing.
 With --child it can do nothing without a child process, as vLLM cannot.
 $INSTANT_DEVICES is a folder of files, of which it locks one while it is awake.
@@ -137,6 +138,9 @@ class InstantEngine(Engine):
             return await asgi.send_chunk(send, b"data: [DONE]\n\n", last=True)
         if garble_after := flag_value(self.spec.args, "--garble-after"):
             answer["choices"] = [{"text": "sense" if self.wakes < int(garble_after) else "!!!"}]
+            if "--embed" in self.spec.args:
+                vector = [1.0, 0.001 * self.wakes if self.wakes < int(garble_after) else 1.0]
+                answer = {"data": [{"embedding": vector}]}
         if request.get("echo"):
             answer |= {
                 "path": scope["path"],

@@ -26,7 +26,6 @@ SERVERS = {
     "admin key": Access.from_env(ADMIN, local_token="local-key"),
     "both": Access.from_env(BOTH, local_token="local-key", on_loopback=False),
     "insecure": Access.from_env({}, True, local_token="local-key", on_loopback=False),
-    "insecure chart": Access.from_env({}, True),
 }
 
 
@@ -47,7 +46,6 @@ SERVERS = {
         ("both", "é", 401, 401, 401),
         ("insecure", "", 200, 401, 401),
         ("insecure", "local-key", 200, 200, 200),
-        ("insecure chart", "", 200, 200, 401),
     ],
 )
 def test_what_each_credential_opens(server, key, inference, administration, apply):
@@ -114,7 +112,7 @@ async def test_apply_is_never_open_however_it_is_spelled(tmp_path):
         assert await s.states() == {"a": "stopped"}
 
 
-@pytest.mark.parametrize("code", ["engine_start_failed", "engine_crashed", "engine_failed"])
+@pytest.mark.parametrize("code", ["engine_start_failed", "engine_failed"])
 async def test_only_administrators_see_an_errors_detail(tmp_path, monkeypatch, code):
     async def fail(*_):
         raise FmaError(code, "It died.", detail="another user's prompt")

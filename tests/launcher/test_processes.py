@@ -70,7 +70,8 @@ async def test_engines_outlive_their_zygote_and_it_comes_back(tmp_path):
 async def test_an_interpreter_that_is_not_there_is_named(tmp_path):
     engines = {"vllm": {"python": "no/python"}}
     async with stack(tmp_path, {"a": "m"}, engines=engines) as s:
-        assert f"Cannot run {tmp_path}/no/python" in (await s.ask("a")).json()["error"]["message"]
+        assert "Python does not run" in (await s.ask("a")).json()["error"]["message"]
+        assert f"Cannot run {tmp_path}/no/python" in (await s.controller.status()).models[0].error
 
 
 async def test_an_engine_may_live_beside_the_config(tmp_path):

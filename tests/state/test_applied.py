@@ -89,22 +89,49 @@ def test_the_usual_edit_apply_and_restart_says_nothing(start, file, folder):
     assert (start().config, start().notes) == (load(file), [])
 
 
-def test_a_variable_that_has_changed_counts_as_a_change_of_the_file(
+def test_what_counts_is_the_file_as_it_was_at_the_last_apply(start, file, folder):
+    start()
+    file.write_text("models: {c: org/c}")
+    applied.save(folder, load(file).models, {})
+    applied.save(folder, models := from_mapping({"models": ADDED}).models, {})
+    assert start().config.models == models
+
+
+def test_a_new_value_of_a_variable_is_used_unless_that_would_lose_an_apply(
     start, file, folder, monkeypatch
 ):
     file.write_text("models: {a: {model: org/a, env: {HF_TOKEN: '${TOKEN}'}}}")
-    monkeypatch.setenv("TOKEN", "old")
-    applied.save(folder, start().config.models | from_mapping({"models": {"b": "o/b"}}).models, {})
-    monkeypatch.setenv("TOKEN", "new")
-    assert start().config.models["a"].env == {"HF_TOKEN": "new"}
+    for value in ("first", "second"):
+        monkeypatch.setenv("TOKEN", value)
+        assert start().config.models["a"].env == {"HF_TOKEN": value}
+    applied.save(folder, load(file).models | from_mapping({"models": {"b": "org/b"}}).models, {})
+    monkeypatch.setenv("TOKEN", "third")
+    assert list(start().config.models) == ["a", "b"]
 
 
-def test_a_restart_keeps_a_hub_commit_until_the_model_is_changed(start, file, folder):
+def test_a_restart_keeps_a_hub_commit_while_the_model_names_the_same_branch(start, file, folder):
     weights = {"a": WeightsId(commit="1" * 40)}
     applied.save(folder, start().config.models, weights)
+    file.write_text("models: {a: {model: org/a, args: --max-model-len 8}}")
     assert start().weights == weights
-    file.write_text("models: {a: org/other}")
+    file.write_text("models: {a: org/a@v2}")
     assert start().weights == {}
+
+
+@pytest.mark.parametrize(
+    ("model", "commit"), [("./f", ""), ("{model: org/a, args: --tokenizer ./f}", "1" * 40)]
+)
+def test_a_restart_says_when_local_files_have_changed(start, file, folder, tmp_path, model, commit):
+    (tmp_path / "f").mkdir()
+    file.write_text(f"models: {{a: {model}}}")
+    models = start().config.models
+    weights = {"a": replace(LocalFiles(tmp_path, {}).identify(models["a"]), commit=commit)}
+    applied.save(folder, models, weights)
+    resumed = start()
+    assert (resumed.notes, resumed.weights) == ([], weights if commit else {})
+    applied.save(folder, models, weights)
+    (tmp_path / "f/tokenizer.json").touch()
+    assert start().notes == ["The files of a have changed. The new ones are served."]
 
 
 def test_a_kill_in_the_middle_of_a_write_leaves_one_whole_config(start, folder):

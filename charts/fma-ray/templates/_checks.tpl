@@ -14,9 +14,6 @@
 {{- if and (not .Values.kubernetes.enabled) (omit .Values.kubernetes "enabled" "admissionPolicy") }}
 {{- fail "kubernetes.enabled: should be true for the other keys of that section to count" }}
 {{- end }}
-{{- if and .Values.keys.insecure .Values.keys.existingSecret }}
-{{- fail "keys.insecure: excludes keys.existingSecret" }}
-{{- end }}
 {{- if and .Values.cache.size .Values.cache.existingClaim }}
 {{- fail "cache.size: excludes cache.existingClaim" }}
 {{- end }}

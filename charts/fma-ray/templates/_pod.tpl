@@ -185,9 +185,9 @@ spec:
 {{- if not $.Values.keys.insecure }}
 - name: FMA_API_KEY
   valueFrom: {secretKeyRef: {name: {{ include "fma.keysSecret" $ | quote }}, key: api-key}}
+{{- end }}
 - name: FMA_ADMIN_KEY
   valueFrom: {secretKeyRef: {name: {{ include "fma.keysSecret" $ | quote }}, key: admin-key, optional: true}}
-{{- end }}
 {{- else }}
 - {name: FMA_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
 - {name: HF_HOME, value: /cache/huggingface}

@@ -1,4 +1,4 @@
-{{- if not (or .Values.keys.insecure .Values.keys.existingSecret) }}
+{{- if not .Values.keys.existingSecret }}
 {{- $name := include "fma.keysSecret" . }}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
 apiVersion: v1

@@ -39,7 +39,7 @@ _CACHE_SIZE = re.compile(rf"(?:{CACHE_SIZE_TEXT}|KV cache blocks \()(\d+\.?\d*) 
 _SHRINKING = re.compile(r"quant|offload|load-format|hf-overrides|language-model-only")
 _THREAD_SETTINGS = {"VLLM_CPU_OMP_THREADS_BIND", "VLLM_CPU_NUM_OF_RESERVED_CPU"}
 # The stock sleep of release 0.32 pins each block rounded up to a power of two.
-_STOCK_BACKUP_FACTOR = 1.5
+_STOCK_BACKUP_FACTOR = 2
 # What vLLM prints when a model does not start, and what that means.
 FAILURES = {
     "error: unrecognized arguments": "vLLM does not know one of its flags",
@@ -137,9 +137,7 @@ class VllmDriver(EngineDriver):
         reply = await client.command(INFO_PATH)
         if why := reply["why_no_image"]:
             return EngineInfo(
-                backup_bytes=int(weight_bytes * _STOCK_BACKUP_FACTOR)
-                if spec.device == "cuda"
-                else 0,
+                backup_bytes=weight_bytes * _STOCK_BACKUP_FACTOR if spec.device == "cuda" else 0,
                 forked=reply["forked"],
                 notes=[f"has no image of its weights, and uses vLLM's own sleep, because {why}"],
             )
