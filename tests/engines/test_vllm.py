@@ -253,6 +253,20 @@ def test_a_request_outlives_a_child_that_dies_or_hangs(client, admin, child, how
     assert not any(map(alive, tree))
 
 
+def test_a_crash_of_the_engine_core_costs_only_the_request_that_it_was_on(client, admin):
+    [core] = [p for p in tree_of(admin, "gpt2") if p.name().startswith("VLLM::EngineCor")]
+    core.suspend()
+    with ThreadPoolExecutor() as pool:
+        replies = []
+        for _ in range(2):
+            replies.append(pool.submit(client.completions.create, model="gpt2", prompt="Hello"))
+            wait_for(lambda: engine_of(admin, "gpt2").in_flight == len(replies))
+        core.send_signal(signal.SIGSEGV)
+        core.resume()
+        assert "crashed on this request" in str(replies[1].exception())
+        assert replies[0].result().choices
+
+
 def test_a_stop_leaves_no_process_and_no_shared_memory(admin):
     tree = tree_of(admin, "embed")
     shared = {Path(m.path) for p in tree for m in p.memory_maps() if "/dev/shm/psm" in m.path}

@@ -5,12 +5,14 @@ import stat
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from fma_ray import FmaError
 from fma_ray.config import from_mapping, load
+from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.launcher.revision import WeightsId
 from fma_ray.state import applied, directory
 from tests.support.processes import wait_for
