@@ -56,7 +56,9 @@ async def make(
         if found.weights and (name in fresh or served[name].commit)
     }
     results = await _ask_one(hosts, list(by_host), checks)
-    problems, weights, unusable = [], {}, []
+    problems: list[str] = []
+    unusable: list[str] = []
+    weights = {}
     for name, found in files.items():
         result = results.get(name, CheckResult(commit=served.get(name, WeightsId()).commit))
         if problem := found.problem or result.problem:
