@@ -7,6 +7,7 @@ from pathlib import Path
 from fma_ray import config, devices, masking
 from fma_ray.cli import doctor, options
 from fma_ray.cli.engine_flags import ask_engines
+from fma_ray.cli.hub_names import ask_hub
 from fma_ray.cli.terminal import err, out, plain
 from fma_ray.config import Config, ConfigError, ModelConfig, fit
 from fma_ray.engines import weight_files
@@ -34,7 +35,10 @@ def check(
         each = gpu_memory or Hardware.gpu_bytes
         hardware = Hardware(gpus=gpus or gpus_per_node, gpus_per_node=gpus_per_node, gpu_bytes=each)
     own = [] if hardware or loaded.launchers.cpu_devices else _own_gpus()
-    unusable = list(doctor.unusable_paths(loaded, directory))
+    answers = ask_hub(loaded, directory)
+    for text in answers.not_given:
+        err.print(plain(f"Note: {text} Check its name, HF_TOKEN and the network."), style="yellow")
+    unusable = [*doctor.unusable_paths(loaded, directory), *answers.unservable]
     problems = unusable + _misfits(loaded, directory, hardware, own)
     if problems := problems or _refused_flags(loaded, directory, own, is_here=not hardware):
         raise ConfigError("\n".join(problems))

@@ -10,7 +10,6 @@ from urllib.parse import unquote
 
 from fma_ray.config import vllm_args
 from fma_ray.engines import hub
-from fma_ray.engines.flags import flag_value
 
 _HUB_ADDRESS = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/|git@hf\.co:|hf://(?:models/)?", re.I
@@ -28,7 +27,6 @@ _WHOLE_MODEL_FILE = re.compile(
     r"config\.json|(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
 _GGUF = re.compile(r"\.gguf$|:(UD-)?(I?Q\d|B?F\d\d)\w*$", re.I)
-GGUF_ADVICE = "is a GGUF model, which fma-ray cannot serve. Name the model that it was made from"
 _WRITE = (
     "Write the model's name on Hugging Face, such as Qwen/Qwen3-8B, or a folder, such as ./qwen"
 )
@@ -67,12 +65,10 @@ def is_model_file(path: Path) -> bool:
 
 def why_not_a_model(path: Path, engine: str, args: Sequence[str]) -> str | None:
     """Say what keeps a built-in engine from loading a path, if that exists."""
-    # With either flag, vLLM looks for the model's files in its own way.
-    is_own = any(flag_value(args, flag) for flag in ("--hf-config-path", "--load-format"))
-    if is_own or engine not in vllm_args.ENGINES or not os.access(path, os.R_OK):
+    if hub.has_own_loader(args) or engine not in vllm_args.ENGINES or not os.access(path, os.R_OK):
         return None
     if path.suffix.lower() == ".gguf":
-        return f"{path} {GGUF_ADVICE}"
+        return f"{path} {hub.GGUF_ADVICE}"
     if not path.is_dir():
         return f"{path} is a file. Name the folder that holds the model's config.json"
     if any((path / name).exists() for name in ("config.json", "params.json")):  # That is Mistral's.
@@ -80,7 +76,7 @@ def why_not_a_model(path: Path, engine: str, args: Sequence[str]) -> str | None:
     if (path / "adapter_config.json").exists():
         return f"{path} holds a LoRA adapter. Merge it into its base model, and name the result"
     if any(path.glob("*.gguf")):
-        return f"{path} {GGUF_ADVICE}"
+        return f"{path} {hub.GGUF_ADVICE}"
     below = sorted([*path.glob("*/config.json"), *path.glob("snapshots/*/config.json")])
     advice = f"Did you mean {below[-1].parent}?" if below else "Name the model's own folder"
     return f"{path} has no config.json. {advice}"
@@ -110,7 +106,7 @@ def _remote(text: str) -> Source:
         text = cached[1].replace("--", "/")
     is_ollamas = re.match(r"(https?://)?(registry\.)?ollama(_chat|\.com|\.ai)?[/:]", text)
     if "/" in text and _GGUF.search(text) and not is_ollamas:
-        raise ValueError(GGUF_ADVICE)
+        raise ValueError(hub.GGUF_ADVICE)
     if is_ollamas or re.fullmatch(rf"{_REPOSITORY}:[\w.-]+", text):
         raise ValueError(
             f"looks like a name of Ollama's, whose models fma-ray cannot serve. {_WRITE}"

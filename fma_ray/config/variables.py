@@ -13,12 +13,20 @@ REFERENCE = re.compile(
     rf"\$\$\{{|\$\{{(?P<name>{_NAME})(?::-(?P<default>(?:[^{{}}]|\{{[^{{}}]*\}})*))?\}}|\$\{{"
 )
 _BARE = re.compile(rf"(?<![\w$])(?P<escape>\$?)\$(?P<bare>{_NAME})(?![\w$])")
+# How Kubernetes, Windows and LiteLLM name a variable. As a whole value, it is meant as one.
+_OTHER_SYNTAX = re.compile(r"\$\(([A-Z][A-Z0-9_]+)\)|%([A-Z][A-Z0-9_]+)%|os\.environ/(\w+)")
 _EITHER = re.compile(f"{REFERENCE.pattern}|{_BARE.pattern}")
 
 
 def quoted(text: str) -> str:
     """Return `text` as an error shows it: short, and without a URL's password."""
     return repr(re.sub(r"://[^/\s]*@", "://***@", text)[:80])
+
+
+def _refuse_other_syntax(text: str) -> None:
+    if other := _OTHER_SYNTAX.fullmatch(text):
+        name = other[other.lastindex or 0]
+        raise ValueError(f"write ${{{name}}} for the variable {name}")
 
 
 class Variables:
@@ -33,10 +41,12 @@ class Variables:
 
     def expand(self, text: str) -> str:
         """Replace each reference. Raise ValueError for `$NAME`, which would stay as it is."""
+        _refuse_other_syntax(text)
         return self.note(_EITHER.sub(self._replace_either, text), text)
 
     def expand_word(self, text: str) -> str:
         """Replace each reference, and leave `$NAME` for the engine's own check."""
+        _refuse_other_syntax(text)
         return self.note(REFERENCE.sub(self._replace, text), text)
 
     def note(self, result: str, written: str) -> str:

@@ -37,6 +37,8 @@ class EngineSpec:
 class Server(ABC):
     """Anything that answers inference, `POST /sleep` and `POST /wake_up`, behind a gate."""
 
+    _needs_config = False  # Whether it can load only a model that has a config.json.
+
     @classmethod  # noqa: B027
     def preload(cls) -> None:
         """Import what is slow to import. Runs once, before any fork: do not touch CUDA."""

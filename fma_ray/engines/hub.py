@@ -13,8 +13,14 @@ _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktok
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "metal/*", "original/*", "training_args.bin"]
 # Many repositories hold the same weights several times. Take the first form that is there.
 _WEIGHTS = [("*.safetensors", ["consolidated*"]), ("*.safetensors", []), ("*.bin", [])]
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")  # vLLM's own loaders read the others.
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")  # vLLM's own download takes the last.
 _LOOKUP_S = 5.0
+LOOKUPS_AT_ONCE = 8
+GGUF_ADVICE = "is a GGUF model, which fma-ray cannot serve. Name the model that it was made from"
+
+
+class NotGivenError(FmaError):
+    """The hub did not answer, does not know the name, or refused this machine's token."""
 
 
 def is_path(model: str) -> bool:
@@ -47,10 +53,13 @@ def fetch(model: str, args: Sequence[str], progress: Callable[[int, int], None])
     raise _no_weights(model)
 
 
-def resolve(model: str, args: Sequence[str], known_commit: str = "") -> str:
+def resolve(
+    model: str, args: Sequence[str], known_commit: str = "", *, needs_config: bool = False
+) -> str:
     """Return the commit that `model` now stands for. Nothing is downloaded.
 
-    If the hub does not say, return `known_commit`, or else that of its cache.
+    If the hub does not say, return `known_commit`, or else that of its cache. Raise FmaError if the
+    repository has no weights, or with `needs_config`, no config.json.
     """
     from huggingface_hub import auth_check, model_info
 
@@ -63,9 +72,14 @@ def resolve(model: str, args: Sequence[str], known_commit: str = "") -> str:
             return commit
         raise _not_given(model, error) from error
     names = [file.rfilename for file in info.siblings or ()]
-    if names and not any(name.endswith(_WEIGHT_SUFFIXES) for name in names):
-        raise _no_weights(model)
+    if names and not has_own_loader(args):
+        _require_model(model, names, needs_config=needs_config)
     return info.sha or ""
+
+
+def has_own_loader(args: Sequence[str]) -> bool:
+    """Whether these flags make vLLM look for the model's files in its own way."""
+    return any(flag_value(args, flag) for flag in ("--hf-config-path", "--load-format"))
 
 
 def commit_at(location: str) -> str:
@@ -77,12 +91,19 @@ def commit_at(location: str) -> str:
 def require_whole_model(folder: str) -> str:
     """Return `folder`, unless it holds only a LoRA adapter."""
     if Path(folder, "adapter_config.json").exists() and not Path(folder, "config.json").exists():
-        raise FmaError(
-            "engine_start_failed",
-            "Its folder holds a LoRA adapter, not a whole model. Merge it into its base model "
-            "(PEFT's merge_and_unload does that), and serve the result.",
-        )
+        raise _only_an_adapter("Its folder")
     return folder
+
+
+def _require_model(model: str, files: Sequence[str], *, needs_config: bool) -> None:
+    if not any(file.endswith(_WEIGHT_SUFFIXES) for file in files):
+        if any(file.endswith(".gguf") for file in files):
+            raise FmaError("engine_start_failed", f"{model} {GGUF_ADVICE}.")
+        raise _no_weights(model)
+    if needs_config and {"config.json", "params.json"}.isdisjoint(files):  # That is Mistral's.
+        if "adapter_config.json" in files:
+            raise _only_an_adapter(model)
+        raise FmaError("engine_start_failed", f"{model} has no config.json at its top.")
 
 
 def _files(args: Sequence[str], weights: str, skipped: list[str]) -> dict[str, Any]:
@@ -109,11 +130,19 @@ def _snapshot(model: str, **options: Any) -> str:
     return str(snapshot_download(model, **options))
 
 
-def _not_given(model: str, error: Exception) -> FmaError:
+def _not_given(model: str, error: Exception) -> NotGivenError:
     message = f"{model} is not a folder, and the model hub did not give it."
     cause = error.__cause__ or error
     detail = " ".join(f"{type(cause).__name__}: {cause}".split())
-    return FmaError("engine_start_failed", message, detail=detail)
+    return NotGivenError("engine_start_failed", message, detail=detail)
+
+
+def _only_an_adapter(place: str) -> FmaError:
+    return FmaError(
+        "engine_start_failed",
+        f"{place} holds a LoRA adapter, not a whole model. Merge it into its base model "
+        "(PEFT's merge_and_unload does that), and serve the result.",
+    )
 
 
 def _no_weights(model: str) -> FmaError:

@@ -16,7 +16,6 @@ from fma_ray.engines.gate import Secrets
 from fma_ray.errors import FmaError
 
 _ERROR_PREFIX = "[fma] Error: "
-_LOOKUPS_AT_ONCE = 8
 
 
 def preload(engine: str) -> None:
@@ -47,10 +46,11 @@ def check(channel: socket.socket, engine: str, models: dict[str, dict[str, Any]]
 
     def commit_of(asked: dict[str, Any]) -> str:
         model, args = asked["config"]["model"], asked["config"]["args"]
-        wanted = asked["hub"] and server._uses_hub(model)
-        return hub.resolve(model, args, asked["known_commit"]) if wanted else ""
+        if not (asked["hub"] and server._uses_hub(model)):
+            return ""
+        return hub.resolve(model, args, asked["known_commit"], needs_config=server._needs_config)
 
-    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(hub.LOOKUPS_AT_ONCE) as pool:
         commits = {name: pool.submit(commit_of, asked) for name, asked in models.items()}
     for name, asked in models.items():
         try:

@@ -23,6 +23,7 @@ from tests.support.processes import FMA, environment, spare_port
 def fma(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FMA_API_KEY", raising=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["fma", *words])

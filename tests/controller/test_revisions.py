@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+from subprocess import run
 
 import pytest
 
@@ -10,6 +11,7 @@ from fma_ray import devices
 from fma_ray.controller.controller import Controller
 from fma_ray.engines.file_identity import identify
 from tests.doubles.hub import model_hub
+from tests.support.processes import FMA, environment
 from tests.support.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
@@ -210,6 +212,35 @@ async def test_an_added_name_has_to_resolve_and_keeps_the_commit_of_its_apply(tm
         assert not (tmp_path / "cache").exists()
         hub.push("org/model", "v2")
         assert await weights(s, "b") == "v1"
+
+
+async def test_check_and_apply_say_which_repositories_hold_no_model(tmp_path):
+    repositories = {
+        "org/gguf": (["config.json", "q4.gguf"], "is a GGUF model"),
+        "org/lora": (["adapter_config.json", "adapter_model.safetensors"], "holds a LoRA adapter"),
+        "org/onnx": (["config.json", "model.onnx"], "has no .safetensors or .bin weights"),
+        "org/diffusion": (["unet/config.json", "unet/model.safetensors"], "has no config.json"),
+    }
+    async with (
+        model_hub(tmp_path / "cache") as hub,
+        stack(tmp_path, {"a": instant()}, env=hub.env) as s,
+    ):
+
+        async def check(*names):
+            command, env = [FMA, "check", *names], environment(**hub.env, COLUMNS="999")
+            done = await asyncio.to_thread(run, command, env=env, capture_output=True, text=True)
+            return done.returncode, done.stderr
+
+        hub.push("org/model", "v1")
+        for name, (files, _) in repositories.items():
+            hub.push(name, name, files)
+        refused = await s.apply({name: {"model": name, "engine": "torch"} for name in repositories})
+        code, said = await check(*repositories)
+        assert (code, refused.status_code) == (1, 400)
+        for name, (_, cause) in repositories.items():
+            assert (f"{name} {cause}" in said, f"{name} {cause}" in refused.text) == (True, True)
+        assert await check("org/model") == (0, "")
+        assert "org/modle is not a folder, and the model hub" in (await check("org/modle"))[1]
 
 
 async def test_the_cache_serves_when_a_proxy_refuses(tmp_path):

@@ -23,10 +23,10 @@ class Hub:
         own = {"HF_ENDPOINT": self.url, "HF_HUB_CACHE": str(self._cache), "NO_PROXY": "127.0.0.1"}
         return own | {"no_proxy": "127.0.0.1"}
 
-    def push(self, repository, weights):
+    def push(self, repository, weights, files=("config.json", "model.safetensors")):
         commit = hashlib.sha1(weights.encode()).hexdigest()
         self._branches[repository] = commit
-        self._commits[commit] = {"config.json": b"{}", "model.safetensors": weights.encode()}
+        self._commits[commit] = {n: b"{}" if ".json" in n else weights.encode() for n in files}
         return commit
 
     async def answer(self, request):

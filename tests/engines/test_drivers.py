@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from fma_ray import FmaError, devices
+from fma_ray import EngineSpec, FmaError, devices
 from fma_ray.engines.machine import Machine
 from fma_ray.engines.registry import TORCH, VLLM, driver_for
 from fma_ray.engines.torch import TorchServer
+from fma_ray.engines.vllm.server import command_line
 from fma_ray.launcher import node
 
 GIB = 2**30
@@ -153,3 +154,12 @@ def test_an_adapters_folder_is_named_as_such(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(FmaError, match="holds a LoRA adapter"):
         TorchServer.fetch(str(tmp_path), [], print)
+
+
+def test_vllm_gets_the_home_folder_for_a_tilde_that_begins_a_path(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    args = ["--chat-template", "~/t", "--tokenizer=~/k", "--lora-modules", "a=~/a", "b=/b~/", "~"]
+    line = command_line(EngineSpec(names=["a"], model="/m", args=args), "127.0.0.1", 1)
+    assert " ".join(line[: len(args)]) == (
+        "--chat-template /home/me/t --tokenizer=/home/me/k --lora-modules a=/home/me/a b=/b~/ ~"
+    )

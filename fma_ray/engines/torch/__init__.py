@@ -21,6 +21,8 @@ _PRELOADS = (
 class TorchServer(Server):
     """Stands in front of the engine, so that a download does not have to import torch."""
 
+    _needs_config = True
+
     @classmethod
     def preload(cls) -> None:
         for name in (f"{__name__}.engine", *_PRELOADS):

@@ -12,6 +12,7 @@ from contextlib import redirect_stderr, suppress
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from fma_ray import asgi
@@ -57,7 +58,7 @@ _WORKERS = {
 
 def command_line(spec: EngineSpec, host: str, port: int) -> list[str]:
     """Ours come after the user's, so that they win and the gate is the outermost middleware."""
-    line = [*spec.args, "--model", spec.model, "--served-model-name", *spec.names]
+    line = [*map(_with_home, spec.args), "--model", spec.model, "--served-model-name", *spec.names]
     line += ["--host", host, "--port", str(port), "--disable-uvicorn-access-log"]
     line += ["--middleware", f"{__name__}.{VllmGate.__name__}"]
     if spec.device_count > 1 and flags.devices_named(spec.args) is None:
@@ -69,6 +70,8 @@ def command_line(spec: EngineSpec, host: str, port: int) -> list[str]:
 
 
 class VllmServer(Server):
+    _needs_config = True
+
     @classmethod
     def preload(cls) -> None:
         _require_vllm()
@@ -180,6 +183,11 @@ class VllmGate(Gate):
             if any("error" in worker for worker in undone):
                 raise RuntimeError(f"Its workers' images are in different tiers: {failures[0]}")
         return failures[0]
+
+
+def _with_home(word: str) -> str:
+    """Expand `~/` where a value begins with it, as the shell did where the flags were pasted from."""
+    return re.sub(r"^([\w.-]+=)?~(?=/)", lambda found: f"{found[1] or ''}{Path.home()}", word)
 
 
 def _why_stock_worker(spec: EngineSpec) -> str | None:
