@@ -10,10 +10,10 @@ from typing import Any, Self, TypeVar
 import httpx
 from pydantic import BaseModel
 
+from fma_ray import ports
 from fma_ray.config import from_mapping, load
 from fma_ray.config.changes import anchored
 from fma_ray.errors import FmaError, UnreachableError
-from fma_ray.ports import is_loopback
 from fma_ray.status import Change, Event, Status
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -39,15 +39,21 @@ class Client:
         if not key.isprintable():  # httpx's own error would show it.
             raise FmaError("invalid_api_key", "The API key holds a control character.")
         try:
+            host = httpx.URL(self.url).host
+        except httpx.InvalidURL as error:
+            raise FmaError("invalid_request", f"{url} is not a URL: {error}") from None
+        try:
             self._http = httpx.Client(
                 base_url=self.url,
                 headers={b"authorization": f"Bearer {key}".encode()} if key else {},
                 timeout=httpx.Timeout(30, connect=5),
-                # A proxy that the environment names cannot reach this machine's loopback.
-                trust_env=not is_loopback(httpx.URL(self.url).host),
+                # A proxy that the environment names is for other machines, and would see the key.
+                trust_env=not (ports.is_loopback(host) or ports.is_own(host)),
             )
-        except httpx.InvalidURL as error:
-            raise FmaError("invalid_request", f"{url} is not a URL: {error}") from None
+        except (httpx.InvalidURL, ImportError, OSError, ValueError) as error:
+            variables = "HTTP_PROXY, ALL_PROXY, NO_PROXY or SSL_CERT_FILE"
+            message = f"A variable such as {variables} cannot be used: {error}"
+            raise FmaError("invalid_request", message) from None
         self._direct = httpx.HTTPTransport(verify=False)  # Plain HTTP, past any proxy.
 
     def status(self) -> Status:

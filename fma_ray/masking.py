@@ -1,8 +1,9 @@
 """Finding the secrets in an engine's settings, and hiding them in text that people see."""
 
+import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from contextlib import suppress
 from urllib.parse import unquote
 
 MASK = "***"
@@ -13,13 +14,20 @@ _NAME = (
     r"|token|keys?|(?<![a-z])(?:pass|pw|pat|auth)|[_.-]pwd|authorization|cookie|signature|dsn)"
 )
 _SECRET_NAME = re.compile(_NAME, re.I)
-# A secret inside a longer value: a URL's password or lone token, a field of JSON, a parameter, or
-# the credential of an Authorization header.
+# A secret inside a longer value. Each pattern has it as its one group.
 _INSIDE = (
-    re.compile(r"(?:^|://)[^\s/:@]*:([^\s/]+)@"),
-    re.compile(r"://([^\s/:@]{16,})@"),
-    re.compile(rf"""(?<![\w.-]){_NAME}["']\s*:\s*["']([^"']+)""", re.I),
-    re.compile(rf"(?:^|[?&;,\s])(?:{_NAME}|sig)=(?!bearer\b|basic\b)([^\s&;,]+)", re.I),
+    # A URL's password, first as it should be written, and then with an unescaped / or @ before it.
+    re.compile(r"""(?:^|://)[^\s/:@"]*:([^\s/"]+)@"""),
+    re.compile(r"""(?:^|://)[^\s/:"]*:(?!//|\d+/)((?:(?!://)[^\s"])+)@"""),
+    re.compile(r"://([^\s/:@]{16,})@"),  # A token in place of a URL's user.
+    # A field of JSON or of a Python dict.
+    re.compile(rf'(?<![\w.-]){_NAME}"\s*:\s*"((?:[^"\\]|\\.)+)', re.I),
+    re.compile(rf"(?<![\w.-]){_NAME}'\s*:\s*'([^']+)", re.I),
+    re.compile(rf"""(?<![\w.-]){_NAME}["']\s*:\s*(\d{{8,}}|\[[^\]]+\])""", re.I),
+    # A URL's parameter, or a header.
+    re.compile(
+        rf"""(?:^|[?&;,\s])(?:{_NAME}|sig)(?:=|: +)["']?(?!bearer\b|basic\b)([^\s&;,"']+)""", re.I
+    ),
     re.compile(r"""\b(?:bearer|basic)(?: +|%20)([^\s&;,"']+)""", re.I),
 )
 # Hiding these wherever they stand would only garble a log.
@@ -30,14 +38,11 @@ _TOO_COMMON = re.compile(
 
 def secrets_in(env: Mapping[str, str], args: Sequence[str]) -> set[str]:
     """Return the texts to hide in the output of a process that has these settings."""
-    flags = [(flag, value) for flag, value in pairwise(args) if flag.startswith("--")]
-    flags += [(arg.partition("=")[0], arg.partition("=")[2]) for arg in args]
-    found = {
-        value.strip()
-        for name, value in (*env.items(), *flags)
-        if _SECRET_NAME.fullmatch(name) and not value.startswith("--")
-    }
+    settings = [*env.items(), *_with_flags(args), *(arg.partition("=")[::2] for arg in args)]
+    found = {value.strip() for name, value in settings if _is_secret_name(name)}
     found.update(*(_secrets_inside(value) for value in (*env.values(), *args)))
+    # Programs print their settings as Python or as JSON, with escapes.
+    found |= {spell(secret)[1:-1] for secret in found for spell in (repr, json.dumps)}
     return {secret for secret in found if not _TOO_COMMON.fullmatch(secret)}
 
 
@@ -69,19 +74,28 @@ def mask_value(value: str) -> str:
 
 
 def mask_args(args: Sequence[str]) -> list[str]:
-    return [
-        MASK if _names_a_secret(flag) and not arg.startswith("--") else _mask_arg(arg)
-        for flag, arg in pairwise(["", *args])
-    ]
+    return [MASK if _is_secret_name(flag) else _mask_arg(arg) for flag, arg in _with_flags(args)]
 
 
-def _names_a_secret(flag: str) -> bool:
-    return flag.startswith("--") and bool(_SECRET_NAME.fullmatch(flag))
+def _with_flags(args: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield each word after the flag whose value it is. That is empty for a flag itself."""
+    flag = ""
+    for arg in args:
+        if arg.startswith("--") or re.fullmatch(r"-[A-Za-z]{1,3}\d?", arg):
+            flag = "" if "=" in arg else arg
+            yield "", arg
+        else:
+            yield flag, arg
+
+
+def _is_secret_name(name: str) -> bool:
+    return any(_SECRET_NAME.fullmatch(part) for part in (name, name.rpartition(".")[2]))
 
 
 def _mask_arg(arg: str) -> str:
     flag, has_value, _ = arg.partition("=")
-    return f"{flag}={MASK}" if has_value and _names_a_secret(flag) else mask_value(arg)
+    is_secret = has_value and flag.startswith("--") and _is_secret_name(flag)
+    return f"{flag}={MASK}" if is_secret else mask_value(arg)
 
 
 def _without_group(match: re.Match[str]) -> str:
@@ -93,5 +107,8 @@ def _secrets_inside(value: str) -> Iterator[str]:
     for pattern in _INSIDE:
         for match in pattern.finditer(value):
             yield from (match[1], unquote(match[1]))
+            yield from re.findall(r"""["']([^"',]+)["']""", match[1])  # The items of a list.
+            with suppress(ValueError):
+                yield json.loads(f'"{match[1]}"')
             if _TOO_COMMON.fullmatch(match[1]):  # It is still hidden where its setting is printed.
                 yield match[0].removeprefix("://").removesuffix("@")

@@ -14,6 +14,15 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_own(host: str) -> bool:
+    """Whether `host` is an address of this machine. No other can be listened on."""
+    try:
+        listen(host).close()
+    except (OSError, TypeError):  # The second is for a name that cannot be encoded.
+        return False
+    return True
+
+
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

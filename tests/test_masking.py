@@ -1,5 +1,8 @@
 """Secrets in a model's settings stay out of diffs, logs, events and errors."""
 
+import json
+import stat
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +19,14 @@ SETTINGS = [
     ({}, "--otlp-traces-endpoint https://me:hunter22@example.invalid"),
     ({}, "--tokenizer https://example.invalid/t?a=1&sig=hunter22"),
     ({"HTTPS_PROXY": "http://u:hunter22@example.invalid:3128"}, ""),
+    ({"HTTPS_PROXY": "http://me@example.invalid:hunter22@example.invalid:3128"}, ""),
+    ({"URLS": "redis://u:other-one@example.invalid,redis://u:hunter22@example.invalid"}, ""),
+    ({}, '--config-a {"url":"https://example.invalid/m?sv=1&sig=hunter22"}'),
+    ({}, '--config-a {"url":"http://u:hunter22@example.invalid","mail":"a@example.invalid"}'),
+    ({}, '--config-a {"api_keys":["another","hunter22"]}'),
+    ({}, f"--kv-transfer-config.{'extra_config.' * 5}access_token hunter22"),
+    ({}, "--api-keys another hunter22 -tp 2"),
+    ({"HEADER": "X-Api-Key: hunter22"}, ""),
     ({"all_proxy": "u:hunter22@example.invalid"}, ""),
     ({"DATABASE": "postgres://u:hunt%65r22@example.invalid/db"}, ""),
     ({"OTEL_EXPORTER_OTLP_HEADERS": "team=a,authorization=hunter22"}, ""),
@@ -43,6 +54,23 @@ def test_a_secret_is_found_by_its_name_or_by_its_place(env, args):
     assert "hunter22" not in " ".join(masking.mask_args(args.split()))
 
 
+@pytest.mark.parametrize("secret", ["hun/ter22", "it's-hunter", "hun\\ter22", "hünter22"])
+@pytest.mark.parametrize("spell", [str, repr, json.dumps])
+def test_a_secret_with_odd_characters_is_hidden_however_it_is_printed(secret, spell):
+    for args in [
+        ["--db-password", secret],
+        ["--config-a", json.dumps({"password": secret})],
+        ["--proxy", f"http://u:{secret}@example.invalid"],
+    ]:
+        assert logged(masking.secrets_in({}, args), spell(secret).encode()).strip("'\"") == "***"
+        assert "ter" not in masking.mask_args(args)[1]
+
+
+def test_only_its_owner_may_read_a_logs_file(tmp_path):
+    Log(tmp_path / "log").note("Somebody's prompt.")
+    assert stat.S_IMODE((tmp_path / "log").stat().st_mode) == 0o600
+
+
 def test_a_short_password_is_hidden_in_its_url_and_garbles_nothing_else():
     secrets = masking.secrets_in({"HTTPS_PROXY": "http://u:pw@host"}, [])
     assert logged(secrets, b"pwd via http://u:pw@host\n") == "pwd via http://***@host\n"
@@ -50,6 +78,7 @@ def test_a_short_password_is_hidden_in_its_url_and_garbles_nothing_else():
 
 def test_ordinary_settings_are_no_secrets():
     args = ["--max-num-batched-tokens", "10000000", "--tokenizer", "org/name", "--hf-token", "--x"]
+    args += ["http://a:80/b@c", "https://me@example.invalid", "--hf-token", "-tp", "2"]
     assert masking.secrets_in(
         {"TOKENIZERS_PARALLELISM": "false", "PWD": "/srv/models", "URL": "http://a:80"}, args
     ) == (set())

@@ -119,7 +119,7 @@ class Gate:
                 self._emptied.set()
         # After the count has dropped, so that a client that does not read cannot hold the device.
         why = "The request was cut off: its model had to give way, and drain_timeout passed."
-        return await reply.fail(FmaError("drain_timeout", why))
+        return await reply.fail(FmaError("drain_timeout", why), scope["path"])
 
     async def _control(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         match scope["path"]:
@@ -186,8 +186,8 @@ class _Reply:
         else:
             self._complete = not message.get("more_body")
 
-    async def fail(self, error: FmaError) -> None:
+    async def fail(self, error: FmaError, path: str) -> None:
         if self._content_type is None:
             await asgi.send_error(self._send, error)
         elif self._content_type.startswith(asgi.EVENT_STREAM) and not self._complete:
-            await asgi.end_stream_with_error(self._send, error)
+            await asgi.end_stream_with_error(self._send, error, path)

@@ -116,5 +116,6 @@ def _digest(key: bytes) -> str:
 
 def _has(headers: asgi.Headers, *digests: str | None) -> bool:
     bearer = asgi.header(headers, b"authorization").partition(b" ")[2].strip()
-    given = _digest(bearer or asgi.header(headers, b"x-api-key"))
-    return any(digest and hmac.compare_digest(given, digest) for digest in digests)
+    # Either may be the key: a reverse proxy can use `authorization` for a login of its own.
+    given = [_digest(key) for key in (bearer, asgi.header(headers, b"x-api-key")) if key]
+    return any(hmac.compare_digest(one, known) for one in given for known in digests if known)

@@ -7,7 +7,7 @@ from typing import TypeVar
 from fma_ray import asgi, ui
 from fma_ray.engines.gate import INFERENCE_PATHS
 from fma_ray.errors import FmaError, UnreachableError, http_status
-from fma_ray.gateway import admin, bodies, origins, paths
+from fma_ray.gateway import admin, bodies, origins, paths, unread_body
 from fma_ray.gateway.access import Access
 from fma_ray.gateway.control import Control
 from fma_ray.gateway.forwarder import Forwarder
@@ -54,6 +54,7 @@ class Gateway:
             return await send({"type": "websocket.close"})
         path, headers = paths.canonical(scope["path"]), scope["headers"]
         is_admin = path in admin.METHODS
+        receive, send = unread_body.guard(scope, receive, send)
         try:
             if not is_admin and (origin := asgi.header(headers, b"origin")):
                 if self._access.allows_origin(headers, self._cors_origins):

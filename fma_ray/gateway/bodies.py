@@ -26,6 +26,7 @@ class _Embedding(msgspec.Struct):
 # They check the rest of the body, but build no objects for it.
 _decode = msgspec.json.Decoder(_Named).decode
 _decode_embedding = msgspec.json.Decoder(_Embedding).decode
+_HALF_A_PAIR = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.I)
 _STARTS_WITH_A_NUMBER = re.compile(rb"\[[\s\[\],]*+[-0-9]")
 
 
@@ -42,6 +43,8 @@ def model_name(body: bytes, content_type: bytes) -> str:
         message = f"The body should be a JSON object that names a model. {error}."
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         message = f"The body is not valid JSON: {str(error).removeprefix('JSON is malformed: ')}."
+        if _HALF_A_PAIR.search(body):  # The decoder may call that truncated.
+            message += " A string holds half of a surrogate pair, as from cutting an emoji in two."
     except RecursionError:
         message = "The body's JSON is nested too deeply."
     raise FmaError("invalid_request", message)

@@ -43,5 +43,7 @@ def allowed_methods(path: str) -> tuple[str, ...]:
     method = "GET" if path.startswith(ONE_MODEL) else _METHODS.get(path)
     if method is None:
         hint = "" if path.startswith(("/v1/", "/fma/")) else " The base URL should end in /v1."
+        if path.rstrip("/") == "/v1":
+            hint = " That is the base URL, to which clients add a route such as /models."
         raise FmaError("not_found", f"There is no route {path[:200]!r}.{hint}")
     return ("GET", "HEAD") if method == "GET" else (method,)

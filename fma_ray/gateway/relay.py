@@ -52,8 +52,11 @@ class Relay:
         await asgi.send_head(send, reply.status, headers)
         errors = ErrorScanner()
         while self.is_stream and chunk:
-            if errors.feed(chunk):  # Clients leave at an error, without waiting for the end.
+            # Clients leave at an error and at [DONE], without waiting for the end.
+            if errors.feed(chunk):
                 self.outcome = "failed"
+            elif self.outcome != "failed" and chunk.endswith(b"data: [DONE]\n\n"):
+                self.outcome = outcome_of(reply.status)
             await asgi.send_chunk(send, chunk)
             chunk = await reply.content.readany()
         if self.outcome != "failed":

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from fma_ray import masking
@@ -80,7 +81,9 @@ class Log:
         del self._recent[:-_MEMORY_BYTES]
         self._end += len(data)
         if data and self._path:
-            with suppress(OSError), self._path.open("ab") as file:  # A full disk stops no engine.
+            # Only its owner may read it, since it may hold prompts. A full disk stops no engine.
+            private = partial(os.open, mode=0o600)
+            with suppress(OSError), open(self._path, "ab", opener=private) as file:
                 file.write(data)
                 if file.tell() > _FILE_BYTES:
                     self._path.replace(f"{self._path}.1")

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fma_ray import ports
-from fma_ray.errors import FmaError
 from fma_ray.state.directory import STATE_DIR_VARIABLE, private, try_lock, user_directory
 
 _PREFIX = "admin-token-"
@@ -33,15 +32,17 @@ def published(token: str, host: str, port: int, own: Path, users: Path) -> Itera
         stack.enter_context(_locked_file(own / name, token))
         # Without a home that can be written to, clients need the state directory's variable.
         with suppress(OSError):
-            users.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not users.samefile(own):
-                stack.enter_context(_locked_file(users / name, token))
+            for folder in (users, _of_this_host(users)):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.enter_context(_locked_file(_of_this_host(users) / name, token))
         yield own / name
 
 
 def find(host: str, port: int) -> Found | None:
     """Return the token of this user's server at that address, if one is running."""
-    folders = [user_directory(), *map(Path, filter(None, [os.environ.get(STATE_DIR_VARIABLE)]))]
+    folders = [_of_this_host(user_directory())]
+    if named := os.environ.get(STATE_DIR_VARIABLE):
+        folders.append(Path(named).expanduser())
     for path in (path for folder in folders for path in folder.glob(f"{_PREFIX}*-{port}")):
         with suppress(OSError, ValueError), path.open() as file:
             is_ours = os.fstat(file.fileno()).st_uid == os.geteuid()
@@ -51,6 +52,11 @@ def find(host: str, port: int) -> Found | None:
                     if _reaches(address, bound):
                         return Found(file.read().strip(), address)
     return None
+
+
+def _of_this_host(users: Path) -> Path:
+    """Machines may share a home folder, and each may have a server at 127.0.0.1:8000."""
+    return users / f"tokens-{socket.gethostname()}"
 
 
 @contextmanager
@@ -76,6 +82,4 @@ def _reaches(address: str, bound: str) -> bool:
     target, listener = ipaddress.ip_address(address), ipaddress.ip_address(bound)
     if not (listener.is_unspecified and listener.version == target.version):
         return target == listener
-    with suppress(FmaError):
-        return bool(ports.free_port(address))  # Only this machine's own addresses can be bound.
-    return False
+    return ports.is_own(address)

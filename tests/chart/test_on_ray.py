@@ -125,7 +125,7 @@ def test_an_upgrade_changes_models_in_place_or_says_why_not(trial):
     assert trial.ask("smol-360m").status_code == 404
 
     failed = trial.upgrade("DEPLOY_FAILED", models={"added": None, "lost": "/no/such/folder"})
-    why = "lost: no launcher's node has the folder /no/such/folder"
+    why = "lost: there is no folder /no/such/folder on any launcher's node"
     assert why in failed["deployments"]["models"]["message"]
     assert why in trial.notes()
     assert trial.engines()["smol"] == engines["smol"]

@@ -5,6 +5,7 @@ import json
 import select
 import socket
 import time
+import urllib.request
 from contextlib import contextmanager
 
 import httpx
@@ -124,6 +125,15 @@ def test_a_request_that_its_headers_rule_out_is_not_told_to_go_on(
     with connected(server) as sock:
         sock.sendall(head(b"Expect: 100-continue\r\n" + more, length, path))
         assert sock.recv(12) == b"HTTP/1.1 " + status
+        # Until the connection closes. If it stayed open, the next request would count as the body.
+        assert b'"error"' in sock.makefile("rb").read()
+
+
+@pytest.mark.parametrize(("path", "mib", "status"), [("completions", 80, 413), ("no", 20, 404)])
+def test_urllib_gets_an_early_refusal_and_not_a_broken_pipe(server, path, mib, status):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with pytest.raises(urllib.error.HTTPError, match=f"HTTP Error {status}"):
+        direct.open(f"{server.url}/v1/{path}", bytes(mib * 2**20))
 
 
 def test_any_other_is(server):

@@ -13,8 +13,8 @@ async def engine(scope, receive, send):
 
 
 class Caller:
-    def __init__(self):
-        transport = httpx.ASGITransport(Gate(engine, Secrets("infer", "control")))
+    def __init__(self, app=engine):
+        transport = httpx.ASGITransport(Gate(app, Secrets("infer", "control")))
         self.http = httpx.AsyncClient(transport=transport, base_url="http://engine")
 
     async def control(self, path, **fields):
@@ -49,3 +49,17 @@ async def test_a_ticket_that_never_comes_holds_a_drain_only_for_the_grace():
     await gate.control("/fma/gate/open")
     await gate.control("/fma/gate/drain", tickets=1, grace_s=0.01, timeout_s=600)
     assert await gate.infer(ticket="1") == 503
+
+
+async def test_a_stream_that_is_cut_off_ends_with_the_event_that_anthropics_clients_raise():
+    async def endless(scope, receive, send):
+        await asgi.send_head(send, 200, [(b"content-type", asgi.EVENT_STREAM)])
+        begun.set()
+        await asyncio.Event().wait()
+
+    gate, begun = Caller(endless), asyncio.Event()
+    await gate.control("/fma/gate/open")
+    reply = asyncio.create_task(gate.http.post("/v1/messages", headers={SECRET_HEADER: "infer"}))
+    await begun.wait()
+    await gate.control("/fma/gate/drain", tickets=0, grace_s=0, timeout_s=0)
+    assert (await reply).text.lstrip().startswith("event: error\n")

@@ -50,7 +50,8 @@ SERVERS = {
 )
 def test_what_each_credential_opens(server, key, inference, administration, apply):
     access = SERVERS[server]
-    for sent in ({"authorization": f"Bearer {key}"}, {"x_api_key": key}):
+    behind_a_proxy = {"authorization": "Basic dTpwdw==", "x_api_key": key}
+    for sent in ({"authorization": f"Bearer {key}"}, {"x_api_key": key}, behind_a_proxy):
         assert status(access.check_inference, **sent) == inference
         assert status(access.check_administration, **sent) == administration
         assert status(partial(access.check_administration, is_apply=True), **sent) == apply

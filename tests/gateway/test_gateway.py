@@ -84,6 +84,8 @@ async def test_any_name_works_everywhere(s):
         ("/v1/completions", b'{"model": "smol",', 400, "not valid JSON"),
         ("/v1/completions", b'{"model": "smol", "x": tru}', 400, "not valid JSON"),
         ("/v1/completions", b'{"model": "\xff"}', 400, "not valid JSON"),
+        ("/v1/completions", rb'{"model": "smol", "x": "\ud83d"}', 400, "half of a surrogate pair"),
+        ("/v1", b"{}", 404, "That is the base URL"),
         ("/v1/completions", b"", 400, "not valid JSON"),
         ("/v1/completions", b"[]", 400, "JSON object"),
         ("/v1/completions", b"{}", 400, "missing required field `model`"),

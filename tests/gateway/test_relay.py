@@ -67,6 +67,21 @@ async def test_a_stream_with_an_error_before_its_end_counts_as_failed():
     assert relay.outcome == "ok"
 
 
+async def test_a_client_that_leaves_at_done_has_been_served():
+    async def engine(_):
+        return web.Response(body=TOKEN + b"data: [DONE]\n\n", content_type="text/event-stream")
+
+    async def send(message):
+        if b"[DONE]" in message.get("body", b""):
+            raise asyncio.CancelledError
+
+    relay = Relay(send, "/v1/completions")
+    async with RawTestServer(engine) as server, ClientSession() as session:
+        with pytest.raises(asyncio.CancelledError):
+            await relay.copy(await session.get(server.make_url("/")))
+    assert relay.outcome == "ok"
+
+
 async def test_the_engines_own_cors_headers_are_dropped():
     _, sent = await relayed([])
     assert b"access-control-allow-origin" not in dict(sent[0]["headers"])

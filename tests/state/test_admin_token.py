@@ -68,7 +68,33 @@ def test_another_port_or_address_never_gets_it(tmp_path):
 def test_whoever_takes_the_port_of_a_killed_server_does_not_get_it(tmp_path):
     with listener() as (port, seen):
         with published(tmp_path, port) as path:
-            left_behind = directory.user_directory() / path.name
+            [left_behind] = directory.user_directory().glob(f"*/{path.name}")
         left_behind.write_text("token")
         call(f"127.0.0.1:{port}")
     assert seen == [None]
+
+
+def test_a_server_on_another_machine_with_the_same_home_does_not_displace_it(tmp_path, monkeypatch):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    with listener() as (port, seen), published(tmp_path, port):
+        with monkeypatch.context() as other_machine:
+            other_machine.setattr("socket.gethostname", lambda: "other")
+            with published(elsewhere, port):
+                pass
+        call(f"127.0.0.1:{port}")
+    assert seen == ["Bearer token"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("all_proxy", "socks://127.0.0.1:1"), ("SSL_CERT_FILE", "/absent"), ("no_proxy", "[::1]")],
+)
+def test_a_proxy_setting_that_cannot_be_used_is_named_and_spares_this_machine(
+    monkeypatch, name, value
+):
+    monkeypatch.setenv(name, value)
+    with listener() as (port, seen):
+        call(f"0.0.0.0:{port}", "given")
+    assert seen == ["Bearer given"]
+    with pytest.raises(FmaError, match="ALL_PROXY, NO_PROXY or SSL_CERT_FILE"):
+        Client("http://192.0.2.1:8000")  # Nothing is sent.

@@ -186,7 +186,7 @@ class VllmGate(Gate):
 
 
 def _with_home(word: str) -> str:
-    """Expand `~/` where a value begins with it, as the shell did where the flags were pasted from."""
+    """Expand `~/` where a value begins with it, as a shell would."""
     return re.sub(r"^([\w.-]+=)?~(?=/)", lambda found: f"{found[1] or ''}{Path.home()}", word)
 
 
