@@ -1,5 +1,6 @@
 """A model's `model`, as people copy it from the hub's page, another tool or a file manager."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ _WHOLE_MODEL_FILE = re.compile(
     r"config\.json|(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
 _GGUF = re.compile(r"\.gguf$|:(UD-)?(I?Q\d|B?F\d\d)\w*$", re.I)
+_LFS_POINTER = b"version https://git-lfs"
 _WRITE = (
     "Write the model's name on Hugging Face, such as Qwen/Qwen3-8B, or a folder, such as ./qwen"
 )
@@ -72,7 +74,7 @@ def why_not_a_model(path: Path, engine: str, args: Sequence[str]) -> str | None:
     if not path.is_dir():
         return f"{path} is a file. Name the folder that holds the model's config.json"
     if any((path / name).exists() for name in ("config.json", "params.json")):  # That is Mistral's.
-        return None
+        return _why_no_weights(path)
     if (path / "adapter_config.json").exists():
         return f"{path} holds a LoRA adapter. Merge it into its base model, and name the result"
     if any(path.glob("*.gguf")):
@@ -80,6 +82,26 @@ def why_not_a_model(path: Path, engine: str, args: Sequence[str]) -> str | None:
     below = sorted([*path.glob("*/config.json"), *path.glob("snapshots/*/config.json")])
     advice = f"Did you mean {below[-1].parent}?" if below else "Name the model's own folder"
     return f"{path} has no config.json. {advice}"
+
+
+def _why_no_weights(folder: Path) -> str | None:
+    """Find what an interrupted copy, or a clone without Git LFS, has left."""
+    files = [file for suffix in hub.WEIGHT_SUFFIXES for file in folder.glob(f"*{suffix}")]
+    if not files:
+        is_gguf = any(folder.glob("*.gguf"))
+        return f"{folder} {hub.GGUF_ADVICE if is_gguf else 'has no .safetensors or .bin weights'}"
+    with suppress(OSError), max(files, key=lambda file: file.stat().st_size).open("rb") as largest:
+        if largest.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return f"{folder} holds Git LFS pointers in place of weights. Run `git lfs pull` there"
+    # Mistral's repositories hold the weights twice, and either form is enough.
+    if not any(file.name.startswith("consolidated") for file in files):
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+            shards = sorted(set(index["weight_map"].values()))
+            missing = [shard for shard in shards if not (folder / shard).exists()]
+            if missing and missing != shards:  # An index of which no file is there is a stale one.
+                return f"{folder} lacks {missing[0]}, which is a part of its weights"
+    return None
 
 
 def _model_folder(text: str, path: Path) -> str:

@@ -23,6 +23,7 @@ class Plan:
     config: Config
     changes: list[Change]
     weights: dict[str, WeightsId]  # Of the added and replaced models, as far as they are known.
+    with_new_weights: set[str]  # Models whose folder or hub branch has changed under them.
 
     @property
     def new_revisions(self) -> list[str]:
@@ -51,7 +52,12 @@ async def make(
         for name in (models if by_host else ())
     }
     checks = {
-        name: _check(models[name], old.models.get(name), served.get(name), fresh=name in fresh)
+        name: Check(
+            config=models[name],
+            flags=name in fresh,
+            hub=True,
+            known_commit=_known_commit(name, models[name], old, served),
+        )
         for name, found in files.items()
         if found.weights and (name in fresh or served[name].commit)
     }
@@ -86,6 +92,7 @@ async def make(
         config=config,
         changes=shown,
         weights={name: found for name, found in weights.items() if name in fresh},
+        with_new_weights={n for n in moved if _source(old.models[n]) == _source(config.models[n])},
     )
 
 
@@ -111,13 +118,12 @@ def _merged(found: list[Inspection], silent: list[str]) -> Inspection:
     return Inspection(weights=reduce(WeightsId.with_copies_of, local), weight_bytes=weight_bytes)
 
 
-def _check(
-    model: ModelConfig, was: ModelConfig | None, served: WeightsId | None, *, fresh: bool
-) -> Check:
-    """While the hub is down, a model that names the same branch keeps its commit."""
-    same_source = was is not None and _source(was) == _source(model)
-    known_commit = served.commit if served and same_source else ""
-    return Check(config=model, flags=fresh, hub=True, known_commit=known_commit)
+def _known_commit(
+    name: str, model: ModelConfig, old: Config, served: Mapping[str, WeightsId]
+) -> str:
+    """While the hub is down, a branch stays at the commit that this model or another serves."""
+    same = {n: w.commit for n, w in served.items() if _source(old.models[n]) == _source(model)}
+    return same.get(name) or next(filter(None, same.values()), "")
 
 
 def _source(model: ModelConfig) -> tuple[str, str | None]:

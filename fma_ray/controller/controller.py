@@ -187,7 +187,7 @@ class Controller:
         """Make these the models. Nothing changes unless all of it can."""
         return await (self._rollouts.preview(new) if dry_run else self._rollouts.apply(new))
 
-    async def set_trials(self, trials: Mapping[str, Revision], lowered: Mapping[str, int]) -> None:
+    def set_trials(self, trials: Mapping[str, Revision], lowered: Mapping[str, int]) -> None:
         self._reconfigure(replace(self.roster, trials=trials, lowered_min=lowered))
         self._tasks.spawn(self._configure_hosts())
 
@@ -246,8 +246,8 @@ class Controller:
         status = view.status(
             self.roster, self._weights, core, self.hosts, details, now_s, ready=self._ready
         )
-        if self._rollouts.is_checking:
-            status.rollout = ["Checking the models' files and flags."]
+        if progress := self._rollouts.progress:
+            status.rollout = [progress]
         status.notes += filter(None, [*self._desk.notes, self.scaling.note])
         status.nodes = self._desk.nodes
         for model in status.models:

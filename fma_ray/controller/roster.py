@@ -74,6 +74,8 @@ class Roster:
             )
             if name in self.trials:
                 usual = replace(usual, min_replicas=0, max_replicas=1, preload=False)
+            elif trial_name(name) in self.trials:
+                usual = replace(usual, evict_last=True)
             least = self.lowered_min.get(name, usual.min_replicas)
             found[name] = replace(usual, revision=revision.id, min_replicas=least)
         return found

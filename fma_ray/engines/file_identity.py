@@ -11,14 +11,16 @@ from fma_ray.engines.weight_files import tensor_ranges
 
 # What engines read. A folder may also hold notes, logs and a trainer's state, which come and go.
 _READ_BY_ENGINES = re.compile(
-    r"(?!training_args|optimizer|scheduler|scaler|rng_state|\.)"
-    r"(.*\.(safetensors|bin|pt|pth|jinja|model|model\.v\d+|tiktoken)"
+    r"(?!\.)(.*\.(safetensors|jinja|model|model\.v\d+|tiktoken)|.*_linear\.pt"
     r"|((generation|adapter|.*processor|.*quant.*|sentence_.*)_)?config(_sentence.*)?\.json"
-    r"|.*(token|vocab|template|index).*\.(json|txt)|(modules|params|tekken)\.json|merges\.txt)"
+    r"|(tokenizer.*|special_tokens_map|added_tokens|.*vocab.*|chat_template|.*\.index)\.(json|txt)"
+    r"|(modules|params|tekken)\.json|merges\.txt)"
 )
-# Beside safetensors these are exports for other programs. Elsewhere they may be the weights.
-_OTHER_FORMATS = (".ckpt", ".gguf", ".onnx", ".npz", ".h5")
-_READ_SUBFOLDERS = re.compile(r"\d+_\w+")  # As sentence-transformers names its modules.
+# Beside safetensors these are copies for other programs. Elsewhere they may be the weights.
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".npz", ".h5")
+_TRAINERS_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state", ".")
+# The first kind are sentence-transformers' modules, such as 1_Pooling.
+_READ_SUBFOLDERS = re.compile(r"\d{1,2}_[A-Z]\w+|additional_chat_templates")
 _WHOLE_BYTES = 2**20
 _SAMPLE_BYTES = 1024
 _EVEN_SAMPLES = 32
@@ -56,7 +58,8 @@ def _files_in(path: Path) -> Iterator[Path]:
             suffixes.add(".py")
         for entry in path.iterdir():
             names = _READ_SUBFOLDERS if entry.is_dir() else _READ_BY_ENGINES
-            if names.fullmatch(entry.name) or entry.suffix in suffixes:
+            by_suffix = entry.suffix in suffixes and not entry.name.startswith(_TRAINERS_STATE)
+            if by_suffix or names.fullmatch(entry.name):
                 yield from _files_in(entry)
 
 

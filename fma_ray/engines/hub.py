@@ -13,7 +13,7 @@ _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktok
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "metal/*", "original/*", "training_args.bin"]
 # Many repositories hold the same weights several times. Take the first form that is there.
 _WEIGHTS = [("*.safetensors", ["consolidated*"]), ("*.safetensors", []), ("*.bin", [])]
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")  # vLLM's own download takes the last.
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")  # vLLM's own download takes the last.
 _LOOKUP_S = 5.0
 LOOKUPS_AT_ONCE = 8
 GGUF_ADVICE = "is a GGUF model, which fma-ray cannot serve. Name the model that it was made from"
@@ -77,6 +77,13 @@ def resolve(
     return info.sha or ""
 
 
+def is_new_head(model: str, args: Sequence[str], commit: str) -> bool:
+    """Whether `commit` has yet to be downloaded, and the model's branch still stands at it."""
+    with suppress(FmaError):
+        return not _cached(model, [*args, "--revision", commit]) and resolve(model, args) == commit
+    return False
+
+
 def has_own_loader(args: Sequence[str]) -> bool:
     """Whether these flags make vLLM look for the model's files in its own way."""
     return any(flag_value(args, flag) for flag in ("--hf-config-path", "--load-format"))
@@ -96,7 +103,7 @@ def require_whole_model(folder: str) -> str:
 
 
 def _require_model(model: str, files: Sequence[str], *, needs_config: bool) -> None:
-    if not any(file.endswith(_WEIGHT_SUFFIXES) for file in files):
+    if not any(file.endswith(WEIGHT_SUFFIXES) for file in files):
         if any(file.endswith(".gguf") for file in files):
             raise FmaError("engine_start_failed", f"{model} {GGUF_ADVICE}.")
         raise _no_weights(model)

@@ -25,12 +25,21 @@ def preload(engine: str) -> None:
 
 def fetch(channel: socket.socket, engine: str, model: str, args: list[str], commit: str) -> None:
     """Report progress, and then the location and the hub's commit."""
+
+    def progress(done_bytes: int, total_bytes: int) -> None:
+        _report(channel, progress=(done_bytes, total_bytes))
+
     with _plain_errors():
         server = _find(engine)
         from_hub = server._uses_hub(model)
-        if from_hub and commit:
-            args = [*args, "--revision", commit]
-        location = server.fetch(model, args, lambda *done: _report(channel, progress=done))
+        pinned = [*args, "--revision", commit] if from_hub and commit else args
+        location = ""
+        # By its branch where it can: the hub's library then records which commit that is, and
+        # `hf cache prune` and offline starts go by that record.
+        if pinned != args and hub.is_new_head(model, args, commit):
+            location = server.fetch(model, args, progress)
+        if not location or hub.commit_at(location) != commit:
+            location = server.fetch(model, pinned, progress)
     if from_hub and not commit:
         with suppress(FmaError):  # An engine that downloads for itself may have a cache of its own.
             commit = hub.commit_at(location) or hub.resolve(model, args)

@@ -193,6 +193,7 @@ def _least_worth(sleepers: list[Engine], size: Callable[[Engine], int], now_s: f
         e for e in sleepers if not (e.claim or (e.model.demand and e.model.demand.engine is e))
     ]
     sleepers = [e for e in unwanted if not e.lasting] or unwanted or sleepers
+    sleepers = [e for e in sleepers if not e.model.policy.evict_last] or sleepers
 
     def rank(engine: Engine) -> tuple[float, ...]:
         only, worth = _worth(engine, now_s)

@@ -23,6 +23,8 @@ class Policy:
     sleeps_on_disk: bool = False  # Even where host memory has room for its image.
     # Among themselves, the sleepers of such models are evicted least recently used first.
     strict_lru: bool = False
+    # During a rollout, its sleeper may hold the only copy of weights that have been overwritten.
+    evict_last: bool = False
     # Models of one family may have `family_limit` engines on a device between them, and prefer
     # the hosts of a group with its name.
     family: str = ""

@@ -10,19 +10,20 @@ import sqlite3
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from fma_ray.config import Config, ModelConfig
+from fma_ray.config import Config, ModelConfig, load
+from fma_ray.config.changes import anchored
 from fma_ray.engines.flags import flag_value
 from fma_ray.engines.registry import driver_for
 from fma_ray.errors import FmaError
 from fma_ray.launcher.local_files import LocalFiles
-from fma_ray.launcher.revision import WeightsId
+from fma_ray.launcher.revision import Revision, WeightsId
 from fma_ray.state.directory import private
 
 FORMAT_VERSION = 1
@@ -34,46 +35,45 @@ class Record(BaseModel):
     source_digest: str  # Of its bytes, when `models` last changed.
     served_digest: str  # Of the models that it gave at the last start, with its variables expanded.
     models: dict[str, ModelConfig]
+    differs_from_source: bool = False  # Whether an apply has left `models` other than the file's.
+    as_in_source: list[str] = []  # The models that were the file's all the same.
     weights: dict[str, WeightsId] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Resumed:
     config: Config
-    weights: dict[str, WeightsId]  # Those that stay as they were: each model's hub commit.
+    weights: dict[str, WeightsId]  # Those that stay as they were.
     notes: list[str]  # For the person who starts the server.
 
 
 def resume(directory: Path, served: Config, source: Path | None) -> Resumed:
     """Choose between the file's models and the applied ones, and record the choice."""
-    fresh = Record(
+    record = Record(
         source=source,
         source_digest=_file_digest(source),
         served_digest=_digest(served.models),
         models=served.models,
     )
-    base = source.parent if source else Path.cwd()
+    files, notes = LocalFiles(source.parent if source else Path.cwd(), os.environ), []
     with _transaction(directory) as database:
-        last = _read(database) or fresh
-        models, notes = served.models, []
-        if _digest(last.models) not in (last.served_digest, fresh.served_digest):
-            if _is_unchanged(last, fresh):
-                models = last.models
-                notes = [_resumed_note(source)]
-            else:
-                copy = _set_aside(directory, served.model_copy(update={"models": last.models}))
-                notes = [_set_aside_note(source, copy)]
-        weights = {}
+        last = _read(database) or record
+        if last.differs_from_source and _is_unchanged(last, record):
+            # Those are read anew, so that they get their variables' present values.
+            anew = {name: m for name, m in served.models.items() if name in last.as_in_source}
+            _set_models(record, last.models | anew, served.models)
+            notes += [_resumed_note(source)] if record.differs_from_source else []
+        elif last.differs_from_source and _digest(last.models) != record.served_digest:
+            copy = _set_aside(directory, served.model_copy(update={"models": last.models}))
+            notes.append(_set_aside_note(source, copy))
         for name, was in last.weights.items():
-            if name in models and _source(models[name]) == _source(last.models[name]):
-                now = replace(_files_now(models[name], base), commit=was.commit)
-                if was.commit and not now.differs_from(was):
-                    weights[name] = was
-                elif now.contents and now.differs_from(was):
-                    notes.append(f"The files of {name} have changed. The new ones are served.")
-        _write(database, fresh.model_copy(update={"models": models, "weights": weights}))
-    config = served.model_copy(update={"models": models})
-    return Resumed(config=config, weights=weights, notes=notes)
+            if (model := record.models.get(name)) and _source(model) == _source(last.models[name]):
+                kept, note = _resume_weights(Revision(name=name, config=model), was, files)
+                record.weights |= {name: kept} if kept else {}
+                notes += filter(None, [note])
+        _write(database, record)
+    config = served.model_copy(update={"models": record.models})
+    return Resumed(config=config, weights=record.weights, notes=notes)
 
 
 def save(directory: Path, models: dict[str, ModelConfig], weights: dict[str, WeightsId]) -> None:
@@ -83,8 +83,25 @@ def save(directory: Path, models: dict[str, ModelConfig], weights: dict[str, Wei
         record = _read(database) or blank
         if _digest(models) != _digest(record.models):
             record.source_digest = _file_digest(record.source)
-        record.models, record.weights = models, weights
+            _set_models(record, models, _models_in(record.source))
+        record.weights = weights
         _write(database, record)
+
+
+def _set_models(
+    record: Record, models: dict[str, ModelConfig], in_source: Mapping[str, ModelConfig]
+) -> None:
+    record.models = models
+    record.differs_from_source = models != in_source
+    record.as_in_source = [name for name, model in models.items() if model == in_source.get(name)]
+
+
+def _models_in(source: Path | None) -> dict[str, ModelConfig]:
+    """Return none if the file cannot be read now. Then all that was applied is kept as it is."""
+    with suppress(FmaError):
+        if source and source.is_file():
+            return anchored(load(source), source.parent).models
+    return {}
 
 
 def _is_unchanged(last: Record, fresh: Record) -> bool:
@@ -100,10 +117,22 @@ def _source(model: ModelConfig) -> tuple[object, ...]:
     return model.model, flag_value(model.args, "--revision"), named
 
 
-def _files_now(model: ModelConfig, base: Path) -> WeightsId:
+def _resume_weights(
+    revision: Revision, was: WeightsId, files: LocalFiles
+) -> tuple[WeightsId | None, str]:
+    """Return the weights to keep, if they can still be loaded, and what to tell the operator."""
+    name, now = revision.name, WeightsId()
     with suppress(OSError):
-        return LocalFiles(base, os.environ).identify(model)
-    return WeightsId()
+        now = files.identify(revision.config)
+    try:
+        kept = files.find(revision, was)
+    except FmaError:
+        changed = f"The files of {name} have changed. The new ones are served."
+        return None, changed if now.contents else ""
+    if now.copies == kept.copies:
+        return was.with_copies_of(kept), ""
+    moved = f"The link to {name} has moved. It keeps its earlier weights until an `fma apply`."
+    return was.with_copies_of(kept), moved
 
 
 @contextmanager

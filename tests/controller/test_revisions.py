@@ -6,6 +6,7 @@ import shutil
 from subprocess import run
 
 import pytest
+from huggingface_hub import scan_cache_dir
 
 from fma_ray import devices
 from fma_ray.controller.controller import Controller
@@ -103,10 +104,17 @@ async def test_notes_and_a_trainers_files_are_no_change(tmp_path):
         await s.ask("a")
         for name in ("README.md", "results.json", "optimizer.pt", "model.safetensors.part"):
             (tmp_path / "f" / name).write_text("more")
-        for name in ("model-F16.gguf", "eval_config.json", "train.py"):
+        for name in (
+            "model-F16.gguf",
+            "eval_config.json",
+            "eval_tokens.json",
+            "train.py",
+            "last.pt",
+        ):
             (tmp_path / "f" / name).write_text("more")
         folder(tmp_path / "f", "v1")
-        folder(tmp_path / "f" / "checkpoint-500", "v2")
+        for name in ("checkpoint-500", "20260101_1200"):
+            folder(tmp_path / "f" / name, "v2")
         (tmp_path / "f" / "model.safetensors").chmod(0o400)
         await restart_engine(s)
         assert await weights(s) == "v1"
@@ -141,6 +149,17 @@ async def test_broken_new_files_leave_the_old_engine_serving_though_its_own_are_
         shutil.rmtree(tmp_path / "f")
         assert "a: there is no folder" in (await s.apply(models)).text
         assert (await s.apply(models | {"b": instant()})).is_success
+        assert await weights(s) == "v1"
+
+
+async def test_a_trial_spares_the_sleeper_that_has_the_only_copy_of_the_old_weights(tmp_path):
+    models = {"a": reader(folder(tmp_path / "f", "v1")), "b": instant()}
+    budgets = {"sleepers_per_gpu": 1}
+    async with stack(tmp_path, models, budgets=budgets) as s:
+        for name in "abbb":
+            await s.ask(name)
+        folder(tmp_path / "f", "broken")
+        assert "go on serving" in (await s.apply(models, budgets=budgets)).text
         assert await weights(s) == "v1"
 
 
@@ -196,8 +215,16 @@ async def test_a_branch_that_moves_changes_nothing_until_an_apply(tmp_path):
         [shown] = (await s.apply(models)).json()["changes"]
         assert shown["details"] == [f"weights: commit {first[:12]} -> commit {second[:12]}"]
         assert await weights(s) == "v2"
+        [repository] = scan_cache_dir(tmp_path / "cache").repos
+        assert repository.refs["main"].commit_hash == second
+        await s.controller.stop("a")
+        hub.push("org/model", "broken")
+        assert "these weights are broken" in (await s.apply(models)).text
+        assert await weights(s) == "v2"
         hub.failure = 503
         assert (await s.apply(models)).json() == {"changes": []}
+        assert (await s.apply({"renamed": models["a"]})).is_success
+        assert await weights(s, "renamed") == "v2"
 
 
 async def test_an_added_name_has_to_resolve_and_keeps_the_commit_of_its_apply(tmp_path):

@@ -1,6 +1,7 @@
 """An apply succeeds only if its new revisions start. Otherwise the old ones serve on."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -25,6 +26,10 @@ async def pid(s, model="a"):
 
 async def setting(s, model="a"):
     return (await s.ask(model, echo=True)).json()["seen_at_import"]
+
+
+async def is_downloading(s):
+    return await s.states() == {"a": "downloading"}
 
 
 async def progress(s, text):
@@ -83,6 +88,42 @@ async def test_one_revision_that_fails_takes_back_those_that_started(tmp_path):
         assert (await s.ask("gone")).is_success
 
 
+@pytest.mark.parametrize("fields", [{}, PINNED])
+async def test_a_model_that_takes_over_a_running_ones_name_has_to_start(tmp_path, fields):
+    fields = {"aliases": ["chat"], **fields}
+    async with stack(tmp_path, {"v1": instant(**fields)}) as s:
+        before = await pid(s, "chat")
+        assert "v2 failed to start" in (await s.apply({"v2": instant(**fields, **BROKEN)})).text
+        assert await pid(s, "chat") == before
+        assert (await s.apply({"v2": instant(**fields)})).is_success
+        assert (await s.states())["v2"] == "awake"
+
+
+async def test_so_has_one_that_clients_begin_to_use_during_the_apply(tmp_path):
+    (tmp_path / "model.safetensors").write_text("v1")
+    slow = {"model": str(tmp_path), "engine": "tests.doubles.reader:ReaderEngine"}
+    held = devices.cpu_slots(4, "test")
+    async with stack(tmp_path, {"a": instant(), "b": slow}, held=held) as s:
+        await s.ask("b")
+        slow["args"] = ["--hold", str(tmp_path / "go")]
+        applying = asyncio.create_task(s.apply({"a": instant(**BROKEN), "b": slow}))
+        await progress(s, "its engine is starting")
+        before = await pid(s)
+        (tmp_path / "go").touch()
+        assert "a failed to start" in (await applying).text
+        assert await pid(s) == before
+
+
+async def test_an_apply_that_waits_for_the_old_revision_can_be_superseded(tmp_path):
+    async with stack(tmp_path, {"a": instant(**STALLED)}) as s:
+        waiting = asyncio.create_task(s.ask("a"))
+        await eventually(lambda: is_downloading(s))
+        failed = asyncio.create_task(s.apply({"a": instant(**BROKEN)}))
+        await progress(s, "Bringing the previous ones back")
+        assert (await s.apply({"a": instant()})).is_success
+        assert ((await failed).status_code, (await waiting).status_code) == (409, 200)
+
+
 async def test_an_old_revision_that_may_not_sleep_is_started_again(tmp_path):
     budgets = {"budgets": {"sleepers_per_gpu": 0}}
     async with stack(tmp_path, {"a": instant()}, **budgets) as s:
@@ -125,7 +166,8 @@ async def test_a_stalled_download_holds_up_no_dry_run_and_no_later_apply(tmp_pat
         stalled = asyncio.create_task(s.apply({"a": instant(**STALLED)}))
         await progress(s, "a: waiting for its new revision, because its weights are being down")
         assert (await s.apply({"a": instant(**NEW)}, dry_run=True)).is_success
-        assert not (await s.apply({"a": instant(prority=1)})).is_success
+        for refused in (instant(prority=1), instant(model="/no/such/folder")):
+            assert (await s.apply({"a": refused})).status_code == 400
         assert (await pid(s), stalled.done()) == (before, False)
         assert (await s.apply({"a": instant(**NEW)})).is_success
         assert (await stalled).json()["error"]["code"] == "superseded"
@@ -166,6 +208,15 @@ async def test_its_folder_and_its_flags_are_checked_though_a_model_is_not_runnin
         typo = {"model": str(tmp_path), "engine": "torch", "args": "--max-model-lenn 512"}
         assert "has no config.json" in (await s.apply({"a": typo})).text
         (tmp_path / "config.json").write_text("{}")
+        weights = tmp_path / "model-1.safetensors"
+        assert "has no .safetensors" in (await s.apply({"a": typo})).text
+        weights.write_text("version https://git-lfs.github.com/spec/v1")
+        assert "git lfs pull" in (await s.apply({"a": typo})).text
+        weights.write_text("weights")
+        index = {"weight_map": {"x": weights.name, "y": "model-2.safetensors"}}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+        assert "lacks model-2.safetensors" in (await s.apply({"a": typo})).text
+        (tmp_path / "model-2.safetensors").write_text("weights")
         assert "has no flag --max-model-lenn" in (await s.apply({"a": typo})).text
 
 

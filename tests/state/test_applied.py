@@ -99,16 +99,28 @@ def test_what_counts_is_the_file_as_it_was_at_the_last_apply(start, file, folder
     assert start().config.models == models
 
 
-def test_a_new_value_of_a_variable_is_used_unless_that_would_lose_an_apply(
-    start, file, folder, monkeypatch
+def test_a_rollback_to_the_models_of_the_last_start_survives_a_restart(start, file, folder):
+    first = start().config.models
+    file.write_text("models: {c: org/c}")
+    applied.save(folder, load(file).models, {})
+    applied.save(folder, first, {})
+    assert start().config.models == first
+
+
+@pytest.mark.parametrize("added", [{}, {"b": "org/b"}])
+def test_a_model_that_is_as_in_the_file_gets_its_variables_new_values(
+    start, file, folder, monkeypatch, added
 ):
+    start()
     file.write_text("models: {a: {model: org/a, env: {HF_TOKEN: '${TOKEN}'}}}")
-    for value in ("first", "second"):
+    monkeypatch.setenv("TOKEN", "first")
+    applied.save(
+        folder, from_mapping({"models": {"a": "org/x"} | added}).models | load(file).models, {}
+    )
+    for value in ("second", "third"):
         monkeypatch.setenv("TOKEN", value)
-        assert start().config.models["a"].env == {"HF_TOKEN": value}
-    applied.save(folder, load(file).models | from_mapping({"models": {"b": "org/b"}}).models, {})
-    monkeypatch.setenv("TOKEN", "third")
-    assert list(start().config.models) == ["a", "b"]
+        models = start().config.models
+        assert (list(models), models["a"].env) == (["a", *added], {"HF_TOKEN": value})
 
 
 def test_a_restart_keeps_a_hub_commit_while_the_model_names_the_same_branch(start, file, folder):
@@ -130,10 +142,23 @@ def test_a_restart_says_when_local_files_have_changed(start, file, folder, tmp_p
     weights = {"a": replace(LocalFiles(tmp_path, {}).identify(models["a"]), commit=commit)}
     applied.save(folder, models, weights)
     resumed = start()
-    assert (resumed.notes, resumed.weights) == ([], weights if commit else {})
-    applied.save(folder, models, weights)
+    assert (resumed.notes, resumed.weights) == ([], weights)
     (tmp_path / "f/tokenizer.json").touch()
     assert start().notes == ["The files of a have changed. The new ones are served."]
+
+
+def test_a_restart_keeps_a_links_earlier_target(start, file, folder, tmp_path):
+    for name in "12":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.safetensors").write_text(name)
+    (link := tmp_path / "current").symlink_to("1")
+    file.write_text("models: {a: ./current}")
+    models = start().config.models
+    applied.save(folder, models, weights := {"a": LocalFiles(tmp_path, {}).identify(models["a"])})
+    link.unlink()
+    link.symlink_to("2")
+    for resumed in (start(), start()):
+        assert (resumed.weights, "link to a has moved" in resumed.notes[0]) == (weights, True)
 
 
 def test_a_kill_in_the_middle_of_a_write_leaves_one_whole_config(start, folder):
