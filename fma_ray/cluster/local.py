@@ -33,7 +33,12 @@ _START_TIMEOUTS = {
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "240",
 }
-_AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
+_AGENT_PORTS = (
+    "dashboard_agent_listen_port",
+    "metrics_agent_port",
+    "metrics_export_port",
+    "runtime_env_agent_port",
+)
 # The autoscaler and the log forwarder would take 90 MiB to do nothing: there is one node, and the
 # driver asks for no logs.
 _WITHOUT_MONITORS = {"no_monitor": True, "include_log_monitor": False}
