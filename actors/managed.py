@@ -57,7 +57,10 @@ class ManagedController(ControllerActor):
         raise FmaError("forbidden", message)
 
     async def follow(self, order: Order) -> None:
-        if order == self._followed:  # Its replica has restarted. Only an upgrade moves weights on.
+        # Its replica has restarted, or Helm has rolled back. Only an upgrade moves weights on.
+        if order == self._followed:
+            self._refused = None
+            await self._rollouts.stop()
             return
         # Serve repeats an order that fails, and each new try would displace a healthy engine.
         if self._refused and self._refused[0] == order:

@@ -33,8 +33,9 @@ _START_TIMEOUTS = {
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "240",
 }
+_AGENT_HTTP_PORT = "dashboard_agent_listen_port"
 _AGENT_PORTS = (
-    "dashboard_agent_listen_port",
+    _AGENT_HTTP_PORT,
     "metrics_agent_port",
     "metrics_export_port",
     "runtime_env_agent_port",
@@ -92,7 +93,11 @@ def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
         try:
             # Ray puts the working folder first on its workers' path, where an `actors.py` of the
             # user's would hide ours.
-            with chdir(home), _ray_parameters(**_WITHOUT_MONITORS, **agent_ports):
+            with (
+                chdir(home),
+                _ray_parameters(**_WITHOUT_MONITORS, **agent_ports),
+                _raylet_flag(_AGENT_HTTP_PORT, agent_ports[_AGENT_HTTP_PORT]),
+            ):
                 context = ray.init(
                     address="local",
                     num_gpus=None if use_gpus else 0,
@@ -138,6 +143,23 @@ def _ray_parameters(**values: object) -> Iterator[None]:
         yield
     finally:
         parameters.RayParams = stock
+
+
+@contextmanager
+def _raylet_flag(name: str, value: object) -> Iterator[None]:
+    """Give the raylet a flag that it has, but that Ray passes only to its agent."""
+    services: Any = import_module("ray._private.services")
+    stock = services.start_ray_process
+
+    def start(command: list[str], process_type: str, *args: object, **options: object) -> object:
+        more = [f"--{name}={value}"] if process_type == "raylet" else []
+        return stock([*command, *more], process_type, *args, **options)
+
+    services.start_ray_process = start
+    try:
+        yield
+    finally:
+        services.start_ray_process = stock
 
 
 def _dashboard_port() -> int:

@@ -124,7 +124,7 @@ def test_an_upgrade_changes_models_in_place_or_says_why_not(trial):
     )
     assert trial.ask("smol-360m").status_code == 404
 
-    failed = trial.upgrade("DEPLOY_FAILED", models={"added": None, "lost": "/no/such/folder"})
+    failed = trial.upgrade("DEPLOY_FAILED", models={"smol-360m": None, "lost": "/no/such/folder"})
     why = "lost: there is no folder /no/such/folder on any launcher's node"
     assert why in failed["deployments"]["models"]["message"]
     assert why in trial.notes()
@@ -140,7 +140,8 @@ def test_an_upgrade_changes_models_in_place_or_says_why_not(trial):
 
 
 def test_a_second_gateway_serves_while_the_head_is_away(trial):
-    trial.operator.submit(trial.release(gateway={"replicas": 2}, models={"late": instant()}))
+    models = {"late": instant(), "smol-360m": None}  # The Pods have no hub to find that one on.
+    trial.operator.submit(trial.release(gateway={"replicas": 2}, models=models))
     second = trial.operator.start("gateway")
     trial.operator.settled()
     assert second.passes("readinessProbe")
