@@ -85,7 +85,6 @@ class Books:
     # Queues
 
     def enqueue(self, demand: Demand) -> None:
-        model, host = demand.model, demand.host
         self.dequeue(demand.owner)
         demand.owner.demand = demand
         for slot in demand.slots:
@@ -94,6 +93,11 @@ class Books:
             self.touched_slots[slot] = None
         if demand.purpose is Purpose.CLAIM:
             self.touch_neighbours(demand.slots)
+        self.fetch_for(demand)
+
+    def fetch_for(self, demand: Demand) -> None:
+        """Have its host get the weights, unless that is done or under way."""
+        model, host = demand.model, demand.host
         if demand.downloading and host not in model.fetching:
             model.fetching[host] = True
             self.actions.append(actions.Fetch(host, model.name))

@@ -26,6 +26,8 @@ def review(books: Books, model: Model) -> float:
         books.dequeue(model)
     if purpose and not model.demand:
         _place(books, model, purpose)
+    for standing in model.demands:  # After a failed start, hosts look at the files again.
+        books.fetch_for(standing)
     if purpose or unplaced:
         review_at_s = min(review_at_s, books.now_s + RECONSIDER_S)
     return review_at_s

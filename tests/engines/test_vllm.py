@@ -83,7 +83,7 @@ def server(tmp_path_factory, model_folder, python):
             "env": {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1"},  # So its worker is a process of its own.
             "hang_timeout": 4,
         },
-        "whisper": {"model": model_folder("openai/whisper-tiny")},
+        "whisper": {"model": model_folder("openai/whisper-tiny"), "start_timeout": "2m"},
         "bad-flag": {"model": model_folder(SMOL), "args": "--no-such-flag"},
         "too-large": {
             "model": model_folder(SMOL),
@@ -261,10 +261,18 @@ def test_a_crash_of_the_engine_core_costs_only_the_request_that_it_was_on(client
         for _ in range(2):
             replies.append(pool.submit(client.completions.create, model="gpt2", prompt="Hello"))
             wait_for(lambda: engine_of(admin, "gpt2").in_flight == len(replies))
-        core.send_signal(signal.SIGSEGV)
+        core.send_signal(signal.SIGABRT)
         core.resume()
         assert "crashed on this request" in str(replies[1].exception())
         assert replies[0].result().choices
+
+
+def test_a_sleeper_whose_core_dies_is_ended_long_before_hang_timeout(admin):
+    tree = tree_of(admin, "gpt2")
+    admin.sleep("gpt2")
+    [core] = [process for process in tree if process.name().startswith("VLLM::EngineCor")]
+    core.kill()
+    wait_for(lambda: not any(map(alive, tree)), 30)
 
 
 def test_a_stop_leaves_no_process_and_no_shared_memory(admin):

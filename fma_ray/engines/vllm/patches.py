@@ -1,6 +1,7 @@
 """The private functions of vLLM that fma-ray replaces, because no setting does the same."""
 
 import copy
+import ctypes
 import multiprocessing
 import os
 import socket
@@ -14,6 +15,7 @@ from fma_ray.errors import FmaError
 from fma_ray.processes.forkserver import cuda_status_after_fork
 
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+_OMP_PAUSE_HARD = 2
 _SPAWN_GUARD = "vllm.utils.system_utils:_maybe_force_spawn"
 
 
@@ -27,6 +29,7 @@ def fork_children(*, on_gpu: bool) -> None:
     os.environ.setdefault(_START_METHOD, "fork")
     # The first time it meets an architecture, vLLM inspects it in yet another new interpreter.
     _replace("vllm.model_executor.models.registry:_run_in_subprocess", _run_in_fork)
+    os.register_at_fork(before=_end_openmp_threads)
     if on_gpu:
         _replace(_SPAWN_GUARD, partial(_spawn_if_cuda_is_initialised, _find(_SPAWN_GUARD)))
         _look_up_fusion_sizes_in_a_fork()
@@ -85,6 +88,15 @@ def _look_up_fusion_sizes_in_a_fork() -> None:
             return _run_in_fork(look_up) if os.getpid() == server_pid else look_up()
 
         config_class.default_fi_allreduce_fusion_max_size_mb = staticmethod(sizes)
+
+
+def _end_openmp_threads() -> None:
+    """A child would wait for ever for its parent's OpenMP threads, which a fork does not copy.
+
+    The API server has some once it has set up a speech or vision model's processor.
+    """
+    with suppress(OSError, AttributeError):  # Other OpenMP libraries see to this themselves.
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)
 
 
 def _pass_on_thread_count() -> None:

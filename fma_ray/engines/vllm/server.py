@@ -1,5 +1,6 @@
 """vLLM's API server, started behind a gate and with our worker."""
 
+import asyncio
 import difflib
 import io
 import json
@@ -25,6 +26,7 @@ from fma_ray.engines.vllm import flags, patches
 from fma_ray.errors import FmaError
 
 ENTRY_MODULE = "vllm.entrypoints.launchers.api_server.entry"
+_CORE_CHECK_S = 1.0
 # What the API server, the engine core and a worker would each import as they start.
 _PRELOADS = (
     "vllm.v1.engine.async_llm",
@@ -139,6 +141,7 @@ class VllmGate(Gate):
     def __init__(self, app: asgi.App) -> None:
         super().__init__(partial(self._dispatch, app), self.secrets)
         self._stored: dict[str, str] | None = None  # The last order that every worker carried out.
+        self._watching: asyncio.Task[None] | None = None
 
     async def _dispatch(
         self, app: asgi.App, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
@@ -146,12 +149,11 @@ class VllmGate(Gate):
         if scope["type"] != "http":
             return await app(scope, receive, send)
         engine = scope["app"].state.engine_client
+        self._watching = self._watching or asyncio.create_task(_watch_core(engine))
 
         async def send_unless_dead(message: asgi.Message) -> None:
             # Once its core has died, vLLM answers with errors. With none, the gateway tries anew.
-            if engine.errored:
-                print("The engine core has died.", flush=True)
-                os._exit(1)
+            _exit_if_core_has_died(engine)
             await send(message)
 
         if scope["path"] == INFO_PATH:
@@ -183,6 +185,19 @@ class VllmGate(Gate):
             if any("error" in worker for worker in undone):
                 raise RuntimeError(f"Its workers' images are in different tiers: {failures[0]}")
         return failures[0]
+
+
+async def _watch_core(engine: Any) -> None:
+    """When its core dies, vLLM stops accepting, and then waits for the launcher to hang up."""
+    while True:
+        _exit_if_core_has_died(engine)
+        await asyncio.sleep(_CORE_CHECK_S)
+
+
+def _exit_if_core_has_died(engine: Any) -> None:
+    if engine.errored:
+        print("The engine core has died.", flush=True)
+        os._exit(1)
 
 
 def _with_home(word: str) -> str:
