@@ -14,14 +14,15 @@ from ray.serve._private import http_util, replica
 from ray.serve._private.direct_ingress_http_util import ASGIDIReceiveProxy
 
 from fma_ray import asgi
-from fma_ray.gateway.protocol import NoUpgradeProtocol
+from fma_ray.gateway.protocol import GatewayProtocol
 
 
 def correct_requests() -> None:
     """Call from the deployment's constructor, which runs before the replica listens."""
     server_module: Any = http_util
     replica_module: Any = replica
-    config = partial(uvicorn.Config, http=NoUpgradeProtocol)
+    # Nothing here uses the client's address, so X-Forwarded-For need not be parsed.
+    config = partial(uvicorn.Config, http=GatewayProtocol, proxy_headers=False, server_header=False)
     server_module.uvicorn = SimpleNamespace(**{**vars(uvicorn), "Config": config})
     replica_module.start_asgi_http_server = _start_server
     replica_module.ASGIDIReceiveProxy = _receiver

@@ -97,6 +97,8 @@ class Engine(Server):
             ws="none",
             log_level="warning",
             proxy_headers=False,
+            server_header=False,  # The gateway would only drop these two.
+            date_header=False,
             timeout_keep_alive=KEEP_ALIVE_S,
         )
         uvicorn.Server(config).run([listener])

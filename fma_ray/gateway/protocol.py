@@ -1,9 +1,14 @@
-"""uvicorn's HTTP/1.1 protocol, changed to ignore offers to upgrade the connection.
+"""uvicorn's HTTP/1.1 protocol, with two changes.
 
-Java's HttpClient and `curl --http2` offer HTTP/2 on an ordinary request. A server may ignore that,
+It sends a reply's head together with its first chunk, which saves a packet and a wake-up.
+
+It ignores offers to upgrade the connection. Java's HttpClient and `curl --http2` offer HTTP/2 on an ordinary request. A server may ignore that,
 but httptools takes all that follows the headers for the new protocol, and so drops the body.
 uvicorn's other parser, h11, keeps the body and is slower for every request.
 """
+
+import asyncio
+from typing import Any, cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -12,10 +17,42 @@ _OFFER = (b"upgrade", b"http2-settings")
 _INVALID = "Invalid HTTP request received."
 
 
-class NoUpgradeProtocol(HttpToolsProtocol):
-    """Parses a request that offers an upgrade a second time, without the offer."""
+class _HeadBuffer:
+    """A transport that holds a reply's head until the next write, or the next turn of the loop."""
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop, self._head = transport, loop, b""
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        elif data.startswith(b"HTTP/1.1 200"):
+            self._head = data
+            self._loop.call_soon(self._flush)
+        else:
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._head and not self.is_closing():
+            self.write(b"")
+
+
+class GatewayProtocol(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.transport = cast(asyncio.Transport, _HeadBuffer(transport, self.loop))
 
     def data_received(self, data: bytes) -> None:
+        """Parse a request that offers an upgrade a second time, without the offer."""
         self._unset_keepalive_if_required()
         while True:
             try:
