@@ -68,10 +68,12 @@ class Faults:
     async def _crashing_request(self) -> float:
         """Its client tries again, as OpenAI's does, unless it is told not to."""
         model, began_s = self._random.choice(TAKING_TURNS), time.monotonic()
-        before, missed = await self._rig.failures(model), self._traffic.missed.copy()
+        since, missed = time.time(), self._traffic.missed.copy()
         await self._rig.ask_with_retries(model, die=True)
         await self._recovered(time.monotonic())
-        _promise(await self._rig.failures(model) == before + 1, "one request costs one engine")
+        # The second is for when a newer request was in flight, and was blamed in its place.
+        lost = await self._rig.failures(model, since)
+        _promise(lost in (1, 2), f"a request costs one engine, or two at most, and not {lost}")
         _promise(set(self._traffic.missed - missed) <= {model}, "no other model misses a request")
         return time.monotonic() - began_s
 

@@ -98,10 +98,10 @@ class Rig:
     async def stop(self, model: str) -> None:
         await asyncio.to_thread(self._client.stop, model)
 
-    async def failures(self, model: str) -> int:
-        """Count the model's engines that have died since the controller started."""
+    async def failures(self, model: str, since: float) -> int:
+        """Count the model's engines that have died since that Unix time."""
         events = await asyncio.to_thread(self._client.events, model)
-        return sum(event.kind == "fail" for event in events)
+        return sum(event.kind == "fail" and event.time >= since for event in events)
 
     async def ask_with_retries(self, model: str, **fields: object) -> None:
         async with openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="none") as client:

@@ -3,7 +3,9 @@
 import asyncio
 import time
 from contextlib import suppress
+from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 import aiohttp
 from yarl import URL
@@ -17,6 +19,7 @@ from fma_ray.gateway.control import Control
 from fma_ray.gateway.flights import CONTROLLER
 from fma_ray.gateway.pulse import Pulse
 from fma_ray.gateway.relay import PER_HOP, Relay
+from fma_ray.gateway.suspects import Suspect, Suspects
 from fma_ray.gateway.table import LocalTable
 from fma_ray.launcher.messages import Route
 from fma_ray.tasks import Tasks
@@ -38,9 +41,12 @@ _NOT_SENT_ON = PER_HOP | {
 # The controller hears of a crash only once the engine's processes are gone, which takes seconds;
 # and of a lost node only once it has been silent for a while.
 _RETRY_DELAYS_S = (0, 0.02, 0.1, 0.3, 0.5, 1, 1, *[2] * 12)
-# A request that has seen this many engines die may be what kills them, though no launcher says so.
-_MAX_ENGINES_LOST = 2
 _CULPRIT_TIMEOUT_S = 15.0
+
+
+class _Lost(NamedTuple):
+    engine: str
+    problem: str
 
 
 class Forwarder:
@@ -56,60 +62,89 @@ class Forwarder:
             auto_decompress=False,
             skip_auto_headers=["accept-encoding"],
         )
+        self._suspects = Suspects()
         self._tasks = Tasks()
 
     async def forward(self, model: str, scope: asgi.Scope, body: bytes, relay: Relay) -> None:
-        delays, lost = iter(_RETRY_DELAYS_S), set()
+        """Send it to an engine; and if that ends before any reply, to one more."""
         request_id = next(self._ids)
-        route, has_ticket = self._table.least_loaded(model, self._flights), False
+        send = partial(self._send, model, scope, body, relay, request_id)
+        if not (lost := await send()):
+            return
+        suspect = self._suspects.add(lost.engine)
+        try:
+            began = time.monotonic()
+            if (culprit := await self._culprit(lost.engine)) == request_id:
+                if not await suspect.is_cleared():
+                    raise _crashed_on_it(model)
+            elif culprit:
+                await suspect.await_earlier_ones()
+            relay.waited(time.monotonic() - began)
+            if lost := await send(suspect):
+                suspect.note_another_crash()
+                # Blamed or not, a request that has seen two engines die may be the cause.
+                is_blamed = await self._culprit(lost.engine) == request_id
+                raise _crashed_on_it(model) if is_blamed else _failed(model, lost.problem)
+        finally:
+            suspect.end()
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        await self._session.close()
+
+    async def _send(
+        self,
+        model: str,
+        scope: asgi.Scope,
+        body: bytes,
+        relay: Relay,
+        request_id: str,
+        suspect: Suspect | None = None,
+    ) -> _Lost | None:
+        """Try until an engine takes the request. Return that engine if it ends with no reply."""
+        route = None if suspect else self._table.least_loaded(model, self._flights)
+        delays, has_ticket = iter(_RETRY_DELAYS_S), False
         while True:
             if route is None:
                 began = time.monotonic()
                 admission = await self._acquire(model)
                 route, has_ticket = admission.route, True
                 relay.waited(time.monotonic() - began, admission.start)
+            # Until the controller hears of an engine's end, it may name that one again.
+            is_known_lost = suspect is not None and route.engine == suspect.engine
+            if suspect and not is_known_lost:
+                suspect.note_sent_again()
             try:
                 async with (
                     self._flights.to(route.engine),
                     self._post(route, scope, body, request_id, has_ticket) as reply,
                 ):
                     if REFUSED_HEADER not in reply.headers:
-                        return await relay.copy(reply)
+                        await relay.copy(reply)
+                        return None
                 problem = "it turns requests away"
             except (aiohttp.ClientError, TimeoutError) as error:
                 if relay.has_begun:
-                    return await relay.break_off()
+                    await relay.break_off()
+                    return None
                 problem = "its connection broke" if str(error) else "it has gone silent"
                 never_got_it = aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
-                if not isinstance(error, never_got_it):
-                    lost.add(route.engine)
+                if not (isinstance(error, never_got_it) or is_known_lost):
                     self._table.drop(model, route)
-                    await self._refuse_if_culprit(model, route, request_id, relay)
+                    return _Lost(route.engine, problem)
             # The route was stale, or the engine has died. The client has seen nothing yet.
             self._table.drop(model, route)
             route, delay_s = None, next(delays, None)
-            if delay_s is None or len(lost) >= _MAX_ENGINES_LOST:
-                message = f"The engine of {model} failed: {problem}. {log_hint(model)}"
-                raise FmaError("engine_failed", message)
+            if delay_s is None:
+                raise _failed(model, problem)
             await asyncio.sleep(delay_s)
             relay.waited(delay_s)
 
-    async def close(self) -> None:
-        await self._tasks.cancel()
-        await self._session.close()
-
-    async def _refuse_if_culprit(
-        self, model: str, route: Route, request_id: str, relay: Relay
-    ) -> None:
-        """Keep a request that has crashed one engine from reaching the next."""
-        began, culprit = time.monotonic(), None
+    async def _culprit(self, engine: str) -> str | None:
+        """Return the id of the request that is blamed, if the engine has crashed."""
         with suppress(FmaError, TimeoutError):
-            asked = self._control.culprit(route.engine)
-            culprit = await asyncio.wait_for(asked, _CULPRIT_TIMEOUT_S)
-        relay.waited(time.monotonic() - began)
-        if culprit == request_id:
-            what = f"The engine of {model} crashed on this request, so it was not sent to another."
-            raise FmaError("engine_failed", f"{what} {log_hint(model)}")
+            return await asyncio.wait_for(self._control.culprit(engine), _CULPRIT_TIMEOUT_S)
+        return None
 
     async def _acquire(self, model: str) -> Admission:
         waiter = next(self._ids)
@@ -140,3 +175,12 @@ class Forwarder:
         query = scope["query_string"].decode("latin-1")
         url = URL(f"{route.url}{scope['path']}{query and '?'}{query}", encoded=True)
         return self._session.post(url, data=body, headers=headers, allow_redirects=False)
+
+
+def _crashed_on_it(model: str) -> FmaError:
+    what = f"The engine of {model} crashed on this request, so it was not sent to another."
+    return FmaError("engine_failed", f"{what} {log_hint(model)}")
+
+
+def _failed(model: str, problem: str) -> FmaError:
+    return FmaError("engine_failed", f"The engine of {model} failed: {problem}. {log_hint(model)}")

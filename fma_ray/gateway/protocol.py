@@ -2,9 +2,9 @@
 
 It sends a reply's head together with its first chunk, which saves a packet and a wake-up.
 
-It ignores offers to upgrade the connection. Java's HttpClient and `curl --http2` offer HTTP/2 on an ordinary request. A server may ignore that,
-but httptools takes all that follows the headers for the new protocol, and so drops the body.
-uvicorn's other parser, h11, keeps the body and is slower for every request.
+It ignores offers to upgrade the connection, which Java's HttpClient and `curl --http2` make on an
+ordinary request. httptools would take all that follows the headers for the new protocol, and so
+drop the body. uvicorn's other parser, h11, keeps the body and is slower for every request.
 """
 
 import asyncio
