@@ -70,7 +70,7 @@ class ManagedController(ControllerActor):
         except FmaError as error:
             if error.code != "superseded":
                 self._refused = (order, error)
-                logger.error("Helm's change was refused: %s", error)
+                logger.error("Helm's change was refused. `fma status` has the cause.")
             raise
         self._followed, self._refused = order, None
         for change in changes:

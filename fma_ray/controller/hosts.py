@@ -118,7 +118,8 @@ class Member:
         while True:
             for ended in await self.host.exits(seen):
                 seen = ended.number
-                logger.error("%s", ended.error)
+                # Without its detail: anybody on the node can read Ray's logs.
+                logger.error("%s", ended.error.message)
                 handle(Ended(ended.engine, ended.error, ended.by_request))
 
     async def _follow_readings(self, handle: Callable[[Event], None], silence: Silence) -> None:

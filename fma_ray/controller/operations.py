@@ -67,7 +67,7 @@ class Operations:
             message = f"An operation on {revision.name} met an internal error."
             unforeseen = FmaError("internal_error", message, detail=repr(cause))
             error = cause if isinstance(cause, FmaError) else unforeseen
-            logger.error("%s failed: %s", action, error, exc_info=error is not cause)
+            logger.error("%s failed: %s", action, error.message, exc_info=error is not cause)
         if isinstance(action, actions.Fetch):
             return events.Fetched(action.host, action.model, error)
         if error.code == STORE_FAILED:

@@ -81,7 +81,7 @@ class Forwarder:
                 await suspect.await_earlier_ones()
             relay.waited(time.monotonic() - began)
             if lost := await send(suspect):
-                suspect.note_another_crash()
+                suspect.note_another_crash(lost.engine)
                 # Blamed or not, a request that has seen two engines die may be the cause.
                 is_blamed = await self._culprit(lost.engine) == request_id
                 raise _crashed_on_it(model) if is_blamed else _failed(model, lost.problem)
@@ -111,7 +111,7 @@ class Forwarder:
                 route, has_ticket = admission.route, True
                 relay.waited(time.monotonic() - began, admission.start)
             # Until the controller hears of an engine's end, it may name that one again.
-            is_known_lost = suspect is not None and route.engine == suspect.engine
+            is_known_lost = suspect is not None and suspect.knows_lost(route.engine)
             if suspect and not is_known_lost:
                 suspect.note_sent_again()
             try:

@@ -14,15 +14,14 @@ _ALONE_S, _ALL_ALONE_S = 2.0, 5.0
 
 @dataclass
 class _Crash:
+    engines: set[str]  # The one that ended, and any that ended when a suspect was sent again.
     tried: list[asyncio.Event] = field(default_factory=list)  # One for each suspect, in order.
-    has_recurred: bool = False
 
 
 class Suspect:
     """A request that was in flight when an engine ended. Call `end` when it is over."""
 
-    def __init__(self, engine: str, crash: _Crash) -> None:
-        self.engine = engine
+    def __init__(self, crash: _Crash) -> None:
         self._crash, self._earlier, self._tried = crash, list(crash.tried), asyncio.Event()
         crash.tried.append(self._tried)
 
@@ -35,14 +34,17 @@ class Suspect:
         self.end()
         for tried in self._crash.tried:
             await tried.wait()
-        return self._crash.has_recurred
+        return len(self._crash.engines) > 1
+
+    def knows_lost(self, engine: str) -> bool:
+        return engine in self._crash.engines
 
     def note_sent_again(self) -> None:
         alone_s = min(_ALONE_S, _ALL_ALONE_S / len(self._crash.tried))
         asyncio.get_running_loop().call_later(alone_s, self.end)
 
-    def note_another_crash(self) -> None:
-        self._crash.has_recurred = True
+    def note_another_crash(self, engine: str) -> None:
+        self._crash.engines.add(engine)
 
     def end(self) -> None:
         self._tried.set()
@@ -55,4 +57,4 @@ class Suspects:
         self._crashes = WeakValueDictionary[str, _Crash]()
 
     def add(self, engine: str) -> Suspect:
-        return Suspect(engine, self._crashes.setdefault(engine, _Crash()))
+        return Suspect(self._crashes.setdefault(engine, _Crash({engine})))

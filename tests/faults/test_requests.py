@@ -58,7 +58,7 @@ async def test_a_client_that_goes_on_sending_it_locks_nobody_else_out(tmp_path):
             assert (await s.ask("a")).is_success
 
 
-async def test_an_inference_client_gets_the_cause_and_never_the_log(tmp_path):
+async def test_an_inference_client_gets_the_cause_and_never_the_log(tmp_path, caplog):
     async with stack(tmp_path, {"a": instant(), "broken": instant(args="--crash-in start")}) as s:
         await s.ask("a", print="Somebody else's prompt.", times=1)
         for reply in (await crash(s), await s.ask("broken"), await s.ask("broken")):
@@ -68,3 +68,4 @@ async def test_an_inference_client_gets_the_cause_and_never_the_log(tmp_path):
         woken = await s.http.post("/fma/v1/wake", json={"model": "broken"})
         assert "injected fault in start" in woken.text
         assert "Somebody else's prompt." in await s.log("a")
+        assert "Somebody" not in caplog.text  # Under Ray, that is a file which anybody can read.
