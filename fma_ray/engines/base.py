@@ -114,7 +114,8 @@ async def _dispatch(
         await _end_if_broken(engine)
     else:
         try:
-            return await engine(scope, receive, send)
+            await engine(scope, receive, send)
+            return None  # For any other result, uvicorn closes a connection that may be in use.
         except Exception:
             await _end_if_broken(engine)  # With no reply, the gateway tries another engine.
             raise
