@@ -78,6 +78,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         name="gateway",
         ray_actor_options=options,
         max_ongoing_requests=100_000,  # Serve's default is 5.
+        health_check_period_s=1,  # Serve replaces a dead gateway only at its next check.
         graceful_shutdown_wait_loop_s=0.1,
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )
