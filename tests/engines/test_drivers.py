@@ -127,6 +127,9 @@ def test_cpu_slots_divide_the_cores_unless_vllm_is_to_bind_them(machine, args, e
         (-9, "", False),
         (0, "Shutting down", False),
         (0, "died unexpectedly (exit code: -9)\nEngineCore encountered a fatal error.", False),
+        (1, "died unexpectedly (exit code: None)\nEngineCore encountered a fatal error.", False),
+        (1, "Fatal Python error: Aborted\ndied unexpectedly (exit code: None)", True),
+        (1, "died unexpectedly (exit code: -6)\nEngineCore encountered a fatal error.", True),
     ],
 )
 def test_a_vllm_that_somebody_killed_has_not_crashed(exit_code, log, is_a_crash):

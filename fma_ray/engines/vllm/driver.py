@@ -56,7 +56,8 @@ FAILURES = {
 # The API server exits in the same way whatever has ended its engine core, so only the log tells.
 CRASH_TEXT = "EngineCore encountered a fatal error"
 _CRASH = re.compile(f"{CRASH_TEXT}|Fatal Python error|Segfault encountered")
-_WORKER_KILLED = re.compile(r"died unexpectedly \(exit code: -(9|15)\)")
+# vLLM prints None when it sees a worker's pipe close before the kernel has the exit code.
+_WORKER_KILLED = re.compile(r"died unexpectedly \(exit code: (-9|-15|None)\)")
 _INPUT_FLAGS = {"--chat-template", "--tokenizer", "--generation-config", "--hf-config-path"}
 
 
@@ -153,8 +154,10 @@ class VllmDriver(EngineDriver):
             raise FmaError("engine_failed", "it says that it is still asleep")
 
     def has_crashed(self, exit_code: int, log: str) -> bool:
-        was_killed = not super().has_crashed(exit_code, log) or _WORKER_KILLED.search(log)
-        return not was_killed and bool(_CRASH.search(log))
+        # The core fails after its worker is killed, so only a crash before that counts. A worker
+        # that crashes by itself prints its traceback first.
+        before_any_kill = _WORKER_KILLED.split(log, maxsplit=1)[0]
+        return super().has_crashed(exit_code, log) and bool(_CRASH.search(before_any_kill))
 
 
 def _adapter_path(module: str) -> str:
