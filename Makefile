@@ -12,7 +12,7 @@ run: install
 	@exec $(BIN)/fma serve $(CONFIG) $(ARGS)
 
 kubernetes: install-kubernetes
-	@exec $(BIN)/python -m tests.support.playground
+	@exec $(BIN)/python -m testkit.playground
 
 install: .venv/installed
 
@@ -51,11 +51,11 @@ clean:
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	@touch $@
 
-.kubernetes/installed: tests/support/install_programs.py | .venv/installed
+.kubernetes/installed: testkit/install_programs.py | .venv/installed
 	$(BIN)/python $< kubernetes .kubernetes
 	@touch $@
 
-.peers/installed: tests/support/install_programs.py | .venv/installed
+.peers/installed: testkit/install_programs.py | .venv/installed
 	$(BIN)/python $< ollama .peers/ollama
 	$(BIN)/python $< llama.cpp .peers/llama.cpp
 	@touch $@

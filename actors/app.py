@@ -19,9 +19,8 @@ from actors.state import StateDirectory
 from fma_ray import asgi
 from fma_ray.config import Config
 from fma_ray.errors import FmaError
-from fma_ray.gateway.access import API_KEY_VARIABLE, Access
 from fma_ray.gateway.app import Gateway
-from fma_ray.gateway.control import Control
+from fma_ray.gateway.auth import API_KEY_VARIABLE, Access
 from fma_ray.processes.watchdog import kill_when_frozen
 
 
@@ -56,14 +55,22 @@ class GatewayDeployment:
         if config := self._arguments.config:
             directory, state = self._arguments.directory, self._arguments.state
             handle = get_or_create_controller(config, directory, state, ControllerActor)
-            return Gateway(_control(handle), config.names(), self._access, config.cors_origins)
+            return Gateway(
+                _control(handle),
+                _control(handle),
+                config.names(),
+                self._access,
+                config.cors_origins,
+            )
         control = _control(await await_controller())
         names, cors_origins = await control.names(), await control.cors_origins()
-        return refusing_proxied_requests(Gateway(control, names, self._access, cors_origins))
+        return refusing_proxied_requests(
+            Gateway(control, control, names, self._access, cors_origins)
+        )
 
 
-def _control(handle: Any) -> Control:
-    return cast(Control, Remote(handle, "The controller"))
+def _control(handle: Any) -> Any:
+    return Remote(handle, "The controller")
 
 
 def build(args: dict[str, Any]) -> serve.Application:

@@ -15,13 +15,19 @@ from actors.bridge import BridgeActor
 from actors.launcher import LauncherActor
 from actors.remote import Remote, log_to_dashboard
 from actors.state import StateDirectory
+from fma_ray.capacity.launcher_plan import (
+    ClusterNode,
+    LauncherPlan,
+    default_cpu_slots,
+    plan_launchers,
+)
 from fma_ray.cluster.names import BRIDGE_NAME, CONTROLLER_NAME, LAUNCHER_PREFIX, NAMESPACE
 from fma_ray.config import Config
-from fma_ray.controller.controller import Controller, Saved
-from fma_ray.controller.fleet import ClusterNode, LauncherPlan, default_cpu_slots, plan_launchers
-from fma_ray.controller.hosts import Host
+from fma_ray.controller.controller import Controller
+from fma_ray.controller.record import Saved
 from fma_ray.errors import FmaError
 from fma_ray.processes.watchdog import kill_when_frozen
+from fma_ray.protocol.launcher import LauncherApi
 
 logger = logging.getLogger("fma_ray.actors")
 
@@ -116,7 +122,7 @@ class ControllerActor(Controller):
 
     def _converge(self, plans: list[LauncherPlan]) -> None:
         wanted = {plan.id for plan in plans}
-        self.hosts.expect(wanted)
+        self.launchers.expect(wanted)
         for gone in self._keepers.keys() - wanted:
             self._keepers.pop(gone).cancel()
             self._tasks.spawn(asyncio.to_thread(_kill_launcher, gone))  # Its node may only be idle.
@@ -136,11 +142,13 @@ class ControllerActor(Controller):
             launcher: Any = None
             try:
                 launcher = await asyncio.to_thread(_detached, LauncherActor, options, *arguments)
-                await self.attach(plan.id, plan.node, cast(Host, Remote(launcher, "The launcher")))
+                await self.attach(
+                    plan.id, plan.node, cast(LauncherApi, Remote(launcher, "The launcher"))
+                )
                 logger.error("The launcher %s was lost.", plan.id)
             except Exception as error:
                 logger.error("%s: %s", plan.id, error, exc_info=not isinstance(error, FmaError))
-                self.hosts.report(plan.id, str(error))
+                self.launchers.report(plan.id, str(error))
                 pause_s = _RETRY_S
             # One that has only hung still holds its name, its GPUs and its engines.
             with suppress(Exception):

@@ -11,12 +11,12 @@ from actors import tuning
 from actors.remote import log_to_dashboard
 from actors.signs import Signs, device_names
 from fma_ray import devices
+from fma_ray.capacity.launcher_plan import LauncherPlan, worker_portion
 from fma_ray.cluster.local import USER_HOME_VARIABLE
 from fma_ray.config import Config
-from fma_ray.controller.fleet import LauncherPlan, worker_portion
 from fma_ray.errors import FmaError
 from fma_ray.launcher.launcher import Launcher
-from fma_ray.launcher.messages import Details, Site
+from fma_ray.protocol.launcher import LauncherDetails, NodeInfo
 
 logger = logging.getLogger("fma_ray.actors")
 
@@ -25,10 +25,12 @@ class LauncherActor(Launcher):
     def __init__(self, plan: LauncherPlan, config: Config, directory: Path | None) -> None:
         log_to_dashboard()
         tuning.collect_rarely()
-        site = Site.from_env(os.environ)
+        node_info = NodeInfo.from_env(os.environ)
         self._gpu_problems: list[str] = []
         if plan.gpus:
-            survey = devices.survey_gpus([str(gpu) for gpu in ray.get_gpu_ids()], min(plan.gpus, 1))
+            survey = devices.discover_gpus(
+                [str(gpu) for gpu in ray.get_gpu_ids()], min(plan.gpus, 1)
+            )
             held, self._gpu_problems = survey.gpus, survey.problems
             if not held:
                 raise FmaError("no_device", " ".join(survey.problems))
@@ -37,10 +39,12 @@ class LauncherActor(Launcher):
             held = [replace(g, portion=round(p, 6)) for g, p in zip(held, parts, strict=True)]
         else:
             # Borrowed devices have the same names in every Ray cluster that sees them.
-            held = devices.cpu_slots(plan.cpu_slots, site.node if site.borrowed else plan.node[-6:])
+            held = devices.cpu_slots(
+                plan.cpu_slots, node_info.node if node_info.borrowed else plan.node[-6:]
+            )
         node = next(node for node in ray.nodes() if node["NodeID"] == plan.node)
         # Under KubeRay, the host's name is the Pod's.
-        place = site.node or node["NodeManagerHostname"]
+        place = node_info.node or node["NodeManagerHostname"]
         part = f"{held[0].portion:.0%} of " if held[0].portion < 1 else ""
         self._summary = f"fma-ray launcher on {place}: {part}{device_names(held)} ({held[0].name})"
         super().__init__(
@@ -58,7 +62,7 @@ class LauncherActor(Launcher):
         myself = ray.get_runtime_context().current_actor
         self._tasks.spawn(self._signs.follow(lambda: self._engines.values(), myself.sign))
 
-    async def details(self) -> Details:
+    async def details(self) -> LauncherDetails:
         details = await super().details()
         return replace(details, notes=[*self._gpu_problems, *details.notes])
 

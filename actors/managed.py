@@ -80,7 +80,8 @@ class ManagedController(ControllerActor):
         """Wait for the workers and their preloads, while any earlier cluster keeps the traffic."""
         self._followed, count = order, order.await_workers
         while count and (
-            len({m.node for m in self.hosts.members.values() if not m.site.borrowed}) < count
+            len({m.node for m in self.launchers.members.values() if not m.node_info.borrowed})
+            < count
             or not self._core.books.surveyed
             or self._core.preloading(time.monotonic())
         ):

@@ -14,7 +14,7 @@ from ray.serve._private import http_util, replica
 from ray.serve._private.direct_ingress_http_util import ASGIDIReceiveProxy
 
 from fma_ray import asgi
-from fma_ray.gateway.protocol import GatewayProtocol
+from fma_ray.gateway.http_protocol import GatewayProtocol
 
 
 def correct_requests() -> None:

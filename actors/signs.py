@@ -10,8 +10,8 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from fma_ray.devices import Device
 from fma_ray.launcher.engine import EngineHandle
+from fma_ray.protocol.shares import Device
 
 logger = logging.getLogger("fma_ray.actors")
 
@@ -32,7 +32,7 @@ class Signs:
         while True:
             await asyncio.sleep(_LOOK_INTERVAL_S)
             # Ray makes a label for its metrics from a task's name, so this has no engine's id.
-            texts = {f"{e.name}: {e.phase} on {device_names(e.devices)}" for e in engines()}
+            texts = {f"{e.name}: {e.state} on {device_names(e.devices)}" for e in engines()}
             if texts == self._up.keys():
                 continue
             logger.info("Engines: %s.", "; ".join(sorted(texts)) or "none")

@@ -8,9 +8,9 @@ import ray
 from pydantic import BaseModel
 from ray.exceptions import RayError, RayTaskError
 
-from fma_ray.controller.controller import Saved
+from fma_ray.controller.record import Saved
 from fma_ray.errors import FmaError
-from fma_ray.launcher.revision import WeightsId
+from fma_ray.protocol.revision import WeightsId
 from fma_ray.state import applied
 
 _TIMEOUT_S = 60.0

@@ -7,12 +7,12 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.figure import Figure
-from benchmarks.load import Connection, post
 from fma_ray.config import from_data
 from fma_ray.simulation import study, workload
+from fma_ray.simulation.simulator import Hardware
 from fma_ray.simulation.summary import summarise
-from fma_ray.simulation.world import Hardware
-from tests.support.processes import INSTANT, serving
+from testkit.load import Connection, post
+from testkit.processes import INSTANT, serving
 
 # The simulator's usual costs and durations, this many times as fast.
 _SPEED = 5

@@ -6,8 +6,8 @@ They pay the same costs as the scheduler does, begin preloaded as it does, and e
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from fma_ray.simulation.simulator import Hardware
 from fma_ray.simulation.workload import Request
-from fma_ray.simulation.world import Hardware
 
 
 class Gpu:

@@ -14,10 +14,10 @@ import psutil
 from benchmarks.figure import Figure, median_ratio
 from fma_ray import Client
 from k8s_bridge import names, objects
-from tests.doubles.launcher import PaperLauncher
-from tests.support.control_plane import control_plane
-from tests.support.dual_pods import namespace, on_ray, platform
-from tests.support.processes import FMA, INSTANT, environment, running, spare_port
+from testkit.control_plane import control_plane
+from testkit.doubles.launcher import PaperLauncher
+from testkit.dual_pods import namespace, on_ray, platform
+from testkit.processes import FMA, INSTANT, environment, running, spare_port
 
 _GPUS_PER_NODE = 8
 

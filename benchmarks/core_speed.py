@@ -7,12 +7,10 @@ from statistics import median
 
 from benchmarks.figure import Figure, median_ratio
 from fma_ray.config import from_data
-from fma_ray.scheduling import actions, events
-from fma_ray.scheduling.policy import Limits
-from fma_ray.scheduling.scheduler import Scheduler
+from fma_ray.scheduling import Scheduler, SleeperLimits, actions, events
 from fma_ray.simulation import workload
+from fma_ray.simulation.simulator import Hardware, Simulator
 from fma_ray.simulation.summary import percentile
-from fma_ray.simulation.world import Hardware, World
 
 _SPAN_S = 300
 _SHARES = ("1", "1", "0.5", "1", "0.25", "1", "20GiB", "1", "1", "2")
@@ -22,13 +20,13 @@ class _Timed(Scheduler):
     """It times every event from the first request on."""
 
     def __init__(self) -> None:
-        super().__init__(Limits())
+        super().__init__(SleeperLimits())
         self.times_s: list[float] = []
 
     def handle(self, event: events.Event, now_s: float) -> list[actions.Action]:
         began = time.perf_counter()
         result = super().handle(event, now_s)
-        if self.times_s or isinstance(event, events.Requested):
+        if self.times_s or isinstance(event, events.ModelRequested):
             self.times_s.append(time.perf_counter() - began)
         return result
 
@@ -52,5 +50,5 @@ def _p99_ms(gpus: int, seed: int) -> float:
     per_s, weights = gpus / 8, workload.zipf_weights(len(models), 1.1)
     requests = workload.synthetic(list(models), weights, per_s, _SPAN_S, seed)
     core = _Timed()
-    World(from_data({"models": models}), Hardware(gpus=gpus), core).run(requests)
+    Simulator(from_data({"models": models}), Hardware(gpus=gpus), core).run(requests)
     return 1000 * percentile(sorted(core.times_s), 0.99)

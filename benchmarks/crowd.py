@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.figure import Figure, median_ratio
-from benchmarks.load import Connection, post
-from tests.support.processes import INSTANT, serving
+from testkit.load import Connection, post
+from testkit.processes import INSTANT, serving
 
 _FEW, _MANY = 10, 100
 _WAITERS_EACH = 10

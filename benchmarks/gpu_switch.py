@@ -17,7 +17,7 @@ from benchmarks.figure import COLUMNS, Figure, median_ratio, table
 from fma_ray import devices
 from fma_ray.engines.weights.gpu import ContiguousGpuWeights
 from fma_ray.errors import FmaError
-from fma_ray.tiers import Tier
+from fma_ray.protocol.memory import Tier
 from fma_ray.units import format_bytes
 
 DEFAULT_GIB = 8.0

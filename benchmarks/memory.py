@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from fma_ray import devices
+from fma_ray.protocol.shares import Device
 
 
 def shared_bytes() -> int:
@@ -29,7 +30,7 @@ def host_bytes(shared_before_bytes: int) -> int:
     return total + max(0, shared_bytes() - shared_before_bytes - mapped_shared)
 
 
-def gpu_bytes(gpus: list[devices.Device]) -> int:
+def gpu_bytes(gpus: list[Device]) -> int:
     return sum(gpu.memory_bytes - devices.read_memory(gpu).free_bytes for gpu in gpus)
 
 

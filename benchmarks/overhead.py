@@ -12,10 +12,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.figure import Figure, median_ratio
-from benchmarks.load import Connection, post, requests_per_second, seconds_for_streams
 from fma_ray import ports
-from fma_ray.engines.gate import SECRET_HEADER
-from tests.support.processes import (
+from fma_ray.protocol.engine_http import SECRET_HEADER
+from testkit.load import Connection, post, requests_per_second, seconds_for_streams
+from testkit.processes import (
     INSTANT,
     Program,
     alive,
@@ -34,7 +34,7 @@ _REQUEST = {"model": "a", "prompt": "Hello"}
 async def measure(folder: Path) -> AsyncIterator[Figure]:
     port = spare_port()
     direct = ports.http_url("127.0.0.1", port)
-    alone = [sys.executable, "-m", "tests.doubles.instant", str(port), _SECRET]
+    alone = [sys.executable, "-m", "testkit.doubles.instant", str(port), _SECRET]
     models = {name: {"model": name, "engine": INSTANT, "preload": True} for name in "ab"}
     with running(alone, folder / "direct.log", environment()) as engine:
         engine.expect("instant engine")

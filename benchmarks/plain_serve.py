@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from fma_ray.cluster.local import local_ray
-from fma_ray.engines.gate import SECRET_HEADER
+from fma_ray.protocol.engine_http import SECRET_HEADER
 
 
 class Plain:

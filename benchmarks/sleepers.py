@@ -5,9 +5,9 @@ from pathlib import Path
 
 from benchmarks import memory
 from benchmarks.figure import Figure
-from benchmarks.load import Connection, post
 from benchmarks.workbench import Workbench
 from fma_ray import Client
+from testkit.load import Connection, post
 
 _MIB = 2**20
 

@@ -10,11 +10,11 @@ from statistics import median
 import psutil
 
 from benchmarks.figure import Figure, median_ratio
-from benchmarks.load import Connection, post
 from benchmarks.workbench import Workbench
 from fma_ray import Client, devices
 from fma_ray.engines.registry import VLLM
 from fma_ray.launcher import node
+from testkit.load import Connection, post
 
 
 async def measure(folder: Path) -> AsyncIterator[Figure]:

@@ -12,9 +12,9 @@ from benchmarks import baselines
 from benchmarks.figure import Figure
 from fma_ray.config import from_data
 from fma_ray.simulation import study, trace, workload
+from fma_ray.simulation.simulator import Hardware
 from fma_ray.simulation.summary import percentile, summarise
 from fma_ray.simulation.workload import Request, zipf_weights
-from fma_ray.simulation.world import Hardware
 
 AZURE_VARIABLE = "FMA_BENCH_AZURE"
 _SLEEPERS = 8

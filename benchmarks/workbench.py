@@ -11,11 +11,12 @@ from pathlib import Path
 import psutil
 
 from fma_ray import FmaError, devices, ports
-from fma_ray.engines import hub
 from fma_ray.engines.vllm.driver import CPU_ENV, LOCAL_ENV
 from fma_ray.engines.vllm.server import ENTRY_MODULE
-from fma_ray.launcher.recipes import device_env
-from tests.support.processes import (
+from fma_ray.launcher.runtime import device_env
+from fma_ray.model_files import hub
+from fma_ray.protocol.shares import Device
+from testkit.processes import (
     ROOT,
     SMOL,
     VLLM_PYTHON,
@@ -35,7 +36,7 @@ _START_TIMEOUT_S = 1200
 class Workbench:
     folder: Path
     weights: dict[str, str]  # Folders, by the name that requests use.
-    gpus: list[devices.Device]  # All that may be used. Without any, there is one CPU slot.
+    gpus: list[Device]  # All that may be used. Without any, there is one CPU slot.
     python: str
     args: list[str]
 
@@ -91,7 +92,7 @@ class Workbench:
                 await _kill(server)
 
 
-def _visible_gpus() -> list[devices.Device]:
+def _visible_gpus() -> list[Device]:
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     with suppress(FmaError):
         return devices.find_gpus(None if named is None else named.split(","))

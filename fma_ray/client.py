@@ -12,9 +12,9 @@ from pydantic import BaseModel
 
 from fma_ray import ports
 from fma_ray.config import from_mapping, load
-from fma_ray.config.changes import anchored
+from fma_ray.config.changes import with_absolute_paths
 from fma_ray.errors import FmaError, UnreachableError
-from fma_ray.status import Change, Event, Status
+from fma_ray.status import Change, EventRecord, Status
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _FOLLOW_INTERVAL_S = 0.3
@@ -80,14 +80,14 @@ class Client:
             loaded, directory = from_mapping(config), Path.cwd()
         else:
             loaded, directory = load(Path(config)), Path(config).absolute().parent
-        order = {"config": anchored(loaded, directory).model_dump(), "dry_run": dry_run}
+        order = {"config": with_absolute_paths(loaded, directory).model_dump(), "dry_run": dry_run}
         options = {"json": order, "timeout": httpx.Timeout(None, connect=5)}  # It may download.
         return self._call("POST", "apply", _each(Change, "changes"), **options)
 
-    def events(self, model: str | None = None, after: int = 0) -> list[Event]:
+    def events(self, model: str | None = None, after: int = 0) -> list[EventRecord]:
         """Return the recent events, oldest first, whose `number` is above `after`."""
         query = {"after": after} | ({} if model is None else {"model": model})
-        return self._call("GET", "events", _each(Event, "events"), params=query)
+        return self._call("GET", "events", _each(EventRecord, "events"), params=query)
 
     def logs(self, model: str) -> str:
         """Return the recent output of the model's latest engines."""

@@ -3,25 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal
 
 import pynvml
 
 from fma_ray.errors import FmaError
+from fma_ray.protocol.shares import Device
 
 
 @dataclass(frozen=True)
-class Device:
-    id: str  # A GPU's UUID.
-    kind: Literal["gpu", "cpu"]
-    index: int  # NVML's, which is CUDA's under CUDA_DEVICE_ORDER=PCI_BUS_ID.
-    name: str
-    memory_bytes: int = 0
-    portion: float = 1.0  # How much of it this launcher holds.
-
-
-@dataclass(frozen=True)
-class Memory:
+class GpuMemoryUsage:
     """One GPU's memory at one moment."""
 
     free_bytes: int
@@ -34,7 +24,7 @@ class Memory:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Modes:
+class GpuModes:
     """The settings of a GPU that keep engines from sharing it."""
 
     is_exclusive: bool
@@ -42,7 +32,7 @@ class Modes:
 
 
 @dataclass(frozen=True)
-class Survey:
+class DiscoveredGpus:
     gpus: list[Device]
     problems: list[str]  # One for each GPU that NVML cannot read.
 
@@ -51,7 +41,7 @@ def cpu_slots(count: int, owner: str) -> list[Device]:
     return [Device(f"cpu-{owner}-{index}", "cpu", index, "CPU slot") for index in range(count)]
 
 
-def survey_gpus(ids: Sequence[str] | None = None, portion: float = 1.0) -> Survey:
+def discover_gpus(ids: Sequence[str] | None = None, portion: float = 1.0) -> DiscoveredGpus:
     """Describe the GPUs that `ids` names, by index or by the start of a UUID; by default, all.
 
     One that NVML cannot read, such as one that has fallen off the bus, does not hide the others.
@@ -68,7 +58,7 @@ def survey_gpus(ids: Sequence[str] | None = None, portion: float = 1.0) -> Surve
                 "Check it with nvidia-smi, and restart fma-ray on this node once it is mended."
             )
     if ids is None:
-        return Survey(gpus, list(unreadable.values()))
+        return DiscoveredGpus(gpus, list(unreadable.values()))
     named, problems = [], []
     for name in ids:
         if gpu := next((gpu for gpu in gpus if _is_named(gpu, name)), None):
@@ -79,18 +69,18 @@ def survey_gpus(ids: Sequence[str] | None = None, portion: float = 1.0) -> Surve
             problems += unreadable.values()
         else:
             raise FmaError("no_device", f"NVML lists {count} GPUs, and none of them is {name!r}.")
-    return Survey(named, list(dict.fromkeys(problems)))
+    return DiscoveredGpus(named, list(dict.fromkeys(problems)))
 
 
 def find_gpus(ids: Sequence[str] | None = None, portion: float = 1.0) -> list[Device]:
     """Like `survey_gpus`, for a caller that needs every one. Raise FmaError if one is missing."""
-    survey = survey_gpus(ids, portion)
+    survey = discover_gpus(ids, portion)
     if survey.problems:
         raise FmaError("no_device", " ".join(survey.problems))
     return survey.gpus
 
 
-def read_memory(gpu: Device) -> Memory:
+def read_memory(gpu: Device) -> GpuMemoryUsage:
     with _nvml():
         handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.id)
         free_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).free
@@ -98,10 +88,12 @@ def read_memory(gpu: Device) -> Memory:
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
         except pynvml.NVMLError:  # Not permitted, or not supported, on some virtual GPUs.
             processes = []
-    return Memory(free_bytes, {p.pid: p.usedGpuMemory for p in processes if p.usedGpuMemory})
+    return GpuMemoryUsage(
+        free_bytes, {p.pid: p.usedGpuMemory for p in processes if p.usedGpuMemory}
+    )
 
 
-def read_modes(gpu: Device) -> Modes:
+def read_modes(gpu: Device) -> GpuModes:
     with _nvml():
         handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.id)
         is_exclusive = pynvml.nvmlDeviceGetComputeMode(handle) != pynvml.NVML_COMPUTEMODE_DEFAULT
@@ -109,7 +101,7 @@ def read_modes(gpu: Device) -> Modes:
             has_mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
         except pynvml.NVMLError:  # The card has no such mode.
             has_mig = False
-    return Modes(is_exclusive=is_exclusive, has_mig=has_mig)
+    return GpuModes(is_exclusive=is_exclusive, has_mig=has_mig)
 
 
 def newest_cuda() -> int:

@@ -79,7 +79,7 @@ class Status(BaseModel):
     rollout: list[str] = []  # What an apply under way is waiting for.
 
 
-class Event(BaseModel):
+class EventRecord(BaseModel):
     number: int  # Rises with each.
     time: float  # Unix time.
     model: str

@@ -1,10 +1,11 @@
-"""Small helpers for asyncio."""
+"""Helpers for asyncio: waiting for a condition, background tasks, long polls and heartbeats."""
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ async def until(
 
 
 class Tasks:
-    """Tasks that are kept alive. A failure is logged, and leaves the others running."""
+    """A set of background tasks. When one fails, the error is logged and the others go on."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
@@ -43,20 +44,48 @@ class Tasks:
             logger.error("A background task failed.", exc_info=error)
 
 
-class Silence:
-    """How long a peer has said nothing, less any time in which this process stood still."""
+class Version:
+    """A number that rises with each change to some state, so that a peer can long-poll for it."""
+
+    def __init__(self, first: int = 0) -> None:
+        self.current = first
+        self._changed = asyncio.Event()
+
+    @classmethod
+    def random(cls) -> Self:
+        """Start at a random number, so that no version from before a restart seems current."""
+        return cls(secrets.randbits(62))
+
+    def increment(self) -> int:
+        """Record a change, wake those who wait for one, and return the new version."""
+        self.current += 1
+        self._changed.set()
+        return self.current
+
+    async def wait_changed(self, seen: int | None, timeout_s: float | None = None) -> None:
+        """Return once the version differs from `seen`, or the time is up."""
+        await until(self._changed, lambda: self.current != seen, timeout_s)
+
+
+class HeartbeatTimer:
+    """A timer that expires when a peer stops sending heartbeats.
+
+    It counts the event loop's ticks rather than wall time, so a pause in this process does not
+    make a healthy peer look dead.
+    """
 
     def __init__(self) -> None:
-        self._seconds = 0.0
+        self._silent_s = 0.0
 
-    def end(self) -> None:
-        self._seconds = 0.0
+    def reset(self) -> None:
+        """Record a heartbeat."""
+        self._silent_s = 0.0
 
-    async def lasts(self, seconds: float) -> None:
-        """Return once it has."""
-        step_s = min(1.0, seconds / 4)
+    async def wait_expired(self, timeout_s: float) -> None:
+        """Return once `timeout_s` has passed without a call to `reset`."""
+        step_s = min(1.0, timeout_s / 4)
         while True:
             await asyncio.sleep(step_s)
-            self._seconds += step_s
-            if self._seconds >= seconds:
+            self._silent_s += step_s
+            if self._silent_s >= timeout_s:
                 return

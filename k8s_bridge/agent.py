@@ -29,9 +29,9 @@ class Agent:
         """Every claim is worked out first: the controller would release any that was missing."""
         facts, link = self._facts, self._link
         facts.answers = {uid: {} for uid in facts.answers}
-        link.claims, link.doomed, link.dualities = {}, {}, {}
+        link.reservations, link.engines_to_stop, link.dualities = {}, {}, {}
         self._settles_at = dict.fromkeys(facts.unsettled, link.next_generation)
-        link.guests = {
+        link.external_engines = {
             k: direct.as_found(facts, p) for k, p in facts.providers.items() if objects.is_direct(p)
         }
         for uid in list(facts.bound):
@@ -48,18 +48,18 @@ class Agent:
     def see_guest(self, engine: str) -> None:
         pod = self._facts.providers.get(engine)
         found = direct.as_found(self._facts, pod) if pod and objects.is_direct(pod) else None
-        self._want(self._link.guests, engine, found)
+        self._want(self._link.external_engines, engine, found)
 
     def decide_pair(self, uid: str) -> Decision:
         decision = pairs.decide(self._facts, uid, time.time())
-        if decision.claim:
+        if decision.reservation:
             self._facts.unsettled.add(uid)
             self._settles_at.pop(uid, None)
-        elif uid in self._link.claims:
+        elif uid in self._link.reservations:
             self._settles_at[uid] = self._link.next_generation
-        self._want(self._link.claims, uid, decision.claim)
+        self._want(self._link.reservations, uid, decision.reservation)
         self._want(self._link.dualities, uid, pairs.duality(self._facts, uid))
-        self._want(self._link.doomed, f"pair {uid}", decision.doomed)
+        self._want(self._link.engines_to_stop, f"pair {uid}", decision.engines_to_stop)
         creating = any(isinstance(step, steps.Create) for step in decision.steps)
         if uid in self._facts.refusals and not creating:
             del self._facts.refusals[uid]
@@ -68,7 +68,7 @@ class Agent:
 
     def decide_mirror(self, engine: str) -> Decision:
         decision = providers.decide(self._facts, engine)
-        self._want(self._link.doomed, f"mirror {engine}", decision.doomed)
+        self._want(self._link.engines_to_stop, f"mirror {engine}", decision.engines_to_stop)
         return decision
 
     async def perform_for_pair(self, uid: str, step: Step) -> None:

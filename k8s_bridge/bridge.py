@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from fma_ray.config import Config
-from fma_ray.controller.declarations import Snapshot
+from fma_ray.protocol.bridge import BridgeApi, ObservedState
 from fma_ray.tasks import until
 from k8s_bridge.api import Api, ApiError
 from k8s_bridge.lease import Lease
-from k8s_bridge.link import Controller, Link
+from k8s_bridge.link import Link
 from k8s_bridge.reconciler import Reconciler
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Bridge:
     def __init__(
         self,
         config: Config,
-        controller: Controller,
+        controller: BridgeApi,
         identity: str,
         cluster: str | None = None,
         directory: Path | None = None,
@@ -33,7 +33,7 @@ class Bridge:
         self._config, self._identity, self._cluster = config, identity, cluster
         self._directory = directory or Path.cwd()
         self._link = Link(controller, self._see)
-        self._snapshot: Snapshot | None = None
+        self._snapshot: ObservedState | None = None
         self._reconciler: Reconciler | None = None
         self._withdrawn_at = 0  # The generation that gave up the borrowed GPUs.
         self._resigning = False
@@ -112,7 +112,7 @@ class Bridge:
             return None
         if link.leading is not False:
             await reconciler.pause()
-            link.leading, link.claims, link.guests = False, {}, {}
+            link.leading, link.reservations, link.external_engines = False, {}, {}
             self._withdrawn_at = link.next_generation
             link.send()
         if lease.ours and self._has_vacated():
@@ -128,7 +128,7 @@ class Bridge:
             return False
         return not any(engine.borrowed for engine in seen.engines.values())
 
-    def _see(self, snapshot: Snapshot) -> None:
+    def _see(self, snapshot: ObservedState) -> None:
         waited_for = self._snapshot is None or (self._link.leading is False and self._resigning)
         self._snapshot = snapshot
         if self._reconciler:

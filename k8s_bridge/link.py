@@ -4,11 +4,17 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from typing import Protocol
 
-from fma_ray.controller.declarations import Declaration, DeclaredModel, Duality, Snapshot
+from fma_ray.config.declared import DeclaredModel
 from fma_ray.errors import FmaError
-from fma_ray.scheduling.events import Claimed, Found
+from fma_ray.protocol.bridge import (
+    BridgeApi,
+    DesiredState,
+    Duality,
+    ObservedState,
+    ReservationRequested,
+)
+from fma_ray.protocol.engine import DiscoveredEngine
 from fma_ray.status import NodeStatus
 from fma_ray.tasks import until
 
@@ -22,20 +28,15 @@ _SPACING_S_PER_ITEM = 5e-4
 _BURST = 10  # More than one requester takes, so that it alone never waits.
 
 
-class Controller(Protocol):
-    async def declare(self, declaration: Declaration) -> None: ...
-    async def observe(self, version: int, last_event: int) -> Snapshot: ...
-
-
 class Link:
     """Change the public attributes, then call `send`."""
 
-    def __init__(self, controller: Controller, listener: Callable[[Snapshot], None]) -> None:
+    def __init__(self, controller: BridgeApi, listener: Callable[[ObservedState], None]) -> None:
         self.models: dict[str, DeclaredModel] | None = None
         self.leading: bool | None = None
-        self.claims: dict[str, Claimed] = {}
-        self.guests: dict[str, Found] = {}
-        self.doomed: dict[str, str] = {}  # By the item that wants it.
+        self.reservations: dict[str, ReservationRequested] = {}
+        self.external_engines: dict[str, DiscoveredEngine] = {}
+        self.engines_to_stop: dict[str, str] = {}  # By the item that wants it.
         self.dualities: dict[str, Duality] = {}
         self.notes: list[str] = []
         self.books: Callable[[], list[NodeStatus]] = list
@@ -65,23 +66,26 @@ class Link:
             self._generation += 1
             models, self._sent_at_s = self.models, time.monotonic()
             news = None if models is self._sent_models else models
-            state = (
-                list(self.claims.values()),
-                list(self.guests.values()),
-                list(self.doomed.values()),
+            desired = DesiredState(
+                generation=self._generation,
+                models=news,
+                leading=self.leading,
+                reservations=list(self.reservations.values()),
+                external_engines=list(self.external_engines.values()),
+                engines_to_stop=list(self.engines_to_stop.values()),
+                notes=self.notes,
+                nodes=self.books(),
+                dualities=list(self.dualities.values()),
             )
-            shown = (self.notes, self.books(), list(self.dualities.values()))
             self._sent_models = models
             self._stirred.set()
             try:
-                await self._controller.declare(
-                    Declaration(self._generation, news, self.leading, *state, *shown)
-                )
+                await self._controller.set_desired_state(desired)
             except FmaError as error:
                 logger.warning("The bridge cannot reach the controller: %s", error)
                 self._resend()
                 await asyncio.sleep(1)
-            await pacer.pause(len(self.claims))
+            await pacer.pause(len(self.reservations))
 
     async def _observe(self) -> None:
         pacer, version, last_event = _Pacer(), 0, time.time_ns() // 1000

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fma_ray.config import Config
-from fma_ray.controller.declarations import Snapshot
+from fma_ray.protocol.bridge import ObservedState
 from k8s_bridge import kinds, names, objects
 from k8s_bridge.agent import Agent
 from k8s_bridge.api import Api
@@ -78,10 +78,10 @@ class Reconciler:
             if workers:
                 await workers.cancel()
 
-    def see(self, snapshot: Snapshot) -> None:
+    def see(self, snapshot: ObservedState) -> None:
         facts, old = self.facts, self.facts.snapshot
         facts.snapshot = snapshot
-        facts.doomed &= snapshot.engines.keys()
+        facts.engines_to_stop &= snapshot.engines.keys()
         settled = self._agent.settle(snapshot.generation)
         if not self.active:
             return
@@ -89,7 +89,7 @@ class Reconciler:
             self.recorder.add(event.engine, event.kind, event.reason)
         if snapshot.gpus != old.gpus:
             self._poke_all()
-        for uid in (*settled, *_differing(old.claims, snapshot.claims)):
+        for uid in (*settled, *_differing(old.reservations, snapshot.reservations)):
             self._pairs.poke(uid)
         for engine in _differing(old.engines, snapshot.engines):
             self._poke_engine(engine)
@@ -118,7 +118,9 @@ class Reconciler:
             requester = objects.annotations(new)[names.REQUESTER].partition(" ")[2]
             self.recorder.add(engine, "bind", f"bound to the requester {requester}")
         if engine and engine not in facts.providers and engine in facts.snapshot.engines:
-            facts.doomed.add(engine)  # It may have gone too quickly for any rule to see it going.
+            facts.engines_to_stop.add(
+                engine
+            )  # It may have gone too quickly for any rule to see it going.
 
     def _node_changed(self, old: Object | None, new: Object | None) -> None:
         if new:
@@ -150,7 +152,9 @@ class Reconciler:
     def _poke_engine(self, engine: str) -> None:
         self._mirrors.poke(engine)
         provider, view = self.facts.providers.get(engine), self.facts.snapshot.engines.get(engine)
-        for uid in filter(None, (provider and objects.bound_to(provider), view and view.claim)):
+        for uid in filter(
+            None, (provider and objects.bound_to(provider), view and view.reservation)
+        ):
             self._pairs.poke(str(uid))
 
     def _poke_unbound(self) -> None:

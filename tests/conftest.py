@@ -8,6 +8,6 @@ def model_folder():
     """Download a real model, once, and give its folder."""
     from functools import cache
 
-    from fma_ray.engines import hub
+    from fma_ray.model_files import hub
 
     return cache(lambda name: hub.fetch(name, [], lambda *_: None))

@@ -16,14 +16,14 @@ from markdown_it import MarkdownIt
 
 from fma_ray import status
 from fma_ray.config import json_schema, load
-from fma_ray.engines.gate import INFERENCE_PATHS
 from fma_ray.errors import HTTP_STATUS
 from fma_ray.gateway import admin
+from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.simulation import trace
 from fma_ray.simulation.summary import Summary
 from k8s_bridge.commands import app
-from tests.support.processes import ROOT
-from tests.support.stack import stack
+from testkit.processes import ROOT
+from testkit.stack import stack
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SCHEMA = json.loads((ROOT / "configs/schema.json").read_text())
@@ -238,4 +238,4 @@ async def test_the_example_engine_serves(tmp_path):
     (tmp_path / "echo.py").write_text(blocks("docs/engines.md", "python")[0])
     async with stack(tmp_path, **yaml.safe_load(blocks("docs/engines.md", "yaml")[0])) as s:
         assert (await s.ask("echo")).json() == {"model": "echo", "route": "/v1/completions"}
-        assert await s.controller.sleep("echo") == "asleep"
+        assert await s.controller.admin.sleep("echo") == "asleep"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fma_ray import masking
 from fma_ray.processes.log import Log
-from tests.support.stack import instant, stack
+from testkit.stack import instant, stack
 
 SETTINGS = [
     ({}, "--db-password hunter22"),

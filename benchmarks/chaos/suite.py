@@ -9,11 +9,11 @@ from statistics import median
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.chaos.faults import Faults
-from benchmarks.chaos.rig import Rig, rig
-from benchmarks.chaos.traffic import FORBIDDEN, traffic
 from benchmarks.figure import Figure
-from tests.support.processes import LAUNCHER_TITLE
+from testkit.chaos.faults import Faults
+from testkit.chaos.rig import Rig, rig
+from testkit.chaos.traffic import FORBIDDEN, traffic
+from testkit.processes import LAUNCHER_TITLE
 
 _SEED = 0
 _SWITCHES = 1000

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from benchmarks.load import Connection, StatusError, post
-from tests.support.processes import Program
+from testkit.load import Connection, StatusError, post
+from testkit.processes import Program
 
 _START_TIMEOUT_S = 1200
 _POLL_S = 0.02

@@ -10,7 +10,7 @@ from benchmarks.race import chat
 from benchmarks.race.server import Server
 from benchmarks.workbench import Workbench
 from fma_ray import ports
-from tests.support.processes import FMA, running, spare_port
+from testkit.processes import FMA, running, spare_port
 
 
 @asynccontextmanager

@@ -19,7 +19,7 @@ from benchmarks.race.models import chat_template
 from benchmarks.race.server import Server
 from benchmarks.workbench import Workbench
 from fma_ray import ports
-from tests.support.processes import ROOT, running, spare_port
+from testkit.processes import ROOT, running, spare_port
 
 _OLLAMA = ROOT / ".peers/ollama/bin/ollama"
 _LLAMA_SERVER = ROOT / ".peers/llama.cpp/bin/llama-server"

@@ -4,10 +4,10 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from benchmarks.load import Connection, post
 from benchmarks.race import chat
 from benchmarks.race.server import Server
 from benchmarks.workbench import Workbench
+from testkit.load import Connection, post
 
 # The memory that is left over holds the sleepers' CUDA contexts.
 _GPU_FLAGS = ("--enable-sleep-mode", "--gpu-memory-utilization", "0.8")

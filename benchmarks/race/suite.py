@@ -14,7 +14,7 @@ from benchmarks.race.report import PEERS, Contestant
 from benchmarks.race.run import CLIENTS, TOKENS_PER_CLIENT, Result, Start, run
 from benchmarks.race.stock_vllm import stock_vllm
 from benchmarks.workbench import Workbench
-from tests.support.processes import ROOT
+from testkit.processes import ROOT
 
 _SWITCHES = 150
 _CHART = "build/race.svg"

@@ -5,19 +5,21 @@ import sys
 from pathlib import Path
 
 from fma_ray import config, devices, masking
+from fma_ray.capacity import feasibility
+from fma_ray.capacity.policies import capacity_of
 from fma_ray.cli import doctor, options
 from fma_ray.cli.engine_flags import ask_engines
 from fma_ray.cli.hub_names import ask_hub
 from fma_ray.cli.terminal import err, out, plain
-from fma_ray.config import Config, ConfigError, ModelConfig, fit
-from fma_ray.engines import weight_files
-from fma_ray.engines.flags import flag_value
+from fma_ray.cli_flags import flag_value
+from fma_ray.config import Config, ConfigError, ModelConfig
 from fma_ray.engines.registry import driver_for
 from fma_ray.engines.vllm import installation
 from fma_ray.errors import FmaError
-from fma_ray.launcher.memory import card_of
-from fma_ray.launcher.recipes import choose_driver
-from fma_ray.simulation.world import Hardware
+from fma_ray.launcher.runtime import choose_driver
+from fma_ray.model_files import checkpoint
+from fma_ray.protocol.shares import Device
+from fma_ray.simulation.simulator import Hardware
 
 
 def check(
@@ -54,9 +56,9 @@ def check(
         out.print(plain(f"  {name}: {masking.mask_value(model.model)} ({', '.join(facts)})"))
 
 
-def _own_gpus() -> list[devices.Device]:
+def _own_gpus() -> list[Device]:
     try:
-        survey = devices.survey_gpus()
+        survey = devices.discover_gpus()
     except FmaError:
         return []
     for problem in survey.problems:
@@ -65,7 +67,7 @@ def _own_gpus() -> list[devices.Device]:
 
 
 def _refused_flags(
-    loaded: Config, directory: Path, own: list[devices.Device], *, is_here: bool
+    loaded: Config, directory: Path, own: list[Device], *, is_here: bool
 ) -> list[str]:
     """On other machines, `engine: auto` may stand for another engine than it does here."""
     models = {
@@ -90,19 +92,21 @@ def _refused_flags(
 
 
 def _weight_bytes(model: ModelConfig, directory: Path) -> int:
-    folder = weight_files.find(model.model, model.args, directory, os.environ)
+    folder = checkpoint.find(model.model, model.args, directory, os.environ)
     return driver_for(model.engine).weight_bytes(folder, model.args) if folder else 0
 
 
 def _misfits(
-    loaded: Config, directory: Path, hardware: Hardware | None, own: list[devices.Device]
+    loaded: Config, directory: Path, hardware: Hardware | None, own: list[Device]
 ) -> list[str]:
     weights = {name: _weight_bytes(model, directory) for name, model in loaded.models.items()}
     if hardware:
-        return fit.on_hosts(loaded, weights, hardware.hosts(loaded))
+        return feasibility.on_launchers(loaded, weights, hardware.launchers(loaded))
     if not own:
-        return fit.on_any_machine(loaded, weights)
-    cards = {gpu.id: card_of(gpu, loaded.budgets) for gpu in own}
-    problems = fit.on_hosts(loaded, weights, fit.hosts_of("here", cards, loaded.launchers))
+        return feasibility.on_any_machine(loaded, weights)
+    cards = {gpu.id: capacity_of(gpu, loaded.budgets) for gpu in own}
+    problems = feasibility.on_launchers(
+        loaded, weights, feasibility.launchers_of("here", cards, loaded.launchers)
+    )
     hint = "That is on this machine's GPUs. Describe others with --gpus and --gpu-memory."
     return problems and [*problems, hint]

@@ -13,10 +13,11 @@ from typing import Literal
 
 from fma_ray import devices, ports
 from fma_ray.config import Config, sources
-from fma_ray.engines import hub
 from fma_ray.engines.vllm import installation
 from fma_ray.errors import FmaError
-from fma_ray.launcher.recipes import resolve_python
+from fma_ray.launcher.runtime import resolve_python
+from fma_ray.model_files import hub
+from fma_ray.protocol.shares import Device
 from fma_ray.units import format_bytes
 
 _CUDA_RUNTIME = "nvidia-cuda-runtime"  # The wheel that torch brings, perhaps with a suffix.
@@ -65,7 +66,7 @@ def config_paths(config: Config, directory: Path) -> Iterator[Finding]:
 
 def _gpus() -> Iterator[Finding]:
     try:
-        survey = devices.survey_gpus()
+        survey = devices.discover_gpus()
         gpus = survey.gpus
         free = [devices.read_memory(gpu).free_bytes for gpu in gpus]
     except FmaError as error:
@@ -89,7 +90,7 @@ def _gpus() -> Iterator[Finding]:
         yield from _cuda_tools()
 
 
-def _gpu_modes(gpu: devices.Device) -> Iterator[Finding]:
+def _gpu_modes(gpu: Device) -> Iterator[Finding]:
     modes = devices.read_modes(gpu)
     if modes.is_exclusive:
         yield Finding(

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fma_ray.config import Config, ModelConfig, vllm_args
-from fma_ray.engines import hub, weight_files
 from fma_ray.errors import FmaError
+from fma_ray.model_files import checkpoint, hub
 
 
 @dataclass
@@ -42,5 +42,5 @@ def _is_to_download(model: ModelConfig, directory: Path) -> bool:
         model.engine in vllm_args.ENGINES
         and not (hub.is_path(model.model) or ":" in model.model)
         and not any(name.startswith("HF_") for name in model.env)
-        and weight_files.find(model.model, model.args, directory, os.environ) is None
+        and checkpoint.find(model.model, model.args, directory, os.environ) is None
     )

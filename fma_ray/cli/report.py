@@ -13,7 +13,7 @@ from fma_ray.status import (
     DeviceStatus,
     DownloadStatus,
     EngineStatus,
-    Event,
+    EventRecord,
     LauncherStatus,
     ModelStatus,
     NodeStatus,
@@ -58,7 +58,7 @@ def place_text(engine: EngineStatus, launcher: LauncherStatus) -> str:
     )
 
 
-def event_text(event: Event) -> Text:
+def event_text(event: EventRecord) -> Text:
     when = time.strftime("%H:%M:%S", time.localtime(event.time))
     kind = (f"{event.kind:<6}", _COLOURS.get(event.kind, ""))
     return Text.assemble(

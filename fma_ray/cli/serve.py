@@ -30,10 +30,10 @@ from fma_ray.cluster.deployment import (
     wind_down,
 )
 from fma_ray.config import Config
-from fma_ray.config.changes import anchored
+from fma_ray.config.changes import with_absolute_paths
 from fma_ray.devices import find_gpus
 from fma_ray.errors import FmaError, UnreachableError
-from fma_ray.gateway.access import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Access
+from fma_ray.gateway.auth import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Access
 from fma_ray.state import admin_token, applied
 from fma_ray.state import directory as state
 
@@ -72,7 +72,7 @@ def run(
         if config.launchers.cpu_devices == 0:
             find_gpus(["0"])  # With no CPU slots either, its error says why nothing could run.
         listen = replace(listen, port=ports.free_port(listen.host, listen.port))
-    config = anchored(config, directory)
+    config = with_absolute_paths(config, directory)
     user_directory = state.user_directory()  # Now, because a local Ray changes HOME.
     names = [model.model for model in config.models.values()]
     if source:  # The file itself may be a link that is pointed elsewhere, as in a ConfigMap.

@@ -13,8 +13,8 @@ from fma_ray.cli import options, timeline
 from fma_ray.cli.terminal import err, out, plain
 from fma_ray.simulation import study, workload
 from fma_ray.simulation import trace as traces
+from fma_ray.simulation.simulator import Hardware
 from fma_ray.simulation.summary import Summary, Waits, summarise
-from fma_ray.simulation.world import Hardware
 
 _MODELS_SHOWN = 12
 _MAX_SYNTHETIC = 5_000_000

@@ -7,7 +7,7 @@ from string import ascii_uppercase
 from rich.text import Text
 
 from fma_ray.cli.terminal import plain
-from fma_ray.simulation.world import Record
+from fma_ray.simulation.simulator import SimulationResult
 from fma_ray.units import format_seconds
 
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
@@ -17,7 +17,7 @@ _GPUS_SHOWN = 32
 _MARGIN = 8
 
 
-def draw(record: Record, gpus: int, width: int) -> Text:
+def draw(record: SimulationResult, gpus: int, width: int) -> Text:
     columns = max(20, min(width, 160) - _MARGIN)
     step_s = max(record.end_s, 1e-3) / columns
     busiest = Counter(served.model for served in record.served).most_common(len(_MARKS))
@@ -43,7 +43,9 @@ def draw(record: Record, gpus: int, width: int) -> Text:
     return Text("\n").join([*lines, Text("   ").join(legend)])
 
 
-def _time_held(record: Record, step_s: float) -> defaultdict[tuple[str, int], Counter[str]]:
+def _time_held(
+    record: SimulationResult, step_s: float
+) -> defaultdict[tuple[str, int], Counter[str]]:
     """In milliseconds, by device and column, then by model."""
     held: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
     for model, devices, from_s, to_s in record.spans:

@@ -11,7 +11,7 @@ from fma_ray.config.schema import Config, ModelConfig
 from fma_ray.status import Change
 
 
-def anchored(config: Config, directory: Path) -> Config:
+def with_absolute_paths(config: Config, directory: Path) -> Config:
     """With models' folders as absolute paths, so that configs from any two folders compare."""
     models = dict(config.models)
     for name, model in models.items():

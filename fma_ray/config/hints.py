@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Sequence
 
-from fma_ray.config.document import KeyPath
+from fma_ray.config.yaml_document import KeyPath
 from fma_ray.engines.vllm import arity, flags
 
 _IN_A_MODEL = {

@@ -11,10 +11,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from fma_ray.config import hints, sources
-from fma_ray.config.document import Document, DocumentError, KeyPath, dotted
 from fma_ray.config.schema import USER_INPUT, Config, NestedError
 from fma_ray.config.typed import Reader
 from fma_ray.config.variables import Variables, quoted
+from fma_ray.config.yaml_document import Document, DocumentError, KeyPath, dotted
 from fma_ray.errors import FmaError
 
 _MAX_BYTES = 4 * 2**20

@@ -16,11 +16,11 @@ from pydantic import (
     model_validator,
 )
 
-from fma_ray.config import vllm_args, words
+from fma_ray.cli_flags import flag_name
+from fma_ray.config import shell_words, vllm_args
 from fma_ray.config.shares import parse_share, share_of
-from fma_ray.engines.flags import flag_name
 from fma_ray.engines.registry import BUILT_IN, driver_for
-from fma_ray.scheduling.shares import Share
+from fma_ray.protocol.shares import Share
 from fma_ray.units import parse_bytes, parse_percent, parse_seconds
 
 OWNED_ENV = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}.union(
@@ -65,12 +65,14 @@ def _variable(name: str) -> str:
 def _split_args(value: Any) -> Any:
     """Split a string, and a list's `--flag value` items. A list of words stays as it is."""
     if isinstance(value, str):
-        return words.split(value)
+        return shell_words.split(value)
     if not isinstance(value, list):
         return value
     split: list[object] = []
     for item in value:
-        split += words.split(item) if isinstance(item, str) and " " in flag_name(item) else [item]
+        split += (
+            shell_words.split(item) if isinstance(item, str) and " " in flag_name(item) else [item]
+        )
     return split
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from fractions import Fraction
 
 from fma_ray.engines.driver import RequestedShare
-from fma_ray.scheduling.shares import Share
+from fma_ray.protocol.shares import Share
 from fma_ray.units import parse_bytes
 
 _FORMS = "should be a fraction of a GPU (0.5 or 1/3), a size (20GiB), or a whole number of GPUs"

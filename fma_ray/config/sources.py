@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from fma_ray.config import vllm_args
-from fma_ray.engines import hub
+from fma_ray.model_files import hub
 
 _HUB_ADDRESS = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/|git@hf\.co:|hf://(?:models/)?", re.I

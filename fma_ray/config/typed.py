@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fma_ray.config import sources, vllm_args, words
-from fma_ray.config.document import KeyPath, dotted
+from fma_ray.cli_flags import flag_value
+from fma_ray.config import shell_words, sources, vllm_args
 from fma_ray.config.variables import Variables, quoted
-from fma_ray.engines.flags import flag_value
+from fma_ray.config.yaml_document import KeyPath, dotted
 from fma_ray.engines.vllm import flags
 
 _SECTIONS = {
@@ -83,11 +83,11 @@ class Reader:
 
     def _args(self, value: object) -> list[str]:
         if value is None or isinstance(value, str):
-            return words.split(value or "", self._variables)
+            return shell_words.split(value or "", self._variables)
         if not isinstance(value, list | tuple) or None in value:
             raise ValueError("should be flags, in a string or a list: --max-model-len 8192")
         texts = [json.dumps(i) if isinstance(i, dict | list | bool) else str(i) for i in value]
-        return words.split_items(texts, self._variables)
+        return shell_words.split_items(texts, self._variables)
 
     @contextmanager
     def _blaming(self, path: KeyPath, found: str = "") -> Iterator[None]:

@@ -8,31 +8,32 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from pydantic import BaseModel
-
-from fma_ray.config import Config, policies
+from fma_ray.capacity import policies
+from fma_ray.config import Config
 from fma_ray.controller import view
-from fma_ray.controller.declarations import Declaration, DeclaredModel, Snapshot
 from fma_ray.controller.desk import Desk
 from fma_ray.controller.exposition import Scrape
-from fma_ray.controller.hosts import Host, Hosts, Member
+from fma_ray.controller.hosts import LauncherHandle, LauncherPool
 from fma_ray.controller.journal import Journal
 from fma_ray.controller.meters import Meters
 from fma_ray.controller.operations import Operations
+from fma_ray.controller.record import Saved, StoredReservation
 from fma_ray.controller.rollout import Rollouts
 from fma_ray.controller.roster import REMOVED, Roster, model_name
-from fma_ray.controller.routes import RouteTable, Table
+from fma_ray.controller.routes import RouteTable
 from fma_ray.controller.scaling import GpuNode, Scaling
-from fma_ray.controller.usage import Usage
-from fma_ray.controller.waiters import Admission, Waiters
+from fma_ray.controller.waiters import Waiters
 from fma_ray.controller.weights import RevisionWeights
 from fma_ray.errors import FmaError
-from fma_ray.launcher.messages import LogChunk
-from fma_ray.launcher.revision import Revision, WeightsId
-from fma_ray.scheduling import actions, events, shortage
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.scheduler import Scheduler
-from fma_ray.status import Change, Event, Status
+from fma_ray.protocol.bridge import DesiredState, ObservedState
+from fma_ray.protocol.engine import EngineState, EngineStats, StartKind
+from fma_ray.protocol.launcher import LauncherApi, LogChunk
+from fma_ray.protocol.request_metrics import RequestMetrics
+from fma_ray.protocol.revision import Revision
+from fma_ray.protocol.routing import Admission, RouteUpdate
+from fma_ray.scheduling import Scheduler, actions, events, shortage
+from fma_ray.scheduling.events import Event as SchedulerEvent
+from fma_ray.status import Change, EventRecord, Status
 from fma_ray.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -42,22 +43,12 @@ _ASK_AGAIN_S = 5.0
 _CULPRIT_S = 10.0  # For the processes of an engine that has crashed to be gone.
 
 
-class Saved(BaseModel):
-    """What launchers could not tell a controller that has restarted."""
-
-    config: Config
-    declared: dict[str, DeclaredModel]
-    claims: list[events.Claimed]
-    # By the names of the config's models. The weights are those that are final.
-    generations: dict[str, str] = {}
-    weights: dict[str, WeightsId] = {}
-
-
 class Controller:
     """Create it inside a running event loop. `model` is a name from the config, not an alias."""
 
     def __init__(self, config: Config, saved: Saved | None = None) -> None:
-        self.hosts = Hosts()
+        self.routing = self.admin = self.bridge = self
+        self.launchers = LauncherPool()
         # The prefix keeps new ids apart from those of adopted engines.
         self._core = Scheduler(policies.limits(config.budgets), f"{secrets.token_hex(2)}-")
         self._table = RouteTable()
@@ -73,37 +64,39 @@ class Controller:
         self._tasks = Tasks()
         self._weights = RevisionWeights(self._save_later)
         self._operations = Operations(self._handle, self._weights, self._tasks)
-        self._rollouts = Rollouts(self, self._core.books, self.hosts, self._weights, self._tasks)
+        self._rollouts = Rollouts(
+            self, self._core.books, self.launchers, self._weights, self._tasks
+        )
         self._waiters = Waiters(self._handle, self._tasks)
-        self._desk = Desk(self._core.books, self.hosts, self._handle)
+        self._desk = Desk(self._core.books, self.launchers, self._handle)
         saved = saved or Saved(config=config, declared={}, claims=[])
         self._reconfigure(Roster(saved.config, saved.declared, generations=saved.generations))
         for name, weights in saved.weights.items():
             self._weights.settle(self.roster.revisions[name], weights)
-        self._desk.restore(saved.claims)
+        self._desk.restore([stored.to_request() for stored in saved.claims])
         self._adopting = self._tasks.spawn(self._survey())
 
-    async def attach(self, host_id: str, node: str, host: Host) -> None:
+    async def attach(self, launcher_id: str, node: str, launcher: LauncherApi) -> None:
         """Use `host`, and the engines that it already has, until it is lost."""
-        await host.configure(list(self.roster.revisions.values()))
-        inventory = await host.inventory()
+        await launcher.configure(list(self.roster.revisions.values()))
+        inventory = await launcher.inventory()
         for revision in self.roster.revisions.values():
             if weights := inventory.weights.get(revision.key):
                 self._weights.started(revision, weights)
-        member = Member(host_id, host, node, inventory.devices, inventory.site)
-        self.hosts.add(member)
+        member = LauncherHandle(launcher_id, launcher, node, inventory.devices, inventory.node_info)
+        self.launchers.add(member)
         routes = self._operations.routes
         routes |= {route.engine: route for route, _ in inventory.engines}
         found = tuple(engine for _, engine in inventory.engines)
         budgets = self.roster.config.budgets
-        joined = events.HostJoined(
-            host=host_id,
+        joined = events.LauncherJoined(
+            launcher=launcher_id,
             node=node,
-            cards=member.cards(budgets),
+            capacities=member.capacities(budgets),
             engines=found,
             host_budget_bytes=budgets.host_bytes(inventory.host_memory_bytes),
-            borrowed=member.site.borrowed,
-            group=member.site.group,
+            borrowed=member.node_info.borrowed,
+            group=member.node_info.group,
             disk_budget_bytes=budgets.disk_bytes(inventory.free_disk_bytes),
         )
         watching = asyncio.create_task(member.follow(inventory.exits_so_far, self._handle))
@@ -114,18 +107,21 @@ class Controller:
         finally:
             member.lost.set()
             watching.cancel()
-            del self.hosts.members[host_id]
-            self._handle(events.HostLost(host_id))
+            del self.launchers.members[launcher_id]
+            self._handle(events.LauncherLost(launcher_id))
             for engine in routes.keys() - self._core.books.engines.keys():
                 del routes[engine]
 
-    async def acquire(self, waiter: str, model: str, by_hand: bool = False) -> Admission:
+    async def acquire(self, gateway: str, waiter: str, model: str) -> Admission:
+        return await self._acquire(waiter, model)
+
+    async def _acquire(self, waiter: str, model: str, manual: bool = False) -> Admission:
         """Wait until `model` is awake. The caller is then expected at its gate, with a ticket."""
         began_s = time.monotonic()
         deadline_s = began_s + self.roster.model(model).start_timeout
         while True:
             try:
-                admission = await self._waiters.ask(events.Requested(waiter, model, by_hand))
+                admission = await self._waiters.ask(events.ModelRequested(waiter, model, manual))
             except FmaError as error:
                 if error.code != "no_device":
                     raise
@@ -133,12 +129,12 @@ class Controller:
                     # Asking again now and then keeps the refusal fresh, and finds freed room.
                     pause_s = min(deadline_s - time.monotonic(), _ASK_AGAIN_S)
                     await self._waiters.park(waiter, model, pause_s)
-                elif not await self.hosts.await_another():
-                    reasons = view.host_notes(self._core, self.hosts)
+                elif not await self.launchers.await_another():
+                    reasons = view.launcher_notes(self._core, self.launchers)
                     raise FmaError(error.code, error.message, detail=" ".join(reasons)) from None
             else:
                 assert admission is not None
-                if not by_hand and admission.start != "awake":
+                if not manual and admission.start != StartKind.AWAKE:
                     self._meters.queue_wait[model, admission.node].observe(
                         time.monotonic() - began_s
                     )
@@ -147,40 +143,46 @@ class Controller:
     async def cancel(self, waiter: str) -> None:
         self._waiters.cancel(waiter, "The client left.")
 
-    async def report(self, gateway: str, usage: Usage, engines: list[str]) -> list[str]:
+    async def heartbeat(self, gateway: str, usage: RequestMetrics, engines: list[str]) -> list[str]:
         """Its waiters' ids begin with `gateway`. Return those of `engines` that are no more."""
         self._waiters.hear_from(gateway)
         self._meters.add(usage)
         books = self._core.books
         return [engine for engine in engines if books.surveyed and engine not in books.engines]
 
-    async def culprit(self, engine: str) -> str | None:
+    async def crashing_request(self, engine: str) -> str | None:
         """Return the id of the request that `engine` crashed on, if it has done so."""
-        answers = await self.hosts.ask_all(lambda host: host.culprit(engine), _CULPRIT_S)
+        answers = await self.launchers.ask_all(
+            lambda launcher: launcher.crashing_request(engine), _CULPRIT_S
+        )
         return next(filter(None, answers.values()), None)
 
     async def metrics(self) -> bytes:
         self._prune_meters()
         shown = (self._meters, self._desk.dualities, self._waiters.parked)
-        return Scrape(self._core, self.hosts, *shown, time.monotonic()).text()
+        return Scrape(self._core, self.launchers, *shown, time.monotonic()).text()
 
     async def wind_down(self) -> float:
         """Have the gateways refuse new requests. Return how long those that they have may take."""
         self._table.close()
         return max(model.drain_timeout for model in self.roster.models.values() or [REMOVED])
 
-    async def wake(self, model: str) -> str:
+    async def wake(self, model: str) -> StartKind:
         """Return how it came to be awake."""
-        return (await self.acquire(secrets.token_hex(8), model, by_hand=True)).start
+        return (await self._acquire(secrets.token_hex(8), model, manual=True)).start
 
     async def sleep(self, model: str) -> str:
         """Return the model's state afterwards."""
-        await self._waiters.ask(events.Ordered(secrets.token_hex(8), model, Phase.ASLEEP))
+        await self._waiters.ask(
+            events.AdminCommand(secrets.token_hex(8), model, EngineState.ASLEEP)
+        )
         return view.model_state(self._core, model)
 
     async def stop(self, model: str) -> str:
         await self._rollouts.stop(model)
-        await self._waiters.ask(events.Ordered(secrets.token_hex(8), model, Phase.STOPPING))
+        await self._waiters.ask(
+            events.AdminCommand(secrets.token_hex(8), model, EngineState.STOPPING)
+        )
         return view.model_state(self._core, model)
 
     async def apply(self, new: Config, dry_run: bool = False) -> list[Change]:
@@ -189,14 +191,14 @@ class Controller:
 
     def set_trials(self, trials: Mapping[str, Revision], lowered: Mapping[str, int]) -> None:
         self._reconfigure(replace(self.roster, trials=trials, lowered_min=lowered))
-        self._tasks.spawn(self._configure_hosts())
+        self._tasks.spawn(self._configure_launchers())
 
     async def await_engine(self, name: str, *, patient: bool) -> None:
         waiter = secrets.token_hex(8)
         if patient:
-            await self.acquire(waiter, name, by_hand=True)
+            await self._acquire(waiter, name, manual=True)
         else:
-            await self._waiters.ask(events.Requested(waiter, name, by_hand=True))
+            await self._waiters.ask(events.ModelRequested(waiter, name, manual=True))
 
     async def commit(self, config: Config, generations: Mapping[str, str]) -> None:
         def applied() -> Roster:
@@ -207,9 +209,9 @@ class Controller:
             await self._remember(self._saved(applied()))
             promoted = {trial: revision.name for trial, revision in self.roster.trials.items()}
             self._reconfigure(applied(), promoted)
-        await self._configure_hosts()
+        await self._configure_launchers()
 
-    async def declare(self, declaration: Declaration) -> None:
+    async def set_desired_state(self, declaration: DesiredState) -> None:
         if declaration.models not in (None, self.roster.declared):
             # Before any has an engine: a successor would end those of models that it does not know.
             async with self._saving:
@@ -217,18 +219,18 @@ class Controller:
                 await self._remember(saved.model_copy(update={"declared": declaration.models}))
         if (roster := self.roster.after(declaration)) != self.roster:
             if roster.declared != self.roster.declared:
-                self._tasks.spawn(self._configure_hosts())
+                self._tasks.spawn(self._configure_launchers())
             self._reconfigure(roster)
         self._desk.take(declaration)
         self._save_later()
 
-    async def observe(self, version: int, last_event: int) -> Snapshot:
+    async def observe(self, version: int, last_event: int) -> ObservedState:
         """Wait until the state differs from that of `version`."""
         await asyncio.shield(self._adopting)
         await self._desk.await_change(version)
         return self._desk.snapshot(self._operations.routes, self._journal.after(last_event, None))
 
-    async def routes(self, after: int | None) -> Table:
+    async def routes(self, after: int | None) -> RouteUpdate:
         # After a restart, half a table would wipe out routes that gateways can still use.
         await asyncio.shield(self._adopting)
         return await self._table.after(after)
@@ -240,11 +242,11 @@ class Controller:
         return self.roster.config.cors_origins
 
     async def status(self) -> Status:
-        details = await self.hosts.ask_all(lambda host: host.details())
+        details = await self.launchers.ask_all(lambda launcher: launcher.details())
         core, now_s = self._core, time.monotonic()
         self._ready = self._ready or (core.books.surveyed and not core.preloading(now_s))
         status = view.status(
-            self.roster, self._weights, core, self.hosts, details, now_s, ready=self._ready
+            self.roster, self._weights, core, self.launchers, details, now_s, ready=self._ready
         )
         if progress := self._rollouts.progress:
             status.rollout = [progress]
@@ -255,29 +257,31 @@ class Controller:
                 model.waiting, model.why_waiting = parked, "Ray's autoscaler is to bring it a GPU"
         return status
 
-    async def history(self, after: int = 0, model: str | None = None) -> list[Event]:
+    async def events(self, after: int = 0, model: str | None = None) -> list[EventRecord]:
         return self._journal.after(after, model)
 
     async def logs(self, model: str, offsets: Mapping[str, int]) -> list[LogChunk]:
-        answers = await self.hosts.ask_all(lambda host: host.logs(model, offsets))
+        answers = await self.launchers.ask_all(lambda launcher: launcher.logs(model, offsets))
         return [chunk for _, chunks in sorted(answers.items()) for chunk in chunks]
 
     async def close(self) -> None:
         """End every engine now."""
         await self._rollouts.stop()
         self._closed = True
-        hosts = [member.host for member in self.hosts.members.values()]
+        launchers = [member.launcher for member in self.launchers.members.values()]
         await self._tasks.cancel()
-        await asyncio.gather(*(host.close() for host in hosts), return_exceptions=True)
+        await asyncio.gather(*(launcher.close() for launcher in launchers), return_exceptions=True)
 
     def rescale(self, gpus_by_node: Mapping[str, int], keep: Collection[str]) -> None:
         """Call every second or so, and then do what `scaling` says. `keep` are never given up."""
         core, now_s = self._core, time.monotonic()
         if core.books.surveyed:
-            members = self.hosts.members.values()
-            owned = {member.node for member in members if not member.site.borrowed}
-            used = core.nodes_in_use() | {member.node for member in members if member.site.borrowed}
-            if self.hosts.stuck:  # Other Ray work has their GPUs.
+            members = self.launchers.members.values()
+            owned = {member.node for member in members if not member.node_info.borrowed}
+            used = core.nodes_in_use() | {
+                member.node for member in members if member.node_info.borrowed
+            }
+            if self.launchers.stuck:  # Other Ray work has their GPUs.
                 used |= gpus_by_node.keys() - owned - self.scaling.dormant
             nodes = [
                 GpuNode(key, gpus, key in used, may_go=key in owned and key not in keep)
@@ -286,7 +290,7 @@ class Controller:
             self.scaling.step(shortage.wants(core.books, now_s), nodes, now_s)
 
     def _prune_meters(self) -> None:
-        nodes = {member.node_name for member in self.hosts.members.values()}
+        nodes = {member.node_name for member in self.launchers.members.values()}
         self._meters.keep_only(self.roster.models, nodes)
 
     def _autoscaler_may_help(self, name: str) -> bool:
@@ -300,12 +304,16 @@ class Controller:
         """Keep it for a successor. Without Ray there is none."""
 
     def _saved(self, roster: Roster) -> Saved:
-        bound = [claim for claim in self._desk.claims.values() if claim.engine and not claim.guest]
+        bound = [
+            reservation
+            for reservation in self._desk.reservations.values()
+            if reservation.engine and not reservation.external
+        ]
         final = {name: self._weights.final(roster.revisions[name]) for name in roster.config.models}
         return Saved(
             config=roster.config,
             declared=roster.declared,
-            claims=bound,
+            claims=[StoredReservation.of(r) for r in bound],
             generations=dict(roster.generations),
             weights={name: weights for name, weights in final.items() if weights},
         )
@@ -327,18 +335,20 @@ class Controller:
         self._table.rename(roster.names)
         self._prune_meters()
         self._weights.keep_only({revision.key for revision in roster.revisions.values()})
-        self._handle(events.Configured(roster.policies(), promoted))
+        self._handle(events.ModelsConfigured(roster.policies(), promoted))
 
-    async def _configure_hosts(self) -> None:
-        await self.hosts.ask_all(lambda host: host.configure(list(self.roster.revisions.values())))
+    async def _configure_launchers(self) -> None:
+        await self.launchers.ask_all(
+            lambda launcher: launcher.configure(list(self.roster.revisions.values()))
+        )
 
     async def _survey(self) -> None:
         # A host reports once its operations have ended, and the longest of those is a start.
         models = (REMOVED, *self.roster.models.values())
-        await self.hosts.await_all(max(model.start_timeout for model in models))
-        self._handle(events.Surveyed())
+        await self.launchers.await_all(max(model.start_timeout for model in models))
+        self._handle(events.InitialSyncDone())
 
-    def _handle(self, event: events.Event) -> None:
+    def _handle(self, event: SchedulerEvent) -> None:
         if self._closed:
             return
         now_s = time.monotonic()
@@ -346,9 +356,9 @@ class Controller:
         todo = self._core.handle(event, now_s)
         for action in todo:
             self._act(action)
-        if todo or not isinstance(event, events.Reading):
+        if todo or not isinstance(event, EngineStats):
             self._desk.changed()
-        if isinstance(event, events.Ended):
+        if isinstance(event, events.EngineExited):
             self._operations.routes.pop(event.engine, None)
         if (at_s := self._core.next_tick_s) < self._timer_at_s:
             if self._timer:
@@ -363,28 +373,30 @@ class Controller:
     def _act(self, action: actions.Action) -> None:
         routes = self._operations.routes
         match action:
-            case actions.Publish(model, engines):
+            case actions.PublishRoutes(model, engines):
                 self._table.set(model, [routes[engine] for engine in engines])
-            case actions.Grant(waiter, engine, start):
-                member = self.hosts.members[self._core.books.engines[engine].host]
-                self._waiters.answer(waiter, Admission(routes[engine], start, member.node_name))
-            case actions.Confirm(waiter):
+            case actions.Admit(waiter, engine, start):
+                member = self.launchers.members[self._core.books.engines[engine].launcher]
+                self._waiters.answer(
+                    waiter, Admission(route=routes[engine], start=start, node=member.node_name)
+                )
+            case actions.ConfirmCommand(waiter):
                 self._waiters.answer(waiter, None)
-            case actions.Refuse(waiter, error):
+            case actions.Reject(waiter, error):
                 self._waiters.answer(waiter, error)
-            case actions.Note(model, engine, _, kind, reason):
+            case actions.RecordEvent(model, engine, _, kind, reason):
                 if model in self.roster.trials and kind == "start":
                     reason = "an apply is trying its new revision"
                 note = replace(action, model=model_name(model), reason=reason)
                 self._journal.add(note)
                 self._meters.note(note)
                 logger.info("%s (%s): %s: %s.", model, engine, kind, reason)
-            case actions.Abandon(host, model):
-                self._operations.abandon(self.hosts.members[host], model)
-            case _ if action.host == events.GUESTS:
+            case actions.CancelFetch(launcher, model):
+                self._operations.abandon(self.launchers.members[launcher], model)
+            case _ if action.launcher == events.EXTERNAL:
                 asyncio.get_running_loop().call_soon(self._desk.settle_guests)
             case _:
-                member = self.hosts.members[action.host]
+                member = self.launchers.members[action.launcher]
                 self._operations.begin(member, action, self._revision_of(action))
 
     def _revision_of(self, action: actions.Operation) -> Revision:

@@ -7,15 +7,15 @@ from itertools import accumulate
 
 from prometheus_client import Metric, generate_latest
 
-from fma_ray.controller.declarations import Duality
-from fma_ray.controller.hosts import Hosts
+from fma_ray.controller.hosts import LauncherPool
 from fma_ray.controller.meters import Meters
 from fma_ray.controller.roster import model_name
-from fma_ray.controller.usage import BUCKETS_S, OUTCOMES, Histograms
 from fma_ray.controller.view import engine_state
+from fma_ray.protocol.bridge import Duality
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.request_metrics import BUCKETS_S, OUTCOMES, Histograms
+from fma_ray.scheduling import Scheduler
 from fma_ray.scheduling.eviction import BUDGETS, COUNT, DISK, HOST, RESIDUE
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.scheduler import Scheduler
 from fma_ray.scheduling.state import Demand, Device, Engine, Model
 
 _EDGES = [*map(str, map(float, BUCKETS_S)), "+Inf"]
@@ -29,13 +29,13 @@ class Scrape:
     def __init__(
         self,
         core: Scheduler,
-        hosts: Hosts,
+        launchers: LauncherPool,
         meters: Meters,
         dualities: Sequence[Duality],
         parked: Mapping[str, int],
         now_s: float,
     ) -> None:
-        self._core, self._hosts, self._meters = core, hosts, meters
+        self._core, self._launchers, self._meters = core, launchers, meters
         self._dualities, self._parked, self._now_s = dualities, parked, now_s
         self._models = [model for model in core.books.models.values() if _is_served(model)]
 
@@ -49,7 +49,7 @@ class Scrape:
         yield from self._budgets()
         bound = (((d.requester, gpu, d.node), 1) for d in self._dualities for gpu in d.devices)
         yield _gauge("duality", "A bound requester's GPU.", "requester_name UUID node", bound)
-        missing = len(self._hosts.joining) + len(self._hosts.problems)
+        missing = len(self._launchers.joining) + len(self._launchers.problems)
         yield _gauge("launchers_missing", "Launchers that should be up.", "", [((), missing)])
 
     def _requests(self) -> Iterator[Metric]:
@@ -73,7 +73,7 @@ class Scrape:
     def _engines(self) -> Iterator[Metric]:
         meters, engines = self._meters, self._core.books.engines.values()
         states = Counter(
-            (model_name(e.model.name), self._node(e.host), engine_state(e)) for e in engines
+            (model_name(e.model.name), self._node(e.launcher), engine_state(e)) for e in engines
         )
         states.update((m.name, "", "failed") for m in self._models if m.failure and not m.engines)
         yield _gauge("engines", "Engines in each state.", "model node state", states.items())
@@ -89,15 +89,15 @@ class Scrape:
         limits = dict(used)
         for device in self._core.books.devices.values():
             for budget, use, limit in self._of_device(device):
-                key = (budget, self._node(device.slots[0].host), device.id)
+                key = (budget, self._node(device.slots[0].launcher), device.id)
                 used[key], limits[key] = use, limit
-        for node in self._core.hosts.nodes.values():
+        for node in self._core.launchers.nodes.values():
             if node.slots and math.isfinite(node.host_budget_bytes):
                 for budget, use, limit in (
                     (HOST, node.host_bytes, node.host_budget_bytes),
                     (DISK, node.disk_bytes, node.disk_budget_bytes),
                 ):
-                    key = (budget, self._node(node.slots[0].host), "")
+                    key = (budget, self._node(node.slots[0].launcher), "")
                     used[key] = used.get(key, 0) + use  # Workers may share a machine.
                     limits[key] = limits.get(key, 0) + limit
         about = "In bytes for memory, and otherwise in engines or in parts of a GPU."
@@ -105,12 +105,12 @@ class Scrape:
         yield _gauge("budget_limit", about, "budget node UUID", limits.items())
 
     def _of_device(self, device: Device) -> Iterator[tuple[str, float, float]]:
-        asleep = [engine for engine in device.engines if engine.phase is Phase.ASLEEP]
+        asleep = [engine for engine in device.engines if engine.state is EngineState.ASLEEP]
         all_asleep = len(asleep) == len(device.engines)
         limit = self._core.books.limits.sleepers_per_device
         yield COUNT, len(asleep), limit + all_asleep
-        shares = sum(slot.part(e.need) for slot in device.slots for e in slot.holders)
-        yield "shares", float(shares), min(1, sum(slot.card.portion for slot in device.slots))
+        shares = sum(slot.part(e.share_bytes) for slot in device.slots for e in slot.holders)
+        yield "shares", float(shares), min(1, sum(slot.capacity.portion for slot in device.slots))
         if reserve_bytes := device.reserve_bytes:
             yield RESIDUE, sum(e.memory.residue_bytes for e in asleep), reserve_bytes
 
@@ -124,10 +124,10 @@ class Scrape:
 
     def _node_of(self, model: Model) -> str:
         places: list[Demand | Engine] = [*model.demands, *(e for e in model.engines if e.active)]
-        return self._node(places[0].host) if places else ""
+        return self._node(places[0].launcher) if places else ""
 
-    def _node(self, host: str) -> str:
-        member = self._hosts.members.get(host)
+    def _node(self, launcher: str) -> str:
+        member = self._launchers.members.get(launcher)
         return member.node_name if member else ""
 
 

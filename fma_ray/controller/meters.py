@@ -3,7 +3,8 @@
 from collections.abc import Container, Mapping
 
 from fma_ray.controller.roster import model_name
-from fma_ray.controller.usage import Counts, Histogram, Histograms, Usage
+from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.request_metrics import Counts, Histogram, Histograms, RequestMetrics
 from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.state import Engine
 
@@ -17,22 +18,22 @@ class Meters:
         self.evictions = Counts()  # By budget.
         self.failures = Counts()
 
-    def add(self, usage: Usage) -> None:
+    def add(self, usage: RequestMetrics) -> None:
         self.requests.update(usage.requests)
         for key, histogram in usage.first_token.items():
             self.first_token[key].add(histogram)
 
     def see(self, event: events.Event, engines: Mapping[str, Engine], now_s: float) -> None:
         """Before the scheduler does, while the engine is still in its transition."""
-        if isinstance(event, events.Fetched) and event.error:
+        if isinstance(event, events.FetchFinished) and event.error:
             self.failures[model_name(event.model), "download"] += 1
-        elif isinstance(event, events.Awoke):
+        elif isinstance(event, events.EngineReady):
             engine = engines.get(event.engine)
-            if engine and event.start != "awake":
+            if engine and event.start != StartKind.AWAKE:
                 model = model_name(engine.model.name)
                 self.actuation[model, event.start].observe(now_s - engine.since_s)
 
-    def note(self, note: actions.Note) -> None:
+    def note(self, note: actions.RecordEvent) -> None:
         if note.budget:
             self.evictions[note.model, note.budget] += 1
         elif note.kind == "fail":

@@ -14,11 +14,11 @@ from typing import Protocol
 from fma_ray.config import Config
 from fma_ray.controller import apply_plan
 from fma_ray.controller.apply_plan import Plan
-from fma_ray.controller.hosts import Hosts
+from fma_ray.controller.hosts import LauncherPool
 from fma_ray.controller.roster import Roster, trial_name
 from fma_ray.controller.weights import RevisionWeights
 from fma_ray.errors import FmaError
-from fma_ray.launcher.revision import Revision
+from fma_ray.protocol.revision import Revision
 from fma_ray.scheduling.books import Books
 from fma_ray.status import Change
 from fma_ray.tasks import Tasks
@@ -59,9 +59,14 @@ class Rollouts:
     """Runs one at a time. A later one supersedes the one under way."""
 
     def __init__(
-        self, owner: Owner, books: Books, hosts: Hosts, weights: RevisionWeights, tasks: Tasks
+        self,
+        owner: Owner,
+        books: Books,
+        launchers: LauncherPool,
+        weights: RevisionWeights,
+        tasks: Tasks,
     ) -> None:
-        self._owner, self._books, self._hosts, self._weights = owner, books, hosts, weights
+        self._owner, self._books, self._launchers, self._weights = owner, books, launchers, weights
         self._tasks = tasks
         self._current: _Rollout | None = None
         self._numbers, self._latest = count(1), 0  # Of the applies, in the order of their arrival.
@@ -72,8 +77,8 @@ class Rollouts:
         return self._current.progress if self._current and not self._owner.roster.trials else ""
 
     async def preview(self, new: Config) -> list[Change]:
-        if not self._hosts.members:
-            await self._hosts.await_all(_DRY_RUN_JOIN_S)
+        if not self._launchers.members:
+            await self._launchers.await_all(_DRY_RUN_JOIN_S)
         return (await self._plan(new)).changes
 
     async def apply(self, new: Config) -> list[Change]:
@@ -116,10 +121,10 @@ class Rollouts:
         found = {name: self._weights.get(roster.revisions[name]) for name in roster.config.models}
         served = {name: weights for name, weights in found.items() if weights}
         sizes = {name: model.weight_bytes for name, model in self._books.models.items()}
-        return await apply_plan.make(roster.config, new, served, sizes, self._hosts)
+        return await apply_plan.make(roster.config, new, served, sizes, self._launchers)
 
     async def _run(self, rollout: _Rollout, new: Config) -> list[Change]:
-        await self._hosts.await_all()  # Or a model might seem not to be running.
+        await self._launchers.await_all()  # Or a model might seem not to be running.
         plan = await self._plan(new)
         if not plan.changes:
             return []
@@ -216,7 +221,7 @@ class Rollouts:
         """That may be so between two engines, as after a crash or an apply that was superseded."""
         model = self._books.models[name]
         return any(engine.serving for engine in model.engines) or bool(
-            self._hosts.members and (model.waiters or model.policy.min_replicas)
+            self._launchers.members and (model.waiters or model.policy.min_replicas)
         )
 
     async def _start(self, trial: str, new: Config) -> None:

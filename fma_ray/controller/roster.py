@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from fma_ray.config import Config, ModelConfig, policies
-from fma_ray.controller.declarations import Declaration, DeclaredModel
-from fma_ray.launcher.revision import Revision
-from fma_ray.scheduling.policy import Policy
-from fma_ray.scheduling.shares import Share
+from fma_ray.capacity import policies
+from fma_ray.config import Config, ModelConfig
+from fma_ray.config.declared import DeclaredModel
+from fma_ray.protocol.bridge import DesiredState
+from fma_ray.protocol.revision import Revision
+from fma_ray.protocol.shares import Share
+from fma_ray.scheduling import ModelPolicy
 
 # Gives the deadlines for an engine whose model is no longer in the config.
 REMOVED = ModelConfig(model="removed")
@@ -32,7 +34,7 @@ class Roster:
 
     config: Config
     declared: dict[str, DeclaredModel] = field(default_factory=dict)
-    guests: Mapping[str, Policy] = field(default_factory=dict)
+    external_engines: Mapping[str, ModelPolicy] = field(default_factory=dict)
     generations: Mapping[str, str] = field(default_factory=dict)  # Of the config's models.
     # During a rollout: its new revisions by `trial_name`, and where replicas.min is lowered to make
     # room for them.
@@ -62,13 +64,13 @@ class Roster:
     def model(self, name: str) -> ModelConfig:
         return self.revisions[name].config if name in self.revisions else REMOVED
 
-    def policies(self) -> dict[str, Policy]:
+    def policies(self) -> dict[str, ModelPolicy]:
         budgets = self.config.budgets
-        found = dict(self.guests)
+        found = dict(self.external_engines)
         for name, revision in self.revisions.items():
             model = revision.config
             usual = (
-                model.policy(budgets)
+                policies.declared_policy(model, budgets)
                 if isinstance(model, DeclaredModel)
                 else policies.policy(model, budgets)
             )
@@ -80,13 +82,17 @@ class Roster:
             found[name] = replace(usual, revision=revision.id, min_replicas=least)
         return found
 
-    def after(self, declaration: Declaration) -> "Roster":
+    def after(self, declaration: DesiredState) -> "Roster":
         declared = self.declared if declaration.models is None else declaration.models
-        guests = self.guests if declaration.leading is None else _guest_policies(declaration)
-        return replace(self, declared=declared, guests=guests)
+        external_engines = (
+            self.external_engines if declaration.leading is None else _guest_policies(declaration)
+        )
+        return replace(self, declared=declared, external_engines=external_engines)
 
 
-def _guest_policies(declaration: Declaration) -> dict[str, Policy]:
-    counts = {c.model: len(c.devices) for c in declaration.claims if c.guest}
-    counts |= {found.model: len(found.devices) for found in declaration.guests}
-    return {name: Policy(share=Share(count), strict_lru=True) for name, count in counts.items()}
+def _guest_policies(declaration: DesiredState) -> dict[str, ModelPolicy]:
+    counts = {c.model: len(c.devices) for c in declaration.reservations if c.external}
+    counts |= {found.model: len(found.devices) for found in declaration.external_engines}
+    return {
+        name: ModelPolicy(share=Share(count), strict_lru=True) for name, count in counts.items()
+    }

@@ -3,18 +3,9 @@
 import asyncio
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from fma_ray.launcher.messages import Route
+from fma_ray.protocol.routing import Route, RouteUpdate
 from fma_ray.tasks import until
-
-
-@dataclass(frozen=True)
-class Table:
-    version: int
-    routes: dict[str, list[Route]]
-    names: Mapping[str, str] | None  # Only when they have changed.
-    closing: bool = False  # Gateways should take no more requests.
 
 
 class RouteTable:
@@ -46,8 +37,10 @@ class RouteTable:
         self._version += 1
         self._changed.set()
 
-    async def after(self, version: int | None) -> Table:
+    async def after(self, version: int | None) -> RouteUpdate:
         await until(self._changed, lambda: version != self._version)
         has_names = version is not None and self._names_version <= version <= self._version
         names = None if has_names else self._names
-        return Table(self._version, dict(self._routes), names, self._closing)
+        return RouteUpdate(
+            version=self._version, routes=dict(self._routes), names=names, closing=self._closing
+        )

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from fma_ray.capacity.packing import gpus_needed
 from fma_ray.config.schema import Autoscaling
-from fma_ray.scheduling.packing import gpus_needed
-from fma_ray.scheduling.shortage import Want
+from fma_ray.scheduling.shortage import ResourceDemand
 
 # A model must have been late for this long, on and off, before it counts.
 LATE_FOR_S = 10.0
@@ -27,11 +27,15 @@ class Scaling:
         self.dormant: set[str] = set()  # Nodes that should have no launcher.
         self.note: str | None = None
         self._settings = settings
-        self._late: dict[str, tuple[Want, float, float]] = {}  # When first and last seen so.
+        self._late: dict[
+            str, tuple[ResourceDemand, float, float]
+        ] = {}  # When first and last seen so.
         self._used_at_s: dict[str, float] = {}
         self._grew_at_s = self._short_at_s = -math.inf
 
-    def step(self, wants: Mapping[str, Want], nodes: Sequence[GpuNode], now_s: float) -> None:
+    def step(
+        self, wants: Mapping[str, ResourceDemand], nodes: Sequence[GpuNode], now_s: float
+    ) -> None:
         cooldown_s, ids = self._settings.cooldown, {node.id for node in nodes}
         if self.bundles and ids - self._used_at_s.keys():
             self._grew_at_s, self._late = now_s, {}  # The new ones first get their chance.
@@ -60,7 +64,9 @@ class Scaling:
         idle = (node for node in kept if node.may_go and not node.in_use)
         self.dormant |= {node.id for node in idle if self._used_at_s[node.id] <= unused_since_s}
 
-    def _lasting(self, wants: Mapping[str, Want], now_s: float) -> dict[str, Want]:
+    def _lasting(
+        self, wants: Mapping[str, ResourceDemand], now_s: float
+    ) -> dict[str, ResourceDemand]:
         """Waits come and go with the turns, so lateness is remembered for a cool-down."""
         recent_s = now_s - max(self._settings.cooldown, LATE_FOR_S)
         self._late = {name: seen for name, seen in self._late.items() if seen[2] >= recent_s}
@@ -82,7 +88,7 @@ class Scaling:
                 self._grew_at_s, self._late = now_s, {}
         return lacking < sum(extra)
 
-    def _describe(self, short: Mapping[str, Want], gpus: int) -> str | None:
+    def _describe(self, short: Mapping[str, ResourceDemand], gpus: int) -> str | None:
         if not gpus:
             return None
         names = ", ".join(list(short)[:_NAMED]) + " and others" * (len(short) > _NAMED)
@@ -92,7 +98,7 @@ class Scaling:
         return f"{missing} Add a node; or run Ray's autoscaler, and set autoscaling.enabled."
 
 
-def _bundles(wants: list[Want]) -> list[int]:
+def _bundles(wants: list[ResourceDemand]) -> list[int]:
     """An engine's GPUs have to be on one node."""
     each = [want for want in wants for _ in range(want.engines)]
     singles = gpus_needed((want.part, 1) for want in each if want.devices == 1)

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from fma_ray.controller.hosts import Hosts
+from fma_ray.controller.hosts import LauncherPool
 from fma_ray.controller.roster import Roster, model_name
 from fma_ray.controller.weights import RevisionWeights
-from fma_ray.launcher.messages import Details
-from fma_ray.launcher.revision import Revision, WeightsId
-from fma_ray.scheduling import reasons
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.scheduler import Scheduler
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.launcher import LauncherDetails
+from fma_ray.protocol.memory import Tier
+from fma_ray.protocol.revision import Revision, WeightsId
+from fma_ray.scheduling import Scheduler, reasons
 from fma_ray.scheduling.shares import why_it_never_fits
 from fma_ray.scheduling.state import Engine, Model
 from fma_ray.status import (
@@ -22,10 +22,9 @@ from fma_ray.status import (
     ModelStatus,
     Status,
 )
-from fma_ray.tiers import Tier
 from fma_ray.units import format_bytes
 
-_SHOWN_AS = {Phase.SLEEPING: "draining", Phase.REOPENING: "waking"}
+_SHOWN_AS = {EngineState.SLEEPING: "draining", EngineState.REOPENING: "waking"}
 # A model with several engines has the state of the one that is nearest to serving.
 _NEAREST_FIRST = ("awake", "waking", "draining", "asleep", "starting", "stopping")
 
@@ -34,8 +33,8 @@ def status(
     roster: Roster,
     weights: RevisionWeights,
     core: Scheduler,
-    hosts: Hosts,
-    details: Mapping[str, Details],
+    launchers: LauncherPool,
+    details: Mapping[str, LauncherDetails],
     now_s: float,
     *,
     ready: bool,
@@ -48,10 +47,10 @@ def status(
             if name not in roster.trials
         ],
         rollout=[_trial(core.books.models[name], details) for name in roster.trials],
-        launchers=_launchers(core, hosts, details, now_s),
+        launchers=_launchers(core, launchers, details, now_s),
         notes=[
-            *host_notes(core, hosts),
-            *(f"{key}: does not answer." for key in hosts.members if key not in details),
+            *launcher_notes(core, launchers),
+            *(f"{key}: does not answer." for key in launchers.members if key not in details),
             *(f"{key}: {note}" for key, detail in details.items() for note in detail.notes),
             *_misfits(core),
         ],
@@ -68,18 +67,18 @@ def model_state(core: Scheduler, name: str) -> str:
     return "failed" if model.failure else "stopped"
 
 
-def host_notes(core: Scheduler, hosts: Hosts) -> list[str]:
+def launcher_notes(core: Scheduler, launchers: LauncherPool) -> list[str]:
     return [
-        *(f"{key}: waiting for Ray to start it and give it its GPUs." for key in hosts.joining),
-        *(f"{key}: {problem}" for key, problem in hosts.problems.items()),
+        *(f"{key}: waiting for Ray to start it and give it its GPUs." for key in launchers.joining),
+        *(f"{key}: {problem}" for key, problem in launchers.problems.items()),
         *(
             f"{key}: {device} is not used, because {holder} already holds it."
-            for (key, device), holder in core.hosts.refused.items()
+            for (key, device), holder in core.launchers.refused.items()
         ),
     ]
 
 
-def _trial(model: Model, details: Mapping[str, Details]) -> str:
+def _trial(model: Model, details: Mapping[str, LauncherDetails]) -> str:
     """Say how far a new revision has come."""
     name = model_name(model.name)
     if not model.waiters:
@@ -110,7 +109,7 @@ def _model(
 def _misfits(core: Scheduler) -> list[str]:
     shapes, notes = core.books.placement.shapes, []
     for model in core.books.models.values() if shapes and core.books.surveyed else ():
-        if model.removed or model.claims or any(e.borrowed for e in model.engines):
+        if model.removed or model.reservations or any(e.borrowed for e in model.engines):
             continue
         wanted, held = model.policy.min_replicas, sum(e.pinned for e in model.engines)
         if why := why_it_never_fits(model.policy.share, model.weight_bytes, shapes):
@@ -121,34 +120,36 @@ def _misfits(core: Scheduler) -> list[str]:
 
 
 def _launchers(
-    core: Scheduler, hosts: Hosts, details: Mapping[str, Details], now_s: float
+    core: Scheduler, launchers: LauncherPool, details: Mapping[str, LauncherDetails], now_s: float
 ) -> list[LauncherStatus]:
     found = {}
-    for host_id, member in sorted(hosts.members.items()):
-        node = core.hosts.nodes.get(member.node)
+    for launcher_id, member in sorted(launchers.members.items()):
+        node = core.launchers.nodes.get(member.node)
         known = node is not None and math.isfinite(node.host_budget_bytes)
-        found[host_id] = LauncherStatus(
-            id=host_id,
+        found[launcher_id] = LauncherStatus(
+            id=launcher_id,
             node=member.node,
             devices=[DeviceStatus(**asdict(device)) for device in member.devices],
             engines=[],
             downloads=[
                 DownloadStatus(model=model, done_bytes=done, total_bytes=total)
-                for model, (done, total) in details.get(host_id, Details()).downloads.items()
+                for model, (done, total) in details.get(
+                    launcher_id, LauncherDetails()
+                ).downloads.items()
             ],
             host_bytes=node.host_bytes if node else 0,
             host_budget_bytes=int(node.host_budget_bytes) if node and known else 0,
             disk_bytes=node.disk_bytes if node else 0,
             disk_budget_bytes=node.disk_budget_bytes if node else 0,
         )
-    for engine in (e for e in core.books.engines.values() if not e.guest):
+    for engine in (e for e in core.books.engines.values() if not e.external):
         shown = _engine(engine, now_s)
-        if detail := details.get(engine.host, Details()).engines.get(engine.id):
+        if detail := details.get(engine.launcher, LauncherDetails()).engines.get(engine.id):
             shown = shown.model_copy(update=asdict(detail))
-        found[engine.host].engines.append(shown)
+        found[engine.launcher].engines.append(shown)
     for model in core.books.models.values():
         failure = None if model.engines else model.failure
-        if failure and (casualty := failure.casualty) and casualty.host in found:
+        if failure and (casualty := failure.casualty) and casualty.launcher in found:
             shown = EngineStatus(
                 id=casualty.engine,
                 model=model_name(model.name),
@@ -158,18 +159,18 @@ def _launchers(
                 state_s=now_s - failure.at_s,
                 message=str(failure.error),
             )
-            found[casualty.host].engines.append(shown)
+            found[casualty.launcher].engines.append(shown)
     return list(found.values())
 
 
 def _engine(engine: Engine, now_s: float) -> EngineStatus:
-    card = engine.slots[0].card
+    capacity = engine.slots[0].capacity
     return EngineStatus(
         id=engine.id,
         model=model_name(engine.model.name),
         state=engine_state(engine),
         devices=list(engine.devices),
-        share=round(engine.need / card.capacity * card.portion, 6),
+        share=round(engine.share_bytes / capacity.usable_bytes * capacity.portion, 6),
         pinned=engine.pinned,
         state_s=now_s - engine.since_s,
         start=engine.start,
@@ -180,10 +181,10 @@ def _engine(engine: Engine, now_s: float) -> EngineStatus:
 
 
 def _tier(engine: Engine) -> Tier | None:
-    if engine.phase is not Phase.ASLEEP:
-        return Tier.DEVICE if engine.phase in (Phase.AWAKE, Phase.DRAINING) else None
+    if engine.state is not EngineState.ASLEEP:
+        return Tier.DEVICE if engine.state in (EngineState.AWAKE, EngineState.DRAINING) else None
     return engine.memory.image.tier if engine.memory.image else None
 
 
 def engine_state(engine: Engine) -> str:
-    return _SHOWN_AS.get(engine.phase, str(engine.phase))
+    return _SHOWN_AS.get(engine.state, str(engine.state))

@@ -4,21 +4,13 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
 
 from fma_ray.errors import FmaError
-from fma_ray.launcher.messages import Route
+from fma_ray.protocol.routing import Admission
 from fma_ray.scheduling import events
-from fma_ray.tasks import Silence, Tasks
+from fma_ray.tasks import HeartbeatTimer, Tasks
 
 GATEWAY_SILENCE_S = 10
-
-
-@dataclass(frozen=True)
-class Admission:
-    route: Route
-    start: str  # awake, hot, warm or cold
-    node: str
 
 
 class Waiters:
@@ -29,9 +21,9 @@ class Waiters:
         self._handle, self._tasks = handle, tasks
         self._asking: dict[str, asyncio.Future[Admission | None]] = {}
         self._parking: dict[str, asyncio.Future[None]] = {}
-        self._gateways: dict[str, Silence] = {}
+        self._gateways: dict[str, HeartbeatTimer] = {}
 
-    async def ask(self, event: events.Requested | events.Ordered) -> Admission | None:
+    async def ask(self, event: events.ModelRequested | events.AdminCommand) -> Admission | None:
         # Ray repeats a call whose connection breaks. The first has then lost its caller.
         self.cancel(event.waiter, "The request was sent again.")
         future = self._asking[event.waiter] = asyncio.Future()
@@ -71,17 +63,17 @@ class Waiters:
             parked.set_exception(FmaError("unavailable", why))
         if waiter in self._asking:
             self.answer(waiter, FmaError("unavailable", why))
-            self._handle(events.Cancelled(waiter))
+            self._handle(events.RequestCancelled(waiter))
 
     def hear_from(self, gateway: str) -> None:
         if gateway not in self._gateways:
-            self._gateways[gateway] = Silence()
+            self._gateways[gateway] = HeartbeatTimer()
             self._tasks.spawn(self._watch(gateway))
-        self._gateways[gateway].end()
+        self._gateways[gateway].reset()
 
     async def _watch(self, gateway: str) -> None:
         """One that has fallen silent has taken its clients along."""
-        await self._gateways[gateway].lasts(GATEWAY_SILENCE_S)
+        await self._gateways[gateway].wait_expired(GATEWAY_SILENCE_S)
         del self._gateways[gateway]
         for waiter in [*self._asking, *self._parking]:
             if waiter.startswith(f"{gateway}-"):

@@ -6,9 +6,9 @@ started: until then a broken folder can be mended without an apply.
 
 from collections.abc import Callable, Collection
 
-from fma_ray.controller.declarations import DeclaredModel
-from fma_ray.controller.hosts import Host
-from fma_ray.launcher.revision import Revision, RevisionKey, WeightsId
+from fma_ray.config.declared import DeclaredModel
+from fma_ray.protocol.launcher import LauncherApi
+from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 
 
 class RevisionWeights:
@@ -41,11 +41,11 @@ class RevisionWeights:
         if revision.key not in self._final:
             self._found.pop(revision.key, None)
 
-    async def fetch(self, host: Host, revision: Revision) -> int:
+    async def fetch(self, launcher: LauncherApi, revision: Revision) -> int:
         """Get the revision's weights onto `host`. Return the least that they take on GPUs."""
         while True:
             wanted = self.get(revision)
-            found, weight_bytes = await host.fetch(revision, wanted)
+            found, weight_bytes = await launcher.fetch(revision, wanted)
             known = self.get(revision)
             # Otherwise another host's first fetch has ended sooner, and found other weights.
             if known in (None, wanted) or not found.differs_from(known):

@@ -10,12 +10,11 @@ from functools import partial
 from inspect import getattr_static
 
 from fma_ray import asgi
-from fma_ray.engines import hub
 from fma_ray.engines.gate import Gate, Secrets
+from fma_ray.model_files import hub
 from fma_ray.processes import linux
+from fma_ray.protocol.engine_http import KEEP_ALIVE_S
 
-# Longer than the gateway keeps an idle connection, so that the engine never closes one under it.
-KEEP_ALIVE_S = 120
 # An engine exits with this, as a shell would, when it has lost a child to SIGKILL or SIGTERM.
 CHILD_KILLED_CODE = 137
 

@@ -13,15 +13,14 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Protocol
 
-from fma_ray.engines import weight_files
 from fma_ray.engines.base import CHILD_KILLED_CODE, EngineSpec
-from fma_ray.engines.machine import Machine
-from fma_ray.tiers import Tier
+from fma_ray.engines.machine import NodeHardware
+from fma_ray.model_files import checkpoint
+from fma_ray.protocol.memory import Tier
 
 # Control routes of the engines that keep their weights in an image.
 INFO_PATH = "/fma/engine"
 STORE_PATH = "/fma/engine/store"
-STORE_FAILED = "store_failed"  # An error's code. The engine and its weights are as they were.
 # What torch and transformers print when a model does not load, and what that means.
 _FAILURES = {
     r"MemoryError|CUDA out of memory|Cannot allocate memory": "it ran out of memory",
@@ -92,7 +91,7 @@ class EngineDriver:
 
     def weight_bytes(self, folder: Path, args: Sequence[str]) -> int:
         """Return the least that the weights in `folder` take on GPUs, or 0 if it is not known."""
-        return weight_files.read(folder).bytes_in(None)
+        return checkpoint.read(folder).bytes_in(None)
 
     def input_paths(self, args: Sequence[str]) -> list[str]:
         """Return what the flags name that shapes its answers, and may be a file or a folder."""
@@ -101,12 +100,12 @@ class EngineDriver:
     # A start
 
     def default_env(
-        self, machine: Machine, args: Sequence[str], env: Mapping[str, str]
+        self, machine: NodeHardware, args: Sequence[str], env: Mapping[str, str]
     ) -> dict[str, str]:
         """Return the variables that it runs best with. Those in `env` win over them."""
         return {}
 
-    def default_args(self, machine: Machine, folder: Path, args: Sequence[str]) -> list[str]:
+    def default_args(self, machine: NodeHardware, folder: Path, args: Sequence[str]) -> list[str]:
         """Return flags to put before `args`, for the choices that these leave open."""
         return []
 

@@ -13,43 +13,15 @@ from dataclasses import dataclass
 from fma_ray import asgi
 from fma_ray.engines.in_flight import InFlightWriter
 from fma_ray.errors import FmaError
-from fma_ray.tasks import until
-
-INFERENCE_PATHS = frozenset(
-    {
-        "/v1/chat/completions",
-        "/v1/chat/completions/batch",
-        "/v1/completions",
-        "/v1/embeddings",
-        "/v2/embed",
-        "/pooling",
-        "/cohere/v2/chat",
-        "/v1/responses",
-        "/v1/messages",
-        "/v1/messages/count_tokens",
-        "/v1/audio/transcriptions",
-        "/v1/audio/translations",
-        "/v1/rerank",
-        "/v2/rerank",
-        "/rerank",
-        "/v1/score",
-        "/score",
-        "/classify",
-        "/generative_scoring",
-        "/tokenize",
-        "/detokenize",
-    }
+from fma_ray.protocol.engine_http import (
+    INFERENCE_PATHS,
+    READ_PATHS,
+    REFUSED_HEADER,
+    REQUEST_HEADER,
+    SECRET_HEADER,
+    TICKET_HEADER,
 )
-
-READ_PATHS = frozenset({"/metrics", "/v1/models"})
-
-SECRET_HEADER = "x-fma-secret"
-# On a request that the controller has just let through; see Gate._drain.
-TICKET_HEADER = "x-fma-ticket"
-# On every request: its id, by which the launcher tells which request an engine crashed on.
-REQUEST_HEADER = "x-fma-request"
-# On a reply: the engine never saw the request, so it is safe to send again.
-REFUSED_HEADER = "x-fma-refused"
+from fma_ray.tasks import until
 
 _SECRET, _TICKET, _REQUEST = (h.encode() for h in (SECRET_HEADER, TICKET_HEADER, REQUEST_HEADER))
 _REFUSED = [(REFUSED_HEADER.encode(), b"1")]

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from fma_ray.engines import hub
 from fma_ray.engines.base import EngineSpec, Server
 from fma_ray.engines.gate import Secrets
 from fma_ray.errors import FmaError
+from fma_ray.model_files import hub
 
 _ERROR_PREFIX = "[fma] Error: "
 

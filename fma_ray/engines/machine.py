@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fma_ray.engines.flags import flag_value
-from fma_ray.engines.weight_files import Checkpoint
+from fma_ray.cli_flags import flag_value
+from fma_ray.model_files.checkpoint import Checkpoint
 
 # float32 doubles the weights, so it is chosen only where they then take at most this part of the
 # node's memory.
@@ -12,7 +12,7 @@ _MOST_MEMORY_FOR_FLOAT32 = 1 / 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Machine:
+class NodeHardware:
     """The node, as an engine on one of its devices meets it."""
 
     on_gpu: bool
@@ -23,7 +23,7 @@ class Machine:
     has_bfloat16: bool  # Whether the CPU has instructions for it.
 
 
-def dtype_args(machine: Machine, checkpoint: Checkpoint, args: Sequence[str]) -> list[str]:
+def dtype_args(machine: NodeHardware, checkpoint: Checkpoint, args: Sequence[str]) -> list[str]:
     """Ask for float32 where a CPU would emulate 16-bit arithmetic, several times more slowly."""
     is_open = flag_value(args, "--dtype") is None and not checkpoint.is_quantized
     is_native = machine.has_bfloat16 and checkpoint.dtype != "float16"
@@ -32,7 +32,7 @@ def dtype_args(machine: Machine, checkpoint: Checkpoint, args: Sequence[str]) ->
     return ["--dtype", "float32"] if wanted else []
 
 
-def thread_env(machine: Machine, env: Mapping[str, str]) -> dict[str, str]:
+def thread_env(machine: NodeHardware, env: Mapping[str, str]) -> dict[str, str]:
     """Give each CPU slot its part of the cores. More threads than cores wait for each other."""
     if machine.on_gpu:
         return {}

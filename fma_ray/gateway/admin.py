@@ -10,8 +10,8 @@ from fma_ray import asgi
 from fma_ray.config import from_data
 from fma_ray.errors import FmaError
 from fma_ray.gateway import bodies
-from fma_ray.gateway.control import Control
 from fma_ray.gateway.table import LocalTable
+from fma_ray.protocol.gateway import AdminApi
 
 METHODS = {
     "/fma/v1/status": "GET",
@@ -30,7 +30,7 @@ class _Application(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def answer(
-    control: Control, table: LocalTable, scope: asgi.Scope, receive: asgi.Receive
+    control: AdminApi, table: LocalTable, scope: asgi.Scope, receive: asgi.Receive
 ) -> object:
     verb = scope["path"].rpartition("/")[2]
     if verb == "status":
@@ -43,7 +43,7 @@ async def answer(
         only = await table.resolve(query["model"]) if "model" in query else None
         if not re.fullmatch(r"[0-9]{1,18}", after := query.get("after", "0")):
             raise FmaError("invalid_request", "`after` should be the number of an event.")
-        return {"events": [event.model_dump() for event in await control.history(int(after), only)]}
+        return {"events": [event.model_dump() for event in await control.events(int(after), only)]}
     if verb == "apply":
         return await _apply(control, table, await asgi.read_body(receive))
     model = await table.resolve(bodies.model_name(await asgi.read_body(receive), b""))
@@ -53,7 +53,7 @@ async def answer(
     return {"model": model, "state": await order(model)}
 
 
-async def _apply(control: Control, table: LocalTable, body: bytes) -> object:
+async def _apply(control: AdminApi, table: LocalTable, body: bytes) -> object:
     try:
         order = msgspec.json.decode(body, type=_Application)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -65,7 +65,7 @@ async def _apply(control: Control, table: LocalTable, body: bytes) -> object:
     return {"changes": [change.model_dump() for change in changes]}
 
 
-async def _logs(control: Control, model: str, cursor: str) -> object:
+async def _logs(control: AdminApi, model: str, cursor: str) -> object:
     """The cursor holds an offset for each log that the client has begun to read."""
     offsets = {log: int(offset) for log, offset in re.findall(r"([\w-]{1,64}):(\d{1,18})", cursor)}
     chunks = [chunk for chunk in await control.logs(model, offsets) if chunk.next_offset]

@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Collection, Mapping
 from typing import TypeVar
 
 from fma_ray import asgi, ui
-from fma_ray.engines.gate import INFERENCE_PATHS
 from fma_ray.errors import FmaError, UnreachableError, http_status
 from fma_ray.gateway import admin, bodies, origins, paths, unread_body
-from fma_ray.gateway.access import Access
-from fma_ray.gateway.control import Control
+from fma_ray.gateway.auth import Access
 from fma_ray.gateway.forwarder import Forwarder
 from fma_ray.gateway.intake import Body, Intake
 from fma_ray.gateway.pulse import Pulse
 from fma_ray.gateway.relay import Relay, outcome_of
 from fma_ray.gateway.table import LocalTable
+from fma_ray.protocol.engine_http import INFERENCE_PATHS
+from fma_ray.protocol.gateway import AdminApi, RoutingApi
 from fma_ray.tasks import Tasks
 
 # OpenAI's clients would try twice more, which holds back the error and may crash more engines.
@@ -30,12 +30,13 @@ class Gateway:
 
     def __init__(
         self,
-        control: Control,
+        control: RoutingApi,
+        admin_api: AdminApi,
         names: Mapping[str, str],
         access: Access,
         cors_origins: Collection[str] = (),
     ) -> None:
-        self._control = control
+        self._control = admin_api
         self._table = LocalTable(control, names)
         self._access = access
         self._cors_origins = cors_origins

@@ -11,17 +11,21 @@ import aiohttp
 from yarl import URL
 
 from fma_ray import asgi
-from fma_ray.controller.waiters import Admission
-from fma_ray.engines.base import KEEP_ALIVE_S
-from fma_ray.engines.gate import REFUSED_HEADER, REQUEST_HEADER, SECRET_HEADER, TICKET_HEADER
 from fma_ray.errors import FmaError, UnreachableError, log_hint
-from fma_ray.gateway.control import Control
 from fma_ray.gateway.flights import CONTROLLER
 from fma_ray.gateway.pulse import Pulse
 from fma_ray.gateway.relay import PER_HOP, Relay
 from fma_ray.gateway.suspects import Suspect, Suspects
 from fma_ray.gateway.table import LocalTable
-from fma_ray.launcher.messages import Route
+from fma_ray.protocol.engine_http import (
+    KEEP_ALIVE_S,
+    REFUSED_HEADER,
+    REQUEST_HEADER,
+    SECRET_HEADER,
+    TICKET_HEADER,
+)
+from fma_ray.protocol.gateway import RoutingApi
+from fma_ray.protocol.routing import Admission, Route
 from fma_ray.tasks import Tasks
 
 _NOT_SENT_ON = PER_HOP | {
@@ -52,8 +56,9 @@ class _Lost(NamedTuple):
 class Forwarder:
     """Serve cancels a request's task when its client leaves, which closes the engine's side too."""
 
-    def __init__(self, control: Control, table: LocalTable, pulse: Pulse) -> None:
+    def __init__(self, control: RoutingApi, table: LocalTable, pulse: Pulse) -> None:
         self._control, self._table, self._flights = control, table, pulse.flights
+        self._gateway = pulse.id
         self._ids = (f"{pulse.id}-{number}" for number in count())
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S / 2),
@@ -74,10 +79,10 @@ class Forwarder:
         suspect = self._suspects.add(lost.engine)
         try:
             began = time.monotonic()
-            if (culprit := await self._culprit(lost.engine)) == request_id:
+            if (crashing_request := await self._culprit(lost.engine)) == request_id:
                 if not await suspect.is_cleared():
                     raise _crashed_on_it(model)
-            elif culprit:
+            elif crashing_request:
                 await suspect.await_earlier_ones()
             relay.waited(time.monotonic() - began)
             if lost := await send(suspect):
@@ -143,14 +148,16 @@ class Forwarder:
     async def _culprit(self, engine: str) -> str | None:
         """Return the id of the request that is blamed, if the engine has crashed."""
         with suppress(FmaError, TimeoutError):
-            return await asyncio.wait_for(self._control.culprit(engine), _CULPRIT_TIMEOUT_S)
+            return await asyncio.wait_for(
+                self._control.crashing_request(engine), _CULPRIT_TIMEOUT_S
+            )
         return None
 
     async def _acquire(self, model: str) -> Admission:
         waiter = next(self._ids)
         try:
             async with self._flights.to(CONTROLLER):
-                admission = await self._control.acquire(waiter, model)
+                admission = await self._control.acquire(self._gateway, waiter, model)
         except (asyncio.CancelledError, TimeoutError) as error:
             self._tasks.spawn(self._control.cancel(waiter))
             if isinstance(error, TimeoutError):

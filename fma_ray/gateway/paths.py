@@ -7,9 +7,9 @@ all. Only the route's own spelling is checked for access and sent to an engine.
 import re
 
 from fma_ray import ui
-from fma_ray.engines.gate import INFERENCE_PATHS
 from fma_ray.errors import FmaError
 from fma_ray.gateway import admin
+from fma_ray.protocol.engine_http import INFERENCE_PATHS
 
 ONE_MODEL = "/v1/models/"
 PUBLIC = frozenset({"/health", *ui.PATHS})

@@ -7,31 +7,31 @@ import asyncio
 import secrets
 from contextlib import suppress
 
-from fma_ray.controller.usage import Usage
 from fma_ray.errors import FmaError
-from fma_ray.gateway.control import Control
 from fma_ray.gateway.flights import CONTROLLER, Flights
-from fma_ray.tasks import Silence
+from fma_ray.protocol.gateway import RoutingApi
+from fma_ray.protocol.request_metrics import RequestMetrics
+from fma_ray.tasks import HeartbeatTimer
 
 CONTROLLER_SILENCE_S = 60
 _INTERVAL_S = 1.0
 
 
 class Pulse:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: RoutingApi) -> None:
         self.id = secrets.token_hex(4)
-        self.usage = Usage()
+        self.usage = RequestMetrics()
         self.flights = Flights()
         self._control = control
-        self._silence = Silence()
+        self._silence = HeartbeatTimer()
 
     async def run(self) -> None:
         await asyncio.gather(self._keep_reporting(), self._watch_controller())
 
     async def report(self) -> None:
-        usage, self.usage = self.usage, Usage()
-        self.flights.give_up(await self._control.report(self.id, usage, self.flights.engines))
-        self._silence.end()
+        usage, self.usage = self.usage, RequestMetrics()
+        self.flights.give_up(await self._control.heartbeat(self.id, usage, self.flights.engines))
+        self._silence.reset()
 
     async def _keep_reporting(self) -> None:
         while True:
@@ -41,5 +41,5 @@ class Pulse:
 
     async def _watch_controller(self) -> None:
         while True:
-            await self._silence.lasts(CONTROLLER_SILENCE_S)
+            await self._silence.wait_expired(CONTROLLER_SILENCE_S)
             self.flights.give_up([CONTROLLER])

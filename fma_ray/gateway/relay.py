@@ -7,6 +7,7 @@ import aiohttp
 from fma_ray import asgi
 from fma_ray.errors import FmaError
 from fma_ray.gateway.stream_errors import ErrorScanner
+from fma_ray.protocol.engine import StartKind
 
 PER_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 # Serve adds the last three itself.
@@ -28,15 +29,15 @@ class Relay:
         self.first_byte_s: float | None = None
         self._send, self._path = send, path
         self._began_s = time.monotonic()
-        self._start, self._waited_s = "awake", 0.0
+        self._start, self._waited_s = StartKind.AWAKE, 0.0
 
     @property
     def has_begun(self) -> bool:
         return self.first_byte_s is not None
 
-    def waited(self, seconds: float, start: str = "awake") -> None:
+    def waited(self, seconds: float, start: StartKind = StartKind.AWAKE) -> None:
         self._waited_s += seconds
-        self._start = self._start if start == "awake" else start
+        self._start = self._start if start == StartKind.AWAKE else start
 
     async def copy(self, reply: aiohttp.ClientResponse) -> None:
         """Nothing is sent until some of the body has come, so that until then a retry is safe."""

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from fma_ray.errors import FmaError
 from fma_ray.gateway.catalog import Catalog
-from fma_ray.gateway.control import Control
 from fma_ray.gateway.flights import Flights
-from fma_ray.launcher.messages import Route
+from fma_ray.protocol.gateway import RoutingApi
+from fma_ray.protocol.routing import Route, least_loaded
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _NAMES_TIMEOUT_S = 3.0
 
 
 class LocalTable:
-    def __init__(self, control: Control, names: Mapping[str, str]) -> None:
+    def __init__(self, control: RoutingApi, names: Mapping[str, str]) -> None:
         self.catalog = Catalog(names)
         self.closing = False
         self._control = control
@@ -43,7 +43,11 @@ class LocalTable:
         Ties are broken at random, or every idle gateway would choose the same one.
         """
         routes = self._routes.get(model, ())
-        return min(routes, key=lambda r: (flights.count(r.engine), random.random()), default=None)
+        return (
+            least_loaded(routes, lambda r: flights.count(r.engine), random.random)
+            if routes
+            else None
+        )
 
     def add(self, model: str, route: Route) -> None:
         if route not in (known := self._routes.get(model, [])):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from fma_ray.engines.gate import SECRET_HEADER
 from fma_ray.errors import FmaError
+from fma_ray.protocol.engine_http import SECRET_HEADER
 
 # One for each kind of model; the first that the engine answers is its warm-up.
 _WARM_UPS: dict[str, dict[str, Any]] = {

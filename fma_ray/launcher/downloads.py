@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from fma_ray.engines.jobs import own_error
 from fma_ray.errors import FmaError, log_hint
-from fma_ray.launcher.recipes import Recipe
-from fma_ray.launcher.revision import Revision, RevisionKey
-from fma_ray.launcher.zygotes import Zygotes
+from fma_ray.launcher.runtime import RuntimeSpec
+from fma_ray.launcher.zygote_pool import ZygotePool
 from fma_ray.processes.log import Log
 from fma_ray.processes.zygote import Call, ZygoteError
+from fma_ray.protocol.revision import Revision, RevisionKey
 from fma_ray.units import format_seconds
 
 
@@ -20,12 +20,12 @@ class Download(NamedTuple):
 
 
 class Downloads:
-    def __init__(self, zygotes: Zygotes) -> None:
+    def __init__(self, zygotes: ZygotePool) -> None:
         self._zygotes = zygotes
         self.progress: dict[RevisionKey, tuple[int, int]] = {}
 
     async def fetch(
-        self, revision: Revision, source: str, commit: str, recipe: Recipe, log: Log
+        self, revision: Revision, source: str, commit: str, recipe: RuntimeSpec, log: Log
     ) -> Download:
         """Get `source`, at `commit` if one is given. It may not stall for start_timeout."""
         key, timeout_s = revision.key, revision.config.start_timeout

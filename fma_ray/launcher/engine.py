@@ -11,27 +11,27 @@ from pathlib import Path
 import aiohttp
 
 from fma_ray import ports
-from fma_ray.devices import Device
 from fma_ray.engines.base import EngineSpec
-from fma_ray.engines.driver import STORE_FAILED, EngineDriver
+from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.gate import Secrets
 from fma_ray.engines.in_flight import InFlightReader
 from fma_ray.engines.jobs import own_error
 from fma_ray.errors import FmaError, log_hint
 from fma_ray.launcher.control import Control, Probe
-from fma_ray.launcher.messages import EngineDetail, Route
-from fma_ray.launcher.recipes import Recipe, device_env
-from fma_ray.launcher.revision import Revision, WeightsId
+from fma_ray.launcher.runtime import RuntimeSpec, device_env
 from fma_ray.launcher.scale import Readings, Scale, read_gpus
-from fma_ray.launcher.zygotes import Zygotes
+from fma_ray.launcher.zygote_pool import ZygotePool
 from fma_ray.processes import linux
 from fma_ray.processes.log import Log
 from fma_ray.processes.zygote import Call, Process, ZygoteError
-from fma_ray.scheduling.events import Found
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.shares import Share
-from fma_ray.tasks import Silence, until
-from fma_ray.tiers import Tier
+from fma_ray.protocol.engine import DiscoveredEngine, EngineState, StartKind
+from fma_ray.protocol.engine_http import STORE_FAILED
+from fma_ray.protocol.launcher import EngineDetails
+from fma_ray.protocol.memory import Tier
+from fma_ray.protocol.revision import Revision, WeightsId
+from fma_ray.protocol.routing import Route
+from fma_ray.protocol.shares import Device, Share
+from fma_ray.tasks import HeartbeatTimer, until
 from fma_ray.units import format_seconds
 
 # Beyond its own deadline, for a gate to answer; and for a process that is dying to say why.
@@ -63,7 +63,7 @@ class EngineHandle:
         self.config = config = revision.config
         self.share = share
         self.devices = devices
-        self.phase = Phase.STARTING  # Then awake, draining or asleep: the last one reached.
+        self.state = EngineState.STARTING  # Then awake, draining or asleep: the last one reached.
         self.process: Process | None = None
         self.scale = Scale()
         self.expected_to_end = False
@@ -90,12 +90,12 @@ class EngineHandle:
 
     async def start(
         self,
-        zygotes: Zygotes,
-        recipe: Recipe,
+        zygotes: ZygotePool,
+        recipe: RuntimeSpec,
         describe: Callable[[Readings], EngineSpec],
         weight_bytes: int,
         share_bytes: int,
-    ) -> str:
+    ) -> StartKind:
         """`describe` sizes it to the memory that is free. Return `warm` or `cold`."""
         began = time.monotonic()
         async with self._transition("start", self.config.start_timeout) as self._starting:
@@ -131,12 +131,12 @@ class EngineHandle:
         self._starting = None
         # Moving weights, even from the disk, takes no longer than loading them did.
         self._switch_timeout_s = min(self._switch_timeout_s, 60 + 2 * (time.monotonic() - began))
-        return "warm" if zygote and info.forked else "cold"
+        return StartKind.WARM if zygote and info.forked else StartKind.COLD
 
     async def close_gate(self, tickets: int) -> None:
         async with self._transition("close its gate", self._switch_timeout_s):
             await self._control.close(tickets)
-        self.phase = Phase.DRAINING
+        self.state = EngineState.DRAINING
         self._gate_moved.set()
 
     async def reopen(self) -> None:
@@ -147,7 +147,7 @@ class EngineHandle:
         async with self._transition("drain", grace_s + timeout_s + _SLACK_S):
             if cut := await self._control.drain(tickets, grace_s, timeout_s):
                 self.log.note(f"drain_timeout passed: requests cut off: {cut}.")
-        self.phase = Phase.DRAINING
+        self.state = EngineState.DRAINING
 
     async def store(self, tier: Tier, folder: Path) -> None:
         """Make its image in `tier`, or move it there. A failure leaves the engine as it was."""
@@ -174,7 +174,7 @@ class EngineHandle:
             await self._driver.sleep(self._control)
             await self.scale.slept(self.process, before)
         self._transitions += 1
-        self.phase = Phase.ASLEEP
+        self.state = EngineState.ASLEEP
 
     async def wake(self) -> None:
         self._transitions += 1
@@ -211,7 +211,7 @@ class EngineHandle:
             await asyncio.sleep(min(_CHECK_INTERVAL_S, self.hang_timeout_s / 2))
             began_in = self._transitions
             check = asyncio.create_task(self._check_health())
-            silence = asyncio.create_task(Silence().lasts(self.hang_timeout_s))
+            silence = asyncio.create_task(HeartbeatTimer().wait_expired(self.hang_timeout_s))
             try:
                 await asyncio.wait([check, silence], return_when=asyncio.FIRST_COMPLETED)
                 hung = f"did not answer for {format_seconds(self.hang_timeout_s)} (hang_timeout)"
@@ -248,7 +248,7 @@ class EngineHandle:
             if self.process:
                 await asyncio.shield(self.process.ended)
 
-    def culprit(self) -> str | None:
+    def crashing_request(self) -> str | None:
         """Once it has ended, return the id of the request that is held to have caused that.
 
         That is its newest if it crashed. Requests pile up on one that hangs, so there only a lone
@@ -262,19 +262,26 @@ class EngineHandle:
             is_blamed = code is not None and self._driver.has_crashed(code, self.log.read()[0])
         return (in_flight.newest or None) if is_blamed else None
 
-    def as_found(self) -> Found:
-        places = (self.route.engine, self.name, tuple(device.id for device in self.devices))
-        kind = (self.revision.id, self.share)
-        return Found(*places, self.phase, *kind, self.scale.memory, self.scale.has_slept)
+    def as_found(self) -> DiscoveredEngine:
+        return DiscoveredEngine(
+            engine=self.route.engine,
+            model=self.name,
+            devices=tuple(device.id for device in self.devices),
+            state=self.state,
+            revision=self.revision.id,
+            share=self.share,
+            memory=self.scale.memory,
+            has_slept=self.scale.has_slept,
+        )
 
-    async def detail(self) -> EngineDetail:
+    async def detail(self) -> EngineDetails:
         in_flight: int | None = 0
-        if self.phase in (Phase.AWAKE, Phase.DRAINING):
+        if self.state in (EngineState.AWAKE, EngineState.DRAINING):
             in_flight = None
             with suppress(aiohttp.ClientError, FmaError, TimeoutError):
                 in_flight = await asyncio.wait_for(self._control.in_flight(), 1)
         footprints, memory, slept = self.scale.footprints, self.scale.memory, self.scale.has_slept
-        return EngineDetail(
+        return EngineDetails(
             pid=self.process.pid if self.process else None,
             in_flight=in_flight,
             message=self.log.tail(1) if self._starting else "",
@@ -298,7 +305,7 @@ class EngineHandle:
 
     async def _open(self) -> None:
         await self._control.open()
-        self.phase = Phase.AWAKE
+        self.state = EngineState.AWAKE
         self._gate_moved.set()
 
     @asynccontextmanager

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fma_ray.config.schema import Budgets
-from fma_ray.engines.file_identity import FileIdentity, identify
-from fma_ray.engines.machine import Machine
+from fma_ray.engines.machine import NodeHardware
 from fma_ray.errors import FmaError
 from fma_ray.launcher.downloads import Download, Downloads
 from fma_ray.launcher.local_files import LocalFiles, files_changed
-from fma_ray.launcher.recipes import Recipe, Recipes
-from fma_ray.launcher.revision import Revision, RevisionKey, WeightsId
+from fma_ray.launcher.runtime import RuntimeResolver, RuntimeSpec
 from fma_ray.launcher.sizing import Sizing
+from fma_ray.model_files.identity import FileIdentity, identify
 from fma_ray.processes.log import Log
+from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +30,8 @@ class Fetcher:
         self,
         files: LocalFiles,
         downloads: Downloads,
-        recipes: Recipes,
-        machine: Machine,
+        recipes: RuntimeResolver,
+        machine: NodeHardware,
         budgets: Budgets,
     ) -> None:
         self._files, self._downloads, self._recipes = files, downloads, recipes
@@ -40,7 +40,7 @@ class Fetcher:
         self._under_way: dict[RevisionKey, asyncio.Timeout] = {}
 
     async def fetch(
-        self, revision: Revision, wanted: WeightsId | None, recipe: Recipe, log: Log
+        self, revision: Revision, wanted: WeightsId | None, recipe: RuntimeSpec, log: Log
     ) -> Fetched:
         """Get the weights that `wanted` names, or else the model's latest."""
         try:

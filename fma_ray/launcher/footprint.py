@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from fma_ray.devices import Memory
-from fma_ray.scheduling.shares import CONTEXT_BYTES
+from fma_ray.devices import GpuMemoryUsage
+from fma_ray.protocol.shares import CONTEXT_BYTES
 
 NOTICEABLE_BYTES = 2**26
 
@@ -24,7 +24,9 @@ class Footprint:
     host_pid: int | None = None
 
     @classmethod
-    def after_start(cls, before: Memory, after: Memory, pids: Collection[int]) -> "Footprint":
+    def after_start(
+        cls, before: GpuMemoryUsage, after: GpuMemoryUsage, pids: Collection[int]
+    ) -> "Footprint":
         """Its launcher starts nothing else on the card meanwhile, so a new process is its own."""
         new = after.bytes_by_pid.keys() - before.bytes_by_pid.keys()
         host_pid = min(new) if len(new) == 1 and new.isdisjoint(pids) else None
@@ -35,11 +37,13 @@ class Footprint:
         return replace(found, awake_bytes=held, neighbours_grew_bytes=taken - held)
 
     @property
-    def bloated(self) -> bool:
+    def leaking(self) -> bool:
         first, now = self.first_residue_bytes, self.residue_bytes
         return bool(first and now and now > 2 * first)
 
-    def after_sleep(self, before: Memory, after: Memory, pids: Collection[int]) -> "Footprint":
+    def after_sleep(
+        self, before: GpuMemoryUsage, after: GpuMemoryUsage, pids: Collection[int]
+    ) -> "Footprint":
         # Under load an engine grows beyond what it took to start, and it will again.
         if (held := self._held(after, pids)) is not None:
             awake_bytes = max(self.awake_bytes, self._held(before, pids) or 0)
@@ -57,14 +61,14 @@ class Footprint:
         wake_bytes = min(freed, self.awake_bytes)
         return replace(self, residue_bytes=residue_bytes, is_estimate=True, wake_bytes=wake_bytes)
 
-    def while_asleep(self, now: Memory, pids: Collection[int]) -> "Footprint":
+    def while_asleep(self, now: GpuMemoryUsage, pids: Collection[int]) -> "Footprint":
         """Only NVML's own figure counts: a change in the card's memory may be a stranger's."""
         held = self._held(now, pids)
         if held is None or abs(held - (self.residue_bytes or 0)) < NOTICEABLE_BYTES:
             return self
         return replace(self, residue_bytes=held, is_estimate=False)
 
-    def _held(self, memory: Memory, pids: Collection[int]) -> int | None:
+    def _held(self, memory: GpuMemoryUsage, pids: Collection[int]) -> int | None:
         if self.host_pid is not None:
             return memory.held_by([self.host_pid])
         return memory.held_by([pid for pid in pids if pid not in self.strangers])

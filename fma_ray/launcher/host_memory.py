@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from fma_ray.tiers import HOST_IMAGE_NAME
+from fma_ray.protocol.memory import HOST_IMAGE_NAME
 
 # Not pages of files, which the kernel can drop.
 _HELD = re.compile(r"^(?:Pss_Anon|Pss_Shmem|RssAnon|RssShmem):\s+(\d+) kB", re.M)

@@ -10,9 +10,8 @@ from pathlib import Path
 
 import aiohttp
 
+from fma_ray.capacity.policies import capacity_of
 from fma_ray.config import Config, ModelConfig
-from fma_ray.devices import Device
-from fma_ray.engines.base import KEEP_ALIVE_S
 from fma_ray.errors import FmaError
 from fma_ray.launcher import node
 from fma_ray.launcher.checks import run_checks
@@ -21,29 +20,28 @@ from fma_ray.launcher.engine import EngineHandle
 from fma_ray.launcher.fetcher import Fetcher
 from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.launcher.logs import Logs, secrets_of
-from fma_ray.launcher.memory import card_of
-from fma_ray.launcher.messages import (
-    Check,
-    CheckResult,
-    Details,
-    Exit,
-    Inspection,
-    Inventory,
-    LogChunk,
-    Route,
-    Site,
-)
 from fma_ray.launcher.readings import Readings
-from fma_ray.launcher.recipes import Recipe, Recipes
-from fma_ray.launcher.revision import Revision, RevisionKey, WeightsId
+from fma_ray.launcher.runtime import RuntimeResolver, RuntimeSpec
 from fma_ray.launcher.scale import read_gpus
-from fma_ray.launcher.zygotes import Zygotes
+from fma_ray.launcher.zygote_pool import ZygotePool
 from fma_ray.processes.log import Log
-from fma_ray.scheduling.events import Deferred, Memory, Reading
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.shares import Share
+from fma_ray.protocol.engine import EngineState, EngineStats, StartKind, WakeDeferred
+from fma_ray.protocol.engine_http import KEEP_ALIVE_S
+from fma_ray.protocol.launcher import (
+    EngineExit,
+    FileInspection,
+    LauncherDetails,
+    LauncherInventory,
+    LogChunk,
+    ModelCheck,
+    ModelCheckResult,
+    NodeInfo,
+)
+from fma_ray.protocol.memory import SleeperMemory, Tier
+from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
+from fma_ray.protocol.routing import Route
+from fma_ray.protocol.shares import Device, Share
 from fma_ray.tasks import Tasks, until
-from fma_ray.tiers import Tier
 
 WEIGH_INTERVAL_S = 30.0
 # Before each repeat of a start that an awake neighbour has disturbed.
@@ -68,13 +66,13 @@ class Launcher:
     ) -> None:
         self._devices = {device.id: device for device in devices}
         self._address = address
-        self._site = Site.from_env(env)
+        self._site = NodeInfo.from_env(env)
         self._budgets = config.budgets
         self._machine = node.describe(devices)
         self._image_folder = node.image_folder(env)
         self._free_disk_bytes = node.free_disk_bytes(self._image_folder)
-        self._recipes = Recipes(config.engines, devices, self._machine, env, directory)
-        self._zygotes = Zygotes(log_folder / f"fma-{secrets.token_hex(3)}")
+        self._recipes = RuntimeResolver(config.engines, devices, self._machine, env, directory)
+        self._zygotes = ZygotePool(log_folder / f"fma-{secrets.token_hex(3)}")
         self._downloads = Downloads(self._zygotes)
         self._logs, self._env = Logs(log_folder), env
         self._files = LocalFiles(directory or Path.cwd(), env)
@@ -87,7 +85,7 @@ class Launcher:
         # By model. Its engines store their weights in turn, so that the second finds the first's.
         self._storing = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._readings = Readings()
-        self._exits: deque[Exit] = deque(maxlen=1000)
+        self._exits: deque[EngineExit] = deque(maxlen=1000)
         self._culprits: deque[tuple[str, str]] = deque(maxlen=1000)  # An engine, and a request.
         self._exited = asyncio.Event()
         self._session = aiohttp.ClientSession(
@@ -108,32 +106,32 @@ class Launcher:
             engine.hang_timeout_s = current.get(engine.revision.key, engine.config).hang_timeout
         self._logs.keep_only({r.name for r in revisions} | {e.name for e in self._engines.values()})
 
-    async def inventory(self) -> Inventory:
+    async def inventory(self) -> LauncherInventory:
         """List the engines, once the operations under way have ended."""
         async with self._holding(self._locks):
             for storing in list(self._storing.values()):
                 async with storing:
                     pass
             held = [(engine.route, engine.as_found()) for engine in self._engines.values()]
-        return Inventory(
+        return LauncherInventory(
             devices=list(self._devices.values()),
             engines=held,
             exits_so_far=self._exit_count,
             host_memory_bytes=self._machine.memory_bytes,
-            site=self._site,
+            node_info=self._site,
             free_disk_bytes=self._free_disk_bytes,
             weights={engine.revision.key: engine.weights for engine in self._engines.values()},
         )
 
-    async def inspect(self, models: Mapping[str, ModelConfig]) -> dict[str, Inspection]:
+    async def inspect(self, models: Mapping[str, ModelConfig]) -> dict[str, FileInspection]:
         """Describe these models' files as they are on this node now."""
 
-        def inspect_all() -> dict[str, Inspection]:
+        def inspect_all() -> dict[str, FileInspection]:
             return {n: self._files.inspect(m, self._recipes.driver(m)) for n, m in models.items()}
 
         return await asyncio.to_thread(inspect_all)
 
-    async def check(self, checks: Mapping[str, Check]) -> dict[str, CheckResult]:
+    async def check(self, checks: Mapping[str, ModelCheck]) -> dict[str, ModelCheckResult]:
         return await run_checks(checks, self._any_recipe, self._zygotes)
 
     async def fetch(self, revision: Revision, wanted: WeightsId | None) -> tuple[WeightsId, int]:
@@ -149,19 +147,19 @@ class Launcher:
             self._logs.end(revision.name, log_id)
         return fetched.weights, fetched.sizing.weight_bytes
 
-    async def abandon_fetch(self, key: RevisionKey) -> None:
+    async def cancel_fetch(self, key: RevisionKey) -> None:
         self._fetcher.abandon(key)
 
     async def start(
         self, engine_id: str, revision: Revision, device_ids: Sequence[str], share: Share
-    ) -> tuple[Route, str, Memory]:
+    ) -> tuple[Route, StartKind, SleeperMemory]:
         """Start a fetched model. Return its route, `warm` or `cold`, and its memory as foreseen."""
         devices, model = [self._devices[device_id] for device_id in device_ids], revision.config
         fetched, log = self._fetcher.get(revision), self._new_log(revision, engine_id)
         recipe, driver = self._recipes.for_model(model, devices[0]), self._recipes.driver(model)
         sizing = fetched.sizing
         describe = partial(sizing.describe, engine_id, share)
-        share_bytes = card_of(devices[0], self._budgets).need(share)
+        share_bytes = capacity_of(devices[0], self._budgets).share_bytes(share)
 
         def register() -> EngineHandle:
             place = (share, devices, log, self._session, self._address)
@@ -204,11 +202,11 @@ class Launcher:
 
     async def sleep(
         self, engine_id: str, tickets: int, grace_s: float, timeout_s: float, tier: Tier
-    ) -> Memory:
+    ) -> SleeperMemory:
         """Drain and sleep. `tier` is for its image, if it has yet to make one."""
         engine = self._engine(engine_id)
         async with self._holding(engine.devices):
-            if engine.phase is not Phase.ASLEEP:
+            if engine.state is not EngineState.ASLEEP:
                 await engine.drain(tickets, grace_s, timeout_s)
                 if engine.scale.image and engine.scale.image.tier is Tier.DEVICE:
                     await self._store(engine, tier)
@@ -216,13 +214,13 @@ class Launcher:
         self._readings.amend(engine_id, memory=engine.scale.memory)
         return engine.scale.memory
 
-    async def transfer(self, engine_id: str, tier: Tier) -> Memory:
+    async def move_image(self, engine_id: str, tier: Tier) -> SleeperMemory:
         """Move a sleeper's image. That touches no GPU memory, so it holds no device."""
         engine = self._engine(engine_id)
         await self._store(engine, tier)
         return engine.scale.memory
 
-    async def wake(self, engine_id: str) -> Deferred | None:
+    async def wake(self, engine_id: str) -> WakeDeferred | None:
         """Wake it, unless other sleepers on its GPUs have changed or too little memory is free."""
         engine = self._engine(engine_id)
         async with self._holding(engine.devices):
@@ -232,10 +230,10 @@ class Launcher:
                 self._readings.update(sleeper.route.engine, memory=sleeper.scale.memory)
             grown = {sleeper.route.engine: sleeper.scale.memory for sleeper in changed}
             if grown.keys() - {engine_id}:
-                return Deferred(engine_id, grown)
-            if engine.phase is Phase.ASLEEP:
+                return WakeDeferred(engine_id, grown)
+            if engine.state is EngineState.ASLEEP:
                 if lacking_bytes := engine.scale.lacking_bytes(free):
-                    return Deferred(engine_id, grown, lacking_bytes)
+                    return WakeDeferred(engine_id, grown, lacking_bytes)
                 await engine.wake()
         return None
 
@@ -244,35 +242,39 @@ class Launcher:
             return
         engine.abort_start()
         async with self._holding(engine.devices):
-            if engine.phase in (Phase.AWAKE, Phase.DRAINING):
+            if engine.state in (EngineState.AWAKE, EngineState.DRAINING):
                 with suppress(FmaError):
                     await engine.drain(tickets, grace_s, timeout_s)
             await self._remove(engine)
 
-    async def readings(self, after: int) -> tuple[int, list[Reading]]:
+    async def stats(self, after: int) -> tuple[int, list[EngineStats]]:
         """Wait a while for engines' figures to change. Return them, and what to pass next time."""
         return await self._readings.after(after)
 
-    async def exits(self, after: int) -> list[Exit]:
+    async def exits(self, after: int) -> list[EngineExit]:
         """Wait for engines to end by themselves."""
         await until(self._exited, lambda: self._exit_count > after)
         return [entry for entry in self._exits if entry.number > after]
 
-    async def culprit(self, engine_id: str) -> str | None:
+    async def crashing_request(self, engine_id: str) -> str | None:
         """Return the id of the request that the engine crashed on, if it has done so."""
         if engine := self._engines.get(engine_id):
             await engine.await_answer_or_end()
-            return engine.culprit() if engine.process and engine.process.ended.done() else None
+            return (
+                engine.crashing_request()
+                if engine.process and engine.process.ended.done()
+                else None
+            )
         return dict(self._culprits).get(engine_id)
 
-    async def details(self) -> Details:
+    async def details(self) -> LauncherDetails:
         engines = dict(self._engines)
         found = await asyncio.gather(*(engine.detail() for engine in engines.values()))
         by_id = dict(zip(engines, found, strict=True))
         fallbacks = dict.fromkeys(note for engine in engines.values() for note in engine.notes)
         notes = [*self._zygotes.notes, *fallbacks]
         downloads = {name: progress for (name, _), progress in self._downloads.progress.items()}
-        return Details(by_id, downloads, notes)
+        return LauncherDetails(by_id, downloads, notes)
 
     async def logs(self, name: str, offsets: Mapping[str, int]) -> list[LogChunk]:
         return self._logs.read(name, offsets)
@@ -295,7 +297,7 @@ class Launcher:
             raise FmaError("engine_failed", f"The engine {engine_id} has ended.")
         return self._engines[engine_id]
 
-    def _any_recipe(self, model: ModelConfig) -> Recipe:
+    def _any_recipe(self, model: ModelConfig) -> RuntimeSpec:
         """For work that uses no device."""
         return self._recipes.for_model(model, next(iter(self._devices.values())))
 
@@ -307,7 +309,7 @@ class Launcher:
         return self._logs.new(revision.name, log_id, secrets_of(revision.config, self._env))
 
     def _sleepers(self) -> list[EngineHandle]:
-        return [engine for engine in self._engines.values() if engine.phase is Phase.ASLEEP]
+        return [engine for engine in self._engines.values() if engine.state is EngineState.ASLEEP]
 
     @asynccontextmanager
     async def _holding(self, devices: Iterable[Device]) -> AsyncIterator[None]:
@@ -332,13 +334,15 @@ class Launcher:
         guarding.cancel()
         self._engines.pop(engine_id, None)
         self._readings.forget(engine_id)
-        if culprit := engine.culprit():
-            self._culprits.append((engine_id, culprit))
+        if crashing_request := engine.crashing_request():
+            self._culprits.append((engine_id, crashing_request))
         if not engine.expected_to_end:
             error = engine.failure("engine_failed", engine.verdict or ending)
             number = self._exit_count + 1
             self._exits.append(
-                Exit(number=number, engine=engine_id, error=error, by_request=bool(culprit))
+                EngineExit(
+                    number=number, engine=engine_id, error=error, by_request=bool(crashing_request)
+                )
             )
             self._exited.set()
         self._logs.end(engine.name, engine_id)
@@ -353,7 +357,7 @@ class Launcher:
                 if not any(self._locks[device].locked() for device in engine.devices):
                     with suppress(FmaError):
                         async with self._holding(engine.devices):
-                            if engine.phase is Phase.ASLEEP:
+                            if engine.state is EngineState.ASLEEP:
                                 engine.scale.weigh_sleeper(await read_gpus(engine.devices))
                 if engine.route.engine in self._engines:
                     self._readings.update(engine.route.engine, memory=engine.scale.memory)

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from fma_ray.config import ModelConfig, sources
-from fma_ray.engines import hub, weight_files
 from fma_ray.engines.driver import EngineDriver
-from fma_ray.engines.file_identity import identify
 from fma_ray.engines.registry import driver_for
 from fma_ray.errors import FmaError
-from fma_ray.launcher.messages import Inspection
-from fma_ray.launcher.revision import LocalCopy, Revision, WeightsId
+from fma_ray.model_files import checkpoint, hub
+from fma_ray.model_files.identity import identify
+from fma_ray.protocol.launcher import FileInspection
+from fma_ray.protocol.revision import LocalCopy, Revision, WeightsId
 
 
 class LocalFiles:
@@ -25,20 +25,22 @@ class LocalFiles:
     def identify(self, model: ModelConfig) -> WeightsId:
         return self._identify(model, self._path_of(model.model))
 
-    def inspect(self, model: ModelConfig, driver: EngineDriver) -> Inspection:
+    def inspect(self, model: ModelConfig, driver: EngineDriver) -> FileInspection:
         """Describe the model's files as they are now."""
-        folder = weight_files.find(model.model, model.args, self._directory, self._env)
+        folder = checkpoint.find(model.model, model.args, self._directory, self._env)
         if folder is None and hub.is_path(model.model):
-            return Inspection(problem=f"there is no folder {model.model} on any launcher's node.")
+            return FileInspection(
+                problem=f"there is no folder {model.model} on any launcher's node."
+            )
         path = self._path_of(model.model)
         if path and (why := sources.why_not_a_model(Path(path), model.engine, model.args)):
-            return Inspection(problem=why)
+            return FileInspection(problem=why)
         try:
             weights = self._identify(model, path)
         except OSError as error:
-            return Inspection(problem=f"{error.filename} cannot be read: {error.strerror}.")
+            return FileInspection(problem=f"{error.filename} cannot be read: {error.strerror}.")
         weight_bytes = driver.weight_bytes(folder, model.args) if folder else 0
-        return Inspection(weights=weights, weight_bytes=weight_bytes)
+        return FileInspection(weights=weights, weight_bytes=weight_bytes)
 
     def find(self, revision: Revision, wanted: WeightsId | None) -> WeightsId:
         """Return `wanted` with this node's copy of it; or, given none, what is here now."""
@@ -72,7 +74,7 @@ class LocalFiles:
         return WeightsId(contents=files.contents, copies={self._node: copy})
 
     def _path_of(self, name: str) -> str:
-        path = weight_files.local_path(name, self._directory, self._env)
+        path = checkpoint.local_path(name, self._directory, self._env)
         return str(path.resolve()) if path else ""
 
 

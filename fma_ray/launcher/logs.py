@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fma_ray import masking
 from fma_ray.config import ModelConfig
-from fma_ray.launcher.messages import LogChunk
 from fma_ray.processes.log import Log
+from fma_ray.protocol.launcher import LogChunk
 
 _ENDED_KEPT_PER_MODEL = 3
 

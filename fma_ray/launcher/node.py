@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fma_ray.devices import Device
-from fma_ray.engines.machine import Machine
+from fma_ray.engines.machine import NodeHardware
 from fma_ray.launcher import host_memory
+from fma_ray.protocol.shares import Device
 
 _BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # The last is Arm's.
 _IN_MEMORY = {"tmpfs", "ramfs"}
 
 
-def describe(devices: Sequence[Device], root: Path = Path("/")) -> Machine:
-    return Machine(
+def describe(devices: Sequence[Device], root: Path = Path("/")) -> NodeHardware:
+    return NodeHardware(
         on_gpu=devices[0].kind == "gpu",
         memory_bytes=host_memory.total_bytes(root),
         cores=_cores(root),

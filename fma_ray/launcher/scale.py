@@ -8,12 +8,13 @@ from fma_ray.engines.driver import EngineInfo
 from fma_ray.launcher import host_memory
 from fma_ray.launcher.footprint import NOTICEABLE_BYTES, Footprint
 from fma_ray.processes.zygote import Process
-from fma_ray.scheduling.events import Image, Memory
+from fma_ray.protocol.memory import SleeperMemory, WeightImage
+from fma_ray.protocol.shares import Device
 
-Readings = dict[devices.Device, devices.Memory]
+Readings = dict[Device, devices.GpuMemoryUsage]
 
 
-async def read_gpus(held: Sequence[devices.Device]) -> Readings:
+async def read_gpus(held: Sequence[Device]) -> Readings:
     if not (gpus := [device for device in held if device.kind == "gpu"]):
         return {}
     return await asyncio.to_thread(lambda: {gpu: devices.read_memory(gpu) for gpu in gpus})
@@ -21,20 +22,20 @@ async def read_gpus(held: Sequence[devices.Device]) -> Readings:
 
 class Scale:
     def __init__(self) -> None:
-        self.footprints: dict[devices.Device, Footprint] = {}
+        self.footprints: dict[Device, Footprint] = {}
         self.has_slept = False
-        self.image: Image | None = None
+        self.image: WeightImage | None = None
         self._pids: list[int] = []
         self._host_bytes = 0
         self._foreseen_bytes = 0
 
     @property
-    def memory(self) -> Memory:
-        return Memory(
+    def memory(self) -> SleeperMemory:
+        return SleeperMemory(
             residue_bytes=max((f.residue_bytes or 0 for f in self.footprints.values()), default=0),
             # The driver's pinned pages are not always counted to the process.
             host_bytes=max(self._host_bytes, self._foreseen_bytes),
-            bloated=any(footprint.bloated for footprint in self.footprints.values()),
+            leaking=any(footprint.leaking for footprint in self.footprints.values()),
             image=self.image,
         )
 
@@ -58,7 +59,7 @@ class Scale:
 
     async def started(self, process: Process, before: Readings, info: EngineInfo) -> None:
         await self.weigh_on_host(process)
-        self.image = Image(size_bytes=info.image_bytes) if info.image_bytes else None
+        self.image = WeightImage(size_bytes=info.image_bytes) if info.image_bytes else None
         if not before:  # On a CPU, the image takes the place of the weights that it now holds.
             self._host_bytes = max(0, self._host_bytes - info.image_bytes)
         self._foreseen_bytes = self._host_bytes + info.backup_bytes if info.backup_bytes else 0

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fma_ray.capacity.policies import capacity_of
 from fma_ray.config import ModelConfig
 from fma_ray.config.schema import Budgets
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.driver import EngineDriver
-from fma_ray.launcher.memory import card_of, memory_fraction
+from fma_ray.launcher.memory import memory_fraction
 from fma_ray.launcher.scale import Readings
-from fma_ray.scheduling.shares import Share
+from fma_ray.protocol.shares import Share
 
 
 class Sizing:
@@ -47,7 +48,7 @@ class Sizing:
         if not free:
             return self._spec
         fraction = min(
-            memory_fraction(gpu, card_of(gpu, self._budgets), share, memory.free_bytes)
+            memory_fraction(gpu, capacity_of(gpu, self._budgets), share, memory.free_bytes)
             for gpu, memory in free.items()
         )
         spec = replace(self._spec, device="cuda", memory_fraction=fraction)

@@ -1,1 +1,6 @@
-"""The scheduling core: events and the time go in, actions come out. No I/O, and no clock."""
+"""The scheduling core: events go in, and actions come out. It has no I/O and no clock."""
+
+from fma_ray.scheduling.scheduler import Scheduler
+from fma_ray.scheduling.settings import ModelPolicy, SleeperLimits
+
+__all__ = ["ModelPolicy", "Scheduler", "SleeperLimits"]

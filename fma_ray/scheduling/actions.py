@@ -6,27 +6,28 @@ The operations on one engine must be carried out in order.
 from dataclasses import dataclass
 
 from fma_ray.errors import FmaError
-from fma_ray.scheduling.shares import Share
-from fma_ray.tiers import Tier
+from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.memory import Tier
+from fma_ray.protocol.shares import Share
 
 
 @dataclass(frozen=True)
 class Fetch:
-    host: str
+    launcher: str
     model: str
 
 
 @dataclass(frozen=True)
-class Abandon:
+class CancelFetch:
     """Cut a Fetch short. Only that Fetch reports an outcome."""
 
-    host: str
+    launcher: str
     model: str
 
 
 @dataclass(frozen=True)
 class Start:
-    host: str
+    launcher: str
     engine: str
     model: str
     devices: tuple[str, ...]
@@ -35,22 +36,22 @@ class Start:
 
 @dataclass(frozen=True)
 class Wake:
-    host: str
+    launcher: str
     engine: str
 
 
 @dataclass(frozen=True)
-class Close:
+class CloseGate:
     """Admit only the holders of `tickets`. Readings tell the rest; only a failure is reported."""
 
-    host: str
+    launcher: str
     engine: str
     tickets: int = 0
 
 
 @dataclass(frozen=True)
-class Reopen:
-    host: str
+class ReopenGate:
+    launcher: str
     engine: str
 
 
@@ -67,30 +68,30 @@ class Drain:
 class Sleep:
     """With a drain of its own, since a reading may be out of date."""
 
-    host: str
+    launcher: str
     engine: str
     drain: Drain = Drain()
     tier: Tier = Tier.HOST  # For its image, if it has yet to make one.
 
 
 @dataclass(frozen=True)
-class Transfer:
+class MoveImage:
     """Move a sleeper's image to `tier`. Meanwhile its device is free for other operations."""
 
-    host: str
+    launcher: str
     engine: str
     tier: Tier
 
 
 @dataclass(frozen=True)
 class Stop:
-    host: str
+    launcher: str
     engine: str
     drain: Drain = Drain()
 
 
 @dataclass(frozen=True)
-class Publish:
+class PublishRoutes:
     """Route the model's requests to these engines."""
 
     model: str
@@ -98,27 +99,27 @@ class Publish:
 
 
 @dataclass(frozen=True)
-class Grant:
+class Admit:
     waiter: str
     engine: str
-    start: str  # awake, hot, warm or cold
+    start: StartKind
 
 
 @dataclass(frozen=True)
-class Confirm:
+class ConfirmCommand:
     """An order has been carried out."""
 
     waiter: str
 
 
 @dataclass(frozen=True)
-class Refuse:
+class Reject:
     waiter: str
     error: FmaError
 
 
 @dataclass(frozen=True)
-class Note:
+class RecordEvent:
     """For people: what has begun to happen to an engine, and why."""
 
     model: str
@@ -129,5 +130,5 @@ class Note:
     budget: str = ""  # For an eviction.
 
 
-Operation = Fetch | Start | Wake | Close | Reopen | Sleep | Transfer | Stop
-Action = Operation | Abandon | Publish | Grant | Confirm | Refuse | Note
+Operation = Fetch | Start | Wake | CloseGate | ReopenGate | Sleep | MoveImage | Stop
+Action = Operation | CancelFetch | PublishRoutes | Admit | ConfirmCommand | Reject | RecordEvent

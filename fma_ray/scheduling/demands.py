@@ -2,9 +2,9 @@
 
 import math
 
-from fma_ray.scheduling import claims, estimates, reasons, replicas
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling import estimates, reasons, replicas, reservations
 from fma_ray.scheduling.books import Books
-from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.state import FIRM, SPARE, Demand, Model, Purpose
 from fma_ray.units import format_seconds
 
@@ -18,7 +18,7 @@ def review(books: Books, model: Model) -> float:
     """Bring the model's pins, replicas and demand up to date. Return when to look again."""
     if model.demand and model.demand.engine and model.demand.engine.active:
         books.dequeue(model)
-    unplaced = claims.review(books, model)
+    unplaced = reservations.review(books, model)
     _pin(books, model)
     review_at_s = _scale(books, model)
     purpose = _purpose(books, model)
@@ -43,14 +43,14 @@ def reconsider(books: Books, model: Model) -> None:
         return
     gain_s = books.placement.cost_s(demand, now_s) - books.placement.cost_s(other, now_s)
     # An overdue demand has its bound where it stands. It must not begin a new wait elsewhere.
-    free = model.has_files_on(other.host) and not estimates.is_contested(other, now_s)
+    free = model.has_files_on(other.launcher) and not estimates.is_contested(other, now_s)
     if gain_s > _WORTH_A_MOVE_S and (free or now_s < demand.deadline_s):
         _join(books, other)
 
 
 def _purpose(books: Books, model: Model) -> Purpose | None:
     if books.surveyed and len(model.kept_replicas) < model.policy.min_replicas:
-        return Purpose.CLAIM
+        return Purpose.RESERVATION
     if model.waiters and not _is_coming(model):
         return Purpose.REQUEST
     return Purpose.GROWTH if replicas.should_grow(model, books.now_s) else None
@@ -58,7 +58,9 @@ def _purpose(books: Books, model: Model) -> Purpose | None:
 
 def _is_coming(model: Model) -> bool:
     """Whether its waiters will be served without a demand of their own."""
-    claimed = (claim.bound and claim.demand for claim in model.claims.values())
+    claimed = (
+        reservation.bound and reservation.demand for reservation in model.reservations.values()
+    )
     return any(engine.active for engine in model.engines) or any(claimed)
 
 
@@ -70,8 +72,8 @@ def _stands(demand: Demand, purpose: Purpose | None, now_s: float) -> bool:
         return False
     if not engine and not (model.may_start(now_s) and _holds(demand)):
         return False
-    own = demand.need if demand.purpose is Purpose.CLAIM else 0
-    return all(slot.unclaimed + own >= demand.need for slot in demand.slots)
+    own = demand.share_bytes if demand.purpose is Purpose.RESERVATION else 0
+    return all(slot.unclaimed + own >= demand.share_bytes for slot in demand.slots)
 
 
 def _holds(demand: Demand) -> bool:
@@ -88,7 +90,9 @@ def _place(books: Books, model: Model, purpose: Purpose) -> None:
 
 
 def _join(books: Books, demand: Demand) -> None:
-    if demand.engine and demand.engine.phase is Phase.STARTING:  # A spare, which is now wanted.
+    if (
+        demand.engine and demand.engine.state is EngineState.STARTING
+    ):  # A spare, which is now wanted.
         demand.engine.spare = None
         books.dequeue(demand.model)
         books.touch(demand.engine)
@@ -102,10 +106,10 @@ def _pin(books: Books, model: Model) -> None:
         engine.pinned = False
         books.touch(engine)
     lacking = model.policy.min_replicas - len(pinned)
-    if model.demand and model.demand.purpose is Purpose.CLAIM:
+    if model.demand and model.demand.purpose is Purpose.RESERVATION:
         lacking -= 1
     for engine in model.engines if lacking > 0 else ():
-        loose = engine.active and not (engine.pinned or engine.goal or engine.claim)
+        loose = engine.active and not (engine.pinned or engine.goal or engine.reservation)
         if lacking and loose and books.placement.may_pin(engine, books.now_s):
             engine.pinned, lacking = True, lacking - 1
             books.touch(engine)
@@ -122,15 +126,15 @@ def _scale(books: Books, model: Model) -> float:
     shrinking = direction < 0 and now_s >= replicas.acts_at_s(model)
     if (excess or shrinking) and (engine := replicas.least_missed(model, now_s)):
         why = f"replicas.max is {policy.max_replicas}" if excess else "its model's load has fallen"
-        books.dismiss(engine, Phase.ASLEEP, why)
+        books.dismiss(engine, EngineState.ASLEEP, why)
     times = [replicas.acts_at_s(model)]
     for engine in model.engines:
-        own_idea = engine.lasting and not (engine.orders or engine.claim or engine.borrowed)
-        if model.waiters and engine.phase is Phase.DRAINING and engine.goal and own_idea:
+        own_idea = engine.lasting and not (engine.orders or engine.reservation or engine.borrowed)
+        if model.waiters and engine.state is EngineState.DRAINING and engine.goal and own_idea:
             engine.goal = None  # It was to sleep for want of requests, and now there is one.
             books.touch(engine)
         times.append(replicas.idle_until_s(engine, now_s))
         if now_s >= times[-1]:
             idle = format_seconds(policy.idle_sleep_s or 0)
-            books.dismiss(engine, Phase.ASLEEP, f"it has been idle for {idle} (idle_sleep)")
+            books.dismiss(engine, EngineState.ASLEEP, f"it has been idle for {idle} (idle_sleep)")
     return min((at_s for at_s in times if at_s > now_s), default=math.inf)

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
 from fma_ray.scheduling import images
-from fma_ray.scheduling.events import Image, Memory
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.policy import Limits, Policy
+from fma_ray.scheduling.settings import ModelPolicy, SleeperLimits
 from fma_ray.scheduling.state import Device, Engine, Model, Node, Slot
-from fma_ray.tiers import Tier
 from fma_ray.units import format_bytes
 
 BUDGETS = COUNT, RESIDUE, HOST, DISK, FAMILY = (
@@ -25,12 +24,12 @@ class Eviction(NamedTuple):
     engine: Engine
     why: str
     budget: str
-    to_disk: Image | None = None  # With this, only its image is moved, and it stays.
+    to_disk: WeightImage | None = None  # With this, only its image is moved, and it stays.
 
 
 def from_devices(
     slots: Iterable[Slot],
-    limits: Limits,
+    limits: SleeperLimits,
     now_s: float,
     *,
     sleeping: Engine | None = None,
@@ -40,7 +39,7 @@ def from_devices(
     """Who must go for `sleeping` to sleep, and for an `incoming` engine, which may be `waking`."""
     for slot in slots:
         engines = slot.device.engines
-        asleep = [e for e in engines if e.phase is Phase.ASLEEP or e is sleeping]
+        asleep = [e for e in engines if e.state is EngineState.ASLEEP or e is sleeping]
         others_up = len(asleep) < len(engines)
         staying = [engine for engine in asleep if engine is not waking]
         # Beside an engine that stays awake, the limit also binds between the sleep and the wake.
@@ -55,7 +54,7 @@ def from_devices(
 
 
 def from_node(
-    node: Node, now_s: float, sleeping: Engine | None = None, planned: Sequence[Memory] = ()
+    node: Node, now_s: float, sleeping: Engine | None = None, planned: Sequence[SleeperMemory] = ()
 ) -> Eviction | None:
     """Who must go, or move to the disk, for the node's sleepers to fit in host memory.
 
@@ -72,14 +71,14 @@ def from_node(
     engines = node.engines
     why = f"the node's sleepers would take {format_bytes(total)}, and {budget}"
     # Memory that is about to come back needs no further eviction. The caller waits for it.
-    stopping = (e for e in engines if e.phase is Phase.STOPPING and e.has_slept)
+    stopping = (e for e in engines if e.state is EngineState.STOPPING and e.has_slept)
     if victim := next(stopping, node.transferring):
         return Eviction(victim, why, HOST)
 
     def size(engine: Engine) -> int:
         return (planned[-1] if engine is sleeping else engine.memory).all_host_bytes
 
-    asleep = [e for e in engines if (e.phase is Phase.ASLEEP or e is sleeping) and size(e)]
+    asleep = [e for e in engines if (e.state is EngineState.ASLEEP or e is sleeping) and size(e)]
     if movable := images.movable_to_disk(asleep, now_s):
         victim = _least_worth(movable, size, now_s)
         return Eviction(victim, why, HOST, images.foresee(victim, Tier.DISK))
@@ -93,8 +92,8 @@ def from_disk(node: Node, now_s: float) -> Eviction | None:
     if node.disk_bytes <= node.disk_budget_bytes or node.transferring:
         return None
     sizes = {e: size for e in node.engines if (size := e.memory.image_bytes_in(Tier.DISK))}
-    asleep = [engine for engine in sizes if engine.phase is Phase.ASLEEP]
-    if not asleep or any(engine.phase is Phase.STOPPING for engine in sizes):
+    asleep = [engine for engine in sizes if engine.state is EngineState.ASLEEP]
+    if not asleep or any(engine.state is EngineState.STOPPING for engine in sizes):
         return None
     held, budget = format_bytes(node.disk_bytes), format_bytes(node.disk_budget_bytes)
     why = f"the node's disk images take {held}, and budgets.disk allows {budget}"
@@ -105,25 +104,33 @@ def for_wake(engine: Engine, lacking_bytes: int, now_s: float) -> Eviction:
     """Who must go for a sleeper whose GPU stays short: itself, if the others' residue is less."""
     why = f"{engine.model.name} lacks {format_bytes(lacking_bytes)} of GPU memory to wake"
     neighbours = dict.fromkeys(other for slot in engine.slots for other in slot.device.engines)
-    others = [e for e in neighbours if e is not engine and e.phase is Phase.ASLEEP]
+    others = [e for e in neighbours if e is not engine and e.state is EngineState.ASLEEP]
     others = [other for other in others if other.memory.residue_bytes]
     if sum(other.memory.residue_bytes for other in others) < lacking_bytes:
         return Eviction(engine, f"{why}, so a smaller engine takes its place", RESIDUE)
     return Eviction(_least_worth(others, lambda e: e.memory.residue_bytes, now_s), why, RESIDUE)
 
 
-def from_family(slots: Iterable[Slot], policy: Policy) -> Eviction | None:
+def from_family(slots: Iterable[Slot], policy: ModelPolicy) -> Eviction | None:
     """Who must go for a new engine to keep within its family's limit."""
-    for slot in slots if policy.family_limit else ():
-        kin = [e for e in slot.device.engines if e.model.policy.family == policy.family]
-        asleep = [engine for engine in kin if engine.phase is Phase.ASLEEP and not engine.claim]
-        if asleep and len(kin) >= (policy.family_limit or 0):
-            why = f"{policy.family} allows {policy.family_limit} engines on a GPU (maxInstances)"
+    for slot in slots if policy.launcher_config_limit else ():
+        kin = [
+            e
+            for e in slot.device.engines
+            if e.model.policy.launcher_config == policy.launcher_config
+        ]
+        asleep = [
+            engine
+            for engine in kin
+            if engine.state is EngineState.ASLEEP and not engine.reservation
+        ]
+        if asleep and len(kin) >= (policy.launcher_config_limit or 0):
+            why = f"{policy.launcher_config} allows {policy.launcher_config_limit} engines on a GPU (maxInstances)"
             return Eviction(min(asleep, key=lambda engine: engine.used_at_s), why, FAMILY)
     return None
 
 
-def has_room(slot: Slot, model: Model, limits: Limits, now_s: float) -> bool:
+def has_room(slot: Slot, model: Model, limits: SleeperLimits, now_s: float) -> bool:
     """Whether one more engine would cost no sleeper its place, now or at a later switch."""
     engines = slot.device.engines
     if len(engines) > limits.sleepers_per_device:
@@ -142,9 +149,9 @@ def _node_has_room(slot: Slot, model: Model, now_s: float) -> bool:
         return node.host_bytes + host_bytes <= node.host_budget_bytes
     like = [twin] if twin else [engine for engine in slot.engines if engine.memory.image]
     processes = max((engine.memory.host_bytes for engine in like), default=0)
-    image = (twin and twin.memory.image) or Image(size_bytes=model.weight_bytes)
+    image = (twin and twin.memory.image) or WeightImage(size_bytes=model.weight_bytes)
     in_host, on_disk = (
-        Memory(host_bytes=processes, image=replace(image, tier=tier))
+        SleeperMemory(host_bytes=processes, image=replace(image, tier=tier))
         for tier in (Tier.HOST, Tier.DISK)
     )
     fitting = on_disk if node.has_disk_for([on_disk], now_s) else in_host
@@ -160,7 +167,7 @@ def worth_of_copy(model: Model, others: int, now_s: float) -> float:
 def has_worse_copy(slot: Slot, model: Model, now_s: float) -> bool:
     """Whether a copy of `model` should take the place of one of another model."""
     own = worth_of_copy(model, len(model.engines), now_s)
-    worths = (_worth(e, now_s) for e in slot.engines if e.phase is Phase.ASLEEP)
+    worths = (_worth(e, now_s) for e in slot.engines if e.state is EngineState.ASLEEP)
     return any(not only and 2 * (worth + 1) < own for only, worth in worths)
 
 
@@ -169,7 +176,7 @@ def _worth(engine: Engine, now_s: float) -> tuple[bool, float]:
     model = engine.model
     if others := sum(other is not engine and other.lasting for other in model.engines):
         return False, worth_of_copy(model, others, now_s)
-    return True, model.history.requests.at(now_s) * model.history.cost_s[Phase.STARTING]
+    return True, model.history.requests.at(now_s) * model.history.cost_s[EngineState.STARTING]
 
 
 def _for_residue(device: Device, sleepers: list[Engine], now_s: float) -> Eviction | None:
@@ -178,9 +185,9 @@ def _for_residue(device: Device, sleepers: list[Engine], now_s: float) -> Evicti
         return None
     over = f"the sleepers would hold {format_bytes(held)} of a {format_bytes(reserve)} reserve"
     # One that could not fit even alone, or that leaks, would only cost the others their places.
-    if offenders := [e for e in sleepers if e.memory.bloated or e.memory.residue_bytes > reserve]:
+    if offenders := [e for e in sleepers if e.memory.leaking or e.memory.residue_bytes > reserve]:
         offender = max(offenders, key=lambda engine: engine.memory.residue_bytes)
-        verb = "has grown to" if offender.memory.bloated else "is"
+        verb = "has grown to" if offender.memory.leaking else "is"
         own = format_bytes(offender.memory.residue_bytes)
         return Eviction(offender, f"its residue {verb} {own}, and {over}", RESIDUE)
     holding = [engine for engine in sleepers if engine.memory.residue_bytes]
@@ -190,7 +197,9 @@ def _for_residue(device: Device, sleepers: list[Engine], now_s: float) -> Evicti
 def _least_worth(sleepers: list[Engine], size: Callable[[Engine], int], now_s: float) -> Engine:
     """Per unit of whatever is short. One that somebody waits for is about to be used."""
     unwanted = [
-        e for e in sleepers if not (e.claim or (e.model.demand and e.model.demand.engine is e))
+        e
+        for e in sleepers
+        if not (e.reservation or (e.model.demand and e.model.demand.engine is e))
     ]
     sleepers = [e for e in unwanted if not e.lasting] or unwanted or sleepers
     sleepers = [e for e in sleepers if not e.model.policy.evict_last] or sleepers

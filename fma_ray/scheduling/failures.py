@@ -15,7 +15,7 @@ class Casualty:
     """The engine that failed, for the status."""
 
     engine: str
-    host: str
+    launcher: str
     devices: tuple[str, ...]
 
 

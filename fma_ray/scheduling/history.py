@@ -4,12 +4,12 @@ import math
 from collections import ChainMap
 from collections.abc import MutableMapping
 
-from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.protocol.engine import EngineState
 
 # What happened this long ago counts for 1/e.
 MEMORY_S = 1800.0
 # Until any model has been measured.
-GUESSED_COSTS_S = {Phase.STARTING: 30.0, Phase.WAKING: 1.0, Phase.SLEEPING: 1.0}
+GUESSED_COSTS_S = {EngineState.STARTING: 30.0, EngineState.WAKING: 1.0, EngineState.SLEEPING: 1.0}
 
 
 class Fading:
@@ -39,14 +39,14 @@ def timeless(value: float, now_s: float) -> float:
 class History:
     """`typical` is shared: it holds the latest costs of any model, for those not yet measured."""
 
-    def __init__(self, typical: MutableMapping[Phase, float]) -> None:
+    def __init__(self, typical: MutableMapping[EngineState, float]) -> None:
         self.requests = Fading()
         self.request_seconds = Fading()
         self.delay_s = Fading()  # What its requests have waited for other models.
         self.residue_bytes = 0
-        self.cost_s = ChainMap[Phase, float]({}, typical)
+        self.cost_s = ChainMap[EngineState, float]({}, typical)
 
-    def measured(self, operation: Phase, seconds: float) -> None:
+    def measured(self, operation: EngineState, seconds: float) -> None:
         own, typical = self.cost_s.maps
         own[operation] = typical[operation] = (own.get(operation, seconds) + seconds) / 2
 

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fma_ray.scheduling.events import Image, Memory
-from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
 from fma_ray.scheduling.state import Engine, Node
-from fma_ray.tiers import Tier
 
 # These keep two images from changing places again and again.
 _SETTLE_S = 60.0  # After a move, before it may come back to host memory.
@@ -24,14 +23,14 @@ class Transfer(NamedTuple):
     """An order to move a sleeper's image to another tier."""
 
     engine: Engine
-    image: Image
+    image: WeightImage
     why: str
 
 
-def foresee(engine: Engine, tier: Tier) -> Image:
+def foresee(engine: Engine, tier: Tier) -> WeightImage:
     """Return the image that `engine` would have in `tier`: its model's, if the node has that."""
     assert engine.memory.image is not None
-    own = Image(size_bytes=engine.memory.image.size_bytes, tier=tier, id=engine.id)
+    own = WeightImage(size_bytes=engine.memory.image.size_bytes, tier=tier, id=engine.id)
     for other in engine.model.engines:
         if not (engine.shares_image and other.shares_image):
             continue
@@ -43,7 +42,9 @@ def foresee(engine: Engine, tier: Tier) -> Image:
     return own
 
 
-def for_first_sleep(engine: Engine, planned: Sequence[Memory], now_s: float) -> Memory:
+def for_first_sleep(
+    engine: Engine, planned: Sequence[SleeperMemory], now_s: float
+) -> SleeperMemory:
     """Return what it will hold asleep, beside the first sleeps that are `planned` already."""
     if engine.memory.image is None:
         return engine.memory
@@ -52,9 +53,9 @@ def for_first_sleep(engine: Engine, planned: Sequence[Memory], now_s: float) -> 
         replace(engine.memory, image=foresee(engine, tier)) for tier in (Tier.HOST, Tier.DISK)
     )
     host_fits = node.host_bytes_with([*planned, in_host]) <= node.host_budget_bytes
-    prefers_host = host_fits and not engine.model.policy.sleeps_on_disk
+    prefers_launcher = host_fits and not engine.model.policy.sleeps_on_disk
     disk_fits = node.has_disk_for([*planned, on_disk], now_s)
-    return on_disk if disk_fits and not prefers_host else in_host
+    return on_disk if disk_fits and not prefers_launcher else in_host
 
 
 def movable_to_disk(sleepers: Iterable[Engine], now_s: float) -> list[Engine]:
@@ -63,8 +64,8 @@ def movable_to_disk(sleepers: Iterable[Engine], now_s: float) -> list[Engine]:
         engine
         for engine in sleepers
         if engine.memory.image_bytes_in(Tier.HOST)
-        and all(user.phase is Phase.ASLEEP for user in _users(engine))
-        and engine.node.has_disk_for([Memory(image=foresee(engine, Tier.DISK))], now_s)
+        and all(user.state is EngineState.ASLEEP for user in _users(engine))
+        and engine.node.has_disk_for([SleeperMemory(image=foresee(engine, Tier.DISK))], now_s)
     ]
 
 
@@ -82,7 +83,7 @@ def rebalance(node: Node, now_s: float) -> Transfer | None:
     for engine in sorted(wanted, key=lambda engine: -_use(engine, now_s)):
         image = foresee(engine, Tier.HOST)
         room = node.host_budget_bytes * (1 - _HEADROOM)
-        lacking = node.host_bytes_with([Memory(image=image)]) - room
+        lacking = node.host_bytes_with([SleeperMemory(image=image)]) - room
         is_ready = _is_idle(engine) and now_s >= engine.transferred_at_s + _SETTLE_S
         if lacking <= 0:  # Even if it is not ready, the room is kept for it.
             why = "host_memory has room for its weights"
@@ -95,8 +96,10 @@ def rebalance(node: Node, now_s: float) -> Transfer | None:
 
 def is_possible(transfer: Transfer, now_s: float) -> bool:
     engine, image, _ = transfer
-    has_room = image.tier is Tier.HOST or engine.node.has_disk_for([Memory(image=image)], now_s)
-    return has_room and engine.phase is Phase.ASLEEP and not engine.node.transferring
+    has_room = image.tier is Tier.HOST or engine.node.has_disk_for(
+        [SleeperMemory(image=image)], now_s
+    )
+    return has_room and engine.state is EngineState.ASLEEP and not engine.node.transferring
 
 
 def _should_displace(engine: Engine, victim: Engine, lacking: float, now_s: float) -> bool:
@@ -105,8 +108,8 @@ def _should_displace(engine: Engine, victim: Engine, lacking: float, now_s: floa
 
 
 def _is_idle(engine: Engine) -> bool:
-    is_wanted = engine.model.demand or engine.claim
-    return engine.phase is Phase.ASLEEP and engine.lasting and not is_wanted
+    is_wanted = engine.model.demand or engine.reservation
+    return engine.state is EngineState.ASLEEP and engine.lasting and not is_wanted
 
 
 def _users(engine: Engine) -> list[Engine]:

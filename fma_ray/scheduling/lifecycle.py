@@ -1,32 +1,25 @@
 """An engine's states, and the moves between them."""
 
-from enum import StrEnum, auto
-
-
-class Phase(StrEnum):
-    STARTING = auto()
-    AWAKE = auto()
-    DRAINING = auto()  # Its gate is closed. It holds its share, but not the device.
-    REOPENING = auto()  # Nobody needs its share after all.
-    SLEEPING = auto()
-    ASLEEP = auto()
-    WAKING = auto()
-    STOPPING = auto()
-
+from fma_ray.protocol.engine import EngineState
 
 # Any engine may also fail, and is then forgotten.
 MOVES = {
-    Phase.STARTING: {Phase.AWAKE, Phase.STOPPING},
-    Phase.AWAKE: {Phase.DRAINING, Phase.SLEEPING, Phase.STOPPING},
-    Phase.DRAINING: {Phase.REOPENING, Phase.SLEEPING, Phase.STOPPING},
-    Phase.REOPENING: {Phase.AWAKE},
-    Phase.SLEEPING: {Phase.ASLEEP, Phase.DRAINING},  # The second if its image cannot be made.
-    Phase.ASLEEP: {Phase.WAKING, Phase.STOPPING},
-    Phase.WAKING: {Phase.AWAKE, Phase.ASLEEP},
-    Phase.STOPPING: set(),
+    EngineState.STARTING: {EngineState.AWAKE, EngineState.STOPPING},
+    EngineState.AWAKE: {EngineState.DRAINING, EngineState.SLEEPING, EngineState.STOPPING},
+    EngineState.DRAINING: {EngineState.REOPENING, EngineState.SLEEPING, EngineState.STOPPING},
+    EngineState.REOPENING: {EngineState.AWAKE},
+    EngineState.SLEEPING: {
+        EngineState.ASLEEP,
+        EngineState.DRAINING,
+    },  # The second if its image cannot be made.
+    EngineState.ASLEEP: {EngineState.WAKING, EngineState.STOPPING},
+    EngineState.WAKING: {EngineState.AWAKE, EngineState.ASLEEP},
+    EngineState.STOPPING: set(),
 }
 
 # These change a device's memory. One runs at a time: vLLM sizes its cache from what is free.
-OPERATIONS = frozenset({Phase.STARTING, Phase.SLEEPING, Phase.WAKING, Phase.STOPPING})
-COMING = frozenset({Phase.STARTING, Phase.WAKING, Phase.REOPENING})
-GOING = frozenset({Phase.DRAINING, Phase.SLEEPING, Phase.STOPPING})
+OPERATIONS = frozenset(
+    {EngineState.STARTING, EngineState.SLEEPING, EngineState.WAKING, EngineState.STOPPING}
+)
+COMING = frozenset({EngineState.STARTING, EngineState.WAKING, EngineState.REOPENING})
+GOING = frozenset({EngineState.DRAINING, EngineState.SLEEPING, EngineState.STOPPING})

@@ -4,19 +4,19 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.scheduling import eviction, images
-from fma_ray.scheduling.events import Memory
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.policy import Limits
+from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state import Demand, Device, Engine, Node, Slot
 
 
 class Move(NamedTuple):
     engine: Engine
-    to: Phase
+    to: EngineState
     why: str
     budget: str = ""  # That it is evicted for.
-    memory: Memory | None = None  # What a first sleep is foreseen to hold.
+    memory: SleeperMemory | None = None  # What a first sleep is foreseen to hold.
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Plan:
 class Draft:
     """A plan in the making."""
 
-    def __init__(self, limits: Limits, now_s: float) -> None:
+    def __init__(self, limits: SleeperLimits, now_s: float) -> None:
         self.plan = Plan()
         self.leaving: set[Engine] = set()
         self.staying: set[Engine] = set()
@@ -44,27 +44,27 @@ class Draft:
         if engine in self.leaving:
             return
         self.leaving.add(engine)
-        if engine.phase in (Phase.SLEEPING, Phase.STOPPING):
+        if engine.state in (EngineState.SLEEPING, EngineState.STOPPING):
             return
         busy = engine.load(self._now_s) > 0
-        if busy and engine.phase is Phase.DRAINING:
+        if busy and engine.state is EngineState.DRAINING:
             cut_off_s = engine.since_s + engine.model.policy.drain_timeout_s
             self.review_at(cut_off_s)
             busy = self._now_s < cut_off_s
         moved = not busy and self._release(engine, why, successor)
-        if engine.phase is Phase.AWAKE and not moved:
-            self.plan.moves.append(Move(engine, Phase.DRAINING, why))
+        if engine.state is EngineState.AWAKE and not moved:
+            self.plan.moves.append(Move(engine, EngineState.DRAINING, why))
 
     def stop_at_once(self, engine: Engine, why: str) -> None:
         """For a start that is called off, which already has its devices."""
         if engine not in self.leaving:
             self.leaving.add(engine)
-            self.plan.moves.append(Move(engine, Phase.STOPPING, why))
+            self.plan.moves.append(Move(engine, EngineState.STOPPING, why))
 
     def reopen(self, engine: Engine, why: str) -> None:
         self.leaving.add(engine)  # Dealt with.
         self.staying.add(engine)
-        self.plan.moves.append(Move(engine, Phase.REOPENING, why))
+        self.plan.moves.append(Move(engine, EngineState.REOPENING, why))
 
     def keep_budgets(self, slots: list[Slot]) -> None:
         """Measurements can put a device or a node over its budget when nothing else moves."""
@@ -84,8 +84,8 @@ class Draft:
             self.plan.transfers.append(images.Transfer(over.engine, over.to_disk, over.why))
         elif over.budget == eviction.HOST and over.engine.transfer:
             pass  # The end of that makes room, or shows who has to go.
-        elif over.engine.phase is Phase.ASLEEP and self.take(over.engine.slots):
-            self.plan.moves.append(Move(over.engine, Phase.STOPPING, over.why, over.budget))
+        elif over.engine.state is EngineState.ASLEEP and self.take(over.engine.slots):
+            self.plan.moves.append(Move(over.engine, EngineState.STOPPING, over.why, over.budget))
 
     def take(self, slots: tuple[Slot, ...]) -> bool:
         """Even on failure they are held from later steps, or two might never be free at once."""
@@ -100,7 +100,7 @@ class Draft:
 
     def _release(self, engine: Engine, why: str, successor: Demand | None) -> bool:
         """Sleep or stop an engine that has no requests. Return whether that has begun."""
-        move = Move(engine, Phase.SLEEPING if engine.lasting else Phase.STOPPING, why)
+        move = Move(engine, EngineState.SLEEPING if engine.lasting else EngineState.STOPPING, why)
         if engine.lasting:
             waking, over = successor.engine if successor else None, None
             if not engine.has_slept:  # Later sleeps add nothing on the host or the disk.
@@ -119,12 +119,12 @@ class Draft:
                 self.evict(over)
                 return False
             if over:  # A sleep would be wasted on it.
-                move = Move(engine, Phase.STOPPING, f"{why}; {over.why}", over.budget)
+                move = Move(engine, EngineState.STOPPING, f"{why}; {over.why}", over.budget)
         if taken := self.take(engine.slots):
             self.plan.moves.append(move)
         return taken
 
-    def _first_sleeps(self, *more: Move) -> list[Memory]:
+    def _first_sleeps(self, *more: Move) -> list[SleeperMemory]:
         return [move.memory for move in (*self.plan.moves, *more) if move.memory]
 
     def _over_host_budget(self, node: Node, sleep: Move | None = None) -> eviction.Eviction | None:

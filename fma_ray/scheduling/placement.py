@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.shares import DeviceCapacity, DeviceGroup
 from fma_ray.scheduling import estimates, eviction, turns
 from fma_ray.scheduling.history import timeless
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.policy import Limits
 from fma_ray.scheduling.ranking import Ranking
-from fma_ray.scheduling.shares import Card, Shape
+from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state import FIRM, SPARE, Demand, Engine, Model, Purpose, Slot
 
 # A start is weighed for only this many slots of each shape, however large the cluster.
@@ -18,29 +18,29 @@ _FAILED_HERE_S = 1e6
 
 
 class Placement:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SleeperLimits) -> None:
         self._limits = limits
-        self._ranked: dict[Shape, Ranking[Slot]] = {}
+        self._ranked: dict[DeviceGroup, Ranking[Slot]] = {}
         self._ranking_of: dict[Slot, Ranking[Slot]] = {}
-        self._tightest: dict[Shape, Ranking[Slot]] = {}  # By what claims leave of them.
-        self.keep_hosts_whole = False  # For the sake of models that need several devices.
-        self.by_host: dict[str, list[Slot]] = {}
+        self._tightest: dict[DeviceGroup, Ranking[Slot]] = {}  # By what claims leave of them.
+        self.keep_launchers_whole = False  # For the sake of models that need several devices.
+        self.by_launcher: dict[str, list[Slot]] = {}
 
     @property
-    def shapes(self) -> list[Shape]:
+    def shapes(self) -> list[DeviceGroup]:
         return [shape for shape, slots in self._ranked.items() if slots]
 
     @property
-    def cards_ever_seen(self) -> list[Card]:
-        return [shape.card for shape in self._ranked]
+    def cards_ever_seen(self) -> list[DeviceCapacity]:
+        return [shape.capacity for shape in self._ranked]
 
-    def add(self, host: str, slots: list[Slot]) -> None:
-        self.by_host[host] = slots
+    def add(self, launcher: str, slots: list[Slot]) -> None:
+        self.by_launcher[launcher] = slots
         owned = (slot for slot in slots if not slot.borrowed)  # Only these are ours to choose.
         self._ranking_of |= {s: self._ranked.setdefault(s.shape, Ranking()) for s in owned}
 
-    def remove(self, host: str) -> None:
-        for slot in self.by_host.pop(host):
+    def remove(self, launcher: str) -> None:
+        for slot in self.by_launcher.pop(launcher):
             if not slot.borrowed:
                 self._ranking_of.pop(slot).discard(slot)
                 self._tightest[slot.shape].discard(slot)
@@ -49,13 +49,13 @@ class Placement:
         """Call whenever the slot has changed."""
         if slot.borrowed:
             return
-        capacity, unclaimed = slot.card.capacity, slot.unclaimed
-        busy = (e for e in slot.holders if e.phase is not Phase.AWAKE or e.load(now_s))
+        usable_bytes, unclaimed = slot.capacity.usable_bytes, slot.unclaimed
+        busy = (e for e in slot.holders if e.state is not EngineState.AWAKE or e.load(now_s))
         key = (
-            1 - unclaimed / capacity,
+            1 - unclaimed / usable_bytes,
             len(slot.demands),
             len(slot.device.engines) > self._limits.sleepers_per_device,
-            sum(engine.need for engine in busy) / capacity,
+            sum(engine.share_bytes for engine in busy) / usable_bytes,
             timeless(estimates.heat(slot.engines, now_s), now_s),
             len(slot.engines),
         )
@@ -70,32 +70,34 @@ class Placement:
         """Return a demand that is in no queue yet."""
         hot = [] if purpose in SPARE else list(self._hot(model, purpose, now_s))
         costs = {demand: self.cost_s(demand, now_s) for demand in hot}
-        start_s = model.history.cost_s[Phase.STARTING]
+        start_s = model.history.cost_s[EngineState.STARTING]
         worth_a_start = purpose is Purpose.REQUEST and min(costs.values(), default=0) > start_s
-        if (worth_a_start or purpose is Purpose.CLAIM or not hot) and model.may_start(now_s):
+        if (worth_a_start or purpose is Purpose.RESERVATION or not hot) and model.may_start(now_s):
             costs |= {d: self.cost_s(d, now_s) for d in self._warm(model, purpose, now_s)}
-        if purpose is Purpose.CLAIM:  # Packed, so that whole devices stay free for the others.
+        if (
+            purpose is Purpose.RESERVATION
+        ):  # Packed, so that whole devices stay free for the others.
             order = {d: (*self._packing(d), d.engine is None, costs[d]) for d in costs}
             return min(order, key=order.__getitem__, default=None)
         return min(costs, key=costs.__getitem__, default=None)
 
-    def for_new_claim(self, model: Model, now_s: float) -> Demand | None:
-        found = self._warm(model, Purpose.CLAIM, now_s)
+    def for_new_reservation(self, model: Model, now_s: float) -> Demand | None:
+        found = self._warm(model, Purpose.RESERVATION, now_s)
         return min(found, key=lambda d: (*self._packing(d), self.cost_s(d, now_s)), default=None)
 
     def may_pin(self, engine: Engine, now_s: float) -> bool:
         """Not where a claim would waste room. Another engine then takes over, elsewhere."""
         model = engine.model
-        if any(slot.borrowed or slot.unclaimed < engine.need for slot in engine.slots):
+        if any(slot.borrowed or slot.unclaimed < engine.share_bytes for slot in engine.slots):
             return False
-        here = self._packing(Demand(model, Purpose.CLAIM, engine.slots, engine, now_s))
-        others = self._warm(model, Purpose.CLAIM, now_s) if model.may_start(now_s) else ()
+        here = self._packing(Demand(model, Purpose.RESERVATION, engine.slots, engine, now_s))
+        others = self._warm(model, Purpose.RESERVATION, now_s) if model.may_start(now_s) else ()
         return all(here <= self._packing(other) for other in others)
 
     def cost_s(self, demand: Demand, now_s: float) -> float:
         model, engine = demand.model, demand.engine
-        if engine and engine.phase is Phase.STARTING:
-            return max(0.0, engine.since_s + model.history.cost_s[Phase.STARTING] - now_s)
+        if engine and engine.state is EngineState.STARTING:
+            return max(0.0, engine.since_s + model.history.cost_s[EngineState.STARTING] - now_s)
         cost_s = estimates.wait_s(demand, now_s) + demand.arrival_s
         cost_s += estimates.harm_s(demand, now_s)
         if engine:
@@ -103,12 +105,12 @@ class Placement:
         # A sleeper that loses its place will have to start again.
         if not all(eviction.has_room(slot, model, self._limits, now_s) for slot in demand.slots):
             cost_s += demand.arrival_s
-        host = demand.host
-        if demand.purpose in FIRM and not model.has_files_on(host):
-            to_come = 0.5 if model.fetching.get(host) else 1.0
+        launcher = demand.launcher
+        if demand.purpose in FIRM and not model.has_files_on(launcher):
+            to_come = 0.5 if model.fetching.get(launcher) else 1.0
             cost_s += to_come * (demand.arrival_s + model.weight_bytes / _DOWNLOAD_BYTES_PER_S)
-        if model.policy.family != demand.slots[0].group:
-            cost_s += demand.arrival_s * bool(model.policy.family)
+        if model.policy.launcher_config != demand.slots[0].group:
+            cost_s += demand.arrival_s * bool(model.policy.launcher_config)
         # A device on which starts fail stays empty, and so would always look the best.
         return cost_s + _FAILED_HERE_S * _failed_on(demand)
 
@@ -130,12 +132,12 @@ class Placement:
             enough = 1 if purpose in SPARE else _CANDIDATES  # Nobody waits for a spare.
             enough += len(model.failure.failed_on) if model.failure else 0
             yield from islice(found, enough)
-            if purpose is Purpose.CLAIM:
-                tight = self._tightest[shape].starting_at((shape.card.need(share),))
+            if purpose is Purpose.RESERVATION:
+                tight = self._tightest[shape].starting_at((shape.capacity.share_bytes(share),))
                 found = filter(None, (self._around(s, model, purpose, now_s) for s in tight))
                 yield from islice(found, enough)
-        for host in [*model.fetching, *reversed(model.fetched)][: 2 * (purpose in FIRM)]:
-            owned = (slot for slot in self.by_host[host] if not slot.borrowed)
+        for launcher in [*model.fetching, *reversed(model.fetched)][: 2 * (purpose in FIRM)]:
+            owned = (slot for slot in self.by_launcher[launcher] if not slot.borrowed)
             slots = [slot for slot in owned if slot.shape.holds(share, model.weight_bytes)]
             first = min(slots, key=self._key, default=None)
             if first and (demand := self._around(first, model, purpose, now_s)):
@@ -157,7 +159,7 @@ class Placement:
     def _usable(self, slot: Slot, demand: Demand, now_s: float) -> bool:
         model, purpose = demand.model, demand.purpose
         in_use = slot.demands or slot.device.operating
-        if slot.borrowed or (in_use and purpose not in FIRM) or slot.unclaimed < demand.need:
+        if slot.borrowed or (in_use and purpose not in FIRM) or slot.unclaimed < demand.share_bytes:
             return False
         one_is_enough = demand.engine is None and purpose in (Purpose.REQUEST, Purpose.COPY)
         if one_is_enough and any(engine.lasting for engine in _twins(slot, model)):
@@ -165,7 +167,11 @@ class Placement:
         if purpose in FIRM:
             return True
         holders = [engine for engine in slot.holders if engine is not demand.engine]
-        lacking = demand.need - slot.card.capacity + sum(engine.need for engine in holders)
+        lacking = (
+            demand.share_bytes
+            - slot.capacity.usable_bytes
+            + sum(engine.share_bytes for engine in holders)
+        )
         rivals = turns.in_the_way((e for e in holders if e.model is not model), lacking, now_s)
         if rivals is None or not all(turns.is_quiet(engine, now_s) for engine in rivals):
             return False
@@ -174,10 +180,10 @@ class Placement:
         return purpose is Purpose.COPY and eviction.has_worse_copy(slot, model, now_s)
 
     def _packing(self, demand: Demand) -> tuple[int, ...]:
-        slot, family = demand.slots[0], demand.model.policy.family
+        slot, launcher_config = demand.slots[0], demand.model.policy.launcher_config
         beside_itself = any(engine.pinned for engine in _twins(slot, demand.model))
-        elsewhere = bool(family) and family != slot.group
-        in_host = _in_host(slot) if self.keep_hosts_whole else 0
+        elsewhere = bool(launcher_config) and launcher_config != slot.group
+        in_host = _in_host(slot) if self.keep_launchers_whole else 0
         return _failed_on(demand), elsewhere, beside_itself, slot.unclaimed, in_host
 
     def _key(self, slot: Slot) -> tuple[float, ...]:

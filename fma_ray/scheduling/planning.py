@@ -2,11 +2,12 @@
 
 from collections import Counter
 
+from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling import eviction, turns
-from fma_ray.scheduling.lifecycle import COMING, Phase
+from fma_ray.scheduling.lifecycle import COMING
 from fma_ray.scheduling.moves import Draft, Plan
-from fma_ray.scheduling.policy import Limits
 from fma_ray.scheduling.reasons import doing, why_giving_way
+from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state import FIRM, TICKET_GRACE_S, Demand, Engine, Purpose, Slot
 from fma_ray.units import format_bytes
 
@@ -26,7 +27,7 @@ def linked_to(slot: Slot) -> list[Slot]:
     return group
 
 
-def plan(slots: list[Slot], limits: Limits, now_s: float) -> Plan:
+def plan(slots: list[Slot], limits: SleeperLimits, now_s: float) -> Plan:
     return _Planner(slots, limits, now_s).run()
 
 
@@ -37,7 +38,7 @@ class _Planner:
     gets all of its devices at once, two of them cannot deadlock, and small ones cannot starve it.
     """
 
-    def __init__(self, slots: list[Slot], limits: Limits, now_s: float) -> None:
+    def __init__(self, slots: list[Slot], limits: SleeperLimits, now_s: float) -> None:
         self._slots, self._limits, self._now_s = slots, limits, now_s
         self._draft = Draft(limits, now_s)
         self._plan = self._draft.plan
@@ -48,13 +49,13 @@ class _Planner:
 
     def run(self) -> Plan:
         for engine in dict.fromkeys([e for slot in self._slots for e in slot.engines if e.goal]):
-            if engine.goal and engine.phase not in COMING:
+            if engine.goal and engine.state not in COMING:
                 self._draft.put_away(engine, engine.goal.why)
         self._go_through_queue()
         for demand in self._starts:  # Last, because a start holds its devices longest.
             self._bring_in(demand)
         for engine in dict.fromkeys(engine for slot in self._slots for engine in slot.holders):
-            if engine.phase is Phase.DRAINING and engine not in self._draft.leaving:
+            if engine.state is EngineState.DRAINING and engine not in self._draft.leaving:
                 self._unneeded(engine)
             if engine.tickets > engine.tickets_seen:
                 self._draft.review_at(engine.last_ticket_s + TICKET_GRACE_S)
@@ -67,14 +68,20 @@ class _Planner:
         behind = ""
         for demand in sorted(places, key=places.__getitem__):
             own, (rank, _, since_s) = demand.engine, places[demand]
-            if behind and rank < 2 and own and own.phase is Phase.ASLEEP and not demand.claim:
+            if (
+                behind
+                and rank < 2
+                and own
+                and own.state is EngineState.ASLEEP
+                and not demand.reservation
+            ):
                 self._plan.waiting[demand] = behind  # So that a long queue costs little.
                 if rank == 1:
                     self._draft.review_at(since_s + demand.model.policy.max_wait_s)
                 continue
             self._consider(demand)
             slot, *others = self._slots
-            if not others and self._promised[slot] >= slot.card.capacity:
+            if not others and self._promised[slot] >= slot.capacity.usable_bytes:
                 behind = self._behind(demand)
 
     def _consider(self, demand: Demand) -> None:
@@ -84,13 +91,13 @@ class _Planner:
             return self._wait(demand, "its weights are being downloaded")
         if own and own.transfer:
             return self._wait(demand, "its weights are being moved to or from the disk")
-        if demand.claim and not demand.claim.bound:
+        if demand.reservation and not demand.reservation.bound:
             return self._wait(demand, "its binding is being recorded")
         if squatter := _on_other_slots(demand):
             return self._wait(demand, f"{squatter.model.name} still holds its GPU")
         if firm:
             self._draft.review_at(demand.deadline_s)
-        if own and own.phase is Phase.DRAINING and own not in self._draft.leaving:
+        if own and own.state is EngineState.DRAINING and own not in self._draft.leaving:
             return self._draft.reopen(own, "its own requests now come first")
         rivals = self._rivals(demand)
         if not firm and (rivals is None or not all(turns.is_quiet(e, now_s) for e in rivals)):
@@ -102,7 +109,7 @@ class _Planner:
         self._promise(demand)
         if rivals and not (self._draft.leaving.issuperset(rivals) and self._has_room(demand)):
             return self._clear(demand, rivals, overdue=overdue)
-        self._entering.update(dict.fromkeys(demand.slots, demand.need))
+        self._entering.update(dict.fromkeys(demand.slots, demand.share_bytes))
         if own is None and not overdue:
             return self._starts.append(demand)
         return self._bring_in(demand)
@@ -110,11 +117,11 @@ class _Planner:
     def _rivals(self, demand: Demand) -> list[Engine] | None:
         """Who must leave for `demand` to fit beside those ahead. None if it cannot yet."""
         own = demand.engine
-        if own and own.phase is not Phase.ASLEEP:  # It has to finish giving way first.
+        if own and own.state is not EngineState.ASLEEP:  # It has to finish giving way first.
             return None
         rivals: dict[Engine, None] = {}
         for slot in demand.slots:
-            lacking = demand.need + self._promised[slot] - slot.room
+            lacking = demand.share_bytes + self._promised[slot] - slot.room
             movable = (engine for engine in slot.holders if engine not in self._draft.staying)
             found = turns.in_the_way(
                 movable, lacking, self._now_s, self._draft.leaving | rivals.keys()
@@ -125,11 +132,11 @@ class _Planner:
         return list(rivals)
 
     def _has_room(self, demand: Demand) -> bool:
-        return all(slot.room >= demand.need + self._entering[slot] for slot in demand.slots)
+        return all(slot.room >= demand.share_bytes + self._entering[slot] for slot in demand.slots)
 
     def _promise(self, demand: Demand, *, whole: bool = False) -> None:
         for slot in demand.slots:
-            self._promised[slot] += slot.card.capacity if whole else demand.need
+            self._promised[slot] += slot.capacity.usable_bytes if whole else demand.share_bytes
             self._first.setdefault(slot, demand)
 
     def _behind(self, demand: Demand) -> str:
@@ -147,16 +154,18 @@ class _Planner:
             return None
         last = max(rivals, key=lambda engine: turns.gives_way_at_s(engine, demand, now_s))
         at_s = turns.gives_way_at_s(last, demand, now_s)
-        begun = any(engine.phase is Phase.DRAINING for engine in rivals)
+        begun = any(engine.state is EngineState.DRAINING for engine in rivals)
         if at_s > now_s and not begun:
             self._draft.review_at(at_s)
             turn = f"{last.model.name} is busy, and its turn is not over"
-            return self._wait(demand, turn if last.phase is Phase.AWAKE else doing(last, now_s))
+            return self._wait(
+                demand, turn if last.state is EngineState.AWAKE else doing(last, now_s)
+            )
         operating = self._operating(demand)
-        if operating and operating.phase is Phase.STARTING and not (overdue or begun):
+        if operating and operating.state is EngineState.STARTING and not (overdue or begun):
             return self._wait(demand, doing(operating, now_s))
         for engine in rivals:
-            if engine.phase not in COMING:
+            if engine.state not in COMING:
                 self._draft.put_away(engine, why_giving_way(engine, demand, now_s), demand)
         slowest = max(rivals, key=lambda engine: engine.load(now_s))
         return self._wait(demand, doing(slowest, now_s))
@@ -199,7 +208,7 @@ class _Planner:
     def _abort_copy(self, demand: Demand) -> bool:
         """Nobody waits for a copy that nobody has asked for."""
         engine = self._operating(demand)
-        if not (engine and engine.phase is Phase.STARTING and engine.spare is Purpose.COPY):
+        if not (engine and engine.state is EngineState.STARTING and engine.spare is Purpose.COPY):
             return False
         if self._now_s < (at_s := turns.copy_gives_way_at_s(engine, demand)):
             self._draft.review_at(at_s)
@@ -228,8 +237,8 @@ def _on_other_slots(demand: Demand) -> Engine | None:
     """Guests and a launcher's engines make no room for each other, so one may have to wait."""
     for own in demand.slots:
         if theirs := [(slot, engine) for slot in own.others_kind for engine in slot.holders]:
-            ours = (engine.need for engine in own.holders if engine.pinned)
-            parts = (slot.part(engine.need) for slot, engine in theirs)
-            if own.part(demand.need + sum(ours)) + sum(parts) > 1:
+            ours = (engine.share_bytes for engine in own.holders if engine.pinned)
+            parts = (slot.part(engine.share_bytes) for slot, engine in theirs)
+            if own.part(demand.share_bytes + sum(ours)) + sum(parts) > 1:
                 return theirs[0][1]
     return None

@@ -31,7 +31,9 @@ def should_grow(model: Model, now_s: float) -> bool:
 
 def least_missed(model: Model, now_s: float) -> Engine | None:
     # Engines on borrowed GPUs are there for claims.
-    loose = (e for e in model.engines if e.serving and not (e.pinned or e.claim or e.borrowed))
+    loose = (
+        e for e in model.engines if e.serving and not (e.pinned or e.reservation or e.borrowed)
+    )
     return min(loose, key=lambda engine: (engine.load(now_s), -engine.since_s), default=None)
 
 

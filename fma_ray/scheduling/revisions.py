@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from fma_ray.protocol.engine import StartKind
 from fma_ray.scheduling import waiters
 from fma_ray.scheduling.books import Books
-from fma_ray.scheduling.events import Configured
+from fma_ray.scheduling.events import ModelsConfigured
 from fma_ray.scheduling.spares import Spares
 from fma_ray.scheduling.state import Engine, Model
 
 
-def configured(books: Books, spares: Spares, event: Configured) -> None:
+def configured(books: Books, spares: Spares, event: ModelsConfigured) -> None:
     policies = event.policies
     handed_over = {name: _take_engines(books.model(old)) for old, name in event.promoted.items()}
     for model in books.models.values():
@@ -18,7 +19,7 @@ def configured(books: Books, spares: Spares, event: Configured) -> None:
             _retire(books, spares, model, "its model was removed")
             model.removed, model.policy = True, replace(model.policy, min_replicas=0)
             books.refuse_all(model, waiters.gone(model.name))
-    books.placement.keep_hosts_whole = any(p.share.devices > 1 for p in policies.values())
+    books.placement.keep_launchers_whole = any(p.share.devices > 1 for p in policies.values())
     changed = []
     for name, policy in policies.items():
         model = books.model(name)
@@ -39,17 +40,19 @@ def configured(books: Books, spares: Spares, event: Configured) -> None:
             model.engines.append(engine)
             books.touch(engine)
             if engine.serving:
-                books.grant_all(engine, engine.start or "awake")
+                books.grant_all(engine, engine.start or StartKind.AWAKE)
     review_in_packing_order(books, changed)
 
 
 def review_in_packing_order(books: Books, models: Iterable[Model]) -> None:
     """Claims that go are released before new ones look for room, and those the largest first."""
-    cards = [shape.card for shape in books.placement.shapes]
+    capacities = [shape.capacity for shape in books.placement.shapes]
 
     def order(model: Model) -> tuple[bool, int]:
         share = model.policy.share
-        size = share.devices * max((card.need(share) for card in cards), default=0)
+        size = share.devices * max(
+            (capacity.share_bytes(share) for capacity in capacities), default=0
+        )
         return not any(engine.pinned for engine in model.engines), -size
 
     for model in sorted(models, key=order):

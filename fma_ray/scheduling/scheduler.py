@@ -4,24 +4,25 @@ import math
 from collections.abc import Iterator
 from typing import assert_never
 
+from fma_ray.protocol.bridge import ReservationRequested
+from fma_ray.protocol.engine import EngineState, EngineStats, WakeDeferred
 from fma_ray.scheduling import (
     actions,
-    claims,
     demands,
     events,
     images,
     outcomes,
     planning,
     reasons,
+    reservations,
     revisions,
     turns,
     waiters,
 )
 from fma_ray.scheduling.books import Books
-from fma_ray.scheduling.hosts import Hosts
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.policy import Limits
+from fma_ray.scheduling.hosts import Topology
 from fma_ray.scheduling.ranking import Ranking
+from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.spares import Spares, preload_retry_at_s
 from fma_ray.scheduling.state import Demand, Model, Purpose, Slot
 
@@ -29,9 +30,9 @@ _OFFER_INTERVAL_S = 2.0
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, id_prefix: str = "e") -> None:
+    def __init__(self, limits: SleeperLimits, id_prefix: str = "e") -> None:
         self.books = Books(limits, id_prefix)
-        self.hosts = Hosts(self.books)
+        self.launchers = Topology(self.books)
         self._spares = Spares(self.books)
         self._timers: Ranking[Slot | Model | Spares] = Ranking()
         self._reported_at_s = -math.inf
@@ -50,7 +51,7 @@ class Scheduler:
                 self._advance(planning.linked_to(next(iter(books.touched_slots))))
         for model in changed:
             books.publish(model)
-            if model.removed and not (model.engines or model.fetching or model.claims):
+            if model.removed and not (model.engines or model.fetching or model.reservations):
                 del books.models[model.name]
         return books.actions
 
@@ -62,7 +63,7 @@ class Scheduler:
 
     def preloading(self, now_s: float) -> bool:
         """Whether a preload or a claim's engine is on its way. It looks at every slot."""
-        at_boot = (Purpose.PRELOAD, Purpose.CLAIM)
+        at_boot = (Purpose.PRELOAD, Purpose.RESERVATION)
         offer_due = (self._timers.key_of(self._spares) or math.inf) <= now_s
         return offer_due or any(
             any(demand.purpose in at_boot for demand in slot.demands)
@@ -75,55 +76,57 @@ class Scheduler:
         return {slot.node.id for slot in self.slots() if slot.holders or slot.demands}
 
     def slots(self) -> Iterator[Slot]:
-        return (slot for node in self.hosts.nodes.values() for slot in node.slots)
+        return (slot for node in self.launchers.nodes.values() for slot in node.slots)
 
     def _record(self, event: events.Event) -> None:
         books = self.books
         match event:
             case (
-                events.Reading()
-                | events.Awoke()
-                | events.Slept()
-                | events.Deferred()
-                | events.Transferred()
-                | events.StoreFailed()
-                | events.Ended()
+                EngineStats()
+                | events.EngineReady()
+                | events.EngineSlept()
+                | WakeDeferred()
+                | events.ImageMoved()
+                | events.ImageStoreFailed()
+                | events.EngineExited()
             ):
                 self._reported(event)
-            case events.Requested():
+            case events.ModelRequested():
                 waiters.requested(books, event)
             case events.Tick():
                 self._tick()
-            case events.Cancelled():
+            case events.RequestCancelled():
                 waiters.cancelled(books, event.waiter)
-            case events.Ordered():
+            case events.AdminCommand():
                 waiters.ordered(books, self._spares, event)
-            case events.Claimed():
-                claims.made(books, event)
-            case events.ClaimsListed():
-                claims.listed(books, event.claims)
-            case events.Dismissed():
+            case ReservationRequested():
+                reservations.made(books, event)
+            case events.ReservationsListed():
+                reservations.listed(books, event.reservations)
+            case events.StopRequested():
                 if engine := books.engines.get(event.engine):
-                    books.dismiss(engine, Phase.STOPPING, event.why)
-            case events.GuestFound():
-                self.hosts.adopt_guest(event.engine)
-            case events.Fetched():
+                    books.dismiss(engine, EngineState.STOPPING, event.why)
+            case events.ExternalEngineDiscovered():
+                self.launchers.adopt_guest(event.engine)
+            case events.FetchFinished():
                 outcomes.fetched(books, event)
-            case events.Configured():
+            case events.ModelsConfigured():
                 revisions.configured(books, self._spares, event)
                 self._offer_in(0)
-            case events.HostJoined():
-                self.hosts.join(event)
+            case events.LauncherJoined():
+                self.launchers.join(event)
                 self._offer_in(0)
-            case events.HostLost():
-                for slot in books.placement.by_host.get(event.host, ()):
+            case events.LauncherLost():
+                for slot in books.placement.by_launcher.get(event.launcher, ()):
                     self._timers.discard(slot)
-                for model in self.hosts.lose(event.host):
+                for model in self.launchers.lose(event.launcher):
                     self._spares.preload(model)
                 self._offer_in(0)
-            case events.Surveyed():
+            case events.InitialSyncDone():
                 books.surveyed = True
-                wanted = [m for m in books.models.values() if m.policy.min_replicas or m.claims]
+                wanted = [
+                    m for m in books.models.values() if m.policy.min_replicas or m.reservations
+                ]
                 revisions.review_in_packing_order(books, wanted)
                 self._offer_in(0)
             case _:
@@ -139,7 +142,7 @@ class Scheduler:
         due_s = self._timers.key_of(model) if model.demand else None
         self._set_timer(model, at_s if due_s is None else min(at_s, due_s))
 
-    def _reported(self, event: events.Report) -> None:
+    def _reported(self, event: events.EngineEvent) -> None:
         # An engine's exit may overtake the outcome of its last operation.
         if not (engine := self.books.engines.get(event.engine)):
             return
@@ -147,7 +150,7 @@ class Scheduler:
         outcomes.reported(self.books, engine, event)
         self._reported_at_s = self.books.now_s
         self._offer_in(0 if spare else _OFFER_INTERVAL_S)
-        if not isinstance(event, events.Reading):
+        if not isinstance(event, EngineStats):
             self._spares.appraise(model)
             # An eviction for host memory may have been waiting for this device, or this engine.
             self.books.touched_slots |= {s: None for s in node.slots if s.short_of_host_memory}
@@ -184,10 +187,10 @@ class Scheduler:
         books, why = self.books, reasons.why_wanted(demand, self.books.now_s)
         books.dequeue(demand.owner)
         if engine := demand.engine:
-            books.move(engine, Phase.WAKING, why)
+            books.move(engine, EngineState.WAKING, why)
         else:
             engine = books.start(demand, why)
-        engine.pinned = demand.purpose is Purpose.CLAIM
+        engine.pinned = demand.purpose is Purpose.RESERVATION
         demand.model.trend = (0, books.now_s)
 
     def _attract(self, slot: Slot) -> None:

@@ -3,10 +3,10 @@
 import math
 from itertools import islice
 
+from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling import eviction
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.history import timeless
-from fma_ray.scheduling.lifecycle import Phase
 from fma_ray.scheduling.ranking import Ranking
 from fma_ray.scheduling.state import Model, Purpose
 
@@ -52,7 +52,7 @@ class Spares:
     def appraise(self, model: Model) -> None:
         """Call when its waits or its engines have changed."""
         now_s, history = self._books.now_s, model.history
-        earned = history.delay_s.at(now_s) >= _EARNED_AFTER * history.cost_s[Phase.STARTING]
+        earned = history.delay_s.at(now_s) >= _EARNED_AFTER * history.cost_s[EngineState.STARTING]
         if self._books.limits.spare_copies and earned and 0 < len(model.engines) < _MOST_COPIES:
             worth = eviction.worth_of_copy(model, len(model.engines), now_s)
             self._copies.set(model, -timeless(worth, now_s))

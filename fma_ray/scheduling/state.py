@@ -8,13 +8,14 @@ from enum import Enum, auto
 from fractions import Fraction
 from typing import NamedTuple
 
-from fma_ray.scheduling.events import GUESTS, Image, Memory
+from fma_ray.protocol.engine import EngineState, StartKind
+from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
+from fma_ray.protocol.shares import DeviceCapacity, DeviceGroup, Share
+from fma_ray.scheduling.events import EXTERNAL
 from fma_ray.scheduling.failures import Crashes, Failure
 from fma_ray.scheduling.history import History
-from fma_ray.scheduling.lifecycle import COMING, Phase
-from fma_ray.scheduling.policy import Policy
-from fma_ray.scheduling.shares import Card, Shape, Share
-from fma_ray.tiers import Tier
+from fma_ray.scheduling.lifecycle import COMING
+from fma_ray.scheduling.settings import ModelPolicy
 
 # How long a granted request may take to reach its engine before a drain stops waiting for it.
 TICKET_GRACE_S = 2.0
@@ -24,14 +25,14 @@ class Purpose(Enum):
     """Why an engine is wanted."""
 
     REQUEST = auto()
-    CLAIM = auto()  # replicas.min, or a Claim.
+    RESERVATION = auto()  # replicas.min, or a Claim.
     GROWTH = auto()  # One more replica.
     PRELOAD = auto()
     COPY = auto()  # A second sleeper, on another device.
 
 
 # These take what they need. The others use only what nobody else does.
-FIRM = frozenset({Purpose.REQUEST, Purpose.CLAIM})
+FIRM = frozenset({Purpose.REQUEST, Purpose.RESERVATION})
 # These start an engine only to put it to sleep.
 SPARE = frozenset({Purpose.PRELOAD, Purpose.COPY})
 
@@ -47,27 +48,27 @@ class Node:
     # Every engine that has slept is charged, awake or not: its image stays. Each image counts once.
     host_bytes: int = 0
     disk_bytes: int = 0
-    images: Counter[Image] = field(default_factory=Counter)  # With their numbers of users.
+    images: Counter[WeightImage] = field(default_factory=Counter)  # With their numbers of users.
 
     @property
     def engines(self) -> list["Engine"]:
         return list(dict.fromkeys(engine for slot in self.slots for engine in slot.engines))
 
-    def host_bytes_with(self, more: Sequence[Memory]) -> int:
+    def host_bytes_with(self, more: Sequence[SleeperMemory]) -> int:
         processes = sum(memory.host_bytes for memory in more)
         return self.host_bytes + processes + self._new_image_bytes(more, Tier.HOST)
 
-    def has_disk_for(self, more: Sequence[Memory], now_s: float) -> bool:
+    def has_disk_for(self, more: Sequence[SleeperMemory], now_s: float) -> bool:
         fits = self.disk_bytes + self._new_image_bytes(more, Tier.DISK) <= self.disk_budget_bytes
         return fits and now_s >= self.disk_retry_at_s
 
-    def charge(self, memory: Memory) -> None:
+    def charge(self, memory: SleeperMemory) -> None:
         self.host_bytes = self.host_bytes_with([memory])
         self.disk_bytes += self._new_image_bytes([memory], Tier.DISK)
         if memory.image:
             self.images[memory.image] += 1
 
-    def refund(self, memory: Memory) -> None:
+    def refund(self, memory: SleeperMemory) -> None:
         if memory.image:
             self.images[memory.image] -= 1
             if not self.images[memory.image]:
@@ -75,7 +76,7 @@ class Node:
         self.host_bytes -= memory.host_bytes + self._new_image_bytes([memory], Tier.HOST)
         self.disk_bytes -= self._new_image_bytes([memory], Tier.DISK)
 
-    def _new_image_bytes(self, more: Sequence[Memory], tier: Tier) -> int:
+    def _new_image_bytes(self, more: Sequence[SleeperMemory], tier: Tier) -> int:
         new = {memory.image for memory in more if memory.image not in self.images}
         return sum(image.size_bytes for image in new if image and image.tier is tier)
 
@@ -92,7 +93,7 @@ class Device:
 
     @property
     def reserve_bytes(self) -> int:
-        return sum(slot.card.reserve_bytes for slot in self.slots)
+        return sum(slot.capacity.reserve_bytes for slot in self.slots)
 
 
 @dataclass(eq=False)
@@ -100,9 +101,9 @@ class Slot:
     """One host's hold on one device."""
 
     node: Node
-    host: str
+    launcher: str
     device: Device
-    card: Card
+    capacity: DeviceCapacity
     peers: list["Slot"]  # The host's slots of this kind, this one included.
     engines: list["Engine"] = field(default_factory=list)
     holders: list["Engine"] = field(default_factory=list)  # Those that are not asleep.
@@ -112,35 +113,39 @@ class Slot:
     group: str = ""
 
     @property
-    def guest(self) -> bool:
-        return self.host == GUESTS
+    def external(self) -> bool:
+        return self.launcher == EXTERNAL
 
     @property
-    def shape(self) -> Shape:
-        return Shape(self.card, len(self.peers))
+    def shape(self) -> DeviceGroup:
+        return DeviceGroup(self.capacity, len(self.peers))
 
     @property
     def room(self) -> int:
-        return self.card.capacity - sum(engine.need for engine in self.holders)
+        return self.capacity.usable_bytes - sum(engine.share_bytes for engine in self.holders)
 
     @property
     def unclaimed(self) -> int:
-        claims = [engine.need for engine in self.engines if engine.pinned]
-        claims += [demand.need for demand in self.demands if demand.purpose is Purpose.CLAIM]
-        return self.card.capacity - sum(claims)
+        reservations = [engine.share_bytes for engine in self.engines if engine.pinned]
+        reservations += [
+            demand.share_bytes for demand in self.demands if demand.purpose is Purpose.RESERVATION
+        ]
+        return self.capacity.usable_bytes - sum(reservations)
 
-    def part(self, need: int) -> Fraction:
+    def part(self, share_bytes: int) -> Fraction:
         """Of the whole device."""
-        return Fraction(need, self.card.capacity) * Fraction(str(self.card.portion))
+        return Fraction(share_bytes, self.capacity.usable_bytes) * Fraction(
+            str(self.capacity.portion)
+        )
 
     @property
     def others_kind(self) -> list["Slot"]:
         """For a launcher's slot, the guests' on its device; and the reverse."""
-        return [slot for slot in self.device.slots if slot.guest != self.guest]
+        return [slot for slot in self.device.slots if slot.external != self.external]
 
 
 class Goal(NamedTuple):
-    phase: Phase  # ASLEEP or STOPPING.
+    state: EngineState  # ASLEEP or STOPPING.
     why: str
 
 
@@ -159,26 +164,30 @@ class Engine:
     model: "Model"
     slots: tuple[Slot, ...]
     share: Share
-    phase: Phase
+    state: EngineState
     since_s: float
     used_at_s: float  # When it last woke, or had a request.
-    need: int = field(init=False)  # On each of its slots, which are all alike.
+    share_bytes: int = field(init=False)  # On each of its slots, which are all alike.
     born_s: float = -math.inf  # When its start ended, unless it was adopted.
     turn_began_s: float = -math.inf
-    start: str | None = None
+    start: StartKind | None = None
     start_s: float | None = None
-    memory: Memory = field(default_factory=Memory)
+    memory: SleeperMemory = field(default_factory=SleeperMemory)
     has_slept: bool = False
-    transfer: Image | None = None  # What its image is being copied to. Both are charged.
+    transfer: WeightImage | None = None  # What its image is being copied to. Both are charged.
     shares_image: bool = True  # Until its weights have turned out to differ from a twin's.
     transferred_at_s: float = -math.inf
     shortfall: Shortfall | None = None
     pinned: bool = False
-    claim: "Claim | None" = None  # From when it is reserved until it has left its device.
+    reservation: "Reservation | None" = (
+        None  # From when it is reserved until it has left its device.
+    )
     retired: bool = False  # Its model has changed, or is gone.
     spare: Purpose | None = None  # Until it first sleeps, or somebody wants it.
     goal: Goal | None = None
-    orders: dict[str, Phase] = field(default_factory=dict)  # By hand: who waits, and for what.
+    orders: dict[str, EngineState] = field(
+        default_factory=dict
+    )  # By hand: who waits, and for what.
     # Requests let through since its gate opened, and when the last was.
     tickets: int = 0
     last_ticket_s: float = -math.inf
@@ -189,11 +198,11 @@ class Engine:
     read_at_s: float = 0.0
 
     def __post_init__(self) -> None:
-        self.need = self.slots[0].card.need(self.share)
+        self.share_bytes = self.slots[0].capacity.share_bytes(self.share)
 
     @property
-    def host(self) -> str:
-        return self.slots[0].host
+    def launcher(self) -> str:
+        return self.slots[0].launcher
 
     @property
     def node(self) -> Node:
@@ -204,8 +213,8 @@ class Engine:
         return self.slots[0].borrowed
 
     @property
-    def guest(self) -> bool:
-        return self.slots[0].guest
+    def external(self) -> bool:
+        return self.slots[0].external
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -213,20 +222,20 @@ class Engine:
 
     @property
     def serving(self) -> bool:
-        return self.phase is Phase.AWAKE and self.goal is None
+        return self.state is EngineState.AWAKE and self.goal is None
 
     @property
     def active(self) -> bool:
         """Whether it serves, or will answer its model's waiters when its operation ends."""
-        return self.serving or (self.phase in COMING and not (self.spare or self.retired))
+        return self.serving or (self.state in COMING and not (self.spare or self.retired))
 
     @property
     def lasting(self) -> bool:
-        return Phase.STOPPING not in (self.phase, self.goal and self.goal.phase)
+        return EngineState.STOPPING not in (self.state, self.goal and self.goal.state)
 
     def load(self, now_s: float) -> int:
         """Requests in flight, and those that were granted and are on their way."""
-        if self.phase is Phase.ASLEEP:
+        if self.state is EngineState.ASLEEP:
             return 0
         expected = now_s < self.last_ticket_s + TICKET_GRACE_S
         return self.in_flight + (max(0, self.tickets - self.tickets_seen) if expected else 0)
@@ -242,23 +251,23 @@ class Demand:
     engine: Engine | None  # The one to wake. Without it, one is started.
     opened_s: float
     why_waiting: str = ""
-    claim: "Claim | None" = None
-    need: int = field(init=False)
+    reservation: "Reservation | None" = None
+    share_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.need = self.slots[0].card.need(self.share)
+        self.share_bytes = self.slots[0].capacity.share_bytes(self.share)
 
     @property
     def share(self) -> Share:
-        return (self.engine or self.claim or self.model.policy).share
+        return (self.engine or self.reservation or self.model.policy).share
 
     @property
-    def host(self) -> str:
-        return self.slots[0].host
+    def launcher(self) -> str:
+        return self.slots[0].launcher
 
     @property
-    def owner(self) -> "Claim | Model":
-        return self.claim or self.model
+    def owner(self) -> "Reservation | Model":
+        return self.reservation or self.model
 
     @property
     def since_s(self) -> float:
@@ -274,20 +283,22 @@ class Demand:
     @property
     def arrival_s(self) -> float:
         """What its own operation is expected to take."""
-        return self.model.history.cost_s[Phase.WAKING if self.engine else Phase.STARTING]
+        return self.model.history.cost_s[
+            EngineState.WAKING if self.engine else EngineState.STARTING
+        ]
 
     @property
     def downloading(self) -> bool:
         slot = self.slots[0]
-        return self.engine is None and not slot.guest and slot.host not in self.model.fetched
+        return self.engine is None and not slot.external and slot.launcher not in self.model.fetched
 
 
 @dataclass(eq=False)
-class Claim:
+class Reservation:
     id: str
     model: "Model"
     devices: tuple[str, ...]
-    guest: bool
+    external: bool
     label: str
     part: Fraction | None = None
     engine_id: str = ""  # Until it is bound, only a proposal.
@@ -298,7 +309,7 @@ class Claim:
     lacks_room: bool = False  # On owned devices.
     served: bool = False
     released: bool = False
-    death: str | None = None  # How its engine ended, after it had served. It gets no other.
+    exit_reason: str | None = None  # How its engine ended, after it had served. It gets no other.
 
     @property
     def share(self) -> Share:
@@ -314,13 +325,13 @@ class Waiter(NamedTuple):
 @dataclass(eq=False)
 class Model:
     name: str
-    policy: Policy
+    policy: ModelPolicy
     history: History
     removed: bool = False  # From the config. It is kept until its engines and downloads end.
     engines: list[Engine] = field(default_factory=list)
     waiters: dict[str, Waiter] = field(default_factory=dict)  # Oldest first.
     demand: Demand | None = None
-    claims: dict[str, Claim] = field(default_factory=dict)
+    reservations: dict[str, Reservation] = field(default_factory=dict)
     published: tuple[str, ...] = ()
     failure: Failure | None = None
     crashes: Crashes = field(default_factory=Crashes)
@@ -334,17 +345,19 @@ class Model:
 
     @property
     def demands(self) -> list[Demand]:
-        owners: list[Claim | Model] = [self, *self.claims.values()]
+        owners: list[Reservation | Model] = [self, *self.reservations.values()]
         return [owner.demand for owner in owners if owner.demand]
 
     @property
     def kept_replicas(self) -> list[Engine]:
         """The engines that replicas.min pins."""
-        return [engine for engine in self.engines if engine.pinned and not engine.claim]
+        return [engine for engine in self.engines if engine.pinned and not engine.reservation]
 
-    def has_files_on(self, host: str) -> bool:
+    def has_files_on(self, launcher: str) -> bool:
         """An adopted engine shows that they are there, though they must be looked up again."""
-        return host in self.fetched or any(e.host == host and not e.retired for e in self.engines)
+        return launcher in self.fetched or any(
+            e.launcher == launcher and not e.retired for e in self.engines
+        )
 
     def may_start(self, now_s: float) -> bool:
         return self.failure is None or now_s >= self.failure.retry_at_s

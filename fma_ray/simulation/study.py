@@ -3,17 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from fma_ray.config import Config, ConfigError, fit
+from fma_ray.capacity import feasibility
+from fma_ray.config import Config, ConfigError
 from fma_ray.errors import FmaError
+from fma_ray.simulation.simulator import Hardware, SimulationResult, Simulator
 from fma_ray.simulation.summary import summarise
 from fma_ray.simulation.workload import Request
-from fma_ray.simulation.world import Hardware, Record, World
 
 
-def simulate(config: Config, hardware: Hardware, requests: Sequence[Request]) -> Record:
-    if problems := fit.on_hosts(config, {}, hardware.hosts(config)):
+def simulate(config: Config, hardware: Hardware, requests: Sequence[Request]) -> SimulationResult:
+    if problems := feasibility.on_launchers(config, {}, hardware.launchers(config)):
         raise ConfigError("\n".join(problems))
-    return World(config, hardware).run(requests)
+    return Simulator(config, hardware).run(requests)
 
 
 def fewest_gpus(
@@ -22,12 +23,12 @@ def fewest_gpus(
     requests: Sequence[Request],
     target_s: float,
     tell: Callable[[int, str], None],
-) -> tuple[int, Record]:
+) -> tuple[int, SimulationResult]:
     """The fewest with which the p99 wait is within `target_s`, and no request is lost.
 
     It doubles and then halves, so it takes for granted that more GPUs do no harm.
     """
-    outcomes: dict[int, Record | str] = {}
+    outcomes: dict[int, SimulationResult | str] = {}
 
     def will_do(gpus: int) -> bool:
         try:
@@ -42,7 +43,7 @@ def fewest_gpus(
             good = summary.wait_p99_s <= target_s and not lost
             outcomes[gpus] = record if good else verdict
         tell(gpus, verdict)
-        return isinstance(outcomes[gpus], Record)
+        return isinstance(outcomes[gpus], SimulationResult)
 
     unlisted = {request.model for request in requests} - config.models.keys()
     # Enough for every replica to have GPUs of its own, however they fall across nodes.
@@ -63,5 +64,5 @@ def fewest_gpus(
         middle = (too_few + enough) // 2
         too_few, enough = (too_few, middle) if will_do(middle) else (middle, enough)
     best = outcomes[enough]
-    assert isinstance(best, Record)
+    assert isinstance(best, SimulationResult)
     return enough, best

@@ -8,8 +8,11 @@ from itertools import repeat
 
 from pydantic import BaseModel
 
+from fma_ray.protocol.engine import StartKind
+from fma_ray.simulation.simulator import Served, SimulationResult
 from fma_ray.simulation.tables import Table
-from fma_ray.simulation.world import Record, Served
+
+_SIMULATED_STARTS = (StartKind.AWAKE, StartKind.HOT, StartKind.WARM)
 
 
 class Waits(BaseModel):
@@ -38,7 +41,7 @@ def percentile(ordered: Sequence[float], part: float) -> float:
     return ordered[max(0, math.ceil(part * len(ordered)) - 1)] if ordered else 0.0
 
 
-def summarise(record: Record, gpus: int) -> Summary:
+def summarise(record: SimulationResult, gpus: int) -> Summary:
     by_model = defaultdict[str, Table[Served]](lambda: Table(Served))
     for served in record.served:
         by_model[served.model].append(served)
@@ -67,5 +70,5 @@ def _waits(served: Sequence[Served]) -> Waits:
         wait_p90_s=percentile(waits, 0.9),
         wait_p99_s=percentile(waits, 0.99),
         wait_max_s=percentile(waits, 1),
-        hit_rates={kind: round(starts[kind] / count, 4) for kind in ("awake", "hot", "warm")},
+        hit_rates={kind.value: round(starts[kind] / count, 4) for kind in _SIMULATED_STARTS},
     )

@@ -17,13 +17,13 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ModelConfig, load
-from fma_ray.config.changes import anchored
-from fma_ray.engines.flags import flag_value
+from fma_ray.config.changes import with_absolute_paths
 from fma_ray.engines.registry import driver_for
 from fma_ray.errors import FmaError
 from fma_ray.launcher.local_files import LocalFiles
-from fma_ray.launcher.revision import Revision, WeightsId
+from fma_ray.protocol.revision import Revision, WeightsId
 from fma_ray.state.directory import private
 
 FORMAT_VERSION = 1
@@ -100,7 +100,7 @@ def _models_in(source: Path | None) -> dict[str, ModelConfig]:
     """Return none if the file cannot be read now. Then all that was applied is kept as it is."""
     with suppress(FmaError):
         if source and source.is_file():
-            return anchored(load(source), source.parent).models
+            return with_absolute_paths(load(source), source.parent).models
     return {}
 
 

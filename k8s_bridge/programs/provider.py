@@ -15,8 +15,8 @@ from aiohttp import web
 from yarl import URL
 
 from fma_ray import asgi
-from fma_ray.engines.gate import INFERENCE_PATHS, READ_PATHS, REFUSED_HEADER, SECRET_HEADER
 from fma_ray.errors import FmaError, http_status, openai_body
+from fma_ray.protocol.engine_http import INFERENCE_PATHS, READ_PATHS, REFUSED_HEADER, SECRET_HEADER
 from k8s_bridge import names
 from k8s_bridge.programs.server import port_from, serve
 

@@ -4,9 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 
-from fma_ray.controller.declarations import ClaimView
-from fma_ray.scheduling.events import Claimed
-from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.protocol.bridge import ObservedReservation, ReservationRequested
+from fma_ray.protocol.engine import EngineState
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object
 from k8s_bridge.rules import direct, holdings, mirror, steps
@@ -34,17 +33,17 @@ def decide(facts: Facts, requester: Object) -> Decision:
     cordoned = objects.at(facts.nodes.get(node), "spec", "unschedulable")
     if cordoned or names.DUAL in objects.labels(requester):  # It is bound at most once.
         return Decision(steps.delete(requester))
-    claim = None
+    reservation = None
     try:
-        claim, pod, given = _claim(facts, requester)
-        return _record(facts, requester, claim, pod, given)
+        reservation, pod, given = _reservation(facts, requester)
+        return _record(facts, requester, reservation, pod, given)
     except ValueError as error:
-        return Decision(report(facts, requester, [str(error)], held=False), claim)
+        return Decision(report(facts, requester, [str(error)], held=False), reservation)
     except _NotYetError as wait:
         todo: list[Step] = [wait.question] if wait.question else []
         if wait.problem:
             todo += report(facts, requester, [wait.problem], held=False)
-        return Decision(todo, claim)
+        return Decision(todo, reservation)
 
 
 def _letting_go(facts: Facts, requester: Object) -> list[Step]:
@@ -57,7 +56,9 @@ def _letting_go(facts: Facts, requester: Object) -> list[Step]:
     return []
 
 
-def _claim(facts: Facts, requester: Object) -> tuple[Claimed, Object | None, Allotment | None]:
+def _reservation(
+    facts: Facts, requester: Object
+) -> tuple[ReservationRequested, Object | None, Allotment | None]:
     """Also return the Pod that a direct provider would be, and what a fraction comes to."""
     notes, node = objects.annotations(requester), objects.node_of(requester)
     if names.CONFIG in notes and names.PATCH in notes:
@@ -73,20 +74,20 @@ def _claim(facts: Facts, requester: Object) -> tuple[Claimed, Object | None, All
     if not objects.ip(requester):
         raise ValueError("it has no IP address yet")
     stub_call(requester, "ready", "POST", "")  # Only to check its port.
-    by_claim = dra.gpus_of(requester, facts.resource_claims, facts.dra_gpus)
-    gpus = tuple(sorted(gpu.uuid for gpu in by_claim)) or _stubs_gpus(facts, requester)
-    given = holdings.allotted(facts, requester, gpus, by_claim)
+    by_reservation = dra.gpus_of(requester, facts.resource_claims, facts.dra_gpus)
+    gpus = tuple(sorted(gpu.uuid for gpu in by_reservation)) or _stubs_gpus(facts, requester)
+    given = holdings.allotted(facts, requester, gpus, by_reservation)
     part = given.part if given and given.part < 1 else None
     label = f"the requester {objects.name(requester)}"
-    claim = Claimed(objects.uid(requester), "", gpus, label=label, part=part)
+    reservation = ReservationRequested(objects.uid(requester), "", gpus, label=label, fraction=part)
     if count is None:
         pod = _direct_pod(facts, requester, gpus, part)
-        return replace(claim, model=direct.model_of(pod), guest=True), pod, given
+        return replace(reservation, model=direct.model_of(pod), external=True), pod, given
     if gpus:
         _check_lent(facts, node, gpus)
     if 0 < len(gpus) < count:
         raise ValueError(f"its config needs {count} GPUs, and it holds {len(gpus)}")
-    return replace(claim, model=notes[names.CONFIG], devices=gpus[:count]), None, given
+    return replace(reservation, model=notes[names.CONFIG], devices=gpus[:count]), None, given
 
 
 def _config_gpus(facts: Facts, name: str) -> int:
@@ -146,30 +147,34 @@ def _answer(facts: Facts, question: Question, failure: str) -> object:
 
 
 def _record(
-    facts: Facts, requester: Object, claim: Claimed, pod: Object | None, given: Allotment | None
+    facts: Facts,
+    requester: Object,
+    reservation: ReservationRequested,
+    pod: Object | None,
+    given: Allotment | None,
 ) -> Decision:
-    place = facts.snapshot.claims.get(claim.claim)
-    if place is None or not place.engine or not set(claim.devices) <= set(place.devices):
+    place = facts.snapshot.reservations.get(reservation.reservation)
+    if place is None or not place.engine or not set(reservation.devices) <= set(place.devices):
         raise _NotYetError(place.problem if place else None)
     engine, provider = facts.snapshot.engines.get(place.engine), facts.providers.get(place.engine)
-    if engine and engine.model != claim.model:  # Chosen for what it asked for before.
+    if engine and engine.model != reservation.model:  # Chosen for what it asked for before.
         raise _NotYetError(None)
     if (
         engine
-        and engine.phase is Phase.ASLEEP
-        and claim.devices
+        and engine.state is EngineState.ASLEEP
+        and reservation.devices
         and facts.settings.check_gpu_memory
     ):
         _check_memory(facts, requester)
     held = report(facts, requester, [], gpus=place.devices, held=True)
-    binding = {names.REQUESTER: f"{claim.claim} {objects.name(requester)}"}
-    binding |= {} if claim.devices else {names.OWNED: "true"}
-    binding |= {names.PART: str(claim.part)} if claim.part else {}
+    binding = {names.REQUESTER: f"{reservation.reservation} {objects.name(requester)}"}
+    binding |= {} if reservation.devices else {names.OWNED: "true"}
+    binding |= {names.PART: str(reservation.fraction)} if reservation.fraction else {}
     dual = {names.DUAL: objects.label_value(objects.name(requester))}
     if provider and objects.bound_to(provider):
-        return Decision(held, claim)  # Its last requester is still being let go.
+        return Decision(held, reservation)  # Its last requester is still being let go.
     if provider and objects.is_going(provider):  # Its engine goes with it, and another is chosen.
-        return Decision([*held, *steps.delete(provider)], claim)
+        return Decision([*held, *steps.delete(provider)], reservation)
     if provider:
         kept = {names.PROVIDER: True}
         bind = steps.amend(
@@ -179,27 +184,29 @@ def _record(
             finalizers=kept,
             exactly_as_seen=True,
         )
-        return Decision([*held, *bind], claim)
+        return Decision([*held, *bind], reservation)
     if pod is None:
-        pod = _mirror_pod(facts, claim, place)
+        pod = _mirror_pod(facts, reservation, place)
     else:
         # This Pod is the engine, so it waits until the scheduler has made room and begun its start.
-        claim = replace(claim, engine=place.engine)
-        if engine is None or engine.phase is not Phase.STARTING:
-            return Decision(held, claim)
+        reservation = replace(reservation, engine=place.engine)
+        if engine is None or engine.state is not EngineState.STARTING:
+            return Decision(held, reservation)
     pod["metadata"]["labels"] |= dual | {names.ENGINE: place.engine}
     pod["metadata"]["annotations"] |= binding
     holdings.annotate(facts, pod, given)
     pod["metadata"]["finalizers"] = [names.PROVIDER]
-    return Decision([*held, Create(pod)], claim)
+    return Decision([*held, Create(pod)], reservation)
 
 
-def _mirror_pod(facts: Facts, claim: Claimed, place: ClaimView) -> Object:
+def _mirror_pod(
+    facts: Facts, reservation: ReservationRequested, place: ObservedReservation
+) -> Object:
     if not place.node:
         raise ValueError("the launcher that was chosen for it lacks FMA_NODE_NAME")
     if facts.node_is_gone(place.node):
         raise ValueError(f"the launcher that was chosen for it is on {place.node}, which is gone")
-    return mirror.new_pod(facts, place.engine, claim.model, place.node, place.devices)
+    return mirror.new_pod(facts, place.engine, reservation.model, place.node, place.devices)
 
 
 def _check_memory(facts: Facts, requester: Object) -> None:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
-from fma_ray.config import vllm_args, words
+from fma_ray.cli_flags import flag_name, flag_value
+from fma_ray.config import shell_words, vllm_args
+from fma_ray.config.declared import DeclaredModel
 from fma_ray.config.loader import explain
 from fma_ray.config.schema import OWNED_ENV
-from fma_ray.controller.declarations import DeclaredModel
-from fma_ray.engines.flags import flag_name, flag_value
 from fma_ray.engines.registry import VLLM
 from fma_ray.engines.vllm import flags as vllm_flags
 from k8s_bridge import names, objects
@@ -89,15 +89,18 @@ def parse(
 ) -> Parsed:
     """`taken` are the names of the models in fma-ray's own config."""
     name, server = objects.name(config), config["spec"]["modelServerConfig"]
-    family, env = config["spec"].get("launcherConfigName", ""), server.get("env_vars") or {}
+    launcher_config, env = (
+        config["spec"].get("launcherConfigName", ""),
+        server.get("env_vars") or {},
+    )
     served = {section: server.get(section) or {} for section in ("labels", "annotations")}
     errors = [why for key, pairs in served.items() for why in _bad_metadata(key, pairs).values()]
     errors += [f"env_vars.{key}: is set by fma-ray" for key in env if _overrides(key, env[key])]
     if name in taken:
         errors.append(f"fma-ray's own config already has a model called {name}")
-    if family and family not in launchers:
-        errors.append(f"launcherConfigName: there is no LauncherConfig {family!r}")
-    shared = launchers.get(family) or Launcher()
+    if launcher_config and launcher_config not in launchers:
+        errors.append(f"launcherConfigName: there is no LauncherConfig {launcher_config!r}")
+    shared = launchers.get(launcher_config) or Launcher()
     try:
         model, aliases, args = _options(server.get("options") or "", server["port"])
         if engine in vllm_args.ENGINES:
@@ -110,8 +113,8 @@ def parse(
             env=shared.env | {key: value for key, value in env.items() if key not in OWNED_ENV},
             aliases=[alias for alias in dict.fromkeys(aliases) if alias != name],
             port=server["port"],
-            family=family,
-            family_limit=shared.max_instances,
+            launcher_config=launcher_config,
+            launcher_config_limit=shared.max_instances,
             labels=served["labels"],
             annotations=served["annotations"],
         )
@@ -128,7 +131,7 @@ def _options(options: str, port: int) -> tuple[str, list[str], list[str]]:
     """No shell sees them. Return the model, its names, and the rest."""
     groups: list[list[str]] = [["--model"]]  # As with `vllm serve`, it may come first and bare.
     # llm-d splits at spaces alone, so its manifests have bare JSON, whose quotes must stay.
-    split = words.split(options, quoting=bool(re.search(r"""(^|[\s=])['"]""", options)))
+    split = shell_words.split(options, quoting=bool(re.search(r"""(^|[\s=])['"]""", options)))
     for word in vllm_flags.spelled_out(split[2:] if split[:2] == ["vllm", "serve"] else split):
         if flag_name(word) or re.match("-[a-zA-Z]", word):
             groups.append([word])

@@ -10,11 +10,10 @@ from functools import lru_cache
 import yaml
 
 from fma_ray import ports
-from fma_ray.config.document import Document, DocumentError
-from fma_ray.controller.declarations import EngineView
-from fma_ray.scheduling.events import Found
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.shares import Share
+from fma_ray.config.yaml_document import Document, DocumentError
+from fma_ray.protocol.bridge import ObservedEngine
+from fma_ray.protocol.engine import DiscoveredEngine, EngineState
+from fma_ray.protocol.shares import Share
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object, at
 from k8s_bridge.rules import steps
@@ -88,19 +87,27 @@ def model_of(provider: Object) -> str:
     return f"server-patch/{objects.annotations(provider)[names.NOMINAL][:12]}"
 
 
-def as_found(facts: Facts, provider: Object) -> Found:
+def as_found(facts: Facts, provider: Object) -> DiscoveredEngine:
     last = facts.answers.get(objects.uid(provider), {}).get("power")
     if objects.is_going(provider):
-        phase = Phase.STOPPING
+        state = EngineState.STOPPING
     elif last and isinstance(last.question, Power):  # A call that failed has changed nothing.
-        phase = Phase.ASLEEP if last.question.asleep == (last.error is None) else Phase.AWAKE
+        state = (
+            EngineState.ASLEEP
+            if last.question.asleep == (last.error is None)
+            else EngineState.AWAKE
+        )
     elif objects.labels(provider).get(names.SLEEPING) == "true":
-        phase = Phase.ASLEEP
+        state = EngineState.ASLEEP
     else:
-        phase = Phase.AWAKE if objects.is_ready(provider) else Phase.STARTING
+        state = EngineState.AWAKE if objects.is_ready(provider) else EngineState.STARTING
     gpus, engine = objects.gpus_of(provider), objects.labels(provider)[names.ENGINE]
-    return Found(
-        engine, model_of(provider), gpus, phase, share=Share(len(gpus), objects.part_of(provider))
+    return DiscoveredEngine(
+        engine=engine,
+        model=model_of(provider),
+        devices=gpus,
+        state=state,
+        share=Share(len(gpus), objects.part_of(provider)),
     )
 
 
@@ -115,18 +122,20 @@ def is_broken(provider: Object) -> bool:
     return objects.restarts(provider) > 0 and not objects.is_ready(provider)
 
 
-def drive(facts: Facts, provider: Object, engine: EngineView | None) -> list[Step]:
+def drive(facts: Facts, provider: Object, engine: ObservedEngine | None) -> list[Step]:
     """Carry out what the scheduler has decided for it."""
     if engine is None:
         return []
-    if engine.phase is Phase.STOPPING:
+    if engine.state is EngineState.STOPPING:
         return steps.delete(provider)
-    asleep = engine.phase in (Phase.SLEEPING, Phase.ASLEEP)
+    asleep = engine.state in (EngineState.SLEEPING, EngineState.ASLEEP)
     if not objects.ip(provider):
         return steps.delete(provider) if asleep else []
     # The label comes off first, so that no crash leaves an awake server marked as asleep.
     marked = objects.labels(provider).get(names.SLEEPING) == "true"
-    if not asleep and (marked or not (objects.is_ready(provider) or engine.phase is Phase.WAKING)):
+    if not asleep and (
+        marked or not (objects.is_ready(provider) or engine.state is EngineState.WAKING)
+    ):
         return []
     call = powering(provider, asleep=asleep)
     answer = facts.answer(call)

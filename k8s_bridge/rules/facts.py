@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from fma_ray.config.schema import Budgets, Kubernetes
-from fma_ray.controller.declarations import Snapshot
+from fma_ray.protocol.bridge import ObservedState
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object
 from k8s_bridge.rules.configs import Parsed
@@ -17,7 +17,7 @@ from k8s_bridge.sharing.ledger import Ledger
 class Facts:
     settings: Kubernetes
     budgets: Budgets
-    snapshot: Snapshot = field(default_factory=Snapshot)
+    snapshot: ObservedState = field(default_factory=ObservedState)
     nodes: dict[str, Object] = field(default_factory=dict)
     configs: dict[str, Parsed] = field(default_factory=dict)
     gpu_map: dict[str, str] = field(default_factory=dict)
@@ -31,7 +31,9 @@ class Facts:
     answers: dict[str, dict[str, Answer]] = field(default_factory=dict)  # By Pod UID and topic.
     refusals: dict[str, str] = field(default_factory=dict)  # By the API server, for a requester.
     unsettled: set[str] = field(default_factory=set)  # Claims that the snapshot may not show yet.
-    doomed: set[str] = field(default_factory=set)  # Engines whose provider somebody removed.
+    engines_to_stop: set[str] = field(
+        default_factory=set
+    )  # Engines whose provider somebody removed.
 
     def see_pod(self, old: Object | None, new: Object | None) -> None:
         if old:

@@ -14,8 +14,10 @@ from k8s_bridge.sharing.quantities import MIB
 
 
 def of(facts: Facts, pod: Object) -> Holding:
-    claims = dra.claims_of(pod, facts.resource_claims).values()
-    return Holding(objects.name(pod), frozenset(dra.keys(claims)), dra.charge(pod, claims))
+    reservations = dra.claims_of(pod, facts.resource_claims).values()
+    return Holding(
+        objects.name(pod), frozenset(dra.keys(reservations)), dra.charge(pod, reservations)
+    )
 
 
 def why_no_node(facts: Facts, requester: Object) -> str:
@@ -28,15 +30,15 @@ def why_no_node(facts: Facts, requester: Object) -> str:
 
 
 def allotted(
-    facts: Facts, requester: Object, gpus: Sequence[str], by_claim: Sequence[dra.Gpu]
+    facts: Facts, requester: Object, gpus: Sequence[str], by_reservation: Sequence[dra.Gpu]
 ) -> Allotment | None:
     """None for a requester that asks for no fraction."""
     if not (request := fractions.parse(requester)):
         return None
-    if not by_claim and len(gpus) != request.devices:
+    if not by_reservation and len(gpus) != request.devices:
         why = f"is the number of GPUs that it asks for, but its stub lists {len(gpus)}"
         raise fractions.InvalidError(fractions.COUNT, str(request.devices), why)
-    if sizes := [gpu.memory_bytes for gpu in by_claim if gpu.memory_bytes]:
+    if sizes := [gpu.memory_bytes for gpu in by_reservation if gpu.memory_bytes]:
         return allotment.allot(request, Fraction(min(sizes), MIB))
     return allotment.allot(request, allotment.card_mib(facts.nodes.get(objects.node_of(requester))))
 

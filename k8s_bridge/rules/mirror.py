@@ -5,8 +5,8 @@ import json
 from dataclasses import asdict, dataclass, field
 
 from fma_ray import ports
-from fma_ray.controller.declarations import EngineView
-from fma_ray.launcher.messages import Route
+from fma_ray.protocol.bridge import ObservedEngine
+from fma_ray.protocol.routing import Route
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object
 from k8s_bridge.rules import steps
@@ -47,8 +47,8 @@ def new_pod(facts: Facts, engine: str, model: str, node: str, gpus: tuple[str, .
         serving = Serving(declared.revision, declared.port, declared.labels, declared.annotations)
         labels |= config.launcher.labels
         annotations |= config.launcher.annotations | {names.SERVING: json.dumps(asdict(serving))}
-        if declared.family:
-            labels[names.LAUNCHER_CONFIG] = objects.label_value(declared.family)
+        if declared.launcher_config:
+            labels[names.LAUNCHER_CONFIG] = objects.label_value(declared.launcher_config)
     probe = {"httpGet": {"path": names.PROVIDER_READY, "port": serving.port}, "periodSeconds": 1}
     container = {
         "name": names.CONTAINER,
@@ -80,7 +80,7 @@ def new_pod(facts: Facts, engine: str, model: str, node: str, gpus: tuple[str, .
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
-def keep_secret(provider: Object, engine: EngineView | None) -> list[Step]:
+def keep_secret(provider: Object, engine: ObservedEngine | None) -> list[Step]:
     """The annotation spares us from reading Secrets, and makes a kubelet renew the volume now."""
     if not (engine and engine.route and names.SERVING in objects.annotations(provider)):
         return []
@@ -101,7 +101,7 @@ def keep_secret(provider: Object, engine: EngineView | None) -> list[Step]:
     return [PutSecret(secret, patch[0])]
 
 
-def telling(provider: Object, engine: EngineView | None, *, serving: bool) -> Call | None:
+def telling(provider: Object, engine: ObservedEngine | None, *, serving: bool) -> Call | None:
     """The call that starts or stops its forwarding, once it could be made."""
     route = engine.route if engine else None
     if not (route and objects.is_ready(provider)):

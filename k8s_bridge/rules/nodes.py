@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from fma_ray.launcher.messages import Site
+from fma_ray.protocol.launcher import NodeInfo
 from fma_ray.units import parse_quantity
 from k8s_bridge import kinds, names, objects
 from k8s_bridge.objects import Object, at
@@ -46,7 +46,7 @@ def size_groups(cluster: Object, nodes: Mapping[str, Object], pods: Iterable[Obj
         env = {
             entry["name"]: entry.get("value", "") for entry in spec["containers"][0].get("env", [])
         }
-        if not Site.from_env(env).borrowed:
+        if not NodeInfo.from_env(env).borrowed:
             continue
         own = [p for p in workers if objects.labels(p).get("ray.io/group") == group["groupName"]]
         staffed = {objects.node_of(pod) for pod in own}
@@ -58,9 +58,9 @@ def size_groups(cluster: Object, nodes: Mapping[str, Object], pods: Iterable[Obj
         misplaced = [p for p in own if objects.node_of(p) and objects.node_of(p) not in eligible]
         pending = [pod for pod in own if not objects.node_of(pod)]
         surplus = misplaced + pending[: max(0, len(own) - len(misplaced) - count)]
-        doomed = {"workersToDelete": sorted(map(objects.name, surplus))}
+        engines_to_stop = {"workersToDelete": sorted(map(objects.name, surplus))}
         # With the minimum too, so that the autoscaler takes no idle one away.
-        wanted = {"replicas": count, "minReplicas": count, "scaleStrategy": doomed}
+        wanted = {"replicas": count, "minReplicas": count, "scaleStrategy": engines_to_stop}
         listed = {"workersToDelete": at(group, "scaleStrategy", "workersToDelete") or []}
         if wanted != {key: group.get(key) for key in wanted} | {"scaleStrategy": listed}:
             path = f"/spec/workerGroupSpecs/{index}"

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from fma_ray.controller.declarations import Duality, EngineView
-from fma_ray.scheduling.events import Claimed
-from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.protocol.bridge import Duality, ObservedEngine, ReservationRequested
+from fma_ray.protocol.engine import EngineState
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object
 from k8s_bridge.rules import binding, direct, mirror, providers, steps
@@ -23,7 +22,7 @@ def decide(facts: Facts, uid: str, now_s: float) -> Decision:
     by_age = sorted(facts.bound.get(uid, {}).values(), key=_age)
     if not by_age:
         return binding.decide(facts, requester) if requester else Decision()
-    provider, place = by_age[0], facts.snapshot.claims.get(uid)
+    provider, place = by_age[0], facts.snapshot.reservations.get(uid)
     stamps = [objects.deleted_at_s(pod) for pod in (requester, provider) if pod]
     left_s = min((stamp + FINALIZER_LIFE_S - now_s for stamp in stamps if stamp), default=None)
     expired = left_s is not None and left_s <= 0
@@ -32,9 +31,9 @@ def decide(facts: Facts, uid: str, now_s: float) -> Decision:
         return _abandon(facts, requester, provider)
     if objects.is_going(provider) or expired:
         decision = _tear_down(facts, requester, provider, expired=expired)
-    elif place and place.death:
+    elif place and place.exit_reason:
         # The claim stays until this is on record, or it would be forgotten.
-        decision = Decision(steps.delete(provider), _claim(provider))
+        decision = Decision(steps.delete(provider), _reservation(provider))
     elif (
         not requester
         or objects.is_going(requester)
@@ -48,12 +47,12 @@ def decide(facts: Facts, uid: str, now_s: float) -> Decision:
 
 def _serve(facts: Facts, requester: Object, provider: Object, rivals: list[Object]) -> Decision:
     uid, engine = objects.uid(requester), _engine(facts, provider)
-    place = facts.snapshot.claims.get(uid)
+    place = facts.snapshot.reservations.get(uid)
     errors = [place.problem] if place else []
     if rivals:
         both = ", ".join(map(objects.name, (provider, *rivals)))
         errors.append(f"more than one provider is bound to it: {both}")
-    awake = bool(engine and engine.phase is Phase.AWAKE and engine.claim == uid)
+    awake = bool(engine and engine.state is EngineState.AWAKE and engine.reservation == uid)
     dual = {names.DUAL: objects.label_value(objects.name(requester))}
     call: Call | None
     if objects.is_direct(provider):
@@ -90,7 +89,7 @@ def _serve(facts: Facts, requester: Object, provider: Object, rivals: list[Objec
     todo += report(
         facts, requester, errors, labels=labels, gpus=objects.gpus_of(provider), held=True
     )
-    return Decision(todo, _claim(provider))
+    return Decision(todo, _reservation(provider))
 
 
 def _release(facts: Facts, uid: str, provider: Object) -> Decision:
@@ -103,15 +102,22 @@ def _release(facts: Facts, uid: str, provider: Object) -> Decision:
     untold = [stop] if stop and not facts.done(stop) else []
     # A provider that does not answer must not keep the GPU: the gate will turn its requests away.
     if providers.is_marked_serving(provider) or (stop and facts.answer(stop) is None):
-        held = engine is not None and engine.claim == uid and engine.phase is Phase.AWAKE
-        return Decision([*todo, *untold], _claim(provider) if held else None)
-    if uid in facts.snapshot.claims or uid in facts.unsettled:
+        held = (
+            engine is not None and engine.reservation == uid and engine.state is EngineState.AWAKE
+        )
+        return Decision([*todo, *untold], _reservation(provider) if held else None)
+    if uid in facts.snapshot.reservations or uid in facts.unsettled:
         return Decision(todo + (direct.drive(facts, provider, engine) if is_direct else []))
     if (engine is None and not is_direct) or providers.is_outdated(facts, provider):
         return Decision(steps.delete(provider))
-    if is_direct and not (engine and engine.phase is Phase.ASLEEP):
+    if is_direct and not (engine and engine.state is EngineState.ASLEEP):
         return Decision(todo + direct.drive(facts, provider, engine))
-    if engine and engine.borrowed and not engine.claim and engine.phase is not Phase.ASLEEP:
+    if (
+        engine
+        and engine.borrowed
+        and not engine.reservation
+        and engine.state is not EngineState.ASLEEP
+    ):
         return Decision(todo)  # A new controller never knew the claim, and is putting it to sleep.
     unbind = providers.mark(
         provider,
@@ -129,7 +135,9 @@ def _tear_down(
 ) -> Decision:
     """Stop the engine and delete the requester. Its finalizer goes once the provider has."""
     engine = _engine(facts, provider)
-    decision = Decision(steps.delete(provider), doomed=objects.labels(provider)[names.ENGINE])
+    decision = Decision(
+        steps.delete(provider), engines_to_stop=objects.labels(provider)[names.ENGINE]
+    )
     decision.steps += [] if decision.steps else providers.mark(provider, engine, serving=False)
     if requester and objects.deleted_at_s(requester) is None:
         decision.steps += steps.delete(requester)
@@ -147,7 +155,7 @@ def _abandon(facts: Facts, requester: Object | None, provider: Object) -> Decisi
             todo = steps.delete(pod, at_once=objects.node_of(pod) not in facts.nodes)
             if todo := todo or [*steps.amend(pod, finalizers={finalizer: False})]:
                 break
-    return Decision(todo, doomed=objects.labels(provider)[names.ENGINE])
+    return Decision(todo, engines_to_stop=objects.labels(provider)[names.ENGINE])
 
 
 def duality(facts: Facts, uid: str) -> Duality | None:
@@ -160,22 +168,22 @@ def duality(facts: Facts, uid: str) -> Duality | None:
     return Duality(objects.name(requester), node, objects.gpus_of(provider))
 
 
-def _claim(provider: Object) -> Claimed:
+def _reservation(provider: Object) -> ReservationRequested:
     """From the provider alone, since it is the record of the binding."""
     notes, is_direct = objects.annotations(provider), objects.is_direct(provider)
     uid, _, name = notes[names.REQUESTER].partition(" ")
-    return Claimed(
-        claim=uid,
+    return ReservationRequested(
+        reservation=uid,
         model=direct.model_of(provider) if is_direct else notes.get(names.MODEL, ""),
         devices=() if names.OWNED in notes else tuple(sorted(objects.gpus_of(provider))),
         engine=objects.labels(provider)[names.ENGINE],
-        guest=is_direct,
+        external=is_direct,
         label=f"the requester {name}",
-        part=objects.part_of(provider),
+        fraction=objects.part_of(provider),
     )
 
 
-def _engine(facts: Facts, provider: Object) -> EngineView | None:
+def _engine(facts: Facts, provider: Object) -> ObservedEngine | None:
     return facts.snapshot.engines.get(objects.labels(provider)[names.ENGINE])
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from fma_ray.controller.declarations import EngineView
-from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.protocol.bridge import ObservedEngine
+from fma_ray.protocol.engine import EngineState
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object
 from k8s_bridge.rules import direct, holdings, mirror, steps
@@ -16,20 +16,25 @@ def decide(facts: Facts, engine_id: str) -> Decision:
     """A provider that is bound, or about to be, is its requester's business."""
     engine, provider = facts.snapshot.engines.get(engine_id), facts.providers.get(engine_id)
     if provider is None:
-        if engine_id in facts.doomed:
-            return Decision(doomed=engine_id)
-        if not engine or engine.guest or engine.claim or engine.phase is Phase.STOPPING:
+        if engine_id in facts.engines_to_stop:
+            return Decision(engines_to_stop=engine_id)
+        if (
+            not engine
+            or engine.external
+            or engine.reservation
+            or engine.state is EngineState.STOPPING
+        ):
             return Decision()
         if facts.node_is_gone(engine.node):
             return Decision()
         pod = mirror.new_pod(facts, engine_id, engine.model, engine.node, engine.devices)
-        holdings.annotate(facts, pod, holdings.for_share(facts, engine.node, engine.part))
+        holdings.annotate(facts, pod, holdings.for_share(facts, engine.node, engine.fraction))
         return Decision([Create(pod)])
     if objects.bound_to(provider):
         return Decision()
     if objects.deleted_at_s(provider):
         return Decision(
-            [*steps.amend(provider, finalizers={names.PROVIDER: False})], doomed=engine_id
+            [*steps.amend(provider, finalizers={names.PROVIDER: False})], engines_to_stop=engine_id
         )
     is_direct, node = objects.is_direct(provider), objects.node_of(provider)
     if node and node not in facts.nodes:
@@ -50,7 +55,7 @@ def decide(facts: Facts, engine_id: str) -> Decision:
 
 def mark(
     provider: Object,
-    engine: EngineView | None,
+    engine: ObservedEngine | None,
     *,
     serving: bool,
     labels: Mapping[str, str | None] | None = None,
@@ -62,7 +67,7 @@ def mark(
     wanted_labels = {key: value if serving else None for key, value in config.labels.items()}
     wanted_notes = {key: value if serving else None for key, value in config.annotations.items()}
     if engine:
-        wanted_labels[names.SLEEPING] = "true" if engine.phase is Phase.ASLEEP else "false"
+        wanted_labels[names.SLEEPING] = "true" if engine.state is EngineState.ASLEEP else "false"
         wanted_notes[names.ACCELERATORS] = ",".join(engine.devices)
     if engine and engine.node:
         wanted_labels[names.NODE_NAME] = objects.label_value(engine.node)

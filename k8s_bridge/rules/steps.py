@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fma_ray.scheduling.events import Claimed
+from fma_ray.protocol.bridge import ReservationRequested
 from k8s_bridge import kinds, objects
 from k8s_bridge.kinds import Kind
 from k8s_bridge.objects import Object
@@ -83,8 +83,8 @@ class Answer:
 @dataclass
 class Decision:
     steps: list[Step] = field(default_factory=list)
-    claim: Claimed | None = None
-    doomed: str | None = None  # An engine to stop.
+    reservation: ReservationRequested | None = None
+    engines_to_stop: str | None = None  # An engine to stop.
     again_in_s: float | None = None
 
 

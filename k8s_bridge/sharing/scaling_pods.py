@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from fma_ray.capacity.packing import gpus_needed
 from fma_ray.config.schema import ScalingPods
-from fma_ray.scheduling.packing import gpus_needed
 from k8s_bridge import names, objects
 from k8s_bridge.objects import Object, at, each
 from k8s_bridge.sharing import allotment, fractions, quantities

@@ -2,8 +2,8 @@ import logging
 
 import pytest
 
-from tests.support.control_plane import control_plane
-from tests.support.dual_pods import namespace, platform
+from testkit.control_plane import control_plane
+from testkit.dual_pods import namespace, platform
 
 
 @pytest.fixture(scope="package")

@@ -4,7 +4,7 @@ import pytest
 
 from k8s_bridge import kinds, names
 from k8s_bridge.objects import annotations, at, finalizers, labels, name, node_of, uid
-from tests.support.dual_pods import errors_of, namespace, platform
+from testkit.dual_pods import errors_of, namespace, platform
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from k8s_bridge import kinds, names
 from k8s_bridge.api import Api, ApiError
 from k8s_bridge.objects import annotations, is_ready, name, uid
 from k8s_bridge.programs import requester as stub_program
-from tests.support.dual_pods import PATCH, errors_of, platform
+from testkit.dual_pods import PATCH, errors_of, platform
 
 pytestmark = pytest.mark.slow
 

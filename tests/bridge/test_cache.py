@@ -13,8 +13,8 @@ from kubernetes.aio import config
 from k8s_bridge import kinds
 from k8s_bridge.api import Api, ApiError
 from k8s_bridge.cache import Cache
-from tests.support.control_plane import ControlPlane
-from tests.support.stack import eventually
+from testkit.control_plane import ControlPlane
+from testkit.stack import eventually
 
 
 def pod(name, version):

@@ -9,8 +9,8 @@ import pytest
 
 from k8s_bridge import kinds, names
 from k8s_bridge.objects import annotations, bound_to, ip, is_ready, labels, name, node_of, uid
-from tests.support.dual_pods import platform
-from tests.support.stack import eventually, instant
+from testkit.dual_pods import platform
+from testkit.stack import eventually, instant
 
 pytestmark = pytest.mark.slow
 
@@ -125,7 +125,7 @@ async def test_a_requester_outlasts_the_drain_and_the_labels_come_off_first(k, f
     stream = asyncio.create_task(k.ask(provider, stream=True, hold=str(tmp_path / "go")))
 
     async def engine_is(state):
-        [engine] = (await fma.controller.status()).launchers[0].engines
+        [engine] = (await fma.controller.admin.status()).launchers[0].engines
         return (engine.state, engine.in_flight) == (state, 1)
 
     await k.until(lambda: engine_is("awake"))
@@ -211,7 +211,7 @@ async def test_a_worker_group_with_the_launcher_configs_name_is_preferred(k, tmp
         nodes = {group: await k.add_node() for group in ("slow", "fast", "other")}
         for group, node in nodes.items():
             fma.add_launcher(node, borrowed=False, group=group)
-        await fma.controller.hosts.await_all()
+        await fma.controller.launchers.await_all()
         await k.replica_set("a", gpus=0)
         assert node_of((await k.pair("a"))[1]) == nodes["fast"]
 

@@ -7,9 +7,9 @@ import pytest
 
 from k8s_bridge import kinds, names
 from k8s_bridge.objects import labels, uid
-from tests.support.control_plane import MANIFESTS
-from tests.support.dual_pods import namespace, on_ray
-from tests.support.processes import SMOL, alive
+from testkit.control_plane import MANIFESTS
+from testkit.dual_pods import namespace, on_ray
+from testkit.processes import SMOL, alive
 
 pytestmark = pytest.mark.slow
 

@@ -12,8 +12,8 @@ from k8s_bridge.executor import Executor
 from k8s_bridge.objects import finalizers, labels, name, uid
 from k8s_bridge.rules import pairs
 from k8s_bridge.uninstall import uninstall
-from tests.support.dual_pods import platform
-from tests.support.stack import instant
+from testkit.dual_pods import platform
+from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
 
@@ -107,7 +107,7 @@ async def test_a_new_controller_disturbs_none_of_several_requesters_of_one_confi
     await k.until(lambda: fma.saved and len(fma.saved.claims) == 2)
     await fma.restart_controller()
     await k.until(lambda: fma.controller._desk._generation)
-    assert [event.kind for event in await fma.controller.history()] == []
+    assert [event.kind for event in await fma.controller.admin.events()] == []
 
 
 async def test_a_lease_that_somebody_deletes_costs_no_requester(k, fma, monkeypatch):
@@ -121,7 +121,7 @@ async def test_a_lease_that_somebody_deletes_costs_no_requester(k, fma, monkeypa
         return (await k.api.list(kinds.LEASE))[0]
 
     await k.until(back)
-    assert [event.kind for event in await fma.controller.history()] == ["start"]
+    assert [event.kind for event in await fma.controller.admin.events()] == ["start"]
 
 
 async def test_what_is_deleted_while_the_bridge_is_away_is_seen_to(k, fma):
@@ -225,7 +225,7 @@ async def test_the_lease_is_handed_over_and_no_requester_is_deleted(
         before = [*await k.pair("a"), *await k.pair("own")]
         rested, engine = await k.rest("rested"), labels(before[1])[names.ENGINE]
         assert await new.engines() == {}
-        assert "stands by" in (await new.controller.status()).notes[0]
+        assert "stands by" in (await new.controller.admin.status()).notes[0]
         if how == "the old cluster dies":
             await old.close()
         await activate("new")

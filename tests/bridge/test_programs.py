@@ -7,7 +7,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.processes import FMA, ROOT, environment, running, spare_port, wait_for
+from testkit.processes import FMA, ROOT, environment, running, spare_port, wait_for
 
 
 def status_of(port, path, method="GET"):
@@ -19,7 +19,7 @@ def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
     probes, admin = spare_port(), spare_port()
     (tmp_path / "1").write_text(str(3 * 2**30))
     env = {"POD_IP": "127.0.0.1", "PROBES_PORT": str(probes), "SPI_PORT": str(admin)}
-    env |= {"PYTHONPATH": f"{ROOT}/tests/doubles/nvml", "GPU_LEDGER": str(tmp_path)}
+    env |= {"PYTHONPATH": f"{ROOT}/testkit/doubles/nvml", "GPU_LEDGER": str(tmp_path)}
     with running(
         [FMA, "requester"], tmp_path / "log", environment(**env, NVIDIA_VISIBLE_DEVICES="void")
     ) as stub:

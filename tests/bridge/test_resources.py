@@ -3,8 +3,8 @@
 import pytest
 
 from k8s_bridge import kinds, names
-from tests.support.dual_pods import platform
-from tests.support.stack import instant
+from testkit.dual_pods import platform
+from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
 
@@ -61,14 +61,14 @@ async def test_the_borrowed_group_has_a_worker_for_each_eligible_node(k, kuberay
     spec = {"headGroupSpec": {"template": groups[0]["template"]}, "workerGroupSpecs": groups}
     await k.create(kinds.RAY_CLUSTER, "ray", "RayCluster", spec=spec)
 
-    async def sized(replicas, doomed):
+    async def sized(replicas, engines_to_stop):
         async def reached():
             owned, lent = (await k.api.call("GET", kinds.RAY_CLUSTER, "ray"))["spec"][
                 "workerGroupSpecs"
             ]
             listed = lent.get("scaleStrategy", {}).get("workersToDelete", [])
             found = (owned["replicas"], lent["replicas"], lent.get("minReplicas"), listed)
-            return found == (0, replicas, replicas, doomed)
+            return found == (0, replicas, replicas, engines_to_stop)
 
         await k.until(reached)
 

@@ -12,10 +12,10 @@ from fma_ray.launcher.launcher import Launcher
 from k8s_bridge import kinds, names
 from k8s_bridge.objects import annotations, labels, name, uid
 from k8s_bridge.sharing import scaling_pods
-from tests.doubles import ledger
-from tests.doubles.nvml import pynvml
-from tests.support.dual_pods import PATCH, errors_of, platform
-from tests.support.processes import environment
+from testkit.doubles import ledger
+from testkit.doubles.nvml import pynvml
+from testkit.dual_pods import PATCH, errors_of, platform
+from testkit.processes import environment
 
 pytestmark = pytest.mark.slow
 
@@ -127,7 +127,7 @@ async def test_pods_on_one_resource_claim_divide_its_gpu_and_count_once(k, fma):
 
     async def books_are(used, *holders):
         async def reached():
-            [books] = [n for n in (await fma.controller.status()).nodes if n.name == node]
+            [books] = [n for n in (await fma.controller.admin.status()).nodes if n.name == node]
             return (books.gpus, books.used, sorted(books.holders.values())) == (
                 2,
                 used,
@@ -141,11 +141,11 @@ async def test_pods_on_one_resource_claim_divide_its_gpu_and_count_once(k, fma):
         await requester("y", {names.CONFIG: "small"}),
     )
     gpus = {annotations((await k.pair(pod))[1])[names.ACCELERATORS] for pod in "xy"}
-    shares = [e.share for e in (await fma.controller.status()).launchers[0].engines]
+    shares = [e.share for e in (await fma.controller.admin.status()).launchers[0].engines]
     assert (len(gpus), sorted(map(Fraction, shares))) == (1, [Fraction(1, 4), Fraction(3, 4)])
     await books_are(1, ["x", "y"])
     with out.capture() as shown:
-        out.print(render(await fma.controller.status()), width=200)
+        out.print(render(await fma.controller.admin.status()), width=200)
     assert f"Node {node} has 1 of 2 GPUs in use; x, y share cpu-" in shown.get()
 
     z = await requester("z", {"gpu-fraction": "0.5"})
@@ -175,7 +175,7 @@ async def test_a_cluster_without_the_dra_api_works_and_says_nothing_of_it(k, tmp
         await k.config("a")
         await k.replica_set("a")
         await k.pair("a")
-        status = await fma.controller.status()
+        status = await fma.controller.admin.status()
         assert (status.notes, status.nodes) == ([], [])
 
 

@@ -6,8 +6,8 @@ import socket
 import pytest
 from playwright.async_api import expect
 
-from tests.support.processes import ROOT, environment, serving
-from tests.support.stack import instant
+from testkit.processes import ROOT, environment, serving
+from testkit.stack import instant
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -17,7 +17,7 @@ TOKEN = "a-token-for-this-test"
 @pytest.fixture
 def server(tab, tmp_path):  # After the browser, so that no Ray starts for a test that skips.
     env = environment(
-        PYTHONPATH=f"{ROOT / 'tests/doubles/nvml'}:{ROOT}",
+        PYTHONPATH=f"{ROOT / 'testkit/doubles/nvml'}:{ROOT}",
         RAY_OVERRIDE_RESOURCES='{"GPU": 2}',
         RAY_AUTH_TOKEN=TOKEN,
     )

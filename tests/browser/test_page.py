@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from playwright.async_api import expect
 
-from tests.support.processes import SMOL, spare_port
-from tests.support.stack import instant, stack
+from testkit.processes import SMOL, spare_port
+from testkit.stack import instant, stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 

@@ -13,7 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.support.processes import ROOT, environment, running, spare_port, wait_for
+from testkit.processes import ROOT, environment, running, spare_port, wait_for
 
 pytestmark = pytest.mark.slow
 

@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 from k8s_bridge import names
-from tests.chart.release import EXAMPLES, Release, groups_of
-from tests.support.control_plane import CHART, IMAGE, MANIFESTS, control_plane, kuberay_crds
-from tests.support.processes import FMA, environment, wait_for
+from testkit.control_plane import CHART, IMAGE, MANIFESTS, control_plane, kuberay_crds
+from testkit.helm import EXAMPLES, Release, groups_of
+from testkit.processes import FMA, environment, wait_for
 
 pytestmark = pytest.mark.slow
 

@@ -10,11 +10,11 @@ import pytest
 
 from fma_ray import Client
 from fma_ray.errors import FmaError
-from tests.chart.kuberay import SERVE_PORT, Operator, eventually
-from tests.chart.release import Release
-from tests.support.control_plane import BIN, CHART
-from tests.support.processes import SMOL, alive, environment, running, spare_port
-from tests.support.stack import instant
+from testkit.control_plane import BIN, CHART
+from testkit.doubles.kuberay import SERVE_PORT, Operator, eventually
+from testkit.helm import Release
+from testkit.processes import SMOL, alive, environment, running, spare_port
+from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
 

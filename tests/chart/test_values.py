@@ -11,15 +11,15 @@ import yaml
 
 from charts import generate
 from fma_ray.cluster import names
-from fma_ray.cluster.deployment import fast_path_env
 from fma_ray.cluster.local import private_environment
+from fma_ray.cluster.serve_env import fast_path_env
 from fma_ray.config import ConfigError, from_data, load
-from fma_ray.config.document import Document
 from fma_ray.config.loader import from_text
+from fma_ray.config.yaml_document import Document
 from fma_ray.errors import FmaError
-from tests.chart.release import EXAMPLES, Release
-from tests.support.control_plane import CHART, IMAGE, run
-from tests.support.processes import ROOT
+from testkit.control_plane import CHART, IMAGE, run
+from testkit.helm import EXAMPLES, Release
+from testkit.processes import ROOT
 from tests.test_docs import PAGES, blocks, commands
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Using extra keyword")]

@@ -15,8 +15,8 @@ from fma_ray.cli.main import main
 from fma_ray.cli.progress import Progress
 from fma_ray.engines.vllm import installation
 from fma_ray.status import Status
-from tests.doubles.nvml import pynvml
-from tests.support.processes import FMA, environment, spare_port
+from testkit.doubles.nvml import pynvml
+from testkit.processes import FMA, environment, spare_port
 
 
 @pytest.fixture

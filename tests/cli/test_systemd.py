@@ -11,8 +11,8 @@ import pytest
 
 from fma_ray.config import ModelConfig
 from fma_ray.units import parse_seconds
-from tests.support.processes import FMA, ROOT, alive, serving
-from tests.support.stack import instant
+from testkit.processes import FMA, ROOT, alive, serving
+from testkit.stack import instant
 
 UNIT = ROOT / "configs/systemd/fma-ray.service"
 

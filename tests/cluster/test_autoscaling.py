@@ -9,9 +9,9 @@ import httpx
 import pytest
 
 from fma_ray import Client
-from tests.support.processes import alive, wait_for
-from tests.support.ray_cluster import WITH_NVML, Ray
-from tests.support.stack import instant
+from testkit.processes import alive, wait_for
+from testkit.ray_cluster import WITH_NVML, Ray
+from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
 

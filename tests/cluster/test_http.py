@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from fma_ray import ports
-from tests.support.processes import FMA, INSTANT, alive, environment, running, title_of, wait_for
+from testkit.processes import FMA, INSTANT, alive, environment, running, title_of, wait_for
 
 pytestmark = pytest.mark.slow
 

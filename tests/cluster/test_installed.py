@@ -9,7 +9,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.support.processes import ROOT, SMOL, environment, running
+from testkit.processes import ROOT, SMOL, environment, running
 
 pytestmark = pytest.mark.slow
 

@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from fma_ray import Client
-from tests.support.processes import SMOL, alive, spare_port, wait_for
-from tests.support.ray_cluster import Ray
-from tests.support.stack import instant
+from testkit.processes import SMOL, alive, spare_port, wait_for
+from testkit.ray_cluster import Ray
+from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
 

@@ -18,9 +18,9 @@ import psutil
 import pytest
 import yaml
 
-from benchmarks.load import Connection, post
 from fma_ray import Client, FmaError, ports
-from tests.support.processes import (
+from testkit.load import Connection, post
+from testkit.processes import (
     FMA,
     LAUNCHER_TITLE,
     ROOT,
@@ -31,7 +31,7 @@ from tests.support.processes import (
     serving,
     wait_for,
 )
-from tests.support.stack import instant
+from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +46,7 @@ def server(tmp_path_factory, model_folder):
         "[bold]b": instant(),
         "broken": instant(args="--crash-in start"),
     }
-    guard = ROOT / "tests/doubles/netguard"
+    guard = ROOT / "testkit/doubles/netguard"
     env = environment(PYTHONPATH=f"{guard}:{ROOT}", NETGUARD_LOG=str(folder / "network.log"))
     with serving(folder, {"models": models}, "--cpu-devices", "1", env=env) as program:
         yield program

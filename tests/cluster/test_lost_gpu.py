@@ -7,8 +7,8 @@ import httpx
 import pytest
 
 from fma_ray import Client
-from tests.support.ray_cluster import WITH_NVML, Ray
-from tests.support.stack import instant
+from testkit.ray_cluster import WITH_NVML, Ray
+from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
 

@@ -9,9 +9,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fma_ray.config import Config, ConfigError, from_data, from_mapping, words
+from fma_ray.config import Config, ConfigError, from_data, from_mapping, shell_words
 from fma_ray.engines.vllm import arity, driver
-from tests.support.processes import VLLM_PYTHON, environment
+from testkit.processes import VLLM_PYTHON, environment
 from tests.test_parsers import seeded
 
 JSON = '{"temperature": 0.1, "stop": ["a # b", "it\'s"]}'
@@ -188,7 +188,7 @@ def test_a_stored_record_keeps_what_a_file_may_no_longer_hold():
 @seeded
 @given(st.lists(st.text("ab-=#'\"\\ {}[]:,$", max_size=8), max_size=4))
 def test_what_is_quoted_for_a_shell_reads_back(typed):
-    assert words.split(shlex.join(typed)) == typed
+    assert shell_words.split(shlex.join(typed)) == typed
 
 
 ASK_PARSER = """

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from fma_ray.config import Config, ConfigError, from_arguments, load
-from tests.support.processes import ROOT
+from testkit.processes import ROOT
 
 MODEL = "models:\n  a:\n    model: m\n"
 MISTAKES = {

@@ -15,8 +15,8 @@ import yaml
 from fma_ray.config import load
 from fma_ray.config.loader import from_text
 from k8s_bridge.rules import configs
-from tests.chart.release import Release
-from tests.support.control_plane import CHART, IMAGE, run
+from testkit.control_plane import CHART, IMAGE, run
+from testkit.helm import Release
 
 RELEASED = Path(__file__).with_name("released")
 MEANINGS = json.loads((RELEASED / "meanings.json").read_text())

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from fma_ray.launcher.zygotes import MAX_ZYGOTES
-from tests.support.stack import eventually, instant, stack
+from fma_ray.launcher.zygote_pool import MAX_ZYGOTES
+from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 

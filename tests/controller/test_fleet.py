@@ -1,7 +1,12 @@
 import pytest
 
+from fma_ray.capacity.launcher_plan import (
+    ClusterNode,
+    default_cpu_slots,
+    plan_launchers,
+    worker_portion,
+)
 from fma_ray.config.schema import Launchers
-from fma_ray.controller.fleet import ClusterNode, default_cpu_slots, plan_launchers, worker_portion
 from fma_ray.errors import FmaError
 
 

@@ -6,9 +6,9 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from fma_ray.controller.declarations import Declaration, Duality
-from tests.support.processes import ROOT
-from tests.support.stack import eventually, instant, stack
+from fma_ray.protocol.bridge import DesiredState, Duality
+from testkit.processes import ROOT
+from testkit.stack import eventually, instant, stack
 
 ODD = 'b "\\{x}'
 FILES = ROOT / "charts/fma-ray/files"
@@ -16,7 +16,7 @@ FILES = ROOT / "charts/fma-ray/files"
 
 async def scrape(s):
     families = text_string_to_metric_families((await s.http.get("/metrics")).text)
-    return [sample for family in families for sample in family.samples]
+    return [sample for launcher_config in families for sample in launcher_config.samples]
 
 
 def total(samples, name, **labels):
@@ -36,8 +36,10 @@ async def test_a_scrape_tells_what_happened_and_has_all_that_the_dashboard_and_a
         await s.until("c", in_flight=1)
         waiting = asyncio.create_task(s.ask("a"))
         await s.until("c", state="draining")
-        await s.controller.declare(
-            Declaration(1, leading=True, dualities=[Duality("r", "n", ("GPU-1", "GPU-2"))])
+        await s.controller.bridge.set_desired_state(
+            DesiredState(
+                generation=1, leading=True, dualities=[Duality("r", "n", ("GPU-1", "GPU-2"))]
+            )
         )
         got = await scrape(s)
         (tmp_path / "go").touch()

@@ -10,10 +10,10 @@ from huggingface_hub import scan_cache_dir
 
 from fma_ray import devices
 from fma_ray.controller.controller import Controller
-from fma_ray.engines.file_identity import identify
-from tests.doubles.hub import model_hub
-from tests.support.processes import FMA, environment
-from tests.support.stack import eventually, instant, stack
+from fma_ray.model_files.identity import identify
+from testkit.doubles.hub import model_hub
+from testkit.processes import FMA, environment
+from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,7 @@ TWO_SLOTS = devices.cpu_slots(2, "test")
 
 
 def reader(model, **fields):
-    return {"model": str(model), "engine": "tests.doubles.reader:ReaderEngine", **fields}
+    return {"model": str(model), "engine": "testkit.doubles.reader:ReaderEngine", **fields}
 
 
 def folder(path, weights):
@@ -36,7 +36,7 @@ async def weights(s, model="a"):
 
 
 async def restart_engine(s):
-    await s.controller.stop("a")
+    await s.controller.admin.stop("a")
 
 
 def overwrite(path):
@@ -69,7 +69,7 @@ async def test_new_files_are_served_only_after_an_apply_that_shows_them(tmp_path
         await restart_engine(s)
         for _ in range(2):  # The first finds it out at its start, and the second at its fetch.
             with pytest.raises(Exception, match=r"files have changed.*`fma apply`"):
-                await s.controller.wake("a")
+                await s.controller.admin.wake("a")
         assert str(tmp_path) not in await weights(s)
         [shown] = (await s.apply(models)).json()["changes"]
         assert (shown["kind"], shown["details"][0][:15]) == ("replace", "weights: files ")
@@ -86,12 +86,12 @@ async def test_a_link_that_is_pointed_elsewhere_changes_no_replica_until_an_appl
         link.symlink_to(folder(tmp_path / "2", "v2"))
         await restart_engine(s)
         assert await weights(s) == "v1"
-        before = (await s.controller.status()).models[0].weights
+        before = (await s.controller.admin.status()).models[0].weights
         assert (await s.apply({"a": reader(link, replicas={"min": 2})})).is_success
-        assert (await s.controller.status()).models[0].weights not in (before, None)
+        assert (await s.controller.admin.status()).models[0].weights not in (before, None)
 
         async def both_awake():
-            engines = (await s.controller.status()).launchers[0].engines
+            engines = (await s.controller.admin.status()).launchers[0].engines
             return [engine.state for engine in engines] == ["awake", "awake"]
 
         await eventually(both_awake)
@@ -135,7 +135,7 @@ async def test_a_folder_that_has_never_served_is_mended_without_an_apply(tmp_pat
     async with stack(tmp_path, {"a": reader(folder(tmp_path / "f", "broken"))}) as s:
         assert "failed to start" in await weights(s)
         folder(tmp_path / "f", "v1")
-        await s.controller.wake("a")
+        await s.controller.admin.wake("a")
         assert await weights(s) == "v1"
 
 
@@ -193,7 +193,7 @@ async def test_a_controller_that_has_no_record_learns_the_weights_from_the_engin
         await s.ask("a")
         overwrite(tmp_path / "f")
         successor = Controller(s.config)
-        successor.hosts.expect({"launcher"})
+        successor.launchers.expect({"launcher"})
         attached = asyncio.create_task(successor.attach("launcher", "node", s.launcher))
         [change] = await successor.apply(s.config, dry_run=True)
         assert change.kind == "replace"
@@ -209,15 +209,15 @@ async def test_a_branch_that_moves_changes_nothing_until_an_apply(tmp_path):
         await restart_engine(s)
         shutil.rmtree(tmp_path / "cache")
         with pytest.raises(Exception, match="failed to start"):
-            await s.controller.wake("a")
-        await s.controller.wake("a")
+            await s.controller.admin.wake("a")
+        await s.controller.admin.wake("a")
         assert await weights(s) == "v1"
         [shown] = (await s.apply(models)).json()["changes"]
         assert shown["details"] == [f"weights: commit {first[:12]} -> commit {second[:12]}"]
         assert await weights(s) == "v2"
         [repository] = scan_cache_dir(tmp_path / "cache").repos
         assert repository.refs["main"].commit_hash == second
-        await s.controller.stop("a")
+        await s.controller.admin.stop("a")
         hub.push("org/model", "broken")
         assert "these weights are broken" in (await s.apply(models)).text
         assert await weights(s) == "v2"

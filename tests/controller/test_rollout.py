@@ -10,7 +10,7 @@ from fma_ray.config import Config
 from fma_ray.controller import apply_plan
 from fma_ray.controller.controller import Controller
 from fma_ray.errors import FmaError
-from tests.support.stack import eventually, instant, stack
+from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ async def is_downloading(s):
 
 async def progress(s, text):
     async def shown():
-        return any(text in line for line in (await s.controller.status()).rollout)
+        return any(text in line for line in (await s.controller.admin.status()).rollout)
 
     await eventually(shown)
 
@@ -55,7 +55,7 @@ async def test_a_revision_that_cannot_start_costs_no_request(tmp_path, slots, fi
         assert (await s.until("a", state="awake", pinned=bool(fields))).pid == before
         assert len(await s.reasons("a", "sleep")) == sleeps
         assert await s.states() == {"a": "awake"}
-        assert (await s.controller.status()).rollout == []
+        assert (await s.controller.admin.status()).rollout == []
         assert "injected fault in start" in await s.log("a")
 
 
@@ -72,7 +72,7 @@ async def test_the_engine_that_proved_a_revision_goes_on_to_serve_it(tmp_path, s
         assert len(await s.reasons("a", "start")) == 2
 
         async def only_the_new_one():
-            engines = (await s.controller.status()).launchers[0].engines
+            engines = (await s.controller.admin.status()).launchers[0].engines
             return [(engine.model, engine.pinned) for engine in engines] == [("a", bool(fields))]
 
         await eventually(only_the_new_one)
@@ -101,7 +101,7 @@ async def test_a_model_that_takes_over_a_running_ones_name_has_to_start(tmp_path
 
 async def test_so_has_one_that_clients_begin_to_use_during_the_apply(tmp_path):
     (tmp_path / "model.safetensors").write_text("v1")
-    slow = {"model": str(tmp_path), "engine": "tests.doubles.reader:ReaderEngine"}
+    slow = {"model": str(tmp_path), "engine": "testkit.doubles.reader:ReaderEngine"}
     held = devices.cpu_slots(4, "test")
     async with stack(tmp_path, {"a": instant(), "b": slow}, held=held) as s:
         await s.ask("b")
@@ -145,8 +145,8 @@ async def test_a_model_that_a_superseded_apply_had_displaced_still_counts_as_run
 
 async def test_with_no_launcher_an_apply_says_that_it_could_not_check():
     alone = Controller(Config.model_validate({"models": {"a": instant(**PINNED)}}))
-    alone.hosts.expect(set())
-    [change] = await alone.apply(Config.model_validate({"models": {"a": instant(**NEW)}}))
+    alone.launchers.expect(set())
+    [change] = await alone.admin.apply(Config.model_validate({"models": {"a": instant(**NEW)}}))
     assert change.details[-1] == "not checked, because there is no launcher yet"
     await alone.close()
 
@@ -172,7 +172,7 @@ async def test_a_stalled_download_holds_up_no_dry_run_and_no_later_apply(tmp_pat
         assert (await s.apply({"a": instant(**NEW)})).is_success
         assert (await stalled).json()["error"]["code"] == "superseded"
         assert await setting(s) == "new"
-        assert (await s.controller.status()).launchers[0].downloads == []
+        assert (await s.controller.admin.status()).launchers[0].downloads == []
 
 
 @pytest.mark.parametrize("hang_in", ["fetch", "start"])
@@ -182,10 +182,10 @@ async def test_stop_ends_a_rollout_whose_client_has_left(tmp_path, hang_in):
         left = asyncio.create_task(s.apply({"a": instant(args=f"--hang-in {hang_in}")}))
         await progress(s, "being downloaded" if hang_in == "fetch" else "its engine is starting")
         left.cancel()
-        assert await s.controller.stop("a") == "stopped"
+        assert await s.controller.admin.stop("a") == "stopped"
 
         async def nothing_goes_on():
-            [launcher] = (await s.controller.status()).launchers
+            [launcher] = (await s.controller.admin.status()).launchers
             return not (launcher.downloads or launcher.engines)
 
         await eventually(nothing_goes_on)

@@ -6,15 +6,15 @@ import pytest
 
 from fma_ray.config.schema import Autoscaling
 from fma_ray.controller.scaling import LATE_FOR_S, GpuNode, Scaling
+from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling import shortage
-from fma_ray.scheduling.events import Fetched
-from fma_ray.scheduling.shares import Card
-from fma_ray.scheduling.shortage import Want
+from fma_ray.scheduling.events import FetchFinished
+from fma_ray.scheduling.shortage import ResourceDemand
 from tests.scheduling.world import BROKEN, GIB, World, policy
 
 BUSY, IDLE = GpuNode("n", 4, in_use=True), GpuNode("m", 1, in_use=False)
-WHOLE = {"a": Want(Fraction(1), 1, 1, only_late=False)}
-LATE = {"a": Want(Fraction(1), 1, 1, only_late=True)}
+WHOLE = {"a": ResourceDemand(Fraction(1), 1, 1, only_late=False)}
+LATE = {"a": ResourceDemand(Fraction(1), 1, 1, only_late=True)}
 
 
 def scaling(**settings):
@@ -47,7 +47,7 @@ def test_a_refusal_is_forgotten_once_there_is_a_place():
 
 
 def test_a_model_that_no_such_gpu_could_hold_asks_for_none():
-    world = World("", card=Card(24 * GIB), a=policy("30GiB"))
+    world = World("", capacity=DeviceCapacity(24 * GIB), a=policy("30GiB"))
     world.ask("a1")
     assert wants(world) == {}
 
@@ -55,7 +55,7 @@ def test_a_model_that_no_such_gpu_could_hold_asks_for_none():
 def test_a_model_whose_starts_fail_asks_for_none():
     world = World("A", "", a=policy(max_replicas=2))
     world.load("a", 100)
-    assert world.wait(5) + world(Fetched("h", "a", BROKEN)) == ["fetch a on h"]
+    assert world.wait(5) + world(FetchFinished("h", "a", BROKEN)) == ["fetch a on h"]
     assert wants(world) == {}
 
 
@@ -75,7 +75,7 @@ def test_a_wait_counts_once_it_is_over_its_bound():
 )
 def test_whole_gpus_are_asked_for_beyond_those_that_there_are(part, devices, engines, extra):
     state = scaling()
-    state.step({"a": Want(Fraction(part), devices, engines, False)}, [BUSY], 0)
+    state.step({"a": ResourceDemand(Fraction(part), devices, engines, False)}, [BUSY], 0)
     assert state.bundles == [*extra, 4]
     assert state.note.startswith(f"{sum(extra)} more GPUs are needed, for a. They are asked of Ray")
 
@@ -109,7 +109,7 @@ def test_demand_that_a_new_node_does_not_meet_brings_no_further_one():
 def test_a_shortage_keeps_no_idle_node_that_is_too_small_for_it_and_the_head_always_stays():
     state, head = scaling(idle_time=0), GpuNode("head", 1, in_use=False, may_go=False)
     for now_s in range(3):
-        state.step({"a": Want(Fraction(1), 8, 1, False)}, [BUSY, IDLE, head], now_s)
+        state.step({"a": ResourceDemand(Fraction(1), 8, 1, False)}, [BUSY, IDLE, head], now_s)
     assert (state.dormant, state.bundles) == ({"m"}, [1, 4, 8])
 
 

@@ -6,14 +6,14 @@ from collections import Counter
 import pytest
 
 from fma_ray import devices
-from tests.support.stack import eventually, instant, stack
+from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 
 
 async def waiting(s, count):
     async def reached():
-        return sum(model.waiting for model in (await s.controller.status()).models) == count
+        return sum(model.waiting for model in (await s.controller.admin.status()).models) == count
 
     await eventually(reached)
 
@@ -35,16 +35,16 @@ async def test_a_cancelled_waiter_causes_no_switch(tmp_path):
     async with stack(tmp_path, {"a": instant(), "b": instant()}) as s:
         held = asyncio.create_task(s.ask("a", hold=str(tmp_path / "go")))
         await s.until("a", in_flight=1)
-        rival = asyncio.create_task(s.controller.acquire("rival", "b"))
+        rival = asyncio.create_task(s.controller.routing.acquire("gateway", "rival", "b"))
         await s.until("a", state="draining")
         late = asyncio.create_task(s.ask("a"))
         await waiting(s, 2)
-        await s.controller.cancel("rival")
+        await s.controller.routing.cancel("rival")
         assert (await late).headers["x-fma-start"] == "awake"
         (tmp_path / "go").touch()
         assert (await held).status_code == 200
         assert rival.exception()
-        assert [e.kind for e in await s.controller.history()] == ["start", "drain", "reopen"]
+        assert [e.kind for e in await s.controller.admin.events()] == ["start", "drain", "reopen"]
 
 
 async def test_replicas_grow_under_load_share_it_and_shrink(tmp_path, monkeypatch):
@@ -54,7 +54,7 @@ async def test_replicas_grow_under_load_share_it_and_shrink(tmp_path, monkeypatc
 
         async def engines_are(*expected):
             async def matches():
-                engines = (await s.controller.status()).launchers[0].engines
+                engines = (await s.controller.admin.status()).launchers[0].engines
                 return sorted((e.state, e.in_flight) for e in engines) == list(expected)
 
             await eventually(matches)
@@ -64,7 +64,7 @@ async def test_replicas_grow_under_load_share_it_and_shrink(tmp_path, monkeypatc
 
         requests = three()
         await engines_are(("awake", 0), ("awake", 3))
-        first = (await s.controller.status()).launchers[0].engines[0].pid
+        first = (await s.controller.admin.status()).launchers[0].engines[0].pid
 
         async def second_answers():
             return (await s.ask("a")).json()["pid"] != first
@@ -98,13 +98,13 @@ async def test_a_pinned_model_is_awake_at_boot_and_an_idle_one_goes_to_sleep(tmp
 async def test_the_host_budget_is_kept_by_measured_memory(tmp_path):
     async with stack(tmp_path, {"a": instant()}) as s:
         await s.ask("a")
-        await s.controller.sleep("a")
+        await s.controller.admin.sleep("a")
         one = (await s.engines())["a"].host_bytes
     assert 2**20 < one < 2**28
     budgets = {"host_memory": f"{2.5 * one / 2**20:.3f}MiB"}
     async with stack(tmp_path, dict.fromkeys("abcdef", instant()), budgets=budgets) as s:
         for model in "abcdef":
             await s.ask(model)
-        [launcher] = (await s.controller.status()).launchers
+        [launcher] = (await s.controller.admin.status()).launchers
         assert 0 < launcher.host_bytes <= launcher.host_budget_bytes
         assert 2 <= len(launcher.engines) < 6

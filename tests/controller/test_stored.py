@@ -3,7 +3,7 @@
 from fractions import Fraction
 from pathlib import Path
 
-from fma_ray.controller.controller import Saved
+from fma_ray.controller.record import Saved
 
 
 def test_a_version_1_record_opens_whole_and_keeps_its_engines():
@@ -12,5 +12,5 @@ def test_a_version_1_record_opens_whole_and_keeps_its_engines():
     )
     assert saved.config.models["a"].revision == "298606a41ce425b1"
     assert saved.config.budgets.reserve(24 * 2**30) == 0.1
-    assert saved.claims[0].part == Fraction(1, 4)
+    assert saved.claims[0].to_request().fraction == Fraction(1, 4)
     assert Saved.model_validate_json(saved.model_dump_json()) == saved

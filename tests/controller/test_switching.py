@@ -12,7 +12,7 @@ import pytest
 from fma_ray.config import Config
 from fma_ray.controller.controller import Controller
 from fma_ray.errors import FmaError
-from tests.support.stack import eventually, instant, stack
+from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 
@@ -50,10 +50,10 @@ async def test_a_rival_waits_for_the_stream_in_flight_and_later_requests_queue(t
         late = asyncio.create_task(s.ask("a"))
 
         async def both_wait():
-            return [m.waiting for m in (await s.controller.status()).models] == [1, 1]
+            return [m.waiting for m in (await s.controller.admin.status()).models] == [1, 1]
 
         await eventually(both_wait)
-        reasons = [model.why_waiting for model in (await s.controller.status()).models]
+        reasons = [model.why_waiting for model in (await s.controller.admin.status()).models]
         assert reasons == ["b is ahead of it in the queue", "a is finishing 1 request"]
         (tmp_path / "go").touch()
         assert (await stream).text.endswith("data: [DONE]\n\n")
@@ -123,8 +123,8 @@ async def test_output_is_compared_across_every_level_2_sleep(tmp_path, level, ki
     async with stack(tmp_path, {"a": model}) as s:
         await s.ask("a")
         for expected in starts.split():
-            await s.controller.sleep("a")
-            assert await s.controller.wake("a") == expected
+            await s.controller.admin.sleep("a")
+            assert await s.controller.admin.wake("a") == expected
 
 
 async def test_an_engine_whose_first_sleep_changes_its_output_is_replaced(tmp_path):
@@ -166,7 +166,7 @@ async def test_a_preload_leaves_awake_a_model_that_a_request_has_asked_for(tmp_p
 async def test_a_preload_waits_for_a_device_that_comes_late(tmp_path):
     async with stack(tmp_path, {"a": instant()}) as s:
         late = Controller(Config.model_validate({"models": {"a": instant(preload=True)}}))
-        late.hosts.expect(set())
+        late.launchers.expect(set())
         await replace(s, controller=late).ready()
         attached = asyncio.create_task(late.attach("launcher", "node", s.launcher))
         assert await replace(s, controller=late).until("a", state="asleep")
@@ -181,7 +181,7 @@ async def test_stop_ends_a_download(tmp_path):
 
         waiter = asyncio.create_task(s.ask("a"))
         await eventually(lambda: is_now((1, 2)))
-        assert await s.controller.stop("a") == "stopped"
+        assert await s.controller.admin.stop("a") == "stopped"
         assert "was stopped" in (await waiter).json()["error"]["message"]
         await eventually(lambda: is_now(None))
         assert await s.states() == {"a": "stopped"}
@@ -191,7 +191,7 @@ async def test_stop_ends_a_start_that_hangs(tmp_path):
     async with stack(tmp_path, {"a": instant(args="--hang-in start")}) as s:
         waiter = asyncio.create_task(s.ask("a"))
         await s.until("a", state="starting", message="instant engine for a")
-        assert await s.controller.stop("a") == "stopped"
+        assert await s.controller.admin.stop("a") == "stopped"
         assert "was stopped" in (await waiter).json()["error"]["message"]
 
 
@@ -200,7 +200,7 @@ async def test_a_new_controller_adopts_the_engines(tmp_path):
         await s.ask("a")
         await s.ask("b")
         successor = Controller(s.config)
-        successor.hosts.expect({"launcher"})
+        successor.launchers.expect({"launcher"})
         attached = asyncio.create_task(successor.attach("launcher", "node", s.launcher))
         assert [await successor.wake(model) for model in "ba"] == ["awake", "hot"]
         attached.cancel()
@@ -209,7 +209,7 @@ async def test_a_new_controller_adopts_the_engines(tmp_path):
 async def test_with_no_device_a_request_is_refused_at_once_with_the_reason(tmp_path):
     async with stack(tmp_path, {"a": instant()}) as s:
         alone = Controller(s.config)
-        alone.hosts.expect({"gone"})
-        alone.hosts.report("gone", "NVML is missing")
+        alone.launchers.expect({"gone"})
+        alone.launchers.report("gone", "NVML is missing")
         with pytest.raises(FmaError, match=r"(?s)no device.*NVML is missing"):
-            await asyncio.wait_for(alone.wake("a"), 10)
+            await asyncio.wait_for(alone.admin.wake("a"), 10)

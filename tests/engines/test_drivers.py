@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 
 from fma_ray import EngineSpec, FmaError, devices
-from fma_ray.engines.machine import Machine
+from fma_ray.engines.machine import NodeHardware
 from fma_ray.engines.registry import TORCH, VLLM, driver_for
 from fma_ray.engines.torch import TorchServer
 from fma_ray.engines.vllm.server import command_line
 from fma_ray.launcher import node
 
 GIB = 2**30
-CPU = Machine(
+CPU = NodeHardware(
     on_gpu=False, memory_bytes=24 * GIB, cores=8, cpu_slots=1, numa_nodes=1, has_bfloat16=False
 )
 GPU = replace(CPU, on_gpu=True)

@@ -5,7 +5,8 @@ import asyncio
 import httpx
 
 from fma_ray import asgi
-from fma_ray.engines.gate import SECRET_HEADER, TICKET_HEADER, Gate, Secrets
+from fma_ray.engines.gate import Gate, Secrets
+from fma_ray.protocol.engine_http import SECRET_HEADER, TICKET_HEADER
 
 
 async def engine(scope, receive, send):

@@ -1,7 +1,7 @@
 import pytest
 
-from fma_ray.engines import hub
 from fma_ray.errors import FmaError
+from fma_ray.model_files import hub
 
 pytestmark = pytest.mark.slow
 

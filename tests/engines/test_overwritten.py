@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import VLLM_PYTHON
-from tests.support.stack import stack
+from testkit.processes import VLLM_PYTHON
+from testkit.stack import stack
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +37,7 @@ async def test_overwriting_the_file_changes_no_answer(tmp_path, model_folder, mo
             file.seek(2**20)
             file.write(bytes(150 * 2**20))
         assert await answer() == before
-        assert await s.controller.sleep("a") == "asleep"
+        assert await s.controller.admin.sleep("a") == "asleep"
         (folder / "model.safetensors").write_bytes(b"")
         assert await answer() == before
         assert await s.reasons("a", "fail") == []

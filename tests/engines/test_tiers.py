@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from fma_ray import devices
-from tests.support.stack import eventually, stack
+from testkit.stack import eventually, stack
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ async def complete(s, model):
 
 
 async def launcher(s):
-    return (await s.controller.status()).launchers[0]
+    return (await s.controller.admin.status()).launchers[0]
 
 
 def images_of(pid):
@@ -48,7 +48,7 @@ async def test_a_sleeper_goes_to_the_disk_and_back_and_a_crash_leaves_nothing(se
     models = {"a": {}, "b": {"args": "--dtype bfloat16"}}
     async with serve(models, budgets={"host_memory": "700MiB"}) as s:
         texts = {model: (await complete(s, model))[1] for model in "ab"}
-        await s.controller.sleep("b")
+        await s.controller.admin.sleep("b")
         engines = await s.engines()
         assert (engines["a"].tier, engines["b"].tier) == ("host", "disk")
         assert (await launcher(s)).disk_bytes == engines["b"].image_bytes
@@ -57,7 +57,7 @@ async def test_a_sleeper_goes_to_the_disk_and_back_and_a_crash_leaves_nothing(se
 
         for _ in range(12):
             await complete(s, "b")
-        await s.controller.sleep("b")
+        await s.controller.admin.sleep("b")
         await s.until("b", tier="host")
         on_disk = await s.until("a", tier="disk")
         assert "b is used far more" in (await s.reasons("a", "move"))[0]
@@ -83,7 +83,7 @@ async def test_replicas_share_one_image_and_a_disk_that_fails_harms_nothing(serv
         _, text = await complete(s, "a")
         unpinned = s.config.models["a"].model_dump() | {"replicas": {"max": 2}}
         assert (await s.apply({"a": unpinned})).status_code == 200
-        assert await asyncio.wait_for(s.controller.sleep("a"), 60) == "asleep"
+        assert await asyncio.wait_for(s.controller.admin.sleep("a"), 60) == "asleep"
         found = await launcher(s)
         first, second = found.engines
         assert (first.tier, second.tier, found.disk_bytes) == ("host", "host", 0)

@@ -8,9 +8,9 @@ import psutil
 import pytest
 import pytest_asyncio
 
-from fma_ray.engines.gate import SECRET_HEADER
-from tests.support.processes import SMOL
-from tests.support.stack import stack
+from fma_ray.protocol.engine_http import SECRET_HEADER
+from testkit.processes import SMOL
+from testkit.stack import stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -67,7 +67,7 @@ async def test_a_level_2_sleep_frees_the_weights_and_changes_no_output(s, comple
     engine = psutil.Process((await s.engines())["narrow"].pid)
     for _ in range(2):
         awake_bytes = engine.memory_info().rss
-        await s.controller.sleep("narrow")
+        await s.controller.admin.sleep("narrow")
         assert (awake_bytes - engine.memory_info().rss) / 2**20 > 0.9 * 256
         assert await complete(model="narrow", temperature=0) == before
 
@@ -81,8 +81,8 @@ async def test_greedy_text_and_usage_are_what_transformers_gives_after_a_sleep(
     inputs = tokenizer(PROMPT, return_tensors="pt")
     network = AutoModelForCausalLM.from_pretrained(model_folder(GPT2))
     tokens = network.generate(**inputs, max_new_tokens=16, do_sample=False)[0]
-    await s.controller.wake("gpt2")
-    await s.controller.sleep("gpt2")
+    await s.controller.admin.wake("gpt2")
+    await s.controller.admin.sleep("gpt2")
     reply = await client.completions.create(model="gpt2", prompt=PROMPT, temperature=0)
     assert PROMPT + reply.choices[0].text == tokenizer.decode(tokens)
     assert (reply.usage.completion_tokens, reply.usage.total_tokens) == (16, len(tokens))
@@ -133,8 +133,8 @@ async def test_several_prompts_and_several_choices(client):
 
 
 async def test_a_short_request_overtakes_a_long_one_and_a_disconnect_stops_that(s, complete):
-    await s.controller.wake("gpt2")
-    [route] = (await s.controller.routes(None)).routes["gpt2"]
+    await s.controller.admin.wake("gpt2")
+    [route] = (await s.controller.routing.routes(None)).routes["gpt2"]
     request = {"model": "gpt2", "prompt": "A", "max_tokens": 1000, "ignore_eos": True, "n": 16}
     async with httpx.AsyncClient(headers={SECRET_HEADER: route.secret}, timeout=None) as http:
         long = asyncio.create_task(http.post(f"{route.url}/v1/completions", json=request))
@@ -144,7 +144,7 @@ async def test_a_short_request_overtakes_a_long_one_and_a_disconnect_stops_that(
         long.cancel()
     await s.until("gpt2", in_flight=0)
     # A sleep waits for every generating thread, so it would wait for one that had gone on.
-    assert await asyncio.wait_for(s.controller.sleep("gpt2"), 15) == "asleep"
+    assert await asyncio.wait_for(s.controller.admin.sleep("gpt2"), 15) == "asleep"
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ async def test_embeddings_place_like_with_like_in_either_encoding(s, client):
 
     assert (len(cat), similarity(cat, cat)) == (384, pytest.approx(1))
     assert similarity(cat, kitten) > 0.5 > 0.2 > similarity(cat, rates)
-    await s.controller.sleep("embed")
+    await s.controller.admin.sleep("embed")
     floats = await client.embeddings.create(model="embed", input=texts[0], encoding_format="float")
     assert floats.data[0].embedding == cat
 

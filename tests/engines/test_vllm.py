@@ -16,11 +16,11 @@ import pytest
 import yaml
 
 from fma_ray import Client, EngineSpec, FmaError
-from fma_ray.engines.gate import INFERENCE_PATHS
 from fma_ray.engines.vllm import driver, flags
 from fma_ray.engines.vllm.server import command_line
-from tests.support.processes import FMA, SMOL, VLLM_PYTHON, alive, environment, serving, wait_for
-from tests.support.stack import stack
+from fma_ray.protocol.engine_http import INFERENCE_PATHS
+from testkit.processes import FMA, SMOL, VLLM_PYTHON, alive, environment, serving, wait_for
+from testkit.stack import stack
 
 pytestmark = pytest.mark.slow
 
@@ -298,11 +298,11 @@ def test_a_failed_start_gives_vllms_own_reason(admin, model, cause):
 async def test_with_forking_off_it_starts_as_a_fresh_process(tmp_path, model_folder, python):
     models = {"gpt2": {"model": model_folder(GPT2), "args": ARGS}}
     async with stack(tmp_path, models, engines={"vllm": {"python": python, "fork": False}}) as s:
-        assert await s.controller.wake("gpt2") == "cold"
+        assert await s.controller.admin.wake("gpt2") == "cold"
         assert "starts cold, as a fresh process" in await s.log("gpt2")
-        assert await s.controller.sleep("gpt2") == "asleep"
+        assert await s.controller.admin.sleep("gpt2") == "asleep"
         assert (await s.engines())["gpt2"].tier == "host"  # So a spawned child found our worker.
-        assert await s.controller.wake("gpt2") == "hot"
+        assert await s.controller.admin.wake("gpt2") == "hot"
 
 
 def test_an_apply_with_a_flag_that_vllm_refuses_leaves_the_model_serving(server, admin):
@@ -364,7 +364,7 @@ def test_vllms_own_parser_takes_the_flags_for_a_gpu(python):
 
 
 def test_the_gpu_worker_copies_out_only_what_changes_and_brings_back_every_byte(python, tmp_path):
-    command = [python, "-m", "tests.doubles.cuda_driver", tmp_path]
+    command = [python, "-m", "testkit.doubles.cuda_driver", tmp_path]
     output = subprocess.check_output(command, env=environment(**driver.CPU_ENV))
     assert json.loads(output.splitlines()[-1]) == {
         "image_bytes": 48 * MIB,

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from benchmarks.chaos.faults import Faults
-from benchmarks.chaos.rig import eventually, rig
-from benchmarks.chaos.traffic import (
+from testkit.chaos.faults import Faults
+from testkit.chaos.rig import eventually, rig
+from testkit.chaos.traffic import (
     CUT_SHORT,
     ERROR,
     FORBIDDEN,

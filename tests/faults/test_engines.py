@@ -8,8 +8,8 @@ import psutil
 import pytest
 import pytest_asyncio
 
-from tests.support.processes import alive
-from tests.support.stack import eventually, instant, stack
+from testkit.processes import alive
+from testkit.stack import eventually, instant, stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -31,7 +31,7 @@ async def running(tmp_path_factory):
 
 @pytest_asyncio.fixture(loop_scope="module")
 async def s(running):
-    await running.controller.stop("a")  # Which also forgives its crashes.
+    await running.controller.admin.stop("a")  # Which also forgives its crashes.
     return running
 
 
@@ -53,7 +53,7 @@ async def gone(tree):
 async def test_it_is_noticed_though_nobody_asks_for_it(s, state, victim, how):
     pid = (await s.ask("a")).json()["pid"]
     if state == "asleep":
-        await s.controller.sleep("a")
+        await s.controller.admin.sleep("a")
     await gone(strike(pid, victim, how))
     reason = (await s.until("a", state="failed")).message
     assert ("hang_timeout" in reason) == (how == signal.SIGSTOP)
@@ -89,7 +89,7 @@ async def test_a_stream_that_has_begun_ends_with_an_error_though_its_engine_drai
 async def test_a_fault_in_a_transition_costs_its_waiter_only_time(s, transition, victim, how):
     pid = (await s.ask("a")).json()["pid"]
     if transition == "wake":
-        await s.controller.sleep("a")
+        await s.controller.admin.sleep("a")
     waiter = asyncio.create_task(s.ask("a" if transition == "wake" else "b"))
     await s.until("a", state="waking" if transition == "wake" else "draining")
     tree = strike(pid, victim, how)
@@ -100,8 +100,8 @@ async def test_a_fault_in_a_transition_costs_its_waiter_only_time(s, transition,
 async def test_a_switch_that_is_slower_than_hang_timeout_is_no_hang(tmp_path):
     async with stack(tmp_path, {"a": instant(hang_timeout=0.4, args="--block-s 1")}) as s:
         await s.ask("a")
-        await s.controller.sleep("a")
-        assert await s.controller.wake("a") == "hot"
+        await s.controller.admin.sleep("a")
+        assert await s.controller.admin.wake("a") == "hot"
 
 
 async def test_a_crash_loop_backs_off_and_says_why(s):
@@ -111,7 +111,7 @@ async def test_a_crash_loop_backs_off_and_says_why(s):
     reply = await s.ask("a")
     assert (reply.status_code, reply.headers["retry-after"]) == (503, "2")
     assert "3 engines in a row have died" in reply.json()["error"]["message"]
-    assert "signal 9" in (await s.controller.status()).models[0].error
+    assert "signal 9" in (await s.controller.admin.status()).models[0].error
 
     async def served():
         return (await s.ask("a")).is_success
@@ -134,7 +134,7 @@ async def test_a_flood_of_output_is_bounded_and_a_full_disk_stops_nothing(s):
 
 async def test_secrets_that_an_engine_prints_are_in_no_log_error_or_status(s):
     await s.ask("leaky")
-    [route] = (await s.controller.routes(None)).routes["leaky"]
+    [route] = (await s.controller.routing.routes(None)).routes["leaky"]
     hidden = ["hf_0123456789", "open-sesame", route.secret]
     await s.ask("leaky", print=f"settings: {hidden}", times=1)
     strike((await s.engines())["leaky"].pid, "engine", signal.SIGKILL)

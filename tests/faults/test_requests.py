@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from fma_ray import devices
-from tests.support.stack import eventually, instant, stack
+from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 
@@ -39,14 +39,14 @@ async def test_requests_that_shared_its_engine_are_served_by_the_next(tmp_path):
 
 async def test_newer_requests_are_served_though_one_of_them_was_blamed(tmp_path):
     async with stack(tmp_path, {"a": instant()}) as s:
-        culprit = asyncio.create_task(s.ask("a", hold=str(tmp_path / "die"), die=True))
+        crashing_request = asyncio.create_task(s.ask("a", hold=str(tmp_path / "die"), die=True))
         pid = (await s.until("a", in_flight=1)).pid
         others = asyncio.gather(*(s.ask("a", hold=str(tmp_path / "go")) for _ in range(3)))
         await s.until("a", in_flight=4)
         (tmp_path / "die").touch()
         await eventually(lambda: s.reasons("a", "fail"))
         (tmp_path / "go").touch()
-        assert "crashed on this request" in (await culprit).text
+        assert "crashed on this request" in (await crashing_request).text
         assert pid not in [reply.json()["pid"] for reply in await others]
         assert len(await s.reasons("a", "fail")) == 2
 

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from fma_ray.controller import waiters
-from fma_ray.controller.usage import Usage
 from fma_ray.errors import FmaError
 from fma_ray.gateway import app, pulse
-from tests.support.stack import eventually, instant, stack
+from fma_ray.protocol.request_metrics import RequestMetrics
+from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 
@@ -22,9 +22,9 @@ async def test_a_dead_gateways_waiters_leave_the_queue_and_cause_no_switch(tmp_p
         held = asyncio.create_task(s.ask("a", hold=str(tmp_path / "go")))
         await s.until("a", in_flight=1)
         monkeypatch.setattr(waiters, "GATEWAY_SILENCE_S", 0.3)
-        await s.controller.report("dead", Usage(), [])
+        await s.controller.routing.heartbeat("dead", RequestMetrics(), [])
         with pytest.raises(FmaError, match="gateway stalled"):
-            await s.controller.acquire("dead-1", "b")
+            await s.controller.routing.acquire("dead", "dead-1", "b")
         (tmp_path / "go").touch()
         await held
         assert await s.states() == {"a": "awake", "b": "stopped"}
@@ -36,8 +36,9 @@ async def test_while_the_controller_is_silent_only_what_needs_it_fails(tmp_path,
     async with stack(tmp_path, {"a": instant(preload=True), "b": instant()}) as s:
         await s.ready()
         await s.ask("a")
-        for name in ("acquire", "report", "status"):
-            monkeypatch.setattr(s.controller, name, never)
+        monkeypatch.setattr(s.controller.routing, "acquire", never)
+        monkeypatch.setattr(s.controller.routing, "heartbeat", never)
+        monkeypatch.setattr(s.controller.admin, "status", never)
         for reply in (await s.ask("b"), await s.http.get("/fma/v1/status")):
             assert "controller does not answer" in reply.json()["error"]["message"]
         assert (await s.ask("a")).status_code == 200

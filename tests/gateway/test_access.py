@@ -4,8 +4,8 @@ import pytest
 
 from fma_ray.errors import FmaError, http_status
 from fma_ray.gateway import admin
-from fma_ray.gateway.access import Access
-from tests.support.stack import instant, stack
+from fma_ray.gateway.auth import Access
+from testkit.stack import instant, stack
 
 BOTH = {"FMA_API_KEY": "infer-key", "FMA_ADMIN_KEY": "admin-key\n"}
 
@@ -119,8 +119,8 @@ async def test_only_administrators_see_an_errors_detail(tmp_path, monkeypatch, c
         raise FmaError(code, "It died.", detail="another user's prompt")
 
     async with stack(tmp_path, {"a": instant()}) as s:
-        monkeypatch.setattr(s.controller, "acquire", fail)
-        monkeypatch.setattr(s.controller, "wake", fail)
+        monkeypatch.setattr(s.controller.routing, "acquire", fail)
+        monkeypatch.setattr(s.controller.admin, "wake", fail)
         reply = await s.ask("a")
         assert reply.json()["error"]["message"] == "It died."
         assert reply.headers["x-should-retry"] == "false"

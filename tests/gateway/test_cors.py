@@ -6,9 +6,9 @@ import httpx
 import pytest
 import pytest_asyncio
 
-from fma_ray.gateway.access import Access
 from fma_ray.gateway.app import Gateway
-from tests.support.stack import instant, stack
+from fma_ray.gateway.auth import Access
+from testkit.stack import instant, stack
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -29,7 +29,9 @@ async def s(tmp_path_factory):
 @asynccontextmanager
 async def page(s, origin, keys=None, cors_origins=(), url="http://127.0.0.1:8000", insecure=False):
     access = Access.from_env(keys or {}, insecure)
-    gateway = Gateway(s.controller, s.config.names(), access, cors_origins)
+    gateway = Gateway(
+        s.controller.routing, s.controller.admin, s.config.names(), access, cors_origins
+    )
     headers = {"origin": origin, "content-type": "text/plain"}
     try:
         transport = httpx.ASGITransport(gateway)

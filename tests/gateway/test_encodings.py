@@ -7,7 +7,7 @@ import zlib
 import pytest
 import pytest_asyncio
 
-from tests.support.stack import instant, stack
+from testkit.stack import instant, stack
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

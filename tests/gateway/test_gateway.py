@@ -3,8 +3,8 @@ import pytest
 import pytest_asyncio
 
 from fma_ray import asgi
-from fma_ray.engines.gate import INFERENCE_PATHS, SECRET_HEADER
-from tests.support.stack import instant, stack
+from fma_ray.protocol.engine_http import INFERENCE_PATHS, SECRET_HEADER
+from testkit.stack import instant, stack
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -109,20 +109,20 @@ async def test_bad_input_gets_an_error_in_openais_shape(s, path, body, status, s
 async def test_an_awake_model_costs_no_call_to_the_controller(s, monkeypatch):
     await s.ask("smol")
     await s.ask("smol")
-    monkeypatch.setattr(s.controller, "acquire", None)
+    monkeypatch.setattr(s.controller.routing, "acquire", None)
     assert [(await s.ask("smol")).status_code for _ in range(20)] == [200] * 20
 
 
 async def test_an_engines_port_refuses_whoever_lacks_the_right_secret(s):
     await s.ask("smol")
-    route = (await s.controller.routes(None)).routes["smol"][0]
+    route = (await s.controller.routing.routes(None)).routes["smol"][0]
     async with httpx.AsyncClient(base_url=route.url) as engine:
         for path in ("/v1/completions", "/sleep", "/health"):
             assert (await engine.post(path)).status_code == 401
         engine.headers[SECRET_HEADER] = route.secret
         for path in ("/sleep", "/fma/gate/open", "/collective_rpc"):
             assert (await engine.post(path)).status_code == 403
-        await s.controller.sleep("smol")
+        await s.controller.admin.sleep("smol")
         assert (await engine.post("/v1/completions")).status_code == 503
     assert route.secret not in (await s.http.get("/fma/v1/status")).text + await s.log("smol")
 
@@ -132,7 +132,7 @@ async def test_a_log_is_followed_without_repeats_across_engines(s):
     query = {"model": "smol"}
     query["cursor"] = (await s.http.get("/fma/v1/logs", params=query)).json()["cursor"]
     assert (await s.http.get("/fma/v1/logs", params=query)).json()["text"] == ""
-    await s.controller.stop("smol")
+    await s.controller.admin.stop("smol")
     await s.ask("smol")
     text = (await s.http.get("/fma/v1/logs", params=query)).json()["text"]
     assert text.count("instant engine for smol") == 1

@@ -13,8 +13,8 @@ from aiohttp.test_utils import TestClient, TestServer
 from fma_ray.gateway import intake
 from k8s_bridge import names
 from k8s_bridge.programs.provider import Provider
-from tests.support.http import CONTROL_SPELLINGS, raw_request, raw_status
-from tests.support.stack import eventually, instant, stack
+from testkit.http import CONTROL_SPELLINGS, raw_request, raw_status
+from testkit.stack import eventually, instant, stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -36,7 +36,7 @@ async def test_no_spelling_of_a_path_reaches_a_control_route(s):
 
 async def test_nor_does_one_through_a_provider_pod(s, tmp_path):
     pid = (await s.ask("a")).json()["pid"]
-    [route] = (await s.controller.routes(None)).routes["a"]
+    [route] = (await s.controller.routing.routes(None)).routes["a"]
     (tmp_path / "url").write_text(route.url)
     (tmp_path / "secret").write_text(route.secret)
     token = {"authorization": f"Bearer {hashlib.sha256(route.secret.encode()).hexdigest()}"}

@@ -11,7 +11,7 @@ from fma_ray.gateway.flights import Flights
 from fma_ray.gateway.relay import Relay
 from fma_ray.gateway.stream_errors import ErrorScanner
 from fma_ray.gateway.table import LocalTable
-from fma_ray.launcher.messages import Route
+from fma_ray.protocol.routing import Route
 
 ERRORS = [
     b'data: {"error": {"message": "no"}}\n\ndata: [DONE]\n\n',

@@ -19,7 +19,7 @@ from fma_ray.errors import FmaError
 from fma_ray.launcher.footprint import Footprint
 from fma_ray.processes.log import Log
 from fma_ray.processes.zygote import Call, Interpreter, Zygote, ZygoteError
-from fma_ray.scheduling.shares import CONTEXT_BYTES
+from fma_ray.protocol.shares import CONTEXT_BYTES
 
 pytestmark = pytest.mark.slow
 

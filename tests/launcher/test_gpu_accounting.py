@@ -10,15 +10,15 @@ import pytest
 from fma_ray import devices
 from fma_ray.cli import doctor
 from fma_ray.config.schema import Budgets, Engines, ModelConfig
-from fma_ray.devices import Memory
+from fma_ray.devices import GpuMemoryUsage
 from fma_ray.engines import registry
 from fma_ray.errors import FmaError
 from fma_ray.launcher import launcher
 from fma_ray.launcher.footprint import Footprint
-from fma_ray.launcher.recipes import choose_driver
-from tests.doubles import ledger
-from tests.doubles.nvml import pynvml
-from tests.support.stack import eventually, instant, stack
+from fma_ray.launcher.runtime import choose_driver
+from testkit.doubles import ledger
+from testkit.doubles.nvml import pynvml
+from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 
@@ -86,7 +86,9 @@ async def test_residue_is_measured_and_kept_within_the_reserve(card, tmp_path, p
 @pytest.mark.parametrize("growth_gib", [0.5, 3])
 def test_growth_under_load_does_not_hide_the_residue_under_any_process_id(listed_as, growth_gib):
     def card_with(gib):  # A stranger has the id that one of the engine's processes has.
-        return Memory(int((20 - gib) * GIB), {8: 4 * GIB} | ({listed_as: gib * GIB} if gib else {}))
+        return GpuMemoryUsage(
+            int((20 - gib) * GIB), {8: 4 * GIB} | ({listed_as: gib * GIB} if gib else {})
+        )
 
     footprint = Footprint.after_start(card_with(0), card_with(10), [7, 8])
     footprint = footprint.after_sleep(card_with(10 + growth_gib), card_with(1.75), [7, 8])
@@ -95,9 +97,13 @@ def test_growth_under_load_does_not_hide_the_residue_under_any_process_id(listed
 
 
 def test_an_estimate_of_the_residue_never_falls_and_still_checks_the_wake():
-    footprint = Footprint.after_start(Memory(24 * GIB, {}), Memory(14 * GIB, {}), [7])
+    footprint = Footprint.after_start(
+        GpuMemoryUsage(24 * GIB, {}), GpuMemoryUsage(14 * GIB, {}), [7]
+    )
     for free_gib in (14, 13):
-        footprint = footprint.after_sleep(Memory(free_gib * GIB, {}), Memory(22 * GIB, {}), [7])
+        footprint = footprint.after_sleep(
+            GpuMemoryUsage(free_gib * GIB, {}), GpuMemoryUsage(22 * GIB, {}), [7]
+        )
     assert (footprint.residue_bytes, footprint.wake_bytes) == (2 * GIB, 9 * GIB)
 
 
@@ -127,7 +133,7 @@ async def test_on_a_shared_card_a_disturbed_start_is_repeated_and_the_cache_size
         (tmp_path / "disturb").touch()
         assert (await s.ask("a", echo=True)).json()["spec"]["args"] == []
         assert "Trying again" in await s.log("a")
-        await s.controller.stop("a")
+        await s.controller.admin.stop("a")
         flag, size = (await s.ask("a", echo=True)).json()["spec"]["args"]
         assert (flag, int(size)) == ("--kv-cache-memory-bytes", pytest.approx(4 * GIB))
 
@@ -140,13 +146,13 @@ async def test_a_size_that_a_neighbour_upset_is_not_kept(card, tmp_path, gib_aft
         pid = (await s.ask("a")).json()["pid"]
         assert int((tmp_path / str(pid)).read_text()) <= 12 * 0.9 * GIB
         assert ("Trying again" in await s.log("a")) == is_repeated
-        await s.controller.stop("a")
+        await s.controller.admin.stop("a")
         assert bool((await s.ask("a", echo=True)).json()["spec"]["args"]) == is_repeated
 
 
 async def three_sleepers(s):
     pids = {model: (await s.ask(model)).json()["pid"] for model in "abcaaa"}
-    await s.controller.sleep("a")
+    await s.controller.admin.sleep("a")
     return pids
 
 
@@ -187,7 +193,7 @@ async def test_weights_too_large_for_host_memory_sleep_only_at_level_2(
     fields = {"model": str(tmp_path / "large"), "sleep_level": level}
     async with card(budgets={"host_memory": "2GiB"}, **fields) as s:
         assert (await s.ask("a", echo=True)).json()["spec"]["sleep_level"] == level
-        assert await s.controller.sleep("a") == state
+        assert await s.controller.admin.sleep("a") == state
         assert ["try sleep_level: 2" in r for r in await s.reasons("a", "evict")] == [True] * (
             2 - level
         )
@@ -205,12 +211,14 @@ async def test_a_sleeper_outlasts_a_neighbours_peak(card, tmp_path, pids):
     (tmp_path / pids).touch()
     async with card() as s:
         await s.ask("a")
-        await s.controller.sleep("a")
+        await s.controller.admin.sleep("a")
         stranger_takes(tmp_path, 12)
         reply = asyncio.create_task(s.ask("a"))
 
         async def is_told_why():
-            return "lacks 9.6 GiB" in ((await s.controller.status()).models[0].why_waiting or "")
+            return "lacks 9.6 GiB" in (
+                (await s.controller.admin.status()).models[0].why_waiting or ""
+            )
 
         await eventually(is_told_why)
         stranger_takes(tmp_path, 0)
@@ -220,7 +228,7 @@ async def test_a_sleeper_outlasts_a_neighbours_peak(card, tmp_path, pids):
 async def test_a_sleeper_that_no_longer_fits_is_replaced_by_a_smaller_engine(card, tmp_path):
     async with card(max_wait=0) as s:
         await s.ask("a")
-        await s.controller.sleep("a")
+        await s.controller.admin.sleep("a")
         stranger_takes(tmp_path, 12)
         reply = (await s.ask("a", echo=True)).json()
         assert reply["spec"]["memory_fraction"] == pytest.approx(11 / 24)

@@ -8,16 +8,16 @@ import sys
 import psutil
 import pytest
 
-from fma_ray.launcher.zygotes import MAX_ZYGOTES
+from fma_ray.launcher.zygote_pool import MAX_ZYGOTES
 from fma_ray.processes.log import Log
-from tests.support.processes import alive, environment, running, wait_for
-from tests.support.stack import eventually, instant, stack
+from testkit.processes import alive, environment, running, wait_for
+from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 
 OWNER = """
 import asyncio, pathlib, sys
-from tests.support.stack import instant, stack
+from testkit.stack import instant, stack
 
 async def main():
     async with stack(pathlib.Path(sys.argv[1]), {"a": instant(args="--stubborn-child")}) as s:
@@ -54,7 +54,7 @@ async def test_without_a_zygote_it_starts_fresh_and_says_so(tmp_path):
     async with stack(tmp_path, {"a": instant(env={"INSTANT_BREAK_PRELOAD": "1"})}) as s:
         reply = await s.ask("a", echo=True)
         assert (reply.headers["x-fma-start"], reply.json()["spec"]["forked"]) == ("cold", False)
-        for text in (await s.log("a"), *(await s.controller.status()).notes):
+        for text in (await s.log("a"), *(await s.controller.admin.status()).notes):
             assert "as a fresh process" in text
             assert "injected fault in preload" in text
 
@@ -71,11 +71,14 @@ async def test_an_interpreter_that_is_not_there_is_named(tmp_path):
     engines = {"vllm": {"python": "no/python"}}
     async with stack(tmp_path, {"a": "m"}, engines=engines) as s:
         assert "Python does not run" in (await s.ask("a")).json()["error"]["message"]
-        assert f"Cannot run {tmp_path}/no/python" in (await s.controller.status()).models[0].error
+        assert (
+            f"Cannot run {tmp_path}/no/python"
+            in (await s.controller.admin.status()).models[0].error
+        )
 
 
 async def test_an_engine_may_live_beside_the_config(tmp_path):
-    (tmp_path / "mine.py").write_text("from tests.doubles.instant import InstantEngine as Mine")
+    (tmp_path / "mine.py").write_text("from testkit.doubles.instant import InstantEngine as Mine")
     async with stack(tmp_path, {"a": instant(engine="mine.Mine")}) as s:
         assert (await s.ask("a")).status_code == 200
 
@@ -123,7 +126,7 @@ def test_a_postmortem_digs_out_the_cause_that_a_later_traceback_buried(tmp_path)
 
 async def test_a_download_that_has_ended_leaves_no_process_whenever_garbage_is_collected(tmp_path):
     async with stack(tmp_path, {"a": instant()}) as s:
-        await s.controller.wake("a")
+        await s.controller.admin.wake("a")
         before = psutil.Process().children()
         await s.launcher.fetch(s.controller.roster.revisions["a"], None)
         gc.collect()

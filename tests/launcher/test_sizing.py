@@ -2,12 +2,13 @@
 
 from fma_ray.config import ModelConfig
 from fma_ray.config.schema import Budgets
-from fma_ray.devices import Device, Memory
+from fma_ray.devices import GpuMemoryUsage
 from fma_ray.engines.registry import VLLM
 from fma_ray.launcher.sizing import Sizing
+from fma_ray.protocol.shares import Device
 
 GIB = 2**30
-FREE = {Device("GPU-a", "gpu", 0, "Card", 24 * GIB): Memory(24 * GIB, {})}
+FREE = {Device("GPU-a", "gpu", 0, "Card", 24 * GIB): GpuMemoryUsage(24 * GIB, {})}
 
 
 def after_one_start(*args):

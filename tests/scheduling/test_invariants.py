@@ -8,17 +8,16 @@ import pytest
 
 from fma_ray.config import Config
 from fma_ray.errors import FmaError
-from fma_ray.scheduling import actions, events
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.policy import Limits
-from fma_ray.scheduling.scheduler import Scheduler
-from fma_ray.scheduling.shares import Card
+from fma_ray.protocol.bridge import ReservationRequested
+from fma_ray.protocol.engine import EngineState, EngineStats
+from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
+from fma_ray.protocol.shares import DeviceCapacity
+from fma_ray.scheduling import Scheduler, SleeperLimits, actions, events
+from fma_ray.simulation.simulator import Hardware, Simulator
 from fma_ray.simulation.workload import synthetic
-from fma_ray.simulation.world import Hardware, World
-from fma_ray.tiers import Tier
 from tests.scheduling.world import GIB, policy
 
-LARGE, SMALL = Card(80 * GIB, 1, 0.1, "large"), Card(40 * GIB, 1, 0.1, "small")
+LARGE, SMALL = DeviceCapacity(80 * GIB, 1, 0.1, "large"), DeviceCapacity(40 * GIB, 1, 0.1, "small")
 HOSTS = {
     "trio": ("n1", dict.fromkeys(["g0", "g1", "g2"], LARGE)),
     "mixed": ("n2", {"g3": LARGE, "g4": SMALL}),
@@ -35,7 +34,7 @@ FAULT = FmaError("engine_failed", "injected")
 
 @dataclass
 class Engine:
-    host: str
+    launcher: str
     devices: tuple
     model: str
     policy: object
@@ -53,36 +52,36 @@ class Engine:
 
     def image(self, tier):
         """Engines of one model that are of one size have equal weights."""
-        return events.Image(size_bytes=self.image_bytes, tier=tier, id=f"{self.model}'s")
+        return WeightImage(size_bytes=self.image_bytes, tier=tier, id=f"{self.model}'s")
 
     @property
     def memory(self):
         image = self.image(self.tier) if self.image_bytes else None
-        return events.Memory(self.residue_bytes, self.host_bytes, image=image)
+        return SleeperMemory(self.residue_bytes, self.host_bytes, image=image)
 
     def part(self, device):
         """Of the whole card's usable memory, worked out here without the core's arithmetic."""
-        card, share = HOSTS[self.host][1][device], self.policy.share
+        capacity, share = HOSTS[self.launcher][1][device], self.policy.share
         if share.size_bytes:
-            return Fraction(share.size_bytes) / (Fraction(card.memory_bytes) * 9 / 10)
-        return share.fraction or Fraction(card.portion)
+            return Fraction(share.size_bytes) / (Fraction(capacity.memory_bytes) * 9 / 10)
+        return share.fraction or Fraction(capacity.portion)
 
 
 class Cluster:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.limit = seed % 4
-        self.core = Scheduler(Limits(sleepers_per_device=self.limit))
+        self.core = Scheduler(SleeperLimits(sleepers_per_device=self.limit))
         self.now_s = 0.0
         self.up, self.fetched = set(), set()
         self.waiting = {}  # To its model and since when.
         self.running = []  # Operations under way.
-        self.engines, self.routes, self.policies, self.claims = {}, {}, {}, {}
+        self.engines, self.routes, self.policies, self.reservations = {}, {}, {}, {}
         self.configure(MODELS)
-        for host in HOSTS:
-            self.toggle(host)
-        self.send(events.Surveyed())
-        self.send(events.ClaimsListed(frozenset()))
+        for launcher in HOSTS:
+            self.toggle(launcher)
+        self.send(events.InitialSyncDone())
+        self.send(events.ReservationsListed(frozenset()))
 
     def send(self, event):
         for _ in range(1000):
@@ -103,9 +102,9 @@ class Cluster:
         for device in sorted({device for e in self.engines.values() for device in e.devices}):
             here = {key: e for key, e in self.engines.items() if device in e.devices}
             holders = {key: e for key, e in here.items() if not e.asleep}
-            for host, (_, cards) in HOSTS.items():
-                held = sum(e.part(device) for e in holders.values() if e.host == host)
-                assert not held or held <= cards[device].portion, "shares do not fit"
+            for launcher, (_, capacities) in HOSTS.items():
+                held = sum(e.part(device) for e in holders.values() if e.launcher == launcher)
+                assert not held or held <= capacities[device].portion, "shares do not fit"
             assert len(changing & here.keys()) <= 1, "two operations on one device"
             sleepers = len(here) - len(holders)
             assert sleepers <= self.limit + (not holders.keys() - stopping), "too many sleepers"
@@ -119,13 +118,13 @@ class Cluster:
 
     def check_residue(self, devices):
         for device in devices:
-            cards = (HOSTS[host][1].get(device) for host in self.up)
-            reserve = sum(card.reserve_bytes for card in cards if card)
+            capacities = (HOSTS[launcher][1].get(device) for launcher in self.up)
+            reserve = sum(capacity.reserve_bytes for capacity in capacities if capacity)
             sleepers = (e for e in self.engines.values() if device in e.devices and e.asleep)
             assert sum(e.residue_bytes for e in sleepers) <= reserve, "residue beyond the reserve"
 
-    def check_node(self, host):
-        here = [e for e in self.engines.values() if HOSTS[e.host][0] == HOSTS[host][0]]
+    def check_node(self, launcher):
+        here = [e for e in self.engines.values() if HOSTS[e.launcher][0] == HOSTS[launcher][0]]
         images = {e.image(tier) for e in here for tier in (e.tier, e.next_tier)}
         sizes = {tier: sum(i.size_bytes for i in images if i.tier is tier) for tier in Tier}
         processes = sum(e.host_bytes for e in here if e.has_slept)
@@ -133,81 +132,85 @@ class Cluster:
         assert sizes[Tier.DISK] <= DISK_BUDGET, "over the disk's budget"
 
     def is_claimed(self, engine):
-        return any(claim.engine_id == engine for claim in self.core.books.claims.values())
+        return any(
+            reservation.engine_id == engine for reservation in self.core.books.reservations.values()
+        )
 
     def take(self, action):
         engine = self.engines.get(getattr(action, "engine", None))
-        if isinstance(action, actions.Start | actions.Wake) and action.host == "lent":
-            bound = [claim.engine for claim in self.claims.values()]
+        if isinstance(action, actions.Start | actions.Wake) and action.launcher == "lent":
+            bound = [reservation.engine for reservation in self.reservations.values()]
             assert action.engine in bound, "awake on a GPU that no requester holds"
         match action:
-            case actions.Publish(model, engines):
+            case actions.PublishRoutes(model, engines):
                 self.routes[model] = engines
                 loose = [key for key in engines if not self.is_claimed(key)]
                 assert len(loose) <= self.policies.get(model, policy()).max_replicas
                 assert all(self.engines[key].open for key in engines)
-            case actions.Grant(waiter):
+            case actions.Admit(waiter):
                 model, _ = self.waiting.pop(waiter)
                 assert (engine.model, engine.open) == (model, True)
                 current = engine.policy.revision == self.policies[model].revision
                 assert current or self.is_claimed(action.engine)
                 engine.tickets += 1
                 engine.in_flight += 1
-            case actions.Confirm(waiter) | actions.Refuse(waiter):
+            case actions.ConfirmCommand(waiter) | actions.Reject(waiter):
                 del self.waiting[waiter]
-            case actions.Start(host, key, model, devices):
+            case actions.Start(launcher, key, model, devices):
                 chosen = self.policies[model]
-                assert (host, model, chosen.revision) in self.fetched
-                assert len({HOSTS[host][1][device] for device in devices}) == 1
+                assert (launcher, model, chosen.revision) in self.fetched
+                assert len({HOSTS[launcher][1][device] for device in devices}) == 1
                 assert len(set(devices)) == chosen.share.devices
                 image_bytes = IMAGE_BYTES.get(model, 0)
                 host_bytes = self.random.randrange(15 if image_bytes else 60)
-                self.engines[key] = Engine(host, devices, model, chosen, host_bytes, image_bytes)
+                self.engines[key] = Engine(
+                    launcher, devices, model, chosen, host_bytes, image_bytes
+                )
                 self.check_residue(devices)
             case actions.Wake():
                 assert engine.asleep
-                assert action.engine not in self.under_way(actions.Transfer)
+                assert action.engine not in self.under_way(actions.MoveImage)
                 engine.asleep = False
                 self.check_residue(engine.devices)
-            case actions.Transfer(_, _, tier):
+            case actions.MoveImage(_, _, tier):
                 assert (engine.asleep, engine.tier != tier) == (True, True)
                 engine.next_tier = tier
-                self.check_node(engine.host)
-            case actions.Close() | actions.Sleep() | actions.Stop():
+                self.check_node(engine.launcher)
+            case actions.CloseGate() | actions.Sleep() | actions.Stop():
                 engine.open = False
         if isinstance(action, actions.Sleep) and not engine.has_slept:
             engine.has_slept, engine.next_tier = True, action.tier
-            self.check_node(engine.host)
+            self.check_node(engine.launcher)
         if isinstance(action, actions.Fetch):
-            self.fetched.add((action.host, action.model, self.policies[action.model].revision))
-        if isinstance(action, actions.Operation) and not isinstance(action, actions.Close):
-            assert action.host in self.up
+            self.fetched.add((action.launcher, action.model, self.policies[action.model].revision))
+        if isinstance(action, actions.Operation) and not isinstance(action, actions.CloseGate):
+            assert action.launcher in self.up
             self.running.append(action)
 
     def finish(self, fail=False):
         op = self.running.pop(self.random.randrange(len(self.running)))
         if isinstance(op, actions.Fetch):
-            return self.send(events.Fetched(op.host, op.model, FAULT if fail else None))
+            return self.send(events.FetchFinished(op.launcher, op.model, FAULT if fail else None))
         if fail or isinstance(op, actions.Stop) or not (engine := self.engines.get(op.engine)):
             return self.end(op.engine, FAULT if fail else None)
         if engine.next_tier is Tier.DISK and self.random.random() < 0.1:
             engine.next_tier, engine.has_slept = Tier.DEVICE, engine.asleep
-            return self.send(events.StoreFailed(op.engine, "injected"))
+            return self.send(events.ImageStoreFailed(op.engine, "injected"))
         if engine.next_tier is not Tier.DEVICE:
             engine.tier, engine.next_tier = engine.next_tier, Tier.DEVICE
-        if isinstance(op, actions.Transfer):
-            return self.send(events.Transferred(op.engine, engine.memory))
+        if isinstance(op, actions.MoveImage):
+            return self.send(events.ImageMoved(op.engine, engine.memory))
         if isinstance(op, actions.Sleep):
             engine.asleep, engine.residue_bytes = True, self.random.randrange(3 * GIB)
             self.change_load(op.engine, -engine.in_flight)
-            return self.send(events.Slept(op.engine, engine.memory))
+            return self.send(events.EngineSlept(op.engine, engine.memory))
         engine.open, engine.tickets = op.engine not in self.under_way(actions.Stop), 0
-        return self.send(events.Awoke(op.engine, "warm", engine.memory))
+        return self.send(events.EngineReady(op.engine, "warm", engine.memory))
 
     def change_load(self, key, by):
         engine = self.engines[key]
         engine.in_flight, engine.direct = engine.in_flight + by, engine.direct + max(0, by)
-        reading = events.Reading(key, engine.in_flight, engine.tickets, engine.direct)
+        reading = EngineStats(key, engine.in_flight, engine.tickets, engine.direct)
         if engine.asleep:  # Its outcome follows at once.
             return [self.take(action) for action in self.core.handle(reading, self.now_s)]
         return self.send(reading)
@@ -216,16 +219,18 @@ class Cluster:
         self.engines.pop(engine, None)
         if self.is_claimed(engine):  # Its id may be used again.
             self.running = [op for op in self.running if getattr(op, "engine", None) != engine]
-        self.send(events.Ended(engine, error))
+        self.send(events.EngineExited(engine, error))
 
-    def toggle(self, host):
-        self.up ^= {host}
-        if host in self.up:
-            joined = events.HostJoined(host, *HOSTS[host], (), HOST_BUDGET, host == "lent")
+    def toggle(self, launcher):
+        self.up ^= {launcher}
+        if launcher in self.up:
+            joined = events.LauncherJoined(
+                launcher, *HOSTS[launcher], (), HOST_BUDGET, launcher == "lent"
+            )
             return self.send(replace(joined, disk_budget_bytes=DISK_BUDGET))
-        self.running = [op for op in self.running if op.host != host]
-        self.engines = {key: e for key, e in self.engines.items() if e.host != host}
-        return self.send(events.HostLost(host))
+        self.running = [op for op in self.running if op.launcher != launcher]
+        self.engines = {key: e for key, e in self.engines.items() if e.launcher != launcher}
+        return self.send(events.LauncherLost(launcher))
 
     def configure(self, models):
         choose = self.random.choice
@@ -246,7 +251,7 @@ class Cluster:
                 sleeps_on_disk=choose([False, False, True]),
                 strict_lru=choose([False, True]),
             )
-        self.send(events.Configured(self.policies))
+        self.send(events.ModelsConfigured(self.policies))
 
     def step(self, waiter):
         choose, model = self.random.choice, self.random.choice(MODELS)
@@ -267,26 +272,30 @@ class Cluster:
                 self.change_load(choose(self.routes[model]), choose([1, 4]))
             case "ask":
                 self.waiting[waiter] = (model, self.now_s)
-                self.send(events.Requested(waiter, model))
+                self.send(events.ModelRequested(waiter, model))
             case "order":
                 self.waiting[waiter] = (None, self.now_s)
-                self.send(events.Ordered(waiter, model, choose([Phase.ASLEEP, Phase.STOPPING])))
+                self.send(
+                    events.AdminCommand(
+                        waiter, model, choose([EngineState.ASLEEP, EngineState.STOPPING])
+                    )
+                )
             case "cancel":
                 del self.waiting[leaver := choose(requests)]
-                self.send(events.Cancelled(leaver))
+                self.send(events.RequestCancelled(leaver))
             case "claim" if model in self.policies:
                 several = self.policies[model].share.devices > 1
                 devices = choose([(), ("g6", "g7")] if several else [(), ("g6",), ("g7",)])
-                self.claims[waiter] = events.Claimed(waiter, model, devices)
-                self.send(self.claims[waiter])
-            case "bind" if self.claims:
-                known = self.core.books.claims[key := choose(list(self.claims))]
+                self.reservations[waiter] = ReservationRequested(waiter, model, devices)
+                self.send(self.reservations[waiter])
+            case "bind" if self.reservations:
+                known = self.core.books.reservations[key := choose(list(self.reservations))]
                 if known.demand and not known.bound:
-                    self.claims[key] = replace(self.claims[key], engine=known.engine_id)
-                    self.send(self.claims[key])
-            case "release" if self.claims:
-                del self.claims[choose(list(self.claims))]
-                self.send(events.ClaimsListed(frozenset(self.claims)))
+                    self.reservations[key] = replace(self.reservations[key], engine=known.engine_id)
+                    self.send(self.reservations[key])
+            case "release" if self.reservations:
+                del self.reservations[choose(list(self.reservations))]
+                self.send(events.ReservationsListed(frozenset(self.reservations)))
             case "claim" | "bind" | "release":
                 pass
             case "host":
@@ -305,8 +314,8 @@ class Cluster:
                 self.finish(fail=outcome == "fail")
 
     def settle(self):
-        self.claims = {}
-        self.send(events.ClaimsListed(frozenset()))
+        self.reservations = {}
+        self.send(events.ReservationsListed(frozenset()))
         for _ in range(2000):
             if busy := [key for key, engine in self.engines.items() if engine.in_flight]:
                 self.change_load(busy[0], -self.engines[busy[0]].in_flight)
@@ -324,9 +333,9 @@ def run_history(seed, steps=500):
     assert (cluster.running, cluster.waiting) == ([], {})
     assert cluster.core.books.engines.keys() == cluster.engines.keys()
     assert all(engine.open or engine.asleep for engine in cluster.engines.values())
-    assert not any(e.open for e in cluster.engines.values() if e.host == "lent")
-    assert cluster.core.books.claims == {}
-    for node in cluster.core.hosts.nodes.values():
+    assert not any(e.open for e in cluster.engines.values() if e.launcher == "lent")
+    assert cluster.core.books.reservations == {}
+    for node in cluster.core.launchers.nodes.values():
         charged = [cluster.engines[e.id] for e in node.engines if e.has_slept]
         assert set(node.images) == {e.memory.image for e in charged if e.image_bytes}
     cluster.check_residue(f"g{index}" for index in range(8))
@@ -353,7 +362,7 @@ def test_under_any_load_a_wait_is_at_most_max_wait_and_a_turn_for_each_model(see
     }
     config = Config.model_validate({"models": models, "budgets": {"spare_copies": False}})
     requests = synthetic(names, [100, 100, 10, 1, 1], 4, 300, seed)
-    record = World(config, Hardware(gpus=2, start_s=1)).run(
+    record = Simulator(config, Hardware(gpus=2, start_s=1)).run(
         [r._replace(duration_s=3) for r in requests]
     )
     assert len(record.served) == len(requests)

@@ -2,14 +2,14 @@
 
 import pytest
 
-from fma_ray.scheduling.events import Ended, Fetched, HostLost
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.policy import Limits
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling import SleeperLimits
+from fma_ray.scheduling.events import EngineExited, FetchFinished, LauncherLost
 from tests.scheduling.world import BROKEN, TURN_S, World, policy
 
 PLACES = {
     "awake before hot": (("a", "A"), "", "grant a1 a@d1 awake"),
-    "hot before warm": (("aB", ""), "b", "close b"),
+    "hot before warm": (("aB", ""), "b", "closegate b"),
     "the copy on an empty device": (("aB", "a"), "", "wake a@d1"),
     "the copy beside an idle model": (("aB", "aC"), "b", "sleep c"),
 }
@@ -35,23 +35,23 @@ def test_a_start_takes_a_free_device_and_else_the_one_whose_models_are_least_use
 def test_warm_is_chosen_over_hot_once_the_wait_looks_longer_than_a_start():
     world = World("aB", "")
     world.load("b", 1)
-    assert world.ask("a1") + world.wait(20) == ["close b"]
-    assert world.wait(80) == ["fetch a on h", "reopen b"]
-    assert world(Fetched("h", "a")) == ["start a as e1 on d1"]
+    assert world.ask("a1") + world.wait(20) == ["closegate b"]
+    assert world.wait(80) == ["fetch a on h", "reopengate b"]
+    assert world(FetchFinished("h", "a")) == ["start a as e1 on d1"]
 
 
 def test_a_waiter_moves_to_whichever_of_its_devices_falls_idle_first():
     world = World("aB", "aC")
     world.load("b", 1)
     world.load("c", 5)
-    assert world.ask("a1") + world.wait(TURN_S) == ["close b"]
-    assert sorted(world.load("c", 0)) == ["reopen b", "sleep c"]
+    assert world.ask("a1") + world.wait(TURN_S) == ["closegate b"]
+    assert sorted(world.load("c", 0)) == ["reopengate b", "sleep c"]
 
 
 def test_preloads_go_one_to_a_device_at_a_time_and_then_sleep():
     world = World("", "", **dict.fromkeys("abc", policy(preload=True)))
     assert world.at_boot == ["fetch a on h", "fetch b on h"]
-    assert world(Fetched("h", "a")) + world.awoke("e1", "warm") == [
+    assert world(FetchFinished("h", "a")) + world.awoke("e1", "warm") == [
         "start a as e1 on d0",
         "sleep e1",
     ]
@@ -60,7 +60,7 @@ def test_preloads_go_one_to_a_device_at_a_time_and_then_sleep():
 
 
 def test_a_preload_evicts_nobody_and_displaces_no_busy_model():
-    full = World("a", limits=Limits(sleepers_per_device=0), b=policy(preload=True))
+    full = World("a", limits=SleeperLimits(sleepers_per_device=0), b=policy(preload=True))
     assert (full.at_boot + full.wait(60), full.core.preloading(full.now_s)) == ([], False)
     world = World("A")
     world.load("a", 1)
@@ -70,29 +70,29 @@ def test_a_preload_evicts_nobody_and_displaces_no_busy_model():
 
 def test_a_request_shares_a_preloads_start_and_keeps_it_awake():
     world = World(a=policy(preload=True))
-    world(Fetched("h", "a"))
+    world(FetchFinished("h", "a"))
     assert world.ask("a1") + world.awoke("e1", "warm") == ["grant a1 e1 warm"]
 
 
 def test_a_preload_that_fails_is_tried_again_after_longer_and_longer_pauses():
     world = World(a=policy(preload=True))
     for number, pause_s in enumerate([4, 16, 64], 1):
-        assert world(Fetched("h", "a")) == [f"start a as e{number} on d0"]
-        assert world(Ended(f"e{number}", BROKEN)) + world.wait(pause_s - 0.1) == []
+        assert world(FetchFinished("h", "a")) == [f"start a as e{number} on d0"]
+        assert world(EngineExited(f"e{number}", BROKEN)) + world.wait(pause_s - 0.1) == []
         assert world.wait(0.2) == ["fetch a on h"]
-    world(Fetched("h", "a"))
+    world(FetchFinished("h", "a"))
     assert world.awoke("e4", "warm") + world.slept("e4") + world.wait(1000) == ["sleep e4"]
 
 
 def test_a_preloaded_model_is_loaded_again_when_its_host_is_lost():
     world = World("a", a=policy(preload=True))
     assert world.at_boot + world.join("x", "n2", "") == []
-    assert world(HostLost("h")) == ["fetch a on x"]
+    assert world(LauncherLost("h")) == ["fetch a on x"]
 
 
 def contended(other_device, **limits):
     """`a` has had to wait for `b`. Return the world, and what follows."""
-    world = World("aB", other_device, limits=Limits(**limits))
+    world = World("aB", other_device, limits=SleeperLimits(**limits))
     world.load("b", 1)
     world.ask("a1")
     world.wait(9)
@@ -105,7 +105,7 @@ def contended(other_device, **limits):
 
 def test_a_model_that_has_waited_for_another_gets_a_copy_on_a_quiet_device():
     world, actions = contended("c")
-    assert actions + world(Fetched("h", "a")) == ["fetch a on h", "start a as e1 on d1"]
+    assert actions + world(FetchFinished("h", "a")) == ["fetch a on h", "start a as e1 on d1"]
     assert world.awoke("e1", "warm") == ["sleep e1"]
     assert world.routes["a"] == ("a",)
 
@@ -116,7 +116,7 @@ def test_a_copy_takes_no_models_only_place_and_can_be_turned_off(limits):
 
 
 def test_a_switch_between_idle_models_earns_no_copy():
-    world = World("aB", "", limits=Limits())
+    world = World("aB", "", limits=SleeperLimits())
     world.ask("a1")
     world.slept("b")
     assert world.awoke("a") + world.load("a", 0, 100) + world.wait(60) == ["grant a1 a hot"]
@@ -125,8 +125,8 @@ def test_a_switch_between_idle_models_earns_no_copy():
 @pytest.mark.parametrize(("part_done", "expected"), [(0.5, ["stop e1"]), (0.9, [])])
 def test_a_copys_start_gives_way_to_a_request_unless_it_is_nearly_done(part_done, expected):
     world, _ = contended("c")
-    world(Fetched("h", "a"))
-    world.wait(part_done * world.core.books.models["a"].history.cost_s[Phase.STARTING])
+    world(FetchFinished("h", "a"))
+    world.wait(part_done * world.core.books.models["a"].history.cost_s[EngineState.STARTING])
     assert world.ask("c1") == expected
     assert world.wait(10) == ["stop e1"] * (not expected)  # It was not as near as it seemed.
-    assert world(Ended("e1")) == ["wake c"]
+    assert world(EngineExited("e1")) == ["wake c"]

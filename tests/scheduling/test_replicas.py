@@ -2,8 +2,8 @@
 
 import pytest
 
-from fma_ray.scheduling.events import Ended, Fetched, Ordered
-from fma_ray.scheduling.lifecycle import Phase
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling.events import AdminCommand, EngineExited, FetchFinished
 from fma_ray.scheduling.replicas import GROW_AFTER_S, SHRINK_AFTER_S
 from tests.scheduling.world import BROKEN, TURN_S, World, policy
 
@@ -17,7 +17,9 @@ def test_min_replicas_are_woken_at_boot_and_never_give_way():
     world.awoke("a")
     world.awoke("a@d1")
     assert world.fetched("b1") == ["sleep c"]
-    assert world(Ordered("o", "a", Phase.ASLEEP))[0].startswith("refuse o: replicas.min keeps a")
+    assert world(AdminCommand("o", "a", EngineState.ASLEEP))[0].startswith(
+        "refuse o: replicas.min keeps a"
+    )
 
 
 def test_a_model_that_claims_have_locked_out_is_refused_at_once():
@@ -32,13 +34,18 @@ def test_a_new_claim_sends_away_the_waiters_whose_room_it_takes():
     world.ask("b1")
     world.wait(TURN_S)
     world.ask("a1")
-    assert [line.split(":")[0] for line in world.configure(a=PINNED)] == ["refuse b1", "reopen a"]
+    assert [line.split(":")[0] for line in world.configure(a=PINNED)] == [
+        "refuse b1",
+        "reopengate a",
+    ]
 
 
 def test_claims_are_packed_so_that_whole_devices_stay_free():
     half = policy(0.5, min_replicas=1)
     world = World("", "", a=half, b=half)
-    started = world(Fetched("h", "a")) + world(Fetched("h", "b")) + world.awoke("e1", "warm")
+    started = (
+        world(FetchFinished("h", "a")) + world(FetchFinished("h", "b")) + world.awoke("e1", "warm")
+    )
     assert started == ["start a as e1 on d0", "start b as e2 on d0"]
 
 
@@ -46,7 +53,7 @@ def test_an_awake_engine_is_not_pinned_where_it_would_lock_a_larger_model_out():
     world = World("A", "B", a=policy(0.5), b=policy(0.5))
     half = policy(0.5, min_replicas=1)
     assert world.configure(a=half, b=half) == ["fetch b on h"]
-    assert world(Fetched("h", "b")) + world.awoke("e1", "warm") == [
+    assert world(FetchFinished("h", "b")) + world.awoke("e1", "warm") == [
         "start b as e1 on d0",
         "sleep b",
     ]
@@ -55,14 +62,14 @@ def test_an_awake_engine_is_not_pinned_where_it_would_lock_a_larger_model_out():
 
 def test_an_idle_sleep_that_waits_for_the_device_is_called_off_by_a_request():
     world = World("A", a=policy(0.5, idle_sleep_s=5), b=policy(0.5))
-    assert world.fetched("b1") + world.wait(5) == ["start b as e1 on d0", "close a"]
-    assert world.ask("a1") == ["reopen a"]
+    assert world.fetched("b1") + world.wait(5) == ["start b as e1 on d0", "closegate a"]
+    assert world.ask("a1") == ["reopengate a"]
 
 
 def test_a_pinned_engine_that_dies_is_replaced_and_failed_starts_back_off():
     world = World("A", a=PINNED)
-    assert world(Ended("a", BROKEN)) == ["fetch a on h"]
-    assert world(Fetched("h", "a", BROKEN)) + world.wait(1.9) == []
+    assert world(EngineExited("a", BROKEN)) == ["fetch a on h"]
+    assert world(FetchFinished("h", "a", BROKEN)) + world.wait(1.9) == []
     assert world.wait(0.2) == ["fetch a on h"]
 
 
@@ -116,8 +123,8 @@ def test_a_change_of_policy_alone_leaves_engines_as_they_are():
 def test_a_changed_model_finishes_its_requests_and_new_ones_get_a_new_engine():
     world = World("A", "a")
     world.load("a", 2)
-    assert sorted(world.configure(a=policy(revision="2"))) == ["close a", "stop a@d1"]
-    world(Ended("a@d1"))
+    assert sorted(world.configure(a=policy(revision="2"))) == ["closegate a", "stop a@d1"]
+    world(EngineExited("a@d1"))
     assert world.fetched("a1") == ["start a as e1 on d1"]
     assert world.load("a", 0) == ["stop a"]
 
@@ -126,7 +133,7 @@ def test_a_start_of_the_old_revision_is_stopped_and_its_waiters_get_the_new():
     world = World()
     world.fetched("a1")
     assert world.configure(a=policy(revision="2")) == ["stop e1", "fetch a on h"]
-    assert world(Fetched("h", "a")) + world(Ended("e1")) == ["start a as e2 on d0"]
+    assert world(FetchFinished("h", "a")) + world(EngineExited("e1")) == ["start a as e2 on d0"]
     assert world.awoke("e2", "warm") == ["grant a1 e2 warm"]
 
 
@@ -136,7 +143,7 @@ def test_a_removed_model_refuses_its_waiters_and_is_then_forgotten():
     world.ask("b1")
     world.wait(TURN_S)
     gone = "refuse b1: The model b has been removed."
-    assert world.configure(b=None) == [gone, "stop b", "reopen a"]
-    world(Ended("b"))
+    assert world.configure(b=None) == [gone, "stop b", "reopengate a"]
+    world(EngineExited("b"))
     assert "b" not in world.core.books.models
     assert world.ask("b1") == [gone]

@@ -3,42 +3,47 @@
 import pytest
 
 from fma_ray.config.shares import parse_share
-from fma_ray.scheduling.events import Ended, Fetched
-from fma_ray.scheduling.policy import Limits
-from fma_ray.scheduling.shares import Card
+from fma_ray.protocol.shares import DeviceCapacity
+from fma_ray.scheduling import SleeperLimits
+from fma_ray.scheduling.events import EngineExited, FetchFinished
 from tests.scheduling.world import GIB, TURN_S, World, policy
 
-L4, A100 = Card(24 * GIB, reserve=0.1, name="L4"), Card(80 * GIB, reserve=0.1, name="A100")
-ODD = Card(85_520_809_984, reserve=0.1)
+L4, A100 = (
+    DeviceCapacity(24 * GIB, reserve=0.1, name="L4"),
+    DeviceCapacity(80 * GIB, reserve=0.1, name="A100"),
+)
+ODD = DeviceCapacity(85_520_809_984, reserve=0.1)
 
 
 @pytest.mark.parametrize(
-    ("card", "shares", "all_fit"),
+    ("capacity", "shares", "all_fit"),
     [
         (ODD, ["0.1"] * 10, True),
-        (Card(), ["0.1"] * 10, True),
+        (DeviceCapacity(), ["0.1"] * 10, True),
         (ODD, ["0.1"] * 11, False),
         (ODD, ["1/3"] * 3, True),
         (ODD, ["0.7", "0.2", "0.1"], True),
         (ODD, ["0.5", "0.500001"], False),
         (A100, ["36GiB", "0.5"], True),
         (A100, ["36.1GiB", "0.5"], False),
-        (Card(85_520_809_984, 0.3, 0.1), ["0.1"] * 3, True),
-        (Card(85_520_809_984, 0.3, 0.1), ["0.1"] * 4, False),
-        (Card(), ["1GiB", "1GiB"], False),
+        (DeviceCapacity(85_520_809_984, 0.3, 0.1), ["0.1"] * 3, True),
+        (DeviceCapacity(85_520_809_984, 0.3, 0.1), ["0.1"] * 4, False),
+        (DeviceCapacity(), ["1GiB", "1GiB"], False),
     ],
 )
-def test_engines_are_awake_together_when_their_shares_fit(card, shares, all_fit):
+def test_engines_are_awake_together_when_their_shares_fit(capacity, shares, all_fit):
     *others, last = models = "abcdefghijk"[: len(shares)]
     policies = dict(zip(models, map(policy, shares), strict=True))
-    world = World("".join(others).upper() + last, card=card, limits=Limits(), **policies)
+    world = World(
+        "".join(others).upper() + last, capacity=capacity, limits=SleeperLimits(), **policies
+    )
     assert (world.ask(f"{last}1") == [f"wake {last}"]) == all_fit
 
 
 VICTIMS = {
     "the idle one, not the busy one": ("0.5", "0.5", "0.5", "a", ["sleep b"]),
     "no more than are needed": ("0.2", "0.8", "0.7", "", ["sleep b"]),
-    "both, one operation at a time": ("0.5", "0.5", "0.6", "", ["sleep a", "close b"]),
+    "both, one operation at a time": ("0.5", "0.5", "0.6", "", ["sleep a", "closegate b"]),
 }
 
 
@@ -54,13 +59,13 @@ def test_room_is_made_by(rule):
 def test_a_drain_does_not_hold_the_device_from_a_neighbour_that_fits():
     world = World("Abc", a=policy(0.5), b=policy(0.7), c=policy(0.3))
     world.load("a", 1)
-    assert (world.ask("b1") + world.wait(TURN_S), world.ask("c1")) == (["close a"], ["wake c"])
+    assert (world.ask("b1") + world.wait(TURN_S), world.ask("c1")) == (["closegate a"], ["wake c"])
 
 
 def test_small_models_do_not_take_the_room_that_a_large_one_waits_for():
     world = World("Abc", a=policy(0.5), b=policy(1), c=policy(0.5))
     world.load("a", 1)
-    assert world.ask("b1") + world.ask("c1") + world.wait(TURN_S) == ["close a"]
+    assert world.ask("b1") + world.ask("c1") + world.wait(TURN_S) == ["closegate a"]
     assert world.load("a", 0) + world.slept("a") == ["sleep a", "wake b"]
 
 
@@ -78,7 +83,7 @@ def test_a_tensor_parallel_engine_gets_all_its_devices_at_once():
     world = World("Ac", "Bc", c=policy(2))
     world.load("b", 1)
     assert world.ask("c1") == []  # Until both can give way, the idle one may as well serve.
-    assert world.wait(TURN_S) == ["sleep a", "close b"]
+    assert world.wait(TURN_S) == ["sleep a", "closegate b"]
     assert world.slept("a") + world.ask("a1") + world.load("b", 0) == ["sleep b"]
     assert world.slept("b") == ["wake c"]
 
@@ -105,25 +110,25 @@ def test_a_tensor_parallel_engine_stays_in_one_launcher():
 
 
 def test_a_size_goes_to_a_card_that_has_it():
-    world = World("", card=L4, a=policy("30GiB"))
+    world = World("", capacity=L4, a=policy("30GiB"))
     assert "it needs 30.0 GiB, and the most that a launcher has is 21.6 GiB" in world.ask("a1")[0]
-    world.join("x", "n2", "B", card=A100)
+    world.join("x", "n2", "B", capacity=A100)
     assert world.fetched("a1", "x") == ["sleep b"]
 
 
 def test_weights_that_turn_out_too_large_move_on_or_are_refused_before_any_drain():
-    world = World("B", card=L4)
+    world = World("B", capacity=L4)
     world.ask("a1")
-    [refusal] = world(Fetched("h", "a", weight_bytes=30 * GIB))
+    [refusal] = world(FetchFinished("h", "a", weight_bytes=30 * GIB))
     assert "share is at most 21.6 GiB a GPU, and it needs 30.0 GiB of weights" in refusal
-    world.join("x", "n2", "", card=A100)
+    world.join("x", "n2", "", capacity=A100)
     assert world.fetched("a2", "x") == ["start a as e1 on x0"]
 
 
 def test_an_engine_that_fails_frees_all_of_its_devices():
     world = World("Ca", "Cb", c=policy(2))
     assert world.ask("a1") + world.ask("b1") == ["sleep c"]
-    assert world(Ended("c")) == ["wake a", "wake b"]
+    assert world(EngineExited("c")) == ["wake a", "wake b"]
 
 
 @pytest.mark.parametrize("text", ["20GiB", "20Gi", "20GB", "20 gb", "20G", "20480MiB", "20.0GiB"])

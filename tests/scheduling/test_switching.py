@@ -1,17 +1,16 @@
 """One switch, from the request to the grant, and what can go wrong in it."""
 
-from fma_ray.scheduling.actions import Close, Drain
+from fma_ray.protocol.engine import DiscoveredEngine, EngineState
+from fma_ray.protocol.shares import DeviceCapacity
+from fma_ray.scheduling.actions import CloseGate, Drain
 from fma_ray.scheduling.events import (
-    Cancelled,
-    Ended,
-    Fetched,
-    Found,
-    HostJoined,
-    HostLost,
-    Ordered,
+    AdminCommand,
+    EngineExited,
+    FetchFinished,
+    LauncherJoined,
+    LauncherLost,
+    RequestCancelled,
 )
-from fma_ray.scheduling.lifecycle import Phase
-from fma_ray.scheduling.shares import Card
 from fma_ray.scheduling.state import TICKET_GRACE_S
 from tests.scheduling.world import BROKEN, World, policy
 
@@ -45,7 +44,7 @@ def test_a_download_holds_up_no_other_model():
 def test_waiters_share_one_start_which_outlives_its_callers():
     world = World()
     assert world.fetched("a1") == ["start a as e1 on d0"]
-    assert world(Cancelled("a1")) + world.ask("a2") + world.ask("a3") == []
+    assert world(RequestCancelled("a1")) + world.ask("a2") + world.ask("a3") == []
     assert world.awoke("e1", "warm") == ["grant a2 e1 warm", "grant a3 e1 warm"]
 
 
@@ -54,7 +53,7 @@ def test_a_drain_admits_the_requests_that_were_let_through_but_not_for_ever():
     for waiter in ("a1", "b1", "a2"):
         world.ask(waiter)
     world.awoke("a")
-    assert Close("h", "a", tickets=2) in world.raw
+    assert CloseGate("h", "a", tickets=2) in world.raw
     assert world.wait(TICKET_GRACE_S - 0.1) == []
     assert world.wait(0.1) == ["sleep a"]
     assert [action.drain for action in world.raw if hasattr(action, "drain")] == [Drain(2, 0, 118)]
@@ -64,68 +63,71 @@ def test_a_failed_start_fails_its_waiters_and_the_others_go_on():
     world = World("b")
     world.fetched("a1")
     world.ask("b1")
-    assert world(Ended("e1", BROKEN)) == ["refuse a1: broken", "wake b"]
+    assert world(EngineExited("e1", BROKEN)) == ["refuse a1: broken", "wake b"]
 
 
 def test_a_broken_model_backs_off_except_by_hand():
     world = World()
     for pause_s in (2, 4, 8):
         assert world.ask("a1") == ["fetch a on h"]
-        assert world(Fetched("h", "a", BROKEN)) == ["refuse a1: broken"]
+        assert world(FetchFinished("h", "a", BROKEN)) == ["refuse a1: broken"]
         world.wait(pause_s - 0.5)
         assert world.ask("a1") == ["refuse a1: broken"]
         world.wait(0.5)
     world.now_s -= 1
-    assert world.ask("a1", by_hand=True) == ["fetch a on h"]
+    assert world.ask("a1", manual=True) == ["fetch a on h"]
 
 
 def test_after_a_failed_wake_the_waiters_get_a_new_engine():
     world = World("a")
     world.ask("a1")
-    assert world(Ended("a", BROKEN)) == ["fetch a on h"]
-    assert world(Fetched("h", "a")) == ["start a as e1 on d0"]
+    assert world(EngineExited("a", BROKEN)) == ["fetch a on h"]
+    assert world(FetchFinished("h", "a")) == ["start a as e1 on d0"]
 
 
 def test_a_model_that_failed_in_one_place_tries_the_others_in_turn():
     world = World()
     world.join("x", "n2", "")
-    for number, host in enumerate("hxhx", 1):
-        world.fetched("a1", host)
-        world(Ended(f"e{number}", BROKEN))
+    for number, launcher in enumerate("hxhx", 1):
+        world.fetched("a1", launcher)
+        world(EngineExited(f"e{number}", BROKEN))
         world.wait(100)
 
 
 def test_a_start_that_the_last_controller_ordered_is_stopped():
-    found = Found("a", "a", ("g",), Phase.STARTING)
-    assert World()(HostJoined("x", "n2", {"g": Card()}, (found,))) == ["stop a"]
+    found = DiscoveredEngine(engine="a", model="a", devices=("g",), state=EngineState.STARTING)
+    assert World()(LauncherJoined("x", "n2", {"g": DeviceCapacity()}, (found,))) == ["stop a"]
 
 
 def test_stop_by_hand_ends_a_start():
     world = World()
     world.fetched("a1")
-    assert world(Ordered("o", "a", Phase.STOPPING)) == ["refuse a1: a was stopped.", "stop e1"]
+    assert world(AdminCommand("o", "a", EngineState.STOPPING)) == [
+        "refuse a1: a was stopped.",
+        "stop e1",
+    ]
     assert world.awoke("e1", "warm") == []
-    assert world(Ended("e1")) == ["confirm o"]
+    assert world(EngineExited("e1")) == ["confirm o"]
 
 
 def test_stop_by_hand_ends_a_download_and_is_no_failure():
     world = World()
     world.ask("a1")
-    assert "abandon a on h" in world(Ordered("o", "a", Phase.STOPPING))
+    assert "cancelfetch a on h" in world(AdminCommand("o", "a", EngineState.STOPPING))
     assert world.ask("a2") == []
-    assert world(Fetched("h", "a", BROKEN)) == ["fetch a on h"]
+    assert world(FetchFinished("h", "a", BROKEN)) == ["fetch a on h"]
 
 
 def test_an_order_is_confirmed_once_every_copy_has_obeyed():
     world = World("A", "a")
-    assert world(Ordered("o", "a", Phase.STOPPING)) == ["stop a", "stop a@d1"]
-    assert (world(Ended("a")), world(Ended("a@d1"))) == ([], ["confirm o"])
+    assert world(AdminCommand("o", "a", EngineState.STOPPING)) == ["stop a", "stop a@d1"]
+    assert (world(EngineExited("a")), world(EngineExited("a@d1"))) == ([], ["confirm o"])
 
 
 def test_a_sleep_by_hand_that_fails_says_so():
     world = World("A")
-    world(Ordered("o", "a", Phase.ASLEEP))
-    assert world(Ended("a", BROKEN)) == ["refuse o: broken"]
+    world(AdminCommand("o", "a", EngineState.ASLEEP))
+    assert world(EngineExited("a", BROKEN)) == ["refuse o: broken"]
 
 
 def test_a_stuck_node_delays_no_other():
@@ -139,26 +141,28 @@ def test_a_lost_hosts_waiters_move_or_are_told():
     world = World("a")
     world.join("x", "n2", "")
     world.ask("a1")
-    assert world(HostLost("h")) == ["fetch a on x"]
-    assert world(HostLost("x")) == ["refuse a1: There is no device for a to run on."]
+    assert world(LauncherLost("h")) == ["fetch a on x"]
+    assert world(LauncherLost("x")) == ["refuse a1: There is no device for a to run on."]
 
 
 def test_two_halves_of_a_device_never_change_its_memory_at_once():
     world = World()
-    for host, model in [("left", "a"), ("right", "b")]:
-        found = Found(model, model, ("g",), Phase.ASLEEP)
-        world(HostJoined(host, "n", {"g": Card(portion=0.5)}, (found,)))
+    for launcher, model in [("left", "a"), ("right", "b")]:
+        found = DiscoveredEngine(
+            engine=model, model=model, devices=("g",), state=EngineState.ASLEEP
+        )
+        world(LauncherJoined(launcher, "n", {"g": DeviceCapacity(portion=0.5)}, (found,)))
     assert (world.ask("a1"), world.ask("b1")) == (["wake a"], [])
     assert world.awoke("a") == ["grant a1 a hot", "wake b"]
 
 
 def test_a_device_that_is_claimed_twice_is_used_once():
     world = World()
-    world(HostJoined("x", "n2", {"d0": Card()}))
-    assert [slot.host for slot in world.core.slots()] == ["h"]
-    assert world.core.hosts.refused == {("x", "d0"): "h"}
+    world(LauncherJoined("x", "n2", {"d0": DeviceCapacity()}))
+    assert [slot.launcher for slot in world.core.slots()] == ["h"]
+    assert world.core.launchers.refused == {("x", "d0"): "h"}
 
 
 def test_a_gate_that_the_last_controller_closed_is_opened_again():
-    found = Found("a", "a", ("g",), Phase.DRAINING)
-    assert World()(HostJoined("x", "n2", {"g": Card()}, (found,))) == ["reopen a"]
+    found = DiscoveredEngine(engine="a", model="a", devices=("g",), state=EngineState.DRAINING)
+    assert World()(LauncherJoined("x", "n2", {"g": DeviceCapacity()}, (found,))) == ["reopengate a"]

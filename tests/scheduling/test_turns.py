@@ -3,7 +3,7 @@
 import pytest
 
 from fma_ray.scheduling.actions import Drain
-from fma_ray.scheduling.events import Cancelled
+from fma_ray.scheduling.events import RequestCancelled
 from tests.scheduling.world import World, policy
 
 
@@ -11,7 +11,7 @@ def just_woken(switch_s=2, **policies):
     """`a` has woken this moment, after a measured switch, and is busy."""
     world = World("Cab", **policies)
     for model, before in ("bc", "ab"):  # Each is measured, so the costs are known.
-        world.ask(f"{model}0", by_hand=True)
+        world.ask(f"{model}0", manual=True)
         world.wait(switch_s / 2)
         world.slept(before)
         world.wait(switch_s / 2)
@@ -34,7 +34,7 @@ def test_a_busy_model_keeps_admitting_for(rule):
     world = just_woken(switch_s, **policies)
     assert world.ask("b1") + world.wait(turn_s - 0.01) == []
     assert world.why_waiting("b") == "a is busy, and its turn is not over"
-    assert world.wait(0.02) == ["close a"]
+    assert world.wait(0.02) == ["closegate a"]
     assert world.notes["a"].startswith(f"drain: {reason}")
     assert world.why_waiting("b") == "a is finishing 3 requests"
     assert world.load("a", 0) == ["sleep a"]
@@ -43,7 +43,7 @@ def test_a_busy_model_keeps_admitting_for(rule):
 def test_a_turn_runs_only_while_a_rival_waits():
     world = just_woken()
     assert world.wait(3600) + world.ask("b1") + world.wait(3.9) == []
-    assert world.wait(0.2) == ["close a"]
+    assert world.wait(0.2) == ["closegate a"]
 
 
 def test_a_model_that_falls_idle_in_its_turn_gives_way_at_once():
@@ -53,7 +53,7 @@ def test_a_model_that_falls_idle_in_its_turn_gives_way_at_once():
 
 
 def test_a_higher_priority_ends_the_turn_at_once():
-    assert just_woken(b=policy(priority=1)).ask("b1") == ["close a"]
+    assert just_woken(b=policy(priority=1)).ask("b1") == ["closegate a"]
 
 
 def test_a_model_that_wakes_serves_its_whole_queue_though_a_rival_is_overdue():
@@ -63,7 +63,7 @@ def test_a_model_that_wakes_serves_its_whole_queue_though_a_rival_is_overdue():
     world.slept("c")
     world.wait(60)
     world.ask("a3")
-    assert world.awoke("a") == [*(f"grant a{n} a hot" for n in "123"), "close a"]
+    assert world.awoke("a") == [*(f"grant a{n} a hot" for n in "123"), "closegate a"]
 
 
 QUEUES = {
@@ -95,34 +95,36 @@ def test_a_model_behind_another_is_told_so():
 
 def test_a_runaway_request_has_drain_timeout_from_when_the_gate_closed():
     world = just_woken(a=policy(drain_timeout_s=50), b=policy(max_wait_s=0))
-    assert world.ask("b1") + world.wait(49.9) == ["close a"]
+    assert world.ask("b1") + world.wait(49.9) == ["closegate a"]
     assert world.wait(0.1) == ["sleep a"]
     assert [action.drain for action in world.raw if hasattr(action, "drain")] == [Drain()]
 
 
 def test_a_waiter_that_cancels_within_the_turn_causes_nothing():
     world = just_woken()
-    assert world.ask("b1") + world(Cancelled("b1")) + world.wait(60) + world.load("a", 0) == []
+    assert (
+        world.ask("b1") + world(RequestCancelled("b1")) + world.wait(60) + world.load("a", 0) == []
+    )
 
 
 def test_a_waiter_that_cancels_during_the_drain_has_the_gate_opened_again():
     world = just_woken()
-    assert world.ask("b1") + world.wait(5) + world.ask("a1") == ["close a"]
-    assert world(Cancelled("b1")) == ["reopen a"]
+    assert world.ask("b1") + world.wait(5) + world.ask("a1") == ["closegate a"]
+    assert world(RequestCancelled("b1")) == ["reopengate a"]
     assert world.awoke("a", "awake") == ["grant a1 a awake"]
 
 
 def test_a_waiter_that_cancels_during_the_sleep_wakes_nothing():
     world = World("Ab")
-    assert world.ask("b1") + world(Cancelled("b1")) + world.slept("a") == ["sleep a"]
+    assert world.ask("b1") + world(RequestCancelled("b1")) + world.slept("a") == ["sleep a"]
 
 
 def test_max_wait_counts_from_the_oldest_waiter_that_is_still_there():
     world = just_woken(a=policy(priority=1))
     world.ask("b1")
     world.wait(20)
-    assert world.ask("b2") + world(Cancelled("b1")) + world.wait(29.9) == []
-    assert world.wait(0.2) == ["close a"]
+    assert world.ask("b2") + world(RequestCancelled("b1")) + world.wait(29.9) == []
+    assert world.wait(0.2) == ["closegate a"]
 
 
 def test_a_full_queue_says_when_to_come_back_and_holds_up_no_other():
@@ -131,4 +133,4 @@ def test_a_full_queue_says_when_to_come_back_and_holds_up_no_other():
     world.ask("b2")
     assert world.ask("b3") == ["refuse b3: 2 requests already wait for b (max_queue)."]
     assert (world.raw[0].error.code, world.raw[0].error.retry_after_s) == ("queue_full", 2)
-    assert world.ask("c1") + world(Cancelled("b1")) + world.ask("b4") == []
+    assert world.ask("c1") + world(RequestCancelled("b1")) + world.ask("b4") == []

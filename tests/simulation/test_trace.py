@@ -7,7 +7,7 @@ import pytest
 from fma_ray.config import from_data
 from fma_ray.errors import FmaError
 from fma_ray.simulation import study, trace
-from fma_ray.simulation.world import Hardware
+from fma_ray.simulation.simulator import Hardware
 
 CLEAN = "time,model,duration\n0,a,1.5\n2.25,b,20\n60,a,3\n"
 EXPECTED = [(0, "a", 1.5), (2.25, "b", 20), (60, "a", 3)]

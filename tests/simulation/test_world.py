@@ -4,10 +4,10 @@ import pytest
 
 from benchmarks import baselines
 from fma_ray.config import from_data
+from fma_ray.simulation.simulator import Hardware
 from fma_ray.simulation.study import simulate
 from fma_ray.simulation.summary import summarise
 from fma_ray.simulation.workload import Request, synthetic
-from fma_ray.simulation.world import Hardware
 
 # While `a` runs from 1 s to 11 s, `b` comes, and then `a` twice more.
 REQUESTS = [Request(0, "a", 10), Request(2, "b", 1), Request(4, "a", 1), Request(7, "a", 9)]

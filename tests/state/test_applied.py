@@ -13,9 +13,9 @@ import pytest
 from fma_ray import FmaError
 from fma_ray.config import from_mapping, load
 from fma_ray.launcher.local_files import LocalFiles
-from fma_ray.launcher.revision import WeightsId
+from fma_ray.protocol.revision import WeightsId
 from fma_ray.state import applied, directory
-from tests.support.processes import wait_for
+from testkit.processes import wait_for
 
 ADDED = {
     "a": "org/a",

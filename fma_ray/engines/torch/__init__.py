@@ -4,10 +4,10 @@ import socket
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
-from fma_ray.engines import hub
 from fma_ray.engines.base import EngineSpec, Server
 from fma_ray.engines.gate import Secrets
 from fma_ray.engines.torch.args import parse_args
+from fma_ray.model_files import hub
 
 _PRELOADS = (
     "transformers.models.auto.modeling_auto",

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 
-from fma_ray.engines import weight_files
-from fma_ray.engines.base import KEEP_ALIVE_S, EngineSpec
+from fma_ray.cli_flags import flag_name, flag_value
+from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.driver import (
     INFO_PATH,
     EngineClient,
@@ -16,10 +16,11 @@ from fma_ray.engines.driver import (
     EngineInfo,
     RequestedShare,
 )
-from fma_ray.engines.flags import flag_name, flag_value
-from fma_ray.engines.machine import Machine, dtype_args, thread_env
+from fma_ray.engines.machine import NodeHardware, dtype_args, thread_env
 from fma_ray.engines.vllm import flags
 from fma_ray.errors import FmaError
+from fma_ray.model_files import checkpoint
+from fma_ray.protocol.engine_http import KEEP_ALIVE_S
 
 OWNED_ENV = {
     "VLLM_SERVER_DEV_MODE": "1",  # Opens /sleep and /wake_up; the gate guards them.
@@ -85,7 +86,7 @@ class VllmDriver(EngineDriver):
         if any(_SHRINKING.search(flag_name(arg)) or arg.startswith("-q") for arg in args):
             return 0
         dtype = flag_value(args, "--dtype") or "auto"  # Which loads 32-bit weights as 16-bit ones.
-        return weight_files.read(folder).bytes_in("bfloat16" if dtype == "auto" else dtype)
+        return checkpoint.read(folder).bytes_in("bfloat16" if dtype == "auto" else dtype)
 
     def input_paths(self, args: Sequence[str]) -> list[str]:
         paths = []
@@ -97,7 +98,7 @@ class VllmDriver(EngineDriver):
         return [path for path in paths if path not in ("", "auto", "vllm")]  # Those are keywords.
 
     def default_env(
-        self, machine: Machine, args: Sequence[str], env: Mapping[str, str]
+        self, machine: NodeHardware, args: Sequence[str], env: Mapping[str, str]
     ) -> dict[str, str]:
         # Importing the CUDA wheel would start two more interpreters, of 650 MB each.
         defaults = LOCAL_ENV | {"HUMMING_DISABLE_PARALLEL_BUILD": "1"}
@@ -114,8 +115,8 @@ class VllmDriver(EngineDriver):
         in_core = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         return defaults | CPU_ENV | thread_env(machine, env) | in_core
 
-    def default_args(self, machine: Machine, folder: Path, args: Sequence[str]) -> list[str]:
-        defaults = dtype_args(machine, weight_files.read(folder), args)
+    def default_args(self, machine: NodeHardware, folder: Path, args: Sequence[str]) -> list[str]:
+        defaults = dtype_args(machine, checkpoint.read(folder), args)
         if not flags.is_given(args, "--max-model-len"):
             defaults += ["--max-model-len", "auto"]  # The longest that fits, rather than a failure.
         if not (machine.on_gpu or flags.chooses_compilation(args)):

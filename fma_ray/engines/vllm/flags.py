@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fma_ray.engines.flags import flag_name, flag_value
+from fma_ray.cli_flags import flag_name, flag_value
 from fma_ray.engines.vllm import arity
 
 MEMORY_FLAG = "--gpu-memory-utilization"

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any
 
 from fma_ray import asgi
-from fma_ray.engines import hub
+from fma_ray.cli_flags import flag_value
 from fma_ray.engines.base import EngineSpec, Server
 from fma_ray.engines.driver import INFO_PATH, STORE_PATH
-from fma_ray.engines.flags import flag_value
 from fma_ray.engines.gate import Gate, Secrets
 from fma_ray.engines.vllm import flags, patches
 from fma_ray.errors import FmaError
+from fma_ray.model_files import hub
 
 ENTRY_MODULE = "vllm.entrypoints.launchers.api_server.entry"
 _CORE_CHECK_S = 1.0

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from fma_ray.engines.weights.image import Image, bytes_of, layout
-from fma_ray.tiers import Tier
+from fma_ray.protocol.memory import Tier
 
 
 class Weights(ABC):

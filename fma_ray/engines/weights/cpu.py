@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fma_ray.engines.weights.base import Weights
 from fma_ray.engines.weights.image import Image
-from fma_ray.tiers import Tier
+from fma_ray.protocol.memory import Tier
 
 
 class CpuWeights(Weights):

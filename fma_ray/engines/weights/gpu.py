@@ -8,7 +8,7 @@ import torch
 
 from fma_ray.engines.weights.base import Weights
 from fma_ray.engines.weights.image import Image, layout
-from fma_ray.tiers import Tier
+from fma_ray.protocol.memory import Tier
 
 
 class GpuWeights(Weights):

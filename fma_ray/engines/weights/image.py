@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, Self
 
 import torch
 
-from fma_ray.tiers import HOST_IMAGE_NAME, Tier
+from fma_ray.protocol.memory import HOST_IMAGE_NAME, Tier
 from fma_ray.units import format_bytes
 
 _ALIGNMENT = 64  # As torch's allocator has it: kernels may round differently at another.

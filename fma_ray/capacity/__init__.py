@@ -1,0 +1,1 @@
+"""What fits where: from a config and some devices to launchers, policies and room for models."""

@@ -1,0 +1,60 @@
+"""The record that the controller keeps in Ray's key-value store, for the next controller.
+
+It is a stored format: the keys here stay as they are, whatever the code calls the same things.
+"""
+
+from fractions import Fraction
+from typing import Self
+
+from pydantic import BaseModel
+
+from fma_ray.config import Config
+from fma_ray.config.declared import DeclaredModel
+from fma_ray.protocol.bridge import ReservationRequested
+from fma_ray.protocol.revision import WeightsId
+
+
+class StoredReservation(BaseModel):
+    """A ReservationRequested, under the keys of the stored format."""
+
+    claim: str
+    model: str
+    devices: tuple[str, ...]
+    engine: str | None
+    guest: bool
+    label: str
+    part: Fraction | None
+
+    @classmethod
+    def of(cls, request: ReservationRequested) -> Self:
+        return cls(
+            claim=request.reservation,
+            model=request.model,
+            devices=request.devices,
+            engine=request.engine,
+            guest=request.external,
+            label=request.label,
+            part=request.fraction,
+        )
+
+    def to_request(self) -> ReservationRequested:
+        return ReservationRequested(
+            reservation=self.claim,
+            model=self.model,
+            devices=self.devices,
+            engine=self.engine,
+            external=self.guest,
+            label=self.label,
+            fraction=self.part,
+        )
+
+
+class Saved(BaseModel):
+    """What launchers could not tell a controller that has restarted."""
+
+    config: Config
+    declared: dict[str, DeclaredModel]
+    claims: list[StoredReservation]
+    # By the names of the config's models. The weights are those that are final.
+    generations: dict[str, str] = {}
+    weights: dict[str, WeightsId] = {}

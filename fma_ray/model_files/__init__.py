@@ -1,0 +1,1 @@
+"""Finding, downloading and identifying the files of a model."""

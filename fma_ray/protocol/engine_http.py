@@ -1,0 +1,49 @@
+"""An engine's HTTP interface: its paths, and the headers that its gate reads and writes."""
+
+INFERENCE_PATHS = frozenset(
+    {
+        "/v1/chat/completions",
+        "/v1/chat/completions/batch",
+        "/v1/completions",
+        "/v1/embeddings",
+        "/v2/embed",
+        "/pooling",
+        "/cohere/v2/chat",
+        "/v1/responses",
+        "/v1/messages",
+        "/v1/messages/count_tokens",
+        "/v1/audio/transcriptions",
+        "/v1/audio/translations",
+        "/v1/rerank",
+        "/v2/rerank",
+        "/rerank",
+        "/v1/score",
+        "/score",
+        "/classify",
+        "/generative_scoring",
+        "/tokenize",
+        "/detokenize",
+    }
+)
+
+# The GET routes that the inference secret opens.
+READ_PATHS = frozenset({"/metrics", "/v1/models"})
+
+# vLLM's routes for sleep mode. Every other engine answers on the same ones.
+SLEEP_PATH = "/sleep"
+WAKE_PATH = "/wake_up"
+IS_SLEEPING_PATH = "/is_sleeping"
+
+SECRET_HEADER = "x-fma-secret"
+# Marks a request that the controller has just admitted. A drain waits briefly for these to arrive.
+TICKET_HEADER = "x-fma-ticket"
+# A request's id, by which the launcher tells which request an engine crashed on.
+REQUEST_HEADER = "x-fma-request"
+# Marks a response from a closed gate. The engine never saw the request, so it is safe to retry.
+REFUSED_HEADER = "x-fma-refused"
+
+# Longer than the gateway keeps an idle connection, so that the engine never closes one under it.
+KEEP_ALIVE_S = 120
+
+# The code of the error for an image that could not be made or moved. The engine is unharmed.
+STORE_FAILED = "store_failed"

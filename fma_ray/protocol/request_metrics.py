@@ -1,0 +1,41 @@
+"""The request counts and latencies that each gateway sends to the controller in its heartbeat.
+
+They are plain data rather than Prometheus collectors, because the controller adds up those of all
+gateways, so that any of them can answer a scrape for the whole cluster.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600)
+OUTCOMES = ("ok", "rejected", "queue_full", "failed", "cancelled")
+
+
+@dataclass
+class Histogram:
+    """Durations, counted for each of BUCKETS_S and for all above the last. Not cumulative."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS_S) + 1))
+    sum_s: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BUCKETS_S, seconds)] += 1
+        self.sum_s += seconds
+
+    def add(self, other: "Histogram") -> None:
+        self.counts = [a + b for a, b in zip(self.counts, other.counts, strict=True)]
+        self.sum_s += other.sum_s
+
+
+# The key of each series is a model's name and the value of one more label.
+Counts = Counter[tuple[str, str]]
+Histograms = defaultdict[tuple[str, str], Histogram]
+
+
+@dataclass
+class RequestMetrics:
+    """What one gateway has served since its last heartbeat."""
+
+    requests: Counts = field(default_factory=Counts)  # By outcome.
+    first_token: Histograms = field(default_factory=lambda: Histograms(Histogram))  # By `stream`.

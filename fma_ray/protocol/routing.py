@@ -1,0 +1,48 @@
+"""How a request finds an awake engine."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from fma_ray.protocol.engine import StartKind
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Route:
+    """An engine's address, and the secret with which its gate admits inference."""
+
+    engine: str
+    url: str
+    secret: str = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Admission:
+    """The controller's answer to a request that has waited: where to send it now."""
+
+    route: Route
+    start: StartKind
+    node: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteUpdate:
+    """One version of the controller's route table, which gateways follow by long polling."""
+
+    version: int
+    routes: dict[str, list[Route]]  # The awake engines of each model that has any.
+    names: Mapping[str, str] | None  # From each name and alias to its model. None if unchanged.
+    closing: bool = False  # The server is stopping, so gateways refuse new requests.
+
+
+def least_loaded(
+    replicas: Iterable[T], load: Callable[[T], int], tie_break: Callable[[], float] = lambda: 0
+) -> T:
+    """Return the replica with the fewest requests, of which there must be one.
+
+    The gateway, the scheduler and the simulator all choose by this rule, each from the load that
+    it can see. Among equals the first wins, unless `tie_break` gives each a number to go by.
+    """
+    return min(replicas, key=lambda replica: (load(replica), tie_break()))

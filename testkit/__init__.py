@@ -1,0 +1,1 @@
+"""Doubles and cluster helpers, for the tests, the benchmarks and `make kubernetes`."""

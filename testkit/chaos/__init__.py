@@ -1,0 +1,1 @@
+"""Injecting faults into a running cluster, and judging what its clients saw."""

@@ -1,0 +1,161 @@
+"""An engine that answers at once, and fails on demand. It is added as any third party's is.
+
+Faults, as `args`: --crash-in or --hang-in, with fetch, start, sleep or wake; --stubborn-child;
+--garble-after, with the number of wakes after which its completions change, or with --embed its
+embeddings. To be slow:
+--start-s; --switch-s for each sleep and wake; --block-s for a sleep in which it answers nothing.
+With --child it can do nothing without a child process, as vLLM cannot.
+$INSTANT_DEVICES is a folder of files, of which it locks one while it is awake.
+A request may hold: stream, chunks, interval_s; hold (a path to wait for); die; echo;
+print (text for its log) with times; pad (bytes to add to each event).
+"""
+
+import asyncio
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from fma_ray import Engine, EngineSpec, asgi
+from fma_ray.cli_flags import flag_value
+from fma_ray.engines.gate import Secrets
+
+SEEN_AT_IMPORT = os.environ.get("INSTANT_SETTING")
+STUBBORN = "import signal; signal.signal(15, signal.SIG_IGN); print(flush=True); signal.pause()"
+
+
+def fault(args, step):
+    if flag_value(args, "--crash-in") == step:
+        print(f"RuntimeError: injected fault in {step}", file=sys.stderr, flush=True)
+        os._exit(3)
+    if flag_value(args, "--hang-in") == step:
+        threading.Event().wait()
+
+
+def take_device():
+    if folder := os.environ.get("INSTANT_DEVICES"):
+        for path in Path(folder).glob("device-*"):
+            with suppress(BlockingIOError):
+                fcntl.flock(file := path.open(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return file
+        Path(folder, f"overbooked-{os.getpid()}").touch()
+    return None
+
+
+class InstantEngine(Engine):
+    preloaded_in = None
+
+    @classmethod
+    def preload(cls):
+        if os.environ.get("INSTANT_BREAK_PRELOAD"):
+            raise RuntimeError("injected fault in preload")
+        cls.preloaded_in = os.getpid()
+
+    @classmethod
+    def fetch(cls, model, args, progress):
+        progress(1, 2)
+        fault(args, "fetch")
+        return model
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        print(f"instant engine for {spec.names[0]}")
+        fault(spec.args, "start")
+        time.sleep(float(flag_value(spec.args, "--start-s") or 0))
+        self.switch_s = float(flag_value(spec.args, "--switch-s") or 0)
+        if "--stubborn-child" in spec.args:
+            command = [sys.executable, "-c", STUBBORN]
+            subprocess.Popen(command, start_new_session=True, stdout=subprocess.PIPE).stdout.read(1)
+        self.child = None
+        if "--child" in spec.args:
+            self.child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.device = take_device()
+        self.asleep = False
+        self.served = self.wakes = 0
+
+    async def check(self):
+        if self.child:
+            os.write(self.child.stdin.fileno(), b".")
+            if not await asyncio.to_thread(os.read, self.child.stdout.fileno(), 1):
+                raise RuntimeError("its child has ended")
+
+    async def sleep(self):
+        fault(self.spec.args, "sleep")
+        if block_s := flag_value(self.spec.args, "--block-s"):
+            time.sleep(float(block_s))
+        await asyncio.sleep(self.switch_s)
+        await self.check()
+        self.asleep, self.device = True, None
+
+    async def wake(self):
+        fault(self.spec.args, "wake")
+        await asyncio.sleep(self.switch_s)
+        await self.check()
+        self.asleep, self.device = False, take_device()
+        self.wakes += 1
+
+    async def __call__(self, scope, receive, send):
+        body = await asgi.read_body(receive)
+        request = json.loads(body) if body.startswith(b"{") else {"echo": True}
+        self.served += 1
+        await self.check()
+        if request.keys() <= {"model", "prompt"}:
+            return await asgi.send_json(send, self.answer())
+        work = asyncio.create_task(self.perform(scope, body, request, send))
+        try:
+            return await receive()  # Until the reply is complete, or the client has left.
+        finally:
+            work.cancel()
+
+    def answer(self):
+        if self.asleep:  # The platform has broken its promise; no test can miss this.
+            os._exit(4)
+        counts = {"served": self.served, "wakes": self.wakes}
+        return {"model": self.spec.names[0], "pid": os.getpid(), **counts}
+
+    async def perform(self, scope, body, request, send):
+        for _ in range(request.get("times", 0)):
+            print(request["print"])
+        if stream := request.get("stream"):
+            await asgi.send_head(send, 200, [(b"content-type", asgi.EVENT_STREAM)])
+            padding = b":" * request["pad"] + b"\n\n" if "pad" in request else b""
+            for index in range(request.get("chunks", 1)):
+                await asyncio.sleep(request.get("interval_s", 0) if index else 0)
+                await asgi.send_chunk(send, asgi.event(self.answer()) + padding)
+        while "hold" in request and not Path(request["hold"]).exists():
+            await asyncio.sleep(0.005)
+        if request.get("die"):
+            os._exit(5)
+        answer = self.answer()
+        if stream:
+            return await asgi.send_chunk(send, b"data: [DONE]\n\n", last=True)
+        if garble_after := flag_value(self.spec.args, "--garble-after"):
+            answer["choices"] = [{"text": "sense" if self.wakes < int(garble_after) else "!!!"}]
+            if "--embed" in self.spec.args:
+                vector = [1.0, 0.001 * self.wakes if self.wakes < int(garble_after) else 1.0]
+                answer = {"data": [{"embedding": vector}]}
+        if request.get("echo"):
+            answer |= {
+                "path": scope["path"],
+                "query": scope["query_string"].decode(),
+                "body": body.decode("latin-1"),
+                "headers": {name.decode(): value.decode() for name, value in scope["headers"]},
+                "spec": asdict(self.spec),
+                "env": dict(os.environ),
+                "seen_at_import": SEEN_AT_IMPORT,
+                "preloaded_in": self.preloaded_in,
+            }
+        return await asgi.send_json(send, answer, request.get("status", 200))
+
+
+if __name__ == "__main__":  # By itself, as the benchmarks' baseline: PORT SECRET
+    listener = socket.create_server(("127.0.0.1", int(sys.argv[1])), backlog=2048)
+    spec = EngineSpec(names=["direct"], model="none")
+    InstantEngine._serve(spec, listener, Secrets(inference="unused", control=sys.argv[2]))

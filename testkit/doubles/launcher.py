@@ -1,0 +1,49 @@
+"""A launcher whose engines are only entries in a list, for trying the bridge with many nodes."""
+
+import asyncio
+
+from fma_ray import devices
+from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.launcher import LauncherDetails, LauncherInventory, NodeInfo
+from fma_ray.protocol.memory import SleeperMemory
+from fma_ray.protocol.revision import WeightsId
+from fma_ray.protocol.routing import Route
+
+
+class PaperLauncher:
+    def __init__(self, node, gpus):
+        self._inventory = LauncherInventory(
+            devices=devices.cpu_slots(gpus, node),
+            engines=[],
+            exits_so_far=0,
+            host_memory_bytes=2**40,
+            node_info=NodeInfo(node, "", True),
+        )
+
+    async def inventory(self):
+        return self._inventory
+
+    async def fetch(self, *_):
+        return WeightsId(), 0
+
+    async def start(self, engine_id, *_):
+        return Route(engine_id, "http://127.0.0.1:1", engine_id), StartKind.WARM, SleeperMemory()
+
+    async def sleep(self, *_):
+        return SleeperMemory()
+
+    async def stats(self, version):
+        await asyncio.sleep(5)
+        return version, []
+
+    async def details(self):
+        return LauncherDetails()
+
+    async def _nothing(self, *_):
+        return 0
+
+    async def _never(self, *_):
+        await asyncio.Event().wait()
+
+    configure = wake = stop = close = _nothing
+    exits = _never

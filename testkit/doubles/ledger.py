@@ -1,0 +1,50 @@
+"""An instant engine that takes all the GPU memory that it may, in the books of the NVML double."""
+
+import os
+from pathlib import Path
+
+from fma_ray.engines.driver import EngineDriver
+from fma_ray.engines.vllm.driver import CACHE_SIZE_TEXT, DISTURBED_TEXT, VllmDriver
+from testkit.doubles.instant import InstantEngine
+from testkit.doubles.nvml.pynvml import TOTAL
+
+PATH = "testkit.doubles.ledger:LedgerEngine"
+CONTEXT = 2**30
+
+
+class LedgerDriver(EngineDriver):
+    """Reads a start's log as vLLM's driver does."""
+
+    was_disturbed, measured_args = VllmDriver.was_disturbed, VllmDriver.measured_args
+
+
+class LedgerEngine(InstantEngine):
+    def __init__(self, spec):
+        super().__init__(spec)
+        if (disturbance := Path(os.environ["GPU_LEDGER"], "disturb")).exists():
+            disturbance.unlink()
+            raise AssertionError(DISTURBED_TEXT)
+        print(f"{CACHE_SIZE_TEXT}4.01 GiB")
+        self.hold(spec.memory_fraction + self.let_neighbour_change() / TOTAL)
+
+    def let_neighbour_change(self):
+        """A file `neighbour` has a process's id and its next size. Return what that frees."""
+        if not (order := Path(os.environ["GPU_LEDGER"], "neighbour")).exists():
+            return 0
+        pid, size = order.read_text().split()
+        order.unlink()
+        freed = int((entry := order.with_name(pid)).read_text()) - int(size)
+        entry.write_text(size)
+        return freed  # vLLM would count it as room of its own.
+
+    async def sleep(self):
+        await super().sleep()
+        self.hold(0)
+
+    async def wake(self):
+        await super().wake()
+        self.hold(self.spec.memory_fraction)
+
+    def hold(self, fraction):
+        entry = Path(os.environ["GPU_LEDGER"], str(os.getpid()))
+        entry.write_text(str(CONTEXT + int(fraction * TOTAL)))

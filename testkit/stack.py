@@ -1,0 +1,112 @@
+"""A real launcher, controller and gateway in one event loop, with real engine processes."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import uvicorn
+
+from fma_ray import devices, ports
+from fma_ray.config import Config
+from fma_ray.controller.controller import Controller
+from fma_ray.gateway.app import Gateway
+from fma_ray.gateway.auth import Access
+from fma_ray.launcher.launcher import Launcher
+from testkit.processes import INSTANT, environment
+
+TOKEN = "local-admin-token"
+ADMIN = {"authorization": f"Bearer {TOKEN}"}
+
+
+def instant(**fields):
+    return {"model": "none", "engine": INSTANT, **fields}
+
+
+async def eventually(condition, timeout_s=30):
+    async with asyncio.timeout(timeout_s):
+        while not (value := await condition()):
+            await asyncio.sleep(0.01)
+    return value
+
+
+@dataclass
+class Stack:
+    folder: Path
+    config: Config
+    launcher: Launcher
+    controller: Controller
+    http: httpx.AsyncClient
+
+    async def ask(self, model, **fields):
+        return await self.http.post("/v1/completions", json={"model": model, **fields})
+
+    async def engines(self):
+        status = await self.controller.admin.status()
+        return {e.model: e for launcher in status.launchers for e in launcher.engines}
+
+    async def states(self):
+        return {model.name: model.state for model in (await self.controller.admin.status()).models}
+
+    async def until(self, model, **expected):
+        async def matches():
+            engine = (await self.engines()).get(model)
+            return engine and all(getattr(engine, k) == v for k, v in expected.items()) and engine
+
+        return await eventually(matches)
+
+    async def ready(self):
+        async def is_ready():
+            return (await self.controller.admin.status()).ready
+
+        await eventually(is_ready)
+
+    async def reasons(self, model, kind):
+        return [e.reason for e in await self.controller.admin.events(0, model) if e.kind == kind]
+
+    async def apply(self, models, dry_run=False, **sections):
+        order = {"config": {"models": models, **sections}, "dry_run": dry_run}
+        return await self.http.post("/fma/v1/apply", json=order, headers=ADMIN)
+
+    async def log(self, model):
+        return (await self.http.get("/fma/v1/logs", params={"model": model})).json()["text"]
+
+
+@asynccontextmanager
+async def stack(folder, models, *, held=None, env=None, keys=None, **sections):
+    config = Config.model_validate({"models": models, **sections})
+    launcher = Launcher(
+        config,
+        held or devices.cpu_slots(1, "test"),
+        address="127.0.0.1",
+        env=environment(**env or {}),
+        log_folder=folder,
+        directory=folder,
+    )
+    controller = Controller(config)
+    controller.launchers.expect({"launcher"})
+    attached = asyncio.create_task(controller.attach("launcher", "node", launcher))
+    gateway = Gateway(
+        controller.routing,
+        controller.admin,
+        config.names(),
+        Access.from_env(keys or {}, local_token=TOKEN),
+    )
+    listener = ports.listen("127.0.0.1")
+    url = ports.http_url(*listener.getsockname())
+    settings = uvicorn.Config(gateway, log_level="warning", timeout_graceful_shutdown=0)
+    server = uvicorn.Server(settings)
+    serving = asyncio.create_task(server.serve([listener]))
+    limits = httpx.Limits(max_connections=None)
+    try:
+        async with httpx.AsyncClient(
+            base_url=url, timeout=120, limits=limits, verify=False
+        ) as http:
+            await http.get("/health")
+            yield Stack(folder, config, launcher, controller, http)
+    finally:
+        server.should_exit = True
+        await controller.close()
+        attached.cancel()
+        await asyncio.wait([serving, attached])
