@@ -5,6 +5,7 @@ import secrets
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -48,6 +49,15 @@ WEIGH_INTERVAL_S = 30.0
 _RETRY_PAUSES_S = (0.5, 2.0)
 
 
+@dataclass(frozen=True, kw_only=True)
+class EngineSummary:
+    """Which model an engine serves, in which state and on which devices."""
+
+    model: str
+    state: EngineState
+    devices: tuple[Device, ...]
+
+
 class Launcher:
     """Create it inside a running event loop.
 
@@ -63,7 +73,9 @@ class Launcher:
         env: Mapping[str, str],
         log_folder: Path,
         directory: Path | None = None,
+        notes: Sequence[str] = (),
     ) -> None:
+        self._notes = notes
         self._devices = {device.id: device for device in devices}
         self._address = address
         self._site = NodeInfo.from_env(env)
@@ -272,9 +284,16 @@ class Launcher:
         found = await asyncio.gather(*(engine.detail() for engine in engines.values()))
         by_id = dict(zip(engines, found, strict=True))
         fallbacks = dict.fromkeys(note for engine in engines.values() for note in engine.notes)
-        notes = [*self._zygotes.notes, *fallbacks]
+        notes = [*self._notes, *self._zygotes.notes, *fallbacks]
         downloads = {name: progress for (name, _), progress in self._downloads.progress.items()}
         return LauncherDetails(by_id, downloads, notes)
+
+    def engine_summaries(self) -> list[EngineSummary]:
+        """List the engines as they are at this moment, without asking them anything."""
+        return [
+            EngineSummary(model=engine.name, state=engine.state, devices=tuple(engine.devices))
+            for engine in self._engines.values()
+        ]
 
     async def logs(self, name: str, offsets: Mapping[str, int]) -> list[LogChunk]:
         return self._logs.read(name, offsets)
