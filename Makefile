@@ -37,7 +37,7 @@ quick: install
 
 test:
 	@$(MAKE) --no-print-directory --jobs=2 install-vllm lint install-kubernetes
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 bench: install install-kubernetes $(if $(GPUS),.venv-vllm-gpu/installed,install-vllm .peers/installed)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -47,8 +47,8 @@ async def main(names: list[str]) -> int:
     print(f"On {len(os.sched_getaffinity(0))} CPU cores.\n\n{table(COLUMNS)}", flush=True)
     missed, notes = False, []
     for name in names or SUITES:
-        with tempfile.TemporaryDirectory(prefix="fma-bench-") as folder:
-            async for found in SUITES[name](Path(folder)):
+        with tempfile.TemporaryDirectory(prefix="fma-bench-") as directory:
+            async for found in SUITES[name](Path(directory)):
                 if isinstance(found, Figure):
                     print(found, flush=True)
                     missed |= not found.met

@@ -1,6 +1,7 @@
-"""Two other ways to share GPUs, simulated. Models are dealt out evenly, and stay on their GPU.
+"""Two simpler ways to share GPUs, simulated as baselines for the scheduler.
 
-They pay the same costs as the scheduler does, begin preloaded as it does, and evict by LRU.
+Models are spread evenly, and each stays on its GPU. The baselines pay the same costs as the
+scheduler, begin preloaded as it does, and evict the least recently used sleeper.
 """
 
 from collections import deque
@@ -10,7 +11,9 @@ from fma_ray.simulation.simulator import Hardware
 from fma_ray.simulation.workload import Request
 
 
-class Gpu:
+class BaselineGpu:
+    """One simulated GPU, with one awake model and some sleepers."""
+
     def __init__(self, models: Sequence[str], hardware: Hardware, sleepers: int) -> None:
         self._hardware, self._room = hardware, sleepers + 1
         self._resident = list(reversed(models[: self._room]))  # Least recently used first.
@@ -19,7 +22,7 @@ class Gpu:
         self.idle_at_s = 0.0
 
     def switch_to(self, request: Request) -> None:
-        """Once the awake model's requests have ended."""
+        """Switch to the request's model, once the awake model's requests have ended."""
         costs = self._hardware
         cost_s = costs.sleep_s if self.awake else 0.0
         if request.model in self._resident:
@@ -31,14 +34,14 @@ class Gpu:
         self.awake, self.ready_at_s = request.model, max(self.idle_at_s, request.at_s) + cost_s
 
     def serve(self, request: Request) -> float:
-        """Return its wait."""
+        """Run a request on the awake model, and return how long it waited."""
         begins_s = max(self.ready_at_s, request.at_s)
         self.idle_at_s = max(self.idle_at_s, begins_s + request.duration_s)
         return begins_s - request.at_s
 
 
-def arrival_order(gpu: Gpu, requests: Sequence[Request]) -> list[float]:
-    """No request passes another. Neighbours in the queue for one model run together."""
+def arrival_order(gpu: BaselineGpu, requests: Sequence[Request]) -> list[float]:
+    """Return the waits if no request passes another. Neighbours for one model run together."""
     waits = []
     for request in requests:
         if request.model != gpu.awake:
@@ -47,8 +50,8 @@ def arrival_order(gpu: Gpu, requests: Sequence[Request]) -> list[float]:
     return waits
 
 
-def until_idle(gpu: Gpu, requests: Sequence[Request]) -> list[float]:
-    """The awake model keeps the GPU until it is idle. Then the oldest waiter's model has it."""
+def until_idle(gpu: BaselineGpu, requests: Sequence[Request]) -> list[float]:
+    """Return the waits if a model keeps the GPU until it is idle. The oldest waiter is next."""
     coming, waits = deque(requests), []
     queues: dict[str, list[Request]] = {}
     while coming or queues:
@@ -66,14 +69,15 @@ def until_idle(gpu: Gpu, requests: Sequence[Request]) -> list[float]:
 
 
 def waits_under(
-    rule: Callable[[Gpu, Sequence[Request]], list[float]],
+    rule: Callable[[BaselineGpu, Sequence[Request]], list[float]],
     models: Sequence[str],
     requests: Sequence[Request],
     hardware: Hardware,
     sleepers: int,
 ) -> list[float]:
+    """Return the sorted waits of all requests, when each GPU follows `rule`."""
     waits = []
     for index in range(hardware.gpus):
         own = models[index :: hardware.gpus]
-        waits += rule(Gpu(own, hardware, sleepers), [r for r in requests if r.model in own])
+        waits += rule(BaselineGpu(own, hardware, sleepers), [r for r in requests if r.model in own])
     return sorted(waits)

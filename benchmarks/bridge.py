@@ -1,4 +1,7 @@
-"""The bridge, on a real control plane. The kubelet is a double, and runs Pods in this process."""
+"""Time the bridge on a real Kubernetes control plane.
+
+The kubelet is a double, which runs Pods in this process.
+"""
 
 import asyncio
 import time
@@ -11,7 +14,7 @@ from typing import Any
 import httpx
 import psutil
 
-from benchmarks.figure import Figure, median_ratio
+from benchmarks.figure import Figure, Target, median_ratio
 from fma_ray import Client
 from k8s_bridge import names, objects
 from testkit.control_plane import control_plane
@@ -22,28 +25,36 @@ from testkit.processes import FMA, INSTANT, environment, running, spare_port
 _GPUS_PER_NODE = 8
 
 
-async def measure(folder: Path) -> AsyncIterator[Figure]:
-    for figure in _programs(folder):
+async def measure(directory: Path) -> AsyncIterator[Figure]:
+    for figure in _programs(directory):
         yield figure
-    with control_plane(folder) as plane:
-        yield await _readiness(plane, folder)
-        rounds = [[await _converge(plane, folder, nodes) for nodes in (25, 5)] for _ in range(3)]
-        (large, writes), (small, _) = (
-            zip(*side, strict=True) for side in zip(*rounds, strict=True)
-        )
-    shown = (f"{median(large):.1f} s", f"{median(small):.1f} s")
+    with control_plane(directory) as plane:
+        yield await _readiness(plane, directory)
+        large, small, writes = [], [], []
+        for _ in range(3):
+            took_s, settled_writes = await _converge(plane, directory, nodes=25)
+            large.append(took_s)
+            writes.append(settled_writes)
+            took_s, _ = await _converge(plane, directory, nodes=5)
+            small.append(took_s)
     title = "200 requesters on 25 nodes converge, against 40 on 5"
-    yield Figure(title, *shown, median_ratio(large, small), "at most", 6, "x")
+    yield Figure(
+        measure=title,
+        ours=f"{median(large):.1f} s",
+        baseline=f"{median(small):.1f} s",
+        value=median_ratio(large, small),
+        target=Target.at_most(6, "x"),
+    )
     title = "Writes in 10 s once they have settled, but for the Lease's"
-    yield Figure(title, str(sum(writes)), "none", sum(writes), "at most", 0, "")
+    yield Figure(measure=title, ours=str(sum(writes)), value=sum(writes), target=Target.at_most(0))
 
 
-async def _readiness(plane: Any, folder: Path) -> Figure:
-    """On real Ray: from the kubelet's report that it runs, until its stub has been told."""
+async def _readiness(plane: Any, directory: Path) -> Figure:
+    """Time a wake on a real Ray, from a requester Pod's start until it is told that it is ready."""
     total_s, wake_s = [], []
     async with (
-        namespace(plane, folder, inline=True, probe_s=0.5) as k,
-        on_ray(k, folder, await k.add_node(), engine=INSTANT) as server,
+        namespace(plane, directory, inline=True, probe_s=0.5) as k,
+        on_ray(k, directory, await k.add_node(), engine=INSTANT) as server,
     ):
         await k.config("a")
         for number in range(31):
@@ -58,17 +69,26 @@ async def _readiness(plane: Any, folder: Path) -> Figure:
             await k.gone(pod)
     ours, own = (1000 * median(times[1:]) for times in (total_s, wake_s))  # The first was a start.
     title = "Time added to a wake, from a running requester to its readiness, p50"
-    return Figure(title, f"{ours:.0f} ms", f"{own:.0f} ms", ours - own, "at most", 100, " ms")
+    return Figure(
+        measure=title,
+        ours=f"{ours:.0f} ms",
+        baseline=f"{own:.0f} ms",
+        value=ours - own,
+        target=Target.at_most(100, " ms"),
+    )
 
 
-async def _converge(plane: Any, folder: Path, nodes: int) -> tuple[float, int]:
+async def _converge(plane: Any, directory: Path, nodes: int) -> tuple[float, int]:
     """Return the seconds until all are ready, and the bridge's writes after that."""
-    async with namespace(plane, folder, inline=True, probe_s=0.25) as k, platform(k, folder) as fma:
+    async with (
+        namespace(plane, directory, inline=True, probe_s=0.25) as k,
+        platform(k, directory) as fma,
+    ):
         await k.config("a")
         places = [await k.add_node(_GPUS_PER_NODE) for _ in range(nodes)]
         for node in places:
             fma.add_launcher(node, host=PaperLauncher(node, _GPUS_PER_NODE))
-        await fma.controller.hosts.await_all()
+        await fma.controller.launchers.await_all()
         began = time.perf_counter()
         for number, node in enumerate(places * _GPUS_PER_NODE):
             await k.requester(f"r{number}", {names.CONFIG: "a"}, nodeName=node)
@@ -83,7 +103,7 @@ async def _converge(plane: Any, folder: Path, nodes: int) -> tuple[float, int]:
 
 
 def _writes(plane: Any) -> int:
-    """By the API server's own count, for every kind that the bridge writes."""
+    """Return the API server's own count of writes, for every kind that the bridge writes."""
     kinds = ("pods", "secrets", "events", "podtemplates", "inferenceserverconfigs")
     return sum(
         int(float(line.rpartition(" ")[2]))
@@ -94,27 +114,40 @@ def _writes(plane: Any) -> int:
     )
 
 
-def _programs(folder: Path) -> list[Figure]:
-    runs = {name: [_start(name, folder) for _ in range(5)] for name in ("requester", "provider")}
-    seconds, mib = ([median(run[i] for run in each) for each in runs.values()] for i in (0, 1))
+def _programs(directory: Path) -> list[Figure]:
+    """Measure the start-up time and the memory of the two Pod programs."""
+    seconds, mib = [], []
+    for program in ("requester", "provider"):
+        runs = [_start(program, directory) for _ in range(5)]
+        seconds.append(median(took_s for took_s, _ in runs))
+        mib.append(median(resident_mib for _, resident_mib in runs))
     title = "`fma requester` and `fma provider`"
-    times, sizes = (
-        " and ".join(f"{s:.2f} s" for s in seconds),
-        " and ".join(f"{m:.0f} MiB" for m in mib),
-    )
+    times = " and ".join(f"{each:.2f} s" for each in seconds)
+    sizes = " and ".join(f"{each:.0f} MiB" for each in mib)
     return [
-        Figure(f"{title}, until they answer", times, "none", max(seconds), "at most", 1, " s"),
-        Figure(f"{title}, resident memory", sizes, "none", max(mib), "at most", 60, " MiB"),
+        Figure(
+            measure=f"{title}, until they answer",
+            ours=times,
+            value=max(seconds),
+            target=Target.at_most(1, " s"),
+        ),
+        Figure(
+            measure=f"{title}, resident memory",
+            ours=sizes,
+            value=max(mib),
+            target=Target.at_most(60, " MiB"),
+        ),
     ]
 
 
-def _start(program: str, folder: Path) -> tuple[float, float]:
+def _start(program: str, directory: Path) -> tuple[float, float]:
+    """Start a Pod program. Return the seconds until it answers, and its resident MiB."""
     port, other = (str(spare_port()) for _ in range(2))
     env = {"POD_IP": "127.0.0.1", "PROBES_PORT": port, "SPI_PORT": other}
-    env |= {"PROVIDER_PORT": port, "PROVIDER_SECRET": str(folder)}
+    env |= {"PROVIDER_PORT": port, "PROVIDER_SECRET": str(directory)}
     with httpx.Client() as http:
         began = time.perf_counter()
-        with running([FMA, program], folder / "program.log", environment(**env)) as started:
+        with running([FMA, program], directory / "program.log", environment(**env)) as started:
             while started.process.poll() is None:
                 with suppress(httpx.ConnectError):
                     http.get(f"http://127.0.0.1:{port}/")

@@ -1,11 +1,11 @@
-"""How long the scheduling core takes over one event, in a large cluster and a tenth of it."""
+"""Time the scheduler's handling of one event, in a large cluster and in a tenth of it."""
 
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.figure import Figure, median_ratio
+from benchmarks.figure import Figure, Target, median_ratio
 from fma_ray.config import from_data
 from fma_ray.scheduling import Scheduler, SleeperLimits, actions, events
 from fma_ray.simulation import workload
@@ -17,7 +17,7 @@ _SHARES = ("1", "1", "0.5", "1", "0.25", "1", "20GiB", "1", "1", "2")
 
 
 class _Timed(Scheduler):
-    """It times every event from the first request on."""
+    """A scheduler that times every event from the first request on."""
 
     def __init__(self) -> None:
         super().__init__(SleeperLimits())
@@ -31,18 +31,31 @@ class _Timed(Scheduler):
         return result
 
 
-async def measure(folder: Path) -> AsyncIterator[Figure]:
+async def measure(directory: Path) -> AsyncIterator[Figure]:
     rounds = [(_p99_ms(1000, seed), _p99_ms(100, seed)) for seed in range(3)]
     large, small = zip(*rounds, strict=True)
-    shown = (f"{median(large):.2f} ms", f"{median(small):.2f} ms")
-    title = "The core's time for an event, p99, at 1,000 GPUs and 10,000 models"
-    yield Figure(title, shown[0], "none", median(large), "at most", 1, " ms")
+    title = "The scheduler's time for an event, p99, at 1,000 GPUs and 10,000 models"
+    yield Figure(
+        measure=title,
+        ours=f"{median(large):.2f} ms",
+        value=median(large),
+        target=Target.at_most(1, " ms"),
+    )
     title = "The same, against a tenth of that size"
-    yield Figure(title, *shown, median_ratio(large, small), "at most", 2, "x")
+    yield Figure(
+        measure=title,
+        ours=f"{median(large):.2f} ms",
+        baseline=f"{median(small):.2f} ms",
+        value=median_ratio(large, small),
+        target=Target.at_most(2, "x"),
+    )
 
 
 def _p99_ms(gpus: int, seed: int) -> float:
-    """Half of the models are preloaded, and the load grows with the cluster."""
+    """Simulate a cluster, and return the p99 time for an event.
+
+    Half of the models are preloaded, and the load grows with the cluster.
+    """
     models = {
         f"m{rank}": {"model": "m", "gpu": _SHARES[rank % len(_SHARES)], "preload": rank < 5 * gpus}
         for rank in range(10 * gpus)

@@ -1,4 +1,4 @@
-"""Ten times the models and ten times the waiters, on the same one device."""
+"""Compare the time per request on one device when there are ten times the models and waiters."""
 
 import asyncio
 import resource
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-from benchmarks.figure import Figure, median_ratio
+from benchmarks.figure import Figure, Target, median_ratio
 from testkit.load import Connection, post
 from testkit.processes import INSTANT, serving
 
@@ -16,33 +16,38 @@ _FEW, _MANY = 10, 100
 _WAITERS_EACH = 10
 
 
-async def measure(folder: Path) -> AsyncIterator[Figure]:
+async def measure(directory: Path) -> AsyncIterator[Figure]:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with _platform(folder, _FEW) as few, _platform(folder, _MANY) as many:
+    with _platform(directory, _FEW) as few, _platform(directory, _MANY) as many:
         # Each side serves as many requests in a round. The first round is a warm-up.
         rounds = [(await _ms_each(many, _MANY), await _ms_each(few, _FEW)) for _ in range(8)]
     large, small = zip(*rounds[1:], strict=True)
     title = f"Time per request with {_MANY} models and {_MANY * _WAITERS_EACH:,} waiters"
-    shown = (f"{median(large):.2f} ms", f"{median(small):.2f} ms")
     more = 100 * (median_ratio(large, small) - 1)
-    yield Figure(f"{title}, above that with a tenth", *shown, more, "at most", 40, "%")
+    yield Figure(
+        measure=f"{title}, above that with a tenth",
+        ours=f"{median(large):.2f} ms",
+        baseline=f"{median(small):.2f} ms",
+        value=more,
+        target=Target.at_most(40, "%"),
+    )
 
 
 @contextmanager
-def _platform(folder: Path, models: int) -> Iterator[str]:
+def _platform(directory: Path, models: int) -> Iterator[str]:
     model = {"model": "none", "engine": INSTANT, "preload": True}
     config = {
         "models": {f"m{number}": model for number in range(models)},
         "budgets": {"sleepers_per_gpu": models},
     }
-    (folder := folder / str(models)).mkdir()
-    with serving(folder, config, "--cpu-devices", "1") as platform:
+    (directory := directory / str(models)).mkdir()
+    with serving(directory, config, "--cpu-devices", "1") as platform:
         yield platform.url
 
 
 async def _ms_each(url: str, models: int) -> float:
-    """All of the waiters come at once, and the burst ends when the last is served."""
+    """Send bursts in which all waiters come at once, and return the milliseconds per request."""
     requests = [post("/v1/completions", {"model": f"m{number}"}) for number in range(models)]
     clients = [(await Connection.open(url), each) for each in requests * _WAITERS_EACH]
     bursts, began_s = _MANY // models, time.perf_counter()

@@ -1,7 +1,7 @@
-"""A switch on a GPU, against the bare copy of its weights from pinned memory.
+"""Time a switch on a GPU, against the bare copy of its weights from pinned memory.
 
-It needs only torch and NVML: `python -m benchmarks.gpu_switch [GIB]`. Two sets of weights take
-turns through the built-in engine's own code. Its image is the one that vLLM's worker uses too.
+It needs only torch and NVML: `python -m benchmarks.gpu_switch [GIB]`. Two sets of weights
+alternate, through the built-in engine's own code. vLLM's worker uses the same weight image.
 """
 
 import gc
@@ -13,7 +13,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.figure import COLUMNS, Figure, median_ratio, table
+from benchmarks.figure import COLUMNS, Figure, Target, median_ratio, table
 from fma_ray import devices
 from fma_ray.engines.weights.gpu import ContiguousGpuWeights
 from fma_ray.errors import FmaError
@@ -26,7 +26,7 @@ _ROUNDS = 10
 
 
 def compare(size_bytes: int, device: str, free_bytes: Callable[[], int]) -> Iterator[Figure]:
-    """`free_bytes` reads how much of the device's memory is free."""
+    """Time switches and bare copies. `free_bytes` reads the device's free memory."""
     models = [_sleeping_model(size_bytes, device) for _ in range(2)]
     size_bytes = models[0][0].image_bytes
     source = torch.zeros(size_bytes, dtype=torch.uint8, pin_memory=device == "cuda")
@@ -34,8 +34,9 @@ def compare(size_bytes: int, device: str, free_bytes: Callable[[], int]) -> Iter
     gc.freeze()  # As an engine does once it has loaded.
     models[0][0].wake()
     switches_s, copies_s, freed = [], [], []
-    for turn in range(_ROUNDS):
-        (leaving, *_), (coming, tensors, sums) = models[turn % 2], models[1 - turn % 2]
+    for number in range(_ROUNDS):
+        leaving, _, _ = models[number % 2]
+        coming, tensors, sums = models[1 - number % 2]
         before = free_bytes()
         sleep_s = _seconds(leaving.sleep, device)
         freed.append(free_bytes() - before)
@@ -44,15 +45,26 @@ def compare(size_bytes: int, device: str, free_bytes: Callable[[], int]) -> Iter
         if _sums(tensors) != sums:
             raise RuntimeError("A wake brought back other weights than had gone to sleep.")
     size = format_bytes(size_bytes)
-    shown = (f"{median(switches_s) * 1000:.0f} ms", f"{median(copies_s) * 1000:.0f} ms")
     title = f"A switch of {size} of weights, against their bare pinned copy"
-    yield Figure(title, *shown, median_ratio(switches_s, copies_s), "at most", 1.2, "x")
-    title, part = "Device memory that a sleep frees", 100 * median(freed) / size_bytes
-    yield Figure(title, format_bytes(median(freed)), size, part, "at least", 99, "%")
+    yield Figure(
+        measure=title,
+        ours=f"{median(switches_s) * 1000:.0f} ms",
+        baseline=f"{median(copies_s) * 1000:.0f} ms",
+        value=median_ratio(switches_s, copies_s),
+        target=Target.at_most(1.2, "x"),
+    )
+    title, fraction = "Device memory that a sleep frees", 100 * median(freed) / size_bytes
+    yield Figure(
+        measure=title,
+        ours=format_bytes(median(freed)),
+        baseline=size,
+        value=fraction,
+        target=Target.at_least(99, "%"),
+    )
 
 
 def on_first_gpu(size_gib: float = DEFAULT_GIB) -> list[Figure]:
-    """Raise FmaError where there is no GPU."""
+    """Run the comparison on the first GPU. Raise FmaError where there is none."""
     if not (devices.find_gpus() and torch.cuda.is_available()):
         raise FmaError("no_device", "torch finds no GPU.")
     [gpu] = devices.find_gpus([f"GPU-{torch.cuda.get_device_properties(0).uuid}"])
@@ -65,6 +77,7 @@ def on_first_gpu(size_gib: float = DEFAULT_GIB) -> list[Figure]:
 def _sleeping_model(
     size_bytes: int, device: str
 ) -> tuple[ContiguousGpuWeights, list[torch.Tensor], list[int]]:
+    """Return sleeping random weights, their tensors, and checksums of those."""
     count = size_bytes // _TENSORS // 4
     tensors = [torch.randint(2**31 - 1, (count,), dtype=torch.int32) for _ in range(_TENSORS)]
     sums = _sums(tensors)

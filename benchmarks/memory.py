@@ -1,4 +1,4 @@
-"""The memory that a benchmark's servers hold."""
+"""Measure the memory that a benchmark's servers hold."""
 
 import re
 from contextlib import suppress
@@ -31,6 +31,7 @@ def host_bytes(shared_before_bytes: int) -> int:
 
 
 def gpu_bytes(gpus: list[Device]) -> int:
+    """Return the memory in use on these GPUs."""
     return sum(gpu.memory_bytes - devices.read_memory(gpu).free_bytes for gpu in gpus)
 
 

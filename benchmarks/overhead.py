@@ -1,7 +1,7 @@
-"""What the platform itself costs, measured around an engine that answers at once.
+"""Measure what the platform itself costs, around an engine that answers at once.
 
-The bounds on a switch, a large body and streams guard against regression: each is about one and a
-half times its figure in docs/benchmarks.md.
+The targets for a switch, a large body and streams guard against regression: each is about one and
+a half times its figure in docs/benchmarks.md.
 """
 
 import json
@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.figure import Figure, median_ratio
+from benchmarks.figure import Figure, Target, median_ratio
 from fma_ray import ports
 from fma_ray.protocol.engine_http import SECRET_HEADER
 from testkit.load import Connection, post, requests_per_second, seconds_for_streams
@@ -31,14 +31,14 @@ _ROUTE = "/v1/completions"
 _REQUEST = {"model": "a", "prompt": "Hello"}
 
 
-async def measure(folder: Path) -> AsyncIterator[Figure]:
+async def measure(directory: Path) -> AsyncIterator[Figure]:
     port = spare_port()
     direct = ports.http_url("127.0.0.1", port)
     alone = [sys.executable, "-m", "testkit.doubles.instant", str(port), _SECRET]
     models = {name: {"model": name, "engine": INSTANT, "preload": True} for name in "ab"}
-    with running(alone, folder / "direct.log", environment()) as engine:
+    with running(alone, directory / "direct.log", environment()) as engine:
         engine.expect("instant engine")
-        with serving(folder, {"models": models}, "--cpu-devices", "1") as platform:
+        with serving(directory, {"models": models}, "--cpu-devices", "1") as platform:
             yield _idle_memory(platform)
             yield await _hot_switch(platform.url, direct)
             yield await _added_latency(platform.url, direct)
@@ -46,21 +46,24 @@ async def measure(folder: Path) -> AsyncIterator[Figure]:
             yield await _streams(platform.url, direct)
             port = spare_port()
             plain = [sys.executable, "-m", "benchmarks.plain_serve", str(port), direct, _SECRET]
-            with running(plain, folder / "plain.log", environment()) as baseline:
+            with running(plain, directory / "plain.log", environment()) as baseline:
                 baseline.expect("ready")
                 yield await _throughput(platform.url, ports.http_url("127.0.0.1", port))
 
 
 def _idle_memory(platform: Program) -> Figure:
-    """By proportional set size, which counts a shared page once."""
+    """Measure the platform's proportional set size, which counts a shared page once."""
     tree = list(filter(alive, platform.tree()))
     zygotes = [p for p in tree if any(word.endswith("processes/boot.py") for word in p.cmdline())]
     gib = sum(p.memory_full_info().pss for p in tree if p not in zygotes) / 2**30
     measure = "Memory of the idle platform, without zygotes and engines"
-    return Figure(measure, f"{gib:.2f} GiB", "none", gib, "at most", 1.5, " GiB")
+    return Figure(
+        measure=measure, ours=f"{gib:.2f} GiB", value=gib, target=Target.at_most(1.5, " GiB")
+    )
 
 
 async def _hot_switch(url: str, direct: str) -> Figure:
+    """Time switches through the gateway, against a direct sleep, wake and request."""
     gateway, engine = await Connection.open(url), await Connection.open(direct)
     own_steps = [post(path, _REQUEST, _DIRECT) for path in ("/sleep", "/wake_up", _ROUTE)]
     ours, theirs = [], []
@@ -87,6 +90,7 @@ async def _added_to_a_large_body(url: str, direct: str) -> Figure:
 async def _both_ways(
     url: str, direct: str, fields: object, each_round: int
 ) -> tuple[list[float], list[float]]:
+    """Return the times of one request through the gateway, and straight to an engine."""
     gateway, engine = await Connection.open(url), await Connection.open(direct)
     through, straight = post(_ROUTE, fields), post(_ROUTE, fields, _DIRECT)
     ours, theirs = [], []
@@ -98,8 +102,13 @@ async def _both_ways(
 
 def _added(measure: str, ours_s: list[float], theirs_s: list[float], target_ms: float) -> Figure:
     ours, theirs = median(ours_s) * 1000, median(theirs_s) * 1000
-    shown = (f"{ours:.2f} ms", f"{theirs:.2f} ms")
-    return Figure(measure, *shown, ours - theirs, "at most", target_ms, " ms")
+    return Figure(
+        measure=measure,
+        ours=f"{ours:.2f} ms",
+        baseline=f"{theirs:.2f} ms",
+        value=ours - theirs,
+        target=Target.at_most(target_ms, " ms"),
+    )
 
 
 async def _streams(url: str, direct: str) -> Figure:
@@ -111,7 +120,13 @@ async def _streams(url: str, direct: str) -> Figure:
     ours, theirs = median(ours_s), median(theirs_s)
     measure = "200 concurrent streams, slower than the engine alone by"
     slower = 100 * (median_ratio(ours_s, theirs_s) - 1)
-    return Figure(measure, f"{ours:.2f} s", f"{theirs:.2f} s", slower, "at most", 25, "%")
+    return Figure(
+        measure=measure,
+        ours=f"{ours:.2f} s",
+        baseline=f"{theirs:.2f} s",
+        value=slower,
+        target=Target.at_most(25, "%"),
+    )
 
 
 async def _throughput(url: str, plain: str) -> Figure:
@@ -122,5 +137,10 @@ async def _throughput(url: str, plain: str) -> Figure:
         theirs.append(await requests_per_second(plain, request, 64, 2))
     del ours[0], theirs[0]  # That round opened the connections to the engines.
     measure = "Requests per second, against Serve's default proxy"
-    shown = (f"{median(ours):.0f}", f"{median(theirs):.0f}")
-    return Figure(measure, *shown, median_ratio(ours, theirs), "at least", 8, "x")
+    return Figure(
+        measure=measure,
+        ours=f"{median(ours):.0f}",
+        baseline=f"{median(theirs):.0f}",
+        value=median_ratio(ours, theirs),
+        target=Target.at_least(8, "x"),
+    )

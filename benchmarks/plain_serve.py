@@ -17,6 +17,8 @@ from fma_ray.protocol.engine_http import SECRET_HEADER
 
 
 class Plain:
+    """A deployment that passes each request on to one engine."""
+
     def __init__(self, url: str, secret: str) -> None:
         connector = aiohttp.TCPConnector(limit=0)
         self._session = aiohttp.ClientSession(
@@ -24,8 +26,8 @@ class Plain:
         )
 
     async def __call__(self, request: Request) -> Response:
-        async with self._session.post(request.url.path, data=await request.body()) as reply:
-            return Response(await reply.read(), reply.status, media_type="application/json")
+        async with self._session.post(request.url.path, data=await request.body()) as response:
+            return Response(await response.read(), response.status, media_type="application/json")
 
 
 def main(port: str, url: str, secret: str) -> None:

@@ -1,30 +1,43 @@
-"""The host memory that one more sleeping vLLM model takes, in each tier."""
+"""Measure the host memory that one more sleeping vLLM model takes, in each tier."""
 
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from benchmarks import memory
-from benchmarks.figure import Figure
-from benchmarks.workbench import Workbench
+from benchmarks.bench_setup import BenchSetup
+from benchmarks.figure import Figure, Target
 from fma_ray import Client
 from testkit.load import Connection, post
 
 _MIB = 2**20
 
 
-async def measure(folder: Path) -> AsyncIterator[Figure]:
-    bench = Workbench.from_environment(folder)
+async def measure(directory: Path) -> AsyncIterator[Figure]:
+    bench = BenchSetup.from_environment(directory)
     added, weights = max(await _further_sleepers(bench, 1), key=lambda pair: pair[0] - pair[1])
     title = "A further vLLM sleeper in host memory, beyond its weights"
-    shown = (f"{added / _MIB:,.0f} MiB", f"{weights / _MIB:,.0f} MiB of weights")
-    yield Figure(title, *shown, (added - weights) / _MIB, "at most", 400, " MiB")
+    yield Figure(
+        measure=title,
+        ours=f"{added / _MIB:,.0f} MiB",
+        baseline=f"{weights / _MIB:,.0f} MiB of weights",
+        value=(added - weights) / _MIB,
+        target=Target.at_most(400, " MiB"),
+    )
     added, _ = max(await _further_sleepers(bench, 2))
     title = "A further vLLM sleeper on the disk"
-    yield Figure(title, f"{added / _MIB:,.0f} MiB", "none", added / _MIB, "at most", 400, " MiB")
+    yield Figure(
+        measure=title,
+        ours=f"{added / _MIB:,.0f} MiB",
+        value=added / _MIB,
+        target=Target.at_most(400, " MiB"),
+    )
 
 
-async def _further_sleepers(bench: Workbench, sleep_level: int) -> list[tuple[int, int]]:
-    """Have each model answer and sleep. For all but the first, return what it added and weighs."""
+async def _further_sleepers(bench: BenchSetup, sleep_level: int) -> list[tuple[int, int]]:
+    """Have each model answer and sleep. Return the memory added and the weights' size for each.
+
+    The first model is left out, since it also pays for the zygote.
+    """
     shared_before, models, totals = memory.shared_bytes(), list(bench.weights), []
     with (
         bench.platform(models, preload=False, sleep_level=sleep_level) as platform,

@@ -1,4 +1,4 @@
-"""Real vLLM, from a request to its first token: from the disk, forked, and as a fresh process."""
+"""Time real vLLM's first token after a wake from the disk, a warm start and a cold start."""
 
 import os
 import time
@@ -9,16 +9,16 @@ from statistics import median
 
 import psutil
 
-from benchmarks.figure import Figure, median_ratio
-from benchmarks.workbench import Workbench
+from benchmarks.bench_setup import BenchSetup
+from benchmarks.figure import Figure, Target, median_ratio
 from fma_ray import Client, devices
 from fma_ray.engines.registry import VLLM
 from fma_ray.launcher import node
 from testkit.load import Connection, post
 
 
-async def measure(folder: Path) -> AsyncIterator[Figure]:
-    bench = Workbench.from_environment(folder)
+async def measure(directory: Path) -> AsyncIterator[Figure]:
+    bench = BenchSetup.from_environment(directory)
     model = next(iter(bench.weights))
     fields = {"model": model, "prompt": "Hello", "max_tokens": 1, "stream": True}
     request = post("/v1/completions", fields)
@@ -39,11 +39,21 @@ async def measure(folder: Path) -> AsyncIterator[Figure]:
             _drop_from_page_cache(platform.tree())
             disk.append(await _first_token_s(platform.url, request, b"hot"))
     measure = "vLLM's first token, warm start against a fresh process"
-    shown = (f"{median(warm):.1f} s", f"{median(fresh):.1f} s")
-    yield Figure(measure, *shown, median_ratio(fresh, warm), "at least", 10, "x")
+    yield Figure(
+        measure=measure,
+        ours=f"{median(warm):.1f} s",
+        baseline=f"{median(fresh):.1f} s",
+        value=median_ratio(fresh, warm),
+        target=Target.at_least(10, "x"),
+    )
     measure = "vLLM's first token, wake from the disk against a warm start"
-    shown = (f"{median(disk):.2f} s", f"{median(warm):.1f} s")
-    yield Figure(measure, *shown, median_ratio(warm, disk), "at least", 3, "x")
+    yield Figure(
+        measure=measure,
+        ours=f"{median(disk):.2f} s",
+        baseline=f"{median(warm):.1f} s",
+        value=median_ratio(warm, disk),
+        target=Target.at_least(3, "x"),
+    )
 
 
 async def _first_token_s(url: str, request: bytes, start: bytes | None = None) -> float:
@@ -57,10 +67,10 @@ async def _first_token_s(url: str, request: bytes, start: bytes | None = None) -
 
 def _drop_from_page_cache(processes: list[psutil.Process]) -> None:
     """Have the next wake really read the disk images that these processes hold."""
-    folder, dropped = f"{node.image_folder(os.environ).resolve()}/", 0
+    directory, dropped = f"{node.image_folder(os.environ).resolve()}/", 0
     for link in (link for p in processes for link in Path(f"/proc/{p.pid}/fd").glob("*")):
         with suppress(FileNotFoundError):
-            if str(link.readlink()).startswith(folder):
+            if str(link.readlink()).startswith(directory):
                 with link.open("rb") as image:
                     os.posix_fadvise(image.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                 dropped += 1

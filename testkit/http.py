@@ -4,6 +4,7 @@ import asyncio
 
 from yarl import URL
 
+# Ways to write the path of an engine's control route. The gateway must pass none of them on.
 CONTROL_SPELLINGS = [
     spelling.format(route)
     for route in ("sleep", "collective_rpc", "fma/gate/close")
@@ -30,6 +31,7 @@ CONTROL_SPELLINGS = [
 
 
 async def raw_request(url, target, body, length=None):
+    """Send a POST whose request line has `target` as it is. Return the reader and the writer."""
     url = URL(str(url))
     reader, writer = await asyncio.open_connection(url.host, url.port)
     head = f"POST {target} HTTP/1.1\r\nhost: {url.host}\r\ncontent-length: {length or len(body)}"
@@ -38,6 +40,7 @@ async def raw_request(url, target, body, length=None):
 
 
 async def raw_status(url, target):
+    """Return the status of the response to a POST to `target`."""
     reader, writer = await raw_request(url, target, b'{"model": "a"}')
     try:
         return int((await reader.readline()).split()[1])

@@ -1,6 +1,6 @@
 """Install a set of programs from conda-forge.
 
-Arguments: SET FOLDER
+Arguments: SET DIRECTORY
 """
 
 import asyncio
@@ -17,15 +17,15 @@ SETS = {
         "kubernetes-helm ==4.2.0",
         "redis-server ==7.2.11",
     ],
-    # These two need a folder each: in one, Ollama loads llama.cpp's libggml-base and crashes.
+    # These two need a directory each: in one, Ollama loads llama.cpp's libggml-base and crashes.
     "ollama": ["ollama ==0.24.0 cpu*"],
     "llama.cpp": ["llama.cpp ==9222 cpu*"],
 }
 
 
-async def main(name, folder):
+async def main(name, directory):
     found = await solve(["conda-forge"], SETS[name], virtual_packages=VirtualPackage.detect())
-    await install(found, folder, show_progress=False)
+    await install(found, directory, show_progress=False)
 
 
 asyncio.run(main(*sys.argv[1:]))

@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 
 import httptools
 
-_REPLY_TIMEOUT_S = 600
+_RESPONSE_TIMEOUT_S = 600
 
 
 def post(path: str, fields: object, headers: Mapping[str, str] | None = None) -> bytes:
+    """Return the bytes of a POST with a JSON body."""
     body = json.dumps(fields).encode()
     extra = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
     # Ollama refuses a host name that is not local.
@@ -21,7 +22,7 @@ def post(path: str, fields: object, headers: Mapping[str, str] | None = None) ->
 
 
 class StatusError(RuntimeError):
-    """A reply whose status is not 200."""
+    """A response whose status is not 200."""
 
     def __init__(self, status: int, body: str) -> None:
         super().__init__(f"{status}: {body}")
@@ -29,7 +30,7 @@ class StatusError(RuntimeError):
 
 
 class Connection(asyncio.Protocol):
-    """One request at a time. Any status but 200 is an error."""
+    """An HTTP/1.1 connection that sends one request at a time. Any status but 200 is an error."""
 
     @classmethod
     async def open(cls, url: str) -> Self:
@@ -47,11 +48,11 @@ class Connection(asyncio.Protocol):
         self._first_byte_at = 0.0
 
     async def send(self, request: bytes) -> float:
-        """Read the whole reply, and return the seconds to the first byte of its body."""
+        """Read the whole response, and return the seconds to the first byte of its body."""
         self._done, self.headers, self.body = asyncio.Future(), {}, bytearray()
         began = time.perf_counter()
         self._transport.write(request)
-        async with asyncio.timeout(_REPLY_TIMEOUT_S):
+        async with asyncio.timeout(_RESPONSE_TIMEOUT_S):
             await self._done
         if self._parser.get_status_code() != 200:
             raise StatusError(self._parser.get_status_code(), self.body.decode())
@@ -84,6 +85,7 @@ class Connection(asyncio.Protocol):
 
 
 async def requests_per_second(url: str, request: bytes, connections: int, seconds: float) -> float:
+    """Repeat a request on each connection for `seconds`, and return the total rate."""
     opened = [await Connection.open(url) for _ in range(connections)]
     began = time.perf_counter()
 
@@ -100,6 +102,7 @@ async def requests_per_second(url: str, request: bytes, connections: int, second
 
 
 async def seconds_for_streams(url: str, request: bytes, streams: int, events: int) -> float:
+    """Return how long some concurrent streams take. Each must have `events` events."""
     opened = [await Connection.open(url) for _ in range(streams)]
     began = time.perf_counter()
     await asyncio.gather(*(connection.send(request) for connection in opened))

@@ -25,7 +25,7 @@ FMA = Path(sys.executable).with_name("fma")
 VLLM_PYTHON = ROOT / ".venv-vllm" / "bin" / "python"
 INSTANT = "testkit.doubles.instant:InstantEngine"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Ray retitles an actor's process for each call that begins, and a launcher's signs have own names.
+# Ray retitles an actor's process for each call. A launcher's dashboard tasks have their own names.
 LAUNCHER_TITLE = r"ray::(LauncherActor|.+: \w+ on [CG]PU \d)"
 
 T = TypeVar("T")
@@ -37,19 +37,20 @@ os.environ["XDG_STATE_HOME"] = _state_home.name
 
 
 def environment(**more: str) -> dict[str, str]:
-    """With the doubles importable, and without the settings of whoever runs the tests."""
+    """Return a child's variables: with testkit importable, and without the user's settings."""
     own = {k: v for k, v in os.environ.items() if not k.startswith(("FMA_", "RAY_"))}
     return own | {"PYTHONPATH": str(ROOT)} | more
 
 
 def spare_port() -> int:
-    """One below those that the kernel hands out, so that nothing takes it before it is used."""
+    """Return a free port below the kernel's own range, so that no connection takes it first."""
     while True:
         with suppress(FmaError):
             return ports.free_port("127.0.0.1", 20000 + next(_port_numbers) % 12000)
 
 
 def wait_for(condition: Callable[[], T], timeout_s: float = 60) -> T:
+    """Poll `condition`, and return its first true value."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -65,6 +66,7 @@ def alive(process: psutil.Process) -> bool:
 
 
 def title_of(process: psutil.Process) -> str:
+    """Return a process's command line, or nothing if it has ended."""
     with suppress(psutil.NoSuchProcess):
         return " ".join(process.cmdline()).strip() if alive(process) else ""
     return ""
@@ -72,6 +74,8 @@ def title_of(process: psutil.Process) -> str:
 
 @dataclass
 class Program:
+    """A running child process, and the file that has its output."""
+
     process: subprocess.Popen[bytes]
     log: Path
 
@@ -85,16 +89,20 @@ class Program:
         return self.log.with_name("config.yaml")
 
     def tree(self) -> list[psutil.Process]:
+        """Return the process and all of its descendants."""
         with suppress(psutil.NoSuchProcess):
             root = psutil.Process(self.process.pid)
             return [root, *root.children(recursive=True)]
         return []
 
     def find(self, title: str) -> psutil.Process:
+        """Return the one process in the tree whose command line matches `title`."""
         [found] = [process for process in self.tree() if re.match(title, title_of(process))]
         return found
 
     def expect(self, pattern: str, timeout_s: float = 600) -> re.Match[str]:
+        """Wait until the output matches `pattern`, and return the match."""
+
         def found() -> re.Match[str] | None:
             ended = self.process.poll() is not None
             match = re.search(pattern, self.output)
@@ -120,6 +128,7 @@ class Program:
 def running(
     command: Sequence[str | Path], log: Path, env: Mapping[str, str], cwd: Path | None = None
 ) -> Iterator[Program]:
+    """Run a program in a session of its own. Afterwards, end it and all that it started."""
     with log.open("wb") as file:
         process = subprocess.Popen(
             command,
@@ -139,23 +148,23 @@ def running(
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(60)
-            for member in started:
+            for started_process in started:
                 with suppress(psutil.NoSuchProcess):
-                    member.kill()
+                    started_process.kill()
             process.wait()
 
 
 @contextmanager
 def serving(
-    folder: Path,
+    directory: Path,
     config: Mapping[str, object],
     *options: str,
     env: Mapping[str, str] | None = None,
 ) -> Iterator[Program]:
     """Run `fma serve` on a free port, and yield once it has said that it is ready."""
-    path = folder / "config.yaml"
+    path = directory / "config.yaml"
     path.write_text(yaml.safe_dump(config, sort_keys=False))
     command: list[str | Path] = [FMA, "serve", path, "--port", "0", *options]
-    with running(command, folder / "serve.log", env or environment(), folder) as program:
+    with running(command, directory / "serve.log", env or environment(), directory) as program:
         program.expect("Try it")
         yield program

@@ -5,10 +5,13 @@ import re
 import secrets
 import subprocess
 import sys
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
 
 from fma_ray.cluster.local import private_environment
-from testkit.processes import ROOT, environment, running, serving, spare_port
+from testkit.processes import ROOT, Program, environment, running, serving, spare_port
 
 GUARD = ROOT / "testkit/doubles/netguard"
 WITH_NVML = {"PYTHONPATH": f"{GUARD}:{ROOT}/testkit/doubles/nvml:{ROOT}"}
@@ -25,18 +28,21 @@ main()
 
 
 class Ray:
-    def __init__(self, folder):
-        self.folder = folder
+    """Starts the nodes of one Ray cluster. `directory` must be short enough for socket paths."""
+
+    def __init__(self, directory: Path) -> None:
+        self.folder = directory
         self.port = spare_port()
         self.address = f"127.0.0.1:{self.port}"
         self.token = secrets.token_hex(32)
-        self.env = environment(**private_environment(folder), RAY_AUTH_TOKEN=self.token)
-        self.network_log = folder / "network.log"
+        self.env = environment(**private_environment(directory), RAY_AUTH_TOKEN=self.token)
+        self.network_log = directory / "network.log"
         self.env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # Or a node takes 30 s to end.
         self.env |= {"PYTHONPATH": f"{GUARD}:{ROOT}", "NETGUARD_LOG": str(self.network_log)}
 
     @contextmanager
-    def node(self, *options, **env):
+    def node(self, *options: str, **env: str) -> Iterator[Program]:
+        """Run `ray start`. Afterwards, check that nothing tried to call beyond loopback."""
         command = [
             sys.executable,
             "-c",
@@ -52,21 +58,26 @@ class Ray:
         blocked = re.findall("blocked.*", self.network_log.read_text())
         assert not blocked, blocked
 
-    def head(self, *more, **env):
+    def head(self, *more: str, **env: str) -> AbstractContextManager[Program]:
         options = ["--head", f"--port={self.port}", f"--temp-dir={self.folder}", "--num-gpus=0"]
         options += ["--include-dashboard=false", "--disable-usage-stats"]
         options += [f"--ray-client-server-port={spare_port()}"]
         return self.node(*options, *more, **env)
 
-    def worker(self, gpus=0, **env):
+    def worker(self, gpus: int = 0, **env: str) -> AbstractContextManager[Program]:
+        """Run a worker node. Its GPUs are those of the NVML double."""
         nvml = WITH_NVML if gpus else {}
         return self.node(f"--address={self.address}", f"--num-gpus={gpus}", **nvml, **env)
 
-    def serving(self, folder, config, *options):
+    def serving(
+        self, directory: Path, config: Mapping[str, object], *options: str
+    ) -> AbstractContextManager[Program]:
+        """Run `fma serve` joined to this cluster."""
         env = environment(RAY_AUTH_TOKEN=self.token)
-        return serving(folder, config, "--address", self.address, *options, env=env)
+        return serving(directory, config, "--address", self.address, *options, env=env)
 
-    def evaluate(self, expression, before=""):
+    def evaluate(self, expression: str, before: str = "") -> Any:
+        """Run `before` in a new driver, and return the value of `expression`, through JSON."""
         script = f"import json, ray\nray.init({self.address!r})\n{before}\n"
         script += f"print('=', json.dumps({expression}))"
         output = subprocess.check_output([sys.executable, "-c", script], env=self.env, text=True)

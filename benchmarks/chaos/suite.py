@@ -1,4 +1,4 @@
-"""The long run: first switches alone, to look for leaks, and then every fault several times."""
+"""The chaos benchmark. It looks for leaks over many switches, and then injects every fault."""
 
 import asyncio
 import random
@@ -9,22 +9,22 @@ from statistics import median
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.figure import Figure
+from benchmarks.figure import Figure, Target
+from testkit.chaos.cluster import ChaosCluster, chaos_cluster
 from testkit.chaos.faults import Faults
-from testkit.chaos.rig import Rig, rig
 from testkit.chaos.traffic import FORBIDDEN, traffic
 from testkit.processes import LAUNCHER_TITLE
 
 _SEED = 0
 _SWITCHES = 1000
-# These wait for a silence to last and for a node to start, so they come fewer times.
+# Faults with a word of _SLOW wait for a heartbeat timeout or a new node, so they run fewer times.
 _ROUNDS, _SLOW_ROUNDS = 5, 2
 _SLOW = ("node", "head", "freezes")
 _PLATFORM = ("ray::ControllerActor", LAUNCHER_TITLE, "ray::ServeReplica")
 
 
-async def measure(folder: Path) -> AsyncIterator[Figure]:
-    async with rig(folder) as cluster:
+async def measure(directory: Path) -> AsyncIterator[Figure]:
+    async with chaos_cluster(directory) as cluster:
         async with traffic(cluster.url, _SEED):
             for figure in await _leaks(cluster):
                 yield figure
@@ -37,16 +37,20 @@ async def measure(folder: Path) -> AsyncIterator[Figure]:
     yield _count("Faults", "", sum(map(len, recoveries_s.values())), 50)
     for outcome in FORBIDDEN:
         yield _none(f"Requests: {outcome}", clients.outcomes[outcome])
-    yield _none("Devices booked twice", cluster.overbookings)
+    yield _none("Devices given to two awake engines", cluster.overcommits)
     yield _none("Processes left", len(left))
     for kind, times_s in recoveries_s.items():
         shown = f"{median(times_s):.1f} s, the median of {len(times_s)}"
         yield Figure(
-            f"Recovery, at worst. {kind}", shown, "none", max(times_s), "at most", 60, " s"
+            measure=f"Recovery, at worst. {kind}",
+            ours=shown,
+            value=max(times_s),
+            target=Target.at_most(60, " s"),
         )
 
 
 async def _inject(faults: Faults) -> dict[str, list[float]]:
+    """Inject the faults in a random order, and return the recovery times of each kind."""
     slow = [kind for kind in faults.kinds if any(word in kind for word in _SLOW)]
     order = [k for k in faults.kinds for _ in range(_SLOW_ROUNDS if k in slow else _ROUNDS)]
     random.Random(_SEED).shuffle(order)
@@ -56,8 +60,11 @@ async def _inject(faults: Faults) -> dict[str, list[float]]:
     return recoveries_s
 
 
-async def _leaks(cluster: Rig) -> list[Figure]:
-    """The first thousand switches fill the journal and the pools of connections and threads."""
+async def _leaks(cluster: ChaosCluster) -> list[Figure]:
+    """Measure how much the actors grow between the 1,000th switch and the 2,000th.
+
+    The first thousand fill the event log and the pools of connections and threads.
+    """
     samples = []
     for goal in (_SWITCHES, 2 * _SWITCHES):
         while await asyncio.to_thread(_wakes, cluster.url) < goal:
@@ -71,19 +78,30 @@ async def _leaks(cluster: Rig) -> list[Figure]:
     ):
         title = f"Growth of the platform's {what}, over {_SWITCHES:,} switches"
         growth = 100 * (after / before - 1)
-        figures.append(Figure(title, f"{after:.0f}", f"{before:.0f}", growth, "at most", 5, "%"))
+        figures.append(
+            Figure(
+                measure=title,
+                ours=f"{after:.0f}",
+                baseline=f"{before:.0f}",
+                value=growth,
+                target=Target.at_most(5, "%"),
+            )
+        )
     return figures
 
 
 def _wakes(url: str) -> float:
+    """Return how many wakes and starts the metrics have counted."""
     families = text_string_to_metric_families(httpx.get(f"{url}/metrics", timeout=30).text)
     samples = (sample for family in families for sample in family.samples)
     return sum(sample.value for sample in samples if sample.name == "fma_actuation_seconds_count")
 
 
 def _count(title: str, shown: str, count: int, least: int) -> Figure:
-    return Figure(title, shown or str(count), "none", count, "at least", least, "")
+    return Figure(
+        measure=title, ours=shown or str(count), value=count, target=Target.at_least(least)
+    )
 
 
 def _none(title: str, count: int) -> Figure:
-    return Figure(title, str(count), "none", count, "at most", 0, "")
+    return Figure(measure=title, ours=str(count), value=count, target=Target.at_most(0))

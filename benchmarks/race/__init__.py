@@ -1,1 +1,1 @@
-"""The same models taking turns on fma-ray, Ollama, llama.cpp and stock vLLM."""
+"""The race: the same models, switched in rotation on fma-ray, Ollama, llama.cpp and vLLM."""

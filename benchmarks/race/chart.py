@@ -12,6 +12,8 @@ _OURS, _OTHERS, _TEXT, _FAINT_TEXT = "#1f6feb", "#9aa4b1", "#1f2328", "#59636e"
 
 @dataclass(frozen=True)
 class Panel:
+    """One measure, with a value for each contestant."""
+
     title: str
     unit: str
     values: Sequence[float]  # In the order of the names.
@@ -19,7 +21,10 @@ class Panel:
 
 
 def label(value: float, unit: str) -> str:
-    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+    """Format a value with about three digits, and its unit."""
+    if value < 10:
+        return f"{value:.2f} {unit}"
+    return f"{value:.1f} {unit}" if value < 100 else f"{value:.0f} {unit}"
 
 
 def draw(names: Sequence[str], ours: Collection[str], panels: Sequence[Panel], caption: str) -> str:

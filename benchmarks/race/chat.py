@@ -15,7 +15,9 @@ _NOT_READY = (404, 503)
 
 
 @dataclass(frozen=True)
-class Reply:
+class ChatResponse:
+    """A whole streamed response."""
+
     text: str
     first_token_at: float  # By time.perf_counter().
     prompt_tokens: int
@@ -35,7 +37,7 @@ class _TimedConnection(Connection):
         super().on_body(body)
 
 
-async def ask(url: str, model: str, question: str, max_tokens: int) -> Reply:
+async def ask(url: str, model: str, question: str, max_tokens: int) -> ChatResponse:
     """Ask for a greedy answer, on a new connection."""
     fields = {
         "model": model,
@@ -72,7 +74,9 @@ async def poll_first_token_at(url: str, model: str, server: Program) -> float:
         await asyncio.sleep(_POLL_S)
 
 
-def parse_stream(pieces: Iterable[tuple[float, bytes]], headers: Mapping[bytes, bytes]) -> Reply:
+def parse_stream(
+    pieces: Iterable[tuple[float, bytes]], headers: Mapping[bytes, bytes]
+) -> ChatResponse:
     """Read server-sent events from the pieces of a body, each given with its time of arrival.
 
     The first token is the first event with text. Some servers send the role alone before they have
@@ -90,8 +94,8 @@ def parse_stream(pieces: Iterable[tuple[float, bytes]], headers: Mapping[bytes, 
             if text and first_at is None:
                 first_at = arrived_at
     if first_at is None or usage is None:
-        raise ValueError(f"A reply has no text or no usage. It ends with: {last_line.decode()}")
-    return Reply(
+        raise ValueError(f"A response has no text or no usage. It ends with: {last_line.decode()}")
+    return ChatResponse(
         text=text,
         first_token_at=first_at,
         prompt_tokens=usage["prompt_tokens"],

@@ -1,4 +1,4 @@
-"""Converts a Hugging Face model folder to a float16 GGUF file, for Ollama and llama.cpp.
+"""Converts a Hugging Face model directory to a float16 GGUF file, for Ollama and llama.cpp.
 
 It covers the race's models only: the Llama and GPT-2 architectures, with byte-level BPE. It does
 not import torch, because libraries that this process maps would be taken out of the contestants'

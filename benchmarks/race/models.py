@@ -20,20 +20,22 @@ _BASE_MODEL_TEMPLATE = (
 )
 
 
-def as_chat_models(weights: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """Return model folders that all have a chat template, by short lower-case names."""
+def as_chat_models(weights: Mapping[str, str], directory: Path) -> dict[str, str]:
+    """Return model directories that all have a chat template, by short lower-case names."""
     models = {}
     for full_name, source in weights.items():
         name = Path(full_name).name.lower()
         if name in models:
-            sys.exit(f"Two models in FMA_BENCH_MODELS are called {name}. Rename one's folder.")
+            sys.exit(f"Two models in FMA_BENCH_MODELS are called {name}. Rename one's directory.")
         has_template = chat_template(Path(source)) is not None
-        models[name] = source if has_template else str(_add_template(Path(source), folder / name))
+        models[name] = (
+            source if has_template else str(_add_template(Path(source), directory / name))
+        )
     return models
 
 
 def chat_template(model: Path) -> str | None:
-    """Return the Jinja chat template of a model folder, if it has one."""
+    """Return the Jinja chat template of a model directory, if it has one."""
     if (model / _TEMPLATE_FILE).exists():
         return (model / _TEMPLATE_FILE).read_text()
     settings = model / "tokenizer_config.json"

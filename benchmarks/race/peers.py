@@ -1,7 +1,7 @@
 """Ollama and llama.cpp's router as contestants, in their CPU builds from conda-forge.
 
 Both keep their defaults, except that they load one model at a time, use every core, listen on
-loopback, have a home folder of their own, and make no calls to the internet.
+loopback, have a home directory of their own, and make no calls to the internet.
 """
 
 import os
@@ -14,10 +14,10 @@ from pathlib import Path
 
 from jinja2.sandbox import SandboxedEnvironment
 
+from benchmarks.bench_setup import BenchSetup
 from benchmarks.race import chat, gguf_file
+from benchmarks.race.contestant import RunningContestant
 from benchmarks.race.models import chat_template
-from benchmarks.race.server import Server
-from benchmarks.workbench import Workbench
 from fma_ray import ports
 from testkit.processes import ROOT, running, spare_port
 
@@ -27,14 +27,14 @@ _GGUF_CACHE = ROOT / "build/gguf"
 _THREADS = len(os.sched_getaffinity(0))
 
 
-def prepare(bench: Workbench) -> dict[str, Path]:
+def prepare(bench: BenchSetup) -> dict[str, Path]:
     """Return each model's GGUF file. Exit with advice if the peers cannot run."""
     if not (_OLLAMA.exists() and _LLAMA_SERVER.exists()):
         sys.exit("Ollama and llama.cpp are not installed. `make bench` installs them.")
     files = {}
-    for name, folder in bench.weights.items():
+    for name, directory in bench.weights.items():
         try:
-            files[name] = gguf_file.cached(name, Path(folder), _GGUF_CACHE)
+            files[name] = gguf_file.cached(name, Path(directory), _GGUF_CACHE)
         except gguf_file.UnsupportedModelError as error:
             advice = "Leave ollama and llama.cpp out with FMA_BENCH_CONTESTANTS."
             sys.exit(f"Model '{name}' cannot be converted to GGUF: {error}. {advice}")
@@ -42,8 +42,8 @@ def prepare(bench: Workbench) -> dict[str, Path]:
 
 
 @asynccontextmanager
-async def ollama(bench: Workbench) -> AsyncIterator[Server]:
-    home, port = bench.folder / "ollama", spare_port()
+async def ollama(bench: BenchSetup) -> AsyncIterator[RunningContestant]:
+    home, port = bench.directory / "ollama", spare_port()
     env = _private_environment(home) | {
         "OLLAMA_HOST": f"127.0.0.1:{port}",
         "OLLAMA_MAX_LOADED_MODELS": "1",
@@ -65,8 +65,8 @@ async def ollama(bench: Workbench) -> AsyncIterator[Server]:
 
 
 @asynccontextmanager
-async def llama_cpp(bench: Workbench) -> AsyncIterator[Server]:
-    home, port = bench.folder / "llama.cpp", spare_port()
+async def llama_cpp(bench: BenchSetup) -> AsyncIterator[RunningContestant]:
+    home, port = bench.directory / "llama.cpp", spare_port()
     env = _private_environment(home)
     (home / "models").mkdir()
     for name, file in prepare(bench).items():
@@ -99,9 +99,11 @@ def _private_environment(home: Path) -> dict[str, str]:
 
 @asynccontextmanager
 async def _serving(
-    bench: Workbench, command: list[str], env: Mapping[str, str], port: int
-) -> AsyncIterator[Server]:
+    bench: BenchSetup, command: list[str], env: Mapping[str, str], port: int
+) -> AsyncIterator[RunningContestant]:
     url, began_at = ports.http_url("127.0.0.1", port), time.perf_counter()
     with running(command, Path(env["HOME"], "serve.log"), env) as server:
         answered_at = await chat.poll_first_token_at(url, next(iter(bench.weights)), server)
-        yield Server(urls=dict.fromkeys(bench.weights, url), first_answer_s=answered_at - began_at)
+        yield RunningContestant(
+            urls=dict.fromkeys(bench.weights, url), first_answer_s=answered_at - began_at
+        )

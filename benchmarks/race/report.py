@@ -6,9 +6,9 @@ from enum import Enum
 from itertools import chain
 from statistics import mean
 
-from benchmarks.figure import Figure, table
+from benchmarks.figure import Figure, Target, table
 from benchmarks.race import chart
-from benchmarks.race.run import CLIENTS, Result
+from benchmarks.race.run import CLIENTS, Measurements
 from fma_ray.simulation.summary import percentile
 
 _SOONER_THAN_PEERS = 3
@@ -32,34 +32,39 @@ TITLES = {
     Contestant.FMA_TORCH: "fma-ray, built-in engine",
     Contestant.OLLAMA: "Ollama",
     Contestant.LLAMA_CPP: "llama.cpp's router",
-    Contestant.STOCK_VLLM: "Stock vLLM sleep, by hand",
+    Contestant.STOCK_VLLM: "Stock vLLM, manual sleep",
 }
-Results = Mapping[Contestant, Result]
+Results = Mapping[Contestant, Measurements]
 
 
 @dataclass(frozen=True)
 class Column:
+    """One measure, as the table and the chart show it."""
+
     title: str
     unit: str
-    value: Callable[[Result], float]
+    value: Callable[[Measurements], float]
     higher_is_better: bool = False
 
-    def label(self, result: Result) -> str:
+    def label(self, result: Measurements) -> str:
         return chart.label(self.value(result), self.unit)
 
 
-def _pooled(by_model: Mapping[str, Sequence[float]], part: float) -> float:
-    return percentile(sorted(chain.from_iterable(by_model.values())), part)
+def _pooled(by_model: Mapping[str, Sequence[float]], fraction: float) -> float:
+    """Return a percentile of all models' times together."""
+    return percentile(sorted(chain.from_iterable(by_model.values())), fraction)
 
 
-def _tokens_per_s(result: Result) -> float:
+def _tokens_per_s(result: Measurements) -> float:
     return sum(result.concurrent_tokens.values()) / sum(result.concurrent_s.values())
 
 
 _SWITCH_P50 = Column("First token after a switch, p50", "s", lambda r: _pooled(r.switches_s, 0.5))
 _SWITCH_P99 = Column("First token after a switch, p99", "s", lambda r: _pooled(r.switches_s, 0.99))
 _AWAKE = Column("First token when awake, p50", "s", lambda r: _pooled(r.awake_s, 0.5))
-_THROUGHPUT = Column(f"Throughput, {CLIENTS} clients", "tokens/s", _tokens_per_s, True)
+_THROUGHPUT = Column(
+    f"Throughput, {CLIENTS} clients", "tokens/s", _tokens_per_s, higher_is_better=True
+)
 _PEAK_MEMORY = Column("Peak host memory", "GiB", lambda r: max(r.host_bytes) / _GIB)
 _MEAN_MEMORY = Column("Mean host memory", "GiB", lambda r: mean(r.host_bytes) / _GIB)
 _FIRST_ANSWER = Column("Start to first answer", "s", lambda r: r.first_answer_s)
@@ -96,7 +101,7 @@ def summary(results: Results) -> str:
     return table(["", *(column.title for column in columns)], rows)
 
 
-def by_model(result: Result) -> str:
+def by_model(result: Measurements) -> str:
     """Return a line for each model. The summary's percentiles hide how much the models differ."""
     return "\n".join(
         f"  {model}: {percentile(sorted(result.switches_s.get(model, [])), 0.5):.3f} s after a"
@@ -130,7 +135,5 @@ def _comparison(
         ours=column.label(results[ours]),
         baseline=column.label(results[theirs]),
         value=ratio if column.higher_is_better else 1 / ratio,
-        bound="at least",
-        target=target,
-        unit="x",
+        target=Target.at_least(target, "x"),
     )

@@ -8,20 +8,20 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 
 from benchmarks import memory
+from benchmarks.bench_setup import BenchSetup
 from benchmarks.race import chat
+from benchmarks.race.contestant import RunningContestant
 from benchmarks.race.questions import questions
-from benchmarks.race.server import Server
-from benchmarks.workbench import Workbench
 
 CLIENTS, TOKENS_PER_CLIENT = 8, 32
 _AWAKE_REQUESTS_PER_MODEL = 7
 _KNOWN_QUESTION, _KNOWN_ANSWER = "What is the capital of France?", "Paris"
 
-Start = Callable[[Workbench], AbstractAsyncContextManager[Server]]
+StartContestant = Callable[[BenchSetup], AbstractAsyncContextManager[RunningContestant]]
 
 
 @dataclass
-class Result:
+class Measurements:
     """A contestant's measurements. The dictionaries are by model."""
 
     first_answer_s: float
@@ -34,18 +34,18 @@ class Result:
 
 
 async def run(
-    start: Start, bench: Workbench, switches: int, prompt_tokens: dict[str, int]
-) -> Result:
+    start: StartContestant, bench: BenchSetup, switches: int, prompt_tokens: dict[str, int]
+) -> Measurements:
     """Start a contestant, check its answers, and measure it.
 
     `prompt_tokens` is shared by all contestants. The first fills it, and the rest must agree.
     """
     shared_before_bytes = memory.shared_bytes()
     async with start(bench) as server:
-        client, result = _Client(server), Result(first_answer_s=server.first_answer_s)
+        client, result = _Client(server), Measurements(first_answer_s=server.first_answer_s)
         for model in bench.weights:  # This is also the warm-up round.
-            reply = await client.ask(model, _KNOWN_QUESTION, max_tokens=16)
-            check_answer(model, reply, prompt_tokens.setdefault(model, reply.prompt_tokens))
+            response = await client.ask(model, _KNOWN_QUESTION, max_tokens=16)
+            check_answer(model, response, prompt_tokens.setdefault(model, response.prompt_tokens))
         for model in islice(cycle(bench.weights), switches):
             waited_s = await client.first_token_s(model, is_switch=True)
             result.switches_s.setdefault(model, []).append(waited_s)
@@ -62,13 +62,13 @@ async def run(
     return result
 
 
-def check_answer(model: str, reply: chat.Reply, prompt_tokens: int) -> None:
-    """Raise unless the reply is right, and came from a prompt of the expected length."""
-    if _KNOWN_ANSWER not in reply.text:
-        raise RuntimeError(f"Model '{model}' answered {_KNOWN_QUESTION!r} with {reply.text!r}.")
-    if reply.prompt_tokens != prompt_tokens:
+def check_answer(model: str, response: chat.ChatResponse, prompt_tokens: int) -> None:
+    """Raise unless the response is right, and came from a prompt of the expected length."""
+    if _KNOWN_ANSWER not in response.text:
+        raise RuntimeError(f"Model '{model}' answered {_KNOWN_QUESTION!r} with {response.text!r}.")
+    if response.prompt_tokens != prompt_tokens:
         raise RuntimeError(
-            f"Model '{model}' has a prompt of {reply.prompt_tokens} tokens here, and of"
+            f"Model '{model}' has a prompt of {response.prompt_tokens} tokens here, and of"
             f" {prompt_tokens} with the first contestant. Their chat templates differ."
         )
 
@@ -76,25 +76,25 @@ def check_answer(model: str, reply: chat.Reply, prompt_tokens: int) -> None:
 class _Client:
     """Sends the sequence of questions to one contestant."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: RunningContestant) -> None:
         self._server, self._questions = server, questions()
 
-    async def ask(self, model: str, question: str, max_tokens: int) -> chat.Reply:
+    async def ask(self, model: str, question: str, max_tokens: int) -> chat.ChatResponse:
         if self._server.switch_to:
             await self._server.switch_to(model)
         return await chat.ask(self._server.urls[model], model, question, max_tokens)
 
     async def first_token_s(self, model: str, *, is_switch: bool = False) -> float:
         question, began_at = next(self._questions), time.perf_counter()
-        reply = await self.ask(model, question, max_tokens=1)
-        if is_switch and not self._server.switch_headers.items() <= reply.headers.items():
+        response = await self.ask(model, question, max_tokens=1)
+        if is_switch and not self._server.switch_headers.items() <= response.headers.items():
             raise RuntimeError(
                 f"The switch to '{model}' should carry {self._server.switch_headers}."
-                f" Its headers are {reply.headers}."
+                f" Its headers are {response.headers}."
             )
-        return reply.first_token_at - began_at
+        return response.first_token_at - began_at
 
     async def generate_concurrently(self, model: str) -> int:
         """Send a request from each client at once. Return the tokens that the server counted."""
         asked = (self.ask(model, q, TOKENS_PER_CLIENT) for q in islice(self._questions, CLIENTS))
-        return sum(reply.completion_tokens for reply in await asyncio.gather(*asked))
+        return sum(response.completion_tokens for response in await asyncio.gather(*asked))

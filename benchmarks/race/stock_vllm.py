@@ -4,9 +4,9 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from benchmarks.bench_setup import BenchSetup
 from benchmarks.race import chat
-from benchmarks.race.server import Server
-from benchmarks.workbench import Workbench
+from benchmarks.race.contestant import RunningContestant
 from testkit.load import Connection, post
 
 # The memory that is left over holds the sleepers' CUDA contexts.
@@ -18,7 +18,7 @@ _ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
 
 
 class Switcher:
-    """Keeps at most one of the servers awake."""
+    """Puts the awake server to sleep and wakes another, as a user's own script would."""
 
     def __init__(self, urls: dict[str, str]) -> None:
         self._urls = urls
@@ -33,7 +33,7 @@ class Switcher:
 
 
 @asynccontextmanager
-async def stock_vllm(bench: Workbench) -> AsyncIterator[Server]:
+async def stock_vllm(bench: BenchSetup) -> AsyncIterator[RunningContestant]:
     flags = _GPU_FLAGS if bench.gpus else _CPU_FLAGS
     urls, first_answers_s = {}, []
     async with AsyncExitStack() as stack:
@@ -43,7 +43,7 @@ async def stock_vllm(bench: Workbench) -> AsyncIterator[Server]:
             first_answers_s.append(await chat.first_token_at(url, model) - began_at)
             await _call(url, "/sleep")
             urls[model] = url
-        yield Server(
+        yield RunningContestant(
             urls=urls, first_answer_s=first_answers_s[0], switch_to=Switcher(urls).switch_to
         )
 

@@ -7,18 +7,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from benchmarks.bench_setup import BenchSetup
 from benchmarks.figure import Figure
 from benchmarks.race import ours, peers, report
 from benchmarks.race.models import as_chat_models
 from benchmarks.race.report import PEERS, Contestant
-from benchmarks.race.run import CLIENTS, TOKENS_PER_CLIENT, Result, Start, run
+from benchmarks.race.run import CLIENTS, TOKENS_PER_CLIENT, Measurements, StartContestant, run
 from benchmarks.race.stock_vllm import stock_vllm
-from benchmarks.workbench import Workbench
 from testkit.processes import ROOT
 
 _SWITCHES = 150
 _CHART = "build/race.svg"
-_STARTS: dict[Contestant, Start] = {
+_STARTS: dict[Contestant, StartContestant] = {
     Contestant.FMA_VLLM: partial(ours.fma_ray, engine="vllm"),
     Contestant.FMA_TORCH: partial(ours.fma_ray, engine="torch"),
     Contestant.OLLAMA: peers.ollama,
@@ -27,17 +27,17 @@ _STARTS: dict[Contestant, Start] = {
 }
 
 
-async def measure(folder: Path) -> AsyncIterator[Figure | str]:
+async def measure(directory: Path) -> AsyncIterator[Figure | str]:
     switches = int(os.environ.get("FMA_BENCH_SWITCHES", _SWITCHES))
-    bench = Workbench.from_environment(folder)
-    bench = replace(bench, weights=as_chat_models(bench.weights, folder / "models"))
+    bench = BenchSetup.from_environment(directory)
+    bench = replace(bench, weights=as_chat_models(bench.weights, directory / "models"))
     if len(bench.weights) < 2 or switches < 1:
         sys.exit("The race needs at least two FMA_BENCH_MODELS, and FMA_BENCH_SWITCHES above 0.")
     contestants = choose(os.environ.get("FMA_BENCH_CONTESTANTS", ""), has_gpu=bool(bench.gpus))
     if any(name in PEERS for name in contestants):
         peers.prepare(bench)  # So that a failure comes before the others have run for minutes.
 
-    results: dict[Contestant, Result] = {}
+    results: dict[Contestant, Measurements] = {}
     prompt_tokens: dict[str, int] = {}
     for name in contestants:
         result = results[name] = await run(_STARTS[name], bench, switches, prompt_tokens)

@@ -1,4 +1,4 @@
-"""Each fault: how it is injected, what must hold meanwhile, and when it is over."""
+"""The faults: how each is injected, what must hold meanwhile, and when it is over."""
 
 import asyncio
 import random
@@ -11,7 +11,7 @@ from functools import partial
 import psutil
 
 from fma_ray.processes import watchdog
-from testkit.chaos.rig import PINNED, TAKING_TURNS, Rig, eventually
+from testkit.chaos.cluster import PINNED, SWITCHING, ChaosCluster, eventually
 from testkit.chaos.traffic import SERVED, Traffic
 from testkit.processes import LAUNCHER_TITLE, alive
 
@@ -19,15 +19,15 @@ _HEAD_STALL_S = 8
 _LIVE = ("awake", "asleep", "draining", "waking")
 
 
-class BrokenPromiseError(Exception):
-    pass
+class GuaranteeError(Exception):
+    """Something that docs/faults.md promises did not hold."""
 
 
 class Faults:
-    """Each returns the seconds from the fault until every model has served a later request."""
+    """Injects faults by name, under traffic."""
 
-    def __init__(self, rig: Rig, traffic: Traffic, seed: int) -> None:
-        self._rig, self._traffic, self._random = rig, traffic, random.Random(seed)
+    def __init__(self, cluster: ChaosCluster, traffic: Traffic, seed: int) -> None:
+        self._cluster, self._traffic, self._random = cluster, traffic, random.Random(seed)
         self.kinds: dict[str, Callable[[], Awaitable[float]]] = {
             "An engine is killed": partial(self._engine, 0, signal.SIGKILL),
             "An engine's child is killed": partial(self._engine, 1, signal.SIGKILL),
@@ -47,13 +47,14 @@ class Faults:
         }
 
     async def inject(self, kind: str) -> float:
+        """Inject one fault. Return the seconds until every model has served a later request."""
         await self._recovered(time.monotonic())
-        await self._rig.whole()
+        await self._cluster.wait_healthy()
         return await self.kinds[kind]()
 
     async def _engine(self, index: int, how: signal.Signals) -> float:
-        """In whichever state it has reached by now."""
-        engine = self._random.choice(await self._rig.engines(*_LIVE))
+        """Signal a random engine (`index` 0) or its child (1), whatever state it is in."""
+        engine = self._random.choice(await self._cluster.engines(*_LIVE))
         tree = [root := psutil.Process(engine.pid), *root.children()]
         began_s = _signal([tree[index]], how)
         await _ended(tree)
@@ -62,61 +63,64 @@ class Faults:
     async def _flood(self) -> float:
         began_s = time.monotonic()
         outcome = await self._traffic.ask(PINNED, print="x" * 10**5, times=500)
-        _promise(outcome == SERVED, "an engine that floods its log goes on serving")
+        _require(outcome == SERVED, "an engine that floods its log goes on serving")
         return await self._recovered(began_s)
 
     async def _crashing_request(self) -> float:
-        """Its client tries again, as OpenAI's does, unless it is told not to."""
-        model, began_s = self._random.choice(TAKING_TURNS), time.monotonic()
+        """Send a request that crashes any engine, with a client that retries."""
+        model, began_s = self._random.choice(SWITCHING), time.monotonic()
         since, missed = time.time(), self._traffic.missed.copy()
-        await self._rig.ask_with_retries(model, die=True)
+        await self._cluster.ask_with_retries(model, die=True)
         await self._recovered(time.monotonic())
         # The second is for when a newer request was in flight, and was blamed in its place.
-        lost = await self._rig.failures(model, since)
-        _promise(lost in (1, 2), f"a request costs one engine, or two at most, and not {lost}")
-        _promise(set(self._traffic.missed - missed) <= {model}, "no other model misses a request")
+        lost = await self._cluster.failures(model, since)
+        _require(lost in (1, 2), f"a request costs one engine, or two at most, and not {lost}")
+        _require(set(self._traffic.missed - missed) <= {model}, "no other model misses a request")
         return time.monotonic() - began_s
 
     async def _zygote(self) -> float:
-        """An engine on its node goes too, so that a start needs it."""
-        launcher = self._random.choice(self._rig.processes(LAUNCHER_TITLE))
+        """Kill a node's zygotes, and one of its engines, so that a start needs a new zygote."""
+        launcher = self._random.choice(self._cluster.processes(LAUNCHER_TITLE))
         zygotes = launcher.children()
         engines = [
-            engine for z in zygotes for keeper in z.children() for engine in keeper.children()
+            engine
+            for z in zygotes
+            for supervisor in z.children()
+            for engine in supervisor.children()
         ]
-        self._rig.processes()
+        self._cluster.processes()
         began_s = _signal([*zygotes, *engines[:1]], signal.SIGKILL)
         await _ended(engines[:1])
         return await self._recovered(began_s)
 
     async def _controller(self) -> float:
-        before = {e.pid for e in await self._rig.engines(*_LIVE)}
+        before = {e.pid for e in await self._cluster.engines(*_LIVE)}
         missed = self._traffic.missed.total()
-        began_s = _signal(self._rig.processes("ray::ControllerActor"), signal.SIGKILL)
+        began_s = _signal(self._cluster.processes("ray::ControllerActor"), signal.SIGKILL)
         took_s = await self._recovered(began_s)
-        _promise(self._traffic.missed.total() == missed, "no request is missed")
-        _promise(all(psutil.pid_exists(pid or 0) for pid in before), "no engine is restarted")
+        _require(self._traffic.missed.total() == missed, "no request is missed")
+        _require(all(psutil.pid_exists(pid or 0) for pid in before), "no engine is restarted")
         return took_s
 
     async def _frozen_controller(self) -> float:
         missed = self._traffic.missed[PINNED]
-        frozen = self._rig.processes("ray::ControllerActor")
+        frozen = self._cluster.processes("ray::ControllerActor")
         began_s = _signal(frozen, signal.SIGSTOP)
         served = await asyncio.wait_for(self._traffic.ask(PINNED), watchdog.TIMEOUT_S / 2)
         await _ended(frozen)
         await self._recovered(time.monotonic())
         kept = served == SERVED and self._traffic.missed[PINNED] == missed
-        _promise(kept, "an awake model misses no request")
+        _require(kept, "an awake model misses no request")
         return time.monotonic() - began_s
 
     async def _gateway(self, how: signal.Signals) -> float:
-        gateway = self._rig.processes("ray::ServeRep")
+        gateway = self._cluster.processes("ray::ServeRep")
         began_s = _signal(gateway, how)
         await _ended(gateway)
         return await self._recovered(began_s)
 
     async def _launcher(self) -> float:
-        launcher = self._random.choice(self._rig.processes(LAUNCHER_TITLE))
+        launcher = self._random.choice(self._cluster.processes(LAUNCHER_TITLE))
         tree = launcher.children(recursive=True)
         began_s = _signal([launcher], signal.SIGKILL)
         await _ended(tree)
@@ -124,22 +128,22 @@ class Faults:
 
     async def _head(self) -> float:
         missed = self._traffic.missed.total()
-        with _frozen(self._rig.processes("/gcs_server ")) as began_s:
+        with _frozen(self._cluster.processes("/gcs_server ")) as began_s:
             took_s = await self._recovered(began_s)
             await asyncio.sleep(began_s + _HEAD_STALL_S - time.monotonic())
         await self._recovered(time.monotonic())
-        _promise(self._traffic.missed.total() == missed, "no request is missed")
+        _require(self._traffic.missed.total() == missed, "no request is missed")
         return took_s
 
     async def _frozen_node(self) -> float:
-        """It stays frozen until its models are served elsewhere."""
+        """Freeze the worker node until its models are served on the head."""
         elsewhere = await self._use_both_nodes()
-        engines = self._rig.processes("boot.py", self._rig.worker)
-        with _frozen(self._rig.processes(node=self._rig.worker)) as began_s:
+        engines = self._cluster.processes("boot.py", self._cluster.worker)
+        with _frozen(self._cluster.processes(node=self._cluster.worker)) as began_s:
             # The first will do: any one of them may just have been sent to the frozen node.
             asked = [asyncio.create_task(self._traffic.ask(model)) for model in elsewhere]
             served = await next(asyncio.as_completed(asked)) == SERVED
-            _promise(served and not await self._one_launcher(), "the other node does not wait")
+            _require(served and not await self._one_launcher(), "the other node does not wait")
             await eventually(self._one_launcher)
             await asyncio.gather(*asked)
             took_s = await self._recovered(began_s)
@@ -148,41 +152,43 @@ class Faults:
 
     async def _lost_node(self) -> float:
         await self._use_both_nodes()
-        began_s = _signal(self._rig.processes(node=self._rig.worker), signal.SIGKILL)
+        began_s = _signal(self._cluster.processes(node=self._cluster.worker), signal.SIGKILL)
         took_s = await self._recovered(began_s)
-        await asyncio.to_thread(self._rig.replace_worker)
+        await asyncio.to_thread(self._cluster.replace_worker)
         return took_s
 
     async def _use_both_nodes(self) -> set[str]:
-        """A node that has just come has no engines. Return the models that are only on the head."""
+        """Stop engines until both nodes have some. Return the models that are only on the head."""
 
         async def on_head() -> set[str] | None:
-            pids = {process.pid for process in self._rig.processes(node=self._rig.worker)}
-            engines = await self._rig.engines(*_LIVE)
+            pids = {process.pid for process in self._cluster.processes(node=self._cluster.worker)}
+            engines = await self._cluster.engines(*_LIVE)
             on_worker = {engine.model for engine in engines if engine.pid in pids}
             others = {engine.model for engine in engines} - on_worker - {PINNED}
             if on_worker - {PINNED} and others:
                 return others
-            await self._rig.stop(self._random.choice(TAKING_TURNS))
+            await self._cluster.stop(self._random.choice(SWITCHING))
             return None
 
         return await eventually(on_head)
 
     async def _one_launcher(self) -> bool:
-        status = await self._rig.status()
+        status = await self._cluster.status()
         return status is not None and len(status.launchers) == 1
 
     async def _recovered(self, began_s: float) -> float:
+        """Wait until every model has served a request sent after `began_s`. Return the seconds."""
+
         async def all_served() -> bool:
             served = self._traffic.served_from_s
-            return all(served.get(model, 0) > began_s for model in (PINNED, *TAKING_TURNS))
+            return all(served.get(model, 0) > began_s for model in (PINNED, *SWITCHING))
 
         await eventually(all_served)
         return time.monotonic() - began_s
 
 
 def _signal(processes: list[psutil.Process], how: signal.Signals) -> float:
-    _promise(bool(processes), "there is a process to strike")
+    _require(bool(processes), "there is a process to signal")
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(how)
@@ -204,6 +210,6 @@ async def _ended(processes: Iterable[psutil.Process]) -> None:
     await eventually(none_alive)
 
 
-def _promise(kept: bool, what: str) -> None:
+def _require(kept: bool, what: str) -> None:
     if not kept:
-        raise BrokenPromiseError(f"It did not hold that {what}.")
+        raise GuaranteeError(f"It did not hold that {what}.")

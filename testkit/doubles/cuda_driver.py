@@ -1,7 +1,7 @@
 """Runs our GPU worker's sleep through vLLM's real allocator and worker, with no GPU.
 
 Host pages stand in for the device's. Unmapped ones lose their bytes, and a touch of them is a
-segmentation fault. Run it under vLLM's interpreter, with a folder for disk images.
+segmentation fault. Run it under vLLM's interpreter, with a directory for disk images.
 """
 
 import ctypes

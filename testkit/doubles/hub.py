@@ -12,6 +12,8 @@ from fma_ray import ports
 
 
 class Hub:
+    """The hub's repositories. Give `env` to whatever should download from it."""
+
     def __init__(self, cache):
         self._cache = cache
         self._branches, self._commits = {}, {}
@@ -24,6 +26,7 @@ class Hub:
         return own | {"no_proxy": "127.0.0.1"}
 
     def push(self, repository, weights, files=("config.json", "model.safetensors")):
+        """Move a repository's branch to a new commit whose weights are this text, and return it."""
         commit = hashlib.sha1(weights.encode()).hexdigest()
         self._branches[repository] = commit
         self._commits[commit] = {n: b"{}" if ".json" in n else weights.encode() for n in files}

@@ -1,13 +1,21 @@
 """An engine that answers at once, and fails on demand. It is added as any third party's is.
 
-Faults, as `args`: --crash-in or --hang-in, with fetch, start, sleep or wake; --stubborn-child;
---garble-after, with the number of wakes after which its completions change, or with --embed its
-embeddings. To be slow:
---start-s; --switch-s for each sleep and wake; --block-s for a sleep in which it answers nothing.
-With --child it can do nothing without a child process, as vLLM cannot.
-$INSTANT_DEVICES is a folder of files, of which it locks one while it is awake.
-A request may hold: stream, chunks, interval_s; hold (a path to wait for); die; echo;
-print (text for its log) with times; pad (bytes to add to each event).
+Flags in `args`:
+  --crash-in STEP, --hang-in STEP   Exit or hang in fetch, start, sleep or wake.
+  --garble-after N                  Change its completions after N wakes; with --embed, its vectors.
+  --start-s S, --switch-s S         Take this long to start, or for each sleep and each wake.
+  --block-s S                       Block its event loop for this long in a sleep.
+  --child                           Depend on a child process for everything, as vLLM does.
+  --stubborn-child                  Start a child that ignores SIGTERM.
+
+Fields of a request:
+  stream, chunks, interval_s, pad   Stream so many events, so far apart, with so many extra bytes.
+  hold                              Do not finish until this path exists.
+  die                               Exit in place of finishing.
+  echo                              Answer with the request, the spec and the environment.
+  print, times                      Write this text to its log so many times.
+
+While it is awake it locks one of the files in the directory $INSTANT_DEVICES, if that is set.
 """
 
 import asyncio
@@ -40,16 +48,18 @@ def fault(args, step):
 
 
 def take_device():
-    if folder := os.environ.get("INSTANT_DEVICES"):
-        for path in Path(folder).glob("device-*"):
+    if directory := os.environ.get("INSTANT_DEVICES"):
+        for path in Path(directory).glob("device-*"):
             with suppress(BlockingIOError):
                 fcntl.flock(file := path.open(), fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return file
-        Path(folder, f"overbooked-{os.getpid()}").touch()
+        Path(directory, f"overbooked-{os.getpid()}").touch()
     return None
 
 
 class InstantEngine(Engine):
+    """The engine. The module's docstring lists what a test can ask of it."""
+
     preloaded_in = None
 
     @classmethod
@@ -110,7 +120,7 @@ class InstantEngine(Engine):
             return await asgi.send_json(send, self.answer())
         work = asyncio.create_task(self.perform(scope, body, request, send))
         try:
-            return await receive()  # Until the reply is complete, or the client has left.
+            return await receive()  # Until the response is complete, or the client has left.
         finally:
             work.cancel()
 

@@ -11,6 +11,8 @@ from fma_ray.protocol.routing import Route
 
 
 class PaperLauncher:
+    """Answers the controller's calls at once, and starts no process."""
+
     def __init__(self, node, gpus):
         self._inventory = LauncherInventory(
             devices=devices.cpu_slots(gpus, node),

@@ -1,4 +1,4 @@
-"""An instant engine that takes all the GPU memory that it may, in the books of the NVML double."""
+"""An instant engine that takes all the GPU memory that it may, as the NVML double shows it."""
 
 import os
 from pathlib import Path
@@ -28,7 +28,7 @@ class LedgerEngine(InstantEngine):
         self.hold(spec.memory_fraction + self.let_neighbour_change() / TOTAL)
 
     def let_neighbour_change(self):
-        """A file `neighbour` has a process's id and its next size. Return what that frees."""
+        """Resize another process's memory as the file `neighbour` says. Return the bytes freed."""
         if not (order := Path(os.environ["GPU_LEDGER"], "neighbour")).exists():
             return 0
         pid, size = order.read_text().split()

@@ -55,8 +55,8 @@ def autoscaling_config(address):
 
 
 def test_demand_adds_a_node_whose_launcher_serves_and_idleness_removes_it(tmp_path):
-    with tempfile.TemporaryDirectory() as folder:
-        ray = Ray(Path(folder))
+    with tempfile.TemporaryDirectory() as directory:
+        ray = Ray(Path(directory))
         (tmp_path / "ray.json").write_text(json.dumps(autoscaling_config(ray.address)))
         env = {
             **WITH_NVML,
@@ -86,13 +86,13 @@ def test_demand_adds_a_node_whose_launcher_serves_and_idleness_removes_it(tmp_pa
                 return [p for p in head.tree() if alive(p) and p.name() == "raylet"]
 
             assert admin.status().launchers == []
-            replies = pool.map(ask, "ab")
+            responses = pool.map(ask, "ab")
             wait_for(
                 lambda: "autoscaler is to bring" in (admin.status().models[0].why_waiting or "")
             )
-            assert [reply.json()["model"] for reply in replies] == ["a", "b"]
+            assert [response.json()["model"] for response in responses] == ["a", "b"]
             assert len(raylets()) == 2
             wait_for(lambda: not admin.status().launchers)
             wait_for(lambda: len(raylets()) == 1)
-            log = Path(folder, "session_latest/logs/monitor.log").read_text()
+            log = Path(directory, "session_latest/logs/monitor.log").read_text()
             assert log.count("Launched 1 nodes") == 1  # Two halves took one GPU.

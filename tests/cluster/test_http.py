@@ -1,4 +1,4 @@
-"""What depends on Ray and on Serve's own HTTP server: odd requests, ports, proxies and stopping."""
+"""What depends on Ray and on Serve's own HTTP server: odd requests, ports and proxies."""
 
 import http.client
 import json
@@ -12,14 +12,14 @@ import httpx
 import pytest
 
 from fma_ray import ports
-from testkit.processes import FMA, INSTANT, alive, environment, running, title_of, wait_for
+from testkit.processes import FMA, INSTANT, environment, running, title_of, wait_for
 
 pytestmark = pytest.mark.slow
 
 BODY = b'{"model": "a", "echo": 1}'
 H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
 WEBSOCKET = b"Connection: keep-alive, Upgrade\r\nUpgrade: websocket\r\n"
-RAYLETS_PATIENCE_S = 15
+RAYLET_AGENT_TIMEOUT_S = 15
 
 
 @pytest.fixture(scope="module")
@@ -31,16 +31,16 @@ def http_proxy():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, http_proxy):
     """It starts as on an overloaded machine, where Ray's agents take long, and behind a proxy."""
-    folder = tmp_path_factory.mktemp("http")
-    config = folder / "config.yaml"
+    directory = tmp_path_factory.mktemp("http")
+    config = directory / "config.yaml"
     config.write_text(json.dumps({"models": {"a": {"model": "none", "engine": INSTANT}}}))
     proxy = ports.http_url(*http_proxy.getsockname())
     env = environment(http_proxy=proxy, https_proxy=proxy, no_proxy="", NO_PROXY="")
     command = [FMA, "serve", config, "--port", "0", "--cpu-devices", "1"]
-    with running(command, folder / "serve.log", env, folder) as program:
+    with running(command, directory / "serve.log", env, directory) as program:
         [agent] = wait_for(lambda: list(filter(is_dashboard_agent, program.tree())))
         agent.suspend()
-        time.sleep(RAYLETS_PATIENCE_S + 2)  # This is the fault, not a wait for something.
+        time.sleep(RAYLET_AGENT_TIMEOUT_S + 2)  # This is the fault, not a wait for something.
         agent.resume()
         program.expect("Try it", timeout_s=120)
         yield program
@@ -62,11 +62,11 @@ def head(headers, length=None, path=b"/v1/completions"):
 
 
 def echo(sock):
-    reply = http.client.HTTPResponse(sock)
-    reply.begin()
-    body = reply.read()
-    assert reply.status == 200, body
-    return reply, json.loads(body)
+    response = http.client.HTTPResponse(sock)
+    response.begin()
+    body = response.read()
+    assert response.status == 200, body
+    return response, json.loads(body)
 
 
 def test_it_starts_though_rays_agent_is_slow_and_the_agent_then_serves(server):
@@ -105,8 +105,8 @@ def test_any_header_may_hold_latin_1(server):
         sock.sendall(
             head(b"".join(b"%s: caf\xe9\r\n" % n for n in names.split()), len(BODY)) + BODY
         )
-        reply, _ = echo(sock)
-    assert reply.headers["x-request-id"] == "café"
+        response, _ = echo(sock)
+    assert response.headers["x-request-id"] == "café"
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_urllib_gets_an_early_refusal_and_not_a_broken_pipe(server, path, mib, s
         direct.open(f"{server.url}/v1/{path}", bytes(mib * 2**20))
 
 
-def test_any_other_is(server):
+def test_any_other_request_is_told_to_go_on(server):
     with connected(server) as sock:
         sock.sendall(head(b"Expect: 100-continue\r\n", len(BODY)))
         assert sock.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
@@ -154,15 +154,3 @@ def test_ray_calls_no_proxy_but_engines_still_know_of_it(server, http_proxy):
     env = httpx.post(f"{server.url}/v1/completions", content=BODY, timeout=60).json()["env"]
     assert env["https_proxy"] == ports.http_url(*http_proxy.getsockname())
     assert select.select([http_proxy], [], [], 0)[0] == []
-
-
-def test_ctrl_c_does_not_wait_for_requests_that_are_half_sent(server):
-    tree = server.tree()
-    with connected(server) as small, connected(server) as large:
-        for sock, length in [(small, 100), (large, 10**6)]:
-            sock.sendall(head(b"Expect: 100-continue\r\n", length))
-            assert sock.recv(12) == b"HTTP/1.1 100"  # The gateway is reading it.
-            sock.sendall(b"{")
-        assert server.interrupt() == 0
-    assert "Requests still to finish" not in server.output
-    assert not list(filter(alive, tree))

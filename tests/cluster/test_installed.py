@@ -1,14 +1,18 @@
-"""The package as users get it: installed outside the checkout, and run from their own folder."""
+"""The package as users get it: installed outside the checkout, and run from their own directory."""
 
 import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib import metadata
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 
+from testkit.distributions import link_requirements
+from testkit.doubles import instant
 from testkit.processes import ROOT, SMOL, environment, running
 
 pytestmark = pytest.mark.slow
@@ -30,28 +34,46 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_it_serves_from_a_folder_that_has_its_own_actors_py(tmp_path, package):
-    source, venv, project = (tmp_path / name for name in ("source", "venv", "project"))
+def install(package, tmp_path):
+    """Install fma-ray, with only its declared dependencies. Return `fma` and site-packages."""
+    source, venv = tmp_path / "source", tmp_path / "venv"
     shutil.copytree(
         ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info")
     )
-    run(sys.executable, "-m", "venv", venv)
-    run(venv / "bin/pip", "install", "--no-deps", package(source))
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    run(*pip, "install", "--no-deps", package(source))
     shutil.rmtree(source)
-    # The dependencies are gigabytes, so they are borrowed. Our editable install is not: it is
-    # a .pth file itself, and those do not nest.
     site = Path(sysconfig.get_path("purelib", vars={"base": venv}))
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    [installed] = metadata.distributions(name="fma-ray", path=[str(site)])
+    link_requirements(installed.requires, site)
     assert str(venv) in run(venv / "bin/python", "-Pc", "import actors; print(actors.__file__)")
-    complaints = subprocess.run([venv / "bin/pip", "check"], capture_output=True, text=True).stdout
-    assert "fma-ray" not in complaints
+    assert "fma-ray" not in subprocess.run([*pip, "check"], capture_output=True, text=True).stdout
+    return venv / "bin/fma", site
 
+
+def serving_beside_an_actors_py(fma, source, tmp_path):
+    project = tmp_path / "project"
     project.mkdir()
     (project / "actors.py").write_text("raise ImportError('the wrong actors')")
-    command = [venv / "bin/fma", "serve", SMOL, "--port", "0", "--cpu-devices", "1"]
-    with running(command, tmp_path / "log", environment(PYTHONPATH=""), project) as server:
+    command = [fma, "serve", source, "--port", "0", "--cpu-devices", "1"]
+    return running(command, tmp_path / "log", environment(PYTHONPATH=""), project)
+
+
+def test_a_wheel_serves_a_real_model_with_only_the_declared_dependencies(tmp_path):
+    fma, _ = install(as_wheel, tmp_path)
+    with serving_beside_an_actors_py(fma, SMOL, tmp_path) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         question = [{"role": "user", "content": "What is the capital of France?"}]
-        reply = client.chat.completions.create(model=SMOL, messages=question, temperature=0)
-        assert "Paris" in reply.choices[0].message.content
+        response = client.chat.completions.create(model=SMOL, messages=question, temperature=0)
+        assert "Paris" in response.choices[0].message.content
+
+
+def test_an_install_from_git_serves_an_engine_that_is_installed_beside_it(tmp_path):
+    fma, site = install(as_git_url, tmp_path)
+    shutil.copy(instant.__file__, site)
+    config = tmp_path / "config.yaml"
+    config.write_text("models: {a: {model: none, engine: 'instant:InstantEngine'}}")
+    with serving_beside_an_actors_py(fma, config, tmp_path) as server:
+        response = httpx.post(f"{server.url}/v1/completions", json={"model": "a"}, timeout=60)
+        assert response.json()["model"] == "a"

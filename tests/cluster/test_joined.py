@@ -17,8 +17,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def ray():
-    with tempfile.TemporaryDirectory() as folder:  # Short, for the sake of Ray's socket paths.
-        cluster = Ray(Path(folder))
+    with tempfile.TemporaryDirectory() as directory:  # Short, for the sake of Ray's socket paths.
+        cluster = Ray(Path(directory))
         with cluster.head():
             yield cluster
 
@@ -30,9 +30,9 @@ def test_two_nodes_serve_and_the_cluster_is_left_as_it_was_found(ray, tmp_path, 
 
         def start_of(model):
             body = {"model": model, "prompt": "Hello", "max_tokens": 2}
-            reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=120)
-            assert reply.json()["model"] == model
-            return reply.headers["x-fma-start"]
+            response = httpx.post(f"{server.url}/v1/completions", json=body, timeout=120)
+            assert response.json()["model"] == model
+            return response.headers["x-fma-start"]
 
         assert start_of("smol") == "warm"
         with ray.worker() as worker:
@@ -56,8 +56,8 @@ def test_two_nodes_serve_and_the_cluster_is_left_as_it_was_found(ray, tmp_path, 
     assert ray.evaluate("ray.util.list_named_actors(all_namespaces=True)") == []
 
 
-def test_launchers_hold_their_gpus_in_rays_books(ray, tmp_path):
-    """With a double for NVML."""
+def test_launchers_hold_their_gpus_as_ray_resources(ray, tmp_path):
+    """The GPU is that of the NVML double."""
     config = {"models": {"a": instant(), "b": instant()}, "launchers": {"gpus": 0.4, "per_node": 2}}
     with ray.worker(gpus=1), ray.serving(tmp_path, config) as server, Client(server.url) as admin:
         held = [(d.id, d.portion) for at in admin.status().launchers for d in at.devices]
@@ -66,8 +66,8 @@ def test_launchers_hold_their_gpus_in_rays_books(ray, tmp_path):
         for model in "ab":
             admin.wake(model)
         assert [model.state for model in admin.status().models] == ["awake", "awake"]
-        reply = httpx.post(f"{server.url}/v1/completions", json={"model": "a", "echo": 1}).json()
-        assert reply["env"]["CUDA_VISIBLE_DEVICES"] == "0"
+        response = httpx.post(f"{server.url}/v1/completions", json={"model": "a", "echo": 1}).json()
+        assert response["env"]["CUDA_VISIBLE_DEVICES"] == "0"
         if not os.access("/dev/nvidiactl", os.F_OK):  # No driver, so the canary must have failed.
             assert "CUDA does not initialise in a fork" in admin.status().notes[0]
 
@@ -82,13 +82,13 @@ def test_two_workers_that_each_hold_half_of_one_gpu_get_half_a_launcher_each(ray
         held = [(d.id, d.portion) for at in admin.status().launchers for d in at.devices]
         assert held == [("GPU-aaaa-0", 0.5)] * 2
         assert not [note for note in admin.status().notes if "is not used" in note]
-        reply = httpx.post(
+        response = httpx.post(
             f"{server.url}/v1/completions", json={"model": "a", "echo": 1}, timeout=60
         )
-        assert reply.json()["spec"]["memory_fraction"] == pytest.approx(((24 - 4) / 2 - 1) / 24)
+        assert response.json()["spec"]["memory_fraction"] == pytest.approx(((24 - 4) / 2 - 1) / 24)
 
 
-def test_it_moves_in_beside_a_serve_application_that_is_already_there(ray, tmp_path):
+def test_it_runs_beside_a_serve_application_that_is_already_there(ray, tmp_path, request):
     port = spare_port()
     theirs = f"""
 from ray import serve
@@ -96,10 +96,11 @@ serve.start(http_options={{"host": "127.0.0.1", "port": {port}}})
 hello = serve.deployment(lambda: "theirs", name="hello", ray_actor_options={{"num_cpus": 0}})
 serve.run(hello.bind(), name="theirs", route_prefix="/theirs")
 """
+    request.addfinalizer(lambda: ray.evaluate("serve.shutdown()", "from ray import serve"))
     ray.evaluate("None", theirs)
     with ray.serving(tmp_path, {"models": {"a": instant()}}, "--port", str(port)) as server:
         assert server.url == f"http://127.0.0.1:{port}"
-        reply = httpx.post(f"{server.url}/v1/completions", json={"model": "a"}, timeout=60)
-        assert reply.json()["model"] == "a"
+        response = httpx.post(f"{server.url}/v1/completions", json={"model": "a"}, timeout=60)
+        assert response.json()["model"] == "a"
         assert server.interrupt() == 0
     assert httpx.get(f"http://127.0.0.1:{port}/theirs").text == "theirs"

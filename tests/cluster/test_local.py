@@ -1,16 +1,14 @@
-"""One `fma serve` on a Ray of its own, used as a newcomer would. The last tests stop it."""
+"""One `fma serve` on a Ray of its own, used as a newcomer would use it."""
 
 import asyncio
 import json
 import os
 import re
 import resource
-import signal
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import openai
@@ -18,7 +16,7 @@ import psutil
 import pytest
 import yaml
 
-from fma_ray import Client, FmaError, ports
+from fma_ray import Client, ports
 from testkit.load import Connection, post
 from testkit.processes import (
     FMA,
@@ -27,7 +25,6 @@ from testkit.processes import (
     SMOL,
     alive,
     environment,
-    running,
     serving,
     wait_for,
 )
@@ -38,7 +35,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model_folder):
-    folder = tmp_path_factory.mktemp("local")
+    directory = tmp_path_factory.mktemp("local")
     models = {
         "smol": {"model": model_folder(SMOL), "preload": True, "priority": 1},
         "gpt2": {"model": model_folder("distilbert/distilgpt2"), "max_wait": "2s"},
@@ -47,8 +44,8 @@ def server(tmp_path_factory, model_folder):
         "broken": instant(args="--crash-in start"),
     }
     guard = ROOT / "testkit/doubles/netguard"
-    env = environment(PYTHONPATH=f"{guard}:{ROOT}", NETGUARD_LOG=str(folder / "network.log"))
-    with serving(folder, {"models": models}, "--cpu-devices", "1", env=env) as program:
+    env = environment(PYTHONPATH=f"{guard}:{ROOT}", NETGUARD_LOG=str(directory / "network.log"))
+    with serving(directory, {"models": models}, "--cpu-devices", "1", env=env) as program:
         yield program
 
 
@@ -86,11 +83,11 @@ def test_start_up_ends_with_the_urls_and_a_request_that_works(server):
     assert "smol: starting" in server.output.partition("Serving")[0]
     assert httpx.get(server.expect(r"Ray dashboard +(\S+)")[1]).status_code == 200
     command = server.expect(r"(?s)(curl .*?)\n\n")[1]
-    reply = json.loads(subprocess.check_output(command, shell=True))
-    assert reply["choices"][0]["message"]["content"]
+    response = json.loads(subprocess.check_output(command, shell=True))
+    assert response["choices"][0]["message"]["content"]
 
 
-def test_the_openai_client_talks_to_two_real_models_that_take_turns(server):
+def test_the_openai_client_talks_to_two_real_models_on_one_device(server):
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
     question = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -110,6 +107,8 @@ def test_the_openai_client_talks_to_two_real_models_that_take_turns(server):
 
 
 def test_a_lone_request_is_served_within_its_bound_while_another_model_is_flooded(server, admin):
+    admin.wake("gpt2")
+    admin.wake("smol")
     served = threading.Event()
 
     def flood():
@@ -157,7 +156,8 @@ def test_apply_shows_the_difference_and_outlives_the_controller(server, fma, tmp
     assert ask(server, "new").status_code == 404
 
 
-def test_the_commands(fma):
+def test_wake_status_sleep_logs_and_stop_print_what_happened(fma, admin):
+    admin.stop("[bold]b")
     assert "[bold]b is awake (warm" in fma("wake", "[bold]b")
     assert re.search(r"\[bold\]b +awake +CPU slot 0", fma("status"))
     [launcher] = json.loads(fma("status", "--json"))["launchers"]
@@ -174,6 +174,7 @@ def test_the_commands(fma):
 
 
 def test_clients_that_leave_give_up_their_count_and_their_place(server, admin):
+    admin.wake("gpt2")
     request = {"model": "a", "stream": True, "hold": "/never"}
     with httpx.stream("POST", f"{server.url}/v1/completions", json=request, timeout=60):
         assert in_flight(admin) == 1
@@ -189,17 +190,17 @@ def test_clients_that_leave_give_up_their_count_and_their_place(server, admin):
 async def test_more_waiters_than_any_of_rays_hidden_caps(server, admin, tmp_path):
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    holder, *rivals = [await Connection.open(server.url) for _ in range(1101)]
+    holder, *waiters = [await Connection.open(server.url) for _ in range(1101)]
     hold = post("/v1/completions", {"model": "a", "hold": str(tmp_path / "go")})
     held = asyncio.create_task(holder.send(hold))
     await asyncio.to_thread(wait_for, lambda: in_flight(admin) == 1)
     request = post("/v1/completions", {"model": "[bold]b"})
-    answers = asyncio.gather(held, *(rival.send(request) for rival in rivals))
-    await asyncio.to_thread(wait_for, lambda: waiting(admin) == len(rivals))
+    answers = asyncio.gather(held, *(waiter.send(request) for waiter in waiters))
+    await asyncio.to_thread(wait_for, lambda: waiting(admin) == len(waiters))
     (tmp_path / "go").touch()
     await answers
-    assert len({json.loads(rival.body)["pid"] for rival in rivals}) == 1
-    for connection in (holder, *rivals):
+    assert len({json.loads(waiter.body)["pid"] for waiter in waiters}) == 1
+    for connection in (holder, *waiters):
         connection.close()
 
 
@@ -237,51 +238,3 @@ def test_a_port_in_use_is_one_clear_line(server, fma):
     port = httpx.URL(server.url).port
     said = fma("serve", "some/model", "--port", str(port), code=1)
     assert said == f"Port {port} is already in use on 127.0.0.1. Choose another with --port.\n"
-
-
-def test_sigterm_drains_and_sigkill_leaves_no_process_and_loses_no_apply(server, admin, tmp_path):
-    with httpx.Client() as kept_open, ThreadPoolExecutor() as pool:
-        held = pool.submit(ask, server, "a", stream=True, hold=str(tmp_path / "go"))
-        wait_for(lambda: in_flight(admin) == 1)
-        tree = server.tree()
-        server.process.terminate()
-        server.expect("Requests still to finish: 1")
-        assert kept_open.get(f"{server.url}/health").status_code == 503
-        assert ask(server, "a").json()["error"]["message"] == "This server is stopping."
-        (tmp_path / "go").touch()
-        assert held.result().text.endswith("data: [DONE]\n\n")
-        assert server.process.wait(90) == 0
-    assert [process for process in tree if alive(process)] == []
-    assert "Traceback" not in server.output
-
-    port = str(httpx.URL(server.url).port)
-    env = environment(FMA_API_KEY="infer-secret", FMA_ADMIN_KEY="admin-secret")
-    with serving(tmp_path, {"models": {"a": instant()}}, "--port", port, env=env) as again:
-        assert ask(again, "a").status_code == 401
-        assert Client(again.url, "admin-secret").wake("a") == "warm"
-        more = {"models": {"a": instant(), "applied": instant()}}
-        with pytest.raises(FmaError, match="FMA_ADMIN_KEY"):
-            Client(again.url, "infer-secret").apply(more)
-        Client(again.url).apply(more)  # With the local admin token.
-        tree = list(filter(alive, again.tree()))
-        shown = [again.output, *(str((p.cmdline(), p.environ())) for p in tree[1:])]
-        home = Path(again.find(LAUNCHER_TITLE).environ()["HOME"])
-        assert not re.search("(infer|admin)-secret", "".join(shown))
-        again.process.kill()
-        wait_for(lambda: not any(map(alive, tree)), 30)  # Ray's agents would take a minute.
-        assert not home.exists()
-
-    with serving(tmp_path, {"models": {"a": instant()}}) as resumed:
-        assert "Resuming the models of the last `fma apply`" in resumed.output
-        assert ask(resumed, "applied").is_success
-
-
-def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path):
-    command = [FMA, "serve", "./never-loaded", "--port", "0"]
-    with running(command, tmp_path / "log", environment(), tmp_path) as server:
-        wait_for(lambda: len(server.tree()) > 1)
-        os.killpg(server.process.pid, signal.SIGINT)
-        seen = set()
-        wait_for(lambda: seen.update(server.tree()) or server.process.poll() is not None, 120)
-        assert (server.process.returncode, list(filter(alive, seen))) == (0, [])
-        assert "Traceback" not in server.output

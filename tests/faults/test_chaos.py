@@ -4,15 +4,15 @@ import asyncio
 
 import pytest
 
+from testkit.chaos.cluster import chaos_cluster, eventually
 from testkit.chaos.faults import Faults
-from testkit.chaos.rig import eventually, rig
 from testkit.chaos.traffic import (
     CUT_SHORT,
     ERROR,
     FORBIDDEN,
     SERVED,
     WRONG_MODEL,
-    judge,
+    classify_response,
     traffic,
 )
 
@@ -30,13 +30,13 @@ EVENT = 'data: {"model": "a"}\n\n'
         (3 * EVENT.replace('"a"', '"b"') + "data: [DONE]\n\n", WRONG_MODEL),
     ],
 )
-def test_the_judge_knows_a_bad_stream(text, outcome):
-    assert judge("a", text, stream=True)[0] == outcome
+def test_a_bad_stream_is_recognised(text, outcome):
+    assert classify_response("a", text, stream=True)[0] == outcome
 
 
 @pytest.mark.slow
-async def test_no_fault_hangs_a_request_books_a_device_twice_or_leaves_a_process(tmp_path):
-    async with rig(tmp_path) as cluster:
+async def test_no_fault_hangs_a_request_overcommits_a_device_or_leaves_a_process(tmp_path):
+    async with chaos_cluster(tmp_path) as cluster:
         async with traffic(cluster.url, seed=0) as clients:
             faults = Faults(cluster, clients, seed=0)
             for kind in faults.kinds:
@@ -44,10 +44,10 @@ async def test_no_fault_hangs_a_request_books_a_device_twice_or_leaves_a_process
         assert [clients.outcomes[outcome] for outcome in FORBIDDEN] == [0, 0, 0], clients.errors
 
         async def nothing_leaked():
-            status = await cluster.whole()
+            status = await cluster.wait_healthy()
             busy = [e.in_flight for launcher in status.launchers for e in launcher.engines]
             return not any([*busy, *(model.waiting for model in status.models)])
 
         await eventually(nothing_leaked, 30)
-        assert cluster.overbookings == 0
+        assert cluster.overcommits == 0
         assert await asyncio.to_thread(cluster.stop_serving) == []

@@ -1,8 +1,9 @@
-"""NVML, for two 24 GiB cards that are not there.
+"""A double for NVML, with two GPUs of 24 GiB.
 
-Memory in use on the first is a folder, $GPU_LEDGER: a file per process, named by its id and holding
-its bytes. With a file `foreign` there, the ids are those of another PID namespace; with a file
-`hidden`, no process is listed. The card whose index is $LOST_GPU has fallen off the bus.
+The directory $GPU_LEDGER gives the memory in use on the first GPU. It has a file for each process,
+named by its id and holding its bytes. With a file `foreign` there, the ids are those of another PID
+namespace. With a file `hidden`, no process is listed. The GPU whose index is $LOST_GPU has fallen
+off the bus.
 """
 
 import os

@@ -33,21 +33,23 @@ _START_TIMEOUT_S = 1200
 
 
 @dataclass(frozen=True)
-class Workbench:
-    folder: Path
-    weights: dict[str, str]  # Folders, by the name that requests use.
+class BenchSetup:
+    """What to measure with, from the FMA_BENCH_* variables and this machine's GPUs."""
+
+    directory: Path
+    weights: dict[str, str]  # Directories, by the name that requests use.
     gpus: list[Device]  # All that may be used. Without any, there is one CPU slot.
     python: str
     args: list[str]
 
     @classmethod
-    def from_environment(cls, folder: Path) -> "Workbench":
+    def from_environment(cls, directory: Path) -> "BenchSetup":
         gpus = _visible_gpus()
         names = os.environ.get("FMA_BENCH_MODELS", _MODELS).split()
         weights = {name: hub.fetch(name, [], lambda *_: None) for name in names}
         python = ROOT / ".venv-vllm-gpu/bin/python" if gpus else VLLM_PYTHON
         args = shlex.split(os.environ.get("FMA_BENCH_VLLM_ARGS", ""))
-        return cls(folder, weights, gpus, str(python), args)
+        return cls(directory=directory, weights=weights, gpus=gpus, python=str(python), args=args)
 
     def config(self, models: Sequence[str], engine: str, **keys: object) -> dict[str, object]:
         """Return fma-ray's defaults, with the models preloaded. `keys` go to every model."""
@@ -69,14 +71,15 @@ class Workbench:
     def platform(
         self, models: Sequence[str], engine: str = "vllm", **keys: object
     ) -> AbstractContextManager[Program]:
+        """Run `fma serve` with these models."""
         config = self.config(models, engine, **keys)
-        return serving(self.folder, config, *self.serve_options, env=self.serve_env)
+        return serving(self.directory, config, *self.serve_options, env=self.serve_env)
 
     @asynccontextmanager
     async def plain_vllm(
         self, model: str, slot: int, *more: str, env: Mapping[str, str] | None = None
     ) -> AsyncIterator[str]:
-        """vLLM as its users start it, with nothing of ours in it. It ends at once, by SIGKILL."""
+        """Run vLLM as its users start it, and yield its URL. It is ended with SIGKILL."""
         port = spare_port()
         command = [self.python, "-m", ENTRY_MODULE, "--model", self.weights[model]]
         command += [*self.args, *more, "--served-model-name", model]
@@ -84,7 +87,7 @@ class Workbench:
         env = environment(**LOCAL_ENV | ({} if self.gpus else CPU_ENV) | dict(env or {}))
         env |= device_env(self.gpus[slot : slot + 1])
         env |= {"PATH": f"{Path(self.python).parent}:{env['PATH']}"}
-        with running(command, self.folder / f"vllm-{port}.log", env) as server:
+        with running(command, self.directory / f"vllm-{port}.log", env) as server:
             try:
                 await _listening(server, port)
                 yield ports.http_url("127.0.0.1", port)
@@ -110,6 +113,7 @@ async def _listening(server: Program, port: int) -> None:
 
 
 async def _kill(server: Program) -> None:
+    """Kill vLLM's processes, and remove the shared memory that they leave behind."""
     tree, shared = server.tree(), set[str]()
     for process in tree:
         with suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""The cluster, and its processes by role. Every one of them was started here."""
+"""The cluster that faults are injected into. Every process that it finds was started here."""
 
 import asyncio
 import re
@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import openai
 import psutil
@@ -18,13 +18,13 @@ from testkit.processes import INSTANT, LAUNCHER_TITLE, Program, alive, title_of
 from testkit.ray_cluster import Ray
 
 PINNED = "pinned"
-TAKING_TURNS = [f"m{number}" for number in range(6)]
+SWITCHING = [f"m{number}" for number in range(6)]
 HANG_TIMEOUT_S = 3
 _DEVICES_PER_NODE = 2
 _MODEL = {"model": "none", "engine": INSTANT, "args": "--child", "hang_timeout": HANG_TIMEOUT_S}
 _MODEL |= {"max_wait": 1, "drain_timeout": 5, "start_timeout": 10}
 _CONFIG = {
-    "models": {PINNED: _MODEL | {"replicas": {"min": 1}}} | dict.fromkeys(TAKING_TURNS, _MODEL),
+    "models": {PINNED: _MODEL | {"replicas": {"min": 1}}} | dict.fromkeys(SWITCHING, _MODEL),
     "launchers": {"cpu_devices": _DEVICES_PER_NODE},
     "budgets": {"spare_copies": False},
 }
@@ -34,19 +34,22 @@ T = TypeVar("T")
 
 
 async def eventually(condition: Callable[[], Awaitable[T | None]], timeout_s: float = 150) -> T:
+    """Poll `condition`, and return its first true value."""
     async with asyncio.timeout(timeout_s):
         while not (value := await condition()):
             await asyncio.sleep(0.1)
     return value
 
 
-class Rig:
+class ChaosCluster:
+    """A Ray head and one worker, with fma-ray serving instant engines on CPU slots."""
+
     head: Program
     worker: Program
     server: Program
 
-    def __init__(self, ray: Any, folder: Path) -> None:
-        self._ray, self._folder = ray, folder
+    def __init__(self, ray: Ray, directory: Path) -> None:
+        self._ray, self._directory = ray, directory
         self._stack, self._worker_stack = ExitStack(), ExitStack()
         self._seen: set[psutil.Process] = set()
 
@@ -54,7 +57,7 @@ class Rig:
         self.head = self._stack.enter_context(self._ray.head(**self._devices("head")))
         self._stack.push(self._worker_stack)
         self.replace_worker()
-        self.server = self._stack.enter_context(self._ray.serving(self._folder, _CONFIG))
+        self.server = self._stack.enter_context(self._ray.serving(self._directory, _CONFIG))
         self.url = self.server.url
         self._client = self._stack.enter_context(Client(self.url))
 
@@ -63,7 +66,7 @@ class Rig:
         self.worker = self._worker_stack.enter_context(self._ray.worker(**self._devices("worker")))
 
     def stop_serving(self) -> list[psutil.Process]:
-        """Return those of fma-ray's processes, from the whole run, that are left."""
+        """Stop `fma serve`, and return any of our processes from the whole run that remain."""
         self.processes()
         self.server.process.terminate()
         self.server.process.wait(120)
@@ -75,20 +78,21 @@ class Rig:
         return left
 
     def close(self) -> None:
-        for process in filter(alive, self._seen):  # A frozen one would not hear that it is to end.
+        for process in filter(alive, self._seen):  # A stopped process cannot handle SIGTERM.
             with suppress(psutil.NoSuchProcess):
                 process.resume()
         self._stack.close()
 
     def processes(self, title: str = "", node: Program | None = None) -> list[psutil.Process]:
+        """Return the live processes whose command line matches `title`, on `node` or on both."""
         trees = [program.tree() for program in ([node] if node else [self.head, self.worker])]
         self._seen.update(*trees)
         return [p for tree in trees for p in tree if alive(p) and re.search(title, title_of(p))]
 
     @property
-    def overbookings(self) -> int:
-        """By the engines' own account: each locks one of its node's devices while it is awake."""
-        return len(list(self._folder.glob("*/overbooked-*")))
+    def overcommits(self) -> int:
+        """How often an engine woke with no device free. Each locks a file while it is awake."""
+        return len(list(self._directory.glob("*/overbooked-*")))
 
     async def status(self) -> Status | None:
         with suppress(FmaError):
@@ -104,6 +108,7 @@ class Rig:
         return sum(event.kind == "fail" and event.time >= since for event in events)
 
     async def ask_with_retries(self, model: str, **fields: object) -> None:
+        """Send a request with OpenAI's client, which retries unless it is told not to."""
         async with openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="none") as client:
             with suppress(openai.APIStatusError):
                 await client.completions.create(model=model, prompt="", extra_body=fields)
@@ -113,30 +118,30 @@ class Rig:
         found = (engine for launcher in status.launchers for engine in launcher.engines)
         return [engine for engine in found if engine.pid and engine.state in states]
 
-    async def whole(self) -> Status:
+    async def wait_healthy(self) -> Status:
         """Wait for both launchers, and for the pinned model."""
 
-        async def is_whole() -> Status | None:
+        async def is_healthy() -> Status | None:
             status = await self.status()
             up = status and len(status.launchers) == 2 and not status.notes
             return status if status and up and status.models[0].state == "awake" else None
 
-        return await eventually(is_whole)
+        return await eventually(is_healthy)
 
     def _devices(self, node: str) -> dict[str, str]:
-        (self._folder / node).mkdir(exist_ok=True)
+        (self._directory / node).mkdir(exist_ok=True)
         for number in range(_DEVICES_PER_NODE):
-            (self._folder / node / f"device-{number}").touch()
-        return {"INSTANT_DEVICES": str(self._folder / node)}
+            (self._directory / node / f"device-{number}").touch()
+        return {"INSTANT_DEVICES": str(self._directory / node)}
 
 
 @asynccontextmanager
-async def rig(folder: Path) -> AsyncIterator[Rig]:
+async def chaos_cluster(directory: Path) -> AsyncIterator[ChaosCluster]:
     with tempfile.TemporaryDirectory() as short:  # For the sake of Ray's socket paths.
-        running = Rig(Ray(Path(short)), folder)
+        running = ChaosCluster(Ray(Path(short)), directory)
         try:
             await asyncio.to_thread(running.start)
-            await running.whole()
+            await running.wait_healthy()
             yield running
         finally:
             await asyncio.to_thread(running.close)

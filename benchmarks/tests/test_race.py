@@ -16,10 +16,10 @@ from safetensors.numpy import save_file
 
 from benchmarks import memory
 from benchmarks.race import chart, chat, gguf_file, peers, report, suite
+from benchmarks.race.contestant import RunningContestant
 from benchmarks.race.models import as_chat_models, chat_template
 from benchmarks.race.report import Contestant
-from benchmarks.race.run import Result, run
-from benchmarks.race.server import Server
+from benchmarks.race.run import Measurements, run
 
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":7,"completion_tokens":2}}\n\n'
 
@@ -29,7 +29,7 @@ def event(**delta):
 
 
 def result(switches_s, tokens_per_s=10):
-    return Result(
+    return Measurements(
         first_answer_s=1,
         switches_s={"a": switches_s},
         awake_s={"a": [0.1]},
@@ -52,7 +52,9 @@ def fake_contestant(asked, answer="Paris", start="hot"):
         app.router.add_post("/v1/chat/completions", complete)
         async with TestServer(app, host="127.0.0.1") as server:
             urls = dict.fromkeys(bench.weights, str(server.make_url("")))
-            yield Server(urls=urls, first_answer_s=1, switch_headers={b"x-fma-start": b"hot"})
+            yield RunningContestant(
+                urls=urls, first_answer_s=1, switch_headers={b"x-fma-start": b"hot"}
+            )
 
     return serving
 
@@ -64,22 +66,24 @@ def bench():
 
 @pytest.fixture
 def tiny_gpt2(tmp_path):
-    (folder := tmp_path / "Tiny").mkdir()
+    (directory := tmp_path / "Tiny").mkdir()
     config = dict.fromkeys(["n_positions", "n_embd", "n_head", "n_layer"], 1)
     config |= {"model_type": "gpt2", "layer_norm_epsilon": 1e-5}
-    (folder / "config.json").write_text(json.dumps(config | {"bos_token_id": 0, "eos_token_id": 0}))
+    (directory / "config.json").write_text(
+        json.dumps(config | {"bos_token_id": 0, "eos_token_id": 0})
+    )
     tokenizer = {"pre_tokenizer": {"type": "ByteLevel"}, "added_tokens": []}
     tokenizer["model"] = {"vocab": {"a": 0, "aa": 1}, "merges": [["a", "a"]]}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    save_file({"h.0.mlp.c_fc.weight": np.ones((1, 4), "f4")}, folder / "model.safetensors")
-    return folder
+    (directory / "tokenizer.json").write_text(json.dumps(tokenizer))
+    save_file({"h.0.mlp.c_fc.weight": np.ones((1, 4), "f4")}, directory / "model.safetensors")
+    return directory
 
 
 def test_the_first_token_is_when_the_first_event_with_text_is_complete():
     first = event(content="Hi")
     pieces = [event(role="assistant", content=""), first[:9], first[9:], event(content="!"), USAGE]
-    reply = chat.parse_stream(enumerate([*pieces, b"data: [DONE]\n\n"]), {})
-    assert (reply.first_token_at, reply.text, reply.completion_tokens) == (2, "Hi!", 2)
+    response = chat.parse_stream(enumerate([*pieces, b"data: [DONE]\n\n"]), {})
+    assert (response.first_token_at, response.text, response.completion_tokens) == (2, "Hi!", 2)
 
 
 def test_a_stream_that_ends_in_an_error_is_not_an_answer():
