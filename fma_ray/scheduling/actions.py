@@ -4,6 +4,7 @@ The operations on one engine must be carried out in order.
 """
 
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import StartKind
@@ -118,6 +119,34 @@ class Reject:
     error: FmaError
 
 
+class Budget(StrEnum):
+    """A limit on what a device or a node may hold. The values are labels of metrics."""
+
+    SLEEPERS_PER_GPU = auto()
+    SLEEPER_GPU_MEMORY = auto()  # The sleepers' residue.
+    HOST_MEMORY = auto()
+    DISK = auto()
+    MAX_INSTANCES = auto()  # The engines of one launcher config on a GPU.
+    SHARES = auto()  # Those of the engines that are not asleep. Preemption keeps this one.
+
+
+EVICTION_BUDGETS = tuple(budget for budget in Budget if budget is not Budget.SHARES)
+
+
+class EventKind(StrEnum):
+    """What a `RecordEvent` says has begun to happen to an engine."""
+
+    START = auto()
+    WAKE = auto()
+    DRAIN = auto()
+    REOPEN = auto()
+    SLEEP = auto()
+    MOVE = auto()  # Its weight image moves to another tier.
+    EVICT = auto()
+    STOP = auto()
+    FAIL = auto()
+
+
 @dataclass(frozen=True)
 class RecordEvent:
     """For people: what has begun to happen to an engine, and why."""
@@ -125,9 +154,9 @@ class RecordEvent:
     model: str
     engine: str
     devices: tuple[str, ...]
-    kind: str  # start, wake, drain, reopen, sleep, move, evict, stop or fail
+    kind: EventKind
     reason: str
-    budget: str = ""  # For an eviction.
+    budget: Budget | None = None  # For an eviction.
 
 
 Operation = Fetch | Start | Wake | CloseGate | ReopenGate | Sleep | MoveImage | Stop

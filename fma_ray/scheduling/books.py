@@ -148,7 +148,7 @@ class Books:
 
     def grant_all(self, engine: Engine, start: StartKind) -> None:
         waiters, engine.model.waiters = engine.model.waiters, {}
-        for waiter, (_, ticket) in waiters.items():
+        for waiter, (_, ticket, _) in waiters.items():
             del self.waiting_for[waiter]
             self.grant(waiter, engine, start, ticket=ticket)
 
@@ -301,7 +301,12 @@ class Books:
 
     def note(self, engine: Engine, kind: str, why: str, budget: str = "") -> None:
         name = engine.model.name
-        self.actions.append(actions.RecordEvent(name, engine.id, engine.devices, kind, why, budget))
+        known = actions.Budget(budget) if budget else None
+        self.actions.append(
+            actions.RecordEvent(
+                name, engine.id, engine.devices, actions.EventKind(kind), why, known
+            )
+        )
 
     def publish(self, model: Model) -> None:
         serving = tuple(

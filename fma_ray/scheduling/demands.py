@@ -3,7 +3,7 @@
 import math
 
 from fma_ray.protocol.engine import EngineState
-from fma_ray.scheduling import estimates, reasons, replicas, reservations
+from fma_ray.scheduling import estimates, reasons, replicas, reservations, waiters
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.state import FIRM, SPARE, Demand, Model, Purpose
 from fma_ray.units import format_seconds
@@ -21,6 +21,8 @@ def review(books: Books, model: Model) -> float:
     unplaced = reservations.review(books, model)
     _pin(books, model)
     review_at_s = _scale(books, model)
+    if model.device_waiters:
+        _retry(books, model)
     purpose = _purpose(books, model)
     if (demand := model.demand) and not _stands(demand, purpose, books.now_s):
         books.dequeue(model)
@@ -30,7 +32,26 @@ def review(books: Books, model: Model) -> float:
         books.fetch_for(standing)
     if purpose or unplaced:
         review_at_s = min(review_at_s, books.now_s + RECONSIDER_S)
+    if model.device_waiters:
+        deadline_s = min(waiter.device_deadline_s for waiter in model.device_waiters.values())
+        review_at_s = min(review_at_s, deadline_s, books.now_s + RECONSIDER_S)
     return review_at_s
+
+
+def _retry(books: Books, model: Model) -> None:
+    lacks = books.surveyed and len(model.kept_replicas) < model.policy.min_replicas
+    queued = model.demand and model.demand.purpose in FIRM
+    purpose = Purpose.RESERVATION if lacks else Purpose.REQUEST
+    if queued or _is_coming(model) or books.placement.best(model, purpose, books.now_s):
+        waiters.requeue(books, model)
+    else:
+        _no_place(books, model)
+
+
+def _no_place(books: Books, model: Model) -> None:
+    if model.may_start(books.now_s):
+        model.refused_at_s = books.now_s
+    waiters.hold_or_refuse(books, model, reasons.why_no_place(books, model))
 
 
 def reconsider(books: Books, model: Model) -> None:
@@ -84,9 +105,7 @@ def _place(books: Books, model: Model, purpose: Purpose) -> None:
     if demand := books.placement.best(model, purpose, books.now_s):
         _join(books, demand)
     elif purpose in FIRM and model.waiters and not _is_coming(model):
-        if model.may_start(books.now_s):
-            model.refused_at_s = books.now_s
-        books.refuse_all(model, reasons.why_no_place(books, model))
+        _no_place(books, model)
 
 
 def _join(books: Books, demand: Demand) -> None:

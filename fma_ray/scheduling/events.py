@@ -16,7 +16,7 @@ from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling.settings import ModelPolicy
 
-EXTERNAL = "guests"
+EXTERNAL = EXTERNAL_LAUNCHER = "external"
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class ModelRequested:
     waiter: str
     model: str
     manual: bool = False  # No request will follow, and a recent failure is no bar.
+    # If no device can take the model and a new GPU could, it waits this long for one to come.
+    device_wait_s: float = 0.0
 
 
 @dataclass(frozen=True)

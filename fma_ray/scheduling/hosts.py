@@ -47,6 +47,7 @@ class Topology:
             books.placement.rank(slot, books.now_s)
             books.touched_slots[slot] = None
         books.touched_models |= {reservation.model: None for reservation in books.unplaced}
+        books.touched_models |= {m: None for m in books.waiting_for.values() if m.device_waiters}
 
     def adopt_guest(self, found: DiscoveredEngine) -> None:
         slots = (self._books.lent_slot(device, external=True) for device in found.devices)

@@ -27,6 +27,8 @@ def why_no_place(books: Books, model: Model) -> FmaError:
 
 
 def why_waiting(model: Model) -> str:
+    if model.device_waiters:
+        return "Ray's autoscaler is to bring it a GPU"
     if coming := [engine for engine in model.engines if engine.active]:
         return f"its engine is {coming[0].state}"
     return next((demand.why_waiting for demand in model.demands), "")

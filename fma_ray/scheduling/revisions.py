@@ -18,7 +18,7 @@ def configured(books: Books, spares: Spares, event: ModelsConfigured) -> None:
         if not (model.removed or model.name in policies):
             _retire(books, spares, model, "its model was removed")
             model.removed, model.policy = True, replace(model.policy, min_replicas=0)
-            books.refuse_all(model, waiters.gone(model.name))
+            waiters.hold_or_refuse(books, model, waiters.gone(model.name))
     books.placement.keep_launchers_whole = any(p.share.devices > 1 for p in policies.values())
     changed = []
     for name, policy in policies.items():

@@ -21,6 +21,7 @@ from fma_ray.scheduling import (
 )
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.hosts import Topology
+from fma_ray.scheduling.queries import SchedulerQueries
 from fma_ray.scheduling.ranking import Ranking
 from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.spares import Spares, preload_retry_at_s
@@ -36,6 +37,7 @@ class Scheduler:
         self._spares = Spares(self.books)
         self._timers: Ranking[Slot | Model | Spares] = Ranking()
         self._reported_at_s = -math.inf
+        self.queries = SchedulerQueries(self.books, self.launchers, self.preloading)
 
     def handle(self, event: events.Event, now_s: float) -> list[actions.Action]:
         books = self.books

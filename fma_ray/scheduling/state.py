@@ -320,6 +320,7 @@ class Reservation:
 class Waiter(NamedTuple):
     since_s: float
     ticket: bool  # Whether a request will follow the grant.
+    device_deadline_s: float
 
 
 @dataclass(eq=False)
@@ -330,6 +331,7 @@ class Model:
     removed: bool = False  # From the config. It is kept until its engines and downloads end.
     engines: list[Engine] = field(default_factory=list)
     waiters: dict[str, Waiter] = field(default_factory=dict)  # Oldest first.
+    device_waiters: dict[str, Waiter] = field(default_factory=dict)
     demand: Demand | None = None
     reservations: dict[str, Reservation] = field(default_factory=dict)
     published: tuple[str, ...] = ()

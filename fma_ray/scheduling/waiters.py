@@ -6,7 +6,7 @@ from dataclasses import replace
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState, StartKind
 from fma_ray.protocol.routing import least_loaded
-from fma_ray.scheduling import actions, estimates, events
+from fma_ray.scheduling import actions, estimates, events, shortage
 from fma_ray.scheduling.books import Books
 from fma_ray.scheduling.spares import Spares
 from fma_ray.scheduling.state import Model, Waiter
@@ -17,25 +17,63 @@ def requested(books: Books, event: events.ModelRequested) -> None:
     if model is None or model.removed:
         return books.actions.append(actions.Reject(event.waiter, gone(event.model)))
     model.history.requests.add(1, now_s)
+    if (
+        event.manual
+        and model.failure
+        and not any(e.serving for e in model.engines)
+        and len(model.waiters) < model.policy.max_queue
+    ):
+        model.failure = replace(model.failure, retry_at_s=0.0)
+    return _admit_or_queue(
+        books, model, event.waiter, Waiter(now_s, not event.manual, now_s + event.device_wait_s)
+    )
+
+
+def _admit_or_queue(books: Books, model: Model, key: str, waiter: Waiter) -> None:
+    now_s = books.now_s
     if serving := [engine for engine in model.engines if engine.serving]:
         engine = least_loaded(serving, lambda engine: engine.load(now_s))
         books.touch(engine)
-        return books.grant(event.waiter, engine, StartKind.AWAKE, ticket=not event.manual)
+        return books.grant(key, engine, StartKind.AWAKE, ticket=waiter.ticket)
     if len(model.waiters) >= model.policy.max_queue:
-        return books.actions.append(actions.Reject(event.waiter, _full(model, now_s)))
-    if event.manual and model.failure:
-        model.failure = replace(model.failure, retry_at_s=0.0)
+        return books.actions.append(actions.Reject(key, _full(model, now_s)))
     if not model.waiters:  # Later ones change nothing: they share the first one's turn.
         books.touched_models[model] = None
-    model.waiters[event.waiter] = Waiter(now_s, ticket=not event.manual)
-    books.waiting_for[event.waiter] = model
+    model.waiters[key] = waiter
+    books.waiting_for[key] = model
     return None
+
+
+def requeue(books: Books, model: Model) -> None:
+    held, model.device_waiters = model.device_waiters, {}
+    for key, waiter in held.items():
+        del books.waiting_for[key]
+        _admit_or_queue(books, model, key, waiter._replace(since_s=books.now_s))
+
+
+def hold_or_refuse(books: Books, model: Model, error: FmaError) -> None:
+    if model.waiters:
+        books.touched_models[model] = None
+    everyone = model.device_waiters | model.waiters
+    model.waiters, model.device_waiters = {}, {}
+    may_help = error.code == "no_device" and shortage.part_on_a_new_gpu(books, model)
+    for key, waiter in everyone.items():
+        if (
+            may_help
+            and books.now_s < waiter.device_deadline_s
+            and len(model.device_waiters) < model.policy.max_queue
+        ):
+            model.device_waiters[key] = waiter
+        else:
+            del books.waiting_for[key]
+            books.actions.append(actions.Reject(key, error))
 
 
 def cancelled(books: Books, waiter: str) -> None:
     """A start that is under way outlives its callers."""
     if model := books.waiting_for.pop(waiter, None):
-        del model.waiters[waiter]
+        model.waiters.pop(waiter, None)
+        model.device_waiters.pop(waiter, None)
         books.touched_models[model] = None
         if model.demand:
             books.touch(model.demand)
