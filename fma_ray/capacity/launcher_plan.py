@@ -1,4 +1,4 @@
-"""Which launchers a cluster should have."""
+"""Decides which launchers each node of a cluster gets, and how much of a GPU a Ray worker holds."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,16 @@ from fma_ray.errors import FmaError
 from fma_ray.protocol.shares import Share
 from fma_ray.units import parse_quantity
 
-_PORTION_VARIABLES = ("FMA_GPU_SHARE", "GPU_PORTION")  # KAI's binder sets the second.
-_LEAST_BYTES = 2**24  # No share is smaller, and no GPU has that many MiB.
+_ANNOTATION_VARIABLE = "FMA_GPU_SHARE"  # The downward API fills it from the Pod's annotation.
+_KAI_VARIABLE = "GPU_PORTION"  # KAI's binder sets it.
+# A bare number from this one up counts bytes: no share is smaller, and no GPU has that many MiB.
+_LEAST_BYTES = 2**24
 
 
 @dataclass(frozen=True)
 class ClusterNode:
+    """A live Ray node, with the resources that it offers."""
+
     id: str
     name: str
     cpus: float
@@ -24,30 +28,71 @@ class ClusterNode:
     is_head: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LauncherPlan:
+    """A launcher that should be running, and what it is to be given."""
+
     id: str
-    node: str
+    node: str  # Ray's id of the node.
+    node_name: str  # The node as people see it, in the launcher's id and in metrics' labels.
     gpus: float = 0
     cpu_slots: int = 0
 
 
+def default_cpu_slots(nodes: Sequence[ClusterNode]) -> int:
+    """Return how many CPU slots a node without GPUs gets, unless the config says.
+
+    In a cluster that has GPUs it gets none, so that no model lands on a CPU unasked.
+    """
+    return 0 if any(node.gpus for node in nodes) else 1
+
+
+def gpus_of_launchers(node_gpus: float, settings: Launchers) -> list[float]:
+    """Return the number of GPUs of each launcher that a node with `node_gpus` GPUs gets.
+
+    The running cluster, `fma check` and `fma simulate` all go by this rule.
+    """
+    gpus = node_gpus if settings.gpus == "all" else min(settings.gpus, node_gpus)
+    # A fraction of a GPU never spans two of them.
+    room = node_gpus // gpus if gpus >= 1 else node_gpus * launchers_per_gpu(gpus)
+    return [gpus] * min(settings.per_node, int(room))
+
+
+def launchers_per_gpu(portion: float) -> int:
+    """Return how many launchers fit on one GPU if each holds `portion` of it."""
+    return math.floor(round(1 / portion, 6))
+
+
+def plan_launchers(node: ClusterNode, settings: Launchers, cpu_slots: int) -> list[LauncherPlan]:
+    """Return the launchers that `node` should have. Only a node without GPUs gets CPU slots."""
+    name = f"{node.name}-{node.id[-6:]}"
+    if node.gpus:
+        return [
+            LauncherPlan(id=f"{name}-{index}", node=node.id, node_name=name, gpus=gpus)
+            for index, gpus in enumerate(gpus_of_launchers(node.gpus, settings))
+        ]
+    if cpu_slots and node.cpus:
+        return [LauncherPlan(id=f"{name}-0", node=node.id, node_name=name, cpu_slots=cpu_slots)]
+    return []
+
+
 def worker_portion(env: Mapping[str, str], memory_bytes: int) -> float:
-    """The part of each GPU that a Ray worker holds, where it shares them with other Pods."""
-    name = next((name for name in _PORTION_VARIABLES if env.get(name, "").strip()), None)
+    """Return the fraction of each GPU that a Ray worker holds, which is 1 unless Pods share it."""
+    variables = (_ANNOTATION_VARIABLE, _KAI_VARIABLE)
+    name = next((name for name in variables if env.get(name, "").strip()), None)
     if name is None or not memory_bytes:
         return 1.0
     text = env[name].strip()
     try:
-        share = _annotated_share(text) if name == _PORTION_VARIABLES[0] else parse_share(text)
+        share = _parse_annotation(text) if name == _ANNOTATION_VARIABLE else parse_share(text)
     except ValueError as error:
         raise FmaError("no_device", f"{name} {error} (found {text[:40]!r}).") from None
-    part = Fraction(share.size_bytes, memory_bytes) if share.size_bytes else share.fraction or 1
-    return math.floor(min(1, part) * 10**6) / 10**6
+    fraction = Fraction(share.size_bytes, memory_bytes) if share.size_bytes else share.fraction or 1
+    return math.floor(min(1, fraction) * 10**6) / 10**6
 
 
-def _annotated_share(text: str) -> Share:
-    """Read what the downward API copies from a Pod's annotation, as Kubernetes and KAI mean it."""
+def _parse_annotation(text: str) -> Share:
+    """Read the value of a Pod's annotation as Kubernetes and KAI mean it."""
     try:
         amount = parse_quantity(text)
     except ValueError:  # Such as 20GiB or 1/3, which only a person writes.
@@ -59,22 +104,3 @@ def _annotated_share(text: str) -> Share:
     if not 0 < amount <= 1:
         raise ValueError("should be a fraction of a GPU (0.5), a size (20Gi), or a number of MiB")
     return Share(fraction=amount if amount < 1 else None)
-
-
-def default_cpu_slots(nodes: Sequence[ClusterNode]) -> int:
-    """Where there are GPUs, no model should land on a CPU unasked."""
-    return 0 if any(node.gpus for node in nodes) else 1
-
-
-def plan_launchers(node: ClusterNode, settings: Launchers, cpu_slots: int) -> list[LauncherPlan]:
-    def launcher_id(index: int) -> str:
-        return f"{node.name}-{node.id[-6:]}-{index}"
-
-    if not node.gpus:
-        usable = cpu_slots and node.cpus
-        return [LauncherPlan(launcher_id(0), node.id, cpu_slots=cpu_slots)] if usable else []
-    each = node.gpus if settings.gpus == "all" else min(settings.gpus, node.gpus)
-    # A fraction never spans cards.
-    room = node.gpus // each if each >= 1 else node.gpus * math.floor(round(1 / each, 6))
-    count = min(settings.per_node, int(room))
-    return [LauncherPlan(launcher_id(index), node.id, gpus=each) for index in range(count)]

@@ -1,3 +1,5 @@
+"""The launchers that a node gets, and the portion of a GPU that a Ray worker holds."""
+
 import pytest
 
 from fma_ray.capacity.launcher_plan import (
