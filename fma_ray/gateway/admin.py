@@ -1,77 +1,149 @@
-"""Administration, under /fma/v1. A model's name is never in a path, so any name works."""
+"""The admin API, under /fma/v1, passes administrators' calls on to the controller.
+
+A model's name goes in the query or the body and never in the path, so that any name works.
+"""
 
 import asyncio
 import re
-from urllib.parse import parse_qsl
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
 import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
-from fma_ray import asgi
 from fma_ray.config import from_data
-from fma_ray.errors import FmaError
-from fma_ray.gateway import bodies
-from fma_ray.gateway.table import LocalTable
+from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.gateway import model_field
+from fma_ray.gateway.body_limits import BodyBudget, BodyReader
+from fma_ray.gateway.responses import json_response
+from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.gateway import AdminApi
 
-METHODS = {
-    "/fma/v1/status": "GET",
-    "/fma/v1/logs": "GET",
-    "/fma/v1/events": "GET",
-    "/fma/v1/apply": "POST",
-    "/fma/v1/wake": "POST",
-    "/fma/v1/sleep": "POST",
-    "/fma/v1/stop": "POST",
-}
+APPLY_PATH = "/fma/v1/apply"
+# Only reads have a timeout. A wake or an apply may take as long as a download does.
+READ_TIMEOUT_S = 10.0
+
+_EVENT_NUMBER = re.compile(r"[0-9]{1,18}")
+_LOG_AND_OFFSET = re.compile(r"([\w-]{1,64}):(\d{1,18})")
+
+T = TypeVar("T")
 
 
-class _Application(msgspec.Struct, forbid_unknown_fields=True):
+class _ApplyRequest(msgspec.Struct, forbid_unknown_fields=True):
     config: dict[str, object]
     dry_run: bool = False
 
 
-async def answer(
-    control: AdminApi, table: LocalTable, scope: asgi.Scope, receive: asgi.Receive
-) -> object:
-    verb = scope["path"].rpartition("/")[2]
-    if verb == "status":
-        return (await control.status()).model_dump()
-    query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
-    if verb == "logs":
-        model = await table.resolve(query.get("model", ""))
-        return await _logs(control, model, query.get("cursor", ""))
-    if verb == "events":
-        only = await table.resolve(query["model"]) if "model" in query else None
-        if not re.fullmatch(r"[0-9]{1,18}", after := query.get("after", "0")):
-            raise FmaError("invalid_request", "`after` should be the number of an event.")
-        return {"events": [event.model_dump() for event in await control.events(int(after), only)]}
-    if verb == "apply":
-        return await _apply(control, table, await asgi.read_body(receive))
-    model = await table.resolve(bodies.model_name(await asgi.read_body(receive), b""))
-    if verb == "wake":
-        return {"model": model, "state": "awake", "start": await control.wake(model)}
-    order = control.sleep if verb == "sleep" else control.stop
-    return {"model": model, "state": await order(model)}
-
-
-async def _apply(control: AdminApi, table: LocalTable, body: bytes) -> object:
+async def with_read_timeout(call: Awaitable[T]) -> T:
+    """Await a read from the controller, and raise UnreachableError if it takes too long."""
     try:
-        order = msgspec.json.decode(body, type=_Application)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        message = f"The body should be JSON, with `config` and perhaps `dry_run`: {error}."
-        raise FmaError("invalid_request", message) from None
-    config = await asyncio.to_thread(from_data, order.config)
-    changes = await control.apply(config, order.dry_run)  # It goes on if the client leaves.
-    await table.refresh_names()
-    return {"changes": [change.model_dump() for change in changes]}
+        return await asyncio.wait_for(call, READ_TIMEOUT_S)
+    except TimeoutError:
+        raise UnreachableError("The controller does not answer. Try again shortly.") from None
 
 
-async def _logs(control: AdminApi, model: str, cursor: str) -> object:
-    """The cursor holds an offset for each log that the client has begun to read."""
-    offsets = {log: int(offset) for log, offset in re.findall(r"([\w-]{1,64}):(\d{1,18})", cursor)}
-    chunks = [chunk for chunk in await control.logs(model, offsets) if chunk.next_offset]
-    titled = (c.text if c.log in offsets else f"==> {c.log} <==\n{c.text}" for c in chunks)
-    return {
-        "model": model,
-        "text": "".join(titled),
-        "cursor": ",".join(f"{chunk.log}:{chunk.next_offset}" for chunk in chunks) or cursor,
-    }
+class AdminEndpoints:
+    """The handlers of the admin API. Each returns the JSON value of its response."""
+
+    def __init__(
+        self, admin_api: AdminApi, route_cache: RouteCache, body_budget: BodyBudget
+    ) -> None:
+        self._admin_api = admin_api
+        self._route_cache = route_cache
+        self._body_budget = body_budget
+
+    def routes(self) -> list[Route]:
+        reads = [
+            Route(path, partial(self._serve_get, handler), methods=["GET"])
+            for path, handler in _GET_HANDLERS.items()
+        ]
+        commands = [
+            Route(path, partial(self._serve_post, handler), methods=["POST"])
+            for path, handler in _POST_HANDLERS.items()
+        ]
+        return reads + commands
+
+    async def status(self, _: Request) -> object:
+        return (await self._admin_api.status()).model_dump()
+
+    async def logs(self, request: Request) -> object:
+        """Return the output of a model's engines since the cursor.
+
+        The cursor holds an offset for each log that the client has begun to read. Any other log
+        begins with a title line.
+        """
+        model = await self._route_cache.resolve(request.query_params.get("model", ""))
+        cursor = request.query_params.get("cursor", "")
+        offsets = {log: int(offset) for log, offset in _LOG_AND_OFFSET.findall(cursor)}
+        chunks = [each for each in await self._admin_api.logs(model, offsets) if each.next_offset]
+        text = "".join(
+            chunk.text if chunk.log in offsets else f"==> {chunk.log} <==\n{chunk.text}"
+            for chunk in chunks
+        )
+        next_cursor = ",".join(f"{chunk.log}:{chunk.next_offset}" for chunk in chunks)
+        return {"model": model, "text": text, "cursor": next_cursor or cursor}
+
+    async def events(self, request: Request) -> object:
+        name = request.query_params.get("model")
+        model = await self._route_cache.resolve(name) if name else None
+        after = request.query_params.get("after") or "0"
+        if not _EVENT_NUMBER.fullmatch(after):
+            raise FmaError("invalid_request", "`after` should be the number of an event.")
+        events = await self._admin_api.events(int(after), model)
+        return {"events": [event.model_dump() for event in events]}
+
+    async def apply(self, body: bytes) -> object:
+        """Apply a new config, and return its changes. The rollout goes on if the client leaves."""
+        try:
+            request = msgspec.json.decode(body, type=_ApplyRequest)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            message = f"The body should be JSON, with `config` and optionally `dry_run`: {error}."
+            raise FmaError("invalid_request", message) from None
+        config = await asyncio.to_thread(from_data, request.config)
+        changes = await self._admin_api.apply(config, request.dry_run)
+        await self._route_cache.refresh_names()
+        return {"changes": [change.model_dump() for change in changes]}
+
+    async def wake(self, body: bytes) -> object:
+        model = await self._model_in(body)
+        return {"model": model, "state": "awake", "start": await self._admin_api.wake(model)}
+
+    async def sleep(self, body: bytes) -> object:
+        model = await self._model_in(body)
+        return {"model": model, "state": await self._admin_api.sleep(model)}
+
+    async def stop(self, body: bytes) -> object:
+        model = await self._model_in(body)
+        return {"model": model, "state": await self._admin_api.stop(model)}
+
+    async def _model_in(self, body: bytes) -> str:
+        return await self._route_cache.resolve(model_field.from_json(body))
+
+    async def _serve_get(self, handler: "_GetHandler", request: Request) -> Response:
+        return json_response(await with_read_timeout(handler(self, request)))
+
+    async def _serve_post(self, handler: "_PostHandler", request: Request) -> Response:
+        with BodyReader(self._body_budget, request.scope, request.receive) as reader:
+            return json_response(await handler(self, await reader.read()))
+
+
+_GetHandler = Callable[[AdminEndpoints, Request], Awaitable[object]]
+_PostHandler = Callable[[AdminEndpoints, bytes], Awaitable[object]]
+
+_GET_HANDLERS: dict[str, _GetHandler] = {
+    "/fma/v1/status": AdminEndpoints.status,
+    "/fma/v1/logs": AdminEndpoints.logs,
+    "/fma/v1/events": AdminEndpoints.events,
+}
+_POST_HANDLERS: dict[str, _PostHandler] = {
+    APPLY_PATH: AdminEndpoints.apply,
+    "/fma/v1/wake": AdminEndpoints.wake,
+    "/fma/v1/sleep": AdminEndpoints.sleep,
+    "/fma/v1/stop": AdminEndpoints.stop,
+}
+
+# The method of each admin path. The gateway requires an admin credential on exactly these paths.
+METHODS = dict.fromkeys(_GET_HANDLERS, "GET") | dict.fromkeys(_POST_HANDLERS, "POST")

@@ -1,4 +1,4 @@
-"""Which credential opens which routes.
+"""This module decides which credential opens which routes.
 
 An inference key never administers, because `apply` can run any program on the GPU nodes. The rules
 for web pages are in origins.py.
@@ -8,6 +8,7 @@ import hashlib
 import hmac
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from fma_ray import asgi
 from fma_ray.errors import FmaError
@@ -21,14 +22,16 @@ ADMIN_KEY_VARIABLE = "FMA_ADMIN_KEY"
 class Access:
     """A server's credentials, and the checks of a request against them.
 
-    It holds only digests, because Ray keeps an application's arguments where others may look.
+    It holds only digests, because Ray stores an application's arguments where others can read them.
     """
 
     api_key_sha256: str | None = None
     admin_key_sha256: str | None = None
-    insecure: bool = False  # It may listen beyond loopback with no key, under any host name.
+    # The server may listen beyond loopback with no key, and be called by any host name.
+    insecure: bool = False
     local_token_sha256: str | None = None
-    on_loopback: bool = True  # If not, all administration needs a credential, even with no key.
+    # Beyond loopback, all administration needs a credential, even if the server has no key.
+    on_loopback: bool = True
 
     @classmethod
     def from_env(
@@ -38,7 +41,8 @@ class Access:
         *,
         local_token: str | None = None,
         on_loopback: bool = True,
-    ) -> "Access":
+    ) -> Self:
+        """Return the access rules for the keys that are set in `env`."""
         return cls(
             api_key_sha256=_digest_of_secret(env.get(API_KEY_VARIABLE)),
             admin_key_sha256=_digest_of_secret(env.get(ADMIN_KEY_VARIABLE)),
@@ -49,20 +53,23 @@ class Access:
 
     @property
     def may_be_public(self) -> bool:
+        """Whether the server may listen beyond loopback."""
         return bool(self.api_key_sha256) or self.insecure
 
     def allows_origin(self, headers: asgi.Headers, cors_origins: Collection[str]) -> bool:
         """Return whether the web page that sent a request may call the inference routes."""
         if self.api_key_sha256 or self._is_administrator(headers):
-            return True  # The key is the guard.
+            return True  # A page can do nothing without the key, so its origin does not matter.
         if origins.is_same_origin(headers) and self._trusts_host(headers):
             return True
         return origins.is_allowed(asgi.header(headers, b"origin"), cors_origins)
 
     def check_inference(self, headers: asgi.Headers) -> None:
-        if self.api_key_sha256 and not _has(
-            headers, self.api_key_sha256, self.admin_key_sha256, self.local_token_sha256
-        ):
+        """Raise an error unless the request may use inference. Every credential opens that."""
+        if not self.api_key_sha256:
+            return
+        digests = (self.api_key_sha256, self.admin_key_sha256, self.local_token_sha256)
+        if not _carries_key(headers, *digests):
             message = (
                 f"The key is missing or wrong. Send the server's {API_KEY_VARIABLE} as a bearer "
                 "token."
@@ -70,11 +77,15 @@ class Access:
             raise FmaError("invalid_api_key", message)
 
     def check_administration(self, headers: asgi.Headers, *, is_apply: bool = False) -> None:
+        """Raise an error unless the request may use the admin API.
+
+        A server on loopback with no keys needs no credential, except for `apply`.
+        """
         if asgi.header(headers, b"origin") and not origins.is_same_origin(headers):
             raise FmaError("forbidden", "Pages of other sites may not administer this server.")
         if self._is_administrator(headers):
             return
-        if _has(headers, self.api_key_sha256):
+        if _carries_key(headers, self.api_key_sha256):
             raise FmaError("forbidden", f"That key is for inference only. {self._admin_advice()}")
         if self.api_key_sha256 or self.admin_key_sha256 or not self.on_loopback:
             message = f"The admin credential is missing or wrong. {self._admin_advice()}"
@@ -87,12 +98,13 @@ class Access:
             raise FmaError("forbidden", message)
 
     def _is_administrator(self, headers: asgi.Headers) -> bool:
-        return _has(headers, self.admin_key_sha256, self.local_token_sha256)
+        return _carries_key(headers, self.admin_key_sha256, self.local_token_sha256)
 
     def _trusts_host(self, headers: asgi.Headers) -> bool:
         return self.insecure or origins.is_called_by_address(headers)
 
     def _admin_advice(self) -> str:
+        """Return the sentences that tell a refused client how to become an administrator."""
         if self.admin_key_sha256:
             advice = f"Send the server's {ADMIN_KEY_VARIABLE} as a bearer token."
         else:
@@ -114,8 +126,9 @@ def _digest(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
 
 
-def _has(headers: asgi.Headers, *digests: str | None) -> bool:
+def _carries_key(headers: asgi.Headers, *digests: str | None) -> bool:
+    """Return whether the request carries a key that has one of these digests."""
     bearer = asgi.header(headers, b"authorization").partition(b" ")[2].strip()
-    # Either may be the key: a reverse proxy can use `authorization` for a login of its own.
+    # Either header may hold the key, since a reverse proxy may use Authorization for its own login.
     given = [_digest(key) for key in (bearer, asgi.header(headers, b"x-api-key")) if key]
-    return any(hmac.compare_digest(one, known) for one in given for known in digests if known)
+    return any(hmac.compare_digest(sent, known) for sent in given for known in digests if known)

@@ -1,4 +1,4 @@
-"""Undoing what HTTP clients do to a body: compression, byte order marks and other charsets.
+"""This module undoes what HTTP clients do to a body: compression, byte order marks and charsets.
 
 Engines take only plain UTF-8 JSON, labelled as such, or a multipart form.
 """
@@ -16,8 +16,10 @@ JSON = b"application/json"
 
 # Deflate expands by about 1,000 times at most, so one step gives no more than 4 MiB.
 _STEP_BYTES = 4096
-_GZIP_OR_ZLIB, _RAW_DEFLATE = 32 + zlib.MAX_WBITS, -zlib.MAX_WBITS
-# Python has these codecs, but they are no charsets.
+# These are values of zlib's `wbits`, which selects the header that it expects.
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_RAW_DEFLATE = -zlib.MAX_WBITS
+# Python has these codecs, but they are not charsets.
 _NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape"}
 
 
@@ -29,14 +31,14 @@ def decompress(body: bytes, content_encoding: bytes) -> Iterator[bytes]:
         raise FmaError("invalid_request", message)
     # The standard's `deflate` has a zlib header, which .NET and others leave out.
     is_raw = name == "deflate" and not _has_zlib_header(body)
-    window = _RAW_DEFLATE if is_raw else _GZIP_OR_ZLIB
-    stream = zlib.decompressobj(window)
+    wbits = _RAW_DEFLATE if is_raw else _GZIP_OR_ZLIB
+    stream = zlib.decompressobj(wbits)
     try:
         for start in range(0, len(body), _STEP_BYTES):
             rest = body[start : start + _STEP_BYTES]
             while rest:
                 if stream.eof:  # A gzip file may have several members.
-                    stream = zlib.decompressobj(window)
+                    stream = zlib.decompressobj(wbits)
                 yield stream.decompress(rest)
                 rest = stream.unused_data
     except zlib.error as error:
@@ -46,6 +48,7 @@ def decompress(body: bytes, content_encoding: bytes) -> Iterator[bytes]:
 
 
 def _has_zlib_header(body: bytes) -> bool:
+    """Return whether the first two bytes name the deflate method and pass zlib's checksum."""
     return len(body) >= 2 and body[0] & 0x0F == zlib.DEFLATED and int.from_bytes(body[:2]) % 31 == 0
 
 
@@ -53,9 +56,10 @@ def to_utf8(body: bytes, content_type: bytes) -> bytes:
     """Return JSON text as UTF-8 with no byte order mark. If it is that already, return `body`."""
     charset: str = json.detect_encoding(body)
     if charset == "utf-8" and b";" in content_type:
-        options = parse_options_header(content_type.lower())[1]
+        _, options = parse_options_header(content_type.lower())
         charset = options.get(b"charset", b"utf-8").decode("latin-1")
-        if charset != "utf-8" and _is_utf8(body):  # Libraries state their default, true or not.
+        # Some HTTP libraries state their default charset even when the body is UTF-8.
+        if charset != "utf-8" and _is_utf8(body):
             return body
     if charset == "utf-8":
         return body

@@ -1,6 +1,6 @@
-"""uvicorn's HTTP/1.1 protocol, with two changes.
+"""The gateway uses uvicorn's HTTP/1.1 protocol with two changes.
 
-It sends a reply's head together with its first chunk, which saves a packet and a wake-up.
+It sends a response's head together with its first chunk, which saves a packet and a wake-up.
 
 It ignores offers to upgrade the connection, which Java's HttpClient and `curl --http2` make on an
 ordinary request. httptools would take all that follows the headers for the new protocol, and so
@@ -13,15 +13,17 @@ from typing import Any, cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-_OFFER = (b"upgrade", b"http2-settings")
-_INVALID = "Invalid HTTP request received."
+_UPGRADE_HEADERS = (b"upgrade", b"http2-settings")
+_INVALID_REQUEST = "Invalid HTTP request received."
 
 
 class _HeadBuffer:
-    """A transport that holds a reply's head until the next write, or the next turn of the loop."""
+    """A transport that holds back a 200 response's head until the next write or loop iteration."""
 
     def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
-        self._transport, self._loop, self._head = transport, loop, b""
+        self._transport = transport
+        self._loop = loop
+        self._head = b""
         self.is_closing = transport.is_closing
 
     def __getattr__(self, name: str) -> Any:
@@ -47,31 +49,39 @@ class _HeadBuffer:
 
 
 class GatewayProtocol(HttpToolsProtocol):
+    """The class to give uvicorn as its `http` setting."""
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.transport = cast(asyncio.Transport, _HeadBuffer(transport, self.loop))
 
     def data_received(self, data: bytes) -> None:
-        """Parse a request that offers an upgrade a second time, without the offer."""
+        """Parse incoming data. If a request offers an upgrade, parse it again without the offer."""
         self._unset_keepalive_if_required()
         while True:
             try:
                 self.parser.feed_data(data)
                 return None
             except httptools.HttpParserError:
-                return self.send_400_response(_INVALID)
+                return self.send_400_response(_INVALID_REQUEST)
             except httptools.HttpParserUpgrade as upgrade:
-                if self.parser.get_method() == b"CONNECT":  # An upgrade whatever its headers.
-                    return self.send_400_response(_INVALID)
+                # httptools treats CONNECT as an upgrade whatever its headers are.
+                if self.parser.get_method() == b"CONNECT":
+                    return self.send_400_response(_INVALID_REQUEST)
                 data = self._head_without_offer() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
 
     def _should_upgrade(self) -> bool:
-        """Keep uvicorn from starting the request on the first parse. It asks only of an offer."""
+        """Keep uvicorn from starting a request on its first parse.
+
+        uvicorn calls this only for a request that offers an upgrade.
+        """
         return True
 
     def _head_without_offer(self) -> bytes:
         version = self.parser.get_http_version().encode()
         lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
-        lines += [b"%s: %s" % header for header in self.headers if header[0] not in _OFFER]
+        lines += [
+            b"%s: %s" % header for header in self.headers if header[0] not in _UPGRADE_HEADERS
+        ]
         return b"\r\n".join([*lines, b"", b""])

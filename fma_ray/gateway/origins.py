@@ -1,7 +1,7 @@
-"""Which web page sent a request, and the CORS headers that let it read the reply.
+"""This module finds which web page sent a request, and writes the CORS headers for that page.
 
-A browser lets any page post to loopback, so listening only there keeps no site out. But it names
-the page in `Origin` on every POST, and other clients send no such header.
+A browser lets any page post to loopback, so listening only there keeps no site out. But a browser
+names the page in `Origin` on every POST, and other clients send no such header.
 """
 
 import re
@@ -10,14 +10,17 @@ from collections.abc import Collection
 from fma_ray import asgi, ports
 from fma_ray.errors import FmaError
 
-_ADDRESS = re.compile(rb"(localhost|[0-9.]+|\[[0-9a-f:.]+\])(:[0-9]+)?", re.I)
-_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]+)?")
-_EXPOSED = b"x-fma-start, x-fma-wait-ms, x-request-id, x-should-retry, retry-after"
+_ADDRESS_OR_LOCALHOST = re.compile(rb"(localhost|[0-9.]+|\[[0-9a-f:.]+\])(:[0-9]+)?", re.IGNORECASE)
+_ORIGIN = re.compile(
+    r"[a-z][a-z0-9+.-]*://(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[a-z0-9._-]+))(?::[0-9]+)?"
+)
+_EXPOSED_HEADERS = b"x-fma-start, x-fma-wait-ms, x-request-id, x-should-retry, retry-after"
 
 
 def is_same_origin(headers: asgi.Headers) -> bool:
     """Return whether the page came from the host that it calls. No page can forge these headers."""
-    if asgi.header(headers, b"sec-fetch-site") == b"same-origin":  # A proxy may change the host.
+    # The browser's own statement comes first, because a reverse proxy may rewrite Host.
+    if asgi.header(headers, b"sec-fetch-site") == b"same-origin":
         return True
     return asgi.header(headers, b"origin").partition(b"://")[2] == asgi.header(headers, b"host")
 
@@ -28,7 +31,7 @@ def is_called_by_address(headers: asgi.Headers) -> bool:
     Any site can point its own name at this machine (DNS rebinding), and its page then has the same
     origin as the server.
     """
-    return bool(_ADDRESS.fullmatch(asgi.header(headers, b"host")))
+    return bool(_ADDRESS_OR_LOCALHOST.fullmatch(asgi.header(headers, b"host")))
 
 
 def is_allowed(origin: bytes, cors_origins: Collection[str]) -> bool:
@@ -36,11 +39,15 @@ def is_allowed(origin: bytes, cors_origins: Collection[str]) -> bool:
     text = origin.decode("latin-1").lower()
     if text in cors_origins or "*" in cors_origins:
         return True
-    host = (parts[1] or parts[2]) if (parts := _ORIGIN.fullmatch(text)) else ""
+    match = _ORIGIN.fullmatch(text)
+    if not match:
+        return False
+    host = match["ipv6"] or match["host"]
     return ports.is_loopback(host) or host.endswith(".localhost")
 
 
-def refusal(origin: bytes) -> FmaError:
+def forbidden_error(origin: bytes) -> FmaError:
+    """Return the error for a page whose origin is not allowed."""
     message = (
         f"Pages from {origin[:200].decode(errors='replace')!r} may not call this server. Add that "
         "origin to `cors_origins` in the config, or start the server with FMA_API_KEY."
@@ -49,10 +56,10 @@ def refusal(origin: bytes) -> FmaError:
 
 
 def with_cors_headers(send: asgi.Send, origin: bytes) -> asgi.Send:
-    """Wrap `send` so that the page at `origin` may read the reply."""
+    """Wrap `send` so that the page at `origin` may read the response."""
     added = [
         (b"access-control-allow-origin", origin),
-        (b"access-control-expose-headers", _EXPOSED),
+        (b"access-control-expose-headers", _EXPOSED_HEADERS),
         (b"vary", b"origin"),
     ]
 

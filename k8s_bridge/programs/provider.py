@@ -1,6 +1,7 @@
-"""`fma provider`: while its Pod is bound, it forwards inference to its engine.
+"""`fma provider` is the program of a provider Pod. While bound, it proxies inference to its engine.
 
-It has only the engine's inference secret, so it could not control the engine if it tried.
+The engine itself runs under a launcher, in another Pod. The provider has only the engine's
+inference secret, so it cannot put the engine to sleep or control it in any other way.
 """
 
 import asyncio
@@ -8,125 +9,133 @@ import hashlib
 import hmac
 import os
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
 from aiohttp import web
-from yarl import URL
 
-from fma_ray import asgi
+from fma_ray import asgi, engine_proxy
 from fma_ray.errors import FmaError, http_status, openai_body
-from fma_ray.protocol.engine_http import INFERENCE_PATHS, READ_PATHS, REFUSED_HEADER, SECRET_HEADER
+from fma_ray.protocol.engine_http import INFERENCE_PATHS, READ_PATHS, SECRET_HEADER
 from k8s_bridge import names
 from k8s_bridge.programs.server import port_from, serve
 
-_PER_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
-_NOT_SENT_ON = _PER_HOP | {"host", "expect", "authorization", "proxy-authorization", "cookie"}
-_IDLE = FmaError("unavailable", "No requester is bound to this provider.")
-_NO_ENGINE = FmaError("engine_failed", "This provider's engine does not answer.")
+_HEALTH_PATH = "/health"
+_ALLOWED_PATHS = {"GET": READ_PATHS | {_HEALTH_PATH}, "POST": INFERENCE_PATHS}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EngineAddress:
+    url: str
+    secret: str = field(repr=False)
 
 
 class Provider:
-    """`folder` holds its Secret. Create it inside a running event loop."""
+    """The web application of a provider Pod. Create it inside a running event loop.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._engine: tuple[str, str] | None = None  # Its URL and secret, while bound.
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30),
-            timeout=aiohttp.ClientTimeout(sock_connect=10),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=["accept-encoding"],
-        )
+    `secret_directory` is where the Pod mounts the Secret with its engine's URL and secret.
+    """
+
+    def __init__(self, secret_directory: Path) -> None:
+        self._secret_directory = secret_directory
+        self._engine: _EngineAddress | None = None  # It is set only while a requester is bound.
+        self._session = engine_proxy.open_session()
         self.app = web.Application(handler_args={"auto_decompress": False})
-        self.app.router.add_route("*", "/{path:.*}", self._route)
+        self.app.router.add_route("*", "/{path:.*}", self._handle)
         self.app.on_cleanup.append(lambda _: self._session.close())
 
-    async def _route(self, request: web.Request) -> web.StreamResponse:
-        path, reading = request.path, request.method == "GET"
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        path = request.path
         if path == names.PROVIDER_READY:
             return web.Response()
         if path == names.PROVIDER_SERVING and request.method in ("PUT", "DELETE"):
-            return self._told(request)
-        if not (
-            path in (*READ_PATHS, "/health")
-            if reading
-            else request.method == "POST" and path in INFERENCE_PATHS
-        ):
-            return _error(
-                FmaError("not_found", f"There is no route {request.method} {path[:200]!r}.")
-            )
+            return self._set_forwarding(request)
+        if path not in _ALLOWED_PATHS.get(request.method, ()):
+            return _error("not_found", f"There is no route {request.method} {path[:200]!r}.")
         if self._engine is None:
-            return _error(_IDLE)
-        return web.Response() if path == "/health" else await self._forward(request, *self._engine)
+            return _error("unavailable", "No requester is bound to this provider.")
+        if path == _HEALTH_PATH:
+            return web.Response()
+        return await self._forward(request, self._engine)
 
-    def _told(self, request: web.Request) -> web.Response:
-        """The token also shows whether the kubelet has brought the current Secret yet."""
+    def _set_forwarding(self, request: web.Request) -> web.Response:
+        """Start forwarding on the bridge's PUT, or stop on its DELETE.
+
+        The bridge's token is a digest of the engine's secret. So a match also shows that the
+        kubelet has mounted the current version of the Secret.
+        """
         try:
-            url, secret = ((self._folder / key).read_text() for key in ("url", "secret"))
+            engine = _EngineAddress(
+                url=(self._secret_directory / "url").read_text(),
+                secret=(self._secret_directory / "secret").read_text(),
+            )
         except OSError:
             return web.Response(status=503)
-        token = request.headers.get("authorization", "").encode(errors="replace")
-        if not hmac.compare_digest(
-            token, f"Bearer {hashlib.sha256(secret.encode()).hexdigest()}".encode()
-        ):
+        given = request.headers.get("authorization", "").encode(errors="replace")
+        expected = f"Bearer {hashlib.sha256(engine.secret.encode()).hexdigest()}".encode()
+        if not hmac.compare_digest(given, expected):
             return web.Response(status=403)
-        self._engine = (url, secret) if request.method == "PUT" else None
+        self._engine = engine if request.method == "PUT" else None
         return web.Response()
 
-    async def _forward(self, request: web.Request, url: str, secret: str) -> web.StreamResponse:
-        headers = [
-            (name, value)
-            for name, value in request.headers.items()
-            if name.lower() not in _NOT_SENT_ON and not name.lower().startswith("x-fma-")
-        ]
-        # The path is one from the allow-list, whichever way the client spelled it.
-        query = request.rel_url.raw_query_string
-        target = URL(f"{url}{request.path}{query and '?'}{query}", encoded=True)
+    async def _forward(self, request: web.Request, engine: _EngineAddress) -> web.StreamResponse:
+        headers = engine_proxy.forwarded_headers(
+            (name.lower(), value) for name, value in request.headers.items()
+        )
+        headers.append((SECRET_HEADER, engine.secret))
+        if request.content_length is not None:  # The body is streamed on unchanged.
+            headers.append(("content-length", str(request.content_length)))
         try:
             upstream = await self._session.request(
                 request.method,
-                target,
+                engine_proxy.url(engine.url, request.path, request.rel_url.raw_query_string),
                 data=request.content if request.body_exists else None,
-                headers=[*headers, (SECRET_HEADER, secret)],
+                headers=headers,
                 allow_redirects=False,
             )
         except aiohttp.ClientError:
-            return _error(_NO_ENGINE)
+            return _error("engine_failed", "This provider's engine does not answer.")
         async with upstream:
-            skipped = {*_PER_HOP, REFUSED_HEADER}
-            kept = [(k, v) for k, v in upstream.headers.items() if k.lower() not in skipped]
-            reply = web.StreamResponse(status=upstream.status, headers=kept)
-            with suppress(ConnectionError):  # The client has left.
-                await reply.prepare(request)
-                await _copy(upstream, reply, request)
-            return reply
+            return await _send_response(request, upstream)
 
 
-async def _copy(
-    upstream: aiohttp.ClientResponse, reply: web.StreamResponse, request: web.Request
-) -> None:
-    try:
-        async for chunk in upstream.content.iter_any():
-            await reply.write(chunk)
-    except aiohttp.ClientPayloadError:
-        if upstream.content_type.encode() == asgi.EVENT_STREAM:
-            await reply.write(b"\n\n" + asgi.event(openai_body(_NO_ENGINE)))
-        elif request.transport:  # So that half a body is not taken for a whole one.
-            request.transport.abort()
+async def _send_response(
+    request: web.Request, upstream: aiohttp.ClientResponse
+) -> web.StreamResponse:
+    """Stream the engine's response to the client."""
+    headers = [
+        (name, value)
+        for name, value in upstream.headers.items()
+        if name.lower() not in engine_proxy.NOT_RETURNED
+    ]
+    response = web.StreamResponse(status=upstream.status, headers=headers)
+    with suppress(ConnectionError):  # The client has left.
+        await response.prepare(request)
+        try:
+            await engine_proxy.copy_body(upstream, response.write)
+        except aiohttp.ClientPayloadError:
+            if upstream.content_type.encode() == asgi.EVENT_STREAM:
+                await response.write(engine_proxy.broken_stream_event(request.path))
+            elif request.transport:
+                # A clean end would let the client take half a body for a whole one.
+                request.transport.abort()
+    return response
 
 
-def _error(error: FmaError) -> web.Response:
+def _error(code: str, message: str) -> web.Response:
+    error = FmaError(code, message)
     return web.json_response(openai_body(error), status=http_status(error))
 
 
 def main() -> None:
+    """Serve on PROVIDER_PORT until the Pod is stopped."""
     port = port_from("PROVIDER_PORT", 8000)
-    if not (folder := os.environ.get("PROVIDER_SECRET")):
+    secret_directory = os.environ.get("PROVIDER_SECRET")
+    if not secret_directory:
         raise SystemExit("PROVIDER_SECRET is not set. This runs in Pods that the bridge makes.")
 
     async def run() -> None:
-        await serve({port: Provider(Path(folder)).app})
+        await serve({port: Provider(Path(secret_directory)).app})
 
     asyncio.run(run())

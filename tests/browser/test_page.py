@@ -35,8 +35,10 @@ async def proxy(http, port):
 
     async def forward(request):
         target, body = request.path_qs.removeprefix("/team"), await request.read()
-        reply = await http.request(request.method, target, content=body)
-        return web.Response(status=reply.status_code, body=reply.content, headers=reply.headers)
+        response = await http.request(request.method, target, content=body)
+        return web.Response(
+            status=response.status_code, body=response.content, headers=response.headers
+        )
 
     app = web.Application()
     app.router.add_route("*", "/team/{rest:.*}", forward)
@@ -50,11 +52,11 @@ async def proxy(http, port):
 
 
 async def test_a_switch_is_ordered_explained_and_drawn(page, tmp_path):
-    async with stack(tmp_path, {"a": instant(), "b": instant()}) as s:
-        await page.goto(f"{s.http.base_url}/ui")
+    async with stack(tmp_path, {"a": instant(), "b": instant()}) as server:
+        await page.goto(f"{server.http.base_url}/ui")
         bar, sleepers = page.locator(".bar"), page.locator(".sleepers")
         await expect(bar).to_have_text("free")
-        busy = asyncio.create_task(s.ask("a", hold=str(tmp_path / "done")))
+        busy = asyncio.create_task(server.ask("a", hold=str(tmp_path / "done")))
         await expect(bar).to_have_text("aawake · 1 in flight")
 
         await button(page, "Wake b").press("Enter")
@@ -75,17 +77,17 @@ async def test_a_switch_is_ordered_explained_and_drawn(page, tmp_path):
         await page.keyboard.press("Tab")
         await page.keyboard.press("Enter")
         await expect(sleepers).to_have_text("aasleepbasleep")
-        assert await s.states() == {"a": "asleep", "b": "asleep"}
+        assert await server.states() == {"a": "asleep", "b": "asleep"}
 
         await ask(page, "a")
         await expect(page.locator("#reply-facts")).to_contain_text("hot start")
 
 
 async def test_engines_that_share_a_device_are_drawn_to_scale_and_apart(page, tmp_path):
-    async with stack(tmp_path, {"half": instant(gpu=0.5), "quarter": instant(gpu=0.25)}) as s:
-        await s.ask("half")
-        await s.ask("quarter")
-        await page.goto(f"{s.http.base_url}/ui")
+    async with stack(tmp_path, {"half": instant(gpu=0.5), "quarter": instant(gpu=0.25)}) as server:
+        await server.ask("half")
+        await server.ask("quarter")
+        await page.goto(f"{server.http.base_url}/ui")
         await expect(page.locator(".turn")).to_have_text(["half", "quarter"])
         half, quarter, free = [await e.bounding_box() for e in await page.locator(".bar > *").all()]
         assert half["width"] == pytest.approx(2 * quarter["width"], abs=3)
@@ -99,8 +101,8 @@ async def test_real_models_answer_with_or_without_a_chat_template(page, tmp_path
         "smol": {"model": model_folder(SMOL), "args": "--max-model-len 48"},
         "gpt2": model_folder("distilbert/distilgpt2"),
     }
-    async with stack(tmp_path, models) as s:
-        await page.goto(f"{s.http.base_url}/ui")
+    async with stack(tmp_path, models) as server:
+        await page.goto(f"{server.http.base_url}/ui")
         for model, remark in [("smol", ""), ("gpt2", "no chat template: text continued")]:
             await ask(page, model)
             facts = re.compile(rf"warm startwaited [\d.]+ \w+{remark}first token")
@@ -111,8 +113,8 @@ async def test_real_models_answer_with_or_without_a_chat_template(page, tmp_path
 
 
 async def test_a_prompt_that_waits_can_be_stopped(page, tmp_path):
-    async with stack(tmp_path, {"a": instant(args="--hang-in start")}) as s:
-        await page.goto(f"{s.http.base_url}/ui")
+    async with stack(tmp_path, {"a": instant(args="--hang-in start")}) as server:
+        await page.goto(f"{server.http.base_url}/ui")
         await ask(page, "a")
         await expect(row(page, "a")).to_contain_text("its engine is starting")
         await button(page, "Stop").click()
@@ -128,8 +130,8 @@ async def test_names_logs_and_errors_stay_text(page, tmp_path):
         broken: instant(args="--crash-in start"),
         giant: instant(gpu=4),
     }
-    async with stack(tmp_path, models) as s:
-        await page.goto(f"{s.http.base_url}/ui")
+    async with stack(tmp_path, models) as server:
+        await page.goto(f"{server.http.base_url}/ui")
         await ask(page, broken)
         await expect(page.locator("#reply")).to_contain_text(broken)
         await expect(row(page, broken)).to_contain_text(f"{broken} failed to start")
@@ -149,9 +151,9 @@ async def test_names_logs_and_errors_stay_text(page, tmp_path):
 
 async def test_it_asks_for_the_administration_key_and_keeps_it_for_the_tab(page, tmp_path):
     keys = {"FMA_API_KEY": "for-users", "FMA_ADMIN_KEY": "clé-d'admin"}
-    async with stack(tmp_path, {"a": instant()}, keys=keys) as s:
-        reply = await page.goto(f"{s.http.base_url}/ui")
-        assert "frame-ancestors 'none'" in reply.headers["content-security-policy"]
+    async with stack(tmp_path, {"a": instant()}, keys=keys) as server:
+        response = await page.goto(f"{server.http.base_url}/ui")
+        assert "frame-ancestors 'none'" in response.headers["content-security-policy"]
         for complaint, key in [
             ("needs the admin key (FMA_ADMIN_KEY) or the local admin token", "wrong"),
             ("missing or wrong", "for-users"),
@@ -169,13 +171,13 @@ async def test_it_asks_for_the_administration_key_and_keeps_it_for_the_tab(page,
 
 async def test_behind_a_prefix_it_outlasts_its_server(page, tmp_path):
     port = spare_port()
-    async with stack(tmp_path, {"old": instant()}) as s, proxy(s.http, port):
+    async with stack(tmp_path, {"old": instant()}) as server, proxy(server.http, port):
         await page.goto(f"http://127.0.0.1:{port}/team/ui/")
         await button(page, "Wake old").click()
         await expect(page.locator(".bar")).to_have_text("oldawake")
     await expect(page.get_by_role("alert")).to_contain_text("The server does not answer.")
 
-    async with stack(tmp_path, {"new": instant()}) as s, proxy(s.http, port):
+    async with stack(tmp_path, {"new": instant()}) as server, proxy(server.http, port):
         await expect(page.get_by_role("rowheader")).to_have_text(["new"])
         await expect(page.locator("#health")).to_have_text("Ready")
         await expect(page.get_by_role("alert")).to_have_count(0)
@@ -188,8 +190,8 @@ async def test_a_page_on_another_local_port_may_infer_but_not_administer(tab, tm
         return fetch(url, request).then((reply) => reply.headers.get("x-fma-start"), String);
     }"""
     port = spare_port()
-    async with stack(tmp_path, {"a": instant()}) as s, proxy(s.http, port):
+    async with stack(tmp_path, {"a": instant()}) as server, proxy(server.http, port):
         await tab.goto(f"http://127.0.0.1:{port}/team/health")
-        assert await tab.evaluate(call, f"{s.http.base_url}/v1/completions") == "warm"
-        assert "Failed to fetch" in await tab.evaluate(call, f"{s.http.base_url}/fma/v1/stop")
-        assert await s.states() == {"a": "awake"}
+        assert await tab.evaluate(call, f"{server.http.base_url}/v1/completions") == "warm"
+        assert "Failed to fetch" in await tab.evaluate(call, f"{server.http.base_url}/fma/v1/stop")
+        assert await server.states() == {"a": "awake"}

@@ -5,20 +5,11 @@ import gzip
 import zlib
 
 import pytest
-import pytest_asyncio
-
-from testkit.stack import instant, stack
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-TEXT = '{"model": "a", "echo": "café"}'
+TEXT = '{"model": "smol", "echo": "café"}'
 PLAIN = TEXT.encode()
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def s(tmp_path_factory):
-    async with stack(tmp_path_factory.mktemp("encodings"), {"a": instant()}) as running:
-        yield running
 
 
 async def in_chunks(body):
@@ -47,17 +38,19 @@ async def in_chunks(body):
     ],
     ids=lambda value: "-".join(value.values()) if isinstance(value, dict) else "",
 )
-async def test_the_engine_gets_plain_json(s, body, headers):
+async def test_the_engine_gets_plain_json(server, body, headers):
     for content in (body, in_chunks(body)):
-        seen = (await s.http.post("/v1/completions", content=content, headers=headers)).json()
+        seen = (await server.http.post("/v1/completions", content=content, headers=headers)).json()
         assert seen["body"].encode("latin-1") == PLAIN
         assert seen["headers"]["content-type"] == "application/json"
         assert "content-encoding" not in seen["headers"]
-    assert (await s.http.post("/fma/v1/wake", content=body, headers=headers)).status_code == 200
+    assert (
+        await server.http.post("/fma/v1/wake", content=body, headers=headers)
+    ).status_code == 200
 
 
 @pytest.mark.parametrize(
-    ("body", "headers", "said"),
+    ("body", "headers", "expected"),
     [
         (PLAIN, {"content-encoding": "gzip"}, "not valid gzip"),
         (gzip.compress(PLAIN)[:-4], {"content-encoding": "gzip"}, "ends too early"),
@@ -69,7 +62,9 @@ async def test_the_engine_gets_plain_json(s, body, headers):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_a_body_that_cannot_be_decoded_is_a_400_that_says_why(s, body, headers, said):
-    reply = await s.http.post("/v1/completions", content=body, headers=headers)
-    assert reply.status_code == 400
-    assert said in reply.json()["error"]["message"]
+async def test_a_body_that_cannot_be_decoded_is_a_400_that_says_why(
+    server, body, headers, expected
+):
+    response = await server.http.post("/v1/completions", content=body, headers=headers)
+    assert response.status_code == 400
+    assert expected in response.json()["error"]["message"]

@@ -1,6 +1,7 @@
-"""Noticing an error event in a stream, whose status was sent as 200 before anything went wrong.
+"""This module finds error events in a stream, so that the metrics count the request as failed.
 
-A model's own text cannot match these patterns: JSON escapes its line breaks and its quotes.
+A stream's status cannot show an error, because it was sent as 200 before anything went wrong. A
+model's own text cannot match the patterns here, because JSON escapes its line breaks and quotes.
 """
 
 import re
@@ -10,8 +11,8 @@ _ERROR_EVENT = re.compile(
     rb"\n(?:event: ?(?:error|response\.failed)[\r\n]"
     rb'|data: ?\{ ?"(?:error": ?["{]|(?:type|object)": ?"(?:error|response\.failed)"))'
 )
-_ERROR_FINISH = re.compile(rb'"finish_reason": ?"(?:error|ERROR)"')  # Cohere's is upper case.
-_OVERLAP_BYTES = 40  # More than the longest match.
+_ERROR_FINISH = re.compile(rb'"finish_reason": ?"(?:error|ERROR)"')  # Cohere uses upper case.
+_OVERLAP_BYTES = 40  # This is longer than any match.
 
 
 class ErrorScanner:
@@ -21,7 +22,7 @@ class ErrorScanner:
         self._tail = b"\n"
 
     def feed(self, chunk: bytes) -> bool:
-        """Return whether there is an error in `chunk`, or across its start."""
+        """Return whether `chunk` holds an error, or completes one that began in earlier chunks."""
         text = self._tail + chunk
         self._tail = text[-_OVERLAP_BYTES:]
         return bool(_ERROR_EVENT.search(text) or _ERROR_FINISH.search(text))

@@ -1,0 +1,71 @@
+"""The inference endpoint reads a request, finds its model, proxies it and records its metrics."""
+
+import asyncio
+
+from fma_ray import asgi
+from fma_ray.errors import FmaError, http_status
+from fma_ray.gateway import model_field
+from fma_ray.gateway.body_limits import BodyBudget, BodyReader
+from fma_ray.gateway.heartbeat import Heartbeat
+from fma_ray.gateway.proxy import token_ids
+from fma_ray.gateway.proxy.response_streamer import RequestOutcome, ResponseStreamer, outcome_of
+from fma_ray.gateway.proxy.reverse_proxy import ReverseProxy
+from fma_ray.gateway.route_cache import RouteCache
+
+# The time to the first token is recorded only for these outcomes, so that errors do not skew it.
+_TIMED_OUTCOMES = (RequestOutcome.OK, RequestOutcome.CANCELLED)
+
+
+class InferenceEndpoint:
+    """The ASGI application for a POST to an inference path.
+
+    It raises FmaError only before the response has begun, so its caller can send the error.
+    """
+
+    def __init__(
+        self,
+        proxy: ReverseProxy,
+        route_cache: RouteCache,
+        heartbeat: Heartbeat,
+        body_budget: BodyBudget,
+    ) -> None:
+        # A stopping server waits for these requests. Each counts once its body has arrived.
+        self.active_requests = 0
+        self._proxy = proxy
+        self._route_cache = route_cache
+        self._heartbeat = heartbeat
+        self._body_budget = body_budget
+
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        model = ""  # Only a known model may become a metric's label.
+        streamer = ResponseStreamer(send, scope["path"])
+        try:
+            if self._route_cache.closing:
+                raise FmaError("unavailable", "This server is stopping.", retry_after_s=1)
+            with BodyReader(self._body_budget, scope, receive) as reader:
+                body = await reader.read()
+                self.active_requests += 1
+                try:
+                    content_type = asgi.header(scope["headers"], b"content-type")
+                    if model_field.is_form(content_type):
+                        name = await asyncio.to_thread(model_field.from_form, body, content_type)
+                        model = await self._route_cache.resolve(name)
+                    else:
+                        model = await self._route_cache.resolve(model_field.from_json(body))
+                        if scope["path"] == "/v1/embeddings":
+                            token_ids.check_embedding_input(body, scope["headers"])
+                    await self._proxy.forward(model, scope, body, streamer)
+                finally:
+                    self.active_requests -= 1
+        except FmaError as error:
+            streamer.outcome = outcome_of(http_status(error))
+            raise
+        finally:
+            self._record_metrics(model, streamer)
+
+    def _record_metrics(self, model: str, streamer: ResponseStreamer) -> None:
+        metrics = self._heartbeat.metrics
+        metrics.requests[model, str(streamer.outcome)] += 1
+        if streamer.first_byte_s is not None and streamer.outcome in _TIMED_OUTCOMES:
+            stream_label = "true" if streamer.is_stream else "false"
+            metrics.first_token[model, stream_label].observe(streamer.first_byte_s)

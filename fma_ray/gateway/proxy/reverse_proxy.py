@@ -1,0 +1,231 @@
+"""The reverse proxy finds an awake engine for a request, and retries while that is safe.
+
+There are two kinds of retry, and both happen only before the client has seen a byte:
+
+- If the engine never took the request, because its gate was closed or its port was, the proxy asks
+  the controller for another route, many times if need be.
+- If the engine died while it had the request, the proxy resends the request once, unless the
+  request seems to have caused the crash. See `crash_attribution.py`.
+"""
+
+import asyncio
+import time
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
+from itertools import count
+
+import aiohttp
+
+from fma_ray import asgi, engine_proxy
+from fma_ray.errors import FmaError, UnreachableError, log_hint
+from fma_ray.gateway.inflight import CONTROLLER, InFlightTracker
+from fma_ray.gateway.proxy.crash_attribution import CrashAttribution, InterruptedRequest
+from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
+from fma_ray.gateway.route_cache import RouteCache
+from fma_ray.protocol.engine_http import (
+    REFUSED_HEADER,
+    REQUEST_HEADER,
+    SECRET_HEADER,
+    TICKET_HEADER,
+)
+from fma_ray.protocol.gateway import RoutingApi
+from fma_ray.protocol.routing import Route
+from fma_ray.tasks import Tasks
+
+# The retries must outlast the time in which the controller still names a dead engine. It learns of
+# a crash only once the engine's processes are gone, which takes seconds, and of a lost node only
+# once that has been silent for a while.
+_RETRY_DELAYS_S = (0, 0.02, 0.1, 0.3, 0.5, 1, 1, *[2] * 12)
+_CRASH_REPORT_TIMEOUT_S = 15.0
+_CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+
+
+@dataclass(kw_only=True, slots=True)
+class _ProxiedRequest:
+    id: str
+    model: str
+    scope: asgi.Scope
+    body: bytes
+    streamer: ResponseStreamer
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FailedAttempt:
+    """An attempt that ended before any of a response had been sent to the client."""
+
+    engine: str
+    cause: str  # A clause for the client's error message.
+    reached_engine: bool  # The engine may have begun to work on the request.
+
+
+class ReverseProxy:
+    """Sends inference requests to engines. Create it inside a running event loop.
+
+    It does not watch for a client that leaves. Serve then cancels the request's task, which closes
+    the connection to the engine too.
+    """
+
+    def __init__(
+        self,
+        routing_api: RoutingApi,
+        route_cache: RouteCache,
+        in_flight: InFlightTracker,
+        gateway_id: str,
+    ) -> None:
+        self._routing_api = routing_api
+        self._route_cache = route_cache
+        self._in_flight = in_flight
+        self._gateway_id = gateway_id
+        self._ids = (f"{gateway_id}-{number}" for number in count())  # For requests and waiters.
+        self._session = engine_proxy.open_session()
+        self._crashes = CrashAttribution()
+        self._tasks = Tasks()
+
+    async def forward(
+        self, model: str, scope: asgi.Scope, body: bytes, streamer: ResponseStreamer
+    ) -> None:
+        """Send a request to an engine of `model`, and its response to the client."""
+        request = _ProxiedRequest(
+            id=next(self._ids), model=model, scope=scope, body=body, streamer=streamer
+        )
+        if failure := await self._deliver(request):
+            with self._crashes.add_request(failure.engine) as interrupted:
+                await self._wait_to_resend(request, failure.engine, interrupted)
+                await self._resend(request, interrupted)
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        await self._session.close()
+
+    async def _deliver(
+        self, request: _ProxiedRequest, interrupted: InterruptedRequest | None = None
+    ) -> _FailedAttempt | None:
+        """Try routes until an engine takes the request. Return the failure if that engine dies.
+
+        `interrupted` is given when the request is resent after a crash. The cached routes may then
+        still lead to the dead engine, so the controller chooses.
+        """
+        route = None
+        if interrupted is None:
+            route = self._route_cache.least_loaded(request.model, self._in_flight)
+        delays_s = iter(_RETRY_DELAYS_S)
+        while True:
+            has_ticket = route is None
+            if route is None:
+                route = await self._acquire(request)
+            # Until the controller learns that an engine has died, it may name that engine again.
+            is_known_dead = interrupted is not None and interrupted.is_known_dead(route.engine)
+            if interrupted and not is_known_dead:
+                interrupted.mark_resent()
+
+            failure = await self._attempt(request, route, has_ticket)
+            if failure is None:
+                return None
+            self._route_cache.drop(request.model, route)
+            if failure.reached_engine and not is_known_dead:
+                return failure
+
+            route = None
+            delay_s = next(delays_s, None)
+            if delay_s is None:
+                raise _engine_failed_error(request.model, failure.cause)
+            await asyncio.sleep(delay_s)
+            request.streamer.add_wait(delay_s)
+
+    async def _attempt(
+        self, request: _ProxiedRequest, route: Route, has_ticket: bool
+    ) -> _FailedAttempt | None:
+        """Send the request once. Return None if the client has had a response, even a cut one."""
+        try:
+            async with (
+                self._in_flight.track(route.engine),
+                self._post(request, route, has_ticket) as response,
+            ):
+                if REFUSED_HEADER not in response.headers:
+                    await request.streamer.send_response(response)
+                    return None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if request.streamer.has_begun:
+                await request.streamer.end_broken_response()
+                return None
+            # The TimeoutError with which the heartbeat aborts a request has no message.
+            cause = "its connection broke" if str(error) else "it stopped responding"
+            reached_engine = not isinstance(error, _CONNECT_ERRORS)
+            return _FailedAttempt(engine=route.engine, cause=cause, reached_engine=reached_engine)
+        cause = "it keeps refusing requests"
+        return _FailedAttempt(engine=route.engine, cause=cause, reached_engine=False)
+
+    def _post(
+        self, request: _ProxiedRequest, route: Route, has_ticket: bool
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        own_headers = [(SECRET_HEADER, route.secret), (REQUEST_HEADER, request.id)]
+        if has_ticket:
+            own_headers.append((TICKET_HEADER, "1"))
+        scope = request.scope
+        client_headers = [
+            (name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]
+        ]
+        return self._session.post(
+            engine_proxy.url(route.url, scope["path"], scope["query_string"].decode("latin-1")),
+            data=request.body,
+            headers=engine_proxy.forwarded_headers(client_headers) + own_headers,
+            allow_redirects=False,
+        )
+
+    async def _acquire(self, request: _ProxiedRequest) -> Route:
+        """Queue at the controller until an engine of the model is awake, and return its route."""
+        waiter = next(self._ids)
+        began_s = time.monotonic()
+        try:
+            async with self._in_flight.track(CONTROLLER):
+                admission = await self._routing_api.acquire(self._gateway_id, waiter, request.model)
+        except asyncio.CancelledError:
+            self._tasks.spawn(self._routing_api.cancel(waiter))
+            raise
+        except TimeoutError:
+            self._tasks.spawn(self._routing_api.cancel(waiter))
+            message = f"{request.model} is not awake, and the controller does not answer."
+            raise UnreachableError(message) from None
+        self._route_cache.add(request.model, admission.route)
+        request.streamer.add_wait(time.monotonic() - began_s, admission.start)
+        return admission.route
+
+    async def _wait_to_resend(
+        self, request: _ProxiedRequest, dead_engine: str, interrupted: InterruptedRequest
+    ) -> None:
+        """Wait until the request may be resent. Raise an error if it caused the crash."""
+        began_s = time.monotonic()
+        blamed_id = await self._blamed_request(dead_engine)
+        if blamed_id == request.id:
+            if not await interrupted.wait_for_another_cause():
+                raise _crashed_on_request_error(request.model)
+        elif blamed_id:
+            await interrupted.wait_for_earlier_requests()
+        request.streamer.add_wait(time.monotonic() - began_s)
+
+    async def _resend(self, request: _ProxiedRequest, interrupted: InterruptedRequest) -> None:
+        """Send the request to one more engine.
+
+        If that dies too, the request may be the cause whether it is blamed or not, so it fails.
+        """
+        if failure := await self._deliver(request, interrupted):
+            interrupted.record_crash(failure.engine)
+            if await self._blamed_request(failure.engine) == request.id:
+                raise _crashed_on_request_error(request.model)
+            raise _engine_failed_error(request.model, failure.cause)
+
+    async def _blamed_request(self, engine: str) -> str | None:
+        """Return the id of the request that the launcher blames for the engine's crash, if any."""
+        with suppress(FmaError, TimeoutError):
+            call = self._routing_api.crashing_request(engine)
+            return await asyncio.wait_for(call, _CRASH_REPORT_TIMEOUT_S)
+        return None
+
+
+def _crashed_on_request_error(model: str) -> FmaError:
+    message = f"The engine of {model} crashed on this request, so it was not sent to another."
+    return FmaError("engine_failed", f"{message} {log_hint(model)}")
+
+
+def _engine_failed_error(model: str, cause: str) -> FmaError:
+    return FmaError("engine_failed", f"The engine of {model} failed: {cause}. {log_hint(model)}")

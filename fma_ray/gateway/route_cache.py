@@ -1,0 +1,85 @@
+"""Each gateway caches the controller's route table, so that an awake model needs no actor call.
+
+The cache may be stale. That is safe, because the gate of an engine that is not awake refuses the
+request, and the gateway then asks the controller.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import Mapping
+from contextlib import suppress
+
+from fma_ray.errors import FmaError
+from fma_ray.gateway.catalog import Catalog
+from fma_ray.gateway.inflight import InFlightTracker
+from fma_ray.protocol.gateway import RoutingApi
+from fma_ray.protocol.routing import Route, least_loaded
+
+logger = logging.getLogger(__name__)
+
+# During a run of switches, more frequent polls would compete with requests for the controller.
+_MIN_POLL_INTERVAL_S = 0.1
+_RETRY_INTERVAL_S = 1.0
+_NAMES_TIMEOUT_S = 3.0
+
+
+class RouteCache:
+    """The models' names and the routes to their awake engines, as this gateway last saw them."""
+
+    def __init__(self, routing_api: RoutingApi, names: Mapping[str, str]) -> None:
+        self.catalog = Catalog(names)
+        self.closing = False  # The controller has announced that the server is stopping.
+        self._routing_api = routing_api
+        self._routes: dict[str, list[Route]] = {}
+        self._has_synced = False
+
+    async def resolve(self, name: str) -> str:
+        """Return the model that a name or an alias stands for."""
+        # Until the first route table arrives, the catalog lacks the names that `fma apply` added.
+        if name not in self.catalog and not self._has_synced:
+            await self.refresh_names()
+        return self.catalog.resolve(name)
+
+    async def refresh_names(self) -> None:
+        """Fetch the names from the controller. Keep the old ones if it does not answer."""
+        with suppress(FmaError, TimeoutError):
+            self.catalog.names = await asyncio.wait_for(self._routing_api.names(), _NAMES_TIMEOUT_S)
+
+    def least_loaded(self, model: str, in_flight: InFlightTracker) -> Route | None:
+        """Return the awake replica with the fewest requests from this gateway, if there is one.
+
+        Ties are broken at random, or every idle gateway would choose the same replica.
+        """
+        routes = self._routes.get(model)
+        if not routes:
+            return None
+        return least_loaded(routes, lambda route: in_flight.count(route.engine), random.random)
+
+    def add(self, model: str, route: Route) -> None:
+        """Remember a route that the controller has given, ahead of the next route table."""
+        routes = self._routes.get(model, [])
+        if route not in routes:
+            self._routes[model] = [*routes, route]
+
+    def drop(self, model: str, route: Route) -> None:
+        """Forget a route that has failed, ahead of the next route table."""
+        self._routes[model] = [known for known in self._routes.get(model, ()) if known != route]
+
+    async def follow_controller(self) -> None:
+        """Long-poll the controller for each new version of its route table, until cancelled."""
+        version = None
+        while True:
+            try:
+                update = await self._routing_api.routes(version)
+            except FmaError as error:
+                logger.warning("Serving from the last known routes: %s", error)
+                await asyncio.sleep(_RETRY_INTERVAL_S)
+                continue
+            version = update.version
+            self._routes = update.routes
+            self._has_synced = True
+            self.closing = update.closing
+            if update.names is not None:
+                self.catalog.names = update.names
+            await asyncio.sleep(_MIN_POLL_INTERVAL_S)

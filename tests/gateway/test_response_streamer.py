@@ -1,0 +1,84 @@
+"""How a stream is sent to the client, and which outcome the metrics give it."""
+
+import asyncio
+
+import pytest
+from aiohttp import ClientSession, web
+from aiohttp.test_utils import RawTestServer
+
+from fma_ray.gateway.proxy.response_streamer import RequestOutcome, ResponseStreamer
+from fma_ray.protocol.request_metrics import OUTCOMES
+
+TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
+
+
+async def streamed(events, path="/v1/completions"):
+    """Stream events that arrive one by one. Return the streamer and the messages that it sent."""
+    sent = []
+    responses = []
+
+    async def engine(request):
+        headers = {"content-type": "text/event-stream", "Access-Control-Allow-Origin": "*"}
+        response = web.StreamResponse(headers=headers)
+        responses.append(response)
+        await response.prepare(request)
+        await response.write(TOKEN)
+        await asyncio.Event().wait()
+
+    async def send(message):
+        sent.append(message)
+        if not message.get("more_body"):
+            return
+        if events:
+            await responses[0].write(events.pop(0))
+        else:
+            await responses[0].write_eof()
+
+    streamer = ResponseStreamer(send, path)
+    async with RawTestServer(engine) as server, ClientSession() as session:
+        await streamer.send_response(await session.get(server.make_url("/")))
+    return streamer, sent
+
+
+async def test_a_stream_with_an_error_before_its_end_counts_as_failed():
+    streamer, _ = await streamed([b'data: {"error": {"message": "no"}}\n\n', b"data: [DONE]\n\n"])
+    assert streamer.outcome == "failed"
+    streamer, _ = await streamed([b"data: [DONE]\n\n"])
+    assert streamer.outcome == "ok"
+
+
+async def test_a_client_that_leaves_at_done_has_been_served():
+    async def engine(_):
+        return web.Response(body=TOKEN + b"data: [DONE]\n\n", content_type="text/event-stream")
+
+    async def send(message):
+        if b"[DONE]" in message.get("body", b""):
+            raise asyncio.CancelledError
+
+    streamer = ResponseStreamer(send, "/v1/completions")
+    async with RawTestServer(engine) as server, ClientSession() as session:
+        with pytest.raises(asyncio.CancelledError):
+            await streamer.send_response(await session.get(server.make_url("/")))
+    assert streamer.outcome == "ok"
+
+
+async def test_the_engines_own_cors_headers_are_dropped():
+    _, sent = await streamed([])
+    assert b"access-control-allow-origin" not in dict(sent[0]["headers"])
+
+
+@pytest.mark.parametrize(
+    ("path", "start"),
+    [
+        ("/v1/completions", b'data: {"error"'),
+        ("/v1/messages", b'event: error\ndata: {"type": "error", "error"'),
+    ],
+)
+async def test_a_broken_stream_ends_with_an_event_that_its_client_raises(path, start):
+    streamer, sent = await streamed([], path)
+    await streamer.end_broken_response()
+    assert sent[-1]["body"].lstrip().startswith(start)
+
+
+def test_the_controller_exports_every_outcome():
+    assert tuple(RequestOutcome) == OUTCOMES
