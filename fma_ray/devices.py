@@ -1,6 +1,9 @@
-"""Devices: GPUs as NVML reports them, and CPU slots where there is none."""
+"""This module finds a node's devices and reads their memory. It is the only user of NVML.
 
-from collections.abc import Iterator, Sequence
+A device is a GPU as NVML reports it or, on a node without GPUs, a CPU slot that stands in for one.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -9,97 +12,105 @@ import pynvml
 from fma_ray.errors import FmaError
 from fma_ray.protocol.shares import Device
 
+_UUID_PREFIX = "GPU-"
+
+_initialised = False
+
 
 @dataclass(frozen=True)
 class GpuMemoryUsage:
-    """One GPU's memory at one moment."""
+    """How much of one GPU's memory is free at one moment, and how much each process holds."""
 
     free_bytes: int
     bytes_by_pid: dict[int, int]
 
     def held_by(self, pids: Sequence[int]) -> int | None:
-        """Return None when NVML knows none of them: in a container it may list the host's ids."""
-        known = [self.bytes_by_pid[pid] for pid in pids if pid in self.bytes_by_pid]
-        return sum(known) if known else None
+        """Return what these processes hold in all, or None if NVML lists none of them.
+
+        In a container, NVML may list processes by the ids that they have outside it.
+        """
+        listed = [self.bytes_by_pid[pid] for pid in pids if pid in self.bytes_by_pid]
+        return sum(listed) if listed else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class GpuModes:
     """The settings of a GPU that keep engines from sharing it."""
 
-    is_exclusive: bool
+    is_exclusive: bool  # Its compute mode is not the default one, which admits many processes.
     has_mig: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DiscoveredGpus:
+    """The GPUs that can be used, and a message for each one that NVML cannot read."""
+
     gpus: list[Device]
-    problems: list[str]  # One for each GPU that NVML cannot read.
+    problems: list[str]
 
 
 def cpu_slots(count: int, owner: str) -> list[Device]:
-    return [Device(f"cpu-{owner}-{index}", "cpu", index, "CPU slot") for index in range(count)]
+    """Return `count` CPU slots. Their ids include `owner`, which makes them unique in a cluster."""
+    return [
+        Device(id=f"cpu-{owner}-{index}", kind="cpu", index=index, name="CPU slot")
+        for index in range(count)
+    ]
 
 
 def discover_gpus(ids: Sequence[str] | None = None, portion: float = 1.0) -> DiscoveredGpus:
-    """Describe the GPUs that `ids` names, by index or by the start of a UUID; by default, all.
+    """Describe the GPUs that `ids` names by index or by the start of a UUID, or else all of them.
 
-    One that NVML cannot read, such as one that has fallen off the bus, does not hide the others.
+    A GPU that NVML cannot read, such as one that has fallen off the bus, does not hide the others.
+    Raise FmaError if NVML does not work at all, or if one of `ids` names no GPU.
     """
-    gpus, unreadable = [], {}
     with _nvml():
         count = pynvml.nvmlDeviceGetCount()
+    gpus = []
+    problem_by_index = {}
     for index in range(count):
         try:
             gpus.append(_describe(index, portion))
         except pynvml.NVMLError as error:
-            unreadable[str(index)] = (
+            problem_by_index[str(index)] = (
                 f"GPU {index} is not used, because NVML cannot read it: {error}. "
-                "Check it with nvidia-smi, and restart fma-ray on this node once it is mended."
+                "Check it with nvidia-smi, and restart fma-ray on this node once it is fixed."
             )
     if ids is None:
-        return DiscoveredGpus(gpus, list(unreadable.values()))
-    named, problems = [], []
-    for name in ids:
-        if gpu := next((gpu for gpu in gpus if _is_named(gpu, name)), None):
-            named.append(gpu)
-        elif name in unreadable:
-            problems.append(unreadable[name])
-        elif name.startswith("GPU-") and unreadable:  # Their UUIDs cannot be read either.
-            problems += unreadable.values()
-        else:
-            raise FmaError("no_device", f"NVML lists {count} GPUs, and none of them is {name!r}.")
-    return DiscoveredGpus(named, list(dict.fromkeys(problems)))
+        return DiscoveredGpus(gpus=gpus, problems=list(problem_by_index.values()))
+    return _select(ids, gpus, problem_by_index)
 
 
 def find_gpus(ids: Sequence[str] | None = None, portion: float = 1.0) -> list[Device]:
-    """Like `survey_gpus`, for a caller that needs every one. Raise FmaError if one is missing."""
-    survey = discover_gpus(ids, portion)
-    if survey.problems:
-        raise FmaError("no_device", " ".join(survey.problems))
-    return survey.gpus
+    """Return the GPUs that `discover_gpus` finds. Raise FmaError if one of them cannot be read."""
+    discovered = discover_gpus(ids, portion)
+    if discovered.problems:
+        raise FmaError("no_device", " ".join(discovered.problems))
+    return discovered.gpus
 
 
 def read_memory(gpu: Device) -> GpuMemoryUsage:
+    """Ask NVML what is free on `gpu`, and what each process holds. This call blocks."""
     with _nvml():
         handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.id)
         free_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).free
         try:
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        except pynvml.NVMLError:  # Not permitted, or not supported, on some virtual GPUs.
+        except pynvml.NVMLError:  # Some virtual GPUs do not permit or support this call.
             processes = []
-    return GpuMemoryUsage(
-        free_bytes, {p.pid: p.usedGpuMemory for p in processes if p.usedGpuMemory}
-    )
+    bytes_by_pid = {
+        process.pid: process.usedGpuMemory for process in processes if process.usedGpuMemory
+    }
+    return GpuMemoryUsage(free_bytes=free_bytes, bytes_by_pid=bytes_by_pid)
 
 
 def read_modes(gpu: Device) -> GpuModes:
+    """Ask NVML for the compute mode and the MIG mode of `gpu`."""
     with _nvml():
         handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.id)
         is_exclusive = pynvml.nvmlDeviceGetComputeMode(handle) != pynvml.NVML_COMPUTEMODE_DEFAULT
         try:
             has_mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-        except pynvml.NVMLError:  # The card has no such mode.
+        except pynvml.NVMLError:  # This GPU does not support MIG.
             has_mig = False
     return GpuModes(is_exclusive=is_exclusive, has_mig=has_mig)
 
@@ -122,16 +133,41 @@ def _describe(index: int, portion: float) -> Device:
     )
 
 
+def _select(
+    ids: Sequence[str], gpus: Sequence[Device], problem_by_index: Mapping[str, str]
+) -> DiscoveredGpus:
+    """Return the readable GPUs that `ids` names, and the problems of the unreadable ones."""
+    selected = []
+    problems = []
+    for name in ids:
+        matching = [gpu for gpu in gpus if _is_named(gpu, name)]
+        if matching:
+            selected.append(matching[0])
+        elif name in problem_by_index:
+            problems.append(problem_by_index[name])
+        elif name.startswith(_UUID_PREFIX) and problem_by_index:
+            # The UUID of an unreadable GPU is unknown, so this name may stand for any of them.
+            problems += problem_by_index.values()
+        else:
+            count = len(gpus) + len(problem_by_index)
+            raise FmaError(
+                "no_device",
+                f"NVML lists {count} GPUs, and none of them is {name!r}. "
+                "Run `nvidia-smi -L` to see their indices and UUIDs.",
+            )
+    return DiscoveredGpus(gpus=selected, problems=list(dict.fromkeys(problems)))
+
+
 def _is_named(gpu: Device, name: str) -> bool:
-    return name == str(gpu.index) or (name.startswith("GPU-") and gpu.id.startswith(name))
-
-
-_initialised = False
+    return name == str(gpu.index) or (name.startswith(_UUID_PREFIX) and gpu.id.startswith(name))
 
 
 @contextmanager
 def _nvml() -> Iterator[None]:
-    # NVML stays open: initialising it can take longer than a wake.
+    """Initialise NVML on its first use, and turn its errors into FmaError.
+
+    NVML is never shut down, because initialising it again can take longer than a wake.
+    """
     global _initialised
     try:
         if not _initialised:

@@ -1,4 +1,8 @@
-"""Asking each model's own engine whether it takes the flags, and the hub for the commit."""
+"""This module checks models without starting them, for `fma check` and before an apply.
+
+It asks each model's engine whether it accepts the model's flags, and asks the hub which commit the
+model's name stands for. Both happen in a job under the engine's own interpreter.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -7,57 +11,64 @@ from contextlib import aclosing
 from dataclasses import asdict
 
 from fma_ray.config import ModelConfig
-from fma_ray.launcher.logs import secrets_of
+from fma_ray.launcher.log_store import secrets_of
 from fma_ray.launcher.runtime import RuntimeSpec
 from fma_ray.launcher.zygote_pool import ZygotePool
-from fma_ray.processes.log import Log
-from fma_ray.processes.zygote import Call, ZygoteError
+from fma_ray.processes.log import ProcessLog
+from fma_ray.processes.zygote import Job, ZygoteError
 from fma_ray.protocol.launcher import ModelCheck, ModelCheckResult
 from fma_ray.units import format_seconds
 
-TIMEOUT_S = 120.0  # Importing vLLM from a cold disk can take a minute.
-_MODELS_PER_JOB = 32  # A job's arguments travel in one message.
+_TIMEOUT_S = 120.0  # Importing vLLM from a cold disk can take a minute.
+_MODELS_PER_JOB = 32  # A job's arguments must fit in one message to the zygote.
 
 
 async def run_checks(
     checks: Mapping[str, ModelCheck],
-    recipe_of: Callable[[ModelConfig], RuntimeSpec],
+    runtime_of: Callable[[ModelConfig], RuntimeSpec],
     zygotes: ZygotePool,
 ) -> dict[str, ModelCheckResult]:
-    by_recipe = defaultdict[RuntimeSpec, list[str]](list)
+    """Return a result for each model's name. Models with equal runtime specs share a process."""
+    names_by_runtime = defaultdict[RuntimeSpec, list[str]](list)
     for name, check in checks.items():
-        by_recipe[recipe_of(check.config)].append(name)
+        names_by_runtime[runtime_of(check.config)].append(name)
     results: dict[str, ModelCheckResult] = {}
-    for recipe, names in by_recipe.items():
+    for runtime, names in names_by_runtime.items():
         for first in range(0, len(names), _MODELS_PER_JOB):
             batch = {name: checks[name] for name in names[first : first + _MODELS_PER_JOB]}
-            results |= await _run_job(batch, recipe, zygotes)
+            results |= await _run_batch(batch, runtime, zygotes)
     return results
 
 
-async def _run_job(
-    checks: Mapping[str, ModelCheck], recipe: RuntimeSpec, zygotes: ZygotePool
+async def _run_batch(
+    checks: Mapping[str, ModelCheck], runtime: RuntimeSpec, zygotes: ZygotePool
 ) -> dict[str, ModelCheckResult]:
-    env = dict(recipe.interpreter.env)
-    log = Log(None, set().union(*(secrets_of(check.config, env) for check in checks.values())))
-    models = {
-        name: asdict(check) | {"config": check.config.model_dump(include={"model", "args"})}
-        for name, check in checks.items()
-    }
-    job = Call("fma_ray.engines.jobs:check", {"engine": recipe.import_path, "models": models})
+    """Run one job. Each model that it does not report on gets the job's failure as its problem."""
+    env = dict(runtime.interpreter.env)
+    secrets = {secret for check in checks.values() for secret in secrets_of(check.config, env)}
+    log = ProcessLog(path=None, secrets=secrets)
+    job = _check_job(checks, runtime)
     results = {}
     try:
         async with (
-            asyncio.timeout(TIMEOUT_S),
-            aclosing(zygotes.reports(recipe, job, log, forked=True)) as reports,
+            asyncio.timeout(_TIMEOUT_S),
+            aclosing(zygotes.run_reporting_job(runtime, job, log, prefer_fork=True)) as reports,
         ):
             async for report in reports:
                 problem = log.mask(report["problem"])
                 results[report["name"]] = ModelCheckResult(commit=report["commit"], problem=problem)
-        why = log.postmortem()
+        job_failure = log.error_tail()
     except TimeoutError:
-        why = f"Its engine gave no answer within {format_seconds(TIMEOUT_S)}."
+        job_failure = f"The {runtime.engine} engine did not answer in {format_seconds(_TIMEOUT_S)}."
     except ZygoteError as error:
-        why = str(error)
-    failed = ModelCheckResult(problem=why, engine_ran=False)
-    return {name: results.get(name, failed) for name in checks}
+        job_failure = str(error)
+    unchecked = ModelCheckResult(problem=job_failure, engine_ran=False)
+    return {name: results.get(name, unchecked) for name in checks}
+
+
+def _check_job(checks: Mapping[str, ModelCheck], runtime: RuntimeSpec) -> Job:
+    models = {
+        name: asdict(check) | {"config": check.config.model_dump(include={"model", "args"})}
+        for name, check in checks.items()
+    }
+    return Job("fma_ray.engines.jobs:check", {"engine": runtime.import_path, "models": models})

@@ -1,11 +1,16 @@
-"""One engine, as its launcher sees it: its transitions, each under a deadline."""
+"""This module takes one engine through its transitions: start, drain, store, sleep, wake and end.
+
+Each transition has a deadline. One that fails ends the engine, and raises FmaError only once the
+engine's processes are gone, so its memory is free by the time that the scheduler hears of it.
+"""
 
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, dataclass, replace
+from enum import StrEnum
 from pathlib import Path
 
 import aiohttp
@@ -17,324 +22,279 @@ from fma_ray.engines.gate import Secrets
 from fma_ray.engines.in_flight import InFlightReader
 from fma_ray.engines.jobs import own_error
 from fma_ray.errors import FmaError, log_hint
-from fma_ray.launcher.control import Control, Probe
+from fma_ray.launcher.engine_client import EngineHttpClient
+from fma_ray.launcher.fetcher import FetchedRevision
+from fma_ray.launcher.health import HealthMonitor
+from fma_ray.launcher.memory.tracker import MemoryTracker, measure_gpus
 from fma_ray.launcher.runtime import RuntimeSpec, device_env
-from fma_ray.launcher.scale import Readings, Scale, read_gpus
+from fma_ray.launcher.warm_up import WarmUpResult, check_output, warm_up
 from fma_ray.launcher.zygote_pool import ZygotePool
-from fma_ray.processes import linux
-from fma_ray.processes.log import Log
-from fma_ray.processes.zygote import Call, Process, ZygoteError
-from fma_ray.protocol.engine import DiscoveredEngine, EngineState, StartKind
+from fma_ray.processes.log import ProcessLog
+from fma_ray.processes.process_tree import ProcessTree
+from fma_ray.processes.zygote import Job, Zygote, ZygoteError
+from fma_ray.protocol.engine import EngineState, StartKind
 from fma_ray.protocol.engine_http import STORE_FAILED
-from fma_ray.protocol.launcher import EngineDetails
 from fma_ray.protocol.memory import Tier
-from fma_ray.protocol.revision import Revision, WeightsId
+from fma_ray.protocol.revision import Revision
 from fma_ray.protocol.routing import Route
 from fma_ray.protocol.shares import Device, Share
-from fma_ray.tasks import HeartbeatTimer, until
 from fma_ray.units import format_seconds
 
-# Beyond its own deadline, for a gate to answer; and for a process that is dying to say why.
-_SLACK_S = 5.0
-# A gate tells at once that it has fallen idle. These bound how often it tells anything else.
-_BUSY_REPORT_S = 0.25
-_IDLE_REPORT_S = 0.05
-_CHECK_INTERVAL_S = 5.0
+_DRAIN_MARGIN_S = 5.0  # A gate gets this long to answer after a drain's own deadline.
+_EXIT_WAIT_S = 5.0  # An engine that drops a connection gets this long to exit and so show why.
+
+
+class _Transition(StrEnum):
+    """Each value completes "Model 'NAME' failed to ..."."""
+
+    START = "start"
+    OPEN_GATE = "open its gate"
+    CLOSE_GATE = "close its gate"
+    DRAIN = "drain"
+    STORE = "store its weights"
+    SLEEP = "sleep"
+    WAKE = "wake"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnginePlan:
+    """What an engine is to serve, where and how. It is the same for every attempt to start it."""
+
+    engine_id: str
+    revision: Revision
+    fetched: FetchedRevision
+    driver: EngineDriver
+    runtime: RuntimeSpec
+    devices: list[Device]
+    share: Share
+    share_bytes: int  # What `share` comes to on each of the devices.
 
 
 class EngineHandle:
-    """A transition that fails ends the engine, and raises only once its processes are gone."""
+    """One engine, as its launcher sees it. It listens on `address` from its creation on."""
 
     def __init__(
-        self,
-        engine_id: str,
-        revision: Revision,
-        weights: WeightsId,
-        driver: EngineDriver,
-        share: Share,
-        devices: list[Device],
-        log: Log,
-        session: aiohttp.ClientSession,
-        address: str,
+        self, plan: EnginePlan, log: ProcessLog, session: aiohttp.ClientSession, address: str
     ) -> None:
-        self.revision = revision
-        self.weights = weights
-        self.name = revision.name
-        self.config = config = revision.config
-        self.share = share
-        self.devices = devices
-        self.state = EngineState.STARTING  # Then awake, draining or asleep: the last one reached.
-        self.process: Process | None = None
-        self.scale = Scale()
-        self.expected_to_end = False
-        self.aborted = False
-        self.hang_timeout_s = config.hang_timeout
-        self.verdict = ""  # Why it was ended, if it was for being unwell.
-        self.notes: Sequence[str] = ()  # The fallbacks that it uses.
+        self.plan = plan
+        self.id = plan.engine_id
+        self.name = plan.revision.name  # The name of its model.
+        self.devices = plan.devices
         self.log = log
-        self._driver = driver
-        self._secrets = Secrets(secrets.token_urlsafe(), secrets.token_urlsafe())
-        log.hide(*astuple(self._secrets))
-        self._transitions = 0  # Counts the beginning and the end of each sleep, store and wake.
-        self._starting: asyncio.Timeout | None = None
-        self._switch_timeout_s = config.start_timeout
-        self._probe: Probe | None = None
-        self._needs_probe = True
-        self._in_flight = InFlightReader()
-        self._has_hung = False  # By itself, and not because somebody stopped a process.
-        self._gate_moved = asyncio.Event()
+        # After STARTING this is AWAKE, DRAINING or ASLEEP: whichever the engine reached last.
+        self.state = EngineState.STARTING
+        self.process: ProcessTree | None = None
+        self.memory = MemoryTracker()
+        self.in_flight = InFlightReader()
+        self.gate_changed = asyncio.Event()  # It is set when the gate is opened or closed.
+        self.notes: Sequence[str] = ()  # The fallbacks that the engine uses, for the status.
+        self.is_exit_expected = False
+        self.is_start_aborted = False
+
+        self._config = plan.revision.config
+        self._driver = plan.driver
+        self._secrets = Secrets(inference=secrets.token_urlsafe(), control=secrets.token_urlsafe())
+        log.add_secrets(self._secrets.inference, self._secrets.control)
         self._listener = ports.listen(address)
         url = ports.http_url(address, self._listener.getsockname()[1])
-        self.route = Route(engine_id, url, self._secrets.inference)
-        self._control = Control(session, url, self._secrets.control)
+        self.route = Route(engine=self.id, url=url, secret=self._secrets.inference)
+        self.client = EngineHttpClient(session, url, self._secrets.control)
+        self.health = HealthMonitor(self._driver, self.client, self._config.hang_timeout)
 
-    async def start(
-        self,
-        zygotes: ZygotePool,
-        recipe: RuntimeSpec,
-        describe: Callable[[Readings], EngineSpec],
-        weight_bytes: int,
-        share_bytes: int,
-    ) -> StartKind:
-        """`describe` sizes it to the memory that is free. Return `warm` or `cold`."""
-        began = time.monotonic()
-        async with self._transition("start", self.config.start_timeout) as self._starting:
-            if self.aborted:
+        self._start_deadline: asyncio.Timeout | None = None
+        self._switch_timeout_s = self._config.start_timeout
+        self._warm_up_result: WarmUpResult | None = None
+        self._must_check_output = True
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether its start has begun, rather than waiting for a device, and has not finished."""
+        return self._start_deadline is not None
+
+    async def start(self, zygotes: ZygotePool) -> StartKind:
+        """Run the engine in the memory that is free, warm it up, and open its gate."""
+        plan = self.plan
+        began_s = time.monotonic()
+        async with self._transition(_Transition.START, self._config.start_timeout) as deadline:
+            self._start_deadline = deadline
+            if self.is_start_aborted:  # The abort came before there was a deadline to cut short.
                 raise TimeoutError
-            zygote = await zygotes.warm(recipe, self.log)
-            before = await read_gpus(self.devices)
-            spec = replace(describe(before), forked=zygote is not None)
-            arguments = {
-                "engine": recipe.import_path,
-                "spec": asdict(spec),
-                "secrets": asdict(self._secrets),  # Over a socket: in no command line or variable.
-            }
-            job = Call("fma_ray.engines.jobs:serve", arguments)
-            env = device_env(self.devices) | self._in_flight.env
-            launch = (job, self._listener, self.log, env)
-            self.log.note(f"Loading {self.config.model} with {recipe.engine}.")
-            with self._listener:
-                self.process = await (
-                    zygote.fork(*launch) if zygote else zygotes.run_fresh(recipe, *launch)
-                )
-            self._probe = await self._control.warm_up(self.name)
-            if not self._probe:
-                self.log.note("No warm-up: the model takes none of the usual text requests.")
-            info = await self._driver.describe(self._control, spec, weight_bytes)
-            self.notes = [f"{self.name} {note}." for note in info.notes]
+            zygote = await zygotes.get(plan.runtime, self.log)
+            gpus_before = await measure_gpus(self.devices)
+            spec = plan.fetched.sizer.spec_for(self.id, plan.share, gpus_before)
+            spec = replace(spec, forked=zygote is not None)
+            self.process = await self._launch(spec, zygote, zygotes)
+            self._warm_up_result = await warm_up(self.client, self.name)
+            if not self._warm_up_result:
+                self.log.note("Skipping the warm-up: the model accepts none of the text requests.")
+            info = await self._driver.describe(self.client, spec, plan.fetched.weight_bytes)
+            self.notes = [f"Model '{self.name}' {note}." for note in info.notes]
             for note in self.notes:
                 self.log.note(note)
-            await self.scale.started(self.process, before, info)
-            if self.scale.took_neighbours_memory(share_bytes):
-                raise FmaError("engine_failed", "it took memory that a neighbour freed meanwhile")
-            await self._open()
-        self._starting = None
-        # Moving weights, even from the disk, takes no longer than loading them did.
-        self._switch_timeout_s = min(self._switch_timeout_s, 60 + 2 * (time.monotonic() - began))
+            await self.memory.measure_after_start(self.process, gpus_before, info)
+            if self.memory.took_neighbours_memory(plan.share_bytes):
+                cause = "it took more than its share, as another process freed GPU memory meanwhile"
+                raise FmaError("engine_failed", cause)
+            await self._open_gate()
+        self._start_deadline = None
+        # Moving the weights, even from the disk, takes no longer than loading them did.
+        start_s = time.monotonic() - began_s
+        self._switch_timeout_s = min(self._config.start_timeout, 60 + 2 * start_s)
         return StartKind.WARM if zygote and info.forked else StartKind.COLD
 
     async def close_gate(self, tickets: int) -> None:
-        async with self._transition("close its gate", self._switch_timeout_s):
-            await self._control.close(tickets)
+        """Begin a drain, without waiting for the requests in flight."""
+        async with self._transition(_Transition.CLOSE_GATE, self._switch_timeout_s):
+            await self.client.close_gate(tickets)
         self.state = EngineState.DRAINING
-        self._gate_moved.set()
+        self.gate_changed.set()
 
     async def reopen(self) -> None:
-        async with self._transition("open its gate", self._switch_timeout_s):
-            await self._open()
+        """Cancel a drain."""
+        async with self._transition(_Transition.OPEN_GATE, self._switch_timeout_s):
+            await self._open_gate()
 
     async def drain(self, tickets: int, grace_s: float, timeout_s: float) -> None:
-        async with self._transition("drain", grace_s + timeout_s + _SLACK_S):
-            if cut := await self._control.drain(tickets, grace_s, timeout_s):
-                self.log.note(f"drain_timeout passed: requests cut off: {cut}.")
+        """Close the gate, and wait until no request is in flight. See `Launcher.sleep`."""
+        async with self._transition(_Transition.DRAIN, grace_s + timeout_s + _DRAIN_MARGIN_S):
+            if cut_off := await self.client.drain(tickets, grace_s, timeout_s):
+                self.log.note(f"drain_timeout has passed. Requests that were cut off: {cut_off}.")
         self.state = EngineState.DRAINING
 
-    async def store(self, tier: Tier, folder: Path) -> None:
-        """Make its image in `tier`, or move it there. A failure leaves the engine as it was."""
-        assert self.scale.image is not None
-        self._transitions += 1
-        # A disk may be far slower than anything that its start used.
-        async with self._transition("store its weights", self.config.start_timeout):
-            outcome = await self._driver.store(self._control, tier, folder)
-            # Host memory is the last resort of an engine that has no image yet.
-            if outcome.error and (tier, self.scale.image.tier) == (Tier.HOST, Tier.DEVICE):
-                raise FmaError("engine_failed", outcome.error)
-        self._transitions += 1
-        if outcome.error:
-            self.log.note(f"Its weights could not go to the {tier} tier: {outcome.error}.")
-            raise FmaError(STORE_FAILED, outcome.error)
-        self.scale.image = replace(self.scale.image, tier=tier, id=outcome.id)
-        self._needs_probe = True
+    async def store(self, tier: Tier, directory: Path) -> None:
+        """Make the engine's weight image in `tier`, or move it there.
+
+        If there is no room, raise an error with the code STORE_FAILED. The engine is then unharmed.
+        """
+        image = self.memory.image
+        assert image is not None
+        with self.health.paused():
+            # This gets the longer timeout: the disk may be far slower than anything a start used.
+            async with self._transition(_Transition.STORE, self._config.start_timeout):
+                stored = await self._driver.store(self.client, tier, directory)
+                # An engine that cannot make its first image in host memory has no way to sleep.
+                if stored.error and tier is Tier.HOST and image.tier is Tier.DEVICE:
+                    raise FmaError("engine_failed", stored.error)
+        if stored.error:
+            self.log.note(f"The weights could not be stored in the {tier} tier: {stored.error}.")
+            raise FmaError(STORE_FAILED, stored.error)
+        self.memory.image = replace(image, tier=tier, id=stored.id)
+        self._must_check_output = True
 
     async def sleep(self) -> None:
+        """Put an engine that has drained to sleep, and measure its residue."""
         assert self.process is not None
-        self._transitions += 1
-        async with self._transition("sleep", self._switch_timeout_s):
-            before = await read_gpus(self.devices)
-            await self._driver.sleep(self._control)
-            await self.scale.slept(self.process, before)
-        self._transitions += 1
+        with self.health.paused():
+            async with self._transition(_Transition.SLEEP, self._switch_timeout_s):
+                gpus_before = await measure_gpus(self.devices)
+                await self._driver.sleep(self.client)
+                await self.memory.measure_after_sleep(self.process, gpus_before)
         self.state = EngineState.ASLEEP
 
     async def wake(self) -> None:
-        self._transitions += 1
-        async with self._transition("wake", self._switch_timeout_s):
-            await self._driver.wake(self._control)
-            # Some weights and caches do not survive a sleep, and the engine does not notice.
-            if self._probe and self._needs_probe:
-                await self._control.check(self.name, self._probe)
-            # An image gives the same bytes every time. A reload at level 2 may not.
-            self._needs_probe = self.config.sleep_level == 2 and not self.scale.image
-            await self._open()
-        self._transitions += 1
-
-    async def follow_load(self, report: Callable[..., None]) -> None:
-        """Call `report` with the gate's figures as they change, for as long as it runs."""
-        changes, busy = 0, False
-        while True:
-            self._gate_moved.clear()
-            try:
-                figures = await self._control.load(
-                    changes, _BUSY_REPORT_S if busy else _IDLE_REPORT_S
-                )
-            except (aiohttp.ClientError, FmaError):  # Its exit, if it is that, ends this task.
-                await asyncio.sleep(1)
-                continue
-            changes, busy = figures.pop("changes"), figures["in_flight"] > 0
-            report(**figures)
-            await until(self._gate_moved, self._gate_moved.is_set, 0 if busy else _IDLE_REPORT_S)
-
-    async def guard(self) -> None:
-        """End it once it says that it is broken, or has said nothing for hang_timeout."""
-        assert self.process is not None
-        while not self.verdict:
-            await asyncio.sleep(min(_CHECK_INTERVAL_S, self.hang_timeout_s / 2))
-            began_in = self._transitions
-            check = asyncio.create_task(self._check_health())
-            silence = asyncio.create_task(HeartbeatTimer().wait_expired(self.hang_timeout_s))
-            try:
-                await asyncio.wait([check, silence], return_when=asyncio.FIRST_COMPLETED)
-                hung = f"did not answer for {format_seconds(self.hang_timeout_s)} (hang_timeout)"
-                is_silent = not check.done()
-                ailment = hung if is_silent else check.result()
-            finally:
-                check.cancel()
-                silence.cancel()
-            # A sleep or a wake may keep it from answering, and has a deadline of its own.
-            if began_in == self._transitions and began_in % 2 == 0:
-                self.verdict = ailment
-        self._has_hung = is_silent and not any(map(linux.is_stopped, self.process.pids()))
-        self.process.terminate()
+        """Wake the engine, check its output if that may have changed, and open its gate."""
+        with self.health.paused():
+            async with self._transition(_Transition.WAKE, self._switch_timeout_s):
+                await self._driver.wake(self.client)
+                if self._warm_up_result and self._must_check_output:
+                    await check_output(self.client, self.name, self._warm_up_result)
+                # An image restores the same bytes at every wake, but a reload at level 2 may not.
+                self._must_check_output = self._config.sleep_level == 2 and not self.memory.image
+                await self._open_gate()
 
     def abort_start(self) -> None:
-        self.expected_to_end = self.aborted = True
-        if self._starting and not self._starting.expired():
-            with suppress(RuntimeError):  # It has just failed by itself.
-                self._starting.reschedule(0)
+        """Make the start fail, whether it is under way or is still waiting for a device."""
+        self.is_exit_expected = True
+        self.is_start_aborted = True
+        if self._start_deadline and not self._start_deadline.expired():
+            with suppress(RuntimeError):  # The start has just failed for another reason.
+                self._start_deadline.reschedule(0)
 
     async def end(self) -> None:
-        self.expected_to_end = True
+        """End the engine's processes without a drain, and wait until they are gone."""
+        self.is_exit_expected = True
         self._listener.close()
         if self.process:
             self.process.terminate()
             await asyncio.shield(self.process.ended)
-        self._in_flight.close()
+        self.in_flight.close()
 
-    async def await_answer_or_end(self) -> None:
-        """Return once its gate has answered, or its processes are gone."""
-        try:
-            await self._control.in_flight()
-        except (aiohttp.ClientError, FmaError):
-            if self.process:
-                await asyncio.shield(self.process.ended)
+    def record_failure(self, code: str, sentence: str, detail: str = "") -> FmaError:
+        """Write `sentence` to the engine's log, and return an error that says the same.
 
-    def crashing_request(self) -> str | None:
-        """Once it has ended, return the id of the request that is held to have caused that.
-
-        That is its newest if it crashed. Requests pile up on one that hangs, so there only a lone
-        one counts.
+        The end of the log goes only into the error's detail, which inference clients never see.
         """
-        in_flight = self._in_flight.close()
-        if self._has_hung:
-            is_blamed = in_flight.requests == 1
-        else:
-            code = self.process.exit_code if self.process else None
-            is_blamed = code is not None and self._driver.has_crashed(code, self.log.read()[0])
-        return (in_flight.newest or None) if is_blamed else None
-
-    def as_found(self) -> DiscoveredEngine:
-        return DiscoveredEngine(
-            engine=self.route.engine,
-            model=self.name,
-            devices=tuple(device.id for device in self.devices),
-            state=self.state,
-            revision=self.revision.id,
-            share=self.share,
-            memory=self.scale.memory,
-            has_slept=self.scale.has_slept,
-        )
-
-    async def detail(self) -> EngineDetails:
-        in_flight: int | None = 0
-        if self.state in (EngineState.AWAKE, EngineState.DRAINING):
-            in_flight = None
-            with suppress(aiohttp.ClientError, FmaError, TimeoutError):
-                in_flight = await asyncio.wait_for(self._control.in_flight(), 1)
-        footprints, memory, slept = self.scale.footprints, self.scale.memory, self.scale.has_slept
-        return EngineDetails(
-            pid=self.process.pid if self.process else None,
-            in_flight=in_flight,
-            message=self.log.tail(1) if self._starting else "",
-            residue_bytes=memory.residue_bytes if slept and footprints else None,
-            residue_is_estimate=any(footprint.is_estimate for footprint in footprints.values()),
-            host_bytes=memory.all_host_bytes if slept else None,
-        )
-
-    def failure(self, code: str, what: str, detail: str = "") -> FmaError:
-        """Note in its log that it `what`, and return the error, with the log as its detail."""
-        tail = f"The end of its log:\n{self.log.postmortem()}"
-        self.log.note(f"{self.name} {what}.")
-        message = f"{self.name} {what}. {log_hint(self.name)}"
-        detail = "\n".join(filter(None, (detail, tail)))
+        log_tail = f"The end of its log:\n{self.log.error_tail()}"
+        self.log.note(sentence)
+        message = f"{sentence} {log_hint(self.name)}"
+        detail = f"{detail}\n{log_tail}" if detail else log_tail
         return FmaError(code, self.log.mask(message), detail=self.log.mask(detail))
 
-    async def _check_health(self) -> str:
-        with suppress(aiohttp.ClientError):  # Its exit, if it is that, is reported in another way.
-            return await self._driver.check_health(self._control) or ""
-        return ""
+    async def _launch(
+        self, spec: EngineSpec, zygote: Zygote | None, zygotes: ZygotePool
+    ) -> ProcessTree:
+        """Run the engine's process, and hand it the listening socket."""
+        runtime = self.plan.runtime
+        arguments = {
+            "engine": runtime.import_path,
+            "spec": asdict(spec),
+            # A job travels over a socket, so the secrets are in no command line or variable.
+            "secrets": asdict(self._secrets),
+        }
+        job = Job("fma_ray.engines.jobs:serve", arguments)
+        env = device_env(self.devices) | self.in_flight.env
+        self.log.note(f"Loading {self._config.model} with the {runtime.engine} engine.")
+        with self._listener:
+            if zygote:
+                return await zygote.fork(job, self._listener, self.log, env)
+            return await zygotes.run_fresh(runtime, job, self._listener, self.log, env)
 
-    async def _open(self) -> None:
-        await self._control.open()
+    async def _open_gate(self) -> None:
+        await self.client.open_gate()
         self.state = EngineState.AWAKE
-        self._gate_moved.set()
+        self.gate_changed.set()
 
     @asynccontextmanager
-    async def _transition(self, verb: str, timeout_s: float) -> AsyncIterator[asyncio.Timeout]:
+    async def _transition(
+        self, transition: _Transition, timeout_s: float
+    ) -> AsyncIterator[asyncio.Timeout]:
+        """Run the block under a deadline. If it fails, end the engine and raise FmaError."""
+        is_start = transition is _Transition.START
         detail = ""
         try:
             async with asyncio.timeout(timeout_s) as deadline:
                 yield deadline
             return
         except TimeoutError:
-            cause = f"it took over {format_seconds(timeout_s)}"
-            cause = "it was told to stop" if self.expected_to_end else cause
+            if self.is_exit_expected:
+                cause = "it was told to stop"
+            else:
+                cause = f"it took over {format_seconds(timeout_s)}"
         except aiohttp.ClientError as error:
-            cause = await self._cause_of(error)
-            if verb == "start":  # It has had no client's request, so its log holds none.
-                log = self.log.read()[0]
-                cause = own_error(log) or self._driver.explain_failure(log) or cause
+            cause = await self._why_connection_broke(error)
+            # Only a start's log may be quoted to clients, since it holds none of their requests.
+            if is_start:
+                log_text = self.log.text()
+                cause = own_error(log_text) or self._driver.explain_failure(log_text) or cause
         except FmaError as error:
-            cause, detail = error.message, error.detail
+            cause = error.message
+            detail = error.detail
         except ZygoteError as error:
-            cause, detail = "its Python does not run", str(error)
+            cause = "its engine's Python does not run"
+            detail = str(error)
         except (OSError, ValueError) as error:
-            cause, detail = f"its launcher met an error ({type(error).__name__})", str(error)
+            cause = f"its launcher ran into an error ({type(error).__name__})"
+            detail = str(error)
         await self.end()
-        code = "engine_start_failed" if verb == "start" else "engine_failed"
-        raise self.failure(code, f"failed to {verb}: {cause.rstrip('.')}", detail)
+        code = "engine_start_failed" if is_start else "engine_failed"
+        sentence = f"Model '{self.name}' failed to {transition}: {cause.rstrip('.')}."
+        raise self.record_failure(code, sentence, detail)
 
-    async def _cause_of(self, error: aiohttp.ClientError) -> str:
-        self.expected_to_end = True
-        if self.process and (await asyncio.wait([self.process.ended], timeout=_SLACK_S))[0]:
-            return f"it {self.verdict or self.process.ended.result()}"
-        return f"it dropped the connection ({error})"
+    async def _why_connection_broke(self, error: aiohttp.ClientError) -> str:
+        # The transition reports this failure, so the engine's exit must not be reported as well.
+        self.is_exit_expected = True
+        if self.process:
+            await asyncio.wait([self.process.ended], timeout=_EXIT_WAIT_S)
+            if self.process.ended.done():
+                return f"its engine {self.health.unhealthy_reason or self.process.ended.result()}"
+        return f"its engine dropped the connection ({error})"

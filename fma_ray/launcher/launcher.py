@@ -1,33 +1,36 @@
-"""The launcher: it does what the controller says, and holds the truth about its engines."""
+"""This module is the launcher's API: every call that the controller can make to it.
+
+The launcher is the source of truth about its engines. They go on serving while the controller is
+down, and a new controller adopts them from `inventory`.
+"""
 
 import asyncio
 import secrets
-from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-import aiohttp
-
-from fma_ray.capacity.policies import capacity_of
 from fma_ray.config import Config, ModelConfig
 from fma_ray.errors import FmaError
 from fma_ray.launcher import node
 from fma_ray.launcher.checks import run_checks
-from fma_ray.launcher.downloads import Downloads
+from fma_ray.launcher.downloader import Downloader
 from fma_ray.launcher.engine import EngineHandle
+from fma_ray.launcher.engine_client import create_session
+from fma_ray.launcher.engine_reports import EngineSummary as EngineSummary
+from fma_ray.launcher.engine_reports import as_discovered, details_of, summary_of
+from fma_ray.launcher.engine_table import EngineTable
+from fma_ray.launcher.exits import ExitFeed, blamed_request_if_ending
 from fma_ray.launcher.fetcher import Fetcher
 from fma_ray.launcher.local_files import LocalFiles
-from fma_ray.launcher.logs import Logs, secrets_of
-from fma_ray.launcher.readings import Readings
-from fma_ray.launcher.runtime import RuntimeResolver, RuntimeSpec
-from fma_ray.launcher.scale import read_gpus
+from fma_ray.launcher.locks import OperationLocks
+from fma_ray.launcher.log_store import LogStore
+from fma_ray.launcher.runtime import RuntimeResolver
+from fma_ray.launcher.sleeper_monitor import SleeperMonitor
+from fma_ray.launcher.starter import EngineStarter
+from fma_ray.launcher.stats import StatsFeed
 from fma_ray.launcher.zygote_pool import ZygotePool
-from fma_ray.processes.log import Log
 from fma_ray.protocol.engine import EngineState, EngineStats, StartKind, WakeDeferred
-from fma_ray.protocol.engine_http import KEEP_ALIVE_S
 from fma_ray.protocol.launcher import (
     EngineExit,
     FileInspection,
@@ -42,26 +45,17 @@ from fma_ray.protocol.memory import SleeperMemory, Tier
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 from fma_ray.protocol.routing import Route
 from fma_ray.protocol.shares import Device, Share
-from fma_ray.tasks import Tasks, until
-
-WEIGH_INTERVAL_S = 30.0
-# Before each repeat of a start that an awake neighbour has disturbed.
-_RETRY_PAUSES_S = (0.5, 2.0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineSummary:
-    """Which model an engine serves, in which state and on which devices."""
-
-    model: str
-    state: EngineState
-    devices: tuple[Device, ...]
+from fma_ray.tasks import Tasks
 
 
 class Launcher:
-    """Create it inside a running event loop.
+    """Runs engines on some of a node's devices, as the controller says. It is a `LauncherApi`.
 
-    Engines listen on `address`, inherit `env`, and find relative paths from `directory`.
+    Create it inside a running event loop. Its engines listen on `address`, inherit `env`, and find
+    relative paths from `directory`. `notes` are problems to show in the status.
+
+    An operation on an engine raises FmaError if it fails. The engine's processes are gone by then,
+    unless the error's code is STORE_FAILED.
     """
 
     def __init__(
@@ -75,308 +69,233 @@ class Launcher:
         directory: Path | None = None,
         notes: Sequence[str] = (),
     ) -> None:
-        self._notes = notes
         self._devices = {device.id: device for device in devices}
-        self._address = address
-        self._site = NodeInfo.from_env(env)
-        self._budgets = config.budgets
-        self._machine = node.describe(devices)
-        self._image_folder = node.image_folder(env)
-        self._free_disk_bytes = node.free_disk_bytes(self._image_folder)
-        self._recipes = RuntimeResolver(config.engines, devices, self._machine, env, directory)
-        self._zygotes = ZygotePool(log_folder / f"fma-{secrets.token_hex(3)}")
-        self._downloads = Downloads(self._zygotes)
-        self._logs, self._env = Logs(log_folder), env
-        self._files = LocalFiles(directory or Path.cwd(), env)
-        self._fetcher = Fetcher(
-            self._files, self._downloads, self._recipes, self._machine, self._budgets
-        )
-        self._engines: dict[str, EngineHandle] = {}
-        # The controller orders one operation per device, but a new one may not know of the last.
-        self._locks = {device: asyncio.Lock() for device in devices}
-        # By model. Its engines store their weights in turn, so that the second finds the first's.
-        self._storing = defaultdict[str, asyncio.Lock](asyncio.Lock)
-        self._readings = Readings()
-        self._exits: deque[EngineExit] = deque(maxlen=1000)
-        self._culprits: deque[tuple[str, str]] = deque(maxlen=1000)  # An engine, and a request.
-        self._exited = asyncio.Event()
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S / 2),
-            timeout=aiohttp.ClientTimeout(),
-        )
+        self._notes = notes
+        self._node_info = NodeInfo.from_env(env)
+        self._hardware = node.describe(devices)
+        self._image_directory = node.image_folder(env)
+        self._free_disk_bytes = node.free_disk_bytes(self._image_directory)
+
         self._tasks = Tasks()
-        self._tasks.spawn(self._weigh_sleepers())
+        self._session = create_session()
+        self._locks = OperationLocks(devices)
+        self._logs = LogStore(log_folder, env)
+        self._stats = StatsFeed()
+        self._exits = ExitFeed()
+        self._engines = EngineTable(
+            logs=self._logs, stats=self._stats, exits=self._exits, tasks=self._tasks
+        )
+        self._runtimes = RuntimeResolver(config.engines, devices, self._hardware, env, directory)
+        # The random part keeps apart the logs of launchers that share a node.
+        self._zygotes = ZygotePool(log_folder / f"fma-{secrets.token_hex(3)}")
+        self._files = LocalFiles(directory or Path.cwd(), env)
+        self._downloader = Downloader(self._zygotes)
+        self._fetcher = Fetcher(
+            files=self._files,
+            downloader=self._downloader,
+            runtimes=self._runtimes,
+            logs=self._logs,
+            hardware=self._hardware,
+            budgets=config.budgets,
+        )
+        self._starter = EngineStarter(
+            engines=self._engines,
+            locks=self._locks,
+            fetcher=self._fetcher,
+            runtimes=self._runtimes,
+            zygotes=self._zygotes,
+            logs=self._logs,
+            budgets=config.budgets,
+            session=self._session,
+            address=address,
+        )
+        self._sleepers = SleeperMonitor(engines=self._engines, locks=self._locks, stats=self._stats)
+        self._tasks.spawn(self._sleepers.measure_periodically())
+
+    # Preparing models
 
     async def configure(self, revisions: Sequence[Revision]) -> None:
-        """Load the zygotes that these need, and let go of what only others did."""
-        kinds = {device.name: device for device in self._devices.values()}.values()
-        recipes = (self._recipes.for_model(r.config, d) for d in kinds for r in revisions)
-        self._zygotes.keep_only(list(dict.fromkeys(recipes)))
-        current = {revision.key: revision.config for revision in revisions}
-        self._fetcher.keep_only(current)
-        for engine in self._engines.values():
-            engine.hang_timeout_s = current.get(engine.revision.key, engine.config).hang_timeout
-        self._logs.keep_only({r.name for r in revisions} | {e.name for e in self._engines.values()})
+        """Take the full list of revisions that may run here. No engine is started or stopped.
 
-    async def inventory(self) -> LauncherInventory:
-        """List the engines, once the operations under way have ended."""
-        async with self._holding(self._locks):
-            for storing in list(self._storing.values()):
-                async with storing:
-                    pass
-            held = [(engine.route, engine.as_found()) for engine in self._engines.values()]
-        return LauncherInventory(
-            devices=list(self._devices.values()),
-            engines=held,
-            exits_so_far=self._exit_count,
-            host_memory_bytes=self._machine.memory_bytes,
-            node_info=self._site,
-            free_disk_bytes=self._free_disk_bytes,
-            weights={engine.revision.key: engine.weights for engine in self._engines.values()},
-        )
+        This begins to load their zygotes, gives running engines their new `hang_timeout`, and drops
+        the zygotes, fetches and logs that only other revisions needed.
+        """
+        configs = {revision.key: revision.config for revision in revisions}
+        self._zygotes.keep_only(self._runtimes.needed_by(list(configs.values())))
+        self._fetcher.keep_only(configs)
+        models = {revision.name for revision in revisions}
+        for engine in self._engines.values():
+            models.add(engine.name)
+            revision = engine.plan.revision
+            engine.health.hang_timeout_s = configs.get(revision.key, revision.config).hang_timeout
+        self._logs.keep_only(models)
 
     async def inspect(self, models: Mapping[str, ModelConfig]) -> dict[str, FileInspection]:
-        """Describe these models' files as they are on this node now."""
+        """Describe these models' files as they are on this node, without downloading any."""
 
         def inspect_all() -> dict[str, FileInspection]:
-            return {n: self._files.inspect(m, self._recipes.driver(m)) for n, m in models.items()}
+            return {
+                name: self._files.inspect(model, self._runtimes.driver(model))
+                for name, model in models.items()
+            }
 
         return await asyncio.to_thread(inspect_all)
 
     async def check(self, checks: Mapping[str, ModelCheck]) -> dict[str, ModelCheckResult]:
-        return await run_checks(checks, self._any_recipe, self._zygotes)
+        """Check models' flags with their engines, and look up their commits on the hub."""
+        return await run_checks(checks, self._runtimes.for_any_device, self._zygotes)
 
     async def fetch(self, revision: Revision, wanted: WeightsId | None) -> tuple[WeightsId, int]:
-        """Get the weights that `wanted` names, or else the latest.
+        """Get the weights that `wanted` identifies, or the model's latest if it is None.
 
-        Return which they are, and the least that they take on GPUs, or 0.
+        Return their identity, and the least that they take on GPUs, or 0 if that is not known.
         """
-        log_id = f"download-{secrets.token_hex(3)}"
-        recipe, log = self._any_recipe(revision.config), self._new_log(revision, log_id)
-        try:
-            fetched = await self._fetcher.fetch(revision, wanted, recipe, log)
-        finally:
-            self._logs.end(revision.name, log_id)
-        return fetched.weights, fetched.sizing.weight_bytes
+        fetched = await self._fetcher.fetch(revision, wanted)
+        return fetched.weights, fetched.weight_bytes
 
     async def cancel_fetch(self, key: RevisionKey) -> None:
-        self._fetcher.abandon(key)
+        """End the revision's download if one is under way. Its `fetch` call then fails."""
+        self._fetcher.cancel(key)
+
+    # Operations on engines
 
     async def start(
         self, engine_id: str, revision: Revision, device_ids: Sequence[str], share: Share
     ) -> tuple[Route, StartKind, SleeperMemory]:
-        """Start a fetched model. Return its route, `warm` or `cold`, and its memory as foreseen."""
-        devices, model = [self._devices[device_id] for device_id in device_ids], revision.config
-        fetched, log = self._fetcher.get(revision), self._new_log(revision, engine_id)
-        recipe, driver = self._recipes.for_model(model, devices[0]), self._recipes.driver(model)
-        sizing = fetched.sizing
-        describe = partial(sizing.describe, engine_id, share)
-        share_bytes = capacity_of(devices[0], self._budgets).share_bytes(share)
+        """Start an engine of a revision that has been fetched, and wait until it serves.
 
-        def register() -> EngineHandle:
-            place = (share, devices, log, self._session, self._address)
-            handle = EngineHandle(engine_id, revision, fetched.weights, driver, *place)
-            self._engines[engine_id] = handle
-            return handle
-
-        engine, pauses_s = register(), list(_RETRY_PAUSES_S)
-        try:
-            # Held throughout, so that no inventory sees it half done.
-            async with self._holding(devices), self._fetcher.loading(revision, fetched):
-                while True:
-                    _, log_offset = log.read()
-                    try:
-                        how = await engine.start(
-                            self._zygotes, recipe, describe, sizing.weight_bytes, share_bytes
-                        )
-                        break
-                    except FmaError:
-                        disturbed = driver.was_disturbed(log.read(log_offset)[0])
-                        disturbed |= engine.scale.took_neighbours_memory(share_bytes)
-                        if engine.aborted or not (disturbed and pauses_s):
-                            raise
-                    log.note("A neighbour's memory changed while it was measured. Trying again.")
-                    engine = register()
-                    await asyncio.sleep(pauses_s.pop(0))
-        except BaseException:
-            sizing.forget(engine_id)
-            await self._remove(engine)
-            raise
-        sizing.learn(engine_id, log.read(log_offset)[0], disturbed=engine.scale.neighbours_changed)
-        self._tasks.spawn(self._watch(engine))
-        return engine.route, how, engine.scale.memory
+        Return its route, whether it started warm or cold, and an estimate of its memory asleep.
+        """
+        devices = [self._devices[device_id] for device_id in device_ids]
+        engine, start_kind = await self._starter.start(engine_id, revision, devices, share)
+        return engine.route, start_kind, engine.memory.sleeper_memory
 
     async def close_gate(self, engine_id: str, tickets: int) -> None:
-        await self._engine(engine_id).close_gate(tickets)
+        """Begin a drain, and return at once. The engine's stats show when it has become idle.
+
+        `tickets` is the number of requests that the controller has admitted since the gate opened.
+        The gate still lets in those of them that have not arrived yet, and refuses all others.
+        """
+        await self._engines.require(engine_id).close_gate(tickets)
 
     async def reopen(self, engine_id: str) -> None:
-        await self._engine(engine_id).reopen()
+        """Cancel a drain, by opening the engine's gate again."""
+        await self._engines.require(engine_id).reopen()
 
     async def sleep(
         self, engine_id: str, tickets: int, grace_s: float, timeout_s: float, tier: Tier
     ) -> SleeperMemory:
-        """Drain and sleep. `tier` is for its image, if it has yet to make one."""
-        engine = self._engine(engine_id)
-        async with self._holding(engine.devices):
+        """Drain an engine and put it to sleep, unless it sleeps already. Return what it holds.
+
+        The drain waits up to `grace_s` for the last of the `tickets` to arrive, and then up to
+        `timeout_s` for requests to finish, before it cuts them off. If the engine has yet to make
+        its weight image, it makes it in `tier`.
+        """
+        engine = self._engines.require(engine_id)
+        async with self._locks.hold_devices(engine.devices):
             if engine.state is not EngineState.ASLEEP:
                 await engine.drain(tickets, grace_s, timeout_s)
-                if engine.scale.image and engine.scale.image.tier is Tier.DEVICE:
+                if engine.memory.image and engine.memory.image.tier is Tier.DEVICE:
                     await self._store(engine, tier)
                 await engine.sleep()
-        self._readings.amend(engine_id, memory=engine.scale.memory)
-        return engine.scale.memory
+        memory = engine.memory.sleeper_memory
+        self._stats.record_memory(engine_id, memory)
+        return memory
 
     async def move_image(self, engine_id: str, tier: Tier) -> SleeperMemory:
-        """Move a sleeper's image. That touches no GPU memory, so it holds no device."""
-        engine = self._engine(engine_id)
+        """Move a sleeper's weight image to `tier`, and return what the sleeper then holds.
+
+        The move touches no GPU memory, so other engines can switch on its devices meanwhile.
+        """
+        engine = self._engines.require(engine_id)
         await self._store(engine, tier)
-        return engine.scale.memory
+        return engine.memory.sleeper_memory
 
     async def wake(self, engine_id: str) -> WakeDeferred | None:
-        """Wake it, unless other sleepers on its GPUs have changed or too little memory is free."""
-        engine = self._engine(engine_id)
-        async with self._holding(engine.devices):
-            free = await read_gpus(engine.devices)
-            changed = [e for e in self._sleepers() if e.scale.weigh_sleeper(free)] if free else []
-            for sleeper in changed:
-                self._readings.update(sleeper.route.engine, memory=sleeper.scale.memory)
-            grown = {sleeper.route.engine: sleeper.scale.memory for sleeper in changed}
-            if grown.keys() - {engine_id}:
-                return WakeDeferred(engine_id, grown)
-            if engine.state is EngineState.ASLEEP:
-                if lacking_bytes := engine.scale.lacking_bytes(free):
-                    return WakeDeferred(engine_id, grown, lacking_bytes)
+        """Wake a sleeper, and return None once its gate is open.
+
+        Return WakeDeferred instead, and leave it asleep, if too little GPU memory is free or if the
+        residue of another sleeper on its GPUs has changed.
+        """
+        engine = self._engines.require(engine_id)
+        async with self._locks.hold_devices(engine.devices):
+            deferred = await self._sleepers.check_before_wake(engine)
+            if deferred is None and engine.state is EngineState.ASLEEP:
                 await engine.wake()
-        return None
+        return deferred
 
     async def stop(self, engine_id: str, tickets: int, grace_s: float, timeout_s: float) -> None:
-        if not (engine := self._engines.get(engine_id)):
+        """End an engine, if it exists. One that serves is first drained, as in `sleep`."""
+        engine = self._engines.get(engine_id)
+        if engine is None:
             return
-        engine.abort_start()
-        async with self._holding(engine.devices):
+        engine.abort_start()  # A start holds the devices, and could do so for minutes.
+        async with self._locks.hold_devices(engine.devices):
             if engine.state in (EngineState.AWAKE, EngineState.DRAINING):
                 with suppress(FmaError):
                     await engine.drain(tickets, grace_s, timeout_s)
-            await self._remove(engine)
-
-    async def stats(self, after: int) -> tuple[int, list[EngineStats]]:
-        """Wait a while for engines' figures to change. Return them, and what to pass next time."""
-        return await self._readings.after(after)
-
-    async def exits(self, after: int) -> list[EngineExit]:
-        """Wait for engines to end by themselves."""
-        await until(self._exited, lambda: self._exit_count > after)
-        return [entry for entry in self._exits if entry.number > after]
-
-    async def crashing_request(self, engine_id: str) -> str | None:
-        """Return the id of the request that the engine crashed on, if it has done so."""
-        if engine := self._engines.get(engine_id):
-            await engine.await_answer_or_end()
-            return (
-                engine.crashing_request()
-                if engine.process and engine.process.ended.done()
-                else None
-            )
-        return dict(self._culprits).get(engine_id)
-
-    async def details(self) -> LauncherDetails:
-        engines = dict(self._engines)
-        found = await asyncio.gather(*(engine.detail() for engine in engines.values()))
-        by_id = dict(zip(engines, found, strict=True))
-        fallbacks = dict.fromkeys(note for engine in engines.values() for note in engine.notes)
-        notes = [*self._notes, *self._zygotes.notes, *fallbacks]
-        downloads = {name: progress for (name, _), progress in self._downloads.progress.items()}
-        return LauncherDetails(by_id, downloads, notes)
-
-    def engine_summaries(self) -> list[EngineSummary]:
-        """List the engines as they are at this moment, without asking them anything."""
-        return [
-            EngineSummary(model=engine.name, state=engine.state, devices=tuple(engine.devices))
-            for engine in self._engines.values()
-        ]
-
-    async def logs(self, name: str, offsets: Mapping[str, int]) -> list[LogChunk]:
-        return self._logs.read(name, offsets)
+            await self._engines.end(engine)
 
     async def close(self) -> None:
-        """End every process now, without draining."""
-        for engine in self._engines.values():
-            engine.abort_start()
-        await asyncio.gather(*map(self._remove, list(self._engines.values())))
+        """End every engine and zygote at once, without draining."""
+        await self._engines.end_all()
         await self._zygotes.close()
         await self._tasks.cancel()
         await self._session.close()
 
-    @property
-    def _exit_count(self) -> int:
-        return self._exits[-1].number if self._exits else 0
+    # Reports
 
-    def _engine(self, engine_id: str) -> EngineHandle:
-        if engine_id not in self._engines:
-            raise FmaError("engine_failed", f"The engine {engine_id} has ended.")
-        return self._engines[engine_id]
+    async def inventory(self) -> LauncherInventory:
+        """List the devices and the engines, once the operations under way have finished."""
+        async with self._locks.hold_when_idle():
+            engines = self._engines.values()
+            return LauncherInventory(
+                devices=list(self._devices.values()),
+                engines=[(engine.route, as_discovered(engine)) for engine in engines],
+                exits_so_far=self._exits.count,
+                host_memory_bytes=self._hardware.memory_bytes,
+                node_info=self._node_info,
+                free_disk_bytes=self._free_disk_bytes,
+                weights={each.plan.revision.key: each.plan.fetched.weights for each in engines},
+            )
 
-    def _any_recipe(self, model: ModelConfig) -> RuntimeSpec:
-        """For work that uses no device."""
-        return self._recipes.for_model(model, next(iter(self._devices.values())))
+    async def stats(self, after: int) -> tuple[int, list[EngineStats]]:
+        """Long-poll for the stats that have changed since version `after`, which is 0 at first.
+
+        Return the version to pass next time, and those stats. If none change, the call still
+        returns within a few seconds, which is the launcher's heartbeat.
+        """
+        return await self._stats.poll(after)
+
+    async def exits(self, after: int) -> list[EngineExit]:
+        """Long-poll for engines that have ended unexpectedly since the exit numbered `after`."""
+        return await self._exits.poll(after)
+
+    async def crashing_request(self, engine_id: str) -> str | None:
+        """Return the id of the request that is blamed for an engine's end, or None if none is."""
+        if engine := self._engines.get(engine_id):
+            return await blamed_request_if_ending(engine)
+        return self._exits.blamed_request(engine_id)
+
+    async def details(self) -> LauncherDetails:
+        """Return what only this launcher knows of the status: engines, downloads and notes."""
+        engines = self._engines.values()
+        details = await asyncio.gather(*map(details_of, engines))
+        engine_notes = dict.fromkeys(note for engine in engines for note in engine.notes)
+        return LauncherDetails(
+            engines={engine.id: each for engine, each in zip(engines, details, strict=True)},
+            downloads=self._downloader.progress_by_model(),
+            notes=[*self._notes, *self._zygotes.notes, *engine_notes],
+        )
+
+    def engine_summaries(self) -> list[EngineSummary]:
+        """List the engines as they are at this moment, without asking them anything."""
+        return [summary_of(engine) for engine in self._engines.values()]
+
+    async def logs(self, name: str, offsets: Mapping[str, int]) -> list[LogChunk]:
+        """Return the text that each log of the model `name` has after its entry in `offsets`."""
+        return self._logs.read(name, offsets)
 
     async def _store(self, engine: EngineHandle, tier: Tier) -> None:
-        async with self._storing[engine.name]:
-            await engine.store(tier, self._image_folder)
-
-    def _new_log(self, revision: Revision, log_id: str) -> Log:
-        return self._logs.new(revision.name, log_id, secrets_of(revision.config, self._env))
-
-    def _sleepers(self) -> list[EngineHandle]:
-        return [engine for engine in self._engines.values() if engine.state is EngineState.ASLEEP]
-
-    @asynccontextmanager
-    async def _holding(self, devices: Iterable[Device]) -> AsyncIterator[None]:
-        async with AsyncExitStack() as held:
-            for device in sorted(devices, key=lambda device: device.id):  # One order: no deadlock.
-                await held.enter_async_context(self._locks[device])
-            yield
-
-    async def _remove(self, engine: EngineHandle) -> None:
-        await engine.end()
-        if self._engines.get(engine.route.engine) is engine:
-            del self._engines[engine.route.engine]
-            self._logs.end(engine.name, engine.route.engine)
-
-    async def _watch(self, engine: EngineHandle) -> None:
-        assert engine.process is not None
-        engine_id = engine.route.engine
-        following = self._tasks.spawn(engine.follow_load(partial(self._readings.update, engine_id)))
-        guarding = self._tasks.spawn(engine.guard())
-        ending = await asyncio.shield(engine.process.ended)
-        following.cancel()
-        guarding.cancel()
-        self._engines.pop(engine_id, None)
-        self._readings.forget(engine_id)
-        if crashing_request := engine.crashing_request():
-            self._culprits.append((engine_id, crashing_request))
-        if not engine.expected_to_end:
-            error = engine.failure("engine_failed", engine.verdict or ending)
-            number = self._exit_count + 1
-            self._exits.append(
-                EngineExit(
-                    number=number, engine=engine_id, error=error, by_request=bool(crashing_request)
-                )
-            )
-            self._exited.set()
-        self._logs.end(engine.name, engine_id)
-
-    async def _weigh_sleepers(self) -> None:
-        """A sleeper that leaks would otherwise be noticed only at its device's next wake."""
-        while True:
-            await asyncio.sleep(WEIGH_INTERVAL_S)
-            for engine in self._sleepers():
-                assert engine.process is not None
-                await engine.scale.weigh_on_host(engine.process)
-                if not any(self._locks[device].locked() for device in engine.devices):
-                    with suppress(FmaError):
-                        async with self._holding(engine.devices):
-                            if engine.state is EngineState.ASLEEP:
-                                engine.scale.weigh_sleeper(await read_gpus(engine.devices))
-                if engine.route.engine in self._engines:
-                    self._readings.update(engine.route.engine, memory=engine.scale.memory)
+        async with self._locks.hold_image(engine.name):
+            await engine.store(tier, self._image_directory)

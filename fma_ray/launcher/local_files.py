@@ -1,4 +1,8 @@
-"""The files on this node that a model's config names, and whether they are still a revision's."""
+"""This module identifies the local files that a model's config names, and notices when they change.
+
+Those files are the model's directory, if it is not from the hub, and any that its flags name, such
+as a chat template. A revision serves exactly the files that it was made with, or does not start.
+"""
 
 import socket
 from collections.abc import Mapping
@@ -16,73 +20,90 @@ from fma_ray.protocol.revision import LocalCopy, Revision, WeightsId
 
 
 class LocalFiles:
-    """Its methods read the disk, so call them in a thread."""
+    """Finds models' files on this node. Relative paths start from `directory`.
+
+    Its methods read the disk, so an event loop should call them in a thread.
+    """
 
     def __init__(self, directory: Path, env: Mapping[str, str]) -> None:
-        self._directory, self._env = directory, env
+        self._directory = directory
+        self._env = env
         self._node = socket.gethostname()
 
     def identify(self, model: ModelConfig) -> WeightsId:
-        return self._identify(model, self._path_of(model.model))
+        """Return the identity of the model's files. Raise OSError if one cannot be read."""
+        return self._identify_at(model, self._resolve(model.model))
 
     def inspect(self, model: ModelConfig, driver: EngineDriver) -> FileInspection:
-        """Describe the model's files as they are now."""
-        folder = checkpoint.find(model.model, model.args, self._directory, self._env)
-        if folder is None and hub.is_path(model.model):
-            return FileInspection(
-                problem=f"there is no folder {model.model} on any launcher's node."
-            )
-        path = self._path_of(model.model)
-        if path and (why := sources.why_not_a_model(Path(path), model.engine, model.args)):
-            return FileInspection(problem=why)
+        """Return the identity and size of the model's files, or why they cannot be served."""
+        weights_directory = checkpoint.find(model.model, model.args, self._directory, self._env)
+        if weights_directory is None and hub.is_path(model.model):
+            # The controller shows this only if no other launcher has the directory either.
+            problem = f"there is no directory {model.model} on any launcher's node."
+            return FileInspection(problem=problem)
+        model_path = self._resolve(model.model)
+        if model_path:
+            why_not = sources.why_not_a_model(Path(model_path), model.engine, model.args)
+            if why_not:
+                return FileInspection(problem=why_not)
         try:
-            weights = self._identify(model, path)
+            weights = self._identify_at(model, model_path)
         except OSError as error:
             return FileInspection(problem=f"{error.filename} cannot be read: {error.strerror}.")
-        weight_bytes = driver.weight_bytes(folder, model.args) if folder else 0
+        if weights_directory is None:
+            return FileInspection(weights=weights)
+        weight_bytes = driver.weight_bytes(weights_directory, model.args)
         return FileInspection(weights=weights, weight_bytes=weight_bytes)
 
     def find(self, revision: Revision, wanted: WeightsId | None) -> WeightsId:
-        """Return `wanted` with this node's copy of it; or, given none, what is here now."""
+        """Return the identity of this node's copy of `wanted`. Raise FmaError if it has none.
+
+        If `wanted` is None, any files will do, so return the identity of those that are here.
+        """
         model = revision.config
-        here = self._path_of(model.model)
+        current_path = self._resolve(model.model)
         try:
             if wanted is None:
-                return self._identify(model, here)
-            # Another node's path may be on a shared disk, where a link has since moved on.
-            for path in dict.fromkeys([*(copy.path for copy in wanted.copies.values()), here]):
-                found = replace(self._identify(model, path), commit=wanted.commit)
+                return self._identify_at(model, current_path)
+            # The paths of all known copies come first, even those of other nodes. They may be on a
+            # shared disk, where the config's path is a link that has since been pointed elsewhere.
+            known_paths = [copy.path for copy in wanted.copies.values()]
+            for path in dict.fromkeys([*known_paths, current_path]):
+                found = replace(self._identify_at(model, path), commit=wanted.commit)
                 if not found.differs_from(wanted):
                     return found
         except OSError as error:
-            message = f"{revision.name} cannot start: one of its files cannot be read."
+            message = f"Model '{revision.name}' cannot start: one of its files cannot be read."
             raise FmaError("engine_start_failed", message, detail=str(error)) from None
-        raise files_changed(revision)
+        raise files_changed_error(revision)
 
     def source(self, revision: Revision, weights: WeightsId) -> str:
         """Return what to fetch: this node's path for a local model, and otherwise its name."""
         copy = weights.copies.get(self._node)
         return copy.path if copy and copy.path else revision.config.model
 
-    def _identify(self, model: ModelConfig, path: str) -> WeightsId:
-        named = driver_for(model.engine).input_paths(model.args)
-        paths = [Path(found) for found in (path, *map(self._path_of, named)) if found]
+    def _identify_at(self, model: ModelConfig, model_path: str) -> WeightsId:
+        """Identify the files at `model_path`, if any, together with those that the flags name."""
+        flag_paths = map(self._resolve, driver_for(model.engine).input_paths(model.args))
+        paths = [Path(path) for path in (model_path, *flag_paths) if path]
         if not paths:
             return WeightsId()
-        files = identify(paths)
-        copy = LocalCopy(path=path, times=files.times)
-        return WeightsId(contents=files.contents, copies={self._node: copy})
+        identity = identify(paths)
+        copy = LocalCopy(path=model_path, times=identity.times)
+        return WeightsId(contents=identity.contents, copies={self._node: copy})
 
-    def _path_of(self, name: str) -> str:
+    def _resolve(self, name: str) -> str:
+        """Return the real path that `name` stands for, or "" if it names nothing on this node."""
         path = checkpoint.local_path(name, self._directory, self._env)
         return str(path.resolve()) if path else ""
 
 
-def files_changed(revision: Revision) -> FmaError:
+def files_changed_error(revision: Revision) -> FmaError:
+    """Return the error for a revision whose files on this node are not those it was made with."""
     return FmaError(
         "engine_start_failed",
-        f"{revision.name} cannot start: its files have changed or gone since its revision was "
-        "made. An administrator can serve the new ones with `fma apply`, or put the old ones back "
-        "with their times, as `cp -p` does.",
-        detail=f"On {socket.gethostname()}, {revision.config.model} is not as it was.",
+        f"Model '{revision.name}' cannot start: its files have changed or gone since its revision "
+        "was made. An administrator can serve the new files with `fma apply`, or restore the old "
+        "ones with their modification times, as `cp -p` does.",
+        detail=f"On {socket.gethostname()}, the files of {revision.config.model} have changed.",
     )

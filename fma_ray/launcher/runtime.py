@@ -1,7 +1,7 @@
-"""Which engine runs a model, under which interpreter and with which variables."""
+"""This module decides which kind of engine runs a model, under which Python and which variables."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,85 +10,136 @@ from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.machine import NodeHardware
 from fma_ray.engines.registry import TORCH, driver_for
 from fma_ray.engines.vllm import installation
-from fma_ray.processes.zygote import Interpreter
+from fma_ray.processes.zygote import InterpreterSpec
 from fma_ray.protocol.shares import Device
 
 _DEFAULT_ENV = {
     "PYTHONUNBUFFERED": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    # Otherwise torch.cuda.is_available() initialises CUDA, and no fork can use it.
+    # Without this, torch.cuda.is_available() initialises CUDA, after which no fork can use CUDA.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
+# An engine may run a model's own code, which must not see Ray's settings or fma-ray's keys.
+_WITHHELD_VARIABLE_PREFIXES = ("RAY_", "FMA_")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RuntimeSpec:
-    """Models with equal recipes share a zygote.
+    """How to run the processes of a model. Models with equal runtime specs share a zygote.
 
-    The variables are part of it because those that are read at import do not follow a fork.
+    The spec includes all the variables, because libraries read some of them during their import,
+    and setting those after a fork has no effect.
     """
 
-    engine: str
-    import_path: str
-    interpreter: Interpreter
-    fork: bool
+    engine: str  # The kind of engine, as the config names it.
+    import_path: str  # The import path of the engine's `Server` class.
+    interpreter: InterpreterSpec
+    may_fork: bool  # The config's `engines.NAME.fork`.
     on_gpu: bool
 
 
-def choose_driver(
-    model: ModelConfig, engines: Engines, vllm_version: str | None, *, gpu: bool
-) -> EngineDriver:
-    usable = bool(engines.vllm.python) or installation.runs_on(vllm_version, gpu=gpu)
-    return TORCH if model.engine == "auto" and not usable else driver_for(model.engine)
-
-
-def device_env(devices: list[Device]) -> dict[str, str]:
-    # Indices, because some releases of vLLM fail on UUIDs. This order makes them NVML's.
-    visible = ",".join(str(device.index) for device in devices if device.kind == "gpu")
-    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
-
-
-def resolve_python(setting: str | None, directory: Path | None) -> str:
-    if setting is None or "/" not in setting:
-        return setting or sys.executable
-    # Not resolved: a virtual environment's python is a link that only works by its own name.
-    return str((directory or Path.cwd()) / Path(setting).expanduser())
-
-
 class RuntimeResolver:
+    """Gives each model its driver and its runtime spec on one launcher.
+
+    Engines inherit `env`, and run in `directory` if it exists on this node.
+    """
+
     def __init__(
         self,
         engines: Engines,
         devices: list[Device],
-        machine: NodeHardware,
+        hardware: NodeHardware,
         env: Mapping[str, str],
         directory: Path | None,
     ) -> None:
         self._engines = engines
         self._devices = devices
-        self._machine = machine
+        self._hardware = hardware
         self._directory = directory if directory and directory.is_dir() else None
         self._vllm_version = installation.installed_version()
-        # An engine may run a model's own code, and has no business with Ray or with our key.
-        self._env = {k: v for k, v in env.items() if not k.startswith(("RAY_", "FMA_"))}
+        self._inherited_env = {
+            name: value
+            for name, value in env.items()
+            if not name.startswith(_WITHHELD_VARIABLE_PREFIXES)
+        }
+        # vLLM records the capabilities of the first visible GPU when it is imported, so only GPUs
+        # of the same name can share a zygote. That zygote sees the first of them.
+        self._first_device_by_name: dict[str, Device] = {}
+        for device in devices:
+            self._first_device_by_name.setdefault(device.name, device)
 
     def driver(self, model: ModelConfig) -> EngineDriver:
-        return choose_driver(model, self._engines, self._vllm_version, gpu=self._machine.on_gpu)
+        """Return the driver of the kind of engine that runs `model` on this launcher."""
+        return choose_driver(model, self._engines, self._vllm_version, gpu=self._hardware.on_gpu)
 
     def for_model(self, model: ModelConfig, device: Device) -> RuntimeSpec:
+        """Return the runtime spec for an engine of `model` on `device`."""
         driver = self.driver(model)
         settings = dict(self._engines).get(driver.name, EngineSettings())
         python = resolve_python(settings.python, self._directory)
-        env = _DEFAULT_ENV | self._env
-        # As if its environment were activated: vLLM runs ninja from there.
+        env = self._env_for(model, driver, python)
+        env |= device_env([self._first_device_by_name[device.name]])
+        interpreter = InterpreterSpec(
+            python=python,
+            env=tuple(sorted(env.items())),
+            directory=str(self._directory) if self._directory else None,
+        )
+        return RuntimeSpec(
+            engine=driver.name,
+            import_path=driver.server,
+            interpreter=interpreter,
+            may_fork=settings.fork,
+            on_gpu=self._hardware.on_gpu,
+        )
+
+    def for_any_device(self, model: ModelConfig) -> RuntimeSpec:
+        """Return a runtime spec for work that uses no device, such as a download."""
+        return self.for_model(model, self._devices[0])
+
+    def needed_by(self, models: Sequence[ModelConfig]) -> list[RuntimeSpec]:
+        """Return the distinct runtime specs that `models` need on this launcher's devices."""
+        runtimes = (
+            self.for_model(model, device)
+            for device in self._first_device_by_name.values()
+            for model in models
+        )
+        return list(dict.fromkeys(runtimes))
+
+    def _env_for(self, model: ModelConfig, driver: EngineDriver, python: str) -> dict[str, str]:
+        env = _DEFAULT_ENV | self._inherited_env
+        # The interpreter's directory comes first, as in an activated virtual environment, because
+        # vLLM runs ninja from there. For a bare name like `python3`, that directory would be ".".
         env["PATH"] = f"{Path(python).parent}:{env.get('PATH', '')}".removeprefix(".:")
         env |= model.env
-        env = driver.default_env(self._machine, model.args, env) | env | dict(driver.owned_env)
-        # vLLM notes the first visible GPU's abilities at import, so unlike cards cannot share.
-        alike = next(other for other in self._devices if other.name == device.name)
-        env |= device_env([alike])
-        directory = str(self._directory) if self._directory else None
-        interpreter = Interpreter(python, tuple(sorted(env.items())), directory)
-        return RuntimeSpec(
-            driver.name, driver.server, interpreter, settings.fork, self._machine.on_gpu
-        )
+        return driver.default_env(self._hardware, model.args, env) | env | dict(driver.owned_env)
+
+
+def choose_driver(
+    model: ModelConfig, engines: Engines, vllm_version: str | None, *, gpu: bool
+) -> EngineDriver:
+    """Return the model's driver. `engine: auto` means vLLM where it can run, or else torch."""
+    vllm_can_run = bool(engines.vllm.python) or installation.runs_on(vllm_version, gpu=gpu)
+    if model.engine == "auto" and not vllm_can_run:
+        return TORCH
+    return driver_for(model.engine)
+
+
+def device_env(devices: Iterable[Device]) -> dict[str, str]:
+    """Return the variables with which a process sees only these GPUs, or none for CPU slots."""
+    # GPUs are named by index, because some releases of vLLM fail on UUIDs. In the PCI bus's order,
+    # CUDA's indices are the same as NVML's.
+    indices = ",".join(str(device.index) for device in devices if device.kind == "gpu")
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": indices}
+
+
+def resolve_python(setting: str | None, directory: Path | None) -> str:
+    """Return the interpreter that `engines.NAME.python` names, or else this process's own.
+
+    A relative path starts from `directory`, and a bare name is left for a search of PATH.
+    """
+    if not setting:
+        return sys.executable
+    if "/" not in setting:
+        return setting
+    # Links are not followed: a virtual environment's python works only through the link's own path.
+    return str((directory or Path.cwd()) / Path(setting).expanduser())

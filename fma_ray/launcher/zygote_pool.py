@@ -1,4 +1,8 @@
-"""A launcher's zygotes, and the fresh process that stands in when there is none."""
+"""This module keeps a launcher's zygotes, one for each runtime spec, and runs jobs in processes.
+
+A fork of a zygote skips the engine's imports, which makes a warm start. Where there is no zygote,
+the job runs in a fresh process instead. That is a cold start, and the status says why it happens.
+"""
 
 import asyncio
 import json
@@ -12,140 +16,175 @@ from typing import Any
 
 from fma_ray import masking
 from fma_ray.launcher.runtime import RuntimeSpec
-from fma_ray.processes.log import Log
-from fma_ray.processes.zygote import Call, Process, Zygote, ZygoteError
+from fma_ray.processes.log import ProcessLog
+from fma_ray.processes.process_tree import ProcessTree
+from fma_ray.processes.zygote import Job, Zygote, ZygoteError
 from fma_ray.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
-# One for vLLM holds about a gigabyte.
+# Their number is limited because a zygote for vLLM holds about a gigabyte of host memory.
 MAX_ZYGOTES = 4
 _LOAD_TIMEOUT_S = 300
 
 
 class ZygotePool:
+    """The zygotes of one launcher. Each writes its log to `log_prefix`-zygote-N.log."""
+
     def __init__(self, log_prefix: Path) -> None:
         self._log_prefix = log_prefix
-        self._loaded: dict[RuntimeSpec, Zygote] = {}
-        self._fresh: set[Zygote] = set()
-        self._unusable: dict[RuntimeSpec, str] = {}
-        self._numbers = count()
+        self._log_numbers = count()
+        self._zygotes: dict[RuntimeSpec, Zygote] = {}  # Some of them may still be loading.
+        self._why_no_zygote: dict[RuntimeSpec, str] = {}
+        self._single_use: set[Zygote] = set()  # Each is the ancestor of one fresh process.
         self._tasks = Tasks()
 
     @property
     def notes(self) -> list[str]:
-        notes = (self._announce(recipe) for recipe in self._unusable if recipe.fork)
-        return list(dict.fromkeys(notes))
+        """For the status: why engines start cold, except where the config asks for that."""
+        unintended = (runtime for runtime in self._why_no_zygote if runtime.may_fork)
+        return list(dict.fromkeys(map(self._cold_start_note, unintended)))
 
-    def keep_only(self, recipes: list[RuntimeSpec]) -> None:
-        """Engines go on without their zygote. Those that lacked one get another chance."""
-        if unneeded := [recipe for recipe in self._loaded if recipe not in recipes]:
-            self._unusable.clear()
-        for recipe in unneeded:
-            self._tasks.spawn(self._loaded.pop(recipe).close())
-        self._unusable = {key: why for key, why in self._unusable.items() if key in recipes}
-        for recipe in recipes:
-            self._prepare(recipe)
+    def keep_only(self, runtimes: list[RuntimeSpec]) -> None:
+        """Begin to load a zygote for each of `runtimes`, and end all the others.
 
-    def _prepare(self, recipe: RuntimeSpec) -> None:
-        """Begin to load the zygote for `recipe`, unless it is there already or cannot be."""
-        zygote = self._loaded.get(recipe)
-        if zygote and zygote.loaded and not zygote.running:
-            self._tasks.spawn(self._loaded.pop(recipe).close())
-        if recipe in self._loaded or recipe in self._unusable:
-            return
-        if not recipe.fork:
-            self._unusable[recipe] = f"engines.{recipe.engine}.fork is false."
-        elif len(self._loaded) >= MAX_ZYGOTES:
-            self._give_up(recipe, f"{MAX_ZYGOTES} zygotes already serve other engines or `env`s.")
-        else:
-            self._load(recipe)
+        Running engines do not need their zygote. Ending one makes room, so in that case every
+        runtime that has no zygote is tried again.
+        """
+        unneeded = [runtime for runtime in self._zygotes if runtime not in runtimes]
+        for runtime in unneeded:
+            self._discard(runtime)
+        if unneeded:
+            self._why_no_zygote.clear()
+        for runtime in self._why_no_zygote.keys() - set(runtimes):
+            del self._why_no_zygote[runtime]
+        for runtime in runtimes:
+            self._ensure_loading(runtime)
 
-    async def warm(self, recipe: RuntimeSpec, log: Log) -> Zygote | None:
-        """Return the loaded zygote; or None, having said why in `log`."""
-        self._prepare(recipe)
-        if (zygote := self._loaded.get(recipe)) and not zygote.loaded:
-            log.note(f"Waiting for the {recipe.engine} zygote to import its modules.")
-            await self._await_loading(recipe, zygote)
-        if recipe in self._unusable:
-            log.note(self._announce(recipe))
-        return self._loaded.get(recipe)
+    async def get(self, runtime: RuntimeSpec, log: ProcessLog) -> Zygote | None:
+        """Return the runtime's zygote once it has loaded. If there is none, note why in `log`."""
+        self._ensure_loading(runtime)
+        zygote = self._zygotes.get(runtime)
+        if zygote and not zygote.is_loaded:
+            log.note(f"Loading the {runtime.engine} engine's libraries (first start only).")
+            await self._wait_until_loaded(runtime, zygote)
+        if runtime in self._why_no_zygote:
+            log.note(self._cold_start_note(runtime))
+        return self._zygotes.get(runtime)
 
     async def run_fresh(
-        self, recipe: RuntimeSpec, job: Call, sock: socket.socket, log: Log, env: Mapping[str, str]
-    ) -> Process:
-        """Run `job` in a process that has imported nothing."""
-        zygote = Zygote(recipe.interpreter, log)
-        self._fresh.add(zygote)
+        self,
+        runtime: RuntimeSpec,
+        job: Job,
+        job_socket: socket.socket,
+        log: ProcessLog,
+        env: Mapping[str, str] | None = None,
+    ) -> ProcessTree:
+        """Run `job` in a process that has imported nothing. The arguments are `Zygote.fork`'s."""
+        zygote = Zygote(runtime.interpreter, log)
+        self._single_use.add(zygote)
         try:
-            process = await zygote.fork(job, sock, log, env)
+            process = await zygote.fork(job, job_socket, log, env)
         except BaseException:
-            await self._retire(zygote)
+            await self._close_single_use(zygote)
             raise
-        # Only now, so that the keeper has a parent to collect it.
-        process.ended.add_done_callback(lambda _: self._tasks.spawn(self._retire(zygote)))
+        # The zygote stays until the job has ended, so that the supervisor has a parent to reap it.
+        process.ended.add_done_callback(lambda _: self._tasks.spawn(self._close_single_use(zygote)))
         return process
 
-    async def reports(
-        self, recipe: RuntimeSpec, job: Call, log: Log, *, forked: bool = False
+    async def run_reporting_job(
+        self, runtime: RuntimeSpec, job: Job, log: ProcessLog, *, prefer_fork: bool = False
     ) -> AsyncGenerator[dict[str, Any]]:
-        """Run `job`, and yield the lines of JSON that it sends. Closing this ends its process.
+        """Run `job`, and yield the lines of JSON that it sends. Closing the generator ends the job.
 
-        With `forked`, it runs in a fork of the recipe's zygote if that has loaded.
+        The job gets a fresh process, unless `prefer_fork` is set and the zygote has loaded.
         """
-        zygote = self._loaded.get(recipe) if forked else None
-        ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        zygote = self._zygotes.get(runtime) if prefer_fork else None
+        launchers_end, jobs_end = socket.socketpair()
+        reader, writer = await asyncio.open_unix_connection(sock=launchers_end)
         with closing(writer):
-            with theirs:
-                if zygote and zygote.loaded and zygote.running:
-                    process = await zygote.fork(job, theirs, log)
+            with jobs_end:
+                if zygote and zygote.is_loaded and zygote.is_running:
+                    process = await zygote.fork(job, jobs_end, log)
                 else:
-                    process = await self.run_fresh(recipe, job, theirs, log, {})
+                    process = await self.run_fresh(runtime, job, jobs_end, log)
             try:
                 async for line in reader:
                     yield json.loads(line)
-                ending = await asyncio.shield(process.ended)
+                how_it_ended = await asyncio.shield(process.ended)
                 if not log.tail():
-                    log.note(f"Its process {ending}.")
+                    log.note(f"The process {how_it_ended}, and printed nothing.")
             finally:
                 process.terminate()
 
     async def close(self) -> None:
-        zygotes = [*self._loaded.values(), *self._fresh]
-        self._loaded.clear()
+        """End every zygote. The jobs that they have forked go on."""
+        zygotes = [*self._zygotes.values(), *self._single_use]
+        self._zygotes.clear()
         await asyncio.gather(*(zygote.close() for zygote in zygotes))
         await self._tasks.cancel()
 
-    def _load(self, recipe: RuntimeSpec) -> None:
-        path = Path(f"{self._log_prefix}-zygote-{next(self._numbers)}.log")
-        log = Log(path, masking.secrets_in(dict(recipe.interpreter.env), ()))
-        preload = Call("fma_ray.engines.jobs:preload", {"engine": recipe.import_path})
-        try:
-            zygote = Zygote(recipe.interpreter, log, preload, check_cuda=recipe.on_gpu)
-        except ZygoteError as error:
-            self._give_up(recipe, str(error))
+    def _ensure_loading(self, runtime: RuntimeSpec) -> None:
+        """Begin to load the runtime's zygote, unless it has one or is known not to get one."""
+        zygote = self._zygotes.get(runtime)
+        if zygote and zygote.is_loaded and not zygote.is_running:  # It has been killed.
+            self._discard(runtime)
+        if runtime in self._zygotes or runtime in self._why_no_zygote:
+            return
+        if not runtime.may_fork:
+            self._why_no_zygote[runtime] = (
+                f"The config sets engines.{runtime.engine}.fork to false."
+            )
+        elif len(self._zygotes) >= MAX_ZYGOTES:
+            self._give_up(
+                runtime,
+                f"A launcher keeps libraries loaded for at most {MAX_ZYGOTES} combinations of "
+                "engine and `env`, and this one has reached that. Give more models the same `env`.",
+            )
         else:
-            self._loaded[recipe] = zygote
-            self._tasks.spawn(self._await_loading(recipe, zygote))
+            self._begin_loading(runtime)
 
-    async def _await_loading(self, recipe: RuntimeSpec, zygote: Zygote) -> None:
+    def _begin_loading(self, runtime: RuntimeSpec) -> None:
+        path = Path(f"{self._log_prefix}-zygote-{next(self._log_numbers)}.log")
+        log = ProcessLog(path, masking.secrets_in(dict(runtime.interpreter.env), args=()))
+        preload = Job("fma_ray.engines.jobs:preload", {"engine": runtime.import_path})
+        try:
+            zygote = Zygote(runtime.interpreter, log, preload, check_cuda=runtime.on_gpu)
+        except ZygoteError as error:
+            self._give_up(runtime, str(error))
+        else:
+            self._zygotes[runtime] = zygote
+            self._tasks.spawn(self._wait_until_loaded(runtime, zygote))
+
+    async def _wait_until_loaded(self, runtime: RuntimeSpec, zygote: Zygote) -> None:
+        """Wait for the zygote's imports. If they fail or take too long, give up on the runtime."""
         try:
             async with asyncio.timeout(_LOAD_TIMEOUT_S):
                 await zygote.ready()
-        except (ZygoteError, TimeoutError) as error:
-            if self._loaded.pop(recipe, None):
-                self._give_up(recipe, str(error) or f"Its imports took over {_LOAD_TIMEOUT_S} s.")
-                await zygote.close()
+        except ZygoteError as error:
+            reason = str(error)
+        except TimeoutError:
+            reason = f"Loading the engine's libraries took over {_LOAD_TIMEOUT_S} s."
+        else:
+            return
+        # Several tasks may wait for one zygote, and only the first to get here cleans up.
+        if self._zygotes.pop(runtime, None):
+            self._give_up(runtime, reason)
+            await zygote.close()
 
-    async def _retire(self, zygote: Zygote) -> None:
+    def _discard(self, runtime: RuntimeSpec) -> None:
+        self._tasks.spawn(self._zygotes.pop(runtime).close())
+
+    async def _close_single_use(self, zygote: Zygote) -> None:
         await zygote.close()
-        self._fresh.discard(zygote)
+        self._single_use.discard(zygote)
 
-    def _give_up(self, recipe: RuntimeSpec, reason: str) -> None:
-        self._unusable[recipe] = reason
-        logger.warning("%s", self._announce(recipe))
+    def _give_up(self, runtime: RuntimeSpec, reason: str) -> None:
+        self._why_no_zygote[runtime] = reason
+        logger.warning("%s", self._cold_start_note(runtime))
 
-    def _announce(self, recipe: RuntimeSpec) -> str:
-        reason = self._unusable[recipe]
-        return f"Without a zygote, {recipe.engine} starts cold, as a fresh process. {reason}"
+    def _cold_start_note(self, runtime: RuntimeSpec) -> str:
+        return (
+            f"The {runtime.engine} engine starts cold, as a fresh process that loads its libraries "
+            f"each time. {self._why_no_zygote[runtime]}"
+        )

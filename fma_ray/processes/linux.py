@@ -1,4 +1,4 @@
-"""What Linux offers for keeping hold of a process tree."""
+"""These functions find, adopt and signal the processes of a tree, with what only Linux offers."""
 
 import ctypes
 import os
@@ -13,6 +13,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def die_with_parent() -> None:
+    """Have the kernel send SIGKILL to this process when its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -22,26 +23,30 @@ def adopt_orphans() -> None:
 
 
 def descendants(root: int) -> list[int]:
+    """Return the ids of the children of process `root`, of their children, and so on."""
     children = defaultdict(list)
     for entry in Path("/proc").iterdir():
         if entry.name.isdigit():
-            with suppress(OSError, IndexError):  # It ended meanwhile.
-                children[int(_stat(entry.name)[1])].append(int(entry.name))
+            pid = int(entry.name)
+            with suppress(OSError, IndexError):  # The process has ended since it was listed.
+                _, parent = _state_and_parent(pid)
+                children[parent].append(pid)
     found = list(children[root])
-    for pid in found:
+    for pid in found:  # The loop also visits the ids that it appends.
         found.extend(children[pid])
     return found
 
 
 def is_stopped(pid: int) -> bool:
-    """Whether a signal or a debugger holds it."""
+    """Return whether a signal or a debugger has stopped the process."""
     with suppress(OSError, IndexError):
-        return _stat(str(pid))[0] in (b"T", b"t")
+        state, _ = _state_and_parent(pid)
+        return state in (b"T", b"t")
     return False
 
 
 def has_killed_child() -> bool:
-    """Whether a child that nobody has collected yet was ended by SIGKILL or SIGTERM."""
+    """Return whether SIGKILL or SIGTERM has ended a child that has not been reaped yet."""
     with suppress(ChildProcessError):
         if child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             was_killed = child.si_code == os.CLD_KILLED
@@ -50,29 +55,34 @@ def has_killed_child() -> bool:
 
 
 def writers_to(pipe_inode: int) -> list[int]:
-    """The processes whose standard output or error is that pipe."""
+    """Return the ids of the processes whose standard output or standard error is that pipe."""
+    pipe = f"pipe:[{pipe_inode}]"
     found = []
     for entry in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if f"pipe:[{pipe_inode}]" in (str((entry / "fd" / fd).readlink()) for fd in "12"):
+            if any(str((entry / "fd" / fd).readlink()) == pipe for fd in ("1", "2")):
                 found.append(int(entry.name))
     return found
 
 
 def kill(pids: Iterable[int]) -> None:
+    """Send SIGKILL to those of the processes that still exist."""
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
 
 
 def signal_group(leader: int, number: signal.Signals) -> None:
+    """Send a signal to the process group of `leader`, if that group still exists."""
     with suppress(ProcessLookupError):
         os.killpg(leader, number)
 
 
-def _stat(pid: str) -> list[bytes]:
-    """Return the fields of a process from its state on. Its name, before, may hold anything."""
-    return Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()
+def _state_and_parent(pid: int) -> tuple[bytes, int]:
+    # These fields follow the process's name, which is in parentheses and may hold any character.
+    _, _, after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
+    fields = after_name.split()
+    return fields[0], int(fields[1])
 
 
 def _prctl(option: int, value: int) -> None:

@@ -1,4 +1,7 @@
-"""The launcher's side: start a zygote, fork workers from it, and end them."""
+"""This is the launcher's handle on a zygote: it starts the zygote, and asks it to fork jobs.
+
+`forkserver` is the code at the other end of the control socket, and describes the messages.
+"""
 
 import asyncio
 import json
@@ -13,157 +16,147 @@ from pathlib import Path
 from typing import Any
 
 from fma_ray.processes import linux
-from fma_ray.processes.log import Log, LogPipe
-from fma_ray.tasks import Tasks
+from fma_ray.processes.log import LogPipe, ProcessLog
+from fma_ray.processes.process_tree import ProcessTree
 
 _BOOT_SCRIPT = Path(__file__).with_name("boot.py")
-# asyncio would collect the task of a process that its caller has let go, with its pipe still open.
-_WATCHERS = Tasks()
+_LOG_LINES_IN_ERRORS = 8
 
 
 class ZygoteError(Exception):
-    """The zygote cannot fork. The message ends with what it last printed."""
+    """A zygote cannot run, or cannot fork. The message may end with the last lines of its log."""
 
 
 @dataclass(frozen=True)
-class Call:
-    function: str  # As `module:name`.
-    arguments: Mapping[str, Any] = field(default_factory=dict)
+class Job:
+    """A function to call in a zygote, or in a fork of one."""
+
+    function: str  # Its import path, as `module:name`.
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # They travel as JSON.
 
 
 @dataclass(frozen=True)
-class Interpreter:
-    """All that is fixed once a Python process has started and imported its modules."""
+class InterpreterSpec:
+    """How to run Python: the settings that are fixed once a process has imported its modules."""
 
     python: str
-    env: tuple[tuple[str, str], ...]
+    env: tuple[tuple[str, str], ...]  # Pairs, so that the spec can be a dictionary's key.
     directory: str | None = None
 
 
-class Process:
-    """A worker and everything that it starts."""
-
-    def __init__(
-        self, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, output: LogPipe
-    ) -> None:
-        self.pid = pid
-        self.exit_code: int | None = None
-        self._lifeline = writer
-        # Its result says how the worker ended, and comes only when the whole tree is gone.
-        self.ended: asyncio.Task[str] = _WATCHERS.spawn(self._watch(reader, output))
-
-    def pids(self) -> list[int]:
-        return [self.pid, *linux.descendants(self.pid)]
-
-    def terminate(self) -> None:
-        if not self._lifeline.is_closing():
-            with suppress(OSError):
-                self._lifeline.write_eof()
-
-    async def _watch(self, reader: asyncio.StreamReader, output: LogPipe) -> str:
-        try:
-            code = self.exit_code = int(await reader.read())  # Then the keeper is gone too.
-        except (ValueError, OSError):
-            linux.signal_group(self.pid, signal.SIGKILL)
-            linux.kill(linux.writers_to(output.inode))  # Those that had left the group.
-            return "lost its keeper process"
-        finally:
-            self._lifeline.close()
-            output.close()
-        if code < 0:
-            return f"was ended by signal {-code} ({signal.strsignal(-code)})"
-        return f"exited with code {code}"
-
-
 class Zygote:
-    """A clean process to fork from. With nothing to preload, its forks are fresh processes."""
+    """A Python process that runs `preload` once, and then forks a process for each job.
+
+    Without `preload` it imports nothing, so a fork of it is the same as a fresh process. With
+    `check_cuda`, it exits after its imports unless a fork of it can still initialise CUDA.
+    """
 
     def __init__(
         self,
-        interpreter: Interpreter,
-        log: Log,
-        preload: Call | None = None,
+        interpreter: InterpreterSpec,
+        log: ProcessLog,
+        preload: Job | None = None,
         *,
         check_cuda: bool = False,
     ) -> None:
         self._log = log
         self._output = LogPipe(log)
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._control, zygotes_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._control.setblocking(False)
-        setup = {"preload": preload and asdict(preload), "check_cuda": check_cuda}
+        setup = {"preload": asdict(preload) if preload else None, "check_cuda": check_cuda}
         self._control.send(json.dumps(setup).encode())
         try:
-            self._process = subprocess.Popen(
-                [interpreter.python, "-P", _BOOT_SCRIPT, str(theirs.fileno())],
-                env=dict(interpreter.env),
-                cwd=interpreter.directory,
-                stdin=subprocess.DEVNULL,
-                stdout=self._output.write_fd,
-                stderr=self._output.write_fd,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
+            self._process = _run_boot_script(
+                interpreter, control_fd=zygotes_end.fileno(), output_fd=self._output.write_fd
             )
         except OSError as error:
             self._control.close()
             raise ZygoteError(f"Cannot run {interpreter.python}: {error.strerror}.") from error
         finally:
-            theirs.close()
+            zygotes_end.close()
             os.close(self._output.write_fd)
-        self.pid = self._process.pid
-        self._greeting = asyncio.create_task(self._await_greeting())
+        self._became_ready = asyncio.create_task(self._wait_for_ready_message())
 
     @property
-    def loaded(self) -> bool:
-        return self._greeting.done() and self._greeting.result()
+    def is_loaded(self) -> bool:
+        """Whether it has finished its imports. This stays true if it exits afterwards."""
+        return self._became_ready.done() and self._became_ready.result()
 
     @property
-    def running(self) -> bool:
+    def is_running(self) -> bool:
         return self._process.poll() is None
 
     async def ready(self) -> None:
-        """Wait for the imports."""
-        if not await asyncio.shield(self._greeting):
-            raise self._error("ended while it loaded")
+        """Wait until it has finished its imports. Raise ZygoteError if it exits first."""
+        if not await asyncio.shield(self._became_ready):
+            raise self._error("exited while it was loading its libraries")
 
     async def fork(
-        self, job: Call, sock: socket.socket, log: Log, env: Mapping[str, str] | None = None
-    ) -> Process:
-        """Run `job` in a new worker, with a copy of `sock` as its first argument."""
+        self,
+        job: Job,
+        job_socket: socket.socket,
+        log: ProcessLog,
+        env: Mapping[str, str] | None = None,
+    ) -> ProcessTree:
+        """Run `job` in a new process, with a duplicate of `job_socket` as its first argument.
+
+        `env` is set after the fork, so it has no effect on what was read during the imports.
+        """
         await self.ready()
-        ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        launchers_end, supervisors_end = socket.socketpair()
+        reader, writer = await asyncio.open_unix_connection(sock=launchers_end)
         output = LogPipe(log)
         try:
             try:
                 message = json.dumps({**asdict(job), "env": env or {}}).encode()
-                fds = [theirs.fileno(), output.write_fd, sock.fileno()]
+                fds = [supervisors_end.fileno(), output.write_fd, job_socket.fileno()]
                 socket.send_fds(self._control, [message], fds)
             finally:
-                theirs.close()
+                supervisors_end.close()
                 os.close(output.write_fd)
-            return Process(int(await reader.readline()), reader, writer, output)
+            pid = int(await reader.readline())
         except BaseException as error:
-            writer.close()
+            writer.close()  # If the fork has happened, this makes the supervisor end it.
             if isinstance(error, OSError | ValueError):
-                raise self._error("did not fork") from error
+                raise self._error("could not start a child process") from error
             raise
+        return ProcessTree(pid, liveness_reader=reader, liveness_writer=writer, output=output)
 
     async def close(self) -> None:
-        """End the zygote. Its workers go on: each has its own keeper."""
-        if self.running:
-            linux.signal_group(self.pid, signal.SIGKILL)
-        await asyncio.shield(self._greeting)
+        """End the zygote. The jobs that it has forked go on, each under its own supervisor."""
+        if self.is_running:
+            linux.signal_group(self._process.pid, signal.SIGKILL)
+        await asyncio.shield(self._became_ready)
         await asyncio.to_thread(self._process.wait)
         self._control.close()
         self._output.close()
 
-    async def _await_greeting(self) -> bool:
+    async def _wait_for_ready_message(self) -> bool:
+        """Return True when the message arrives, or False if the zygote exits without sending it."""
         with suppress(OSError):
             if await asyncio.get_running_loop().sock_recv(self._control, 16):
                 return True
-        await asyncio.to_thread(self._process.wait)  # Its traceback comes after the socket closes.
+        # Python prints a traceback after the socket has closed, so the log is not complete yet.
+        await asyncio.to_thread(self._process.wait)
         self._output.close()
         return False
 
-    def _error(self, what: str) -> ZygoteError:
-        return ZygoteError(f"Its Python process {what}:\n{self._log.tail(8)}")
+    def _error(self, what_happened: str) -> ZygoteError:
+        tail = self._log.tail(_LOG_LINES_IN_ERRORS)
+        return ZygoteError(f"The engine's Python process {what_happened}:\n{tail}")
+
+
+def _run_boot_script(
+    interpreter: InterpreterSpec, *, control_fd: int, output_fd: int
+) -> subprocess.Popen[bytes]:
+    # With -P, Python does not put the script's directory on `sys.path`.
+    return subprocess.Popen(
+        [interpreter.python, "-P", _BOOT_SCRIPT, str(control_fd)],
+        env=dict(interpreter.env),
+        cwd=interpreter.directory,
+        stdin=subprocess.DEVNULL,
+        stdout=output_fd,
+        stderr=output_fd,
+        pass_fds=[control_fd],
+        start_new_session=True,
+    )

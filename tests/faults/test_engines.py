@@ -1,4 +1,7 @@
-"""Engines, and their children, that are killed or hang. The processes are real."""
+"""Engines, or their child processes, are killed or hang, and the platform recovers.
+
+The processes are real. The tests share one stack, and each begins with every model stopped.
+"""
 
 import asyncio
 import json
@@ -13,91 +16,119 @@ from testkit.stack import eventually, instant, stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
-FAULTS = pytest.mark.parametrize(
-    ("victim", "how"),
-    [(victim, how) for victim in ("engine", "child") for how in (signal.SIGKILL, signal.SIGSTOP)],
+MIB = 2**20
+MODELS = {
+    "a": instant(args="--child --switch-s 0.2", hang_timeout=0.6, start_timeout=2),
+    "b": instant(),
+    "secretive": instant(env={"HF_TOKEN": "hf_0123456789"}, args="--api-secret=open-sesame"),
+}
+
+# SIGKILL stands for a crash, and SIGSTOP for a hang.
+every_fault = pytest.mark.parametrize(
+    ("target", "fault"),
+    [
+        ("engine", signal.SIGKILL),
+        ("engine", signal.SIGSTOP),
+        ("child", signal.SIGKILL),
+        ("child", signal.SIGSTOP),
+    ],
     ids=lambda value: getattr(value, "name", value),
 )
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def running(tmp_path_factory):
-    args = "--child --switch-s 0.2"
-    models = {"a": instant(args=args, hang_timeout=0.6, start_timeout=2), "b": instant()}
-    models["leaky"] = instant(env={"HF_TOKEN": "hf_0123456789"}, args="--api-secret=open-sesame")
-    async with stack(tmp_path_factory.mktemp("faults"), models) as s:
+async def shared_stack(tmp_path_factory):
+    async with stack(tmp_path_factory.mktemp("faults"), MODELS) as s:
         yield s
 
 
 @pytest_asyncio.fixture(loop_scope="module")
-async def s(running):
-    await running.controller.admin.stop("a")  # Which also forgives its crashes.
-    return running
+async def s(shared_stack):
+    for model in MODELS:
+        await shared_stack.controller.admin.stop(model)  # A stop also resets the model's back-off.
+    return shared_stack
 
 
-def strike(pid, victim, how):
-    tree = [engine := psutil.Process(pid), *engine.children()]
-    tree[victim == "child"].send_signal(how)
-    return tree
+async def start(s, model):
+    """Send the model a request, and return the process id of the engine that answered."""
+    return (await s.ask(model)).json()["pid"]
 
 
-async def gone(tree):
-    async def none_alive():
-        return not any(map(alive, tree))
+def inject(engine_pid, target, fault):
+    """Send a signal to the engine or to its child, and return all of the engine's processes."""
+    engine = psutil.Process(engine_pid)
+    children = engine.children()
+    process = children[0] if target == "child" else engine
+    process.send_signal(fault)
+    return [engine, *children]
 
-    await eventually(none_alive)
+
+async def wait_until_gone(processes):
+    async def none_is_alive():
+        return not any(map(alive, processes))
+
+    await eventually(none_is_alive)
 
 
-@FAULTS
+def event_data(line):
+    return json.loads(line.removeprefix("data: "))
+
+
+@every_fault
 @pytest.mark.parametrize("state", ["awake", "asleep"])
-async def test_it_is_noticed_though_nobody_asks_for_it(s, state, victim, how):
-    pid = (await s.ask("a")).json()["pid"]
+async def test_a_fault_is_noticed_although_no_request_arrives(s, state, target, fault):
+    pid = await start(s, "a")
     if state == "asleep":
         await s.controller.admin.sleep("a")
-    await gone(strike(pid, victim, how))
-    reason = (await s.until("a", state="failed")).message
-    assert ("hang_timeout" in reason) == (how == signal.SIGSTOP)
-    assert (await s.ask("a")).json()["pid"] != pid
+    await wait_until_gone(inject(pid, target, fault))
+    failed = await s.until("a", state="failed")
+    assert ("hang_timeout" in failed.message) == (fault == signal.SIGSTOP)
+    assert await start(s, "a") != pid
 
 
-@FAULTS
-async def test_a_request_that_has_had_no_bytes_is_served_by_the_next_engine(s, victim, how):
-    pid = (await s.ask("a")).json()["pid"]
-    tree = strike(pid, victim, how)
-    replies = await asyncio.gather(s.ask("a"), s.ask("a", stream=True))
-    assert replies[0].json()["pid"] != pid
-    assert replies[1].text.endswith("data: [DONE]\n\n")
-    await gone(tree)
+@every_fault
+async def test_a_request_whose_response_has_not_begun_goes_to_the_next_engine(s, target, fault):
+    pid = await start(s, "a")
+    processes = inject(pid, target, fault)
+    whole, streamed = await asyncio.gather(s.ask("a"), s.ask("a", stream=True))
+    assert whole.json()["pid"] != pid
+    assert streamed.text.endswith("data: [DONE]\n\n")
+    await wait_until_gone(processes)
 
 
-@FAULTS
-async def test_a_stream_that_has_begun_ends_with_an_error_though_its_engine_drains(s, victim, how):
+@every_fault
+async def test_a_stream_that_has_begun_ends_with_an_error_even_during_a_drain(s, target, fault):
     request = {"model": "a", "stream": True, "hold": "/never"}
-    async with s.http.stream("POST", "/v1/completions", json=request) as reply:
-        lines = reply.aiter_lines()
-        pid = json.loads((await anext(lines)).removeprefix("data: "))["pid"]
-        rival = asyncio.create_task(s.ask("b"))
+    async with s.http.stream("POST", "/v1/completions", json=request) as response:
+        lines = response.aiter_lines()
+        pid = event_data(await anext(lines))["pid"]
+        preemptor = asyncio.create_task(s.ask("b"))
         await s.until("a", state="draining")
-        strike(pid, victim, how)
-        *_, last = [line async for line in lines if line]
-    assert json.loads(last.removeprefix("data: "))["error"]["code"] == "engine_failed"
-    assert (await rival).status_code == 200
+        inject(pid, target, fault)
+        *_, last_line = [line async for line in lines if line]
+    assert event_data(last_line)["error"]["code"] == "engine_failed"
+    assert (await preemptor).status_code == 200
 
 
-@pytest.mark.parametrize(("victim", "how"), [("child", signal.SIGKILL), ("engine", signal.SIGSTOP)])
+@pytest.mark.parametrize(
+    ("target", "fault"), [("child", signal.SIGKILL), ("engine", signal.SIGSTOP)]
+)
 @pytest.mark.parametrize("transition", ["sleep", "wake"])
-async def test_a_fault_in_a_transition_costs_its_waiter_only_time(s, transition, victim, how):
-    pid = (await s.ask("a")).json()["pid"]
-    if transition == "wake":
+async def test_a_fault_in_a_transition_only_delays_its_waiter(s, transition, target, fault):
+    pid = await start(s, "a")
+    if transition == "sleep":
+        waiter = asyncio.create_task(s.ask("b"))
+        await s.until("a", state="draining")
+    else:
         await s.controller.admin.sleep("a")
-    waiter = asyncio.create_task(s.ask("a" if transition == "wake" else "b"))
-    await s.until("a", state="waking" if transition == "wake" else "draining")
-    tree = strike(pid, victim, how)
+        waiter = asyncio.create_task(s.ask("a"))
+        await s.until("a", state="waking")
+    processes = inject(pid, target, fault)
     assert (await waiter).status_code == 200
-    await gone(tree)
+    await wait_until_gone(processes)
 
 
-async def test_a_switch_that_is_slower_than_hang_timeout_is_no_hang(tmp_path):
+async def test_a_switch_that_is_slower_than_hang_timeout_is_not_taken_for_a_hang(tmp_path):
     async with stack(tmp_path, {"a": instant(hang_timeout=0.4, args="--block-s 1")}) as s:
         await s.ask("a")
         await s.controller.admin.sleep("a")
@@ -106,41 +137,46 @@ async def test_a_switch_that_is_slower_than_hang_timeout_is_no_hang(tmp_path):
 
 async def test_a_crash_loop_backs_off_and_says_why(s):
     for _ in range(3):
-        strike((await s.ask("a")).json()["pid"], "engine", signal.SIGKILL)
+        inject(await start(s, "a"), "engine", signal.SIGKILL)
         await s.until("a", state="failed")
-    reply = await s.ask("a")
-    assert (reply.status_code, reply.headers["retry-after"]) == (503, "2")
-    assert "3 engines in a row have died" in reply.json()["error"]["message"]
+    response = await s.ask("a")
+    assert response.status_code == 503
+    assert response.headers["retry-after"] == "2"
+    assert "3 engines in a row have died" in response.json()["error"]["message"]
     assert "signal 9" in (await s.controller.admin.status()).models[0].error
 
-    async def served():
+    async def is_served():
         return (await s.ask("a")).is_success
 
-    await eventually(served)
+    await eventually(is_served)
 
 
 async def test_a_flood_of_output_is_bounded_and_a_full_disk_stops_nothing(s):
-    flood = {"print": "x" * 10**5, "times": 400}
-    assert (await s.ask("b", **flood)).status_code == 200
-    files = list(s.folder.glob(f"fma-b-{(await s.engines())['b'].id}.log*"))
-    assert 8 * 2**20 < sum(path.stat().st_size for path in files) < 17 * 2**20
-    assert len(await s.log("b")) < 2**20
-    current = min(files)
-    current.unlink()
-    current.symlink_to("/dev/full")
+    assert (await s.ask("b", print="x" * 10**5, times=400)).status_code == 200
+    current_file = s.folder / f"fma-b-{(await s.engines())['b'].id}.log"
+    files = s.folder.glob(f"{current_file.name}*")
+    assert 8 * MIB < sum(path.stat().st_size for path in files) < 17 * MIB
+    assert len(await s.log("b")) < MIB
+
+    current_file.unlink(missing_ok=True)  # It is missing if it has just been rotated.
+    current_file.symlink_to("/dev/full")
     assert (await s.ask("b", print="still here", times=10**4)).status_code == 200
     assert "still here" in await s.log("b")
 
 
 async def test_secrets_that_an_engine_prints_are_in_no_log_error_or_status(s):
-    await s.ask("leaky")
-    [route] = (await s.controller.routing.routes(None)).routes["leaky"]
-    hidden = ["hf_0123456789", "open-sesame", route.secret]
-    await s.ask("leaky", print=f"settings: {hidden}", times=1)
-    strike((await s.engines())["leaky"].pid, "engine", signal.SIGKILL)
-    await s.until("leaky", state="failed")
-    shown = [await s.log("leaky"), (await s.http.get("/fma/v1/status")).text]
-    shown += [path.read_text() for path in s.folder.glob("fma-leaky-*")][-1:]
-    assert "settings: ['***', '***', '***']" in shown[0]
-    shown += [" ".join(p.cmdline()) for p in psutil.Process().children(True) if alive(p)]
-    assert [secret for secret in hidden if secret in "".join(shown)] == []
+    pid = await start(s, "secretive")
+    [route] = (await s.controller.routing.routes(None)).routes["secretive"]
+    secrets = ["hf_0123456789", "open-sesame", route.secret]
+    await s.ask("secretive", print=f"settings: {secrets}", times=1)
+    inject(pid, "engine", signal.SIGKILL)
+    await s.until("secretive", state="failed")
+
+    log = await s.log("secretive")
+    assert "settings: ['***', '***', '***']" in log
+    status = (await s.http.get("/fma/v1/status")).text
+    files = [path.read_text() for path in s.folder.glob("fma-secretive-*")]
+    descendants = filter(alive, psutil.Process().children(recursive=True))
+    command_lines = [" ".join(process.cmdline()) for process in descendants]
+    shown = "".join([log, status, *files, *command_lines])
+    assert [secret for secret in secrets if secret in shown] == []

@@ -1,0 +1,71 @@
+"""This module keeps the set of a launcher's engines, and watches each of them until it exits."""
+
+import asyncio
+
+from fma_ray.errors import FmaError
+from fma_ray.launcher.engine import EngineHandle
+from fma_ray.launcher.exits import ExitFeed
+from fma_ray.launcher.log_store import LogStore
+from fma_ray.launcher.stats import StatsFeed
+from fma_ray.protocol.engine import EngineState
+from fma_ray.tasks import Tasks
+
+
+class EngineTable:
+    """A launcher's engines by id, each from before its start until its processes are gone."""
+
+    def __init__(self, *, logs: LogStore, stats: StatsFeed, exits: ExitFeed, tasks: Tasks) -> None:
+        self._logs = logs
+        self._stats = stats
+        self._exits = exits
+        self._tasks = tasks
+        self._engines: dict[str, EngineHandle] = {}
+
+    def values(self) -> list[EngineHandle]:
+        """Return the engines in a new list, which stays valid across an `await`."""
+        return list(self._engines.values())
+
+    def sleepers(self) -> list[EngineHandle]:
+        return [engine for engine in self._engines.values() if engine.state is EngineState.ASLEEP]
+
+    def get(self, engine_id: str) -> EngineHandle | None:
+        return self._engines.get(engine_id)
+
+    def require(self, engine_id: str) -> EngineHandle:
+        """Return the engine, or raise FmaError if it has ended."""
+        if engine_id not in self._engines:
+            raise FmaError("engine_failed", f"The engine {engine_id} has ended.")
+        return self._engines[engine_id]
+
+    def add(self, engine: EngineHandle) -> None:
+        """Add an engine that is about to start. It replaces any earlier attempt with its id."""
+        self._engines[engine.id] = engine
+
+    def watch(self, engine: EngineHandle) -> None:
+        """Begin to follow the load, the health and the exit of an engine that has started."""
+        self._tasks.spawn(self._watch(engine))
+
+    async def end(self, engine: EngineHandle) -> None:
+        """End an engine without a drain, and remove it once its processes are gone."""
+        await engine.end()
+        if self._engines.get(engine.id) is engine:
+            del self._engines[engine.id]
+            self._logs.mark_ended(engine.name, engine.id)
+
+    async def end_all(self) -> None:
+        """End every engine, including those that are still starting."""
+        for engine in self.values():
+            engine.abort_start()
+        await asyncio.gather(*map(self.end, self.values()))
+
+    async def _watch(self, engine: EngineHandle) -> None:
+        assert engine.process is not None
+        following_gate = self._tasks.spawn(self._stats.follow_gate(engine))
+        checking_health = self._tasks.spawn(engine.health.run(engine.process))
+        how_it_ended = await asyncio.shield(engine.process.ended)
+        following_gate.cancel()
+        checking_health.cancel()
+        self._engines.pop(engine.id, None)
+        self._stats.forget(engine.id)
+        self._exits.record(engine, how_it_ended)
+        self._logs.mark_ended(engine.name, engine.id)

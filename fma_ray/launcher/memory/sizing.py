@@ -1,0 +1,86 @@
+"""This module decides how much GPU memory a new engine may take, and so its KV cache's size."""
+
+from dataclasses import dataclass, replace
+
+from fma_ray.capacity.policies import capacity_of
+from fma_ray.config.schema import Budgets
+from fma_ray.engines.base import EngineSpec
+from fma_ray.engines.driver import EngineDriver
+from fma_ray.errors import FmaError
+from fma_ray.launcher.memory.tracker import MemoryByGpu
+from fma_ray.protocol.shares import Device, Share
+from fma_ray.units import format_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SizeKey:
+    """Engines of one revision that agree in these fields find the same size for their KV cache."""
+
+    gpu_name: str
+    memory_fraction: float
+
+
+class KvCacheSizer:
+    """Gives the engines of one revision, on one launcher, their limit on GPU memory.
+
+    An engine may size its KV cache from the free memory of the whole GPU, and awake neighbours
+    disturb that measurement. So on a shared GPU, the size that one engine has measured is passed to
+    later engines as flags, and they skip the measurement.
+    """
+
+    def __init__(self, base_spec: EngineSpec, *, driver: EngineDriver, budgets: Budgets) -> None:
+        self._base_spec = base_spec
+        self._driver = driver
+        self._budgets = budgets
+        self._size_args: dict[_SizeKey, list[str]] = {}
+        self._starting: dict[str, _SizeKey] = {}  # By engine id, for engines on shared GPUs.
+
+    def spec_for(self, engine_id: str, share: Share, gpus: MemoryByGpu) -> EngineSpec:
+        """Return the spec for an engine that is about to start on `gpus`, or on a CPU if none.
+
+        Raise FmaError if a GPU has too little memory for any engine.
+        """
+        if not gpus:
+            return self._base_spec
+        fraction = min(
+            self._memory_fraction(gpu, share, memory.free_bytes) for gpu, memory in gpus.items()
+        )
+        spec = replace(self._base_spec, device="cuda", memory_fraction=fraction)
+        first_gpu = next(iter(gpus))
+        is_shared = share.fraction or share.size_bytes or first_gpu.portion < 1
+        if not is_shared:
+            return spec
+        key = _SizeKey(gpu_name=first_gpu.name, memory_fraction=fraction)
+        self._starting[engine_id] = key
+        # The user's own flags come last, so that they override the measured size.
+        return replace(spec, args=[*self._size_args.get(key, ()), *spec.args])
+
+    def record_start(self, engine_id: str, log_text: str, *, neighbours_changed: bool) -> None:
+        """Remember the size in the log of an engine that has started, if it can be trusted."""
+        key = self._starting.pop(engine_id, None)
+        if key is None or neighbours_changed:
+            return
+        if size_args := self._driver.measured_args(self._base_spec.args, log_text):
+            self._size_args.setdefault(key, size_args)
+
+    def record_failure(self, engine_id: str) -> None:
+        """Forget the size that was given to an engine that failed to start, as it may be the cause.
+
+        Its measurement may have been disturbed too little to be noticed. Or it may have been
+        rounded down to less than the model's longest sequence needs.
+        """
+        if key := self._starting.pop(engine_id, None):
+            self._size_args.pop(key, None)
+
+    def _memory_fraction(self, gpu: Device, share: Share, free_bytes: int) -> float:
+        """Return the fraction of the whole GPU that a new engine may allocate."""
+        share_bytes = capacity_of(gpu, self._budgets).share_bytes(share)
+        available_bytes = min(share_bytes, free_bytes)
+        if available_bytes < share.least_bytes:
+            raise FmaError(
+                "engine_start_failed",
+                f"there is too little memory on GPU {gpu.index}: {format_bytes(free_bytes)} is "
+                f"free and the model's share is {format_bytes(share_bytes)}, but an engine needs "
+                f"at least {format_bytes(share.least_bytes)}",
+            )
+        return (available_bytes - share.context_bytes) / gpu.memory_bytes

@@ -1,0 +1,112 @@
+"""This module measures one engine's memory: on its GPUs through NVML, and in host memory.
+
+The scheduler's budgets for sleepers rest on these measurements. They reach it as `SleeperMemory`.
+"""
+
+import asyncio
+from collections.abc import Iterable
+
+from fma_ray.devices import GpuMemoryUsage, read_memory
+from fma_ray.engines.driver import EngineInfo
+from fma_ray.launcher.memory import host
+from fma_ray.launcher.memory.footprint import NOTICEABLE_BYTES, Footprint
+from fma_ray.processes.process_tree import ProcessTree
+from fma_ray.protocol.memory import SleeperMemory, WeightImage
+from fma_ray.protocol.shares import Device
+
+MemoryByGpu = dict[Device, GpuMemoryUsage]
+
+
+async def measure_gpus(devices: Iterable[Device]) -> MemoryByGpu:
+    """Read the memory of those of `devices` that are GPUs. For CPU slots the result is empty."""
+    gpus = [device for device in devices if device.kind == "gpu"]
+    if not gpus:
+        return {}
+    return await asyncio.to_thread(lambda: {gpu: read_memory(gpu) for gpu in gpus})
+
+
+class MemoryTracker:
+    """The latest measurements of one engine's memory, and what follows from them."""
+
+    def __init__(self) -> None:
+        self.footprints: dict[Device, Footprint] = {}  # It stays empty on CPU slots.
+        self.has_slept = False
+        self.image: WeightImage | None = None
+        self._pids: list[int] = []
+        self._measured_host_bytes = 0
+        self._estimated_host_bytes = 0
+
+    @property
+    def sleeper_memory(self) -> SleeperMemory:
+        """What the engine holds while it sleeps. Until its first sleep, this is an estimate."""
+        footprints = self.footprints.values()
+        return SleeperMemory(
+            residue_bytes=max((each.residue_bytes or 0 for each in footprints), default=0),
+            # The measurement may be too low, because the kernel does not always charge the process
+            # for the pages that the CUDA driver has pinned.
+            host_bytes=max(self._measured_host_bytes, self._estimated_host_bytes),
+            leaking=any(each.is_leaking for each in footprints),
+            image=self.image,
+        )
+
+    @property
+    def neighbours_changed(self) -> bool:
+        """Whether other processes on the engine's GPUs took or freed memory while it started."""
+        return any(
+            abs(footprint.neighbours_grew_bytes) > NOTICEABLE_BYTES
+            for footprint in self.footprints.values()
+        )
+
+    def took_neighbours_memory(self, share_bytes: int) -> bool:
+        """Return whether the engine exceeds its share, and others freed memory while it started.
+
+        An engine that sizes its KV cache from the GPU's free memory takes what they freed.
+        """
+        return any(
+            footprint.awake_bytes - share_bytes > NOTICEABLE_BYTES
+            and footprint.neighbours_grew_bytes < -NOTICEABLE_BYTES
+            for footprint in self.footprints.values()
+        )
+
+    def bytes_lacking_for_wake(self, now: MemoryByGpu) -> int:
+        """Return how much more memory must be free on the engine's fullest GPU, or else 0."""
+        shortfalls = (
+            footprint.wake_bytes - now[gpu].free_bytes for gpu, footprint in self.footprints.items()
+        )
+        return max([0, *shortfalls])
+
+    async def measure_after_start(
+        self, process: ProcessTree, before: MemoryByGpu, info: EngineInfo
+    ) -> None:
+        """Measure an engine that has just started, and estimate what it will hold asleep."""
+        await self.measure_host(process)
+        self.image = WeightImage(size_bytes=info.image_bytes) if info.image_bytes else None
+        is_on_cpu = not before
+        if is_on_cpu:
+            # The process holds the weights at present, and the image will take their place.
+            self._measured_host_bytes = max(0, self._measured_host_bytes - info.image_bytes)
+        if info.backup_bytes:
+            self._estimated_host_bytes = self._measured_host_bytes + info.backup_bytes
+        for gpu, after in (await measure_gpus(before)).items():
+            self.footprints[gpu] = Footprint.after_start(before[gpu], after, self._pids)
+
+    async def measure_after_sleep(self, process: ProcessTree, before: MemoryByGpu) -> None:
+        """Measure the residue of an engine that has just gone to sleep."""
+        for gpu, after in (await measure_gpus(before)).items():
+            self.footprints[gpu] = self.footprints[gpu].after_sleep(before[gpu], after, self._pids)
+        # Measuring host memory is too slow for every switch, and later sleeps add nothing to it.
+        if not self.has_slept:
+            await self.measure_host(process)
+        self.has_slept = True
+
+    def update_residue(self, now: MemoryByGpu) -> bool:
+        """Update a sleeper's residue on the GPUs in `now`, and return whether it has changed."""
+        previous = dict(self.footprints)
+        for gpu in previous.keys() & now.keys():
+            self.footprints[gpu] = previous[gpu].while_asleep(now[gpu], self._pids)
+        return self.footprints != previous
+
+    async def measure_host(self, process: ProcessTree) -> None:
+        """List the engine's processes again, and measure the host memory that they hold."""
+        self._pids = await asyncio.to_thread(process.pids)
+        self._measured_host_bytes = await asyncio.to_thread(host.held_bytes, self._pids)

@@ -1,0 +1,119 @@
+"""This module starts engines, and repeats a start that another process on the GPU has disturbed.
+
+An engine such as vLLM sizes its KV cache by measuring the GPU's free memory. If an awake neighbour
+takes or frees memory just then, the engine fails, or takes more than its share. Neither is the
+model's fault, so the start is repeated before the scheduler hears of any failure.
+"""
+
+import asyncio
+
+import aiohttp
+
+from fma_ray.capacity.policies import capacity_of
+from fma_ray.config.schema import Budgets
+from fma_ray.errors import FmaError
+from fma_ray.launcher.engine import EngineHandle, EnginePlan
+from fma_ray.launcher.engine_table import EngineTable
+from fma_ray.launcher.fetcher import Fetcher
+from fma_ray.launcher.locks import OperationLocks
+from fma_ray.launcher.log_store import LogStore
+from fma_ray.launcher.runtime import RuntimeResolver
+from fma_ray.launcher.zygote_pool import ZygotePool
+from fma_ray.processes.log import ProcessLog
+from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.revision import Revision
+from fma_ray.protocol.shares import Device, Share
+
+_RETRY_PAUSES_S = (0.5, 2.0)  # There is one retry for each pause.
+
+
+class EngineStarter:
+    """Starts the engines of one launcher, which listen on `address`."""
+
+    def __init__(
+        self,
+        *,
+        engines: EngineTable,
+        locks: OperationLocks,
+        fetcher: Fetcher,
+        runtimes: RuntimeResolver,
+        zygotes: ZygotePool,
+        logs: LogStore,
+        budgets: Budgets,
+        session: aiohttp.ClientSession,
+        address: str,
+    ) -> None:
+        self._engines = engines
+        self._locks = locks
+        self._fetcher = fetcher
+        self._runtimes = runtimes
+        self._zygotes = zygotes
+        self._logs = logs
+        self._budgets = budgets
+        self._session = session
+        self._address = address
+
+    async def start(
+        self, engine_id: str, revision: Revision, devices: list[Device], share: Share
+    ) -> tuple[EngineHandle, StartKind]:
+        """Start an engine of a revision that has been fetched. A failure leaves no process."""
+        plan = self._plan(engine_id, revision, devices, share)
+        sizer = plan.fetched.sizer
+        log = self._logs.create(revision, engine_id)
+        engine = self._add_engine(plan, log)
+        pauses_s = list(_RETRY_PAUSES_S)
+        try:
+            # The devices stay locked between attempts, so that no inventory sees a start half done.
+            async with (
+                self._locks.hold_devices(devices),
+                self._fetcher.verifying_files(revision, plan.fetched),
+            ):
+                while True:
+                    attempt_offset = log.end_offset
+                    try:
+                        start_kind = await engine.start(self._zygotes)
+                        break
+                    except FmaError:
+                        if not (pauses_s and _is_worth_retrying(engine, log.text(attempt_offset))):
+                            raise
+                    log.note("Another process changed its GPU memory meanwhile. Trying again.")
+                    # The next attempt is added before the pause, so that a stop can abort it.
+                    engine = self._add_engine(plan, log)
+                    await asyncio.sleep(pauses_s.pop(0))
+        except BaseException:
+            sizer.record_failure(engine_id)
+            await self._engines.end(engine)
+            raise
+        sizer.record_start(
+            engine_id, log.text(attempt_offset), neighbours_changed=engine.memory.neighbours_changed
+        )
+        self._engines.watch(engine)
+        return engine, start_kind
+
+    def _plan(
+        self, engine_id: str, revision: Revision, devices: list[Device], share: Share
+    ) -> EnginePlan:
+        # An engine's devices are all of one kind, so the first stands for them all.
+        return EnginePlan(
+            engine_id=engine_id,
+            revision=revision,
+            fetched=self._fetcher.get(revision),
+            driver=self._runtimes.driver(revision.config),
+            runtime=self._runtimes.for_model(revision.config, devices[0]),
+            devices=devices,
+            share=share,
+            share_bytes=capacity_of(devices[0], self._budgets).share_bytes(share),
+        )
+
+    def _add_engine(self, plan: EnginePlan, log: ProcessLog) -> EngineHandle:
+        engine = EngineHandle(plan, log, self._session, self._address)
+        self._engines.add(engine)
+        return engine
+
+
+def _is_worth_retrying(engine: EngineHandle, log_text: str) -> bool:
+    """Return whether a start that is still wanted failed because of another process on its GPU."""
+    if engine.is_start_aborted:
+        return False
+    took_too_much = engine.memory.took_neighbours_memory(engine.plan.share_bytes)
+    return took_too_much or engine.plan.driver.was_disturbed(log_text)
