@@ -1,4 +1,8 @@
-"""What an engine is, and the class that third parties extend to add one."""
+"""The server half of an engine kind, and the public classes with which anyone can add an engine.
+
+`Engine` and `EngineSpec` are public, and docs/engines.md has an example. `EngineServer` is their
+private base, for a kind such as vLLM that brings its own HTTP server.
+"""
 
 import os
 import socket
@@ -13,77 +17,162 @@ from fma_ray import asgi
 from fma_ray.engines.gate import Gate, Secrets
 from fma_ray.model_files import hub
 from fma_ray.processes import linux
-from fma_ray.protocol.engine_http import KEEP_ALIVE_S
+from fma_ray.protocol.engine_http import IS_SLEEPING_PATH, KEEP_ALIVE_S, SLEEP_PATH, WAKE_PATH
 
-# An engine exits with this, as a shell would, when it has lost a child to SIGKILL or SIGTERM.
+# An engine exits with this code, as a shell would, when SIGKILL or SIGTERM has ended one of its
+# children. The launcher then knows that no request caused the exit.
 CHILD_KILLED_CODE = 137
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSpec:
-    """What one engine is to serve, and with what."""
+    """The model that one engine is to serve, and the devices on which it runs.
 
-    names: Sequence[str]  # The model's name, then its aliases. A request may use any of them.
-    model: str  # What `fetch` returned: usually a local folder.
+    fma-ray builds it from the model's config and passes it to `Engine.__init__`.
+    """
+
+    names: Sequence[str]
+    """The model's name, followed by its aliases. A request may use any of them."""
+
+    model: str
+    """Where the weights are: the value that `Engine.fetch` returned, usually a local directory."""
+
     args: Sequence[str] = ()
-    device: str = "cpu"  # Or "cuda".
-    memory_fraction: float | None = None  # On a GPU, the part of the whole card that it may take.
+    """The model's `args` from the config, split into words. The engine decides what they mean."""
+
+    device: str = "cpu"
+    """The kind of device: "cpu" or "cuda". An engine on GPUs can see only its own."""
+
+    memory_fraction: float | None = None
+    """The fraction of each GPU's total memory that the engine may take, or None on a CPU.
+
+    Other engines may use the rest of the GPU, so the engine has to keep within this limit.
+    """
+
     device_count: int = 1
-    sleep_level: int = 1  # At 2, a sleep should keep no copy of the weights in host memory.
-    forked: bool = False  # Whether `preload` ran in an ancestor of this process.
+    """The number of devices that the engine has."""
+
+    sleep_level: int = 1
+    """At 1, `Engine.sleep` may keep the weights in host memory. At 2, it should keep no copy."""
+
+    forked: bool = False
+    """Whether this process was forked from the zygote, in which `Engine.preload` has run."""
 
 
-class Server(ABC):
-    """Anything that answers inference, `POST /sleep` and `POST /wake_up`, behind a gate."""
+class EngineServer(ABC):
+    """The half of an engine kind that runs in the zygote, the download and the engine's process.
 
-    _needs_config = False  # Whether it can load only a model that has a config.json.
+    A server answers inference requests, and vLLM's routes for sleep mode, behind a gate. The
+    members that begin with an underscore are called by `fma_ray.engines.jobs`. They have the
+    underscore because `Engine` inherits them, and they are not part of its public interface.
+    """
+
+    _needs_config = False  # Whether the server can load only a model that has a config.json.
 
     @classmethod  # noqa: B027
     def preload(cls) -> None:
-        """Import what is slow to import. Runs once, before any fork: do not touch CUDA."""
+        """Import the modules that are slow to import, so that engines start without that wait.
+
+        This runs once in the zygote, the process from which engines are forked. Do not initialise
+        CUDA or start threads here, because neither survives a fork. It does not run for an engine
+        that starts as a fresh process, so do not rely on it for anything but speed.
+        """
 
     @classmethod
     def fetch(cls, model: str, args: Sequence[str], progress: Callable[[int, int], None]) -> str:
-        """Get the weights onto this node, before any device is taken, and say where they are.
+        """Get the weights onto this node, and return their location for `EngineSpec.model`.
 
-        `progress` takes the bytes done and the total.
+        `model` and `args` come from the model's config. The default takes a local directory or a
+        name on the Hugging Face hub. Override it to download from elsewhere, or return `model`
+        unchanged if there is nothing to download.
+
+        This runs in a process of its own before any device is taken, so other models go on serving
+        meanwhile. Call `progress(done_bytes, total_bytes)` as the download advances: the status
+        shows these figures, and a download that makes no progress for `start_timeout` is ended.
         """
         return hub.fetch(model, args, progress)
 
     @classmethod
     def _uses_hub(cls, model: str) -> bool:
-        """Whether `model` is a hub name. To a `fetch` of its own, it may mean anything."""
-        return getattr_static(cls, "fetch") is vars(Server)["fetch"] and hub.is_name(model)
+        """Return whether `model` is a name on the hub, which fma-ray then pins to one commit.
+
+        A subclass that overrides `fetch` may give `model` any meaning, so for it this is False.
+        """
+        has_default_fetch = getattr_static(cls, "fetch") is vars(EngineServer)["fetch"]
+        return has_default_fetch and hub.is_name(model)
 
     @classmethod  # noqa: B027
     def _check_args(cls, args: Sequence[str]) -> None:
-        """Raise FmaError for flags that a start would refuse."""
+        """Raise FmaError if a start would refuse these flags."""
 
     @classmethod
     @abstractmethod
-    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None: ...
+    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
+        """Load the model, and serve on `listener` behind a gate until the process is ended."""
 
 
-class Engine(Server):
-    """An ASGI application that can give up its memory. Load the model in `__init__`."""
+class Engine(EngineServer):
+    """The base class for your own engine: an ASGI application that can sleep and wake.
+
+    Implement `__call__`, `sleep` and `wake`, load the model in `__init__`, and name the subclass in
+    a model's config as `engine: "module:Class"`. fma-ray provides the process and the HTTP server,
+    authenticates requests, and decides when the engine sleeps. It calls the hooks in this order:
+
+    1. `preload`, once in the zygote, to import slow modules.
+    2. `fetch`, in a process of its own, to download the weights.
+    3. `__init__`, in the engine's process, to load the model. The engine is then awake.
+    4. `__call__` for each request. Calls may overlap. The first ones are fma-ray's warm-up.
+    5. `sleep` when the device is needed for another model, `wake` when this model is needed again,
+       and then step 4 again.
+
+    `check` is called throughout. There is no hook for shutdown: the engine's process is ended with
+    SIGKILL. Its children get SIGTERM, and SIGKILL 3 seconds later.
+
+    All of the async methods share one event loop with the health check. Run long blocking work in
+    a thread, because an engine that does not answer for `hang_timeout` is replaced.
+    """
 
     def __init__(self, spec: EngineSpec) -> None:
+        """Keep `spec` as `self.spec`. A subclass calls this first, and then loads its model.
+
+        Read the weights into memory here, and do not read or map their files afterwards. The engine
+        then keeps serving the same weights even if the files are overwritten.
+
+        To refuse the start, raise `fma_ray.FmaError`: inference clients see its message. The text
+        of any other exception goes only to the model's log.
+        """
         self.spec = spec
 
     @abstractmethod
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        """Answer one inference request. Never called while asleep."""
+        """Answer one request, as an ASGI application does. `scope["path"]` has its route.
+
+        This is never called while the engine is asleep. It is cancelled if it is still running when
+        the engine has to sleep and the model's `drain_timeout` has passed.
+        """
 
     @abstractmethod
     async def sleep(self) -> None:
-        """Free the device's memory. No request is in flight."""
+        """Free the device's memory, so that another model can use it.
+
+        No request is in flight, and none arrives until `wake` has returned. `spec.sleep_level` says
+        whether the weights may stay in host memory. If this raises, the engine is ended.
+        """
 
     @abstractmethod
     async def wake(self) -> None:
-        """Undo `sleep`."""
+        """Take back what `sleep` freed, and return once the engine can answer requests.
+
+        Requests are waiting meanwhile, so this should be fast. If it raises, the engine is ended.
+        """
 
     async def check(self) -> None:
-        """Raise, or do not return, if it can no longer serve. Called awake and asleep."""
+        """Raise, or never return, if the engine can no longer serve. fma-ray then replaces it.
+
+        This is called every 5 seconds, whether the engine is awake or asleep, and after each
+        exception in `__call__`. Override it if the engine can break while its process lives on,
+        for instance when a child process dies. The default does nothing.
+        """
 
     @classmethod
     def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
@@ -96,7 +185,8 @@ class Engine(Server):
             ws="none",
             log_level="warning",
             proxy_headers=False,
-            server_header=False,  # The gateway would only drop these two.
+            # The gateway would drop the Server and Date headers, so they are not worth writing.
+            server_header=False,
             date_header=False,
             timeout_keep_alive=KEEP_ALIVE_S,
         )
@@ -106,22 +196,29 @@ class Engine(Server):
 async def _dispatch(
     engine: Engine, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
 ) -> None:
-    controls = {"/sleep": engine.sleep, "/wake_up": engine.wake}
-    if control := controls.get(scope["path"]):
-        await control()
-    elif scope["path"] == "/is_sleeping":  # The health check, by vLLM's name for it.
-        await _end_if_broken(engine)
+    """Turn vLLM's sleep-mode routes into calls of the engine's hooks, and pass on all others."""
+    path = scope["path"]
+    if path == SLEEP_PATH:
+        await engine.sleep()
+    elif path == WAKE_PATH:
+        await engine.wake()
+    elif path == IS_SLEEPING_PATH:  # The launcher uses this route as its health check.
+        await _exit_if_broken(engine)
     else:
         try:
             await engine(scope, receive, send)
-            return None  # For any other result, uvicorn closes a connection that may be in use.
         except Exception:
-            await _end_if_broken(engine)  # With no reply, the gateway tries another engine.
+            # A broken engine exits before it responds, so that the gateway tries another engine.
+            await _exit_if_broken(engine)
             raise
-    return await asgi.send_json(send, {})
+        # The engine's own result is dropped. For any result but None, uvicorn would close a
+        # connection that may be in use.
+        return
+    await asgi.send_json(send, {})
 
 
-async def _end_if_broken(engine: Engine) -> None:
+async def _exit_if_broken(engine: Engine) -> None:
+    """End this process at once if the engine's `check` raises."""
     try:
         await engine.check()
     except Exception:

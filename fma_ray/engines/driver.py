@@ -1,8 +1,8 @@
-"""The launcher's side of a kind of engine: all that fma-ray has to know about it from outside.
+"""The driver half of an engine kind: all that fma-ray needs to know about the kind from outside.
 
-The engine's own process runs a `Server` (see base.py). Its driver runs everywhere else: it checks
-the config, chooses flags and variables, and tells a running engine to sleep and wake. A driver
-keeps no state, and imports nothing of the engine.
+The engine's own process runs an `EngineServer` (see base.py). The driver runs in the launcher and
+wherever a config is checked. It validates flags, chooses default flags and variables, and tells a
+running engine to sleep and wake. A driver keeps no state, and imports neither torch nor vLLM.
 """
 
 import re
@@ -16,136 +16,177 @@ from typing import Any, Protocol
 from fma_ray.engines.base import CHILD_KILLED_CODE, EngineSpec
 from fma_ray.engines.machine import NodeHardware
 from fma_ray.model_files import checkpoint
+from fma_ray.protocol.engine_http import IS_SLEEPING_PATH, SLEEP_PATH, WAKE_PATH
 from fma_ray.protocol.memory import Tier
 
-# Control routes of the engines that keep their weights in an image.
-INFO_PATH = "/fma/engine"
-STORE_PATH = "/fma/engine/store"
-# What torch and transformers print when a model does not load, and what that means.
-_FAILURES = {
+# The control routes that the built-in engines add, because they keep their weights in an image.
+INFO_PATH = "/fma/engine"  # It reports the size of the weight image.
+STORE_PATH = "/fma/engine/store"  # It makes the weight image in a tier, or moves it there.
+
+# Patterns for what torch and transformers print when a model does not load, with their meanings.
+COMMON_FAILURES = {
     r"MemoryError|CUDA out of memory|Cannot allocate memory": "it ran out of memory",
     r"JSONDecodeError|not a valid JSON file": "its config.json, or another file, is not valid JSON",
     r"SafetensorError|UnpicklingError": "its weight files are damaged or incomplete",
-    r"no file named \w*model": "its folder has no weights",
-    r"Unrecognized model in": "its folder has no config.json that names its architecture",
+    r"no file named \w*model": "its directory has no weights",
+    r"Unrecognized model in": "its directory has no config.json that names its architecture",
     r"does not recognize this architecture": "its engine does not know its architecture",
-    r"trust_remote_code=True` to": "it has code of its own, and args lacks --trust-remote-code",
+    r"trust_remote_code=True` to": (
+        "it comes with its own code, which runs only if its args have --trust-remote-code"
+    ),
     r"(?m)^ModuleNotFoundError": "a Python package that it needs is not installed",
 }
 
 
 class EngineClient(Protocol):
-    """A connection to one engine's control routes."""
+    """The launcher's HTTP connection to one engine, through which a driver controls it."""
 
     async def command(self, path: str, fields: object = None) -> dict[str, Any]:
-        """Post `fields`, and return the JSON reply. Raise FmaError for any status but 200."""
+        """Post `fields` as JSON, and return the response. Raise FmaError for any status but 200."""
 
     async def get(self, path: str) -> tuple[int, str]:
-        """Return the status and the beginning of the body."""
+        """Send a GET request, and return the status and the beginning of the body."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo:
-    """What an engine that has started can do."""
+    """What the launcher learns about an engine once it has started."""
 
-    image_bytes: int = 0  # The size of its weights' image, or 0 if it cannot make one.
-    backup_bytes: int = 0  # Without an image: the host memory that its first sleep will take.
+    image_bytes: int = 0  # The size of its weight image, or 0 if it cannot make one.
+    backup_bytes: int = 0  # If it has no image, the host memory that its first sleep will take.
     forked: bool = True  # False if its child processes had to import everything again.
-    notes: Sequence[str] = ()  # Each fallback that it uses, for the status.
+    # Each fallback that it uses, for the status. A note is a sentence without the model's name.
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stored:
-    """The outcome of storing an engine's weights."""
+class StoreResult:
+    """The outcome of making or moving an engine's weight image."""
 
-    id: str = ""  # Equal for engines that share an image.
-    error: str | None = None
+    id: str = ""  # The image's id, which is equal for engines that share an image.
+    error: str | None = None  # Why it failed. The weights are then where they were before.
 
 
 @dataclass(frozen=True, kw_only=True)
 class RequestedShare:
-    """What an engine's own flags say about the GPUs that it wants."""
+    """The share of GPUs that an engine's own flags ask for. None means that they do not say."""
 
     devices: int | None = None
-    fraction: Fraction | None = None
+    fraction: Fraction | None = None  # Of one GPU's memory.
 
 
 class EngineDriver:
-    """The driver of any `fma_ray.Engine`. Other kinds override what differs."""
+    """The driver for any subclass of `fma_ray.Engine`. A built-in kind overrides what differs.
 
-    spans_devices = True
-    owned_env: Mapping[str, str] = {}  # Variables that the user cannot override.
-    failures: Mapping[str, str] = _FAILURES
+    Throughout, `args` is the model's `args` from the config, split into words.
+    """
+
+    spans_devices = True  # Whether one engine can run on several GPUs.
+    owned_env: Mapping[str, str] = {}  # The variables that fma-ray sets and a user cannot override.
+    failures: Mapping[str, str] = COMMON_FAILURES  # The patterns that `explain_failure` tries.
 
     def __init__(self, name: str, server: str) -> None:
-        self.name = name  # As the config's `engine` has it.
-        self.server = server  # The import path of its `Server`.
+        self.name = name  # The value of a model's `engine` key that selects this kind.
+        self.server = server  # The import path of its `EngineServer`, as "module:Class".
 
-    # The config
+    # Reading the config
 
     def check_args(self, args: Sequence[str]) -> None:
-        """Raise ValueError for flags that it cannot be given."""
+        """Raise ValueError for flags that a config may not give to this kind of engine.
+
+        The error's text is shown after the key's name, as in "args: cannot hold --port".
+        """
 
     def requested_share(self, args: Sequence[str]) -> RequestedShare:
+        """Return the share of GPUs that the flags ask for."""
         return RequestedShare()
 
-    def weight_bytes(self, folder: Path, args: Sequence[str]) -> int:
-        """Return the least that the weights in `folder` take on GPUs, or 0 if it is not known."""
-        return checkpoint.read(folder).bytes_in(None)
+    def weight_bytes(self, directory: Path, args: Sequence[str]) -> int:
+        """Return the least GPU memory that the weights in `directory` take, or 0 if unknown."""
+        return checkpoint.read(directory).bytes_in(None)
 
     def input_paths(self, args: Sequence[str]) -> list[str]:
-        """Return what the flags name that shapes its answers, and may be a file or a folder."""
+        """Return the flag values that may be paths of files that affect the engine's output.
+
+        A chat template is an example. These files are part of the model's revision.
+        """
         return []
 
-    # A start
+    # Starting an engine
 
     def default_env(
-        self, machine: NodeHardware, args: Sequence[str], env: Mapping[str, str]
+        self, hardware: NodeHardware, args: Sequence[str], env: Mapping[str, str]
     ) -> dict[str, str]:
-        """Return the variables that it runs best with. Those in `env` win over them."""
+        """Return the variables with which the engine runs best. Those in `env` override them."""
         return {}
 
-    def default_args(self, machine: NodeHardware, folder: Path, args: Sequence[str]) -> list[str]:
-        """Return flags to put before `args`, for the choices that these leave open."""
+    def default_args(
+        self, hardware: NodeHardware, directory: Path, args: Sequence[str]
+    ) -> list[str]:
+        """Return the flags to put before `args`, for the choices that `args` leaves open."""
         return []
 
     def was_disturbed(self, log: str) -> bool:
-        """Whether a start failed only because of a neighbour on its GPU, and is worth repeating."""
+        """Return whether a start failed only because a neighbour on its GPU changed its memory use.
+
+        Such a start is worth repeating.
+        """
         return False
 
     def measured_args(self, args: Sequence[str], log: str) -> list[str]:
-        """Return flags that spare later starts the measurement of memory that `log` shows."""
+        """Return flags that give later starts the KV cache size that this start's `log` shows.
+
+        With them, a start does not measure free memory, so a neighbour cannot disturb it.
+        """
         return []
 
     def explain_failure(self, log: str) -> str | None:
-        """If `log` shows a usual cause of a failed start, say it in words for any client."""
-        return next((why for sign, why in self.failures.items() if re.search(sign, log)), None)
+        """Return the cause of a failed start, if `log` shows a well-known one.
 
-    # A running engine
+        The result quotes nothing from the log, so any client may see it.
+        """
+        for pattern, cause in self.failures.items():
+            if re.search(pattern, log):
+                return cause
+        return None
+
+    # Controlling a running engine
 
     async def describe(
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
     ) -> EngineInfo:
-        """Called once, when it has started."""
-        backs_up = spec.device == "cuda" and spec.sleep_level == 1
-        return EngineInfo(backup_bytes=weight_bytes if backs_up else 0)
+        """Find out how the engine will sleep. The launcher calls this once, after the warm-up."""
+        copies_weights_to_host = spec.device == "cuda" and spec.sleep_level == 1
+        return EngineInfo(backup_bytes=weight_bytes if copies_weights_to_host else 0)
 
-    async def store(self, client: EngineClient, tier: Tier, folder: Path) -> Stored:
-        """Have an engine that can make an image make it in `tier`, or move it there."""
-        return Stored(**await client.command(STORE_PATH, {"tier": tier, "folder": str(folder)}))
+    async def store(self, client: EngineClient, tier: Tier, directory: Path) -> StoreResult:
+        """Have the engine make its weight image in `tier`, or move the image there.
+
+        A disk image goes in `directory`. Call this only if `describe` reported an image.
+        """
+        fields = {"tier": tier, "directory": str(directory)}
+        return StoreResult(**await client.command(STORE_PATH, fields))
 
     async def sleep(self, client: EngineClient) -> None:
-        await client.command("/sleep")
+        """Put the engine to sleep. Its gate has been drained."""
+        await client.command(SLEEP_PATH)
 
     async def wake(self, client: EngineClient) -> None:
-        await client.command("/wake_up")
-
-    def has_crashed(self, exit_code: int, log: str) -> bool:
-        """Whether it ended by itself, which a request may have caused, and was not killed."""
-        return exit_code not in (-signal.SIGKILL, -signal.SIGTERM, CHILD_KILLED_CODE)
+        """Wake the engine, or raise FmaError. The launcher opens the gate afterwards."""
+        await client.command(WAKE_PATH)
 
     async def check_health(self, client: EngineClient) -> str | None:
-        """Return why it cannot serve, if it says so. An engine that hangs does not answer."""
-        # vLLM's /health stays green while its engine core hangs. This route asks the core.
-        status, _ = await client.get("/is_sleeping")
+        """Return why the engine cannot serve, or None if it can.
+
+        If the engine hangs, so does this call. The caller sets the deadline.
+        """
+        # vLLM's /health still answers 200 while its engine core hangs. This route asks the core.
+        status, _ = await client.get(IS_SLEEPING_PATH)
         return f"failed its health check with {status}" if status >= 500 else None
+
+    def has_crashed(self, exit_code: int, log: str) -> bool:
+        """Return whether an engine that has exited crashed, as opposed to being killed.
+
+        Only a crash can have been caused by a request.
+        """
+        return exit_code not in (-signal.SIGKILL, -signal.SIGTERM, CHILD_KILLED_CODE)

@@ -1,13 +1,20 @@
-"""Which driver a model's `engine` stands for."""
+"""The built-in engine kinds, and the lookup from a model's `engine` key to its driver."""
 
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.torch.driver import TorchDriver
 from fma_ray.engines.vllm.driver import VllmDriver
 
-VLLM, TORCH = VllmDriver(), TorchDriver()
+VLLM = VllmDriver()
+TORCH = TorchDriver()
 BUILT_IN: dict[str, EngineDriver] = {driver.name: driver for driver in (VLLM, TORCH)}
 
 
 def driver_for(engine: str) -> EngineDriver:
-    """Until a device is known, `auto` counts as vLLM: the torch engine takes a few of its flags."""
-    return VLLM if engine == "auto" else BUILT_IN.get(engine) or EngineDriver(engine, engine)
+    """Return the driver for `engine`: a built-in kind, `auto`, or an `Engine`'s import path.
+
+    Only a launcher, which knows its devices, can decide what `auto` means. Elsewhere `auto` counts
+    as vLLM, because the torch engine's few flags are all vLLM's too.
+    """
+    if engine == "auto":
+        return VLLM
+    return BUILT_IN.get(engine) or EngineDriver(name=engine, server=engine)

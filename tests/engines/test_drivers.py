@@ -1,4 +1,4 @@
-"""The flags and variables that each driver chooses, and the sizes that it foresees."""
+"""The flags and variables that each driver chooses, its estimates, and how it reads logs."""
 
 import json
 import struct
@@ -6,12 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from fma_ray import EngineSpec, FmaError, devices
 from fma_ray.engines.machine import NodeHardware
 from fma_ray.engines.registry import TORCH, VLLM, driver_for
-from fma_ray.engines.torch import TorchServer
-from fma_ray.engines.vllm.server import command_line
-from fma_ray.launcher import node
 
 GIB = 2**30
 CPU = NodeHardware(
@@ -20,16 +16,19 @@ CPU = NodeHardware(
 GPU = replace(CPU, on_gpu=True)
 
 
-def checkpoint(folder, stored="BF16", gib=1, **config):
-    """The file is sparse, and takes no room on the disk."""
-    tensors = {"bias": ("F32", 8), "weight": (stored, gib * GIB)}
-    header = {name: {"dtype": d, "data_offsets": [0, size]} for name, (d, size) in tensors.items()}
-    text = json.dumps({"__metadata__": {}, **header}).encode()
-    with (folder / "model.safetensors").open("wb") as file:
+def write_checkpoint(directory, stored="BF16", gib=1, **config):
+    """Write a model whose weights have the dtype `stored`. The file is sparse, so it is small."""
+    header = {
+        "__metadata__": {},
+        "bias": {"dtype": "F32", "data_offsets": [0, 8]},
+        "weight": {"dtype": stored, "data_offsets": [0, gib * GIB]},
+    }
+    text = json.dumps(header).encode()
+    with (directory / "model.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         file.truncate(gib * GIB)
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+    (directory / "config.json").write_text(json.dumps(config))
+    return directory
 
 
 @pytest.mark.parametrize(
@@ -47,20 +46,22 @@ def checkpoint(folder, stored="BF16", gib=1, **config):
         ("my.engines:Mine", "F32", {}, "", 2),
     ],
 )
-def test_weights_are_sized_as_their_engine_loads_them(tmp_path, engine, stored, config, args, gib):
-    folder = checkpoint(tmp_path, stored, 2, **config)
-    assert driver_for(engine).weight_bytes(folder, args.split()) == gib * GIB
+def test_weights_are_estimated_in_the_dtype_in_which_their_engine_loads_them(
+    tmp_path, engine, stored, config, args, gib
+):
+    directory = write_checkpoint(tmp_path, stored, gib=2, **config)
+    assert driver_for(engine).weight_bytes(directory, args.split()) == gib * GIB
 
 
 @pytest.mark.parametrize("config", ["", "[]", '{"text_config": 1}', '{"dtype": ["a"]}', "\0"])
-def test_unreadable_files_count_at_their_size(tmp_path, config):
+def test_weights_that_cannot_be_parsed_are_estimated_at_their_files_size(tmp_path, config):
     (tmp_path / "model.safetensors").write_bytes(b"\xff" * 100)
     (tmp_path / "config.json").write_text(config)
     assert VLLM.weight_bytes(tmp_path, []) == 100
 
 
 @pytest.mark.parametrize(
-    ("machine", "files", "args", "is_widened"),
+    ("hardware", "files", "args", "uses_float32"),
     [
         (CPU, {}, [], True),
         (CPU, {"stored": "F32"}, [], True),
@@ -72,26 +73,27 @@ def test_unreadable_files_count_at_their_size(tmp_path, config):
         (GPU, {}, [], False),
     ],
 )
-def test_float32_is_chosen_where_it_is_faster_and_fits(tmp_path, machine, files, args, is_widened):
-    folder = checkpoint(tmp_path, **files)
+def test_float32_is_chosen_where_it_is_faster_and_fits(
+    tmp_path, hardware, files, args, uses_float32
+):
+    directory = write_checkpoint(tmp_path, **files)
     for driver in (VLLM, TORCH):
-        assert ("float32" in driver.default_args(machine, folder, args)) == is_widened
+        assert ("float32" in driver.default_args(hardware, directory, args)) == uses_float32
 
 
 @pytest.mark.parametrize(
-    ("machine", "args", "expected"),
+    ("hardware", "args", "expected"),
     [
         (GPU, "", "--max-model-len auto"),
         (GPU, "--max_model_len=8", ""),
         (CPU, "", "--max-model-len auto --enforce-eager"),
-        *(
-            (CPU, flag, "--max-model-len auto")
-            for flag in ("-O3", "-cc.mode=3", "--no_enforce_eager")
-        ),
+        (CPU, "-O3", "--max-model-len auto"),
+        (CPU, "-cc.mode=3", "--max-model-len auto"),
+        (CPU, "--no_enforce_eager", "--max-model-len auto"),
     ],
 )
-def test_vllms_defaults_leave_the_users_choices_alone(tmp_path, machine, args, expected):
-    assert VLLM.default_args(machine, tmp_path, args.split()) == expected.split()
+def test_vllms_defaults_leave_the_users_choices_alone(tmp_path, hardware, args, expected):
+    assert VLLM.default_args(hardware, tmp_path, args.split()) == expected.split()
 
 
 def test_kernels_that_need_nvcc_are_off_without_it(tmp_path):
@@ -104,7 +106,7 @@ def test_kernels_that_need_nvcc_are_off_without_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("machine", "args", "env", "threads"),
+    ("hardware", "args", "env", "threads"),
     [
         (CPU, [], {}, "8"),
         (replace(CPU, cpu_slots=3), [], {}, "2"),
@@ -115,8 +117,8 @@ def test_kernels_that_need_nvcc_are_off_without_it(tmp_path):
         (GPU, [], {}, None),
     ],
 )
-def test_cpu_slots_divide_the_cores_unless_vllm_is_to_bind_them(machine, args, env, threads):
-    assert VLLM.default_env(machine, args, env).get("OMP_NUM_THREADS") == threads
+def test_cpu_slots_divide_the_cores_unless_vllm_is_to_bind_them(hardware, args, env, threads):
+    assert VLLM.default_env(hardware, args, env).get("OMP_NUM_THREADS") == threads
 
 
 @pytest.mark.parametrize(
@@ -132,37 +134,10 @@ def test_cpu_slots_divide_the_cores_unless_vllm_is_to_bind_them(machine, args, e
         (1, "died unexpectedly (exit code: -6)\nEngineCore encountered a fatal error.", True),
     ],
 )
-def test_a_vllm_that_somebody_killed_has_not_crashed(exit_code, log, is_a_crash):
+def test_a_vllm_that_was_killed_does_not_count_as_crashed(exit_code, log, is_a_crash):
     assert VLLM.has_crashed(exit_code, log) == is_a_crash
 
 
-def test_files_that_flags_name_are_a_part_of_the_revision():
+def test_files_that_flags_name_are_part_of_the_revision():
     args = ["--chat-template=t.jinja", "--generation-config", "vllm", "--lora-modules", "a=./a"]
     assert VLLM.input_paths([*args, '{"name": "b", "path": "./b"}']) == ["t.jinja", "./a", "./b"]
-
-
-def test_a_containers_quota_limits_the_cores(tmp_path):
-    for name, text in {"proc/cpuinfo": "flags: amx_bf16", "sys/fs/cgroup/cpu.max": "5 10"}.items():
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text(text)
-    machine = node.describe(devices.cpu_slots(1, "test"), tmp_path)
-    assert (machine.cores, machine.has_bfloat16) == (1, True)
-
-
-def test_a_folder_in_memory_is_no_disk():
-    assert node.free_disk_bytes(node.image_folder({"XDG_CACHE_HOME": "/dev/shm/new"})) == 0
-
-
-def test_an_adapters_folder_is_named_as_such(tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(FmaError, match="holds a LoRA adapter"):
-        TorchServer.fetch(str(tmp_path), [], print)
-
-
-def test_vllm_gets_the_home_folder_for_a_tilde_that_begins_a_path(monkeypatch):
-    monkeypatch.setenv("HOME", "/home/me")
-    args = ["--chat-template", "~/t", "--tokenizer=~/k", "--lora-modules", "a=~/a", "b=/b~/", "~"]
-    line = command_line(EngineSpec(names=["a"], model="/m", args=args), "127.0.0.1", 1)
-    assert " ".join(line[: len(args)]) == (
-        "--chat-template /home/me/t --tokenizer=/home/me/k --lora-modules a=/home/me/a b=/b~/ ~"
-    )

@@ -1,4 +1,4 @@
-"""Real engines with a real model, going between host memory and the disk."""
+"""Real engines with a real model, whose weight images move between host memory and the disk."""
 
 import asyncio
 import os
@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from fma_ray import devices
+from fma_ray.protocol.memory import HOST_IMAGE_NAME
 from testkit.stack import eventually, stack
 
 pytestmark = pytest.mark.slow
@@ -19,9 +20,11 @@ MIB = 2**20
 
 @pytest.fixture
 def serve(tmp_path, model_folder):
+    """Give a function that starts a stack in which every model is GPT-2 on the torch engine."""
+
     def serve(models, slots=1, **sections):
-        usual = {"model": model_folder(GPT2), "engine": "torch"}
-        models = {name: usual | keys for name, keys in models.items()}
+        defaults = {"model": model_folder(GPT2), "engine": "torch"}
+        models = {name: defaults | overrides for name, overrides in models.items()}
         env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
         return stack(tmp_path, models, held=devices.cpu_slots(slots, "test"), env=env, **sections)
 
@@ -29,32 +32,38 @@ def serve(tmp_path, model_folder):
 
 
 async def complete(s, model):
-    reply = await s.ask(model, prompt="The quick brown fox", temperature=0, max_tokens=8)
-    return reply.headers["x-fma-start"], reply.json()["choices"][0]["text"]
+    """Return how the model's engine became ready, and its greedy text."""
+    response = await s.ask(model, prompt="The quick brown fox", temperature=0, max_tokens=8)
+    return response.headers["x-fma-start"], response.json()["choices"][0]["text"]
 
 
-async def launcher(s):
+async def launcher_status(s):
     return (await s.controller.admin.status()).launchers[0]
 
 
-def images_of(pid):
-    links = (link for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists())
-    named = ((str(link.readlink()), link.stat().st_ino) for link in links)
-    return {inode for name, inode in named if "fma-weights" in name or "cache/fma-ray" in name}
+def image_inodes(pid):
+    """Return the inode of each weight image that a process has open, in either tier."""
+    inodes = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        target = str(link.readlink()) if link.exists() else ""
+        if HOST_IMAGE_NAME in target or "cache/fma-ray" in target:
+            inodes.add(link.stat().st_ino)
+    return inodes
 
 
 async def test_a_sleeper_goes_to_the_disk_and_back_and_a_crash_leaves_nothing(serve, tmp_path):
-    # Host memory holds the 313 MiB of `a` or the 157 MiB of `b`, besides their processes.
+    # Beside the processes, the budget has room for a's image (313 MiB) or b's (157 MiB), not both.
     models = {"a": {}, "b": {"args": "--dtype bfloat16"}}
     async with serve(models, budgets={"host_memory": "700MiB"}) as s:
         texts = {model: (await complete(s, model))[1] for model in "ab"}
         await s.controller.admin.sleep("b")
         engines = await s.engines()
         assert (engines["a"].tier, engines["b"].tier) == ("host", "disk")
-        assert (await launcher(s)).disk_bytes == engines["b"].image_bytes
+        assert (await launcher_status(s)).disk_bytes == engines["b"].image_bytes
         for model in "ab":
             assert await complete(s, model) == ("hot", texts[model])
 
+        # Once `b` is used far more than `a`, their images change places.
         for _ in range(12):
             await complete(s, "b")
         await s.controller.admin.sleep("b")
@@ -69,7 +78,7 @@ async def test_a_sleeper_goes_to_the_disk_and_back_and_a_crash_leaves_nothing(se
         os.kill(on_disk.pid, signal.SIGKILL)
 
         async def disk_is_free():
-            return (await launcher(s)).disk_bytes == 0
+            return (await launcher_status(s)).disk_bytes == 0
 
         await eventually(disk_is_free)
         assert list((tmp_path / "cache/fma-ray").iterdir()) == []
@@ -77,17 +86,18 @@ async def test_a_sleeper_goes_to_the_disk_and_back_and_a_crash_leaves_nothing(se
 
 async def test_replicas_share_one_image_and_a_disk_that_fails_harms_nothing(serve, tmp_path):
     (tmp_path / "cache").mkdir()
-    (tmp_path / "cache/fma-ray").touch()  # So no image can be written there.
+    (tmp_path / "cache/fma-ray").touch()  # This file is in the way of the images' directory.
     async with serve({"a": {"replicas": {"min": 2}, "sleep_level": 2}}, slots=2) as s:
         await s.ready()
         _, text = await complete(s, "a")
+        # Without replicas.min, the model is allowed to sleep.
         unpinned = s.config.models["a"].model_dump() | {"replicas": {"max": 2}}
         assert (await s.apply({"a": unpinned})).status_code == 200
         assert await asyncio.wait_for(s.controller.admin.sleep("a"), 60) == "asleep"
-        found = await launcher(s)
-        first, second = found.engines
-        assert (first.tier, second.tier, found.disk_bytes) == ("host", "host", 0)
-        assert len(images_of(first.pid) | images_of(second.pid)) == 1
-        assert found.host_bytes < 2 * first.image_bytes
+        launcher = await launcher_status(s)
+        first, second = launcher.engines
+        assert (first.tier, second.tier, launcher.disk_bytes) == ("host", "host", 0)
+        assert len(image_inodes(first.pid) | image_inodes(second.pid)) == 1
+        assert launcher.host_bytes < 2 * first.image_bytes
         assert "its weights stay where they are" in (await s.reasons("a", "move"))[0]
         assert await complete(s, "a") == ("hot", text)

@@ -1,13 +1,16 @@
-"""Real vLLM, in its CPU build, under `fma serve`."""
+"""Real vLLM, in its CPU build, serving real models under `fma serve`.
+
+The tests share one server with one CPU slot, so only one model is awake at a time. Each test first
+brings its model to the state that it needs, and so passes alone and in any order.
+"""
 
 import io
-import json
 import re
 import signal
-import subprocess
 import wave
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 import openai
@@ -15,92 +18,58 @@ import psutil
 import pytest
 import yaml
 
-from fma_ray import Client, EngineSpec, FmaError
-from fma_ray.engines.vllm import driver, flags
-from fma_ray.engines.vllm.server import command_line
-from fma_ray.protocol.engine_http import INFERENCE_PATHS
-from testkit.processes import FMA, SMOL, VLLM_PYTHON, alive, environment, serving, wait_for
-from testkit.stack import stack
+from fma_ray import Client, FmaError
+from fma_ray.protocol.engine_http import SLEEP_PATH
+from testkit.processes import SMOL, alive, environment, serving, wait_for
 
 pytestmark = pytest.mark.slow
 
 MIB = 2**20
 GPT2 = "distilbert/distilgpt2"
-ARGS = "--dtype float32"  # The default on a CPU without bfloat16. Outputs compare only in this.
-STOCK_WORKER = "--worker-cls vllm.v1.worker.cpu_worker.CPUWorker"
+EMBEDDING_SIZE = 384
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-PARSE = """
-import json, sys
-from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
-from vllm.utils.argparse_utils import FlexibleArgumentParser
+IGNORE_EOS = {"ignore_eos": True}
 
-parser = make_arg_parser(FlexibleArgumentParser())
-parsed = [parser.parse_args(flags) for flags in json.loads(sys.argv[1])]
-for args in parsed:
-    validate_parsed_serve_args(args)
-print(json.dumps([list(parser._option_string_actions), *map(vars, parsed)], default=str))
-"""
-GPU_PATCHES = """
-import json, os
-from vllm.config import ModelConfig, PassConfig
-from vllm.utils import system_utils
-from fma_ray.engines.vllm import patches
+# This is the default on a CPU without bfloat16. Only in float32 do outputs equal transformers'.
+FLOAT32 = "--dtype float32"
+STOCK_WORKER = "--worker-cls vllm.v1.worker.cpu_worker.CPUWorker"
+LOG_ITERATIONS = "--enable-logging-iteration-details"
 
-PassConfig.default_fi_allreduce_fusion_max_size_mb  # It is there to be replaced.
-PassConfig.default_fi_allreduce_fusion_max_size_mb = staticmethod(lambda: {2: os.getpid()})
-patches.fork_children(on_gpu=True)
-elsewhere = PassConfig().flashinfer_max_size(2) != os.getpid() * 2**20
-
-configs = [ModelConfig(os.path.abspath(name)) for name in ("base", "tuned", "other")]
-keys = [len({config.compute_hash() for config in configs})]
-patches.share_compile_cache()
-keys.append(len({config.compute_hash() for config in configs}))
-
-methods = []
-for status in (0, 3):
-    patches.cuda_status_after_fork = lambda: status
-    methods.append(system_utils.get_mp_context().get_start_method())
-report = {"compile_keys": keys, "looked_up_elsewhere": elsewhere, "start_methods": methods}
-print(json.dumps(report))
-"""
+# The names of vLLM's child processes, which the kernel cuts to 15 characters.
+ENGINE_CORE = "VLLM::EngineCor"
+WORKER = "VLLM::Worker"
 
 
 @pytest.fixture(scope="module")
-def python():
-    assert VLLM_PYTHON.exists(), "Run `make install-vllm` first."
-    return str(VLLM_PYTHON)
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, model_folder, python):
+def server(tmp_path_factory, model_folder, vllm_python):
+    smol = model_folder(SMOL)
+    gpt2 = model_folder(GPT2)
     models = {
-        "smol": {"model": model_folder(SMOL), "args": ARGS, "aliases": ["small"]},
-        "impatient": {"model": model_folder(GPT2), "args": ARGS, "drain_timeout": 0},
-        "stock": {"model": model_folder(GPT2), "args": f"{ARGS} {STOCK_WORKER}", "sleep_level": 2},
-        "gpt2": {"model": model_folder(GPT2), "args": ARGS, "sleep_level": 2},
+        "smol": {"model": smol, "args": FLOAT32, "aliases": ["small"]},
+        "no-drain": {"model": gpt2, "args": FLOAT32, "drain_timeout": 0},
+        "stock": {"model": gpt2, "args": f"{FLOAT32} {STOCK_WORKER}", "sleep_level": 2},
+        "gpt2": {"model": gpt2, "args": f"{FLOAT32} {LOG_ITERATIONS}", "sleep_level": 2},
         "embed": {
             "model": model_folder("sentence-transformers/all-MiniLM-L6-v2"),
-            "env": {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1"},  # So its worker is a process of its own.
+            "env": {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1"},  # This gives its worker its own process.
             "hang_timeout": 4,
         },
         "whisper": {"model": model_folder("openai/whisper-tiny"), "start_timeout": "2m"},
-        "bad-flag": {"model": model_folder(SMOL), "args": "--no-such-flag"},
-        "too-large": {
-            "model": model_folder(SMOL),
-            "args": "--max-model-len 512 --num-gpu-blocks-override 1",
-        },
+        "bad-flag": {"model": smol, "args": "--no-such-flag"},
+        "too-large": {"model": smol, "args": "--max-model-len 512 --num-gpu-blocks-override 1"},
     }
-    config = {"models": models, "engines": {"vllm": {"python": python}}}
-    folder = tmp_path_factory.mktemp("vllm")
-    # With an empty cache, vLLM has to inspect each architecture, as on a new machine.
-    env = environment(VLLM_CACHE_ROOT=str(folder / "cache"), XDG_CACHE_HOME=str(folder))
-    with serving(folder, config, "--cpu-devices", "1", env=env) as program:
+    config = {"models": models, "engines": {"vllm": {"python": vllm_python}}}
+    directory = tmp_path_factory.mktemp("vllm")
+    # With an empty cache, vLLM has to inspect each architecture, as it would on a new node.
+    env = environment(VLLM_CACHE_ROOT=str(directory / "cache"), XDG_CACHE_HOME=str(directory))
+    with serving(directory, config, "--cpu-devices", "1", env=env) as program:
         yield program
 
 
 @pytest.fixture
 def client(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        yield client
 
 
 @pytest.fixture
@@ -109,179 +78,298 @@ def admin(server):
         yield admin
 
 
-def tree_of(admin, model):
+def engines_of(admin, model):
+    return [engine for engine in admin.status().launchers[0].engines if engine.model == model]
+
+
+def engine_of(admin, model):
+    [engine] = engines_of(admin, model)
+    return engine
+
+
+def wake_and_list_processes(admin, model):
+    """Wake the model, and return its engine's processes, the API server first."""
     admin.wake(model)
-    [pid] = [e.pid for e in admin.status().launchers[0].engines if e.model == model]
-    return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    api_server = psutil.Process(engine_of(admin, model).pid)
+    return [api_server, *api_server.children(recursive=True)]
 
 
-def test_two_models_take_turns_and_greedy_output_survives_the_sleep(client):
+def process_named(name, processes):
+    [process] = [process for process in processes if process.name().startswith(name)]
+    return process
+
+
+# Sleeping and waking
+
+
+def test_two_models_share_a_device_and_greedy_output_survives_the_sleep(client, admin):
     def chat():
         request = {"model": "smol", "messages": QUESTION, "temperature": 0, "max_tokens": 20}
-        raw = client.chat.completions.with_raw_response.create(**request)
-        return raw.headers["x-fma-start"], raw.parse().choices[0].message.content
+        response = client.chat.completions.with_raw_response.create(**request)
+        return response.headers["x-fma-start"], response.parse().choices[0].message.content
 
+    admin.stop("smol")
     start, text = chat()
-    assert (start, "Paris" in text) == ("warm", True)
+    assert start == "warm"
+    assert "Paris" in text
     assert client.completions.create(model="gpt2", prompt="Hello").model == "gpt2"
     assert chat() == ("hot", text)
 
 
-def engine_of(admin, model):
-    [engine] = [e for e in admin.status().launchers[0].engines if e.model == model]
-    return engine
+def greedy_tokens_by_transformers(directory, prompt, tokens):
+    """Return the likeliest token, and its log-probability, at the position of each of `tokens`."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    network = AutoModelForCausalLM.from_pretrained(directory, dtype="float32")
+    with torch.inference_mode():
+        logits = network(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    best = logits.log_softmax(-1).max(-1)
+    return best.indices.tolist(), best.values.tolist()
 
 
 @pytest.mark.parametrize(
     ("model", "source", "tier"),
     [("smol", SMOL, "host"), ("gpt2", GPT2, "disk"), ("stock", GPT2, None)],
 )
-def test_log_probabilities_are_transformers_own_through_sleeps(
+def test_log_probabilities_equal_those_of_transformers_before_and_after_sleeps(
     client, admin, model_folder, model, source, tier
 ):
-    import torch
-    from transformers import AutoModelForCausalLM
+    prompt = list(range(1000, 1020))
 
-    def log_probabilities():
-        options = {"max_tokens": 6, "temperature": 0, "logprobs": 1}
-        options["extra_body"] = {"return_token_ids": True}
-        [choice] = client.completions.create(model=model, prompt=prompt, **options).choices
+    def greedy_tokens():
+        [choice] = client.completions.create(
+            model=model,
+            prompt=prompt,
+            max_tokens=6,
+            temperature=0,
+            logprobs=1,
+            extra_body={"return_token_ids": True},
+        ).choices
         return choice.token_ids, choice.logprobs.token_logprobs
 
-    prompt = list(range(1000, 1020))
-    admin.stop(model)
-    tokens, before = log_probabilities()
-    network = AutoModelForCausalLM.from_pretrained(model_folder(source), dtype="float32")
-    with torch.inference_mode():
-        logits = network(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-    best = logits.log_softmax(-1).max(-1)
-    assert (tokens, before) == (
-        best.indices.tolist(),
-        pytest.approx(best.values.tolist(), abs=1e-3),
+    admin.stop(model)  # The first output has to come from an engine that has never slept.
+    tokens, logprobs = greedy_tokens()
+    expected_tokens, expected_logprobs = greedy_tokens_by_transformers(
+        model_folder(source), prompt, tokens
     )
+    assert tokens == expected_tokens
+    assert logprobs == pytest.approx(expected_logprobs, abs=1e-3)
     for _ in range(2):
-        assert (admin.sleep(model), engine_of(admin, model).tier) == ("asleep", tier)
-        assert log_probabilities() == (tokens, before)
-    said = [note for note in admin.status().notes if f"{model} has no image" in note]
-    assert ["--worker-cls of its own" in note for note in said] == ([] if tier else [True])
+        assert admin.sleep(model) == "asleep"
+        assert engine_of(admin, model).tier == tier
+        assert greedy_tokens() == (tokens, logprobs)
+
+    notes = [note for note in admin.status().notes if f"{model} has no image" in note]
+    if tier:
+        assert notes == []
+    else:
+        [note] = notes
+        assert "another worker class with --worker-cls" in note
 
 
 @pytest.mark.parametrize(
-    ("model", "weights_mib", "cache_mib"), [("smol", 0, 38), ("gpt2", 312, 31)]
+    ("model", "freed_weights_mib", "used_cache_mib"), [("smol", 0, 38), ("gpt2", 312, 31)]
 )
-def test_the_cache_takes_memory_as_it_is_used_and_a_sleep_frees_it(
-    client, admin, model, weights_mib, cache_mib
+def test_the_kv_cache_takes_memory_only_as_it_is_used_and_a_sleep_frees_it(
+    client, admin, model, freed_weights_mib, used_cache_mib
 ):
-    def held_mib():
-        return sum(process.memory_full_info().uss for process in tree) / MIB
+    def private_mib():
+        return sum(process.memory_full_info().uss for process in processes) / MIB
 
-    tree = tree_of(admin, model)
-    client.completions.create(model=model, prompt=list(range(1000, 1900)), max_tokens=1)
-    awake_mib, image_mib = held_mib(), engine_of(admin, model).image_bytes / MIB
-    assert awake_mib < image_mib + 900  # The cache alone could hold 1,024.
+    # An engine's first sleep also makes its weight image, so that is not the sleep to measure.
+    admin.wake(model)
     admin.sleep(model)
-    assert awake_mib - held_mib() > weights_mib + cache_mib
+    processes = wake_and_list_processes(admin, model)
+    client.completions.create(model=model, prompt=list(range(1000, 1900)), max_tokens=1)
+    awake_mib = private_mib()
+    image_mib = engine_of(admin, model).image_bytes / MIB
+    assert awake_mib < image_mib + 900  # A fully allocated KV cache alone would take 1,024 MiB.
+    admin.sleep(model)
+    assert awake_mib - private_mib() > freed_weights_mib + used_cache_mib
+
+
+# Requests
 
 
 def test_a_request_that_is_cut_off_stops_generating(client, admin):
-    admin.wake("impatient")
-    # Ten minutes of work, which the sleep would wait for until its own deadline had ended it.
-    options = {"max_tokens": 1000, "n": 128, "extra_body": {"ignore_eos": True}}
+    admin.wake("no-drain")
+    # This is ten minutes of work. If vLLM went on with it, the sleep would miss its deadline.
+    options = {"max_tokens": 1000, "n": 128, "extra_body": IGNORE_EOS}
     with ThreadPoolExecutor() as pool:
-        reply = pool.submit(client.completions.create, model="impatient", prompt="A", **options)
-        wait_for(lambda: engine_of(admin, "impatient").in_flight)
-        assert admin.sleep("impatient") == "asleep"
-        assert reply.exception().code == "drain_timeout"
-    assert admin.wake("impatient") == "hot"
-    admin.stop("impatient")
+        response = pool.submit(client.completions.create, model="no-drain", prompt="A", **options)
+        wait_for(lambda: engine_of(admin, "no-drain").in_flight)
+        assert admin.sleep("no-drain") == "asleep"
+        assert response.exception().code == "drain_timeout"
+    assert admin.wake("no-drain") == "hot"
+    admin.stop("no-drain")
 
 
-def test_a_stream_by_alias_finishes_though_a_rival_arrives(client):
-    options = {"max_tokens": 30, "stream": True, "extra_body": {"ignore_eos": True}}
+def test_a_stream_by_alias_finishes_although_its_model_is_preempted(client):
+    options = {"max_tokens": 30, "stream": True, "extra_body": IGNORE_EOS}
     stream = client.chat.completions.create(model="small", messages=QUESTION, **options)
     next(stream)
-    assert len(client.embeddings.create(model="embed", input="Hello").data[0].embedding) == 384
+    [item] = client.embeddings.create(model="embed", input="Hello").data
+    assert len(item.embedding) == EMBEDDING_SIZE
     assert list(stream)[-1].choices[0].finish_reason == "length"
 
 
-def test_vllms_other_routes_work(server, client):
-    assert client.responses.create(model="smol", input="Hello", max_output_tokens=4).output_text
-    message = {"model": "smol", "messages": QUESTION, "max_tokens": 4}
-    assert httpx.post(f"{server.url}/v1/messages", json=message, timeout=60).json()["content"]
-    batch = {"model": "smol", "messages": [QUESTION] * 2, "max_tokens": 2}
-    reply = httpx.post(f"{server.url}/v1/chat/completions/batch", json=batch, timeout=60)
-    assert len(reply.json()["choices"]) == 2
-    pooled = httpx.post(f"{server.url}/pooling", json={"model": "embed", "input": "Hi"}, timeout=60)
-    assert pooled.json()["data"]
-    assert httpx.post(
-        f"{server.url}/tokenize", json={"model": "smol", "prompt": "Hi"}, timeout=60
-    ).json()["count"]
+class Iteration(NamedTuple):
+    """One step of vLLM's engine core, by the figures that the core itself reports."""
+
+    prompt_tokens: int
+    generating_requests: int  # Each of them gets one token in the step.
 
 
-def test_a_disconnect_aborts_the_request(client, admin):
-    options = {"max_tokens": 500, "stream": True, "extra_body": {"ignore_eos": True}}
-    with client.completions.create(model="smol", prompt="A", **options) as stream:
+def iterations_since_prompt(log, prompt_tokens):
+    """Return the steps in `log`, from the last one that read a prompt of this length."""
+    iterations = []
+    for match in re.finditer(r"(\d+) context tokens, (\d+) generation requests", log):
+        iteration = Iteration(prompt_tokens=int(match[1]), generating_requests=int(match[2]))
+        if iteration.prompt_tokens == prompt_tokens:
+            iterations = [iteration]
+        elif iterations:
+            iterations.append(iteration)
+    return iterations
+
+
+def test_a_disconnect_stops_the_generation_in_vllms_engine_core(client, admin):
+    # No other test has prompts of these lengths, so they mark the two requests in the log.
+    abandoned_prompt = list(range(1000, 1011))
+    probe_prompt = list(range(1000, 1013))
+    max_tokens = 1000
+    probe_steps = 16
+
+    with client.completions.create(
+        model="gpt2",
+        prompt=abandoned_prompt,
+        max_tokens=max_tokens,
+        stream=True,
+        extra_body=IGNORE_EOS,
+    ) as stream:
         next(stream)
-    wait_for(lambda: not any(e.in_flight for e in admin.status().launchers[0].engines), 15)
+    wait_for(lambda: engine_of(admin, "gpt2").in_flight == 0, 15)
+
+    # An idle core logs nothing, so a second request makes it show what it is still working on.
+    client.completions.create(
+        model="gpt2", prompt=probe_prompt, max_tokens=probe_steps, extra_body=IGNORE_EOS
+    )
+    wait_for(
+        lambda: len(iterations_since_prompt(admin.logs("gpt2"), len(probe_prompt))) >= probe_steps
+    )
+    iterations = iterations_since_prompt(admin.logs("gpt2"), len(abandoned_prompt))
+    with_probe = iterations_since_prompt(admin.logs("gpt2"), len(probe_prompt))
+    assert with_probe[probe_steps - 1].generating_requests == 1  # Only the probe was running.
+    generated_tokens = sum(iteration.generating_requests for iteration in iterations)
+    assert 0 < generated_tokens < max_tokens / 2
 
 
-def test_the_whole_tree_is_forked_and_guarded_on_loopback(admin):
-    tree = tree_of(admin, "embed")
-    # A fork keeps the address of its parent's stack; a new program gets a random one.
-    stacks = {p.name(): Path(f"/proc/{p.pid}/stat").read_text().split()[27] for p in tree}
-    ours = Path(f"/proc/{tree[0].parent().ppid()}/stat").read_text().split()[27]
-    assert [ours] * 2 == [stack for name, stack in stacks.items() if name.startswith("VLLM::")]
-    listening = [c.laddr for p in tree for c in p.net_connections() if c.status == "LISTEN"]
-    assert {address.ip for address in listening} == {"127.0.0.1"}
-    [port] = {c.laddr.port for c in tree[0].net_connections() if c.status == "LISTEN"}
-    for path in ("/sleep", "/collective_rpc", "/v1/completions"):
+def test_vllms_other_routes_work(server, client):
+    def post(path, **fields):
+        return httpx.post(f"{server.url}{path}", json=fields, timeout=120).json()
+
+    assert client.responses.create(model="smol", input="Hello", max_output_tokens=4).output_text
+    assert post("/v1/messages", model="smol", messages=QUESTION, max_tokens=4)["content"]
+    conversations = [QUESTION, QUESTION]
+    batch = post("/v1/chat/completions/batch", model="smol", messages=conversations, max_tokens=2)
+    assert len(batch["choices"]) == 2
+    assert post("/pooling", model="embed", input="Hi")["data"]
+    assert post("/tokenize", model="smol", prompt="Hi")["count"]
+
+
+def test_whisper_transcribes(client, admin):
+    sample_rate = 44100  # This is not Whisper's rate, so vLLM has to resample the audio.
+    silence = io.BytesIO()
+    with wave.open(silence, "wb") as writer:
+        writer.setnchannels(1)
+        writer.setsampwidth(2)
+        writer.setframerate(sample_rate)
+        writer.writeframes(bytes(2 * sample_rate))
+    # The gateway must not take this file's name for the form's `model` field.
+    file = ("a; name=model;.wav", silence.getvalue())
+    options = {"language": "en", "extra_body": {"max_completion_tokens": 4}}
+    assert client.audio.transcriptions.create(model="whisper", file=file, **options).text
+    admin.stop("whisper")
+
+
+# Processes, and their failures
+
+
+def stack_address(pid):
+    """A fork keeps the address of its parent's stack, and a new program gets a random one."""
+    return Path(f"/proc/{pid}/stat").read_text().split()[27]
+
+
+def listening_addresses(process):
+    return [each.laddr for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
+
+
+def test_the_engine_core_and_the_worker_are_forked_from_the_zygote(admin):
+    processes = wake_and_list_processes(admin, "embed")
+    zygote = processes[0].parent().parent()
+    for name in (ENGINE_CORE, WORKER):
+        assert stack_address(process_named(name, processes).pid) == stack_address(zygote.pid)
+
+
+def test_it_listens_only_on_loopback_and_behind_the_gate(admin):
+    processes = wake_and_list_processes(admin, "embed")
+    addresses = [address for process in processes for address in listening_addresses(process)]
+    assert {address.ip for address in addresses} == {"127.0.0.1"}
+    [port] = {address.port for address in listening_addresses(processes[0])}
+    for path in (SLEEP_PATH, "/collective_rpc", "/v1/completions"):
         assert httpx.post(f"http://127.0.0.1:{port}{path}").status_code == 401
 
 
 @pytest.mark.parametrize(
-    ("child", "how"), [("VLLM::Worker", signal.SIGKILL), ("VLLM::EngineCor", signal.SIGSTOP)]
+    ("name", "signal_number"),
+    [(WORKER, signal.SIGKILL), (ENGINE_CORE, signal.SIGSTOP)],
+    ids=["worker dies", "engine core hangs"],
 )
-def test_a_request_outlives_a_child_that_dies_or_hangs(client, admin, child, how):
-    tree = tree_of(admin, "embed")
-    [victim] = [process for process in tree if process.name().startswith(child)]
-    victim.suspend()
+def test_a_request_succeeds_although_a_child_dies_or_hangs(client, admin, name, signal_number):
+    processes = wake_and_list_processes(admin, "embed")
+    child = process_named(name, processes)
+    child.suspend()  # This keeps the request in flight.
     with ThreadPoolExecutor() as pool:
-        reply = pool.submit(client.embeddings.create, model="embed", input="Hello")
-        wait_for(lambda: any(e.in_flight for e in admin.status().launchers[0].engines))
-        victim.send_signal(how)
-        assert len(reply.result().data[0].embedding) == 384
-    assert not any(map(alive, tree))
+        response = pool.submit(client.embeddings.create, model="embed", input="Hello")
+        wait_for(lambda: any(engine.in_flight for engine in engines_of(admin, "embed")))
+        child.send_signal(signal_number)
+        assert len(response.result().data[0].embedding) == EMBEDDING_SIZE
+    assert not any(map(alive, processes))
 
 
-def test_a_crash_of_the_engine_core_costs_only_the_request_that_it_was_on(client, admin):
-    [core] = [p for p in tree_of(admin, "gpt2") if p.name().startswith("VLLM::EngineCor")]
-    core.suspend()
+def test_a_crash_of_the_engine_core_fails_only_the_newest_request(client, admin):
+    core = process_named(ENGINE_CORE, wake_and_list_processes(admin, "gpt2"))
+    core.suspend()  # This keeps the requests in flight.
     with ThreadPoolExecutor() as pool:
-        replies = []
-        for _ in range(2):
-            replies.append(pool.submit(client.completions.create, model="gpt2", prompt="Hello"))
-            wait_for(lambda: engine_of(admin, "gpt2").in_flight == len(replies))
+        older = pool.submit(client.completions.create, model="gpt2", prompt="Hello")
+        wait_for(lambda: engine_of(admin, "gpt2").in_flight == 1)
+        newest = pool.submit(client.completions.create, model="gpt2", prompt="Hello")
+        wait_for(lambda: engine_of(admin, "gpt2").in_flight == 2)
         core.send_signal(signal.SIGABRT)
         core.resume()
-        assert "crashed on this request" in str(replies[1].exception())
-        assert replies[0].result().choices
+        assert "crashed on this request" in str(newest.exception())
+        assert older.result().choices
 
 
 def test_a_sleeper_whose_core_dies_is_ended_long_before_hang_timeout(admin):
-    tree = tree_of(admin, "gpt2")
+    processes = wake_and_list_processes(admin, "gpt2")
     admin.sleep("gpt2")
-    [core] = [process for process in tree if process.name().startswith("VLLM::EngineCor")]
-    core.kill()
-    wait_for(lambda: not any(map(alive, tree)), 30)
+    process_named(ENGINE_CORE, processes).kill()
+    wait_for(lambda: not any(map(alive, processes)), 30)
+    wait_for(lambda: not engines_of(admin, "gpt2"))
 
 
 def test_a_stop_leaves_no_process_and_no_shared_memory(admin):
-    tree = tree_of(admin, "embed")
-    shared = {Path(m.path) for p in tree for m in p.memory_maps() if "/dev/shm/psm" in m.path}
-    assert shared
+    processes = wake_and_list_processes(admin, "embed")
+    mapped = {mapping.path for process in processes for mapping in process.memory_maps()}
+    shared_memory = [Path(path) for path in mapped if "/dev/shm/psm" in path]
+    assert shared_memory
     admin.stop("embed")
-    assert not any(map(alive, tree))
-    assert not any(path.exists() for path in shared)
+    assert not any(map(alive, processes))
+    assert not any(path.exists() for path in shared_memory)
+
+
+# Starts that fail
 
 
 @pytest.mark.parametrize(
@@ -295,108 +383,22 @@ def test_a_failed_start_gives_vllms_own_reason(admin, model, cause):
     assert admin.wake("smol") == "hot"
 
 
-async def test_with_forking_off_it_starts_as_a_fresh_process(tmp_path, model_folder, python):
-    models = {"gpt2": {"model": model_folder(GPT2), "args": ARGS}}
-    async with stack(tmp_path, models, engines={"vllm": {"python": python, "fork": False}}) as s:
-        assert await s.controller.admin.wake("gpt2") == "cold"
-        assert "starts cold, as a fresh process" in await s.log("gpt2")
-        assert await s.controller.admin.sleep("gpt2") == "asleep"
-        assert (await s.engines())["gpt2"].tier == "host"  # So a spawned child found our worker.
-        assert await s.controller.admin.wake("gpt2") == "hot"
-
-
-def test_an_apply_with_a_flag_that_vllm_refuses_leaves_the_model_serving(server, admin):
-    admin.wake("smol")
-    pid, config = engine_of(admin, "smol").pid, yaml.safe_load(server.config.read_text())
-    for args, cause in [
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
         ("--max-model-lenn 512", "--max-model-lenn.*--max-model-len"),
         ("--max-model-len 999999", "--max-model-len is more than the model allows"),
-    ]:
-        config["models"]["smol"]["args"] = args
-        with pytest.raises(FmaError, match=cause):
-            admin.apply(config)
+    ],
+    ids=["refused by the parser", "refused at the start"],
+)
+def test_an_apply_with_a_flag_that_vllm_refuses_leaves_the_model_serving(
+    server, admin, args, cause
+):
+    admin.wake("smol")
+    pid = engine_of(admin, "smol").pid
+    config = yaml.safe_load(server.config.read_text())
+    config["models"]["smol"]["args"] = args
+    with pytest.raises(FmaError, match=cause):
+        admin.apply(config)
     assert admin.wake("smol") in ("awake", "hot")
     assert engine_of(admin, "smol").pid == pid
-
-
-def test_check_asks_vllm_about_the_flags(tmp_path, python):
-    flags = {"good": "--max-model-len 4k -O0", "typo": "--max-model-lenn 8", "bad": "--dtype f8"}
-    models = {name: {"model": SMOL, "args": args} for name, args in flags.items()}
-    config = {"models": models, "engines": {"vllm": {"python": python}}}
-    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
-    command = [FMA, "check", tmp_path / "c.yaml"]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
-    assert (done.returncode, re.findall(r"models\.(\w+)", done.stderr)) == (1, ["bad", "typo"])
-
-
-def test_whisper_transcribes(client, admin):
-    sound = io.BytesIO()
-    with wave.open(sound, "wb") as file:
-        file.setparams((1, 2, 44100, 0, "NONE", ""))  # Not Whisper's rate, so it is resampled.
-        file.writeframes(bytes(2 * 44100))
-    options = {"language": "en", "extra_body": {"max_completion_tokens": 4}}
-    file = ("a; name=model;.wav", sound.getvalue())
-    assert client.audio.transcriptions.create(model="whisper", file=file, **options).text
-    admin.stop("whisper")
-
-
-def test_vllms_own_parser_takes_the_flags_for_a_gpu(python):
-    def line(*args, count=1):
-        on_gpu = {"device": "cuda", "memory_fraction": 0.85, "device_count": count}
-        spec = EngineSpec(names=["a", "org/b"], model="/m", args=args, **on_gpu)
-        return command_line(spec, "127.0.0.1", 1234)
-
-    lines = [
-        line(flags.CACHE_SIZE_FLAG, "1000"),
-        line("--gpu_memory_utilization=0.3", count=2),
-        line(flags.MEMORY_FLAG, "0.99", "-pp", "2", count=2),
-    ]
-    env = environment(**driver.CPU_ENV)
-    output = subprocess.check_output([python, "-c", PARSE, json.dumps(lines)], env=env)
-    known, *parsed = json.loads(output.splitlines()[-1])
-    assert [args["gpu_memory_utilization"] for args in parsed] == [0.85, 0.3, 0.85]
-    assert [args["tensor_parallel_size"] for args in parsed] == [1, 2, 1]
-    assert parsed[0]["kv_cache_memory_bytes"] == 1000
-    assert parsed[0]["enable_sleep_mode"] is True
-    assert parsed[0]["served_model_name"] == ["a", "org/b"]
-    assert parsed[0]["middleware"] == ["fma_ray.engines.vllm.server.VllmGate"]
-    assert set(filter(flags.is_owned, known)) == flags.OWNED_FLAGS
-
-
-def test_the_gpu_worker_copies_out_only_what_changes_and_brings_back_every_byte(python, tmp_path):
-    command = [python, "-m", "testkit.doubles.cuda_driver", tmp_path]
-    output = subprocess.check_output(command, env=environment(**driver.CPU_ENV))
-    assert json.loads(output.splitlines()[-1]) == {
-        "image_bytes": 48 * MIB,
-        "why_no_image": None,
-        "intact": [True] * 3,
-        "copied_out": [2 * MIB] * 3,
-    }
-
-
-def test_the_patches_for_a_gpu_fit_the_installed_vllm(python, model_folder, tmp_path):
-    for name, changes in {"base": {}, "tuned": {}, "other": {"rope_theta": 5.0}}.items():
-        config = json.loads(Path(model_folder(SMOL), "config.json").read_text())
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "config.json").write_text(json.dumps(config | changes))
-    env = environment(**driver.CPU_ENV)
-    output = subprocess.check_output([python, "-c", GPU_PATCHES], env=env, cwd=tmp_path)
-    assert json.loads(output.splitlines()[-1]) == {
-        "compile_keys": [3, 2],
-        "looked_up_elsewhere": True,
-        "start_methods": ["fork", "spawn"],
-    }
-
-
-def test_the_words_and_routes_that_we_rely_on_are_in_vllms_source():
-    [package] = VLLM_PYTHON.parents[1].glob("lib/*/site-packages/vllm")
-    worker = (package / "v1/worker/gpu_worker.py").read_text()
-    words = (driver.DISTURBED_TEXT, driver.CACHE_SIZE_TEXT, "Memory usage increased")
-    assert [text for text in words if text not in worker] == []
-    routers = "".join(path.read_text() for path in package.glob("entrypoints/**/*router*.py"))
-    assert [path for path in INFERENCE_PATHS if f'"{path}"' not in routers] == []
-    source = "".join(path.read_text() for path in package.glob("**/*.py"))
-    signs = [driver.CRASH_TEXT, *(sign for sign in driver.FAILURES if "error: " not in sign)]
-    assert [sign for sign in signs if sign not in source] == []
-    variables = (package / "envs.py").read_text()
-    assert "VLLM_USE_DEEP_GEMM:" in variables

@@ -1,5 +1,6 @@
-"""For a real GPU. Needs pytest, torch, transformers and NVML, but neither Ray nor vLLM.
+"""Forking, sleeping and measuring memory on a real GPU. Without one, most of these are skipped.
 
+They need only pytest, torch, transformers and NVML, and neither Ray, pydantic nor vLLM.
 Run `python -m pytest tests/gpu -s` to see the measurements.
 """
 
@@ -37,27 +38,28 @@ def gpu():
 
 
 @asynccontextmanager
-async def forked_model(folder, device, tier="host"):
-    """Yield the process, and a function that gives it an order."""
-    log = Log(folder / "log")
-    preload = Call("tests.gpu.jobs:import_libraries")
+async def forked_model(directory, device, tier="host"):
+    """Fork a process that holds a model. Yield it, and a function that sends it a command."""
+    log = Log(directory / "log")
+    preload = Call("tests.gpu.forked_code:import_libraries")
     zygote = Zygote(INTERPRETER, log, preload, check_cuda=device == "cuda")
-    ours, theirs = socket.socketpair()
-    reader, writer = await asyncio.open_unix_connection(sock=ours)
-    with theirs:
-        job = Call("tests.gpu.jobs:obey", {"device": device, "tier": tier, "folder": str(folder)})
-        process = await zygote.fork(job, theirs, log, {"CUDA_VISIBLE_DEVICES": "0"})
+    test_end, child_end = socket.socketpair()
+    reader, writer = await asyncio.open_unix_connection(sock=test_end)
+    with child_end:
+        arguments = {"device": device, "tier": tier, "directory": str(directory)}
+        job = Call("tests.gpu.forked_code:run_commands", arguments)
+        process = await zygote.fork(job, child_end, log, {"CUDA_VISIBLE_DEVICES": "0"})
 
-    async def order(word):
+    async def command(word):
         writer.write(f"{word}\n".encode())
-        answer = await reader.readline()
-        assert answer, log.postmortem()
-        result, seconds = json.loads(answer)
+        response = await reader.readline()
+        assert response, log.postmortem()
+        result, seconds = json.loads(response)
         print(f"{word} on {device}: {seconds * 1000:.0f} ms")
         return result
 
     try:
-        yield process, order
+        yield process, command
     finally:
         writer.close()
         process.terminate()
@@ -66,22 +68,23 @@ async def forked_model(folder, device, tier="host"):
 
 
 @pytest.mark.parametrize(("device", "tier"), [("cpu", "host"), ("cuda", "host"), ("cuda", "disk")])
-def test_a_fork_from_before_cuda_runs_a_model_that_a_sleep_does_not_change(
+def test_a_forked_process_runs_a_model_whose_output_survives_sleeps(
     request, tmp_path, device, tier
 ):
-    """On a CPU too, so that this file's own machinery is tried on every machine."""
+    """This also runs on a CPU, so that this file's helpers are tested where there is no GPU."""
     if device == "cuda":
         request.getfixturevalue("gpu")
 
     async def main():
-        async with forked_model(tmp_path, device, tier) as (_, order):
-            before = await order("greedy")
-            assert "id" in await order("store")
-            for moves in (False, False, True):
-                await order("sleep")
-                assert not moves or "id" in await order("move")
-                await order("wake")
-                assert await order("greedy") == before
+        async with forked_model(tmp_path, device, tier) as (_, command):
+            before = await command("greedy")
+            assert "id" in await command("store")
+            for moves_image in (False, False, True):
+                await command("sleep")
+                if moves_image:
+                    assert "id" in await command("move")
+                await command("wake")
+                assert await command("greedy") == before
 
     asyncio.run(main())
 
@@ -89,13 +92,13 @@ def test_a_fork_from_before_cuda_runs_a_model_that_a_sleep_does_not_change(
 def test_nvml_sees_a_sleep_free_the_weights_and_a_stop_free_the_rest(gpu, tmp_path):
     async def main():
         empty = devices.read_memory(gpu)
-        async with forked_model(tmp_path, "cuda") as (process, order):
-            weight_bytes = await order("size")
-            await order("greedy")
+        async with forked_model(tmp_path, "cuda") as (process, command):
+            weight_bytes = await command("size")
+            await command("greedy")
             awake = devices.read_memory(gpu)
             started = Footprint.after_start(empty, awake, process.pids())
-            await order("store")
-            await order("sleep")
+            await command("store")
+            await command("sleep")
             asleep = devices.read_memory(gpu)
             slept = started.after_sleep(awake, asleep, process.pids())
         print(f"{gpu.name}: weights {weight_bytes}, {slept}")
@@ -107,9 +110,9 @@ def test_nvml_sees_a_sleep_free_the_weights_and_a_stop_free_the_rest(gpu, tmp_pa
     asyncio.run(main())
 
 
-def test_the_canary_catches_an_import_that_initialises_cuda(gpu, tmp_path):
+def test_the_zygote_notices_an_import_that_initialises_cuda(gpu, tmp_path):
     async def main():
-        preload = Call("tests.gpu.jobs:initialise_cuda")
+        preload = Call("tests.gpu.forked_code:initialise_cuda")
         zygote = Zygote(INTERPRETER, Log(tmp_path / "log"), preload, check_cuda=True)
         with pytest.raises(ZygoteError, match="CUDA does not initialise in a fork"):
             await zygote.ready()
@@ -119,15 +122,13 @@ def test_the_canary_catches_an_import_that_initialises_cuda(gpu, tmp_path):
 
 
 def test_the_torch_engines_imports_leave_cuda_alone():
-    for needed in ("pydantic", "uvicorn"):
-        pytest.importorskip(needed)
-    script = "from tests.gpu import jobs; jobs.preload_as_if_on_a_gpu()"
+    for module in ("pydantic", "uvicorn"):
+        pytest.importorskip(module)
+    script = "from tests.gpu import forked_code; forked_code.preload_as_if_on_a_gpu()"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 def test_these_tests_import_no_server_library():
-    script = (
-        "import sys, tests.conftest, tests.gpu.test_gpu, benchmarks.gpu_switch; print(*sys.modules)"
-    )
+    script = "import sys, tests.conftest, tests.gpu.test_gpu; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     assert not {"ray", "vllm", "aiohttp", "pydantic", "uvicorn"} & set(loaded)

@@ -1,5 +1,9 @@
-"""All that fma-ray knows of vLLM (0.32 to 0.35).
+"""The vLLM engine kind: all that fma-ray knows about vLLM's releases 0.32 to 0.35.
 
-`driver`, `flags` and `installation` run outside the engine, and never import vLLM. `server` and
-`patches` run in its API server, and the two workers in the processes that hold the weights.
+`driver`, `flags` and `installation` run in the launcher and the CLI, and never import vLLM.
+
+A running vLLM is a tree of processes. The *API server* answers HTTP; `server`, `middleware` and
+`patches` run there. It starts an *engine core*, which batches the requests, and *workers*, which
+hold the weights and run the model. fma-ray gives vLLM its own worker classes, in `gpu_worker` and
+`cpu_worker`, which keep the weights in a weight image.
 """

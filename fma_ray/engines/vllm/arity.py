@@ -1,11 +1,14 @@
-"""How many values each flag of vLLM 0.32 takes.
+"""A table of every flag of vLLM 0.32, with its short form and the number of values that it takes.
 
-vLLM reads a word that belongs to no flag as its `model_tag`, and says nothing. With this table, a
-config can be checked for such words where vLLM is not installed. A test compares it with vLLM's
-parser. A flag's short form follows it after a comma.
+vLLM silently reads a word that belongs to no flag as its `model_tag`. With this table, a config can
+be checked for such stray words even where vLLM is not installed. A test compares the table with
+vLLM's own parser.
+
+Each entry is a flag's long name without the dashes. A short form follows it after a comma.
 """
 
 import math
+from collections.abc import Iterator
 
 _NO_VALUE = """
 aggregate-engine-logging allow-credentials allow-deprecated-quantization async-scheduling
@@ -86,17 +89,23 @@ allowed-media-domains api-key collect-detailed-traces cpu-offload-params cudagra
 ignore-patterns kv-cache-dtype-skip-layers logits-processors lora-modules lora-target-modules
 numa-bind-cpus numa-bind-nodes offload-params served-model-name sleep-preserve-parameter-names
 """
-_ENTRIES = [
-    (f"--{entry}".split(","), counts)
-    for entries, counts in (
-        (_NO_VALUE, (0, 0)),
-        (_OPTIONAL_VALUE, (0, 1)),
-        (_ONE_VALUE, (1, 1)),
-        (_SEVERAL_VALUES, (1, math.inf)),
-    )
-    for entry in entries.split()
-]
+_GROUPS = {
+    _NO_VALUE: (0, 0),
+    _OPTIONAL_VALUE: (0, 1),
+    _ONE_VALUE: (1, 1),
+    _SEVERAL_VALUES: (1, math.inf),
+}
 
-# The fewest and the most values, by a flag's long name.
-VALUE_COUNTS: dict[str, tuple[int, float]] = {names[0]: counts for names, counts in _ENTRIES}
-LONG_NAMES = {short: names[0] for names, _ in _ENTRIES for short in names[1:]}
+
+def _entries() -> Iterator[tuple[str, list[str], tuple[int, float]]]:
+    """Yield each flag's long name, its short forms, and its fewest and most values."""
+    for group, value_counts in _GROUPS.items():
+        for entry in group.split():
+            name, *short_forms = entry.split(",")
+            yield f"--{name}", short_forms, value_counts
+
+
+# The fewest and the most values that each flag takes, by its long name.
+VALUE_COUNTS = {name: value_counts for name, _, value_counts in _entries()}
+# The long name of each flag that has a short form, by the short form.
+LONG_NAMES = {short: name for name, short_forms, _ in _entries() for short in short_forms}

@@ -1,4 +1,4 @@
-"""Our vLLM worker for a CPU. The stock one frees nothing when it sleeps."""
+"""fma-ray's vLLM worker class for a CPU. vLLM's own CPU worker frees nothing when it sleeps."""
 
 import mmap
 from collections.abc import Callable
@@ -12,25 +12,28 @@ from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from fma_ray.engines import cpu_linear
-from fma_ray.engines.vllm.worker import ImageWorker
+from fma_ray.engines.vllm.image_worker import ImageWorkerMixin
 from fma_ray.engines.weights.cpu import CpuWeights, release_freed_memory
 
 
-class Worker(ImageWorker, CPUWorker):  # type: ignore[misc]
+class CpuImageWorker(ImageWorkerMixin, CPUWorker):  # type: ignore[misc]
+    """A CPU worker that computes from its weight image, and frees its KV cache when it sleeps."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._kv_cache = _LazyZeros()
+        self._kv_cache_allocator = _LazyZerosAllocator()
         if self.model_config.enforce_eager:
-            # Or the first request for log-probabilities would still run a C++ compiler.
+            # Without this, the first request for log-probabilities would still run a C++ compiler.
             torch.compiler.set_stance("force_eager")
 
     def load_model(self, **options: Any) -> None:
         if self._why_no_image() is None:
-            layer_utils.dispatch_cpu_unquantized_gemm = _keep_weights_plain
+            layer_utils.dispatch_cpu_unquantized_gemm = _choose_unpacked_kernel
         super().load_model(**options)
 
     def sleep(self, level: int = 1) -> None:
-        self._kv_cache.free()  # The engine core has just reset the prefix cache.
+        # The engine core has just reset the prefix cache, so nothing in the KV cache is needed.
+        self._kv_cache_allocator.free()
         if self.weights:
             self.weights.sleep()
         else:
@@ -41,19 +44,26 @@ class Worker(ImageWorker, CPUWorker):  # type: ignore[misc]
             self.weights.wake()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[object]:
-        return self._kv_cache if tag == "kv_cache" else super()._maybe_get_memory_pool_context(tag)
+        """Return the context in which vLLM allocates the memory that it calls `tag`."""
+        if tag == "kv_cache":
+            return self._kv_cache_allocator
+        return super()._maybe_get_memory_pool_context(tag)  # type: ignore[no-any-return]
 
     def _why_no_image(self) -> str | None:
         if self.model_config.quantization:
-            return "on a CPU, quantised weights are packed where only their kernels reach them"
+            return "on a CPU, quantised weights are packed where only their kernels can reach them"
         return super()._why_no_image()
 
     def _find_weights(self) -> CpuWeights:
         return CpuWeights(self._parameters())
 
 
-class _LazyZeros(TorchFunctionMode):
-    """Within this context, `torch.zeros(size)` takes memory only as that is written to."""
+class _LazyZerosAllocator(TorchFunctionMode):
+    """A context in which `torch.zeros(size, dtype=torch.int8)` takes memory only as it is written.
+
+    vLLM allocates its KV cache with that call. The tensors are anonymous mappings, so that `free`
+    can return their memory while they stay valid.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,17 +80,21 @@ class _LazyZeros(TorchFunctionMode):
         size = args[0] if func is torch.zeros and len(args) == 1 else None
         if not (isinstance(size, int) and size and kwargs.get("dtype") is torch.int8):
             return func(*args, **kwargs)
-        self._mappings.append(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
-        return torch.frombuffer(self._mappings[-1], dtype=torch.int8)
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        self._mappings.append(mapping)
+        return torch.frombuffer(mapping, dtype=torch.int8)
 
     def free(self) -> None:
-        """Give all of that memory back. It reads as zeros again."""
+        """Return all of the tensors' memory to the kernel. They then read as zeros again."""
         for mapping in self._mappings:
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def _keep_weights_plain(layer: Any, remove_weight: bool) -> None:
-    """Stand in for vLLM's choice of a kernel, which would hide the layer's weights in oneDNN."""
+def _choose_unpacked_kernel(layer: Any, remove_weight: bool) -> None:
+    """Give a linear layer fma-ray's kernel, which leaves its weights as a plain tensor.
+
+    This replaces vLLM's own choice, which packs the weights inside oneDNN, out of an image's reach.
+    """
     if layer.weight.ndim == 2:
         layer.cpu_linear = cpu_linear.linear
     else:

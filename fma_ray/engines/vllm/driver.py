@@ -1,4 +1,8 @@
-"""The launcher's side of vLLM."""
+"""vLLM's driver half, which runs in the launcher and never imports vLLM.
+
+It learns some things only from vLLM's log. A test checks that the texts that it looks for are in
+the source of the installed vLLM.
+"""
 
 import json
 import re
@@ -9,38 +13,54 @@ from pathlib import Path
 
 from fma_ray.cli_flags import flag_name, flag_value
 from fma_ray.engines.base import EngineSpec
+from fma_ray.engines.cpu_defaults import dtype_args, thread_env
 from fma_ray.engines.driver import (
+    COMMON_FAILURES,
     INFO_PATH,
     EngineClient,
     EngineDriver,
     EngineInfo,
     RequestedShare,
 )
-from fma_ray.engines.machine import NodeHardware, dtype_args, thread_env
+from fma_ray.engines.machine import NodeHardware
 from fma_ray.engines.vllm import flags
 from fma_ray.errors import FmaError
 from fma_ray.model_files import checkpoint
-from fma_ray.protocol.engine_http import KEEP_ALIVE_S
+from fma_ray.protocol.engine_http import KEEP_ALIVE_S, SLEEP_PATH, WAKE_PATH
+
+# Variables
 
 OWNED_ENV = {
-    "VLLM_SERVER_DEV_MODE": "1",  # Opens /sleep and /wake_up; the gate guards them.
-    "VLLM_API_KEY": "",
+    "VLLM_SERVER_DEV_MODE": "1",  # vLLM has sleep routes only in this mode. The gate guards them.
+    "VLLM_API_KEY": "",  # The gate does the authentication.
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_S),
 }
-# No engine spans nodes, so its processes find each other on loopback.
+# These keep vLLM off the network. No engine spans nodes, so its processes can meet on loopback.
 LOCAL_ENV = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-# The cache is in GiB. Unset, each engine would take nearly all of the machine's memory.
+# The KV cache's size is in GiB. Without it, each engine would take nearly all of the node's memory.
 CPU_ENV = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "1"}
+_COMMON_ENV = LOCAL_ENV | {
+    # Without this, importing vLLM's CUDA wheel starts two more interpreters, of 650 MB each.
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",
+    "PYTHONFAULTHANDLER": "1",  # This makes a crash in native code show in the log.
+}
+# DeepGEMM and FlashInfer compile kernels with nvcc, and vLLM chooses them even if there is none.
+_NO_NVCC_ENV = {"VLLM_USE_DEEP_GEMM": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+# A user who sets one of these wants vLLM to bind its threads to cores.
+_THREAD_BINDING_VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND", "VLLM_CPU_NUM_OF_RESERVED_CPU"}
+
+# Texts in vLLM's log
 
 DISTURBED_TEXT = "Error in memory profiling"
 CACHE_SIZE_TEXT = "Available KV cache memory: "
-# With the extensible cache, the first figure is only a bound, and a second one follows.
+# With the extensible cache, the first size is only an upper bound, and a second size follows.
 _CACHE_SIZE = re.compile(rf"(?:{CACHE_SIZE_TEXT}|KV cache blocks \()(\d+\.?\d*) GiB(?! physical)")
-# With these, a GPU may hold much less than the files do.
-_SHRINKING = re.compile(r"quant|offload|load-format|hf-overrides|language-model-only")
-_THREAD_SETTINGS = {"VLLM_CPU_OMP_THREADS_BIND", "VLLM_CPU_NUM_OF_RESERVED_CPU"}
-# The stock sleep of release 0.32 pins each block rounded up to a power of two.
-_STOCK_BACKUP_FACTOR = 2
+_CACHE_SIZE_ROUNDING_GIB = 0.01  # The log rounds the size, so it may be too high by up to this.
+# The API server exits in the same way whatever has ended its engine core, so only the log tells.
+CRASH_TEXT = "EngineCore encountered a fatal error"
+_CRASH = re.compile(f"{CRASH_TEXT}|Fatal Python error|Segfault encountered")
+# vLLM prints None when it sees a worker's pipe close before the kernel has the exit code.
+_WORKER_KILLED = re.compile(r"died unexpectedly \(exit code: (-9|-15|None)\)")
 # What vLLM prints when a model does not start, and what that means.
 FAILURES = {
     "error: unrecognized arguments": "vLLM does not know one of its flags",
@@ -50,30 +70,39 @@ FAILURES = {
     "To serve at least one request": "its KV cache is too small for its --max-model-len",
     "is less than desired": "its device has less free memory than its share",
     "are not supported for now": "vLLM does not know its architecture",
-    "Cannot find any model weights": "its folder has no weights",
+    "Cannot find any model weights": "its directory has no weights",
     "weights were not initialized from": "its weight files lack some of its tensors",
-    "Invalid repository ID or local directory": "its folder has no config.json",
+    "Invalid repository ID or local directory": "its directory has no config.json",
 }
-# The API server exits in the same way whatever has ended its engine core, so only the log tells.
-CRASH_TEXT = "EngineCore encountered a fatal error"
-_CRASH = re.compile(f"{CRASH_TEXT}|Fatal Python error|Segfault encountered")
-# vLLM prints None when it sees a worker's pipe close before the kernel has the exit code.
-_WORKER_KILLED = re.compile(r"died unexpectedly \(exit code: (-9|-15|None)\)")
-_INPUT_FLAGS = {"--chat-template", "--tokenizer", "--generation-config", "--hf-config-path"}
+
+# Flags
+
+# With one of these flags, the weights may take much less GPU memory than their files suggest.
+_SHRINKING_FLAG = re.compile(r"quant|offload|load-format|hf-overrides|language-model-only")
+_PATH_FLAGS = {"--chat-template", "--tokenizer", "--generation-config", "--hf-config-path"}
+_NOT_PATHS = ("", "auto", "vllm")  # As values of those flags, these are keywords.
+_FRACTION_ABOVE_ZERO = re.compile(r"0?\.\d*[1-9]\d*|1(\.0*)?")
+
+# vLLM 0.32's own sleep copies each block to pinned memory, rounded up to a power of two. So the
+# copy may take up to this many times the size of the weights.
+_STOCK_BACKUP_FACTOR = 2
 
 
 class VllmDriver(EngineDriver):
+    """The driver for `engine: vllm`."""
+
     owned_env = OWNED_ENV
-    failures = FAILURES | dict(EngineDriver.failures)
+    failures = FAILURES | COMMON_FAILURES
 
     def __init__(self) -> None:
-        super().__init__("vllm", "fma_ray.engines.vllm.server:VllmServer")
+        super().__init__(name="vllm", server="fma_ray.engines.vllm.server:VllmServer")
 
     def check_args(self, args: Sequence[str]) -> None:
-        if owned := sorted(filter(flags.is_owned, set(map(flag_name, args)))):
+        owned = sorted(name for name in set(map(flag_name, args)) if flags.is_owned(name))
+        if owned:
             raise ValueError(flags.why_owned(owned))
-        memory = flag_value(args, flags.MEMORY_FLAG)
-        if memory is not None and not re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", memory):
+        fraction = flag_value(args, flags.MEMORY_FLAG)
+        if fraction is not None and not _FRACTION_ABOVE_ZERO.fullmatch(fraction):
             raise ValueError(f"should give {flags.MEMORY_FLAG} a number above 0 and at most 1")
 
     def requested_share(self, args: Sequence[str]) -> RequestedShare:
@@ -82,95 +111,100 @@ class VllmDriver(EngineDriver):
             devices=flags.devices_named(args), fraction=fraction if fraction < 1 else None
         )
 
-    def weight_bytes(self, folder: Path, args: Sequence[str]) -> int:
-        if any(_SHRINKING.search(flag_name(arg)) or arg.startswith("-q") for arg in args):
+    def weight_bytes(self, directory: Path, args: Sequence[str]) -> int:
+        # -q is the short form of --quantization.
+        if any(_SHRINKING_FLAG.search(flag_name(word)) or word.startswith("-q") for word in args):
             return 0
-        dtype = flag_value(args, "--dtype") or "auto"  # Which loads 32-bit weights as 16-bit ones.
-        return checkpoint.read(folder).bytes_in("bfloat16" if dtype == "auto" else dtype)
+        dtype = flag_value(args, "--dtype") or "auto"
+        # With `auto`, vLLM loads 32-bit weights as 16-bit ones.
+        return checkpoint.read(directory).bytes_in("bfloat16" if dtype == "auto" else dtype)
 
     def input_paths(self, args: Sequence[str]) -> list[str]:
+        _, given_flags = flags.parse(args)
         paths = []
-        for flag in flags.parse(args)[1]:
-            if flag.name in _INPUT_FLAGS:
+        for flag in given_flags:
+            if flag.name in _PATH_FLAGS:
                 paths += flag.values
             elif flag.name == "--lora-modules":
                 paths += map(_adapter_path, flag.values)
-        return [path for path in paths if path not in ("", "auto", "vllm")]  # Those are keywords.
+        return [path for path in paths if path not in _NOT_PATHS]
 
     def default_env(
-        self, machine: NodeHardware, args: Sequence[str], env: Mapping[str, str]
+        self, hardware: NodeHardware, args: Sequence[str], env: Mapping[str, str]
     ) -> dict[str, str]:
-        # Importing the CUDA wheel would start two more interpreters, of 650 MB each.
-        defaults = LOCAL_ENV | {"HUMMING_DISABLE_PARALLEL_BUILD": "1"}
-        defaults["PYTHONFAULTHANDLER"] = "1"  # So that a crash in native code shows in the log.
-        if machine.on_gpu:
-            # Both compile kernels with CUDA's toolkit, and vLLM picks them even without one.
-            off = {"VLLM_USE_DEEP_GEMM": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
-            return defaults if _has_nvcc(env) else defaults | off
+        if hardware.on_gpu:
+            return _COMMON_ENV | ({} if _has_nvcc(env) else _NO_NVCC_ENV)
         # vLLM gives its worker a process of its own in order to bind it to a NUMA node, and keeps
         # a core free to poll it. Where there is nothing to bind, the engine core runs the model.
-        is_spread = machine.numa_nodes > 1 or (flags.devices_named(args) or 1) > 1
-        if is_spread or _THREAD_SETTINGS & env.keys():
-            return defaults | CPU_ENV
-        in_core = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        return defaults | CPU_ENV | thread_env(machine, env) | in_core
+        needs_binding = hardware.numa_nodes > 1 or (flags.devices_named(args) or 1) > 1
+        if needs_binding or _THREAD_BINDING_VARIABLES & env.keys():
+            return _COMMON_ENV | CPU_ENV
+        no_worker_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        return _COMMON_ENV | CPU_ENV | thread_env(hardware, env) | no_worker_process
 
-    def default_args(self, machine: NodeHardware, folder: Path, args: Sequence[str]) -> list[str]:
-        defaults = dtype_args(machine, checkpoint.read(folder), args)
+    def default_args(
+        self, hardware: NodeHardware, directory: Path, args: Sequence[str]
+    ) -> list[str]:
+        defaults = dtype_args(hardware, checkpoint.read(directory), args)
         if not flags.is_given(args, "--max-model-len"):
-            defaults += ["--max-model-len", "auto"]  # The longest that fits, rather than a failure.
-        if not (machine.on_gpu or flags.chooses_compilation(args)):
-            defaults += ["--enforce-eager"]  # On a CPU, compiling takes minutes and a C++ compiler.
+            # vLLM then takes the longest context that fits, where it would otherwise fail.
+            defaults += ["--max-model-len", "auto"]
+        if not (hardware.on_gpu or flags.chooses_compilation(args)):
+            # On a CPU, compiling takes minutes and needs a C++ compiler.
+            defaults += ["--enforce-eager"]
         return defaults
 
     def was_disturbed(self, log: str) -> bool:
         return DISTURBED_TEXT in log
 
     def measured_args(self, args: Sequence[str], log: str) -> list[str]:
-        sizes_gib = [float(size) for size in _CACHE_SIZE.findall(log)]
-        size = int((min(sizes_gib, default=0) - 0.01) * 2**30)  # It was rounded.
-        if size <= 0 or flags.is_given(args, flags.MEASURING_FLAG):
+        smallest_gib = min((float(size) for size in _CACHE_SIZE.findall(log)), default=0)
+        size_bytes = int((smallest_gib - _CACHE_SIZE_ROUNDING_GIB) * 2**30)
+        if size_bytes <= 0 or flags.is_given(args, flags.EXTENSIBLE_CACHE_FLAG):
             return []
-        return [flags.CACHE_SIZE_FLAG, str(size)]
+        return [flags.CACHE_SIZE_FLAG, str(size_bytes)]
 
     async def describe(
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
     ) -> EngineInfo:
-        reply = await client.command(INFO_PATH)
-        if why := reply["why_no_image"]:
-            return EngineInfo(
-                backup_bytes=weight_bytes * _STOCK_BACKUP_FACTOR if spec.device == "cuda" else 0,
-                forked=reply["forked"],
-                notes=[f"has no image of its weights, and uses vLLM's own sleep, because {why}"],
-            )
-        return EngineInfo(image_bytes=reply["image_bytes"], forked=reply["forked"])
+        info = await client.command(INFO_PATH)
+        reason = info["why_no_image"]
+        if not reason:
+            return EngineInfo(image_bytes=info["image_bytes"], forked=info["forked"])
+        return EngineInfo(
+            backup_bytes=weight_bytes * _STOCK_BACKUP_FACTOR if spec.device == "cuda" else 0,
+            forked=info["forked"],
+            notes=[f"has no image of its weights, and uses vLLM's own sleep, because {reason}"],
+        )
 
     async def sleep(self, client: EngineClient) -> None:
-        # The gate has drained, so what is left was cut off, and vLLM would otherwise finish it.
-        # Never vLLM's level 2: its reload fails with most loaders, and misses the sampler's state.
-        await client.command("/sleep?level=1&mode=abort")
+        # The gate has drained, so any request that vLLM still has was cut off. With mode=abort,
+        # vLLM does not finish it first. vLLM's level 2 is never used: its reload of the weights
+        # fails with most loaders, and does not restore the sampler's state.
+        await client.command(f"{SLEEP_PATH}?level=1&mode=abort")
 
     async def wake(self, client: EngineClient) -> None:
-        if (await client.command("/wake_up")).get("status", "awake") != "awake":
-            raise FmaError("engine_failed", "it says that it is still asleep")
+        response = await client.command(WAKE_PATH)
+        if response.get("status", "awake") != "awake":
+            raise FmaError("engine_failed", "vLLM reports that it is still asleep")
 
     def has_crashed(self, exit_code: int, log: str) -> bool:
-        # The core fails after its worker is killed, so only a crash before that counts. A worker
-        # that crashes by itself prints its traceback first.
-        before_any_kill = _WORKER_KILLED.split(log, maxsplit=1)[0]
-        return super().has_crashed(exit_code, log) and bool(_CRASH.search(before_any_kill))
+        # The engine core also fails after its worker is killed, so only a crash before such a kill
+        # counts. A worker that crashes by itself prints its traceback first.
+        log_before_kill = _WORKER_KILLED.split(log, maxsplit=1)[0]
+        return super().has_crashed(exit_code, log) and bool(_CRASH.search(log_before_kill))
 
 
-def _adapter_path(module: str) -> str:
-    """Return the path in a value of --lora-modules, which is NAME=PATH or a JSON object."""
+def _adapter_path(lora_module: str) -> str:
+    """Return the path in one value of --lora-modules, which is NAME=PATH or a JSON object."""
     try:
-        return str(json.loads(module)["path"])
+        return str(json.loads(lora_module)["path"])
     except (ValueError, KeyError, TypeError):
-        return module.partition("=")[2]
+        return lora_module.partition("=")[2]
 
 
 def _has_nvcc(env: Mapping[str, str]) -> bool:
-    """Look where DeepGEMM and FlashInfer do."""
-    home = env.get("CUDA_HOME") or env.get("CUDA_PATH")
-    path = f"{home}/bin" if home else f"{env.get('PATH', '')}:/usr/local/cuda/bin"
+    """Return whether CUDA's compiler is in the places where DeepGEMM and FlashInfer look for it."""
+    cuda_home = env.get("CUDA_HOME") or env.get("CUDA_PATH")
+    path = f"{cuda_home}/bin" if cuda_home else f"{env.get('PATH', '')}:/usr/local/cuda/bin"
     return shutil.which("nvcc", path=path) is not None

@@ -1,4 +1,8 @@
-"""vLLM's command-line flags: those that fma-ray reads, and those that only it may set."""
+"""Reading vLLM's command-line flags without vLLM, and finding those that a config may not set.
+
+A flag is *owned* if only fma-ray may set it. Like vLLM's parser, this module accepts underscores
+for hyphens, short forms, and any unique prefix of a flag's name.
+"""
 
 import math
 import re
@@ -10,36 +14,42 @@ from fma_ray.engines.vllm import arity
 
 MEMORY_FLAG = "--gpu-memory-utilization"
 CACHE_SIZE_FLAG = "--kv-cache-memory-bytes"
-MEASURING_FLAG = "--enable-extensible-kv-cache"  # vLLM refuses both this and a size.
+EXTENSIBLE_CACHE_FLAG = "--enable-extensible-kv-cache"  # vLLM refuses it beside CACHE_SIZE_FLAG.
 TENSOR_PARALLEL_FLAG = "--tensor-parallel-size"
-DATA_PARALLEL_FLAGS = ("--data-parallel-size", "-dp")
+DATA_PARALLEL_FLAG = "--data-parallel-size"
 WORKER_FLAG = "--worker-cls"
-_PARALLEL_FLAGS = (
-    (TENSOR_PARALLEL_FLAG, "-tp"),
-    ("--pipeline-parallel-size", "-pp"),
-    DATA_PARALLEL_FLAGS,
-    ("--prefill-context-parallel-size", "-pcp"),
-)
-_READ_FLAGS = {MEMORY_FLAG, "--revision", "--dtype", *(name for name, _ in _PARALLEL_FLAGS)}
-# With any of these an engine would escape its gate, its address or its devices.
+
+# The product of these flags' values is the number of GPUs that one engine takes.
+_PARALLEL_SHORT_FORMS = {
+    TENSOR_PARALLEL_FLAG: "-tp",
+    "--pipeline-parallel-size": "-pp",
+    DATA_PARALLEL_FLAG: "-dp",
+    "--prefill-context-parallel-size": "-pcp",
+}
+# The flags whose values fma-ray reads. It finds them only when they are not abbreviated.
+_READ_FLAGS = {MEMORY_FLAG, "--revision", "--dtype", *_PARALLEL_SHORT_FORMS}
+
+_ADVICE_BY_GROUP = {
+    "--model": "Write the model in `model`",
+    "--served-model-name": "Write further names in `aliases`",
+    "--host --port": "Give the address to `fma serve`, with --host and --port",
+    "--api-key": "Set the variable FMA_API_KEY for `fma serve`",
+    "--config": "Write that file's keys as flags: --max-model-len 8192 for max-model-len: 8192",
+    "--ssl-keyfile --ssl-certfile --root-path": "Put a reverse proxy in front of `fma serve`",
+    "--enable-sleep-mode --no-enable-sleep-mode": "Leave it out: every engine can sleep",
+    "--device-memory-utilization --device-ids": "Write the model's share of GPUs in `gpu`",
+    "--uds --middleware --headless --grpc --api-server-count": "Leave it out",
+}
+# Each owned flag, with what a user should do instead. With any of these flags, an engine could
+# bypass its gate, listen on another address, or use devices that it was not given.
 OWNED_ADVICE = {
-    flag: advice
-    for names, advice in {
-        "--model": "Write the model in `model`",
-        "--served-model-name": "Write further names in `aliases`",
-        "--host --port": "Give the address to `fma serve`, with --host and --port",
-        "--api-key": "Set the variable FMA_API_KEY for `fma serve`",
-        "--config": "Write that file's keys as flags: --max-model-len 8192 for max-model-len: 8192",
-        "--ssl-keyfile --ssl-certfile --root-path": "Put a reverse proxy in front of `fma serve`",
-        "--enable-sleep-mode --no-enable-sleep-mode": "Leave it out: every engine can sleep",
-        "--device-memory-utilization --device-ids": "Write the model's share of GPUs in `gpu`",
-        "--uds --middleware --headless --grpc --api-server-count": "Leave it out",
-    }.items()
-    for flag in names.split()
+    flag: advice for group, advice in _ADVICE_BY_GROUP.items() for flag in group.split()
 }
 OWNED_FLAGS = frozenset(OWNED_ADVICE)
-# Flags that join an engine to other nodes or to Ray, each with the values that do not.
-_SPREADING = {
+
+# The flags that can join an engine to other nodes or to Ray. Each has a pattern for the values with
+# which the engine stays on its own GPUs, or None if there are no such values.
+_SINGLE_NODE_VALUES = {
     "--nnodes": "1",
     "--node-rank": "0",
     "--distributed-executor-backend": r"(?!external_launcher$|ray|.*\.ray|.*Ray).*",
@@ -52,20 +62,27 @@ _SPREADING = {
     "--data-parallel-multi-port-external-lb": None,
     "--enable-elastic-ep": None,
 }
-_COMPILATION = re.compile(r"-O|-cc|--(compilation-config|optimization-level|(no-)?enforce-eager)")
+
+_FLAG = re.compile(r"--\S+|-[A-Za-z]\S*")
+# These short flags may have their value attached without an equals sign, as in -O3 and -n2.
+_ATTACHED_VALUE = re.compile(r"(-O)=?(.+)|(-[nr])(\d+)")
+_COMPILATION_FLAG = re.compile(
+    r"-O|-cc|--(compilation-config|optimization-level|(no-)?enforce-eager)"
+)
+_PARALLEL_SIZE = re.compile(r"[1-9][0-9]{0,3}")
 
 
 @dataclass(frozen=True)
 class Flag:
-    """A flag on a command line, with the words between it and the next one."""
+    """One flag on a command line, with all the words between it and the next flag."""
 
-    written: str  # Without its value.
-    is_joined: bool = False  # Its first value was in the same word.
+    written: str  # The flag as the user wrote it, without its value.
+    is_joined: bool = False  # Whether its first value was in the same word, as in --dtype=auto.
     values: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
-        """The long name that vLLM's parser takes it for: it allows a unique beginning."""
+        """The flag's full long name, as vLLM's parser would resolve it."""
         name = self.written.partition(".")[0].replace("_", "-")
         if name in arity.VALUE_COUNTS or not name.startswith("--"):
             return arity.LONG_NAMES.get(name, name)
@@ -74,77 +91,104 @@ class Flag:
 
     @property
     def value_counts(self) -> tuple[int, float]:
-        """The fewest and the most values. A flag of a later release may have any number."""
-        if "." in self.written or self.written == "-O":  # The first sets one field of a JSON value.
+        """The fewest and the most values that the flag takes.
+
+        An unknown flag may be from a later release of vLLM, so it may have any number of values.
+        """
+        sets_json_field = "." in self.written  # As in --compilation-config.mode 3.
+        if sets_json_field or self.written == "-O":
             return 1, 1
-        counts = arity.VALUE_COUNTS.get(self.name.replace("--no-", "--", 1), (0, math.inf))
-        return (counts[0], min(counts[1], 1)) if self.is_joined else counts
+        positive_name = self.name.replace("--no-", "--", 1)
+        fewest, most = arity.VALUE_COUNTS.get(positive_name, (0, math.inf))
+        return fewest, min(most, 1) if self.is_joined else most
 
 
 def parse(args: Sequence[str]) -> tuple[list[str], list[Flag]]:
-    """Return the words before the first flag, and the flags."""
-    leading: list[str] = []
-    found: list[Flag] = []
+    """Split `args` into the words before the first flag, and the flags with their values."""
+    leading_words: list[str] = []
+    flags: list[Flag] = []
     for word in args:
-        written, joined, value = word.partition("=")
-        if short := re.fullmatch(r"(-O)=?(.+)|(-[nr])(\d+)", word):
-            written, value = filter(None, short.groups())
-            joined = "="
-        if re.fullmatch(r"--\S+|-[A-Za-z]\S*", written):
-            found.append(Flag(written, bool(joined), [value] if joined else []))
+        if flag := _parse_flag(word):
+            flags.append(flag)
+        elif flags:
+            flags[-1].values.append(word)
         else:
-            (found[-1].values if found else leading).append(word)
-    return leading, found
+            leading_words.append(word)
+    return leading_words, flags
 
 
 def spelled_out(args: Sequence[str]) -> list[str]:
-    """Write in full the abbreviated flags that fma-ray reads, such as `--tensor-parallel`."""
+    """Return `args` with full names for the abbreviated flags that fma-ray reads.
+
+    For example, `--tensor-parallel` becomes `--tensor-parallel-size`.
+    """
     words = []
     for word in args:
-        written, joined, value = word.partition("=")
+        written, equals_sign, value = word.partition("=")
         name = Flag(written).name
-        is_short = name in _READ_FLAGS and flag_name(word) not in ("", name)
-        words.append(name + joined + value if is_short else word)
+        is_abbreviated = name in _READ_FLAGS and flag_name(word) not in ("", name)
+        words.append(name + equals_sign + value if is_abbreviated else word)
     return words
 
 
-def spreading(given: Sequence[Flag]) -> str | None:
-    """Return a flag with which the engine would reach beyond its own GPUs, if there is one."""
-    values = {flag.name: "".join(flag.values) for flag in given}
-    ranks = re.escape(values.get(DATA_PARALLEL_FLAGS[0], "1"))
-    harmless = _SPREADING | {"--data-parallel-size-local": ranks}
-    for name, pattern in harmless.items():
+def spreading(flags: Sequence[Flag]) -> str | None:
+    """Return the name of a flag that would make the engine use other nodes or Ray, if any does."""
+    values = {flag.name: "".join(flag.values) for flag in flags}
+    # An engine stays on its node if all of its data-parallel ranks are local ones.
+    all_ranks = re.escape(values.get(DATA_PARALLEL_FLAG, "1"))
+    single_node_values = _SINGLE_NODE_VALUES | {"--data-parallel-size-local": all_ranks}
+    for name, pattern in single_node_values.items():
         if name in values and not (pattern and re.fullmatch(pattern, values[name])):
             return name
     return None
 
 
+def is_owned(flag: str) -> bool:
+    """Return whether `flag` is an owned flag, or a prefix that vLLM could take for one."""
+    return len(flag) > len("--") and any(owned.startswith(flag) for owned in OWNED_FLAGS)
+
+
 def why_owned(names: Sequence[str]) -> str:
-    """Say that `args` cannot hold these flags, and what to do instead."""
-    advice = (
-        text for name in names for flag, text in OWNED_ADVICE.items() if flag == Flag(name).name
-    )
+    """Return the error text for `args` that hold these owned flags, with what to do instead."""
+    full_names = [Flag(name).name for name in names]
+    advice = [OWNED_ADVICE[name] for name in full_names if name in OWNED_ADVICE]
     refusal = f"cannot hold {', '.join(names)}, which fma-ray manages"
     return ". ".join([refusal, *dict.fromkeys(advice)])
 
 
-def is_owned(flag: str) -> bool:
-    """vLLM's parser also takes the beginning of a flag for the whole."""
-    return len(flag) > 2 and any(owned.startswith(flag) for owned in OWNED_FLAGS)
-
-
 def devices_named(args: Sequence[str]) -> int | None:
-    """How many GPUs the flags spread one engine over, if they say."""
-    given = [flag_value(args, *names) for names in _PARALLEL_FLAGS]
-    if any(size is not None and not re.fullmatch(r"[1-9][0-9]{0,3}", size) for size in given):
+    """Return how many GPUs the parallel sizes in `args` need, or None if `args` sets none.
+
+    Raise ValueError if one of the sizes is not valid.
+    """
+    values = (flag_value(args, name, short) for name, short in _PARALLEL_SHORT_FORMS.items())
+    sizes = [value for value in values if value is not None]
+    if not all(map(_PARALLEL_SIZE.fullmatch, sizes)):
         raise ValueError("should give each parallel size a whole number above 0")
-    return math.prod(int(size) for size in given if size) if any(given) else None
+    return math.prod(map(int, sizes)) if sizes else None
+
+
+def uses_data_parallelism(args: Sequence[str]) -> bool:
+    size = flag_value(args, DATA_PARALLEL_FLAG, _PARALLEL_SHORT_FORMS[DATA_PARALLEL_FLAG])
+    return (size or "1") != "1"
 
 
 def is_given(args: Sequence[str], flag: str) -> bool:
+    """Return whether `args` has the long flag `flag`, with or without a value."""
     return flag in map(flag_name, args)
 
 
 def chooses_compilation(args: Sequence[str]) -> bool:
-    """Whether the flags say if, or how, the model is to be compiled."""
-    return any(_COMPILATION.match(flag_name(argument) or argument) for argument in args)
+    """Return whether `args` says if, or how, vLLM is to compile the model."""
+    return any(_COMPILATION_FLAG.match(flag_name(word) or word) for word in args)
+
+
+def _parse_flag(word: str) -> Flag | None:
+    """Return the flag that `word` is, with any value that is joined to it. A value gives None."""
+    if attached := _ATTACHED_VALUE.fullmatch(word):
+        written, value = filter(None, attached.groups())
+        return Flag(written, is_joined=True, values=[value])
+    written, equals_sign, value = word.partition("=")
+    if not _FLAG.fullmatch(written):
+        return None
+    return Flag(written, is_joined=True, values=[value]) if equals_sign else Flag(written)

@@ -1,7 +1,9 @@
-"""Our vLLM worker for a GPU. The stock one copies the weights to the host at every sleep.
+"""fma-ray's vLLM worker class for a GPU.
 
-vLLM's allocator backs up the segments that are tagged `weights`, and only unmaps the others. So
-the segments that the image holds get a tag of their own, and all else is vLLM's usual sleep.
+vLLM's own worker copies the weights to host memory at every sleep: its allocator backs up the
+memory segments that are tagged `weights`, and only unmaps the others. This worker gives a different
+tag to the segments that the weight image holds, so that vLLM only unmaps them too. Everything else
+is vLLM's usual sleep.
 """
 
 from collections.abc import Iterable, Mapping, Set
@@ -11,13 +13,15 @@ from vllm.device_allocator.cumem import CuMemAllocator
 from vllm.v1.worker.gpu_worker import Worker as StockWorker
 
 from fma_ray.engines.vllm import patches
-from fma_ray.engines.vllm.worker import ImageWorker
+from fma_ray.engines.vllm.image_worker import ImageWorkerMixin
 from fma_ray.engines.weights.gpu import GpuWeights
 
 _IMAGE_TAG = "fma_image"
 
 
-class Worker(ImageWorker, StockWorker):  # type: ignore[misc]
+class Worker(ImageWorkerMixin, StockWorker):  # type: ignore[misc]
+    """A GPU worker that wakes from its weight image, so that a sleep need not copy the weights."""
+
     def load_model(self, **options: Any) -> None:
         patches.share_compile_cache()
         super().load_model(**options)
@@ -28,8 +32,8 @@ class Worker(ImageWorker, StockWorker):  # type: ignore[misc]
         try:
             super().sleep(level)
         except AssertionError as error:
-            # When the sleep is over, vLLM asserts that the whole card has no less memory free,
-            # which a neighbour that grows meanwhile makes false.
+            # After the sleep is done, vLLM asserts that the whole GPU has no less free memory than
+            # before. That is false if another engine on the GPU has grown meanwhile.
             if "Memory usage increased" not in str(error):
                 raise
 
@@ -40,37 +44,45 @@ class Worker(ImageWorker, StockWorker):  # type: ignore[misc]
 
     def _why_no_image(self) -> str | None:
         if self.model_config.sleep_mode_backend != "cumem":
-            return "it has a sleep mode backend of its own"
+            return "its args choose another sleep mode backend than cumem"
         if self.vllm_config.offload_config.prefetch.offload_group_size:
             return "offloading passes its weights through buffers on the GPU"
         return super()._why_no_image()
 
     def _find_weights(self) -> GpuWeights:
+        """Return the parameters in segments that hold nothing else, and retag those segments."""
         allocator = CuMemAllocator.get_instance()
-        parameters = [(p.untyped_storage().data_ptr(), p) for p in self._parameters()]
+        parameters = [
+            (parameter.untyped_storage().data_ptr(), parameter) for parameter in self._parameters()
+        ]
         pools = (pool for pool, _ in allocator.allocator_and_pools["weights"])
         segments = (segment for pool in pools for segment in pool.snapshot())
-        constant = _constant_segments(segments, {address for address, _ in parameters})
-        allocations = [allocator.pointer_to_data[address] for address in constant]
-        kept = set().union(*constant.values())
-        weights = GpuWeights(parameter for address, parameter in parameters if address in kept)
+        image_segments = _parameter_only_segments(segments, {address for address, _ in parameters})
+        allocations = [allocator.pointer_to_data[address] for address in image_segments]
+        in_image = set().union(*image_segments.values())
+        weights = GpuWeights(parameter for address, parameter in parameters if address in in_image)
         for allocation in allocations:
             allocation.tag = _IMAGE_TAG
         return weights
 
 
-def _constant_segments(
-    segments: Iterable[Mapping[str, Any]], parameters: Set[int]
+def _parameter_only_segments(
+    segments: Iterable[Mapping[str, Any]], parameter_addresses: Set[int]
 ) -> dict[int, set[int]]:
-    """Map the address of each segment that holds only parameters to the addresses of these.
+    """Map the address of each segment that holds only parameters to those parameters' addresses.
 
-    The pool also holds what changes, such as LoRA slots and the sampler's state. Large blocks get
-    segments of their own, so nearly all of the bytes are in these.
+    vLLM's pool for weights also holds tensors that change, such as LoRA slots and the sampler's
+    state, and their segments cannot be in an image. Large tensors get segments of their own, so
+    nearly all of the bytes are in the segments that this returns.
     """
-    live = {
+    live_blocks = {
         segment["address"]: {
             block["address"] for block in segment["blocks"] if block["state"] != "inactive"
         }
         for segment in segments
     }
-    return {address: held for address, held in live.items() if held and held <= parameters}
+    return {
+        address: blocks
+        for address, blocks in live_blocks.items()
+        if blocks and blocks <= parameter_addresses
+    }

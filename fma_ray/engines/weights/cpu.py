@@ -1,15 +1,20 @@
-"""Weights on a CPU, where the model computes straight from its image and a wake copies nothing."""
+"""Weights on a CPU, where the model computes directly from its image and a wake copies nothing."""
 
 import ctypes
 from contextlib import suppress
 from pathlib import Path
 
-from fma_ray.engines.weights.base import Weights
-from fma_ray.engines.weights.image import Image
+from fma_ray.engines.weights.image_backed import ImageBackedWeights
+from fma_ray.engines.weights.image_file import ImageFile
 from fma_ray.protocol.memory import Tier
 
 
-class CpuWeights(Weights):
+class CpuWeights(ImageBackedWeights):
+    """Tensors that become views of their image once it is made.
+
+    A sleep unmaps the pages of a disk image. An image in host memory stays mapped.
+    """
+
     def sleep(self) -> None:
         if self._image and self._image.tier is Tier.DISK:
             self._image.page_out()
@@ -19,13 +24,15 @@ class CpuWeights(Weights):
         if self._image and self._image.tier is Tier.DISK:
             self._image.page_in()
 
-    def _store(self, tier: Tier, folder: Path) -> Image:
-        image = Image.find(tier, folder, self._blocks(), pinned=False)
+    def _make_image(self, tier: Tier, directory: Path) -> ImageFile:
+        image = ImageFile.find(tier, directory, self._blocks(), pinned=False)
         if image is None:
-            image = Image.create(tier, folder, self._sizes, pinned=False)
-            for index in range(len(self._sizes)):
+            image = ImageFile.create(tier, directory, self._block_sizes, pinned=False)
+            for index in range(len(self._block_sizes)):
                 image.write(index, self._block(index))
-                if tier is Tier.HOST:  # Block by block, so that memory never holds them twice.
+                # Each block is freed once it is written, so that host memory never holds all of
+                # the weights twice.
+                if tier is Tier.HOST:
                     self._rebind(index, image.blocks[index])
             image.sync()
         for index, block in enumerate(image.blocks):
@@ -39,6 +46,6 @@ class CpuWeights(Weights):
 
 
 def release_freed_memory() -> None:
-    """Give the kernel the memory that glibc would keep for later allocations."""
-    with suppress(AttributeError):  # Another C library.
+    """Return to the kernel the freed memory that glibc would keep for later allocations."""
+    with suppress(AttributeError):  # Other C libraries have no malloc_trim.
         ctypes.CDLL(None).malloc_trim(0)

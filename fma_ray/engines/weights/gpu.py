@@ -1,4 +1,4 @@
-"""Weights on a GPU, where a sleep only gives up their memory and a wake is one copy."""
+"""Weights on a GPU, where a sleep only frees their memory and a wake copies them from the image."""
 
 import gc
 from collections.abc import Iterable
@@ -6,20 +6,21 @@ from pathlib import Path
 
 import torch
 
-from fma_ray.engines.weights.base import Weights
-from fma_ray.engines.weights.image import Image, layout
+from fma_ray.engines.weights.image_backed import ImageBackedWeights
+from fma_ray.engines.weights.image_file import ImageFile, block_offsets
 from fma_ray.protocol.memory import Tier
 
 
-class GpuWeights(Weights):
-    """For memory that the caller unmaps after `sleep` and maps again before `wake`, as vLLM does.
+class GpuWeights(ImageBackedWeights):
+    """Tensors whose GPU memory the caller manages, as vLLM's allocator does.
 
-    The tensors may also be on a CPU. That is of use only to tests, on machines without a GPU.
+    The caller unmaps the memory after `sleep`, and maps it at the same addresses before `wake`.
+    The tensors may also be on a CPU, which is of use only to tests on machines without a GPU.
     """
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         super().__init__(tensors)
-        self._on_device = self._blocks()
+        self._device_blocks = self._blocks()
 
     def sleep(self) -> None:
         if self._image is None:
@@ -27,7 +28,7 @@ class GpuWeights(Weights):
 
     def wake(self) -> None:
         assert self._image is not None
-        self._copy_in(self._image)
+        self._copy_to_device(self._image)
         if self._is_cuda:
             torch.cuda.synchronize()
         if self._image.tier is Tier.DISK:
@@ -35,19 +36,19 @@ class GpuWeights(Weights):
 
     @property
     def _is_cuda(self) -> bool:
-        return self._on_device[0].is_cuda
+        return self._device_blocks[0].is_cuda
 
-    def _copy_in(self, image: Image) -> None:
-        for block, stored in zip(self._on_device, image.blocks, strict=True):
-            block.copy_(stored, non_blocking=True)
+    def _copy_to_device(self, image: ImageFile) -> None:
+        for device_block, image_block in zip(self._device_blocks, image.blocks, strict=True):
+            device_block.copy_(image_block, non_blocking=True)
 
-    def _store(self, tier: Tier, folder: Path) -> Image:
-        # One image is made from another, since the device's memory may be unmapped.
-        blocks = self._image.blocks if self._image else self._on_device
+    def _make_image(self, tier: Tier, directory: Path) -> ImageFile:
+        # A later image is copied from the current one, because the GPU's memory may be unmapped.
+        blocks = self._image.blocks if self._image else self._device_blocks
         pinned = tier is Tier.HOST
-        image = Image.find(tier, folder, blocks, pinned=pinned)
+        image = ImageFile.find(tier, directory, blocks, pinned=pinned)
         if image is None:
-            image = Image.create(tier, folder, self._sizes, pinned=pinned)
+            image = ImageFile.create(tier, directory, self._block_sizes, pinned=pinned)
             for index, block in enumerate(blocks):
                 image.write(index, block)
             image.sync()
@@ -61,28 +62,30 @@ class GpuWeights(Weights):
 
 
 class ContiguousGpuWeights(GpuWeights):
-    """Moves the tensors into one allocation on `device`, which a sleep frees.
+    """Tensors that this class moves into a single allocation on `device`, which a sleep frees.
 
-    It is laid out as the image is, so a wake is one allocation and one copy.
+    The allocation has the same layout as the image, so a wake is one allocation and one copy. The
+    torch engine uses this class.
     """
 
     def __init__(self, tensors: Iterable[torch.Tensor], device: str) -> None:
         super().__init__(tensors)
-        *offsets, size = layout(self._sizes)
-        self._memory = torch.empty(size, dtype=torch.uint8, device=device)
+        *offsets, size = block_offsets(self._block_sizes)
+        self._allocation = torch.empty(size, dtype=torch.uint8, device=device)
         for index, offset in enumerate(offsets):
-            block = self._memory[offset : offset + self._sizes[index]]
-            self._on_device[index] = block.copy_(self._on_device[index])
+            block = self._allocation[offset : offset + self._block_sizes[index]]
+            self._device_blocks[index] = block.copy_(self._device_blocks[index])
             self._rebind(index, block)
 
     def sleep(self) -> None:
         super().sleep()
-        self._memory.untyped_storage().resize_(0)
+        self._allocation.untyped_storage().resize_(0)
         if self._is_cuda:
             gc.collect()
-            torch._C._cuda_clearCublasWorkspaces()  # They would pin their segments in the cache.
+            # cuBLAS's workspaces would keep their segments in torch's cache from being freed.
+            torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.empty_cache()
 
-    def _copy_in(self, image: Image) -> None:
-        self._memory.untyped_storage().resize_(self.image_bytes)
-        self._memory.copy_(image.whole, non_blocking=True)
+    def _copy_to_device(self, image: ImageFile) -> None:
+        self._allocation.untyped_storage().resize_(self.image_bytes)
+        self._allocation.copy_(image.contents, non_blocking=True)
