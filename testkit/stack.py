@@ -74,7 +74,7 @@ class Stack:
 
 
 @asynccontextmanager
-async def stack(folder, models, *, held=None, env=None, keys=None, **sections):
+async def stack(folder, models, *, held=None, env=None, keys=None, store=None, **sections):
     config = Config.model_validate({"models": models, **sections})
     launcher = Launcher(
         config,
@@ -84,7 +84,7 @@ async def stack(folder, models, *, held=None, env=None, keys=None, **sections):
         log_folder=folder,
         directory=folder,
     )
-    controller = Controller(config)
+    controller = Controller(config, store=store)
     controller.launchers.expect({"launcher"})
     attached = asyncio.create_task(controller.attach("launcher", "node", launcher))
     gateway = Gateway(

@@ -1,4 +1,5 @@
-"""Starting or joining a Ray cluster, and deploying to it.
+"""This package starts or joins a Ray cluster for `fma serve`, and deploys the application to it.
 
-Ray reads many variables when it is imported, so it is imported late, after they are set.
+Ray reads many environment variables when it is imported. So every module here imports Ray inside
+its functions, which run after those variables have been set.
 """

@@ -1,4 +1,7 @@
-"""Putting the application on a cluster, and taking it off again."""
+"""This module deploys the application to a Ray cluster for `fma serve`, and removes it afterwards.
+
+Under the Helm chart KubeRay deploys the application, and none of this runs.
+"""
 
 import os
 import pkgutil
@@ -9,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fma_ray import ports
-from fma_ray.cluster import names
+from fma_ray.cluster import names, ray_internals
 from fma_ray.cluster.joined import joined_ray
 from fma_ray.cluster.local import local_ray
 from fma_ray.cluster.serve_env import fast_path_env
@@ -17,23 +20,26 @@ from fma_ray.errors import FmaError
 from fma_ray.processes import watchdog
 
 PUBLIC_ADVICE = "Set FMA_API_KEY, or pass --insecure."
-_CLOSE_TIMEOUT_S = watchdog.TIMEOUT_S + 15  # For a frozen controller to be replaced.
+# This is long enough for a frozen controller to be killed and replaced.
+_CONTROLLER_TIMEOUT_S = watchdog.TIMEOUT_S + 15
 
-
-# Given a host and a port. It comes before the gateway, so that whoever sees that can administer it.
+# Writes the admin token for the gateway's host and port, and yields its file. It is called before
+# the gateway starts, so that a command which finds the gateway also finds the token.
 PublishToken = Callable[[str, int], AbstractContextManager[Path]]
 
 
 class ServeError(FmaError):
-    """Serve gives no cause when a replica fails to start."""
+    """Serve did not start the gateway. Serve gives no cause when a replica fails to start."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Deployment:
+    """Where a deployed gateway listens, and what else `fma serve` tells the user about it."""
+
     host: str
     port: int
     dashboard_url: str | None
-    fast_path: bool
+    fast_path: bool  # Whether the gateway has a port of its own, rather than Serve's proxy.
     token_file: Path
 
 
@@ -41,16 +47,26 @@ class Deployment:
 def on_own_ray(
     arguments: dict[str, Any], host: str, port: int, published: PublishToken, *, use_gpus: bool
 ) -> Iterator[Deployment]:
-    """Serve on a new Ray, at a free `port`. For `arguments`, see actors.app."""
-    os.environ.update(fast_path_env(port))  # All of its processes inherit these.
+    """Start a local Ray, and serve on it for the duration of the block.
+
+    `port` must be free. `arguments` are the fields of `actors.app.Arguments`.
+    """
+    os.environ.update(fast_path_env(port))  # All of Ray's processes inherit these.
     with local_ray(use_gpus=use_gpus) as dashboard_url, published(host, port) as token_file:
         try:
             pkgutil.resolve_name(names.CONTROLLER_STARTER)(arguments)
-            pkgutil.resolve_name(names.SERVE_STARTER)(host, {})
+            ray_internals.start_serve_without_proxy(host, {})
             _run_application(arguments, {})
-            yield Deployment(host, port, dashboard_url, fast_path=True, token_file=token_file)
+            yield Deployment(
+                host=host,
+                port=port,
+                dashboard_url=dashboard_url,
+                fast_path=True,
+                token_file=token_file,
+            )
         except ServeError:
-            ports.free_port(host, port)  # Something may have taken it while Ray started.
+            # This raises a clearer error if something took the port while Ray was starting.
+            ports.free_port(host, port)
             raise
         finally:
             _end_engines()
@@ -66,40 +82,46 @@ def on_joined_ray(
     *,
     may_be_public: bool,
 ) -> Iterator[Deployment]:
-    """Serve on the Ray at `address`, and leave it as it was found."""
+    """Serve on the Ray at `address` for the duration of the block, and leave it as it was found.
+
+    If that Ray already runs Serve, the gateway is at Serve's address, and not at `host` and `port`.
+    """
     with joined_ray(address) as dashboard_url, ExitStack() as undo:
         from ray import serve
-        from ray.serve.context import _get_global_client
 
-        if theirs := _get_global_client(raise_if_no_controller_running=False):
-            # Its mode and its address were fixed when it started.
-            host, port, env = str(theirs.http_config.host), theirs.http_config.port, {}
-            _check_room(theirs.get_serve_details()["applications"])
-            if not (may_be_public or ports.is_loopback(host)):
-                message = f"This cluster's Serve listens on {host}. {PUBLIC_ADVICE}"
-                raise FmaError("invalid_api_key", message)
+        existing = ray_internals.find_serve()
+        if existing:  # Its mode and its address were fixed when it started.
+            _check_can_share(existing, may_be_public=may_be_public)
+            host, port = existing.host, existing.port
+            env = {}
             access = replace(arguments["access"], on_loopback=ports.is_loopback(host))
             arguments = arguments | {"access": access}
         else:
             port = ports.free_port(host, port)
             env = fast_path_env(port)
         token_file = undo.enter_context(published(host, port))
-        # Undone in reverse: the gateway goes first, since it would bring the controller back.
+        # These run in reverse order. The gateway goes first, or it would restart the controller.
         undo.callback(_kill_actors)
         undo.callback(_end_engines)
-        if theirs:
+        if existing:
             undo.callback(serve.delete, names.APPLICATION)
         else:
             undo.callback(serve.shutdown)
-            pkgutil.resolve_name(names.SERVE_STARTER)(host, env)
+            ray_internals.start_serve_without_proxy(host, env)
         _run_application(arguments, env)
-        yield Deployment(host, port, dashboard_url, fast_path=not theirs, token_file=token_file)
+        yield Deployment(
+            host=host,
+            port=port,
+            dashboard_url=dashboard_url,
+            fast_path=not existing,
+            token_file=token_file,
+        )
 
 
 def wind_down() -> float:
-    """Have the gateway refuse new requests. Return how long those that it has may take.
+    """Have the gateway refuse new requests. Return how long those in flight may take, in seconds.
 
-    Its /health then counts them.
+    From then on, the gateway's /health gives the number that are left.
     """
     return float(_call_controller("wind_down") or 0)
 
@@ -109,20 +131,29 @@ def _run_application(arguments: dict[str, Any], env: dict[str, str]) -> None:
     from ray import serve
 
     node = ray.get_runtime_context().get_node_id()
-    here = {"gateway_node": node, "gateway_env": env, "state": arguments["state"] | {"node": node}}
+    # The gateway and the state directory are on the node of `fma serve`.
+    state = arguments["state"] | {"node": node}
+    arguments = arguments | {"gateway_node": node, "gateway_env": env, "state": state}
     try:
-        serve.run(pkgutil.resolve_name(names.BUILDER)(arguments | here), name=names.APPLICATION)
+        serve.run(pkgutil.resolve_name(names.BUILDER)(arguments), name=names.APPLICATION)
     except RuntimeError as error:
         raise ServeError("unavailable", f"Ray Serve did not start the gateway: {error}") from error
 
 
-def _check_room(applications: dict[str, Any]) -> None:
-    if names.APPLICATION in applications:
+def _check_can_share(existing: ray_internals.RunningServe, *, may_be_public: bool) -> None:
+    """Raise unless the gateway can be added to a Serve instance that is already running."""
+    if names.APPLICATION in existing.route_prefixes:
         raise FmaError("unavailable", "fma-ray is already running on this Ray cluster.")
-    for name, application in applications.items():
-        if application["route_prefix"] == "/":
-            message = f"This cluster's Serve application {name!r} has the route /, which we need."
+    for name, route_prefix in existing.route_prefixes.items():
+        if route_prefix == "/":
+            message = (
+                f"This cluster's Serve application {name!r} has the route /, which fma-ray needs. "
+                "Give that application another route prefix, or use another cluster."
+            )
             raise FmaError("unavailable", message)
+    if not (may_be_public or ports.is_loopback(existing.host)):
+        message = f"This cluster's Serve listens on {existing.host}. {PUBLIC_ADVICE}"
+        raise FmaError("invalid_api_key", message)
 
 
 def _end_engines() -> None:
@@ -130,24 +161,25 @@ def _end_engines() -> None:
 
 
 def _call_controller(method: str) -> Any:
-    """Return its answer, or None if it gives none."""
+    """Call a method of the controller actor. Return None if the actor is gone or fails."""
     import ray
 
     with suppress(ValueError, ray.exceptions.RayError):
         controller = ray.get_actor(names.CONTROLLER_NAME, names.NAMESPACE)
-        return ray.get(getattr(controller, method).remote(), timeout=_CLOSE_TIMEOUT_S)
+        return ray.get(getattr(controller, method).remote(), timeout=_CONTROLLER_TIMEOUT_S)
     return None
 
 
 def _kill_actors() -> None:
-    """The controller goes first, or it would bring the launchers back."""
+    """Kill our detached actors. The controller goes first, or it would restart the launchers."""
     import ray
 
     found: list[Any] = ray.util.list_named_actors(all_namespaces=True)
-    ours = [actor["name"] for actor in found if actor["namespace"] == names.NAMESPACE]
-    for name in sorted(ours, key=lambda name: name != names.CONTROLLER_NAME):
-        if name in (names.CONTROLLER_NAME, names.BRIDGE_NAME) or name.startswith(
-            names.LAUNCHER_PREFIX
-        ):
-            with suppress(ValueError):
-                ray.kill(ray.get_actor(name, names.NAMESPACE))
+    launchers = [
+        actor["name"]
+        for actor in found
+        if actor["namespace"] == names.NAMESPACE and actor["name"].startswith(names.LAUNCHER_PREFIX)
+    ]
+    for name in (names.CONTROLLER_NAME, names.BRIDGE_NAME, *launchers):
+        with suppress(ValueError):  # There is no such actor.
+            ray.kill(ray.get_actor(name, names.NAMESPACE))

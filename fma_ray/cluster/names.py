@@ -1,10 +1,11 @@
-"""What fma-ray's parts are called in Ray."""
+"""The names under which fma-ray's application and actors appear in Ray."""
 
 APPLICATION = "fma"
-BUILDER = "actors.app:build"
-CONTROLLER_STARTER = "actors.controller:start_controller"
-SERVE_STARTER = "actors.serve_proxy:start_serve"
 NAMESPACE = "fma"
 CONTROLLER_NAME = "fma-controller"
 BRIDGE_NAME = "fma-bridge"
-LAUNCHER_PREFIX = "fma-launcher-"
+LAUNCHER_PREFIX = "fma-launcher-"  # The launcher's id follows.
+
+# These are import strings, because `actors` imports this package and never the reverse.
+BUILDER = "actors.app:build"
+CONTROLLER_STARTER = "actors.controller:start_controller"

@@ -1,8 +1,9 @@
-"""The record that the controller keeps in Ray's key-value store, for the next controller.
+"""This module defines the record that a controller saves for the one that follows it.
 
 It is a stored format: the keys here stay as they are, whatever the code calls the same things.
 """
 
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Self
 
@@ -49,12 +50,20 @@ class StoredReservation(BaseModel):
         )
 
 
-class Saved(BaseModel):
+class ControllerRecord(BaseModel):
     """What launchers could not tell a controller that has restarted."""
 
     config: Config
-    declared: dict[str, DeclaredModel]
-    claims: list[StoredReservation]
-    # By the names of the config's models. The weights are those that are final.
+    declared: dict[str, DeclaredModel]  # The models from the bridge.
+    claims: list[StoredReservation]  # The reservations that are bound to a launcher's engine.
+    # These two are by the names of the config's models. Only final weights are stored.
     generations: dict[str, str] = {}
     weights: dict[str, WeightsId] = {}
+
+    @classmethod
+    def initial(cls, config: Config, weights: Mapping[str, WeightsId] = {}) -> Self:
+        """Return the record for a cluster's first controller."""
+        return cls(config=config, declared={}, claims=[], weights=dict(weights))
+
+    def reservations(self) -> list[ReservationRequested]:
+        return [stored.to_request() for stored in self.claims]

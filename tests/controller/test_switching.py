@@ -202,7 +202,7 @@ async def test_a_new_controller_adopts_the_engines(tmp_path):
         successor = Controller(s.config)
         successor.launchers.expect({"launcher"})
         attached = asyncio.create_task(successor.attach("launcher", "node", s.launcher))
-        assert [await successor.wake(model) for model in "ba"] == ["awake", "hot"]
+        assert [await successor.admin.wake(model) for model in "ba"] == ["awake", "hot"]
         attached.cancel()
 
 
@@ -210,6 +210,6 @@ async def test_with_no_device_a_request_is_refused_at_once_with_the_reason(tmp_p
     async with stack(tmp_path, {"a": instant()}) as s:
         alone = Controller(s.config)
         alone.launchers.expect({"gone"})
-        alone.launchers.report("gone", "NVML is missing")
+        alone.launchers.report_problem("gone", "NVML is missing")
         with pytest.raises(FmaError, match=r"(?s)no device.*NVML is missing"):
             await asyncio.wait_for(alone.admin.wake("a"), 10)

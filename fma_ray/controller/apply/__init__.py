@@ -1,0 +1,1 @@
+"""This package changes the models of a running server: it checks, tries, and then commits."""

@@ -1,0 +1,169 @@
+"""The executor performs the scheduler's operations on launchers, and reports each outcome."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import assert_never
+
+from fma_ray.config import ModelConfig
+from fma_ray.controller.context import Context
+from fma_ray.controller.launchers.handle import LauncherHandle
+from fma_ray.controller.model_set import REMOVED_MODEL
+from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.engine_http import STORE_FAILED
+from fma_ray.protocol.launcher import LauncherApi
+from fma_ray.protocol.revision import Revision, RevisionKey
+from fma_ray.protocol.routing import Route
+from fma_ray.scheduling import actions, events
+
+logger = logging.getLogger(__name__)
+
+# A launcher enforces each operation's deadline itself. If it has not answered this long after the
+# deadline, the launcher has hung.
+_LAUNCHER_SLACK_S = 60.0
+
+_LoadsWeights = actions.Fetch | actions.Start
+
+
+class Executor:
+    """Runs each operation as a task, and gives its outcome to the scheduler as an event."""
+
+    def __init__(self, context: Context) -> None:
+        self.routes: dict[str, Route] = {}  # Of every engine that has started, awake or not.
+        self._context = context
+        self._queries = context.queries
+        self._weights = context.registry.weights
+        self._gates_closing: dict[
+            str, asyncio.Event
+        ] = {}  # By engine. Set once the gate is closed.
+        self._fetches: dict[tuple[str, str], RevisionKey] = {}  # By launcher and model.
+
+    def begin(self, operation: actions.Operation) -> None:
+        """Start an operation, and return without waiting for it."""
+        launcher = self._context.launchers.attached[operation.launcher]
+        revision = self._revision_of(operation)
+        if isinstance(operation, actions.Fetch):
+            self._fetches[launcher.id, operation.model] = revision.key
+        if isinstance(operation, _LoadsWeights) and not self._queries.has_weights(operation.model):
+            self._weights.forget_unless_final(revision)
+        self._context.tasks.spawn(self._run(launcher, operation, revision))
+
+    def cancel_fetch(self, action: actions.CancelFetch) -> None:
+        """Cut a download short. Its Fetch operation reports the outcome."""
+        launcher = self._context.launchers.attached[action.launcher]
+
+        async def cancel() -> None:
+            if key := self._fetches.get((launcher.id, action.model)):
+                with suppress(FmaError):
+                    await launcher.api.cancel_fetch(key)
+
+        self._context.tasks.spawn(cancel())
+
+    def forget_ended_engines(self) -> None:
+        """Drop the routes of the engines that the scheduler no longer has."""
+        for engine in list(self.routes):
+            if not self._queries.has_engine(engine):
+                del self.routes[engine]
+
+    def _revision_of(self, operation: actions.Operation) -> Revision:
+        revisions = self._context.registry.current.revisions
+        if isinstance(operation, _LoadsWeights):
+            return revisions[operation.model]
+        model = self._queries.model_of(operation.engine) or ""
+        return revisions.get(model) or Revision(name=model, config=REMOVED_MODEL)
+
+    async def _run(
+        self, launcher: LauncherHandle, operation: actions.Operation, revision: Revision
+    ) -> None:
+        outcome: events.Event | None = None
+        try:
+            async with asyncio.timeout(_timeout_s(operation, revision.config)):
+                outcome = await self._perform(launcher.api, operation, revision)
+        except (UnreachableError, TimeoutError):
+            logger.error("%s got no answer, so its launcher is given up.", operation)
+            launcher.lost.set()
+        except FmaError as error:
+            logger.error("%s failed: %s", operation, error.message)
+            outcome = await _clean_up_failure(launcher.api, operation, error)
+        except Exception as cause:  # The scheduler must hear of any failure, or its waiters hang.
+            message = f"An operation on {revision.name} met an internal error."
+            logger.exception("%s failed: %s", operation, message)
+            internal = FmaError("internal_error", message, detail=repr(cause))
+            outcome = await _clean_up_failure(launcher.api, operation, internal)
+        if isinstance(operation, actions.Fetch):
+            self._fetches.pop((launcher.id, operation.model), None)
+        if outcome and not launcher.lost.is_set():
+            self._context.handle(outcome)
+
+    async def _perform(
+        self, launcher: LauncherApi, operation: actions.Operation, revision: Revision
+    ) -> events.Event | None:
+        if isinstance(operation, actions.Fetch):
+            size = await self._weights.fetch(launcher, revision)
+            return events.FetchFinished(operation.launcher, operation.model, weight_bytes=size)
+        engine = operation.engine
+        # The scheduler does not wait for a CloseGate, and what follows one must not overtake it.
+        if gate_closed := self._gates_closing.get(engine):
+            await gate_closed.wait()
+        match operation:
+            case actions.Start(devices=devices, share=share):
+                route, start, memory = await launcher.start(engine, revision, devices, share)
+                self.routes[engine] = route
+                if weights := self._weights.get(revision):
+                    self._weights.record_start(revision, weights)
+                return events.EngineReady(engine, start, memory)
+            case actions.Wake():
+                deferred = await launcher.wake(engine)
+                return deferred or events.EngineReady(engine, StartKind.HOT)
+            case actions.CloseGate(tickets=tickets):
+                await self._close_gate(launcher, engine, tickets)
+                return None
+            case actions.ReopenGate():
+                await launcher.reopen(engine)
+                return events.EngineReady(engine, StartKind.AWAKE)
+            case actions.Sleep(drain=drain, tier=tier):
+                memory = await launcher.sleep(
+                    engine, drain.tickets, drain.grace_s, drain.timeout_s, tier
+                )
+                return events.EngineSlept(engine, memory)
+            case actions.MoveImage(tier=tier):
+                return events.ImageMoved(engine, await launcher.move_image(engine, tier))
+            case actions.Stop(drain=drain):
+                await launcher.stop(engine, drain.tickets, drain.grace_s, drain.timeout_s)
+                return events.EngineExited(engine)
+            case _:
+                assert_never(operation)
+
+    async def _close_gate(self, launcher: LauncherApi, engine: str, tickets: int) -> None:
+        self._gates_closing[engine] = asyncio.Event()
+        try:
+            await launcher.close_gate(engine, tickets)
+        finally:
+            self._gates_closing.pop(engine).set()
+
+
+async def _clean_up_failure(
+    launcher: LauncherApi, operation: actions.Operation, error: FmaError
+) -> events.Event:
+    """Return the event for a failed operation, after stopping its engine if that is unusable."""
+    if isinstance(operation, actions.Fetch):
+        return events.FetchFinished(operation.launcher, operation.model, error)
+    if error.code == STORE_FAILED:
+        return events.ImageStoreFailed(operation.engine, error.message)
+    # EngineExited promises that the processes are gone, however the operation failed.
+    with suppress(FmaError):
+        await launcher.stop(operation.engine, 0, 0, 0)  # It gets no time to drain.
+    return events.EngineExited(operation.engine, error)
+
+
+def _timeout_s(operation: actions.Operation, model: ModelConfig) -> float | None:
+    """Return how long to wait for the launcher's answer, before giving the launcher up."""
+    if isinstance(operation, actions.Fetch):
+        return None  # A download may take any time while it makes progress, and holds no device.
+    drain_s = 0.0
+    if isinstance(operation, actions.Sleep | actions.Stop):
+        drain_s = operation.drain.timeout_s
+    # A start may be repeated, and a weight image may wait for that of its model's other engine.
+    steps = 3 if isinstance(operation, actions.Start | actions.Sleep | actions.MoveImage) else 1
+    return steps * model.start_timeout + drain_s + _LAUNCHER_SLACK_S

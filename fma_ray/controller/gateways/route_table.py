@@ -1,0 +1,49 @@
+"""The route table lists the models' names and awake engines. Gateways follow it by long polling."""
+
+from collections.abc import Mapping
+
+from fma_ray.protocol.routing import Route, RouteUpdate
+from fma_ray.tasks import Version
+
+
+class RouteTable:
+    """The table, with a version that rises at each change."""
+
+    def __init__(self) -> None:
+        self._routes: dict[str, list[Route]] = {}  # Only models with an awake engine are here.
+        self._names: Mapping[str, str] = {}
+        self._closing = False
+        self._version = Version.random()
+        self._names_version = self._version.current  # The version at which the names last changed.
+
+    def set_routes(self, model: str, routes: list[Route]) -> None:
+        if routes:
+            self._routes[model] = routes
+        else:
+            self._routes.pop(model, None)
+        self._version.increment()
+
+    def set_names(self, names: Mapping[str, str]) -> None:
+        if names != self._names:
+            self._names = names
+            self._names_version = self._version.increment()
+
+    def close(self) -> None:
+        """Tell the gateways that the server is stopping."""
+        self._closing = True
+        self._version.increment()
+
+    async def wait_for_update(self, seen: int | None) -> RouteUpdate:
+        """Return the table once its version differs from `seen`.
+
+        The names rarely change, so they are left out for a gateway that already has them.
+        """
+        await self._version.wait_changed(seen)
+        version = self._version.current
+        has_names = seen is not None and self._names_version <= seen <= version
+        return RouteUpdate(
+            version=version,
+            routes=dict(self._routes),
+            names=None if has_names else self._names,
+            closing=self._closing,
+        )

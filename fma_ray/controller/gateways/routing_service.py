@@ -1,0 +1,86 @@
+"""This module serves the calls that gateways make for inference.
+
+A request for an awake model costs none of them, because each gateway follows the route table.
+"""
+
+import time
+
+from fma_ray.controller.context import Context
+from fma_ray.controller.gateways.heartbeats import HeartbeatMonitor
+from fma_ray.controller.gateways.route_table import RouteTable
+from fma_ray.controller.observability.counters import Counters
+from fma_ray.controller.open_calls import OpenCalls
+from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.gateway import RoutingApi
+from fma_ray.protocol.request_metrics import RequestMetrics
+from fma_ray.protocol.routing import Admission, RouteUpdate
+
+# A launcher can name the request only once the crashed engine's processes are gone.
+_CRASH_REPORT_TIMEOUT_S = 10.0
+
+
+class RoutingService(RoutingApi):
+    """The controller's RoutingApi. `model` is always a model's name, and never an alias."""
+
+    def __init__(
+        self, context: Context, open_calls: OpenCalls, route_table: RouteTable, counters: Counters
+    ) -> None:
+        self._context = context
+        self._open_calls = open_calls
+        self._route_table = route_table
+        self._counters = counters
+        self._heartbeats = HeartbeatMonitor(self._on_dead_gateway, context.tasks)
+
+    async def acquire(self, gateway: str, waiter: str, model: str) -> Admission:
+        """Wait until `model` is awake. The request is then expected at its gate, with a ticket.
+
+        `waiter` is an id that no other request has, from this gateway or from another.
+        """
+        began_s = time.monotonic()
+        admission = await self._open_calls.acquire(gateway, waiter, model)
+        if admission.start != StartKind.AWAKE:
+            self._counters.queue_wait[model, admission.node].observe(time.monotonic() - began_s)
+        return admission
+
+    async def cancel(self, waiter: str) -> None:
+        """Take a request whose client has left out of its queue."""
+        self._open_calls.cancel(waiter, "The client left.")
+
+    async def routes(self, after: int | None) -> RouteUpdate:
+        """Wait until the route table's version differs from `after`, and return the table."""
+        # After a restart, half a table would wipe out routes that gateways can still use.
+        await self._context.synced.wait()
+        return await self._route_table.wait_for_update(after)
+
+    async def heartbeat(
+        self, gateway: str, metrics: RequestMetrics, engines: list[str]
+    ) -> list[str]:
+        """Record that `gateway` is alive, and return those of `engines` that are dead.
+
+        `engines` are those that it has requests in flight to, so that it can abort them.
+        """
+        self._heartbeats.record_heartbeat(gateway)
+        self._counters.add(metrics)
+        queries = self._context.queries
+        if not queries.initial_sync_done:  # An engine that is not known yet may well be alive.
+            return []
+        return [engine for engine in engines if not queries.has_engine(engine)]
+
+    async def crashing_request(self, engine: str) -> str | None:
+        """Return the id of the request that crashed `engine`, or None if none did."""
+        answers = await self._context.launchers.ask_all(
+            lambda launcher: launcher.crashing_request(engine), _CRASH_REPORT_TIMEOUT_S
+        )
+        return next(filter(None, answers.values()), None)
+
+    async def names(self) -> dict[str, str]:
+        """Return every name and alias that a client may use, each with its model."""
+        return self._context.registry.current.names
+
+    async def cors_origins(self) -> list[str]:
+        return self._context.registry.current.config.cors_origins
+
+    def _on_dead_gateway(self, gateway: str) -> None:
+        """Cancel the gateway's queued requests. Only one that had just stalled sees the message."""
+        why = "The gateway stalled, and the request lost its place in the queue. Send it again."
+        self._open_calls.cancel_all_from(gateway, why)

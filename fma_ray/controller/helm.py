@@ -1,0 +1,104 @@
+"""This module follows the Helm chart's config, on a cluster whose models Helm owns.
+
+Ray Serve passes the config on as a deployment's `user_config`. It repeats a config after a failure
+and whenever the replica restarts, so the follower remembers what it has applied and refused.
+"""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+from pydantic import BaseModel, ConfigDict
+
+from fma_ray.config.loader import from_text
+from fma_ray.controller.apply.rollout import Rollouts
+from fma_ray.controller.context import Context
+from fma_ray.errors import FmaError
+
+logger = logging.getLogger(__name__)
+
+_READY_POLL_S = 0.2
+
+
+class UserConfig(BaseModel):
+    """The `user_config` that the chart gives the Serve deployment `models`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    config: str  # The text of a config file, so that its scalars are read as they were typed.
+    await_workers: int = 0  # A new cluster is not ready until this many workers have launchers.
+    attempt: int = 0  # Changing this retries the same config. Serve passes on only changes.
+
+
+class HelmApi(Protocol):
+    """The calls that the deployment `models` makes to the controller."""
+
+    async def helm_install(self, wanted: UserConfig) -> None: ...
+    async def helm_upgrade(self, wanted: UserConfig) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    user_config: UserConfig
+    error: FmaError
+
+
+class HelmFollower(HelmApi):
+    """Applies each config from Helm once, and reports in the status if it was refused."""
+
+    def __init__(self, context: Context, rollouts: Rollouts) -> None:
+        self._queries = context.queries
+        self._launchers = context.launchers
+        self._rollouts = rollouts
+        self._applied: UserConfig | None = None
+        self._refusal: _Refusal | None = None
+
+    @property
+    def note(self) -> str | None:
+        """Why Helm's last change was refused, on one line, or None if it was not."""
+        if not self._refusal:
+            return None
+        why = " ".join(str(self._refusal.error).splitlines())
+        return f"Helm's last change was refused: {why}"
+
+    async def helm_install(self, wanted: UserConfig) -> None:
+        """Wait until `await_workers` workers have launchers, and all preloads have finished.
+
+        The controller was created from `wanted`, so there is nothing to apply. When this cluster
+        replaces another, KubeRay keeps the traffic on the old one until this returns.
+        """
+        self._applied = wanted
+        while wanted.await_workers and not self._is_ready(wanted.await_workers):
+            await asyncio.sleep(_READY_POLL_S)
+
+    async def helm_upgrade(self, wanted: UserConfig) -> None:
+        """Apply `wanted`, or raise why it was refused."""
+        if wanted == self._applied:
+            # The replica has restarted, or Helm has rolled back. Applying the config again could
+            # move models to newer weights, which only a real upgrade may do.
+            self._refusal = None
+            await self._rollouts.stop()
+            return
+        if self._refusal and self._refusal.user_config == wanted:
+            # Serve repeats a config that fails, and each new try would preempt a healthy engine.
+            raise self._refusal.error
+        try:
+            changes = await self._rollouts.apply(await asyncio.to_thread(from_text, wanted.config))
+        except FmaError as error:
+            if error.code != "superseded":
+                self._refusal = _Refusal(wanted, error)
+                logger.error("Helm's change was refused. `fma status` has the cause.")
+            raise
+        self._applied = wanted
+        self._refusal = None
+        for change in changes:
+            logger.info("%s: %s, by Helm's change.", change.model, change.kind)
+
+    def _is_ready(self, workers: int) -> bool:
+        return (
+            len({launcher.node for launcher in self._launchers.owned}) >= workers
+            and self._queries.initial_sync_done
+            and not self._queries.is_preloading(time.monotonic())
+        )

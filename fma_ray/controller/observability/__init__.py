@@ -1,0 +1,1 @@
+"""This package shows operators what the controller knows: the status, events and metrics."""

@@ -1,0 +1,192 @@
+"""This module gives the whole cluster's metrics to Prometheus. docs/monitoring.md lists them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from fma_ray.controller.context import Context
+from fma_ray.controller.model_set import model_name
+from fma_ray.controller.observability.counters import Counters, FailedStep
+from fma_ray.controller.observability.status_builder import ShownState, engine_state
+from fma_ray.protocol.bridge import Duality
+from fma_ray.protocol.request_metrics import BUCKETS_S, OUTCOMES, Counts, Histograms
+from fma_ray.scheduling import ModelView
+from fma_ray.scheduling.actions import EVICTION_BUDGETS
+
+_BUCKET_BOUNDS = [*(str(float(bound_s)) for bound_s in BUCKETS_S), "+Inf"]
+
+Samples = Mapping[Any, float]  # By a tuple with the value of each label.
+
+
+class MetricsCollector(Collector):
+    """The metrics for one scrape, at the time `now_s`."""
+
+    def __init__(
+        self, context: Context, counters: Counters, dualities: Sequence[Duality], now_s: float
+    ) -> None:
+        self._queries = context.queries
+        self._launchers = context.launchers
+        self._counters = counters
+        self._dualities = dualities
+        self._now_s = now_s
+        self._models = [model for model in context.queries.models() if _is_served(model)]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._requests()
+        yield from self._queues()
+        yield from self._engines()
+        yield from self._budgets()
+        yield from self._cluster()
+
+    def _requests(self) -> Iterator[Metric]:
+        yield self._counter(
+            "fma_requests",
+            "Inference requests that have ended.",
+            ["model", "outcome"],
+            self._counters.requests,
+            OUTCOMES,
+        )
+        yield _histogram(
+            "fma_time_to_first_token_seconds",
+            "The time from a request's arrival to the first byte of its response's body.",
+            ["model", "stream"],
+            self._counters.first_token,
+        )
+
+    def _queues(self) -> Iterator[Metric]:
+        queues = {
+            (model.name, self._launchers.node_name(model.launcher or "")): model
+            for model in self._models
+        }
+        yield _gauge(
+            "fma_queue_depth",
+            "Requests that are waiting for their model.",
+            ["model", "node"],
+            {labels: model.waiting for labels, model in queues.items()},
+        )
+        yield _gauge(
+            "fma_queue_oldest_seconds",
+            "How long the oldest request has waited.",
+            ["model", "node"],
+            {labels: self._oldest_wait_s(model) for labels, model in queues.items()},
+        )
+        yield _histogram(
+            "fma_queue_wait_seconds",
+            "The waits of requests that found their model not awake.",
+            ["model", "node"],
+            self._counters.queue_wait,
+        )
+        yield _gauge(
+            "fma_queue_patience_seconds",
+            "The model's max_wait plus its drain_timeout.",
+            ["model"],
+            {
+                (model.name,): model.policy.max_wait_s + model.policy.drain_timeout_s
+                for model in self._models
+            },
+        )
+
+    def _engines(self) -> Iterator[Metric]:
+        states: Counter[tuple[str, str, ShownState]] = Counter()
+        for engine in self._queries.engines():
+            node = self._launchers.node_name(engine.launcher)
+            states[model_name(engine.model), node, engine_state(engine)] += 1
+        for model in self._models:
+            if model.failure and not model.engines:
+                states[model.name, "", ShownState.FAILED] += 1
+        yield _gauge("fma_engines", "Engines in each state.", ["model", "node", "state"], states)
+        yield _histogram(
+            "fma_actuation_seconds",
+            "The durations of wakes (hot) and starts (warm or cold).",
+            ["model", "path"],
+            self._counters.actuation,
+        )
+        yield self._counter(
+            "fma_evictions",
+            "Sleepers that were stopped to keep a budget.",
+            ["model", "reason"],
+            self._counters.evictions,
+            EVICTION_BUDGETS,
+        )
+        yield self._counter(
+            "fma_failures",
+            "Downloads and engines that failed.",
+            ["model", "what"],
+            self._counters.failures,
+            FailedStep,
+        )
+
+    def _budgets(self) -> Iterator[Metric]:
+        used: dict[tuple[str, str, str], float] = defaultdict(float)
+        limits: dict[tuple[str, str, str], float] = defaultdict(float)
+        for view in self._queries.budgets():
+            # Several Ray workers may share one Kubernetes node, whose budgets are then their sum.
+            key = (view.budget, self._launchers.node_name(view.launcher), view.device or "")
+            used[key] += view.used
+            limits[key] += view.limit
+        labels = ["budget", "node", "UUID"]
+        units = "in bytes for memory and the disk, and otherwise in engines or in GPUs"
+        yield _gauge("fma_budget_used", f"How much of a budget is used, {units}.", labels, used)
+        yield _gauge("fma_budget_limit", f"A budget's limit, {units}.", labels, limits)
+
+    def _cluster(self) -> Iterator[Metric]:
+        yield _gauge(
+            "fma_duality",
+            "1 for each GPU of each bound requester.",
+            ["requester_name", "UUID", "node"],
+            {
+                (duality.requester, gpu, duality.node): 1
+                for duality in self._dualities
+                for gpu in duality.devices
+            },
+        )
+        yield GaugeMetricFamily(
+            "fma_launchers_missing",
+            "Launchers that should be running, and are not.",
+            value=len(self._launchers.joining) + len(self._launchers.problems),
+        )
+
+    def _counter(
+        self, name: str, about: str, labels: list[str], counts: Counts, kinds: Iterable[str]
+    ) -> Metric:
+        """Build a counter that has a series for each model and each of `kinds`, even at 0.
+
+        Prometheus sees no rise in a series that is new, so it would miss the first of each.
+        """
+        zeros = {(model.name, kind): 0 for kind in kinds for model in self._models}
+        family = CounterMetricFamily(name, about, labels=labels)
+        for values, count in (zeros | dict(counts)).items():
+            family.add_metric(values, count)
+        return family
+
+    def _oldest_wait_s(self, model: ModelView) -> float:
+        return 0.0 if model.waiting_since_s is None else self._now_s - model.waiting_since_s
+
+
+def _gauge(name: str, about: str, labels: list[str], samples: Samples) -> Metric:
+    family = GaugeMetricFamily(name, about, labels=labels)
+    for values, amount in samples.items():
+        family.add_metric(values, amount)
+    return family
+
+
+def _histogram(name: str, about: str, labels: list[str], histograms: Histograms) -> Metric:
+    family = HistogramMetricFamily(name, about, labels=labels)
+    for values, histogram in histograms.items():
+        buckets = list(zip(_BUCKET_BOUNDS, accumulate(histogram.counts), strict=True))
+        family.add_metric(values, buckets, histogram.sum_s)
+    return family
+
+
+def _is_served(model: ModelView) -> bool:
+    """Return whether a model is neither removed nor a trial."""
+    return not model.removed and model_name(model.name) == model.name

@@ -1,0 +1,114 @@
+"""This module keeps each waiter's call open until the scheduler has answered it.
+
+The scheduler has the queues, and knows a waiter only by its id. Here, each id has the future that
+its caller awaits: a gateway for a request, or an administrator or an apply for a command.
+"""
+
+import asyncio
+import secrets
+import time
+from copy import copy
+from dataclasses import dataclass
+
+from fma_ray.controller.context import Context
+from fma_ray.controller.observability.status_builder import launcher_notes
+from fma_ray.errors import FmaError
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.routing import Admission
+from fma_ray.scheduling import events
+
+
+@dataclass(frozen=True)
+class _OpenCall:
+    answer: asyncio.Future[Admission | None]
+    gateway: str | None  # The gateway that holds the client's connection. None for a command.
+
+
+class OpenCalls:
+    """Turns a question to the scheduler, and the action that answers it, into one call."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._by_waiter: dict[str, _OpenCall] = {}
+
+    async def acquire(self, gateway: str, waiter: str, model: str) -> Admission:
+        """Wait until `model` is awake for a request. Its gate then expects one more ticket."""
+        return await self._wait_for_device_and_engine(waiter, model, gateway)
+
+    async def wake(self, model: str, *, wait_for_device: bool = True) -> Admission:
+        """Wait until `model` is awake, with no request to follow.
+
+        Without `wait_for_device`, this raises `no_device` at once if no present device has room.
+        """
+        waiter = secrets.token_hex(8)
+        if wait_for_device:
+            return await self._wait_for_device_and_engine(waiter, model, gateway=None)
+        return await self._request(waiter, model, gateway=None, device_wait_s=0.0)
+
+    async def command(self, model: str, goal: EngineState) -> None:
+        """Wait until all of the model's engines are ASLEEP, or have stopped for STOPPING."""
+        await self._ask(events.AdminCommand(secrets.token_hex(8), model, goal), gateway=None)
+
+    def answer(self, waiter: str, outcome: Admission | FmaError | None) -> None:
+        """End the waiter's call with `outcome`, if that call is still open."""
+        call = self._by_waiter.pop(waiter, None)
+        if call is None or call.answer.done():
+            return
+        if isinstance(outcome, FmaError):
+            # Each gets a copy, or one traceback would grow with every call that raises it.
+            call.answer.set_exception(copy(outcome))
+        else:
+            call.answer.set_result(outcome)
+
+    def cancel(self, waiter: str, why: str) -> None:
+        """Fail the waiter's call with the message `why`, and take it out of its queue."""
+        if waiter in self._by_waiter:
+            self.answer(waiter, FmaError("unavailable", why))
+            self._context.handle(events.RequestCancelled(waiter))
+
+    def cancel_all_from(self, gateway: str, why: str) -> None:
+        for waiter, call in list(self._by_waiter.items()):
+            if call.gateway == gateway:
+                self.cancel(waiter, why)
+
+    async def _wait_for_device_and_engine(
+        self, waiter: str, model: str, gateway: str | None
+    ) -> Admission:
+        """Ask for `model`, and wait for a device to come if there is none for it.
+
+        A device may come from the autoscaler, for which the scheduler holds the waiter up to the
+        model's `start_timeout`. Or it may come with a launcher that is joining.
+        """
+        context = self._context
+        models = context.registry.current
+        autoscaling = models.config.autoscaling.enabled
+        deadline_s = time.monotonic() + models.config_of(model).start_timeout
+        while True:
+            device_wait_s = max(0.0, deadline_s - time.monotonic()) if autoscaling else 0.0
+            try:
+                return await self._request(waiter, model, gateway, device_wait_s)
+            except FmaError as error:
+                if error.code != "no_device":
+                    raise
+                if not await context.launchers.wait_for_another():
+                    detail = " ".join(launcher_notes(context))
+                    raise FmaError(error.code, error.message, detail=detail) from None
+
+    async def _request(
+        self, waiter: str, model: str, gateway: str | None, device_wait_s: float
+    ) -> Admission:
+        event = events.ModelRequested(
+            waiter, model, manual=gateway is None, device_wait_s=device_wait_s
+        )
+        admission = await self._ask(event, gateway)
+        assert admission is not None  # Only a command is answered with None.
+        return admission
+
+    async def _ask(
+        self, event: events.ModelRequested | events.AdminCommand, gateway: str | None
+    ) -> Admission | None:
+        # Ray repeats a call whose connection breaks. The first call then has no caller.
+        self.cancel(event.waiter, "The request was sent again.")
+        call = self._by_waiter[event.waiter] = _OpenCall(asyncio.Future(), gateway)
+        self._context.handle(event)
+        return await call.answer

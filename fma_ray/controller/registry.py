@@ -1,0 +1,110 @@
+"""The registry holds the current models and their weights, and is the one place that changes them.
+
+It also saves them, with the bridge's reservations, since launchers cannot tell those to a
+controller that has restarted.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from fma_ray.config import Config
+from fma_ray.controller.launchers.pool import LauncherPool
+from fma_ray.controller.model_set import ModelSet
+from fma_ray.controller.record import ControllerRecord, StoredReservation
+from fma_ray.controller.revision_weights import RevisionWeights
+from fma_ray.controller.store import RecordStore, RecordWriter
+from fma_ray.protocol.bridge import DesiredState, ReservationRequested
+from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
+from fma_ray.tasks import Tasks
+
+
+class ModelRegistry:
+    """Replaces `current` when an apply or the bridge changes the models, and tells the launchers.
+
+    After each change it calls `on_change` with the promoted trials: for each, from its trial name
+    to the model that takes over its engines.
+    """
+
+    def __init__(
+        self,
+        record: ControllerRecord,
+        store: RecordStore | None,
+        launchers: LauncherPool,
+        on_change: Callable[[Mapping[str, str]], None],
+        tasks: Tasks,
+    ) -> None:
+        self._launchers = launchers
+        self._on_change = on_change
+        self._tasks = tasks
+        self._writer = RecordWriter(store, lambda: self._record(self.current), tasks)
+        self._reservations = record.reservations()
+        self.current = ModelSet(
+            config=record.config, declared=record.declared, generations=record.generations
+        )
+        self.weights = RevisionWeights(on_final=self._writer.save_soon)
+        for name, weights in record.weights.items():
+            self.weights.set_final(self.current.revisions[name], weights)
+
+    def adopt_weights(self, served: Mapping[RevisionKey, WeightsId]) -> None:
+        """Learn which weights the engines of a newly attached launcher serve."""
+        for revision in self.current.revisions.values():
+            if weights := served.get(revision.key):
+                self.weights.record_start(revision, weights)
+
+    def set_trials(self, trials: Mapping[str, Revision], lowered_min: Mapping[str, int]) -> None:
+        """Say which revisions an apply is trying. Trials are not saved, so a restart ends them."""
+        self._switch_to(replace(self.current, trials=trials, lowered_min=lowered_min))
+        self._tasks.spawn(self._configure_launchers())
+
+    async def commit(self, config: Config, generations: Mapping[str, str]) -> None:
+        """Save an applied config, and then serve it with the engines of the trials."""
+
+        def committed() -> ModelSet:
+            return replace(
+                self.current, config=config, generations=generations, trials={}, lowered_min={}
+            )
+
+        await self._writer.save_now(lambda: self._record(committed()))
+        promoted = {trial: revision.name for trial, revision in self.current.trials.items()}
+        self._switch_to(committed(), promoted)
+        await self._configure_launchers()
+
+    async def follow_bridge(self, desired: DesiredState) -> None:
+        """Take on the bridge's declared models, and the models of its external engines."""
+        declared = desired.models
+        if declared is not None and declared != self.current.declared:
+            # They are saved before any has an engine, because a restarted controller stops the
+            # engines of models that it does not know.
+            await self._writer.save_now(
+                lambda: self._record(replace(self.current, declared=declared))
+            )
+        models = self.current.with_desired_state(desired)
+        if models.declared != self.current.declared:
+            self._tasks.spawn(self._configure_launchers())
+        if models != self.current:
+            self._switch_to(models)
+
+    def save_reservations(self, reservations: Iterable[ReservationRequested]) -> None:
+        """Save those of `reservations` that are bound to a launcher's engine, in the background."""
+        self._reservations = [each for each in reservations if each.engine and not each.external]
+        self._writer.save_soon()
+
+    def _switch_to(self, models: ModelSet, promoted: Mapping[str, str] = {}) -> None:
+        self.current = models
+        self.weights.keep_only({revision.key for revision in models.revisions.values()})
+        self._on_change(promoted)
+
+    async def _configure_launchers(self) -> None:
+        await self._launchers.ask_all(
+            lambda launcher: launcher.configure(list(self.current.revisions.values()))
+        )
+
+    def _record(self, models: ModelSet) -> ControllerRecord:
+        final = {name: self.weights.final(models.revisions[name]) for name in models.config.models}
+        return ControllerRecord(
+            config=models.config,
+            declared=models.declared,
+            claims=[StoredReservation.of(reservation) for reservation in self._reservations],
+            generations=dict(models.generations),
+            weights={name: weights for name, weights in final.items() if weights},
+        )

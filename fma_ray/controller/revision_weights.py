@@ -1,0 +1,62 @@
+"""This module tracks the exact weights of each revision, so that all its engines load the same.
+
+An apply makes a revision's weights final at once. Otherwise the first fetch finds them, and they
+become final when an engine has started. Until then, a broken directory can be fixed with no apply.
+"""
+
+from collections.abc import Callable, Collection
+
+from fma_ray.config.declared import DeclaredModel
+from fma_ray.protocol.launcher import LauncherApi
+from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
+
+
+class RevisionWeights:
+    """The weights found for each revision. It calls `on_final` when a start has made some final."""
+
+    def __init__(self, on_final: Callable[[], None]) -> None:
+        self._found: dict[RevisionKey, WeightsId] = {}
+        self._final: set[RevisionKey] = set()
+        self._on_final = on_final
+
+    def get(self, revision: Revision) -> WeightsId | None:
+        """Return the revision's weights, final or not, or None if none have been found."""
+        return self._found.get(revision.key)
+
+    def final(self, revision: Revision) -> WeightsId | None:
+        """Return the revision's weights only if they are final."""
+        return self.get(revision) if revision.key in self._final else None
+
+    def set_final(self, revision: Revision, weights: WeightsId) -> None:
+        self._found[revision.key] = weights
+        self._final.add(revision.key)
+
+    def record_start(self, revision: Revision, weights: WeightsId) -> None:
+        """Record that an engine serves `weights`, which makes the revision's weights final.
+
+        Those of a declared model never become final, because no apply could change them later.
+        """
+        self._found.setdefault(revision.key, weights)
+        if revision.key not in self._final and not isinstance(revision.config, DeclaredModel):
+            self._final.add(revision.key)
+            self._on_final()
+
+    def forget_unless_final(self, revision: Revision) -> None:
+        """Have the next fetch look for the weights afresh. Call this when nothing uses them."""
+        if revision.key not in self._final:
+            self._found.pop(revision.key, None)
+
+    async def fetch(self, launcher: LauncherApi, revision: Revision) -> int:
+        """Get the revision's weights onto a launcher. Return the least bytes they take on GPUs."""
+        while True:
+            wanted = self.get(revision)
+            found, weight_bytes = await launcher.fetch(revision, wanted)
+            known = self.get(revision)
+            if known in (None, wanted) or not found.differs_from(known):
+                self._found[revision.key] = found.with_copies_of(known or found)
+                return weight_bytes
+            # Another launcher's first fetch ended sooner and found other weights, so get those.
+
+    def keep_only(self, keys: Collection[RevisionKey]) -> None:
+        self._found = {key: weights for key, weights in self._found.items() if key in keys}
+        self._final &= self._found.keys()
