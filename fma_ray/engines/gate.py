@@ -200,7 +200,7 @@ class Gate:
         """Answer the launcher's long poll: return the counts once their version is past `after`.
 
         While requests are in flight, the response is held for up to `hold_s` more. A busy engine
-        therefore reports only now and then, and one that becomes idle reports that at once.
+        therefore reports at most that often, and one that becomes idle reports that at once.
         """
         await self._load_version.wait_changed(after)
         await self._wait_idle(hold_s)

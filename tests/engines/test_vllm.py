@@ -160,7 +160,7 @@ def test_log_probabilities_equal_those_of_transformers_before_and_after_sleeps(
         assert engine_of(admin, model).tier == tier
         assert greedy_tokens() == (tokens, logprobs)
 
-    notes = [note for note in admin.status().notes if f"{model} has no image" in note]
+    notes = [note for note in admin.status().notes if f"Model '{model}' has no image" in note]
     if tier:
         assert notes == []
     else:
@@ -356,7 +356,8 @@ def test_a_sleeper_whose_core_dies_is_ended_long_before_hang_timeout(admin):
     admin.sleep("gpt2")
     process_named(ENGINE_CORE, processes).kill()
     wait_for(lambda: not any(map(alive, processes)), 30)
-    wait_for(lambda: not engines_of(admin, "gpt2"))
+    # The controller has to learn of the exit too, or the next test could get the dead engine.
+    wait_for(lambda: all(engine.pid != processes[0].pid for engine in engines_of(admin, "gpt2")))
 
 
 def test_a_stop_leaves_no_process_and_no_shared_memory(admin):

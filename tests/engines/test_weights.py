@@ -14,7 +14,7 @@ import torch
 
 from fma_ray.engines.weights.cpu import CpuWeights
 from fma_ray.engines.weights.gpu import ContiguousGpuWeights
-from fma_ray.launcher import host_memory
+from fma_ray.launcher.memory import host
 from fma_ray.protocol.memory import HOST_IMAGE_NAME
 
 pytestmark = pytest.mark.slow
@@ -137,8 +137,8 @@ def test_a_gpu_sleep_frees_the_device_and_is_refused_without_an_image(tmp_path):
 
 
 def test_a_host_image_does_not_count_as_process_memory_too(tmp_path):
-    before = host_memory.held_bytes([os.getpid()])
+    before = host.held_bytes([os.getpid()])
     weights = CpuWeights([torch.ones(64 * MIB, dtype=torch.uint8)])
-    assert host_memory.held_bytes([os.getpid()]) - before > 48 * MIB
+    assert host.held_bytes([os.getpid()]) - before > 48 * MIB
     weights.store("host", tmp_path)
-    assert host_memory.held_bytes([os.getpid()]) - before < 16 * MIB
+    assert host.held_bytes([os.getpid()]) - before < 16 * MIB

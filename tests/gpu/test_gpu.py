@@ -17,16 +17,16 @@ import pytest
 
 from fma_ray import devices
 from fma_ray.errors import FmaError
-from fma_ray.launcher.footprint import Footprint
-from fma_ray.processes.log import Log
-from fma_ray.processes.zygote import Call, Interpreter, Zygote, ZygoteError
+from fma_ray.launcher.memory.footprint import Footprint
+from fma_ray.processes.log import ProcessLog
+from fma_ray.processes.zygote import InterpreterSpec, Job, Zygote, ZygoteError
 from fma_ray.protocol.shares import CONTEXT_BYTES
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 ENV = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-INTERPRETER = Interpreter(sys.executable, tuple((os.environ | ENV).items()), str(ROOT))
+INTERPRETER = InterpreterSpec(sys.executable, tuple((os.environ | ENV).items()), str(ROOT))
 
 
 @pytest.fixture
@@ -40,20 +40,20 @@ def gpu():
 @asynccontextmanager
 async def forked_model(directory, device, tier="host"):
     """Fork a process that holds a model. Yield it, and a function that sends it a command."""
-    log = Log(directory / "log")
-    preload = Call("tests.gpu.forked_code:import_libraries")
+    log = ProcessLog(directory / "log")
+    preload = Job("tests.gpu.forked_code:import_libraries")
     zygote = Zygote(INTERPRETER, log, preload, check_cuda=device == "cuda")
     test_end, child_end = socket.socketpair()
     reader, writer = await asyncio.open_unix_connection(sock=test_end)
     with child_end:
         arguments = {"device": device, "tier": tier, "directory": str(directory)}
-        job = Call("tests.gpu.forked_code:run_commands", arguments)
+        job = Job("tests.gpu.forked_code:run_commands", arguments)
         process = await zygote.fork(job, child_end, log, {"CUDA_VISIBLE_DEVICES": "0"})
 
     async def command(word):
         writer.write(f"{word}\n".encode())
         response = await reader.readline()
-        assert response, log.postmortem()
+        assert response, log.error_tail()
         result, seconds = json.loads(response)
         print(f"{word} on {device}: {seconds * 1000:.0f} ms")
         return result
@@ -112,8 +112,8 @@ def test_nvml_sees_a_sleep_free_the_weights_and_a_stop_free_the_rest(gpu, tmp_pa
 
 def test_the_zygote_notices_an_import_that_initialises_cuda(gpu, tmp_path):
     async def main():
-        preload = Call("tests.gpu.forked_code:initialise_cuda")
-        zygote = Zygote(INTERPRETER, Log(tmp_path / "log"), preload, check_cuda=True)
+        preload = Job("tests.gpu.forked_code:initialise_cuda")
+        zygote = Zygote(INTERPRETER, ProcessLog(tmp_path / "log"), preload, check_cuda=True)
         with pytest.raises(ZygoteError, match="CUDA does not initialise in a fork"):
             await zygote.ready()
         await zygote.close()

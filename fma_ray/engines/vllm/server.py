@@ -151,7 +151,7 @@ def _worker_module(device: str) -> str:
 
 
 def _why_stock_worker(spec: EngineSpec) -> str | None:
-    """Return why this engine cannot use fma-ray's worker class, or None if it can."""
+    """Return why this engine has to use a worker class that is not fma-ray's, or else None."""
     if flags.is_given(spec.args, flags.WORKER_FLAG):
         return f"its args choose another worker class with {flags.WORKER_FLAG}"
     if flags.uses_data_parallelism(spec.args):

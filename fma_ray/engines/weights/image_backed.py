@@ -51,7 +51,7 @@ class ImageBackedWeights(ABC):
 
     @abstractmethod
     def sleep(self) -> None:
-        """Give up the memory that the image makes unnecessary. The tensors may not be used now."""
+        """Free the memory that the image makes unnecessary. Do not use the tensors until `wake`."""
 
     @abstractmethod
     def wake(self) -> None:
