@@ -1,7 +1,7 @@
-"""The two questions that a simulation answers: how long are the waits, and how few GPUs will do."""
+"""A study answers one of two questions: how long requests wait, or how few GPUs are enough."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from fma_ray.capacity import feasibility
 from fma_ray.config import Config, ConfigError
@@ -10,8 +10,20 @@ from fma_ray.simulation.simulator import Hardware, SimulationResult, Simulator
 from fma_ray.simulation.summary import summarise
 from fma_ray.simulation.workload import Request
 
+_PRELOAD_ADVICE = "A model that is not preloaded makes its first requests wait for a start."
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Attempt:
+    """What came of simulating one number of GPUs."""
+
+    description: str  # It completes the sentence "With 4 GPUs, ...".
+    models_fit: bool = True
+    passing_result: SimulationResult | None = None  # It is kept only if the target was met.
+
 
 def simulate(config: Config, hardware: Hardware, requests: Sequence[Request]) -> SimulationResult:
+    """Run one simulation. Raise ConfigError if the config's models cannot fit the hardware."""
     if problems := feasibility.on_launchers(config, {}, hardware.launchers(config)):
         raise ConfigError("\n".join(problems))
     return Simulator(config, hardware).run(requests)
@@ -22,47 +34,66 @@ def fewest_gpus(
     hardware: Hardware,
     requests: Sequence[Request],
     target_s: float,
-    tell: Callable[[int, str], None],
+    report: Callable[[int, str], None],
 ) -> tuple[int, SimulationResult]:
-    """The fewest with which the p99 wait is within `target_s`, and no request is lost.
+    """Return the fewest GPUs that keep the p99 wait within `target_s` and lose no request.
 
-    It doubles and then halves, so it takes for granted that more GPUs do no harm.
+    The search doubles the number and then bisects, so it assumes that more GPUs never do harm.
+    `report` gets each number that is tried, and a description of its result.
     """
-    outcomes: dict[int, SimulationResult | str] = {}
 
-    def will_do(gpus: int) -> bool:
-        try:
-            record = simulate(config, replace(hardware, gpus=gpus), requests)
-        except ConfigError as error:
-            outcomes[gpus] = verdict = error.message.splitlines()[0]
-        else:
-            summary = summarise(record, gpus)
-            verdict = f"the p99 wait is {summary.wait_p99_s:.1f} s"
-            lost = summary.refused + summary.cut_off
-            verdict += f", and {lost} requests are refused or cut off." if lost else "."
-            good = summary.wait_p99_s <= target_s and not lost
-            outcomes[gpus] = record if good else verdict
-        tell(gpus, verdict)
-        return isinstance(outcomes[gpus], SimulationResult)
+    def attempt_with(gpus: int) -> _Attempt:
+        attempt = _attempt(config, replace(hardware, gpus=gpus), requests, target_s)
+        report(gpus, attempt.description)
+        return attempt
 
     unlisted = {request.model for request in requests} - config.models.keys()
-    # Enough for every replica to have GPUs of its own, however they fall across nodes.
-    most = len(unlisted) + sum(
+    max_gpus = _max_useful_gpus(config, hardware, len(unlisted))
+    too_few = 0
+    gpus = 1
+    attempt = attempt_with(gpus)
+    while attempt.passing_result is None:
+        if gpus >= max_gpus:
+            message = f"No number of GPUs will do. With {gpus}, {attempt.description}"
+            all_preloaded = not unlisted and all(model.preload for model in config.models.values())
+            if attempt.models_fit and not all_preloaded:
+                message += f" {_PRELOAD_ADVICE}"
+            raise FmaError("no_device", message)
+        too_few = gpus
+        gpus = min(max_gpus, 2 * gpus)
+        attempt = attempt_with(gpus)
+
+    best = attempt.passing_result
+    while gpus - too_few > 1:
+        middle = (too_few + gpus) // 2
+        if result := attempt_with(middle).passing_result:
+            gpus = middle
+            best = result
+        else:
+            too_few = middle
+    return gpus, best
+
+
+def _attempt(
+    config: Config, hardware: Hardware, requests: Sequence[Request], target_s: float
+) -> _Attempt:
+    try:
+        result = simulate(config, hardware, requests)
+    except ConfigError as error:
+        return _Attempt(description=error.message.splitlines()[0], models_fit=False)
+    summary = summarise(result, hardware.gpus)
+    wait = f"the p99 wait is {summary.wait_p99_s:.1f} s"
+    if lost := summary.refused + summary.cut_off:
+        return _Attempt(description=f"{wait}, and {lost} requests are refused or cut off.")
+    meets_target = summary.wait_p99_s <= target_s
+    return _Attempt(description=f"{wait}.", passing_result=result if meets_target else None)
+
+
+def _max_useful_gpus(config: Config, hardware: Hardware, unlisted_models: int) -> int:
+    """Return enough GPUs for every replica to have its own, however they fall across nodes."""
+    gpus = unlisted_models + sum(
         model.replicas.max * (2 * model.share.devices - 1) for model in config.models.values()
     )
-    if config.launchers.gpus != "all":  # They leave most of each node to others.
-        most *= hardware.gpus_per_node
-    too_few, enough = 0, 1
-    while not will_do(enough):
-        if enough >= most:
-            cold = bool(unlisted) or not all(model.preload for model in config.models.values())
-            advice = "A model that is not preloaded makes its first requests wait for a start."
-            found = f"No number of GPUs will do. With {enough}, {outcomes[enough]}"
-            raise FmaError("no_device", found + f" {advice}" * (cold and "p99" in found))
-        too_few, enough = enough, min(most, 2 * enough)
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if will_do(middle) else (middle, enough)
-    best = outcomes[enough]
-    assert isinstance(best, SimulationResult)
-    return enough, best
+    if config.launchers.gpus != "all":  # The launchers may hold only one GPU of each node.
+        gpus *= hardware.gpus_per_node
+    return gpus

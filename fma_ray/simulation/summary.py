@@ -1,4 +1,7 @@
-"""What `fma simulate --json` gives."""
+"""A summary condenses a simulation into the figures that `fma simulate` prints.
+
+The field names are those of `fma simulate --json`, and so are public.
+"""
 
 import math
 from array import array
@@ -9,66 +12,75 @@ from itertools import repeat
 from pydantic import BaseModel
 
 from fma_ray.protocol.engine import StartKind
-from fma_ray.simulation.simulator import Served, SimulationResult
-from fma_ray.simulation.tables import Table
+from fma_ray.scheduling import actions
+from fma_ray.simulation.packed_list import PackedList
+from fma_ray.simulation.simulator import ServedRequest, SimulationResult
 
+# The simulator has no cold starts.
 _SIMULATED_STARTS = (StartKind.AWAKE, StartKind.HOT, StartKind.WARM)
 
 
 class Waits(BaseModel):
+    """How long a set of served requests waited for an engine."""
+
     served: int
     wait_mean_s: float
     wait_p50_s: float
     wait_p90_s: float
     wait_p99_s: float
     wait_max_s: float
-    hit_rates: dict[str, float]  # The part of the requests that found it awake, hot or warm.
+    hit_rates: dict[str, float]  # The fraction of requests whose model was awake, hot or warm.
 
 
 class Summary(Waits):
+    """The waits of all requests, the scheduler's counts, and the waits for each model."""
+
     gpus: int
     requests: int
     refused: int
-    cut_off: int
-    switches: int  # Wakes and starts.
+    cut_off: int  # Requests that outlasted a drain.
+    switches: int  # Wakes and starts together.
     starts: int
     evictions: int
     models: dict[str, Waits]
 
 
-def percentile(ordered: Sequence[float], part: float) -> float:
-    """By nearest rank."""
-    return ordered[max(0, math.ceil(part * len(ordered)) - 1)] if ordered else 0.0
+def percentile(ordered: Sequence[float], fraction: float) -> float:
+    """Return a percentile of sorted values by the nearest-rank method, or 0 if there are none."""
+    return ordered[max(0, math.ceil(fraction * len(ordered)) - 1)] if ordered else 0.0
 
 
-def summarise(record: SimulationResult, gpus: int) -> Summary:
-    by_model = defaultdict[str, Table[Served]](lambda: Table(Served))
-    for served in record.served:
-        by_model[served.model].append(served)
+def summarise(result: SimulationResult, gpus: int) -> Summary:
+    by_model = defaultdict[str, PackedList[ServedRequest]](lambda: PackedList(ServedRequest))
+    for request in result.served:
+        by_model[request.model].append(request)
+    starts = result.event_counts[actions.EventKind.START]
     return Summary(
-        **dict(_waits(record.served)),
+        **dict(_waits(result.served)),
         gpus=gpus,
-        requests=len(record.served) + record.refusals.total(),
-        refused=record.refusals.total(),
-        cut_off=record.cut_off,
-        switches=record.notes["wake"] + record.notes["start"],
-        starts=record.notes["start"],
-        evictions=record.notes["evict"],
+        requests=len(result.served) + result.refusals.total(),
+        refused=result.refusals.total(),
+        cut_off=result.cut_off,
+        switches=result.event_counts[actions.EventKind.WAKE] + starts,
+        starts=starts,
+        evictions=result.event_counts[actions.EventKind.EVICT],
         models={name: _waits(by_model[name]) for name in sorted(by_model)},
     )
 
 
-def _waits(served: Sequence[Served]) -> Waits:
-    waits = array("d")
-    for wait_s, times in sorted(Counter(round(each.wait_s, 3) for each in served).items()):
-        waits.extend(repeat(wait_s, times))
-    starts, count = Counter(each.start for each in served), max(1, len(served))
+def _waits(served: Sequence[ServedRequest]) -> Waits:
+    # Counting the waits to the millisecond sorts them without a Python float for each request.
+    waits_s = array("d")
+    for wait_s, count in sorted(Counter(round(request.wait_s, 3) for request in served).items()):
+        waits_s.extend(repeat(wait_s, count))
+    starts = Counter(request.start for request in served)
+    total = max(1, len(served))
     return Waits(
         served=len(served),
-        wait_mean_s=round(sum(waits) / count, 3),
-        wait_p50_s=percentile(waits, 0.5),
-        wait_p90_s=percentile(waits, 0.9),
-        wait_p99_s=percentile(waits, 0.99),
-        wait_max_s=percentile(waits, 1),
-        hit_rates={kind.value: round(starts[kind] / count, 4) for kind in _SIMULATED_STARTS},
+        wait_mean_s=round(sum(waits_s) / total, 3),
+        wait_p50_s=percentile(waits_s, 0.5),
+        wait_p90_s=percentile(waits_s, 0.9),
+        wait_p99_s=percentile(waits_s, 0.99),
+        wait_max_s=percentile(waits_s, 1),
+        hit_rates={kind.value: round(starts[kind] / total, 4) for kind in _SIMULATED_STARTS},
     )

@@ -1,153 +1,82 @@
-"""Reading a trace: a CSV file, as spreadsheets and logs really write it."""
+"""This module turns a trace, which is a CSV file of real requests, into requests to simulate.
 
-import codecs
-import csv
-import io
-import re
+A file as a spreadsheet or a logger saves it gives the same requests as a clean one. Where a cell
+could mean two things, the result is an error that names its line, and never a guess.
+"""
+
 import sys
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from itertools import islice, repeat
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fma_ray.errors import FmaError
-from fma_ray.simulation import columns
-from fma_ray.simulation.tables import Cells, Table
+from fma_ray.simulation import trace_numbers, trace_times
+from fma_ray.simulation.packed_list import PackedList
+from fma_ray.simulation.trace_file import (
+    NEEDED_COLUMNS,
+    ColumnKind,
+    TraceColumn,
+    TraceError,
+    TraceFile,
+)
 from fma_ray.simulation.workload import Request
 
-# By heading, in lower case, without spaces or punctuation.
-_HEADINGS = {
-    "time": re.compile(r"(time|timestamp|datetime|arrival|arrivaltime)(s|sec|seconds|utc|ms)?"),
-    "model": re.compile(r"model(name)?"),
-    "duration": re.compile(r"duration(s|sec|seconds|ms)?"),
-    "input tokens": re.compile(r"(input|prompt|context)tokens"),
-    "output tokens": re.compile(r"(output|completion|generated)?tokens"),
-}
-_NEEDED = "time, model, and duration or output_tokens"
-_TITLE_ROWS = 30
-_MAX_BYTES = 256 * 2**20
-_LONGEST_S = 366 * 24 * 3600
-# A prompt is read about this many times as fast as a reply is written.
+_YEAR_S = 366 * 24 * 3600
+# An engine reads a prompt about this many times as fast as it generates tokens.
 _PREFILL_SPEEDUP = 100
-
-Row = tuple[int, list[str]]  # With its line.
-
-
-class TraceError(FmaError):
-    def __init__(self, where: object, message: str) -> None:
-        super().__init__("invalid_request", f"{where}: {message}")
 
 
 def read(path: Path, names: Mapping[str, str], tokens_per_s: float) -> Sequence[Request]:
-    """`names` maps aliases to their models. Return the requests in order of time."""
-    delimiter, (header_line, header), rows = _table(path, _bytes(path))
-    found = _locate(header)
-    if repeated := [name for name, places in found.items() if len(places) > 1]:
-        raise TraceError(f"{path}:{header_line}", f"has more than one column for {repeated[0]}")
-    only_model = next(iter(names.values())) if len(set(names.values())) == 1 else None
-    if "model" not in found and only_model is None:
-        raise TraceError(f"{path}:{header_line}", f"has no model column. It needs {_NEEDED}")
-    if not found.keys() & {"duration", "output tokens"}:
-        raise TraceError(f"{path}:{header_line}", f"has no duration column. It needs {_NEEDED}")
-    lines, cells = array("I"), {name: Cells() for name in found}
-    for line, row in rows:
-        if any(row[len(header) :]):
-            problem = f"has {len(row)} cells, and the header has {len(header)}"
-            raise TraceError(f"{path}:{line}", f"{problem}. Quote a cell that holds {delimiter!r}")
-        lines.append(line)
-        for name, [index] in found.items():
-            cells[name].append(row[index] if index < len(row) else "")
-    if not lines:
-        raise TraceError(path, "has no requests below its header")
+    """Return a trace's requests in order of time, with the first at 0.
 
-    comma_is_decimal, column = delimiter != ",", "time"
-    try:
-        times_s = columns.times_s(cells[column], comma_is_decimal=comma_is_decimal)
-        if _plain(header[found[column][0]]).endswith("ms") and not columns.is_epoch(
-            cells[column][0]
-        ):
-            times_s = array("d", (value / 1000 for value in times_s))
-        _check_length(times_s, "is over a year after the first request")
-        named = cells.get(column := "model") or repeat(only_model or "", len(lines))
-        models = [names.get(name) or sys.intern(name) for name in named]
-        if "" in models:
-            raise columns.CellError(models.index(""), "is empty")
-        if (column := "duration") in cells:
-            unit = 1000 if _plain(header[found[column][0]]).endswith("ms") else 1
-            read_s = columns.durations_s(cells[column], comma_is_decimal=comma_is_decimal)
-            durations_s = array("d", (value / unit for value in read_s))
-        else:
-            prompts = columns.counts(cells.get(column := "input tokens") or Cells("0" * len(lines)))
-            replies = columns.counts(cells[column := "output tokens"])
-            tokens = (p / _PREFILL_SPEEDUP + r for p, r in zip(prompts, replies, strict=True))
-            durations_s = array("d", (count / tokens_per_s for count in tokens))
-        _check_length(durations_s, "makes a request last over a year")
-    except columns.CellError as error:
-        heading = header[found[column][0]]
-        raise TraceError(f"{path}:{lines[error.row]}", f"{heading}: {error}") from None
-    del cells
-    return Table.sorted(Request, map(Request, times_s, models, durations_s))
+    `names` maps the config's names and aliases to their models. `tokens_per_s` turns token counts
+    into durations, for a trace that has no durations.
+    """
+    file = TraceFile(path)
+    if ColumnKind.MODEL not in file.columns and len(set(names.values())) != 1:
+        raise TraceError(path, f"has no model column. {NEEDED_COLUMNS}", file.header_line)
+    if not file.columns.keys() & {ColumnKind.DURATION, ColumnKind.OUTPUT_TOKENS}:
+        raise TraceError(path, f"has no duration column. {NEEDED_COLUMNS}", file.header_line)
+    if not any(file.request_rows()):
+        raise TraceError(path, "has no requests below its header.")
+
+    time_column = file.columns[ColumnKind.TIME]
+    times_s = trace_times.read_times_s(time_column)
+    _check_within_a_year(time_column, times_s, "is over a year after the first request.")
+    if ColumnKind.MODEL in file.columns:
+        models = _read_models(file.columns[ColumnKind.MODEL], names)
+    else:
+        models = [next(iter(names.values()))] * len(times_s)
+    durations_s = _read_durations_s(file.columns, tokens_per_s)
+    return PackedList.sorted(Request, map(Request, times_s, models, durations_s))
 
 
-def _bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            pieces = iter(partial(file.read, 2**16), b"")  # One read would reserve the whole limit.
-            data = b"".join(islice(pieces, (_MAX_BYTES >> 16) + 1))
-    except OSError as error:
-        raise TraceError(path, f"{error.strerror}.") from None
-    if len(data) > _MAX_BYTES:
-        raise TraceError(path, f"is over {_MAX_BYTES >> 20} MiB. Simulate a part of it")
-    if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
-        raise TraceError(path, "is a workbook or an archive. Save it as plain CSV")
-    return data
+def _read_models(column: TraceColumn, names: Mapping[str, str]) -> list[str]:
+    # Interning makes all requests for a model that the config lacks share one string.
+    models = [names.get(name) or sys.intern(name) for name in column]
+    if "" in models:
+        raise column.error(models.index(""), "is empty.")
+    return models
 
 
-def _table(path: Path, data: bytes) -> tuple[str, Row, Iterator[Row]]:
-    """The delimiter is the one with which a header appears. Titles may stand above it."""
-    for delimiter in ",;\t|":
-        rows = _rows(path, data, delimiter)
-        for line, header in islice(rows, _TITLE_ROWS):
-            if "time" in (found := _locate(header)) and len(found) > 1:
-                return delimiter, (line, header), (r for r in rows if _is_request(r[1], header))
-    raise TraceError(path, f"has no header that names its columns. It needs {_NEEDED}")
+def _read_durations_s(
+    columns: Mapping[ColumnKind, TraceColumn], tokens_per_s: float
+) -> Sequence[float]:
+    if ColumnKind.DURATION in columns:
+        column = columns[ColumnKind.DURATION]
+        durations_s = trace_numbers.read_seconds(column)
+    else:
+        column = columns[ColumnKind.OUTPUT_TOKENS]
+        tokens = trace_numbers.read_token_counts(column)
+        if ColumnKind.INPUT_TOKENS in columns:
+            inputs = trace_numbers.read_token_counts(columns[ColumnKind.INPUT_TOKENS])
+            pairs = zip(inputs, tokens, strict=True)
+            tokens = array("d", (prompt / _PREFILL_SPEEDUP + output for prompt, output in pairs))
+        durations_s = array("d", (count / tokens_per_s for count in tokens))
+    _check_within_a_year(column, durations_s, "makes a request last over a year.")
+    return durations_s
 
 
-def _rows(path: Path, data: bytes, delimiter: str) -> Iterator[Row]:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    source = io.BytesIO(data)
-    text = io.TextIOWrapper(source, "utf-16" if wide else "utf-8", newline="")
-    lines = (line.rstrip("\x1a").replace("\ufeff", "") for line in text)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            yield reader.line_num, [cell.strip() for cell in row]
-    except csv.Error as error:
-        raise TraceError(f"{path}:{reader.line_num}", f"not valid CSV: {error}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, source.tell() - len(error.object) + error.start) + 1
-        raise TraceError(f"{path}:{line}", "not UTF-8 text; save the file as UTF-8") from None
-
-
-def _is_request(row: list[str], header: list[str]) -> bool:
-    """Not a blank row, a comment, or the header of another file that was joined on."""
-    return any(row) and not re.match("# ", row[0]) and row != header
-
-
-def _locate(header: list[str]) -> dict[str, list[int]]:
-    found: dict[str, list[int]] = {}
-    for index, heading in enumerate(header):
-        for name, pattern in _HEADINGS.items():
-            if pattern.fullmatch(_plain(heading)):
-                found.setdefault(name, []).append(index)
-    return found
-
-
-def _plain(heading: str) -> str:
-    return re.sub(r"[\W\d_]", "", heading.lower())
-
-
-def _check_length(values_s: Sequence[float], problem: str) -> None:
-    if max(values_s) > _LONGEST_S:
-        raise columns.CellError(values_s.index(max(values_s)), problem)
+def _check_within_a_year(column: TraceColumn, values_s: Sequence[float], problem: str) -> None:
+    largest_s = max(values_s)
+    if largest_s > _YEAR_S:
+        raise column.error(values_s.index(largest_s), problem)
