@@ -13,7 +13,7 @@ from testkit.stack import instant, stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
-HOSTILE = """<img src=x onerror="document.title='x'"></b>"'&amp; ?#/.."""
+MARKUP = """<img src=x onerror="document.title='x'"></b>"'&amp; ?#/.."""
 
 
 def button(page, name):
@@ -31,11 +31,11 @@ async def ask(page, model):
 
 @asynccontextmanager
 async def proxy(http, port):
-    """Serve all that `http` reaches under /team/."""
+    """Run a reverse proxy on `port` that serves the server behind `http` under /team/."""
 
     async def forward(request):
-        target, body = request.path_qs.removeprefix("/team"), await request.read()
-        response = await http.request(request.method, target, content=body)
+        target = request.path_qs.removeprefix("/team")
+        response = await http.request(request.method, target, content=await request.read())
         return web.Response(
             status=response.status_code, body=response.content, headers=response.headers
         )
@@ -51,10 +51,11 @@ async def proxy(http, port):
         await runner.cleanup()
 
 
-async def test_a_switch_is_ordered_explained_and_drawn(page, tmp_path):
+async def test_a_switch_is_requested_explained_and_drawn(page, tmp_path):
     async with stack(tmp_path, {"a": instant(), "b": instant()}) as server:
         await page.goto(f"{server.http.base_url}/ui")
-        bar, sleepers = page.locator(".bar"), page.locator(".sleepers")
+        bar = page.locator(".bar")
+        sleepers = page.locator(".sleepers")
         await expect(bar).to_have_text("free")
         busy = asyncio.create_task(server.ask("a", hold=str(tmp_path / "done")))
         await expect(bar).to_have_text("aawake · 1 in flight")
@@ -69,10 +70,10 @@ async def test_a_switch_is_ordered_explained_and_drawn(page, tmp_path):
         assert (await busy).status_code == 200
         await expect(bar).to_have_text("bawake")
         await expect(sleepers).to_have_text("aasleep")
-        await expect(page.locator(".turn")).to_have_text(["a", "b"])
-        await expect(page.locator("#events")).to_contain_text("b it was woken by hand")
+        await expect(page.locator(".awake-span")).to_have_text(["a", "b"])
+        await expect(page.locator("#events")).to_contain_text("b an administrator woke it")
 
-        # The page has been redrawn many times, and the keyboard is still where it was.
+        # The page has been redrawn many times, and the focus has not moved.
         await expect(button(page, "Wake b")).to_be_focused()
         await page.keyboard.press("Tab")
         await page.keyboard.press("Enter")
@@ -80,7 +81,7 @@ async def test_a_switch_is_ordered_explained_and_drawn(page, tmp_path):
         assert await server.states() == {"a": "asleep", "b": "asleep"}
 
         await ask(page, "a")
-        await expect(page.locator("#reply-facts")).to_contain_text("hot start")
+        await expect(page.locator("#response-facts")).to_contain_text("hot start")
 
 
 async def test_engines_that_share_a_device_are_drawn_to_scale_and_apart(page, tmp_path):
@@ -88,11 +89,13 @@ async def test_engines_that_share_a_device_are_drawn_to_scale_and_apart(page, tm
         await server.ask("half")
         await server.ask("quarter")
         await page.goto(f"{server.http.base_url}/ui")
-        await expect(page.locator(".turn")).to_have_text(["half", "quarter"])
+        await expect(page.locator(".awake-span")).to_have_text(["half", "quarter"])
         half, quarter, free = [await e.bounding_box() for e in await page.locator(".bar > *").all()]
         assert half["width"] == pytest.approx(2 * quarter["width"], abs=3)
         assert free["width"] == pytest.approx(quarter["width"], abs=3)
-        upper, lower = [await turn.bounding_box() for turn in await page.locator(".turn").all()]
+        upper, lower = [
+            await span.bounding_box() for span in await page.locator(".awake-span").all()
+        ]
         assert lower["y"] == pytest.approx(upper["y"] + upper["height"], abs=1)
 
 
@@ -106,10 +109,10 @@ async def test_real_models_answer_with_or_without_a_chat_template(page, tmp_path
         for model, remark in [("smol", ""), ("gpt2", "no chat template: text continued")]:
             await ask(page, model)
             facts = re.compile(rf"warm startwaited [\d.]+ \w+{remark}first token")
-            await expect(page.locator("#reply-facts")).to_contain_text(facts)
+            await expect(page.locator("#response-facts")).to_contain_text(facts)
             await expect(button(page, "Send")).to_be_visible()
-            await expect(page.locator("#reply")).not_to_be_empty()
-            await expect(page.locator("#reply .problem")).to_have_count(0)
+            await expect(page.locator("#response")).not_to_be_empty()
+            await expect(page.locator("#response .problem")).to_have_count(0)
 
 
 async def test_a_prompt_that_waits_can_be_stopped(page, tmp_path):
@@ -118,58 +121,59 @@ async def test_a_prompt_that_waits_can_be_stopped(page, tmp_path):
         await ask(page, "a")
         await expect(row(page, "a")).to_contain_text("its engine is starting")
         await button(page, "Stop").click()
-        await expect(page.locator("#reply-facts")).to_have_text("stopped")
+        await expect(page.locator("#response-facts")).to_have_text("stopped")
         await expect(button(page, "Send")).to_be_visible()
 
 
 async def test_names_logs_and_errors_stay_text(page, tmp_path):
-    broken, giant = f"broken {HOSTILE}", f"giant {HOSTILE}"
+    broken = f"broken {MARKUP}"
+    giant = f"giant {MARKUP}"
     models = {
-        "plain": instant(aliases=[f"alias {HOSTILE}"]),
-        HOSTILE: instant(),
+        "plain": instant(aliases=[f"alias {MARKUP}"]),
+        MARKUP: instant(),
         broken: instant(args="--crash-in start"),
         giant: instant(gpu=4),
     }
     async with stack(tmp_path, models) as server:
         await page.goto(f"{server.http.base_url}/ui")
         await ask(page, broken)
-        await expect(page.locator("#reply")).to_contain_text(broken)
+        await expect(page.locator("#response")).to_contain_text(broken)
         await expect(row(page, broken)).to_contain_text(f"{broken} failed to start")
         await expect(page.locator(".sleepers .failed")).to_contain_text(broken)
-        await button(page, f"Wake {HOSTILE}").click()
-        await expect(page.locator(".bar b")).to_have_text(HOSTILE)
-        await button(page, f"Log {HOSTILE}").click()
-        await expect(page.locator("#log")).to_contain_text(f"instant engine for {HOSTILE}")
-        for part in ("#lanes", "#events", "#notes", "#models small"):
-            await expect(page.locator(part)).to_contain_text(HOSTILE)
-        assert await page.locator("img").count() == 1  # The logo.
+        await button(page, f"Wake {MARKUP}").click()
+        await expect(page.locator(".bar b")).to_have_text(MARKUP)
+        await button(page, f"Log {MARKUP}").click()
+        await expect(page.locator("#log")).to_contain_text(f"instant engine for {MARKUP}")
+        for selector in ("#lanes", "#events", "#notes", "#models small"):
+            await expect(page.locator(selector)).to_contain_text(MARKUP)
+        assert await page.locator("img").count() == 1  # That is the logo.
         assert await page.title() == "fma-ray"
 
         await page.set_viewport_size({"width": 360, "height": 700})
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-async def test_it_asks_for_the_administration_key_and_keeps_it_for_the_tab(page, tmp_path):
+async def test_the_page_asks_for_the_admin_key_and_keeps_it_for_the_tab(page, tmp_path):
     keys = {"FMA_API_KEY": "for-users", "FMA_ADMIN_KEY": "clé-d'admin"}
     async with stack(tmp_path, {"a": instant()}, keys=keys) as server:
         response = await page.goto(f"{server.http.base_url}/ui")
         assert "frame-ancestors 'none'" in response.headers["content-security-policy"]
-        for complaint, key in [
+        for message, key in [
             ("needs the admin key (FMA_ADMIN_KEY) or the local admin token", "wrong"),
             ("missing or wrong", "for-users"),
             ("That key is for inference", "clé-d'admin"),
         ]:
-            await expect(page.get_by_role("alert")).to_contain_text(complaint)
+            await expect(page.get_by_role("alert")).to_contain_text(message)
             await page.keyboard.type(f"{key}\n")
         await ask(page, "a")
-        await expect(page.locator("#reply-facts")).to_contain_text("warm start")
+        await expect(page.locator("#response-facts")).to_contain_text("warm start")
 
         await page.reload()
         await expect(row(page, "a")).to_contain_text("awake")
         assert await page.context.storage_state() == {"cookies": [], "origins": []}
 
 
-async def test_behind_a_prefix_it_outlasts_its_server(page, tmp_path):
+async def test_behind_a_prefix_the_page_recovers_when_its_server_is_replaced(page, tmp_path):
     port = spare_port()
     async with stack(tmp_path, {"old": instant()}) as server, proxy(server.http, port):
         await page.goto(f"http://127.0.0.1:{port}/team/ui/")
@@ -187,7 +191,7 @@ async def test_a_page_on_another_local_port_may_infer_but_not_administer(tab, tm
     call = """async (url) => {
         const headers = { authorization: "Bearer k", "content-type": "application/json" };
         const request = { method: "POST", headers, body: '{"model": "a"}' };
-        return fetch(url, request).then((reply) => reply.headers.get("x-fma-start"), String);
+        return fetch(url, request).then((response) => response.headers.get("x-fma-start"), String);
     }"""
     port = spare_port()
     async with stack(tmp_path, {"a": instant()}) as server, proxy(server.http, port):

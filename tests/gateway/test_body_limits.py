@@ -47,7 +47,7 @@ async def test_large_bodies_share_a_budget_that_small_ones_are_exempt_from(
     held = asyncio.create_task(server.ask("b", hold=str(tmp_path / "go"), **large))
     await server.until("b", in_flight=1)
     refused = await server.ask("b", **large)
-    assert (refused.status_code, refused.headers["retry-resources_after"]) == (429, "1")
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     assert (await server.ask("b")).status_code == 200
     (tmp_path / "go").touch()
     await held

@@ -1,56 +1,61 @@
-// Calls to the gateway, and the key for them.
+// This module calls the gateway, and asks the user for a key when the gateway wants one.
 
 import { $, show } from "./dom.js";
 
-const KEY_ITEM = `fma-key:${location.pathname}`;
-const WANTED =
+const STORAGE_KEY = `fma-key:${location.pathname}`;
+const KEY_NEEDED_MESSAGE =
   "This page needs the admin key (FMA_ADMIN_KEY) or the local admin token. " +
   "The inference key (FMA_API_KEY) does not open it.";
 const READ_TIMEOUT_MS = 10_000;
+const CLOCK_TOLERANCE_MS = 3000;
 
-let key = inStorage((storage) => storage.getItem(KEY_ITEM)) ?? "";
+let key = withStorage((storage) => storage.getItem(STORAGE_KEY)) ?? "";
 let refusedRoute = null;
 let clockOffsetMs = 0;
 
-export class Refusal extends Error {
+/** An error response from the gateway, as opposed to a failure to reach it. */
+export class HttpError extends Error {
   constructor({ status, headers }, message) {
     super(message);
     this.headers = headers;
-    this.wantsKey = status === 401 || status === 403;
+    this.needsKey = status === 401 || status === 403;
   }
 }
 
-/** The server's Unix time, since events carry that, and this machine's may be far off. */
+/** Return the server's Unix time. Events carry that, and this machine's clock may be far off. */
 export const now = () => (Date.now() + clockOffsetMs) / 1000;
 
+/** GET one of the admin routes, and return its JSON. This also sets the clock for `now`. */
 export async function read(name, query = {}) {
   const signal = AbortSignal.timeout(READ_TIMEOUT_MS);
   const response = await call(`fma/v1/${name}`, `?${new URLSearchParams(query)}`, { signal });
-  // The header counts whole seconds, and may be one behind.
+  // The Date header counts whole seconds, and may be one behind.
   const offsetMs = Date.parse(response.headers.get("date")) + 1000 - Date.now();
-  if (Math.abs(offsetMs - clockOffsetMs) > 3000) clockOffsetMs = offsetMs;
+  if (Math.abs(offsetMs - clockOffsetMs) > CLOCK_TOLERANCE_MS) clockOffsetMs = offsetMs;
   return response.json();
 }
 
+/** POST `body` as JSON, and return the response. */
 export function post(route, body, signal) {
   const headers = { "content-type": "application/json" };
   return call(route, "", { method: "POST", body: JSON.stringify(body), headers, signal });
 }
 
-export function whenKeyIsGiven(then) {
+/** Store the key that the user submits for this tab, and then call `callback`. */
+export function onKeySubmitted(callback) {
   $("key-form").addEventListener("submit", (event) => {
     event.preventDefault();
     key = $("key").value.trim();
-    inStorage((storage) => storage.setItem(KEY_ITEM, key));
+    withStorage((storage) => storage.setItem(STORAGE_KEY, key));
     $("key-form").reset();
     $("key-form").hidden = true;
-    then();
+    callback();
   });
 }
 
 async function call(route, query, { headers = {}, ...options }) {
   const sentKey = key;
-  // A header holds bytes.
+  // A header holds bytes, so a key with non-ASCII characters is sent as UTF-8.
   const token = String.fromCharCode(...new TextEncoder().encode(sentKey));
   if (token) headers.authorization = `Bearer ${token}`;
   const response = await fetch(route + query, { ...options, headers, cache: "no-store" });
@@ -59,12 +64,13 @@ async function call(route, query, { headers = {}, ...options }) {
     return response;
   }
   const { error } = await response.json().catch(() => ({}));
-  const refusal = new Refusal(response, error?.message ?? `HTTP ${response.status}.`);
-  if (refusal.wantsKey && sentKey === key) {
+  const httpError = new HttpError(response, error?.message ?? `HTTP ${response.status}.`);
+  // If the user has entered another key meanwhile, this error says nothing about that one.
+  if (httpError.needsKey && sentKey === key) {
     refusedRoute = route;
-    askForKey(!key && response.status === 401 ? WANTED : refusal.message);
+    askForKey(!key && response.status === 401 ? KEY_NEEDED_MESSAGE : httpError.message);
   }
-  throw refusal;
+  throw httpError;
 }
 
 function askForKey(reason) {
@@ -74,7 +80,8 @@ function askForKey(reason) {
   $("key").focus();
 }
 
-function inStorage(use) {
+/** Call `use` with the session storage, or return null if there is none. */
+function withStorage(use) {
   try {
     return use(sessionStorage);
   } catch {

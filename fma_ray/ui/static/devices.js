@@ -1,11 +1,11 @@
-// Each device as a bar of the engines that are awake on it, over those that sleep.
+// The Devices panel draws each device as a bar of its awake engines, with its sleepers below.
 
 import { $, el, empty, show } from "./dom.js";
 import { bytes, colour, deviceName, holdsShare, percent, phrase, seconds } from "./format.js";
 
 export function showDevices({ launchers, ready }) {
-  const none = ready ? "No launcher has a device." : "Waiting for the launchers to report.";
-  show($("devices"), launchers.length ? launchers.map(launcherGroup) : empty(none));
+  const emptyText = ready ? "No launcher has a device." : "Waiting for the launchers to report.";
+  show($("devices"), launchers.length ? launchers.map(launcherGroup) : empty(emptyText));
 }
 
 function launcherGroup(launcher) {
@@ -16,15 +16,16 @@ function launcherGroup(launcher) {
     "div",
     { class: "launcher", style: { "--devices": Math.min(devices.length, 4) } },
     el("p", { class: "caption" }, el("b", {}, id), memory && el("span", { title }, memory)),
-    el("div", { class: "cards" }, devices.map((device) => card(device, launcher.engines))),
+    el("div", { class: "cards" }, devices.map((device) => deviceCard(device, launcher.engines))),
   );
 }
 
-function card(device, allEngines) {
+function deviceCard(device, allEngines) {
   const engines = allEngines.filter((engine) => engine.devices.includes(device.id));
-  const [awake, resting] = [engines.filter(holdsShare), engines.filter((e) => !holdsShare(e))];
+  const awake = engines.filter(holdsShare);
+  const sleepers = engines.filter((engine) => !holdsShare(engine));
   const free = 1 - awake.reduce((sum, engine) => sum + engine.share / device.portion, 0);
-  const about = phrase(
+  const description = phrase(
     device.portion < 1 && `${percent(device.portion)} held`,
     device.kind === "gpu" && device.name,
     device.memory_bytes > 0 && bytes(device.memory_bytes),
@@ -32,38 +33,39 @@ function card(device, allEngines) {
   return el(
     "div",
     { class: "device", role: "group", "aria-label": deviceName(device) },
-    el("p", { title: device.id }, el("b", {}, deviceName(device)), el("span", {}, about)),
+    el("p", { title: device.id }, el("b", {}, deviceName(device)), el("span", {}, description)),
     el(
       "div",
       { class: "bar" },
-      awake.map((engine) => segment(engine, engine.share / device.portion)),
+      awake.map((engine) => barSegment(engine, engine.share / device.portion)),
       free > 0.01 && el("div", { class: "free", style: { flex: free * 100 } }, "free"),
     ),
-    el("div", { class: "sleepers" }, resting.map(sleeper)),
+    el("div", { class: "sleepers" }, sleepers.map(sleeperChip)),
   );
 }
 
-function segment(engine, part) {
-  const style = { ...colour(engine.model), flex: part * 100 };
-  const doing = phrase(engine.state, engine.in_flight > 0 && `${engine.in_flight} in flight`);
+/** Draw an engine as `fraction` of its device's bar. */
+function barSegment(engine, fraction) {
+  const style = { ...colour(engine.model), flex: fraction * 100 };
+  const activity = phrase(engine.state, engine.in_flight > 0 && `${engine.in_flight} in flight`);
   return el(
     "div",
-    { class: `engine ${engine.state}`, style, title: details(engine) },
+    { class: `engine ${engine.state}`, style, title: tooltip(engine) },
     el("b", {}, engine.model),
-    el("span", {}, doing),
+    el("span", {}, activity),
   );
 }
 
-function sleeper(engine) {
+function sleeperChip(engine) {
   return el(
     "div",
-    { class: `engine ${engine.state}`, style: colour(engine.model), title: details(engine) },
+    { class: `engine ${engine.state}`, style: colour(engine.model), title: tooltip(engine) },
     el("b", {}, engine.model),
     el("span", {}, engine.tier === "disk" ? "asleep on disk" : engine.state),
   );
 }
 
-function details(engine) {
+function tooltip(engine) {
   const { residue_bytes: residue, host_bytes: host, start_s: start } = engine;
   return [
     phrase(engine.model, `engine ${engine.id}`, engine.pid && `process ${engine.pid}`),

@@ -1,8 +1,12 @@
-// Building and updating elements. Strings only ever become text nodes or attribute values.
+// These helpers build and update elements. A string only ever becomes a text node or an attribute's
+// value, and never HTML, so a model's name or a log cannot inject markup.
 
 export const $ = (id) => document.getElementById(id);
 
-/** `style` holds CSS properties. Attributes and children that are null or false are left out. */
+/**
+ * Create an element. `style` holds CSS properties. Attributes and children that are null or false
+ * are left out.
+ */
 export function el(tag, { style = {}, ...attributes }, ...children) {
   const node = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
@@ -25,19 +29,23 @@ export function show(parent, ...children) {
   for (const extra of present.slice(wanted.length)) extra.remove();
 }
 
+/** Set the options of a `<select>`, and keep its selection. */
 export function showChoices(select, names) {
   const chosen = select.value;
-  if (names.length === select.length && names.every((n, i) => n === select[i].value)) return;
+  const isCurrent = (name, index) => name === select[index].value;
+  if (names.length === select.length && names.every(isCurrent)) return;
   select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
 }
 
+/** Create the placeholder for a panel that has nothing to show. */
 export const empty = (text) => el("p", { class: "empty" }, text);
 
 const isGiven = (value) => value !== null && value !== undefined && value !== false;
 
+/** Change the node `old` to equal `fresh`, and replace it only where that is necessary. */
 function update(old, fresh) {
   if (old.isEqualNode(fresh)) return;
-  // A button under the keyboard's focus must never come to mean another model.
+  // A focused button must not be reused for another model, or Enter would act on the wrong one.
   if (old.nodeName !== fresh.nodeName || old.dataset?.model !== fresh.dataset?.model) {
     old.replaceWith(fresh);
   } else if (old instanceof Text) {
@@ -47,7 +55,7 @@ function update(old, fresh) {
       if (!fresh.hasAttribute(name)) old.removeAttribute(name);
     }
     for (const { name, value } of fresh.attributes) {
-      // The page's policy forbids setting a style as an attribute.
+      // The page's content security policy forbids setting a style as an attribute.
       if (name === "style") old.style.cssText = value;
       else old.setAttribute(name, value);
     }

@@ -1,9 +1,9 @@
-// How figures, devices and models are shown.
+// These helpers format figures, and give devices their names and models their colours.
 
 const HUES = [262, 165, 55, 315, 215, 125, 350, 290, 90, 190, 240];
 const hues = new Map();
 
-/** A model keeps its colour for as long as the page is open. */
+/** Return a model's colour as a style. The model keeps it for as long as the page is open. */
 export function colour(model) {
   if (!hues.has(model)) hues.set(model, HUES[hues.size % HUES.length]);
   return { "--hue": hues.get(model) };
@@ -21,7 +21,7 @@ export function seconds(count) {
 }
 
 export const clock = (unixTime) => new Date(unixTime * 1000).toTimeString().slice(0, 8);
-export const percent = (part) => `${Number((part * 100).toFixed(2))}%`;
+export const percent = (fraction) => `${Number((fraction * 100).toFixed(2))}%`;
 export const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 export const phrase = (...parts) => parts.filter(Boolean).join(" · ");
 export const deviceName = (device) => `${device.kind.toUpperCase()} ${device.index}`;

@@ -1,23 +1,23 @@
-// Polls the server, and hands what it says to the panels.
+// This is the page's entry point. It polls the server, and passes the results to the panels.
 
-import { Refusal, now, read, whenKeyIsGiven } from "./api.js";
+import { HttpError, now, onKeySubmitted, read } from "./api.js";
 import { showDevices } from "./devices.js";
 import { $, el, show, showChoices } from "./dom.js";
 import { clock, colour } from "./format.js";
 import { followLog } from "./log.js";
-import { showModels, takeOrders } from "./models.js";
-import { takePrompts } from "./prompt.js";
+import { handleModelButtons, showModels } from "./models.js";
+import { handlePrompts } from "./prompt.js";
 import { showEvents, showTimeline } from "./timeline.js";
 
 const POLL_MS = 1000;
-const KEPT_EVENTS = 2000;
+const MAX_EVENTS = 2000;
 const main = document.querySelector("main");
 
 let events = [];
-let heardAt = null;
+let lastResponseAt = null;
 let refreshing = Promise.resolve();
 
-/** One at a time, so that no event is added twice. */
+/** Load the status and redraw. Calls run one at a time, so that no event is added twice. */
 function refresh() {
   refreshing = refreshing.then(load).then(showAll, showFailure).catch(reportError);
   return refreshing;
@@ -25,22 +25,23 @@ function refresh() {
 
 async function load() {
   const status = await read("status");
-  const news = await read("events", { after: events.at(-1)?.number ?? 0 });
-  events = [...events, ...news.events].slice(-KEPT_EVENTS);
+  const latest = await read("events", { after: events.at(-1)?.number ?? 0 });
+  events = [...events, ...latest.events].slice(-MAX_EVENTS);
   return status;
 }
 
 function showAll(status) {
   const names = status.models.map(({ name }) => name);
-  names.forEach(colour); // In the config's order, so that a reload keeps the colours.
-  heardAt = Math.max(now(), events.at(-1)?.time ?? 0);
+  // Colours are assigned in the config's order, so that a reload gives the same ones.
+  names.forEach(colour);
+  lastResponseAt = Math.max(now(), events.at(-1)?.time ?? 0);
   main.hidden = false;
   showHealth(status.ready ? "Ready" : "Starting", status.ready ? "awake" : "starting");
   showTotals(status);
   show($("notes"), status.notes.map((note) => el("li", {}, note)));
   $("notes").hidden = !status.notes.length;
   showDevices(status);
-  showTimeline(status, events, heardAt);
+  showTimeline(status, events, lastResponseAt);
   showModels(status);
   showEvents(events);
   showChoices($("prompt-model"), names);
@@ -48,18 +49,19 @@ function showAll(status) {
 }
 
 function showFailure(error) {
-  if (error.wantsKey) return showHealth("Locked", "queued");
-  const cause = error instanceof Refusal ? error.message : "The server does not answer.";
-  const age = heardAt ? ` What is shown is from ${clock(heardAt)}.` : "";
+  if (error.needsKey) return showHealth("Locked", "queued");
+  const cause = error instanceof HttpError ? error.message : "The server does not answer.";
+  const age = lastResponseAt ? ` The page shows the state at ${clock(lastResponseAt)}.` : "";
   showHealth("Unreachable", "failed", `${cause}${age} Trying again.`);
 }
 
-function showHealth(word, look, outage = null) {
-  show($("health"), word);
-  $("health").className = `pill ${look}`;
+/** Set the status pill in the header, and show or hide the outage banner. */
+function showHealth(label, cssClass, outage = null) {
+  show($("health"), label);
+  $("health").className = `pill ${cssClass}`;
   show($("outage"), outage);
   $("outage").hidden = !outage;
-  document.body.classList.toggle("stale", !["Ready", "Starting"].includes(word));
+  document.body.classList.toggle("stale", !["Ready", "Starting"].includes(label));
 }
 
 function showTotals({ models, launchers }) {
@@ -72,12 +74,12 @@ function showTotals({ models, launchers }) {
     [inState("asleep"), "asleep"],
     [models.reduce((sum, { waiting }) => sum + waiting, 0), "waiting"],
   ];
-  show($("totals"), totals.map(([count, what]) => el("span", {}, el("b", {}, count), ` ${what}`)));
+  show($("totals"), totals.map(([count, noun]) => el("span", {}, el("b", {}, count), ` ${noun}`)));
 }
 
-whenKeyIsGiven(refresh);
-takeOrders(refresh);
-takePrompts();
+onKeySubmitted(refresh);
+handleModelButtons(refresh);
+handlePrompts();
 $("period").addEventListener("change", refresh);
 
 for (;;) {

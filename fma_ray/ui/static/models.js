@@ -1,60 +1,64 @@
-// The models: their states, their queues with the reasons, and the buttons.
+// The Models panel shows each model's state, its queue and why that waits, and its buttons.
 
 import { post } from "./api.js";
 import { $, el, empty, show } from "./dom.js";
 import { bytes, colour, phrase, plural, seconds } from "./format.js";
 import { openLog } from "./log.js";
 
-// An order holds a connection until it is done, and a browser opens only six to a server.
-const MAX_ORDERS = 3;
-const LOG_TAIL = " The end of its log";
-const orders = new Set();
-const refusals = new Map(); // By model: why its last order failed, and in which state.
-let latest;
+// A command holds a connection until it is done, and a browser opens only six to a server.
+const MAX_COMMANDS = 3;
+const pendingCommands = new Set(); // The wake and sleep commands that are under way.
+// For each model, this holds why its last command failed. It is shown until the state changes.
+const commandErrors = new Map();
+let latestStatus;
 
-export function showModels(status = latest) {
-  latest = status;
-  const words = $("filter").value.trim().toLowerCase();
+export function showModels(status = latestStatus) {
+  latestStatus = status;
+  const query = $("filter").value.trim().toLowerCase();
   const rows = status.models
-    .filter((model) => keywords(model).includes(words))
+    .filter((model) => keywords(model).includes(query))
     .map((model) => row(model, status.launchers));
-  const none = words ? "No model matches." : "There are no models. Add some with fma apply.";
-  show($("models"), rows.length ? rows : el("tr", {}, el("td", {}, empty(none))));
+  const emptyText = query ? "No model matches." : "There are no models. Add some with fma apply.";
+  show($("models"), rows.length ? rows : el("tr", {}, el("td", {}, empty(emptyText))));
 }
 
-export function takeOrders(refresh) {
+/** Listen to the filter and the buttons. `refresh` reloads the status after a command. */
+export function handleModelButtons(refresh) {
   $("filter").addEventListener("input", () => showModels());
   $("models").addEventListener("click", async ({ target }) => {
     const { verb, model } = target.dataset;
     if (!verb || target.getAttribute("aria-disabled")) return;
     if (verb === "log") return openLog(model);
-    const order = { verb, model };
-    orders.add(order);
-    refusals.delete(model);
+    const command = { verb, model };
+    pendingCommands.add(command);
+    commandErrors.delete(model);
     showModels();
     try {
       await post(`fma/v1/${verb}`, { model });
     } catch (error) {
-      const { state } = latest.models.find(({ name }) => name === model) ?? {};
-      refusals.set(model, { state, message: `It did not ${verb}: ${error.message}` });
+      const { state } = latestStatus.models.find(({ name }) => name === model) ?? {};
+      commandErrors.set(model, { state, message: `It did not ${verb}: ${error.message}` });
     }
     await refresh();
-    orders.delete(order);
+    pendingCommands.delete(command);
     showModels();
   });
 }
 
+/** Return the text that the filter searches for a model. */
 function keywords({ name, aliases, state, waiting }) {
   return [name, ...aliases, state, waiting ? "waiting" : ""].join("\n").toLowerCase();
 }
 
 function row(model, launchers) {
   const { name, aliases, state, waiting, why_waiting: why } = model;
-  const own = (list) => launchers.flatMap((l) => l[list]).filter((item) => item.model === name);
-  const engines = own("engines");
-  if (refusals.get(name)?.state !== state) refusals.delete(name);
-  const problem = refusals.get(name)?.message ?? model.error;
-  const doing = activity(engines, state);
+  const ofModel = (field) =>
+    launchers.flatMap((launcher) => launcher[field]).filter((item) => item.model === name);
+  const engines = ofModel("engines");
+  if (commandErrors.get(name)?.state !== state) commandErrors.delete(name);
+  const problem = commandErrors.get(name)?.message ?? model.error;
+  const cause = problem?.split("\n")[0]; // The rest is the end of a log, for the tooltip.
+  const summary = activity(engines, state);
   const queue = waiting > 0 && `${plural(waiting, "request")} waiting ${seconds(model.waited_s)}`;
   return el(
     "tr",
@@ -70,9 +74,9 @@ function row(model, launchers) {
       "td",
       { class: "about" },
       queue && el("p", { class: "queue", title: why }, el("b", {}, queue), " ", why),
-      problem && el("p", { class: "problem", title: problem }, problem.split(LOG_TAIL)[0]),
-      !queue && !problem && el("p", { title: doing }, doing),
-      own("downloads").map(download),
+      problem && el("p", { class: "problem", title: problem }, cause),
+      !queue && !problem && el("p", { title: summary }, summary),
+      ofModel("downloads").map(downloadBar),
     ),
     el(
       "td",
@@ -84,6 +88,7 @@ function row(model, launchers) {
   );
 }
 
+/** Describe what the engines of a model in `state` are doing. */
 function activity(engines, state) {
   const engine = engines.find((candidate) => candidate.state === state);
   if (!engine) return "";
@@ -97,17 +102,18 @@ function activity(engines, state) {
   );
 }
 
-function download({ done_bytes: done, total_bytes: total }) {
+function downloadBar({ done_bytes: done, total_bytes: total }) {
   const bar = el("progress", { value: total > 0 && done, max: total, "aria-label": "Download" });
   return el("p", {}, bar, total > 0 && ` ${bytes(done)} of ${bytes(total)}`);
 }
 
-function button(label, model, makesSense) {
+function button(label, model, isApplicable) {
   const verb = label.toLowerCase();
-  const busy = [...orders].some((order) => order.verb === verb && order.model === model);
-  const possible = verb === "log" || (makesSense && !busy && orders.size < MAX_ORDERS);
+  const busy = [...pendingCommands].some((other) => other.verb === verb && other.model === model);
+  const hasRoom = pendingCommands.size < MAX_COMMANDS;
+  const isEnabled = verb === "log" || (isApplicable && !busy && hasRoom);
   // A button that is `disabled` would lose the keyboard's focus.
-  const states = { "aria-disabled": !possible && "true", "aria-busy": busy && "true" };
-  const meaning = { "data-verb": verb, "data-model": model, "aria-label": `${label} ${model}` };
-  return el("button", { ...meaning, ...states }, label);
+  const states = { "aria-disabled": !isEnabled && "true", "aria-busy": busy && "true" };
+  const identity = { "data-verb": verb, "data-model": model, "aria-label": `${label} ${model}` };
+  return el("button", { ...identity, ...states }, label);
 }
