@@ -54,6 +54,8 @@ class RouteCache:
         routes = self._routes.get(model)
         if not routes:
             return None
+        if len(routes) == 1:  # This is the usual case, and it is on the token path.
+            return routes[0]
         return least_loaded(routes, lambda route: in_flight.count(route.engine), random.random)
 
     def add(self, model: str, route: Route) -> None:
