@@ -1,1 +1,6 @@
-"""What fits where: from a config and some devices to launchers, policies and room for models."""
+"""Works out what fits where, from a config and some devices, without a running cluster.
+
+It sits between the config and the scheduler: `policies` translates one for the other,
+`launcher_plan` says which launchers a node gets, `feasibility` whether every model could run on
+them, and `packing` how many whole GPUs some shares need.
+"""

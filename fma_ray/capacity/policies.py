@@ -1,4 +1,4 @@
-"""The config, in the scheduler's terms."""
+"""Translates the config into the scheduler's settings, so that the scheduler need not know it."""
 
 from dataclasses import replace
 
@@ -9,16 +9,19 @@ from fma_ray.scheduling import ModelPolicy, SleeperLimits
 
 
 def limits(budgets: Budgets) -> SleeperLimits:
+    """Return the scheduler's settings for the whole cluster."""
     return SleeperLimits(
         sleepers_per_device=budgets.sleepers_per_gpu, spare_copies=budgets.spare_copies
     )
 
 
 def policies(config: Config) -> dict[str, ModelPolicy]:
+    """Return the policy of each model in the config, by name."""
     return {name: policy(model, config.budgets) for name, model in config.models.items()}
 
 
 def policy(model: ModelConfig, budgets: Budgets) -> ModelPolicy:
+    """Return the policy of one model. A model's key reaches the scheduler through this."""
     return ModelPolicy(
         revision=model.revision,
         share=model.share,
@@ -37,6 +40,7 @@ def policy(model: ModelConfig, budgets: Budgets) -> ModelPolicy:
 
 
 def declared_policy(model: DeclaredModel, budgets: Budgets) -> ModelPolicy:
+    """Return the policy of a model that Kubernetes declares. Its sleepers always go by LRU."""
     return replace(
         policy(model, budgets),
         strict_lru=True,
@@ -46,5 +50,10 @@ def declared_policy(model: DeclaredModel, budgets: Budgets) -> ModelPolicy:
 
 
 def capacity_of(device: Device, budgets: Budgets) -> DeviceCapacity:
-    reserve = budgets.reserve(device.memory_bytes)
-    return DeviceCapacity(device.memory_bytes, device.portion, reserve, device.name)
+    """Return what a launcher can use of the device, given the sleepers' reserve."""
+    return DeviceCapacity(
+        memory_bytes=device.memory_bytes,
+        portion=device.portion,
+        reserve=budgets.reserve(device.memory_bytes),
+        name=device.name,
+    )

@@ -1,6 +1,7 @@
-"""What the scheduler wants done. The caller does it, and reports the outcome as an event.
+"""The actions that the scheduler asks its caller to carry out.
 
-The operations on one engine must be carried out in order.
+An `Operation` goes to a launcher, and its outcome comes back as an event. The operations on one
+engine must be carried out in order. The other actions concern the caller itself.
 """
 
 from dataclasses import dataclass
@@ -14,13 +15,15 @@ from fma_ray.protocol.shares import Share
 
 @dataclass(frozen=True)
 class Fetch:
+    """Download the model's weights, or check that they are there. `FetchFinished` follows."""
+
     launcher: str
     model: str
 
 
 @dataclass(frozen=True)
 class CancelFetch:
-    """Cut a Fetch short. Only that Fetch reports an outcome."""
+    """Cut a `Fetch` short. That `Fetch` still reports its end, and this reports nothing."""
 
     launcher: str
     model: str
@@ -28,6 +31,8 @@ class CancelFetch:
 
 @dataclass(frozen=True)
 class Start:
+    """Start a new engine with this id. `EngineReady` or `EngineExited` follows."""
+
     launcher: str
     engine: str
     model: str
@@ -37,47 +42,60 @@ class Start:
 
 @dataclass(frozen=True)
 class Wake:
+    """Wake a sleeper and open its gate. `EngineReady` or `WakeDeferred` follows."""
+
     launcher: str
     engine: str
 
 
 @dataclass(frozen=True)
 class CloseGate:
-    """Admit only the holders of `tickets`. Readings tell the rest; only a failure is reported."""
+    """Begin a drain: the gate lets in no more requests, but for those that hold a ticket.
+
+    Only a failure is reported. The scheduler follows the drain in the engine's stats.
+    """
 
     launcher: str
     engine: str
-    tickets: int = 0
+    tickets: int = 0  # How many requests have been admitted since the gate opened.
 
 
 @dataclass(frozen=True)
 class ReopenGate:
+    """Cancel a drain. `EngineReady` follows."""
+
     launcher: str
     engine: str
 
 
 @dataclass(frozen=True)
 class Drain:
-    """Ticket holders get `grace_s` to arrive, and requests `timeout_s` to end."""
+    """How long a `Sleep` or a `Stop` waits for the engine's requests before it cuts them off."""
 
-    tickets: int = 0
-    grace_s: float = 0.0
-    timeout_s: float = 0.0
+    tickets: int = 0  # How many requests have been admitted since the gate opened.
+    grace_s: float = 0.0  # For those of them that have yet to arrive.
+    timeout_s: float = 0.0  # For the requests in flight to end.
 
 
 @dataclass(frozen=True)
 class Sleep:
-    """With a drain of its own, since a reading may be out of date."""
+    """Put an engine to sleep. `EngineSlept` or `ImageStoreFailed` follows.
+
+    It carries a drain even for an engine that seems idle, because stats may be out of date.
+    """
 
     launcher: str
     engine: str
     drain: Drain = Drain()
-    tier: Tier = Tier.HOST  # For its image, if it has yet to make one.
+    tier: Tier = Tier.HOST  # For its weight image, if it has yet to make one.
 
 
 @dataclass(frozen=True)
 class MoveImage:
-    """Move a sleeper's image to `tier`. Meanwhile its device is free for other operations."""
+    """Move a sleeper's weight image to `tier`. `ImageMoved` or `ImageStoreFailed` follows.
+
+    Meanwhile its device is free for other operations.
+    """
 
     launcher: str
     engine: str
@@ -86,6 +104,8 @@ class MoveImage:
 
 @dataclass(frozen=True)
 class Stop:
+    """Drain an engine and end its processes. `EngineExited` follows."""
+
     launcher: str
     engine: str
     drain: Drain = Drain()
@@ -93,7 +113,7 @@ class Stop:
 
 @dataclass(frozen=True)
 class PublishRoutes:
-    """Route the model's requests to these engines."""
+    """Have the gateways send the model's requests to these engines, and to no others."""
 
     model: str
     engines: tuple[str, ...]
@@ -101,6 +121,8 @@ class PublishRoutes:
 
 @dataclass(frozen=True)
 class Admit:
+    """Answer a request: it may go to this engine."""
+
     waiter: str
     engine: str
     start: StartKind
@@ -108,13 +130,15 @@ class Admit:
 
 @dataclass(frozen=True)
 class ConfirmCommand:
-    """An order has been carried out."""
+    """Answer an `AdminCommand`: it has been carried out."""
 
     waiter: str
 
 
 @dataclass(frozen=True)
 class Reject:
+    """Answer a request or a command with an error."""
+
     waiter: str
     error: FmaError
 
@@ -149,7 +173,7 @@ class EventKind(StrEnum):
 
 @dataclass(frozen=True)
 class RecordEvent:
-    """For people: what has begun to happen to an engine, and why."""
+    """Add a line to the event log, which tells people what is happening to an engine and why."""
 
     model: str
     engine: str

@@ -1,4 +1,9 @@
-"""What happens to the scheduler."""
+"""The events that the scheduler is told of.
+
+Three more are in `fma_ray.protocol`, because other processes send them: `EngineStats`,
+`WakeDeferred` and `ReservationRequested`. A `waiter` is an id that the caller chooses for a request
+or a command, and gets back in the action that answers it.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,95 +21,116 @@ from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling.settings import ModelPolicy
 
-EXTERNAL = EXTERNAL_LAUNCHER = "external"
+# Operations on external engines name this launcher. The bridge carries them out.
+EXTERNAL_LAUNCHER = "external"
 
 
 @dataclass(frozen=True)
 class ModelsConfigured:
-    """These are now all the models."""
+    """These are all the models from here on. Any other is removed."""
 
     policies: Mapping[str, ModelPolicy]
-    # From a model that goes, to one that takes over its engines because it now has their revision.
+    # At the end of a rollout, this maps each trial model to the model that takes over its engines.
     promoted: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
+class WeightsMeasured:
+    """The size of a model's weights is known ahead of any download, as it is to `fma check`."""
+
+    model: str
+    weight_bytes: int  # The least that they take on GPUs.
+
+
+@dataclass(frozen=True)
 class LauncherJoined:
+    """A launcher offers its devices, and reports the engines that it already has."""
+
     launcher: str
     node: str
     capacities: Mapping[str, DeviceCapacity]  # By device.
     engines: tuple[DiscoveredEngine, ...] = ()
     host_budget_bytes: int | None = None  # For the sleepers of its whole node.
-    borrowed: bool = False  # Only a claim that names its devices may use them.
-    group: str = ""
-    disk_budget_bytes: int = 0  # For the images of its whole node.
-
-
-@dataclass(frozen=True)
-class ExternalEngineDiscovered:
-    """An engine in a Pod of its own. The operations on such engines go to the host GUESTS."""
-
-    engine: DiscoveredEngine
+    borrowed: bool = False  # Only a reservation that names its devices may use them.
+    group: str = ""  # Its Ray worker group.
+    disk_budget_bytes: int = 0  # For the weight images of its whole node.
 
 
 @dataclass(frozen=True)
 class LauncherLost:
+    """A launcher is gone, and its engines with it."""
+
     launcher: str
 
 
 @dataclass(frozen=True)
 class InitialSyncDone:
-    """The hosts have said what they hold, so what is missing now is really missing."""
+    """All launchers have reported since the controller started, so no more engines will turn up."""
+
+
+@dataclass(frozen=True)
+class ExternalEngineDiscovered:
+    """The bridge has found an engine that runs in a provider Pod, rather than under a launcher."""
+
+    engine: DiscoveredEngine
 
 
 @dataclass(frozen=True)
 class ModelRequested:
+    """A request needs an awake engine of the model. `Admit` or `Reject` answers it."""
+
     waiter: str
     model: str
-    manual: bool = False  # No request will follow, and a recent failure is no bar.
+    manual: bool = False  # It is a manual wake: no request follows, and a back-off is ignored.
     # If no device can take the model and a new GPU could, it waits this long for one to come.
     device_wait_s: float = 0.0
 
 
 @dataclass(frozen=True)
 class RequestCancelled:
+    """The client of a waiting request has left. The request gets no answer."""
+
     waiter: str
 
 
 @dataclass(frozen=True)
 class AdminCommand:
-    """Someone wants all of the model's engines ASLEEP, or STOPPING."""
+    """All of a model's engines are to sleep or stop. `ConfirmCommand` or `Reject` answers it."""
 
     waiter: str
     model: str
-    goal: EngineState
+    target: EngineState  # ASLEEP or STOPPING.
 
 
 @dataclass(frozen=True)
 class StopRequested:
-    """Someone wants this one engine stopped."""
+    """One engine is to be stopped, once its requests have ended."""
 
     engine: str
-    why: str
+    reason: str
 
 
 @dataclass(frozen=True)
 class ReservationsListed:
-    """These are now all the claims."""
+    """These are all the reservations from here on. Any other is released."""
 
     reservations: frozenset[str]
 
 
 @dataclass(frozen=True)
 class FetchFinished:
+    """A `Fetch` has ended, and the launcher has the model's weights unless there is an error."""
+
     launcher: str
     model: str
     error: FmaError | None = None
-    weight_bytes: int = 0  # The least that its weights take on GPUs, where that is known.
+    weight_bytes: int = 0  # The least that the weights take on GPUs, where that is known.
 
 
 @dataclass(frozen=True)
 class EngineReady:
+    """A `Start`, a `Wake` or a `ReopenGate` has ended, and the engine's gate is open."""
+
     engine: str
     start: StartKind
     memory: SleeperMemory | None = None
@@ -112,13 +138,15 @@ class EngineReady:
 
 @dataclass(frozen=True)
 class EngineSlept:
+    """A `Sleep` has ended."""
+
     engine: str
     memory: SleeperMemory = field(default_factory=SleeperMemory)
 
 
 @dataclass(frozen=True)
 class ImageMoved:
-    """A sleeper's image is now in another tier."""
+    """A `MoveImage` has ended."""
 
     engine: str
     memory: SleeperMemory
@@ -129,12 +157,12 @@ class ImageStoreFailed:
     """An image could not be made or moved. The engine is as it was, but its gate is closed."""
 
     engine: str
-    why: str
+    reason: str
 
 
 @dataclass(frozen=True)
 class EngineExited:
-    """The engine's processes are gone: on purpose, or with `error`."""
+    """An engine's processes are gone: on purpose, or with `error`."""
 
     engine: str
     error: FmaError | None = None
@@ -143,7 +171,7 @@ class EngineExited:
 
 @dataclass(frozen=True)
 class Tick:
-    """The time that `Scheduler.next_tick_s` named has come."""
+    """The time that `Scheduler.next_tick_s` named has come. Each tick fires one timer."""
 
 
 EngineEvent = (
@@ -157,13 +185,14 @@ EngineEvent = (
 )
 Event = (
     ModelsConfigured
+    | WeightsMeasured
     | LauncherJoined
     | LauncherLost
     | InitialSyncDone
+    | ExternalEngineDiscovered
     | ModelRequested
     | RequestCancelled
     | AdminCommand
-    | ExternalEngineDiscovered
     | StopRequested
     | ReservationRequested
     | ReservationsListed

@@ -1,20 +1,29 @@
 """Read-only questions about the scheduler's state: the only way to see it from outside."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import copy
 
 from fma_ray.protocol.engine import EngineState
-from fma_ray.scheduling import reasons, shortage
 from fma_ray.scheduling.actions import Budget
-from fma_ray.scheduling.books import Books
-from fma_ray.scheduling.hosts import Topology
-from fma_ray.scheduling.shares import why_it_never_fits
-from fma_ray.scheduling.state import Demand, Device, Engine, Model, Reservation
+from fma_ray.scheduling.planner import explain
+from fma_ray.scheduling.policy import placement, unmet_demand
+from fma_ray.scheduling.settings import SleeperLimits
+from fma_ray.scheduling.state import (
+    ClusterState,
+    DevicePortion,
+    DeviceRecord,
+    EngineRecord,
+    ModelRecord,
+    NodeRecord,
+    PendingActivation,
+    Reservation,
+    Trigger,
+)
+from fma_ray.scheduling.state.timers import GlobalTimer
 from fma_ray.scheduling.views import (
     BudgetView,
     EngineView,
-    FailedEngine,
     FailureView,
     ModelView,
     NodeView,
@@ -27,161 +36,112 @@ from fma_ray.scheduling.views import (
 class SchedulerQueries:
     """Answers questions about one scheduler's present state, and changes nothing."""
 
-    def __init__(
-        self, books: Books, topology: Topology, preloading: Callable[[float], bool]
-    ) -> None:
-        self._books, self._topology, self._preloading = books, topology, preloading
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
+
+    # Look-ups. Their cost does not grow with the cluster, so they may run for every event.
 
     @property
     def initial_sync_done(self) -> bool:
-        return self._books.surveyed
+        """Whether all launchers have reported, so that an unknown engine is really gone."""
+        return self._state.initial_sync_done
 
     @property
     def reservations_listed(self) -> bool:
-        return self._books.reservations_known
+        """Whether a `ReservationsListed` event has come yet."""
+        return self._state.reservations_listed
 
-    def is_preloading(self, now_s: float) -> bool:
-        return self._preloading(now_s)
+    def has_engine(self, engine_id: str) -> bool:
+        return self._state.engines.get(engine_id) is not None
 
-    def has_engine(self, engine: str) -> bool:
-        return engine in self._books.engines
+    def launcher_of(self, engine_id: str) -> str:
+        """Return the launcher of an engine, which must be known."""
+        return self._state.engines[engine_id].launcher
 
-    def launcher_of(self, engine: str) -> str:
-        return self._books.engines[engine].launcher
+    def model_of(self, engine_id: str) -> str | None:
+        engine = self._state.engines.get(engine_id)
+        return engine.model.name if engine else None
 
-    def model_of(self, engine: str) -> str | None:
-        found = self._books.engines.get(engine)
-        return found.model.name if found else None
-
-    def engine(self, engine: str) -> EngineView | None:
-        found = self._books.engines.get(engine)
-        return _engine(found) if found else None
-
-    def engines(self) -> list[EngineView]:
-        return [_engine(engine) for engine in self._books.engines.values()]
-
-    def external_engines(self) -> list[EngineView]:
-        return [_engine(engine) for engine in self._books.engines.values() if engine.external]
+    def engine(self, engine_id: str) -> EngineView | None:
+        engine = self._state.engines.get(engine_id)
+        return _engine_view(engine) if engine else None
 
     def model(self, name: str) -> ModelView | None:
-        found = self._books.models.get(name)
-        return _model(found) if found else None
-
-    def models(self) -> list[ModelView]:
-        return [_model(model) for model in self._books.models.values()]
+        model = self._state.models.get(name)
+        return _model_view(model) if model else None
 
     def has_weights(self, name: str) -> bool:
-        model = self._books.models[name]
-        return bool(model.fetched) or any(not engine.retired for engine in model.engines)
+        """Return whether any launcher has fetched, or runs, the present revision of this model."""
+        model = self._state.models[name]
+        return bool(model.fetched_on) or any(not engine.retired for engine in model.engines)
+
+    def node(self, node_id: str) -> NodeView | None:
+        node = self._state.topology.nodes.get(node_id)
+        return _node_view(node) if node else None
+
+    # Listings. Each looks at all records of its kind.
+
+    def engines(self) -> list[EngineView]:
+        return [_engine_view(engine) for engine in self._state.engines]
+
+    def external_engines(self) -> list[EngineView]:
+        return [_engine_view(engine) for engine in self._state.engines if engine.external]
+
+    def models(self) -> list[ModelView]:
+        return [_model_view(model) for model in self._state.models]
 
     def reservations(self) -> list[ReservationView]:
-        return [_reservation(found) for found in self._books.reservations.values()]
-
-    def node(self, node: str) -> NodeView | None:
-        if not (found := self._topology.nodes.get(node)):
-            return None
-        known = math.isfinite(found.host_budget_bytes)
-        return NodeView(
-            host_bytes=found.host_bytes,
-            host_budget_bytes=int(found.host_budget_bytes) if known else None,
-            disk_bytes=found.disk_bytes,
-            disk_budget_bytes=found.disk_budget_bytes,
-        )
-
-    def nodes_in_use(self) -> set[str]:
-        nodes = self._topology.nodes.values()
-        return {node.id for node in nodes if any(s.holders or s.demands for s in node.slots)}
-
-    def unused_devices(self) -> list[UnusedDevice]:
-        return [
-            UnusedDevice(launcher=launcher, device=device, held_by=holder)
-            for (launcher, device), holder in self._topology.refused.items()
-        ]
+        return [_reservation_view(reservation) for reservation in self._state.reservations]
 
     def budgets(self) -> list[BudgetView]:
-        views = [
-            BudgetView(
-                budget=budget,
-                launcher=device.slots[0].launcher,
-                device=device.id,
-                used=used,
-                limit=limit,
-            )
-            for device in self._books.devices.values()
-            for budget, used, limit in self._of_device(device)
-        ]
-        for node in self._topology.nodes.values():
-            if node.slots and math.isfinite(node.host_budget_bytes):
-                views += [
-                    BudgetView(
-                        budget=budget,
-                        launcher=node.slots[0].launcher,
-                        device=None,
-                        used=used,
-                        limit=limit,
-                    )
-                    for budget, used, limit in (
-                        (Budget.HOST_MEMORY, node.host_bytes, node.host_budget_bytes),
-                        (Budget.DISK, node.disk_bytes, node.disk_budget_bytes),
-                    )
-                ]
-        return views
+        """Return the use and the limit of every device's budgets, and then of every node's."""
+        topology, limits = self._state.topology, self._state.limits
+        views = [view for d in topology.devices.values() for view in _device_budgets(d, limits)]
+        return views + [view for node in topology.nodes.values() for view in _node_budgets(node)]
 
-    def placement_notes(self) -> list[str]:
-        shapes, notes = self._books.placement.shapes, []
-        for model in self._books.models.values() if shapes and self._books.surveyed else ():
-            if model.removed or model.reservations or any(e.borrowed for e in model.engines):
-                continue
-            wanted, held = model.policy.min_replicas, sum(e.pinned for e in model.engines)
-            if why := why_it_never_fits(model.policy.share, model.weight_bytes, shapes):
-                notes.append(f"{model.name} can never fit: {why}.")
-            elif held < wanted and not (model.demand or model.failure):
-                notes.append(
-                    f"{model.name}: replicas.min is {wanted}, and there is room for {held}."
-                )
-        return notes
+    def unused_devices(self) -> list[UnusedDevice]:
+        return list(self._state.topology.unused_devices)
+
+    def nodes_in_use(self) -> set[str]:
+        """Return the nodes that have anything but sleepers: a resident engine, or a queue."""
+        portions = self._state.topology.portions
+        return {p.node.id for p in portions if p.resident_engines or p.activations}
+
+    def is_preloading(self, now_s: float) -> bool:
+        """Return whether a preload or a pinned engine is still on its way."""
+        if self._state.timers.due_s(GlobalTimer.PREWARM) <= now_s:
+            return True
+        return any(map(_is_preloading, self._state.topology.portions))
 
     def unmet_demand(self, now_s: float) -> dict[str, UnmetDemand]:
-        return {
-            name: UnmetDemand(
-                fraction=w.part, devices=w.devices, engines=w.engines, only_late=w.only_late
-            )
-            for name, w in shortage.wants(self._books, now_s).items()
-        }
+        """Return, by model, the engines that more GPUs are needed for."""
+        state = self._state
+        demands = {model.name: unmet_demand.of_model(state, model, now_s) for model in state.models}
+        return {name: demand for name, demand in demands.items() if demand}
 
-    def _of_device(self, device: Device) -> Iterator[tuple[Budget, float, float]]:
-        asleep = [engine for engine in device.engines if engine.state is EngineState.ASLEEP]
-        all_asleep = len(asleep) == len(device.engines)
-        yield (
-            Budget.SLEEPERS_PER_GPU,
-            len(asleep),
-            self._books.limits.sleepers_per_device + all_asleep,
-        )
-        shares = sum(slot.part(e.share_bytes) for slot in device.slots for e in slot.holders)
-        yield (
-            Budget.SHARES,
-            float(shares),
-            min(1, sum(slot.capacity.portion for slot in device.slots)),
-        )
-        if reserve_bytes := device.reserve_bytes:
-            yield (
-                Budget.SLEEPER_GPU_MEMORY,
-                sum(e.memory.residue_bytes for e in asleep),
-                reserve_bytes,
-            )
+    def placement_notes(self) -> list[str]:
+        """Return a sentence for each model that can never fit, or lacks room for replicas.min."""
+        return explain.placement_notes(self._state)
+
+    def why_no_place(self, name: str, now_s: float) -> str | None:
+        """Say why a request could get no engine of this model, or return None if it could."""
+        model = self._state.models[name]
+        if placement.best_place(self._state, model, Trigger.REQUEST, now_s):
+            return None
+        return explain.no_place_error(self._state, model, now_s).message
 
 
-def _engine(engine: Engine) -> EngineView:
+def _engine_view(engine: EngineRecord) -> EngineView:
     return EngineView(
         id=engine.id,
         model=engine.model.name,
         launcher=engine.launcher,
         devices=engine.devices,
-        fraction=engine.share.fraction or engine.slots[0].part(engine.share_bytes),
+        fraction=engine.share.fraction or engine.portions[0].fraction_of_device(engine.share_bytes),
         state=engine.state,
         since_s=engine.since_s,
         serving=engine.serving,
-        terminating=not engine.lasting,
+        terminating=engine.terminating,
         pinned=engine.pinned,
         reservation=engine.reservation.id if engine.reservation else None,
         borrowed=engine.borrowed,
@@ -192,37 +152,37 @@ def _engine(engine: Engine) -> EngineView:
     )
 
 
-def _model(model: Model) -> ModelView:
+def _model_view(model: ModelRecord) -> ModelView:
     oldest = next(iter(model.waiters.values()), None)
     waiting = len(model.waiters) + len(model.device_waiters)
-    places: list[Demand | Engine] = [*model.demands, *(e for e in model.engines if e.active)]
-    failure = None
-    if model.failure:
-        was = model.failure.casualty
-        engine = (
-            FailedEngine(id=was.engine, launcher=was.launcher, devices=was.devices) if was else None
-        )
-        failure = FailureView(
-            error=copy(model.failure.error), at_s=model.failure.at_s, engine=engine
-        )
+    active = [engine for engine in model.engines if engine.active]
+    places: list[PendingActivation | EngineRecord] = [*model.all_activations, *active]
     return ModelView(
         name=model.name,
         policy=model.policy,
         removed=model.removed,
-        engines=tuple(map(_engine, model.engines)),
+        engines=tuple(map(_engine_view, model.engines)),
         weight_bytes=model.weight_bytes,
         waiting=waiting,
         waiting_since_s=oldest.since_s if oldest else None,
-        why_waiting=reasons.why_waiting(model) if waiting else None,
-        queued=model.demand is not None,
-        downloading=model.demand is not None and model.demand.downloading,
+        why_waiting=explain.why_waiting(model) if waiting else None,
+        queued=model.activation is not None,
+        downloading=model.activation is not None and model.activation.downloading,
         launcher=places[0].launcher if places else None,
-        failure=failure,
+        failure=_failure_view(model),
     )
 
 
-def _reservation(reservation: Reservation) -> ReservationView:
-    if not (place := reservation.demand or reservation.engine):
+def _failure_view(model: ModelRecord) -> FailureView | None:
+    failure = model.failure
+    if failure is None:
+        return None
+    return FailureView(error=copy(failure.error), at_s=failure.at_s, engine=failure.engine)
+
+
+def _reservation_view(reservation: Reservation) -> ReservationView:
+    place = reservation.activation or reservation.engine
+    if place is None:
         return ReservationView(
             id=reservation.id,
             engine="",
@@ -231,14 +191,69 @@ def _reservation(reservation: Reservation) -> ReservationView:
             problem=reservation.why_unplaced,
             exit_reason=reservation.exit_reason,
         )
-    devices = tuple(slot.device.id for slot in place.slots)
-    failure = None if reservation.served else reservation.model.failure
-    here = failure is not None and not failure.failed_on.isdisjoint(devices)
+    devices = tuple(portion.device.id for portion in place.portions)
+    failure = reservation.model.failure
+    problem = ""
+    if failure and not reservation.served and not failure.failed_on.isdisjoint(devices):
+        problem = str(failure.error)
     return ReservationView(
         id=reservation.id,
         engine=reservation.engine_id,
         launcher=place.launcher,
         devices=devices,
-        problem=str(failure.error) if failure and here else "",
+        problem=problem,
         exit_reason=None,
+    )
+
+
+def _node_view(node: NodeRecord) -> NodeView:
+    has_budget = math.isfinite(node.host_budget_bytes)
+    return NodeView(
+        host_bytes=node.host_bytes,
+        host_budget_bytes=int(node.host_budget_bytes) if has_budget else None,
+        disk_bytes=node.disk_bytes,
+        disk_budget_bytes=node.disk_budget_bytes,
+    )
+
+
+def _device_budgets(device: DeviceRecord, limits: SleeperLimits) -> Iterator[BudgetView]:
+    def view(budget: Budget, used: float, limit: float) -> BudgetView:
+        launcher = device.portions[0].launcher
+        return BudgetView(
+            budget=budget, launcher=launcher, device=device.id, used=used, limit=limit
+        )
+
+    sleepers = [engine for engine in device.engines if engine.state is EngineState.ASLEEP]
+    max_sleepers = limits.sleepers_per_device
+    if len(sleepers) == len(device.engines):  # A device on which all sleep may have one more.
+        max_sleepers += 1
+    yield view(Budget.SLEEPERS_PER_GPU, len(sleepers), max_sleepers)
+    shares = sum(
+        portion.fraction_of_device(engine.share_bytes)
+        for portion in device.portions
+        for engine in portion.resident_engines
+    )
+    held = sum(portion.capacity.portion for portion in device.portions)
+    yield view(Budget.SHARES, float(shares), min(1, held))
+    if device.reserve_bytes:
+        residue_bytes = sum(engine.memory.residue_bytes for engine in sleepers)
+        yield view(Budget.SLEEPER_GPU_MEMORY, residue_bytes, device.reserve_bytes)
+
+
+def _node_budgets(node: NodeRecord) -> Iterator[BudgetView]:
+    def view(budget: Budget, used: float, limit: float) -> BudgetView:
+        launcher = node.portions[0].launcher
+        return BudgetView(budget=budget, launcher=launcher, device=None, used=used, limit=limit)
+
+    if node.portions and math.isfinite(node.host_budget_bytes):
+        yield view(Budget.HOST_MEMORY, node.host_bytes, node.host_budget_bytes)
+        yield view(Budget.DISK, node.disk_bytes, node.disk_budget_bytes)
+
+
+def _is_preloading(portion: DevicePortion) -> bool:
+    if any(queued.trigger in (Trigger.PRELOAD, Trigger.PIN) for queued in portion.activations):
+        return True
+    return any(
+        engine.prewarm is Trigger.PRELOAD or (engine.pinned and not engine.serving)
+        for engine in portion.engines
     )

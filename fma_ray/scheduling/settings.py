@@ -1,4 +1,4 @@
-"""The part of the config that the scheduler acts on."""
+"""The settings that the scheduler acts on. `capacity/policies.py` makes them from the config."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from fma_ray.protocol.shares import Share
 
 @dataclass(frozen=True, kw_only=True)
 class ModelPolicy:
-    """One model's."""
+    """How one model is scheduled. docs/configuration.md describes the keys behind most fields."""
 
     revision: str = ""  # Engines of another revision are replaced.
     share: Share = field(default_factory=Share)
@@ -20,18 +20,23 @@ class ModelPolicy:
     max_queue: int = 2048
     drain_timeout_s: float = 120.0
     priority: int = 0
-    sleeps_on_disk: bool = False  # Even where host memory has room for its image.
+    sleeps_on_disk: bool = False  # Its image goes to the disk even if host memory has room.
     # Among themselves, the sleepers of such models are evicted least recently used first.
     strict_lru: bool = False
-    # During a rollout, its sleeper may hold the only copy of weights that have been overwritten.
+    # During a rollout, its sleeper may be all that is left of weights that have been overwritten.
     evict_last: bool = False
-    # Models of one family may have `family_limit` engines on a device between them, and prefer
-    # the hosts of a group with its name.
+    # Models with one launcher config may have `launcher_config_limit` engines on a device between
+    # them. They prefer the launchers of the worker group that has the config's name.
     launcher_config: str = ""
     launcher_config_limit: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class SleeperLimits:
+    """The settings for sleepers that hold for the whole cluster.
+
+    The budgets of memory and disk space differ between nodes, and come with `LauncherJoined`.
+    """
+
     sleepers_per_device: int = 8
-    spare_copies: bool = True
+    spare_copies: bool = True  # Whether models get standby replicas.

@@ -1,16 +1,27 @@
-"""A scheduler with one host, `h`, whose actions read as short lines. No mocks, clock or cluster."""
+"""A scheduler in a small cluster, for tests that state a situation and the actions it calls for.
 
+There are no mocks, and time passes only in `World.advance`. Each method sends an event and returns
+the resulting actions as lines, such as "sleep a" or "admit b1 to b (hot)". Names follow a pattern:
+
+- Models are the letters a to l. A request is named for its model: a1, a2.
+- The first launcher is "main", on the node "n", and its devices are d0, d1 and so on. Another
+  launcher's devices are named for it: x0, x1.
+- An engine that is there from the beginning is named for its model, and a further one of that
+  model for its device too: a, a@d1. The scheduler names those that it starts: e1, e2.
+"""
+
+from collections import Counter
 from dataclasses import replace
 
 from fma_ray.config.shares import parse_share
 from fma_ray.errors import FmaError
-from fma_ray.protocol.engine import DiscoveredEngine, EngineState, EngineStats
-from fma_ray.protocol.memory import SleeperMemory
+from fma_ray.protocol.engine import DiscoveredEngine, EngineState, EngineStats, StartKind
+from fma_ray.protocol.memory import SleeperMemory, Tier
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling import ModelPolicy, Scheduler, SleeperLimits, actions, events
 
 GIB = 2**30
-TURN_S = 4  # Until a switch has been measured.
+TIME_SLICE_S = 4  # Until a switch has been measured.
 BROKEN = FmaError("engine_start_failed", "broken")
 
 
@@ -19,130 +30,181 @@ def policy(gpu="1", **fields):
 
 
 class World:
-    """Each argument is a device, d0 and on, with its engines: capitals are awake.
+    """A scheduler that has finished its initial sync, with one launcher.
 
-    Models are letters. An engine is named for its model, and a further copy for its device too.
-    Keywords that are letters give those models' policies.
+    Each positional argument is a device, written as the models that have engines on it. Capitals
+    are awake: `World("Ab", "")` has a awake and b asleep on d0, and nothing on d1. A keyword that
+    is a letter gives that model's policy. The other keywords are those of `join`.
     """
 
-    def __init__(
-        self,
-        *devices,
-        capacity=None,
-        memory=None,
-        host_budget=None,
-        disk_budget=0,
-        limits=None,
-        **policies,
-    ):
-        self.core, self.now_s = Scheduler(limits or SleeperLimits(spare_copies=False)), 1000.0
+    def __init__(self, *devices, limits=None, **keywords):
+        policies = {key: value for key, value in keywords.items() if len(key) == 1}
+        hardware = {key: value for key, value in keywords.items() if len(key) > 1}
+        self.scheduler = Scheduler(limits or SleeperLimits(spare_copies=False))
+        self.queries = self.scheduler.queries
+        self.now_s = 1000.0
         self.policies = dict.fromkeys("abcdefghijkl", ModelPolicy()) | policies
-        self.raw, self.notes, self.routes, self.direct = [], {}, {}, {}
-        self(events.ModelsConfigured(self.policies))
-        self.join(
-            "h",
-            "n",
-            *devices or [""],
-            capacity=capacity,
-            memory=memory,
-            host_budget=host_budget,
-            disk_budget=disk_budget,
-        )
-        self.at_boot = self(events.InitialSyncDone())
+        self.last_actions = []
+        self.logged = {}  # By engine, its last line in the event log.
+        self.routes = {}
+        self.memory = {}  # By engine, what it held when it was discovered.
+        self._tickets = Counter()
+        self._manual_waiters = set()
+        self._direct_requests = {}
+        self.send(events.ModelsConfigured(self.policies))
+        self.join("main", "n", *devices or [""], **hardware)
+        self.at_boot = self.send(events.InitialSyncDone())
+
+    @property
+    def private_state(self):
+        """The scheduler's own state, for a set-up that events could reach only by a long way."""
+        return self.scheduler._state
+
+    def send(self, event):
+        """Send an event, and the ticks that are then due."""
+        self.last_actions = list(self.scheduler.handle(event, self.now_s))
+        while self.scheduler.next_tick_s <= self.now_s:
+            self.last_actions += self.scheduler.handle(events.Tick(), self.now_s)
+        for action in self.last_actions:
+            self._remember(action)
+        return [line for line in map(_describe, self.last_actions) if line]
+
+    def advance(self, seconds):
+        """Let time pass, and fire each timer at its own time."""
+        lines = []
+        until_s = self.now_s + seconds
+        while self.scheduler.next_tick_s <= until_s:
+            self.now_s = self.scheduler.next_tick_s
+            lines += self.send(events.Tick())
+        self.now_s = until_s
+        return lines
 
     def join(
         self, launcher, node, *devices, capacity=None, memory=None, host_budget=None, disk_budget=0
     ):
-        prefix, found = "d" if launcher == "h" else launcher, {}
-        for index, letters in enumerate(devices):
+        """Add a launcher. `memory` gives what each model's engines hold when asleep."""
+        prefix = "d" if launcher == "main" else launcher
+        letters = {f"{prefix}{index}": models for index, models in enumerate(devices)}
+        engines = self._discover(letters, memory or {})
+        self.memory |= {engine.engine: engine.memory for engine in engines}
+        return self.send(
+            events.LauncherJoined(
+                launcher=launcher,
+                node=node,
+                capacities=dict.fromkeys(letters, capacity or DeviceCapacity()),
+                engines=engines,
+                host_budget_bytes=host_budget,
+                disk_budget_bytes=disk_budget,
+            )
+        )
+
+    def configure(self, **policies):
+        """Change these models' policies. None removes a model."""
+        self.policies = {name: new for name, new in (self.policies | policies).items() if new}
+        return self.send(events.ModelsConfigured(self.policies))
+
+    def request(self, waiter, *, manual=False, device_wait_s=0):
+        if manual:
+            self._manual_waiters.add(waiter)
+        model = waiter[0]
+        return self.send(events.ModelRequested(waiter, model, manual, device_wait_s))
+
+    def request_and_fetch(self, waiter, launcher="main"):
+        """Request a model that has to be started, and return what follows its download."""
+        model = waiter[0]
+        assert self.request(waiter) == [f"fetch {model} on {launcher}"]
+        return self.fetched(model, launcher)
+
+    def command(self, model, target):
+        """Order a model to sleep or stop. The command's waiter is called "command"."""
+        return self.send(events.AdminCommand("command", model, target))
+
+    def fetched(self, model, launcher="main", **outcome):
+        return self.send(events.FetchFinished(launcher, model, **outcome))
+
+    def ready(self, engine, start="hot", memory=None):
+        self._tickets[engine] = 0
+        return self.send(events.EngineReady(engine, StartKind(start), memory))
+
+    def slept(self, engine, memory=None):
+        return self.send(events.EngineSlept(engine, memory or SleeperMemory()))
+
+    def exited(self, engine, error=None):
+        return self.send(events.EngineExited(engine, error))
+
+    def set_load(self, engine, in_flight, arrivals=0):
+        """Report the engine's stats, after `arrivals` direct requests and all admitted ones."""
+        if engine not in self._direct_requests:  # Arrivals count from an engine's first stats.
+            self._direct_requests[engine] = 0
+            self.send(EngineStats(engine))
+        self._direct_requests[engine] += arrivals
+        tickets, direct = self._tickets[engine], self._direct_requests[engine]
+        return self.send(EngineStats(engine, in_flight=in_flight, tickets=tickets, direct=direct))
+
+    def why_waiting(self, model):
+        return self.queries.model(model).why_waiting
+
+    def reservation(self, reservation):
+        return next((view for view in self.queries.reservations() if view.id == reservation), None)
+
+    def _discover(self, letters_by_device, memory):
+        engines = {}
+        for device, letters in letters_by_device.items():
             for letter in letters:
-                model, device = letter.lower(), f"{prefix}{index}"
-                share, known = self.policies[model].share, found.get(model)
-                if known and share.devices > 1:
-                    found[model] = replace(known, devices=(*known.devices, device))
+                model = letter.lower()
+                share = self.policies[model].share
+                first = engines.get(model)
+                if first and share.devices > 1:  # It is one engine on several devices.
+                    engines[model] = replace(first, devices=(*first.devices, device))
                     continue
-                name = f"{model}@{device}" if known or model in self.core.books.engines else model
-                state = EngineState.AWAKE if letter.isupper() else EngineState.ASLEEP
-                held = (memory or {}).get(model, SleeperMemory())
-                found[name] = DiscoveredEngine(
+                name = f"{model}@{device}" if first or self.queries.has_engine(model) else model
+                engines[name] = DiscoveredEngine(
                     engine=name,
                     model=model,
                     devices=(device,),
-                    state=state,
-                    revision="",
+                    state=EngineState.AWAKE if letter.isupper() else EngineState.ASLEEP,
                     share=share,
-                    memory=held,
+                    memory=memory.get(model, SleeperMemory()),
                 )
-        capacities = {
-            f"{prefix}{index}": capacity or DeviceCapacity() for index in range(len(devices))
-        }
-        joined = events.LauncherJoined(
-            launcher, node, capacities, tuple(found.values()), host_budget
-        )
-        return self(replace(joined, disk_budget_bytes=disk_budget))
+        return tuple(engines.values())
 
-    def __call__(self, event):
-        self.raw = list(self.core.handle(event, self.now_s))
-        while self.core.next_tick_s <= self.now_s:
-            self.raw += self.core.handle(events.Tick(), self.now_s)
-        return [line for action in self.raw if (line := self._line(action))]
-
-    def ask(self, waiter, **options):
-        """A waiter is named for its model: a1, a2."""
-        return self(events.ModelRequested(waiter, waiter[0], **options))
-
-    def fetched(self, waiter, launcher="h"):
-        assert self.ask(waiter) == [f"fetch {waiter[0]} on {launcher}"]
-        return self(events.FetchFinished(launcher, waiter[0]))
-
-    def awoke(self, engine, start="hot"):
-        return self(events.EngineReady(engine, start))
-
-    def slept(self, engine, *memory):
-        return self(events.EngineSlept(engine, SleeperMemory(*memory)))
-
-    def load(self, engine, in_flight, arrivals=0):
-        """Everyone with a ticket has arrived."""
-        if engine not in self.direct:
-            self(EngineStats(engine))
-        self.direct[engine] = self.direct.get(engine, 0) + arrivals
-        tickets = self.core.books.engines[engine].tickets
-        return self(EngineStats(engine, in_flight, tickets, self.direct[engine]))
-
-    def wait(self, seconds):
-        lines, until_s = [], self.now_s + seconds
-        while self.core.next_tick_s <= until_s:
-            self.now_s = self.core.next_tick_s
-            lines += self(events.Tick())
-        self.now_s = until_s
-        return lines
-
-    def configure(self, **changes):
-        self.policies = {name: p for name, p in (self.policies | changes).items() if p}
-        return self(events.ModelsConfigured(self.policies))
-
-    def why_waiting(self, model):
-        return self.core.books.models[model].demand.why_waiting
-
-    def _line(self, action):
-        verb = type(action).__name__.lower()
+    def _remember(self, action):
         match action:
-            case actions.PublishRoutes(model, engines):
-                self.routes[model] = engines
-            case actions.RecordEvent(_, engine, _, kind, reason):
-                self.notes[engine] = f"{kind}: {reason}"
-            case actions.Fetch(launcher, model) | actions.CancelFetch(launcher, model):
-                return f"{verb} {model} on {launcher}"
-            case actions.Start(_, engine, model, devices):
-                return f"start {model} as {engine} on {','.join(devices)}"
-            case actions.MoveImage(_, engine, tier) | actions.Sleep(_, engine, _, "disk" as tier):
-                return f"{verb} {engine} to {tier}"
-            case actions.Admit(waiter, engine, start):
-                return f"grant {waiter} {engine} {start}"
-            case actions.ConfirmCommand(waiter):
-                return f"confirm {waiter}"
-            case actions.Reject(waiter, error):
-                return f"refuse {waiter}: {error.message}"
-            case _:
-                return f"{verb} {action.engine}"
-        return None
+            case actions.PublishRoutes():
+                self.routes[action.model] = action.engines
+            case actions.RecordEvent():
+                self.logged[action.engine] = f"{action.kind}: {action.reason}"
+            case actions.Admit() if action.waiter not in self._manual_waiters:
+                self._tickets[action.engine] += 1
+
+
+def _describe(action):
+    """Return an action's line. Routes and the event log have none: `World` keeps them apart."""
+    match action:
+        case actions.Fetch():
+            return f"fetch {action.model} on {action.launcher}"
+        case actions.CancelFetch():
+            return f"cancel fetch of {action.model} on {action.launcher}"
+        case actions.Start():
+            return f"start {action.model} as {action.engine} on {','.join(action.devices)}"
+        case actions.Wake():
+            return f"wake {action.engine}"
+        case actions.CloseGate():
+            return f"drain {action.engine}"
+        case actions.ReopenGate():
+            return f"reopen {action.engine}"
+        case actions.Sleep(tier=Tier.DISK):
+            return f"sleep {action.engine} to disk"
+        case actions.Sleep():
+            return f"sleep {action.engine}"
+        case actions.MoveImage():
+            return f"move {action.engine} to {action.tier}"
+        case actions.Stop():
+            return f"stop {action.engine}"
+        case actions.Admit():
+            return f"admit {action.waiter} to {action.engine} ({action.start})"
+        case actions.ConfirmCommand():
+            return f"confirm {action.waiter}"
+        case actions.Reject():
+            return f"reject {action.waiter}: {action.error.message}"
+    return None

@@ -1,0 +1,132 @@
+"""Handles what launchers report: the outcomes of operations and downloads, stats, and exits."""
+
+from typing import assert_never
+
+from fma_ray.protocol.engine import EngineState, EngineStats, WakeDeferred
+from fma_ray.scheduling import events
+from fma_ray.scheduling.state import ClusterState, EngineRecord, Trigger
+from fma_ray.scheduling.state.backoff import ModelFailure
+from fma_ray.scheduling.state.lifecycle import ACTIVATING
+from fma_ray.scheduling.views import FailedEngine
+
+
+def on_fetch_finished(state: ClusterState, event: events.FetchFinished) -> None:
+    model = state.models.get(event.model)
+    if model is None or event.launcher not in model.fetching_on:
+        return
+    was_cancelled = not model.fetching_on[event.launcher]
+    state.models.end_fetch(model, event.launcher)
+    launchers = {activation.launcher for activation in model.all_activations}
+    if event.error and launchers and event.launcher not in launchers:
+        return  # Its requests have moved to another launcher.
+    if was_cancelled:  # An activation may have come since, which needs a download of its own.
+        for activation in model.all_activations:
+            state.activations.enqueue(activation)
+    elif event.error:
+        failure = ModelFailure(error=event.error, at_s=state.now_s, engine=None)
+        portions = state.topology.portions_by_launcher[event.launcher]
+        state.models.record_failed_start(model, failure, {p.device.id for p in portions})
+    else:
+        state.models.record_weights(model, event.weight_bytes, [event.launcher])
+
+
+def on_engine_event(state: ClusterState, engine: EngineRecord, event: events.EngineEvent) -> None:
+    match event:
+        case EngineStats():
+            state.engines.record_stats(engine, event)
+            if event.memory and engine.has_slept:
+                state.memory.record_sample(engine, event.memory)
+            return
+        case events.EngineReady():
+            if engine.state in ACTIVATING:  # Otherwise its start has been cancelled meanwhile.
+                _on_ready(state, engine, event)
+        case events.EngineSlept():
+            _on_slept(state, engine, event)
+        case WakeDeferred():
+            _on_wake_deferred(state, engine, event)
+        case events.ImageMoved():
+            state.memory.record_stored(engine, event.memory, expected=engine.moving_to)
+        case events.ImageStoreFailed():
+            state.memory.record_store_failure(engine, event.reason)
+            if engine.state is EngineState.SLEEPING:  # The next plan finds a tier, or stops it.
+                state.engines.record_failed_sleep(engine)
+        case events.EngineExited():
+            _on_exited(state, engine, event)
+        case _:
+            assert_never(event)
+    # An eviction for host memory may have been waiting for this engine, or for its device.
+    state.memory.retry_host_memory_waits(engine.node)
+
+
+def _on_ready(state: ClusterState, engine: EngineRecord, event: events.EngineReady) -> None:
+    model = engine.model
+    if engine.state is EngineState.WAKING:
+        _record_delays(engine, state.now_s)
+    # A wake says nothing about whether a start would succeed, so it clears no failed start.
+    if model.failure and (engine.state is EngineState.STARTING or not model.failure.failed_starts):
+        state.models.record_failure(model, None)
+    if event.memory:
+        state.memory.record(engine, event.memory)
+    state.engines.record_ready(engine, event.start)
+    if engine.prewarm and not model.waiters:
+        kind = "preloaded" if engine.prewarm is Trigger.PRELOAD else "a standby replica"
+        reason = f"it is {kind}, and nobody has asked for it yet"
+        state.engines.set_target_state(engine, EngineState.ASLEEP, reason)
+    elif engine.serving or not engine.retired:  # A requester keeps a retired engine serving.
+        state.engines.put_in_service(engine)
+        state.waiters.admit_all(engine, event.start)
+
+
+def _record_delays(woken: EngineRecord, now_s: float) -> None:
+    """Record how long its requests waited for other models, which earns a standby replica."""
+    model = woken.model
+    # Even the best switch waits for an idle neighbour to sleep, so that much does not count.
+    switch_began_s = woken.since_s - model.history.cost_s[EngineState.SLEEPING]
+    delay_s = sum(max(0.0, switch_began_s - waiter.since_s) for waiter in model.waiters.values())
+    model.history.delay_s.increase(delay_s, now_s)
+
+
+def _on_slept(state: ClusterState, engine: EngineRecord, event: events.EngineSlept) -> None:
+    # A sleep is measured unless it included a drain, or the making of the weight image.
+    had_requests = engine.used_at_s > engine.since_s
+    if not had_requests and engine.memory.image == event.memory.image:
+        engine.model.history.record_cost(EngineState.SLEEPING, state.now_s - engine.since_s)
+    state.memory.record_stored(engine, event.memory, expected=engine.memory.image)
+    _record_asleep(state, engine)
+
+
+def _on_wake_deferred(state: ClusterState, engine: EngineRecord, event: WakeDeferred) -> None:
+    _record_asleep(state, engine)
+    for engine_id, memory in event.grown.items():
+        if grown := state.engines.get(engine_id):
+            state.memory.record_sample(grown, memory)
+    if event.lacking_bytes:
+        state.memory.record_shortfall(engine, event.lacking_bytes)
+
+
+def _record_asleep(state: ClusterState, engine: EngineRecord) -> None:
+    state.engines.record_asleep(engine)
+    state.waiters.settle_commands(engine, EngineState.ASLEEP)
+    if engine.reservation and engine.reservation.released and not engine.terminating:
+        state.reservations.unplace(engine.reservation)
+
+
+def _on_exited(state: ClusterState, engine: EngineRecord, event: events.EngineExited) -> None:
+    model, error = engine.model, event.error
+    state.remove_engine(engine, error)
+    if error is None or engine.state is EngineState.STOPPING:
+        return
+    state.engines.log_failure(engine, error)
+    if engine.retired:  # Its failure says nothing about the model's present revision.
+        return
+    failed = FailedEngine(id=engine.id, launcher=engine.launcher, devices=engine.devices)
+    failure = ModelFailure(error=error, at_s=state.now_s, engine=failed)
+    if engine.state is EngineState.STARTING:
+        # The files may be at fault, so the next start fetches them again. If no engine uses them,
+        # that holds on every launcher, so that they may be newer ones.
+        state.models.require_fetch(model, [engine.launcher] if model.engines else model.fetched_on)
+        state.models.record_failed_start(model, failure, set(engine.devices))
+    elif event.by_request:  # There is no back-off, or one client could lock the others out.
+        state.models.record_failure(model, failure)
+    else:  # The model's requests keep waiting, and get another engine.
+        state.models.record_crash(model, failure, engine.started_at_s)

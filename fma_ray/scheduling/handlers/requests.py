@@ -1,0 +1,66 @@
+"""Handles requests for a model, and administrators' commands."""
+
+from fma_ray.errors import FmaError
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling import events
+from fma_ray.scheduling.planner import admission, explain
+from fma_ray.scheduling.state import ClusterState, ModelRecord, Waiter
+
+
+def on_model_requested(state: ClusterState, event: events.ModelRequested) -> None:
+    model = _configured_model_or_reject(state, event)
+    if model is None:
+        return
+    model.history.requests.increase(1, state.now_s)
+    waiter = Waiter(
+        since_s=state.now_s,
+        ticket=not event.manual,
+        device_deadline_s=state.now_s + event.device_wait_s,
+    )
+    is_waiting = admission.submit(state, model, event.waiter, waiter)
+    if is_waiting and event.manual:
+        state.models.end_backoff(model)
+
+
+def on_admin_command(state: ClusterState, event: events.AdminCommand) -> None:
+    model = _configured_model_or_reject(state, event)
+    if model is None:
+        return
+    engines = model.engines
+    if event.target is EngineState.ASLEEP:
+        if reason := _why_pinned(model):
+            state.waiters.reject(event.waiter, FmaError("pinned", reason))
+            return
+        engines = [engine for engine in engines if engine.state is not EngineState.ASLEEP]
+    else:
+        state.cancel_activations(model)
+        # Requests that wait for a start are rejected with it. Others get a new engine.
+        if all(engine.state is EngineState.STARTING for engine in engines):
+            stopped = FmaError("unavailable", f"{model.name} was stopped.")
+            state.waiters.reject_all(model.waiters, stopped)
+    state.waiters.add_command(event.waiter, engines, event.target)
+    for engine in engines:
+        state.engines.set_target_state(engine, event.target, "an administrator asked for it")
+
+
+def on_stop_requested(state: ClusterState, event: events.StopRequested) -> None:
+    if engine := state.engines.get(event.engine):
+        state.engines.set_target_state(engine, EngineState.STOPPING, event.reason)
+
+
+def _configured_model_or_reject(
+    state: ClusterState, event: events.ModelRequested | events.AdminCommand
+) -> ModelRecord | None:
+    model = state.models.get(event.model)
+    if model is None or model.removed:
+        state.waiters.reject(event.waiter, explain.removed_error(event.model))
+        return None
+    return model
+
+
+def _why_pinned(model: ModelRecord) -> str | None:
+    if model.policy.min_replicas:
+        return f"replicas.min keeps {model.name} awake. Set it to 0 first."
+    if reservation := next(iter(model.reservations.values()), None):
+        return f"{model.name} is kept awake by {reservation.label}. Delete that first."
+    return None

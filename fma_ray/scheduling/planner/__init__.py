@@ -1,0 +1,11 @@
+"""Decides what happens next, for the models and portions that an event has left dirty.
+
+`loop` runs two stages until nothing is dirty:
+
+- `model_review` works out what one model needs, and queues a `PendingActivation` for it.
+  `reservation_review` does so for its reservations, and `admission` deals with its requests.
+- `device_planner` goes through the queues of some portions, and returns a `DevicePlan` of what to
+  preempt, evict, wake and start. It builds that with `plan_builder`, and changes nothing itself.
+
+`prewarmer` places preloads and standby replicas on a timer. `explain` words the reasons.
+"""

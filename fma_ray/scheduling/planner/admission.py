@@ -1,0 +1,63 @@
+"""Decides what happens to a request: it is admitted, queued, kept for a new GPU, or rejected.
+
+A request normally waits in its model's queue, and the model has one pending activation for all of
+them. If no device can take the model, its requests are rejected with `no_device`. The exception is
+one that may wait for Ray's autoscaler to bring a GPU: it stays in `ModelRecord.device_waiters`,
+and is submitted again once there is a place.
+"""
+
+import math
+
+from fma_ray.errors import FmaError
+from fma_ray.protocol.engine import EngineState, StartKind
+from fma_ray.protocol.routing import least_loaded
+from fma_ray.scheduling.planner import explain
+from fma_ray.scheduling.policy import estimates, unmet_demand
+from fma_ray.scheduling.state import ClusterState, ModelRecord, Waiter
+
+
+def submit(state: ClusterState, model: ModelRecord, waiter_id: str, waiter: Waiter) -> bool:
+    """Admit a request to an awake engine, or queue it if there is room. Return whether it waits."""
+    now_s = state.now_s
+    if serving := [engine for engine in model.engines if engine.serving]:
+        engine = least_loaded(serving, lambda engine: engine.load(now_s))
+        state.waiters.admit(waiter_id, engine, StartKind.AWAKE, ticket=waiter.ticket)
+        return False
+    if len(model.waiters) >= model.policy.max_queue:
+        state.waiters.reject(waiter_id, _queue_full_error(model, now_s))
+        return False
+    state.waiters.enqueue(model, waiter_id, waiter)
+    return True
+
+
+def reject_or_await_device(state: ClusterState, model: ModelRecord) -> None:
+    """Reject the requests of a model that has no place, but for those that may wait for a GPU."""
+    now_s = state.now_s
+    if model.may_start(now_s):
+        state.models.record_no_place(model)
+    error = explain.no_place_error(state, model, now_s)
+    gpu_would_help = error.code == "no_device" and unmet_demand.fraction_of_new_gpu(state, model)
+    room = model.policy.max_queue if gpu_would_help else 0
+    state.waiters.await_device(model)
+    for waiter_id, waiter in list(model.device_waiters.items()):
+        if room and now_s < waiter.device_deadline_s:
+            room -= 1
+        else:
+            state.waiters.reject(waiter_id, error)
+
+
+def resubmit_device_waiters(state: ClusterState, model: ModelRecord) -> None:
+    """Submit the requests that have waited for a GPU. Their max_wait counts from this moment."""
+    for waiter_id, waiter in state.waiters.take_device_waiters(model).items():
+        submit(state, model, waiter_id, waiter._replace(since_s=state.now_s))
+
+
+def _queue_full_error(model: ModelRecord, now_s: float) -> FmaError:
+    if activation := model.activation:
+        wait_s = estimates.wait_s(activation, now_s) + activation.duration_s
+    else:
+        cost_s = model.history.cost_s
+        under_way_s = (cost_s.get(engine.state, 0.0) for engine in model.engines)
+        wait_s = max(under_way_s, default=cost_s[EngineState.STARTING])
+    message = f"{len(model.waiters)} requests already wait for {model.name} (max_queue)."
+    return FmaError("queue_full", message, retry_after_s=max(1, math.ceil(wait_s)))

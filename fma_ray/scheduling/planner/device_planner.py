@@ -1,0 +1,305 @@
+"""The second stage of planning: decides what is preempted, evicted, woken and started.
+
+It goes through the queues of some portions and returns a `DevicePlan`, without changing the state.
+An engine is preempted in `_DevicePlanner._preempt`, by the rules in `policy/preemption.py`.
+"""
+
+from collections import Counter
+
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling.planner import explain
+from fma_ray.scheduling.planner.plan_builder import DevicePlan, PlanBuilder
+from fma_ray.scheduling.policy import eviction, preemption
+from fma_ray.scheduling.settings import SleeperLimits
+from fma_ray.scheduling.state import (
+    PREEMPTING,
+    TICKET_GRACE_S,
+    DevicePortion,
+    EngineRecord,
+    PendingActivation,
+    Trigger,
+)
+from fma_ray.scheduling.state.lifecycle import ACTIVATING
+from fma_ray.units import format_bytes
+
+# A wake that found too little GPU memory free is tried again this often, and for this long.
+_WAKE_RETRY_S = 1.0
+_WAKE_PATIENCE_S = 10.0
+
+
+def linked_portions(first: DevicePortion) -> list[DevicePortion]:
+    """Return the portions that are planned together: they share a device, engine or activation."""
+    linked = [first]
+    for portion in linked:  # The list grows while this loop runs.
+        near = list(portion.device.portions)
+        near += [p for e in portion.engines if len(e.portions) > 1 for p in e.portions]
+        near += [p for a in portion.activations if len(a.portions) > 1 for p in a.portions]
+        linked += [other for other in dict.fromkeys(near) if other not in linked]
+    return linked
+
+
+def plan(portions: list[DevicePortion], limits: SleeperLimits, now_s: float) -> DevicePlan:
+    """Return the next steps for portions that `linked_portions` has returned."""
+    return _DevicePlanner(portions, limits, now_s).run()
+
+
+class _DevicePlanner:
+    """Goes through the queue in order, and promises each activation its share before the next.
+
+    A later activation goes ahead only with the room that the earlier ones leave. So a large model
+    gets all of its devices at once, two of them cannot deadlock, and small ones cannot starve it.
+    """
+
+    def __init__(self, portions: list[DevicePortion], limits: SleeperLimits, now_s: float) -> None:
+        self._portions = portions
+        self._limits = limits
+        self._now_s = now_s
+        self._builder = PlanBuilder(limits, now_s)
+        self._plan = self._builder.plan
+        self._promised_bytes = Counter[DevicePortion]()
+        self._entering_bytes = Counter[DevicePortion]()  # Those of them that wait for no victim.
+        self._first_in_queue: dict[DevicePortion, PendingActivation] = {}
+        self._deferred_starts: list[PendingActivation] = []
+
+    def run(self) -> DevicePlan:
+        for engine in dict.fromkeys([e for p in self._portions for e in p.engines if e.target]):
+            if engine.target and engine.state not in ACTIVATING:
+                self._builder.deactivate(engine, engine.target.reason)
+        self._go_through_queue()
+        for start in self._deferred_starts:  # They go last, as a start holds its devices longest.
+            self._activate(start)
+        for engine in dict.fromkeys(e for p in self._portions for e in p.resident_engines):
+            if engine.state is EngineState.DRAINING and engine not in self._builder.decided:
+                self._end_needless_drain(engine)
+            if engine.tickets > engine.tickets_arrived:
+                self._builder.review_at(engine.last_ticket_s + TICKET_GRACE_S)
+        self._builder.enforce_budgets(self._portions)
+        return self._plan
+
+    def _go_through_queue(self) -> None:
+        positions = {
+            activation: preemption.queue_position(activation, self._now_s)
+            for portion in self._portions
+            for activation in portion.activations
+        }
+        portion = self._portions[0]
+        # Once a lone portion is all promised, an ordinary wake can only wait. It then takes a
+        # shortcut, so that a long queue costs little.
+        why_full = ""
+        for activation in sorted(positions, key=positions.__getitem__):
+            if why_full and _is_ordinary_wake(activation):
+                self._wait(activation, why_full)
+                self._builder.review_at(activation.deadline_s)
+                continue
+            self._consider(activation)
+            is_full = self._promised_bytes[portion] >= portion.capacity.usable_bytes
+            if is_full and len(self._portions) == 1:
+                why_full = self._why_behind(activation)
+
+    def _consider(self, activation: PendingActivation) -> None:
+        """Decide whether one activation goes ahead, preempts, waits or is dropped."""
+        if reason := _why_not_ready(activation):
+            return self._wait(activation, reason)
+        own, now_s = activation.engine, self._now_s
+        preempting = activation.trigger in PREEMPTING
+        overdue = preempting and now_s >= activation.deadline_s
+        if preempting:
+            self._builder.review_at(activation.deadline_s)
+        if own and own.state is EngineState.DRAINING and own not in self._builder.decided:
+            return self._builder.reopen(own, "its own requests now come first")
+        victims = self._select_victims(activation)
+        if not (preempting or preemption.are_quiet(victims, now_s)):
+            return self._plan.dropped.append(activation)
+        if victims is None:
+            self._wait(activation, self._why_behind(activation))
+            # Nobody may pass an overdue activation, even into room that it does not need.
+            return self._promise(activation, whole_portions=overdue)
+        self._promise(activation)
+        if victims and not self._fits_while_they_leave(activation, victims):
+            return self._preempt(victims, activation, overdue=overdue)
+        self._entering_bytes.update(dict.fromkeys(activation.portions, activation.share_bytes))
+        if own is None and not overdue:
+            return self._deferred_starts.append(activation)
+        return self._activate(activation)
+
+    def _select_victims(self, activation: PendingActivation) -> list[EngineRecord] | None:
+        """Return who must leave for it to fit beside those ahead, or None if it cannot fit yet."""
+        if activation.engine and activation.engine.state is not EngineState.ASLEEP:
+            return None  # Its own engine is being preempted, and has to fall asleep first.
+        victims: dict[EngineRecord, None] = {}
+        for portion in activation.portions:
+            wanted_bytes = activation.share_bytes + self._promised_bytes[portion]
+            selected = preemption.select_victims(
+                (e for e in portion.resident_engines if e not in self._builder.reopening),
+                wanted_bytes - portion.free_bytes,
+                self._now_s,
+                leaving=self._builder.decided | victims.keys(),
+            )
+            if selected is None:
+                return None
+            victims |= dict.fromkeys(selected)
+        return list(victims)
+
+    def _fits_while_they_leave(
+        self, activation: PendingActivation, victims: list[EngineRecord]
+    ) -> bool:
+        """Return whether the victims leave for others anyway, and it fits beside them meanwhile."""
+        return self._builder.decided.issuperset(victims) and all(
+            portion.free_bytes >= activation.share_bytes + self._entering_bytes[portion]
+            for portion in activation.portions
+        )
+
+    def _preempt(
+        self, victims: list[EngineRecord], preemptor: PendingActivation, *, overdue: bool
+    ) -> None:
+        """Drain the victims and put them to sleep, if their time slices are over.
+
+        They go together: until the last one's slice ends, the others may as well serve.
+        """
+        now_s = self._now_s
+        if self._stop_standby_for(preemptor):
+            return None
+        last = max(victims, key=lambda victim: preemption.preempt_at_s(victim, preemptor, now_s))
+        slice_ends_s = preemption.preempt_at_s(last, preemptor, now_s)
+        has_begun = any(victim.state is EngineState.DRAINING for victim in victims)
+        if slice_ends_s > now_s and not has_begun:
+            self._builder.review_at(slice_ends_s)
+            if last.state is not EngineState.AWAKE:
+                return self._wait(preemptor, explain.blocked_by(last, now_s))
+            name = last.model.name
+            return self._wait(preemptor, f"{name} is busy, and its time slice is not over")
+        # No victim can sleep during another engine's start, so they serve on until that ends.
+        operating = _operating_engine(preemptor)
+        if operating and operating.state is EngineState.STARTING and not (overdue or has_begun):
+            return self._wait(preemptor, explain.blocked_by(operating, now_s))
+        for victim in victims:
+            if victim.state not in ACTIVATING:
+                reason = explain.why_preempted(victim, preemptor, now_s)
+                self._builder.deactivate(victim, reason, successor=preemptor)
+        busiest = max(victims, key=lambda victim: victim.load(now_s))
+        return self._wait(preemptor, explain.blocked_by(busiest, now_s))
+
+    def _activate(self, activation: PendingActivation) -> None:
+        """Wake or start an engine that has room, once the budgets and its devices allow it."""
+        engine = activation.engine
+        if self._stop_standby_for(activation):
+            return
+        if engine and self._waits_for_gpu_memory(activation, engine):
+            return
+        needed = eviction.for_devices(
+            activation.portions, self._limits, self._now_s, waking=engine, incoming=True
+        )
+        if not (needed or engine):
+            needed = eviction.for_launcher_config(activation.portions, activation.model.policy)
+        if needed:
+            self._builder.evict(needed)
+            self._builder.take_devices(activation.portions)  # No later activation may go first.
+            self._wait(activation, f"{needed.engine.model.name} is being evicted to make room")
+        elif self._builder.take_devices(activation.portions):
+            self._plan.ready.append(activation)
+        elif operating := _operating_engine(activation):
+            self._wait(activation, explain.blocked_by(operating, self._now_s))
+        else:
+            self._wait(activation, "another operation on its device goes first")
+
+    def _waits_for_gpu_memory(self, activation: PendingActivation, engine: EngineRecord) -> bool:
+        """Hold back a wake that has just found too little GPU memory, and return whether it has.
+
+        A neighbour's peak may pass, so the wake is tried for a while before anybody is evicted.
+        """
+        shortfall = engine.shortfall
+        if shortfall is None or not shortfall.is_current:
+            return False
+        retry_at_s = shortfall.last_s + _WAKE_RETRY_S
+        if self._now_s >= retry_at_s:
+            return False
+        lacking = format_bytes(shortfall.lacking_bytes)
+        self._wait(activation, f"its GPU lacks {lacking} of free memory")
+        self._builder.review_at(retry_at_s)
+        patience_s = min(_WAKE_PATIENCE_S, activation.model.policy.max_wait_s)
+        if activation.trigger not in PREEMPTING:
+            self._plan.dropped.append(activation)
+        elif shortfall.last_s >= shortfall.first_s + patience_s:
+            self._builder.evict(eviction.for_wake(engine, shortfall.lacking_bytes, self._now_s))
+        return True
+
+    def _stop_standby_for(self, activation: PendingActivation) -> bool:
+        """Stop a standby replica's start that holds up a request or a pin. Return whether so."""
+        engine = _operating_engine(activation)
+        if activation.trigger not in PREEMPTING or engine is None:
+            return False
+        if engine.state is not EngineState.STARTING or engine.prewarm is not Trigger.STANDBY:
+            return False
+        stop_at_s = preemption.stop_standby_at_s(engine, activation)
+        if self._now_s < stop_at_s:
+            self._builder.review_at(stop_at_s)
+            return False
+        reason = f"{activation.model.name} needs the device, and this was only a standby replica"
+        self._builder.abort_start(engine, reason)
+        self._wait(activation, f"a standby replica of {engine.model.name} is being stopped")
+        return True
+
+    def _end_needless_drain(self, engine: EngineRecord) -> None:
+        """Deal with a victim whose preemptor has been cancelled, or has found room elsewhere."""
+        model = engine.model
+        if sum(replica.active for replica in model.engines) < model.policy.max_replicas:
+            self._builder.reopen(engine, "nobody waits for its device any more")
+        else:
+            self._builder.deactivate(engine, "its model is awake elsewhere")
+
+    def _promise(self, activation: PendingActivation, *, whole_portions: bool = False) -> None:
+        for portion in activation.portions:
+            promised = portion.capacity.usable_bytes if whole_portions else activation.share_bytes
+            self._promised_bytes[portion] += promised
+            self._first_in_queue.setdefault(portion, activation)
+
+    def _why_behind(self, activation: PendingActivation) -> str:
+        for portion in activation.portions:
+            if first := self._first_in_queue.get(portion):
+                return f"{first.model.name} is ahead of it in the queue"
+        if activation.engine and activation.engine in self._builder.decided:
+            return explain.blocked_by(activation.engine, self._now_s)
+        resident = next(e for portion in activation.portions for e in portion.resident_engines)
+        return explain.blocked_by(resident, self._now_s)
+
+    def _wait(self, activation: PendingActivation, reason: str) -> None:
+        self._plan.waiting[activation] = reason
+
+
+def _is_ordinary_wake(activation: PendingActivation) -> bool:
+    """Return whether it wakes a sleeper, for requests or for replicas.min."""
+    engine = activation.engine
+    if engine is None or engine.state is not EngineState.ASLEEP:
+        return False
+    return activation.trigger in PREEMPTING and not activation.reservation
+
+
+def _why_not_ready(activation: PendingActivation) -> str | None:
+    """Say what it waits for, if that is no room in the queue. Meanwhile it holds up nobody."""
+    if activation.downloading:
+        return "its weights are being downloaded"
+    if activation.engine and activation.engine.moving_to:
+        return "its weights are being moved to or from the disk"
+    if activation.reservation and not activation.reservation.bound:
+        return "its binding is being recorded"
+    if engine := _foreign_engine_in_the_way(activation):
+        return f"{engine.model.name} still holds its GPU"
+    return None
+
+
+def _foreign_engine_in_the_way(activation: PendingActivation) -> EngineRecord | None:
+    """Return an engine that it must wait out: external and launchers' engines preempt no other."""
+    for own in activation.portions:
+        foreign = [(p, engine) for p in own.foreign_portions for engine in p.resident_engines]
+        if not foreign:
+            continue
+        pinned_bytes = sum(e.share_bytes for e in own.resident_engines if e.pinned)
+        own_fraction = own.fraction_of_device(activation.share_bytes + pinned_bytes)
+        if own_fraction + sum(p.fraction_of_device(e.share_bytes) for p, e in foreign) > 1:
+            _, engine = foreign[0]
+            return engine
+    return None
+
+
+def _operating_engine(activation: PendingActivation) -> EngineRecord | None:
+    return next((p.device.operating for p in activation.portions if p.device.operating), None)

@@ -1,0 +1,110 @@
+"""Words the reasons that people see: why a model waits, is rejected, wakes or is preempted."""
+
+from fma_ray.errors import FmaError
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling.fit import why_it_never_fits
+from fma_ray.scheduling.state import (
+    ClusterState,
+    EngineRecord,
+    ModelRecord,
+    PendingActivation,
+    Trigger,
+)
+from fma_ray.scheduling.state.lifecycle import ACTIVATING
+
+
+def removed_error(model: str) -> FmaError:
+    return FmaError("model_not_found", f"The model {model} has been removed.")
+
+
+def no_place_error(state: ClusterState, model: ModelRecord, now_s: float) -> FmaError:
+    """Return the error for the requests of a model that placement has found no place for."""
+    if model.failure and not model.may_start(now_s):
+        return model.failure.error
+    name, share = model.name, model.policy.share
+    groups = state.topology.index.device_groups
+    if not groups and any(portion.borrowed for portion in state.topology.portions):
+        borrowed = "The GPUs here are borrowed from Kubernetes"
+        message = f"{borrowed}, and no requester Pod holds one for {name}."
+    elif not groups:
+        message = f"There is no device for {name} to run on."
+    elif sizes := why_it_never_fits(share, model.weight_bytes, groups):
+        message = f"{name} can never fit: {sizes}."
+    else:
+        pins = "requester Pods or replicas.min hold" if state.reservations else "replicas.min holds"
+        message = f"{name} needs {share}, but {pins} the devices that it could use."
+    return FmaError("no_device", message)
+
+
+def placement_notes(state: ClusterState) -> list[str]:
+    """Return a sentence for each model that can never fit, or lacks room for its replicas.min."""
+    groups = state.topology.index.device_groups
+    if not (groups and state.initial_sync_done):
+        return []
+    notes = []
+    for model in state.models:
+        if model.removed or model.reservations or any(e.borrowed for e in model.engines):
+            continue
+        wanted = model.policy.min_replicas
+        pinned = sum(engine.pinned for engine in model.engines)
+        if sizes := why_it_never_fits(model.policy.share, model.weight_bytes, groups):
+            notes.append(f"{model.name} can never fit: {sizes}.")
+        elif pinned < wanted and not (model.activation or model.failure):
+            notes.append(f"{model.name}: replicas.min is {wanted}, and there is room for {pinned}.")
+    return notes
+
+
+def why_waiting(model: ModelRecord) -> str:
+    """Say what the model's requests are waiting for."""
+    if model.device_waiters:
+        return "Ray's autoscaler is to bring it a GPU"
+    if active := [engine for engine in model.engines if engine.active]:
+        return f"its engine is {active[0].state}"
+    return next((activation.why_waiting for activation in model.all_activations), "")
+
+
+def why_activated(activation: PendingActivation, now_s: float) -> str:
+    """Say why an engine is started or woken."""
+    model = activation.model
+    match activation.trigger:
+        case Trigger.PIN if activation.reservation:
+            return f"{activation.reservation.label} has reserved it"
+        case Trigger.PIN:
+            return f"replicas.min is {model.policy.min_replicas}"
+        case Trigger.SCALE_UP:
+            load = sum(engine.load(now_s) for engine in model.engines)
+            return f"its replicas have {load} requests in flight"
+        case Trigger.PRELOAD:
+            return "it is preloaded"
+        case Trigger.STANDBY:
+            waited = "its requests have waited for other models"
+            return f"{waited}, and this device has room for a standby replica"
+    requests = sum(waiter.ticket for waiter in model.waiters.values())
+    if not requests:
+        return "an administrator woke it"
+    return "1 request waits" if requests == 1 else f"{requests} requests wait"
+
+
+def why_preempted(victim: EngineRecord, preemptor: PendingActivation, now_s: float) -> str:
+    name = preemptor.model.name
+    if victim.state is EngineState.DRAINING:
+        return f"it is preempted by {name}"
+    if not victim.load(now_s):
+        return f"it is idle, and {name} needs its device"
+    if now_s >= preemptor.deadline_s:
+        return f"{name} has waited its max_wait"
+    if preemptor.model.policy.priority > victim.model.policy.priority:
+        return f"{name} waits, and has a higher priority"
+    return f"its time slice is over, and {name} waits"
+
+
+def blocked_by(engine: EngineRecord, now_s: float) -> str:
+    """Say what an engine is doing that another model has to wait for."""
+    name = engine.model.name
+    if engine.state in ACTIVATING or engine.state is EngineState.STOPPING:
+        return f"{name} is {engine.state} on its device"
+    load = engine.load(now_s)
+    if load and engine.state is not EngineState.SLEEPING:
+        requests = "1 request" if load == 1 else f"{load} requests"
+        return f"{name} is finishing {requests}"
+    return f"{name} is going to sleep"

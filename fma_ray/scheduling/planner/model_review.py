@@ -1,0 +1,192 @@
+"""The first stage of planning: works out what one model needs, and where it should queue for it."""
+
+import math
+
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling.planner import admission, reservation_review
+from fma_ray.scheduling.policy import estimates, placement, replicas
+from fma_ray.scheduling.state import (
+    PREEMPTING,
+    PREWARMING,
+    ClusterState,
+    EngineRecord,
+    ModelRecord,
+    PendingActivation,
+    Trigger,
+)
+from fma_ray.units import format_seconds
+
+# A model that waits, or that has found no place, looks for a better place this often.
+RECONSIDER_S = 2.0
+# A change of place has to gain this much, or a model would alternate between two similar places.
+_MIN_GAIN_S = 0.5
+
+
+def review(state: ClusterState, model: ModelRecord) -> float:
+    """Bring the model's pins, replicas and activation up to date. Return when to do so again."""
+    if model.activation and model.activation.engine and model.activation.engine.active:
+        state.activations.dequeue(model)
+    has_unplaced_reservation = reservation_review.review(state, model)
+    _update_pins(state, model)
+    _remove_surplus_replica(state, model)
+    review_at_s = _apply_idle_sleep(state, model)
+    if model.device_waiters:
+        _retry_device_waiters(state, model)
+    wants_engine = _update_activation(state, model)
+    if wants_engine or has_unplaced_reservation or model.device_waiters:
+        deadlines_s = (waiter.device_deadline_s for waiter in model.device_waiters.values())
+        return min(review_at_s, state.now_s + RECONSIDER_S, *deadlines_s)
+    return review_at_s
+
+
+def reconsider_place(state: ClusterState, model: ModelRecord) -> None:
+    """Move the model's requests to another place, if one has become better. They keep their age."""
+    current, now_s = model.activation, state.now_s
+    if current is None or current.trigger is not Trigger.REQUEST:
+        return
+    best = placement.best_place(state, model, Trigger.REQUEST, now_s)
+    if best is None or best.portions == current.portions:
+        return
+    gain_s = placement.cost_s(state, current, now_s) - placement.cost_s(state, best, now_s)
+    # An overdue activation's wait is bounded where it is. It must not begin a new wait elsewhere.
+    is_free = model.has_files_on(best.launcher) and not estimates.is_contested(best, now_s)
+    if gain_s > _MIN_GAIN_S and (is_free or now_s < current.deadline_s):
+        _enqueue(state, best)
+
+
+# The model's activation
+
+
+def _update_activation(state: ClusterState, model: ModelRecord) -> bool:
+    """Keep, replace or drop the model's activation. Return whether it needs a further engine."""
+    trigger = _trigger(state, model)
+    if model.activation and not _is_still_valid(model.activation, trigger, state.now_s):
+        state.activations.dequeue(model)
+    if trigger and not model.activation:
+        if activation := placement.best_place(state, model, trigger, state.now_s):
+            _enqueue(state, activation)
+        elif trigger in PREEMPTING and model.waiters and not _has_engine_coming(model):
+            admission.reject_or_await_device(state, model)
+    # A failed start makes its launcher look at the files again, also for these activations.
+    for activation in model.all_activations:
+        state.activations.ensure_fetch(activation)
+    return trigger is not None
+
+
+def _trigger(state: ClusterState, model: ModelRecord) -> Trigger | None:
+    """Return the strongest reason for which the model needs a further engine, if it has one."""
+    if _lacks_pinned_replica(state, model):
+        return Trigger.PIN
+    if model.waiters and not _has_engine_coming(model):
+        return Trigger.REQUEST
+    return Trigger.SCALE_UP if replicas.should_grow(model, state.now_s) else None
+
+
+def _lacks_pinned_replica(state: ClusterState, model: ModelRecord) -> bool:
+    return state.initial_sync_done and len(model.pinned_replicas) < model.policy.min_replicas
+
+
+def _has_engine_coming(model: ModelRecord) -> bool:
+    """Return whether the model's requests will be served without an activation of their own."""
+    return any(engine.active for engine in model.engines) or any(
+        reservation.bound and reservation.activation for reservation in model.reservations.values()
+    )
+
+
+def _is_still_valid(activation: PendingActivation, trigger: Trigger | None, now_s: float) -> bool:
+    """Return whether the activation is still what its model needs, and can still be met."""
+    model, portions = activation.model, activation.portions
+    is_undisturbed_prewarm = trigger is None and activation.trigger in PREWARMING
+    if activation.trigger is not trigger and not is_undisturbed_prewarm:
+        return False
+    if activation.engine:
+        if activation.engine.terminating:
+            return False
+    elif not (
+        model.may_start(now_s)
+        and portions[0].device_group.holds(model.policy.share, model.weight_bytes)
+    ):
+        return False
+    # A pending pin has already been subtracted from `unpinned_bytes`.
+    needed_bytes = 0 if activation.trigger is Trigger.PIN else activation.share_bytes
+    return all(portion.unpinned_bytes >= needed_bytes for portion in portions)
+
+
+def _enqueue(state: ClusterState, activation: PendingActivation) -> None:
+    engine = activation.engine
+    if engine and engine.state is EngineState.STARTING:
+        # It was being prewarmed. Its start is under way, so there is nothing to queue for.
+        state.activations.dequeue(activation.model)
+        state.engines.keep_awake(engine)
+    else:
+        state.activations.enqueue(activation)
+
+
+def _retry_device_waiters(state: ClusterState, model: ModelRecord) -> None:
+    trigger = Trigger.PIN if _lacks_pinned_replica(state, model) else Trigger.REQUEST
+    has_place = (
+        (model.activation and model.activation.trigger in PREEMPTING)
+        or _has_engine_coming(model)
+        or placement.best_place(state, model, trigger, state.now_s)
+    )
+    if has_place:
+        admission.resubmit_device_waiters(state, model)
+    else:
+        admission.reject_or_await_device(state, model)
+
+
+# The model's awake engines
+
+
+def _update_pins(state: ClusterState, model: ModelRecord) -> None:
+    """Pin or unpin engines that are awake already, towards replicas.min."""
+    pinned = model.pinned_replicas
+    for engine in pinned[model.policy.min_replicas :]:
+        state.engines.unpin(engine)
+    lacking = model.policy.min_replicas - len(pinned)
+    if model.activation and model.activation.trigger is Trigger.PIN:
+        lacking -= 1
+    for engine in model.engines:
+        if lacking <= 0:
+            return
+        is_free = engine.active and not (engine.pinned or engine.target or engine.reservation)
+        if is_free and placement.may_pin(state, engine, state.now_s):
+            state.engines.pin(engine)
+            lacking -= 1
+
+
+def _remove_surplus_replica(state: ClusterState, model: ModelRecord) -> None:
+    """Have one replica put to sleep, if there are too many or the load has stayed low."""
+    now_s, max_replicas = state.now_s, model.policy.max_replicas
+    state.models.record_trend(model, replicas.load_trend(model, now_s))
+    if sum(engine.serving for engine in model.engines) > max_replicas:
+        reason = f"replicas.max is {max_replicas}"
+    elif replicas.should_shrink(model, now_s):
+        reason = "its model's load has fallen"
+    else:
+        return
+    if engine := replicas.replica_to_remove(model, now_s):
+        state.engines.set_target_state(engine, EngineState.ASLEEP, reason)
+
+
+def _apply_idle_sleep(state: ClusterState, model: ModelRecord) -> float:
+    """Have idle engines put to sleep. Return when the next is due, or the model's trend is."""
+    now_s = state.now_s
+    due_s = [replicas.trend_due_s(model)]
+    for engine in model.engines:
+        if model.waiters and _drains_for_lack_of_requests(engine):
+            state.engines.clear_target_state(engine)
+        sleep_at_s = replicas.idle_sleep_at_s(engine, now_s)
+        if now_s >= sleep_at_s:
+            idle_for = format_seconds(model.policy.idle_sleep_s or 0)
+            reason = f"it has been idle for {idle_for} (idle_sleep)"
+            state.engines.set_target_state(engine, EngineState.ASLEEP, reason)
+        due_s.append(sleep_at_s)
+    return min((at_s for at_s in due_s if at_s > now_s), default=math.inf)
+
+
+def _drains_for_lack_of_requests(engine: EngineRecord) -> bool:
+    """Return whether it is on its way to sleep, and neither a command nor Kubernetes wants that."""
+    if engine.state is not EngineState.DRAINING or engine.target is None:
+        return False
+    return not (engine.terminating or engine.commands or engine.reservation or engine.borrowed)

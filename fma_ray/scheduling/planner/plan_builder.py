@@ -1,0 +1,181 @@
+"""A plan for some portions, and the builder that keeps it safe while steps are added.
+
+The device planner says which engines should leave. The builder works out how each one can: after
+its drain, within the sleepers' budgets, and with one operation at a time on each device.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.memory import SleeperMemory
+from fma_ray.scheduling.actions import Budget
+from fma_ray.scheduling.policy import eviction, tiers
+from fma_ray.scheduling.policy.eviction import Eviction
+from fma_ray.scheduling.settings import SleeperLimits
+from fma_ray.scheduling.state import (
+    DevicePortion,
+    DeviceRecord,
+    EngineRecord,
+    NodeRecord,
+    PendingActivation,
+)
+from fma_ray.scheduling.state.engine_table import Transition
+
+
+@dataclass
+class DevicePlan:
+    """The steps to take on some portions at this moment. Later steps come from later plans."""
+
+    transitions: list[Transition] = field(default_factory=list)
+    image_moves: list[tiers.ImageMove] = field(default_factory=list)
+    ready: list[PendingActivation] = field(default_factory=list)  # These start or wake.
+    dropped: list[PendingActivation] = field(default_factory=list)  # Opportunistic, and blocked.
+    waiting: dict[PendingActivation, str] = field(default_factory=dict)  # With the reasons.
+    review_at_s: float = math.inf  # When to plan again, if no event comes first.
+    short_of_host_memory: bool = False
+
+
+class PlanBuilder:
+    """Collects a `DevicePlan`."""
+
+    def __init__(self, limits: SleeperLimits, now_s: float) -> None:
+        self.plan = DevicePlan()
+        self.decided: set[EngineRecord] = set()  # These are to leave, or are in `reopening`.
+        self.reopening: set[EngineRecord] = set()
+        self._taken_devices: set[DeviceRecord] = set()
+        self._limits = limits
+        self._now_s = now_s
+
+    def deactivate(
+        self, engine: EngineRecord, reason: str, successor: PendingActivation | None = None
+    ) -> None:
+        """Add the engine's next step towards leaving its devices, for `successor` if it has one.
+
+        An engine without requests sleeps or stops, if its devices and the budgets allow that at
+        this moment. Otherwise its gate is closed, and a later plan takes it further.
+        """
+        if engine in self.decided:
+            return
+        self.decided.add(engine)
+        if engine.state in (EngineState.SLEEPING, EngineState.STOPPING):
+            return
+        busy = engine.load(self._now_s) > 0
+        if busy and engine.state is EngineState.DRAINING:
+            drain_ends_s = engine.since_s + engine.model.policy.drain_timeout_s
+            self.review_at(drain_ends_s)
+            busy = self._now_s < drain_ends_s
+        has_left = not busy and self._sleep_or_stop(engine, reason, successor)
+        if engine.state is EngineState.AWAKE and not has_left:
+            self.plan.transitions.append(Transition(engine, EngineState.DRAINING, reason))
+
+    def abort_start(self, engine: EngineRecord, reason: str) -> None:
+        """Stop a starting engine. It is its devices' operation already, so it need not wait."""
+        if engine not in self.decided:
+            self.decided.add(engine)
+            self.plan.transitions.append(Transition(engine, EngineState.STOPPING, reason))
+
+    def reopen(self, engine: EngineRecord, reason: str) -> None:
+        """Cancel the engine's drain."""
+        self.decided.add(engine)
+        self.reopening.add(engine)
+        self.plan.transitions.append(Transition(engine, EngineState.REOPENING, reason))
+
+    def evict(self, needed: Eviction) -> None:
+        """Add the eviction, if it can begin. If it cannot, a later plan finds it needed again."""
+        engine = needed.engine
+        if needed.to_disk:
+            self.plan.image_moves.append(tiers.ImageMove(engine, needed.to_disk, needed.reason))
+        elif needed.budget is Budget.HOST_MEMORY and engine.moving_to:
+            pass  # The end of its move either makes room, or shows who has to go.
+        elif engine.state is EngineState.ASLEEP and self.take_devices(engine.portions):
+            stop = Transition(engine, EngineState.STOPPING, needed.reason, needed.budget)
+            self.plan.transitions.append(stop)
+
+    def enforce_budgets(self, portions: list[DevicePortion]) -> None:
+        """Evict for a budget that new measurements have broken, or else rebalance the images."""
+        undisturbed = (
+            portion
+            for portion in portions
+            if not (portion.activations or self._is_taken(portion.device))
+        )
+        needed = eviction.for_devices(undisturbed, self._limits, self._now_s)
+        nodes = dict.fromkeys(portion.node for portion in portions)
+        for node in nodes:
+            needed = needed or self._for_host_memory(node) or eviction.for_disk(node, self._now_s)
+        if needed:
+            self.evict(needed)
+        elif not (self.plan.transitions or self.plan.short_of_host_memory):
+            self.plan.image_moves += filter(None, (tiers.rebalance(n, self._now_s) for n in nodes))
+
+    def take_devices(self, portions: tuple[DevicePortion, ...]) -> bool:
+        """Take these portions' devices for one operation. Return whether all of them were free.
+
+        They are kept from this plan's later steps even if some were not. Otherwise an engine that
+        needs several devices might never find them free at once.
+        """
+        devices = [portion.device for portion in portions]
+        free = not any(map(self._is_taken, devices))
+        self._taken_devices.update(devices)
+        return free
+
+    def review_at(self, at_s: float) -> None:
+        """Have the portions planned again by `at_s`, unless that has passed."""
+        if at_s > self._now_s:
+            self.plan.review_at_s = min(self.plan.review_at_s, at_s)
+
+    def _is_taken(self, device: DeviceRecord) -> bool:
+        return device.operating is not None or device in self._taken_devices
+
+    def _sleep_or_stop(
+        self, engine: EngineRecord, reason: str, successor: PendingActivation | None
+    ) -> bool:
+        """Add the sleep or the stop of an engine without requests. Return whether it can begin."""
+        if engine.terminating:
+            return self._add_operation(Transition(engine, EngineState.STOPPING, reason))
+        memory = needed = None
+        if not engine.has_slept:  # Later sleeps add nothing in host memory or on the disk.
+            memory = tiers.memory_after_first_sleep(engine, self._first_sleeps(), self._now_s)
+            needed = self._for_host_memory(engine.node, engine, memory)
+        needed = needed or eviction.for_devices(
+            engine.portions,
+            self._limits,
+            self._now_s,
+            sleeping=engine,
+            waking=successor.engine if successor else None,
+            incoming=successor is not None,
+        )
+        if needed is None:
+            sleep = Transition(engine, EngineState.SLEEPING, reason, memory=memory)
+            return self._add_operation(sleep)
+        if needed.engine is engine:  # It would be evicted as soon as it slept.
+            reason = f"{reason}; {needed.reason}"
+            stop = Transition(engine, EngineState.STOPPING, reason, needed.budget)
+            return self._add_operation(stop)
+        self.evict(needed)
+        return False
+
+    def _add_operation(self, transition: Transition) -> bool:
+        can_begin = self.take_devices(transition.engine.portions)
+        if can_begin:
+            self.plan.transitions.append(transition)
+        return can_begin
+
+    def _first_sleeps(self) -> list[SleeperMemory]:
+        """Return the memory that this plan's first sleeps will add."""
+        return [transition.memory for transition in self.plan.transitions if transition.memory]
+
+    def _for_host_memory(
+        self,
+        node: NodeRecord,
+        sleeping: EngineRecord | None = None,
+        memory: SleeperMemory | None = None,
+    ) -> Eviction | None:
+        """Check host memory with this plan's first sleeps, and with that of `sleeping` if given."""
+        planned = self._first_sleeps()
+        if memory:
+            planned.append(memory)
+        needed = eviction.for_host_memory(node, self._now_s, sleeping, planned)
+        if needed:
+            self.plan.short_of_host_memory = True
+        return needed

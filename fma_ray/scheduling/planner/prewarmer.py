@@ -1,0 +1,87 @@
+"""Places preloads and standby replicas, one attempt at each tick, on devices that are quiet."""
+
+import math
+from itertools import islice
+
+from fma_ray.scheduling.policy import placement, preemption, prewarm
+from fma_ray.scheduling.state import ClusterState, ModelRecord, Trigger
+from fma_ray.scheduling.state.timers import GlobalTimer
+
+RETRY_S = 2.0
+# A round gives up after this many preloads and this many standbys in a row have found no place,
+# so that its cost does not grow with the number of models.
+_ATTEMPTS = 4
+
+
+class Prewarmer:
+    """Works through `ClusterState.prewarm_queue` in rounds, whenever a device may have room."""
+
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
+        self._queue = state.prewarm_queue
+        self._misses = 0  # The attempts in a row that have found no place.
+        self._last_report_s = -math.inf
+
+    def schedule(self, delay_s: float = 0.0) -> None:
+        """Have a round begin within `delay_s`, if any model is queued."""
+        state = self._state
+        if state.initial_sync_done and self._queue:
+            at_s = min(state.timers.due_s(GlobalTimer.PREWARM), state.now_s + delay_s)
+            state.timers.schedule(GlobalTimer.PREWARM, at_s)
+
+    def on_engine_report(self, *, was_prewarming: bool) -> None:
+        """Schedule a round, because a device may have fallen quiet. One prewarm follows another."""
+        self._last_report_s = self._state.now_s
+        self.schedule(0.0 if was_prewarming else RETRY_S)
+
+    def on_timer(self) -> None:
+        if self._attempt():
+            self.schedule()
+        elif self._state.now_s <= self._last_report_s + preemption.QUIET_S:
+            self.schedule(RETRY_S)  # The device of that report may yet fall quiet.
+
+    def rescore(self, model: ModelRecord) -> bool:
+        """Update the model's place in the queue for standbys. Return whether it deserves one."""
+        priority = prewarm.standby_priority(model, self._state.limits, self._state.now_s)
+        self._queue.set_standby_priority(model, priority)
+        return priority is not None
+
+    def _attempt(self) -> bool:
+        """Try to place one model. Return whether the round goes on."""
+        # Standbys follow after a few preloads, so a preload that fits nowhere blocks nothing.
+        preload_attempts = min(len(self._queue.preloads), _ATTEMPTS)
+        if self._misses < preload_attempts:
+            settled = self._attempt_preload()
+        else:
+            standby_misses = self._misses - preload_attempts
+            model = next(islice(self._queue.standbys, standby_misses, None), None)
+            if model is None or standby_misses >= _ATTEMPTS:
+                self._misses = 0
+                return False
+            settled = self._attempt_standby(model)
+        self._misses = 0 if settled else self._misses + 1
+        return True
+
+    def _attempt_preload(self) -> bool:
+        """Return whether the first model in the queue has been placed, or needs no preload."""
+        model = self._queue.take_preload()
+        has_engine = any(not engine.terminating for engine in model.engines)
+        if has_engine or self._try_place(model, Trigger.PRELOAD):
+            return True
+        self._queue.request_preload(model)  # It goes last: another may fit where it does not.
+        return False
+
+    def _attempt_standby(self, model: ModelRecord) -> bool:
+        """Return whether the model's standby has been placed, or is no longer deserved."""
+        if not self.rescore(model):
+            return True
+        is_prewarming = any(engine.prewarm for engine in model.engines)
+        return not is_prewarming and self._try_place(model, Trigger.STANDBY)
+
+    def _try_place(self, model: ModelRecord, trigger: Trigger) -> bool:
+        if model.activation:
+            return False
+        activation = placement.best_place(self._state, model, trigger, self._state.now_s)
+        if activation:
+            self._state.activations.enqueue(activation)
+        return activation is not None

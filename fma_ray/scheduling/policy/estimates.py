@@ -1,0 +1,122 @@
+"""Estimates how long an activation would wait on its portions, and what it would cost others.
+
+Placement compares places by these figures, and a full queue's Retry-After comes from them.
+"""
+
+import math
+
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling.policy import preemption
+from fma_ray.scheduling.state import (
+    PREEMPTING,
+    DevicePortion,
+    DeviceRecord,
+    EngineRecord,
+    PendingActivation,
+    Trigger,
+)
+from fma_ray.scheduling.state.lifecycle import ACTIVATING, DEACTIVATING
+
+
+def wait_s(activation: PendingActivation, now_s: float) -> float:
+    """Estimate the time until its start or wake could begin. It need not be in the queues yet."""
+    return max(_wait_on_s(portion, activation, now_s) for portion in activation.portions)
+
+
+def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
+    """Estimate the time that the engines now resident on its portions would lose by it."""
+    history = activation.model.history
+    sleep_s = history.cost_s[EngineState.SLEEPING]
+    stay_s = activation.duration_s + history.mean_request_s(now_s) + sleep_s
+    residents = dict.fromkeys(e for p in activation.portions for e in p.resident_engines)
+    cost_s = 0.0
+    for engine in residents:
+        theirs = engine.model.history
+        if engine.prewarm is Trigger.STANDBY:
+            cost_s += theirs.cost_s[EngineState.STARTING] * preemption.NEARLY_STARTED
+        elif engine.model is not activation.model:
+            # The requests that come during the stay wait for half of it, on average.
+            cost_s += theirs.requests_per_s(now_s) * stay_s**2 / 2
+    return cost_s
+
+
+def is_contested(activation: PendingActivation, now_s: float) -> bool:
+    """Return whether anything more than an idle engine stands between it and its portions."""
+    return any(
+        portion.activations
+        or portion.device.operating
+        or any(engine.load(now_s) for engine in portion.resident_engines)
+        for portion in activation.portions
+    )
+
+
+def _wait_on_s(portion: DevicePortion, activation: PendingActivation, now_s: float) -> float:
+    """Add up the activations ahead, the operation under way, and the victims' drains and sleeps."""
+    ahead = _queued_ahead(portion, activation, now_s)
+    own = activation.engine
+    if own and own.state is EngineState.DRAINING and not (ahead or own.target):
+        return 0.0  # Its gate only has to be reopened.
+    total_s = sum(other.duration_s for other in ahead) + _operation_left_s(portion.device, now_s)
+    residents = [e for e in portion.resident_engines if e.prewarm is not Trigger.STANDBY]
+    free_bytes = portion.capacity.usable_bytes - sum(engine.share_bytes for engine in residents)
+    wanted_bytes = activation.share_bytes + sum(other.share_bytes for other in ahead)
+    victims = preemption.select_victims(residents, wanted_bytes - free_bytes, now_s)
+    if victims is None:  # It cannot be awake beside those ahead, so they must also come and go.
+        victims = [engine for engine in residents if not engine.pinned]
+        total_s += sum(_serve_and_sleep_s(other, now_s) for other in ahead)
+    preemptor = ahead[0] if ahead else activation
+    total_s += max((_until_drained_s(victim, preemptor, now_s) for victim in victims), default=0.0)
+    return total_s + sum(
+        victim.model.history.cost_s[EngineState.SLEEPING]
+        for victim in victims
+        if victim.state not in (EngineState.SLEEPING, EngineState.STOPPING)
+    )
+
+
+def _queued_ahead(
+    portion: DevicePortion, activation: PendingActivation, now_s: float
+) -> list[PendingActivation]:
+    if not portion.activations:
+        return []
+    position = preemption.queue_position(activation, now_s)
+    return [
+        other
+        for other in portion.activations
+        if other.model is not activation.model
+        and other.trigger in PREEMPTING
+        and not other.downloading
+        and preemption.queue_position(other, now_s) <= position
+    ]
+
+
+def _operation_left_s(device: DeviceRecord, now_s: float) -> float:
+    """Estimate what is left of the operation under way. A standby's start would be stopped."""
+    engine = device.operating
+    if engine is None or engine.prewarm is Trigger.STANDBY:
+        return 0.0
+    expected_s = engine.model.history.cost_s.get(engine.state, 0.0)
+    # One that is late may be stuck, so it is taken to need as long again as it is late.
+    return abs(expected_s - (now_s - engine.since_s))
+
+
+def _serve_and_sleep_s(activation: PendingActivation, now_s: float) -> float:
+    model = activation.model
+    serve_s = _longest_request_s(model.history.mean_request_s(now_s), len(model.waiters))
+    return serve_s + model.history.cost_s[EngineState.SLEEPING]
+
+
+def _until_drained_s(victim: EngineRecord, preemptor: PendingActivation, now_s: float) -> float:
+    load = len(victim.model.waiters) if victim.state in ACTIVATING else victim.load(now_s)
+    if not load:
+        return 0.0
+    drain_s = _longest_request_s(victim.model.history.mean_request_s(now_s), load)
+    if victim.state in DEACTIVATING:
+        return max(drain_s, now_s - victim.since_s)
+    # It may fall idle before its time slice ends, so only half of what is left of that counts.
+    slice_left_s = max(0.0, preemption.preempt_at_s(victim, preemptor, now_s) - now_s)
+    return drain_s + slice_left_s / 2
+
+
+def _longest_request_s(mean_s: float, requests: int) -> float:
+    """Estimate the duration of the longest of some requests that run side by side."""
+    return mean_s * (1 + math.log(max(1, requests)) / 2)

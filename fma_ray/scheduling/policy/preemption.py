@@ -1,0 +1,125 @@
+"""The rules of preemption: who goes first, which engines make room, and when.
+
+A pending activation that lacks room is the preemptor, and the engines that must sleep for it are
+its victims. An idle victim is preempted at once. A busy one first gets a time slice, so that two
+busy models do not spend all their time on switching. `planner/device_planner.py` applies this.
+"""
+
+from collections.abc import Collection, Iterable
+
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling.state import PREEMPTING, EngineRecord, PendingActivation
+from fma_ray.scheduling.state.lifecycle import ACTIVATING, DEACTIVATING
+
+# A time slice is this many times as long as the switch that would end it.
+TIME_SLICE_FACTOR = 2.0
+# An opportunistic activation displaces only an engine that has been idle for this long.
+QUIET_S = 2.0
+# A standby replica's start is stopped for any request, unless only this fraction of it is left.
+NEARLY_STARTED = 0.2
+
+# The classes of a queue, first to last. They are the first element of `queue_position`.
+_OVERDUE = 0
+_WITHIN_MAX_WAIT = 1
+_OPPORTUNISTIC = 2
+
+
+def queue_position(activation: PendingActivation, now_s: float) -> tuple[int, float, float]:
+    """Return the activation's sort key in a portion's queue: its class, a priority and a time.
+
+    Overdue activations go in the order in which they became overdue, whatever their priority, so
+    none starves. The others go by priority, and then oldest first.
+    """
+    if activation.trigger not in PREEMPTING:
+        return _OPPORTUNISTIC, 0, activation.created_s
+    since_s, policy = activation.since_s, activation.model.policy
+    deadline_s = since_s + policy.max_wait_s
+    if now_s >= deadline_s:
+        return _OVERDUE, 0, deadline_s
+    return _WITHIN_MAX_WAIT, -policy.priority, since_s
+
+
+def select_victims(
+    residents: Iterable[EngineRecord],
+    lacking_bytes: int,
+    now_s: float,
+    leaving: Collection[EngineRecord] = (),
+) -> list[EngineRecord] | None:
+    """Return the engines whose preemption frees `lacking_bytes` with the least harm.
+
+    Return None if preempting all that are not pinned would free too little. Those in `leaving`
+    are about to go anyway, and are taken first.
+    """
+    if lacking_bytes <= 0:
+        return []
+    candidates = [engine for engine in residents if not engine.pinned]
+    candidates.sort(key=lambda engine: _victim_rank(engine, engine in leaving, now_s))
+    victims = []
+    for engine in candidates:
+        victims.append(engine)
+        lacking_bytes -= engine.share_bytes
+        if lacking_bytes <= 0:
+            break
+    else:
+        return None
+    for engine in reversed(victims[:-1]):  # A large last victim may make small ones needless.
+        if lacking_bytes + engine.share_bytes <= 0:
+            lacking_bytes += engine.share_bytes
+            victims.remove(engine)
+    return victims
+
+
+def preempt_at_s(victim: EngineRecord, preemptor: PendingActivation, now_s: float) -> float:
+    """Return when the victim's time slice ends and its gate closes, if it stays busy until then."""
+    if _is_leaving(victim):
+        return now_s
+    if victim.state is EngineState.AWAKE and not victim.load(now_s):
+        return now_s
+    if victim.model.policy.priority < preemptor.model.policy.priority:
+        return now_s
+    if victim.model.policy.priority > preemptor.model.policy.priority:
+        return preemptor.deadline_s
+    switch_s = victim.model.history.cost_s[EngineState.SLEEPING] + preemptor.duration_s
+    not_ready = victim.state in (EngineState.STARTING, EngineState.WAKING)
+    ready_at_s = now_s if not_ready else victim.ready_at_s
+    # The slice begins no earlier than the preemptor's wait. A model that has long been awake often
+    # falls idle within it, and then none of its requests has to wait. That lowers the p99 wait in
+    # simulation.
+    slice_begins_s = max(ready_at_s, preemptor.since_s)
+    return min(slice_begins_s + TIME_SLICE_FACTOR * switch_s, preemptor.deadline_s)
+
+
+def stop_standby_at_s(standby: EngineRecord, preemptor: PendingActivation) -> float:
+    """Return when a standby replica's start is stopped for the preemptor, if it has not ended."""
+    start_s = standby.model.history.cost_s[EngineState.STARTING]
+    patience_s = min(start_s * NEARLY_STARTED, preemptor.model.policy.max_wait_s)
+    nearly_started = standby.since_s + start_s < preemptor.since_s + patience_s
+    return preemptor.since_s + patience_s if nearly_started else preemptor.since_s
+
+
+def are_quiet(victims: list[EngineRecord] | None, now_s: float) -> bool:
+    """Return whether an opportunistic activation may displace what `select_victims` returned."""
+    return victims is not None and all(_is_quiet(victim, now_s) for victim in victims)
+
+
+def _is_quiet(engine: EngineRecord, now_s: float) -> bool:
+    long_idle = engine.state is EngineState.AWAKE and now_s >= engine.used_at_s + QUIET_S
+    return (long_idle or engine.state in DEACTIVATING) and not engine.load(now_s)
+
+
+def _is_leaving(engine: EngineRecord) -> bool:
+    return engine.state in DEACTIVATING or bool(engine.target or engine.prewarm)
+
+
+def _victim_rank(engine: EngineRecord, leaving: bool, now_s: float) -> tuple[float, ...]:
+    """Return a sort key that puts first the engine whose preemption does the least harm."""
+    busy = engine.load(now_s) > 0
+    is_only_replica = sum(replica.serving for replica in engine.model.engines) < 2
+    return (
+        not (leaving or _is_leaving(engine)),
+        engine.state in ACTIVATING,
+        busy,
+        engine.model.policy.priority,
+        is_only_replica,
+        engine.ready_at_s if busy else engine.used_at_s,
+    )

@@ -1,0 +1,40 @@
+"""Decides which models deserve an engine that is started only to sleep.
+
+A preload gives a model its first sleeper. A standby replica is a further one on another device,
+for a model whose requests have had to wait: one of its sleepers is then likely to be on an idle
+GPU.
+"""
+
+import math
+
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling.policy import retention
+from fma_ray.scheduling.settings import SleeperLimits
+from fma_ray.scheduling.state import ModelRecord
+from fma_ray.scheduling.state.history import log_score
+
+# A model earns a standby once its requests' recent waits for others reach this fraction of a start.
+_STANDBY_EARNED_AFTER = 0.05
+_MAX_ENGINES = 3  # A model that has this many gets no standby.
+_MAX_PRELOAD_BACKOFF_S = 3600.0
+
+
+def standby_priority(model: ModelRecord, limits: SleeperLimits, now_s: float) -> float | None:
+    """Return how much the model deserves a standby replica, or None if it deserves none."""
+    if not (limits.spare_copies and 0 < len(model.engines) < _MAX_ENGINES):
+        return None
+    start_s = model.history.cost_s[EngineState.STARTING]
+    if model.history.delay_s.at(now_s) < _STANDBY_EARNED_AFTER * start_s:
+        return None
+    return log_score(retention.standby_score(model, len(model.engines), now_s), now_s)
+
+
+def preload_retry_at_s(model: ModelRecord) -> float:
+    """Return when a preloaded model that has failed is started again, with no request for it.
+
+    This back-off grows faster than that for requests, as each try may put an idle model to sleep.
+    """
+    if not (model.policy.preload and model.failure) or model.engines or model.activation:
+        return math.inf
+    failures = max(1, model.failure.failed_starts, model.early_crashes)
+    return model.failure.at_s + min(_MAX_PRELOAD_BACKOFF_S, 4.0 ** min(failures, 10))

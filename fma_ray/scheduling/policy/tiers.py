@@ -1,0 +1,137 @@
+"""Chooses the tier of each engine's weight image: host memory if that has room, or the disk.
+
+A request never waits for images to change places. An engine that sleeps for the first time takes
+the room that there is. Images move later, while their engines are idle, so that the most used
+end up in host memory.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
+from fma_ray.scheduling.state import EngineRecord, NodeRecord
+
+# These three keep two images from changing places again and again.
+_SETTLE_S = 60.0  # After a move, an image may not come back to host memory for this long.
+_HEADROOM = 0.02  # An image that comes back leaves this fraction of host_memory free.
+_SWAP_FACTOR = 2  # An image displaces another only if it is used this many times as much.
+
+
+class ImageMove(NamedTuple):
+    """A decision to move a sleeper's weight image to another tier."""
+
+    engine: EngineRecord
+    image: WeightImage  # As it will be there.
+    reason: str
+
+
+def expected_image(engine: EngineRecord, tier: Tier) -> WeightImage:
+    """Return the image that `engine` would have in `tier`: a replica's, if it can share one.
+
+    An image that has yet to be made has its engine's id, until the launcher reports the real one.
+    """
+    assert engine.memory.image is not None
+    own = WeightImage(size_bytes=engine.memory.image.size_bytes, tier=tier, id=engine.id)
+    if not engine.shares_image:
+        return own
+    for replica in engine.model.engines:
+        image = replica.memory.image
+        if image is None or image.id == replica.id or not replica.shares_image:
+            continue
+        has_same_weights = replica.retired == engine.retired and image.size_bytes == own.size_bytes
+        if has_same_weights and replica.node is engine.node and image.tier is tier:
+            return image
+    return own
+
+
+def memory_after_first_sleep(
+    engine: EngineRecord, planned: Sequence[SleeperMemory], now_s: float
+) -> SleeperMemory:
+    """Choose the tier of a first sleep, beside others that are `planned`, and return its memory."""
+    if engine.memory.image is None:
+        return engine.memory
+    node = engine.node
+    in_host = replace(engine.memory, image=expected_image(engine, Tier.HOST))
+    on_disk = replace(engine.memory, image=expected_image(engine, Tier.DISK))
+    host_fits = node.host_bytes_with([*planned, in_host]) <= node.host_budget_bytes
+    if host_fits and not engine.model.policy.sleeps_on_disk:
+        return in_host
+    return on_disk if node.has_disk_for([*planned, on_disk], now_s) else in_host
+
+
+def movable_to_disk(sleepers: Iterable[EngineRecord], now_s: float) -> list[EngineRecord]:
+    """Return those whose image would free host memory by moving, once all that share it have."""
+    return [
+        engine
+        for engine in sleepers
+        if engine.memory.image_bytes_in(Tier.HOST)
+        and all(user.state is EngineState.ASLEEP for user in _users_of_image(engine))
+        and _disk_has_room(engine.node, expected_image(engine, Tier.DISK), now_s)
+    ]
+
+
+def rebalance(node: NodeRecord, now_s: float) -> ImageMove | None:
+    """Return the next move that brings the most used disk image to host memory, if one can."""
+    if not node.disk_bytes or node.moving_engine:
+        return None
+    engines = node.engines
+    wanted_in_host = [
+        engine
+        for engine in engines
+        if engine.memory.image_bytes_in(Tier.DISK)
+        and not (engine.terminating or engine.model.policy.sleeps_on_disk)
+    ]
+    if not wanted_in_host:
+        return None
+    movable = movable_to_disk(filter(_is_idle, engines), now_s)
+    least_used = min(movable, key=lambda engine: _requests(engine, now_s), default=None)
+    room_bytes = node.host_budget_bytes * (1 - _HEADROOM)
+    for engine in sorted(wanted_in_host, key=lambda engine: -_requests(engine, now_s)):
+        image = expected_image(engine, Tier.HOST)
+        lacking_bytes = node.host_bytes_with([SleeperMemory(image=image)]) - room_bytes
+        may_move = _is_idle(engine) and now_s >= engine.moved_at_s + _SETTLE_S
+        if lacking_bytes <= 0:  # Even if it may not move yet, the room is kept for it.
+            reason = "host_memory has room for its weights"
+            return ImageMove(engine, image, reason) if may_move else None
+        if may_move and least_used and _should_displace(engine, least_used, lacking_bytes, now_s):
+            reason = f"{engine.model.name} is used far more, and needs its host memory"
+            return ImageMove(least_used, expected_image(least_used, Tier.DISK), reason)
+    return None
+
+
+def can_begin(move: ImageMove, now_s: float) -> bool:
+    """Return whether the engine still sleeps, and its node is free for the move and has room."""
+    node = move.engine.node
+    if move.engine.state is not EngineState.ASLEEP or node.moving_engine:
+        return False
+    return move.image.tier is Tier.HOST or _disk_has_room(node, move.image, now_s)
+
+
+def _should_displace(
+    on_disk: EngineRecord, in_host: EngineRecord, lacking_bytes: float, now_s: float
+) -> bool:
+    if in_host.memory.image_bytes_in(Tier.HOST) < lacking_bytes:
+        return False
+    return _requests(on_disk, now_s) > _SWAP_FACTOR * (_requests(in_host, now_s) + 1)
+
+
+def _disk_has_room(node: NodeRecord, image: WeightImage, now_s: float) -> bool:
+    return node.has_disk_for([SleeperMemory(image=image)], now_s)
+
+
+def _is_idle(engine: EngineRecord) -> bool:
+    is_wanted = engine.model.activation or engine.reservation
+    return engine.state is EngineState.ASLEEP and not (engine.terminating or is_wanted)
+
+
+def _users_of_image(engine: EngineRecord) -> list[EngineRecord]:
+    image = engine.memory.image
+    if image is None or engine.node.images[image] == 1:
+        return [engine]
+    return [other for other in engine.node.engines if other.memory.image == image]
+
+
+def _requests(engine: EngineRecord, now_s: float) -> float:
+    return engine.model.history.requests.at(now_s)

@@ -1,0 +1,125 @@
+"""The records of starts and wakes that are pending, and of the reservations that ask for some."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.shares import Share
+
+if TYPE_CHECKING:
+    from fma_ray.scheduling.state.engine_record import EngineRecord
+    from fma_ray.scheduling.state.hardware import DevicePortion
+    from fma_ray.scheduling.state.model_record import ModelRecord
+
+
+class Trigger(Enum):
+    """Why an engine is to be started or woken."""
+
+    REQUEST = auto()  # Requests wait for its model.
+    PIN = auto()  # replicas.min or a reservation is to keep it awake.
+    SCALE_UP = auto()  # Its model's load calls for one more replica.
+    PRELOAD = auto()
+    STANDBY = auto()  # Its model is to have a further sleeper, on another device.
+
+
+# These preempt whatever is in their way. The others are opportunistic: they displace only engines
+# that have been idle for a while.
+PREEMPTING = frozenset({Trigger.REQUEST, Trigger.PIN})
+# These start an engine only to put it to sleep.
+PREWARMING = frozenset({Trigger.PRELOAD, Trigger.STANDBY})
+
+
+@dataclass(eq=False)
+class PendingActivation:
+    """A start or a wake that waits in the queues of some portions until they have room for it.
+
+    All of its portions belong to one launcher, so it holds up nothing on any other node. A model
+    has at most one, and each of its reservations may have one more.
+    """
+
+    model: "ModelRecord"
+    trigger: Trigger
+    portions: tuple["DevicePortion", ...]
+    engine: "EngineRecord | None"  # The engine to wake. With None, a new one is started.
+    created_s: float
+    reservation: "Reservation | None" = None
+    why_waiting: str = ""
+    share_bytes: int = field(init=False)  # On each of its portions.
+
+    def __post_init__(self) -> None:
+        self.share_bytes = self.portions[0].capacity.share_bytes(self.share)
+
+    @property
+    def share(self) -> Share:
+        return (self.engine or self.reservation or self.model.policy).share
+
+    @property
+    def launcher(self) -> str:
+        return self.portions[0].launcher
+
+    @property
+    def owner(self) -> "Reservation | ModelRecord":
+        """The record whose `activation` this is."""
+        return self.reservation or self.model
+
+    @property
+    def since_s(self) -> float:
+        """When its wait began. Requests keep their age when they move to another device."""
+        oldest = next(iter(self.model.waiters.values()), None)
+        if oldest is None:
+            return self.created_s
+        if self.trigger is Trigger.REQUEST:
+            return oldest.since_s
+        return min(self.created_s, oldest.since_s)
+
+    @property
+    def deadline_s(self) -> float:
+        """When it has waited its model's max_wait, and becomes overdue."""
+        return self.since_s + self.model.policy.max_wait_s
+
+    @property
+    def duration_s(self) -> float:
+        """How long the start or the wake itself is expected to take."""
+        operation = EngineState.WAKING if self.engine else EngineState.STARTING
+        return self.model.history.cost_s[operation]
+
+    @property
+    def downloading(self) -> bool:
+        """Whether it is a start whose launcher does not have the weights yet."""
+        if self.engine is not None:
+            return False
+        portion = self.portions[0]
+        return not portion.external and portion.launcher not in self.model.fetched_on
+
+
+@dataclass(eq=False, kw_only=True)
+class Reservation:
+    """A requester Pod's hold on one engine, which stays awake until the Pod releases it.
+
+    A reservation is first only placed, which sets aside its room and perhaps a sleeper. The bridge
+    records that choice in Kubernetes, and sends the reservation again with the engine's id. That
+    binds it, and only then is the engine woken or started.
+    """
+
+    id: str
+    model: "ModelRecord"
+    devices: tuple[str, ...]  # The Pod's own GPUs. With none, it gets GPUs that a launcher owns.
+    external: bool  # Its engine runs in a provider Pod.
+    label: str  # How messages name the Pod.
+    fraction: Fraction | None  # Of each device, in place of the model's share.
+    engine_id: str = ""  # It is only a proposal until the reservation is bound.
+    bound: bool = False
+    activation: PendingActivation | None = None
+    engine: "EngineRecord | None" = None
+    why_unplaced: str = ""
+    lacks_room: bool = False  # It is unplaced for want of owned GPUs, so more of them would help.
+    served: bool = False  # Its engine has been ready.
+    released: bool = False  # It is kept only until its engine has left the device.
+    exit_reason: str | None = None  # How its engine ended after it had served. It gets no other.
+
+    @property
+    def share(self) -> Share:
+        share = self.model.policy.share
+        return Share(share.devices, self.fraction) if self.fraction else share

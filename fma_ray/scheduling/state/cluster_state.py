@@ -1,0 +1,134 @@
+"""The root of the scheduler's state, and the changes that span several of its tables."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+
+from fma_ray.errors import FmaError
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling.events import LauncherJoined
+from fma_ray.scheduling.settings import SleeperLimits
+from fma_ray.scheduling.state.activation import PendingActivation
+from fma_ray.scheduling.state.activation_queues import ActivationQueues
+from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.engine_record import EngineRecord
+from fma_ray.scheduling.state.engine_table import EngineTable
+from fma_ray.scheduling.state.hardware import DevicePortion
+from fma_ray.scheduling.state.memory_accounts import MemoryAccounts
+from fma_ray.scheduling.state.model_record import ModelRecord
+from fma_ray.scheduling.state.model_table import ModelTable
+from fma_ray.scheduling.state.prewarm_queue import PrewarmQueue
+from fma_ray.scheduling.state.reservation_table import ReservationTable
+from fma_ray.scheduling.state.timers import Timers
+from fma_ray.scheduling.state.topology import Topology
+from fma_ray.scheduling.state.waiter_table import WaiterTable
+
+
+class ClusterState:
+    """Everything that the scheduler knows, in one table for each kind of record."""
+
+    def __init__(self, changes: Changes, limits: SleeperLimits, id_prefix: str) -> None:
+        engine_ids = (f"{id_prefix}{number}" for number in count(1))
+        self._changes = changes
+        self.limits = limits
+        self.topology = Topology(changes, limits)
+        self.models = ModelTable(changes)
+        self.waiters = WaiterTable(changes)
+        self.memory = MemoryAccounts(changes)
+        self.activations = ActivationQueues(changes, self.topology.index)
+        self.reservations = ReservationTable(changes, self.activations, engine_ids)
+        self.engines = EngineTable(
+            changes, self.topology.index, self.activations, self.memory, engine_ids
+        )
+        self.prewarm_queue = PrewarmQueue()
+        self.timers = Timers()
+        # Until these two are set, an engine or a reservation that is missing may yet turn up.
+        self.initial_sync_done = False
+        self.reservations_listed = False
+
+    @property
+    def now_s(self) -> float:
+        """The time of the event in hand, or of the last one."""
+        return self._changes.now_s
+
+    def finish_initial_sync(self) -> list[ModelRecord]:
+        """Record that all launchers have reported. Return the models whose pins waited for that."""
+        self.initial_sync_done = True
+        waited = [m for m in self.models if m.policy.min_replicas or m.reservations]
+        self._changes.mark_models(waited)
+        return waited
+
+    def finish_listing_reservations(self) -> None:
+        """Record that the bridge has listed all reservations, so an engine may now lack one."""
+        if not self.reservations_listed:
+            self.reservations_listed = True
+            self._changes.mark_models(engine.model for engine in self.engines)
+            self._changes.mark_models(reservation.model for reservation in self.reservations)
+
+    @contextmanager
+    def adding_launcher(self, joined: LauncherJoined) -> Iterator[dict[str, DevicePortion]]:
+        """Add a launcher, and yield its portions by device so that its engines can be adopted.
+
+        Placement sees the portions only afterwards, so it never takes an occupied one for empty.
+        """
+        portions = self.topology.add_portions(joined)
+        yield {portion.device.id: portion for portion in portions}
+        for portion in portions:
+            self.topology.index.refresh(portion, self.now_s)
+        self._changes.mark_portions(portions)
+        self._changes.mark_models(reservation.model for reservation in self.reservations.unplaced)
+        self._changes.mark_models(self.waiters.models_awaiting_devices)
+
+    def remove_launcher(self, launcher: str) -> list[ModelRecord]:
+        """Remove a launcher and all on it. Return the models that ran or queued there."""
+        affected = []
+        for portion in self.topology.portions_by_launcher[launcher]:
+            self.timers.cancel(portion)
+            affected += [engine.model for engine in portion.engines]
+            affected += [activation.model for activation in portion.activations]
+            while portion.engines:
+                self.remove_engine(portion.engines[0])
+            while portion.activations:
+                self._withdraw(portion.activations[0])
+        self.topology.remove_portions(launcher)
+        for model in self.models:
+            model.fetching_on.pop(launcher, None)
+            model.fetched_on.pop(launcher, None)
+        self._changes.mark_models(affected)
+        return affected
+
+    def remove_engine(self, engine: EngineRecord, error: FmaError | None = None) -> None:
+        """Forget an engine that has exited, on purpose or with `error`, and free what it held."""
+        was_going_to_sleep = engine.state in (EngineState.DRAINING, EngineState.SLEEPING)
+        failed_sleep = error if was_going_to_sleep else None
+        self.waiters.settle_commands(engine, EngineState.ASLEEP, failed_sleep)
+        self.waiters.settle_commands(engine, EngineState.STOPPING)
+        model = engine.model
+        if model.activation and model.activation.engine is engine:
+            self.activations.dequeue(model)
+        if reservation := engine.reservation:
+            exit_reason = str(error) if error else "its engine has ended"
+            reservation.exit_reason = exit_reason if reservation.served else None
+            self.reservations.unplace(reservation)
+        self.engines.detach(engine)
+
+    def cancel_activations(self, model: ModelRecord) -> None:
+        """Cancel the model's pending activations, downloads and prewarming, and clear its failure.
+
+        The planner then makes new ones for whatever still wants the model.
+        """
+        model.failure = None
+        model.early_crashes = 0
+        self.prewarm_queue.cancel(model)
+        for activation in model.all_activations:
+            if activation.reservation and not activation.reservation.bound:
+                self.reservations.unplace(activation.reservation)  # It may get another engine.
+            else:
+                self.activations.dequeue(activation.owner)
+        self.models.cancel_fetches(model)
+
+    def _withdraw(self, activation: PendingActivation) -> None:
+        if activation.reservation:
+            self.reservations.unplace(activation.reservation)
+        else:
+            self.activations.dequeue(activation.model)

@@ -1,0 +1,126 @@
+"""The scheduler's record of one engine."""
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from fma_ray.protocol.engine import EngineState, StartKind
+from fma_ray.protocol.memory import SleeperMemory, WeightImage
+from fma_ray.protocol.shares import Share
+from fma_ray.scheduling.state.activation import Reservation, Trigger
+from fma_ray.scheduling.state.hardware import DevicePortion, NodeRecord
+from fma_ray.scheduling.state.lifecycle import ACTIVATING
+
+if TYPE_CHECKING:
+    from fma_ray.scheduling.state.model_record import ModelRecord
+
+# How long an admitted request may take to reach its engine before a drain stops waiting for it.
+TICKET_GRACE_S = 2.0
+
+
+class TargetState(NamedTuple):
+    """The state that an engine is to reach once its requests have ended, and why."""
+
+    state: EngineState  # ASLEEP or STOPPING.
+    reason: str
+
+
+class MemoryShortfall(NamedTuple):
+    """A run of wakes that each found too little memory free on the sleeper's GPU."""
+
+    lacking_bytes: int
+    first_s: float
+    last_s: float
+    is_current: bool = True  # It turns False when another engine on that GPU exits.
+
+
+@dataclass(eq=False, kw_only=True)
+class EngineRecord:
+    """An engine, from the order to start it (or its discovery) until its exit is reported."""
+
+    id: str
+    model: "ModelRecord"
+    portions: tuple[DevicePortion, ...]  # They belong to one launcher, and have one capacity.
+    share: Share
+    share_bytes: int = field(init=False)  # On each of its portions.
+
+    # Its state
+    state: EngineState
+    since_s: float  # When it entered that state.
+    used_at_s: float  # When it last became ready, or had a request.
+    started_at_s: float = -math.inf  # When its start ended. It is unknown for an adopted engine.
+    ready_at_s: float = -math.inf  # When its gate last opened.
+    start: StartKind | None = None  # How it was last started or woken.
+    start_s: float | None = None  # How long that took.
+
+    # What is wanted of it
+    pinned: bool = False  # replicas.min or a reservation keeps it awake, so nothing preempts it.
+    reservation: Reservation | None = None  # It stays set until the engine has left its device.
+    retired: bool = False  # Its model has another revision by now, or has been removed.
+    prewarm: Trigger | None = None  # Set while it starts only to be put to sleep.
+    target: TargetState | None = None
+    commands: dict[str, EngineState] = field(default_factory=dict)  # Target states, by waiter.
+
+    # Its memory
+    memory: SleeperMemory = field(default_factory=SleeperMemory)
+    has_slept: bool = False  # From then on its node is charged for `memory`.
+    moving_to: WeightImage | None = None  # While its image moves, the node is charged for both.
+    moved_at_s: float = -math.inf
+    shares_image: bool = True  # It turns False if its weights differ from another replica's.
+    shortfall: MemoryShortfall | None = None
+
+    # Its requests
+    tickets: int = 0  # The requests that have been admitted to it since its gate opened.
+    last_ticket_s: float = -math.inf
+    stats_at_s: float = 0.0  # When the stats came that hold the next three.
+    in_flight: int = 0
+    tickets_arrived: int = 0
+    direct_requests: int | None = 0  # It is None until an adopted engine's first stats.
+
+    def __post_init__(self) -> None:
+        self.share_bytes = self.portions[0].capacity.share_bytes(self.share)
+
+    @property
+    def launcher(self) -> str:
+        return self.portions[0].launcher
+
+    @property
+    def node(self) -> NodeRecord:
+        return self.portions[0].node
+
+    @property
+    def borrowed(self) -> bool:
+        return self.portions[0].borrowed
+
+    @property
+    def external(self) -> bool:
+        return self.portions[0].external
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(portion.device.id for portion in self.portions)
+
+    @property
+    def serving(self) -> bool:
+        """Whether new requests may be sent to it."""
+        return self.state is EngineState.AWAKE and self.target is None
+
+    @property
+    def active(self) -> bool:
+        """Whether it serves, or will take its model's waiters when its operation ends."""
+        return self.serving or (self.state in ACTIVATING and not (self.prewarm or self.retired))
+
+    @property
+    def terminating(self) -> bool:
+        """Whether it is stopping, or will stop once its requests have ended."""
+        if self.state is EngineState.STOPPING:
+            return True
+        return self.target is not None and self.target.state is EngineState.STOPPING
+
+    def load(self, now_s: float) -> int:
+        """Count its requests in flight, and those that were admitted and are still on their way."""
+        if self.state is EngineState.ASLEEP:
+            return 0
+        if now_s >= self.last_ticket_s + TICKET_GRACE_S:
+            return self.in_flight
+        return self.in_flight + max(0, self.tickets - self.tickets_arrived)

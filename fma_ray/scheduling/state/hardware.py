@@ -1,0 +1,123 @@
+"""The records of nodes, of their devices, and of the portions that launchers hold of those."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
+from fma_ray.protocol.shares import DeviceCapacity, DeviceGroup
+from fma_ray.scheduling.events import EXTERNAL_LAUNCHER
+from fma_ray.scheduling.state.activation import PendingActivation, Trigger
+
+if TYPE_CHECKING:
+    from fma_ray.scheduling.state.engine_record import EngineRecord
+
+
+@dataclass(eq=False, kw_only=True)
+class NodeRecord:
+    """A Ray node, whose sleepers share one budget of host memory and one of disk space."""
+
+    id: str
+    portions: list["DevicePortion"] = field(default_factory=list)
+    host_budget_bytes: float = math.inf
+    disk_budget_bytes: int = 0
+    disk_retry_at_s: float = -math.inf  # After a failed write, its disk counts as full until then.
+    moving_engine: "EngineRecord | None" = None  # A node moves one weight image at a time.
+    # Every engine that has slept is charged, even while it is awake, because its image stays.
+    # An image that several engines share counts once.
+    host_bytes: int = 0
+    disk_bytes: int = 0
+    images: Counter[WeightImage] = field(default_factory=Counter)  # With their numbers of users.
+
+    @property
+    def engines(self) -> list["EngineRecord"]:
+        return list(dict.fromkeys(e for portion in self.portions for e in portion.engines))
+
+    def host_bytes_with(self, sleepers: Sequence[SleeperMemory]) -> int:
+        """Return the host memory that would be in use with these further sleepers."""
+        process_bytes = sum(memory.host_bytes for memory in sleepers)
+        return self.host_bytes + process_bytes + self.new_image_bytes(sleepers, Tier.HOST)
+
+    def has_disk_for(self, sleepers: Sequence[SleeperMemory], now_s: float) -> bool:
+        """Return whether the disk could take the images of these further sleepers."""
+        fits = self.disk_bytes + self.new_image_bytes(sleepers, Tier.DISK) <= self.disk_budget_bytes
+        return fits and now_s >= self.disk_retry_at_s
+
+    def new_image_bytes(self, sleepers: Sequence[SleeperMemory], tier: Tier) -> int:
+        """Return the size of these sleepers' images in `tier` that the node does not have."""
+        new = {memory.image for memory in sleepers if memory.image not in self.images}
+        return sum(image.size_bytes for image in new if image and image.tier is tier)
+
+
+@dataclass(eq=False, kw_only=True)
+class DeviceRecord:
+    """A GPU or a CPU slot. Several launchers may each hold a portion of it."""
+
+    id: str
+    portions: list["DevicePortion"] = field(default_factory=list)
+    operating: "EngineRecord | None" = None  # The one that starts, wakes, sleeps or stops on it.
+
+    @property
+    def engines(self) -> list["EngineRecord"]:
+        return [engine for portion in self.portions for engine in portion.engines]
+
+    @property
+    def reserve_bytes(self) -> int:
+        """The GPU memory that its sleepers' residue may take."""
+        return sum(portion.capacity.reserve_bytes for portion in self.portions)
+
+
+@dataclass(eq=False, kw_only=True)
+class DevicePortion:
+    """What one launcher holds of one device, which is usually all of it.
+
+    Engines run on portions, and pending activations queue on them. The external engines of a
+    borrowed GPU have a portion too, under `EXTERNAL_LAUNCHER`.
+    """
+
+    node: NodeRecord
+    launcher: str
+    device: DeviceRecord
+    capacity: DeviceCapacity
+    peers: list["DevicePortion"]  # Its launcher's portions of this capacity, itself included.
+    borrowed: bool = False  # Only a reservation that names its device may use it.
+    worker_group: str = ""
+    engines: list["EngineRecord"] = field(default_factory=list)
+    resident_engines: list["EngineRecord"] = field(default_factory=list)  # Those not asleep.
+    activations: list[PendingActivation] = field(default_factory=list)
+    # Its last plan waits for host memory, which an engine on another device may free.
+    short_of_host_memory: bool = False
+
+    @property
+    def external(self) -> bool:
+        return self.launcher == EXTERNAL_LAUNCHER
+
+    @property
+    def device_group(self) -> DeviceGroup:
+        return DeviceGroup(self.capacity, len(self.peers))
+
+    @property
+    def free_bytes(self) -> int:
+        """What the shares of its resident engines leave."""
+        taken = sum(engine.share_bytes for engine in self.resident_engines)
+        return self.capacity.usable_bytes - taken
+
+    @property
+    def unpinned_bytes(self) -> int:
+        """What pinned engines leave, counting those that are pending. Preemption frees no more."""
+        pinned = [engine.share_bytes for engine in self.engines if engine.pinned]
+        pinned += [a.share_bytes for a in self.activations if a.trigger is Trigger.PIN]
+        return self.capacity.usable_bytes - sum(pinned)
+
+    @property
+    def foreign_portions(self) -> list["DevicePortion"]:
+        """For a launcher's portion, the external one of its device; and the other way round."""
+        return [portion for portion in self.device.portions if portion.external != self.external]
+
+    def fraction_of_device(self, share_bytes: int) -> Fraction:
+        """Return a share of this portion as a fraction of the whole device."""
+        held = Fraction(str(self.capacity.portion))
+        return Fraction(share_bytes, self.capacity.usable_bytes) * held

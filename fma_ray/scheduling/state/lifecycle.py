@@ -1,0 +1,25 @@
+"""The transitions between an engine's states, and the groups of states that the scheduler uses."""
+
+from fma_ray.protocol.engine import EngineState
+
+# An engine may also exit in any state. Its record is then removed.
+TRANSITIONS = {
+    EngineState.STARTING: {EngineState.AWAKE, EngineState.STOPPING},
+    EngineState.AWAKE: {EngineState.DRAINING, EngineState.SLEEPING, EngineState.STOPPING},
+    EngineState.DRAINING: {EngineState.REOPENING, EngineState.SLEEPING, EngineState.STOPPING},
+    EngineState.REOPENING: {EngineState.AWAKE},
+    # It goes back to DRAINING if its weight image cannot be made.
+    EngineState.SLEEPING: {EngineState.ASLEEP, EngineState.DRAINING},
+    EngineState.ASLEEP: {EngineState.WAKING, EngineState.STOPPING},
+    # It goes back to ASLEEP if its GPU has too little free memory.
+    EngineState.WAKING: {EngineState.AWAKE, EngineState.ASLEEP},
+    EngineState.STOPPING: set(),
+}
+
+# In these states an engine changes its devices' memory. A device has one such engine at a time,
+# because vLLM sizes its KV cache from the memory that is free.
+OPERATING = frozenset(
+    {EngineState.STARTING, EngineState.SLEEPING, EngineState.WAKING, EngineState.STOPPING}
+)
+ACTIVATING = frozenset({EngineState.STARTING, EngineState.WAKING, EngineState.REOPENING})
+DEACTIVATING = frozenset({EngineState.DRAINING, EngineState.SLEEPING, EngineState.STOPPING})

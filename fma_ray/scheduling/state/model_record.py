@@ -1,0 +1,82 @@
+"""The scheduler's record of one model, with the requests that wait for it."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from fma_ray.scheduling.settings import ModelPolicy
+from fma_ray.scheduling.state.activation import PendingActivation, Reservation
+from fma_ray.scheduling.state.backoff import ModelFailure
+from fma_ray.scheduling.state.engine_record import EngineRecord
+from fma_ray.scheduling.state.history import ModelHistory
+
+
+class Waiter(NamedTuple):
+    """A request that waits for its model."""
+
+    since_s: float
+    ticket: bool  # Whether a request follows its admission. None follows a manual wake.
+    device_deadline_s: float  # Until when it may wait for the autoscaler to bring a GPU.
+
+
+class LoadTrend(Enum):
+    """What a model's present load says about its number of awake replicas."""
+
+    STEADY = auto()
+    HIGH = auto()  # It calls for one more.
+    LOW = auto()  # One fewer would do.
+
+
+@dataclass(eq=False, kw_only=True)
+class ModelRecord:
+    """A model that is in the config, or that still has engines, downloads or reservations."""
+
+    name: str
+    policy: ModelPolicy
+    history: ModelHistory
+    removed: bool  # It is not in the config.
+    engines: list[EngineRecord] = field(default_factory=list)
+    routes: tuple[str, ...] = ()  # The engines that were last published to the gateways.
+    trend: LoadTrend = LoadTrend.STEADY
+    trend_since_s: float = 0.0
+
+    # Who wants it. Waiters are keyed by their ids, oldest first.
+    waiters: dict[str, Waiter] = field(default_factory=dict)
+    device_waiters: dict[str, Waiter] = field(default_factory=dict)  # They wait for a new GPU.
+    reservations: dict[str, Reservation] = field(default_factory=dict)
+    activation: PendingActivation | None = None
+    no_place_at_s: float = -math.inf  # When its requests last found no device that could take it.
+
+    # Its weights, by launcher. A download is False from its cancellation until its end is reported.
+    fetching_on: dict[str, bool] = field(default_factory=dict)
+    fetched_on: dict[str, None] = field(default_factory=dict)
+    weight_bytes: int = 0  # The least that they take on GPUs, or 0 if that is not known.
+
+    # Its failures
+    failure: ModelFailure | None = None
+    early_crashes: int = 0  # Its engines in a row that started well and crashed soon after.
+
+    @property
+    def all_activations(self) -> list[PendingActivation]:
+        """Its own pending activation, and those of its reservations."""
+        owners: list[Reservation | ModelRecord] = [self, *self.reservations.values()]
+        return [owner.activation for owner in owners if owner.activation]
+
+    @property
+    def pinned_replicas(self) -> list[EngineRecord]:
+        """The engines that replicas.min keeps awake."""
+        return [engine for engine in self.engines if engine.pinned and not engine.reservation]
+
+    def has_files_on(self, launcher: str) -> bool:
+        """Return whether a start on `launcher` would need no long download.
+
+        An adopted engine shows that the files are there, though a Fetch has yet to look them up.
+        """
+        return launcher in self.fetched_on or any(
+            engine.launcher == launcher and not engine.retired for engine in self.engines
+        )
+
+    def may_start(self, now_s: float) -> bool:
+        """Return whether the back-off after its last failure is over, if there was one."""
+        return self.failure is None or now_s >= self.failure.retry_at_s

@@ -1,0 +1,136 @@
+"""The models, and the changes to their policies, weights, failures and routes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from fma_ray.scheduling import actions
+from fma_ray.scheduling.settings import ModelPolicy
+from fma_ray.scheduling.state import backoff
+from fma_ray.scheduling.state.backoff import ModelFailure
+from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.history import DEFAULT_COSTS_S, ModelHistory
+from fma_ray.scheduling.state.keyed_records import KeyedRecords
+from fma_ray.scheduling.state.model_record import LoadTrend, ModelRecord
+
+
+class ModelTable(KeyedRecords[ModelRecord]):
+    """The models, by name."""
+
+    def __init__(self, changes: Changes) -> None:
+        super().__init__()
+        self._changes = changes
+        self._typical_costs_s = dict(DEFAULT_COSTS_S)
+        self.any_needs_several_devices = False
+
+    # The config
+
+    def get_or_create(self, name: str) -> ModelRecord:
+        """Return the model. One that was not known counts as removed until it gets a policy."""
+        if name not in self._records:
+            history = ModelHistory(self._typical_costs_s)
+            model = ModelRecord(name=name, policy=ModelPolicy(), history=history, removed=True)
+            self._records[name] = model
+        return self._records[name]
+
+    def set_policy(self, model: ModelRecord, policy: ModelPolicy) -> None:
+        model.policy = policy
+        model.removed = False
+        self._changes.mark_model(model)
+        if model.activation:  # Its place in the queue depends on its priority and max_wait.
+            self._changes.mark(model.activation)
+
+    def record_shares(self, policies: Mapping[str, ModelPolicy]) -> None:
+        """Note whether any model of this config needs several devices, for later placements."""
+        self.any_needs_several_devices = any(p.share.devices > 1 for p in policies.values())
+
+    def set_removed(self, model: ModelRecord) -> None:
+        model.removed = True
+        model.policy = replace(model.policy, min_replicas=0)
+        self._changes.mark_model(model)
+
+    def forget_if_unused(self, model: ModelRecord) -> None:
+        """Drop a removed model's record, once nothing refers to it."""
+        if model.removed and not (model.engines or model.fetching_on or model.reservations):
+            del self._records[model.name]
+
+    def review_in_order(self, models: Iterable[ModelRecord]) -> None:
+        """Have the planner review these models in this order, after any others that are dirty."""
+        for model in models:
+            self._changes.dirty_models.pop(model, None)
+            self._changes.mark_model(model)
+
+    # Weights
+
+    def cancel_fetches(self, model: ModelRecord) -> None:
+        for launcher, wanted in model.fetching_on.items():
+            if wanted:
+                model.fetching_on[launcher] = False
+                self._changes.emit(actions.CancelFetch(launcher=launcher, model=model.name))
+        self._changes.mark_model(model)
+
+    def end_fetch(self, model: ModelRecord, launcher: str) -> None:
+        """Record that a download is over, whatever its outcome."""
+        del model.fetching_on[launcher]
+        self._changes.mark_model(model)
+        for activation in model.all_activations:
+            self._changes.mark(activation)
+
+    def record_weights(
+        self, model: ModelRecord, weight_bytes: int, launchers: Iterable[str] = ()
+    ) -> None:
+        """Record the size of the model's weights, and that these launchers have them."""
+        model.weight_bytes = weight_bytes
+        model.fetched_on.update(dict.fromkeys(launchers))
+        self._changes.mark_model(model)
+
+    def forget_weights(self, model: ModelRecord) -> None:
+        model.weight_bytes = 0
+        model.fetched_on.clear()
+        self._changes.mark_model(model)
+
+    def require_fetch(self, model: ModelRecord, launchers: Iterable[str]) -> None:
+        """Have these launchers look at the model's files again before they next start it."""
+        for launcher in list(launchers):
+            model.fetched_on.pop(launcher, None)
+        self._changes.mark_model(model)
+
+    # Failures
+
+    def record_failure(self, model: ModelRecord, failure: ModelFailure | None) -> None:
+        """Replace the model's last failure, or clear it with None."""
+        model.failure = failure
+        self._changes.mark_model(model)
+
+    def record_failed_start(
+        self, model: ModelRecord, failure: ModelFailure, devices: set[str]
+    ) -> None:
+        """Begin a back-off, in which its requests get a sleeper if it has one, or the error."""
+        self.record_failure(model, backoff.after_failed_start(failure, devices, model.failure))
+
+    def record_crash(self, model: ModelRecord, failure: ModelFailure, started_at_s: float) -> None:
+        """Record the crash of an engine that had started well. A crash loop begins a back-off."""
+        is_early = backoff.is_early_crash(failure, started_at_s)
+        model.early_crashes = model.early_crashes + 1 if is_early else 0
+        self.record_failure(model, backoff.after_crash(failure, model.early_crashes))
+
+    def end_backoff(self, model: ModelRecord) -> None:
+        if model.failure:
+            self.record_failure(model, replace(model.failure, retry_at_s=0.0))
+
+    # The planner's conclusions. They mark nothing, because they come from planning the model.
+
+    def record_trend(self, model: ModelRecord, trend: LoadTrend) -> None:
+        if trend is not model.trend:
+            model.trend = trend
+            model.trend_since_s = self._changes.now_s
+
+    def record_no_place(self, model: ModelRecord) -> None:
+        """Note that no device could take the model, which counts as demand for the autoscaler."""
+        model.no_place_at_s = self._changes.now_s
+
+    def publish_routes(self, model: ModelRecord) -> None:
+        """Tell the gateways which of the model's engines serve, if that has changed."""
+        routes = tuple(e.id for e in model.engines if e.serving and not e.external)
+        if routes != model.routes:
+            model.routes = routes
+            self._changes.emit(actions.PublishRoutes(model=model.name, engines=routes))

@@ -1,0 +1,108 @@
+"""Keeps the portions sorted, so that placement looks at a few however large the cluster is."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.shares import DeviceCapacity, DeviceGroup
+from fma_ray.scheduling.settings import SleeperLimits
+from fma_ray.scheduling.state.engine_record import EngineRecord
+from fma_ray.scheduling.state.hardware import DevicePortion
+from fma_ray.scheduling.state.history import log_score
+from fma_ray.scheduling.state.sorted_index import SortedIndex
+
+
+class Occupancy(NamedTuple):
+    """How much a portion is in use. As a sort key, it puts the best place for a start first."""
+
+    pinned_fraction: float
+    queue_length: int
+    at_sleeper_limit: bool
+    busy_fraction: float
+    recent_load: float
+    engines: int
+
+
+class PortionIndex:
+    """The portions of each device group, in two orders: least used first, and fullest first.
+
+    Borrowed portions are left out, because the scheduler does not choose those.
+    """
+
+    def __init__(self, limits: SleeperLimits) -> None:
+        self._limits = limits
+        self._by_occupancy: dict[DeviceGroup, SortedIndex[DevicePortion]] = {}
+        self._by_unpinned_bytes: dict[DeviceGroup, SortedIndex[DevicePortion]] = {}
+        # A shortcut into `_by_occupancy`, which saves hashing a device group for each event.
+        self._index_of: dict[DevicePortion, SortedIndex[DevicePortion]] = {}
+
+    @property
+    def device_groups(self) -> list[DeviceGroup]:
+        """The kinds and numbers of devices that the present launchers own."""
+        return [group for group, portions in self._by_occupancy.items() if portions]
+
+    @property
+    def capacities_ever_seen(self) -> list[DeviceCapacity]:
+        """The kinds of devices that any launcher has owned, though it may have gone."""
+        return [group.capacity for group in self._by_occupancy]
+
+    def least_used_first(self, group: DeviceGroup) -> Iterator[DevicePortion]:
+        return iter(self._by_occupancy[group])
+
+    def fullest_first(self, group: DeviceGroup, share_bytes: int) -> Iterator[DevicePortion]:
+        """Iterate over the portions of which pins leave `share_bytes` or more, best fit first."""
+        return self._by_unpinned_bytes[group].starting_at((share_bytes,))
+
+    def occupancy(self, portion: DevicePortion) -> tuple[float, ...]:
+        """Return the portion's `Occupancy` as of its last `refresh`."""
+        return self._index_of[portion].key_of(portion) or ()
+
+    def register(self, portion: DevicePortion) -> None:
+        """Note a new portion, whose peers must be complete. Its first `refresh` lists it."""
+        if not portion.borrowed:
+            index = self._by_occupancy.setdefault(portion.device_group, SortedIndex())
+            self._index_of[portion] = index
+
+    def unregister(self, portion: DevicePortion) -> None:
+        if not portion.borrowed:
+            self._index_of.pop(portion).discard(portion)
+            self._by_unpinned_bytes[portion.device_group].discard(portion)
+
+    def refresh(self, portion: DevicePortion, now_s: float) -> None:
+        """Sort a portion again. The planning loop does so for each one that was dirty."""
+        if portion.borrowed:
+            return
+        index = self._index_of[portion]
+        old, new = index.key_of(portion), self._measure(portion, now_s)
+        if old is None or old.pinned_fraction != new.pinned_fraction:
+            fullest = self._by_unpinned_bytes.setdefault(portion.device_group, SortedIndex())
+            launcher_bytes = unpinned_bytes_of_peers(portion)
+            for peer in portion.peers:
+                fullest.set(peer, (peer.unpinned_bytes, launcher_bytes))
+        index.set(portion, new)
+
+    def _measure(self, portion: DevicePortion, now_s: float) -> Occupancy:
+        usable_bytes = portion.capacity.usable_bytes
+        busy_bytes = sum(
+            engine.share_bytes
+            for engine in portion.resident_engines
+            if engine.state is not EngineState.AWAKE or engine.load(now_s)
+        )
+        return Occupancy(
+            pinned_fraction=1 - portion.unpinned_bytes / usable_bytes,
+            queue_length=len(portion.activations),
+            at_sleeper_limit=len(portion.device.engines) > self._limits.sleepers_per_device,
+            busy_fraction=busy_bytes / usable_bytes,
+            recent_load=log_score(_recent_requests(portion.engines, now_s), now_s),
+            engines=len(portion.engines),
+        )
+
+
+def unpinned_bytes_of_peers(portion: DevicePortion) -> int:
+    """Return what pins leave of all the devices of this kind in the portion's launcher."""
+    return sum(peer.unpinned_bytes for peer in portion.peers)
+
+
+def _recent_requests(engines: Sequence[EngineRecord], now_s: float) -> float:
+    """Sum these engines' recent requests, taking a model's to be spread evenly over its engines."""
+    return sum(e.model.history.requests.at(now_s) / len(e.model.engines) for e in engines)

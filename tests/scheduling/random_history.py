@@ -1,0 +1,453 @@
+"""Drives a scheduler with random events, and checks its actions against a model of the cluster.
+
+The model keeps its own records from the actions alone, and does its own arithmetic. So a fault in
+the scheduler's state cannot hide itself.
+"""
+
+import random
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+from fma_ray.errors import FmaError
+from fma_ray.protocol.bridge import ReservationRequested
+from fma_ray.protocol.engine import EngineState, EngineStats, StartKind
+from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
+from fma_ray.protocol.shares import DeviceCapacity
+from fma_ray.scheduling import ModelPolicy, Scheduler, SleeperLimits, actions, events
+from tests.scheduling.world import GIB, policy
+
+
+class Hardware(NamedTuple):
+    node: str
+    capacities: dict[str, DeviceCapacity]
+
+
+LARGE = DeviceCapacity(80 * GIB, reserve=0.1, name="large")
+SMALL = DeviceCapacity(40 * GIB, reserve=0.1, name="small")
+LAUNCHERS = {
+    "trio": Hardware("n1", dict.fromkeys(["g0", "g1", "g2"], LARGE)),
+    "mixed": Hardware("n2", {"g3": LARGE, "g4": SMALL}),
+    "left": Hardware("n3", {"g5": replace(LARGE, portion=0.5)}),
+    "right": Hardware("n3", {"g5": replace(LARGE, portion=0.5)}),
+    "borrowed": Hardware("n4", dict.fromkeys(["g6", "g7"], LARGE)),
+}
+DEVICES = [f"g{index}" for index in range(8)]
+MODELS = "abcdefghij"
+SHARES = ["1", "1", "1", "0.5", "0.3", "0.1", "1/3", "20GiB", "50GiB", "2", "2", "3"]
+HOST_BUDGET_BYTES = 100
+DISK_BUDGET_BYTES = 120
+IMAGE_BYTES = {"a": 20, "b": 30, "c": 40, "d": 50, "e": 60, "f": 90, "g": 110}
+FAULT = FmaError("engine_failed", "injected")
+
+
+@dataclass(kw_only=True)
+class ModelledEngine:
+    launcher: str
+    devices: tuple[str, ...]
+    model: str
+    policy: ModelPolicy
+    host_bytes: int
+    image_bytes: int
+    tier: Tier = Tier.DEVICE
+    next_tier: Tier = Tier.DEVICE  # It is another while its image is being made or moved.
+    asleep: bool = False
+    open: bool = False  # Its gate.
+    has_slept: bool = False
+    residue_bytes: int = 0
+    in_flight: int = 0
+    tickets: int = 0
+    direct: int = 0
+
+    def image(self, tier):
+        """Return its image in `tier`. One model's engines have equal weights, and share that."""
+        return WeightImage(size_bytes=self.image_bytes, tier=tier, id=f"{self.model}'s")
+
+    @property
+    def memory(self):
+        image = self.image(self.tier) if self.image_bytes else None
+        return SleeperMemory(self.residue_bytes, self.host_bytes, image=image)
+
+    def fraction_of(self, device):
+        """Return its share as a fraction of the whole device's usable memory."""
+        capacity, share = LAUNCHERS[self.launcher].capacities[device], self.policy.share
+        if share.size_bytes:
+            return Fraction(share.size_bytes) / (Fraction(capacity.memory_bytes) * 9 / 10)
+        return share.fraction or Fraction(capacity.portion)
+
+
+class ModelledWaiter(NamedTuple):
+    model: str | None  # None for a command.
+    since_s: float
+    device_wait_s: float = 0
+
+
+class CheckedCluster:
+    """Sends events to a scheduler, applies its actions, and asserts that each one is safe."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.max_sleepers = seed % 4
+        self.scheduler = Scheduler(SleeperLimits(sleepers_per_device=self.max_sleepers))
+        self.now_s = 0.0
+        self.launchers = set()
+        self.fetched = set()
+        self.operations = []  # Those that are under way.
+        self.waiters = {}
+        self.engines = {}
+        self.routes = {}
+        self.policies = {}
+        self.reservations = {}
+
+    def send(self, event):
+        """Send an event, and the ticks that are then due."""
+        for _ in range(1000):
+            self.handle(event)
+            self.check_devices()
+            if self.scheduler.next_tick_s > self.now_s:
+                return self.check_waiters()
+            event = events.Tick()
+        raise AssertionError("A tick is always due.")
+
+    def handle(self, event):
+        for action in self.scheduler.handle(event, self.now_s):
+            self.apply(action)
+
+    def under_way(self, *kinds):
+        """Return the engines that have an operation of one of these kinds."""
+        return {operation.engine for operation in self.operations if isinstance(operation, kinds)}
+
+    def is_reserved(self, engine_id):
+        # The view leaves out the id of an engine that has ended, and this has to know it.
+        reservations = self.scheduler._state.reservations
+        return any(reservation.engine_id == engine_id for reservation in reservations)
+
+    # Invariants
+
+    def check_devices(self):
+        stopping = self.under_way(actions.Stop)
+        operating = stopping | self.under_way(actions.Start, actions.Sleep, actions.Wake)
+        for device in DEVICES:
+            here = {key: e for key, e in self.engines.items() if device in e.devices}
+            residents = {key: e for key, e in here.items() if not e.asleep}
+            for launcher in {engine.launcher for engine in residents.values()}:
+                taken = sum(
+                    e.fraction_of(device) for e in residents.values() if e.launcher == launcher
+                )
+                assert taken <= LAUNCHERS[launcher].capacities[device].portion, "shares do not fit"
+            assert len(operating & here.keys()) <= 1, "two operations on one device"
+            allowed = self.max_sleepers if residents.keys() - stopping else self.max_sleepers + 1
+            assert len(here) - len(residents) <= allowed, "too many sleepers"
+
+    def check_waiters(self):
+        """An overdue request waits only for work that is already under way."""
+        for model, since_s, device_wait_s in self.waiters.values():
+            if model and self.now_s > since_s + device_wait_s + self.policies[model].max_wait_s:
+                draining = (e for e in self.engines.values() if e.in_flight and not e.open)
+                assert self.operations or any(draining), f"{model} is overdue, and nothing moves"
+
+    def check_residue(self, devices):
+        for device in devices:
+            capacities = (LAUNCHERS[name].capacities.get(device) for name in self.launchers)
+            reserve = sum(capacity.reserve_bytes for capacity in capacities if capacity)
+            sleepers = (e for e in self.engines.values() if device in e.devices and e.asleep)
+            assert sum(e.residue_bytes for e in sleepers) <= reserve, "residue beyond the reserve"
+
+    def check_node_of(self, launcher):
+        node = LAUNCHERS[launcher].node
+        here = [e for e in self.engines.values() if LAUNCHERS[e.launcher].node == node]
+        images = {engine.image(tier) for engine in here for tier in (engine.tier, engine.next_tier)}
+        sizes = {tier: sum(i.size_bytes for i in images if i.tier is tier) for tier in Tier}
+        process_bytes = sum(engine.host_bytes for engine in here if engine.has_slept)
+        assert process_bytes + sizes[Tier.HOST] <= HOST_BUDGET_BYTES, "over host_memory"
+        assert sizes[Tier.DISK] <= DISK_BUDGET_BYTES, "over the disk's budget"
+
+    # Actions
+
+    def apply(self, action):
+        match action:
+            case actions.PublishRoutes(model=model, engines=engines):
+                self.routes[model] = engines
+                unreserved = [key for key in engines if not self.is_reserved(key)]
+                assert len(unreserved) <= self.policies.get(model, policy()).max_replicas
+                assert all(self.engines[key].open for key in engines)
+            case actions.Admit():
+                self.apply_admit(action)
+            case actions.ConfirmCommand(waiter=waiter) | actions.Reject(waiter=waiter):
+                del self.waiters[waiter]
+            case actions.CloseGate():  # It has no outcome.
+                self.engines[action.engine].open = False
+            case _ if isinstance(action, actions.Operation):
+                assert action.launcher in self.launchers
+                self.apply_operation(action)
+                self.operations.append(action)
+
+    def apply_admit(self, action):
+        engine, model = self.engines[action.engine], self.waiters.pop(action.waiter).model
+        assert (engine.model, engine.open) == (model, True)
+        is_current = engine.policy.revision == self.policies[model].revision
+        assert is_current or self.is_reserved(action.engine)
+        engine.tickets += 1
+        engine.in_flight += 1
+
+    def apply_operation(self, action):
+        if isinstance(action, actions.Fetch):
+            self.fetched.add((action.launcher, action.model, self.policies[action.model].revision))
+            return
+        if isinstance(action, actions.Start | actions.Wake) and action.launcher == "borrowed":
+            bound = [reservation.engine for reservation in self.reservations.values()]
+            assert action.engine in bound, "awake on a GPU that no requester holds"
+        engine = self.engines.get(action.engine)
+        match action:
+            case actions.Start():
+                self.apply_start(action)
+            case actions.Wake():
+                assert engine.asleep
+                assert action.engine not in self.under_way(actions.MoveImage)
+                engine.asleep = False
+                self.check_residue(engine.devices)
+            case actions.MoveImage():
+                assert engine.asleep
+                assert engine.tier != action.tier
+                engine.next_tier = action.tier
+                self.check_node_of(engine.launcher)
+            case actions.Sleep():
+                engine.open = False
+                if not engine.has_slept:
+                    engine.has_slept = True
+                    engine.next_tier = action.tier
+                    self.check_node_of(engine.launcher)
+            case actions.Stop():
+                engine.open = False
+
+    def apply_start(self, action):
+        current = self.policies[action.model]
+        assert (action.launcher, action.model, current.revision) in self.fetched
+        capacities = LAUNCHERS[action.launcher].capacities
+        assert len({capacities[device] for device in action.devices}) == 1
+        assert len(set(action.devices)) == current.share.devices
+        image_bytes = IMAGE_BYTES.get(action.model, 0)
+        self.engines[action.engine] = ModelledEngine(
+            launcher=action.launcher,
+            devices=action.devices,
+            model=action.model,
+            policy=current,
+            host_bytes=self.random.randrange(15 if image_bytes else 60),
+            image_bytes=image_bytes,
+        )
+        self.check_residue(action.devices)
+
+
+class RandomHistory(CheckedCluster):
+    """Makes up what clients, administrators, requester Pods and launchers do."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.steps = 0
+        self.configure(MODELS)
+        for launcher in LAUNCHERS:
+            self.add_or_remove(launcher)
+        self.send(events.InitialSyncDone())
+        self.send(events.ReservationsListed(frozenset()))
+
+    def step(self):
+        """Let up to a second pass, and have one thing happen."""
+        self.steps += 1
+        self.now_s += self.random.random()
+        self.send(events.Tick())
+        # Each step has its weight, and what it needs to be possible.
+        steps = [
+            (self.request, 20, True),
+            (self.command, 2, True),
+            (self.cancel_request, 2, self.waiting_requests()),
+            (self.end_requests, 20, self.busy_engines()),
+            (self.finish_operation, 45, self.operations),
+            (self.fail_operation, 1, self.operations),
+            (self.crash_engine, 1, self.engines),
+            (self.toggle_launcher, 0.5, True),
+            (self.change_model, 1, True),
+            (self.remove_model, 0.3, True),
+            (self.reserve, 1.5, self.policies),
+            (self.bind, 5, self.reservations),
+            (self.release, 1.5, self.reservations),
+        ]
+        weights = {step: weight for step, weight, is_possible in steps if is_possible}
+        [step] = self.random.choices(list(weights), list(weights.values()))
+        step()
+
+    def settle(self):
+        """Release every reservation, and let all requests, operations and waits come to an end."""
+        self.reservations = {}
+        self.send(events.ReservationsListed(frozenset()))
+        for _ in range(2000):
+            if busy := self.busy_engines():
+                self.change_load(busy[0], -self.engines[busy[0]].in_flight)
+            elif self.operations:
+                self.finish_operation()
+            elif deadlines_s := self.device_deadlines_s():
+                self.now_s = min(deadlines_s)
+                self.send(events.Tick())
+            else:
+                return
+
+    def busy_engines(self):
+        return [key for key, engine in self.engines.items() if engine.in_flight]
+
+    def waiting_requests(self):
+        return [key for key, waiter in self.waiters.items() if waiter.model]
+
+    def device_deadlines_s(self):
+        deadlines_s = (waiter.since_s + waiter.device_wait_s for waiter in self.waiters.values())
+        return [deadline_s for deadline_s in deadlines_s if deadline_s > self.now_s]
+
+    # Clients and administrators
+
+    def request(self):
+        choose = self.random.choice
+        model, waiter = choose(MODELS), str(self.steps)
+        if self.routes.get(model):  # The gateway sends it straight to an engine.
+            return self.change_load(choose(self.routes[model]), choose([1, 4]))
+        device_wait_s = choose([0, 0, 10])
+        self.waiters[waiter] = ModelledWaiter(model, self.now_s, device_wait_s)
+        return self.send(events.ModelRequested(waiter, model, device_wait_s=device_wait_s))
+
+    def cancel_request(self):
+        waiter = self.random.choice(self.waiting_requests())
+        del self.waiters[waiter]
+        self.send(events.RequestCancelled(waiter))
+
+    def end_requests(self):
+        key = self.random.choice(self.busy_engines())
+        self.change_load(key, -self.random.choice([1, self.engines[key].in_flight]))
+
+    def command(self):
+        waiter = str(self.steps)
+        target = self.random.choice([EngineState.ASLEEP, EngineState.STOPPING])
+        self.waiters[waiter] = ModelledWaiter(None, self.now_s)
+        self.send(events.AdminCommand(waiter, self.random.choice(MODELS), target))
+
+    def change_model(self):
+        self.configure([self.random.choice(MODELS)])
+
+    def remove_model(self):
+        self.policies.pop(self.random.choice(MODELS), None)
+        self.configure([])
+
+    def configure(self, changed_models):
+        choose = self.random.choice
+        for model in changed_models:
+            gpu = choose(SHARES)
+            [min_replicas] = self.random.choices([0, 1, 2], weights=[12, 1, 1])
+            self.policies[model] = policy(
+                gpu,
+                revision=gpu + choose("xy"),
+                min_replicas=min_replicas,
+                max_replicas=max(min_replicas, choose([1, 1, 3])),
+                requests_per_replica=2,
+                preload=choose([False, True]),
+                idle_sleep_s=choose([None, 10]),
+                max_wait_s=choose([0, 5, 30]),
+                max_queue=5,
+                drain_timeout_s=choose([5, 120]),
+                priority=choose([0, 0, 1]),
+                sleeps_on_disk=choose([False, False, True]),
+                strict_lru=choose([False, True]),
+            )
+        self.send(events.ModelsConfigured(self.policies))
+
+    # Requester Pods
+
+    def reserve(self):
+        key, model = str(self.steps), self.random.choice(list(self.policies))
+        needs_several = self.policies[model].share.devices > 1
+        choices = [(), ("g6", "g7")] if needs_several else [(), ("g6",), ("g7",)]
+        self.reservations[key] = ReservationRequested(key, model, self.random.choice(choices))
+        self.send(self.reservations[key])
+
+    def bind(self):
+        """Accept the engine that the scheduler has proposed for a reservation, if it has."""
+        key = self.random.choice(list(self.reservations))
+        [view] = [view for view in self.scheduler.queries.reservations() if view.id == key]
+        if view.engine and not self.reservations[key].engine:
+            self.reservations[key] = replace(self.reservations[key], engine=view.engine)
+            self.send(self.reservations[key])
+
+    def release(self):
+        del self.reservations[self.random.choice(list(self.reservations))]
+        self.send(events.ReservationsListed(frozenset(self.reservations)))
+
+    # Launchers
+
+    def toggle_launcher(self):
+        self.add_or_remove(self.random.choice(list(LAUNCHERS)))
+
+    def add_or_remove(self, launcher):
+        if launcher in self.launchers:
+            self.launchers.remove(launcher)
+            self.operations = [op for op in self.operations if op.launcher != launcher]
+            self.engines = {key: e for key, e in self.engines.items() if e.launcher != launcher}
+            return self.send(events.LauncherLost(launcher))
+        self.launchers.add(launcher)
+        return self.send(
+            events.LauncherJoined(
+                launcher=launcher,
+                node=LAUNCHERS[launcher].node,
+                capacities=LAUNCHERS[launcher].capacities,
+                host_budget_bytes=HOST_BUDGET_BYTES,
+                disk_budget_bytes=DISK_BUDGET_BYTES,
+                borrowed=launcher == "borrowed",
+            )
+        )
+
+    def take_operation(self):
+        return self.operations.pop(self.random.randrange(len(self.operations)))
+
+    def fail_operation(self):
+        operation = self.take_operation()
+        if isinstance(operation, actions.Fetch):
+            return self.send(events.FetchFinished(operation.launcher, operation.model, FAULT))
+        return self.end_engine(operation.engine, FAULT)
+
+    def finish_operation(self):
+        operation = self.take_operation()
+        if isinstance(operation, actions.Fetch):
+            return self.send(events.FetchFinished(operation.launcher, operation.model))
+        key, engine = operation.engine, self.engines.get(operation.engine)
+        if engine is None or isinstance(operation, actions.Stop):
+            return self.end_engine(key, None)
+        if engine.next_tier is Tier.DISK and self.random.random() < 0.1:
+            engine.next_tier = Tier.DEVICE
+            engine.has_slept = engine.asleep
+            return self.send(events.ImageStoreFailed(key, "injected"))
+        if engine.next_tier is not Tier.DEVICE:
+            engine.tier = engine.next_tier
+            engine.next_tier = Tier.DEVICE
+        if isinstance(operation, actions.MoveImage):
+            return self.send(events.ImageMoved(key, engine.memory))
+        if isinstance(operation, actions.Sleep):
+            engine.asleep = True
+            engine.residue_bytes = self.random.randrange(3 * GIB)
+            self.change_load(key, -engine.in_flight)
+            return self.send(events.EngineSlept(key, engine.memory))
+        engine.open = key not in self.under_way(actions.Stop)
+        engine.tickets = 0
+        return self.send(events.EngineReady(key, StartKind.WARM, engine.memory))
+
+    def crash_engine(self):
+        self.end_engine(self.random.choice(list(self.engines)), FAULT)
+
+    def end_engine(self, key, error):
+        self.engines.pop(key, None)
+        if self.is_reserved(key):  # Its id may be used again, so no late outcome may follow.
+            self.operations = [op for op in self.operations if getattr(op, "engine", None) != key]
+        self.send(events.EngineExited(key, error))
+
+    def change_load(self, key, by):
+        engine = self.engines[key]
+        engine.in_flight += by
+        engine.direct += max(0, by)
+        stats = EngineStats(key, engine.in_flight, engine.tickets, engine.direct)
+        if engine.asleep:  # The scheduler hears of the sleep next, so the checks wait for that.
+            self.handle(stats)
+        else:
+            self.send(stats)
