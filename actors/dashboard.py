@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fma_ray.launcher.launcher import EngineSummary
+from fma_ray.launcher.engine_reports import EngineSummary
 from fma_ray.protocol.shares import Device
 
 logger = logging.getLogger("fma_ray.actors")

@@ -1,4 +1,7 @@
-"""A real launcher, controller and gateway in one event loop, with real engine processes."""
+"""This module runs a real launcher, controller and gateway in one event loop, without Ray.
+
+Engines are real processes, and requests reach the gateway over loopback.
+"""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -21,18 +24,22 @@ ADMIN = {"authorization": f"Bearer {TOKEN}"}
 
 
 def instant(**fields):
+    """Return the config of a model on the instant engine, which has no weights to load."""
     return {"model": "none", "engine": INSTANT, **fields}
 
 
 async def eventually(condition, timeout_s=30):
+    """Poll the async function `condition` until it returns something true, and return that."""
     async with asyncio.timeout(timeout_s):
         while not (value := await condition()):
             await asyncio.sleep(0.01)
     return value
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Stack:
+    """The running parts, with shorthands for what tests ask of them."""
+
     folder: Path
     config: Config
     launcher: Launcher
@@ -40,49 +47,65 @@ class Stack:
     http: httpx.AsyncClient
 
     async def ask(self, model, **fields):
+        """Send a completion request through the gateway, and return the response."""
         return await self.http.post("/v1/completions", json={"model": model, **fields})
 
     async def engines(self):
+        """Return an engine's status for each model that has one."""
         status = await self.controller.admin.status()
         return {e.model: e for launcher in status.launchers for e in launcher.engines}
 
     async def states(self):
+        """Return each model's state."""
         return {model.name: model.state for model in (await self.controller.admin.status()).models}
 
     async def until(self, model, **expected):
+        """Wait until the status of the model's engine has the `expected` fields, and return it."""
+
         async def matches():
             engine = (await self.engines()).get(model)
-            return engine and all(getattr(engine, k) == v for k, v in expected.items()) and engine
+            if engine and all(getattr(engine, key) == value for key, value in expected.items()):
+                return engine
+            return None
 
         return await eventually(matches)
 
     async def ready(self):
+        """Wait until the launcher has reported and preloading is over."""
+
         async def is_ready():
             return (await self.controller.admin.status()).ready
 
         await eventually(is_ready)
 
     async def reasons(self, model, kind):
+        """Return the reasons of the model's events of one kind, oldest first."""
         return [e.reason for e in await self.controller.admin.events(0, model) if e.kind == kind]
 
     async def apply(self, models, dry_run=False, **sections):
-        order = {"config": {"models": models, **sections}, "dry_run": dry_run}
-        return await self.http.post("/fma/v1/apply", json=order, headers=ADMIN)
+        """Apply a config through the gateway, and return the response."""
+        body = {"config": {"models": models, **sections}, "dry_run": dry_run}
+        return await self.http.post("/fma/v1/apply", json=body, headers=ADMIN)
 
     async def log(self, model):
         return (await self.http.get("/fma/v1/logs", params={"model": model})).json()["text"]
 
 
 @asynccontextmanager
-async def stack(folder, models, *, held=None, env=None, keys=None, store=None, **sections):
+async def stack(directory, models, *, held=None, env=None, keys=None, store=None, **sections):
+    """Serve a config of `models` and further `sections` for the duration of the block.
+
+    `held` are the launcher's devices, by default one CPU slot. `env` adds to the engines'
+    variables, `keys` are the gateway's, and `store` is the controller's RecordStore.
+    """
     config = Config.model_validate({"models": models, **sections})
     launcher = Launcher(
         config,
         held or devices.cpu_slots(1, "test"),
         address="127.0.0.1",
         env=environment(**env or {}),
-        log_folder=folder,
-        directory=folder,
+        log_folder=directory,
+        directory=directory,
     )
     controller = Controller(config, store=store)
     controller.launchers.expect({"launcher"})
@@ -104,7 +127,9 @@ async def stack(folder, models, *, held=None, env=None, keys=None, store=None, *
             base_url=url, timeout=120, limits=limits, verify=False
         ) as http:
             await http.get("/health")
-            yield Stack(folder, config, launcher, controller, http)
+            yield Stack(
+                folder=directory, config=config, launcher=launcher, controller=controller, http=http
+            )
     finally:
         server.should_exit = True
         await controller.close()

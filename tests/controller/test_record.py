@@ -1,16 +1,50 @@
-"""What a released controller stored in Ray's key-value store still opens."""
+"""The records in `stored/` were written by a released controller, and must always load."""
 
+import json
 from fractions import Fraction
 from pathlib import Path
 
-from fma_ray.controller.record import ControllerRecord
+from fma_ray.controller.record import ControllerRecord, StoredReservation
+from fma_ray.protocol.bridge import ReservationRequested
+
+STORED = Path(__file__).with_name("stored")
 
 
-def test_a_version_1_record_opens_whole_and_keeps_its_engines():
-    saved = ControllerRecord.model_validate_json(
-        Path(__file__).with_name("stored").joinpath("v1.json").read_text()
+def load(name):
+    return ControllerRecord.model_validate_json((STORED / name).read_text())
+
+
+def test_a_version_1_record_loads_whole_and_keeps_its_revisions():
+    record = load("v1.json")
+    assert record.config.models["a"].revision == "298606a41ce425b1"
+    assert record.config.budgets.reserve(24 * 2**30) == 0.1
+    assert record.reservations()[0].fraction == Fraction(1, 4)
+    assert ControllerRecord.model_validate_json(record.model_dump_json()) == record
+
+
+def test_a_version_1_record_keeps_the_bridges_models_and_reservations():
+    record = load("v1_bridge.json")
+    declared = record.declared["k"]
+    assert (declared.launcher_config, declared.launcher_config_limit) == ("small", 4)
+    assert declared.revision == "6c05874dfaf747cf"
+    assert record.reservations()[1] == ReservationRequested(
+        reservation="uid-2",
+        model="direct-abc",
+        devices=("GPU-1", "GPU-2"),
+        engine="provider-1",
+        external=True,
+        label="the Pod r2",
     )
-    assert saved.config.models["a"].revision == "298606a41ce425b1"
-    assert saved.config.budgets.reserve(24 * 2**30) == 0.1
-    assert saved.claims[0].to_request().fraction == Fraction(1, 4)
-    assert ControllerRecord.model_validate_json(saved.model_dump_json()) == saved
+
+
+def test_the_bridges_models_and_reservations_are_written_back_under_the_same_keys():
+    stored = json.loads((STORED / "v1_bridge.json").read_text())
+    loaded = load("v1_bridge.json")
+    rebuilt = ControllerRecord(
+        config=loaded.config,
+        declared=loaded.declared,
+        claims=[StoredReservation.of(reservation) for reservation in loaded.reservations()],
+    )
+    written = json.loads(rebuilt.model_dump_json())
+    assert (written["declared"], written["claims"]) == (stored["declared"], stored["claims"])
+    assert ControllerRecord.model_validate(written).declared["k"].revision == "6c05874dfaf747cf"

@@ -1,0 +1,30 @@
+"""A fixture for tests that run a controller with no launcher process and no Ray."""
+
+import pytest
+
+from fma_ray.controller.controller import Controller
+from fma_ray.tasks import Tasks
+
+
+@pytest.fixture
+async def start_controller():
+    """Give a function that starts a Controller, and close each one after the test.
+
+    Unless it is given a `cluster`, the controller expects and attaches only `launchers`, by id.
+    """
+    controllers = []
+    attachments = Tasks()
+
+    def start(config, record=None, *, launchers=None, **options):
+        controller = Controller(config, record, **options)
+        controllers.append(controller)
+        if "cluster" not in options:
+            controller.launchers.expect(set(launchers or ()))
+        for name, launcher in (launchers or {}).items():
+            attachments.spawn(controller.attach(name, name, launcher))
+        return controller
+
+    yield start
+    for controller in controllers:
+        await controller.close()
+    await attachments.cancel()
