@@ -1,8 +1,9 @@
-# Two small chat models that take turns on one device. A CPU is enough.
+# Two small chat models that share one device: while one is awake, the other sleeps.
+# It needs no GPU. Run it with `fma serve configs/demo.yaml`.
 models:
   smol:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    preload: true  # Start it at boot and put it to sleep, so that the first request is a wake.
+    preload: true  # Start it at boot and put it to sleep, so that its first request is fast.
   smol-360m:
     model: HuggingFaceTB/SmolLM2-360M-Instruct
     preload: true

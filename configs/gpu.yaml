@@ -1,4 +1,4 @@
-# Three models for one 24 GiB GPU, on vLLM. Needs the `vllm` extra.
+# Three models on one 24 GiB GPU, served by vLLM. It needs the `vllm` extra.
 models:
   qwen:
     model: Qwen/Qwen3-8B
@@ -7,7 +7,7 @@ models:
     preload: true
   coder:
     model: Qwen/Qwen2.5-Coder-3B-Instruct
-    gpu: 0.75  # It and embed are awake together; qwen has the card to itself.
+    gpu: 0.75  # This leaves room for embed to be awake too. qwen takes the whole GPU.
     max_wait: 10s
   embed:
     model: sentence-transformers/all-MiniLM-L6-v2

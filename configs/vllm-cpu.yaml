@@ -1,4 +1,4 @@
-# The demo's models on real vLLM, without a GPU. `make install-vllm` builds the environment.
+# The demo's models on vLLM's CPU build. Run `make install-vllm` first, to create .venv-vllm.
 engines:
   vllm:
     python: ../.venv-vllm/bin/python

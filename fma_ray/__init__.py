@@ -1,4 +1,7 @@
-"""Serve many language models from few GPUs. The names here are the public Python API."""
+"""fma-ray serves many language models from few GPUs.
+
+The four names here are its public Python API. Every other module is private.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Client", "Engine", "EngineSpec", "FmaError"]
 
-_HOMES = {
+_MODULE_OF = {
     "Client": "fma_ray.client",
     "Engine": "fma_ray.engines.base",
     "EngineSpec": "fma_ray.engines.base",
@@ -19,7 +22,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, because engines import this package under interpreters that lack its dependencies.
-    if name not in _HOMES:
+    """Import a public name when it is first used.
+
+    Engines and the slim image import this package under interpreters that lack its dependencies.
+    """
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULE_OF[name]), name)

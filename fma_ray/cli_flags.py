@@ -1,17 +1,28 @@
-"""Reading an engine's command-line flags without its parser."""
+"""Reads an engine's command-line flags without the engine's own parser.
+
+That parser may be slow to import, or be installed only under another interpreter. These helpers
+are not about the options of the `fma` command.
+"""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 
 def flag_name(argument: str) -> str:
-    """Return `--max-len` for `--max_len=8`, and nothing for what is not a long flag."""
-    return argument.partition("=")[0].replace("_", "-") if argument.startswith("--") else ""
+    """Return `--max-len` for `--max_len=8`, and an empty string for anything but a long flag."""
+    if not argument.startswith("--"):
+        return ""
+    return argument.partition("=")[0].replace("_", "-")
 
 
 def flag_value(args: Sequence[str], name: str, short: str | None = None) -> str | None:
-    """Return the last value given for the flag `name`, or its `short` form."""
-    found = None
-    for argument, following in zip(args, [*args[1:], ""], strict=False):
-        if flag_name(argument) == name or argument.partition("=")[0] == short:
-            found = argument.partition("=")[2] if "=" in argument else following
-    return found
+    """Return the last value given for the flag `name` or its `short` form, or None if it is absent.
+
+    The value follows an equals sign, or else is the next argument.
+    """
+    value = None
+    for argument, following in pairwise([*args, ""]):
+        written, equals, attached = argument.partition("=")
+        if flag_name(argument) == name or written == short:
+            value = attached if equals else following
+    return value

@@ -1,4 +1,7 @@
-"""Administration from Python. For inference, use any OpenAI client."""
+"""The Python client for the administration routes. For inference, use any OpenAI client.
+
+The commands that talk to a server use it too, so it imports nothing of the server's.
+"""
 
 import os
 import sys
@@ -8,93 +11,92 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import httpx
-from pydantic import BaseModel
 
 from fma_ray import ports
-from fma_ray.config import from_mapping, load
-from fma_ray.config.changes import with_absolute_paths
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.status import Change, EventRecord, Status
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _FOLLOW_INTERVAL_S = 0.3
+_TIMEOUT = httpx.Timeout(30, connect=5)
+# A download or a start may take many minutes. The server has its own deadline for every step.
+_NO_READ_TIMEOUT = httpx.Timeout(None, connect=5)
 
 T = TypeVar("T")
-M = TypeVar("M", bound=BaseModel)
 
 
 class Client:
-    """`url` defaults to FMA_URL, and `api_key` to FMA_ADMIN_KEY.
+    """Administers a running server. Every failure is an FmaError.
 
-    Without a key it uses the local admin token, if this user runs the server at `url`, and else
-    FMA_API_KEY. Every failure is an FmaError.
+    `url` defaults to FMA_URL, and `api_key` to FMA_ADMIN_KEY. Without such a key, the client sends
+    the local admin token if this user runs the server at `url`, and otherwise FMA_API_KEY.
     """
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
-        url = url or os.environ.get("FMA_URL") or DEFAULT_URL
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        key = (api_key or os.environ.get("FMA_ADMIN_KEY", "")).strip()
-        self._has_key = bool(key)
-        key = key or os.environ.get("FMA_API_KEY", "").strip()
-        if not key.isprintable():  # httpx's own error would show it.
-            raise FmaError("invalid_api_key", "The API key holds a control character.")
-        try:
-            host = httpx.URL(self.url).host
-        except httpx.InvalidURL as error:
-            raise FmaError("invalid_request", f"{url} is not a URL: {error}") from None
-        try:
-            self._http = httpx.Client(
-                base_url=self.url,
-                headers={b"authorization": f"Bearer {key}".encode()} if key else {},
-                timeout=httpx.Timeout(30, connect=5),
-                # A proxy that the environment names is for other machines, and would see the key.
-                trust_env=not (ports.is_loopback(host) or ports.is_own(host)),
-            )
-        except (httpx.InvalidURL, ImportError, OSError, ValueError) as error:
-            variables = "HTTP_PROXY, ALL_PROXY, NO_PROXY or SSL_CERT_FILE"
-            message = f"A variable such as {variables} cannot be used: {error}"
-            raise FmaError("invalid_request", message) from None
-        self._direct = httpx.HTTPTransport(verify=False)  # Plain HTTP, past any proxy.
+        self.url = _base_url(url or os.environ.get("FMA_URL") or DEFAULT_URL)
+        admin_key = (api_key or os.environ.get("FMA_ADMIN_KEY", "")).strip()
+        self._has_admin_key = bool(admin_key)
+        self._http = _http_client(self.url, admin_key or os.environ.get("FMA_API_KEY", "").strip())
+        # The local admin token goes through this transport, which never uses a proxy. It carries
+        # only plain HTTP, so it needs no certificates.
+        self._direct = httpx.HTTPTransport(verify=False)
 
     def status(self) -> Status:
+        """Return the state of every model, launcher and engine."""
         return self._call("GET", "status", Status.model_validate)
 
     def wake(self, model: str) -> str:
         """Wake or start `model`, and wait for it. Return `awake`, `hot`, `warm` or `cold`."""
-        return self._act("wake", model, "start")
+        return self._command("wake", model, result_field="start")
 
     def sleep(self, model: str) -> str:
-        """Let its requests finish, and put it to sleep. Return its state afterwards."""
-        return self._act("sleep", model, "state")
+        """Let the model's requests finish, then put it to sleep. Return its state afterwards."""
+        return self._command("sleep", model, result_field="state")
 
     def stop(self, model: str) -> str:
-        """Let its requests finish, and end its engine. Return its state afterwards."""
-        return self._act("stop", model, "state")
+        """Let the model's requests finish, then stop its engine. Return its state afterwards."""
+        return self._command("stop", model, result_field="state")
 
     def apply(self, config: str | Path | Mapping[str, Any], dry_run: bool = False) -> list[Change]:
-        """Make the models those of a config file or mapping, all or none. Return what differs.
+        """Replace the server's models with those of a config file or mapping. Return the changes.
 
-        It waits until each changed model that was running has started in its new revision.
+        Either every change is made or none is. The call waits until each changed model that was
+        running has started in its new revision.
         """
+        # The config's schema imports the engines' drivers, which no other call needs.
+        from fma_ray.config import from_mapping, load
+
         if isinstance(config, Mapping):
-            loaded, directory = from_mapping(config), Path.cwd()
+            parsed = from_mapping(config).with_absolute_paths(Path.cwd())
         else:
-            loaded, directory = load(Path(config)), Path(config).absolute().parent
-        order = {"config": with_absolute_paths(loaded, directory).model_dump(), "dry_run": dry_run}
-        options = {"json": order, "timeout": httpx.Timeout(None, connect=5)}  # It may download.
-        return self._call("POST", "apply", _each(Change, "changes"), **options)
+            parsed = load(Path(config)).with_absolute_paths(Path(config).absolute().parent)
+        return self._call(
+            "POST",
+            "apply",
+            lambda body: [Change.model_validate(change) for change in body["changes"]],
+            json={"config": parsed.model_dump(), "dry_run": dry_run},
+            timeout=_NO_READ_TIMEOUT,
+        )
 
     def events(self, model: str | None = None, after: int = 0) -> list[EventRecord]:
-        """Return the recent events, oldest first, whose `number` is above `after`."""
-        query = {"after": after} | ({} if model is None else {"model": model})
-        return self._call("GET", "events", _each(EventRecord, "events"), params=query)
+        """Return the recent events whose `number` is above `after`, oldest first."""
+        query: dict[str, object] = {"after": after}
+        if model is not None:
+            query["model"] = model
+        return self._call(
+            "GET",
+            "events",
+            lambda body: [EventRecord.model_validate(event) for event in body["events"]],
+            params=query,
+        )
 
     def logs(self, model: str) -> str:
         """Return the recent output of the model's latest engines."""
-        return self._read_logs(model, "")[0]
+        text, _ = self._read_logs(model, cursor="")
+        return text
 
     def follow_logs(self, model: str) -> Iterator[str]:
-        """Yield the recent output, then new output as it comes, for ever."""
+        """Yield the recent output, and then new output as it comes. The iterator never ends."""
         cursor = ""
         while True:
             text, cursor = self._read_logs(model, cursor)
@@ -103,6 +105,7 @@ class Client:
             time.sleep(_FOLLOW_INTERVAL_S)
 
     def close(self) -> None:
+        """Close the connections. Leaving a `with` block does this too."""
         self._http.close()
         self._direct.close()
 
@@ -112,45 +115,82 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _act(self, verb: str, model: str, field: str) -> str:
-        # The server has a deadline for every step; a start may take minutes.
-        options = {"json": {"model": model}, "timeout": httpx.Timeout(None, connect=5)}
-        return self._call("POST", verb, lambda answer: str(answer[field]), **options)
+    def _command(self, route: str, model: str, *, result_field: str) -> str:
+        return self._call(
+            "POST",
+            route,
+            lambda body: str(body[result_field]),
+            json={"model": model},
+            timeout=_NO_READ_TIMEOUT,
+        )
 
     def _read_logs(self, model: str, cursor: str) -> tuple[str, str]:
+        """Return the output that follows `cursor`, and the cursor for the next call."""
         query = {"model": model, "cursor": cursor}
-        return self._call("GET", "logs", lambda page: (page["text"], page["cursor"]), params=query)
+        return self._call("GET", "logs", lambda body: (body["text"], body["cursor"]), params=query)
 
-    def _send(self, method: str, path: str, options: dict[str, Any]) -> httpx.Response:
-        request, url = self._http.build_request(method, path, **options), self._http.base_url
-        is_direct = url.scheme == "http" and url.path == "/" and sys.platform == "linux"
-        if is_direct and not self._has_key:
-            from fma_ray.state import admin_token  # It needs Linux, as a server does.
+    def _call(self, method: str, route: str, parse: Callable[[Any], T], **options: Any) -> T:
+        """Call an administration route, and return what `parse` makes of its JSON body."""
+        try:
+            response = self._send(self._http.build_request(method, f"/fma/v1/{route}", **options))
+            response.read()
+        except httpx.HTTPError as error:
+            advice = "Is `fma serve` running? To use another address, pass --url or set FMA_URL."
+            raise UnreachableError(f"No answer from {self.url}: {error}. {advice}") from None
+        try:
+            if response.is_success:
+                return parse(response.json())
+            raise _error_in(response)
+        except (ValueError, KeyError, TypeError):
+            message = (
+                f"{self.url} answered with status {response.status_code}, but not in fma-ray's "
+                "format. Check that this is the address of an fma-ray server."
+            )
+            raise FmaError("unavailable", message) from None
 
-            # Each time, since every run of the server has a token of its own.
-            if found := admin_token.find(url.host, url.port or 80):
-                request.url = request.url.copy_with(host=found.address)
-                request.headers["authorization"] = f"Bearer {found.token}"
+    def _send(self, request: httpx.Request) -> httpx.Response:
+        """Send `request`, with the local admin token if there is one for this server."""
+        base = self._http.base_url
+        may_be_local = base.scheme == "http" and base.path == "/" and sys.platform == "linux"
+        if may_be_local and not self._has_admin_key:
+            from fma_ray.state import admin_token  # It imports fcntl, which Windows lacks.
+
+            # The token is looked up for each request, because every run of a server has a new one.
+            if local := admin_token.find(base.host, base.port or 80):
+                request.url = request.url.copy_with(host=local.address)
+                request.headers["authorization"] = f"Bearer {local.token}"
                 return self._direct.handle_request(request)
         return self._http.send(request)
 
-    def _call(self, method: str, route: str, read: Callable[[Any], T], **options: Any) -> T:
-        try:
-            reply = self._send(method, f"/fma/v1/{route}", options)
-            reply.read()
-        except httpx.HTTPError as error:
-            hint = "Is `fma serve` running? Name another address with --url or FMA_URL."
-            raise UnreachableError(f"No answer from {self.url}: {error}. {hint}") from None
-        try:
-            if reply.is_success:
-                return read(reply.json())
-            problem = reply.json()["error"]
-            retry_after_s = int(reply.headers.get("retry-after", 0)) or None
-            raise FmaError(problem["code"], problem["message"], retry_after_s)
-        except (ValueError, KeyError, TypeError):
-            message = f"{self.url} answered {reply.status_code}, but not as fma-ray does."
-            raise FmaError("unavailable", message) from None
+
+def _base_url(url: str) -> str:
+    """Return the server's root URL. `url` may lack its scheme, or be the OpenAI base URL."""
+    with_scheme = url if "://" in url else f"http://{url}"
+    return with_scheme.rstrip("/").removesuffix("/v1")
 
 
-def _each(kind: type[M], field: str) -> Callable[[Any], list[M]]:
-    return lambda answer: [kind.model_validate(item) for item in answer[field]]
+def _http_client(url: str, key: str) -> httpx.Client:
+    if not key.isprintable():  # The error that httpx raises for this would show the key.
+        raise FmaError("invalid_api_key", "The API key holds a control character.")
+    try:
+        host = httpx.URL(url).host
+    except httpx.InvalidURL as error:
+        raise FmaError("invalid_request", f"{url} is not a URL: {error}") from None
+    try:
+        return httpx.Client(
+            base_url=url,
+            headers={b"authorization": f"Bearer {key}".encode()} if key else {},
+            timeout=_TIMEOUT,
+            # A proxy that the environment names is for other machines, and would see the key.
+            trust_env=not (ports.is_loopback(host) or ports.is_own(host)),
+        )
+    except (httpx.InvalidURL, ImportError, OSError, ValueError) as error:
+        variables = "HTTP_PROXY, ALL_PROXY, NO_PROXY or SSL_CERT_FILE"
+        message = f"A variable such as {variables} has a value that cannot be used: {error}"
+        raise FmaError("invalid_request", message) from None
+
+
+def _error_in(response: httpx.Response) -> FmaError:
+    error = response.json()["error"]
+    retry_after_s = int(response.headers.get("retry-after", 0)) or None
+    return FmaError(error["code"], error["message"], retry_after_s)

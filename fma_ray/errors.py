@@ -1,8 +1,9 @@
-"""The error that users see, and the one place that gives it an HTTP status and OpenAI's shape."""
+"""The error that users see, and how it becomes an HTTP response in OpenAI's format."""
 
 import shlex
 from typing import Any
 
+# Every error code, with its HTTP status. The codes are public, and docs/api.md lists them.
 HTTP_STATUS = {
     "invalid_request": 400,
     "context_length_exceeded": 400,
@@ -26,7 +27,7 @@ HTTP_STATUS = {
 
 
 class FmaError(Exception):
-    """A failure whose `message` names its cause. `code` is stable, for programs to test.
+    """A failure with a `message` for people, and a stable `code` for programs.
 
     Any client may see `message`. `detail` is for administrators only: it may hold an engine's log.
     """
@@ -34,7 +35,7 @@ class FmaError(Exception):
     def __init__(
         self, code: str, message: str, retry_after_s: int | None = None, detail: str = ""
     ) -> None:
-        # All of them, to survive pickling between actors.
+        # Pickle rebuilds an exception from its `args`, and errors travel between Ray actors.
         super().__init__(code, message, retry_after_s, detail)
         self.code = code
         self.message = message
@@ -45,26 +46,29 @@ class FmaError(Exception):
         return f"{self.message}\n{self.detail}" if self.detail else self.message
 
     def for_administrator(self) -> "FmaError":
-        """Return the same error with its detail in its message."""
+        """Return a copy whose message includes the detail."""
         return FmaError(self.code, str(self), self.retry_after_s)
 
 
 class UnreachableError(FmaError):
-    """The other side of a call is gone or does not answer."""
+    """The server or actor that was called is gone, or does not answer."""
 
     def __init__(self, message: str, detail: str = "") -> None:
         super().__init__("unavailable", message, detail=detail)
-        self.args = (message, detail)
+        self.args = (message, detail)  # For pickle, these must match this constructor.
 
 
 def log_hint(model: str) -> str:
-    return f"An administrator finds the rest with `fma logs {shlex.quote(model)}`."
+    """Return the sentence that ends an error whose details are in the model's log."""
+    return f"An administrator can run `fma logs {shlex.quote(model)}` for details."
 
 
 def http_status(error: FmaError) -> int:
+    """Return the HTTP status for an error. An unknown code gets 500."""
     return HTTP_STATUS.get(error.code, 500)
 
 
 def openai_body(error: FmaError) -> dict[str, Any]:
+    """Return the JSON body for an error, in OpenAI's format. It leaves out the detail."""
     kind = "invalid_request_error" if http_status(error) < 500 else "server_error"
     return {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}

@@ -1,68 +1,87 @@
-"""What the administration routes give, and `Client` with them."""
+"""The JSON bodies that the administration routes return, and that `Client` parses.
+
+Their fields are public, and docs/api.md lists them. States and kinds are typed as plain strings,
+so a client can read a value that it does not know.
+"""
+
+from enum import StrEnum, auto
 
 from pydantic import BaseModel
 
 
 class DeviceStatus(BaseModel):
-    id: str
+    """A GPU, or a CPU slot that stands in for one."""
+
+    id: str  # For a GPU, its UUID.
     kind: str  # gpu or cpu
     index: int
     name: str
     memory_bytes: int
-    portion: float
+    portion: float  # The fraction of the device that its launcher holds.
 
 
 class EngineStatus(BaseModel):
+    """An engine, which is the process that serves one replica of a model."""
+
     id: str
     model: str
     state: str  # starting, awake, draining, asleep, waking, stopping or failed
     devices: list[str]
-    share: float = 0.0  # Of each of those devices, while it is not asleep.
-    pinned: bool = False
+    share: float = 0.0  # The fraction of each of its devices that it takes, unless it is asleep.
+    pinned: bool = False  # Whether `replicas.min` or a requester Pod keeps it awake.
     pid: int | None = None
-    in_flight: int | None = None  # None when the engine does not say.
+    in_flight: int | None = None  # The requests that it is serving, or None if that is not known.
     state_s: float  # How long it has been in this state.
     start: str | None = None  # How it last became awake: hot, warm or cold.
-    start_s: float | None = None
-    residue_bytes: int | None = None  # GPU memory that it kept at its last sleep.
+    start_s: float | None = None  # How long that took.
+    residue_bytes: int | None = None  # The GPU memory that it kept when it last went to sleep.
     residue_is_estimate: bool = False
-    host_bytes: int | None = None  # What it is charged, once it has slept.
+    host_bytes: int | None = None  # What it counts against the host memory budget, once it slept.
     tier: str | None = None  # Where its weights are: device, host or disk.
-    image_bytes: int | None = None
-    message: str = ""  # What a start is doing, or why the engine failed.
+    image_bytes: int | None = None  # The size of its weight image.
+    message: str = ""  # What its start is doing, or why it failed.
 
 
 class DownloadStatus(BaseModel):
+    """A download of a model's files to one launcher's node."""
+
     model: str
     done_bytes: int
-    total_bytes: int
+    total_bytes: int  # It is 0 until the size is known.
 
 
 class LauncherStatus(BaseModel):
+    """A launcher, with the devices that it manages and the engines that run on them."""
+
     id: str
-    node: str
+    node: str  # Ray's id for the node.
     devices: list[DeviceStatus]
     engines: list[EngineStatus]
     downloads: list[DownloadStatus]
-    host_bytes: int = 0  # These four are its whole node's.
+    # What sleepers use, and may use. These four count the whole node, not only this launcher.
+    host_bytes: int = 0
     host_budget_bytes: int = 0
     disk_bytes: int = 0
     disk_budget_bytes: int = 0
 
 
 class ModelStatus(BaseModel):
+    """A model, and the requests that are waiting for it."""
+
     name: str
     aliases: list[str]
     weights: str | None = None  # Its hub commit or a digest of its files, once that is known.
-    state: str  # Its engine's; or, without one, downloading, queued, failed or stopped.
+    # The state of the engine that is nearest to serving. A model without an engine is downloading,
+    # queued, failed or stopped.
+    state: str
     waiting: int
-    waited_s: float | None = None  # By the oldest of them.
+    waited_s: float | None = None  # How long the oldest request has waited.
     why_waiting: str | None = None
     error: str | None = None
 
 
 class NodeStatus(BaseModel):
-    """A Kubernetes node whose GPUs are handed out by DRA."""
+    """A Kubernetes node whose GPUs are allocated by DRA (dynamic resource allocation)."""
 
     name: str
     gpus: int
@@ -71,16 +90,20 @@ class NodeStatus(BaseModel):
 
 
 class Status(BaseModel):
-    ready: bool  # Launchers have reported, and preloading is over.
+    """The state of the whole server, as `fma status --json` prints it."""
+
+    ready: bool  # Whether the launchers have reported and preloading is over.
     models: list[ModelStatus]
     launchers: list[LauncherStatus]
-    notes: list[str]  # What an operator should know: a fallback in use, a launcher that is stuck.
+    notes: list[str]  # What an operator should know, such as a launcher that is stuck.
     nodes: list[NodeStatus] = []
-    rollout: list[str] = []  # What an apply under way is waiting for.
+    rollout: list[str] = []  # What a running apply is waiting for.
 
 
 class EventRecord(BaseModel):
-    number: int  # Rises with each.
+    """One entry of the event log: something that happened to an engine, and why."""
+
+    number: int  # Each event has a higher number than the one before it.
     time: float  # Unix time.
     model: str
     engine: str
@@ -89,7 +112,18 @@ class EventRecord(BaseModel):
     reason: str
 
 
+class ChangeKind(StrEnum):
+    """What an apply does to a model."""
+
+    ADD = auto()
+    REMOVE = auto()
+    UPDATE = auto()  # Its settings change, and its engines keep running.
+    REPLACE = auto()  # It gets a new revision, so its engines are restarted.
+
+
 class Change(BaseModel):
+    """How an apply changes one model."""
+
     model: str
-    kind: str  # add, remove, update (its engines go on) or replace (they are restarted)
-    details: list[str]
+    kind: str  # A value of ChangeKind.
+    details: list[str]  # One line for each setting that differs.

@@ -1,38 +1,49 @@
-"""Durations and sizes, as people write and read them."""
+"""Parses and formats durations, sizes, percentages and counts.
+
+A parser's ValueError has a message that continues a sentence about the value: "should be ...".
+"""
 
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"\d+(?:\.\d+)?"
-_PART = rf"({_NUMBER})\s*(ms|s|m|h)\s*"
+_DURATION_TERM = rf"({_NUMBER})\s*(ms|s|m|h)\s*"
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_BYTES_PER_UNIT = {"m": 2**20, "g": 2**30, "t": 2**40}
+_MAX_DURATION_LENGTH = 40
+
+# The factor for each suffix of a Kubernetes quantity.
 QUANTITY_SCALES = {
     "": Fraction(1),
     "m": Fraction(1, 1000),
     "u": Fraction(1, 10**6),
     "n": Fraction(1, 10**9),
+    **{prefix: Fraction(1000**power) for power, prefix in enumerate("kMGTPE", 1)},
+    **{f"{prefix}i": Fraction(1024**power) for power, prefix in enumerate("KMGTPE", 1)},
 }
-QUANTITY_SCALES |= {prefix: Fraction(1000**power) for power, prefix in enumerate("kMGTPE", 1)}
-QUANTITY_SCALES |= {f"{prefix}i": Fraction(1024**power) for power, prefix in enumerate("KMGTPE", 1)}
 _QUANTITY = re.compile(
-    r"([+-]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][+-]?\d{1,3})?)([a-zA-Z]*)", re.A
+    r"(?P<number>[+-]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][+-]?\d{1,3})?)"
+    r"(?P<suffix>[a-zA-Z]*)",
+    re.ASCII,
 )
 
 
 def parse_seconds(value: object) -> float:
-    """Read `90`, `90s`, `1.5m` or `1h30m`."""
+    """Parse a duration such as `90`, `90s`, `1.5m` or `1h30m`."""
     text = str(value).strip().lower()
-    if len(text) > 40:
+    if len(text) > _MAX_DURATION_LENGTH:
         raise ValueError("is too long for a duration")
     if re.fullmatch(_NUMBER, text):
         return float(text)
-    if not re.fullmatch(f"(?:{_PART})+", text):
+    if not re.fullmatch(f"(?:{_DURATION_TERM})+", text):
         raise ValueError("should be a duration such as 500ms, 30s, 5m or 1h30m")
-    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))
+    terms = re.findall(_DURATION_TERM, text)
+    return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in terms)
 
 
 def parse_percent(value: object) -> float:
-    """Read `10%` as 0.1. A bare number is refused: 10 and 0.1 could each mean two things."""
+    """Parse `10%` as 0.1. A bare number is refused, because 0.1 could mean 10% or 0.1%."""
     match = re.fullmatch(rf"({_NUMBER})\s*%", str(value).strip())
     if not match or float(match[1]) >= 100:
         raise ValueError("should be a percentage under 100, such as 10%")
@@ -40,24 +51,41 @@ def parse_percent(value: object) -> float:
 
 
 def parse_bytes(value: object) -> int:
-    """Read `20GiB`, `20Gi`, `20GB` or `20G`. All count in 1024s, as makers of memory do."""
+    """Parse a size in a config or an option, such as `20GiB`, `20Gi`, `20GB` or `20G`.
+
+    All four count in 1024s, as the sizes printed on GPUs and memory do. For a size in a Kubernetes
+    object, use `parse_quantity`.
+    """
     match = re.fullmatch(rf"({_NUMBER})\s*([mgt])i?b?", str(value).strip().lower())
     if not match or not 0 < float(match[1]) < 1e9:
         raise ValueError("should be a size such as 20GiB or 512MiB")
-    return max(1, int(Fraction(match[1]) * 1024 ** (2 + "mgt".index(match[2]))))
+    return max(1, int(Fraction(match[1]) * _BYTES_PER_UNIT[match[2]]))
 
 
 def parse_quantity(value: object) -> Fraction:
-    """Read a quantity of Kubernetes, in which `20G` counts in 1000s and `500m` is a half."""
-    parts = _QUANTITY.fullmatch(str(value))
-    if not parts or parts[2] not in QUANTITY_SCALES:
+    """Parse a Kubernetes quantity, in which `20G` counts in 1000s and `500m` is a half."""
+    match = _QUANTITY.fullmatch(str(value))
+    if not match or match["suffix"] not in QUANTITY_SCALES:
         raise ValueError(f"{str(value)[:40]!r} is not a quantity")
-    return Fraction(parts[1]) * QUANTITY_SCALES[parts[2]]
+    return Fraction(match["number"]) * QUANTITY_SCALES[match["suffix"]]
 
 
 def format_bytes(count: float) -> str:
+    """Return text such as `1.5 GiB` or `300 MiB`."""
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
 def format_seconds(seconds: float) -> str:
+    """Return text such as `1.5 s` or `300 ms`."""
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+
+
+def format_names(names: Sequence[str], limit: int) -> str:
+    """Return text such as `a, b and 3 more`, which spells out at most `limit` names."""
+    text = ", ".join(names[:limit])
+    return f"{text} and {len(names) - limit} more" if len(names) > limit else text
+
+
+def plural(count: int, noun: str) -> str:
+    """Return text such as `1 model` or `2 models`, for a noun whose plural adds an s."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

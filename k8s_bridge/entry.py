@@ -1,11 +1,5 @@
-"""The `fma` command. The two Pod programs branch off here, before anything large is imported."""
+"""The entry point that installed `fma` scripts call."""
 
-import sys
-from importlib import import_module
+from fma_ray.__main__ import main
 
-
-def main() -> None:
-    if sys.argv[1:] in (["requester"], ["provider"]):
-        import_module(f"k8s_bridge.programs.{sys.argv[1]}").main()
-    else:
-        import_module("k8s_bridge.commands").main()
+__all__ = ["main"]

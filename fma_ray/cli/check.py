@@ -1,112 +1,115 @@
-"""`fma check`."""
+"""`fma check`, which finds a config's mistakes without starting a server or loading a model."""
 
 import os
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from fma_ray import config, devices, masking
+from fma_ray import devices, masking
 from fma_ray.capacity import feasibility
 from fma_ray.capacity.policies import capacity_of
-from fma_ray.cli import doctor, options
-from fma_ray.cli.engine_flags import ask_engines
-from fma_ray.cli.hub_names import ask_hub
-from fma_ray.cli.terminal import err, out, plain
+from fma_ray.cli import options
+from fma_ray.cli.check_flags import refused_flags
+from fma_ray.cli.check_hub import ask_hub
+from fma_ray.cli.check_paths import missing_paths, unusable_paths
+from fma_ray.cli.terminal import out, print_note, printable
 from fma_ray.cli_flags import flag_value
-from fma_ray.config import Config, ConfigError, ModelConfig
+from fma_ray.config import Config, ConfigError, ModelConfig, from_arguments
 from fma_ray.engines.registry import driver_for
 from fma_ray.engines.vllm import installation
 from fma_ray.errors import FmaError
 from fma_ray.launcher.runtime import choose_driver
-from fma_ray.model_files import checkpoint
+from fma_ray.model_files import locations
 from fma_ray.protocol.shares import Device
 from fma_ray.simulation.simulator import Hardware
+from fma_ray.units import plural
 
 
 def check(
-    sources: options.Sources,
+    sources: options.ConfigOrModels,
     gpus: options.Gpus = None,
     gpus_per_node: options.GpusPerNode = 8,
     gpu_memory: options.GpuMemory = None,
 ) -> None:
-    """Validate a config and its engines' flags, and see that its models fit the GPUs."""
-    loaded, directory = config.from_arguments(sources)
-    for finding in doctor.config_paths(loaded, directory):
-        err.print(f"Note: {finding.text}", style="yellow")
-    hardware = None
+    """Validate a config, and check that its models fit the GPUs.
+
+    It uses this machine's GPUs, unless --gpus or --gpu-memory describes others.
+    """
+    loaded = from_arguments(sources)
+    config, directory = loaded.config, loaded.directory
+    for warning in missing_paths(config, directory):
+        print_note(warning)
+    described = None
     if gpus or gpu_memory:
-        each = gpu_memory or Hardware.gpu_bytes
-        hardware = Hardware(gpus=gpus or gpus_per_node, gpus_per_node=gpus_per_node, gpu_bytes=each)
-    own = [] if hardware or loaded.launchers.cpu_devices else _own_gpus()
-    answers = ask_hub(loaded, directory)
-    for text in answers.not_given:
-        err.print(plain(f"Note: {text} Check its name, HF_TOKEN and the network."), style="yellow")
-    unusable = [*doctor.unusable_paths(loaded, directory), *answers.unservable]
-    problems = unusable + _misfits(loaded, directory, hardware, own)
-    if problems := problems or _refused_flags(loaded, directory, own, is_here=not hardware):
-        raise ConfigError("\n".join(problems))
-    count = len(loaded.models)
-    out.print(f"OK, {count} model{'s' * (count != 1)}:")
-    vllm_version = installation.installed_version()
-    for name, model in loaded.models.items():
-        driver = choose_driver(model, loaded.engines, vllm_version, gpu=bool(hardware or own))
-        facts = [f"engine {driver.name}", *([str(model.share)] if model.gpu else [])]
-        revision = flag_value(model.args, "--revision")
-        facts += [f"revision {revision}"] if revision else []
-        facts += [f"also called {', '.join(model.aliases)}"] if model.aliases else []
-        out.print(plain(f"  {name}: {masking.mask_value(model.model)} ({', '.join(facts)})"))
+        described = Hardware(
+            gpus=gpus or gpus_per_node,
+            gpus_per_node=gpus_per_node,
+            gpu_bytes=gpu_memory or Hardware.gpu_bytes,
+        )
+    local_gpus = [] if described or config.launchers.cpu_devices else _discover_local_gpus()
+    hub_findings = ask_hub(config, directory)
+    for warning in hub_findings.warnings:
+        print_note(warning)
+    errors = [
+        *unusable_paths(config, directory),
+        *hub_findings.errors,
+        *_models_that_cannot_fit(config, directory, described, local_gpus),
+    ]
+    if not errors:  # This check is last, because it is slow: it imports the engines.
+        errors = refused_flags(config, directory, local_gpus, for_this_machine=not described)
+    if errors:
+        raise ConfigError("\n".join(errors))
+    _print_models(config, on_gpus=bool(described or local_gpus))
 
 
-def _own_gpus() -> list[Device]:
+def _discover_local_gpus() -> list[Device]:
     try:
-        survey = devices.discover_gpus()
+        discovered = devices.discover_gpus()
     except FmaError:
         return []
-    for problem in survey.problems:
-        err.print(f"Note: {problem}", style="yellow")
-    return survey.gpus
+    for problem in discovered.problems:
+        print_note(problem)
+    return discovered.gpus
 
 
-def _refused_flags(
-    loaded: Config, directory: Path, own: list[Device], *, is_here: bool
+def _models_that_cannot_fit(
+    config: Config, directory: Path, described: Hardware | None, local_gpus: Sequence[Device]
 ) -> list[str]:
-    """On other machines, `engine: auto` may stand for another engine than it does here."""
-    models = {
-        name: model
-        for name, model in loaded.models.items()
-        if model.args and model.engine in ("vllm", "torch", *(["auto"] if is_here else []))
-    }
-    if not models or sys.platform != "linux":
-        return []
-    device = own[0] if own else devices.cpu_slots(1, "check")[0]
-    results = ask_engines(loaded, models, directory, device)
-    problems = []
-    for name, result in results.items():
-        if not result.engine_ran:
-            note = f"Note: models.{name}.args was not checked, since its engine does not run here."
-            err.print(plain(note), style="yellow")
-        elif result.problem:
-            problems.append(f"models.{name}.args: {result.problem}")
-    if problems and not own and any(model.engine == "auto" for model in models.values()):
-        problems.append("That is with this machine's engines. Describe GPU machines with --gpus.")
-    return problems
+    """Return an error for each model that the described GPUs, or else the local ones, cannot hold.
+
+    With neither, only what would fit on no machine at all is an error.
+    """
+    weight_bytes = {name: _weight_bytes(model, directory) for name, model in config.models.items()}
+    if described:
+        return feasibility.on_launchers(config, weight_bytes, described.launchers(config))
+    if not local_gpus:
+        return feasibility.on_any_machine(config, weight_bytes)
+    capacities = {gpu.id: capacity_of(gpu, config.budgets) for gpu in local_gpus}
+    launchers = feasibility.launchers_of("here", capacities, config.launchers)
+    errors = feasibility.on_launchers(config, weight_bytes, launchers)
+    if errors:
+        errors.append(
+            "The models were checked against this machine's GPUs. To describe other GPUs, pass "
+            "--gpus and --gpu-memory."
+        )
+    return errors
 
 
 def _weight_bytes(model: ModelConfig, directory: Path) -> int:
-    folder = checkpoint.find(model.model, model.args, directory, os.environ)
-    return driver_for(model.engine).weight_bytes(folder, model.args) if folder else 0
+    """Return the size of the loaded weights, or 0 if their files are not on this machine."""
+    path = locations.find_model(model.model, model.args, directory, os.environ)
+    return driver_for(model.engine).weight_bytes(path, model.args) if path else 0
 
 
-def _misfits(
-    loaded: Config, directory: Path, hardware: Hardware | None, own: list[Device]
-) -> list[str]:
-    weights = {name: _weight_bytes(model, directory) for name, model in loaded.models.items()}
-    if hardware:
-        return feasibility.on_launchers(loaded, weights, hardware.launchers(loaded))
-    if not own:
-        return feasibility.on_any_machine(loaded, weights)
-    cards = {gpu.id: capacity_of(gpu, loaded.budgets) for gpu in own}
-    problems = feasibility.on_launchers(
-        loaded, weights, feasibility.launchers_of("here", cards, loaded.launchers)
-    )
-    hint = "That is on this machine's GPUs. Describe others with --gpus and --gpu-memory."
-    return problems and [*problems, hint]
+def _print_models(config: Config, *, on_gpus: bool) -> None:
+    out.print(f"The config is valid. It has {plural(len(config.models), 'model')}:")
+    vllm_version = installation.installed_version()
+    for name, model in config.models.items():
+        driver = choose_driver(model, config.engines, vllm_version, gpu=on_gpus)
+        facts = [f"engine {driver.name}"]
+        if model.gpu:
+            facts.append(str(model.share))
+        if revision := flag_value(model.args, "--revision"):
+            facts.append(f"revision {revision}")
+        if model.aliases:
+            facts.append(f"also called {', '.join(model.aliases)}")
+        out.print(printable(f"  {name}: {masking.mask_value(model.model)} ({', '.join(facts)})"))

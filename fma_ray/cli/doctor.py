@@ -1,4 +1,4 @@
-"""`fma doctor`: what this machine has, and what to mend. It calls no network."""
+"""`fma doctor`, which checks that this machine can serve models. It does not use the network."""
 
 import os
 import shutil
@@ -6,168 +6,225 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Annotated
+
+import typer
 
 from fma_ray import devices, ports
-from fma_ray.config import Config, sources
+from fma_ray.cli.check_paths import missing_paths, unusable_paths
+from fma_ray.cli.terminal import out, printable
+from fma_ray.config import LoadedConfig, from_arguments
 from fma_ray.engines.vllm import installation
 from fma_ray.errors import FmaError
 from fma_ray.launcher.runtime import resolve_python
-from fma_ray.model_files import hub
 from fma_ray.protocol.shares import Device
 from fma_ray.units import format_bytes
 
-_CUDA_RUNTIME = "nvidia-cuda-runtime"  # The wheel that torch brings, perhaps with a suffix.
+_CUDA_RUNTIME_WHEEL = "nvidia-cuda-runtime"  # Torch installs it. Its name may have a suffix.
+_IDLE_GPU_FREE_FRACTION = 0.9  # With less free memory than this, another program uses the GPU.
+
+
+class Severity(StrEnum):
+    """How serious a finding is. Only a failure makes the command exit with 1."""
+
+    OK = auto()
+    WARN = auto()
+    FAIL = auto()
+
+
+_COLOURS = {Severity.OK: "green", Severity.WARN: "yellow", Severity.FAIL: "red"}
 
 
 @dataclass(frozen=True)
 class Finding:
-    level: Literal["ok", "warn", "fail"]
+    """One line of the report. Unless it is OK, its text says what to do."""
+
+    severity: Severity
     text: str
 
 
-def examine(config: Config | None = None, directory: Path | None = None) -> Iterator[Finding]:
+def doctor(
+    source: Annotated[
+        str | None, typer.Argument(metavar="[CONFIG]", help="Also check what this config needs.")
+    ] = None,
+) -> None:
+    """Check that this machine can serve models, and say what to fix."""
+    has_failed = False
+    for finding in examine(from_arguments([source]) if source else None):
+        out.print(f"{finding.severity:<5}", style=_COLOURS[finding.severity], end="")
+        out.print(printable(finding.text))
+        has_failed |= finding.severity is Severity.FAIL
+    if has_failed:
+        raise typer.Exit(1)
+
+
+def examine(loaded: LoadedConfig | None = None) -> Iterator[Finding]:
+    """Run every check of the machine. Given a config, also check the paths that it names."""
     if sys.platform != "linux":
-        yield Finding("fail", f"This is {sys.platform}. Serving needs Linux; clients run anywhere.")
+        text = f"This is {sys.platform}. Run `fma serve` on Linux. Clients can run anywhere."
+        yield Finding(Severity.FAIL, text)
         return
     versions = (f"{name} {metadata.version(name)}" for name in ("ray", "torch", "transformers"))
-    yield Finding("ok", f"Python {sys.version.split()[0]}, {', '.join(versions)}")
-    yield from _gpus()
-    yield _vllm(config.engines.vllm.python if config else None, directory)
-    yield from _room()
-    yield _port()
-    yield from _shadowing()
-    if config and directory:
-        yield from config_paths(config, directory)
-        yield from (Finding("fail", text) for text in unusable_paths(config, directory))
+    yield Finding(Severity.OK, f"Python {sys.version.split()[0]}, {', '.join(versions)}")
+    yield from _check_gpus()
+    yield _check_vllm(loaded)
+    yield from _check_model_cache()
+    yield from _check_memory()
+    yield _check_default_port()
+    yield from _check_actors_package()
+    if loaded:
+        for warning in missing_paths(loaded.config, loaded.directory):
+            yield Finding(Severity.WARN, warning)
+        for error in unusable_paths(loaded.config, loaded.directory):
+            yield Finding(Severity.FAIL, error)
 
 
-def unusable_paths(config: Config, directory: Path) -> Iterator[str]:
-    """Say which models name a file or a folder of this machine that holds no model."""
-    for name, model in config.models.items():
-        path = sources.locate(model.model, directory)
-        if why := sources.why_not_a_model(path, model.engine, model.args):
-            yield f"models.{name}: {why}"
-
-
-def config_paths(config: Config, directory: Path) -> Iterator[Finding]:
-    """Only warnings: the config may be meant for other machines."""
-    for name, model in config.models.items():
-        path = sources.locate(model.model, directory)
-        if hub.is_path(model.model) and not os.access(path, os.F_OK):
-            yield Finding("warn", f"models.{name}: there is no folder {path} on this machine.")
-    for name, settings in config.engines:
-        if settings.python and not shutil.which(resolve_python(settings.python, directory)):
-            yield Finding("warn", f"engines.{name}.python: {settings.python} does not run here.")
-
-
-def _gpus() -> Iterator[Finding]:
+def _check_gpus() -> Iterator[Finding]:
     try:
-        survey = devices.discover_gpus()
-        gpus = survey.gpus
-        free = [devices.read_memory(gpu).free_bytes for gpu in gpus]
+        discovered = devices.discover_gpus()
+        free_bytes = {gpu: devices.read_memory(gpu).free_bytes for gpu in discovered.gpus}
     except FmaError as error:
-        advice = "Models will run on CPU slots. If there is a GPU, install NVIDIA's driver."
-        yield Finding("warn", f"{error}. {advice}")
+        advice = "Models will run on the CPU. If there is a GPU, install NVIDIA's driver."
+        yield Finding(Severity.WARN, f"{error}. {advice}")
         return
-    yield from (Finding("fail", problem) for problem in survey.problems)
-    if not (gpus or survey.problems):
-        yield Finding("warn", "NVML lists no GPU. Models will run on CPU slots.")
+    for problem in discovered.problems:
+        yield Finding(Severity.FAIL, problem)
+    if not discovered.gpus and not discovered.problems:
+        yield Finding(Severity.WARN, "NVIDIA's driver lists no GPU. Models will run on the CPU.")
     elif metadata.version("torch").endswith("+cpu"):
-        yield Finding("fail", "torch is a CPU build, but there is a GPU. Install a CUDA build.")
-    for gpu, free_bytes in zip(gpus, free, strict=True):
-        text = f"GPU {gpu.index}: {gpu.name}, {format_bytes(free_bytes)} free"
-        text += f" of {format_bytes(gpu.memory_bytes)}"
-        if free_bytes < 0.9 * gpu.memory_bytes:
-            yield Finding("warn", f"{text}. Engines get less unless the other programs end.")
-        else:
-            yield Finding("ok", text)
-        yield from _gpu_modes(gpu)
-    if gpus:
-        yield from _cuda_tools()
+        text = "torch is a CPU build, but there is a GPU. Install a CUDA build."
+        yield Finding(Severity.FAIL, text)
+    for gpu in discovered.gpus:
+        yield _check_gpu_memory(gpu, free_bytes[gpu])
+        yield from _check_gpu_modes(gpu)
+    if discovered.gpus:
+        yield from _check_cuda_tools()
 
 
-def _gpu_modes(gpu: Device) -> Iterator[Finding]:
+def _check_gpu_memory(gpu: Device, free_bytes: int) -> Finding:
+    amount = f"{format_bytes(free_bytes)} free of {format_bytes(gpu.memory_bytes)}"
+    text = f"GPU {gpu.index}: {gpu.name}, {amount}"
+    if free_bytes < _IDLE_GPU_FREE_FRACTION * gpu.memory_bytes:
+        advice = "Other programs use the rest. Stop them to give engines the whole GPU."
+        return Finding(Severity.WARN, f"{text}. {advice}")
+    return Finding(Severity.OK, text)
+
+
+def _check_gpu_modes(gpu: Device) -> Iterator[Finding]:
     modes = devices.read_modes(gpu)
     if modes.is_exclusive:
         yield Finding(
-            "fail",
-            f"GPU {gpu.index} allows one process or none, so a sleeper would block every other "
-            f"engine. Run `nvidia-smi -i {gpu.index} -c DEFAULT`.",
+            Severity.FAIL,
+            f"GPU {gpu.index} allows at most one process, so a sleeping engine would block every "
+            f"other engine. Run `nvidia-smi -i {gpu.index} -c DEFAULT`.",
         )
     if modes.has_mig:
-        yield Finding("fail", f"GPU {gpu.index} has MIG on, which fma-ray does not support.")
-
-
-def _cuda_tools() -> Iterator[Finding]:
-    runtimes = (d for d in metadata.distributions() if str(d.name).startswith(_CUDA_RUNTIME))
-    needed = max((int(runtime.version.split(".")[0]) for runtime in runtimes), default=0)
-    if needed > (newest := devices.newest_cuda()):
         yield Finding(
-            "fail",
-            f"torch is built for CUDA {needed}, and NVIDIA's driver supports only CUDA {newest}. "
-            "Update the driver, or install builds of torch and vLLM for that CUDA.",
+            Severity.FAIL,
+            f"GPU {gpu.index} has MIG on, which fma-ray does not support. Turn MIG off.",
         )
-    if not any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang"))):
-        yield Finding("warn", "There is no C compiler, which vLLM needs on a GPU. Install gcc.")
 
 
-def _vllm(python: str | None, directory: Path | None) -> Finding:
-    version = installation.installed_version()
-    if python:
+def _check_cuda_tools() -> Iterator[Finding]:
+    runtime_majors = [
+        int(wheel.version.split(".")[0])
+        for wheel in metadata.distributions()
+        if str(wheel.name).startswith(_CUDA_RUNTIME_WHEEL)
+    ]
+    needed = max(runtime_majors, default=0)
+    supported = devices.newest_cuda()
+    if needed > supported:
+        yield Finding(
+            Severity.FAIL,
+            f"torch is built for CUDA {needed}, but NVIDIA's driver supports only CUDA "
+            f"{supported}. Update the driver, or install builds of torch and vLLM for that CUDA.",
+        )
+    compilers = (os.environ.get("CC", "cc"), "gcc", "clang")
+    if not any(shutil.which(compiler) for compiler in compilers):
+        text = "There is no C compiler, which vLLM needs on a GPU. Install gcc."
+        yield Finding(Severity.WARN, text)
+
+
+def _check_vllm(loaded: LoadedConfig | None) -> Finding:
+    """Check the vLLM of the config's `engines.vllm.python`, or else that of this interpreter."""
+    if loaded and (python := loaded.config.engines.vllm.python):
         try:
-            version = installation.version_under(resolve_python(python, directory))
+            version = installation.version_under(resolve_python(python, loaded.directory))
         except (OSError, subprocess.SubprocessError) as error:
-            return Finding("fail", f"engines.vllm.python does not run: {error}")
+            return Finding(Severity.FAIL, f"engines.vllm.python does not run: {error}")
         if not version:
-            return Finding("fail", f"{python} has no vLLM. Install it there.")
+            return Finding(Severity.FAIL, f"{python} has no vLLM. Install it there.")
+    else:
+        version = installation.installed_version()
     if not version:
-        return Finding("warn", "No vLLM, so the slower torch engine serves. Add the `vllm` extra.")
+        return Finding(
+            Severity.WARN,
+            "vLLM is not installed, so models will use the slower torch engine. Install "
+            "fma-ray's `vllm` extra.",
+        )
     if installation.is_supported(version):
-        return Finding("ok", f"vLLM {version}")
-    supported = " to ".join(
-        ".".join(map(str, release)) for release in installation.SUPPORTED_RELEASES
-    )
-    return Finding("warn", f"vLLM {version} may not work. Install one from {supported}.")
+        return Finding(Severity.OK, f"vLLM {version}")
+    oldest, newest = (f"{major}.{minor}" for major, minor in installation.SUPPORTED_RELEASES)
+    text = f"vLLM {version} may not work. Install a release from {oldest} to {newest}."
+    return Finding(Severity.WARN, text)
 
 
-def _room() -> Iterator[Finding]:
+def _check_model_cache() -> Iterator[Finding]:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     cache = Path(HF_HUB_CACHE).absolute()
-    existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
-    if not os.access(existing, os.W_OK):
-        yield Finding("warn", f"The model cache {cache} is read-only. To download, set HF_HOME.")
-    memory_kib = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
-    amounts = [
-        (
-            f"Model cache {cache}",
-            shutil.disk_usage(existing).free,
-            10,
-            "Free some, or set HF_HOME.",
-        ),
-        ("Memory", int(memory_kib) * 1024, 4, "Every sleeper's weights need room there."),
-    ]
+    nearest_existing = next(path for path in (cache, *cache.parents) if path.exists())
+    if not os.access(nearest_existing, os.W_OK):
+        text = f"The model cache {cache} is read-only. To download models, set HF_HOME."
+        yield Finding(Severity.WARN, text)
+    yield _check_free_space(
+        f"Model cache {cache}",
+        shutil.disk_usage(nearest_existing).free,
+        wanted_gib=10,
+        advice="Free some space, or point HF_HOME at a larger disk.",
+    )
+
+
+def _check_memory() -> Iterator[Finding]:
+    available_kib = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
+    yield _check_free_space(
+        "Host memory",
+        int(available_kib) * 1024,
+        wanted_gib=4,
+        advice="Sleeping models keep their weights there, so few will fit.",
+    )
     if Path("/dev/shm").is_dir():
-        amounts.append(("/dev/shm", shutil.disk_usage("/dev/shm").free, 1, "vLLM needs more."))
-    for what, free_bytes, wanted_gib, advice in amounts:
-        text = f"{what}: {format_bytes(free_bytes)} free"
-        enough = free_bytes >= wanted_gib * 2**30
-        yield Finding("ok", text) if enough else Finding("warn", f"{text}. {advice}")
+        yield _check_free_space(
+            "/dev/shm",
+            shutil.disk_usage("/dev/shm").free,
+            wanted_gib=1,
+            advice="vLLM needs more shared memory. In Docker, pass --shm-size.",
+        )
 
 
-def _port() -> Finding:
+def _check_free_space(what: str, free_bytes: int, *, wanted_gib: int, advice: str) -> Finding:
+    text = f"{what}: {format_bytes(free_bytes)} free"
+    if free_bytes < wanted_gib * 2**30:
+        return Finding(Severity.WARN, f"{text}. {advice}")
+    return Finding(Severity.OK, text)
+
+
+def _check_default_port() -> Finding:
     try:
-        return Finding("ok", f"Port {ports.free_port('127.0.0.1', 8000)} is free")
+        port = ports.free_port("127.0.0.1", 8000)
     except FmaError as error:
-        return Finding("warn", error.message)
+        return Finding(Severity.WARN, error.message)
+    return Finding(Severity.OK, f"Port {port} is free")
 
 
-def _shadowing() -> Iterator[Finding]:
+def _check_actors_package() -> Iterator[Finding]:
+    """Report another package called `actors`, which Ray would import in place of fma-ray's."""
     spec = find_spec("actors")
-    ours = Path(__file__).parents[2] / "actors" / "__init__.py"
-    if spec and spec.origin and not Path(spec.origin).samefile(ours):
-        yield Finding("fail", f"{spec.origin} hides fma-ray's `actors`. Take it off PYTHONPATH.")
+    expected = Path(__file__).parents[2] / "actors" / "__init__.py"
+    if spec and spec.origin and not Path(spec.origin).samefile(expected):
+        text = f"{spec.origin} hides fma-ray's `actors` package. Take it off PYTHONPATH."
+        yield Finding(Severity.FAIL, text)

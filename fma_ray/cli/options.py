@@ -1,4 +1,4 @@
-"""Arguments and options that several commands take."""
+"""The arguments and options that several commands share."""
 
 from collections.abc import Callable
 from typing import Annotated, TypeVar
@@ -7,10 +7,24 @@ import typer
 
 from fma_ray.units import parse_bytes, parse_seconds
 
+_YEAR_S = 366 * 24 * 3600
+
 T = TypeVar("T")
 
 
-def _parser(parse: Callable[[object], T]) -> Callable[[object], T]:
+def duration(help: str) -> object:
+    """Declare an option that takes a duration such as `5m`, and gives seconds."""
+    return typer.Option(parser=_with_usage_errors(_parse_duration), metavar="TIME", help=help)
+
+
+def size(help: str) -> object:
+    """Declare an option that takes a size such as `24GiB`, and gives bytes."""
+    return typer.Option(parser=_with_usage_errors(parse_bytes), metavar="SIZE", help=help)
+
+
+def _with_usage_errors(parse: Callable[[object], T]) -> Callable[[object], T]:
+    """Wrap `parse`, so that typer shows the message of its ValueError."""
+
     def parser(text: object) -> T:
         try:
             return parse(text)
@@ -20,28 +34,26 @@ def _parser(parse: Callable[[object], T]) -> Callable[[object], T]:
     return parser
 
 
-def _at_most_a_year(text: object) -> float:
-    if (seconds := parse_seconds(text)) > 366 * 24 * 3600:
+def _parse_duration(text: object) -> float:
+    seconds = parse_seconds(text)
+    if seconds > _YEAR_S:
         raise ValueError("should be at most a year")
     return seconds
 
 
-def duration(help: str) -> object:
-    return typer.Option(parser=_parser(_at_most_a_year), metavar="TIME", help=help)
-
-
-def size(help: str) -> object:
-    return typer.Option(parser=_parser(parse_bytes), metavar="SIZE", help=help)
-
-
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model's name or alias.")]
-Url = Annotated[str, typer.Option(envvar="FMA_URL", help="Where `fma serve` listens.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on until Ctrl-C.")]
-Sources = Annotated[
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A model's name or alias.")]
+ConfigOrModels = Annotated[
     list[str],
-    typer.Argument(metavar="CONFIG", help="A config file; or hub names and folders of models."),
+    typer.Argument(
+        metavar="CONFIG",
+        help="A config file. Or one or more models, each a Hugging Face name or a directory.",
+    ),
 ]
-Gpus = Annotated[int | None, typer.Option(min=1, max=10_000, help="GPUs in all.")]
-GpusPerNode = Annotated[int, typer.Option(min=1, max=64, help="GPUs on each node.")]
-GpuMemory = Annotated[int | None, size("Each GPU's memory. By default, 80GiB.")]
+Url = Annotated[str, typer.Option(envvar="FMA_URL", help="The address of the server.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Follow = Annotated[
+    bool, typer.Option("--follow", "-f", help="Keep printing new lines until Ctrl-C.")
+]
+Gpus = Annotated[int | None, typer.Option(min=1, max=10_000, help="The total number of GPUs.")]
+GpusPerNode = Annotated[int, typer.Option(min=1, max=64, help="The number of GPUs on each node.")]
+GpuMemory = Annotated[int | None, size("The memory of each GPU. The default is 80GiB.")]

@@ -1,7 +1,12 @@
-"""Telling a person what is going on, from one status after another."""
+"""Progress output, made by polling the server's status.
+
+There are two kinds of line. A milestone, such as "smol: asleep", is printed once. An activity,
+such as a download, is redrawn in place on a terminal and repeated every few seconds in a log file.
+Each line has a key, which identifies it from one poll to the next while its text changes.
+"""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from threading import Thread
@@ -11,29 +16,31 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from fma_ray.cli.report import device_label, download_text, place_text
-from fma_ray.cli.terminal import err, plain
+from fma_ray.cli.report import device_label, download_text, placement_label
+from fma_ray.cli.terminal import err, printable
 from fma_ray.client import Client
 from fma_ray.errors import FmaError
-from fma_ray.status import Status
+from fma_ray.protocol.engine import EngineState
+from fma_ray.status import EngineStatus, LauncherStatus, Status
 from fma_ray.units import format_seconds
 
 _REPEAT_S = 5.0
 _POLL_S = 0.5
+_QUICK_STEP_S = 1.0  # A drain or a wake is shown only once it has taken longer than this.
 
 T = TypeVar("T")
 
 
-class Progress:
-    """On a terminal, work under way is redrawn in place. In a file, it is repeated now and then."""
+class ProgressDisplay:
+    """Prints milestones and activities on one console. Use it as a context manager."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
         self._live = Live(
             console=console, transient=True, auto_refresh=False, redirect_stdout=False
         )
-        self._said: dict[str, str] = {}
-        self._repeated_at: dict[str, float] = {}
+        self._milestones: dict[str, str] = {}
+        self._next_repeat_s: dict[str, float] = {}
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -44,99 +51,123 @@ class Progress:
         self._live.stop()
 
     def show(self, status: Status) -> None:
-        """Print what is new in `status`, and show all work under way."""
-        news = dict(_news(status))
-        for key, line in news.items():
-            if line and self._said.get(key) != line:
-                self._console.print(plain(line))
-        self._said = news
-        self.show_work({key: line for _, key, line in _under_way(status)})
+        """Print the milestones that are new in `status`, and show all of its activities."""
+        milestones = _milestones(status)
+        for key, line in milestones.items():
+            if self._milestones.get(key) != line:
+                self._console.print(printable(line))
+        self._milestones = milestones
+        self.show_activity(_activity(status))
 
-    def show_work(self, lines_by_key: Mapping[str, str]) -> None:
-        work = {key: plain(line) for key, line in lines_by_key.items()}
+    def show_activity(self, lines_by_key: Mapping[str, str]) -> None:
+        """Show these activities in place of the earlier ones."""
+        lines = {key: printable(line) for key, line in lines_by_key.items()}
         if self._console.is_terminal:
-            lines = (Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in work.values())
-            self._live.update(Group(*lines), refresh=True)
-            return
-        now = time.monotonic()
-        self._repeated_at = {key: self._repeated_at.get(key, now - _REPEAT_S) for key in work}
-        for key, line in work.items():
-            if now >= self._repeated_at[key] + _REPEAT_S:
-                self._repeated_at[key] = now
-                self._console.print(line)
+            self._redraw(lines)
+        else:
+            self._repeat_when_due(lines)
 
-    def say(self, text: str, console: Console) -> None:
-        """Print on another console, which may share the screen."""
+    def clear_activity(self) -> None:
+        """Take the activities off the screen, so that another console can print there."""
         self._live.update(Group(), refresh=True)
-        console.print(text)
+
+    def _redraw(self, lines: Mapping[str, str]) -> None:
+        texts = (Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in lines.values())
+        self._live.update(Group(*texts), refresh=True)
+
+    def _repeat_when_due(self, lines: Mapping[str, str]) -> None:
+        now_s = time.monotonic()
+        self._next_repeat_s = {key: self._next_repeat_s.get(key, now_s) for key in lines}
+        for key, line in lines.items():
+            if now_s >= self._next_repeat_s[key]:
+                self._next_repeat_s[key] = now_s + _REPEAT_S
+                self._console.print(line)
 
 
 def with_progress(
-    client: Client, call: Callable[[], T], lines: Callable[[Status], Mapping[str, str]]
+    client: Client, *, call: Callable[[], T], activity: Callable[[Status], Mapping[str, str]]
 ) -> T:
-    """Return the result of a slow `call`, and show the `lines` of the status while it lasts."""
-    outcome: Future[T] = Future()
+    """Run a slow `call` and return its result. Meanwhile, show the `activity` in each status."""
+    result: Future[T] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(call())
+            result.set_result(call())
         except Exception as error:
-            outcome.set_exception(error)
+            result.set_exception(error)
 
-    thread = Thread(target=run, daemon=True)  # A daemon, so that Ctrl-C does not wait for it.
+    thread = Thread(target=run, daemon=True)  # Ctrl-C does not wait for a daemon thread.
     thread.start()
-    with Progress(err) as progress:
+    with ProgressDisplay(err) as display:
         thread.join(_POLL_S)
         while thread.is_alive():
-            with suppress(FmaError):  # If the server has gone, the call says so.
-                progress.show_work(lines(client.status()))
+            with suppress(FmaError):  # If the server is gone, the call itself reports that.
+                display.show_activity(activity(client.status()))
             thread.join(_POLL_S)
-    return outcome.result()
+    return result.result()
 
 
-def model_lines(status: Status, name: str) -> dict[str, str]:
-    """Return the work under way for the model with this name or alias."""
-    names = {model.name for model in status.models if name in (model.name, *model.aliases)}
-    return {key: line for model, key, line in _under_way(status) if model in names}
+def model_activity(status: Status, name: str) -> dict[str, str]:
+    """Return the activity lines of the model that has this name or alias."""
+    models = {model.name for model in status.models if name in (model.name, *model.aliases)}
+    return _activity(status, only=models)
 
 
-def rollout_lines(status: Status) -> dict[str, str]:
-    """Return what an apply waits for. A download's amount does not make its line a new one."""
+def rollout_activity(status: Status) -> dict[str, str]:
+    """Return the lines that say what an apply is waiting for."""
+    # A line may end with a download's amount in brackets. That changes, so the key leaves it out.
     return {line.partition(" (")[0]: line for line in status.rollout}
 
 
-def _news(status: Status) -> Iterator[tuple[str, str]]:
-    """A key and a line for each fact. A line is worth printing when it changes."""
+def _milestones(status: Status) -> dict[str, str]:
+    lines: dict[str, str] = {}
     if status.ready:
-        yield from ((note, f"Note: {note}") for note in status.notes)
+        lines |= {note: f"Note: {note}" for note in status.notes}
         if not status.launchers:
-            yield "devices", "Note: no node has a device yet, so requests are refused."
+            lines["devices"] = "Note: no node has a GPU or a CPU slot yet, so requests are refused."
     for launcher in status.launchers:
-        devices = ", ".join(map(device_label, launcher.devices))
-        yield launcher.id, f"Launcher {launcher.id} holds {devices}."
+        devices = ", ".join(device_label(device) for device in launcher.devices)
+        lines[launcher.id] = f"Launcher {launcher.id} manages {devices}."
         for engine in launcher.engines:
-            if engine.state == "awake":
-                how = (
-                    f" ({engine.start}, {format_seconds(engine.start_s)})" if engine.start_s else ""
-                )
-                yield engine.id, f"{engine.model}: awake on {place_text(engine, launcher)}{how}"
-            elif engine.state in ("asleep", "stopping"):
-                yield engine.id, f"{engine.model}: {engine.state}"
-    yield from ((f"error {model.name}", model.error) for model in status.models if model.error)
+            if engine.state == EngineState.AWAKE:
+                lines[engine.id] = _awake_line(engine, launcher)
+            elif engine.state in (EngineState.ASLEEP, EngineState.STOPPING):
+                lines[engine.id] = f"{engine.model}: {engine.state}"
+    lines |= {f"error {model.name}": model.error for model in status.models if model.error}
+    return lines
 
 
-def _under_way(status: Status) -> Iterator[tuple[str, str, str]]:
-    """A model, a key and a line for each piece of work."""
+def _awake_line(engine: EngineStatus, launcher: LauncherStatus) -> str:
+    line = f"{engine.model}: awake on {placement_label(engine, launcher)}"
+    if engine.start_s:
+        line += f" ({engine.start} start, {format_seconds(engine.start_s)})"
+    return line
+
+
+def _activity(status: Status, only: Collection[str] | None = None) -> dict[str, str]:
+    """Return a line for each download, slow engine step and queue, or for `only` these models'."""
+
+    def is_shown(model: str) -> bool:
+        return only is None or model in only
+
+    lines = {}
     for launcher in status.launchers:
         for download in launcher.downloads:
-            key = f"download {download.model} {bool(download.total_bytes)}"
-            yield download.model, key, f"{download.model}: {download_text(download)}"
+            if is_shown(download.model):
+                # The key changes once the size is known, so that a log shows that at once.
+                step = "download" if download.total_bytes else "lookup"
+                lines[f"{step} {download.model}"] = f"{download.model}: {download_text(download)}"
         for engine in launcher.engines:
-            if engine.state == "starting" or (
-                engine.state in ("draining", "waking") and engine.state_s > 1
-            ):
-                line = f"{engine.model}: {engine.state}, {engine.state_s:.0f} s  {engine.message}"
-                yield engine.model, engine.id, line.rstrip()
+            if is_shown(engine.model) and _is_in_a_slow_step(engine):
+                line = f"{engine.model}: {engine.state} ({engine.state_s:.0f} s)  {engine.message}"
+                lines[engine.id] = line.rstrip()
     for model in status.models:
-        if model.waiting and model.state in ("queued", "asleep"):
-            yield model.name, f"queued {model.name}", f"{model.name} waits: {model.why_waiting}"
+        if is_shown(model.name) and model.waiting and model.state in ("queued", "asleep"):
+            lines[f"queued {model.name}"] = f"{model.name}: waiting, because {model.why_waiting}"
+    return lines
+
+
+def _is_in_a_slow_step(engine: EngineStatus) -> bool:
+    if engine.state in (EngineState.DRAINING, EngineState.WAKING):
+        return engine.state_s > _QUICK_STEP_S
+    return engine.state == EngineState.STARTING

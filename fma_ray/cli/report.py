@@ -1,146 +1,209 @@
-"""The status, events and changes, as people read them."""
+"""Formats the server's status as the text that `fma status` prints.
 
-import time
+The progress lines of other commands use the same words for devices and downloads.
+"""
+
 from collections import defaultdict
+from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fma_ray.cli.terminal import plain
+from fma_ray.cli.terminal import printable
+from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.memory import Tier
 from fma_ray.status import (
-    Change,
     DeviceStatus,
     DownloadStatus,
     EngineStatus,
-    EventRecord,
     LauncherStatus,
     ModelStatus,
     NodeStatus,
     Status,
 )
-from fma_ray.units import format_bytes, format_seconds
+from fma_ray.units import format_bytes, format_seconds, plural
 
-_COLOURS = {"awake": "green", "asleep": "blue", "failed": "red", "stopped": "dim"}
-_COLOURS |= {"start": "green", "wake": "green", "sleep": "blue", "evict": "yellow", "fail": "red"}
-_CHANGES = {
-    "add": ("+", "green", ""),
-    "update": ("~", "yellow", " (its engines go on)"),
-    "replace": ("~", "yellow", " (its engines finish their requests, and are replaced)"),
-    "remove": ("-", "red", " (its engines finish their requests, and stop)"),
+_COLUMNS = ("MODEL", "STATE", "DEVICE", "ACTIVE", "WAITING", "PID", "DETAIL")
+# Every other state is a passing one, and is shown in yellow.
+_STATE_COLOURS = {"awake": "green", "asleep": "blue", "failed": "red", "stopped": "dim"}
+_TIER_TEXTS: dict[str | None, str] = {
+    Tier.HOST: "weights in host memory",
+    Tier.DISK: "weights on disk",
 }
-_TIERS: dict[str | None, str] = {"host": "in host memory", "disk": "on disk"}
-_BAR_CELLS = 20
-
-
-def device_label(device: DeviceStatus) -> str:
-    if device.kind == "cpu":
-        return f"CPU slot {device.index}"
-    return f"GPU {device.index}" + (f" ({device.portion:g} of it)" if device.portion < 1 else "")
-
-
-def download_text(download: DownloadStatus) -> str:
-    if not download.total_bytes:
-        return "looking for its files"
-    full = min(_BAR_CELLS, _BAR_CELLS * download.done_bytes // download.total_bytes)
-    sizes = f"{format_bytes(download.done_bytes)} of {format_bytes(download.total_bytes)}"
-    return f"downloading [{'#' * full:.<{_BAR_CELLS}}] {sizes}"
-
-
-def place_text(engine: EngineStatus, launcher: LauncherStatus) -> str:
-    held = [device for device in launcher.devices if device.id in engine.devices]
-    if len(held) > 1:
-        kind = "CPU slots" if held[0].kind == "cpu" else "GPUs"
-        return f"{kind} {','.join(str(device.index) for device in held)}"
-    partly = 0 < engine.share < held[0].portion
-    return device_label(held[0].model_copy(update={"portion": 1} if partly else {})) + (
-        f" ({engine.share:.3g} of it)" * partly
-    )
-
-
-def event_text(event: EventRecord) -> Text:
-    when = time.strftime("%H:%M:%S", time.localtime(event.time))
-    kind = (f"{event.kind:<6}", _COLOURS.get(event.kind, ""))
-    return Text.assemble(
-        (when, "dim"), "  ", kind, f"  {event.model} ({event.engine}): ", plain(event.reason)
-    )
-
-
-def change_text(change: Change) -> Text:
-    sign, colour, effect = _CHANGES[change.kind]
-    lines = [f"{sign} {change.model}{effect}", *(f"    {detail}" for detail in change.details)]
-    return Text(plain("\n".join(lines)), colour)
+_BAR_WIDTH = 20
 
 
 def render(status: Status) -> RenderableType:
-    """A row for each engine, and for each model that has none."""
+    """Lay out the launchers, then a table of models, then anything that needs attention."""
+    heading = [_launcher_line(launcher) for launcher in status.launchers]
+    heading = heading or ["No launcher is running."]
+    heading += [_node_line(node) for node in status.nodes]
+    return Group(
+        *(Text(line, overflow="fold") for line in heading),
+        "",
+        _model_table(status),
+        *(
+            Text("\n" + printable(notice), "yellow", overflow="fold", no_wrap=False)
+            for notice in _notices(status)
+        ),
+    )
+
+
+def device_label(device: DeviceStatus) -> str:
+    """Name a launcher's device, with its portion if the launcher has less than all of it."""
+    if device.kind == "gpu" and device.portion < 1:
+        return f"{_device_name(device)} ({device.portion:g} of it)"
+    return _device_name(device)
+
+
+def placement_label(engine: EngineStatus, launcher: LauncherStatus) -> str:
+    """Name an engine's devices, with its share if that is less than the launcher's portion."""
+    devices = [device for device in launcher.devices if device.id in engine.devices]
+    first = devices[0]
+    if len(devices) > 1:
+        kind = "CPU slots" if first.kind == "cpu" else "GPUs"
+        return f"{kind} {','.join(str(device.index) for device in devices)}"
+    if 0 < engine.share < first.portion:
+        return f"{_device_name(first)} ({engine.share:.3g} of it)"
+    return device_label(first)
+
+
+def download_text(download: DownloadStatus) -> str:
+    """Describe a download, with a progress bar once its size is known."""
+    if not download.total_bytes:
+        return "looking for its files"
+    filled = min(_BAR_WIDTH, _BAR_WIDTH * download.done_bytes // download.total_bytes)
+    bar = ("#" * filled).ljust(_BAR_WIDTH, ".")
+    amount = f"{format_bytes(download.done_bytes)} of {format_bytes(download.total_bytes)}"
+    return f"downloading [{bar}] {amount}"
+
+
+def _device_name(device: DeviceStatus) -> str:
+    return f"CPU slot {device.index}" if device.kind == "cpu" else f"GPU {device.index}"
+
+
+def _launcher_line(launcher: LauncherStatus) -> str:
+    devices = "; ".join(_device_with_memory(device) for device in launcher.devices)
+    line = f"Launcher {launcher.id} manages {devices}."
+    used = []
+    if launcher.host_bytes:
+        used.append(_budget_text("host memory", launcher.host_bytes, launcher.host_budget_bytes))
+    if launcher.disk_bytes:
+        used.append(_budget_text("disk space", launcher.disk_bytes, launcher.disk_budget_bytes))
+    if used:
+        line += f" Sleepers use {' and '.join(used)}."
+    return line
+
+
+def _device_with_memory(device: DeviceStatus) -> str:
+    if not device.memory_bytes:
+        return device_label(device)
+    return f"{device_label(device)}: {device.name}, {format_bytes(device.memory_bytes)}"
+
+
+def _budget_text(resource: str, used_bytes: int, budget_bytes: int) -> str:
+    return f"{format_bytes(used_bytes)} of {resource} (limit {format_bytes(budget_bytes)})"
+
+
+def _node_line(node: NodeStatus) -> str:
+    line = f"Node {node.name} has {node.used} of {plural(node.gpus, 'GPU')} in use"
+    for gpu, pods in node.holders.items():
+        if len(pods) > 1:
+            line += f"; {', '.join(pods)} share {gpu}"
+    return line
+
+
+def _model_table(status: Status) -> Table:
+    """Build a table with a row for each engine, and for each model that has no engine."""
+    engines = _engines_by_model(status)
+    downloads = {
+        download.model: download_text(download)
+        for launcher in status.launchers
+        for download in launcher.downloads
+    }
     table = Table(box=None, pad_edge=False)
-    for title in ("MODEL", "STATE", "DEVICE", "ACTIVE", "WAITING", "PID", "DETAIL"):
+    for title in _COLUMNS:
         table.add_column(title, overflow="fold")
-    places: defaultdict[str, list[tuple[str, EngineStatus | None]]] = defaultdict(list)
-    downloads: dict[str, str] = {}
+    for model in status.models:
+        if not engines[model.name]:
+            table.add_row(*_model_row(model, detail=downloads.get(model.name, "")))
+        for index, (engine, placement) in enumerate(engines[model.name]):
+            table.add_row(*_engine_row(model, engine, placement, is_first=index == 0))
+    return table
+
+
+def _engines_by_model(status: Status) -> defaultdict[str, list[tuple[EngineStatus, str]]]:
+    """List each model's engines, each with the text of its DEVICE cell."""
+    engines = defaultdict(list)
     for launcher in status.launchers:
         prefix = f"{launcher.id} " if len(status.launchers) > 1 else ""
-        for held in launcher.engines:
-            places[held.model].append((prefix + place_text(held, launcher), held))
-        downloads |= {download.model: download_text(download) for download in launcher.downloads}
-    for model in status.models:
-        for row, (place, engine) in enumerate(places[model.name] or [("", None)]):
-            state = engine.state if engine else model.state
-            numbers = (
-                engine and engine.in_flight,
-                None if row else model.waiting,
-                engine and engine.pid,
-            )
-            table.add_row(
-                Text(model.name, "dim" if row else ""),
-                Text(state, _COLOURS.get(state, "yellow")),
-                Text(place),
-                *("" if number is None else str(number) for number in numbers),
-                Text(_detail(engine) if engine else downloads.get(model.name, "")),
-            )
-    above = [_holdings(launcher) for launcher in status.launchers] or ["No launcher is running."]
-    above += [_books(node) for node in status.nodes]
-    waits = "\n".join(_waiting(model) for model in status.models if model.waiting)
-    below = filter(
-        None, [waits, *status.rollout, *(model.error for model in status.models), *status.notes]
-    )
-    return Group(
-        *(Text(line, overflow="fold") for line in above),
-        "",
-        table,
-        *(Text("\n" + plain(line), "yellow", overflow="fold", no_wrap=False) for line in below),
-    )
+        for engine in launcher.engines:
+            engines[engine.model].append((engine, prefix + placement_label(engine, launcher)))
+    return engines
 
 
-def _holdings(launcher: LauncherStatus) -> str:
-    held = (
-        device_label(d) + f": {d.name}, {format_bytes(d.memory_bytes)}" * bool(d.memory_bytes)
-        for d in launcher.devices
-    )
-    used, budget = format_bytes(launcher.host_bytes), format_bytes(launcher.host_budget_bytes)
-    memory = f". Sleepers take {used} of {budget} of host memory" * bool(launcher.host_bytes)
-    if launcher.disk_bytes:
-        used, budget = format_bytes(launcher.disk_bytes), format_bytes(launcher.disk_budget_bytes)
-        memory += f", and {used} of {budget} of the disk"
-    return f"Launcher {launcher.id} holds {'; '.join(held)}{memory}"
+def _model_row(model: ModelStatus, detail: str) -> list[Text]:
+    cells = {
+        "MODEL": Text(model.name),
+        "STATE": _state_cell(model.state),
+        "WAITING": _number_cell(model.waiting),
+        "DETAIL": Text(detail),
+    }
+    return [cells.get(title, Text()) for title in _COLUMNS]
 
 
-def _books(node: NodeStatus) -> str:
-    shared = (f"; {', '.join(pods)} share {gpu}" for gpu, pods in node.holders.items() if pods[1:])
-    return f"Node {node.name} has {node.used} of {node.gpus} GPUs in use{''.join(shared)}"
+def _engine_row(
+    model: ModelStatus, engine: EngineStatus, placement: str, *, is_first: bool
+) -> list[Text]:
+    cells = {
+        "MODEL": Text(model.name, "" if is_first else "dim"),
+        "STATE": _state_cell(engine.state),
+        "DEVICE": Text(placement),
+        "ACTIVE": _number_cell(engine.in_flight),
+        # Requests wait for a model, not for an engine, so only its first row counts them.
+        "WAITING": _number_cell(model.waiting if is_first else None),
+        "PID": _number_cell(engine.pid),
+        "DETAIL": Text(_engine_detail(engine)),
+    }
+    return [cells[title] for title in _COLUMNS]
 
 
-def _waiting(model: ModelStatus) -> str:
-    who = f"{model.waiting} requests wait" if model.waiting > 1 else "1 request waits"
-    return f"{who} for {model.name} ({model.waited_s or 0:.0f} s so far): {model.why_waiting}."
+def _state_cell(state: str) -> Text:
+    return Text(state, _STATE_COLOURS.get(state, "yellow"))
 
 
-def _detail(engine: EngineStatus) -> str:
-    if engine.state == "awake" and engine.start_s is not None:
-        return f"{engine.start} in {format_seconds(engine.start_s)}" + ", pinned" * engine.pinned
-    facts = [_TIERS[engine.tier]] if engine.tier in _TIERS else []
-    if engine.state == "asleep" and engine.residue_bytes is not None:
+def _number_cell(number: int | None) -> Text:
+    return Text("" if number is None else str(number))
+
+
+def _engine_detail(engine: EngineStatus) -> str:
+    facts = []
+    if engine.state == EngineState.AWAKE and engine.start_s is not None:
+        facts.append(f"{engine.start} start in {format_seconds(engine.start_s)}")
+        if engine.pinned:
+            facts.append("pinned")
+    if engine.tier in _TIER_TEXTS:
+        facts.append(_TIER_TEXTS[engine.tier])
+    if engine.state == EngineState.ASLEEP and engine.residue_bytes is not None:
         about = "about " if engine.residue_is_estimate else ""
-        facts.append(f"keeps {about}{format_bytes(engine.residue_bytes)}")
+        facts.append(f"keeps {about}{format_bytes(engine.residue_bytes)} on the GPU")
     return ", ".join(facts) or f"for {engine.state_s:.0f} s"
+
+
+def _notices(status: Status) -> Iterator[str]:
+    """Yield the paragraphs that go below the table."""
+    queues = [_queue_line(model) for model in status.models if model.waiting]
+    if queues:
+        yield "\n".join(queues)
+    yield from status.rollout
+    yield from (model.error for model in status.models if model.error)
+    yield from status.notes
+
+
+def _queue_line(model: ModelStatus) -> str:
+    verb = "is" if model.waiting == 1 else "are"
+    return (
+        f"{plural(model.waiting, 'request')} {verb} waiting for {model.name} "
+        f"({model.waited_s or 0:.0f} s so far): {model.why_waiting}."
+    )

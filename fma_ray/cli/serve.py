@@ -1,188 +1,214 @@
-"""`fma serve`: start up, say where, and tell what happens until Ctrl-C."""
+"""`fma serve`, which starts the server and runs it until it is told to stop.
 
-import json
+It checks what it can before Ray starts, locks the state directory, and deploys the application
+(see `fma_ray.cluster.deployment`). Requests never pass through this process.
+"""
+
 import logging
 import os
 import secrets
-import shlex
 import sys
-import time
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-import httpx
+import typer
 
 from fma_ray import ports
-from fma_ray.cli.progress import Progress
-from fma_ray.cli.signals import StopSignal
-from fma_ray.cli.terminal import err, out, plain
-from fma_ray.client import DEFAULT_URL, Client
-from fma_ray.cluster.deployment import (
-    PUBLIC_ADVICE,
-    Deployment,
-    PublishToken,
-    on_joined_ray,
-    on_own_ray,
-    wind_down,
-)
-from fma_ray.config import Config
-from fma_ray.config.changes import with_absolute_paths
+from fma_ray.cli import options, serve_watch
+from fma_ray.cli.serve_banner import ready_banner
+from fma_ray.cli.serve_signals import StopSignal
+from fma_ray.cli.terminal import err, printable
+from fma_ray.client import Client
+from fma_ray.cluster.deployment import PUBLIC_ADVICE, Deployment, on_joined_ray, on_own_ray
+from fma_ray.config import Config, from_arguments
 from fma_ray.devices import find_gpus
-from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.errors import FmaError
 from fma_ray.gateway.auth import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Access
-from fma_ray.state import admin_token, applied
-from fma_ray.state import directory as state
+from fma_ray.protocol.revision import WeightsId
+from fma_ray.state import admin_token, applied, directory
 
-_POLL_S = 1.0
-_MOST_SILENT_POLLS = 120
+_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listen:
-    """Where the gateway listens, and on which Ray."""
+class _Credentials:
+    access: Access  # What the gateway checks requests against.
+    admin_token: str
+    has_api_key: bool
 
+
+@dataclass(frozen=True, kw_only=True)
+class _ServerSpec:
+    """Everything that is decided before Ray starts."""
+
+    config: Config
+    config_directory: Path
+    weights: dict[str, WeightsId]  # The exact weights that models keep from the last run.
+    state_directory: Path
+    credentials: _Credentials
     host: str
     port: int
-    ray_address: str | None
-    insecure: bool
+    ray_address: str | None  # None means that this process starts a Ray of its own.
 
 
-def run(
-    config: Config, directory: Path, source: Path | None, listen: Listen, state_dir: Path | None
+def serve(
+    sources: options.ConfigOrModels,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")
+    ] = 8000,
+    cpu_devices: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=1024, help="How many CPU slots stand in for GPUs on a node that has none."
+        ),
+    ] = None,
+    address: Annotated[
+        str | None,
+        typer.Option(help="Join this Ray cluster (HOST:PORT, or auto) instead of starting one."),
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Allow a public --host without FMA_API_KEY.")
+    ] = False,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(envvar="FMA_STATE_DIR", help="Where to keep applied models across restarts."),
+    ] = None,
 ) -> None:
-    """`source` is the config's file, if it has one. Relative paths start at `directory`."""
-    if sys.platform != "linux":
-        raise FmaError("unavailable", "fma serve needs Linux, to keep hold of its processes.")
-    if config.kubernetes and not find_spec("kubernetes"):
-        raise FmaError("unavailable", "The kubernetes section needs fma-ray's `kubernetes` extra.")
-    token, on_loopback = secrets.token_urlsafe(), ports.is_loopback(listen.host)
-    access = Access.from_env(
-        os.environ, listen.insecure, local_token=token, on_loopback=on_loopback
-    )
-    # Ray's processes need not see them.
-    _, key = (os.environ.pop(name, "").strip() for name in (ADMIN_KEY_VARIABLE, API_KEY_VARIABLE))
-    if not (access.may_be_public or on_loopback):
-        message = f"Anyone who reaches {listen.host} could use your models. {PUBLIC_ADVICE}"
-        raise FmaError("invalid_api_key", message)
-    if not listen.ray_address:
-        if config.launchers.cpu_devices == 0:
-            find_gpus(["0"])  # With no CPU slots either, its error says why nothing could run.
-        listen = replace(listen, port=ports.free_port(listen.host, listen.port))
-    config = with_absolute_paths(config, directory)
-    user_directory = state.user_directory()  # Now, because a local Ray changes HOME.
-    names = [model.model for model in config.models.values()]
-    if source:  # The file itself may be a link that is pointed elsewhere, as in a ConfigMap.
-        names = [str(source.parent.resolve() / source.name)]
-    wanted = state_dir.expanduser().absolute() if state_dir else state.default_directory(names)
-    with state.claimed(wanted, is_default=not state_dir) as folder:
-        if folder != wanted:
-            err.print(plain(f"Another server has this config, so this one's state is in {folder}"))
-        resumed = applied.resume(folder, config, source)
+    """Serve models behind one OpenAI-compatible endpoint, until Ctrl-C."""
+    loaded = from_arguments(sources)
+    config = _with_cpu_devices(loaded.config, cpu_devices).with_absolute_paths(loaded.directory)
+    _require_support(config)
+    credentials = _take_credentials(host, insecure=insecure)
+    if not address:
+        _require_a_device(config)
+        port = ports.free_port(host, port)
+    with _locked_state_directory(state_dir, config, loaded.file) as state_directory:
+        resumed = applied.resume(state_directory, config, loaded.file)
         for note in resumed.notes:
-            err.print(plain(note), style="yellow")
-        config = resumed.config
-        arguments = {
-            "config": config.model_dump(),
-            "directory": directory,
-            "access": access,
-            "state": {"path": folder, "weights": resumed.weights},
-        }
-        stop = StopSignal()
-        published = partial(admin_token.published, token, own=folder, users=user_directory)
-        with (
-            suppress(KeyboardInterrupt),
-            _deployment(arguments, config, listen, access, published) as on,
-        ):
-            stop.install()  # Ray has put in a handler of its own.
-            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(on.host, on.host)
-            url = ports.http_url(host, on.port)
-            try:
-                with Client(url, token) as client:
-                    greeting = _greeting(on, url, config, has_key=bool(key))
-                    _narrate(client, greeting, stop)
-                _drain(url)
-            finally:
-                stop.cleaning_up = True
+            err.print(printable(note), style="yellow")
+        spec = _ServerSpec(
+            config=resumed.config,
+            config_directory=loaded.directory,
+            weights=resumed.weights,
+            state_directory=state_directory,
+            credentials=credentials,
+            host=host,
+            port=port,
+            ray_address=address,
+        )
+        _run_until_stopped(spec)
 
 
-def _deployment(
-    arguments: dict[str, Any],
-    config: Config,
-    listen: Listen,
-    access: Access,
-    published: PublishToken,
-) -> AbstractContextManager[Deployment]:
+def _with_cpu_devices(config: Config, cpu_devices: int | None) -> Config:
+    if cpu_devices is None:
+        return config
+    launchers = config.launchers.model_copy(update={"cpu_devices": cpu_devices})
+    return config.model_copy(update={"launchers": launchers})
+
+
+def _require_support(config: Config) -> None:
+    """Raise FmaError if this platform or this installation cannot serve `config`."""
+    if sys.platform != "linux":
+        message = "`fma serve` runs only on Linux, which it needs to supervise engine processes."
+        raise FmaError("unavailable", message)
+    if config.kubernetes and not find_spec("kubernetes"):
+        message = "The config has a `kubernetes` section. Install fma-ray's `kubernetes` extra."
+        raise FmaError("unavailable", message)
+
+
+def _require_a_device(config: Config) -> None:
+    """With CPU slots turned off, raise an FmaError that says why there is no GPU either."""
+    if config.launchers.cpu_devices == 0:
+        find_gpus(["0"])
+
+
+def _take_credentials(host: str, *, insecure: bool) -> _Credentials:
+    """Move the keys out of the environment, so that Ray's processes do not inherit them.
+
+    Raise FmaError if anyone on the network could use the models without a key.
+    """
+    token = secrets.token_urlsafe()
+    on_loopback = ports.is_loopback(host)
+    access = Access.from_env(os.environ, insecure, local_token=token, on_loopback=on_loopback)
+    os.environ.pop(ADMIN_KEY_VARIABLE, None)
+    api_key = os.environ.pop(API_KEY_VARIABLE, "").strip()
+    if not (access.may_be_public or on_loopback):
+        message = f"Anyone who can reach {host} could use your models. {PUBLIC_ADVICE}"
+        raise FmaError("invalid_api_key", message)
+    return _Credentials(access=access, admin_token=token, has_api_key=bool(api_key))
+
+
+@contextmanager
+def _locked_state_directory(
+    chosen: Path | None, config: Config, config_file: Path | None
+) -> Iterator[Path]:
+    """Lock the directory that the user has chosen, or else the default one for this config."""
+    if chosen:
+        wanted = chosen.expanduser().absolute()
+    elif config_file:
+        # The file itself may be a link whose target changes, as in a ConfigMap, so only its
+        # directory is resolved.
+        wanted = directory.default_directory([str(config_file.parent.resolve() / config_file.name)])
+    else:
+        wanted = directory.default_directory([model.model for model in config.models.values()])
+    with directory.locked(wanted, is_default=not chosen) as path:
+        if path != wanted:
+            note = f"Another server is running this config, so this one keeps its state in {path}"
+            err.print(printable(note))
+        yield path
+
+
+def _run_until_stopped(spec: _ServerSpec) -> None:
+    stop = StopSignal()
+    stop.install()
+    with suppress(KeyboardInterrupt), _deploy(spec) as deployment:
+        stop.install()  # Ray has replaced the handlers while it started.
+        host = _LOOPBACK_FOR_WILDCARD.get(deployment.host, deployment.host)
+        url = ports.http_url(host, deployment.port)
+        try:
+            banner = ready_banner(
+                deployment, url, spec.config, needs_key=spec.credentials.has_api_key
+            )
+            with Client(url, spec.credentials.admin_token) as client:
+                serve_watch.report_until_stopped(client, banner, stop)
+            serve_watch.drain(url)
+        finally:
+            stop.cleaning_up = True
+
+
+def _deploy(spec: _ServerSpec) -> AbstractContextManager[Deployment]:
+    """Return a context in which the application runs, on a new Ray or on an existing one."""
+    access = spec.credentials.access
+    arguments = {  # These go to `actors.app:build`.
+        "config": spec.config.model_dump(),
+        "directory": spec.config_directory,
+        "access": access,
+        "state": {"path": spec.state_directory, "weights": spec.weights},
+    }
+    publish_token = partial(
+        admin_token.published,
+        spec.credentials.admin_token,
+        state_directory=spec.state_directory,
+        # It is looked up before Ray starts, because starting a local Ray changes HOME.
+        user_directory=directory.user_directory(),
+    )
     logging.getLogger("ray.serve").disabled = True
-    host, port, address = listen.host, listen.port, listen.ray_address
-    err.print(f"Joining Ray at {address}..." if address else "Starting Ray...")
-    if address:
+    if spec.ray_address:
+        err.print(f"Joining the Ray cluster at {spec.ray_address}...")
         return on_joined_ray(
-            arguments, host, port, address, published, may_be_public=access.may_be_public
+            arguments,
+            spec.host,
+            spec.port,
+            spec.ray_address,
+            publish_token,
+            may_be_public=access.may_be_public,
         )
-    return on_own_ray(arguments, host, port, published, use_gpus=not config.launchers.cpu_devices)
-
-
-def _narrate(client: Client, greeting: str, stop: StopSignal) -> None:
-    silent_polls = 0  # Not a time, which would also pass while the whole machine is paused.
-    with Progress(err) as progress:
-        while not stop.received:
-            try:
-                status = client.status()
-            except FmaError as error:  # Ray brings a lost gateway or controller back.
-                # Without a controller, awake models are served all the same.
-                silent_polls = 0 if _health(client.url) is not None else silent_polls + 1
-                if silent_polls > _MOST_SILENT_POLLS:
-                    raise UnreachableError(f"The gateway has stopped answering. {error}") from None
-            else:
-                silent_polls = 0
-                progress.show(status)
-                if greeting and status.ready:
-                    progress.say(greeting, out)
-                    greeting = ""
-            time.sleep(_POLL_S)
-
-
-def _drain(url: str) -> None:
-    deadline_s, told = time.monotonic() + wind_down(), False
-    while time.monotonic() < deadline_s and (health := _health(url)):
-        left = health.get("requests")  # None until the gateway has heard.
-        if left == 0:
-            return
-        if left and not told:
-            err.print(f"Requests still to finish: {left}. Ctrl-C again cuts them off.")
-            told = True
-        time.sleep(0.05)
-
-
-def _health(url: str) -> dict[str, Any] | None:
-    with suppress(httpx.HTTPError, ValueError):
-        return dict(httpx.get(f"{url}/health", trust_env=False, verify=False).json())
-    return None
-
-
-def _greeting(deployment: Deployment, url: str, config: Config, *, has_key: bool) -> str:
-    names = list(config.models) or ["NAME"]
-    request = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]}
-    body = shlex.quote(json.dumps(request | {"max_tokens": 40}))
-    key = ' -H "Authorization: Bearer $FMA_API_KEY"' if has_key else ""
-    lines = [
-        "",
-        f"Serving {', '.join(names[:8])}" + (f" and {len(names) - 8} more" * (len(names) > 8))
-        if not config.kubernetes
-        else f"Serving the config and the namespace {config.kubernetes.namespace}",
-        f"  OpenAI base URL  {url}/v1",
-        f"  Status page      {url}/ui",
-        f"  Ray dashboard    {deployment.dashboard_url or 'not running on this cluster'}",
-        f"  Status           fma status{f' --url {url}' * (url != DEFAULT_URL)}",
-        f"  Admin token      {deployment.token_file}",
-    ]
-    if not deployment.fast_path:
-        lines.append(
-            "This cluster's Serve was already running, so its own proxy and port are used."
-        )
-    lines += ["", "Try it:", f"  curl {url}/v1/chat/completions{key} \\"]
-    return "\n".join([*lines, f"    -H 'Content-Type: application/json' -d {body}", ""])
+    err.print("Starting Ray...")
+    use_gpus = not spec.config.launchers.cpu_devices
+    return on_own_ray(arguments, spec.host, spec.port, publish_token, use_gpus=use_gpus)

@@ -1,125 +1,139 @@
-"""`fma simulate`."""
+"""`fma simulate`, which estimates waits, or the number of GPUs that a workload needs."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.table import Table
-from rich.text import Text
 
-from fma_ray import config
-from fma_ray.cli import options, timeline
-from fma_ray.cli.terminal import err, out, plain
-from fma_ray.simulation import study, workload
-from fma_ray.simulation import trace as traces
+from fma_ray.cli import options
+from fma_ray.cli.simulate_report import print_report
+from fma_ray.cli.terminal import err, out, print_note, printable
+from fma_ray.config import Config, from_arguments
+from fma_ray.simulation import study, trace, workload
 from fma_ray.simulation.simulator import Hardware
-from fma_ray.simulation.summary import Summary, Waits, summarise
+from fma_ray.simulation.summary import summarise
+from fma_ray.simulation.workload import Request
+from fma_ray.units import format_names, plural
 
-_MODELS_SHOWN = 12
-_MAX_SYNTHETIC = 5_000_000
+_MAX_SYNTHETIC_REQUESTS = 5_000_000
+_MAX_MODELS_NAMED = 5
+
+_TraceFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--trace", metavar="CSV", help="A file of requests, with columns time, model and duration."
+    ),
+]
+_TargetWait = Annotated[
+    float | None, options.duration("Find the fewest GPUs that keep the p99 wait within this.")
+]
+_SwitchTime = Annotated[
+    float, options.duration("The time to put one model to sleep and wake another.")
+]
+_StartTime = Annotated[float, options.duration("The time to start an engine (a warm start).")]
+_TokensPerSecond = Annotated[
+    float,
+    typer.Option(min=0.001, max=1e9, help="One response's speed, for a trace with token counts."),
+]
+_Rate = Annotated[
+    float, typer.Option(min=1e-6, max=1e6, help="Without a trace: the requests per second.")
+]
+_Span = Annotated[float, options.duration("Without a trace: how long requests keep arriving.")]
+_Zipf = Annotated[
+    float,
+    typer.Option(
+        min=0,
+        max=10,
+        help="Without a trace: how much more popular the first models are. 0 is even.",
+    ),
+]
+_Seed = Annotated[int, typer.Option(help="Without a trace: the seed for the random requests.")]
 
 
 def simulate(
-    sources: options.Sources,
-    trace: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="Requests: time, model, duration.")
-    ] = None,
+    sources: options.ConfigOrModels,
+    trace_file: _TraceFile = None,
     gpus: options.Gpus = None,
-    target_wait: Annotated[
-        float | None, options.duration("Find the fewest GPUs with this p99 wait.")
-    ] = None,
+    target_wait: _TargetWait = None,
     gpus_per_node: options.GpusPerNode = 8,
     gpu_memory: options.GpuMemory = None,
-    switch_time: Annotated[float, options.duration("A sleep and a wake, half each.")] = 2,
-    start_time: Annotated[float, options.duration("A warm start.")] = 30,
-    tokens_per_second: Annotated[
-        float, typer.Option(min=0.001, max=1e9, help="One reply's speed, for token counts.")
-    ] = 50,
-    rate: Annotated[
-        float, typer.Option(min=1e-6, max=1e6, help="Without a trace: requests a second.")
-    ] = 1,
-    span: Annotated[float, options.duration("Without a trace: for how long.")] = 3600,
-    zipf: Annotated[
-        float, typer.Option(min=0, max=10, help="Without a trace: how much the first models lead.")
-    ] = 1.1,
-    seed: Annotated[int, typer.Option(help="Without a trace: picks the requests.")] = 0,
+    switch_time: _SwitchTime = 2,
+    start_time: _StartTime = 30,
+    tokens_per_second: _TokensPerSecond = 50,
+    rate: _Rate = 1,
+    span: _Span = 3600,
+    zipf: _Zipf = 1.1,
+    seed: _Seed = 0,
     as_json: options.Json = False,
 ) -> None:
-    """Run a trace, or made-up requests, through the real scheduler on simulated GPUs."""
+    """Estimate how long requests would wait, or how many GPUs you need.
+
+    It runs a trace, or random requests, through the scheduler on simulated GPUs.
+    """
     if gpus and target_wait is not None:
         raise typer.BadParameter("Give --gpus or --target-wait, but not both.")
-    loaded, _ = config.from_arguments(sources)
-    if trace:
-        requests = traces.read(trace, loaded.names(), tokens_per_second)
-    elif not loaded.models:
-        raise typer.BadParameter("The config lists no models, so give --trace.")
-    elif not rate * span <= _MAX_SYNTHETIC:
-        raise typer.BadParameter(
-            f"--rate and --span should make at most {_MAX_SYNTHETIC} requests."
-        )
+    config = from_arguments(sources).config
+    if trace_file:
+        requests = trace.read(trace_file, config.names(), tokens_per_second)
+        _note_unlisted_models(config, requests)
     else:
-        weights = workload.zipf_weights(len(loaded.models), zipf)
-        requests = workload.synthetic(list(loaded.models), weights, rate, span, seed)
-    if unlisted := sorted({request.model for request in requests} - loaded.models.keys()):
-        names = ", ".join(unlisted[:5]) + f" and {len(unlisted) - 5} more" * (len(unlisted) > 5)
-        err.print(plain(f"Note: not in the config, so with the default settings: {names}."))
+        requests = _synthetic_requests(config, rate=rate, span_s=span, zipf=zipf, seed=seed)
     hardware = Hardware(
-        gpus=(gpus := gpus or 1),
+        gpus=gpus or 1,
         gpus_per_node=gpus_per_node,
         gpu_bytes=gpu_memory or Hardware.gpu_bytes,
         sleep_s=switch_time / 2,
         wake_s=switch_time / 2,
         start_s=start_time,
     )
-    if target_wait is None:
-        record = study.simulate(loaded, hardware, requests)
+    _run_and_print(config, hardware, requests, target_wait_s=target_wait, as_json=as_json)
+
+
+def _synthetic_requests(
+    config: Config, *, rate: float, span_s: float, zipf: float, seed: int
+) -> Sequence[Request]:
+    if not config.models:
+        raise typer.BadParameter("The config lists no models, so give --trace.")
+    if not rate * span_s <= _MAX_SYNTHETIC_REQUESTS:  # This form also refuses `--rate nan`.
+        raise typer.BadParameter(
+            f"--rate and --span should make at most {_MAX_SYNTHETIC_REQUESTS} requests."
+        )
+    popularity = workload.zipf_weights(len(config.models), zipf)
+    return workload.synthetic(list(config.models), popularity, rate, span_s, seed)
+
+
+def _note_unlisted_models(config: Config, requests: Sequence[Request]) -> None:
+    unlisted = sorted({request.model for request in requests} - config.models.keys())
+    if unlisted:
+        names = format_names(unlisted, _MAX_MODELS_NAMED)
+        print_note(f"these models are not in the config, so they get default settings: {names}.")
+
+
+def _run_and_print(
+    config: Config,
+    hardware: Hardware,
+    requests: Sequence[Request],
+    *,
+    target_wait_s: float | None,
+    as_json: bool,
+) -> None:
+    """Simulate `hardware`. Given a target, search for the fewest such GPUs that meet it."""
+    if target_wait_s is None:
+        gpus = hardware.gpus
+        result = study.simulate(config, hardware, requests)
     else:
-        gpus, record = study.fewest_gpus(loaded, hardware, requests, target_wait, _tell)
-    summary = summarise(record, gpus)
+        gpus, result = study.fewest_gpus(config, hardware, requests, target_wait_s, _print_attempt)
+    summary = summarise(result, gpus)
     if as_json:
-        return print(json.dumps(summary.model_dump(), indent=2))  # ASCII, whatever the locale.
-    if target_wait is not None:
-        out.print(f"The fewest GPUs for a p99 wait of {target_wait:g} s: {gpus}.\n", style="bold")
-    out.print(_headline(summary), end="\n\n")
-    out.print(_table(summary))
-    for message, count in record.refusals.most_common(3):
-        out.print(plain(f"Refused {count} times: {message}"), style="yellow")
-    if record.served:
-        out.print(timeline.draw(record, gpus, out.width))
-    return None
+        # Unlike pydantic, `json` writes ASCII, which any locale can print.
+        print(json.dumps(summary.model_dump(), indent=2))
+        return
+    if target_wait_s is not None:
+        out.print(f"The fewest GPUs for a p99 wait of {target_wait_s:g} s: {gpus}.\n", style="bold")
+    print_report(summary, result)
 
 
-def _tell(gpus: int, verdict: str) -> None:
-    err.print(plain(f"With {gpus} GPU{'s' * (gpus > 1)}, {verdict}"), style="dim")
-
-
-def _headline(summary: Summary) -> str:
-    counts = {
-        "switches": summary.switches,
-        "of them starts": summary.starts,
-        "evictions": summary.evictions,
-        "refused": summary.refused,
-        "cut off": summary.cut_off,
-    }
-    on = f"{summary.requests} requests on {summary.gpus} GPU{'s' * (summary.gpus > 1)}"
-    return f"Simulated {on}: {', '.join(f'{n} {what}' for what, n in counts.items())}."
-
-
-def _table(summary: Summary) -> Table:
-    table = Table("MODEL", box=None, pad_edge=False)
-    for title in ("REQUESTS", "WAIT P50", "P90", "P99", "MAX", "AWAKE", "HOT", "WARM"):
-        table.add_column(title, justify="right")
-    busiest = sorted(summary.models.items(), key=lambda pair: -pair[1].served)
-    table.add_row("(all)", *_cells(summary), style="bold")
-    for name, waits in busiest[:_MODELS_SHOWN]:
-        table.add_row(Text(plain(name)), *_cells(waits))
-    if len(busiest) > _MODELS_SHOWN:
-        table.caption = f"--json has the other {len(busiest) - _MODELS_SHOWN} models."
-    return table
-
-
-def _cells(waits: Waits) -> list[str]:
-    times = (waits.wait_p50_s, waits.wait_p90_s, waits.wait_p99_s, waits.wait_max_s)
-    rates = (f"{rate:.0%}" for rate in waits.hit_rates.values())
-    return [str(waits.served), *(f"{seconds:.1f} s" for seconds in times), *rates]
+def _print_attempt(gpus: int, outcome: str) -> None:
+    err.print(printable(f"With {plural(gpus, 'GPU')}, {outcome}"), style="dim")

@@ -1,26 +1,33 @@
-"""The config's JSON Schema, for editors. `python -m fma_ray.config.json_schema` prints it."""
+"""Generates the config's JSON Schema, which editors use for completion.
+
+`python -m fma_ray.config.json_schema` prints it, and configs/schema.json is a copy of that output.
+The Helm chart's schema is built from it too.
+"""
 
 import json
 
 from fma_ray.config.schema import Config
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
-# What people may write, where the schema's validators take more forms than its types show.
-_AS_WRITTEN: dict[tuple[str, str], dict[str, object]] = {
+# These keys' validators accept more forms than their Python types show. By section and key, this
+# table gives the forms that people may write.
+_ACCEPTED_FORMS: dict[tuple[str, str], dict[str, object]] = {
     ("ModelConfig", "args"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "aliases"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "env"): {"type": "object", "additionalProperties": _SCALAR},
     ("ModelConfig", "gpu"): {"type": ["string", "number"]},
-    # YAML reads a bare `off` as false.
+    # YAML reads an unquoted `off` as false.
     ("Kubernetes", "fraction_annotations"): {"enum": ["off", "plain", "cdi", False]},
     ("Budgets", "sleeper_gpu_memory"): {"type": "string", "pattern": "^auto$|%$"},
 }
 
 
 def render() -> str:
+    """Return the schema as JSON text."""
     schema = Config.model_json_schema()
-    for (section, key), forms in _AS_WRITTEN.items():
+    for (section, key), forms in _ACCEPTED_FORMS.items():
         schema["$defs"][section]["properties"][key] = forms
+    # A single origin needs no list, and a model may be only its hub name or path.
     schema["properties"]["cors_origins"]["type"] = ["string", "array"]
     schema["$defs"]["ModelConfig"]["type"] = ["object", "string"]
     return json.dumps(schema, indent=2)

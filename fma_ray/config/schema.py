@@ -1,60 +1,58 @@
-"""Every key of the config file. docs/configuration.md describes them."""
+"""Every key of the config file, with one class for each section. `Config` is the whole file.
+
+docs/configuration.md describes the keys for users, and this package's docstring says how to add
+one. The classes' names and docstrings also appear in configs/schema.json.
+"""
 
 import hashlib
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     ValidationInfo,
-    WithJsonSchema,
     field_validator,
     model_validator,
 )
 
-from fma_ray.cli_flags import flag_name
-from fma_ray.config import shell_words, vllm_args
-from fma_ray.config.shares import parse_share, share_of
+from fma_ray.config import values, vllm_args
+from fma_ray.config.shares import share_of
 from fma_ray.engines.registry import BUILT_IN, driver_for
+from fma_ray.model_files.locations import make_absolute
 from fma_ray.protocol.shares import Share
-from fma_ray.units import parse_bytes, parse_percent, parse_seconds
+from fma_ray.units import parse_bytes, parse_percent
 
+# The variables that fma-ray sets for engines, which a model's `env` may not override.
 OWNED_ENV = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}.union(
     *(driver.owned_env for driver in BUILT_IN.values())
 )
-# The validation context for what a user hands in. A stored record has none, and skips newer checks.
+# The validation context for a config that a user has given. A stored config is validated without
+# it, so that a check which a later release adds cannot make the stored one unreadable.
 USER_INPUT = "user input"
-# A sleeping vLLM keeps 1.3 to 2.5 GiB on any card, so a tenth of a small one would hold only one.
-_AUTO_RESERVE, _AUTO_RESERVE_BYTES, _MOST_AUTO_RESERVE = 0.1, 4 * 2**30, 0.2
-_ENGINES = "auto, vllm, torch, or an import path such as my_package.engines:MyEngine"
+
+# `sleeper_gpu_memory: auto` is a tenth of the GPU, with a floor for small GPUs. A sleeping vLLM
+# keeps 1.3 to 2.5 GiB on any GPU, so a tenth of a small one would hold only one sleeper.
+_AUTO_RESERVE_FRACTION = 0.1
+_AUTO_RESERVE_MIN_BYTES = 4 * 2**30
+_AUTO_RESERVE_MAX_FRACTION = 0.2
 
 
-class NestedError(ValueError):
-    """A problem that only the whole config shows, with the key to blame."""
+class CrossKeyError(ValueError):
+    """A mistake that shows only when keys are compared. `path` leads to the key to report.
+
+    Without it, pydantic would report the whole section.
+    """
 
     def __init__(self, path: tuple[str | int, ...], message: str) -> None:
         super().__init__(message)
         self.path = path
 
 
-def _name(text: str) -> str:
-    # Names go on engines' command lines, where a leading dash would make a flag.
-    if not (0 < len(text) <= 256 and text.isprintable()) or text.startswith("-"):
-        raise ValueError("should be 1 to 256 printable characters, and not start with a dash")
-    return text
-
-
-def _text(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("should hold no NUL character")
-    return text
-
-
-def _variable(name: str) -> str:
+def _check_env_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("should be a variable's name: letters, digits and underscores")
     if name in OWNED_ENV:
@@ -62,243 +60,236 @@ def _variable(name: str) -> str:
     return name
 
 
-def _split_args(value: Any) -> Any:
-    """Split a string, and a list's `--flag value` items. A list of words stays as it is."""
-    if isinstance(value, str):
-        return shell_words.split(value)
-    if not isinstance(value, list):
-        return value
-    split: list[object] = []
-    for item in value:
-        split += (
-            shell_words.split(item) if isinstance(item, str) and " " in flag_name(item) else [item]
-        )
-    return split
-
-
-def _never_is_none(value: Any) -> Any:
-    if str(value).strip() in ("0", "-1"):  # Other tools mean `never` by either, or `at once`.
-        raise ValueError("should be a duration above 0, such as 5m, or never")
-    return None if value == "never" else value
-
-
-def _false_is_off(value: Any) -> Any:
-    """Helm reads a bare `off` as false."""
-    return "off" if value in (False, "false") else value
-
-
-def _gpus(value: Any) -> Literal["all"] | float:
-    if value == "all":
-        return "all"
-    if re.fullmatch(r"[1-9]\d*(\.0+)?|0?\.\d{1,4}", str(value)) and float(value) > 0:
-        return float(value)
-    raise ValueError("should be all, a whole number of GPUs, or a fraction of one such as 0.5")
-
-
-def _engine(engine: str) -> str:
-    if not re.fullmatch(r"auto|vllm|torch|(?!\d)\w+([.:](?!\d)\w+)+", engine):
-        raise ValueError(f"should be {_ENGINES}")
-    return engine
-
-
-def _namespace(name: str) -> str:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):
-        raise ValueError("should be a namespace's name: lower-case letters, digits and dashes")
-    return name
-
-
-def _origin(text: str) -> str:
-    """Return it as a browser sends it: in lower case, and without the scheme's own port."""
-    origin = text.strip().lower().removesuffix("/")
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[a-z0-9._-]+)(:\d+)?", origin):
-        raise ValueError("should be a scheme and a host, such as https://chat.example.com, or *")
-    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
-
-
-def _one_is_a_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _share(value: Any) -> str:
-    parse_share(str(value))
-    return str(value).strip()
-
-
-def _reserve(value: Any) -> str:
-    return (
-        "auto"
-        if value == "auto"
-        else f"{parse_percent(value) * 100:f}".rstrip("0").rstrip(".") + "%"
-    )
-
-
-def _bytes_of(part_or_size: str, total_bytes: int) -> int:
-    if "%" in part_or_size:
-        return int(total_bytes * parse_percent(part_or_size))
-    return min(total_bytes, parse_bytes(part_or_size))
-
-
-def _part_or_size(value: Any) -> str:
-    try:
-        (parse_percent if "%" in str(value) else parse_bytes)(value)
-    except ValueError:
-        raise ValueError("should be a percentage under 100, or a size such as 200GiB") from None
-    return str(value).strip()
-
-
-Name = Annotated[str, AfterValidator(_name)]
-Text = Annotated[str, AfterValidator(_text)]
-Origin = Annotated[str, AfterValidator(_origin)]
-EngineName = Annotated[str, AfterValidator(_engine)]
-Seconds = Annotated[
-    float,
-    BeforeValidator(parse_seconds),
-    Field(le=7 * 24 * 3600),
-    WithJsonSchema({"type": ["string", "number"]}),
-]
-
-
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Replicas(_Section):
+    """How many of a model's engines are awake at once."""
+
+    # This many are kept awake, even without requests.
     min: int = Field(default=0, ge=0, le=10_000)
+    # No more than this many are awake. The default is `min`, or 1.
     max: int = Field(default_factory=lambda given: given.get("min") or 1, ge=1, le=10_000)
+    # When each replica has more requests than this, one more replica wakes.
     requests_each: int = Field(default=16, ge=1)
 
     @model_validator(mode="after")
-    def _in_order(self) -> Self:
+    def _check_max_is_at_least_min(self) -> Self:
         if self.max < self.min:
-            raise NestedError(("max",), f"should be at least min, which is {self.min}")
+            raise CrossKeyError(("max",), f"should be at least min, which is {self.min}")
         return self
 
 
 class ModelConfig(_Section):
-    model: Annotated[Text, Field(min_length=1)]
-    engine: EngineName = "auto"
-    args: Annotated[list[Text], BeforeValidator(_split_args)] = []
-    env: dict[Annotated[str, AfterValidator(_variable)], Text] = {}
-    aliases: Annotated[list[Name], BeforeValidator(_one_is_a_list)] = []
-    gpu: Annotated[str, BeforeValidator(_share)] | None = None
+    """One model: its weights, its engine, and how it is scheduled."""
+
+    # A Hugging Face name, or a directory.
+    model: values.NonEmptyText
+    # `vllm`, `torch`, `auto` to choose between those, or the import path of an Engine class.
+    engine: values.EngineName = "auto"
+    # The engine's command-line flags.
+    args: values.Args = []
+    # Environment variables for the engine and for its download.
+    env: dict[Annotated[str, AfterValidator(_check_env_name)], values.Text] = {}
+    # Other names by which clients may ask for the model.
+    aliases: values.ModelNames = []
+    # Its share: a fraction of a GPU, a size, or a number of GPUs. If absent, `args` decide.
+    gpu: values.ShareText | None = None
     replicas: Replicas = Replicas()
+    # Whether to start it at boot and put it to sleep, so that its first request is only a wake.
     preload: bool = False
-    idle_sleep: Annotated[
-        Annotated[Seconds, Field(gt=0)] | None, BeforeValidator(_never_is_none)
-    ] = None
-    max_wait: Seconds = 30
+    # It is put to sleep after this long without a request. None means never.
+    idle_sleep: values.SecondsOrNever = None
+    # Once a request has waited this long, the engines that occupy its device are preempted.
+    max_wait: values.Seconds = 30
+    # The most requests that may wait for it. Further ones get a 429.
     max_queue: int = Field(default=2048, ge=1, le=100_000)
+    # A higher number is served first, until another model's request has waited its `max_wait`.
     priority: int = Field(default=0, ge=-(10**9), le=10**9)
+    # Where a sleeper keeps its weights: 1 is host memory while that has room, and 2 is the disk.
     sleep_level: int = Field(default=1, ge=1, le=2)
-    drain_timeout: Seconds = 120
-    start_timeout: Annotated[Seconds, Field(gt=0)] = 600
-    hang_timeout: Annotated[Seconds, Field(ge=0.1)] = 120
+    # How long its requests may keep running once it drains. Those that remain get an error.
+    drain_timeout: values.Seconds = 120
+    # The deadline for a start, for writing a weight image, and for a download that has stalled.
+    start_timeout: values.PositiveSeconds = 600
+    # An engine that answers no health check for this long is killed.
+    hang_timeout: Annotated[values.Seconds, Field(ge=0.1)] = 120
 
     @model_validator(mode="before")
     @classmethod
-    def _a_name_is_enough(cls, value: Any) -> Any:
+    def _expand_short_form(cls, value: Any) -> Any:
         return {"model": value} if isinstance(value, str) else value
 
     @field_validator("args")
     @classmethod
-    def _the_engine_takes_them(cls, args: list[str], info: ValidationInfo) -> list[str]:
-        if "engine" in info.data:
-            driver_for(info.data["engine"]).check_args(args)
-        if info.context == USER_INPUT and info.data.get("engine") in vllm_args.ENGINES:
+    def _check_args(cls, args: list[str], info: ValidationInfo) -> list[str]:
+        engine = info.data.get("engine")  # It is absent if it was invalid.
+        if engine is not None:
+            driver_for(engine).check_args(args)
+        if info.context == USER_INPUT and engine in vllm_args.ENGINES:
             vllm_args.check(args)
         return args
 
     @model_validator(mode="after")
-    def _the_engine_can_use_its_share(self) -> Self:
+    def _check_share(self) -> Self:
         try:
             share = self.share
         except ValueError as error:
-            raise NestedError(("gpu" if self.gpu else "args",), str(error)) from None
+            raise CrossKeyError(("gpu" if self.gpu else "args",), str(error)) from None
         if share.devices > 1 and not driver_for(self.engine).spans_devices:
-            raise NestedError(("gpu",), "should be at most 1: only vLLM spans several GPUs")
+            raise CrossKeyError(("gpu",), "should be at most 1: only vLLM spans several GPUs")
         return self
 
     @property
+    def has_built_in_engine(self) -> bool:
+        """Whether its engine is vLLM or torch. Any other interprets `model` and `args` itself."""
+        return self.engine in vllm_args.ENGINES
+
+    @property
     def share(self) -> Share:
+        """What it takes of a device, according to `gpu` and to the engine's flags."""
         return share_of(self.gpu, driver_for(self.engine).requested_share(self.args))
 
     @property
     def revision(self) -> str:
-        """A digest of all that a running engine cannot change."""
-        fixed = (self.model, self.engine, self.args, sorted(self.env.items()), sorted(self.aliases))
-        return hashlib.sha256(repr((fixed, self.share, self.sleep_level)).encode()).hexdigest()[:16]
+        """A digest of the settings that a running engine cannot change.
+
+        An engine is restarted when this changes, so it must keep its value across releases.
+        """
+        launch = (
+            self.model,
+            self.engine,
+            self.args,
+            sorted(self.env.items()),
+            sorted(self.aliases),
+        )
+        return digest((launch, self.share, self.sleep_level))
+
+
+def digest(settings: tuple[object, ...]) -> str:
+    """Return the short hash of `settings` that identifies a revision."""
+    return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
 
 
 class Budgets(_Section):
+    """Limits on what sleeping engines may hold. One is evicted when a limit would be exceeded."""
+
+    # The most sleepers on one device, beside an awake engine.
     sleepers_per_gpu: int = Field(default=8, ge=0)
-    sleeper_gpu_memory: Annotated[str, BeforeValidator(_reserve)] = "auto"
-    host_memory: Annotated[str, BeforeValidator(_part_or_size)] = "70%"
-    disk: Annotated[str, BeforeValidator(_part_or_size)] = "50%"
+    # The percentage of each GPU that is set aside for sleepers' residue.
+    sleeper_gpu_memory: values.PercentOrAuto = "auto"
+    # What a node's sleepers may hold of its host memory.
+    host_memory: values.PercentOrSize = "70%"
+    # What their weight images may take of the node's free disk space.
+    disk: values.PercentOrSize = "50%"
+    # Which sleeper is evicted. `weighted` considers use, cost and size; `lru` only the last use.
     eviction: Literal["weighted", "lru"] = "weighted"
+    # Whether unused budget is spent on standby replicas of popular models.
     spare_copies: bool = True
 
     def host_bytes(self, total_bytes: int) -> int:
-        return _bytes_of(self.host_memory, total_bytes)
+        """Return the host memory budget of a node that has `total_bytes`."""
+        return _budget_bytes(self.host_memory, total_bytes)
 
     def disk_bytes(self, free_bytes: int) -> int:
-        return _bytes_of(self.disk, free_bytes)
+        """Return the disk budget of a node that has `free_bytes` of disk space."""
+        return _budget_bytes(self.disk, free_bytes)
 
     def reserve(self, gpu_bytes: int) -> float:
-        """Return the part of a GPU of that size which is set aside for sleepers."""
+        """Return the fraction of a GPU of this size that is set aside for sleepers' residue."""
         if self.sleeper_gpu_memory != "auto":
             return parse_percent(self.sleeper_gpu_memory)
-        floor = min(_AUTO_RESERVE_BYTES / gpu_bytes, _MOST_AUTO_RESERVE) if gpu_bytes else 0
-        return max(_AUTO_RESERVE, floor)
+        if not gpu_bytes:  # A CPU slot has no memory.
+            return _AUTO_RESERVE_FRACTION
+        floor = min(_AUTO_RESERVE_MIN_BYTES / gpu_bytes, _AUTO_RESERVE_MAX_FRACTION)
+        return max(_AUTO_RESERVE_FRACTION, floor)
+
+
+def _budget_bytes(percent_or_size: str, available_bytes: int) -> int:
+    if "%" in percent_or_size:
+        return int(available_bytes * parse_percent(percent_or_size))
+    return min(available_bytes, parse_bytes(percent_or_size))
 
 
 class Launchers(_Section):
-    gpus: Annotated[Literal["all"] | float, BeforeValidator(_gpus)] = "all"
+    """How many launchers each node gets, and which devices they hold."""
+
+    # What each launcher takes from Ray: all of its node's GPUs, a number, or a fraction of one.
+    gpus: values.GpuCount = "all"
+    # The number of launchers on each GPU node, if it has enough GPUs for them.
     per_node: int = Field(default=1, ge=1, le=64)
+    # The CPU slots on each node without a GPU. None means 1 if the cluster has no GPU, or else 0.
     cpu_devices: int | None = Field(default=None, ge=0, le=1024)
 
     @model_validator(mode="after")
-    def _several_need_a_size(self) -> Self:
+    def _check_gpus_can_be_divided(self) -> Self:
         if self.per_node > 1 and self.gpus == "all":
-            raise NestedError(("per_node",), "should be 1 while gpus is all; give gpus a number")
+            raise CrossKeyError(("per_node",), "should be 1 while gpus is all; give gpus a number")
         return self
 
 
 class EngineSettings(_Section):
-    python: Text | None = None
+    """How the processes of one built-in engine are started."""
+
+    # The interpreter that runs the engine. None means fma-ray's own.
+    python: values.Text | None = None
+    # Whether engines are forked from a zygote (a warm start), or are fresh processes (a cold one).
     fork: bool = True
 
 
 class Engines(_Section):
+    """The settings of each built-in engine."""
+
     vllm: EngineSettings = EngineSettings()
     torch: EngineSettings = EngineSettings()
 
 
 class Autoscaling(_Section):
+    """When to ask Ray's autoscaler for more GPUs, and when to give idle nodes back."""
+
     enabled: bool = False
-    idle_time: Seconds = 600
-    cooldown: Seconds = 60
+    # A node is given back after it has had no awake engine for this long.
+    idle_time: values.Seconds = 600
+    # The pause after a node joins, and after a shortage of GPUs ends.
+    cooldown: values.Seconds = 60
 
 
 class ScalingPods(_Section):
-    scheduler: Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")] = "kai-scheduler"
+    """Placeholder Pods that make a cluster autoscaler add nodes for fractional GPU requests."""
+
+    # The Kubernetes scheduler whose pending Pods get scaling Pods.
+    scheduler: values.SchedulerName = "kai-scheduler"
+    # The fraction of a GPU that a request for GPU memory counts as, if no node gives a GPU's size.
     memory_ratio: float = Field(default=0.1, gt=0, le=1)
 
 
 class Kubernetes(_Section):
-    namespace: Annotated[str, AfterValidator(_namespace)]
-    provider_image: Annotated[Text, Field(min_length=1)]
-    kubeconfig: Text | None = None
-    engine: EngineName = "auto"
+    """The bridge, which serves llm-d's dual-Pods protocol. It runs if this section is present."""
+
+    # The one namespace that the bridge watches.
+    namespace: values.Namespace
+    # An image that has fma-ray installed, in which provider Pods run `fma provider`.
+    provider_image: values.NonEmptyText
+    # A file on Ray's head node. None means the Pod's service account, or else kubectl's default.
+    kubeconfig: values.Text | None = None
+    # The engine for every InferenceServerConfig.
+    engine: values.EngineName = "auto"
+    # Whether a requester's wake waits until its GPUs hold no more memory than sleepers explain.
     check_gpu_memory: bool = False
-    fraction_annotations: Annotated[
-        Literal["off", "plain", "cdi"], BeforeValidator(_false_is_off)
-    ] = "off"
+    # The form in which provider Pods are annotated with their fraction of a GPU.
+    fraction_annotations: values.FractionAnnotations = "off"
+    # None turns scaling Pods off.
     scaling_pods: ScalingPods | None = None
 
 
 class Config(_Section):
-    models: dict[Name, ModelConfig] = {}
-    cors_origins: Annotated[list[Origin], BeforeValidator(_one_is_a_list)] = []
+    """An fma-ray config file. Only `models` can change while the server runs."""
+
+    # Each key is the name by which clients ask for the model.
+    models: dict[values.ModelName, ModelConfig] = {}
+    # The origins of the web pages that may call the inference routes.
+    cors_origins: values.Origins = []
     budgets: Budgets = Budgets()
     launchers: Launchers = Launchers()
     engines: Engines = Engines()
@@ -306,23 +297,36 @@ class Config(_Section):
     kubernetes: Kubernetes | None = None
 
     @model_validator(mode="after")
-    def _something_to_serve(self) -> Self:
+    def _check_there_is_something_to_serve(self) -> Self:
         if not (self.models or self.kubernetes):
-            given = "models" in self.model_fields_set
-            raise NestedError(("models",), "should not be empty" if given else "is required")
+            is_given = "models" in self.model_fields_set
+            raise CrossKeyError(("models",), "should not be empty" if is_given else "is required")
         return self
 
     @model_validator(mode="after")
-    def _names_are_unique(self) -> Self:
+    def _check_names_are_unique(self) -> Self:
         owners = {name: name for name in self.models}
         for name, model in self.models.items():
             for index, alias in enumerate(model.aliases):
                 if alias in owners:
                     path = ("models", name, "aliases", index)
-                    raise NestedError(path, f"is already a name of the model {owners[alias]!r}")
+                    raise CrossKeyError(path, f"is already a name of the model {owners[alias]!r}")
                 owners[alias] = name
         return self
 
     def names(self) -> dict[str, str]:
-        """Map every name that a client may use to its model."""
-        return {known: name for name, m in self.models.items() for known in (name, *m.aliases)}
+        """Map every name and alias that a client may use to its model's name."""
+        return {
+            alias: name for name, model in self.models.items() for alias in (name, *model.aliases)
+        }
+
+    def with_absolute_paths(self, directory: Path) -> Self:
+        """Return a copy whose models' relative paths are made absolute, starting at `directory`.
+
+        Configs that were read from different directories can then be compared.
+        """
+        models = {
+            name: model.model_copy(update={"model": make_absolute(model.model, directory)})
+            for name, model in self.models.items()
+        }
+        return self.model_copy(update={"models": models})

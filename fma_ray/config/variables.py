@@ -1,6 +1,6 @@
-"""`${NAME}` in a config's strings.
+"""Expands `${NAME}` and `${NAME:-default}` in a config's strings.
 
-Only the command that reads a config expands it. The server and its stored records hold the results,
+Only the command that reads a config expands them. The server and its stored state hold the results,
 so a value that itself contains `${` stays as it is.
 """
 
@@ -8,79 +8,89 @@ import re
 from collections.abc import Mapping
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-# A default may hold one more pair of braces: another variable, or a JSON object.
+# This matches the escape `$${`, a whole reference, or else a stray `${`, which is an error. A
+# default may hold one more pair of braces, for another variable or a JSON object.
 REFERENCE = re.compile(
     rf"\$\$\{{|\$\{{(?P<name>{_NAME})(?::-(?P<default>(?:[^{{}}]|\{{[^{{}}]*\}})*))?\}}|\$\{{"
 )
-_BARE = re.compile(rf"(?<![\w$])(?P<escape>\$?)\$(?P<bare>{_NAME})(?![\w$])")
-# How Kubernetes, Windows and LiteLLM name a variable. As a whole value, it is meant as one.
-_OTHER_SYNTAX = re.compile(r"\$\(([A-Z][A-Z0-9_]+)\)|%([A-Z][A-Z0-9_]+)%|os\.environ/(\w+)")
-_EITHER = re.compile(f"{REFERENCE.pattern}|{_BARE.pattern}")
+# This matches `$NAME`, which is refused, and its escape `$$NAME`.
+_BARE_REFERENCE = re.compile(rf"(?<![\w$])(?P<escape>\$?)\$(?P<bare>{_NAME})(?![\w$])")
+_ANY_REFERENCE = re.compile(f"{REFERENCE.pattern}|{_BARE_REFERENCE.pattern}")
+# Kubernetes writes `$(NAME)`, Windows `%NAME%`, and LiteLLM `os.environ/NAME`.
+_FOREIGN_REFERENCE = re.compile(r"\$\(([A-Z][A-Z0-9_]+)\)|%([A-Z][A-Z0-9_]+)%|os\.environ/(\w+)")
+_MAX_QUOTED_LENGTH = 80
 
 
 def quoted(text: str) -> str:
-    """Return `text` as an error shows it: short, and without a URL's password."""
-    return repr(re.sub(r"://[^/\s]*@", "://***@", text)[:80])
-
-
-def _refuse_other_syntax(text: str) -> None:
-    if other := _OTHER_SYNTAX.fullmatch(text):
-        name = other[other.lastindex or 0]
-        raise ValueError(f"write ${{{name}}} for the variable {name}")
+    """Quote `text` for an error message. It is shortened, and a URL's password is masked."""
+    return repr(re.sub(r"://[^/\s]*@", "://***@", text)[:_MAX_QUOTED_LENGTH])
 
 
 class Variables:
-    """Expands references from `env`, and keeps their values out of errors.
+    """Expands the references in one config from `env`.
 
-    `advice` says what to do about a variable that is not set.
+    A value may be a secret. So it remembers what each result was written as, and `hide_values` puts
+    that back into error messages.
     """
 
-    def __init__(self, env: Mapping[str, str], advice: str = "Set it") -> None:
-        self._env, self._advice = env, advice
-        self._written: dict[str, str] = {}
+    def __init__(self, env: Mapping[str, str], advice_if_unset: str = "Set it") -> None:
+        self._env = env
+        self._advice_if_unset = advice_if_unset
+        self._written_by_result: dict[str, str] = {}
 
     def expand(self, text: str) -> str:
-        """Replace each reference. Raise ValueError for `$NAME`, which would stay as it is."""
-        _refuse_other_syntax(text)
-        return self.note(_EITHER.sub(self._replace_either, text), text)
-
-    def expand_word(self, text: str) -> str:
-        """Replace each reference, and leave `$NAME` for the engine's own check."""
-        _refuse_other_syntax(text)
-        return self.note(REFERENCE.sub(self._replace, text), text)
-
-    def note(self, result: str, written: str) -> str:
-        """Return `result`, and have errors show `written` in its place."""
-        if result != written and "${" in written:
-            self._written[quoted(result)] = quoted(written)
+        """Replace each reference. Raise ValueError for `$NAME`, which would not be expanded."""
+        _refuse_foreign_reference(text)
+        result = _ANY_REFERENCE.sub(self._replace_any, text)
+        self.remember(result, written=text)
         return result
 
+    def expand_word(self, text: str) -> str:
+        """Replace each reference in a word of `args`. The check of the flags handles `$NAME`."""
+        _refuse_foreign_reference(text)
+        result = REFERENCE.sub(self._replace, text)
+        self.remember(result, written=text)
+        return result
+
+    def remember(self, result: str, *, written: str) -> None:
+        """Make `hide_values` show `written` in place of `result`, if a variable went into it."""
+        if result != written and "${" in written:
+            self._written_by_result[quoted(result)] = quoted(written)
+
     def hide_values(self, message: str) -> str:
-        for result, written in self._written.items():
+        """Return `message`, with each expanded value that it quotes as it was written."""
+        for result, written in self._written_by_result.items():
             message = message.replace(result, written)
         return message
 
     def _replace(self, reference: re.Match[str]) -> str:
-        name, default = reference["name"], reference["default"]
         if reference[0] == "$${":
             return "${"
+        name = reference["name"]
         if name is None:
             raise ValueError(
                 "holds a ${ that is not ${NAME} or ${NAME:-default}. For text, write $${"
             )
-        if default is not None:
-            return self._env.get(name) or REFERENCE.sub(self._replace, default)
+        if reference["default"] is not None:
+            return self._env.get(name) or REFERENCE.sub(self._replace, reference["default"])
         if name not in self._env:
-            raise ValueError(
-                f"the variable {name} is not set. {self._advice}, or write ${{{name}:-default}}"
-            )
+            advice = f"{self._advice_if_unset}, or write ${{{name}:-default}}"
+            raise ValueError(f"the variable {name} is not set. {advice}")
         return self._env[name]
 
-    def _replace_either(self, reference: re.Match[str]) -> str:
-        if (name := reference["bare"]) is None:
+    def _replace_any(self, reference: re.Match[str]) -> str:
+        name = reference["bare"]
+        if name is None:
             return self._replace(reference)
-        if not (name.isupper() or name in self._env):  # Such as a password with a dollar sign.
-            return reference[0]
+        if not (name.isupper() or name in self._env):
+            return reference[0]  # It is not meant as a variable. It may be part of a password.
         if reference["escape"]:
             return f"${name}"
         raise ValueError(f"write ${{{name}}} for the variable {name}, or $${name} for that text")
+
+
+def _refuse_foreign_reference(text: str) -> None:
+    """Raise ValueError if the whole of `text` names a variable in another tool's syntax."""
+    if reference := _FOREIGN_REFERENCE.fullmatch(text):
+        name = next(filter(None, reference.groups()))
+        raise ValueError(f"write ${{{name}}} for the variable {name}")

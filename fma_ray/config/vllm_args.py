@@ -1,7 +1,7 @@
-"""Mistakes in vLLM's flags that vLLM itself would accept, or would report only as it starts.
+"""Finds mistakes in a model's `args` that vLLM would accept, or would report only as it starts.
 
-These checks are for what a user hands in. A stored record is not put through them, so that a new
-one cannot make it unreadable. The torch engine takes a few of the same flags, so they suit it too.
+The checks apply to a config that a user gives. A stored config skips them, so that a new check
+cannot make it unreadable. The torch engine takes a subset of vLLM's flags, so they apply to it too.
 """
 
 import json
@@ -11,40 +11,43 @@ from collections.abc import Sequence
 from fma_ray.config.variables import quoted
 from fma_ray.engines.vllm import flags
 
-ENGINES = ("auto", "vllm", "torch")  # Any other judges its own arguments.
-_DASH = re.compile(r"-?[\u2010-\u2015\u2212]+-?[A-Za-z]")
+# The values of `engine` that take vLLM's flags. A custom engine checks its own arguments.
+ENGINES = ("auto", "vllm", "torch")
+# Word processors and web pages put these in place of hyphens and straight quotes.
+_TYPOGRAPHIC_DASH = re.compile(r"-?[\u2010-\u2015\u2212]+-?[A-Za-z]")
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
-_TRUTH_VALUES = {"true", "false", "yes", "no", "on", "off", "0", "1"}
+_BOOLEAN_WORDS = {"true", "false", "yes", "no", "on", "off", "0", "1"}
 
 
 def check(args: Sequence[str]) -> None:
-    """Raise ValueError for a stray word, a missing or damaged value, or a second node."""
+    """Raise ValueError for a stray word, a bad or missing value, or a flag that is not allowed."""
     for word in args:
-        if _DASH.match(word):
+        if _TYPOGRAPHIC_DASH.match(word):
             raise ValueError(f"{quoted(word)} begins with a typographic dash. Type plain hyphens")
-    leading, given = flags.parse(args)
-    if leading:
+    leading_words, given_flags = flags.parse(args)
+    if leading_words:
         raise ValueError(
-            f"{quoted(leading[0])} is not a flag. Write only flags here, such as "
+            f"{quoted(leading_words[0])} is not a flag. Write only flags here, such as "
             "--max-model-len 8192, and put the model in `model`"
         )
-    for flag in given:
+    for flag in given_flags:
         if not re.fullmatch(r"--?\w[\w-]*(\.\S+)?", flag.written):
             raise ValueError(f"{quoted(flag.written)} is not a flag's name. Write --name value")
         if flag.name in flags.OWNED_FLAGS:
             raise ValueError(flags.why_owned([flag.name]))
-        for value in flag.values[:1]:
-            _check_value(flag, value)
-        _check_count(flag)
-    if spreading := flags.spreading(given):
+        if flag.values:
+            _check_value(flag, flag.values[0])
+        _check_value_count(flag)
+    if multi_node_flag := flags.spreading(given_flags):
         raise ValueError(
-            f"cannot hold {spreading}: the engine would use GPUs that fma-ray does not count. An "
-            "engine runs on one node. Leave the flag out, and set `gpu` or `replicas` for more GPUs"
+            f"cannot hold {multi_node_flag}: the engine would use GPUs that fma-ray does not "
+            "count. An engine runs on one node. Leave the flag out, and set `gpu` or `replicas` "
+            "for more GPUs"
         )
 
 
 def _check_value(flag: flags.Flag, value: str) -> None:
-    if flag.name == "--chat-template":  # Any text.
+    if flag.name == "--chat-template":  # Its value may be any text.
         return
     if value.startswith(tuple(_CURLY_QUOTES)) or re.match(rf"[{{\[]\s*[{_CURLY_QUOTES}]", value):
         raise ValueError(f"the value of {flag.written} has curly quotes. Type plain ones")
@@ -52,6 +55,7 @@ def _check_value(flag: flags.Flag, value: str) -> None:
         raise ValueError(
             f"write ${{{variable[1]}}} for the variable in the value of {flag.written}"
         )
+    # A flag with a dot, such as `-cc.mode`, sets one field of a JSON object, to any text.
     if re.match(r"'?\{", value) and "." not in flag.written:
         try:
             json.loads(value)
@@ -62,18 +66,18 @@ def _check_value(flag: flags.Flag, value: str) -> None:
             ) from None
 
 
-def _check_count(flag: flags.Flag) -> None:
-    fewest, most = flag.value_counts
-    if len(flag.values) < fewest:
+def _check_value_count(flag: flags.Flag) -> None:
+    min_values, max_values = flag.value_counts
+    if len(flag.values) < min_values:
         raise ValueError(f"{flag.written} needs a value")
-    if len(flag.values) <= most:
+    if len(flag.values) <= max_values:
         return
-    stray = flag.values[int(most)]
-    if flag.name == "--hf-token":
+    stray = flag.values[int(max_values)]
+    if flag.name == "--hf-token":  # The word may be a part of the token, so it is not shown.
         raise ValueError(f"a stray word follows the value of {flag.written}. Take it out")
-    if most:
+    if max_values:
         advice = "takes one value. Quote a value that has spaces, or take the word out"
-    elif stray.lower() in _TRUTH_VALUES:
+    elif stray.lower() in _BOOLEAN_WORDS:
         advice = "takes no value. Write it alone to turn it on, or leave it out"
     else:
         advice = "takes no value. Take the word out"

@@ -1,1 +1,11 @@
-"""Finding, downloading and identifying the files of a model."""
+"""Everything about a model's files: finding, downloading, checking and identifying them.
+
+- `locations` finds a model on this machine, in a directory or in the hub's cache.
+- `hub` looks models up on the Hugging Face hub, and downloads them.
+- `validation` says why a directory or a repository cannot be served.
+- `checkpoint` reads the size and the type of the weights.
+- `identity` tells whether local files have changed.
+
+This package also runs under vLLM's interpreter. So it uses only the standard library, and imports
+`huggingface_hub` and its `tqdm` inside the functions that need them.
+"""

@@ -1,85 +1,97 @@
-"""How large a model's weights are, from files that are already on this machine."""
+"""Reads the size and the type of a model's weights from local files, without loading them."""
 
 import json
-import os
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fma_ray.cli_flags import flag_value
+from fma_ray.model_files.locations import find_model
+from fma_ray.model_files.locations import local_path as local_path
 
-_ITEM_BYTES = {"float32": 4, "float": 4, "bfloat16": 2, "float16": 2, "half": 2}
+find = find_model
+
+_BYTES_PER_VALUE = {"float32": 4, "float": 4, "bfloat16": 2, "float16": 2, "half": 2}
 _SAFETENSORS_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-_MAX_HEADER_BYTES = 10**8  # The format's own limit.
+_MAX_HEADER_BYTES = 10**8  # The safetensors format sets this limit.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's weights as they are stored. The defaults mean that nothing is known."""
+
     file_bytes: int = 0
-    dtype: str | None = None  # Of most of those bytes, where that is a known floating-point type.
+    dtype: str | None = None  # The type of most of those bytes, if it is a known float type.
     is_quantized: bool = False
 
     def bytes_in(self, dtype: str | None) -> int:
-        """Return the size of the weights once they are loaded as `dtype`, or as they are."""
-        if self.is_quantized or self.dtype not in _ITEM_BYTES or dtype not in _ITEM_BYTES:
+        """Return the size of the weights once loaded as `dtype`. If in doubt, the files' size."""
+        if self.is_quantized or self.dtype not in _BYTES_PER_VALUE or dtype not in _BYTES_PER_VALUE:
             return self.file_bytes
-        return self.file_bytes * _ITEM_BYTES[dtype] // _ITEM_BYTES[self.dtype]
+        return self.file_bytes * _BYTES_PER_VALUE[dtype] // _BYTES_PER_VALUE[self.dtype]
 
 
-def local_path(name: str, directory: Path, env: Mapping[str, str]) -> Path | None:
-    """Return the file or folder that `name` stands for, if there is one."""
-    path = Path(env.get("HOME", "/"), name[2:]) if name.startswith("~/") else directory / name
-    return path if os.access(path, os.F_OK) else None  # Unlike Path.exists, that never raises.
+class TensorRange(NamedTuple):
+    """Where one tensor lies in a safetensors file."""
+
+    start: int
+    end: int
+    dtype: str  # As safetensors names it, such as BF16.
 
 
-def find(model: str, args: Sequence[str], directory: Path, env: Mapping[str, str]) -> Path | None:
-    """The model's folder, or its place in the hub's cache. Nothing is downloaded."""
-    if folder := local_path(model, directory, env):
-        return folder
-    home = Path(env.get("HOME", "/"))
-    with suppress(OSError, ValueError):
-        hub_home = env.get("HF_HOME") or Path(
-            env.get("XDG_CACHE_HOME", home / ".cache"), "huggingface"
-        )
-        cache = Path(env.get("HF_HUB_CACHE") or Path(hub_home, "hub"))
-        repository = cache / f"models--{model.replace('/', '--')}"
-        commit = (repository / "refs" / (flag_value(args, "--revision") or "main")).read_text()
-        return repository / "snapshots" / commit.strip()
-    return None
-
-
-def read(folder: Path) -> Checkpoint:
-    """Describe the weights in `folder`. What cannot be read stays unknown."""
+def read(directory: Path) -> Checkpoint:
+    """Describe the weights in `directory`. What cannot be read is left unknown."""
     sizes: dict[Path, int] = {}
     config: dict[str, Any] = {}
     with suppress(OSError, ValueError, TypeError):
-        files = [f for f in folder.glob("*.safetensors") if not f.name.startswith("consolidated")]
-        sizes = {file: file.stat().st_size for file in files or folder.glob("pytorch_model*.bin")}
-        top = dict(json.loads((folder / "config.json").read_bytes()))
-        config = {**(top.get("text_config") or {}), **{k: v for k, v in top.items() if v}}
-    # The files know best: a config may name no type, or another than the weights were saved in.
-    stored = _stored_dtype(max(sizes, key=sizes.__getitem__)) if sizes else None
-    dtype = stored or config.get("dtype") or config.get("torch_dtype")
-    return Checkpoint(sum(sizes.values()), dtype and str(dtype), "quantization_config" in config)
+        sizes = {file: file.stat().st_size for file in _weight_files(directory)}
+        config = _read_config(directory)
+    # The files come first, because a config may name no type, or not the one that was saved.
+    stored_dtype = _stored_dtype(max(sizes, key=sizes.__getitem__)) if sizes else None
+    dtype = stored_dtype or config.get("dtype") or config.get("torch_dtype")
+    return Checkpoint(
+        file_bytes=sum(sizes.values()),
+        dtype=str(dtype) if dtype else None,
+        is_quantized="quantization_config" in config,
+    )
 
 
-def tensor_ranges(path: Path) -> list[tuple[int, int, str]]:
-    """List the start, end and type of each tensor in a safetensors file; none for another kind."""
+def tensor_ranges(path: Path) -> list[TensorRange]:
+    """List the tensors of a safetensors file. For any other file, the list is empty."""
     with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = dict(json.loads(file.read(length if length < _MAX_HEADER_BYTES else 0)))
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if header_bytes >= _MAX_HEADER_BYTES:
+            return []
+        header = dict(json.loads(file.read(header_bytes)))
         header.pop("__metadata__", None)
-        first = file.tell()
+        data_start = file.tell()
         return [
-            (first + int(t["data_offsets"][0]), first + int(t["data_offsets"][1]), str(t["dtype"]))
-            for t in header.values()
+            TensorRange(
+                start=data_start + int(tensor["data_offsets"][0]),
+                end=data_start + int(tensor["data_offsets"][1]),
+                dtype=str(tensor["dtype"]),
+            )
+            for tensor in header.values()
         ]
     return []
 
 
+def _weight_files(directory: Path) -> list[Path]:
+    # A consolidated file is Mistral's second copy of the same weights.
+    safetensors = [
+        file for file in directory.glob("*.safetensors") if not file.name.startswith("consolidated")
+    ]
+    return safetensors or list(directory.glob("pytorch_model*.bin"))
+
+
+def _read_config(directory: Path) -> dict[str, Any]:
+    """Read config.json. What it leaves unset comes from a multimodal model's `text_config`."""
+    config = dict(json.loads((directory / "config.json").read_bytes()))
+    given = {key: value for key, value in config.items() if value}
+    return {**(config.get("text_config") or {}), **given}
+
+
 def _stored_dtype(path: Path) -> str | None:
     """Return the type of the largest tensor in a safetensors file."""
-    largest = max(tensor_ranges(path), key=lambda tensor: tensor[1] - tensor[0], default=None)
-    return _SAFETENSORS_DTYPES.get(largest[2]) if largest else None
+    largest = max(tensor_ranges(path), key=lambda tensor: tensor.end - tensor.start, default=None)
+    return _SAFETENSORS_DTYPES.get(largest.dtype) if largest else None

@@ -1,4 +1,4 @@
-"""Where the state is kept, and seeing that one server at a time uses it."""
+"""Chooses a server's state directory, and locks it so that only one server uses it at a time."""
 
 import fcntl
 import hashlib
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from typing import TextIO
 
 from fma_ray.errors import FmaError
 
@@ -15,47 +16,60 @@ STATE_DIR_VARIABLE = "FMA_STATE_DIR"
 
 
 def user_directory() -> Path:
+    """Return the directory that holds this user's default state directories and admin tokens."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "fma-ray")
 
 
 def default_directory(sources: Sequence[str]) -> Path:
-    """Return the directory for a config file's absolute path, or for a list of models."""
+    """Return the state directory for a config file's absolute path, or for a list of models."""
     label = re.sub(r"[^A-Za-z0-9.-]+", "_", Path(sources[0]).name)[:40]
     digest = hashlib.sha256(os.fsencode("\0".join(sources))).hexdigest()[:12]
     return user_directory() / f"{label}-{digest}"
 
 
 @contextmanager
-def claimed(directory: Path, *, is_default: bool) -> Iterator[Path]:
-    """Make it, and keep other servers out. A second server of one config gets the next free one."""
+def locked(directory: Path, *, is_default: bool) -> Iterator[Path]:
+    """Create and lock a state directory, and yield its path.
+
+    If another server has locked a default directory, use `NAME-2`, `NAME-3` and so on. If the user
+    chose the directory, raise FmaError instead.
+    """
     for number in count(1):
-        path = directory.with_name(f"{directory.name}-{number}") if number > 1 else directory
-        try:
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not any(path.iterdir()):  # One that holds other things is not ours to close.
-                path.chmod(0o700)
-            lock = open(path / "lock", "a", opener=private)  # noqa: SIM115 (closed below)
-        except OSError as error:
-            advice = f"Name another with --state-dir or {STATE_DIR_VARIABLE}."
-            message = f"The state directory {path} cannot be used: {error.strerror}. {advice}"
-            raise FmaError("unavailable", message) from None
-        with lock:
-            if try_lock(lock.fileno(), fcntl.LOCK_EX):
+        path = directory if number == 1 else directory.with_name(f"{directory.name}-{number}")
+        with _open_lock_file(path) as lock_file:
+            if try_lock(lock_file.fileno(), fcntl.LOCK_EX):
                 yield path
                 return
         if not is_default:
-            raise FmaError("unavailable", f"Another `fma serve` uses the state directory {path}.")
+            message = f"Another `fma serve` uses the state directory {path}."
+            raise FmaError("unavailable", f"{message} Stop it, or pass another --state-dir.")
 
 
-def private(path: str, flags: int) -> int:
-    """An opener for files that only their owner may read."""
+def private_opener(path: str, flags: int) -> int:
+    """Open a file for the built-in `open`, so that a new file is readable only by its owner."""
     return os.open(path, flags, 0o600)
 
 
 def try_lock(descriptor: int, kind: int) -> bool:
-    """The kernel lets go of such a lock when its holder ends, however that ends."""
+    """Take a `flock` of this kind without waiting, and return whether that worked.
+
+    The kernel releases such a lock when its holder exits, even if it was killed.
+    """
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
+
+
+def _open_lock_file(directory: Path) -> TextIO:
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A directory that already holds other files keeps the permissions that it has.
+        if not any(directory.iterdir()):
+            directory.chmod(0o700)
+        return open(directory / "lock", "a", opener=private_opener)
+    except OSError as error:
+        advice = f"Name another with --state-dir or {STATE_DIR_VARIABLE}."
+        message = f"The state directory {directory} cannot be used: {error.strerror}. {advice}"
+        raise FmaError("unavailable", message) from None

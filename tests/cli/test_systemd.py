@@ -1,4 +1,4 @@
-"""The unit file is valid, and stopping the service as it says lets answers finish."""
+"""The systemd unit is valid, and stopping the service in its way lets responses finish."""
 
 import os
 import shutil
@@ -25,11 +25,12 @@ def service():
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
-def test_systemd_has_no_complaint(tmp_path):
+def test_systemd_accepts_the_unit(tmp_path):
     (tmp_path / UNIT.name).write_text(UNIT.read_text().replace("/opt/fma-ray/bin/fma", str(FMA)))
     command = ["systemd-analyze", "verify", tmp_path / UNIT.name]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, UNIT.name in done.stderr) == (0, False), done.stderr
+    assert UNIT.name not in done.stderr  # A warning names the unit, but does not fail the command.
+    assert done.returncode == 0, done.stderr
 
 
 def test_systemd_waits_for_the_drain_and_the_clean_up(service):
@@ -38,16 +39,19 @@ def test_systemd_waits_for_the_drain_and_the_clean_up(service):
 
 @pytest.mark.slow
 def test_the_units_signals_let_a_stream_finish(service, tmp_path):
-    """It plays systemd's part, as systemd.kill(5) describes it."""
+    """The test sends the signals that systemd would, as systemd.kill(5) describes them."""
     body = {"model": "a", "stream": True, "hold": str(tmp_path / "go")}
     with (
         serving(tmp_path, {"models": {"a": instant()}}, "--cpu-devices", "1") as server,
-        httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=90) as reply,
+        httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=90) as response,
     ):
-        tree = server.tree()
-        for process in tree[:1] if service.get("KillMode") == "mixed" else filter(alive, tree):
+        main_process, *children = server.tree()
+        signalled = [main_process]
+        if service.get("KillMode") != "mixed":
+            signalled += filter(alive, children)
+        for process in signalled:
             os.kill(process.pid, signal.Signals[service.get("KillSignal", "SIGTERM")])
         server.expect("Requests still to finish: 1", 60)
         (tmp_path / "go").touch()
-        assert reply.read().endswith(b"data: [DONE]\n\n")
-        assert server.process.wait(90) == 0  # Anything else would count as a failure.
+        assert response.read().endswith(b"data: [DONE]\n\n")
+        assert server.process.wait(90) == 0  # systemd counts any other code as a failure.

@@ -1,3 +1,5 @@
+"""Fixtures that read a config from its text, as a command would read it from a file."""
+
 import pytest
 
 from fma_ray.config import ConfigError, from_data, load
@@ -5,7 +7,7 @@ from fma_ray.config import ConfigError, from_data, load
 
 @pytest.fixture
 def read(tmp_path):
-    """Load a config file, and see that the server makes the same of what it is sent."""
+    """Give a function that loads a config, and checks that the server would read it alike."""
 
     def read(text):
         path = tmp_path / "c.yaml"
@@ -19,6 +21,8 @@ def read(tmp_path):
 
 @pytest.fixture
 def refusal(read):
+    """Give a function that returns the error message for an invalid config."""
+
     def refusal(text):
         with pytest.raises(ConfigError) as caught:
             read(text)

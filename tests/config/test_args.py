@@ -1,4 +1,4 @@
-"""`args` as people paste them mean what their writer meant, or the error names the cause."""
+"""`args` that were pasted from a shell or a manifest are understood, or the error says why not."""
 
 import json
 import shlex
@@ -15,11 +15,14 @@ from testkit.processes import VLLM_PYTHON, environment
 from tests.test_parsers import seeded
 
 JSON = '{"temperature": 0.1, "stop": ["a # b", "it\'s"]}'
-PLAIN = ["--max-model-len", "256", "--enforce-eager"]
+EXPECTED_ARGS = ["--max-model-len", "256", "--enforce-eager"]
 
 
-def config(args, more=""):
-    return f"models:\n  a:\n    model: org/m\n{more}    args: " + args.replace("\n", "\n      ")
+def config_text(args, other_keys=""):
+    """Return a config whose one model has `args` as its YAML text, indented to fit."""
+    return f"models:\n  a:\n    model: org/m\n{other_keys}    args: " + args.replace(
+        "\n", "\n      "
+    )
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -45,8 +48,8 @@ def config(args, more=""):
     ],
 )
 def test_comments_and_continued_lines_are_as_in_a_shell(read, args, newline):
-    model = read(config(args).replace("\n", newline)).models["a"]
-    assert (model.args, model.share.devices) == (PLAIN, 1)
+    model = read(config_text(args).replace("\n", newline)).models["a"]
+    assert (model.args, model.share.devices) == (EXPECTED_ARGS, 1)
 
 
 @pytest.mark.parametrize(
@@ -66,8 +69,10 @@ def test_comments_and_continued_lines_are_as_in_a_shell(read, args, newline):
     ],
 )
 def test_json_arrives_whole(read, args):
-    found = read(config(args)).models["a"].args
-    flag, value, *rest = [p for word in found for p in word.split("=", word.startswith("--"))]
+    words = []
+    for word in read(config_text(args)).models["a"].args:
+        words += word.split("=", 1) if word.startswith("--") else [word]
+    flag, value, *rest = words
     assert (flag, rest) == ("--override-generation-config", ["--seed", "1"])
     assert json.loads(value) == json.loads(JSON)
 
@@ -85,15 +90,15 @@ def test_json_arrives_whole(read, args):
         ("-n 1 --distributed-executor-backend mp", "-n|1|--distributed-executor-backend|mp"),
     ],
 )
-def test_values_are_kept(read, args, expected):
-    assert read(config(args)).models["a"].args == expected.split("|")
+def test_unusual_values_are_not_split_or_refused(read, args, expected):
+    assert read(config_text(args)).models["a"].args == expected.split("|")
 
 
 @pytest.mark.parametrize(
     "args", ["[-tp 2]", "[-tp=2 -O3]", "--tensor-parallel 2", "[--tensor_parallel_size=2 -O3]"]
 )
 def test_each_spelling_of_a_parallel_size_counts(read, args):
-    assert read(config(args)).models["a"].share.devices == 2
+    assert read(config_text(args)).models["a"].share.devices == 2
 
 
 def test_a_mapping_may_hold_numbers_and_json_as_python_values():
@@ -105,9 +110,10 @@ def test_a_mapping_may_hold_numbers_and_json_as_python_values():
 def test_a_comment_that_a_program_has_wrapped_stays_a_comment(read):
     args = f"--max-model-len 256\n# {'a long comment ' * 20}\n--enforce-eager\n"
     text = yaml.safe_dump({"models": {"a": {"model": "m", "args": args}}})
-    assert read(text).models["a"].args == PLAIN
+    assert read(text).models["a"].args == EXPECTED_ARGS
 
 
+# Each `args`, with a piece of text that its error must contain.
 MISTAKES = {
     "--max-model-len 256 stray": "'stray' is a stray word: --max-model-len takes one value",
     "--max_model_len=256 stray": "'stray' is a stray word",
@@ -141,12 +147,12 @@ MISTAKES = {
 
 @pytest.mark.parametrize("args", MISTAKES)
 def test_a_mistake_is_named(refusal, args):
-    assert MISTAKES[args] in refusal(config(args))
+    assert MISTAKES[args] in refusal(config_text(args))
 
 
 @pytest.mark.parametrize("args", ["--hf-token hunter 22", "--hf-token hunter22 --seed 'x"])
 def test_an_error_does_not_repeat_a_token(refusal, args):
-    assert not {"hunter", "22"} & set(refusal(config(args)).replace("'", " ").split())
+    assert not {"hunter", "22"} & set(refusal(config_text(args)).replace("'", " ").split())
 
 
 @pytest.mark.parametrize(
@@ -167,18 +173,18 @@ def test_an_error_does_not_repeat_a_token(refusal, args):
         "--enable-elastic-ep",
     ],
 )
-def test_an_engine_cannot_reach_for_gpus_that_nobody_counts(refusal, args):
-    assert "GPUs that fma-ray does not count" in refusal(config(args))
+def test_flags_that_would_use_uncounted_gpus_are_refused(refusal, args):
+    assert "GPUs that fma-ray does not count" in refusal(config_text(args))
     with pytest.raises(ConfigError, match="does not count"):
         from_data({"models": {"a": {"model": "m", "args": args}}})
 
 
-def test_another_engine_judges_its_own_arguments(read):
-    found = read(config("run --nnodes 2 x {a} # no", "    engine: my.engines:Mine\n"))
+def test_a_custom_engines_arguments_are_not_checked_as_vllms(read):
+    found = read(config_text("run --nnodes 2 x {a} # no", "    engine: my.engines:Mine\n"))
     assert found.models["a"].args == ["run", "--nnodes", "2", "x", "{a}"]
 
 
-def test_a_stored_record_keeps_what_a_file_may_no_longer_hold():
+def test_a_stored_config_skips_the_checks_and_the_expansion_that_a_file_gets():
     args = ["#", "--nnodes", "2", "-tp 2", "{temperature:", "0.1}", "${A}", "--tensor-par", "2"]
     model = {"model": "llama3:8b", "args": args, "env": {"A": "${A}", "B": "$HOME"}}
     stored = Config.model_validate_json(json.dumps({"models": {"a": model}}))
@@ -187,11 +193,11 @@ def test_a_stored_record_keeps_what_a_file_may_no_longer_hold():
 
 @seeded
 @given(st.lists(st.text("ab-=#'\"\\ {}[]:,$", max_size=8), max_size=4))
-def test_what_is_quoted_for_a_shell_reads_back(typed):
-    assert shell_words.split(shlex.join(typed)) == typed
+def test_what_is_quoted_for_a_shell_reads_back(words):
+    assert shell_words.split(shlex.join(words)) == words
 
 
-ASK_PARSER = """
+LIST_VLLM_FLAGS = """
 import json
 from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -204,13 +210,17 @@ print(json.dumps([(a.option_strings, a.nargs) for a in actions if a.option_strin
 @pytest.mark.slow
 def test_the_table_of_flags_is_that_of_vllms_own_parser():
     output = subprocess.check_output(
-        [VLLM_PYTHON, "-c", ASK_PARSER], env=environment(**driver.CPU_ENV)
+        [VLLM_PYTHON, "-c", LIST_VLLM_FLAGS], env=environment(**driver.CPU_ENV)
     )
-    counts = {0: (0, 0), "?": (0, 1), None: (1, 1), "+": (1, float("inf"))}
-    value_counts, long_names = {}, {}
+    counts_by_nargs = {0: (0, 0), "?": (0, 1), None: (1, 1), "+": (1, float("inf"))}
+    value_counts = {}
+    long_names = {}
     for names, nargs in json.loads(output.splitlines()[-1]):
-        name = next(name for name in names if name.startswith("--"))
-        value_counts |= {n: counts[nargs] for n in names if n == name or n in arity.VALUE_COUNTS}
-        long_names |= {short: name for short in names if not short.startswith("--")}
+        long_name = next(name for name in names if name.startswith("--"))
+        for name in names:
+            if name == long_name or name in arity.VALUE_COUNTS:
+                value_counts[name] = counts_by_nargs[nargs]
+            if not name.startswith("--"):
+                long_names[name] = long_name
     assert value_counts == arity.VALUE_COUNTS
     assert long_names == arity.LONG_NAMES

@@ -1,3 +1,5 @@
+"""A config file is read as its writer meant it, or each mistake is named with its line."""
+
 import codecs
 import re
 
@@ -7,6 +9,7 @@ from fma_ray.config import Config, ConfigError, from_arguments, load
 from testkit.processes import ROOT
 
 MODEL = "models:\n  a:\n    model: m\n"
+# Each config, with the pieces of text that its error must contain.
 MISTAKES = {
     MODEL + "    prelod: true": ["c.yaml:4: models.a.prelod", "Did you mean preload?", "aliases"],
     MODEL + "budget: {}": ["c.yaml:4: budget", "budgets, launchers, engines"],
@@ -32,7 +35,7 @@ MISTAKES = {
     MODEL + "    env:\n      CUDA_VISIBLE_DEVICES: 1": ["c.yaml:5", "set by fma-ray"],
     MODEL + "    aliases:\n    - x\n    - b\n  b: n": ["c.yaml:6: models.a.aliases[1]", "'b'"],
     MODEL + "  --help: m": ["c.yaml:4", "not start with a dash"],
-    MODEL + "  b:": ["c.yaml:4: models.b", "a hub name, a folder or a mapping"],
+    MODEL + "  b:": ["c.yaml:4: models.b", "a hub name, a directory or a mapping"],
     MODEL + "  b: {args: x}": ["c.yaml:4: models.b.model: is required"],
     MODEL + "launchers: {gpus: 1.5}": ["c.yaml:4: launchers.gpus", "a fraction of one"],
     MODEL + "launchers:\n  per_node: 2": ["c.yaml:5: launchers.per_node", "give gpus a number"],
@@ -54,11 +57,10 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("text", MISTAKES, ids=lambda text: MISTAKES[text][-1])
-def test_a_mistake_is_named_with_its_line_and_what_is_valid(read, text):
-    with pytest.raises(ConfigError) as caught:
-        read(text)
+def test_a_mistake_is_named_with_its_line_and_what_is_valid(refusal, text):
+    message = refusal(text)
     for expected in MISTAKES[text]:
-        assert expected in caught.value.message
+        assert expected in message
 
 
 def test_every_mistake_is_reported_at_once_in_the_order_of_the_file(read):
@@ -66,13 +68,11 @@ def test_every_mistake_is_reported_at_once_in_the_order_of_the_file(read):
         read("budgets: {x: 1}\n" + MODEL + "    preload: 7")
 
 
-def test_an_error_does_not_repeat_a_variables_value(read):
-    with pytest.raises(ConfigError) as caught:
-        read(MODEL + '    env: {HF_TOKEN: "secret\\0"}')
-    assert "secret" not in caught.value.message
+def test_an_error_does_not_repeat_a_variables_value(refusal):
+    assert "secret" not in refusal(MODEL + '    env: {HF_TOKEN: "secret\\0"}')
 
 
-def test_aliases_that_expand_to_billions_are_refused(read):
+def test_yaml_aliases_that_expand_to_billions_are_refused(read):
     levels = [f"l{i}: &l{i} [{', '.join([f'*l{i - 1}'] * 9)}]" for i in range(1, 12)]
     with pytest.raises(ConfigError, match="too large"):
         read("l0: &l0 x\n" + "\n".join(levels))
@@ -93,14 +93,14 @@ def test_scalars_stay_as_they_were_typed(read):
         "|\n      --len 8 \\\n      --stop 'a b'",
     ],
 )
-def test_args_in_any_form(read, args):
+def test_args_may_be_a_string_or_a_list(read, args):
     assert read(f"{MODEL}    args: {args}").models["a"].args == ["--len", "8", "--stop", "a b"]
 
 
 @pytest.mark.parametrize(
     ("text", "seconds"), [("90", 90), ("500ms", 0.5), ("1.5m", 90), ("1h 30m", 5400), ("0", 0)]
 )
-def test_durations(read, text, seconds):
+def test_a_duration_may_have_units(read, text, seconds):
     assert read(f"{MODEL}    drain_timeout: {text}").models["a"].drain_timeout == seconds
 
 
@@ -113,7 +113,7 @@ def test_durations(read, text, seconds):
         lambda text: text + "budgets:\n#  sleepers_per_gpu: 2\n",
     ],
 )
-def test_a_file_as_people_save_it(read, save):
+def test_encodings_line_ends_and_emptied_sections_change_nothing(read, save):
     assert read(save(MODEL)) == read(MODEL)
 
 
@@ -123,7 +123,7 @@ def test_merged_keys_may_be_overridden(read):
 
 
 def test_models_may_be_named_in_place_of_a_file():
-    config, _ = from_arguments(["org/a", "./b"])
+    config = from_arguments(["org/a", "./b"]).config
     assert config.names() == {"org/a": "org/a", "./b": "./b"}
 
 
@@ -132,12 +132,15 @@ def test_a_missing_file_is_not_taken_for_a_model():
         from_arguments(["nothing.yaml"])
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.name)
-def test_each_example_loads_and_survives_the_trip_to_the_cluster(path):
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name
+)
+def test_each_example_loads_and_is_unchanged_by_being_sent_to_the_cluster(path):
     config = load(path)
     assert Config.model_validate(config.model_dump()) == config
 
 
+# The text that must come before a key of these sections. Any other section needs only its name.
 SECTIONS = {
     "models": "models:\n  a:\n    model: m\n    ",
     "engines": "models: {a: m}\nengines:\n  vllm:\n    ",
@@ -146,6 +149,7 @@ SECTIONS = {
 
 
 def documented_defaults():
+    """Yield each default in the docs' tables, as the text before its key and as its own line."""
     page = (ROOT / "docs/configuration.md").read_text()
     for section, text in re.findall(r"(?ms)^## `(\w+)`(.*?)(?=^## |\Z)", page):
         for key, default in re.findall(r"(?m)^\| `(\w+)` \| `([^`]+)` \|", text):

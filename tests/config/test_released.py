@@ -1,4 +1,4 @@
-"""Configs and chart values of release 0.1.0 mean what they meant.
+"""Configs and chart values of release 0.1.0 still mean what they meant in that release.
 
 `released/` has copies of them, and meanings.json has what that release's own code made of each.
 Never regenerate it.
@@ -22,42 +22,46 @@ RELEASED = Path(__file__).with_name("released")
 MEANINGS = json.loads((RELEASED / "meanings.json").read_text())
 
 
-def under(folder):
-    return [name for name in MEANINGS if name.startswith(f"{folder}/")]
+def released_files(directory):
+    return [name for name in MEANINGS if name.startswith(f"{directory}/")]
 
 
-def keys_of(then, now):
-    """`now`, without the keys that have been added since."""
-    return {key: keys_of(then[key], now[key]) for key in then} if isinstance(then, dict) else now
+def without_new_keys(current, released):
+    """Return `current` without the keys that have been added since the release."""
+    if not isinstance(released, dict):
+        return current
+    return {key: without_new_keys(current[key], released[key]) for key in released}
 
 
 def assert_same_meaning(config, name):
-    then = MEANINGS[name]
-    assert keys_of(then["config"], config.model_dump(mode="json")) == then["config"]
-    assert {key: model.revision for key, model in config.models.items()} == then["revisions"]
+    released = MEANINGS[name]
+    assert (
+        without_new_keys(config.model_dump(mode="json"), released["config"]) == released["config"]
+    )
+    assert {key: model.revision for key, model in config.models.items()} == released["revisions"]
 
 
-@pytest.mark.parametrize("name", under("configs"))
-def test_a_config(name):
+@pytest.mark.parametrize("name", released_files("configs"))
+def test_a_config_keeps_its_settings_and_revisions(name):
     assert_same_meaning(load(RELEASED / name), name)
 
 
 def test_a_reserve_that_was_written_out_stays():
-    """meanings.json leaves it out, since its default has changed. CHANGELOG.md has the step."""
+    """meanings.json leaves this key out, because its default has changed. See CHANGELOG.md."""
     assert load(RELEASED / "configs/gpu.yaml").budgets.reserve(24 * 2**30) == 0.1
 
 
-@pytest.mark.parametrize("name", under("kubernetes"))
-def test_an_inference_server_config(name):
-    objects = yaml.safe_load_all((RELEASED / name).read_text())
-    [config] = [thing for thing in objects if thing["kind"] == "InferenceServerConfig"]
+@pytest.mark.parametrize("name", released_files("kubernetes"))
+def test_an_inference_server_config_keeps_its_revision(name):
+    manifests = yaml.safe_load_all((RELEASED / name).read_text())
+    [config] = [manifest for manifest in manifests if manifest["kind"] == "InferenceServerConfig"]
     launchers = {config["spec"].get("launcherConfigName"): configs.Launcher()}
     assert configs.parse(config, launchers, "auto", ()).model.revision == MEANINGS[name]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", under("chart"))
-def test_chart_values(name):
+@pytest.mark.parametrize("name", released_files("chart"))
+def test_chart_values_keep_their_config_and_pod_resources(name):
     release = Release("-f", RELEASED / "chart-defaults.yaml", "-f", RELEASED / name)
     assert_same_meaning(from_text(release.order["config"]), name)
     pods = {group: release.pod(group)["containers"][0]["resources"] for group in release.groups}

@@ -1,4 +1,4 @@
-"""`${NAME}` is expanded once, by the command that reads the config, and never shown."""
+"""`${NAME}` is expanded once, by the command that reads the config. No error shows its value."""
 
 import pytest
 
@@ -6,13 +6,21 @@ from fma_ray.config import ConfigError, from_data, from_mapping
 from fma_ray.config.loader import from_text
 
 SECRET = "s3cr3t ${OTHER} 'x # y"
+ENVIRONMENT = {
+    "TOKEN": SECRET,
+    "DIR": "/my models",
+    "EMPTY": "",
+    "N": "2",
+    "FLAGS": "-tp 2 -O3",
+    "WORD": "s3cr3t",
+    "WORDS": "--seed 1 s3cr3t",
+}
 MODEL = "models:\n  a:\n    model: m\n    "
 
 
 @pytest.fixture(autouse=True)
 def variables(monkeypatch):
-    given = {"TOKEN": SECRET, "DIR": "/my models", "EMPTY": "", "N": "2", "FLAGS": "-tp 2 -O3"}
-    for name, value in (given | {"WORD": "s3cr3t", "WORDS": "--seed 1 s3cr3t"}).items():
+    for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("UNSET", raising=False)
 
@@ -34,7 +42,7 @@ def variables(monkeypatch):
         ("pa$$word$X 5$ $ecret", "pa$$word$X 5$ $ecret"),
     ],
 )
-def test_a_value_in_a_file_or_a_mapping(read, written, value):
+def test_a_value_is_expanded_alike_in_a_file_and_in_a_mapping(read, written, value):
     config = read(f"{MODEL}env:\n      A: {written}")
     assert config.models["a"].env == {"A": value}
     assert from_mapping({"models": {"a": {"model": "m", "env": {"A": written}}}}) == config
@@ -68,7 +76,7 @@ def test_a_value_in_args_is_one_word_unless_it_holds_flags(read, args, expected)
 
 
 @pytest.mark.parametrize(
-    ("line", "said"),
+    ("line", "expected"),
     [
         ("env: {A: '${UNSET}'}", "c.yaml:4: models.a.env.A: the variable UNSET is not set"),
         ("args: --seed ${UNSET}", "c.yaml:4: models.a.args: the variable UNSET is not set"),
@@ -91,9 +99,11 @@ def test_a_value_in_args_is_one_word_unless_it_holds_flags(read, args, expected)
         ("\n  b: https://me:s3cr3t@example.com/m", "https://***@example.com"),
     ],
 )
-def test_an_error_is_one_line_that_names_the_variable_and_not_its_value(refusal, line, said):
+def test_an_error_is_one_line_that_names_the_variable_and_not_its_value(refusal, line, expected):
     message = refusal(MODEL + line)
-    assert (said in message, "s3cr3t" in message, "\n" in message) == (True, False, False), message
+    assert expected in message
+    assert "s3cr3t" not in message
+    assert "\n" not in message
 
 
 def test_the_server_expands_nothing():

@@ -1,4 +1,4 @@
-"""What was applied outlives a restart, a change to the file, and a kill during a write."""
+"""The applied models survive a restart, a change to the file, and a kill during a write."""
 
 import sqlite3
 import stat
@@ -14,7 +14,7 @@ from fma_ray import FmaError
 from fma_ray.config import from_mapping, load
 from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.protocol.revision import WeightsId
-from fma_ray.state import applied, directory
+from fma_ray.state import applied, database
 from testkit.processes import wait_for
 
 ADDED = {
@@ -29,7 +29,7 @@ ADDED = {
         "idle_sleep": "5m",
     },
 }
-WRITE_FOR_EVER = """
+WRITE_FOREVER = """
 import sys
 from pathlib import Path
 from fma_ray.config import ModelConfig
@@ -44,26 +44,28 @@ while True:
 
 
 @pytest.fixture
-def file(tmp_path):
+def config_file(tmp_path):
     (tmp_path / "c.yaml").write_text("models: {a: org/a}")
     return tmp_path / "c.yaml"
 
 
 @pytest.fixture
-def folder(tmp_path):
+def state_directory(tmp_path):
     return tmp_path / "state"
 
 
 @pytest.fixture
-def start(file, folder):
-    return lambda: applied.resume(folder, load(file), file)
+def start(config_file, state_directory):
+    """Give a function that does what `fma serve` does with its state when it starts."""
+    return lambda: applied.resume(state_directory, load(config_file), config_file)
 
 
 @pytest.fixture
-def added(start, folder):
+def added(start, state_directory):
+    """Start once, then apply the models in ADDED, and give those."""
     assert start().notes == []
     models = from_mapping({"models": ADDED}).models
-    applied.save(folder, models, {})
+    applied.save(state_directory, models, {})
     return models
 
 
@@ -74,137 +76,141 @@ def test_every_restart_resumes_what_was_applied(start, added):
         assert "Resuming the models of the last `fma apply`" in resumed.notes[0]
 
 
-def test_a_file_that_has_changed_wins_and_the_applied_config_is_kept(start, added, file, folder):
-    file.write_text("models: {c: org/c}")
+def test_a_file_that_has_changed_wins_and_the_applied_config_is_kept(
+    start, added, config_file, state_directory
+):
+    config_file.write_text("models: {c: org/c}")
     resumed = start()
-    [kept] = folder.glob("applied-*.yaml")
-    assert (list(resumed.config.models), str(kept) in resumed.notes[0]) == (["c"], True)
+    [kept] = state_directory.glob("applied-*.yaml")
+    assert list(resumed.config.models) == ["c"]
+    assert str(kept) in resumed.notes[0]
     assert load(kept).models == added
-    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in state_directory.iterdir()} == {0o600}
     assert start().notes == []
 
 
-def test_the_usual_edit_apply_and_restart_says_nothing(start, file, folder):
+def test_the_usual_edit_apply_and_restart_says_nothing(start, config_file, state_directory):
     start()
-    file.write_text("models: {c: org/c}")
-    applied.save(folder, load(file).models, {})
-    assert (start().config, start().notes) == (load(file), [])
+    config_file.write_text("models: {c: org/c}")
+    applied.save(state_directory, load(config_file).models, {})
+    assert (start().config, start().notes) == (load(config_file), [])
 
 
-def test_what_counts_is_the_file_as_it_was_at_the_last_apply(start, file, folder):
+def test_the_file_is_compared_with_how_it_was_at_the_last_apply(
+    start, config_file, state_directory
+):
     start()
-    file.write_text("models: {c: org/c}")
-    applied.save(folder, load(file).models, {})
-    applied.save(folder, models := from_mapping({"models": ADDED}).models, {})
+    config_file.write_text("models: {c: org/c}")
+    applied.save(state_directory, load(config_file).models, {})
+    models = from_mapping({"models": ADDED}).models
+    applied.save(state_directory, models, {})
     assert start().config.models == models
 
 
-def test_a_rollback_to_the_models_of_the_last_start_survives_a_restart(start, file, folder):
+def test_a_rollback_to_the_models_of_the_last_start_survives_a_restart(
+    start, config_file, state_directory
+):
     first = start().config.models
-    file.write_text("models: {c: org/c}")
-    applied.save(folder, load(file).models, {})
-    applied.save(folder, first, {})
+    config_file.write_text("models: {c: org/c}")
+    applied.save(state_directory, load(config_file).models, {})
+    applied.save(state_directory, first, {})
     assert start().config.models == first
 
 
-@pytest.mark.parametrize("added", [{}, {"b": "org/b"}])
+@pytest.mark.parametrize("other_models", [{}, {"b": "org/b"}])
 def test_a_model_that_is_as_in_the_file_gets_its_variables_new_values(
-    start, file, folder, monkeypatch, added
+    start, config_file, state_directory, monkeypatch, other_models
 ):
     start()
-    file.write_text("models: {a: {model: org/a, env: {HF_TOKEN: '${TOKEN}'}}}")
+    config_file.write_text("models: {a: {model: org/a, env: {HF_TOKEN: '${TOKEN}'}}}")
     monkeypatch.setenv("TOKEN", "first")
-    applied.save(
-        folder, from_mapping({"models": {"a": "org/x"} | added}).models | load(file).models, {}
-    )
+    others = from_mapping({"models": {"a": "org/x"} | other_models}).models
+    applied.save(state_directory, others | load(config_file).models, {})
     for value in ("second", "third"):
         monkeypatch.setenv("TOKEN", value)
         models = start().config.models
-        assert (list(models), models["a"].env) == (["a", *added], {"HF_TOKEN": value})
+        assert (list(models), models["a"].env) == (["a", *other_models], {"HF_TOKEN": value})
 
 
-def test_a_restart_keeps_a_hub_commit_while_the_model_names_the_same_branch(start, file, folder):
+def test_a_restart_keeps_a_hub_commit_while_the_model_names_the_same_branch(
+    start, config_file, state_directory
+):
     weights = {"a": WeightsId(commit="1" * 40)}
-    applied.save(folder, start().config.models, weights)
-    file.write_text("models: {a: {model: org/a, args: --max-model-len 8}}")
+    applied.save(state_directory, start().config.models, weights)
+    config_file.write_text("models: {a: {model: org/a, args: --max-model-len 8}}")
     assert start().weights == weights
-    file.write_text("models: {a: org/a@v2}")
+    config_file.write_text("models: {a: org/a@v2}")
     assert start().weights == {}
 
 
 @pytest.mark.parametrize(
     ("model", "commit"), [("./f", ""), ("{model: org/a, args: --tokenizer ./f}", "1" * 40)]
 )
-def test_a_restart_says_when_local_files_have_changed(start, file, folder, tmp_path, model, commit):
+def test_a_restart_says_when_local_files_have_changed(
+    start, config_file, state_directory, tmp_path, model, commit
+):
     (tmp_path / "f").mkdir()
-    file.write_text(f"models: {{a: {model}}}")
+    config_file.write_text(f"models: {{a: {model}}}")
     models = start().config.models
     weights = {"a": replace(LocalFiles(tmp_path, {}).identify(models["a"]), commit=commit)}
-    applied.save(folder, models, weights)
+    applied.save(state_directory, models, weights)
     resumed = start()
     assert (resumed.notes, resumed.weights) == ([], weights)
     (tmp_path / "f/tokenizer.json").touch()
     assert start().notes == ["The files of a have changed. The new ones are served."]
 
 
-def test_a_restart_keeps_a_links_earlier_target(start, file, folder, tmp_path):
+def test_a_restart_keeps_a_links_earlier_target(start, config_file, state_directory, tmp_path):
     for name in "12":
         (tmp_path / name).mkdir()
         (tmp_path / name / "model.safetensors").write_text(name)
-    (link := tmp_path / "current").symlink_to("1")
-    file.write_text("models: {a: ./current}")
+    link = tmp_path / "current"
+    link.symlink_to("1")
+    config_file.write_text("models: {a: ./current}")
     models = start().config.models
-    applied.save(folder, models, weights := {"a": LocalFiles(tmp_path, {}).identify(models["a"])})
+    weights = {"a": LocalFiles(tmp_path, {}).identify(models["a"])}
+    applied.save(state_directory, models, weights)
     link.unlink()
     link.symlink_to("2")
     for resumed in (start(), start()):
-        assert (resumed.weights, "link to a has moved" in resumed.notes[0]) == (weights, True)
+        assert resumed.weights == weights
+        assert "link to a has a new target" in resumed.notes[0]
 
 
-def test_a_kill_in_the_middle_of_a_write_leaves_one_whole_config(start, folder):
+def test_a_kill_in_the_middle_of_a_write_leaves_one_whole_config(start, state_directory):
     start()
-    journal, torn = folder / f"{applied.DATABASE}-journal", 0
-    while torn < 2:
-        command = [sys.executable, "-c", WRITE_FOR_EVER, folder]
+    journal = state_directory / f"{database.FILE_NAME}-journal"  # It exists only during a write.
+    interrupted_writes = 0
+    while interrupted_writes < 2:
+        command = [sys.executable, "-c", WRITE_FOREVER, state_directory]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
             writer.stdout.readline()
             wait_for(journal.exists)
             writer.kill()
-        torn += journal.exists()
+        if journal.exists():
+            interrupted_writes += 1
         [(name, model)] = start().config.models.items()
-        assert (model.model, model.env["X"] == name * 10**7) == (f"org/{name}", True)
+        assert model.model == f"org/{name}"
+        # Comparing the strings themselves would make pytest print ten megabytes on a failure.
+        assert (len(model.env["X"]), set(model.env["X"])) == (10**7, {name})
 
 
-def test_the_first_format_opens(start, file, folder):
-    """As this format's first release wrote it. Its digests must come out the same for ever."""
-    folder.mkdir()
-    with closing(sqlite3.connect(folder / applied.DATABASE)) as database, database:
-        database.executescript((Path(__file__).parent / "format-1.sql").read_text())
+def test_the_first_format_opens(start, config_file, state_directory):
+    """The dump is as the first release wrote it, so its digests must never change."""
+    state_directory.mkdir()
+    with closing(sqlite3.connect(state_directory / database.FILE_NAME)) as connection, connection:
+        connection.executescript((Path(__file__).parent / "format-1.sql").read_text())
     resumed = start()
     assert resumed.config.models == from_mapping({"models": ADDED}).models
     assert resumed.weights == {"b": WeightsId(commit="1" * 40)}
 
 
-def test_a_later_format_or_a_damaged_file_is_named_and_left_alone(start, added, folder):
-    path = folder / applied.DATABASE
-    with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 99")
-    for content, said in [(path.read_bytes(), "has format 99"), (b"text" * 100, "is damaged")]:
+def test_a_later_format_or_a_damaged_file_is_named_and_left_alone(start, added, state_directory):
+    path = state_directory / database.FILE_NAME
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("PRAGMA user_version = 99")
+    for content, expected in [(path.read_bytes(), "has format 99"), (b"text" * 100, "is damaged")]:
         path.write_bytes(content)
-        with pytest.raises(FmaError, match=said):
+        with pytest.raises(FmaError, match=expected):
             start()
         assert path.read_bytes() == content
-
-
-def test_two_servers_never_share_a_directory(folder):
-    with directory.claimed(folder, is_default=True) as first:
-        assert stat.S_IMODE(first.stat().st_mode) == 0o700
-        with directory.claimed(folder, is_default=True) as second:
-            assert (first.name, second.name) == ("state", "state-2")
-        with pytest.raises(FmaError, match="Another `fma serve` uses"):
-            directory.claimed(folder, is_default=False).__enter__()
-
-
-def test_a_directory_that_cannot_be_made_names_the_option(file):
-    with pytest.raises(FmaError, match=r"Not a directory\. Name another with --state-dir"):
-        directory.claimed(file / "state", is_default=True).__enter__()

@@ -1,4 +1,4 @@
-"""A model as people copy it is understood, or the error says what to write."""
+"""A `model` that was copied from elsewhere is understood, or the error says what to write."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from fma_ray.config import from_arguments
 NAME = "Qwen/Qwen2.5-7B"
 
 
-def config(model, args="[]"):
+def config_text(model, args="[]"):
     return f"models:\n  a:\n    model: '{model}'\n    args: {args}"
 
 
@@ -36,44 +36,45 @@ def config(model, args="[]"):
         ("models--Qwen--Qwen2.5-7B", None),
     ],
 )
-def test_a_hub_name(read, written, revision):
-    model = read(config(written)).models["a"]
+def test_each_way_to_copy_a_hub_name_is_understood(read, written, revision):
+    model = read(config_text(written)).models["a"]
     assert (model.model, model.args) == (NAME, ["--revision", revision] if revision else [])
-    [named] = from_arguments([written])[0].models.values()
-    assert named == model
+    [from_command_line] = from_arguments([written]).config.models.values()
+    assert from_command_line == model
 
 
 @pytest.mark.parametrize(
     "name", ["gpt2", "openai/whisper-tiny", "huggingface/x", "a/tree", "s3://b/m", "~/m", "./a:b"]
 )
-def test_a_name_that_is_right_stays(read, name):
-    assert read(config(name)).models["a"].model == name
+def test_a_plain_name_or_path_is_left_as_it_is(read, name):
+    assert read(config_text(name)).models["a"].model == name
 
 
 @pytest.mark.parametrize(
-    ("written", "said"),
+    ("written", "expected"),
     [
-        ("llama3:8b", "a name of Ollama's"),
-        ("ollama/llama3", "a name of Ollama's"),
-        ("https://ollama.com/library/llama3", "a name of Ollama's"),
+        ("llama3:8b", "an Ollama model"),
+        ("ollama/llama3", "an Ollama model"),
+        ("https://ollama.com/library/llama3", "an Ollama model"),
         ("hf.co/org/m-GGUF:Q4_K_M", "is a GGUF model"),
         ("https://huggingface.co/org/m/blob/main/m-q4.gguf", "is a GGUF model"),
         ("https://huggingface.co/datasets/org/d", "not a model's"),
-        ("https://huggingface.co/org/m/tree/main/checkpoint-5", "a folder inside a repository"),
-        ("https://example.com/m", "neither a hub name nor a folder"),
-        ("Qwen / Qwen2.5-7B", "neither a hub name nor a folder"),
-        ("models/absent/m", "neither a hub name nor a folder"),
-        ("C:\\models\\m", "neither a hub name nor a folder"),
+        ("https://huggingface.co/org/m/tree/main/checkpoint-5", "a directory inside a repository"),
+        ("https://example.com/m", "neither a hub name nor a directory"),
+        ("Qwen / Qwen2.5-7B", "neither a hub name nor a directory"),
+        ("models/absent/m", "neither a hub name nor a directory"),
+        ("C:\\models\\m", "neither a hub name nor a directory"),
     ],
 )
-def test_a_name_that_cannot_be_served(refusal, written, said):
-    message = refusal(config(written))
-    assert ("c.yaml:3: models.a.model: " in message, said in message) == (True, True), message
+def test_a_name_that_cannot_be_served_is_refused_with_the_reason(refusal, written, expected):
+    message = refusal(config_text(written))
+    assert "c.yaml:3: models.a.model: " in message
+    assert expected in message
 
 
-def test_two_revisions_are_one_too_many(read, refusal):
-    assert read(config("o/m@a", "--revision a")).models["a"].args == ["--revision", "a"]
-    assert "Keep one" in refusal(config("o/m@a", "--revision b"))
+def test_a_revision_in_the_name_must_agree_with_the_one_in_args(read, refusal):
+    assert read(config_text("o/m@a", "--revision a")).models["a"].args == ["--revision", "a"]
+    assert "Keep one" in refusal(config_text("o/m@a", "--revision b"))
 
 
 @pytest.mark.parametrize(
@@ -86,14 +87,14 @@ def test_two_revisions_are_one_too_many(read, refusal):
         "file://{}/hub/models--o--m",
     ],
 )
-def test_a_path_leads_to_the_models_folder(read, tmp_path, monkeypatch, written):
-    folder = tmp_path / "hub/models--o--m/snapshots/abc"
-    for path in (folder / "config.json", folder / "model-00001-of-00002.safetensors"):
+def test_a_path_leads_to_the_models_directory(read, tmp_path, monkeypatch, written):
+    directory = tmp_path / "hub/models--o--m/snapshots/abc"
+    for path in (directory / "config.json", directory / "model-00001-of-00002.safetensors"):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
-    (folder.parents[1] / "refs").mkdir()
-    (folder.parents[1] / "refs/main").write_text("abc")
-    assert tmp_path / read(config(written.format(tmp_path))).models["a"].model == folder
+    (directory.parents[1] / "refs").mkdir()
+    (directory.parents[1] / "refs/main").write_text("abc")
+    assert tmp_path / read(config_text(written.format(tmp_path))).models["a"].model == directory
     monkeypatch.chdir(tmp_path)
-    [named] = from_arguments([written.format(tmp_path)])[0].models.values()
-    assert tmp_path / named.model == folder
+    [from_command_line] = from_arguments([written.format(tmp_path)]).config.models.values()
+    assert tmp_path / from_command_line.model == directory

@@ -1,13 +1,18 @@
-"""What to write in place of a key of llama-swap, Ollama, LiteLLM, Ray Serve or vLLM."""
+"""Suggests what to write in place of an unknown key.
+
+Besides misspellings, it recognises the keys of llama-swap, Ollama, LiteLLM, Ray Serve and vLLM,
+which people bring along when they move a config over.
+"""
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fma_ray.config.yaml_document import KeyPath
 from fma_ray.engines.vllm import arity, flags
 
-_IN_A_MODEL = {
+# In both tables, each entry lists other tools' keys, separated by spaces, and gives their hint.
+_MODEL_HINTS = {
     "ttl keep_alive idle_timeout downscale_delay_s unload_after": (
         "Write idle_sleep in the model, such as `idle_sleep: 5m`."
     ),
@@ -15,7 +20,7 @@ _IN_A_MODEL = {
         "fma-ray starts the engine itself. Write the weights in `model` and vLLM's flags in `args`."
     ),
     "path model_path model_id model_source model_loading_config repo repo_id litellm_params url": (
-        "Write the hub name or the folder in `model`."
+        "Write the hub name or the directory in `model`."
     ),
     "name model_name use_model_name alias": (
         "The key above is the model's name. Write further names in `aliases`."
@@ -33,7 +38,7 @@ _IN_A_MODEL = {
     "num_ctx context_length ctx_size": "Write `args: --max-model-len 8192` in the model.",
     "persistent pinned": "Write `replicas: {min: 1}` in the model, to keep it awake.",
 }
-_AT_THE_TOP = {
+_TOP_LEVEL_HINTS = {
     "model model_list llm_configs applications": (
         "Write `models:`, and below it a line such as `qwen: Qwen/Qwen3-8B` for each model."
     ),
@@ -46,19 +51,36 @@ _AT_THE_TOP = {
 
 
 def for_unknown_key(path: KeyPath, valid: Sequence[str]) -> str:
-    """Return a sentence that says what to write instead, or nothing."""
-    key = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(path[-1]).lstrip("-")).lower()
+    """Return a sentence that says what to write instead, or an empty string."""
+    key = _snake_case(str(path[-1]))
     if key in valid:
         return f"Did you mean {key}?"
-    is_top, is_model = len(path) == 1, len(path) == 3 and path[0] == "models"
-    hints = _AT_THE_TOP | _IN_A_MODEL if is_top else _IN_A_MODEL if is_model else {}
-    if hint := next((hint for keys, hint in hints.items() if key in keys.split()), None):
+    hint = ""
+    if len(path) == 1:  # A model's key may also have been put at the top level by mistake.
+        hint = _hint_for_foreign_key(key, _TOP_LEVEL_HINTS | _MODEL_HINTS)
+    elif len(path) == 3 and path[0] == "models":
+        hint = _hint_for_foreign_key(key, _MODEL_HINTS)
+    if hint:
         return hint
+    nearest = difflib.get_close_matches(key, valid, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _snake_case(key: str) -> str:
+    """Turn `idleSleep` or `--idle-sleep` into `idle_sleep`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key.lstrip("-")).lower()
+
+
+def _hint_for_foreign_key(key: str, hints: Mapping[str, str]) -> str:
+    """Return the hint for a key in `hints` or for one of vLLM's flags, or an empty string."""
+    for keys, hint in hints.items():
+        if key in keys.split():
+            return hint
     flag = "--" + key.replace("_", "-")
-    if hints and flag in flags.OWNED_FLAGS:
+    if flag in flags.OWNED_FLAGS:
         return f"{flags.OWNED_ADVICE[flag]}."
-    if hints and flag in arity.VALUE_COUNTS:
-        value = " VALUE" if arity.VALUE_COUNTS[flag][1] else ""
-        return f"That is a flag of vLLM's. Write `args: {flag}{value}` in the model."
-    near = difflib.get_close_matches(key, valid, n=1)
-    return f"Did you mean {near[0]}?" if near else ""
+    if flag in arity.VALUE_COUNTS:
+        _, max_values = arity.VALUE_COUNTS[flag]
+        example = f"{flag} VALUE" if max_values else flag
+        return f"That is a vLLM flag. Write `args: {example}` in the model."
+    return ""

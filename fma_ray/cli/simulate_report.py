@@ -1,0 +1,57 @@
+"""The text report of `fma simulate`: totals, a table of waits, and a timeline."""
+
+from rich.table import Table
+from rich.text import Text
+
+from fma_ray.cli.simulate_timeline import draw_timeline
+from fma_ray.cli.terminal import out, printable
+from fma_ray.simulation.simulator import SimulationResult
+from fma_ray.simulation.summary import Summary, Waits
+from fma_ray.units import plural
+
+_MAX_MODELS_SHOWN = 12
+_MAX_REFUSALS_SHOWN = 3
+_NUMBER_COLUMNS = ("REQUESTS", "WAIT P50", "P90", "P99", "MAX", "AWAKE", "HOT", "WARM")
+
+
+def print_report(summary: Summary, result: SimulationResult) -> None:
+    """Print the report for one simulation. `summary` is that of `result`."""
+    out.print(_totals(summary), end="\n\n")
+    out.print(_waits_table(summary))
+    for message, count in result.refusals.most_common(_MAX_REFUSALS_SHOWN):
+        out.print(printable(f"Refused {plural(count, 'time')}: {message}"), style="yellow")
+    if result.served:
+        out.print(draw_timeline(result, gpus=summary.gpus, width=out.width))
+
+
+def _totals(summary: Summary) -> str:
+    wakes = summary.switches - summary.starts
+    return (
+        f"Simulated {plural(summary.requests, 'request')} on {plural(summary.gpus, 'GPU')}: "
+        f"{plural(wakes, 'wake')}, {plural(summary.starts, 'start')}, "
+        f"{plural(summary.evictions, 'eviction')}, "
+        f"{summary.refused} refused, {summary.cut_off} cut off."
+    )
+
+
+def _waits_table(summary: Summary) -> Table:
+    """Build a table with a row for all requests, and then one for each of the busiest models."""
+    table = Table("MODEL", box=None, pad_edge=False)
+    for title in _NUMBER_COLUMNS:
+        table.add_column(title, justify="right")
+    table.add_row("(all)", *_number_cells(summary), style="bold")
+    busiest_first = sorted(summary.models, key=lambda name: -summary.models[name].served)
+    for name in busiest_first[:_MAX_MODELS_SHOWN]:
+        table.add_row(Text(printable(name)), *_number_cells(summary.models[name]))
+    if hidden := busiest_first[_MAX_MODELS_SHOWN:]:
+        table.caption = f"Pass --json to see {plural(len(hidden), 'more model')}."
+    return table
+
+
+def _number_cells(waits: Waits) -> list[str]:
+    percentiles_s = (waits.wait_p50_s, waits.wait_p90_s, waits.wait_p99_s, waits.wait_max_s)
+    return [
+        str(waits.served),
+        *(f"{wait_s:.1f} s" for wait_s in percentiles_s),
+        *(f"{rate:.0%}" for rate in waits.hit_rates.values()),
+    ]

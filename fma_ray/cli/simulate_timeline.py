@@ -1,0 +1,93 @@
+"""Draws a simulation as text: which model was awake on each GPU, and how long requests waited.
+
+Time runs from left to right, and each character stands for one step of it.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from string import ascii_uppercase
+
+from rich.text import Text
+
+from fma_ray.cli.terminal import printable
+from fma_ray.simulation.simulator import SimulationResult
+from fma_ray.units import format_seconds
+
+_LETTERS = ascii_uppercase[:12]  # The busiest models get one each.
+_COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
+_OTHER_MODEL = Text("+")
+_NO_MODEL = Text(".")
+_BARS = " ▁▂▃▄▅▆▇█"
+_MAX_GPUS_SHOWN = 32
+_LABEL_WIDTH = 8
+_MAX_WIDTH = 160
+_MIN_STEPS = 20
+
+
+def draw_timeline(result: SimulationResult, *, gpus: int, width: int) -> Text:
+    """Return a row for each GPU, a row of waits and a legend, for a terminal of this width."""
+    steps = max(_MIN_STEPS, min(width, _MAX_WIDTH) - _LABEL_WIDTH)
+    step_s = max(result.end_s, 1e-3) / steps
+    letters = _assign_letters(result)
+    awake_ms = _awake_ms(result, step_s)
+    waits_s = _longest_waits_s(result, steps, step_s)
+    title = f"The model awake on each GPU (one character is {format_seconds(step_s)}):"
+    lines = [Text(), Text(title)]
+    for index in range(min(gpus, _MAX_GPUS_SHOWN)):
+        gpu = f"GPU {index}"
+        cells = (_cell(awake_ms[gpu, step], letters) for step in range(steps))
+        lines.append(Text.assemble(gpu.ljust(_LABEL_WIDTH), *cells))
+    lines.append(Text("Wait".ljust(_LABEL_WIDTH) + _bar_chart(waits_s)))
+    lines.append(_legend(letters, longest_wait_s=max(waits_s)))
+    return Text("\n").join(lines)
+
+
+def _assign_letters(result: SimulationResult) -> dict[str, Text]:
+    busiest = Counter(served.model for served in result.served).most_common(len(_LETTERS))
+    return {
+        model: Text(_LETTERS[rank], _COLOURS[rank % len(_COLOURS)])
+        for rank, (model, _) in enumerate(busiest)
+    }
+
+
+def _awake_ms(result: SimulationResult, step_s: float) -> dict[tuple[str, int], Counter[str]]:
+    """For each GPU and step, count the milliseconds for which each model was awake."""
+    awake_ms: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+    for span in result.spans:
+        for step in range(int(max(0, span.from_s) / step_s), math.ceil(span.to_s / step_s)):
+            overlap_s = min(span.to_s, (step + 1) * step_s) - max(span.from_s, step * step_s)
+            for gpu in span.devices:
+                awake_ms[gpu, step][span.model] += math.ceil(overlap_s * 1000)
+    return awake_ms
+
+
+def _cell(awake_ms: Counter[str], letters: Mapping[str, Text]) -> Text:
+    """Return the letter of the model that was awake for longest in one step."""
+    if not awake_ms:
+        return _NO_MODEL
+    [(model, _)] = awake_ms.most_common(1)
+    return letters.get(model, _OTHER_MODEL)
+
+
+def _longest_waits_s(result: SimulationResult, steps: int, step_s: float) -> list[float]:
+    longest_s = [0.0] * steps
+    for served in result.served:
+        step = min(steps - 1, int(served.at_s / step_s))
+        longest_s[step] = max(longest_s[step], served.wait_s)
+    return longest_s
+
+
+def _bar_chart(values: list[float]) -> str:
+    highest = max(values) or 1
+    return "".join(_BARS[math.ceil((len(_BARS) - 1) * value / highest)] for value in values)
+
+
+def _legend(letters: Mapping[str, Text], longest_wait_s: float) -> Text:
+    entries = [Text.assemble(letter, " ", printable(model)) for model, letter in letters.items()]
+    entries += [
+        Text.assemble(_OTHER_MODEL, " another model"),
+        Text.assemble(_NO_MODEL, " no model"),
+        Text(f"{_BARS[-1]} a wait of {format_seconds(longest_wait_s)}"),
+    ]
+    return Text("   ").join(entries)

@@ -1,0 +1,40 @@
+"""`fma wake`, `fma sleep` and `fma stop`, which change a model's state manually."""
+
+import time
+
+from fma_ray.cli import options
+from fma_ray.cli.progress import model_activity, with_progress
+from fma_ray.cli.terminal import out
+from fma_ray.client import DEFAULT_URL, Client
+from fma_ray.protocol.engine import StartKind
+from fma_ray.units import format_seconds
+
+
+def wake(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
+    """Wake or start a model, and wait until it can serve."""
+    client = Client(url)
+    began_s = time.monotonic()
+    start = with_progress(
+        client, call=lambda: client.wake(model), activity=lambda now: model_activity(now, model)
+    )
+    if start == StartKind.AWAKE:
+        out.print(f"{model} is already awake.")
+    else:
+        elapsed = format_seconds(time.monotonic() - began_s)
+        out.print(f"{model} is awake ({start} start, {elapsed}).")
+
+
+def sleep(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
+    """Let a model's requests finish, then put it to sleep.
+
+    The next request for the model wakes it again.
+    """
+    out.print(f"{model} is {Client(url).sleep(model)}.")
+
+
+def stop(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
+    """Let a model's requests finish, then stop its engine.
+
+    The next request for the model starts a new engine.
+    """
+    out.print(f"{model} is {Client(url).stop(model)}.")

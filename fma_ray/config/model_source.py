@@ -1,0 +1,101 @@
+"""Parses a config's `model`, which people copy from the hub's pages, other tools or a shell.
+
+Each form becomes a plain hub name or a path. One that cannot be served gets an error that says what
+to write instead. docs/configuration.md lists the forms.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from fma_ray.model_files import hub, locations
+from fma_ray.model_files.validation import GGUF_ADVICE
+
+_HUB_URL_PREFIX = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/|git@hf\.co:|hf://(?:models/)?",
+    re.IGNORECASE,
+)
+_OTHER_HUB_PAGE = re.compile(r"(datasets|spaces|collections|papers|docs|blog|models)(/|$)")
+# `openai` and `huggingface` are also owners on the hub, so they are prefixes only when an owner and
+# a name follow them.
+_LITELLM_PREFIX = re.compile(r"hosted_vllm/|(?:huggingface|openai|vllm)/(?=[^/@]+/[^/])")
+_OBJECT_STORE_URL = re.compile(r"(s3|gs|az)://")
+_CACHE_DIRECTORY_NAME = re.compile(r"models--([\w.-]+)")
+_REPOSITORY = r"\w[\w.-]*(?:/\w[\w.-]*)?"
+# A repository's name, and perhaps the rest of one of its pages' addresses: `/tree/v2/config.json`.
+_REPOSITORY_PAGE = re.compile(
+    rf"(?P<name>{_REPOSITORY}?)(?:/(?:discussions|commits)\b.*"
+    r"|(?:@|/(?P<view>tree|blob|resolve|raw|commit)/)(?P<revision>refs/pr/\d+|[^/]+)"
+    r"(?:/(?P<inside>.+))?)?",
+    re.ASCII,
+)
+_OLLAMA_PREFIX = re.compile(r"(https?://)?(registry\.)?ollama(_chat|\.com|\.ai)?[/:]")
+_OLLAMA_NAME_AND_TAG = re.compile(rf"{_REPOSITORY}:[\w.-]+")
+# A file's suffix, or a quantization tag such as `:Q4_K_M`.
+_GGUF_SUFFIX = re.compile(r"\.gguf$|:(UD-)?(I?Q\d|B?F\d\d)\w*$", re.IGNORECASE)
+_ADVICE = (
+    "Write the model's name on Hugging Face, such as Qwen/Qwen3-8B, or a directory, such as ./qwen"
+)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Where a model's files come from."""
+
+    model: str  # A hub name, a path, or the URL of an object store.
+    revision: str | None = None  # A branch, a tag or a commit on the hub.
+
+
+def parse_model_source(text: str, directory: Path | None) -> ModelSource:
+    """Return the source that `text` stands for, or raise ValueError if it cannot be served.
+
+    Relative paths start at `directory`. If that is None, no local file is looked at.
+    """
+    if directory is not None:
+        path = locations.expand_path(text, directory)
+        if locations.exists(path):
+            return ModelSource(str(locations.model_directory(path) or text))
+    # A path may exist only on the engine's node, and vLLM reads object stores by itself.
+    if not text or hub.is_path(text) or _OBJECT_STORE_URL.match(text):
+        return ModelSource(text)
+    if text.startswith("file:///"):
+        return parse_model_source(unquote(text.removeprefix("file://")), directory)
+    reference = _without_prefix(text)
+    _refuse_gguf_and_ollama(reference)
+    return _parse_repository_page(reference)
+
+
+def _without_prefix(text: str) -> str:
+    """Strip what a URL, LiteLLM or the hub's cache puts in front of a repository's name."""
+    if prefix := _HUB_URL_PREFIX.match(text):
+        url_path, *_ = re.split("[?#]", text[prefix.end() :])
+        reference = unquote(url_path)
+        if _OTHER_HUB_PAGE.match(reference):
+            raise ValueError(f"is a page of the hub, but not a model's. {_ADVICE}")
+        return reference
+    if prefix := _LITELLM_PREFIX.match(text):
+        return text[prefix.end() :]
+    if cached := _CACHE_DIRECTORY_NAME.fullmatch(text):
+        return cached[1].replace("--", "/")
+    return text
+
+
+def _refuse_gguf_and_ollama(reference: str) -> None:
+    has_ollama_prefix = bool(_OLLAMA_PREFIX.match(reference))
+    if "/" in reference and _GGUF_SUFFIX.search(reference) and not has_ollama_prefix:
+        raise ValueError(GGUF_ADVICE)
+    if has_ollama_prefix or _OLLAMA_NAME_AND_TAG.fullmatch(reference):
+        raise ValueError(f"looks like an Ollama model, which fma-ray cannot serve. {_ADVICE}")
+
+
+def _parse_repository_page(reference: str) -> ModelSource:
+    page = _REPOSITORY_PAGE.fullmatch(reference.rstrip("/").removesuffix(".git"))
+    if not page:
+        raise ValueError(f"is neither a hub name nor a directory that exists. {_ADVICE}")
+    # The page of a file at the top of the repository stands for the repository. Nothing else does.
+    inside = page["inside"]
+    if inside and (page["view"] in ("tree", None) or "/" in inside):
+        raise ValueError("is a directory inside a repository. Download it, and name the local copy")
+    revision = page["revision"]
+    return ModelSource(page["name"], revision=None if revision == "main" else revision)

@@ -1,0 +1,88 @@
+"""Finds a model's files on this machine. Nothing here downloads, or uses the network.
+
+A config's `model` is a path or a hub name, and `org/name` could be either. It is a path if it
+exists relative to the config's directory, which the functions here take as `directory`.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from fma_ray.cli_flags import flag_value
+from fma_ray.model_files.hub import is_path
+from fma_ray.model_files.validation import MAIN_FILE
+
+
+def find_model(
+    model: str, args: Sequence[str], directory: Path, env: Mapping[str, str]
+) -> Path | None:
+    """Return the model's own path or its snapshot in the hub's cache, or None if it has neither.
+
+    `env` is the environment in which its engine runs, which says where HOME and the cache are.
+    """
+    if path := local_path(model, directory, env):
+        return path
+    if is_path(model):
+        return None
+    from huggingface_hub import snapshot_download
+
+    with suppress(OSError, ValueError):  # It is not in the cache, or is not a valid hub name.
+        snapshot = snapshot_download(
+            model,
+            revision=flag_value(args, "--revision"),
+            cache_dir=_hub_cache(env),
+            # Without a pattern, the library would require every file of the repository.
+            allow_patterns=["config.json"],
+            local_files_only=True,
+        )
+        return Path(snapshot)
+    return None
+
+
+def local_path(name: str, directory: Path, env: Mapping[str, str]) -> Path | None:
+    """Return the file or directory that `name` stands for in an engine's `env`, if it exists."""
+    path = Path(env.get("HOME", "/"), name[2:]) if name.startswith("~/") else directory / name
+    return path if exists(path) else None
+
+
+def expand_path(name: str, directory: Path) -> Path:
+    """Return the path that `name` stands for in this process, whether or not it exists."""
+    return directory / os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser can raise)
+
+
+def make_absolute(model: str, directory: Path) -> str:
+    """Return a relative path as an absolute one, and a hub name as it is.
+
+    A leading `~` also stays, because it means the home directory on the engine's node.
+    """
+    path = os.path.normpath(directory / model)
+    return path if model.startswith(".") or exists(path) else model
+
+
+def model_directory(path: Path) -> Path | None:
+    """Return the model's directory, if `path` is only close to it. Otherwise return None.
+
+    People name a file in that directory, or the hub cache's directory for the whole repository.
+    """
+    if MAIN_FILE.fullmatch(path.name):
+        return path.parent
+    # huggingface_hub finds a repository only by its name within a cache. This directory may have
+    # been copied out of a cache and renamed, so its main branch is read directly.
+    with suppress(OSError, ValueError):
+        snapshot = path / "snapshots" / (path / "refs/main").read_text().strip()
+        if snapshot.is_dir():
+            return snapshot
+    return None
+
+
+def exists(path: str | Path) -> bool:
+    """Return whether `path` exists. Unlike `Path.exists`, it raises for no odd name."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
+def _hub_cache(env: Mapping[str, str]) -> Path:
+    """Return the hub's cache under `env`. The library can answer only for this process's own."""
+    user_cache = env.get("XDG_CACHE_HOME", Path(env.get("HOME", "/"), ".cache"))
+    hub_home = env.get("HF_HOME") or Path(user_cache, "huggingface")
+    return Path(env.get("HF_HUB_CACHE") or Path(hub_home, "hub"))

@@ -1,0 +1,91 @@
+"""The SQLite file in which the applied models are stored.
+
+It has a single row of JSON. SQLite is used because a write to it either happens whole or leaves the
+row as it was, even if the process is killed.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from fma_ray.config import ModelConfig
+from fma_ray.errors import FmaError
+from fma_ray.protocol.revision import WeightsId
+
+FILE_NAME = "state.db"
+FORMAT_VERSION = 1
+
+
+class AppliedState(BaseModel):
+    """The stored row. Its field names are a stored format, in which `source` is the config file."""
+
+    # The file that was given to `fma serve`, or None if models were named in its place.
+    source: Path | None
+    # A digest of that file's bytes, taken when `models` last changed.
+    source_digest: str
+    # A digest of the models that `fma serve` was last given, with their variables expanded.
+    served_digest: str
+    # The models that the server is to run.
+    models: dict[str, ModelConfig]
+    # Whether an apply has made `models` different from the file's.
+    differs_from_source: bool = False
+    # The names of the models that are nevertheless the same as in the file.
+    as_in_source: list[str] = []
+    # The exact weights of each model, as far as they are known.
+    weights: dict[str, WeightsId] = {}
+
+
+class StateTransaction:
+    """Reads and writes the stored row within one transaction. `transaction` makes one."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+
+    def read(self) -> AppliedState | None:
+        """Return the stored state, or None if nothing has been written yet."""
+        row = self._connection.execute("SELECT record FROM applied").fetchone()
+        return AppliedState.model_validate_json(row[0]) if row else None
+
+    def write(self, state: AppliedState) -> None:
+        """Replace the stored state."""
+        # Defaults are left out, so that a later release's defaults apply, as they would to a file.
+        text = state.model_dump_json(exclude_defaults=True)
+        self._connection.execute("INSERT OR REPLACE INTO applied VALUES (1, ?)", [text])
+
+
+@contextmanager
+def transaction(state_directory: Path) -> Iterator[StateTransaction]:
+    """Open or create the database, and commit when the block ends without an exception.
+
+    Raise FmaError if it cannot be written, is damaged, or has a later release's format.
+    """
+    path = state_directory / FILE_NAME
+    try:
+        state_directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.touch(mode=0o600)  # The models' `env` may hold tokens.
+        with closing(sqlite3.connect(path, isolation_level=None)) as connection, connection:
+            connection.execute("PRAGMA secure_delete = ON")  # Old tokens are overwritten too.
+            connection.execute("BEGIN IMMEDIATE")
+            _prepare(connection, path)
+            yield StateTransaction(connection)
+    except (OSError, sqlite3.OperationalError) as error:
+        raise FmaError("unavailable", f"The state cannot be saved in {path}: {error}.") from None
+    except (sqlite3.DatabaseError, ValidationError):
+        message = f"{path} is damaged. Restore it, or move it away to start from the config file."
+        raise FmaError("unavailable", message) from None
+
+
+def _prepare(connection: sqlite3.Connection, path: Path) -> None:
+    """Check the format's version, and create the table if the database is new."""
+    [version] = connection.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT_VERSION:
+        raise FmaError(
+            "unavailable",
+            f"{path} has format {version}, but this release reads only format {FORMAT_VERSION}. "
+            "Upgrade fma-ray, or pass another --state-dir.",
+        )
+    connection.execute("CREATE TABLE IF NOT EXISTS applied (id PRIMARY KEY, record TEXT)")
+    connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

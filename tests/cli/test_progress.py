@@ -1,0 +1,40 @@
+"""Progress lines follow the server's status, and are safe to print on a terminal."""
+
+import io
+
+from rich.console import Console
+
+from fma_ray.cli.progress import ProgressDisplay
+from fma_ray.status import DownloadStatus, LauncherStatus, ModelStatus, Status
+
+
+def downloading(error=None):
+    """Return a status in which the model `a` is a quarter downloaded."""
+    download = DownloadStatus(model="a", done_bytes=2**30, total_bytes=2**32)
+    launcher = LauncherStatus(id="l", node="n", devices=[], engines=[], downloads=[download])
+    model = ModelStatus(name="a", aliases=[], state="downloading", waiting=1, error=error)
+    return Status(ready=True, models=[model], launchers=[launcher], notes=[])
+
+
+def printed(*statuses):
+    console = Console(file=io.StringIO(), markup=False)
+    with ProgressDisplay(console) as display:
+        for status in statuses:
+            display.show(status)
+    return console.file.getvalue()
+
+
+def test_a_download_is_shown_with_a_bar():
+    assert "a: downloading [#####...............] 1.0 GiB of 4.0 GiB" in printed(downloading())
+
+
+def test_a_milestone_is_printed_once():
+    assert (
+        printed(downloading(error="a failed"), downloading(error="a failed")).count("failed") == 1
+    )
+
+
+def test_control_codes_are_kept_off_the_terminal():
+    output = printed(downloading(error="\x1b]0;title"))
+    assert "]0;title" in output
+    assert "\x1b" not in output

@@ -1,0 +1,58 @@
+"""`fma status` shows where each engine is, what sleepers hold, and why requests wait."""
+
+import io
+
+from rich.console import Console
+
+from fma_ray.cli.report import render
+from fma_ray.status import DeviceStatus, EngineStatus, LauncherStatus, ModelStatus, Status
+
+GIB = 2**30
+
+
+def test_a_status_with_an_awake_a_sleeping_and_a_stopped_model():
+    gpu = DeviceStatus(id="g", kind="gpu", index=0, name="L4", memory_bytes=24 * GIB, portion=1)
+    on_the_gpu = {"devices": ["g"], "state_s": 9}
+    awake = EngineStatus(
+        id="e1",
+        model="a",
+        state="awake",
+        share=0.5,
+        pinned=True,
+        pid=11,
+        in_flight=3,
+        start="hot",
+        start_s=0.3,
+        **on_the_gpu,
+    )
+    asleep = EngineStatus(
+        id="e2", model="b", state="asleep", pid=12, tier="host", residue_bytes=GIB, **on_the_gpu
+    )
+    launcher = LauncherStatus(
+        id="l",
+        node="n",
+        devices=[gpu],
+        engines=[awake, asleep],
+        downloads=[],
+        host_bytes=4 * GIB,
+        host_budget_bytes=64 * GIB,
+    )
+    models = [
+        ModelStatus(name="a", aliases=[], state="awake", waiting=0),
+        ModelStatus(
+            name="b", aliases=[], state="asleep", waiting=2, waited_s=4, why_waiting="a is busy"
+        ),
+        ModelStatus(name="c", aliases=[], state="stopped", waiting=0),
+    ]
+    console = Console(file=io.StringIO(), width=200)
+    console.print(render(Status(ready=True, models=models, launchers=[launcher], notes=[])))
+    lines = [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
+    assert [line for line in lines if line] == [
+        "Launcher l manages GPU 0: L4, 24.0 GiB. "
+        "Sleepers use 4.0 GiB of host memory (limit 64.0 GiB).",
+        "MODEL STATE DEVICE ACTIVE WAITING PID DETAIL",
+        "a awake GPU 0 (0.5 of it) 3 0 11 hot start in 300 ms, pinned",
+        "b asleep GPU 0 2 12 weights in host memory, keeps 1.0 GiB on the GPU",
+        "c stopped 0",
+        "2 requests are waiting for b (4 s so far): a is busy.",
+    ]
