@@ -1,4 +1,4 @@
-# A model on half a GPU, for the chart's example dual-pods-kai.yaml.
+# A model on half a GPU, scheduled by KAI. It goes with the chart's example dual-pods-kai.yaml.
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
 metadata: {name: coder}
@@ -19,8 +19,8 @@ spec:
       annotations: {dual-pods.llm-d.ai/inference-server-config: coder, gpu-fraction: "0.5"}
     spec:
       schedulerName: kai-scheduler
-      nodeSelector: {nvidia.com/gpu.count: "8"}  # Where the workers are.
-      terminationGracePeriodSeconds: 150  # It holds the GPU until its engine has drained.
+      nodeSelector: {nvidia.com/gpu.count: "8"}  # These are the nodes of Ray's workers.
+      terminationGracePeriodSeconds: 150  # The Pod holds the GPU until its engine has drained.
       containers:
         - name: inference-server
           image: registry.example/fma-ray:0.1.0-slim

@@ -1,4 +1,5 @@
-# A model, and one requester for it. Scale it to 0 and back to see the same provider wake.
+# A model, and one requester Pod for it. Scale the ReplicaSet to 0 and back to 1, and the same
+# provider Pod wakes again.
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
 metadata: {name: smol}
@@ -6,7 +7,7 @@ spec:
   modelServerConfig:
     port: 8005
     options: --model HuggingFaceTB/SmolLM2-135M-Instruct --max-model-len 1024
-    labels: {serves: smol}  # For a Service or an InferencePool to select.
+    labels: {serves: smol}  # A Service or an InferencePool can select providers by this.
 ---
 apiVersion: apps/v1
 kind: ReplicaSet
@@ -21,7 +22,7 @@ spec:
     spec:
       containers:
         - name: inference-server
-          image: fma-ray  # Any image in which this package is installed.
+          image: fma-ray  # Use any image in which fma-ray is installed.
           command: [fma, requester]
           readinessProbe: {httpGet: {path: /ready, port: 8080}, periodSeconds: 1}
           resources: {limits: {nvidia.com/gpu: 1}}

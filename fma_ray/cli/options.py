@@ -46,7 +46,7 @@ ConfigOrModels = Annotated[
     list[str],
     typer.Argument(
         metavar="CONFIG",
-        help="A config file. Or one or more models, each a Hugging Face name or a directory.",
+        help="A config file, or the Hugging Face names or directories of models.",
     ),
 ]
 Url = Annotated[str, typer.Option(envvar="FMA_URL", help="The address of the server.")]

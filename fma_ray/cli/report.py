@@ -25,7 +25,7 @@ from fma_ray.status import (
 from fma_ray.units import format_bytes, format_seconds, plural
 
 _COLUMNS = ("MODEL", "STATE", "DEVICE", "ACTIVE", "WAITING", "PID", "DETAIL")
-# Every other state is a passing one, and is shown in yellow.
+# Every other state is temporary, and is shown in yellow.
 _STATE_COLOURS = {"awake": "green", "asleep": "blue", "failed": "red", "stopped": "dim"}
 _TIER_TEXTS: dict[str | None, str] = {
     Tier.HOST: "weights in host memory",
@@ -40,13 +40,10 @@ def render(status: Status) -> RenderableType:
     heading = heading or ["No launcher is running."]
     heading += [_node_line(node) for node in status.nodes]
     return Group(
-        *(Text(line, overflow="fold") for line in heading),
+        *(_paragraph(line) for line in heading),
         "",
         _model_table(status),
-        *(
-            Text("\n" + printable(notice), "yellow", overflow="fold", no_wrap=False)
-            for notice in _notices(status)
-        ),
+        *(_paragraph("\n" + notice, style="yellow") for notice in _notices(status)),
     )
 
 
@@ -77,6 +74,11 @@ def download_text(download: DownloadStatus) -> str:
     bar = ("#" * filled).ljust(_BAR_WIDTH, ".")
     amount = f"{format_bytes(download.done_bytes)} of {format_bytes(download.total_bytes)}"
     return f"downloading [{bar}] {amount}"
+
+
+def _paragraph(text: str, style: str = "") -> Text:
+    """Return text that wraps at the console's width. By default, a group would crop it."""
+    return Text(printable(text), style, overflow="fold", no_wrap=False)
 
 
 def _device_name(device: DeviceStatus) -> str:

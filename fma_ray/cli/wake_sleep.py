@@ -15,7 +15,9 @@ def wake(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
     client = Client(url)
     began_s = time.monotonic()
     start = with_progress(
-        client, call=lambda: client.wake(model), activity=lambda now: model_activity(now, model)
+        client,
+        call=lambda: client.wake(model),
+        activity=lambda status: model_activity(status, model),
     )
     if start == StartKind.AWAKE:
         out.print(f"{model} is already awake.")

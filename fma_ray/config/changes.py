@@ -104,6 +104,8 @@ def _format(value: object) -> str:
         return shlex.join(masking.mask_args(value)).replace("'***'", "***") or "none"
     if isinstance(value, float):
         return f"{value:g}"
-    if value is None or isinstance(value, bool):
+    if value is None:
+        return "unset"
+    if isinstance(value, bool):
         return str(value).lower()
     return masking.mask_value(str(value))

@@ -77,7 +77,7 @@ def model_directory(path: Path) -> Path | None:
 
 
 def exists(path: str | Path) -> bool:
-    """Return whether `path` exists. Unlike `Path.exists`, it raises for no odd name."""
+    """Return whether `path` exists. Unlike `Path.exists`, it does not raise for a bad name."""
     return os.path.exists(path)  # noqa: PTH110
 
 

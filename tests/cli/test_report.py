@@ -5,6 +5,7 @@ import io
 from rich.console import Console
 
 from fma_ray.cli.report import render
+from fma_ray.cli.terminal import out
 from fma_ray.status import DeviceStatus, EngineStatus, LauncherStatus, ModelStatus, Status
 
 GIB = 2**30
@@ -56,3 +57,21 @@ def test_a_status_with_an_awake_a_sleeping_and_a_stopped_model():
         "c stopped 0",
         "2 requests are waiting for b (4 s so far): a is busy.",
     ]
+
+
+def test_a_narrow_console_wraps_a_long_line_and_loses_no_word():
+    slot = DeviceStatus(id="c", kind="cpu", index=0, name="CPU", memory_bytes=0, portion=1)
+    launcher = LauncherStatus(
+        id="l",
+        node="n",
+        devices=[slot],
+        engines=[],
+        downloads=[],
+        host_bytes=GIB,
+        host_budget_bytes=8 * GIB,
+    )
+    with out.capture() as captured:
+        out.print(render(Status(ready=True, models=[], launchers=[launcher], notes=[])), width=40)
+    assert "Sleepers use 1.0 GiB of host memory (limit 8.0 GiB)." in " ".join(
+        captured.get().split()
+    )
