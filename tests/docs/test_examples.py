@@ -29,7 +29,7 @@ URL_IN_PAGES = "http://127.0.0.1:8000"
 
 def run(command, directory, **variables):
     """Run a command as a reader with an activated environment would, and return its output."""
-    env = environment(PATH=f"{FMA.parent}:{os.environ['PATH']}", COLUMNS="80", **variables)
+    env = environment(PATH=f"{FMA.parent}:{os.environ['PATH']}", **variables)
     done = subprocess.run(
         command,
         cwd=directory,
@@ -85,7 +85,7 @@ class Reader:
         # A person types slowly enough for the scheduler to learn that the last request has ended.
         wait_for(self._is_idle)
         command = [*interpreter, text.replace(URL_IN_PAGES, self.server.url)]
-        return run(command, self.directory, FMA_URL=self.server.url)
+        return run(command, self.directory, FMA_URL=self.server.url, COLUMNS="200")
 
     def _is_idle(self):
         [launcher] = self.client.status().launchers
@@ -158,5 +158,5 @@ def test_the_custom_engine(reader):
 
 def test_the_simulator_prints_exactly_what_its_page_shows():
     [example] = examples("docs/simulator.md")
-    output = run(["bash", "-c", example.command], ROOT)
+    output = run(["bash", "-c", example.command], ROOT, COLUMNS="80")
     assert [line.rstrip() for line in output.splitlines()] == example.output.splitlines()

@@ -8,7 +8,7 @@ import pytest
 
 from fma_ray.config.schema import Budgets
 from fma_ray.protocol.shares import DeviceCapacity, Share
-from fma_ray.scheduling.lifecycle import MOVES as TRANSITIONS
+from fma_ray.scheduling.state.lifecycle import TRANSITIONS
 from testkit.processes import ROOT
 from tests.docs.pages import code_blocks
 
