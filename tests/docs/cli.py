@@ -2,6 +2,6 @@
 
 import typer
 
-from k8s_bridge.commands import app
+from fma_ray.cli.main import build_app
 
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = typer.main.get_command(build_app()).commands
