@@ -72,7 +72,11 @@ class MemoryAccounts:
         self._changes.mark(engine)
 
     def begin_move(self, engine: EngineRecord, image: WeightImage, reason: str) -> None:
-        """Order a sleeper's image moved to another tier. Both copies are charged meanwhile."""
+        """Order a sleeper's image moved to another tier. Both tiers are charged meanwhile.
+
+        It marks nothing, and the end of the move does. A plan made in between could reopen the
+        gate of the very engine for whose first sleep the image is moving.
+        """
         engine.moving_to = image
         engine.node.moving_engine = engine
         _charge(engine.node, SleeperMemory(image=image))
