@@ -139,7 +139,7 @@ def test_apply_shows_the_difference_and_outlives_the_controller(server, fma, tmp
     config = yaml.safe_load(original.read_text())
     config["models"] |= {"new": instant(), "a": instant(priority=-1)}
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
-    shown = "~ a (its engines go on)\n    priority: 0 -> -1\n+ new\n    none\n"
+    shown = "~ a (its engines keep running)\n    priority: 0 -> -1\n+ new\n    none\n"
     assert fma("apply", tmp_path / "c.yaml", "--dry-run").startswith(f"{shown}Dry run")
     assert ask(server, "new").status_code == 404
     assert fma("apply", tmp_path / "c.yaml") == f"{shown}Applied 2 changes.\n"
