@@ -1,186 +1,280 @@
-"""Keeps the facts current, and sets the agent to work on whatever a change may bear on."""
+"""Connects the informers to the work queues.
 
-from collections.abc import Callable, Iterable
-from typing import Any
+Each change, in Kubernetes or in the controller's observed state, first updates the `ClusterView`.
+It then enqueues every key whose decision it may affect. There are four queues:
+
+- pairs, by requester UID: a requester, and the provider that is bound to it;
+- providers, by engine id: the provider of an engine that no requester holds;
+- custom resources, by kind: their statuses, and the size of borrowed worker groups;
+- scaling Pods, under one key, if they are enabled.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
 
 from fma_ray.config import Config
 from fma_ray.protocol.bridge import ObservedState
-from k8s_bridge import kinds, names, objects
-from k8s_bridge.agent import Agent
-from k8s_bridge.api import Api
-from k8s_bridge.cache import Cache
-from k8s_bridge.devices import Devices
-from k8s_bridge.executor import Executor
-from k8s_bridge.link import Link
-from k8s_bridge.objects import Object, at
-from k8s_bridge.recorder import Recorder
-from k8s_bridge.resources import Resources
-from k8s_bridge.rules.facts import Facts
-from k8s_bridge.scaler import Scaler
-from k8s_bridge.workers import Workers
+from k8s_bridge import names, roles
+from k8s_bridge.controller_client import ControllerClient
+from k8s_bridge.dra_tracker import DraTracker
+from k8s_bridge.kube import kinds, objects
+from k8s_bridge.kube.api import ApiClient
+from k8s_bridge.kube.events import EventRecorder
+from k8s_bridge.kube.informer import Informer
+from k8s_bridge.kube.objects import Object, at
+from k8s_bridge.kube.workqueue import WorkQueue
+from k8s_bridge.pod_reconciler import PodReconciler
+from k8s_bridge.resource_reconciler import ResourceReconciler
+from k8s_bridge.rules.cluster_view import ClusterView
+from k8s_bridge.rules.steps import Step
+from k8s_bridge.scaling_reconciler import ScalingPodReconciler
+from k8s_bridge.step_runner import StepRunner
 
-_MIRROR_INTERVAL_S = 0.5
+# Every queue but that of pairs coalesces its changes, because no requester waits for its writes.
+_COALESCE_S = 0.5
+
+# The reason of the Kubernetes Event for each kind of controller event. Other kinds get no Event.
+_EVENT_REASONS = {
+    "start": "Starting",
+    "wake": "Waking",
+    "sleep": "Sleeping",
+    "evict": "Evicted",
+    "stop": "Stopping",
+    "fail": "Failed",
+}
 
 
 class Reconciler:
-    """It acts only between `resume` and `pause`."""
+    """Keeps the `ClusterView` current at all times, and acts on it between `resume` and `pause`.
+
+    `cluster` is the name of this Ray cluster's RayCluster, if it has one. Create it inside a
+    running event loop.
+    """
 
     def __init__(
         self,
         config: Config,
-        api: Api,
-        link: Link,
+        api: ApiClient,
+        controller: ControllerClient,
+        *,
         cluster: str | None,
         may_write: Callable[[], bool],
     ) -> None:
         assert config.kubernetes is not None
-        self.facts = Facts(config.kubernetes, config.budgets)
         self.active = False
-        self._link, self._own_names = link, config.names()
-        self.caches = {
-            kinds.POD: (pods := Cache(api, kinds.POD, self._pod_changed)),
-            kinds.NODE: Cache(api, kinds.NODE, self._node_changed),
-            kinds.CONFIG_MAP: Cache(
-                api, kinds.CONFIG_MAP, self._gpu_map_changed, f"metadata.name={names.GPU_MAP}"
-            ),
-        }
-        self.facts.nodes = self.caches[kinds.NODE].items
-        self.resources = Resources(api, self.facts, pods.items, cluster, self._resource_changed)
-        self._devices = Devices(api, self.facts, pods.items, self._devices_changed)
-        link.books = self._devices.books
-        self.caches |= self.resources.caches | self._devices.caches
-        self.executor = Executor(api, self.caches, may_write)
-        self._agent = agent = Agent(self.facts, link, self.executor)
-        self._scaling: Workers[None] | None = None
-        if wanted := config.kubernetes.scaling_pods:
-            scaler = Scaler(api, wanted, self.facts, pods.items, agent.attempt, self._poke_scaling)
-            self._scaling = Workers(scaler.decide, scaler.perform, _MIRROR_INTERVAL_S)
-            self.caches[kinds.ANY_POD] = scaler.sources
-        self.recorder = Recorder(self.executor, self.facts.providers.get)
-        self._synced = False
-        self._pairs = Workers(agent.decide_pair, agent.perform_for_pair)
-        self._mirrors = Workers(agent.decide_mirror, agent.perform, _MIRROR_INTERVAL_S)
-        self._resources = Workers(self.resources.decide, agent.perform, _MIRROR_INTERVAL_S)
+        self._initial_sync_done = False
+        self._controller = controller
+        self._config_file_names = config.names()
 
-    def begin(self) -> None:
-        """Call once the caches are full, or the first models to arrive would seem to be all."""
-        self._synced = True
-        self._resource_changed(models_too=True)
+        pods = Informer(api, kinds.POD, self._on_pod)
+        nodes = Informer(api, kinds.NODE, self._on_node)
+        gpu_map = Informer(
+            api, kinds.CONFIG_MAP, self._on_gpu_map, field_selector=f"metadata.name={names.GPU_MAP}"
+        )
+        view = ClusterView(settings=config.kubernetes, budgets=config.budgets, nodes=nodes.items)
+        self._view = view
+        self._resources = ResourceReconciler(
+            api, view, pods.items, cluster=cluster, on_change=self._on_resource
+        )
+        self._dra = DraTracker(api, view, pods.items, on_change=self._on_dra)
+        controller.node_statuses = self._dra.node_statuses
+        self._informers = {kinds.POD: pods, kinds.NODE: nodes, kinds.CONFIG_MAP: gpu_map}
+        self._informers |= self._resources.informers | self._dra.informers
+
+        self._runner = StepRunner(api, self._informers, may_write)
+        self._events = EventRecorder(self._runner.write, view.providers.get)
+        self._pods = PodReconciler(view, controller, self._runner)
+        self._pair_queue = WorkQueue(self._pods.decide_pair, self._pods.perform_for_pair)
+        self._provider_queue = WorkQueue(
+            self._pods.decide_provider, self._pods.perform, coalesce_s=_COALESCE_S
+        )
+        self._resource_queue = WorkQueue(
+            self._resources.decide, self._pods.perform, coalesce_s=_COALESCE_S
+        )
+        self._scaling_queue = self._set_up_scaling_pods(api, pods.items)
+
+    @property
+    def informers_synced(self) -> bool:
+        return all(informer.synced.is_set() for informer in self._informers.values())
+
+    @property
+    def problem(self) -> str | None:
+        """Why an informer is failing, if any is."""
+        problems = (informer.problem for informer in self._informers.values())
+        return next(filter(None, problems), None)
+
+    @property
+    def active_cluster(self) -> str | None:
+        """The RayCluster that has our RayService's traffic, or None if that is not known."""
+        return self._resources.active_cluster
+
+    async def run(self) -> None:
+        """Run the informers and the Event recorder until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._events.run())
+            for informer in self._informers.values():
+                group.create_task(informer.run())
+
+    def finish_initial_sync(self) -> None:
+        """Start declaring models to the controller.
+
+        Call it once the informers have synced. Any earlier, the controller would take the first few
+        models to arrive for all of them.
+        """
+        self._initial_sync_done = True
+        self._on_resource(models_changed=True)
 
     def resume(self) -> None:
+        """Start acting, on becoming the leader."""
         self.active = True
-        self._agent.start_afresh()
-        self._poke_all()
+        self._pods.rebuild_desired_state()
+        self._enqueue_all()
 
     async def pause(self) -> None:
+        """Stop acting, and cancel the steps that are running."""
         self.active = False
-        for workers in (self._pairs, self._mirrors, self._resources, self._scaling):
-            if workers:
-                await workers.cancel()
+        await self._pair_queue.cancel()
+        await self._provider_queue.cancel()
+        await self._resource_queue.cancel()
+        if self._scaling_queue:
+            await self._scaling_queue.cancel()
 
-    def see(self, snapshot: ObservedState) -> None:
-        facts, old = self.facts, self.facts.snapshot
-        facts.snapshot = snapshot
-        facts.engines_to_stop &= snapshot.engines.keys()
-        settled = self._agent.settle(snapshot.generation)
+    async def close(self) -> None:
+        await self.pause()
+        await self._runner.close()
+
+    def on_observed(self, observed: ObservedState) -> None:
+        """Take in the controller's latest state."""
+        previous = self._view.observed
+        self._view.observed = observed
+        self._view.orphaned_engines &= observed.engines.keys()
+        released = self._pods.confirm_withdrawals(observed.generation)
         if not self.active:
             return
-        for event in snapshot.events:
-            self.recorder.add(event.engine, event.kind, event.reason)
-        if snapshot.gpus != old.gpus:
-            self._poke_all()
-        for uid in (*settled, *_differing(old.reservations, snapshot.reservations)):
-            self._pairs.poke(uid)
-        for engine in _differing(old.engines, snapshot.engines):
-            self._poke_engine(engine)
+        for event in observed.events:
+            if reason := _EVENT_REASONS.get(event.kind):
+                self._events.record(event.engine, reason, event.reason, warning=reason == "Failed")
+        if observed.gpus != previous.gpus:
+            self._enqueue_all()
+        for uid in released + _changed_keys(previous.reservations, observed.reservations):
+            self._pair_queue.enqueue(uid)
+        for engine_id in _changed_keys(previous.engines, observed.engines):
+            self._enqueue_engine(engine_id)
 
-    def _pod_changed(self, old: Object | None, new: Object | None) -> None:
-        facts = self.facts
-        facts.see_pod(old, new)
-        if self._devices.see_pod(old, new):
-            self._link.send()
+    def _set_up_scaling_pods(
+        self, api: ApiClient, pods: Mapping[str, Object]
+    ) -> WorkQueue[None, Step] | None:
+        if not self._view.settings.scaling_pods:
+            return None
+        scaling = ScalingPodReconciler(
+            api, self._view, pods, attempt=self._pods.attempt, on_change=self._enqueue_scaling
+        )
+        self._informers[kinds.POD_IN_ANY_NAMESPACE] = scaling.sources
+        return WorkQueue(scaling.decide, scaling.perform, coalesce_s=_COALESCE_S)
+
+    def _on_pod(self, old: Object | None, new: Object | None) -> None:
+        view = self._view
+        view.update_pod(old, new)
+        self._dra.update_pod(old, new)
+        if view.dra_gpus:  # The desired state includes the ledger, which may have changed.
+            self._controller.send()
         if not self.active:
             return
         for pod in filter(None, (old, new)):
-            if engine := objects.labels(pod).get(names.ENGINE):
-                self._poke_engine(engine)
-                self._agent.see_guest(engine)
-                if uid := objects.bound_to(pod):
-                    self._pairs.poke(uid)
-            elif objects.is_requester(pod):
-                self._pairs.poke(objects.uid(pod))
-            elif names.SCALING_FOR in objects.labels(pod):
-                self._poke_scaling()
-            elif "ray.io/cluster" in objects.labels(pod):
-                self._resources.poke(kinds.RAY_CLUSTER)
-        engine = objects.labels(new or old or {}).get(names.ENGINE)
-        if engine and new and objects.bound_to(new) and not (old and objects.bound_to(old)):
-            requester = objects.annotations(new)[names.REQUESTER].partition(" ")[2]
-            self.recorder.add(engine, "bind", f"bound to the requester {requester}")
-        if engine and engine not in facts.providers and engine in facts.snapshot.engines:
-            facts.engines_to_stop.add(
-                engine
-            )  # It may have gone too quickly for any rule to see it going.
+            self._enqueue_pod(pod)
+        engine_id = roles.engine_id(new or old or {})
+        if not engine_id:
+            return
+        was_bound = old and roles.requester_uid(old)
+        if new and roles.requester_uid(new) and not was_bound:
+            message = f"bound to the requester {roles.requester_name(new)}"
+            self._events.record(engine_id, "Bound", message)
+        if engine_id not in view.providers and engine_id in view.observed.engines:
+            # The provider may have been removed too quickly for any rule to see it terminating.
+            view.orphaned_engines.add(engine_id)
 
-    def _node_changed(self, old: Object | None, new: Object | None) -> None:
-        if new:
-            new["status"] = {"allocatable": at(new, "status", "allocatable")}  # The rest is large.
-        if self.active and _what_matters(old) != _what_matters(new):
-            self._poke_all(only_on=objects.name(new or old or {}))
+    def _on_node(self, old: Object | None, new: Object | None) -> None:
+        if new:  # The rest of a Node's status is large, and no rule reads it.
+            new["status"] = {"allocatable": at(new, "status", "allocatable")}
+        if self.active and _fields_that_rules_read(old) != _fields_that_rules_read(new):
+            self._enqueue_all(node=objects.name(new or old or {}))
 
-    def _gpu_map_changed(self, old: Object | None, new: Object | None) -> None:
-        self.facts.gpu_map = at(new, "data") or {}
-        self._poke_unbound()
+    def _on_gpu_map(self, _old: Object | None, new: Object | None) -> None:
+        self._view.gpu_map = at(new, "data") or {}
+        self._enqueue_unbound_requesters()
 
-    def _resource_changed(self, models_too: bool) -> None:
-        if self._synced and models_too:
-            self.resources.read_configs(self._own_names)
-            self._link.models = {name: c.model for name, c in self.facts.configs.items() if c.model}
-            self._link.send()
-            self._poke_unbound()
-        for kind in self.resources.caches if self.active else ():
-            self._resources.poke(kind)
+    def _on_resource(self, models_changed: bool) -> None:
+        if self._initial_sync_done and models_changed:
+            self._resources.parse_configs(taken_names=self._config_file_names)
+            self._controller.models = {
+                name: config.model for name, config in self._view.configs.items() if config.model
+            }
+            self._controller.send()
+            self._enqueue_unbound_requesters()
+        self._enqueue_resources()
 
-    def _devices_changed(self) -> None:
-        self._link.send()
-        self._poke_unbound()
+    def _on_dra(self) -> None:
+        self._controller.send()
+        self._enqueue_unbound_requesters()
 
-    def _poke_scaling(self) -> None:
-        if self.active and self._scaling:
-            self._scaling.poke(None)
+    def _enqueue_pod(self, pod: Object) -> None:
+        if engine_id := roles.engine_id(pod):
+            self._enqueue_engine(engine_id)
+            self._pods.report_external_engine(engine_id)
+            if requester_uid := roles.requester_uid(pod):
+                self._pair_queue.enqueue(requester_uid)
+        elif roles.is_requester(pod):
+            self._pair_queue.enqueue(objects.uid(pod))
+        elif names.SCALING_FOR in objects.labels(pod):
+            self._enqueue_scaling()
+        elif names.RAY_CLUSTER in objects.labels(pod):
+            self._resource_queue.enqueue(kinds.RAY_CLUSTER)
 
-    def _poke_engine(self, engine: str) -> None:
-        self._mirrors.poke(engine)
-        provider, view = self.facts.providers.get(engine), self.facts.snapshot.engines.get(engine)
-        for uid in filter(
-            None, (provider and objects.bound_to(provider), view and view.reservation)
-        ):
-            self._pairs.poke(str(uid))
+    def _enqueue_engine(self, engine_id: str) -> None:
+        """Enqueue an engine's provider, and the requester that is bound to it or reserves it."""
+        self._provider_queue.enqueue(engine_id)
+        provider = self._view.providers.get(engine_id)
+        if provider and roles.requester_uid(provider):
+            self._pair_queue.enqueue(roles.requester_uid(provider))
+        engine = self._view.observed.engines.get(engine_id)
+        if engine and engine.reservation:
+            self._pair_queue.enqueue(engine.reservation)
 
-    def _poke_unbound(self) -> None:
-        for uid in self.facts.requesters.keys() - self.facts.bound.keys() if self.active else ():
-            self._pairs.poke(uid)
+    def _enqueue_unbound_requesters(self) -> None:
+        if self.active:
+            for uid in self._view.requesters.keys() - self._view.bound_providers.keys():
+                self._pair_queue.enqueue(uid)
 
-    def _poke_all(self, only_on: str | None = None) -> None:
-        facts = self.facts
+    def _enqueue_resources(self) -> None:
+        if self.active:
+            for kind in self._resources.informers:
+                self._resource_queue.enqueue(kind)
 
-        def there(pods: dict[str, Object]) -> list[str]:
-            return [key for key, pod in pods.items() if only_on in (None, objects.node_of(pod))]
+    def _enqueue_scaling(self) -> None:
+        if self.active and self._scaling_queue:
+            self._scaling_queue.enqueue(None)
 
-        for uid in there(facts.requesters):
-            self._pairs.poke(uid)
-        engines = (
-            key for key, view in facts.snapshot.engines.items() if only_on in (None, view.node)
-        )
-        for engine in {*there(facts.providers), *engines}:
-            self._poke_engine(engine)
-        self._resource_changed(models_too=False)
-        self._poke_scaling()
+    def _enqueue_all(self, node: str | None = None) -> None:
+        """Enqueue every key. With `node`, skip the Pods and engines that are on other nodes."""
+        view = self._view
+        for uid, requester in view.requesters.items():
+            if node in (None, objects.node_of(requester)):
+                self._pair_queue.enqueue(uid)
+        for engine_id, provider in view.providers.items():
+            if node in (None, objects.node_of(provider)):
+                self._enqueue_engine(engine_id)
+        for engine_id, engine in view.observed.engines.items():
+            if node in (None, engine.node):
+                self._enqueue_engine(engine_id)
+        self._enqueue_resources()
+        self._enqueue_scaling()
 
 
-def _what_matters(node: Object | None) -> object:
-    return node and (node["spec"], node["status"], objects.labels(node), objects.deleted_at_s(node))
+def _fields_that_rules_read(node: Object | None) -> object:
+    if node is None:
+        return None
+    return node["spec"], node["status"], objects.labels(node), objects.deletion_time_s(node)
 
 
-def _differing(old: dict[str, Any], new: dict[str, Any]) -> Iterable[str]:
+def _changed_keys(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
     return [key for key in old.keys() | new.keys() if old.get(key) != new.get(key)]

@@ -1,65 +1,83 @@
-"""Taking the bridge's marks off a namespace, so that no finalizer is left to hold a Pod."""
+"""`fma uninstall`: removes what the bridge has left in a namespace.
+
+Only the bridge removes its finalizers. Once it has stopped, they would keep Pods terminating
+forever. The chart runs this in a post-delete hook.
+"""
 
 import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
 from fma_ray.errors import FmaError
-from k8s_bridge import kinds, names, objects
-from k8s_bridge.api import STRATEGIC, Api, ApiError
-from k8s_bridge.lease import RENEW_EVERY_S
-from k8s_bridge.objects import Object, at
+from k8s_bridge import names, roles
+from k8s_bridge.kube import kinds, objects
+from k8s_bridge.kube.api import JSON, STRATEGIC_MERGE_PATCH, ApiClient, ApiError
+from k8s_bridge.kube.lease import RENEW_EVERY_S
+from k8s_bridge.kube.objects import Object, at
 from k8s_bridge.rules import steps
 
+_FINALIZERS = (names.REQUESTER_FINALIZER, names.PROVIDER_FINALIZER)
 
-async def uninstall(namespace: str, kubeconfig: Path | None, say: Callable[[str], None]) -> None:
-    """Delete the providers, and the requesters that were bound to them."""
+
+async def uninstall(
+    namespace: str, kubeconfig: Path | None, report_progress: Callable[[str], None]
+) -> None:
+    """Delete the providers, the requesters that were bound to them, and the Lease."""
     try:
-        api = await Api.connect(namespace, kubeconfig)
+        api = await ApiClient.connect(namespace, kubeconfig)
         try:
-            await _check_no_bridge(api)
-            for pod in (await api.list(kinds.POD))[0]:
-                if await _clear(api, pod):
-                    say(f"Deleted the Pod {objects.name(pod)}.")
-            await _unless_gone(api, "DELETE", kinds.LEASE, names.LEASE)
+            await _check_bridge_has_stopped(api)
+            pods, _ = await api.list(kinds.POD)
+            for pod in pods:
+                if roles.is_provider(pod) or _our_finalizers(pod):
+                    await _delete_pod(api, pod)
+                    report_progress(f"Deleted the Pod {objects.name(pod)}.")
+            await _call_unless_gone(api, "DELETE", kinds.LEASE, names.LEASE)
         finally:
             await api.close()
     except ApiError as error:
-        raise FmaError("unavailable", f"Kubernetes: {error}") from None
+        message = f"Could not clean up the namespace {namespace}: {error}"
+        raise FmaError("unavailable", message) from None
 
 
-async def _check_no_bridge(api: Api) -> None:
-    lease = await _unless_gone(api, "GET", kinds.LEASE, names.LEASE)
+async def _check_bridge_has_stopped(api: ApiClient) -> None:
+    """Raise if the Lease is still being renewed. A bridge that was killed leaves its name in it."""
+    lease = await _call_unless_gone(api, "GET", kinds.LEASE, names.LEASE)
     if at(lease, "spec", "holderIdentity"):
         await asyncio.sleep(2 * RENEW_EVERY_S)
-        if await _unless_gone(api, "GET", kinds.LEASE, names.LEASE) != lease:
+        if await _call_unless_gone(api, "GET", kinds.LEASE, names.LEASE) != lease:
             message = "A bridge still holds the Lease, and would undo this. Stop fma-ray first."
             raise FmaError("unavailable", message)
 
 
-async def _clear(api: Api, pod: Object) -> bool:
-    ours = [key for key in (names.REQUESTER, names.PROVIDER) if key in objects.finalizers(pod)]
-    if not (ours or names.ENGINE in objects.labels(pod)):
-        return False
+def _our_finalizers(pod: Object) -> list[str]:
+    return [finalizer for finalizer in _FINALIZERS if finalizer in objects.finalizers(pod)]
+
+
+async def _delete_pod(api: ApiClient, pod: Object) -> None:
     name = objects.name(pod)
-    await _unless_gone(api, "DELETE", kinds.POD, name, {"preconditions": {"uid": objects.uid(pod)}})
-    for finalizer in ours:
-        [patch] = steps.amend(pod, finalizers={finalizer: False})
-        await _unless_gone(api, "PATCH", kinds.POD, name, patch.body, STRATEGIC)
-    return True
+    options = {"preconditions": {"uid": objects.uid(pod)}}
+    await _call_unless_gone(api, "DELETE", kinds.POD, name, options)
+    for finalizer in _our_finalizers(pod):
+        [patch] = steps.remove_finalizer(pod, finalizer)
+        await _call_unless_gone(
+            api, "PATCH", kinds.POD, name, patch.body, content_type=STRATEGIC_MERGE_PATCH
+        )
 
 
-async def _unless_gone(
-    api: Api,
+async def _call_unless_gone(
+    api: ApiClient,
     method: str,
     kind: kinds.Kind,
     name: str,
     body: object = None,
-    form: str = "application/json",
+    *,
+    content_type: str = JSON,
 ) -> Object | None:
+    """Make a call. Return None if the object is gone, or another has taken its name."""
     try:
-        return await api.call(method, kind, name, body, content_type=form)
+        return await api.call(method, kind, name, body, content_type=content_type)
     except ApiError as error:
-        if error.status not in (404, 409):
+        if not error.is_stale:
             raise
         return None

@@ -1,9 +1,14 @@
-"""Real etcd, kube-apiserver, kube-scheduler and kube-controller-manager, on loopback."""
+"""Runs a real Kubernetes control plane on loopback.
+
+It has etcd, kube-apiserver, kube-scheduler and kube-controller-manager, but no kubelet, so nothing
+runs Pods until a test adds `testkit.doubles.kubelet`.
+"""
 
 import json
 import os
 import secrets
 import subprocess
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -19,9 +24,16 @@ from testkit.processes import ROOT, Program, environment, running, spare_port, w
 BIN = ROOT / ".kubernetes/bin"
 CHART = ROOT / "charts/fma-ray"
 MANIFESTS = ROOT / "configs/kubernetes"
-IMAGE = "--set=image.repository=registry.example/fma-ray"
-QUICK = ["--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=500"]
-ANY_SHAPE = """
+IMAGE = "--set=image.repository=registry.example/fma-ray"  # The one value that the chart requires.
+
+# These make the scheduler and the controller manager start and act without delay.
+_FAST_FLAGS = [
+    "--leader-elect=false",
+    "--secure-port=0",
+    "--kube-api-qps=500",
+    "--kube-api-burst=500",
+]
+_SCHEMALESS_CRD = """
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata: {name: %(plural)s.%(group)s}
@@ -38,99 +50,113 @@ spec:
 """
 
 
-def run(program: str, *words: object, text: str | None = None, **env: str) -> str:
-    assert (BIN / program).exists(), "Run `make install-kubernetes` first."
-    command, env = [BIN / program, *map(str, words)], environment(**env)
-    done = subprocess.run(command, input=text, env=env, text=True, capture_output=True, timeout=90)
+def run(program: str, *arguments: object, stdin: str | None = None, **env: str) -> str:
+    """Run one of Kubernetes' tools and return its output. Raise RuntimeError if it fails."""
+    done = subprocess.run(
+        [_installed(program), *map(str, arguments)],
+        input=stdin,
+        env=environment(**env),
+        text=True,
+        capture_output=True,
+        timeout=90,
+    )
     if done.returncode:
         raise RuntimeError(done.stderr)
     return done.stdout
 
 
-def render(*options: object, values: object = None, name: str = "fma-ray") -> str:
-    """What the chart would install in the namespace fma-system."""
-    words = ["template", name, CHART, "--namespace=fma-system", IMAGE, *options, "--values=-"]
-    return run("helm", *words, text=yaml.safe_dump(values or {}), KUBECONFIG=os.devnull)
-
-
-@cache
-def _for_the_bridge(template: str, *options: str) -> str:
-    return render("--set=kubernetes.enabled=true", f"--show-only=templates/{template}", *options)
+def render(*options: object, values: object = None) -> str:
+    """Return what the chart would install as the release fma-ray, in the namespace fma-system."""
+    arguments = ["template", "fma-ray", CHART, "--namespace=fma-system", IMAGE, *options]
+    stdin = yaml.safe_dump(values or {})
+    return run("helm", *arguments, "--values=-", stdin=stdin, KUBECONFIG=os.devnull)
 
 
 def kuberay_crds() -> Path | None:
-    folder = Path(os.environ.get("FMA_TEST_KUBERAY_CRDS", "/absent"))
-    return folder if folder.is_dir() else None
+    """Return the directory of KubeRay's real CRDs, if FMA_TEST_KUBERAY_CRDS names one."""
+    directory = Path(os.environ.get("FMA_TEST_KUBERAY_CRDS", "/absent"))
+    return directory if directory.is_dir() else None
 
 
 @dataclass
 class ControlPlane:
-    folder: Path
+    """An administrator's access to the API server at `url`."""
+
+    directory: Path
     url: str
     api_server: Program | None = None
 
     @property
     def admin(self) -> Path:
-        return self.folder / "admin.kubeconfig"
+        """The administrator's kubeconfig."""
+        return self.directory / "admin.kubeconfig"
 
-    def kubectl(self, *words: str, text: str | None = None) -> str:
-        options = (f"--kubeconfig={self.admin}", f"--cache-dir={self.folder / 'kubectl'}")
-        return run("kubectl", *options, *words, text=text)
+    def kubectl(self, *arguments: str, stdin: str | None = None) -> str:
+        options = (f"--kubeconfig={self.admin}", f"--cache-dir={self.directory / 'kubectl'}")
+        return run("kubectl", *options, *arguments, stdin=stdin)
 
-    def helm(self, *words: object, text: str | None = None) -> str:
-        caches = dict.fromkeys(("HELM_CACHE_HOME", "KUBECACHEDIR"), str(self.folder / "helm"))
-        return run("helm", *words, text=text, KUBECONFIG=str(self.admin), **caches)
+    def helm(self, *arguments: object, stdin: str | None = None) -> str:
+        cache_directory = str(self.directory / "helm")
+        return run(
+            "helm",
+            *arguments,
+            stdin=stdin,
+            KUBECONFIG=str(self.admin),
+            HELM_CACHE_HOME=cache_directory,
+            KUBECACHEDIR=cache_directory,
+        )
 
-    def define(self, group: str, *kinds: str) -> None:
-        """KubeRay's own CRDs, where they have been supplied; or else ones that take anything."""
-        if group == "ray.io" and (folder := kuberay_crds()):
-            self.kubectl("create", "-f", str(folder))
+    def install_crds(self, group: str, *kinds: str) -> None:
+        """Install CRDs that accept any object. For ray.io, use KubeRay's own if they are given."""
+        if group == "ray.io" and kuberay_crds():
+            self.kubectl("create", "-f", str(kuberay_crds()))
         else:
-            names = ({"group": group, "kind": kind, "plural": f"{kind.lower()}s"} for kind in kinds)
-            self.kubectl("create", "-f", "-", text="---".join(ANY_SHAPE % each for each in names))
-        wait_for(self.serves_every_kind)
+            crds = [
+                _SCHEMALESS_CRD % {"group": group, "kind": kind, "plural": f"{kind.lower()}s"}
+                for kind in kinds
+            ]
+            self.kubectl("create", "-f", "-", stdin="---".join(crds))
+        wait_for(self.crds_are_established)
 
-    def serves_every_kind(self) -> bool:
-        """`kubectl wait` fails on a definition that has no conditions yet."""
-        each = "{{range .status.conditions}}{{.type}}={{.status}} {{end}}\n"
-        states = self.kubectl("get", "crd", "-o=go-template={{range .items}}" + each + "{{end}}")
-        return all("Established=True" in line for line in states.splitlines())
+    def crds_are_established(self) -> bool:
+        # `kubectl wait` cannot do this, because it fails on a CRD that has no conditions yet.
+        line = "{{range .status.conditions}}{{.type}}={{.status}} {{end}}\n"
+        output = self.kubectl("get", "crd", "-o=go-template={{range .items}}" + line + "{{end}}")
+        return all("Established=True" in conditions for conditions in output.splitlines())
 
     def new_namespace(self, name: str) -> Path:
-        """With the chart's RBAC. Return a kubeconfig for the bridge's own account."""
+        """Create a namespace with the chart's RBAC. Return the bridge's kubeconfig."""
         self.kubectl("create", "namespace", name)
-        self.grant(name)
-        return self.account(name, "fma-ray")
+        self.apply_rbac(name)
+        return self.kubeconfig_for(name, "fma-ray")
 
-    def grant(self, namespace: str, *options: str) -> None:
-        """`options` are Helm's."""
-        access = _for_the_bridge("access.yaml", *options).replace("fma-system", namespace)
-        self.kubectl("apply", "-f", "-", text=access)
+    def apply_rbac(self, namespace: str, *helm_options: str) -> None:
+        """Give the bridge's account in `namespace` the rights that the chart would."""
+        manifests = _render_with_bridge("access.yaml", *helm_options)
+        self.kubectl("apply", "-f", "-", stdin=manifests.replace("fma-system", namespace))
 
-    def account(self, namespace: str, name: str) -> Path:
-        token = self.kubectl("create", "token", name, "-n", namespace, "--duration=24h")
-        return self.write_kubeconfig(f"{namespace}.{name}", token.strip())
+    def kubeconfig_for(self, namespace: str, service_account: str) -> Path:
+        token = self.kubectl("create", "token", service_account, "-n", namespace, "--duration=24h")
+        return self.write_kubeconfig(f"{namespace}.{service_account}", token.strip())
 
-    def write_kubeconfig(self, name: str, token: str, namespace: str = "default") -> Path:
-        authority = str(self.folder / "certs/apiserver.crt")
-        context = {"cluster": "test", "user": name, "namespace": namespace}
+    def write_kubeconfig(self, user: str, token: str, namespace: str = "default") -> Path:
+        authority = str(self.directory / "certs/apiserver.crt")
+        cluster = {"server": self.url, "certificate-authority": authority}
+        context = {"cluster": "test", "user": user, "namespace": namespace}
         config = {
             "apiVersion": "v1",
             "kind": "Config",
-            "clusters": [
-                {
-                    "name": "test",
-                    "cluster": {"server": self.url, "certificate-authority": authority},
-                }
-            ],
-            "users": [{"name": name, "user": {"token": token}}],
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": user, "user": {"token": token}}],
             "contexts": [{"name": "test", "context": context}],
             "current-context": "test",
         }
-        (self.folder / f"{name}.kubeconfig").write_text(json.dumps(config))
-        return self.folder / f"{name}.kubeconfig"
+        path = self.directory / f"{user}.kubeconfig"
+        path.write_text(json.dumps(config))
+        return path
 
     def is_ready(self) -> bool:
+        """Return whether the API server is ready. Fail with its log if it has exited."""
         assert self.api_server is not None
         assert self.api_server.process.poll() is None, self.api_server.output[-3000:]
         try:
@@ -140,60 +166,93 @@ class ControlPlane:
 
 
 @contextmanager
-def control_plane(folder: Path, *, bare: bool = False):
-    """Unless it is `bare`, with the chart's CRDs and its admission policy."""
-    assert (BIN / "kube-apiserver").exists(), "Run `make install-kubernetes` first."
-    etcd, peer = (ports.http_url("127.0.0.1", spare_port()) for _ in "ab")
-    port, token, key = spare_port(), secrets.token_hex(), folder / "accounts.key"
-    form = (serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL)
-    key.write_bytes(
-        ec.generate_private_key(ec.SECP256R1()).private_bytes(*form, serialization.NoEncryption())
-    )
-    (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-    plane = ControlPlane(folder, f"https://127.0.0.1:{port}")
-    plane.write_kubeconfig("admin", token, "fma-system")
+def control_plane(directory: Path, *, bare: bool = False) -> Iterator[ControlPlane]:
+    """Run a control plane. Unless it is `bare`, it has the chart's CRDs and admission policy."""
+    etcd_url = ports.http_url("127.0.0.1", spare_port())
+    port = spare_port()
+    plane = ControlPlane(directory, f"https://127.0.0.1:{port}")
+    _write_credentials(plane)
     with ExitStack() as stack:
 
-        def start(program, *flags):
-            log, env = folder / f"{program}.log", environment()
-            started = stack.enter_context(running([BIN / program, *flags], log, env))
+        def start(program: str, *flags: str) -> Program:
+            log = directory / f"{program}.log"
+            process = running([_installed(program), *flags], log, environment())
+            started = stack.enter_context(process)
+            # Their state is thrown away, so they are killed rather than asked to shut down.
             stack.callback(started.process.wait)
-            stack.callback(started.process.kill)  # Nothing of theirs is worth a tidy exit.
+            stack.callback(started.process.kill)
             return started
 
-        start(
-            "etcd",
-            f"--data-dir={folder / 'etcd'}",
-            *(f"--{flag}={etcd}" for flag in ("listen-client-urls", "advertise-client-urls")),
-            *(f"--{flag}={peer}" for flag in ("listen-peer-urls", "initial-advertise-peer-urls")),
-            f"--initial-cluster=default={peer}",
-        )
-        plane.api_server = start(
-            "kube-apiserver",
-            f"--etcd-servers={etcd}",
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
-            f"--secure-port={port}",
-            f"--cert-dir={folder / 'certs'}",
-            "--endpoint-reconciler-type=none",
-            "--service-cluster-ip-range=10.0.0.0/24",
-            "--authorization-mode=RBAC",
-            f"--token-auth-file={folder / 'tokens.csv'}",
-            "--service-account-issuer=https://127.0.0.1",
-            f"--service-account-key-file={key}",
-            f"--service-account-signing-key-file={key}",
-            "--disable-admission-plugins=TaintNodesByCondition",  # Nothing would take it off.
-        )
+        start("etcd", *_etcd_flags(directory, etcd_url))
+        plane.api_server = start("kube-apiserver", *_api_server_flags(directory, etcd_url, port))
         wait_for(plane.is_ready, 120)
         if not bare:
-            plane.kubectl("apply", "-f", str(CHART / "crds"))
-            # One for all namespaces, since a new policy takes a second to come into force.
-            policy, binding = yaml.safe_load_all(_for_the_bridge("policy.yaml"))
-            del binding["spec"]["matchResources"]
-            plane.kubectl("apply", "-f", "-", text=yaml.safe_dump_all([policy, binding]))
-            wait_for(plane.serves_every_kind)
-        start("kube-scheduler", f"--kubeconfig={plane.admin}", *QUICK)
-        # Nodes send no heartbeats here.
-        controllers = "--controllers=*,-node-lifecycle-controller"
-        start("kube-controller-manager", f"--kubeconfig={plane.admin}", controllers, *QUICK)
+            _install_crds_and_policy(plane)
+        flags = [f"--kubeconfig={plane.admin}", *_FAST_FLAGS]
+        start("kube-scheduler", *flags)
+        # The kubelet double sends no heartbeats, so the lifecycle controller would evict its Pods.
+        start("kube-controller-manager", *flags, "--controllers=*,-node-lifecycle-controller")
         yield plane
+
+
+def _installed(program: str) -> Path:
+    assert (BIN / program).exists(), f"{program} is missing. Run `make install-kubernetes` first."
+    return BIN / program
+
+
+@cache
+def _render_with_bridge(template: str, *options: str) -> str:
+    return render("--set=kubernetes.enabled=true", f"--show-only=templates/{template}", *options)
+
+
+def _write_credentials(plane: ControlPlane) -> None:
+    """Write the key that signs service accounts' tokens, and the administrator's token."""
+    key = ec.generate_private_key(ec.SECP256R1()).private_bytes(
+        encoding=serialization.Encoding.PEM,
+        format=serialization.PrivateFormat.TraditionalOpenSSL,
+        encryption_algorithm=serialization.NoEncryption(),
+    )
+    (plane.directory / "accounts.key").write_bytes(key)
+    token = secrets.token_hex()
+    (plane.directory / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+    plane.write_kubeconfig("admin", token, "fma-system")
+
+
+def _etcd_flags(directory: Path, url: str) -> list[str]:
+    peer_url = ports.http_url("127.0.0.1", spare_port())
+    return [
+        f"--data-dir={directory / 'etcd'}",
+        f"--listen-client-urls={url}",
+        f"--advertise-client-urls={url}",
+        f"--listen-peer-urls={peer_url}",
+        f"--initial-advertise-peer-urls={peer_url}",
+        f"--initial-cluster=default={peer_url}",
+    ]
+
+
+def _api_server_flags(directory: Path, etcd_url: str, port: int) -> list[str]:
+    return [
+        f"--etcd-servers={etcd_url}",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        f"--secure-port={port}",
+        f"--cert-dir={directory / 'certs'}",
+        "--endpoint-reconciler-type=none",
+        "--service-cluster-ip-range=10.0.0.0/24",
+        "--authorization-mode=RBAC",
+        f"--token-auth-file={directory / 'tokens.csv'}",
+        "--service-account-issuer=https://127.0.0.1",
+        f"--service-account-key-file={directory / 'accounts.key'}",
+        f"--service-account-signing-key-file={directory / 'accounts.key'}",
+        # It taints each new Node as not ready, and nothing here would remove that taint.
+        "--disable-admission-plugins=TaintNodesByCondition",
+    ]
+
+
+def _install_crds_and_policy(plane: ControlPlane) -> None:
+    plane.kubectl("apply", "-f", str(CHART / "crds"))
+    # One policy covers all namespaces, because a new policy takes a second to come into force.
+    policy, binding = yaml.safe_load_all(_render_with_bridge("policy.yaml"))
+    del binding["spec"]["matchResources"]
+    plane.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all([policy, binding]))
+    wait_for(plane.crds_are_established)

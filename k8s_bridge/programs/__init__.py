@@ -1,1 +1,5 @@
-"""The two small programs that run in Pods. They import neither Ray nor torch."""
+"""The programs that run in requester and provider Pods.
+
+They run from the slim image, which has only aiohttp and nvidia-ml-py. So they must import nothing
+else from outside this project, not even indirectly.
+"""

@@ -1,4 +1,8 @@
-"""`fma requester`: it holds a Pod's GPUs, names them, and is ready when the bridge says so."""
+"""`fma requester`: the stub that runs in a requester Pod.
+
+The Pod exists to hold GPUs. The stub tells the bridge which GPUs those are, and passes its
+readiness probe while the bridge says that the provider is serving.
+"""
 
 import asyncio
 import os
@@ -6,56 +10,83 @@ import sys
 from collections.abc import Mapping
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from fma_ray import devices
 from fma_ray.errors import FmaError
+from k8s_bridge import names
 from k8s_bridge.programs.server import port_from, serve
 
 
 def visible_gpus(env: Mapping[str, str]) -> list[str]:
-    """The device plugin names them. With CDI it does not, and NVML sees only the Pod's own."""
-    named = [name for name in env.get("NVIDIA_VISIBLE_DEVICES", "").split(",") if name]
-    if named and all(name.startswith(("GPU-", "MIG-", "cpu-")) for name in named):
-        return named
+    """Return the UUIDs of this Pod's GPUs.
+
+    NVIDIA's device plugin lists them in a variable. With CDI it does not, but NVML then sees only
+    the Pod's own GPUs.
+    """
+    listed = [gpu for gpu in env.get("NVIDIA_VISIBLE_DEVICES", "").split(",") if gpu]
+    if listed and all(gpu.startswith(("GPU-", "MIG-", "cpu-")) for gpu in listed):
+        return listed
     return [gpu.id for gpu in devices.find_gpus()]
 
 
-def used_mib(ids: list[str]) -> dict[str, int]:
-    gpus = devices.find_gpus(ids)
-    return {g.id: (g.memory_bytes - devices.read_memory(g).free_bytes) >> 20 for g in gpus}
+def used_mib(gpu_ids: list[str]) -> dict[str, int]:
+    """Return how much memory all processes together are using on each GPU."""
+    return {
+        gpu.id: (gpu.memory_bytes - devices.read_memory(gpu).free_bytes) // 2**20
+        for gpu in devices.find_gpus(gpu_ids)
+    }
 
 
-class Stub:
+class RequesterStub:
+    """The stub's two HTTP applications: `probes` for the kubelet, and `admin` for the bridge."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
         self.unready = asyncio.Event()
         self.unready.set()
-        self.probes, self.admin = web.Application(), web.Application()
-        self.probes.router.add_get("/ready", self._probe)
-        self.admin.router.add_get("/v1/dual-pods/accelerators", self._gpus)
-        self.admin.router.add_get("/v1/dual-pods/accelerator-memory-usage", self._gpus)
-        self.admin.router.add_post("/v1/become-{state:ready|unready}", self._become)
+        self.probes = web.Application()
+        self.probes.router.add_get("/ready", self._readiness_probe)
+        self.admin = web.Application(middlewares=[_report_errors])
+        self.admin.router.add_get(names.STUB_GPUS, self._list_gpus)
+        self.admin.router.add_get(names.STUB_GPU_MEMORY, self._list_gpu_memory)
+        self.admin.router.add_post(names.STUB_BECOME_READY, self._become_ready)
+        self.admin.router.add_post(names.STUB_BECOME_UNREADY, self._become_unready)
 
-    async def _probe(self, request: web.Request) -> web.Response:
+    async def _readiness_probe(self, _request: web.Request) -> web.Response:
         return web.Response(status=503 if self.unready.is_set() else 200)
 
-    async def _become(self, request: web.Request) -> web.Response:
-        (self.unready.clear if request.match_info["state"] == "ready" else self.unready.set)()
+    async def _become_ready(self, _request: web.Request) -> web.Response:
+        self.unready.clear()
         return web.Response()
 
-    async def _gpus(self, request: web.Request) -> web.Response:
-        try:
-            ids = visible_gpus(self._env)
-            return web.json_response(used_mib(ids) if request.path.endswith("usage") else ids)
-        except FmaError as error:
-            print(error, file=sys.stderr, flush=True)
-            return web.Response(status=500, text=error.message)
+    async def _become_unready(self, _request: web.Request) -> web.Response:
+        self.unready.set()
+        return web.Response()
+
+    async def _list_gpus(self, _request: web.Request) -> web.Response:
+        return web.json_response(visible_gpus(self._env))
+
+    async def _list_gpu_memory(self, _request: web.Request) -> web.Response:
+        return web.json_response(used_mib(visible_gpus(self._env)))
+
+
+@web.middleware
+async def _report_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turn a failure to read the GPUs into a 500 response, and a line in the Pod's log."""
+    try:
+        return await handler(request)
+    except FmaError as error:
+        print(error, file=sys.stderr, flush=True)
+        return web.Response(status=500, text=error.message)
 
 
 def main() -> None:
-    probes, admin = port_from("PROBES_PORT", 8080), port_from("SPI_PORT", 8081)
-    if probes == admin:
-        sys.exit("PROBES_PORT and SPI_PORT should differ.")
-    stub = Stub(os.environ)
-    # Once this ends, Kubernetes may give its GPUs away. So it stays until the engine sleeps.
-    asyncio.run(serve({probes: stub.probes, admin: stub.admin}, free_to_go=stub.unready))
+    probes_port = port_from("PROBES_PORT", 8080)
+    admin_port = port_from("SPI_PORT", 8081)
+    if probes_port == admin_port:
+        sys.exit(f"PROBES_PORT and SPI_PORT are both {admin_port}. Give them different ports.")
+    stub = RequesterStub(os.environ)
+    # Kubernetes may give the GPUs to another Pod as soon as this process exits. So after SIGTERM,
+    # it stays until the bridge has made it unready, which happens once the engine is asleep.
+    asyncio.run(serve({probes_port: stub.probes, admin_port: stub.admin}, may_exit=stub.unready))

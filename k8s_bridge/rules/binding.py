@@ -1,219 +1,300 @@
-"""A requester that has no provider: find what it holds, have an engine chosen, and record that."""
+"""Decides about a requester that has no provider yet.
+
+Binding has three stages. The bridge finds out which GPUs the requester holds. It asks the scheduler
+for a reservation on them, and the scheduler picks an engine. The bridge then records the binding on
+that engine's provider, creating the Pod if need be. From there on, `pairs` takes over.
+
+A ValueError that is raised on the way is shown in the requester's status, where "it" means the
+requester.
+"""
 
 from contextlib import suppress
-from dataclasses import replace
-from fractions import Fraction
+from dataclasses import dataclass, replace
 
 from fma_ray.protocol.bridge import ObservedReservation, ReservationRequested
 from fma_ray.protocol.engine import EngineState
-from k8s_bridge import names, objects
-from k8s_bridge.objects import Object
-from k8s_bridge.rules import direct, holdings, mirror, steps
-from k8s_bridge.rules.facts import Facts
-from k8s_bridge.rules.requesters import report, stub_call
-from k8s_bridge.rules.steps import Create, Decision, Question, Step
+from k8s_bridge import names, roles
+from k8s_bridge.kube import objects
+from k8s_bridge.kube.objects import Object, at
+from k8s_bridge.rules import direct, gpu_accounting, launcher_backed, requesters, steps
+from k8s_bridge.rules.cluster_view import ClusterView
+from k8s_bridge.rules.steps import CreatePod, Decision, DryRunPatch, HttpCall, PatchRejection, Step
 from k8s_bridge.sharing import dra, fractions
-from k8s_bridge.sharing.allotment import Allotment
+from k8s_bridge.sharing.portions import GpuPortion
 
+# With `check_gpu_memory`, a wake waits while a GPU has more than this in use for each sleeper that
+# the budget allows.
 _MIB_PER_SLEEPER = 4096
 
 
 class _NotYetError(Exception):
-    """With no `problem`, it only waits for an answer, and that is not worth a write."""
+    """Binding has to wait, for the scheduler or for the result of `call`.
 
-    def __init__(self, problem: str | None, question: Question | None = None) -> None:
-        self.problem, self.question = problem, question
+    With no `problem`, the wait is a normal one and not worth a write to the requester's status.
+    """
+
+    def __init__(self, *, problem: str | None = None, call: Step | None = None) -> None:
+        self.problem = problem
+        self.call = call
 
 
-def decide(facts: Facts, requester: Object) -> Decision:
-    node = objects.node_of(requester)
-    if objects.is_going(requester):
-        unheld = steps.amend(requester, finalizers={names.REQUESTER: False})
-        return Decision([*unheld, *_letting_go(facts, requester)])
-    cordoned = objects.at(facts.nodes.get(node), "spec", "unschedulable")
-    if cordoned or names.DUAL in objects.labels(requester):  # It is bound at most once.
-        return Decision(steps.delete(requester))
+@dataclass(frozen=True, kw_only=True)
+class _Needs:
+    """What a requester needs, as worked out from its annotations and its GPUs."""
+
+    reservation: ReservationRequested
+    portion: GpuPortion | None  # It is set if the requester asks for a fraction of its GPUs.
+    direct_pod: Object | None  # The Pod to create, if it asks for a direct provider.
+
+
+def decide(view: ClusterView, requester: Object) -> Decision:
+    """Return the next steps towards binding a requester, or towards letting it end."""
+    if objects.is_ending(requester):
+        unpin = steps.remove_finalizer(requester, names.REQUESTER_FINALIZER)
+        return Decision([*unpin, *_let_stub_exit(view, requester)])
+    is_cordoned = at(view.nodes.get(objects.node_of(requester)), "spec", "unschedulable")
+    was_bound = names.DUAL in objects.labels(requester)  # A requester is never bound twice.
+    if is_cordoned or was_bound:
+        return Decision(steps.delete_pod(requester))
     reservation = None
     try:
-        reservation, pod, given = _reservation(facts, requester)
-        return _record(facts, requester, reservation, pod, given)
+        needs = _work_out_needs(view, requester)
+        reservation = needs.reservation
+        return _bind(view, requester, needs)
     except ValueError as error:
-        return Decision(report(facts, requester, [str(error)], held=False), reservation)
+        status = requesters.patch_status(view, requester, [str(error)], finalizer=False)
+        return Decision(status, reservation=reservation)
     except _NotYetError as wait:
-        todo: list[Step] = [wait.question] if wait.question else []
+        todo: list[Step] = [wait.call] if wait.call else []
         if wait.problem:
-            todo += report(facts, requester, [wait.problem], held=False)
-        return Decision(todo, reservation)
+            todo += requesters.patch_status(view, requester, [wait.problem], finalizer=False)
+        return Decision(todo, reservation=reservation)
 
 
-def _letting_go(facts: Facts, requester: Object) -> list[Step]:
-    """Our stub outlasts SIGTERM, and so holds its GPUs, until it hears this."""
+def _let_stub_exit(view: ClusterView, requester: Object) -> list[Step]:
+    """Make the stub unready, in one attempt. Until then it ignores SIGTERM, to keep its GPUs."""
     with suppress(ValueError):
-        call = stub_call(requester, "ready", "POST", "/v1/become-unready")
-        running = objects.at(requester, "status", "phase") == "Running" and objects.ip(requester)
-        if running and facts.answer(call) is None:
+        call = requesters.set_readiness_call(requester, ready=False)
+        is_running = at(requester, "status", "phase") == "Running" and objects.ip(requester)
+        if is_running and view.result_of(call) is None:
             return [call]
     return []
 
 
-def _reservation(
-    facts: Facts, requester: Object
-) -> tuple[ReservationRequested, Object | None, Allotment | None]:
-    """Also return the Pod that a direct provider would be, and what a fraction comes to."""
-    notes, node = objects.annotations(requester), objects.node_of(requester)
-    if names.CONFIG in notes and names.PATCH in notes:
-        raise ValueError(f"it has both {names.CONFIG} and {names.PATCH}; give one")
-    if names.CONFIG not in notes and names.PATCH not in notes:
-        raise ValueError(f"it has neither {names.CONFIG} nor {names.PATCH}")
-    fractions.parse(requester)  # KAI would never schedule an invalid one, so say it first.
-    count = _config_gpus(facts, notes[names.CONFIG]) if names.CONFIG in notes else None
-    if not node:
-        raise ValueError(holdings.why_no_node(facts, requester))
-    if facts.node_is_gone(node):
-        raise ValueError(f"its node {node} is gone, or going")
-    if not objects.ip(requester):
-        raise ValueError("it has no IP address yet")
-    stub_call(requester, "ready", "POST", "")  # Only to check its port.
-    by_reservation = dra.gpus_of(requester, facts.resource_claims, facts.dra_gpus)
-    gpus = tuple(sorted(gpu.uuid for gpu in by_reservation)) or _stubs_gpus(facts, requester)
-    given = holdings.allotted(facts, requester, gpus, by_reservation)
-    part = given.part if given and given.part < 1 else None
-    label = f"the requester {objects.name(requester)}"
-    reservation = ReservationRequested(objects.uid(requester), "", gpus, label=label, fraction=part)
-    if count is None:
-        pod = _direct_pod(facts, requester, gpus, part)
-        return replace(reservation, model=direct.model_of(pod), external=True), pod, given
-    if gpus:
-        _check_lent(facts, node, gpus)
-    if 0 < len(gpus) < count:
-        raise ValueError(f"its config needs {count} GPUs, and it holds {len(gpus)}")
-    return replace(reservation, model=notes[names.CONFIG], devices=gpus[:count]), None, given
+def _work_out_needs(view: ClusterView, requester: Object) -> _Needs:
+    # The annotations are checked before the node, because KAI never schedules an invalid fraction.
+    _check_annotations(requester)
+    config_name = objects.annotations(requester).get(names.CONFIG)
+    gpus_needed = 0 if config_name is None else _gpus_needed_by_config(view, config_name)
+    _check_reachable(view, requester)
+
+    claimed_gpus = dra.gpus_of(requester, view.resource_claims, view.dra_gpus)
+    gpus = tuple(sorted(gpu.uuid for gpu in claimed_gpus)) or _ask_stub_for_gpus(view, requester)
+    portion = gpu_accounting.requester_portion(view, requester, gpus, claimed_gpus)
+    fraction = portion.fraction if portion and portion.fraction < 1 else None
+
+    if config_name is None:
+        patched = _patched_template(view, requester, gpus)
+        direct_pod = direct.new_pod(view, requester, patched, gpus, fraction)
+        model = direct.model_name(direct_pod)
+    else:
+        _check_borrowable(view, objects.node_of(requester), gpus)
+        if 0 < len(gpus) < gpus_needed:
+            raise ValueError(f"its config needs {gpus_needed} GPUs, but it holds only {len(gpus)}")
+        direct_pod = None
+        model = config_name
+        gpus = gpus[:gpus_needed]
+    reservation = ReservationRequested(
+        reservation=objects.uid(requester),
+        model=model,
+        devices=gpus,
+        external=direct_pod is not None,
+        label=f"the requester {objects.name(requester)}",
+        fraction=fraction,
+    )
+    return _Needs(reservation=reservation, portion=portion, direct_pod=direct_pod)
 
 
-def _config_gpus(facts: Facts, name: str) -> int:
-    if not (config := facts.configs.get(name)):
-        raise ValueError(f"there is no InferenceServerConfig {name[:253]!r}")
+def _check_annotations(requester: Object) -> None:
+    annotations = objects.annotations(requester)
+    if names.CONFIG in annotations and names.PATCH in annotations:
+        raise ValueError(f"it has both {names.CONFIG} and {names.PATCH}; remove one of them")
+    if names.CONFIG not in annotations and names.PATCH not in annotations:
+        raise ValueError(f"it has neither {names.CONFIG} nor {names.PATCH}; add one of them")
+    fractions.parse(requester)
+
+
+def _gpus_needed_by_config(view: ClusterView, name: str) -> int:
+    config = view.configs.get(name)
+    if not config:
+        raise ValueError(f"there is no InferenceServerConfig {name[:253]!r} in this namespace")
     if not config.model:
         raise ValueError(f"the InferenceServerConfig {name} is invalid: {'; '.join(config.errors)}")
     return config.model.share.devices
 
 
-def _stubs_gpus(facts: Facts, requester: Object) -> tuple[str, ...]:
-    if not (objects.asks_for_gpus(requester) or fractions.is_fractional(requester)):
+def _check_reachable(view: ClusterView, requester: Object) -> None:
+    """Raise ValueError unless the requester has a node, an address and a valid admin port."""
+    node = objects.node_of(requester)
+    if not node:
+        raise ValueError(gpu_accounting.explain_unscheduled(view, requester))
+    if view.node_is_gone(node):
+        raise ValueError(f"its node {node} has been deleted")
+    if not objects.ip(requester):
+        raise ValueError("it has no IP address yet")
+    requesters.admin_port(requester)
+
+
+def _ask_stub_for_gpus(view: ClusterView, requester: Object) -> tuple[str, ...]:
+    if not (roles.asks_for_gpus(requester) or fractions.is_fractional(requester)):
         return ()
-    call = stub_call(requester, "gpus", "GET", "/v1/dual-pods/accelerators")
-    found = _answer(facts, call, "its stub does not answer")
+    call = requesters.list_gpus_call(requester)
+    listed = _value_of(view, call, failure="its stub does not answer")
     if not (
-        isinstance(found, list) and all(isinstance(gpu, str) and "," not in gpu for gpu in found)
+        isinstance(listed, list) and all(isinstance(gpu, str) and "," not in gpu for gpu in listed)
     ):
         raise ValueError("its stub should list its GPUs as a JSON array of UUIDs")
-    if not any(found):
+    gpus = {gpu for gpu in listed if gpu}
+    if not gpus:
         raise ValueError("it asks for GPUs, but its stub lists none")
-    return tuple(sorted(set(filter(None, found))))
+    return tuple(sorted(gpus))
 
 
-def _check_lent(facts: Facts, node: str, gpus: tuple[str, ...]) -> None:
-    known = facts.snapshot.gpus
-    for key in gpus:
-        if key in known and known[key].node == node:
-            if not known[key].borrowed:
-                raise ValueError(f"a Ray worker owns {key}; on such a node, ask for no GPU")
+def _check_borrowable(view: ClusterView, node: str, gpus: tuple[str, ...]) -> None:
+    """Raise ValueError unless a launcher on `node` borrows each of `gpus`."""
+    known = view.observed.gpus
+    for uuid in gpus:
+        if uuid in known and known[uuid].node == node:
+            if not known[uuid].borrowed:
+                raise ValueError(
+                    f"a Ray worker already owns the GPU {uuid}; "
+                    "a requester on such a node should ask for no GPU"
+                )
         elif any(gpu.node == node for gpu in known.values()):
-            raise ValueError(f"the launcher on the node {node} does not know the GPU {key[:80]!r}")
+            raise ValueError(f"the launcher on the node {node} does not know the GPU {uuid[:80]!r}")
         else:
             raise ValueError(f"no launcher is up on the node {node} yet")
 
 
-def _direct_pod(
-    facts: Facts, requester: Object, gpus: tuple[str, ...], part: Fraction | None
-) -> Object:
+def _patched_template(view: ClusterView, requester: Object, gpus: tuple[str, ...]) -> Object:
+    """Return the requester's Pod template with its server patch applied."""
     if not gpus:
-        raise ValueError(f"with {names.PATCH} it has to ask for a GPU")
+        raise ValueError(f"it has {names.PATCH}, so it has to ask for a GPU")
     try:
-        patched = _answer(facts, direct.rendering(requester), f"{names.PATCH} was not applied")
+        call = direct.rendering(requester)
     except ValueError as error:
         raise ValueError(f"{names.PATCH}: {error}") from None
-    if isinstance(patched, str):  # The API server's reason.
-        raise ValueError(f"{names.PATCH}: {patched}")
+    patched = _value_of(view, call, failure=f"{names.PATCH} was not applied")
+    if isinstance(patched, PatchRejection):
+        raise ValueError(f"{names.PATCH}: {patched.reason}")
     assert isinstance(patched, dict)
-    return direct.new_pod(facts, requester, patched, gpus, part)
+    return patched
 
 
-def _answer(facts: Facts, question: Question, failure: str) -> object:
-    answer = facts.answer(question)
-    if answer is None or answer.error:
-        raise _NotYetError(f"{failure}: {answer.error}" if answer else None, question)
-    return answer.value
+def _value_of(view: ClusterView, call: HttpCall | DryRunPatch, *, failure: str) -> object:
+    """Return what `call` returned. Until it has succeeded, raise _NotYetError to have it made."""
+    result = view.result_of(call)
+    if result is None:
+        raise _NotYetError(call=call)
+    if result.error:
+        raise _NotYetError(problem=f"{failure}: {result.error}", call=call)
+    return result.value
 
 
-def _record(
-    facts: Facts,
-    requester: Object,
-    reservation: ReservationRequested,
-    pod: Object | None,
-    given: Allotment | None,
-) -> Decision:
-    place = facts.snapshot.reservations.get(reservation.reservation)
-    if place is None or not place.engine or not set(reservation.devices) <= set(place.devices):
-        raise _NotYetError(place.problem if place else None)
-    engine, provider = facts.snapshot.engines.get(place.engine), facts.providers.get(place.engine)
-    if engine and engine.model != reservation.model:  # Chosen for what it asked for before.
-        raise _NotYetError(None)
-    if (
-        engine
-        and engine.state is EngineState.ASLEEP
-        and reservation.devices
-        and facts.settings.check_gpu_memory
-    ):
-        _check_memory(facts, requester)
-    held = report(facts, requester, [], gpus=place.devices, held=True)
-    binding = {names.REQUESTER: f"{reservation.reservation} {objects.name(requester)}"}
-    binding |= {} if reservation.devices else {names.OWNED: "true"}
-    binding |= {names.PART: str(reservation.fraction)} if reservation.fraction else {}
-    dual = {names.DUAL: objects.label_value(objects.name(requester))}
-    if provider and objects.bound_to(provider):
-        return Decision(held, reservation)  # Its last requester is still being let go.
-    if provider and objects.is_going(provider):  # Its engine goes with it, and another is chosen.
-        return Decision([*held, *steps.delete(provider)], reservation)
-    if provider:
-        kept = {names.PROVIDER: True}
-        bind = steps.amend(
-            provider,
-            labels=dual,
-            annotations={names.PART: None, **binding},
-            finalizers=kept,
-            exactly_as_seen=True,
-        )
-        return Decision([*held, *bind], reservation)
-    if pod is None:
-        pod = _mirror_pod(facts, reservation, place)
+def _bind(view: ClusterView, requester: Object, needs: _Needs) -> Decision:
+    """Record the binding on the provider of the engine that the scheduler has chosen."""
+    reservation = needs.reservation
+    placed = _placement(view, reservation)
+    engine = view.observed.engines.get(placed.engine)
+    state = engine.state if engine else None
+    if view.settings.check_gpu_memory and reservation.devices and state is EngineState.ASLEEP:
+        _check_gpu_memory(view, requester)
+
+    todo: list[Step] = []
+    todo += requesters.patch_status(view, requester, [], gpus=placed.devices, finalizer=True)
+    if provider := view.providers.get(placed.engine):
+        todo += _bind_existing_provider(provider, requester, reservation)
+        return Decision(todo, reservation=reservation)
+    if needs.direct_pod is None:
+        pod = _new_launcher_backed_pod(view, reservation.model, placed)
     else:
-        # This Pod is the engine, so it waits until the scheduler has made room and begun its start.
-        reservation = replace(reservation, engine=place.engine)
-        if engine is None or engine.state is not EngineState.STARTING:
-            return Decision(held, reservation)
-    pod["metadata"]["labels"] |= dual | {names.ENGINE: place.engine}
-    pod["metadata"]["annotations"] |= binding
-    holdings.annotate(facts, pod, given)
-    pod["metadata"]["finalizers"] = [names.PROVIDER]
-    return Decision([*held, Create(pod)], reservation)
+        # A direct provider is itself the engine. So it is created only once the scheduler has made
+        # room and begun the start, and the scheduler does that once the reservation names it.
+        pod = needs.direct_pod
+        reservation = replace(reservation, engine=placed.engine)
+        if state is not EngineState.STARTING:
+            return Decision(todo, reservation=reservation)
+    pod["metadata"]["labels"] |= _dual_label(requester) | {names.ENGINE: placed.engine}
+    pod["metadata"]["annotations"] |= _binding_annotations(requester, reservation)
+    pod["metadata"]["finalizers"] = [names.PROVIDER_FINALIZER]
+    gpu_accounting.add_fraction_annotations(view, pod, needs.portion)
+    return Decision([*todo, CreatePod(pod)], reservation=reservation)
 
 
-def _mirror_pod(
-    facts: Facts, reservation: ReservationRequested, place: ObservedReservation
-) -> Object:
-    if not place.node:
-        raise ValueError("the launcher that was chosen for it lacks FMA_NODE_NAME")
-    if facts.node_is_gone(place.node):
-        raise ValueError(f"the launcher that was chosen for it is on {place.node}, which is gone")
-    return mirror.new_pod(facts, place.engine, reservation.model, place.node, place.devices)
+def _placement(view: ClusterView, reservation: ReservationRequested) -> ObservedReservation:
+    """Return where the scheduler has placed a reservation. Raise _NotYetError until it has."""
+    placed = view.observed.reservations.get(reservation.reservation)
+    if placed is None:
+        raise _NotYetError
+    if not placed.engine or not set(reservation.devices) <= set(placed.devices):
+        raise _NotYetError(problem=placed.problem)
+    engine = view.observed.engines.get(placed.engine)
+    if engine and engine.model != reservation.model:
+        raise _NotYetError  # That engine was chosen before the requester's annotations were edited.
+    return placed
 
 
-def _check_memory(facts: Facts, requester: Object) -> None:
-    call = stub_call(requester, "memory", "GET", "/v1/dual-pods/accelerator-memory-usage")
-    usage = _answer(facts, call, "its stub does not give the GPUs' memory")
-    limit = facts.budgets.sleepers_per_gpu * _MIB_PER_SLEEPER
-    if not (isinstance(usage, dict) and all(type(mib) in (int, float) for mib in usage.values())):
-        raise ValueError("its stub should give the GPUs' memory as a JSON object of MiB")
-    if over := [key for key, mib in usage.items() if mib > limit]:
-        raise _NotYetError(f"over {limit} MiB of {over[0]} is in use, so the wake waits", call)
+def _bind_existing_provider(
+    provider: Object, requester: Object, reservation: ReservationRequested
+) -> list[Step]:
+    if roles.requester_uid(provider):  # Its previous requester is still being released.
+        return []
+    if objects.is_ending(provider):  # Its engine stops with it, and the scheduler picks another.
+        return [*steps.delete_pod(provider)]
+    patch = steps.patch_metadata(
+        provider,
+        labels=_dual_label(requester),
+        annotations={names.PORTION: None, **_binding_annotations(requester, reservation)},
+        finalizers={names.PROVIDER_FINALIZER: True},
+        only_if_unchanged=True,
+    )
+    return [*patch]
+
+
+def _dual_label(requester: Object) -> dict[str, str]:
+    return {names.DUAL: objects.label_value(objects.name(requester))}
+
+
+def _binding_annotations(requester: Object, reservation: ReservationRequested) -> dict[str, str]:
+    """Return the provider's annotations from which `pairs` rebuilds the reservation."""
+    annotations = {names.REQUESTER: f"{objects.uid(requester)} {objects.name(requester)}"}
+    if not reservation.devices:
+        annotations[names.OWNED_GPUS] = "true"
+    if reservation.fraction:
+        annotations[names.PORTION] = str(reservation.fraction)
+    return annotations
+
+
+def _new_launcher_backed_pod(view: ClusterView, model: str, placed: ObservedReservation) -> Object:
+    if not placed.node:
+        raise ValueError("its launcher does not know its node; set FMA_NODE_NAME on the Ray worker")
+    if view.node_is_gone(placed.node):
+        raise ValueError(f"its launcher is on the node {placed.node}, which has been deleted")
+    return launcher_backed.new_pod(
+        view, engine_id=placed.engine, model=model, node=placed.node, gpus=placed.devices
+    )
+
+
+def _check_gpu_memory(view: ClusterView, requester: Object) -> None:
+    """Raise _NotYetError while more of a GPU is in use than its sleepers would account for."""
+    call = requesters.gpu_memory_call(requester)
+    used = _value_of(view, call, failure="its stub does not report the GPUs' memory")
+    if not (isinstance(used, dict) and all(type(mib) in (int, float) for mib in used.values())):
+        raise ValueError("its stub should report the GPUs' memory as a JSON object of MiB")
+    limit_mib = view.budgets.sleepers_per_gpu * _MIB_PER_SLEEPER
+    for gpu, mib in used.items():
+        if mib > limit_mib:
+            problem = (
+                f"over {limit_mib} MiB of {gpu} is in use, so the wake waits for it to be freed"
+            )
+            raise _NotYetError(problem=problem, call=call)

@@ -1,4 +1,8 @@
-"""An InferenceServerConfig, with its LauncherConfig, as a model."""
+"""Turns an InferenceServerConfig, together with its LauncherConfig, into a model.
+
+Parsing never raises. Each problem becomes a line for the object's status, which names the field as
+the user wrote it.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -6,21 +10,25 @@ from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
-from fma_ray.cli_flags import flag_name, flag_value
-from fma_ray.config import shell_words, vllm_args
+from fma_ray.config import vllm_args
 from fma_ray.config.declared import DeclaredModel
 from fma_ray.config.loader import explain
 from fma_ray.config.schema import OWNED_ENV
 from fma_ray.engines.registry import VLLM
-from fma_ray.engines.vllm import flags as vllm_flags
-from k8s_bridge import names, objects
-from k8s_bridge.objects import Object, at
+from k8s_bridge import names, roles
+from k8s_bridge.kube import objects
+from k8s_bridge.kube.objects import Object, at, list_at
+from k8s_bridge.rules import server_options
 
-_WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_PART = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_KEY = re.compile(rf"((?=.{{1,253}}/){_PART}(\.{_PART})*/)?{_WORD}")
-_RESERVED = re.compile(r"(.*\.)?(kubernetes\.io|k8s\.io|dual-pods\.llm-d\.ai)/|fma-ray/")
-_AS_WRITTEN = {
+# Kubernetes' syntax for a label's value, and for the key of a label or an annotation.
+_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_LABEL_VALUE = re.compile(f"({_NAME})?")
+_METADATA_KEY = re.compile(rf"((?=.{{1,253}}/){_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_NAME}")
+_RESERVED_PREFIX = re.compile(r"(.*\.)?(kubernetes\.io|k8s\.io|dual-pods\.llm-d\.ai)/|fma-ray/")
+
+# The field of an InferenceServerConfig from which each field of a model comes.
+_SOURCE_FIELDS = {
     "gpu": "options",
     "args": "options",
     "env": "env_vars",
@@ -29,156 +37,165 @@ _AS_WRITTEN = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Launcher:
-    """The parts of a LauncherConfig that apply here."""
+    """What fma-ray uses of a LauncherConfig.
 
-    env: dict[str, str] = field(default_factory=dict)
-    labels: dict[str, str] = field(default_factory=dict)
-    annotations: dict[str, str] = field(default_factory=dict)
+    Launchers are Ray actors rather than Pods, so most of its Pod template does not apply.
+    """
+
+    env: dict[str, str] = field(default_factory=dict)  # For the engines.
+    labels: dict[str, str] = field(default_factory=dict)  # For the providers.
+    annotations: dict[str, str] = field(default_factory=dict)  # For the providers.
     max_instances: int | None = None
-    errors: list[str] = field(default_factory=list)  # None of them keeps it from being used.
+    errors: list[str] = field(default_factory=list)  # The config is used in spite of these.
 
 
-@dataclass(frozen=True)
-class Parsed:
-    model: DeclaredModel | None
-    errors: list[str]
-    launcher: Launcher = field(default_factory=Launcher)
+@dataclass(frozen=True, kw_only=True)
+class ParsedServerConfig:
+    """An InferenceServerConfig as a model or, if it is invalid, as a list of errors."""
+
+    model: DeclaredModel | None = None
+    errors: list[str] = field(default_factory=list)
+    launcher_config: Launcher = field(default_factory=Launcher)
 
 
-def launcher(config: Object) -> Launcher:
-    spec, template = config.get("spec") or {}, at(config, "spec", "podTemplate")
-    pod = _mapping(at(template, "spec"))
-    container = objects.main_container(pod) or {}
-    given = [_mapping(entry) for entry in objects.each(container, "env")]
+def parse_launcher_config(config: Object) -> Launcher:
+    """Parse a LauncherConfig. No schema checks its Pod template, so that may have any shape."""
+    template = at(config, "spec", "podTemplate")
+    pod_spec = _as_mapping(at(template, "spec"))
     env = {
         str(entry.get("name")): str(entry.get("value", ""))
-        for entry in given
-        if "valueFrom" not in entry and not _overrides(entry.get("name"), entry.get("value"))
+        for entry in _env_entries(pod_spec)
+        if "valueFrom" not in entry and not _overrides_owned(entry.get("name"), entry.get("value"))
     }
-    unused = [f"spec.{key}" for key in pod if key != "containers"]
-    unused += [
-        f"the container {at(c, 'name')}"
-        for c in objects.each(pod, "containers")
-        if c is not container
-    ]
-    unused += [f"{names.CONTAINER}'s {key}" for key in container if key not in ("name", "env")]
-    unused += [
-        f"the variable {entry.get('name')}" for entry in given if str(entry.get("name")) not in env
-    ]
     errors = []
-    if unused:
-        remedy = "Engines run in Ray's workers, so set these on the worker group"
-        errors.append(f"Not applied from podTemplate: {', '.join(unused)}. {remedy}.")
-    kept = []
+    if ignored := _ignored_fields(pod_spec, applied_variables=env):
+        errors.append(
+            f"Not applied from podTemplate: {', '.join(ignored)}. "
+            "Engines run in Ray's workers, so set these on the worker group."
+        )
+    metadata = {}
     for section in ("labels", "annotations"):
-        pairs = _mapping(at(template, "metadata", section))
-        bad = _bad_metadata(f"podTemplate.metadata.{section}", pairs)
-        kept.append({key: value for key, value in pairs.items() if key not in bad})
-        errors += bad.values()
-    sleeping = spec.get("maxSleepingInstances")
-    most = spec.get("maxInstances") or (None if sleeping is None else sleeping + 1)
+        entries = _as_mapping(at(template, "metadata", section))
+        problems = _metadata_problems(f"podTemplate.metadata.{section}", entries)
+        metadata[section] = {key: value for key, value in entries.items() if key not in problems}
+        errors += problems.values()
     return Launcher(
-        {k: v for k, v in env.items() if k not in OWNED_ENV}, kept[0], kept[1], most, errors
+        env=_without_owned(env),
+        labels=metadata["labels"],
+        annotations=metadata["annotations"],
+        max_instances=_max_instances(config.get("spec") or {}),
+        errors=errors,
     )
 
 
 def parse(
-    config: Object, launchers: Mapping[str, Launcher], engine: str, taken: Collection[str]
-) -> Parsed:
-    """`taken` are the names of the models in fma-ray's own config."""
-    name, server = objects.name(config), config["spec"]["modelServerConfig"]
-    launcher_config, env = (
-        config["spec"].get("launcherConfigName", ""),
-        server.get("env_vars") or {},
-    )
-    served = {section: server.get(section) or {} for section in ("labels", "annotations")}
-    errors = [why for key, pairs in served.items() for why in _bad_metadata(key, pairs).values()]
-    errors += [f"env_vars.{key}: is set by fma-ray" for key in env if _overrides(key, env[key])]
-    if name in taken:
-        errors.append(f"fma-ray's own config already has a model called {name}")
-    if launcher_config and launcher_config not in launchers:
-        errors.append(f"launcherConfigName: there is no LauncherConfig {launcher_config!r}")
-    shared = launchers.get(launcher_config) or Launcher()
+    config: Object,
+    launcher_configs: Mapping[str, Launcher],
+    engine: str,
+    taken_names: Collection[str],
+) -> ParsedServerConfig:
+    """Parse an InferenceServerConfig. `taken_names` are the model names in the config file."""
+    name = objects.name(config)
+    server = config["spec"]["modelServerConfig"]
+    launcher_config_name = config["spec"].get("launcherConfigName", "")
+    errors: list[str] = []
+    for section in ("labels", "annotations"):
+        errors += _metadata_problems(section, server.get(section) or {}).values()
+    for variable, value in (server.get("env_vars") or {}).items():
+        if _overrides_owned(variable, value):
+            errors.append(f"env_vars.{variable}: is set by fma-ray, so remove it")
+    if name in taken_names:
+        errors.append(f"fma-ray's own config already has a model called {name}; rename one of them")
+    if launcher_config_name and launcher_config_name not in launcher_configs:
+        errors.append(f"launcherConfigName: there is no LauncherConfig {launcher_config_name!r}")
+    launcher_config = launcher_configs.get(launcher_config_name) or Launcher()
     try:
-        model, aliases, args = _options(server.get("options") or "", server["port"])
-        if engine in vllm_args.ENGINES:
-            vllm_args.check(args)
-        declared = DeclaredModel(
-            model=model,
-            engine=engine,
-            args=args,
-            gpu=_gpu(args),
-            env=shared.env | {key: value for key, value in env.items() if key not in OWNED_ENV},
-            aliases=[alias for alias in dict.fromkeys(aliases) if alias != name],
-            port=server["port"],
-            launcher_config=launcher_config,
-            launcher_config_limit=shared.max_instances,
-            labels=served["labels"],
-            annotations=served["annotations"],
-        )
+        model = _declare_model(config, launcher_config, engine)
     except ValidationError as error:
-        for problem in error.errors():
-            key, _, rest = re.split(r"([:.\[])", (why := explain(problem)[1]), maxsplit=1)
-            errors.append(_AS_WRITTEN.get(key, key) + why[-len(rest) - 1 :])
+        errors += [_name_source_field(explain(problem)[1]) for problem in error.errors()]
     except ValueError as error:
         errors.append(f"options: {error}")
-    return Parsed(None, errors) if errors else Parsed(declared, [], shared)
+    if errors:
+        return ParsedServerConfig(errors=errors)
+    return ParsedServerConfig(model=model, launcher_config=launcher_config)
 
 
-def _options(options: str, port: int) -> tuple[str, list[str], list[str]]:
-    """No shell sees them. Return the model, its names, and the rest."""
-    groups: list[list[str]] = [["--model"]]  # As with `vllm serve`, it may come first and bare.
-    # llm-d splits at spaces alone, so its manifests have bare JSON, whose quotes must stay.
-    split = shell_words.split(options, quoting=bool(re.search(r"""(^|[\s=])['"]""", options)))
-    for word in vllm_flags.spelled_out(split[2:] if split[:2] == ["vllm", "serve"] else split):
-        if flag_name(word) or re.match("-[a-zA-Z]", word):
-            groups.append([word])
-        else:
-            groups[-1].append(word)
-    # These ask for what happens anyway.
-    harmless = {"--enable-sleep-mode": [], "--port": [str(port)], "--host": ["0.0.0.0"]}
-    found: dict[str, list[str]] = {"--model": [], "--served-model-name": []}
-    rest = []
-    for word, *values in groups:
-        flag, given = flag_name(word), [*word.split("=", 1)[1:], *values]
-        if flag in found:
-            found[flag] += given
-        elif harmless.get(flag) == given:
-            continue
-        elif vllm_flags.is_owned(flag):
-            raise ValueError(vllm_flags.why_owned([flag]))
-        else:
-            rest += [word, *values]
-    if len(found["--model"]) != 1:
-        raise ValueError("should name one model, with --model")
-    return found["--model"][0], found["--served-model-name"] or found["--model"], rest
+def _declare_model(config: Object, launcher_config: Launcher, engine: str) -> DeclaredModel:
+    server = config["spec"]["modelServerConfig"]
+    options = server_options.parse(server.get("options") or "", server["port"])
+    if engine in vllm_args.ENGINES:
+        vllm_args.check(options.args)
+    return DeclaredModel(
+        model=options.model,
+        engine=engine,
+        args=options.args,
+        gpu=options.gpu,
+        env=launcher_config.env | _without_owned(server.get("env_vars") or {}),
+        aliases=[name for name in options.served_names if name != objects.name(config)],
+        port=server["port"],
+        launcher_config=config["spec"].get("launcherConfigName", ""),
+        launcher_config_limit=launcher_config.max_instances,
+        labels=server.get("labels") or {},
+        annotations=server.get("annotations") or {},
+    )
 
 
-def _gpu(args: list[str]) -> str | None:
-    """Options are vLLM's flags, whichever engine is to read them."""
-    count = vllm_flags.devices_named(args) or 1
-    return str(count) if count > 1 else flag_value(args, vllm_flags.MEMORY_FLAG)
+def _name_source_field(message: str) -> str:
+    """Replace the model's field at the start of a message with the field that the user wrote."""
+    return re.sub(r"^[^:.\[]+", lambda key: _SOURCE_FIELDS.get(key[0], key[0]), message)
 
 
-def _overrides(variable: object, value: object) -> bool:
+def _max_instances(spec: Object) -> int | None:
+    if spec.get("maxInstances"):
+        return int(spec["maxInstances"])
+    max_sleeping = spec.get("maxSleepingInstances")
+    return None if max_sleeping is None else max_sleeping + 1
+
+
+def _env_entries(pod_spec: Object) -> list[Object]:
+    return [_as_mapping(entry) for entry in list_at(roles.main_container(pod_spec), "env")]
+
+
+def _ignored_fields(pod_spec: Object, applied_variables: Collection[str]) -> list[str]:
+    """Name everything in a LauncherConfig's Pod spec that has no effect."""
+    main_container = roles.main_container(pod_spec) or {}
+    ignored = [f"spec.{key}" for key in pod_spec if key != "containers"]
+    for container in list_at(pod_spec, "containers"):
+        if container is not main_container:
+            ignored.append(f"the container {at(container, 'name')}")
+    for key in main_container:
+        if key not in ("name", "env"):
+            ignored.append(f"{names.CONTAINER}'s {key}")
+    for entry in _env_entries(pod_spec):
+        if str(entry.get("name")) not in applied_variables:
+            ignored.append(f"the variable {entry.get('name')}")
+    return ignored
+
+
+def _overrides_owned(variable: object, value: object) -> bool:
+    """Return whether fma-ray sets this variable to something else. The same value is harmless."""
     return str(variable) in OWNED_ENV and VLLM.owned_env.get(str(variable)) != value
 
 
-def _bad_metadata(section: str, pairs: Mapping[str, object]) -> dict[str, str]:
+def _without_owned(env: Mapping[str, str]) -> dict[str, str]:
+    return {variable: value for variable, value in env.items() if variable not in OWNED_ENV}
+
+
+def _metadata_problems(section: str, entries: Mapping[str, object]) -> dict[str, str]:
+    """Return an error for each label or annotation that a provider cannot have, by its key."""
+    is_label = section.endswith("labels")
     problems = {}
-    for key, value in pairs.items():
-        if not _KEY.fullmatch(key):
+    for key, value in entries.items():
+        if not _METADATA_KEY.fullmatch(key):
             problems[key] = f"{section}: {key[:80]!r} is not a valid key"
-        elif _RESERVED.match(key) and not key.startswith("app.kubernetes.io/"):
+        elif _RESERVED_PREFIX.match(key) and not key.startswith("app.kubernetes.io/"):
             problems[key] = f"{section}: the prefix of {key} is reserved"
-        elif not isinstance(value, str) or (
-            "labels" in section and not re.fullmatch(f"({_WORD})?", value)
-        ):
+        elif not isinstance(value, str) or (is_label and not _LABEL_VALUE.fullmatch(value)):
             problems[key] = f"{section}.{key}: {str(value)[:80]!r} is not a valid value"
     return problems
 
 
-def _mapping(value: object) -> Object:
+def _as_mapping(value: object) -> Object:
     return value if isinstance(value, dict) else {}

@@ -1,4 +1,9 @@
-"""A direct provider: the user's own server, in a Pod made from the requester and a patch."""
+"""Builds the Pod of a direct provider, which runs the user's own server.
+
+The Pod is a copy of the requester with the requester's server patch applied. It requests no GPU,
+because the requester already holds them. It is pinned to the requester's node, and reaches the
+requester's GPUs through CUDA_VISIBLE_DEVICES.
+"""
 
 import copy
 import json
@@ -9,20 +14,15 @@ from functools import lru_cache
 
 import yaml
 
-from fma_ray import ports
 from fma_ray.config.yaml_document import Document, DocumentError
-from fma_ray.protocol.bridge import ObservedEngine
-from fma_ray.protocol.engine import DiscoveredEngine, EngineState
-from fma_ray.protocol.shares import Share
-from k8s_bridge import names, objects
-from k8s_bridge.objects import Object, at
-from k8s_bridge.rules import steps
-from k8s_bridge.rules.facts import Facts
-from k8s_bridge.rules.steps import Power, Render, Step
+from k8s_bridge import names, roles
+from k8s_bridge.kube import objects
+from k8s_bridge.kube.objects import Object, at
+from k8s_bridge.rules.cluster_view import ClusterView
+from k8s_bridge.rules.steps import DryRunPatch
 
-_GIVE_UP_S = 60.0  # On a server that fails to sleep or wake.
-# Set by admission or the scheduler, or a second claim on the GPUs.
-_NOT_COPIED = (
+# Admission or the scheduler sets these fields, or they would request the GPUs a second time.
+_SPEC_FIELDS_NOT_COPIED = (
     "nodeName",
     "ephemeralContainers",
     "resourceClaims",
@@ -30,133 +30,95 @@ _NOT_COPIED = (
     "preemptionPolicy",
     "overhead",
 )
-_SHARING = re.compile(r"shared-gpu|^runai-gpu-group")  # What KAI's binder adds has these names.
+# KAI's binder adds ConfigMaps and labels with such names to a Pod that shares a GPU.
+_ADDED_BY_KAI = re.compile(r"shared-gpu|^runai-gpu-group")
+# An action of a Go template, such as {{ .NodeName }}.
+_TEMPLATE_ACTION = re.compile(r"\{\{-?(.{0,200}?)-?\}\}")
+_HOSTNAME_LABEL = "kubernetes.io/hostname"
 
 
-def rendering(requester: Object) -> Render:
-    """Raise ValueError for a patch that cannot be read."""
-    patch = _patch(objects.annotations(requester)[names.PATCH], objects.node_of(requester))
-    return Render(
-        objects.uid(requester), "render", objects.name(requester), _base(requester), patch
+def rendering(requester: Object) -> DryRunPatch:
+    """Return the step that applies a requester's server patch. Raise ValueError if unreadable."""
+    patch = _parse_patch(objects.annotations(requester)[names.PATCH], objects.node_of(requester))
+    return DryRunPatch(
+        pod_uid=objects.uid(requester),
+        owner=objects.pod_reference(requester),
+        template=_template_from(requester),
+        patch=patch,
     )
 
 
 def new_pod(
-    facts: Facts, requester: Object, patched: Object, gpus: tuple[str, ...], part: Fraction | None
+    view: ClusterView,
+    requester: Object,
+    patched: Object,
+    gpus: tuple[str, ...],
+    fraction: Fraction | None,
 ) -> Object:
-    """Raise ValueError if it cannot be made yet. Its engine's id is for the caller to add."""
-    node, spec = objects.node_of(requester), copy.deepcopy(patched["spec"])
-    if not (container := objects.main_container(spec)):
+    """Return the provider Pod for a patched template, or raise ValueError with what is wrong.
+
+    The caller adds the engine's id and the binding.
+    """
+    node = objects.node_of(requester)
+    spec = copy.deepcopy(patched["spec"])
+    container = roles.main_container(spec)
+    if not container:
         raise ValueError(f"the patched Pod has no container called {names.CONTAINER}")
-    if _control_port(container) is None:
-        raise ValueError(f"{names.CONTAINER} needs an HTTP readiness probe, for its control port")
-    own_labels = _base(requester)["metadata"]["labels"]
-    if (
-        at(requester, "metadata", "ownerReferences")
-        and own_labels.items() <= objects.labels(patched).items()
-    ):
+    if control_port(container) is None:
         raise ValueError(
-            "the patch should change a label, or the requester's owner would adopt the provider"
+            f"{names.CONTAINER} needs an HTTP readiness probe, "
+            "because the bridge puts it to sleep and wakes it on that probe's port"
         )
-    hostname = objects.labels(facts.nodes[node]).get("kubernetes.io/hostname", node)
-    spec["nodeSelector"] = spec.get("nodeSelector", {}) | {"kubernetes.io/hostname": hostname}
-    # This order makes CUDA's indices NVML's.
-    own = {"CUDA_VISIBLE_DEVICES": _indices(facts, node, gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    env = [entry for entry in container.get("env", []) if entry["name"] not in own]
-    container["env"] = env + [{"name": key, "value": value} for key, value in own.items()]
-    for each in (*spec.get("initContainers", []), *spec["containers"]):
-        for section in ("requests", "limits"):
-            if each is container or at(each, "resources", section, names.GPU):
-                each.setdefault("resources", {}).setdefault(section, {})[names.GPU] = "0"
-    labels, annotations = (
-        _theirs(given(patched)) for given in (objects.labels, objects.annotations)
-    )
-    nominal = objects.digest([labels, annotations, spec, gpus, node, str(part)], 32)
-    # Not by generateName: a create that is repeated must not make a second Pod.
-    prefix = f"{objects.name(requester)[:240].rstrip('.')}-dual-"
+    _check_not_adoptable(requester, patched)
+
+    hostname = objects.labels(view.nodes[node]).get(_HOSTNAME_LABEL, node)
+    spec["nodeSelector"] = spec.get("nodeSelector", {}) | {_HOSTNAME_LABEL: hostname}
+    _use_requesters_gpus(spec, container, _gpu_indices(view, node, gpus))
+    labels = _without_bridge_keys(objects.labels(patched))
+    annotations = _without_bridge_keys(objects.annotations(patched))
+    nominal = objects.digest([labels, annotations, spec, gpus, node, str(fraction)], 32)
+    # The name is fixed rather than generated, so that a repeated create cannot make a second Pod.
+    prefix = objects.name(requester)[:240].rstrip(".")
     metadata = {
-        "name": prefix + objects.digest(objects.uid(requester), 5),
+        "name": f"{prefix}-dual-{objects.digest(objects.uid(requester), 5)}",
         "labels": labels | {names.SLEEPING: "false"},
         "annotations": annotations | {names.NOMINAL: nominal, names.ACCELERATORS: ",".join(gpus)},
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
-def model_of(provider: Object) -> str:
-    """The scheduler takes all the providers that are alike for engines of one model."""
+def model_name(provider: Object) -> str:
+    """Return the scheduler's name for a direct provider's model.
+
+    Interchangeable providers get the same name, so a new requester can wake one that is asleep.
+    """
     return f"server-patch/{objects.annotations(provider)[names.NOMINAL][:12]}"
 
 
-def as_found(facts: Facts, provider: Object) -> DiscoveredEngine:
-    last = facts.answers.get(objects.uid(provider), {}).get("power")
-    if objects.is_going(provider):
-        state = EngineState.STOPPING
-    elif last and isinstance(last.question, Power):  # A call that failed has changed nothing.
-        state = (
-            EngineState.ASLEEP
-            if last.question.asleep == (last.error is None)
-            else EngineState.AWAKE
-        )
-    elif objects.labels(provider).get(names.SLEEPING) == "true":
-        state = EngineState.ASLEEP
-    else:
-        state = EngineState.AWAKE if objects.is_ready(provider) else EngineState.STARTING
-    gpus, engine = objects.gpus_of(provider), objects.labels(provider)[names.ENGINE]
-    return DiscoveredEngine(
-        engine=engine,
-        model=model_of(provider),
-        devices=gpus,
-        state=state,
-        share=Share(len(gpus), objects.part_of(provider)),
-    )
-
-
-def powering(provider: Object, *, asleep: bool) -> Power:
-    port = _control_port(objects.main_container(provider["spec"]) or {}) or 0
-    url = ports.http_url(objects.ip(provider), port)
-    call = (objects.uid(provider), "power", objects.restarts(provider), "POST", url)
-    return Power(*call, engine=objects.labels(provider)[names.ENGINE], asleep=asleep)
-
-
-def is_broken(provider: Object) -> bool:
-    return objects.restarts(provider) > 0 and not objects.is_ready(provider)
-
-
-def drive(facts: Facts, provider: Object, engine: ObservedEngine | None) -> list[Step]:
-    """Carry out what the scheduler has decided for it."""
-    if engine is None:
-        return []
-    if engine.state is EngineState.STOPPING:
-        return steps.delete(provider)
-    asleep = engine.state in (EngineState.SLEEPING, EngineState.ASLEEP)
-    if not objects.ip(provider):
-        return steps.delete(provider) if asleep else []
-    # The label comes off first, so that no crash leaves an awake server marked as asleep.
-    marked = objects.labels(provider).get(names.SLEEPING) == "true"
-    if not asleep and (
-        marked or not (objects.is_ready(provider) or engine.state is EngineState.WAKING)
-    ):
-        return []
-    call = powering(provider, asleep=asleep)
-    answer = facts.answer(call)
-    if answer and answer.failing_s >= _GIVE_UP_S:
-        return steps.delete(provider)
-    return [] if facts.done(call) else [call]
+def control_port(container: Object) -> int | None:
+    """Return the port of the server's sleep and wake routes, which is its readiness probe's."""
+    port: int | str | None = at(container, "readinessProbe", "httpGet", "port")
+    if isinstance(port, str):
+        by_name = {each.get("name"): each["containerPort"] for each in container.get("ports", [])}
+        return by_name.get(port)
+    return port
 
 
 @lru_cache(maxsize=256)
-def _patch(template: str, node: str) -> Object:
-    def fill(action: re.Match[str]) -> str:
-        fields = {".NodeName": node, ".LocalVolume": ""}
-        if (field := action[1].strip()) not in fields:
-            raise ValueError(
-                f"{action[0][:60]} is not {{{{ .NodeName }}}} or {{{{ .LocalVolume }}}}"
-            )
-        return fields[field]
+def _parse_patch(template: str, node: str) -> Object:
+    """Fill in a server patch's template actions, and parse it as YAML."""
+    values = {".NodeName": node, ".LocalVolume": ""}
 
-    text = re.sub(r"\{\{-?(.{0,200}?)-?\}\}", fill, template)
+    def fill_in(action: re.Match[str]) -> str:
+        variable = action[1].strip()
+        if variable not in values:
+            raise ValueError(action[0][:60] + " is not {{ .NodeName }} or {{ .LocalVolume }}")
+        return values[variable]
+
+    text = _TEMPLATE_ACTION.sub(fill_in, template)
     try:
-        Document.parse(text)  # For its limits, and its line numbers.
+        Document.parse(text)  # This enforces the config's limits, and gives errors a line number.
+        # The round trip leaves only what JSON can hold: a date, for example, becomes a string.
         patch = json.loads(json.dumps(yaml.safe_load(text), default=str, allow_nan=False))
     except DocumentError as error:
         raise ValueError(f"line {error.line}: {error}") from None
@@ -169,49 +131,90 @@ def _patch(template: str, node: str) -> Object:
     return patch
 
 
-def _base(requester: Object) -> Object:
-    spec = {key: copy.deepcopy(v) for key, v in requester["spec"].items() if key not in _NOT_COPIED}
+def _template_from(requester: Object) -> Object:
+    """Return the requester as a Pod template, without what the cluster has added to it."""
+    spec = {
+        key: copy.deepcopy(value)
+        for key, value in requester["spec"].items()
+        if key not in _SPEC_FIELDS_NOT_COPIED
+    }
+    volumes = spec.get("volumes", [])
     dropped = {
         volume["name"]
-        for volume in spec.get("volumes", [])
-        if volume["name"].startswith("kube-api-access-") or _is_shared(volume, "configMap")
+        for volume in volumes
+        if volume["name"].startswith("kube-api-access-") or _refers_to_kai(volume, "configMap")
     }
-    spec["volumes"] = [
-        volume for volume in spec.get("volumes", []) if volume["name"] not in dropped
-    ]
-    for each in (*spec.get("initContainers", []), *spec["containers"]):
-        each["volumeMounts"] = [m for m in each.get("volumeMounts", []) if m["name"] not in dropped]
-        each["env"] = [
-            e for e in each.get("env", []) if not _is_shared(e, "valueFrom", "configMapKeyRef")
+    spec["volumes"] = [volume for volume in volumes if volume["name"] not in dropped]
+    for container in objects.all_containers(spec):
+        container["volumeMounts"] = [
+            mount for mount in container.get("volumeMounts", []) if mount["name"] not in dropped
         ]
-        each["envFrom"] = [e for e in each.get("envFrom", []) if not _is_shared(e, "configMapRef")]
-        each.get("resources", {}).pop("claims", None)
-    labels = {k: v for k, v in _theirs(objects.labels(requester)).items() if not _SHARING.search(k)}
-    return {"metadata": {"labels": labels}, "spec": spec}
+        container["env"] = [
+            entry
+            for entry in container.get("env", [])
+            if not _refers_to_kai(entry, "valueFrom", "configMapKeyRef")
+        ]
+        container["envFrom"] = [
+            entry
+            for entry in container.get("envFrom", [])
+            if not _refers_to_kai(entry, "configMapRef")
+        ]
+        container.get("resources", {}).pop("claims", None)
+    return {"metadata": {"labels": _users_labels(requester)}, "spec": spec}
 
 
-def _is_shared(entry: Object, *path: str) -> bool:
-    return bool(_SHARING.search(at(entry, *path, "name") or ""))
+def _refers_to_kai(entry: Object, *path: str) -> bool:
+    """Return whether the ConfigMap reference at `path` names one that KAI's binder made."""
+    return bool(_ADDED_BY_KAI.search(at(entry, *path, "name") or ""))
 
 
-def _theirs(pairs: dict[str, str]) -> dict[str, str]:
-    return {k: v for k, v in pairs.items() if not k.startswith((names.DUAL_PODS, names.OWN))}
+def _users_labels(requester: Object) -> dict[str, str]:
+    labels = _without_bridge_keys(objects.labels(requester))
+    return {key: value for key, value in labels.items() if not _ADDED_BY_KAI.search(key)}
 
 
-def _control_port(container: Object) -> int | None:
-    port = at(container, "readinessProbe", "httpGet", "port")
-    named = {entry.get("name"): entry["containerPort"] for entry in container.get("ports", [])}
-    return named.get(port) if isinstance(port, str) else port
+def _without_bridge_keys(metadata: dict[str, str]) -> dict[str, str]:
+    prefixes = (names.LLM_D_PREFIX, names.FMA_RAY_PREFIX)
+    return {key: value for key, value in metadata.items() if not key.startswith(prefixes)}
 
 
-def _indices(facts: Facts, node: str, gpus: tuple[str, ...]) -> str:
-    known = {
-        key: gpu.index for key in gpus if (gpu := facts.snapshot.gpus.get(key)) and gpu.node == node
+def _check_not_adoptable(requester: Object, patched: Object) -> None:
+    """Raise ValueError if the requester's ReplicaSet, or other owner, would select the provider."""
+    has_owner = at(requester, "metadata", "ownerReferences")
+    if has_owner and _users_labels(requester).items() <= objects.labels(patched).items():
+        raise ValueError(
+            "the patch should change a label, or the requester's owner would adopt the provider"
+        )
+
+
+def _use_requesters_gpus(spec: Object, main_container: Object, indices: list[int]) -> None:
+    """Point the main container at the GPUs with these indices, and make the Pod request none."""
+    variables = {
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, indices)),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # With this order, CUDA's indices are NVML's.
     }
-    with suppress(ValueError, AttributeError):
-        mapped = json.loads(facts.gpu_map.get(node, "{}"))
-        known = {key: index for key, index in mapped.items() if type(index) is int} | known
-    if unknown := [key for key in gpus if key not in known]:
-        source = f"the ConfigMap {names.GPU_MAP} nor a launcher"
-        raise ValueError(f"neither {source} gives the index of {unknown[0]} on the node {node}")
-    return ",".join(str(known[key]) for key in gpus)
+    env = [entry for entry in main_container.get("env", []) if entry["name"] not in variables]
+    env += [{"name": name, "value": value} for name, value in variables.items()]
+    main_container["env"] = env
+    for container in objects.all_containers(spec):
+        for section in ("requests", "limits"):
+            if container is main_container or at(container, "resources", section, names.GPU):
+                container.setdefault("resources", {}).setdefault(section, {})[names.GPU] = "0"
+
+
+def _gpu_indices(view: ClusterView, node: str, gpus: tuple[str, ...]) -> list[int]:
+    """Look up each GPU's index, from the node's launcher or else from the gpu-map ConfigMap."""
+    indices: dict[str, int] = {}
+    with suppress(ValueError, AttributeError):  # An entry that is no JSON object counts as empty.
+        mapped = json.loads(view.gpu_map.get(node, "{}"))
+        indices = {uuid: index for uuid, index in mapped.items() if type(index) is int}
+    for uuid in gpus:
+        gpu = view.observed.gpus.get(uuid)
+        if gpu and gpu.node == node:
+            indices[uuid] = gpu.index
+        elif uuid not in indices:
+            raise ValueError(
+                f"neither the ConfigMap {names.GPU_MAP} nor a launcher gives the index of {uuid} "
+                f"on the node {node}; add it to the ConfigMap"
+            )
+    return [indices[uuid] for uuid in gpus]

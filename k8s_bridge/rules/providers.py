@@ -1,93 +1,113 @@
-"""Keeping a provider's labels true, and the providers of engines that no requester holds."""
+"""Decides about the providers that no requester holds, and keeps any provider's labels true.
+
+Every engine under a launcher has a provider Pod, even one that only the gateway uses. So `kubectl`
+shows all engines, and deleting a provider stops its engine.
+"""
 
 from collections.abc import Mapping
 
 from fma_ray.protocol.bridge import ObservedEngine
 from fma_ray.protocol.engine import EngineState
-from k8s_bridge import names, objects
-from k8s_bridge.objects import Object
-from k8s_bridge.rules import direct, holdings, mirror, steps
-from k8s_bridge.rules.facts import Facts
-from k8s_bridge.rules.mirror import Serving
-from k8s_bridge.rules.steps import Create, Decision, Patch, Step
+from k8s_bridge import names, roles
+from k8s_bridge.kube import objects
+from k8s_bridge.kube.objects import Object
+from k8s_bridge.rules import external_engines, gpu_accounting, launcher_backed, steps
+from k8s_bridge.rules.cluster_view import ClusterView
+from k8s_bridge.rules.launcher_backed import ServedConfig
+from k8s_bridge.rules.steps import CreatePod, Decision, PatchObject, Step
 
 
-def decide(facts: Facts, engine_id: str) -> Decision:
-    """A provider that is bound, or about to be, is its requester's business."""
-    engine, provider = facts.snapshot.engines.get(engine_id), facts.providers.get(engine_id)
+def decide(view: ClusterView, engine_id: str) -> Decision:
+    """Return the next steps for an engine's provider, unless it is bound or about to be."""
+    engine = view.observed.engines.get(engine_id)
+    provider = view.providers.get(engine_id)
     if provider is None:
-        if engine_id in facts.engines_to_stop:
-            return Decision(engines_to_stop=engine_id)
-        if (
-            not engine
-            or engine.external
-            or engine.reservation
-            or engine.state is EngineState.STOPPING
-        ):
-            return Decision()
-        if facts.node_is_gone(engine.node):
-            return Decision()
-        pod = mirror.new_pod(facts, engine_id, engine.model, engine.node, engine.devices)
-        holdings.annotate(facts, pod, holdings.for_share(facts, engine.node, engine.fraction))
-        return Decision([Create(pod)])
-    if objects.bound_to(provider):
+        if engine_id in view.orphaned_engines:
+            return Decision(engine_to_stop=engine_id)
+        return Decision(_create_provider(view, engine_id, engine) if engine else [])
+    if roles.requester_uid(provider):
         return Decision()
-    if objects.deleted_at_s(provider):
-        return Decision(
-            [*steps.amend(provider, finalizers={names.PROVIDER: False})], engines_to_stop=engine_id
-        )
-    is_direct, node = objects.is_direct(provider), objects.node_of(provider)
-    if node and node not in facts.nodes:
-        return Decision(steps.delete(provider, at_once=True))
-    if is_direct and (objects.is_going(provider) or direct.is_broken(provider)):
-        return Decision(steps.delete(provider))
-    if not (engine or is_direct):
-        return Decision(steps.delete(provider))
-    todo: list[Step] = [
-        *mark(provider, engine, serving=False, labels={names.DUAL: None}, held=False)
-    ]
-    if is_direct:
-        return Decision(todo + direct.drive(facts, provider, engine))
-    stop = mirror.telling(provider, engine, serving=False)
-    todo = mirror.keep_secret(provider, engine) or todo
-    return Decision(todo + ([stop] if stop and not facts.done(stop) else []))
+    if objects.is_terminating(provider):
+        patch = steps.remove_finalizer(provider, names.PROVIDER_FINALIZER)
+        return Decision(patch, engine_to_stop=engine_id)
+    node = objects.node_of(provider)
+    if node and node not in view.nodes:
+        return Decision(steps.delete_pod(provider, force=True))
+    if _has_lost_its_engine(provider, engine):
+        return Decision(steps.delete_pod(provider))
+    return Decision(_keep_idle(view, provider, engine))
 
 
-def mark(
+def patch_state(
     provider: Object,
     engine: ObservedEngine | None,
     *,
     serving: bool,
     labels: Mapping[str, str | None] | None = None,
     annotations: Mapping[str, str | None] | None = None,
-    held: bool | None = None,
-) -> list[Patch]:
-    """Say what its engine is doing. The config's own labels are on only while it is `serving`."""
-    config = Serving.of(provider)
-    wanted_labels = {key: value if serving else None for key, value in config.labels.items()}
-    wanted_notes = {key: value if serving else None for key, value in config.annotations.items()}
+    finalizer: bool | None = None,
+) -> list[PatchObject]:
+    """Return the patch that shows on a provider what its engine is doing.
+
+    Services select a provider by the labels and annotations of its InferenceServerConfig, so it has
+    those only while it is `serving`. `labels`, `annotations` and `finalizer` join the same patch.
+    """
+    config = ServedConfig.of(provider)
+    wanted_labels = _present_if(serving, config.labels)
+    wanted_annotations = _present_if(serving, config.annotations)
     if engine:
         wanted_labels[names.SLEEPING] = "true" if engine.state is EngineState.ASLEEP else "false"
-        wanted_notes[names.ACCELERATORS] = ",".join(engine.devices)
-    if engine and engine.node:
-        wanted_labels[names.NODE_NAME] = objects.label_value(engine.node)
-    return steps.amend(
+        wanted_annotations[names.ACCELERATORS] = ",".join(engine.devices)
+        if engine.node:
+            wanted_labels[names.NODE_NAME] = objects.label_value(engine.node)
+    return steps.patch_metadata(
         provider,
         labels={**wanted_labels, **(labels or {})},
-        annotations={**wanted_notes, **(annotations or {})},
-        finalizers={} if held is None else {names.PROVIDER: held},
-        exactly_as_seen=True,
+        annotations={**wanted_annotations, **(annotations or {})},
+        finalizers={} if finalizer is None else {names.PROVIDER_FINALIZER: finalizer},
+        only_if_unchanged=True,
     )
 
 
-def is_marked_serving(provider: Object) -> bool:
-    config = Serving.of(provider)
-    labelled = config.labels.keys() & objects.labels(provider).keys()
-    return bool(labelled or config.annotations.keys() & objects.annotations(provider).keys())
+def has_serving_metadata(provider: Object) -> bool:
+    """Return whether the provider has any label or annotation that it has only while serving."""
+    config = ServedConfig.of(provider)
+    labels = config.labels.keys() & objects.labels(provider).keys()
+    annotations = config.annotations.keys() & objects.annotations(provider).keys()
+    return bool(labels or annotations)
 
 
-def is_outdated(facts: Facts, provider: Object) -> bool:
-    if objects.is_direct(provider):
-        return False
-    config = facts.configs.get(objects.annotations(provider).get(names.MODEL, ""))
-    return not (config and config.model and config.model.revision == Serving.of(provider).revision)
+def _create_provider(view: ClusterView, engine_id: str, engine: ObservedEngine) -> list[Step]:
+    if engine.external or engine.reservation:  # `binding` creates the providers of these.
+        return []
+    if engine.state is EngineState.STOPPING or view.node_is_gone(engine.node):
+        return []
+    pod = launcher_backed.new_pod(
+        view, engine_id=engine_id, model=engine.model, node=engine.node, gpus=engine.devices
+    )
+    portion = gpu_accounting.engine_portion(view, engine)
+    gpu_accounting.add_fraction_annotations(view, pod, portion)
+    return [CreatePod(pod)]
+
+
+def _has_lost_its_engine(provider: Object, engine: ObservedEngine | None) -> bool:
+    if roles.is_direct(provider):
+        return objects.is_ending(provider) or external_engines.has_crashed(provider)
+    return engine is None
+
+
+def _keep_idle(view: ClusterView, provider: Object, engine: ObservedEngine | None) -> list[Step]:
+    """Return the steps that keep an unbound provider out of service, with true labels."""
+    patch = patch_state(provider, engine, serving=False, labels={names.DUAL: None}, finalizer=False)
+    if roles.is_direct(provider):
+        return [*patch, *external_engines.sync_state(view, provider, engine)]
+    todo: list[Step] = []
+    todo += launcher_backed.sync_secret(provider, engine) or patch
+    stop_call = launcher_backed.set_forwarding_call(provider, engine, forwarding=False)
+    if stop_call and not view.succeeded(stop_call):
+        todo.append(stop_call)
+    return todo
+
+
+def _present_if(condition: bool, metadata: Mapping[str, str]) -> dict[str, str | None]:
+    return {key: value if condition else None for key, value in metadata.items()}

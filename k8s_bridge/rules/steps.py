@@ -1,135 +1,211 @@
-"""What a rule wants done. Steps run side by side, and the rule is asked again as each ends."""
+"""What a rule returns: a `Decision`, and the steps in it.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+A rule lists the steps that are still needed, not a sequence. Steps with different targets run
+concurrently, and the rule is asked again whenever one ends. To order two steps, a rule returns the
+second only once it can see the effect of the first.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum, auto
 
 from fma_ray.protocol.bridge import ReservationRequested
-from k8s_bridge import kinds, objects
-from k8s_bridge.kinds import Kind
-from k8s_bridge.objects import Object
+from k8s_bridge.kube import kinds, objects
+from k8s_bridge.kube.kinds import Kind
+from k8s_bridge.kube.objects import Object
 
 
 @dataclass(frozen=True)
-class Create:
+class CreatePod:
+    """Create a Pod in the bridge's namespace."""
+
     pod: Object
 
+    @property
+    def target(self) -> Hashable:
+        return objects.name(self.pod)
 
-@dataclass(frozen=True)
-class Patch:
+
+@dataclass(frozen=True, kw_only=True)
+class PatchObject:
+    """Patch an object, or with `status`, its status subresource."""
+
     kind: Kind
     name: str
     body: Object | list[Object]  # A list is a JSON Patch.
     status: bool = False
 
+    @property
+    def target(self) -> Hashable:
+        return self.name
 
-@dataclass(frozen=True)
-class Delete:
+
+@dataclass(frozen=True, kw_only=True)
+class DeletePod:
+    """Delete a Pod, provided that it still has this UID and resource version."""
+
     name: str
     uid: str
     version: str
-    at_once: bool = False  # Its node is gone, so no kubelet will finish the job.
+    force: bool = False  # Skip the grace period, for a Pod whose node and kubelet are gone.
+
+    @property
+    def target(self) -> Hashable:
+        return self.name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PutSecret:
+    """Create or replace a Secret, and then apply the patch that records that it was written."""
+
     secret: Object = field(repr=False)
-    then: Patch
+    then: PatchObject
+
+    @property
+    def target(self) -> Hashable:
+        return self.then.target
 
 
-@dataclass(frozen=True)
-class Call:
-    """A request to a Pod. Its answer is remembered under the Pod's UID and the topic."""
+class CallTopic(Enum):
+    """What a call is about. For each Pod, only the latest result on each topic is remembered."""
 
-    pod: str
-    topic: str
-    restarts: int  # A container that has restarted has forgotten what it was told.
+    GPUS = auto()
+    GPU_MEMORY = auto()
+    READINESS = auto()
+    FORWARDING = auto()
+    SLEEP_STATE = auto()
+    SERVER_PATCH = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PodCall:
+    """A step that changes no Kubernetes object, so that its result has to be remembered.
+
+    A rule finds the result by building an equal call and passing it to `ClusterView.result_of`.
+    """
+
+    pod_uid: str
+    topic: CallTopic
+
+    @property
+    def target(self) -> Hashable:
+        return self.pod_uid, self.topic
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpCall(PodCall):
+    """Send one HTTP request to a Pod."""
+
     method: str
     url: str
     token: str = field(default="", repr=False)
+    # A restarted container has forgotten what it was told. This makes it a new call, to be redone.
+    restart_count: int
 
 
-@dataclass(frozen=True)
-class Power(Call):
-    """Have a direct provider's server asleep, or awake. `url` is its root."""
+@dataclass(frozen=True, kw_only=True)
+class SetSleepState(PodCall):
+    """Put a direct provider's server to sleep, or wake it."""
 
-    engine: str = ""
-    asleep: bool = False
+    topic: CallTopic = CallTopic.SLEEP_STATE
+    engine_id: str
+    base_url: str
+    asleep: bool
+    restart_count: int  # It has the same purpose as in `HttpCall`.
 
 
-@dataclass(frozen=True)
-class Render:
-    """Have the API server apply `patch` to `template`. Remembered as a Call is."""
+@dataclass(frozen=True, kw_only=True)
+class DryRunPatch(PodCall):
+    """Have the API server apply a requester's server patch to a Pod template.
 
-    pod: str
-    topic: str
-    requester: str
+    The result's value is the patched template, or a `PatchRejection`.
+    """
+
+    topic: CallTopic = CallTopic.SERVER_PATCH
+    owner: Object  # A reference to the requester.
     template: Object
     patch: Object
 
 
-Question = Call | Render
-Step = Create | Patch | Delete | PutSecret | Question
+@dataclass(frozen=True)
+class PatchRejection:
+    """Why the API server found a server patch invalid."""
+
+    reason: str
+
+
+Step = CreatePod | PatchObject | DeletePod | PutSecret | HttpCall | SetSleepState | DryRunPatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallResult:
+    """The outcome of the latest attempt at a `PodCall`."""
+
+    call: PodCall
+    value: object
+    error: str | None
+    first_tried_at_s: float  # When the first attempt began, of those since the last success.
+    failing_for_s: float  # From `first_tried_at_s` to the end of this attempt. It is 0 on success.
 
 
 @dataclass(frozen=True)
-class Answer:
-    question: Question
-    value: object = None
-    error: str | None = None
-    failing_s: float = 0.0  # From when the first of a run of failures was asked.
-    asked_at_s: float = 0.0
-
-
-@dataclass
 class Decision:
-    steps: list[Step] = field(default_factory=list)
-    reservation: ReservationRequested | None = None
-    engines_to_stop: str | None = None  # An engine to stop.
-    again_in_s: float | None = None
+    """What a rule wants for one key of a work queue."""
+
+    steps: Sequence[Step] = ()
+    _: KW_ONLY
+    reservation: ReservationRequested | None = None  # None withdraws the requester's reservation.
+    engine_to_stop: str | None = None
+    requeue_after_s: float | None = None
 
 
-def lane(step: Step) -> object:
-    """Steps in one lane run one after another: the writes to an object, or the calls on a topic."""
-    match step:
-        case Call() | Render():
-            return step.pod, step.topic
-        case Create():
-            return objects.name(step.pod)
-        case PutSecret():
-            return step.then.name
-    return step.name
-
-
-def delete(pod: Object, *, at_once: bool = False) -> list[Step]:
-    meta = pod["metadata"]
-    if "deletionTimestamp" in meta and not (at_once and meta.get("deletionGracePeriodSeconds")):
+def delete_pod(pod: Object, *, force: bool = False) -> list[DeletePod]:
+    """Return the step that deletes a Pod, or nothing if that has been done."""
+    metadata = pod["metadata"]
+    shortens_grace_period = force and metadata.get("deletionGracePeriodSeconds")
+    if objects.is_terminating(pod) and not shortens_grace_period:
         return []
-    return [Delete(meta["name"], meta["uid"], meta["resourceVersion"], at_once)]
+    version = metadata["resourceVersion"]
+    return [DeletePod(name=objects.name(pod), uid=objects.uid(pod), version=version, force=force)]
 
 
-def amend(
+def patch_metadata(
     pod: Object,
     *,
     labels: Mapping[str, str | None] | None = None,
     annotations: Mapping[str, str | None] | None = None,
     finalizers: Mapping[str, bool] | None = None,
-    exactly_as_seen: bool = False,
-) -> list[Patch]:
-    """One write of what differs, or none. None removes a key."""
+    only_if_unchanged: bool = False,
+) -> list[PatchObject]:
+    """Return one patch that gives a Pod this metadata, or nothing if it has it already.
+
+    A label or an annotation that is None is removed, and so is a finalizer that is False. With
+    `only_if_unchanged`, the patch fails if the Pod has changed since it was cached.
+    """
     changes: Object = {}
     for section, wanted in (("labels", labels), ("annotations", annotations)):
-        present = objects.at(pod, "metadata", section) or {}
-        if differing := {k: v for k, v in (wanted or {}).items() if present.get(k) != v}:
+        current = objects.at(pod, "metadata", section) or {}
+        differing = {
+            key: value for key, value in (wanted or {}).items() if current.get(key) != value
+        }
+        if differing:
             changes[section] = differing
-    for finalizer, keep in (finalizers or {}).items():
-        has = finalizer in objects.finalizers(pod)
-        if has and not keep:
+    for finalizer, is_wanted in (finalizers or {}).items():
+        is_present = finalizer in objects.finalizers(pod)
+        if is_present and not is_wanted:
             changes["$deleteFromPrimitiveList/finalizers"] = [finalizer]
-        elif keep and not has and objects.deleted_at_s(pod) is None:
+        # The API server refuses a new finalizer on a terminating object.
+        elif is_wanted and not is_present and not objects.is_terminating(pod):
             changes["finalizers"] = [finalizer]
     if not changes:
         return []
-    changes["uid"] = objects.uid(pod)  # It cannot change, so a namesake refuses the patch.
-    if exactly_as_seen:
+    # A UID is immutable, so the patch fails on a newer Pod with the same name.
+    changes["uid"] = objects.uid(pod)
+    if only_if_unchanged:
         changes["resourceVersion"] = pod["metadata"]["resourceVersion"]
-    return [Patch(kinds.POD, objects.name(pod), {"metadata": changes})]
+    return [PatchObject(kind=kinds.POD, name=objects.name(pod), body={"metadata": changes})]
+
+
+def remove_finalizer(pod: Object, finalizer: str) -> list[PatchObject]:
+    """Return the patch that removes a finalizer, or nothing if the Pod does not have it."""
+    return patch_metadata(pod, finalizers={finalizer: False})

@@ -1,1 +1,5 @@
-"""Sharing GPUs with the cluster, as the KAI Scheduler does. All of it is pure."""
+"""The arithmetic of GPUs that several Pods share, through KAI Scheduler or through DRA.
+
+The results have to agree with KAI's own, so these modules follow its rules and its rounding even
+where simpler ones would do. They do no I/O.
+"""

@@ -1,153 +1,193 @@
-"""Whole-GPU placeholders, which show a cluster autoscaler the fractional Pods that wait."""
+"""Plans scaling Pods, which make a cluster autoscaler add nodes for pending fractional Pods.
+
+An autoscaler does not understand a fraction in an annotation, so it adds no node for such a Pod.
+A scaling Pod stands in for one, its *source*, and requests whole GPUs. The fractions are packed to
+find how many whole GPUs they need, so not every source gets a scaling Pod.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import NamedTuple
 
 from fma_ray.capacity.packing import gpus_needed
 from fma_ray.config.schema import ScalingPods
-from k8s_bridge import names, objects
-from k8s_bridge.objects import Object, at, each
-from k8s_bridge.sharing import allotment, fractions, quantities
+from k8s_bridge import names
+from k8s_bridge.kube import objects
+from k8s_bridge.kube.objects import Object, at, list_at
+from k8s_bridge.sharing import fractions, portions, quantities
 
-COOL_DOWN_S = 60
+# No scaling Pod is created for this long after one was deleted. In that time, the autoscaler may be
+# removing a node, or the source may be about to use one.
+COOLDOWN_S = 60
 UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
-_MOST_DEVICES = 64
+_MAX_DEVICES = 64  # A source that asks for more GPUs than this is ignored.
+_SMALLEST_FRACTION = Fraction(1, 100)  # A fraction that rounds to 0 counts as this.
+_PLACEMENT_FIELDS = ("affinity", "tolerations", "nodeSelector")
 
 
-@dataclass
-class Pass:
+@dataclass(kw_only=True)
+class ScalingPlan:
+    """The changes that the scaling Pods need."""
+
     delete: list[Object] = field(default_factory=list)
     create: list[Object] = field(default_factory=list)
-    mark: list[Object] = field(default_factory=list)  # As unschedulable.
-    cooling_s: int = 0
+    mark_unschedulable: list[Object] = field(default_factory=list)
+    cooldown_left_s: int = 0
 
 
-def one_pass(
+class _GpuNeed(NamedTuple):
+    """A source needs `fraction` of each of `devices` GPUs."""
+
+    fraction: Fraction
+    devices: int
+
+
+def plan(
     sources: Sequence[Object],
     pods: Iterable[Object],
     settings: ScalingPods,
-    image: str,
     *,
-    card_bytes: int | None,
-    deleted_at_s: float | None,
+    image: str,
+    gpu_bytes: int | None,
+    last_deletion_s: float | None,
     now_s: float,
-    refused: Collection[str] = (),
-) -> Pass:
-    """`sources` are Pods of any namespace, and `pods` those of ours. Only our own are touched.
+    rejected_sources: Collection[str] = (),
+) -> ScalingPlan:
+    """Return the changes that bring the scaling Pods among `pods` in line with `sources`.
 
-    The sources whose UIDs are in `refused` could get no placeholder, so others stand for them.
+    Sources may be in any namespace, and are never changed. `gpu_bytes` is the size of the largest
+    GPU, if known. The API server has refused the scaling Pods of the UIDs in `rejected_sources`, so
+    other sources get one in their place.
     """
-    by_uid = {objects.uid(source): source for source in sources}
-    ours = [
-        p for p in pods if names.SCALING_FOR in objects.labels(p) and not objects.deleted_at_s(p)
-    ]
-    result = Pass(
-        delete=[
-            pod
-            for pod in ours
-            if not is_needed(pod, by_uid.get(objects.labels(pod)[names.SCALING_FOR]))
-        ],
-        cooling_s=max(0, COOL_DOWN_S - (int(now_s) - int(deleted_at_s))) if deleted_at_s else 0,
-    )
-    kept = [pod for pod in ours if pod not in result.delete]
-    result.mark = [pod for pod in kept if not (objects.node_of(pod) or _scheduled(pod))]
-    # After a deletion the autoscaler may be taking a node away, or the source about to use one.
-    if result.delete or result.cooling_s:
-        return result
-    counted = [
-        (source, want) for source in sources if (want := want_of(source, settings, card_bytes))
-    ]
-    needed = gpus_needed(want for _, want in counted)
-    sizes = [
-        int(at(pod["spec"]["containers"][0], "resources", "requests", names.GPU) or 0)
-        for pod in kept
-    ]
-    shown = {objects.labels(pod)[names.SCALING_FOR] for pod in kept} | set(refused)
-    for source, (_, devices) in counted:
-        if objects.uid(source) not in shown and (
-            needed > sum(sizes) or devices > max(sizes, default=0)
-        ):
-            result.create.append(placeholder(source, devices, image))
-            sizes.append(devices)
+    sources_by_uid = {objects.uid(source): source for source in sources}
+    result = ScalingPlan()
+    if last_deletion_s:
+        result.cooldown_left_s = max(0, COOLDOWN_S - (int(now_s) - int(last_deletion_s)))
+    kept = []
+    for pod in pods:
+        if names.SCALING_FOR not in objects.labels(pod) or objects.is_terminating(pod):
+            continue
+        if not _is_still_needed(pod, sources_by_uid.get(_source_uid(pod))):
+            result.delete.append(pod)
+            continue
+        kept.append(pod)
+        if not (objects.node_of(pod) or _scheduled_condition(pod)):
+            result.mark_unschedulable.append(pod)
+    if not (result.delete or result.cooldown_left_s):
+        needs = [(source, _need_of(source, settings, gpu_bytes)) for source in sources]
+        counted = [(source, need) for source, need in needs if need]
+        result.create = _missing_pods(counted, kept, rejected_sources, image)
     return result
 
 
-def want_of(
-    pod: Object, settings: ScalingPods, card_bytes: int | None
-) -> tuple[Fraction, int] | None:
-    """Its part of a GPU and on how many, if it counts."""
-    if objects.node_of(pod) or objects.is_going(pod) or not _is_unschedulable(pod):
-        return None
-    with suppress(ValueError):  # KAI will not schedule it either.
-        request = (
-            fractions.parse(pod) if at(pod, "spec", "schedulerName") == settings.scheduler else None
-        )
-        if request is None or request.devices > _MOST_DEVICES:
-            return None
-        part = allotment.portion(request.fraction or Fraction(1)) or Fraction(1, 100)
-        if request.request_bytes:
-            guess = Fraction(str(settings.memory_ratio))
-            part = (
-                min(Fraction(1), Fraction(request.request_bytes, card_bytes))
-                if card_bytes
-                else guess
-            )
-        return part, request.devices
-    return None
-
-
-def is_needed(pod: Object, source: Object | None) -> bool:
-    if objects.is_going(pod) or source is None or objects.is_going(source):
-        return False
-    return _is_unschedulable(source) or not _scheduled(source)
-
-
-def placeholder(source: Object, devices: int, image: str) -> Object:
-    name, namespace, uid = (source["metadata"][key] for key in ("name", "namespace", "uid"))
-    requests = {names.GPU: str(devices)}
-    for resource, scale, unit in (("cpu", 1000, "m"), ("memory", 1, "")):
-        asked = (
-            at(c, "resources", "requests", resource) or 0 for c in source["spec"]["containers"]
-        )
-        if total := int(quantities.total(asked) * scale):
-            requests[resource] = f"{total}{unit}"
+def new_pod(source: Object, gpu_count: int, image: str) -> Object:
+    """Return a scaling Pod that could run wherever `source` could, and exits at once if it does."""
+    name = objects.name(source)
+    namespace = source["metadata"]["namespace"]
     container = {
         "name": "scaling-pod",
         "image": image,
         "imagePullPolicy": "IfNotPresent",
         "command": ["true"],
-        "resources": {"requests": requests, "limits": {names.GPU: str(devices)}},
+        "resources": {
+            "requests": {names.GPU: str(gpu_count)} | _cpu_and_memory_requests(source),
+            "limits": {names.GPU: str(gpu_count)},
+        },
         "securityContext": names.UNPRIVILEGED,
-    }
-    copied = {
-        key: source["spec"][key]
-        for key in ("affinity", "tolerations", "nodeSelector")
-        if key in source["spec"]
     }
     spec = {
         "containers": [container],
         "restartPolicy": "OnFailure",
         "serviceAccountName": "scaling-pod",
     }
-    labels = {
-        "app": "scaling-pod",
-        "shared-gpu-pod-name": objects.label_value(name),
-        "shared-gpu-pod-namespace": namespace,
-        names.SCALING_FOR: uid,
-    }
-    # With its source's UID, since a-b/c and a/b-c would otherwise have one name.
+    spec |= {key: source["spec"][key] for key in _PLACEMENT_FIELDS if key in source["spec"]}
+    # The name ends in a digest of the UID, since the sources a-b/c and a/b-c have the same slug.
+    slug = objects.slug(f"{namespace}-{name}", 52)
     metadata = {
-        "name": f"{objects.slug(f'{namespace}-{name}', 52)}-{objects.digest(uid, 10)}",
-        "labels": labels,
+        "name": f"{slug}-{objects.digest(objects.uid(source), 10)}",
+        "labels": {
+            "app": "scaling-pod",
+            "shared-gpu-pod-name": objects.label_value(name),
+            "shared-gpu-pod-namespace": namespace,
+            names.SCALING_FOR: objects.uid(source),
+        },
     }
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec | copied}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
-def _scheduled(pod: Object) -> Object | None:
-    return next((c for c in each(pod, "status", "conditions") if c["type"] == "PodScheduled"), None)
+def _missing_pods(
+    needs: list[tuple[Object, _GpuNeed]],
+    existing: list[Object],
+    rejected_sources: Collection[str],
+    image: str,
+) -> list[Object]:
+    """Return new scaling Pods, until they cover all the packed needs and the widest single one."""
+    total_gpus = gpus_needed(need for _, need in needs)
+    gpu_counts = [
+        int(at(pod["spec"]["containers"][0], "resources", "requests", names.GPU) or 0)
+        for pod in existing
+    ]
+    skipped = {*map(_source_uid, existing), *rejected_sources}
+    created = []
+    for source, need in needs:
+        is_covered = total_gpus <= sum(gpu_counts) and need.devices <= max(gpu_counts, default=0)
+        if not is_covered and objects.uid(source) not in skipped:
+            created.append(new_pod(source, need.devices, image))
+            gpu_counts.append(need.devices)
+    return created
+
+
+def _need_of(source: Object, settings: ScalingPods, gpu_bytes: int | None) -> _GpuNeed | None:
+    """Return what a source needs, or None unless a new node would get it scheduled by KAI."""
+    if objects.node_of(source) or objects.is_ending(source) or not _is_unschedulable(source):
+        return None
+    if at(source, "spec", "schedulerName") != settings.scheduler:
+        return None
+    try:
+        request = fractions.parse(source)
+    except ValueError:
+        return None
+    if request is None or request.devices > _MAX_DEVICES:
+        return None
+    if not request.request_bytes:
+        fraction = portions.round_like_kai(request.fraction or Fraction(1)) or _SMALLEST_FRACTION
+    elif gpu_bytes:
+        fraction = min(Fraction(1), Fraction(request.request_bytes, gpu_bytes))
+    else:  # No node shows the size of a GPU, so the config's estimate is used.
+        fraction = Fraction(str(settings.memory_ratio))
+    return _GpuNeed(fraction=fraction, devices=request.devices)
+
+
+def _is_still_needed(scaling_pod: Object, source: Object | None) -> bool:
+    if objects.is_ending(scaling_pod) or source is None or objects.is_ending(source):
+        return False
+    return _is_unschedulable(source) or not _scheduled_condition(source)
+
+
+def _cpu_and_memory_requests(source: Object) -> dict[str, str]:
+    def total(resource: str) -> Fraction:
+        return quantities.total(
+            at(container, "resources", "requests", resource) or 0
+            for container in source["spec"]["containers"]
+        )
+
+    requests = {}
+    if millicores := int(total("cpu") * 1000):
+        requests["cpu"] = f"{millicores}m"
+    if memory_bytes := int(total("memory")):
+        requests["memory"] = str(memory_bytes)
+    return requests
+
+
+def _source_uid(scaling_pod: Object) -> str:
+    return objects.labels(scaling_pod)[names.SCALING_FOR]
+
+
+def _scheduled_condition(pod: Object) -> Object | None:
+    conditions = list_at(pod, "status", "conditions")
+    return next((each for each in conditions if each["type"] == "PodScheduled"), None)
 
 
 def _is_unschedulable(pod: Object) -> bool:
-    return UNSCHEDULABLE.items() <= (_scheduled(pod) or {}).items()
+    return UNSCHEDULABLE.items() <= (_scheduled_condition(pod) or {}).items()

@@ -1,6 +1,7 @@
-"""A kubelet for some Nodes. Each Pod gets a loopback address and GPUs, and is run and probed.
+"""A double for the kubelets of some Nodes, which runs and probes one namespace's Pods.
 
-Its first container's command runs as a process; or, if `inline`, as the same code in this one.
+Each Pod gets a loopback address of its own and GPUs from its node. Only its first container runs,
+without any isolation.
 """
 
 import asyncio
@@ -8,167 +9,198 @@ import base64
 import secrets
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import aiohttp
 from aiohttp import web
 
 from fma_ray.tasks import Tasks, until
-from k8s_bridge import kinds, names, objects
-from k8s_bridge.api import STRATEGIC, ApiError
-from k8s_bridge.cache import Cache
+from k8s_bridge import names
+from k8s_bridge.kube import kinds, objects
+from k8s_bridge.kube.api import STRATEGIC_MERGE_PATCH, ApiClient, ApiError
+from k8s_bridge.kube.informer import Informer
+from k8s_bridge.kube.objects import Object, at
 from k8s_bridge.programs.provider import Provider
-from k8s_bridge.programs.requester import Stub
+from k8s_bridge.programs.requester import RequesterStub
 from k8s_bridge.sharing import fractions
 from testkit.doubles import own_server
 from testkit.processes import environment
 
 
-class Kubelet:
-    def __init__(self, api, folder, *, inline=False, probe_s=0.03):
-        self.api, self.folder, self.inline, self.probe_s = api, folder, inline, probe_s
-        self.free_gpus = {}  # By node.
-        self.pods = Cache(api, kinds.POD, self._pod_changed)
-        self.secrets = Cache(api, kinds.SECRET, self._secret_changed)
-        self.crashes = {}  # By Pod: set one to have its container restart.
-        self.running_at = {}  # By Pod: when we began to report it so.
-        self.stubs = {}  # By Pod, if inline.
-        self._changed, self._tasks = {}, Tasks()
+@dataclass(kw_only=True)
+class _AdmittedPod:
+    """A Pod that the kubelet has begun to run."""
 
-    async def __aenter__(self):
+    name: str
+    uid: str
+    node: str
+    container: Object
+    address: str
+    changed: asyncio.Event
+    restart_count: int = 0
+
+
+class Kubelet:
+    """Runs the Pods that are scheduled on the nodes that were added with `add_node`.
+
+    A container's command runs as a process or, with `inline`, as the same code in this process,
+    which is much faster. An unready Pod is probed every `probe_s`, and a ready one less often.
+    """
+
+    def __init__(
+        self, api: ApiClient, directory: Path, *, inline: bool = False, probe_s: float = 0.03
+    ) -> None:
+        self.pods = Informer(api, kinds.POD, self._on_pod)
+        # These two are keyed by the Pod's name.
+        self.running_at: dict[str, float] = {}  # When it first ran, by `time.perf_counter`.
+        self.stubs: dict[str, RequesterStub] = {}  # Only inline requesters have an entry.
+        self._api = api
+        self._directory = directory
+        self._inline = inline
+        self._probe_s = probe_s
+        self._secrets = Informer(api, kinds.SECRET, self._on_secret)
+        self._free_gpus: dict[str, list[str]] = {}  # By node.
+        self._crashes: dict[str, asyncio.Event] = {}  # By Pod name.
+        self._admitted: dict[str, _AdmittedPod] = {}  # By UID.
+        self._tasks = Tasks()
+
+    async def __aenter__(self) -> Self:
         self._http = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(2), connector=aiohttp.TCPConnector(limit=0)
         )
-        for cache in (self.pods, self.secrets):
-            self._tasks.spawn(cache.run())
-            await cache.synced.wait()
+        for informer in (self.pods, self._secrets):
+            self._tasks.spawn(informer.run())
+            await informer.synced.wait()
         return self
 
-    async def __aexit__(self, *_):
+    async def __aexit__(self, *_: object) -> None:
         await self._tasks.cancel()
         await self._http.close()
 
-    async def add_node(self, name, gpus, labels=None):
-        self.free_gpus[name] = list(gpus)
-        room = {"cpu": "64", "memory": "64Gi", "pods": "110", names.GPU: str(len(gpus))}
-        metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}}
-        status = {
-            "capacity": room,
-            "allocatable": room,
-            "conditions": [{"type": "Ready", "status": "True"}],
+    async def add_node(self, name: str, gpu_ids: Sequence[str], labels: Mapping[str, str]) -> None:
+        self._free_gpus[name] = list(gpu_ids)
+        capacity = {"cpu": "64", "memory": "64Gi", "pods": "110", names.GPU: str(len(gpu_ids))}
+        node = {
+            "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name, **labels}},
+            "status": {
+                "capacity": capacity,
+                "allocatable": capacity,
+                "conditions": [{"type": "Ready", "status": "True"}],
+            },
         }
-        await self.api.call("POST", kinds.NODE, "", {"metadata": metadata, "status": status})
+        await self._api.call("POST", kinds.NODE, body=node)
 
-    async def remove_node(self, name):
-        """Its Pods' programs end, and nobody reports it."""
-        del self.free_gpus[name]
-        for changed in self._changed.values():
-            changed.set()
-        await self.api.call("DELETE", kinds.NODE, name)
+    async def remove_node(self, name: str) -> None:
+        """Delete a Node as if its machine had vanished: its containers stop, unreported."""
+        del self._free_gpus[name]
+        for pod in self._admitted.values():
+            pod.changed.set()
+        await self._api.call("DELETE", kinds.NODE, name)
 
-    def _pod_changed(self, old, new):
-        uid = objects.uid(new or old)
-        if uid in self._changed:
-            self._changed[uid].set()
-        elif new and objects.node_of(new) in self.free_gpus:
-            self._changed[uid] = asyncio.Event()
-            self._tasks.spawn(self._run(new, self._changed[uid]))
+    def crash(self, pod_name: str) -> None:
+        """Make a Pod's container stop and be restarted."""
+        self._crashes[pod_name].set()
 
-    def _secret_changed(self, old, new):
-        if new:
-            (folder := self.folder / objects.name(new)).mkdir(exist_ok=True)
-            for key, value in new["data"].items():
-                (folder / key).write_bytes(base64.b64decode(value))
-
-    async def _run(self, pod, changed):
-        name, node, container = (
-            objects.name(pod),
-            objects.node_of(pod),
-            pod["spec"]["containers"][0],
-        )
-        address = ".".join(["127", *(str(2 + secrets.randbelow(250)) for _ in range(3))])
-        count, free = (
-            int(objects.at(container, "resources", "limits", names.GPU) or 0),
-            self.free_gpus[node],
-        )
-        while len(free) < count:  # The last holder is still ending.
-            await asyncio.sleep(0.01)
-        gpus, free[:] = free[:count], free[count:]
-        seen = gpus or free[: fractions.is_fractional(pod)]  # As KAI's binder would see to.
-        env = self._env(pod, container) | {
-            "POD_IP": address,
-            "NVIDIA_VISIBLE_DEVICES": ",".join(seen),
-        }
-
-        def wanted():
-            now = self.pods.items.get(name)
-            same = now and objects.uid(now) == objects.uid(pod)
-            return same and node in self.free_gpus and not objects.deleted_at_s(now)
-
-        restarts, crash = 0, self.crashes.setdefault(name, asyncio.Event())
-        while wanted():
-            crash.clear()
-            async with AsyncExitStack() as program:
-                await self._start(program, name, container["command"], env)
-                reported = None
-                self.running_at.setdefault(name, time.perf_counter())
-                while wanted() and not crash.is_set():
-                    ready = reported is not None and await self._probe(name, address, container)
-                    if ready != reported and await self._report(pod, address, ready, restarts):
-                        reported = ready
-                    changed.clear()
-                    await until(changed, changed.is_set, self.probe_s * (10 if ready else 1))
-            restarts += 1
-        free[:] = sorted(free + gpus)
-        if node in self.free_gpus:
-            options = {"gracePeriodSeconds": 0, "preconditions": {"uid": objects.uid(pod)}}
-            await self._report(pod, address, False, restarts - 1, phase="Succeeded")
-            with suppress(ApiError):
-                await self.api.call("DELETE", kinds.POD, name, options)
-
-    def _env(self, pod, container):
-        """There are no mounts, so a variable that names one is pointed at the real folder."""
-        volumes = {
-            v["name"]: objects.at(v, "secret", "secretName") for v in pod["spec"].get("volumes", [])
-        }
-        mounts = {m["mountPath"]: volumes[m["name"]] for m in container.get("volumeMounts", [])}
-        given = {entry["name"]: entry.get("value", "") for entry in container.get("env", [])}
-        return {k: str(self.folder / mounts[v]) if mounts.get(v) else v for k, v in given.items()}
-
-    async def _start(self, program, name, command, env):
-        if not self.inline:
-            path = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
-            with (self.folder / f"{name}.log").open("ab") as log:
-                process = await asyncio.create_subprocess_exec(
-                    *command, env=environment(**env, **path), stdout=log, stderr=log
-                )
-            program.push_async_callback(self._end, name, process)
-            return
-        if command == ["fma", "requester"]:
-            stub = self.stubs[name] = Stub(env)
-            apps = {
-                int(env.get("PROBES_PORT", 8080)): stub.probes,
-                int(env.get("SPI_PORT", 8081)): stub.admin,
-            }
-        elif command == ["fma", "provider"]:
-            apps = {int(env["PROVIDER_PORT"]): Provider(Path(env["PROVIDER_SECRET"])).app}
-        else:
-            apps = (
-                {own_server.PORT: own_server.application()}
-                if own_server.__name__ in command
-                else {}
+    def _on_pod(self, old: Object | None, new: Object | None) -> None:
+        uid = objects.uid(new or old or {})
+        if uid in self._admitted:
+            self._admitted[uid].changed.set()
+        elif new and objects.node_of(new) in self._free_gpus:
+            self._admitted[uid] = _AdmittedPod(
+                name=objects.name(new),
+                uid=uid,
+                node=objects.node_of(new),
+                container=new["spec"]["containers"][0],
+                address=_random_loopback_address(),
+                changed=asyncio.Event(),
             )
-        for port, app in apps.items():
-            runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-            await runner.setup()
-            program.push_async_callback(runner.cleanup)
-            await web.TCPSite(runner, env["POD_IP"], port).start()
+            self._tasks.spawn(self._run_pod(self._admitted[uid], new))
 
-    async def _end(self, name, process):
-        """A Pod that is being deleted has its grace period."""
-        pod = self.pods.items.get(name)
-        grace_s = objects.at(pod, "metadata", "deletionGracePeriodSeconds") or 0
+    def _on_secret(self, _old: Object | None, new: Object | None) -> None:
+        if new:
+            volume = self._directory / objects.name(new)
+            volume.mkdir(exist_ok=True)
+            for key, value in new["data"].items():
+                (volume / key).write_bytes(base64.b64decode(value))
+
+    async def _run_pod(self, pod: _AdmittedPod, manifest: Object) -> None:
+        free_gpus = self._free_gpus[pod.node]
+        gpu_count = int(at(pod.container, "resources", "limits", names.GPU) or 0)
+        while len(free_gpus) < gpu_count:  # The GPUs' previous holder is still terminating.
+            await asyncio.sleep(0.01)
+        gpus = free_gpus[:gpu_count]
+        del free_gpus[:gpu_count]
+        # KAI's binder would show a fractional Pod a GPU without taking it from the others.
+        visible_gpus = free_gpus[:1] if not gpus and fractions.is_fractional(manifest) else gpus
+        env = self._container_env(manifest, pod.container)
+        env |= {"POD_IP": pod.address, "NVIDIA_VISIBLE_DEVICES": ",".join(visible_gpus)}
+
+        while self._should_run(pod):
+            await self._run_container(pod, env)
+            if self._should_run(pod):
+                pod.restart_count += 1
+
+        free_gpus[:] = sorted(free_gpus + gpus)
+        if pod.node in self._free_gpus:
+            await self._report_status(pod, ready=False, phase="Succeeded")
+            options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}}
+            with suppress(ApiError):
+                await self._api.call("DELETE", kinds.POD, pod.name, options)
+
+    def _should_run(self, pod: _AdmittedPod) -> bool:
+        current = self.pods.items.get(pod.name)
+        if current is None or objects.uid(current) != pod.uid:
+            return False
+        return pod.node in self._free_gpus and not objects.is_terminating(current)
+
+    async def _run_container(self, pod: _AdmittedPod, env: dict[str, str]) -> None:
+        """Run and probe the container until it crashes or should stop."""
+        crash = self._crashes[pod.name] = asyncio.Event()
+        async with AsyncExitStack() as container:
+            start = self._start_inline if self._inline else self._start_process
+            await start(container, pod, env)
+            self.running_at.setdefault(pod.name, time.perf_counter())
+            reported_ready = None
+            while self._should_run(pod) and not crash.is_set():
+                # A container is always reported as unready first.
+                ready = reported_ready is not None and await self._probe(pod)
+                if ready != reported_ready and await self._report_status(pod, ready=ready):
+                    reported_ready = ready
+                pod.changed.clear()
+                interval_s = 10 * self._probe_s if ready else self._probe_s
+                await until(pod.changed, pod.changed.is_set, interval_s)
+
+    def _container_env(self, manifest: Object, container: Object) -> dict[str, str]:
+        """Return the variables. Nothing is mounted, so a Secret's mount path becomes a real one."""
+        secret_names = {
+            volume["name"]: at(volume, "secret", "secretName")
+            for volume in manifest["spec"].get("volumes", [])
+        }
+        real_paths = {
+            mount["mountPath"]: str(self._directory / secret_names[mount["name"]])
+            for mount in container.get("volumeMounts", [])
+            if secret_names[mount["name"]]
+        }
+        env = {entry["name"]: entry.get("value", "") for entry in container.get("env", [])}
+        return {variable: real_paths.get(value, value) for variable, value in env.items()}
+
+    async def _start_process(
+        self, container: AsyncExitStack, pod: _AdmittedPod, env: dict[str, str]
+    ) -> None:
+        env = environment(**env, PATH=f"{Path(sys.executable).parent}:/usr/bin:/bin")
+        with (self._directory / f"{pod.name}.log").open("ab") as log:
+            process = await asyncio.create_subprocess_exec(
+                *pod.container["command"], env=env, stdout=log, stderr=log
+            )
+        container.push_async_callback(self._stop_process, pod, process)
+
+    async def _stop_process(self, pod: _AdmittedPod, process: asyncio.subprocess.Process) -> None:
+        """Send SIGTERM, and then SIGKILL after the grace period if the Pod is being deleted."""
+        grace_s = at(self.pods.items.get(pod.name), "metadata", "deletionGracePeriodSeconds") or 0
         with suppress(ProcessLookupError):
             try:
                 process.terminate()
@@ -177,36 +209,65 @@ class Kubelet:
                 process.kill()
         await process.wait()
 
-    async def _probe(self, name, address, container):
-        if name in self.stubs:  # With hundreds waiting, probes would be most of the work.
-            return not self.stubs[name].unready.is_set()
-        if not (probe := objects.at(container, "readinessProbe", "httpGet")):
+    async def _start_inline(
+        self, container: AsyncExitStack, pod: _AdmittedPod, env: dict[str, str]
+    ) -> None:
+        command = pod.container["command"]
+        apps: dict[int, web.Application] = {}
+        if command == ["fma", "requester"]:
+            stub = self.stubs[pod.name] = RequesterStub(env)
+            apps[int(env.get("PROBES_PORT", 8080))] = stub.probes
+            apps[int(env.get("SPI_PORT", 8081))] = stub.admin
+        elif command == ["fma", "provider"]:
+            apps[int(env["PROVIDER_PORT"])] = Provider(Path(env["PROVIDER_SECRET"])).app
+        elif own_server.__name__ in command:
+            apps[own_server.PORT] = own_server.application()
+        for port, app in apps.items():
+            runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+            await runner.setup()
+            container.push_async_callback(runner.cleanup)
+            await web.TCPSite(runner, pod.address, port).start()
+
+    async def _probe(self, pod: _AdmittedPod) -> bool:
+        # An inline stub is read directly. With hundreds waiting, probes would be most of the work.
+        if pod.name in self.stubs:
+            return not self.stubs[pod.name].unready.is_set()
+        probe = at(pod.container, "readinessProbe", "httpGet")
+        if not probe:
             return True
         with suppress(aiohttp.ClientError, TimeoutError):
-            async with self._http.get(f"http://{address}:{probe['port']}{probe['path']}") as reply:
-                return reply.status == 200
+            url = f"http://{pod.address}:{probe['port']}{probe['path']}"
+            async with self._http.get(url) as response:
+                return response.status == 200
         return False
 
-    async def _report(self, pod, address, ready, restarts, phase="Running"):
-        container = pod["spec"]["containers"][0]
-        state = {"running": {}} if phase == "Running" else {"terminated": {"exitCode": 0}}
-        own = {
-            "name": container["name"],
-            "image": container["image"],
+    async def _report_status(
+        self, pod: _AdmittedPod, *, ready: bool, phase: str = "Running"
+    ) -> bool:
+        """Write the Pod's status, and return whether that worked."""
+        container_status = {
+            "name": pod.container["name"],
+            "image": pod.container["image"],
             "imageID": "",
-            "state": state,
+            "state": {"running": {}} if phase == "Running" else {"terminated": {"exitCode": 0}},
+            "ready": ready,
+            "restartCount": pod.restart_count,
         }
         status = {
             "phase": phase,
-            "podIP": address,
-            "podIPs": [{"ip": address}],
+            "podIP": pod.address,
+            "podIPs": [{"ip": pod.address}],
             "conditions": [{"type": "Ready", "status": str(ready)}],
-            "containerStatuses": [own | {"ready": ready, "restartCount": restarts}],
+            "containerStatuses": [container_status],
         }
-        body = {"metadata": {"uid": objects.uid(pod)}, "status": status}
+        body = {"metadata": {"uid": pod.uid}, "status": status}
         with suppress(ApiError):
-            await self.api.call(
-                "PATCH", kinds.POD, f"{objects.name(pod)}/status", body, content_type=STRATEGIC
+            await self._api.call(
+                "PATCH", kinds.POD, f"{pod.name}/status", body, content_type=STRATEGIC_MERGE_PATCH
             )
             return True
         return False
+
+
+def _random_loopback_address() -> str:
+    return ".".join(["127", *(str(2 + secrets.randbelow(250)) for _ in range(3))])

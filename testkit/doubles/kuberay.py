@@ -1,160 +1,221 @@
-"""A double for KubeRay's operator and a kubelet: a RayService's Pods, as nodes of a real Ray.
+"""A double for KubeRay's operator and a kubelet, which runs a RayService's Pods as real Ray nodes.
 
-Only addresses and paths are changed, since all of its Pods share one machine's loopback.
+The nodes get the options and variables that the chart renders. Only addresses, ports and paths are
+changed, because all the Pods share one machine.
 """
 
 import base64
 import copy
 import secrets
 import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import httpx
 import psutil
 from huggingface_hub.constants import HF_HOME
 
 from fma_ray import ports
+from k8s_bridge.kube.objects import Object
+from testkit.helm import Release
 from testkit.processes import Program, spare_port, wait_for
 from testkit.ray_cluster import Ray
 
-SERVE_PORT, AGENT_PORT = 8000, 52365
-# A new head then gives its predecessor up in 5 s, not 20.
-SOONER = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "1000"}
+T = TypeVar("T")
+
+HEAD = "headgroup"
+SERVE_PORT = 8000
+_AGENT_PORT = 52365
+# With these, a new head gives up on its predecessor after 5 s rather than 20.
+_FAST_HEALTH_CHECKS = {
+    "RAY_health_check_initial_delay_ms": "0",
+    "RAY_health_check_period_ms": "1000",
+}
 
 
-def eventually(condition):
-    """Asking is dear here, and takes cores from what is awaited."""
-    return wait_for(lambda: condition() or time.sleep(0.3), 120)
+def poll_slowly(condition: Callable[[], T | None]) -> T:
+    """Wait for a true value. Each check is costly here, and takes CPU from what is awaited."""
+
+    def check() -> T | None:
+        value = condition()
+        if not value:
+            time.sleep(0.3)
+        return value
+
+    value = wait_for(check, 120)
+    assert value is not None
+    return value
 
 
-def neighbouring_ports():
-    first = spare_port()
-    while (second := spare_port()) != first + 1:
-        first = second
-    return first, second
+@dataclass(kw_only=True)
+class RayPod:
+    """One running Pod of the Ray cluster."""
 
-
-@dataclass
-class Pod:
-    container: dict
+    container: Object
     program: Program
-    stand_ins: dict  # For each of the Pod's ports, those that it may have here.
+    real_ports: Mapping[int, Sequence[int]]  # For each port in the spec, those that it may be here.
 
-    def listener(self, port):
-        """The process that listens in place of `port`, and its URL."""
+    @property
+    def url(self) -> str:
+        """The URL of the gateway in this Pod, once that listens."""
+        _, url = poll_slowly(lambda: self.listener(SERVE_PORT))
+        return url
+
+    def listener(self, port: int) -> tuple[psutil.Process, str] | None:
+        """Return the process that listens in place of `port`, and its URL."""
         for process in self.program.tree():
             with suppress(psutil.Error):
                 for socket in process.net_connections():
-                    if socket.status == "LISTEN" and socket.laddr.port in self.stand_ins[port]:
+                    if socket.status == "LISTEN" and socket.laddr.port in self.real_ports[port]:
                         return process, ports.http_url("127.0.0.1", socket.laddr.port)
         return None
 
-    @property
-    def url(self):
-        return eventually(lambda: self.listener(SERVE_PORT))[1]
+    def passes(self, probe: str) -> bool:
+        """Run one of the container's probes, such as readinessProbe."""
+        request = self.container[probe]["httpGet"]
+        listener = self.listener(request["port"])
+        if listener is None:
+            return False
+        _, url = listener
+        return httpx.get(url + request["path"], timeout=30).status_code == 200
 
-    def passes(self, probe):
-        asked = self.container[probe]["httpGet"]
-        found = self.listener(asked["port"])
-        return bool(found) and httpx.get(found[1] + asked["path"], timeout=30).status_code == 200
-
-    def kill(self):
+    def kill(self) -> None:
         for process in self.program.tree():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
 
-class Operator(ExitStack):
-    def __init__(self, folder, release, secrets_by_name):
-        super().__init__()
-        self.ray, self.release, self.pods = Ray(folder), release, {}
-        made = release.one("Secret")
-        decoded = {key: base64.b64decode(value).decode() for key, value in made["data"].items()}
-        self.secrets = {made["metadata"]["name"]: decoded, **secrets_by_name}
-        self._serve_ports, self._proxy_port = neighbouring_ports(), spare_port()
-        self.dashboard_url = ports.http_url("127.0.0.1", spare_port())
+class KubeRayOperator(ExitStack):
+    """Starts a release's Pods when told to, and submits its Serve config. Exiting kills the Pods.
 
-    def start(self, name):
-        group, cluster = self.release.groups[name], self.release.cluster
-        [container] = self.release.pod(name)["containers"]
-        root, agent_port = self.ray.folder / secrets.token_hex(4), spare_port()
-        self._mount(root, container, self.release.pod(name)["volumes"])
-        env = {key: self._value(value, root, name) for key, value in self.release.env(name).items()}
-        assert (Path(env["HOME"]) / "ray_bootstrap_config.yaml").exists()
-        env |= {"RAY_AUTH_MODE": cluster["authOptions"]["mode"], "RAY_NODE_TYPE_NAME": name}
-        env["HF_HUB_OFFLINE"] = "1"  # So that any call beyond loopback is a fault.
-        if env.get("RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT") == str(SERVE_PORT):
-            # A second gateway finds the first one's port taken.
-            env["RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT"] = str(self._serve_ports[0])
-            env["RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT"] = str(self._serve_ports[1] + 1)
-        options = [f"--{key}={value}" for key, value in group["rayStartParams"].items()]
-        options += [f"--labels={key}={value}" for key, value in group.get("labels", {}).items()]
+    `other_secrets` has the contents of the Secrets that the values refer to, by name.
+    """
+
+    def __init__(
+        self, directory: Path, release: Release, other_secrets: Mapping[str, dict[str, str]]
+    ) -> None:
+        super().__init__()
+        self.release = release
+        self.pods: dict[str, RayPod] = {}  # By group. A group has at most one.
+        self.dashboard_url = ports.http_url("127.0.0.1", spare_port())
+        keys = release.one("Secret")
+        decoded = {key: base64.b64decode(value).decode() for key, value in keys["data"].items()}
+        self.secrets = {keys["metadata"]["name"]: decoded, **other_secrets}
+        self._directory = directory
+        self._ray = Ray(directory)
+        self._serve_ports = _two_consecutive_ports()
+        self._proxy_port = spare_port()
+
+    def start(self, group: str) -> RayPod:
+        """Start a Pod of a group, and wait for its startup probe to pass."""
+        [container] = self.release.pod(group)["containers"]
+        root = self._directory / secrets.token_hex(4)  # This stands in for the Pod's file system.
+        self._mount_volumes(root, container, self.release.pod(group)["volumes"])
+        env = self._env(group, root)
+        agent_port = spare_port()
+        spec = self.release.groups[group]
+        options = [f"--{key}={value}" for key, value in spec["rayStartParams"].items()]
+        options += [f"--labels={key}={value}" for key, value in spec.get("labels", {}).items()]
         options += [f"--dashboard-agent-listen-port={agent_port}"]
-        redis = cluster.get("gcsFaultToleranceOptions")
-        if name == "headgroup":
+        redis = self.release.cluster.get("gcsFaultToleranceOptions")
+        if group == HEAD:
             options += ["--include-dashboard=true", "--dashboard-host=127.0.0.1"]
             options += [f"--dashboard-port={httpx.URL(self.dashboard_url).port}"]
             if redis:
-                password = self._value(redis["redisPassword"]["valueFrom"], root, name)
+                password = self._resolve(redis["redisPassword"]["valueFrom"], root, group)
                 options += [f"--redis-password={password}"]
-                env["RAY_REDIS_ADDRESS"] = redis["redisAddress"]
-                env |= SOONER
-            (self.ray.folder / "ray_current_cluster").unlink(missing_ok=True)  # The last head's.
-            node = self.ray.head(*options, **env)
+                env |= {"RAY_REDIS_ADDRESS": redis["redisAddress"], **_FAST_HEALTH_CHECKS}
+            # An earlier head may have left this file behind.
+            (self._directory / "ray_current_cluster").unlink(missing_ok=True)
+            node = self._ray.head(*options, **env)
         else:
             env["RAY_gcs_rpc_server_reconnect_timeout_s"] = "600" if redis else "60"
-            node = self.ray.node(f"--address={self.ray.address}", *options, **env)
-        stand_ins = {SERVE_PORT: self._serve_ports, AGENT_PORT: [agent_port]}
-        self.pods[name] = pod = Pod(container, self.enter_context(node), stand_ins)
-        self.callback(pod.kill)  # A tidy exit takes a minute once the head has gone.
-        eventually(lambda: pod.passes("startupProbe"))
+            node = self._ray.node(f"--address={self._ray.address}", *options, **env)
+        pod = self.pods[group] = RayPod(
+            container=container,
+            program=self.enter_context(node),
+            real_ports={SERVE_PORT: self._serve_ports, _AGENT_PORT: [agent_port]},
+        )
+        self.callback(pod.kill)  # A graceful exit takes a minute once the head is gone.
+        poll_slowly(lambda: pod.passes("startupProbe"))
         return pod
 
-    def submit(self, release):
-        """As the operator does when serveConfigV2 changes, and nothing else makes a new cluster."""
-        assert release.groups.items() >= self.release.groups.items()
-        self.release, config = release, copy.deepcopy(release.serve_config)
+    def submit(self, release: Release) -> None:
+        """Send Serve a new serveConfigV2, as the operator does when the cluster can stay."""
+        assert release.groups.items() >= self.release.groups.items(), "This needs a new cluster."
+        self.release = release
+        config = copy.deepcopy(release.serve_config)
         config["http_options"] |= {"host": "127.0.0.1", "port": self._proxy_port}
-        self._dashboard("PUT", json=config)
+        self._call_serve_api("PUT", config)
 
-    def application(self):
-        return self._dashboard("GET").json()["applications"]["fma"]
+    def application(self) -> Object:
+        """Return Serve's details of the application, from which KubeRay takes its status."""
+        details: Object = self._call_serve_api("GET").json()["applications"]["fma"]
+        return details
 
-    def settled(self, status="RUNNING"):
-        """Wait until Serve has done all that it will with the last config."""
+    def wait_for_status(self, status: str = "RUNNING") -> Object:
+        """Wait until the application has this status, and return its details."""
 
-        def reached():
-            found = self.application()
-            assert found["status"] in (status, "DEPLOYING", "RUNNING", "UNHEALTHY"), found
-            return found["status"] == status and found
+        def reached() -> Object | None:
+            details = self.application()
+            assert details["status"] in (status, "DEPLOYING", "RUNNING", "UNHEALTHY"), details
+            return details if details["status"] == status else None
 
-        return eventually(reached)
+        return poll_slowly(reached)
 
-    def _dashboard(self, method, **body):
-        headers = {"authorization": f"Bearer {self.ray.token}"}
+    def _call_serve_api(self, method: str, body: Object | None = None) -> httpx.Response:
+        headers = {"authorization": f"Bearer {self._ray.token}"}
         url = f"{self.dashboard_url}/api/serve/applications/"
-        reply = httpx.request(method, url, headers=headers, timeout=120, **body)
-        assert reply.status_code == 200, reply.text
-        return reply
+        response = httpx.request(method, url, headers=headers, json=body, timeout=120)
+        assert response.status_code == 200, response.text
+        return response
 
-    def _mount(self, root, container, volumes):
-        sources = {volume["name"]: volume for volume in volumes}
+    def _env(self, group: str, root: Path) -> dict[str, str]:
+        env = {
+            variable: self._resolve(value, root, group)
+            for variable, value in self.release.env(group).items()
+        }
+        # Without this file, Ray would call the cloud metadata addresses.
+        assert (Path(env["HOME"]) / "ray_bootstrap_config.yaml").exists()
+        env["RAY_AUTH_MODE"] = self.release.cluster["authOptions"]["mode"]
+        env["RAY_NODE_TYPE_NAME"] = group
+        env["HF_HUB_OFFLINE"] = "1"  # With this, any call beyond loopback is a defect.
+        if env.get("RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT") == str(SERVE_PORT):
+            # The range has two ports, because a second gateway finds the first one's port taken.
+            first, second = self._serve_ports
+            env["RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT"] = str(first)
+            env["RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT"] = str(second + 1)
+        return env
+
+    def _mount_volumes(self, root: Path, container: Object, volumes: list[Object]) -> None:
+        volumes_by_name = {volume["name"]: volume for volume in volumes}
         for mount in container["volumeMounts"]:
             path = root / mount["mountPath"].lstrip("/")
-            if source := sources[mount["name"]].get("configMap"):
-                files = self.release.one("ConfigMap", source["name"])["data"]
+            if config_map := volumes_by_name[mount["name"]].get("configMap"):
+                files = self.release.one("ConfigMap", config_map["name"])["data"]
                 path.write_text(files[mount["subPath"]])
             else:
                 path.mkdir(parents=True)
-        if (root / "cache").exists():  # As a volume that has the weights already.
+        if (root / "cache").exists():  # The cache volume starts with this machine's weights in it.
             (root / "cache/huggingface").symlink_to(HF_HOME)
 
-    def _value(self, value, root, group):
+    def _resolve(self, value: Any, root: Path, group: str) -> str:
+        """Return what a `value` or a `valueFrom` comes to. An absolute path moves under `root`."""
         match value:
             case {"secretKeyRef": {"name": name, "key": key}}:
                 return self.secrets[name][key]
             case {"fieldRef": {"fieldPath": "spec.nodeName"}}:
                 return f"node-of-{group}"
-        return f"{root}{value}" if value.startswith("/") else value
+        return f"{root}{value}" if value.startswith("/") else str(value)
+
+
+def _two_consecutive_ports() -> tuple[int, int]:
+    first = spare_port()
+    while True:
+        second = spare_port()
+        if second == first + 1:
+            return first, second
+        first = second

@@ -1,9 +1,12 @@
+"""Fixtures for the bridge's tests, which share one real control plane."""
+
 import logging
 
 import pytest
 
 from testkit.control_plane import control_plane
-from testkit.dual_pods import namespace, platform
+from testkit.dual_pods.namespace import namespace
+from testkit.dual_pods.servers import in_process_server
 
 
 @pytest.fixture(scope="package")
@@ -14,28 +17,31 @@ def plane(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def kuberay(plane):
-    plane.define("ray.io", "RayCluster", "RayService")
+    """Install KubeRay's CRDs. No operator acts on them."""
+    plane.install_crds("ray.io", "RayCluster", "RayService")
 
 
 @pytest.fixture
-async def k(plane, tmp_path, caplog):
-    """A namespace whose Pods' programs run in this process."""
+async def kube(plane, tmp_path, caplog):
+    """A new namespace, whose Pods' programs run in this process."""
     async with namespace(plane, tmp_path, inline=True) as space:
         yield space
-    # The bridge retries whatever fails, which would hide a permission that it lacks, or a defect.
+    # The bridge retries whatever fails, which would hide a missing permission or a defect.
     records = caplog.get_records("setup") + caplog.get_records("call")
-    assert [
-        r.getMessage()
-        for r in records
-        if "cannot" in r.getMessage() and "forbidden" in r.getMessage()
-    ] == []
+    messages = [record.getMessage() for record in records]
+    assert [text for text in messages if "cannot" in text and "forbidden" in text] == []
     assert [r.getMessage() for r in records if r.exc_info and r.levelno >= logging.ERROR] == []
 
 
 @pytest.fixture
-async def fma(k, tmp_path):
-    """With one node, whose launcher borrows its two GPUs."""
-    async with platform(k, tmp_path) as running:
-        running.node = await k.add_node()
-        running.add_launcher(running.node)
-        yield running
+async def node(kube):
+    """The name of a node with two GPUs."""
+    return await kube.add_node()
+
+
+@pytest.fixture
+async def fma(kube, node, tmp_path):
+    """A server with one launcher, which borrows the GPUs of `node`."""
+    async with in_process_server(kube, tmp_path) as server:
+        server.add_launcher(node)
+        yield server

@@ -1,23 +1,31 @@
-"""Each mistake is one clear line on its own Pod, which clears when it is mended."""
-
-import copy
+"""A user's mistake shows as one clear line on that Pod, and goes away when it is fixed."""
 
 import pytest
 
-from k8s_bridge import kinds, names
-from k8s_bridge.api import Api, ApiError
-from k8s_bridge.objects import annotations, is_ready, name, uid
+from k8s_bridge import names
+from k8s_bridge.kube import kinds
+from k8s_bridge.kube.api import ApiClient, ApiError
+from k8s_bridge.kube.objects import (
+    annotations,
+    finalizers,
+    is_ready,
+    labels,
+    name,
+    restart_count,
+    uid,
+)
 from k8s_bridge.programs import requester as stub_program
-from testkit.dual_pods import PATCH, errors_of, platform
+from testkit.dual_pods.namespace import SERVER_PATCH, errors_of
+from testkit.dual_pods.servers import in_process_server
 
 pytestmark = pytest.mark.slow
 
-GOOD_PATCH = PATCH.replace("set: null, ", "")
+# Each case has the requester's annotations, and a part of the error that they cause.
 MISTAKES = {
-    "both": ({names.CONFIG: "good", names.PATCH: GOOD_PATCH}, "it has both"),
+    "both": ({names.CONFIG: "good", names.PATCH: SERVER_PATCH}, "it has both"),
     "missing": ({names.CONFIG: "absent"}, "there is no InferenceServerConfig 'absent'"),
     "invalid": ({names.CONFIG: "invalid"}, "options: cannot hold --middleware"),
-    "part": ({names.CONFIG: "good", "gpu-fraction": "NaN"}, "gpu-fraction: 'NaN' should be"),
+    "fraction": ({names.CONFIG: "good", "gpu-fraction": "NaN"}, "gpu-fraction: 'NaN' should be"),
     "port": ({names.CONFIG: "good", names.ADMIN_PORT: "x"}, "admin-port should be a port number"),
     "silent": ({names.CONFIG: "good", names.ADMIN_PORT: "1"}, "its stub does not answer"),
     "yaml": ({names.PATCH: "spec: [\n"}, "server-patch: line 2: not valid YAML"),
@@ -25,144 +33,143 @@ MISTAKES = {
     "field": ({names.PATCH: "spec: {contaners: []}"}, 'unknown field "spec.contaners"'),
     "type": ({names.PATCH: "spec: {restartPolicy: [1]}"}, "restartPolicy"),
     "key": ({names.PATCH: "spec: {containers: [{image: x}]}"}, "merge key"),
-    "refused": ({names.PATCH: GOOD_PATCH + "  serviceAccountName: absent"}, "was not created"),
+    "refused": ({names.PATCH: SERVER_PATCH + "  serviceAccountName: absent"}, "was not created"),
 }
 
 
-async def test_many_bad_requesters_at_once_delay_no_good_one_and_each_can_be_mended(k, tmp_path):
-    await k.config("good")
-    await k.config("invalid", options="--model a --middleware mine")
-    async with platform(k, tmp_path) as fma:
-        fma.add_launcher(await k.add_node(13), gpus=13)
-        for case, (asks, _) in MISTAKES.items():
-            await k.requester(case, asks)
-        await k.requester("good", {names.CONFIG: "good"})
-        await k.pair("good")
+async def test_bad_requesters_delay_no_good_one_and_each_can_be_fixed(kube, tmp_path):
+    await kube.create_config("good")
+    await kube.create_config("invalid", options="--model a --middleware mine")
+    async with in_process_server(kube, tmp_path) as fma:
+        fma.add_launcher(await kube.add_node(13), gpus=13)
+        for case, (given, _) in MISTAKES.items():
+            await kube.create_requester(case, given)
+        await kube.create_requester("good", {names.CONFIG: "good"})
+        await kube.wait_for_pair("good")
         for case, (_, expected) in MISTAKES.items():
-            await k.error(case, expected)
-            [line] = errors_of(k.pods[case])
-            assert ("\n" not in line, len(line) < 300, is_ready(k.pods[case])) == (
-                True,
-                True,
-                False,
-            ), line
-        for case, (asks, _) in MISTAKES.items():
-            mended = {names.CONFIG: "good"} if names.CONFIG in asks else {names.PATCH: GOOD_PATCH}
-            await k.patch(kinds.POD, case, metadata={"annotations": dict.fromkeys(asks) | mended})
+            await kube.wait_for_error(case, expected)
+            [line] = errors_of(kube.pods[case])
+            assert "\n" not in line
+            assert len(line) < 300, line
+            assert not is_ready(kube.pods[case])
+        for case, (given, _) in MISTAKES.items():
+            fixed = {names.CONFIG: "good"} if names.CONFIG in given else {names.PATCH: SERVER_PATCH}
+            await kube.patch(
+                kinds.POD, case, metadata={"annotations": dict.fromkeys(given) | fixed}
+            )
         for case in MISTAKES:
-            await k.pair(case)
-            await k.until(lambda case=case: errors_of(k.pods[case]) == [])
+            await kube.wait_for_pair(case)
+            await kube.until(lambda case=case: errors_of(kube.pods[case]) == [])
 
 
-async def test_a_requester_waits_for_a_node_a_config_and_a_launcher_in_turn(k, tmp_path):
-    async with platform(k, tmp_path) as fma:
-        await k.replica_set("a")
-        await k.error("a", "there is no InferenceServerConfig")
-        await k.config("a", family="late")
-        await k.error("a", "there is no LauncherConfig 'late'")
-        await k.create(kinds.LAUNCHER_CONFIG, "late", "LauncherConfig", spec={})
-        await k.error("a", "it has no node yet")
-        node = await k.add_node()
-        await k.error("a", f"no launcher is up on the node {node} yet")
+async def test_a_requester_waits_for_a_node_a_config_and_a_launcher(kube, tmp_path):
+    async with in_process_server(kube, tmp_path) as fma:
+        await kube.create_replica_set("a")
+        await kube.wait_for_error("a", "there is no InferenceServerConfig")
+        await kube.create_config("a", launcher_config="late")
+        await kube.wait_for_error("a", "there is no LauncherConfig 'late'")
+        await kube.create(kinds.LAUNCHER_CONFIG, "late", "LauncherConfig", spec={})
+        await kube.wait_for_error("a", "it has no node yet")
+        node = await kube.add_node()
+        await kube.wait_for_error("a", f"no launcher is up on the node {node} yet")
         fma.add_launcher(node)
-        assert errors_of((await k.pair("a"))[0]) == []
+        assert errors_of((await kube.wait_for_pair("a"))[0]) == []
 
 
-async def test_a_gpu_that_the_launcher_does_not_know(k, tmp_path):
-    await k.config("a")
-    async with platform(k, tmp_path) as fma:
-        fma.add_launcher(await k.add_node(2), gpus=1)
-        await k.requester("first", {names.CONFIG: "a"})
-        await k.pair("first")
-        await k.requester("second", {names.CONFIG: "a"})
-        await k.error("second", "does not know the GPU")
+async def test_a_gpu_that_the_launcher_does_not_know_is_reported(kube, tmp_path):
+    await kube.create_config("a")
+    async with in_process_server(kube, tmp_path) as fma:
+        fma.add_launcher(await kube.add_node(2), gpus=1)
+        await kube.create_requester("first", {names.CONFIG: "a"})
+        await kube.wait_for_pair("first")
+        await kube.create_requester("second", {names.CONFIG: "a"})
+        await kube.wait_for_error("second", "does not know the GPU")
 
 
-async def test_an_unbound_requester_on_a_cordoned_node_is_deleted_and_a_bound_one_stays(k, fma):
-    await k.config("a")
-    await k.replica_set("a")
-    stuck = await k.requester("stuck", {names.CONFIG: "absent"})
-    bound, _ = await k.pair("a")
-    await k.until(lambda: "nodeName" in k.pods["stuck"]["spec"])
-    await k.patch(kinds.NODE, fma.node, spec={"unschedulable": True})
-    await k.gone(stuck)
-    assert uid((await k.pair("a"))[0]) == uid(bound)
+async def test_cordoning_a_node_deletes_only_its_unbound_requesters(kube, fma, node):
+    await kube.create_config("a")
+    await kube.create_replica_set("a")
+    stuck = await kube.create_requester("stuck", {names.CONFIG: "absent"})
+    bound, _ = await kube.wait_for_pair("a")
+    await kube.until(lambda: "nodeName" in kube.pods["stuck"]["spec"])
+    await kube.patch(kinds.NODE, node, spec={"unschedulable": True})
+    await kube.wait_until_gone(stuck)
+    assert uid((await kube.wait_for_pair("a"))[0]) == uid(bound)
 
 
-async def test_two_providers_for_one_requester_are_reported_and_both_let_go(k, fma):
-    await k.config("a")
-    await k.replica_set("a")
-    requester, provider = await k.pair("a")
-    twin = {
-        key: copy.deepcopy(provider["metadata"][key])
-        for key in ("labels", "annotations", "finalizers")
+async def test_two_providers_for_one_requester_are_reported_and_both_released(kube, fma):
+    await kube.create_config("a")
+    await kube.create_replica_set("a")
+    requester, provider = await kube.wait_for_pair("a")
+    metadata = {
+        "name": "twin",
+        "labels": labels(provider) | {names.ENGINE: "twin"},
+        "annotations": annotations(provider),
+        "finalizers": finalizers(provider),
     }
-    twin["labels"][names.ENGINE] = "twin"
-    as_bridge = await Api.connect(k.name, k.kubeconfig)
-    await as_bridge.call(
-        "POST", kinds.POD, "", {"metadata": twin | {"name": "twin"}, "spec": provider["spec"]}
-    )
+    as_bridge = await ApiClient.connect(kube.name, kube.kubeconfig)
+    await as_bridge.call("POST", kinds.POD, body={"metadata": metadata, "spec": provider["spec"]})
     await as_bridge.close()
-    await k.error("a", f"more than one provider is bound to it: {name(provider)}, twin")
-    assert len(await fma.engines()) == 1
-    await k.scale("a", 0)
-    await k.gone(requester, k.pods["twin"])
+    await kube.wait_for_error("a", f"more than one provider is bound to it: {name(provider)}, twin")
+    assert len(await fma.engine_pids()) == 1
+    await kube.scale("a", 0)
+    await kube.wait_until_gone(requester, kube.pods["twin"])
 
 
-async def test_the_optional_memory_check_holds_a_wake_and_says_why(k, tmp_path, monkeypatch):
+async def test_the_optional_memory_check_delays_a_wake_and_says_why(kube, tmp_path, monkeypatch):
     used = {"mib": 8193}
     monkeypatch.setattr(stub_program, "used_mib", lambda ids: dict.fromkeys(ids, used["mib"]))
     options = {"kubernetes": {"check_gpu_memory": True}, "budgets": {"sleepers_per_gpu": 2}}
-    await k.config("a")
-    async with platform(k, tmp_path, **options) as fma:
-        fma.add_launcher(await k.add_node())
-        await k.replica_set("a")
-        await k.rest("a")
-        await k.scale("a", 1)
-        await k.error("a", "over 8192 MiB of cpu-")
-        assert len(k.providers(sleeping=True)) == 1
+    await kube.create_config("a")
+    async with in_process_server(kube, tmp_path, **options) as fma:
+        fma.add_launcher(await kube.add_node())
+        await kube.create_replica_set("a")
+        await kube.release("a")
+        await kube.scale("a", 1)
+        await kube.wait_for_error("a", "over 8192 MiB of cpu-")
+        assert len(kube.providers(sleeping=True)) == 1
         used["mib"] = 8192
-        await k.pair("a")
+        await kube.wait_for_pair("a")
 
 
-async def test_a_direct_provider_that_restarts_is_relayed_and_kept_asleep(k, fma):
-    await k.replica_set("own", direct=True)
-    _, provider = await k.pair("own")
-    crash = k.kubelet.crashes[name(provider)]
-    crash.set()
-    await k.until(lambda: k.pods[name(provider)]["status"]["containerStatuses"][0]["restartCount"])
-    assert uid((await k.pair("own"))[1]) == uid(provider)
-    await k.until(lambda: errors_of(k.of_set("own")[0]) == [])
-    await k.rest("own")
-    crash.set()  # It would come back awake, on a GPU that is no longer its own.
-    await k.gone(provider)
+async def test_a_direct_provider_that_restarts_is_kept_while_bound_and_deleted_if_not(kube, fma):
+    await kube.create_replica_set("own", direct=True)
+    _, provider = await kube.wait_for_pair("own")
+    kube.kubelet.crash(name(provider))
+    await kube.until(lambda: restart_count(kube.pods[name(provider)]))
+    assert uid((await kube.wait_for_pair("own"))[1]) == uid(provider)
+    await kube.until(lambda: errors_of(kube.requesters("own")[0]) == [])
+    await kube.release("own")
+    # Its server would come back awake, on a GPU that its requester no longer holds.
+    kube.kubelet.crash(name(provider))
+    await kube.wait_until_gone(provider)
 
 
-async def test_a_sleeper_whose_provider_has_failed_is_replaced(k, fma):
-    await k.config("a")
-    await k.replica_set("a")
-    failed = await k.rest("a")
-    await k.patch(kinds.POD, f"{name(failed)}/status", status={"phase": "Failed"})
-    await k.scale("a", 1)
-    await k.pair("a")
-    await k.gone(failed)
+async def test_a_sleeper_whose_provider_has_failed_is_replaced(kube, fma):
+    await kube.create_config("a")
+    await kube.create_replica_set("a")
+    failed = await kube.release("a")
+    await kube.patch(kinds.POD, f"{name(failed)}/status", status={"phase": "Failed"})
+    await kube.scale("a", 1)
+    await kube.wait_for_pair("a")
+    await kube.wait_until_gone(failed)
 
 
-async def test_only_the_bridge_may_change_what_it_manages(k, fma):
-    await k.config("a")
-    await k.replica_set("a")
-    requester, provider = await k.pair("a")
+async def test_only_the_bridge_may_change_what_it_manages(kube, fma):
+    await kube.create_config("a")
+    await kube.create_replica_set("a")
+    requester, provider = await kube.wait_for_pair("a")
     attempts = [
         (provider, {"labels": {names.SLEEPING: "true"}}, "only fma-ray may set the label"),
         (provider, {"annotations": {names.REQUESTER: None}}, "only fma-ray may set the annotation"),
         (requester, {"annotations": {names.STATUS: "{}"}}, "only fma-ray may set the annotation"),
         (requester, {"annotations": {names.CONFIG: "b"}}, "cannot change while the Pod is bound"),
     ]
-    for pod, metadata, said in attempts:
-        for route in (name(pod), f"{name(pod)}/status"):
-            with pytest.raises(ApiError, match=said):
-                await k.patch(kinds.POD, route, metadata=metadata)
+    for pod, metadata, message in attempts:
+        for path in (name(pod), f"{name(pod)}/status"):
+            with pytest.raises(ApiError, match=message):
+                await kube.patch(kinds.POD, path, metadata=metadata)
     with pytest.raises(ApiError, match="only fma-ray may set the annotation"):
-        await k.requester("forged", {names.REQUESTER: "x y"})
-    changed = await k.patch(kinds.POD, name(provider), metadata={"annotations": {"mine": "1"}})
+        await kube.create_requester("forged", {names.REQUESTER: "x y"})
+    changed = await kube.patch(kinds.POD, name(provider), metadata={"annotations": {"mine": "1"}})
     assert annotations(changed)["mine"] == "1"

@@ -5,11 +5,13 @@ import asyncio
 import httpx
 import pytest
 
-from k8s_bridge import kinds, names
-from k8s_bridge.objects import labels, uid
+from k8s_bridge import names
+from k8s_bridge.kube import kinds
+from k8s_bridge.kube.objects import labels, uid
 from testkit.control_plane import MANIFESTS
-from testkit.dual_pods import namespace, on_ray
-from testkit.processes import SMOL, alive
+from testkit.dual_pods.namespace import namespace
+from testkit.dual_pods.servers import ray_server
+from testkit.processes import SMOL, title_of
 
 pytestmark = pytest.mark.slow
 
@@ -19,54 +21,59 @@ QUESTION = {
 }
 
 
-async def test_real_tokens_survive_killed_actors_and_a_second_ray_cluster(
+async def answers_paris(kube, server, provider):
+    """Return whether the model answers rightly, both at its provider and at the gateway."""
+    path = "/v1/chat/completions"
+    responses = [await kube.ask(provider, path, model=SMOL, **QUESTION)]
+    async with httpx.AsyncClient(timeout=120) as http:
+        responses.append(await http.post(server.url + path, json={"model": "smol", **QUESTION}))
+    return all(
+        response.is_success and "Paris" in response.json()["choices"][0]["message"]["content"]
+        for response in responses
+    )
+
+
+def engine_pids(server):
+    return {process.pid for process in server.tree() if "boot.py" in title_of(process)}
+
+
+async def lease_holder(kube):
+    lease = await kube.api.call("GET", kinds.LEASE, names.LEASE)
+    return lease["spec"]["holderIdentity"]
+
+
+async def test_a_real_model_survives_killed_actors_and_a_second_ray_cluster(
     plane, tmp_path, model_folder
 ):
     await asyncio.to_thread(model_folder, SMOL)
     manifest = (MANIFESTS / "requester.yaml").read_text().replace("requests: smol", "set: smol")
     (tmp_path / "new").mkdir()
-    async with namespace(plane, tmp_path) as k:
-        node = await k.add_node()
-        manifest += f"      nodeSelector: {{test: {k.name}}}\n"
-
-        async def answers(server, provider):
-            direct = await k.ask(provider, "/v1/chat/completions", model=SMOL, **QUESTION)
-            async with httpx.AsyncClient(timeout=120) as http:
-                routed = await http.post(
-                    f"{server.url}/v1/chat/completions", json={"model": "smol", **QUESTION}
-                )
-            replies = (direct, routed)
-            return all(
-                r.is_success and "Paris" in r.json()["choices"][0]["message"]["content"]
-                for r in replies
-            )
-
-        async with on_ray(k, tmp_path, node) as old:
-            await asyncio.to_thread(plane.kubectl, "apply", "-n", k.name, "-f", "-", text=manifest)
-            _, first = await k.pair("smol", timeout_s=180)
-            assert await answers(old, first)
-            engines = {p.pid for p in old.tree() if alive(p) and "boot.py" in " ".join(p.cmdline())}
+    async with namespace(plane, tmp_path) as kube:
+        node = await kube.add_node()
+        manifest += f"      nodeSelector: {{test: {kube.name}}}\n"
+        async with ray_server(kube, tmp_path, node) as old:
+            apply = ["apply", "-n", kube.name, "-f", "-"]
+            await asyncio.to_thread(plane.kubectl, *apply, stdin=manifest)
+            _, first_provider = await kube.wait_for_pair("smol", timeout_s=180)
+            assert await answers_paris(kube, old, first_provider)
+            pids = engine_pids(old)
+            assert pids
 
             old.find("ray::BridgeActor").kill()
-            await k.rest("smol")
+            await kube.release("smol")
             old.find("ray::ControllerActor").kill()
-            await k.scale("smol", 1)
-            requester, provider = await k.pair("smol", timeout_s=120)
-            assert (uid(provider), await answers(old, provider)) == (uid(first), True)
-            assert engines == {
-                p.pid for p in old.tree() if alive(p) and "boot.py" in " ".join(p.cmdline())
-            }
+            await kube.scale("smol", 1)
+            requester, provider = await kube.wait_for_pair("smol", timeout_s=120)
+            assert uid(provider) == uid(first_provider)
+            assert await answers_paris(kube, old, provider)
+            assert engine_pids(old) == pids
 
-            async with on_ray(k, tmp_path / "new", node) as new:
+            async with ray_server(kube, tmp_path / "new", node) as new:
                 await asyncio.to_thread(new.expect, "The Kubernetes bridge stands by")
-                holder = (await k.api.call("GET", kinds.LEASE, names.LEASE))["spec"][
-                    "holderIdentity"
-                ]
+                old_holder = await lease_holder(kube)
                 assert await asyncio.to_thread(old.interrupt) == 0
-                await k.until(lambda: answers(new, provider), 180)
-                assert list(map(uid, await k.pair("smol"))) == [uid(requester), uid(provider)]
-                assert (
-                    labels(k.of_set("smol")[0])[names.INSTANCE] == labels(requester)[names.INSTANCE]
-                )
-                lease = await k.api.call("GET", kinds.LEASE, names.LEASE)
-                assert lease["spec"]["holderIdentity"] not in (holder, "")
+                await kube.until(lambda: answers_paris(kube, new, provider), 180)
+                same_requester, same_provider = await kube.wait_for_pair("smol")
+                assert (uid(same_requester), uid(same_provider)) == (uid(requester), uid(provider))
+                assert labels(same_requester)[names.INSTANCE] == labels(requester)[names.INSTANCE]
+                assert await lease_holder(kube) not in (old_holder, "")

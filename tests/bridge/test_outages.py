@@ -1,266 +1,278 @@
-"""The bridge, the controller and the API server, each going away and coming back."""
+"""Pairs survive an outage of the bridge, the controller or the API server."""
 
 import asyncio
 import signal
 
 import pytest
 
-from fma_ray.controller import controller
 from fma_ray.errors import FmaError
-from k8s_bridge import kinds, lease, names
-from k8s_bridge.executor import Executor
-from k8s_bridge.objects import finalizers, labels, name, uid
+from k8s_bridge import names
+from k8s_bridge.kube import kinds, lease
+from k8s_bridge.kube.objects import finalizers, is_terminating, labels, name, uid
 from k8s_bridge.rules import pairs
+from k8s_bridge.step_runner import StepRunner
 from k8s_bridge.uninstall import uninstall
-from testkit.dual_pods import platform
+from testkit.dual_pods.servers import in_process_server
 from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("direct", [False, True], ids=["launcher-backed", "direct"])
-@pytest.mark.parametrize("victim", ["bridge", "controller"])
-async def test_a_kill_after_every_step_leads_to_the_same_end(k, fma, monkeypatch, victim, direct):
-    perform, seen, kills = Executor.perform, [], asyncio.Queue()
+@pytest.mark.parametrize("killed", ["bridge", "controller"])
+async def test_a_kill_after_every_step_leads_to_the_same_result(
+    kube, fma, monkeypatch, killed, direct
+):
+    perform = StepRunner.perform
+    seen = []
+    kills = asyncio.Queue()
 
     async def perform_and_die(self, step):
         result = await perform(self, step)
         if step not in seen:
             seen.append(step)
-            kills.put_nowait(dead := asyncio.Event())
-            await dead.wait()  # A bridge never learns that this step worked.
+            dead = asyncio.Event()
+            kills.put_nowait(dead)
+            await dead.wait()  # A killed bridge never learns that this step worked.
         return result
 
     async def killer():
-        while dead := await kills.get():
-            if victim == "bridge":
+        while True:
+            dead = await kills.get()
+            if killed == "bridge":
                 await fma.kill_bridge()
                 fma.start_bridge()
             else:
                 await fma.restart_controller()
             dead.set()
 
-    monkeypatch.setattr(Executor, "perform", perform_and_die)
+    monkeypatch.setattr(StepRunner, "perform", perform_and_die)
     killing = asyncio.create_task(killer())
-    await k.config("a")
-    await k.replica_set("a", direct=direct)
-    first = await k.rest("a")
-    engines = await fma.engines()
-    await k.scale("a", 1)
-    requester, provider = await k.pair("a")
-    assert (uid(provider), await fma.engines(), len(engines)) == (uid(first), engines, 1 - direct)
-    await k.delete(provider)
-    await k.gone(requester, provider)
-    last = await k.rest("a")
+    await kube.create_config("a")
+    await kube.create_replica_set("a", direct=direct)
+    first = await kube.release("a")
+    engines = await fma.engine_pids()
+    await kube.scale("a", 1)
+    requester, provider = await kube.wait_for_pair("a")
+    assert uid(provider) == uid(first)
+    assert await fma.engine_pids() == engines
+    assert len(engines) == (0 if direct else 1)
+    await kube.delete(provider)
+    await kube.wait_until_gone(requester, provider)
+    last = await kube.release("a")
     killing.cancel()
-    assert list(k.pods) == [name(last)]
-    assert list(await fma.engines()) == [labels(last)[names.ENGINE]] * (not direct)
+    assert list(kube.pods) == [name(last)]
+    assert list(await fma.engine_pids()) == ([] if direct else [labels(last)[names.ENGINE]])
     assert len(seen) > 20
 
 
-def count_writes(monkeypatch):
-    writes, write = [], Executor.write
-    monkeypatch.setattr(
-        Executor, "write", lambda self, *a, **o: writes.append(a) or write(self, *a, **o)
-    )
+def record_writes(monkeypatch):
+    """Return a list that gets an entry for each write by a bridge, except to its Lease."""
+    writes = []
+    write = StepRunner.write
+
+    def record_and_write(self, *arguments, **options):
+        writes.append(arguments)
+        return write(self, *arguments, **options)
+
+    monkeypatch.setattr(StepRunner, "write", record_and_write)
     return writes
 
 
-async def renewals(k, count):
+def pod_versions(kube):
+    return {name(pod): pod["metadata"]["resourceVersion"] for pod in kube.pods.values()}
+
+
+async def wait_for_renewals(kube, count):
     for _ in range(count):
-        before = await k.api.call("GET", kinds.LEASE, names.LEASE)
+        before = await kube.api.call("GET", kinds.LEASE, names.LEASE)
 
         async def renewed(before=before):
-            return await k.api.call("GET", kinds.LEASE, names.LEASE) != before
+            return await kube.api.call("GET", kinds.LEASE, names.LEASE) != before
 
-        await k.until(renewed)
+        await kube.until(renewed)
 
 
-async def test_a_settled_cluster_gets_no_write_but_the_lease_even_from_a_new_bridge(
-    k, fma, monkeypatch
-):
+async def test_a_new_bridge_writes_only_the_lease_to_a_settled_cluster(kube, fma, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.5)
-    await k.config("a")
-    await k.replica_set("own", direct=True)
-    await k.rest("own")
-    await k.replica_set("a")
-    await k.requester("bad", {names.CONFIG: "a", names.ADMIN_PORT: "x"})
-    await k.error("bad", "should be a port number")
-    await k.pair("a")
-    await renewals(k, 3)  # The last Events go out.
-    versions, writes = (
-        {key: pod["metadata"]["resourceVersion"] for key, pod in k.pods.items()},
-        count_writes(monkeypatch),
-    )
+    await kube.create_config("a")
+    await kube.create_replica_set("own", direct=True)
+    await kube.release("own")
+    await kube.create_replica_set("a")
+    await kube.create_requester("bad", {names.CONFIG: "a", names.ADMIN_PORT: "x"})
+    await kube.wait_for_error("bad", "should be a port number")
+    await kube.wait_for_pair("a")
+    await wait_for_renewals(kube, 3)  # This is long enough for the last Events to be written.
+    versions = pod_versions(kube)
+    writes = record_writes(monkeypatch)
     await fma.kill_bridge()
     fma.start_bridge()
-    await renewals(k, 4)
+    await wait_for_renewals(kube, 4)
     assert writes == []
-    assert {key: pod["metadata"]["resourceVersion"] for key, pod in k.pods.items()} == versions
+    assert pod_versions(kube) == versions
 
 
-async def test_a_new_controller_disturbs_none_of_several_requesters_of_one_config(k, fma):
-    await k.config("a")
+async def test_a_new_controller_disturbs_none_of_several_requesters_of_one_config(kube, fma):
+    await kube.create_config("a")
     for requester in "xy":
-        await k.requester(requester, {names.CONFIG: "a"})
-        await k.pair(requester)
-    await k.until(lambda: fma.saved and len(fma.saved.claims) == 2)
+        await kube.create_requester(requester, {names.CONFIG: "a"})
+        await kube.wait_for_pair(requester)
+    await kube.until(lambda: fma.saved_record and len(fma.saved_record.claims) == 2)
     await fma.restart_controller()
-    await k.until(lambda: fma.controller._desk._generation)
+    await kube.until(lambda: fma.controller.bridge.generation)
     assert [event.kind for event in await fma.controller.admin.events()] == []
 
 
-async def test_a_lease_that_somebody_deletes_costs_no_requester(k, fma, monkeypatch):
+async def test_a_lease_that_somebody_deletes_disturbs_no_requester(kube, fma, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.5)
-    await k.config("a")
-    await k.replica_set("a")
-    await k.pair("a")
-    await k.api.call("DELETE", kinds.LEASE, names.LEASE)
+    await kube.create_config("a")
+    await kube.create_replica_set("a")
+    await kube.wait_for_pair("a")
+    await kube.api.call("DELETE", kinds.LEASE, names.LEASE)
 
-    async def back():
-        return (await k.api.list(kinds.LEASE))[0]
+    async def leases():
+        return await kube.list_all(kinds.LEASE)
 
-    await k.until(back)
+    await kube.until(leases)
     assert [event.kind for event in await fma.controller.admin.events()] == ["start"]
 
 
-async def test_what_is_deleted_while_the_bridge_is_away_is_seen_to(k, fma):
+async def test_pods_deleted_while_the_bridge_is_down_are_cleaned_up_afterwards(kube, fma):
     for model in "ab":
-        await k.config(model)
-        await k.replica_set(model)
-    (gone, kept), (requester, provider) = await k.pair("a"), await k.pair("b")
+        await kube.create_config(model)
+        await kube.create_replica_set(model)
+    requester_a, provider_a = await kube.wait_for_pair("a")
+    requester_b, provider_b = await kube.wait_for_pair("b")
     await fma.kill_bridge()
-    await k.scale("a", 0)
-    await k.delete(provider)
-    await k.until(
-        lambda: all("deletionTimestamp" in k.pods[name(p)]["metadata"] for p in (gone, provider))
-    )
+    await kube.scale("a", 0)
+    await kube.delete(provider_b)
+    deleted = (requester_a, provider_b)
+    await kube.until(lambda: all(is_terminating(kube.pods[name(pod)]) for pod in deleted))
     fma.start_bridge()
-    await k.gone(gone, requester, provider)
-    assert uid(kept) in map(uid, k.providers())
+    await kube.wait_until_gone(requester_a, requester_b, provider_b)
+    assert uid(provider_a) in map(uid, kube.providers())
 
 
-async def test_finalizers_expire_when_an_engine_will_not_sleep(k, fma, monkeypatch):
-    monkeypatch.setattr(pairs, "FINALIZER_LIFE_S", 2)
-    await k.config("a", options="--model a --hang-in sleep")
-    await k.replica_set("a")
-    requester, provider = await k.pair("a")
-    await k.scale("a", 0)
-    await k.gone(requester, provider)
+async def test_finalizers_expire_when_an_engine_will_not_sleep(kube, fma, monkeypatch):
+    monkeypatch.setattr(pairs, "FINALIZER_TIMEOUT_S", 2)
+    await kube.create_config("a", options="--model a --hang-in sleep")
+    await kube.create_replica_set("a")
+    requester, provider = await kube.wait_for_pair("a")
+    await kube.scale("a", 0)
+    await kube.wait_until_gone(requester, provider)
 
 
-async def test_a_frozen_api_server_delays_no_request_and_the_mirror_catches_up(plane, k, tmp_path):
-    async with platform(k, tmp_path, models={"a": instant(), "b": instant()}) as fma:
-        fma.add_launcher(await k.add_node(), gpus=1, borrowed=False)
+async def test_a_frozen_api_server_delays_no_request_and_the_pods_catch_up(plane, kube, tmp_path):
+    async with in_process_server(kube, tmp_path, models={"a": instant(), "b": instant()}) as fma:
+        fma.add_launcher(await kube.add_node(), gpus=1, borrowed=False)
         await fma.ask("a")
-        await k.until(k.providers)
+        await kube.until(kube.providers)
         plane.api_server.process.send_signal(signal.SIGSTOP)
         try:
-            async with asyncio.timeout(10):  # Less than any call to it may take.
+            async with asyncio.timeout(10):  # This is less than the timeout of one call to it.
                 assert {(await fma.ask(model)).status_code for model in "bababab"} == {200}
         finally:
             plane.api_server.process.send_signal(signal.SIGCONT)
-        await k.until(lambda: [len(k.providers(sleeping=s)) for s in (True, False)] == [1, 1])
+        await kube.until(lambda: [len(kube.providers(sleeping=s)) for s in (True, False)] == [1, 1])
 
 
-async def test_a_run_of_switches_is_mirrored_in_few_writes(k, tmp_path, monkeypatch):
-    async with platform(k, tmp_path, models={"a": instant(), "b": instant()}) as fma:
-        fma.add_launcher(await k.add_node(), gpus=1, borrowed=False)
-        writes = count_writes(monkeypatch)
+async def test_many_switches_cost_few_writes(kube, tmp_path, monkeypatch):
+    writes = record_writes(monkeypatch)
+    async with in_process_server(kube, tmp_path, models={"a": instant(), "b": instant()}) as fma:
+        fma.add_launcher(await kube.add_node(), gpus=1, borrowed=False)
         for model in "ab" * 100:
             await fma.ask(model)
 
         async def all_counted():
-            events = (await k.api.list(kinds.EVENT))[0]
+            events = await kube.list_all(kinds.EVENT)
             return sum(event["count"] for event in events if event["reason"] == "Waking") > 150
 
-        await k.until(all_counted)
+        await kube.until(all_counted)
         assert len(writes) < 200  # Without coalescing, each switch would take four.
 
 
-async def ray_objects(k):
+async def create_ray_service(kube, clusters):
+    """Create a RayService, and RayClusters that it owns, as during an upgrade."""
     head = {"template": {"spec": {"containers": [{"name": "ray", "image": "ray"}]}}}
-    service = await k.create(
-        kinds.RAY_SERVICE, "fma", "RayService", spec={"rayClusterConfig": {"headGroupSpec": head}}
-    )
+    cluster_spec = {"headGroupSpec": head}
+    service_spec = {"rayClusterConfig": cluster_spec}
+    service = await kube.create(kinds.RAY_SERVICE, "fma", "RayService", spec=service_spec)
     owner = {"apiVersion": "ray.io/v1", "kind": "RayService", "name": "fma", "uid": uid(service)}
-    for cluster in ("old", "new"):
-        metadata = {"ownerReferences": [owner]}
-        await k.create(
-            kinds.RAY_CLUSTER,
-            cluster,
-            "RayCluster",
-            metadata=metadata,
-            spec={"headGroupSpec": head},
-        )
+    fields = {"metadata": {"ownerReferences": [owner]}, "spec": cluster_spec}
+    for cluster in clusters:
+        await kube.create(kinds.RAY_CLUSTER, cluster, "RayCluster", **fields)
 
-    async def activate(cluster):
-        await k.patch(
-            kinds.RAY_SERVICE,
-            "fma/status",
-            status={"activeServiceStatus": {"rayClusterName": cluster}},
-        )
 
-    return activate
+async def set_active_cluster(kube, cluster):
+    status = {"activeServiceStatus": {"rayClusterName": cluster}}
+    await kube.patch(kinds.RAY_SERVICE, "fma/status", status=status)
 
 
 @pytest.mark.parametrize("how", ["the traffic moves", "the old cluster dies"])
 async def test_the_lease_is_handed_over_and_no_requester_is_deleted(
-    k, kuberay, tmp_path, monkeypatch, how
+    kube, kuberay, tmp_path, monkeypatch, how
 ):
     monkeypatch.setattr(lease, "DURATION_S", 4)
     monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.5)
-    activate, node = await ray_objects(k), await k.add_node(3)
-    await activate("old")
+    await create_ray_service(kube, clusters=["old", "new"])
+    await set_active_cluster(kube, "old")
+    node = await kube.add_node(3)
     async with (
-        platform(k, tmp_path, identity="old", cluster="old") as old,
-        platform(k, tmp_path, identity="new", cluster="new") as new,
+        in_process_server(kube, tmp_path, identity="old", cluster="old") as old,
+        in_process_server(kube, tmp_path, identity="new", cluster="new") as new,
     ):
         for fma in (old, new):
             fma.add_launcher(node, gpus=3)
-        for model in ("a", "rested"):
-            await k.config(model)
-            await k.replica_set(model)
-        await k.replica_set("own", direct=True)
-        before = [*await k.pair("a"), *await k.pair("own")]
-        rested, engine = await k.rest("rested"), labels(before[1])[names.ENGINE]
-        assert await new.engines() == {}
+        for model in ("a", "sleeper"):
+            await kube.create_config(model)
+            await kube.create_replica_set(model)
+        await kube.create_replica_set("own", direct=True)
+        requester, provider = await kube.wait_for_pair("a")
+        direct_requester, direct_provider = await kube.wait_for_pair("own")
+        before = [requester, provider, direct_requester, direct_provider]
+        engine = labels(provider)[names.ENGINE]
+        sleeper = await kube.release("sleeper")
+        assert await new.engine_pids() == {}
         assert "stands by" in (await new.controller.admin.status()).notes[0]
         if how == "the old cluster dies":
             await old.close()
-        await activate("new")
+        await set_active_cluster(kube, "new")
 
         async def moved():
-            pid = (await new.engines()).get(engine)
-            assert not (pid and await old.engines()), "both clusters are on the borrowed GPUs"
-            return pid and (await k.ask(before[1])).json().get("pid") == pid
+            pid = (await new.engine_pids()).get(engine)
+            assert not (pid and await old.engine_pids()), "both clusters are on the borrowed GPUs"
+            return pid and (await kube.ask(provider)).json().get("pid") == pid
 
-        await k.until(moved)
-        assert list(map(uid, [*await k.pair("a"), *await k.pair("own")])) == list(map(uid, before))
-        assert (await k.ask(before[3], "/wake_up")).json()["calls"] == ["/wake_up"]
-        await k.gone(rested)
-        await k.rest("own")
+        await kube.until(moved)
+        after = [*await kube.wait_for_pair("a"), *await kube.wait_for_pair("own")]
+        assert list(map(uid, after)) == list(map(uid, before))
+        assert (await kube.ask(direct_provider, "/wake_up")).json()["calls"] == ["/wake_up"]
+        await kube.wait_until_gone(sleeper)
+        await kube.release("own")
 
 
-async def test_uninstall_waits_for_the_bridge_to_stop_and_leaves_no_finalizer(plane, k, fma):
-    await k.config("a")
-    await k.replica_set("own", direct=True)
-    await k.requester("a", {names.CONFIG: "a"})
-    pods = [*await k.pair("a"), *await k.pair("own")]
+async def test_uninstall_waits_for_the_bridge_to_stop_and_leaves_no_finalizer(plane, kube, fma):
+    await kube.create_config("a")
+    await kube.create_replica_set("own", direct=True)
+    await kube.create_requester("a", {names.CONFIG: "a"})
+    pods = [*await kube.wait_for_pair("a"), *await kube.wait_for_pair("own")]
     with pytest.raises(FmaError, match="still holds the Lease"):
-        await uninstall(k.name, plane.admin, print)
+        await uninstall(kube.name, plane.admin, print)
     await fma.bridge.resign()
-    await uninstall(k.name, plane.admin, print)
-    await k.gone(*pods)
-    assert (k.providers(), [f for pod in k.pods.values() for f in finalizers(pod)]) == ([], [])
+    await uninstall(kube.name, plane.admin, print)
+    await kube.wait_until_gone(*pods)
+    assert kube.providers() == []
+    assert not any(map(finalizers, kube.pods.values()))
 
 
-async def test_a_controller_that_dies_soon_after_a_new_config_keeps_its_engine(k, fma, monkeypatch):
-    monkeypatch.setattr(controller, "_SAVE_DELAY_S", 3600)
-    await k.config("a")
-    await k.replica_set("a")
-    await k.pair("a")
-    engines = await fma.engines()
+async def test_a_controller_that_dies_soon_after_a_new_config_keeps_its_engine(
+    kube, fma, monkeypatch
+):
+    monkeypatch.setattr("fma_ray.controller.store.SAVE_DELAY_S", 3600)
+    await kube.create_config("a")
+    await kube.create_replica_set("a")
+    await kube.wait_for_pair("a")
+    engines = await fma.engine_pids()
     await fma.restart_controller()
-    await k.rest("a")
-    assert await fma.engines() == engines
+    await kube.release("a")
+    assert await fma.engine_pids() == engines

@@ -1,4 +1,4 @@
-"""`fma requester` and `fma provider`, as processes."""
+"""`fma requester` and `fma provider`, run as real processes."""
 
 import subprocess
 from contextlib import suppress
@@ -16,8 +16,9 @@ def status_of(port, path, method="GET"):
 
 
 def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
-    probes, admin = spare_port(), spare_port()
-    (tmp_path / "1").write_text(str(3 * 2**30))
+    probes = spare_port()
+    admin = spare_port()
+    (tmp_path / "1").write_text(str(3 * 2**30))  # The NVML double shows this as in use.
     env = {"POD_IP": "127.0.0.1", "PROBES_PORT": str(probes), "SPI_PORT": str(admin)}
     env |= {"PYTHONPATH": f"{ROOT}/testkit/doubles/nvml", "GPU_LEDGER": str(tmp_path)}
     with running(
@@ -46,14 +47,14 @@ def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("program", "env", "said"),
+    ("program", "env", "message"),
     [
         ("requester", {"SPI_PORT": "http"}, "SPI_PORT should be a port number (found 'http').\n"),
         ("provider", {}, "PROVIDER_SECRET is not set. This runs in Pods that the bridge makes.\n"),
     ],
 )
-def test_a_bad_setting_is_one_line(program, env, said):
+def test_a_bad_setting_gives_a_one_line_error(program, env, message):
     done = subprocess.run(
         [FMA, program], env=environment(**env), capture_output=True, text=True, timeout=60
     )
-    assert (done.returncode, done.stderr) == (1, said)
+    assert (done.returncode, done.stderr) == (1, message)

@@ -1,9 +1,9 @@
-"""What is made of a config, and of a requester for its direct provider. No cluster."""
+"""InferenceServerConfigs and LauncherConfigs become models, or errors that name the field."""
 
 import pytest
 
-from k8s_bridge import names, objects
-from k8s_bridge.rules import configs, direct
+from k8s_bridge import names
+from k8s_bridge.rules import configs
 
 
 def parse(**server):
@@ -30,12 +30,8 @@ def parse(**server):
 )
 def test_options_are_split_into_the_model_its_names_and_arguments(options, aliases, args):
     model = parse(options=options, env_vars={"VLLM_SERVER_DEV_MODE": "1", "A": "b"}).model
-    assert (model.model, model.aliases, model.args, model.env) == (
-        "org/m",
-        aliases,
-        args,
-        {"A": "b"},
-    )
+    assert (model.model, model.aliases, model.args) == ("org/m", aliases, args)
+    assert model.env == {"A": "b"}
 
 
 @pytest.mark.parametrize(
@@ -60,59 +56,18 @@ def test_options_are_split_into_the_model_its_names_and_arguments(options, alias
 )
 def test_a_config_that_is_invalid_names_the_field(server, error):
     parsed = parse(**{"options": "--model m", **server})
-    assert (parsed.model, [line[: len(error)] for line in parsed.errors]) == (None, [error])
+    assert parsed.model is None
+    [line] = parsed.errors
+    assert line.startswith(error)
 
 
 @pytest.mark.parametrize("change", [{"port": 1}, {"labels": {"a": "b"}}, {"env_vars": {"A": "b"}}])
-def test_any_change_to_the_server_config_is_another_engine(change):
+def test_any_change_to_the_server_config_makes_a_new_revision(change):
     assert parse(options="m").model.revision != parse(options="m", **change).model.revision
 
 
-def test_a_direct_provider_gets_nothing_that_would_claim_the_gpu_or_the_node_again():
-    shared = {"name": "req-abc-shared-gpu-0"}
-    container = {
-        "name": names.CONTAINER,
-        "env": [
-            {"name": "A", "value": "1"},
-            {"name": "GPU_PORTION", "valueFrom": {"configMapKeyRef": shared}},
-        ],
-        "envFrom": [{"configMapRef": shared}],
-        "volumeMounts": [{"name": "kube-api-access-x1"}, {"name": "data"}],
-        "resources": {"claims": [{"name": "gpu"}]},
-    }
-    spec = {
-        "nodeName": "n",
-        "containers": [container],
-        "ephemeralContainers": [{"name": "debug"}],
-        "resourceClaims": [{"name": "gpu"}],
-        "volumes": [
-            {"name": "kube-api-access-x1"},
-            {"name": "v", "configMap": shared},
-            {"name": "data"},
-        ],
-    }
-    labels = {"app": "x", "runai-gpu-group": "g", names.DUAL: "p"}
-    annotations = {names.PATCH: "spec: {hostname: {{.NodeName}}}", "gpu-fraction": "0.5"}
-    metadata = {"name": "r", "uid": "u", "labels": labels, "annotations": annotations}
-    rendering = direct.rendering({"metadata": metadata, "spec": spec})
-    kept = {"name": names.CONTAINER, "env": container["env"][:1], "envFrom": [], "resources": {}}
-    assert rendering.patch == {"spec": {"hostname": "n"}}
-    assert rendering.template == {
-        "metadata": {"labels": {"app": "x"}},
-        "spec": {
-            "containers": [kept | {"volumeMounts": [{"name": "data"}]}],
-            "volumes": [{"name": "data"}],
-        },
-    }
-
-
 @pytest.mark.parametrize("env", [True, [1], [{"name": {"a": 1}}], [{"value": None}]])
-def test_a_pod_template_of_any_shape_harms_only_the_configs_that_use_it(env):
+def test_a_pod_template_of_any_shape_is_parsed_without_raising(env):
     for containers in (1, [2], [{"name": names.CONTAINER, "env": env}]):
         template = {"metadata": {"labels": 3}, "spec": {"containers": containers}}
-        assert configs.launcher({"spec": {"podTemplate": template}}).labels == {}
-
-
-def test_long_names_make_valid_labels_that_differ():
-    one, other = (objects.label_value("x" * 70 + end) for end in "ab")
-    assert (len(one), one != other, objects.label_value("short")) == (63, True, "short")
+        assert configs.parse_launcher_config({"spec": {"podTemplate": template}}).labels == {}

@@ -1,0 +1,112 @@
+"""Reconciles the custom resources of llm-d and KubeRay.
+
+It turns InferenceServerConfigs into models, writes the status of llm-d's three kinds, and sizes the
+RayCluster's borrowed worker groups.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+
+from k8s_bridge.kube import kinds, objects
+from k8s_bridge.kube.api import ApiClient
+from k8s_bridge.kube.informer import Informer
+from k8s_bridge.kube.kinds import Kind
+from k8s_bridge.kube.objects import Object, at
+from k8s_bridge.rules import configs, nodes
+from k8s_bridge.rules.cluster_view import ClusterView
+from k8s_bridge.rules.steps import Decision, PatchObject, Step
+
+_LLM_D_KINDS = (kinds.SERVER_CONFIG, kinds.LAUNCHER_CONFIG, kinds.POPULATION_POLICY)
+_KUBERAY_KINDS = (kinds.RAY_CLUSTER, kinds.RAY_SERVICE)
+
+
+class ResourceReconciler:
+    """Watches the custom resources, and decides about all the objects of one kind at a time.
+
+    KubeRay's kinds are watched only if `cluster` names our RayCluster. `on_change` is called for
+    each change, with whether it may have changed the models.
+    """
+
+    def __init__(
+        self,
+        api: ApiClient,
+        view: ClusterView,
+        pods: Mapping[str, Object],
+        *,
+        cluster: str | None,
+        on_change: Callable[[bool], None],
+    ) -> None:
+        self._view = view
+        self._pods = pods
+        self._cluster = cluster
+        self._launcher_configs: dict[str, configs.Launcher] = {}
+
+        def on_llm_d_object(old: Object | None, new: Object | None) -> None:
+            on_change(at(old, "spec") != at(new, "spec"))
+
+        self.informers = {kind: Informer(api, kind, on_llm_d_object) for kind in _LLM_D_KINDS}
+        if cluster:
+            for kind in _KUBERAY_KINDS:
+                self.informers[kind] = Informer(api, kind, lambda old, new: on_change(False))
+
+    @property
+    def active_cluster(self) -> str | None:
+        """The RayCluster that has the traffic of the RayService that owns ours, if one does."""
+        return at(self._ray_service(), "status", "activeServiceStatus", "rayClusterName") or None
+
+    def parse_configs(self, taken_names: Collection[str]) -> None:
+        """Parse every InferenceServerConfig into the view. None may use one of `taken_names`."""
+        self._launcher_configs = {
+            name: configs.parse_launcher_config(config)
+            for name, config in self._items(kinds.LAUNCHER_CONFIG).items()
+        }
+        engine = self._view.settings.engine
+        self._view.configs = {
+            name: configs.parse(config, self._launcher_configs, engine, taken_names)
+            for name, config in self._items(kinds.SERVER_CONFIG).items()
+        }
+
+    def decide(self, kind: Kind) -> Decision:
+        """Return the patches that the objects of `kind` need."""
+        # The pending cluster is sized too, so that its launchers are up when it gets the Lease.
+        pending = at(self._ray_service(), "status", "pendingServiceStatus", "rayClusterName")
+        patches: list[Step] = []
+        for name, obj in self._items(kind).items():
+            if kind in _LLM_D_KINDS:
+                patches += self._patch_status(kind, obj)
+            elif kind is kinds.RAY_CLUSTER and name in (self._cluster, pending):
+                patches += nodes.size_borrowed_groups(obj, self._view.nodes, self._pods.values())
+        return Decision(patches)
+
+    def _patch_status(self, kind: Kind, obj: Object) -> list[Step]:
+        status = {
+            "errors": self._errors(kind, obj) or None,
+            "observedGeneration": obj["metadata"]["generation"],
+        }
+        if all(at(obj, "status", key) == value for key, value in status.items()):
+            return []
+        body = {"status": status}
+        return [PatchObject(kind=kind, name=objects.name(obj), body=body, status=True)]
+
+    def _errors(self, kind: Kind, obj: Object) -> list[str]:
+        if kind is kinds.SERVER_CONFIG:
+            return self._view.configs[objects.name(obj)].errors
+        if kind is kinds.LAUNCHER_CONFIG:
+            return self._launcher_configs[objects.name(obj)].errors
+        return nodes.population_policy_errors(
+            obj,
+            self._view.nodes.values(),
+            nodes_with_launcher={gpu.node for gpu in self._view.observed.gpus.values()},
+            launcher_configs=self._launcher_configs,
+        )
+
+    def _ray_service(self) -> Object | None:
+        """Return the RayService that owns our RayCluster, if there is one."""
+        cluster = self._items(kinds.RAY_CLUSTER).get(self._cluster or "")
+        for owner in objects.list_at(cluster, "metadata", "ownerReferences"):
+            service = self._items(kinds.RAY_SERVICE).get(owner["name"])
+            if service and objects.uid(service) == owner["uid"]:
+                return service
+        return None
+
+    def _items(self, kind: Kind) -> Mapping[str, Object]:
+        return self.informers[kind].items if kind in self.informers else {}
