@@ -1,76 +1,91 @@
-"""The chart's files that follow from fma-ray's config. `python -m charts.generate` writes them."""
+"""Generates the chart's files that follow from fma-ray's code, so that the two cannot drift apart.
+
+Run `python -m charts.generate` after changing the config's schema, the flags and variables that
+fma-ray manages, or Serve's fast-path variables. A test fails while the files are out of date.
+"""
 
 import json
 from pathlib import Path
+from typing import Any
 
+from fma_ray.cluster.serve_env import fast_path_env
 from fma_ray.config import json_schema
 from fma_ray.config.schema import OWNED_ENV
 from fma_ray.engines.vllm.flags import OWNED_FLAGS
 
+Schema = dict[str, Any]
+
 CHART = Path(__file__).with_name("fma-ray")
+GATEWAY_PORT = 8000
 
-TEXT, SWITCH = {"type": "string"}, {"type": "boolean"}
-TEXTS = {"type": "object", "additionalProperties": TEXT}
-OBJECTS = {"type": "array", "items": {"type": "object"}}
-_NUMBER = r"[0-9]+(\.[0-9]+)?"
-_SIZE = rf"{_NUMBER} *[MGTmgt][iI]?[Bb]?"
-_PERCENT = r"[0-9]{1,2}(\.[0-9]+)? *%"
+STRING: Schema = {"type": "string"}
+BOOLEAN: Schema = {"type": "boolean"}
+STRING_MAP = {"type": "object", "additionalProperties": STRING}
+OBJECT_LIST = {"type": "array", "items": {"type": "object"}}
+NUMBER = r"[0-9]+(\.[0-9]+)?"
+SIZE = rf"{NUMBER} *[MGTmgt][iI]?[Bb]?"
+PERCENT = r"[0-9]{1,2}(\.[0-9]+)? *%"
 
 
-def text(pattern):
+def string_matching(pattern: str) -> Schema:
     return {"type": "string", "pattern": f"^({pattern})$"}
 
 
-def amount(pattern, **bounds):
-    return text(pattern) | {"type": ["string", "number"], **bounds}
+def number_or_string(pattern: str, **bounds: object) -> Schema:
+    """Accept a number within `bounds`, or a string that matches `pattern`."""
+    return string_matching(pattern) | {"type": ["string", "number"], **bounds}
 
 
-def count(least):
-    return {"type": "integer", "minimum": least, "maximum": 10_000}
+def count_from(minimum: int) -> Schema:
+    return {"type": "integer", "minimum": minimum, "maximum": 10_000}
 
 
-def section(**keys):
+def section(**keys: object) -> Schema:
+    """Accept a mapping that has no keys but these."""
     return {"type": "object", "additionalProperties": False, "properties": keys}
 
 
-def whole(**keys):
-    """A section whose keys all have defaults, which a null would take away."""
+def required_section(**keys: object) -> Schema:
+    """Require every key. Each has a default in values.yaml, which a user's null would remove."""
     return section(**keys) | {"required": list(keys)}
 
 
-QUANTITY = rf"{_NUMBER}[MGT]i?"
-OBJECT_NAME = text(r"([a-z0-9]([a-z0-9.-]*[a-z0-9])?)?")
+QUANTITY = rf"{NUMBER}[MGT]i?"
+OBJECT_NAME = string_matching(r"([a-z0-9]([a-z0-9.-]*[a-z0-9])?)?")
 MODEL_NAME = {"pattern": "^[^-]", "maxLength": 256}
-DURATION = amount(rf"{_NUMBER}|({_NUMBER} *(ms|s|m|h) *)+", minimum=0, maximum=7 * 24 * 3600)
-ORIGIN = text(r"\*|[A-Za-z][\w+.-]*://(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]+)?/?")
-ENGINE = text(r"auto|vllm|torch|[A-Za-z_]\w*([.:][A-Za-z_]\w*)+")
-# What the config's own validators check, and its JSON Schema leaves open.
-STRICTER = {
+DURATION = number_or_string(
+    rf"{NUMBER}|({NUMBER} *(ms|s|m|h) *)+", minimum=0, maximum=7 * 24 * 3600
+)
+ORIGIN = string_matching(r"\*|[A-Za-z][\w+.-]*://(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]+)?/?")
+ENGINE = string_matching(r"auto|vllm|torch|[A-Za-z_]\w*([.:][A-Za-z_]\w*)+")
+# The config checks these in validators, which its own JSON Schema does not show. With them here,
+# Helm refuses a bad value before anything is installed.
+EXTRA_CONSTRAINTS: dict[str, Schema] = {
     "ModelConfig": {
         "engine": ENGINE,
-        "gpu": amount(
-            rf"{_SIZE}|0?\.[0-9]+|[1-9][0-9]*(/[1-9][0-9]*)?|{_NUMBER} *%",
+        "gpu": number_or_string(
+            rf"{SIZE}|0?\.[0-9]+|[1-9][0-9]*(/[1-9][0-9]*)?|{NUMBER} *%",
             minimum=0.001,
             anyOf=[{"maximum": 1}, {"multipleOf": 1}],
         ),
         # Helm reads `no` as false and `1.10` as 1.1, so those have to be quoted.
         "env": {
             "type": "object",
-            "propertyNames": text(r"[A-Za-z_]\w*"),
+            "propertyNames": string_matching(r"[A-Za-z_]\w*"),
             "additionalProperties": {"type": ["string", "integer"]},
         },
-        "aliases": {"type": ["string", "array"], "items": TEXT | MODEL_NAME, **MODEL_NAME},
+        "aliases": {"type": ["string", "array"], "items": STRING | MODEL_NAME, **MODEL_NAME},
         **dict.fromkeys(("max_wait", "drain_timeout"), DURATION),
         "hang_timeout": DURATION | {"minimum": 0.1},
         "start_timeout": DURATION | {"exclusiveMinimum": 0},
         "idle_sleep": {"anyOf": [DURATION | {"exclusiveMinimum": 0}, {"const": "never"}]},
     },
     "Budgets": {
-        "sleeper_gpu_memory": text(f"auto|{_PERCENT}"),
-        **dict.fromkeys(("host_memory", "disk"), text(f"{_PERCENT}|{_SIZE}")),
+        "sleeper_gpu_memory": string_matching(f"auto|{PERCENT}"),
+        **dict.fromkeys(("host_memory", "disk"), string_matching(f"{PERCENT}|{SIZE}")),
     },
     "Launchers": {
-        "gpus": amount(
+        "gpus": number_or_string(
             r"all|[1-9][0-9]*|0?\.[0-9]{1,4}",
             minimum=0.0001,
             anyOf=[{"maximum": 1}, {"multipleOf": 1}],
@@ -78,93 +93,119 @@ STRICTER = {
         "cpu_devices": {"type": "integer", "minimum": 0, "maximum": 1024},
     },
     "Autoscaling": dict.fromkeys(("idle_time", "cooldown"), DURATION),
-    "Kubernetes": {"engine": ENGINE, "enabled": SWITCH, "admissionPolicy": SWITCH},
+    "Kubernetes": {"engine": ENGINE, "enabled": BOOLEAN, "admissionPolicy": BOOLEAN},
 }
-POD = {
+POD_KEYS: Schema = {
     "cpu": {"type": "number", "exclusiveMinimum": 0},
-    "memory": text(QUANTITY),
-    "labels": TEXTS,
-    "annotations": TEXTS,
-    # The lists that the chart fills cannot be merged.
+    "memory": string_matching(QUANTITY),
+    "labels": STRING_MAP,
+    "annotations": STRING_MAP,
+    # These are lists that the chart fills, and a merge would replace them.
     "podSpec": {
         "type": "object",
         "properties": dict.fromkeys(("containers", "volumes", "readinessGates"), False),
     },
 }
-WORKERS = section(
-    **POD,
-    replicas=count(0),
-    maxReplicas=count(1),
+WORKER_GROUP = section(
+    **POD_KEYS,
+    replicas=count_from(0),
+    maxReplicas=count_from(1),
     gpus={"type": "number", "minimum": 0, "maximum": 64},
-    borrowed=SWITCH,
+    borrowed=BOOLEAN,
     claimTemplate=OBJECT_NAME,
-    sharedMemory=text(QUANTITY),
-    image=TEXT,
-    env=OBJECTS,
-    volumes=OBJECTS,
-    volumeMounts=OBJECTS,
+    sharedMemory=string_matching(QUANTITY),
+    image=STRING,
+    env=OBJECT_LIST,
+    volumes=OBJECT_LIST,
+    volumeMounts=OBJECT_LIST,
 )
-OWN = {
-    "image": whole(
-        repository=text(r"(([a-z0-9.-]+:[0-9]+/)?[a-z0-9][a-z0-9._/-]*)?"),
-        tag=text(r"(\w[\w.-]{0,120})?") | {"type": ["string", "integer"]},
+# These keys belong to the chart alone, and are not in fma-ray's config.
+CHART_KEYS = {
+    "image": required_section(
+        repository=string_matching(r"(([a-z0-9.-]+:[0-9]+/)?[a-z0-9][a-z0-9._/-]*)?"),
+        tag=string_matching(r"(\w[\w.-]{0,120})?") | {"type": ["string", "integer"]},
         pullPolicy={"enum": ["Always", "IfNotPresent", "Never"]},
         pullSecrets={"type": "array", "items": OBJECT_NAME},
     ),
     "workers": {
         "type": "object",
-        "propertyNames": text(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?"),
-        "additionalProperties": WORKERS | {"type": ["object", "null"]},
+        "propertyNames": string_matching(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?"),
+        "additionalProperties": WORKER_GROUP | {"type": ["object", "null"]},
     },
-    "head": whole(**POD),
-    "gateway": whole(**POD, replicas=count(1)),
-    "service": whole(type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]}, annotations=TEXTS),
-    "keys": whole(existingSecret=OBJECT_NAME, insecure=SWITCH),
-    "huggingFace": whole(existingSecret=OBJECT_NAME),
-    "cache": whole(
+    "head": required_section(**POD_KEYS),
+    "gateway": required_section(**POD_KEYS, replicas=count_from(1)),
+    "service": required_section(
+        type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]}, annotations=STRING_MAP
+    ),
+    "keys": required_section(existingSecret=OBJECT_NAME, insecure=BOOLEAN),
+    "huggingFace": required_section(existingSecret=OBJECT_NAME),
+    "cache": required_section(
         existingClaim=OBJECT_NAME,
-        size=text(f"({QUANTITY})?"),
+        size=string_matching(f"({QUANTITY})?"),
         storageClass=OBJECT_NAME,
         accessMode={"enum": ["ReadWriteMany", "ReadWriteOnce"]},
     ),
-    "redis": whole(
-        address=text(r"((rediss?://)?([\w.-]+|\[[0-9a-f:]+\]):[0-9]+)?"), existingSecret=OBJECT_NAME
+    "redis": required_section(
+        address=string_matching(r"((rediss?://)?([\w.-]+|\[[0-9a-f:]+\]):[0-9]+)?"),
+        existingSecret=OBJECT_NAME,
     ),
-    "upgrade": whole(strategy={"enum": ["handOver", "overlap"]}, drainSeconds=count(0)),
-    "networkPolicy": whole(enabled=SWITCH, clients=OBJECTS, operator={"type": "object"}),
-    "monitoring": whole(podMonitor=SWITCH, alerts=SWITCH, dashboard=SWITCH, labels=TEXTS),
+    "upgrade": required_section(
+        strategy={"enum": ["handOver", "overlap"]}, drainSeconds=count_from(0)
+    ),
+    "networkPolicy": required_section(
+        enabled=BOOLEAN, clients=OBJECT_LIST, operator={"type": "object"}
+    ),
+    "monitoring": required_section(
+        podMonitor=BOOLEAN, alerts=BOOLEAN, dashboard=BOOLEAN, labels=STRING_MAP
+    ),
 }
 
 
-def values_schema():
+def values_schema() -> str:
+    """Return values.schema.json, which has the config's keys and the chart's own."""
     config = json.loads(json_schema.render())
-    sections, keys = config["$defs"], config["properties"]
-    for name, stricter in STRICTER.items():
-        sections[name]["properties"] |= stricter
-    sections["ModelConfig"]["type"].append("null")
+    sections = config["$defs"]
+    keys = config["properties"]
+    for name, constraints in EXTRA_CONSTRAINTS.items():
+        sections[name]["properties"] |= constraints
+    sections["ModelConfig"]["type"].append("null")  # A null removes a model.
     bridge = sections["Kubernetes"]
-    del bridge["properties"]["namespace"], bridge["properties"]["kubeconfig"]
+    # Under the chart, the bridge always uses the release's namespace and service account.
+    del bridge["properties"]["namespace"]
+    del bridge["properties"]["kubeconfig"]
     bridge["required"] = ["enabled", "admissionPolicy"]
     keys["kubernetes"] = {"$ref": "#/$defs/Kubernetes"}
     keys["models"]["propertyNames"] = MODEL_NAME
     keys["cors_origins"] = ORIGIN | {"type": ["string", "array"], "items": ORIGIN}
-    schema = whole(**keys, **OWN)
-    # `helm upgrade --reuse-values` keeps the defaults of the old chart, which may lack it.
+    schema = required_section(**keys, **CHART_KEYS)
+    # `helm upgrade --reuse-values` keeps the defaults of the old chart, which may lack this key.
     schema["required"].remove("cors_origins")
     schema["properties"]["global"] = {"type": "object"}  # Helm adds it to a subchart's values.
     return json.dumps(schema | {"$defs": sections}, indent=1) + "\n"
 
 
-def owned_names():
-    lists = {"Flags": OWNED_FLAGS, "Variables": OWNED_ENV}
-    return "{{/* Written by charts/generate.py. */}}\n" + "".join(
-        '{{- define "fma.owned' + kind + '" }}' + " ".join(sorted(names)) + "{{ end }}\n"
-        for kind, names in lists.items()
-    )
+def named_templates() -> str:
+    """Return the named templates that hold what the chart has to know about fma-ray's code."""
+    serve_env = [
+        f'- {{name: {variable}, value: "{value}"}}'
+        for variable, value in fast_path_env(GATEWAY_PORT).items()
+    ]
+    templates = {
+        "fma.ownedFlags": " ".join(sorted(OWNED_FLAGS)),
+        "fma.ownedVariables": " ".join(sorted(OWNED_ENV)),
+        "fma.serveEnv": "\n".join(serve_env),
+    }
+    lines = ["{{/* Do not edit this file. `python -m charts.generate` writes it. */}}"]
+    for name, body in templates.items():
+        lines += ["", '{{- define "' + name + '" -}}', body, "{{- end }}"]
+    return "\n".join(lines) + "\n"
 
 
-FILES = {CHART / "values.schema.json": values_schema, CHART / "templates/_owned.tpl": owned_names}
+FILES = {
+    CHART / "values.schema.json": values_schema,
+    CHART / "templates/_generated.tpl": named_templates,
+}
 
 if __name__ == "__main__":
-    for path, render in FILES.items():
-        path.write_text(render())
+    for path, generate in FILES.items():
+        path.write_text(generate())

@@ -1,18 +1,18 @@
-# From the repository's root: docker build -f docker/Dockerfile --target gpu|cpu|slim .
-# All three share a base, because Ray's nodes need the same release of Python.
+# Build from the repository's root: docker build -f docker/Dockerfile --target gpu|cpu|slim .
+# The three images share a base, because all of Ray's nodes need the same release of Python.
 ARG BASE=python:3.11.14-slim-bookworm
 
 FROM ${BASE} AS source
 COPY . /source
 
 FROM ${BASE} AS base
-# No virtual environment: KubeRay starts Ray in a login shell, which resets PATH.
+# There is no virtual environment, because KubeRay starts Ray in a login shell, which resets PATH.
 ARG PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 RUN useradd --uid 1000 --user-group --create-home fma
-# Where some clusters mount NVIDIA's driver.
+# Some clusters mount NVIDIA's driver here.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
-# For requester and provider Pods.
+# The slim image runs requester and provider Pods. It has neither Ray nor torch.
 FROM base AS slim
 RUN --mount=from=source,source=/source,target=/source,rw cd /source && sh docker/install.sh slim
 ENV NVIDIA_DRIVER_CAPABILITIES=utility
@@ -20,22 +20,23 @@ USER 1000:1000
 CMD ["fma", "requester"]
 
 FROM base AS ray
-# With these, Ray calls neither the cloud metadata addresses nor its makers.
+# This file and these variables stop Ray from calling the cloud metadata addresses, and from sending
+# usage statistics.
 RUN echo 'provider: {type: local}' > /home/fma/ray_bootstrap_config.yaml
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=nowhere
 WORKDIR /home/fma
 CMD ["fma", "--help"]
 
-# For the head, the gateways and CPU workers.
+# The cpu image runs the head, the gateways and CPU workers.
 FROM ray AS cpu
-# An index with torch's CPU build. Without one, the image holds gigabytes of CUDA.
+# Set this to an index with torch's CPU build. Otherwise the image gets gigabytes of unused CUDA.
 ARG PIP_EXTRA_INDEX_URL
 RUN --mount=from=source,source=/source,target=/source,rw cd /source && sh docker/install.sh cpu
 USER 1000:1000
 
-# For GPU workers. CUDA comes in the wheels, and the driver from the node.
+# The gpu image runs GPU workers. CUDA comes with the wheels, and the driver comes from the node.
 FROM ray AS gpu
-# vLLM compiles kernels as an engine starts.
+# vLLM needs a compiler, because it compiles kernels when an engine starts.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ libnuma1 \
     && rm -rf /var/lib/apt/lists/*

@@ -1,43 +1,47 @@
-# docs/deploy.md is the manual. A change to `models` is applied in place. Nearly any other change
-# replaces the Ray cluster.
+# docs/deploy.md explains how to use this chart. A change to `models` is applied to the running Ray
+# cluster. Nearly any other change makes KubeRay replace the cluster.
 
 image:
-  # Required. It holds the tags <tag>-gpu, <tag>-cpu and <tag>-slim, built from docker/Dockerfile.
+  # Required. Build docker/Dockerfile, and push <tag>-gpu, <tag>-cpu and <tag>-slim to this repository.
   repository: ""
-  tag: ""  # By default, the chart's appVersion.
+  tag: ""  # The default is the chart's appVersion.
   pullPolicy: IfNotPresent
-  pullSecrets: []  # Names of Secrets.
+  pullSecrets: []  # The names of Secrets for pulling the images.
 
-# These seven keys are those of fma-ray's own config: see docs/configuration.md.
+# The next seven keys are the same as in fma-ray's config file. See docs/configuration.md.
 models: {}
-cors_origins: []  # Needed only with keys.insecure. With a key, pages of any origin may call.
+# This matters only with keys.insecure. A web page that has a key may call from any origin.
+cors_origins: []
 budgets: {}
 launchers: {}
 engines: {}
 autoscaling: {}
 kubernetes:
-  enabled: false  # The dual-Pods bridge. The chart fills in `namespace` and `provider_image`.
-  admissionPolicy: true  # Only the bridge may write the labels and annotations that it manages.
+  # This runs the bridge for llm-d's dual Pods. The chart sets `namespace` and `provider_image`.
+  enabled: false
+  # This stops anyone but the bridge from writing the labels and annotations that it manages.
+  admissionPolicy: true
 
-# Worker groups, by name. With none, there is one group, `gpu`, with these defaults.
+# Ray's worker groups, by name. If you give none, there is one called `gpu`, with these defaults.
 workers: {}
 #  gpu:
-#    replicas: 1          # Pods. With autoscaling, the fewest.
-#    maxReplicas: 1       # More than `replicas` needs autoscaling.enabled.
-#    gpus: 1              # For each Pod: 0, a whole number, or a fraction for KAI Scheduler.
+#    replicas: 1          # The number of Pods. With autoscaling, this is the minimum.
+#    maxReplicas: 1       # A value above `replicas` needs autoscaling.enabled.
+#    gpus: 1              # GPUs per Pod: 0, a whole number, or a fraction for KAI Scheduler.
 #    borrowed: false      # Request no GPUs, and run on those that requester Pods hold.
 #    claimTemplate: ""    # A ResourceClaimTemplate that gives the GPUs, by DRA.
-#    cpu: 4               # 4 for each GPU; 2 with none.
-#    memory: 64Gi         # 64Gi for each GPU; 8Gi with none. Sleepers' weights live here.
-#    sharedMemory: 2Gi    # 2Gi for each GPU; 1Gi with none. It counts as part of `memory`.
-#    image: ""            # By default <tag>-gpu, or <tag>-cpu with no GPUs.
-#    env: []              # As in a container. Engines inherit these.
+#    cpu: 4               # The default is 4 per GPU, or 2 with no GPU.
+#    memory: 64Gi         # 64Gi per GPU, or 8Gi with no GPU. It holds sleeping engines' weights.
+#    sharedMemory: 2Gi    # 2Gi per GPU, or 1Gi with no GPU. It counts towards `memory`.
+#    image: ""            # The default is <tag>-gpu, or <tag>-cpu with no GPUs.
+#    env: []              # Variables, written as for a container. Engines inherit them.
 #    volumes: []
 #    volumeMounts: []
 #    labels: {}
 #    annotations: {}
-#    podSpec: {}          # Merged over the Pod's spec: nodeSelector, tolerations and so on.
+#    podSpec: {}          # This is merged into the Pod's spec: nodeSelector, tolerations and so on.
 
+# Ray's head Pod. It runs the controller, the first gateway and the bridge, but no model.
 head:
   cpu: 2
   memory: 6Gi
@@ -46,48 +50,52 @@ head:
   podSpec: {}
 
 gateway:
-  replicas: 1  # One runs on the head. Each further one has a small Pod, with the settings below.
+  # The first gateway runs on the head. Each further one gets its own Pod, with the settings below.
+  replicas: 1
   cpu: 1
   memory: 2Gi
   labels: {}
   annotations: {}
   podSpec: {}
 
+# The Service in front of the gateways, <release>-serve-svc.
 service:
   type: ClusterIP
   annotations: {}
 
 keys:
-  # A Secret with `api-key`, for inference, and `admin-key`, for the status page and the `fma`
-  # commands. With no `admin-key`, nobody can administer. By default the chart makes one, with both.
+  # The name of a Secret with `api-key`, for inference, and `admin-key`, for the status page and the
+  # `fma` commands. Without `admin-key`, nobody can administer the server. By default, the chart
+  # creates a Secret with both.
   existingSecret: ""
-  insecure: false  # Inference needs no key. Administration still needs `admin-key`.
+  insecure: false  # If true, inference needs no key. Administration still needs `admin-key`.
 
 huggingFace:
-  existingSecret: ""  # A Secret with `token`.
+  existingSecret: ""  # The name of a Secret with a Hugging Face token under `token`.
 
-# Where workers keep weights and vLLM's compiled code. By default, each Pod's own scratch space.
+# The volume for weights and vLLM's compiled code. By default, each worker has its own emptyDir.
 cache:
   existingClaim: ""
-  size: ""  # Makes a PersistentVolumeClaim, which an uninstall leaves.
+  size: ""  # A size creates a PersistentVolumeClaim. `helm uninstall` does not delete it.
   storageClass: ""
   accessMode: ReadWriteMany
 
-# A Redis of yours, with which engines outlive the head Pod.
+# Your own Redis, for Ray's fault tolerance. With it, engines survive a restart of the head Pod.
 redis:
   address: ""  # host:port
-  existingSecret: ""  # A Secret with `password`.
+  existingSecret: ""  # The name of a Secret with the password under `password`.
 
 upgrade:
-  # When a new Ray cluster gets the traffic. handOver: at once, which needs no spare GPUs.
-  # overlap: once its workers have joined and preloaded, which needs a second set.
+  # This says when a new Ray cluster gets the traffic:
+  #   handOver: at once. This needs no extra GPUs.
+  #   overlap: once its workers have joined and preloaded. This needs a second set of GPUs.
   strategy: handOver
-  drainSeconds: 30  # How long the old cluster then stays, for its requests in flight.
+  drainSeconds: 30  # The old cluster then stays this long, to finish its requests.
 
 networkPolicy:
   enabled: true
-  clients: []  # Peers that may reach the gateway, Prometheus included. By default, any.
-  operator:  # The peer that may reach Ray's dashboard.
+  clients: []  # The peers that may reach the gateway, Prometheus included. If empty, any may.
+  operator:  # This peer is KubeRay's operator, which may reach Ray's dashboard.
     namespaceSelector: {}
     podSelector:
       matchLabels: {app.kubernetes.io/component: kuberay-operator}
@@ -95,5 +103,5 @@ networkPolicy:
 monitoring:
   podMonitor: false  # This and `alerts` need the Prometheus operator.
   alerts: false
-  dashboard: false  # A ConfigMap for Grafana's sidecar.
-  labels: {}  # For your Prometheus to select them by.
+  dashboard: false  # This creates a ConfigMap that Grafana's sidecar picks up.
+  labels: {}  # These go on all three objects, so that your Prometheus can select them.

@@ -1,4 +1,5 @@
-# Two small models that take turns on one CPU worker. It needs 3 cores and 12 GiB in all.
+# Two small models share one CPU worker, and sleep to make room for each other. The whole release
+# needs 3 cores and 12 GiB.
 models:
   smol:
     model: HuggingFaceTB/SmolLM2-135M-Instruct

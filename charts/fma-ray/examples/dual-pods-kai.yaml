@@ -1,14 +1,15 @@
-# llm-d's dual Pods, on GPUs that KAI Scheduler divides. Each GPU node gets a worker that requests
-# none. Models are InferenceServerConfigs: see configs/kubernetes/requester-kai.yaml.
+# llm-d's dual Pods, on GPUs that KAI Scheduler divides. Each GPU node gets one worker, which borrows
+# the requesters' GPUs rather than requesting its own.
+# Models are InferenceServerConfigs: see configs/kubernetes/requester-kai.yaml.
 kubernetes:
   enabled: true
-  scaling_pods: {}  # Shows the cluster autoscaler what pending fractions need.
+  scaling_pods: {}  # These show the cluster autoscaler how many GPUs pending fractions need.
 budgets:
   sleepers_per_gpu: 2
 workers:
   gpu:
     borrowed: true
-    gpus: 8  # As many as each of its nodes has. Make a group for each size of node.
+    gpus: 8  # This is how many GPUs each node has. Use a separate group for each size of node.
     cpu: 16
     memory: 256Gi
     podSpec:

@@ -1,4 +1,7 @@
-{{/* What the values schema cannot say, or not in words that help. */}}
+{{/*
+These checks fail the install with a message that names the key. They cover what values.schema.json
+cannot express, or could report only in unhelpful words.
+*/}}
 
 {{- define "fma.check" -}}
 {{- $models := include "fma.models" . | fromYaml }}
@@ -6,16 +9,16 @@
 {{- fail "The release's name should be at most 47 lower-case letters, digits and dashes, and start with a letter" }}
 {{- end }}
 {{- if not .Values.image.repository }}
-{{- fail "image.repository: is required. No image is published: build them as docs/deploy.md says" }}
+{{- fail "image.repository: is required. No image is published, so build your own as docs/deploy.md describes" }}
 {{- end }}
 {{- if not (or $models .Values.kubernetes.enabled) }}
 {{- fail "models: is required, unless kubernetes.enabled is true" }}
 {{- end }}
 {{- if and (not .Values.kubernetes.enabled) (omit .Values.kubernetes "enabled" "admissionPolicy") }}
-{{- fail "kubernetes.enabled: should be true for the other keys of that section to count" }}
+{{- fail "kubernetes.enabled: should be true, or the other keys under kubernetes have no effect" }}
 {{- end }}
 {{- if and .Values.cache.size .Values.cache.existingClaim }}
-{{- fail "cache.size: excludes cache.existingClaim" }}
+{{- fail "cache.size: cannot be used with cache.existingClaim. Remove one of them" }}
 {{- end }}
 {{- if and .Values.redis.existingSecret (not .Values.redis.address) }}
 {{- fail "redis.address: is required with redis.existingSecret" }}
@@ -24,23 +27,24 @@
 {{- if and (gt (int $launchers.per_node) 1) (eq (toString ($launchers.gpus | default "all")) "all") }}
 {{- fail "launchers.per_node: should be 1 while launchers.gpus is all" }}
 {{- end }}
-{{- $most := 1 }}
+{{- $largestWorker := 1 }}
 {{- range $name, $group := include "fma.workers" . | fromYaml }}
 {{- include "fma.checkGroup" (list $ (print "workers." $name) $group $launchers) }}
-{{- $most = max $most $group.cards }}
+{{- $largestWorker = max $largestWorker $group.gpuCount }}
 {{- end }}
-{{- $owners := dict }}
-{{- range keys $models }}{{ $_ := set $owners . . }}{{ end }}
+{{- $modelsByName := dict }}
+{{- range keys $models }}{{ $_ := set $modelsByName . . }}{{ end }}
 {{- range $name, $model := $models }}
-{{- include "fma.checkModel" (list $name (kindIs "map" $model | ternary $model (dict "model" $model)) $owners $most) }}
+{{- include "fma.checkModel" (list $name (kindIs "map" $model | ternary $model (dict "model" $model)) $modelsByName $largestWorker) }}
 {{- end }}
 {{- end }}
 
+{{/* Checks one worker group. It takes the root, the group's key, the group and `launchers`. */}}
 {{- define "fma.checkGroup" -}}
 {{- $ := index . 0 }}{{ $key := index . 1 }}{{ $group := index . 2 }}{{ $launchers := index . 3 }}
-{{- $whole := and $group.cards (eq (float64 $group.gpus) (float64 $group.cards)) }}
+{{- $whole := and $group.gpuCount (eq (float64 $group.gpus) (float64 $group.gpuCount)) }}
 {{- if has $key (list "workers.gateway" "workers.headgroup") }}
-{{- fail (print $key ": that name is taken") }}
+{{- fail (print $key ": that name is taken by one of the chart's own groups. Choose another") }}
 {{- end }}
 {{- if and (gt (float64 $group.gpus) 1.0) (not $whole) }}
 {{- fail (print $key ".gpus: should be a whole number, or a fraction of one GPU") }}
@@ -48,7 +52,7 @@
 {{- if and (or $group.borrowed $group.claimTemplate) (not $whole) }}
 {{- fail (print $key ".gpus: should be the whole number of GPUs that each Pod sees") }}
 {{- end }}
-{{- if not (or $group.cards $launchers.cpu_devices) }}
+{{- if not (or $group.gpuCount $launchers.cpu_devices) }}
 {{- fail (print $key ".gpus: is 0, so launchers.cpu_devices should be at least 1") }}
 {{- end }}
 {{- if lt (int $group.maxReplicas) (int $group.replicas) }}
@@ -57,36 +61,40 @@
 {{- if $group.borrowed }}
 {{- if not $.Values.kubernetes.enabled }}{{ fail (print $key ".borrowed: needs kubernetes.enabled") }}{{ end }}
 {{- if $.Values.autoscaling.enabled }}
-{{- fail (print $key ".borrowed: excludes autoscaling.enabled, since Ray's autoscaler and the bridge would both size the group") }}
+{{- fail (print $key ".borrowed: cannot be used with autoscaling.enabled, because Ray's autoscaler and the bridge would both size the group") }}
 {{- end }}
-{{- if $group.claimTemplate }}{{ fail (print $key ".borrowed: excludes claimTemplate") }}{{ end }}
-{{- if $group.replicas }}{{ fail (print $key ".replicas: a borrowed group has one Pod for each node") }}{{ end }}
+{{- if $group.claimTemplate }}{{ fail (print $key ".borrowed: cannot be used with claimTemplate. Remove one of them") }}{{ end }}
+{{- if $group.replicas }}{{ fail (print $key ".replicas: cannot be set, because the bridge gives a borrowed group one Pod for each node") }}{{ end }}
 {{- else if gt (int $group.maxReplicas) (int $group.replicas) }}
 {{- if not $.Values.autoscaling.enabled }}{{ fail (print $key ".maxReplicas: needs autoscaling.enabled") }}{{ end }}
-{{- if not $group.cards }}{{ fail (print $key ".maxReplicas: only groups with GPUs are scaled") }}{{ end }}
+{{- if not $group.gpuCount }}{{ fail (print $key ".maxReplicas: should equal replicas, because only groups with GPUs are autoscaled") }}{{ end }}
 {{- end }}
 {{- end }}
 
-{{/* `$owners` gathers the names that clients may use. `$most` is the GPUs of the largest worker. */}}
+{{/*
+Checks one model. It takes the model's name, the model, a map from every name and alias so far to
+its model (which it adds to), and the GPU count of the largest worker.
+*/}}
 {{- define "fma.checkModel" -}}
-{{- $name := index . 0 }}{{ $model := index . 1 }}{{ $owners := index . 2 }}{{ $most := index . 3 }}
+{{- $name := index . 0 }}{{ $model := index . 1 }}{{ $modelsByName := index . 2 }}{{ $largestWorker := index . 3 }}
 {{- $key := print "models." $name }}
 {{- range toStrings ($model.aliases | default list) }}
-{{- if hasKey $owners . }}
-{{- fail (printf "%s.aliases: %s is already a name of the model %s" $key . (get $owners .)) }}
+{{- if hasKey $modelsByName . }}
+{{- fail (printf "%s.aliases: %s is already a name of the model %s" $key . (get $modelsByName .)) }}
 {{- end }}
-{{- $_ := set $owners . $name }}
+{{- $_ := set $modelsByName . $name }}
 {{- end }}
 {{- with $model.replicas }}
 {{- if and .max (lt (int .max) (int .min)) }}{{ fail (print $key ".replicas.max: should be at least min") }}{{ end }}
 {{- end }}
-{{- if and (regexMatch "^[0-9]+$" (toString $model.gpu)) (gt (int $model.gpu) $most) }}
-{{- fail (printf "%s.gpu: no worker has that many, and no engine spans workers" $key) }}
+{{- if and (regexMatch "^[0-9]+$" (toString $model.gpu)) (gt (int $model.gpu) $largestWorker) }}
+{{- fail (printf "%s.gpu: no worker has that many GPUs, and an engine cannot span workers" $key) }}
 {{- end }}
 {{- $args := join "\n" ($model.args | default list) }}
 {{- if and (kindIs "string" $model.args) (regexMatch "^([^'\"\\n]*\\s)?#.*\\s--.*$" (trim $args)) }}
 {{- fail (print $key ".args: has flags after a # on its one line. Write `args: |`, since `>` joins a comment to the lines below it") }}
 {{- end }}
+{{- /* Comments are stripped from the args before the remaining checks. */}}
 {{- $args = regexReplaceAll "(?m)^([^'\"\\n]*?)(^|\\s)#.*" $args "${1}" }}
 {{- with regexFind "\\$\\{\\w+\\}" (print $args (omit $model "args" | toJson) | replace "$${" "") }}
 {{- fail (printf "%s: holds %s, but Helm's values have no variables. Write the value, or set it in a worker group's env, which engines inherit" $key .) }}

@@ -1,3 +1,6 @@
+{{/* These helpers build the Pod templates of the Ray cluster. */}}
+
+{{/* A container's security context, which meets the "restricted" Pod Security Standard. */}}
 {{- define "fma.unprivileged" -}}
 runAsNonRoot: true
 runAsUser: 1000
@@ -14,16 +17,22 @@ seccompProfile: {type: RuntimeDefault}
 {{- end }}
 {{- end }}
 
-{{/* A head from `ray start` reports even that usage statistics are off. This is no address. */}}
-{{- define "fma.quiet" -}}
+{{/*
+Turns off Ray's usage statistics. A head from `ray start` sends a report even to say that they are
+off, so the URL is set to something that is not an address.
+*/}}
+{{- define "fma.noUsageStats" -}}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 - {name: RAY_USAGE_STATS_REPORT_URL, value: nowhere}
 {{- end }}
 
-{{/* A Ray Pod's template. Takes the root, a role (head, gateway or worker) and its settings. */}}
+{{/*
+A Ray Pod's template, with the user's labels, annotations and podSpec merged in. It takes the root,
+a role (head, gateway or worker) and that group's values.
+*/}}
 {{- define "fma.pod" -}}
 {{- $ := index . 0 }}{{ $role := index . 1 }}{{ $group := index . 2 }}
-{{- $pod := include "fma.plainPod" . | fromYaml }}
+{{- $pod := include "fma.basePod" . | fromYaml }}
 {{- if $pod.Error }}{{ fail $pod.Error }}{{ end }}
 {{- $_ := set $pod.metadata "labels" (merge $pod.metadata.labels ($group.labels | default dict)) }}
 {{- $_ := set $pod.metadata "annotations" (merge $pod.metadata.annotations ($group.annotations | default dict)) }}
@@ -31,10 +40,11 @@ seccompProfile: {type: RuntimeDefault}
 {{- toYaml $pod }}
 {{- end }}
 
-{{- define "fma.plainPod" -}}
+{{/* The template before the user's additions. It takes the same arguments as fma.pod. */}}
+{{- define "fma.basePod" -}}
 {{- $ := index . 0 }}{{ $role := index . 1 }}{{ $group := index . 2 }}
 {{- $worker := eq $role "worker" }}
-{{- $fraction := and $group.cards (lt (float64 $group.gpus) 1.0) }}
+{{- $fraction := and $group.gpuCount (lt (float64 $group.gpus) 1.0) }}
 metadata:
   labels:
     {{- include "fma.labels" $ | nindent 4 }}
@@ -43,7 +53,8 @@ metadata:
     fma-ray/borrowed: "true"
     {{- end }}
   annotations:
-    # KubeRay would pass none of these on to a live cluster. So a change to one makes a new cluster.
+    # KubeRay does not apply a change to any of these values to a running cluster. Their hash is
+    # part of the Pod template, so that a change makes KubeRay create a new cluster.
     {{- $fixed := list $group.replicas $group.maxReplicas (pick ($group.podSpec | default dict) "tolerations" "schedulingGates") }}
     {{- if eq $role "head" }}{{ $fixed = append $fixed (include "fma.settings" $) }}{{ end }}
     fma-ray/settings: {{ toJson $fixed | sha256sum | trunc 16 | quote }}
@@ -57,12 +68,13 @@ spec:
   {{- else }}
   automountServiceAccountToken: false
   {{- end }}
-  enableServiceLinks: false  # A Service named fma or ray would set variables of ours or Ray's.
+  # With service links, a Service named fma or ray would set FMA_* or RAY_* variables.
+  enableServiceLinks: false
   imagePullSecrets: {{- include "fma.pullSecrets" $ | indent 4 }}
   securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
   {{- if $worker }}
-  # KubeRay's Service selects every worker that is Ready, and this one has no gateway. Nothing
-  # sets this condition.
+  # KubeRay's Service sends requests to every Ready worker, but this one has no gateway. Nothing
+  # ever sets this condition, so the Pod is never Ready, on purpose.
   readinessGates: [{conditionType: fma-ray/gateway}]
   {{- end }}
   {{- if eq $role "gateway" }}
@@ -75,7 +87,7 @@ spec:
             labelSelector:
               matchExpressions: [{key: fma-ray/role, operator: In, values: [head, gateway]}]
   {{- end }}
-  {{- if $group.cards }}
+  {{- if $group.gpuCount }}
   tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
   {{- end }}
   {{- if $fraction }}
@@ -94,7 +106,8 @@ spec:
       requiredDuringSchedulingIgnoredDuringExecution:
         - topologyKey: kubernetes.io/hostname
           labelSelector: {matchLabels: {fma-ray/borrowed: "true"}}
-          matchLabelKeys: [ray.io/cluster]  # In an upgrade, the next cluster's stands beside it.
+          # During an upgrade, the new cluster's worker has to fit on the same node as the old one.
+          matchLabelKeys: [ray.io/cluster]
   {{- end }}
   containers:
     - name: ray
@@ -116,28 +129,30 @@ spec:
       resources:
         requests: {cpu: {{ quote $group.cpu }}, memory: {{ quote $group.memory }}}
         limits:
-          memory: {{ quote $group.memory }}  # budgets.host_memory is a part of this.
-          {{- if and $group.cards (not (or $group.borrowed $group.claimTemplate $fraction)) }}
-          nvidia.com/gpu: {{ quote $group.cards }}
+          memory: {{ quote $group.memory }}  # budgets.host_memory comes out of this.
+          {{- if and $group.gpuCount (not (or $group.borrowed $group.claimTemplate $fraction)) }}
+          nvidia.com/gpu: {{ quote $group.gpuCount }}
           {{- end }}
         {{- if $group.claimTemplate }}
         claims: [{name: gpus}]
         {{- end }}
       {{- $rayIsUp := "{path: /api/healthz, port: 52365}" }}
       startupProbe: {httpGet: {{ $rayIsUp }}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 300}
-      # Only the head's is quick: the others have to sit out the head's absence.
+      # Only the head's probe fails quickly. The other Pods have to survive while the head restarts.
       livenessProbe:
         httpGet: {{ $rayIsUp }}
         periodSeconds: 10
         timeoutSeconds: 5
         failureThreshold: {{ eq $role "head" | ternary 12 60 }}
-      # KubeRay deploys only once the head is ready, and then asks the head's gateway itself.
+      # The head's readiness cannot depend on its gateway, because KubeRay deploys the gateway only
+      # once the head is ready. KubeRay then checks that gateway itself.
       readinessProbe:
         httpGet: {{ eq $role "gateway" | ternary "{path: /-/healthz, port: 8000}" $rayIsUp }}
         periodSeconds: 2
         timeoutSeconds: 5
       {{- if eq $role "gateway" }}
-      lifecycle: {preStop: {sleep: {seconds: 20}}}  # It leaves the Service, and its requests end.
+      # The delay lets the Pod leave the Service, and lets its requests finish.
+      lifecycle: {preStop: {sleep: {seconds: 20}}}
       {{- end }}
       volumeMounts:
         - {name: scratch, mountPath: /tmp}
@@ -166,22 +181,17 @@ spec:
     {{- with $group.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 
+{{/* The variables of the Ray container. It takes the same arguments as fma.pod. */}}
 {{- define "fma.env" -}}
 {{- $ := index . 0 }}{{ $role := index . 1 }}{{ $group := index . 2 -}}
-{{ include "fma.quiet" $ }}
+{{ include "fma.noUsageStats" $ }}
 - {name: HOME, value: /home/fma}
-# Idle workers would only take memory: nothing here runs tasks.
+# fma-ray runs no Ray tasks, so prestarted worker processes would only take memory.
 - {name: RAY_enable_worker_prestart, value: "0"}
 - {name: RAY_prestart_worker_first_driver, value: "0"}
 {{- if ne $role "worker" }}
-# Serve's direct ingress, as in `fma serve`: the gateway itself listens on 8000.
-- {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
-- {name: RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT, value: "8000"}
-- {name: RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT, value: "8001"}
-- {name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S, value: "0"}
-- {name: RAY_SERVE_PORT_QUARANTINE_S, value: "0"}
-- {name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S, value: "0.3"}
-- {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "1000"}
+# These turn on Serve's direct ingress, as `fma serve` does, so the gateway itself listens on 8000.
+{{ include "fma.serveEnv" $ }}
 {{- if not $.Values.keys.insecure }}
 - name: FMA_API_KEY
   valueFrom: {secretKeyRef: {name: {{ include "fma.keysSecret" $ | quote }}, key: api-key}}
@@ -199,7 +209,7 @@ spec:
 - {name: FMA_BORROWED_GPUS, value: "true"}
 - {name: NVIDIA_VISIBLE_DEVICES, value: all}
 {{- end }}
-{{- if and $group.cards (lt (float64 $group.gpus) 1.0) }}
+{{- if and $group.gpuCount (lt (float64 $group.gpus) 1.0) }}
 - {name: FMA_GPU_SHARE, value: {{ quote $group.gpus }}}
 {{- end }}
 {{- with $group.env }}{{ toYaml . | nindent 0 }}{{ end }}

@@ -1,18 +1,18 @@
-{{/* The values, with the defaults that depend on other values. Each of these gives YAML. */}}
+{{/* These helpers read the values, and fill in the defaults that depend on other values. */}}
 
 {{- define "fma.labels" -}}
 app.kubernetes.io/part-of: fma-ray
 app.kubernetes.io/instance: {{ .Release.Name }}
 {{- end }}
 
-{{/* Takes the root and a name. */}}
+{{/* The metadata of a namespaced object. It takes the root and the object's name. */}}
 {{- define "fma.metadata" -}}
 name: {{ index . 1 }}
 namespace: {{ (first .).Release.Namespace | quote }}
 labels: {{- include "fma.labels" (first .) | nindent 2 }}
 {{- end }}
 
-{{/* Takes the root and one of gpu, cpu and slim. */}}
+{{/* The full name of an image. It takes the root and one of gpu, cpu and slim. */}}
 {{- define "fma.image" -}}
 {{- $ := first . -}}
 {{ $.Values.image.repository }}:{{ $.Values.image.tag | default $.Chart.AppVersion }}-{{ last . }}
@@ -22,7 +22,7 @@ labels: {{- include "fma.labels" (first .) | nindent 2 }}
 {{ .Values.keys.existingSecret | default (print .Release.Name "-keys") }}
 {{- end }}
 
-{{/* A null takes a model out, as with `--set models.old=null`. */}}
+{{/* The models as YAML, without any that is null, as after `--set models.old=null`. */}}
 {{- define "fma.models" -}}
 {{- $models := dict }}
 {{- range $name, $model := .Values.models }}
@@ -31,34 +31,41 @@ labels: {{- include "fma.labels" (first .) | nindent 2 }}
 {{- toYaml $models }}
 {{- end }}
 
+{{/*
+The worker groups as YAML, with their defaults. Each also gets `gpuCount`, which is `gpus` rounded
+up: the number of GPUs that one of its Pods can see.
+*/}}
 {{- define "fma.workers" -}}
 {{- $groups := dict }}
 {{- range $name, $given := .Values.workers | default (dict "gpu" dict) }}
 {{- if kindIs "map" $given }}
 {{- $gpus := dig "gpus" 1 $given | float64 }}
-{{- $cards := ceil $gpus | int }}
+{{- $gpuCount := ceil $gpus | int }}
 {{- $replicas := dig "replicas" (ternary 0 1 (dig "borrowed" false $given)) $given | int }}
 {{- $group := dict "gpus" $gpus "replicas" $replicas "maxReplicas" ($given.borrowed | default false | ternary 10000 $replicas) }}
 {{- $_ := set $group "cpu" (mulf 4 $gpus | ceil | int | default 2) }}
 {{- $_ := set $group "memory" (printf "%dGi" (mulf 64 $gpus | ceil | int | max 8)) }}
-{{- $_ := set $group "sharedMemory" (printf "%dGi" (mul 2 $cards | default 1)) }}
-{{- $_ := set $group "image" (include "fma.image" (list $ (ternary "gpu" "cpu" (gt $cards 0)))) }}
+{{- $_ := set $group "sharedMemory" (printf "%dGi" (mul 2 $gpuCount | default 1)) }}
+{{- $_ := set $group "image" (include "fma.image" (list $ (ternary "gpu" "cpu" (gt $gpuCount 0)))) }}
 {{- range $key, $value := $given }}{{ if $value }}{{ $_ := set $group $key $value }}{{ end }}{{ end }}
-{{- $_ := set $groups $name (set $group "cards" $cards) }}
+{{- $_ := set $groups $name (set $group "gpuCount" $gpuCount) }}
 {{- end }}
 {{- end }}
 {{- toYaml $groups }}
 {{- end }}
 
-{{/* fma-ray's config, less its models: all that a running controller cannot change. */}}
+{{/* fma-ray's config without its models, as YAML. A running controller cannot change any of it. */}}
 {{- define "fma.settings" -}}
 {{- $settings := pick .Values "budgets" "launchers" "engines" "autoscaling" | deepCopy }}
 {{- with .Values.cors_origins }}{{ $_ := set $settings "cors_origins" . }}{{ end }}
-{{- /* The controller starts before any GPU has joined, and would take that to mean there is none. */}}
-{{- $slots := 1 }}
-{{- range include "fma.workers" . | fromYaml }}{{ if .cards }}{{ $slots = 0 }}{{ end }}{{ end }}
+{{- /*
+The chart sets cpu_devices itself. The controller starts before any worker has joined, so it would
+conclude that the cluster has no GPUs.
+*/}}
+{{- $cpuSlots := 1 }}
+{{- range include "fma.workers" . | fromYaml }}{{ if .gpuCount }}{{ $cpuSlots = 0 }}{{ end }}{{ end }}
 {{- $launchers := $settings.launchers | default dict }}
-{{- $_ := set $settings "launchers" (set $launchers "cpu_devices" (dig "cpu_devices" $slots $launchers)) }}
+{{- $_ := set $settings "launchers" (set $launchers "cpu_devices" (dig "cpu_devices" $cpuSlots $launchers)) }}
 {{- if .Values.kubernetes.enabled }}
 {{- $bridge := omit .Values.kubernetes "enabled" "admissionPolicy" }}
 {{- $_ := set $bridge "namespace" .Release.Namespace }}

@@ -1,22 +1,23 @@
 {{- $account := dict "kind" "ServiceAccount" "name" .Release.Name "namespace" .Release.Namespace }}
 {{- $clusterWide := print "fma-ray-bridge-" .Release.Namespace }}
 {{- $scalingPods := kindIs "map" .Values.kubernetes.scaling_pods }}
-# The head's account. With autoscaling, KubeRay grants it what the autoscaler needs.
+# The head Pod, and so the bridge, runs as this account. With autoscaling, KubeRay also grants it
+# what Ray's autoscaler needs.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "fma.metadata" (list . .Release.Name) | nindent 2 }}
 {{- if .Values.kubernetes.enabled }}
 ---
-# Its name is fixed, so that Helm refuses a second bridge in the namespace.
+# The Role's name is fixed, so that Helm refuses a second bridge in the namespace.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{- include "fma.metadata" (list . "fma-ray-bridge") | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gpu-map], verbs: [list, watch]}
-  # Each provider's own. Neither verb reads what a Secret holds.
+  # The bridge writes a Secret for each provider. Neither verb lets it read a Secret.
   - {apiGroups: [""], resources: [secrets], verbs: [create, update]}
-  # The API server applies a server-patch to one of these, as a dry run.
+  # The bridge has the API server apply a server patch to a PodTemplate, as a dry run.
   - {apiGroups: [""], resources: [podtemplates], verbs: [create, update, patch, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
@@ -55,7 +56,8 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
   {{- if $scalingPods }}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}  # The pending ones of any namespace.
+  # Scaling Pods stand in for pending Pods from any namespace.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

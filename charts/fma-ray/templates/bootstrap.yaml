@@ -1,5 +1,5 @@
-# Ray's dashboard asks the cloud metadata addresses where it runs, even with usage statistics off,
-# unless it finds this file in its home.
+# Ray's dashboard calls the cloud metadata addresses to learn where it runs, even with usage
+# statistics off. It skips that if it finds this file in its home directory.
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "fma.metadata" (list . (print .Release.Name "-bootstrap")) | nindent 2 }}

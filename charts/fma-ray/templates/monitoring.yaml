@@ -1,7 +1,7 @@
 {{- $labels := merge (include "fma.labels" . | fromYaml) .Values.monitoring.labels }}
 {{- if .Values.monitoring.podMonitor }}
 ---
-# Any gateway reports the whole cluster, so only the head's is scraped.
+# Every gateway reports the metrics of the whole cluster, so only the head's gateway is scraped.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata: {name: {{ .Release.Name }}, namespace: {{ quote .Release.Namespace }}, labels: {{ toJson $labels }}}

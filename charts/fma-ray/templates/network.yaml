@@ -1,5 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $ours := include "fma.labels" . | fromYaml }}
+# The release's Pods may reach each other on any port. KubeRay's operator may reach the dashboard
+# and the gateway, and clients may reach only the gateway.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "fma.metadata" (list . .Release.Name) | nindent 2 }}
@@ -16,7 +18,7 @@ spec:
       {{- end }}
 {{- if .Values.kubernetes.enabled }}
 ---
-# A provider forwards to its engine, which is on whichever port the kernel gave it.
+# Providers may reach any port of a worker, because an engine listens on a port that the kernel picks.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "fma.metadata" (list . (print .Release.Name "-providers")) | nindent 2 }}

@@ -1,7 +1,7 @@
 {{- if and .Values.kubernetes.enabled .Values.kubernetes.admissionPolicy }}
 {{- $name := print "fma-ray-bridge-" .Release.Namespace }}
 # Only the bridge may write the labels and annotations that it manages, and nobody else may change
-# what a bound requester asks for.
+# what a bound requester asks for. k8s_bridge/names.py explains each key.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -1,12 +1,12 @@
 {{- include "fma.check" . }}
 {{- $workers := include "fma.workers" . | fromYaml }}
 {{- $config := set (include "fma.settings" . | fromYaml) "models" (include "fma.models" . | fromYaml) }}
-{{- $awaited := 0 }}
+{{- $workersToAwait := 0 }}
 {{- if eq .Values.upgrade.strategy "overlap" }}
-{{- range $workers }}{{ $awaited = add $awaited .replicas }}{{ end }}
+{{- range $workers }}{{ $workersToAwait = add $workersToAwait .replicas }}{{ end }}
 {{- end }}
-{{- /* No token passes through Ray's object store, so it is small. */}}
-{{- $start := dict "object-store-memory" "200000000" "num-cpus" "0" "num-gpus" "0" }}
+{{- /* Ray's object store is kept small, because no request or response passes through it. */}}
+{{- $startParams := dict "object-store-memory" "200000000" "num-cpus" "0" "num-gpus" "0" }}
 apiVersion: ray.io/v1
 kind: RayService
 metadata: {{- include "fma.metadata" (list . .Release.Name) | nindent 2 }}
@@ -28,7 +28,7 @@ spec:
           - name: models
             user_config:
               attempt: {{ .Release.Revision }}  # So that each upgrade tries a refused change again.
-              await_workers: {{ $awaited }}
+              await_workers: {{ $workersToAwait }}
               config: {{ toYaml $config | quote }}
   upgradeStrategy: {type: NewCluster}
   rayClusterDeletionDelaySeconds: {{ int .Values.upgrade.drainSeconds }}
@@ -48,7 +48,7 @@ spec:
       version: v2
       imagePullPolicy: {{ .Values.image.pullPolicy }}
       securityContext: {{- include "fma.unprivileged" . | nindent 8 }}
-      env: {{- include "fma.quiet" . | nindent 8 }}
+      env: {{- include "fma.noUsageStats" . | nindent 8 }}
     {{- end }}
     {{- if .Values.redis.address }}
     gcsFaultToleranceOptions:
@@ -57,10 +57,10 @@ spec:
       redisPassword: {valueFrom: {secretKeyRef: {name: {{ quote . }}, key: password}}}
       {{- end }}
     {{- end }}
-    # A node with no CPUs in Ray's books gets no CPU slot, so no model lands on a head or a gateway.
+    # The head and the gateways declare no CPUs to Ray. So they get no CPU slot, and run no model.
     headGroupSpec:
       labels: {fma-ray/gateway: "true"}
-      rayStartParams: {{ merge (dict "dashboard-host" "0.0.0.0") $start | toJson }}
+      rayStartParams: {{ merge (dict "dashboard-host" "0.0.0.0") $startParams | toJson }}
       template: {{- include "fma.pod" (list . "head" .Values.head) | nindent 8 }}
     workerGroupSpecs:
       {{- range $name, $group := $workers }}
@@ -68,7 +68,7 @@ spec:
         replicas: {{ int $group.replicas }}
         minReplicas: {{ int $group.replicas }}
         maxReplicas: {{ int $group.maxReplicas }}
-        rayStartParams: {{ merge (dict "num-cpus" (ceil $group.cpu | toString) "num-gpus" (toString $group.cards)) $start | toJson }}
+        rayStartParams: {{ merge (dict "num-cpus" (ceil $group.cpu | toString) "num-gpus" (toString $group.gpuCount)) $startParams | toJson }}
         template: {{- include "fma.pod" (list $ "worker" $group) | nindent 10 }}
       {{- end }}
       {{- with sub .Values.gateway.replicas 1 }}
@@ -77,6 +77,6 @@ spec:
         minReplicas: {{ . }}
         maxReplicas: {{ . }}
         labels: {fma-ray/gateway: "true"}
-        rayStartParams: {{ toJson $start }}
+        rayStartParams: {{ toJson $startParams }}
         template: {{- include "fma.pod" (list $ "gateway" $.Values.gateway) | nindent 10 }}
       {{- end }}
