@@ -1,4 +1,4 @@
-"""Real Helm, on a real control plane. There is no operator, so nothing makes the Pods."""
+"""Installs the chart with Helm on a real control plane. No operator runs, so no Ray Pod does."""
 
 import json
 import re
@@ -36,7 +36,8 @@ cache: {existingClaim: cache}
 redis: {address: "redis:6379", existingSecret: redis}
 networkPolicy: {clients: [{namespaceSelector: {matchLabels: {team: a}}}]}
 """
-WRONG = {
+# For each --set option, this has a pattern that its error must match.
+WRONG_VALUES = {
     "image.repository=": "image.repository: is required",
     "image.repository=r.example/a:1": "/image/repository",
     "modles.a=b": "'modles' not allowed",
@@ -57,7 +58,7 @@ WRONG = {
     "workers.a.memory=64": "/workers/a/memory",
     "workers.a.podSpec.containers={}": "/workers/a/podSpec/containers",
     "workers.a.borrowed=true": "workers.a.borrowed: needs kubernetes.enabled",
-    "workers.a.borrowed=true,kubernetes.enabled=true,autoscaling.enabled=true": "a.borrowed: excl",
+    "workers.a.borrowed=true,kubernetes.enabled=true,autoscaling.enabled=true": "a.borrowed: cann",
     "workers.a.maxReplicas=2": "workers.a.maxReplicas: needs autoscaling.enabled",
     "workers.a.gpus=0,workers.b.gpus=1": "workers.a.gpus: .*launchers.cpu_devices",
     "workers.gateway.gpus=1": "workers.gateway: that name is taken",
@@ -70,24 +71,24 @@ WRONG = {
 @pytest.fixture(scope="module")
 def plane(tmp_path_factory):
     with control_plane(tmp_path_factory.mktemp("kubernetes"), bare=True) as running:
-        running.define("ray.io", "RayCluster", "RayService")
-        running.define("monitoring.coreos.com", "PodMonitor", "PrometheusRule")
-        running.kubectl("create", "-f", "-", text=RUNTIME_CLASS)
+        running.install_crds("ray.io", "RayCluster", "RayService")
+        running.install_crds("monitoring.coreos.com", "PodMonitor", "PrometheusRule")
+        running.kubectl("create", "-f", "-", stdin=RUNTIME_CLASS)
         yield running
 
 
 def install(plane, namespace, *options, values=""):
     words = ["upgrade", "--install", "fma", CHART, "-n", namespace, "--create-namespace", IMAGE]
-    return plane.helm(*words, *options, "--values=-", text=values)
+    return plane.helm(*words, *options, "--values=-", stdin=values)
 
 
 def get(plane, namespace, *what):
     return json.loads(plane.kubectl("get", "-n", namespace, *what, "-o", "json"))
 
 
-def create(plane, namespace, *things, dry_run="none"):
+def create(plane, namespace, *manifests, dry_run="none"):
     words = ["create", "-n", namespace, "--validate=strict", f"--dry-run={dry_run}", "-f", "-"]
-    return plane.kubectl(*words, text=yaml.safe_dump_all(things))
+    return plane.kubectl(*words, stdin=yaml.safe_dump_all(manifests))
 
 
 def pod(name, spec=None, **metadata):
@@ -95,7 +96,8 @@ def pod(name, spec=None, **metadata):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, **metadata}, "spec": spec}
 
 
-def refusal(action, *arguments, **options):
+def error_from(action, *arguments, **options):
+    """Return what kubectl or Helm printed when `action` failed, or "" if it worked."""
     try:
         action(*arguments, **options)
     except RuntimeError as error:
@@ -110,39 +112,44 @@ def test_it_installs_and_its_pods_are_valid_and_restricted(plane, example):
     assert re.search(r"\n  curl http://127.0.0.1:8000/v1/.*(\\\n.*)*\s*$", notes)
     label = "pod-security.kubernetes.io/enforce=restricted"
     plane.kubectl("label", "namespace", namespace, label)
-    wait_for(lambda: not refusal(get, plane, namespace, "serviceaccount", "default"))
+    wait_for(lambda: not error_from(get, plane, namespace, "serviceaccount", "default"))
     cluster = get(plane, namespace, "rayservice", "fma")["spec"]["rayClusterConfig"]
     templates = {name: group["template"] for name, group in groups_of(cluster).items()}
     for job in yaml.safe_load_all(plane.helm("get", "hooks", "fma", "-n", namespace)):
         if job and job["kind"] == "Job":
             templates["job"] = job["spec"]["template"]
-            del templates["job"]["spec"]["serviceAccountName"]  # It is made with the Job.
+            del templates["job"]["spec"]["serviceAccountName"]  # That account does not exist yet.
     pods = [pod(name, t["spec"], **t.get("metadata", {})) for name, t in templates.items()]
     create(plane, namespace, *pods, dry_run="server")
-    assert "violates PodSecurity" in refusal(create, plane, namespace, pod("root"))
+    assert "violates PodSecurity" in error_from(create, plane, namespace, pod("root"))
     if "kai" in namespace:
         manifests = (MANIFESTS / "requester-kai.yaml").read_text()
         create(plane, namespace, *yaml.safe_load_all(manifests), dry_run="server")
 
 
-@pytest.mark.skipif(not kuberay_crds(), reason="FMA_TEST_KUBERAY_CRDS names no folder")
+@pytest.mark.skipif(not kuberay_crds(), reason="FMA_TEST_KUBERAY_CRDS names no directory")
 def test_kuberays_crd_refuses_a_field_that_it_does_not_know(plane):
     values = "{models: {a: org/a}, head: {podSpec: {nodeSelecter: {a: b}}}}"
-    assert "nodeSelecter" in refusal(install, plane, "misspelt", values=values)
+    assert "nodeSelecter" in error_from(install, plane, "misspelt", values=values)
 
 
 def test_wrong_values_fail_the_install_and_name_the_key(plane):
-    def said(setting):
+    def error_for(setting):
         values = "models: {a: {model: org/a}}"
-        return refusal(install, plane, "wrong", f"--set={setting}", values=values)
+        return error_from(install, plane, "wrong", f"--set={setting}", values=values)
 
     with ThreadPoolExecutor(2) as pool:
-        answers = dict(zip(WRONG, pool.map(said, WRONG), strict=True))
-    assert {key: text for key, text in answers.items() if not re.search(WRONG[key], text)} == {}
-    assert "not found" in refusal(get, plane, "default", "namespace", "wrong")
+        errors = dict(zip(WRONG_VALUES, pool.map(error_for, WRONG_VALUES), strict=True))
+    unexpected = {
+        setting: error
+        for setting, error in errors.items()
+        if not re.search(WRONG_VALUES[setting], error)
+    }
+    assert unexpected == {}
+    assert "not found" in error_from(get, plane, "default", "namespace", "wrong")
 
 
-def test_a_change_of_models_leaves_the_cluster_and_the_keys(plane):
+def test_a_change_of_models_leaves_the_cluster_and_the_keys_as_they_are(plane):
     def state():
         service, keys = get(plane, "upgraded", "rayservice/fma", "secret/fma-keys")["items"]
         return service["spec"].pop("serveConfigV2"), service["spec"], keys["data"]
@@ -150,21 +157,18 @@ def test_a_change_of_models_leaves_the_cluster_and_the_keys(plane):
     install(plane, "upgraded", "--set=models.a=org/a")
     served, *rest = state()
     install(plane, "upgraded", "--reset-then-reuse-values", "--set=models.b=org/b,models.a=null")
-    now_served, *now_rest = state()
-    assert now_rest == rest
-    assert [("org/a" in text, "org/b" in text) for text in (served, now_served)] == [
-        (True, False),
-        (False, True),
-    ]
+    new_served, *new_rest = state()
+    assert new_rest == rest
+    assert re.findall("org/[ab]", served) == ["org/a"]
+    assert re.findall("org/[ab]", new_served) == ["org/b"]
 
 
 def test_a_borrowed_groups_workers_get_a_node_each_beside_the_next_clusters(plane):
-    """By the real scheduler."""
-    room = {"cpu": "64", "memory": "1Ti", "pods": "9"}
+    allocatable = {"cpu": "64", "memory": "1Ti", "pods": "9"}
     for name, gpus in (("with-gpus", "true"), ("without", "false")):
         labels = {"kubernetes.io/hostname": name, "nvidia.com/gpu.present": gpus}
         node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}}
-        create(plane, "default", node | {"status": {"allocatable": room}})
+        create(plane, "default", node | {"status": {"allocatable": allocatable}})
     release = Release(
         values={"kubernetes": {"enabled": True}, "workers": {"a": {"borrowed": True}}}
     )
@@ -183,21 +187,21 @@ def test_a_borrowed_groups_workers_get_a_node_each_beside_the_next_clusters(plan
 def test_the_policy_guards_its_namespace_and_an_uninstall_leaves_no_finalizer(plane):
     install(plane, "bridged", "--set=kubernetes.enabled=true")
     second = ["install", "second", CHART, "-n", "bridged", IMAGE, "--set=kubernetes.enabled=true"]
-    assert "fma-ray-bridge" in refusal(plane.helm, *second)
-    provider = pod("provider", labels={names.ENGINE: "a"}, finalizers=[names.PROVIDER])
-    provider["spec"]["schedulerName"] = "none"  # On a node, its end would wait for a kubelet.
+    assert "fma-ray-bridge" in error_from(plane.helm, *second)
+    provider = pod("provider", labels={names.ENGINE: "a"}, finalizers=[names.PROVIDER_FINALIZER])
+    provider["spec"]["schedulerName"] = "none"  # On a node, its deletion would need a kubelet.
     wait_for(
-        lambda: "only fma-ray" in refusal(create, plane, "bridged", provider, dry_run="server")
+        lambda: "only fma-ray" in error_from(create, plane, "bridged", provider, dry_run="server")
     )
     create(plane, "default", provider, dry_run="server")
-    as_the_bridge = f"--kubeconfig={plane.account('bridged', 'fma')}"
-    plane.kubectl(as_the_bridge, "create", "-n", "bridged", "-f", "-", text=json.dumps(provider))
+    as_the_bridge = f"--kubeconfig={plane.kubeconfig_for('bridged', 'fma')}"
+    plane.kubectl(as_the_bridge, "create", "-n", "bridged", "-f", "-", stdin=json.dumps(provider))
 
     with ThreadPoolExecutor() as pool:
         uninstalling = pool.submit(plane.helm, "uninstall", "fma", "-n", "bridged")
-        # In a kubelet's place.
+        # There is no kubelet, so the test runs the hook's Job itself.
         [job] = wait_for(lambda: get(plane, "bridged", "pods", "-l", "job-name")["items"])
-        account = plane.account("bridged", job["spec"]["serviceAccountName"])
+        account = plane.kubeconfig_for("bridged", job["spec"]["serviceAccountName"])
         program, *words = job["spec"]["containers"][0]["command"]
         env = environment(KUBECONFIG=str(account))
         subprocess.run([FMA.with_name(program), *words], env=env, check=True)

@@ -1,4 +1,8 @@
-"""The chart's serveConfigV2, environment and probes, on a real Ray. The tests go in order."""
+"""Runs the chart's serveConfigV2, variables and probes on a real Ray.
+
+The tests share one cluster, because it is slow to start. Each sets up the models that it needs, and
+leaves the head and the worker running, with `smol` among the models.
+"""
 
 import json
 import subprocess
@@ -11,148 +15,185 @@ import pytest
 from fma_ray import Client
 from fma_ray.errors import FmaError
 from testkit.control_plane import BIN, CHART
-from testkit.doubles.kuberay import SERVE_PORT, Operator, eventually
+from testkit.doubles.kuberay import HEAD, SERVE_PORT, KubeRayOperator, poll_slowly
 from testkit.helm import Release
 from testkit.processes import SMOL, alive, environment, running, spare_port
 from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
 
-PASSWORD = "redis-password"
+REDIS_PASSWORD = "redis-password"
 
 
-class Trial:
-    """The CPU example, with Redis."""
+class InstalledChart:
+    """The chart's CPU example, with Redis and the `overlap` upgrade strategy."""
 
-    def __init__(self, folder, redis_port):
-        self._redis = {"address": f"127.0.0.1:{redis_port}", "existingSecret": "redis"}
-        self.operator = Operator(folder, self.release(), {"redis": {"password": PASSWORD}})
-        self.keys, self.pods = self.operator.secrets["fma-ray-keys"], self.operator.pods
+    def __init__(self, directory, redis_port):
+        self._values = {
+            "redis": {"address": f"127.0.0.1:{redis_port}", "existingSecret": "redis"},
+            "upgrade": {"strategy": "overlap"},
+        }
+        secrets = {"redis": {"password": REDIS_PASSWORD}}
+        self.operator = KubeRayOperator(directory, self._render(), secrets)
+        self.keys = self.operator.secrets["fma-ray-keys"]
+        self.pods = self.operator.pods
 
-    def release(self, **values):
-        values |= {"redis": self._redis, "upgrade": {"strategy": "overlap"}}
-        return Release("-f", CHART / "examples/cpu-trial.yaml", values=values)
+    def start(self):
+        """Start the head and then the worker, and record what can be seen only on the way."""
+        head = self.operator.start(HEAD)
+        self.operator.submit(self.operator.release)
+        # KubeRay checks this route before it sends the head any traffic.
+        poll_slowly(lambda: httpx.get(f"{head.url}/-/healthz").status_code == 200)
+        self.response_without_worker = self.ask("smol")
+        self.status_without_worker = self.operator.application()["status"]
+        self.models_at_install = self.model_names()
+        self.operator.start("cpu")
+        self.operator.wait_for_status()
+        self.first_response = self.ask("smol", temperature=0)
 
-    def upgrade(self, status="RUNNING", **values):
-        self.operator.submit(self.release(**values))
-        return self.operator.settled(status)
+    def submit(self, **models):
+        """Upgrade to `smol` and these models."""
+        # An upgrade checks each model, and these Pods have no hub on which to find smol-360m.
+        self.operator.submit(self._render(models={"smol-360m": None, **models}))
+
+    def upgrade(self, **models):
+        """Upgrade to `smol` and these models, and wait until they answer."""
+        self.submit(**models)
+        self.operator.wait_for_status()
+        for model in models:
+            poll_slowly(lambda model=model: self.ask(model).status_code == 200)
+
+    def add_gateway(self, **models):
+        """Upgrade to these models and a second gateway, which later upgrades keep."""
+        self._values["gateway"] = {"replicas": 2}
+        self.submit(**models)
+        pod = self.operator.start("gateway")
+        self.operator.wait_for_status()
+        return pod
 
     def admin(self):
-        return Client(self.pods["headgroup"].url, self.keys["admin-key"])
+        return Client(self.pods[HEAD].url, self.keys["admin-key"])
 
-    def request(self, model, pod="headgroup", **fields):
-        body = {"model": model, "prompt": "The capital of France is", "max_tokens": 4} | fields
+    def ask(self, model, pod=HEAD, **fields):
+        body = {"model": model, "prompt": "The capital of France is", "max_tokens": 4, **fields}
         headers = {"authorization": f"Bearer {self.keys['api-key']}"}
         url = f"{self.pods[pod].url}/v1/completions"
-        return {"method": "POST", "url": url, "json": body, "headers": headers, "timeout": 120}
+        return httpx.post(url, json=body, headers=headers, timeout=120)
 
-    def ask(self, model, pod="headgroup"):
-        return httpx.request(**self.request(model, pod, temperature=0))
-
-    def engines(self):
+    def status(self):
         with self.admin() as admin:
-            return {e.model: e.pid for at in admin.status().launchers for e in at.engines}
+            return admin.status()
+
+    def model_names(self):
+        return [model.name for model in self.status().models]
+
+    def engine_pid(self, model):
+        engines = (engine for launcher in self.status().launchers for engine in launcher.engines)
+        return next(engine.pid for engine in engines if engine.model == model)
 
     def notes(self):
-        with self.admin() as admin:
-            return " ".join(admin.status().notes)
+        return " ".join(self.status().notes)
+
+    def _render(self, **values):
+        return Release("-f", CHART / "examples/cpu-trial.yaml", values=self._values | values)
 
 
 @pytest.fixture(scope="module")
-def trial(model_folder):
+def chart(model_folder):
     model_folder(SMOL)
     port = spare_port()
-    redis = [BIN / "redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    command = [BIN / "redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    command += ["--requirepass", REDIS_PASSWORD]
     with (
-        tempfile.TemporaryDirectory() as name,  # Short, for the sake of Ray's socket paths.
-        running([*redis, "--requirepass", PASSWORD], Path(name, "redis"), environment()) as server,
+        tempfile.TemporaryDirectory() as directory,  # Ray's socket paths need a short one.
+        running(command, Path(directory, "redis"), environment()) as redis,
     ):
-        server.expect("Ready to accept")
-        made = Trial(Path(name), port)
-        with made.operator as operator:
-            operator.start("headgroup")
-            operator.submit(operator.release)
-            yield made
+        redis.expect("Ready to accept")
+        installed = InstalledChart(Path(directory), port)
+        with installed.operator:
+            installed.start()
+            yield installed
 
 
-def test_a_worker_that_joins_later_serves_and_the_head_does_not(trial):
-    head = trial.pods["headgroup"]
-    eventually(lambda: httpx.get(f"{head.url}/-/healthz").status_code == 200)  # As KubeRay asks.
-    assert trial.ask("smol").json()["error"]["code"] == "no_device"
-    assert trial.operator.application()["status"] == "DEPLOYING"  # For the strategy is `overlap`.
-
-    worker = trial.operator.start("cpu")
-    trial.operator.settled()
-    reply = trial.ask("smol")
-    assert "Paris" in reply.json()["choices"][0]["text"]
-    assert reply.headers["x-fma-start"] == "hot"  # It was preloaded before the cluster was ready.
-    assert trial.engines()["smol"] in [process.pid for process in worker.program.tree()]
-    assert all(pod.passes(p) for pod in (head, worker) for p in ("livenessProbe", "readinessProbe"))
-    # The fast path: the replica itself has the port.
-    assert "ServeReplica" in head.listener(SERVE_PORT)[0].cmdline()[0]
+def test_the_head_serves_no_model_and_the_application_waits_for_its_worker(chart):
+    assert chart.models_at_install == ["smol", "smol-360m"]
+    assert chart.response_without_worker.json()["error"]["code"] == "no_device"
+    assert chart.status_without_worker == "DEPLOYING"  # The `overlap` strategy causes this.
 
 
-def test_keys_are_needed_and_show_nowhere(trial):
-    head = trial.pods["headgroup"]
+def test_a_worker_that_joins_later_preloads_and_serves(chart):
+    assert "Paris" in chart.first_response.json()["choices"][0]["text"]
+    # The model was preloaded before the application was reported as running.
+    assert chart.first_response.headers["x-fma-start"] == "hot"
+    assert chart.engine_pid("smol") in [process.pid for process in chart.pods["cpu"].program.tree()]
+
+
+def test_the_probes_pass_and_the_gateway_replica_itself_has_the_port(chart):
+    for group in (HEAD, "cpu"):
+        assert chart.pods[group].passes("livenessProbe")
+        assert chart.pods[group].passes("readinessProbe")
+    gateway, _ = poll_slowly(lambda: chart.pods[HEAD].listener(SERVE_PORT))
+    assert "ServeReplica" in gateway.cmdline()[0]
+
+
+def test_keys_are_needed_and_show_nowhere(chart):
+    head = chart.pods[HEAD]
     assert httpx.get(f"{head.url}/v1/models").status_code == 401
-    assert httpx.get(f"{trial.operator.dashboard_url}/api/serve/applications/").status_code == 401
-    with Client(head.url, trial.keys["api-key"]) as user, pytest.raises(FmaError, match="ADMIN"):
+    assert httpx.get(f"{chart.operator.dashboard_url}/api/serve/applications/").status_code == 401
+    with Client(head.url, chart.keys["api-key"]) as user, pytest.raises(FmaError, match="ADMIN"):
         user.sleep("smol")
-    shown = json.dumps([trial.operator.application(), trial.operator.release.spec])
+    shown = json.dumps([chart.operator.application(), chart.operator.release.spec])
     shown += subprocess.check_output(["ps", "-eww", "-o", "args"], text=True)
-    assert [name for name, key in trial.keys.items() if key in shown] == []
+    assert [name for name, key in chart.keys.items() if key in shown] == []
 
 
-def test_fma_apply_changes_nothing(trial, tmp_path):
+def test_fma_apply_is_refused_and_changes_nothing(chart, tmp_path):
     (tmp_path / "c.yaml").write_text("models: {other: other/model}")
-    with trial.admin() as admin:
-        with pytest.raises(FmaError, match="Helm owns") as refusal:
-            admin.apply(tmp_path / "c.yaml")
-        assert refusal.value.code == "forbidden"
-        assert [model.name for model in admin.status().models] == ["smol", "smol-360m"]
+    before = chart.model_names()
+    with chart.admin() as admin, pytest.raises(FmaError, match="Helm owns") as refusal:
+        admin.apply(tmp_path / "c.yaml")
+    assert refusal.value.code == "forbidden"
+    assert chart.model_names() == before
 
 
-def test_an_upgrade_changes_models_in_place_or_says_why_not(trial):
-    head, engines = trial.pods["headgroup"], trial.engines()
-    gateway, _ = head.listener(SERVE_PORT)
-    added = {"added": instant(env={"INSTANT_SETTING": 1000000}), "smol-360m": None}
-    trial.upgrade(models=added)
-    eventually(lambda: trial.ask("added").status_code == 200)
-    assert (
-        httpx.request(**trial.request("added", echo=1)).json()["env"]["INSTANT_SETTING"]
-        == "1000000"
-    )
-    assert trial.ask("smol-360m").status_code == 404
+def test_an_upgrade_changes_models_in_place_or_says_why_not(chart):
+    head = chart.pods[HEAD]
+    gateway, _ = poll_slowly(lambda: head.listener(SERVE_PORT))
+    smol_pid = chart.engine_pid("smol")
+    removed = set(chart.model_names()) - {"smol"}
+    assert removed
+    added = instant(env={"INSTANT_SETTING": 1000000})
+    chart.upgrade(added=added)
+    assert chart.ask("added", echo=1).json()["env"]["INSTANT_SETTING"] == "1000000"
+    assert {chart.ask(model).status_code for model in removed} == {404}
 
-    failed = trial.upgrade("DEPLOY_FAILED", models={"smol-360m": None, "lost": "/no/such/folder"})
-    why = "lost: there is no folder /no/such/folder on any launcher's node"
-    assert why in failed["deployments"]["models"]["message"]
-    assert why in trial.notes()
-    assert trial.engines()["smol"] == engines["smol"]
+    chart.submit(lost="/no/such/directory")
+    failed = chart.operator.wait_for_status("DEPLOY_FAILED")
+    reason = "lost: there is no directory /no/such/directory on any launcher's node"
+    assert reason in failed["deployments"]["models"]["message"]
+    assert reason in chart.notes()
+    assert chart.engine_pid("smol") == smol_pid
     assert head.listener(SERVE_PORT)[0] == gateway
 
-    gateway.kill()  # Its successor has the models that were last accepted.
-    eventually(lambda: not alive(gateway))
-    assert [trial.ask(model).status_code for model in ("added", "lost")] == [200, 404]
+    gateway.kill()  # Its successor must have the models that were last accepted.
+    poll_slowly(lambda: not alive(gateway))
+    assert [chart.ask(model).status_code for model in ("added", "lost")] == [200, 404]
 
-    trial.upgrade(models=added)
-    assert "refused" not in trial.notes()
+    chart.upgrade(added=added)
+    assert "refused" not in chart.notes()
 
 
-def test_a_second_gateway_serves_while_the_head_is_away(trial):
-    models = {"late": instant(), "smol-360m": None}  # The Pods have no hub to find that one on.
-    trial.operator.submit(trial.release(gateway={"replicas": 2}, models=models))
-    second = trial.operator.start("gateway")
-    trial.operator.settled()
+def test_a_second_gateway_serves_while_the_head_is_down(chart):
+    second = chart.add_gateway(late=instant())
     assert second.passes("readinessProbe")
-    assert trial.ask("smol", "gateway").status_code == 200
-    engines = trial.engines()
+    assert chart.ask("smol", "gateway").status_code == 200
+    smol_pid = chart.engine_pid("smol")
 
-    trial.pods["headgroup"].kill()
-    assert trial.ask("smol", "gateway").headers["x-fma-start"] == "awake"
+    chart.pods[HEAD].kill()
+    assert chart.ask("smol", "gateway").headers["x-fma-start"] == "awake"
     assert second.passes("readinessProbe")
 
-    trial.operator.start("headgroup")
-    eventually(lambda: trial.ask("late", "gateway").status_code == 200)
-    assert trial.ask("smol").headers["x-fma-start"] == "hot"
-    assert trial.engines()["smol"] == engines["smol"]
+    chart.operator.start(HEAD)
+    poll_slowly(lambda: chart.ask("late", "gateway").status_code == 200)
+    assert chart.ask("smol").headers["x-fma-start"] == "hot"
+    assert chart.engine_pid("smol") == smol_pid

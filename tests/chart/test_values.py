@@ -1,4 +1,4 @@
-"""What the chart makes of its values, and that it keeps step with the code."""
+"""The chart renders its values correctly, and agrees with fma-ray's code and manual."""
 
 import json
 import os
@@ -20,11 +20,11 @@ from fma_ray.errors import FmaError
 from testkit.control_plane import CHART, IMAGE, run
 from testkit.helm import EXAMPLES, Release
 from testkit.processes import ROOT
-from tests.test_docs import PAGES, blocks, commands
+from tests.docs.pages import PAGES, code_blocks, uses_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Using extra keyword")]
 
-ONE = {"models": {"a": "org/a"}}
+ONE_MODEL = {"models": {"a": "org/a"}}
 
 
 def config_of(release):
@@ -32,8 +32,8 @@ def config_of(release):
 
 
 def test_the_generated_files_and_the_versions_are_current():
-    for path, render in generate.FILES.items():
-        assert path.read_text() == render(), "Run `python -m charts.generate`."
+    for path, generated_text in generate.FILES.items():
+        assert path.read_text() == generated_text(), "Run `python -m charts.generate`."
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert chart["appVersion"] == project["version"]
@@ -58,15 +58,15 @@ def test_each_example_lints_and_suits_fma_ray_serve_and_the_autoscaler(example):
 
 
 def test_the_manuals_values_render():
-    found = [block for page in PAGES for block in blocks(page, "yaml values")]
+    found = [block for page in PAGES for block in code_blocks(page, "yaml values")]
     assert found
     for block in found:
-        config_of(Release(values=ONE | yaml.safe_load(block)))
+        config_of(Release(values=ONE_MODEL | yaml.safe_load(block)))
 
 
 def test_the_manuals_helm_commands_render(monkeypatch):
     monkeypatch.chdir(ROOT)
-    found = [words for page in PAGES for words, whole in commands(page, "helm") if whole]
+    found = [words for page in PAGES for words, is_pasted in uses_of("helm", page) if is_pasted]
     found = [words for verb, *words in found if verb in ("install", "template")]
     assert found
     for words in found:
@@ -76,7 +76,8 @@ def test_the_manuals_helm_commands_render(monkeypatch):
 
 def test_a_config_file_is_a_values_file():
     path = ROOT / "configs/gpu.yaml"
-    found, expected = config_of(Release("-f", path)), load(path)
+    found = config_of(Release("-f", path))
+    expected = load(path)
     assert (found.models, found.budgets) == (expected.models, expected.budgets)
 
 
@@ -96,15 +97,15 @@ def test_origins_comments_defaults_and_a_bare_off_arrive_as_in_a_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "said"),
+    ("model", "message"),
     [
         ("${DIR}/m", r"holds \$\{DIR\}, but Helm's values have no variables"),
         ({"model": "m", "args": "--seed ${N}"}, r"holds \$\{N\}"),
         ({"model": "m", "args": "--seed 1 # --seed 2 -O3 --x\n"}, r"Write `args: \|`"),
     ],
 )
-def test_what_helm_cannot_pass_on_is_refused_as_it_renders(model, said):
-    with pytest.raises(RuntimeError, match=said):
+def test_what_helm_cannot_pass_on_is_refused_as_it_renders(model, message):
+    with pytest.raises(RuntimeError, match=message):
         Release(values={"models": {"a": model}})
 
 
@@ -117,12 +118,14 @@ def test_any_name_and_text_arrive_as_typed():
 
 def test_rays_variables_are_those_of_fma_serve(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "given")
-    quiet = {k: v for k, v in private_environment(tmp_path).items() if "USAGE_STATS" in k}
+    no_usage_stats = {k: v for k, v in private_environment(tmp_path).items() if "USAGE_STATS" in k}
     release = Release("-f", CHART / "examples/gpu-pool.yaml")
     for group in release.groups:
-        expected = quiet if group == "gpu" else quiet | fast_path_env(8000)
+        expected = no_usage_stats if group == "gpu" else no_usage_stats | fast_path_env(8000)
         assert release.env(group).items() >= expected.items()
-    assert {e["name"]: e["value"] for e in release.cluster["autoscalerOptions"]["env"]} == quiet
+    assert {
+        e["name"]: e["value"] for e in release.cluster["autoscalerOptions"]["env"]
+    } == no_usage_stats
     [(name, text)] = release.one("ConfigMap", "fma-ray-bootstrap")["data"].items()
     assert text == (tmp_path / name).read_text().strip()
 
@@ -137,17 +140,17 @@ def test_each_secret_goes_only_where_it_is_used():
     assert held == {"headgroup": keys, "gateway": keys, "gpu": ["HF_TOKEN"]}
     tokens = [g for g in release.groups if release.pod(g)["automountServiceAccountToken"]]
     assert tokens == ["headgroup"]
-    assert not Release(values=ONE).pod("headgroup")["automountServiceAccountToken"]
+    assert not Release(values=ONE_MODEL).pod("headgroup")["automountServiceAccountToken"]
 
 
 @pytest.mark.parametrize("insecure", [False, True])
 def test_a_gateway_with_no_key_starts_only_if_the_values_say_so(insecure, monkeypatch):
     from actors.app import Arguments, GatewayDeployment
 
-    release = Release(values=ONE | {"keys": {"insecure": insecure}})
+    release = Release(values=ONE_MODEL | {"keys": {"insecure": insecure}})
     assert ("FMA_API_KEY" in release.env("headgroup")) != insecure
-    monkeypatch.setenv("FMA_API_KEY", "\n")  # As from a Secret that was made of an empty file.
-    monkeypatch.setattr("actors.app.correct_ports", lambda: None)
+    monkeypatch.setenv("FMA_API_KEY", "\n")  # A Secret made from a blank file gives this.
+    monkeypatch.setattr("actors.app.patch_serve_replica", lambda _: None)
     arguments = Arguments.model_validate(release.serve_config["applications"][0]["args"])
     assert "FMA_ADMIN_KEY" in release.env("headgroup")
     if insecure:
@@ -158,9 +161,9 @@ def test_a_gateway_with_no_key_starts_only_if_the_values_say_so(insecure, monkey
             GatewayDeployment(arguments)
 
 
-def test_only_models_change_without_a_new_cluster():
+def test_only_a_change_of_models_keeps_the_same_ray_cluster():
     def as_kuberay_compares(values):
-        release = Release(values=ONE | {"autoscaling": {"enabled": True}} | values)
+        release = Release(values=ONE_MODEL | {"autoscaling": {"enabled": True}} | values)
         for name, group in release.groups.items():
             for key in ("replicas", "minReplicas", "maxReplicas"):
                 group.pop(key, None)
@@ -178,28 +181,28 @@ def test_only_models_change_without_a_new_cluster():
         assert as_kuberay_compares(change) != first, change
 
 
-def test_each_way_to_hold_gpus():
+def test_a_worker_can_own_borrow_claim_or_share_its_gpus():
     workers = {
         "owned": {"gpus": 4},
-        "lent": {"gpus": 4, "borrowed": True},
+        "borrowed": {"gpus": 4, "borrowed": True},
         "dra": {"gpus": 4, "claimTemplate": "four"},
         "half": {"gpus": 0.5},
     }
     release = Release(values={"workers": workers, "kubernetes": {"enabled": True}})
 
-    def holding(name):
+    def gpu_settings(name):
         resources = release.pod(name)["containers"][0]["resources"]
-        told = release.groups[name]["rayStartParams"]["num-gpus"]
-        return told, resources["limits"], "claims" in resources
+        num_gpus = release.groups[name]["rayStartParams"]["num-gpus"]
+        return num_gpus, resources["limits"], "claims" in resources
 
-    assert {name: holding(name) for name in workers} == {
+    assert {name: gpu_settings(name) for name in workers} == {
         "owned": ("4", {"memory": "256Gi", "nvidia.com/gpu": "4"}, False),
-        "lent": ("4", {"memory": "256Gi"}, False),
+        "borrowed": ("4", {"memory": "256Gi"}, False),
         "dra": ("4", {"memory": "256Gi"}, True),
         "half": ("1", {"memory": "32Gi"}, False),
     }
-    assert [n for n in workers if "FMA_BORROWED_GPUS" in release.env(n)] == ["lent"]
-    assert [n for n in workers if "NVIDIA_VISIBLE_DEVICES" in release.env(n)] == ["lent"]
+    assert [n for n in workers if "FMA_BORROWED_GPUS" in release.env(n)] == ["borrowed"]
+    assert [n for n in workers if "NVIDIA_VISIBLE_DEVICES" in release.env(n)] == ["borrowed"]
     asked = release.groups["half"]["template"]["metadata"]["annotations"]["gpu-fraction"]
     assert asked == release.env("half")["FMA_GPU_SHARE"] == "0.5"
 
@@ -215,6 +218,7 @@ def test_monitoring_has_one_target_and_the_files_unchanged():
     assert dashboard == (CHART / "files/dashboard.json").read_text()
 
 
+# For each key, these are values of which the config accepts some and refuses the rest.
 FORMS = {
     "models.a.gpu": [0, 0.5, 1, 1.5, 2, -1, "1/3", "50%", "20GiB", "20 gb", "half", "", "20KiB"],
     "models.a.max_wait": [0, 1.5, -1, 10**7, "500ms", "1h30m", "1h 30m", "1d", "soon", ""],
@@ -231,7 +235,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("key", FORMS)
-def test_the_values_schema_takes_what_the_config_takes(key):
+def test_the_values_schema_accepts_exactly_what_the_config_accepts(key):
     schema = json.loads((CHART / "values.schema.json").read_text()) | {"required": []}
     for form in FORMS[key]:
         section = values = {"models": {"a": {"model": "org/a"}}}
@@ -240,7 +244,7 @@ def test_the_values_schema_takes_what_the_config_takes(key):
             section = section.setdefault(step, {})
         section[last] = form
         try:
-            taken = bool(from_data(Document.parse(yaml.safe_dump(values)).data))
+            accepted = bool(from_data(Document.parse(yaml.safe_dump(values)).data))
         except ConfigError:
-            taken = False
-        assert jsonschema.Draft202012Validator(schema).is_valid(values) == taken, form
+            accepted = False
+        assert jsonschema.Draft202012Validator(schema).is_valid(values) == accepted, form
