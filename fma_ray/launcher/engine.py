@@ -78,7 +78,7 @@ class EngineHandle:
     ) -> None:
         self.plan = plan
         self.id = plan.engine_id
-        self.name = plan.revision.name  # The name of its model.
+        self.model = plan.revision.name
         self.devices = plan.devices
         self.log = log
         # After STARTING this is AWAKE, DRAINING or ASLEEP: whichever the engine reached last.
@@ -124,11 +124,11 @@ class EngineHandle:
             spec = plan.fetched.sizer.spec_for(self.id, plan.share, gpus_before)
             spec = replace(spec, forked=zygote is not None)
             self.process = await self._launch(spec, zygote, zygotes)
-            self._warm_up_result = await warm_up(self.client, self.name)
+            self._warm_up_result = await warm_up(self.client, self.model)
             if not self._warm_up_result:
                 self.log.note("Skipping the warm-up: the model accepts none of the text requests.")
             info = await self._driver.describe(self.client, spec, plan.fetched.weight_bytes)
-            self.notes = [f"Model '{self.name}' {note}." for note in info.notes]
+            self.notes = [f"Model '{self.model}' {note}." for note in info.notes]
             for note in self.notes:
                 self.log.note(note)
             await self.memory.measure_after_start(self.process, gpus_before, info)
@@ -137,7 +137,8 @@ class EngineHandle:
                 raise FmaError("engine_failed", cause)
             await self._open_gate()
         self._start_deadline = None
-        # Moving the weights, even from the disk, takes no longer than loading them did.
+        # Moving the weights, even from the disk, takes no longer than loading them did. So a sleep
+        # or a wake that takes twice as long and a minute more is taken to be stuck.
         start_s = time.monotonic() - began_s
         self._switch_timeout_s = min(self._config.start_timeout, 60 + 2 * start_s)
         return StartKind.WARM if zygote and info.forked else StartKind.COLD
@@ -164,7 +165,7 @@ class EngineHandle:
     async def store(self, tier: Tier, directory: Path) -> None:
         """Make the engine's weight image in `tier`, or move it there.
 
-        If there is no room, raise an error with the code STORE_FAILED. The engine is then unharmed.
+        If the engine can do without that, a failure has the code STORE_FAILED and does it no harm.
         """
         image = self.memory.image
         assert image is not None
@@ -197,7 +198,7 @@ class EngineHandle:
             async with self._transition(_Transition.WAKE, self._switch_timeout_s):
                 await self._driver.wake(self.client)
                 if self._warm_up_result and self._must_check_output:
-                    await check_output(self.client, self.name, self._warm_up_result)
+                    await check_output(self.client, self.model, self._warm_up_result)
                 # An image restores the same bytes at every wake, but a reload at level 2 may not.
                 self._must_check_output = self._config.sleep_level == 2 and not self.memory.image
                 await self._open_gate()
@@ -226,7 +227,7 @@ class EngineHandle:
         """
         log_tail = f"The end of its log:\n{self.log.error_tail()}"
         self.log.note(sentence)
-        message = f"{sentence} {log_hint(self.name)}"
+        message = f"{sentence} {log_hint(self.model)}"
         detail = f"{detail}\n{log_tail}" if detail else log_tail
         return FmaError(code, self.log.mask(message), detail=self.log.mask(detail))
 
@@ -287,7 +288,7 @@ class EngineHandle:
             detail = str(error)
         await self.end()
         code = "engine_start_failed" if is_start else "engine_failed"
-        sentence = f"Model '{self.name}' failed to {transition}: {cause.rstrip('.')}."
+        sentence = f"Model '{self.model}' failed to {transition}: {cause.rstrip('.')}."
         raise self.record_failure(code, sentence, detail)
 
     async def _why_connection_broke(self, error: aiohttp.ClientError) -> str:

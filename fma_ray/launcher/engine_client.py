@@ -10,6 +10,13 @@ from typing import Any
 
 import aiohttp
 
+from fma_ray.engines.gate import (
+    GATE_CLOSE_PATH,
+    GATE_DRAIN_PATH,
+    GATE_LOAD_PATH,
+    GATE_OPEN_PATH,
+    GATE_PATH,
+)
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine_http import KEEP_ALIVE_S, SECRET_HEADER
 
@@ -46,26 +53,26 @@ class EngineHttpClient:
         self._headers = {SECRET_HEADER: control_secret}
 
     async def open_gate(self) -> None:
-        await self.command("/fma/gate/open")
+        await self.command(GATE_OPEN_PATH)
 
     async def close_gate(self, tickets: int) -> None:
         """Have the gate refuse requests, apart from those of the `tickets` still to arrive."""
-        await self.command("/fma/gate/close", {"tickets": tickets})
+        await self.command(GATE_CLOSE_PATH, {"tickets": tickets})
 
     async def drain(self, tickets: int, grace_s: float, timeout_s: float) -> int:
         """Close the gate and wait until it is empty. Return how many requests it had to cut off."""
         fields = {"tickets": tickets, "grace_s": grace_s, "timeout_s": timeout_s}
-        response = await self.command("/fma/gate/drain", fields)
+        response = await self.command(GATE_DRAIN_PATH, fields)
         return int(response["cut_off"])
 
     async def in_flight(self) -> int:
         """Return the number of requests that the engine is serving."""
-        response = await self.command("/fma/gate")
+        response = await self.command(GATE_PATH)
         return int(response["in_flight"])
 
     async def poll_counts(self, seen_changes: int, hold_s: float) -> GateCounts:
         """Wait for the gate's counts to change, and then for up to `hold_s` until it is idle."""
-        response = await self.command("/fma/gate/load", {"after": seen_changes, "hold_s": hold_s})
+        response = await self.command(GATE_LOAD_PATH, {"after": seen_changes, "hold_s": hold_s})
         return GateCounts(**response)
 
     async def command(self, path: str, fields: object = None) -> dict[str, Any]:

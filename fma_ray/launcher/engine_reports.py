@@ -25,14 +25,14 @@ class EngineSummary:
 
 
 def summary_of(engine: EngineHandle) -> EngineSummary:
-    return EngineSummary(model=engine.name, state=engine.state, devices=tuple(engine.devices))
+    return EngineSummary(model=engine.model, state=engine.state, devices=tuple(engine.devices))
 
 
 def as_discovered(engine: EngineHandle) -> DiscoveredEngine:
     """Return what a controller needs in order to adopt an engine that it did not start."""
     return DiscoveredEngine(
         engine=engine.id,
-        model=engine.name,
+        model=engine.model,
         devices=tuple(device.id for device in engine.devices),
         state=engine.state,
         revision=engine.plan.revision.id,

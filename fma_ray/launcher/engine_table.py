@@ -21,7 +21,7 @@ class EngineTable:
         self._tasks = tasks
         self._engines: dict[str, EngineHandle] = {}
 
-    def values(self) -> list[EngineHandle]:
+    def all(self) -> list[EngineHandle]:
         """Return the engines in a new list, which stays valid across an `await`."""
         return list(self._engines.values())
 
@@ -50,13 +50,13 @@ class EngineTable:
         await engine.end()
         if self._engines.get(engine.id) is engine:
             del self._engines[engine.id]
-            self._logs.mark_ended(engine.name, engine.id)
+            self._logs.mark_ended(engine.model, engine.id)
 
     async def end_all(self) -> None:
         """End every engine, including those that are still starting."""
-        for engine in self.values():
+        for engine in self.all():
             engine.abort_start()
-        await asyncio.gather(*map(self.end, self.values()))
+        await asyncio.gather(*map(self.end, self.all()))
 
     async def _watch(self, engine: EngineHandle) -> None:
         assert engine.process is not None
@@ -68,4 +68,4 @@ class EngineTable:
         self._engines.pop(engine.id, None)
         self._stats.forget(engine.id)
         self._exits.record(engine, how_it_ended)
-        self._logs.mark_ended(engine.name, engine.id)
+        self._logs.mark_ended(engine.model, engine.id)

@@ -1,7 +1,7 @@
 """This module reports the engines that end unexpectedly, and which request, if any, is to blame.
 
-The controller follows the exits by long polling. A gateway whose request has lost its engine asks
-whether that request was to blame, so that it does not send it on to crash the next engine too.
+The controller follows the exits by long polling. A gateway whose requests have lost their engine
+asks which one is blamed, and holds that one back so that it does not crash the next engine too.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ class ExitFeed:
         if engine.is_exit_expected:
             return
         what_happened = engine.health.unhealthy_reason or how_it_ended
-        sentence = f"The engine of model '{engine.name}' {what_happened}."
+        sentence = f"The engine of model '{engine.model}' {what_happened}."
         error = engine.record_failure("engine_failed", sentence)
         self._exits.append(
             EngineExit(

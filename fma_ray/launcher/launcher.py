@@ -17,8 +17,7 @@ from fma_ray.launcher.checks import run_checks
 from fma_ray.launcher.downloader import Downloader
 from fma_ray.launcher.engine import EngineHandle
 from fma_ray.launcher.engine_client import create_session
-from fma_ray.launcher.engine_reports import EngineSummary as EngineSummary
-from fma_ray.launcher.engine_reports import as_discovered, details_of, summary_of
+from fma_ray.launcher.engine_reports import EngineSummary, as_discovered, details_of, summary_of
 from fma_ray.launcher.engine_table import EngineTable
 from fma_ray.launcher.exits import ExitFeed, blamed_request_if_ending
 from fma_ray.launcher.fetcher import Fetcher
@@ -124,8 +123,8 @@ class Launcher:
         self._zygotes.keep_only(self._runtimes.needed_by(list(configs.values())))
         self._fetcher.keep_only(configs)
         models = {revision.name for revision in revisions}
-        for engine in self._engines.values():
-            models.add(engine.name)
+        for engine in self._engines.all():
+            models.add(engine.model)
             revision = engine.plan.revision
             engine.health.hang_timeout_s = configs.get(revision.key, revision.config).hang_timeout
         self._logs.keep_only(models)
@@ -248,7 +247,7 @@ class Launcher:
     async def inventory(self) -> LauncherInventory:
         """List the devices and the engines, once the operations under way have finished."""
         async with self._locks.hold_when_idle():
-            engines = self._engines.values()
+            engines = self._engines.all()
             return LauncherInventory(
                 devices=list(self._devices.values()),
                 engines=[(engine.route, as_discovered(engine)) for engine in engines],
@@ -279,7 +278,7 @@ class Launcher:
 
     async def details(self) -> LauncherDetails:
         """Return what only this launcher knows of the status: engines, downloads and notes."""
-        engines = self._engines.values()
+        engines = self._engines.all()
         details = await asyncio.gather(*map(details_of, engines))
         engine_notes = dict.fromkeys(note for engine in engines for note in engine.notes)
         return LauncherDetails(
@@ -290,12 +289,12 @@ class Launcher:
 
     def engine_summaries(self) -> list[EngineSummary]:
         """List the engines as they are at this moment, without asking them anything."""
-        return [summary_of(engine) for engine in self._engines.values()]
+        return [summary_of(engine) for engine in self._engines.all()]
 
     async def logs(self, name: str, offsets: Mapping[str, int]) -> list[LogChunk]:
         """Return the text that each log of the model `name` has after its entry in `offsets`."""
         return self._logs.read(name, offsets)
 
     async def _store(self, engine: EngineHandle, tier: Tier) -> None:
-        async with self._locks.hold_image(engine.name):
+        async with self._locks.hold_image(engine.model):
             await engine.store(tier, self._image_directory)

@@ -148,6 +148,3 @@ def _append_to_file(path: Path, data: bytes) -> None:
 
 def _rotated(path: Path) -> Path:
     return Path(f"{path}.1")
-
-
-Log = ProcessLog

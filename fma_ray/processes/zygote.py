@@ -160,7 +160,3 @@ def _run_boot_script(
         pass_fds=[control_fd],
         start_new_session=True,
     )
-
-
-Call = Job
-Interpreter = InterpreterSpec
