@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fma_ray.config import ModelConfig, sources
+from fma_ray.config import ModelConfig
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.registry import driver_for
 from fma_ray.errors import FmaError
-from fma_ray.model_files import checkpoint, hub
+from fma_ray.model_files import hub, locations, validation
 from fma_ray.model_files.identity import identify
 from fma_ray.protocol.launcher import FileInspection
 from fma_ray.protocol.revision import LocalCopy, Revision, WeightsId
@@ -36,14 +36,16 @@ class LocalFiles:
 
     def inspect(self, model: ModelConfig, driver: EngineDriver) -> FileInspection:
         """Return the identity and size of the model's files, or why they cannot be served."""
-        weights_directory = checkpoint.find(model.model, model.args, self._directory, self._env)
+        weights_directory = locations.find_model(
+            model.model, model.args, self._directory, self._env
+        )
         if weights_directory is None and hub.is_path(model.model):
             # The controller shows this only if no other launcher has the directory either.
             problem = f"there is no directory {model.model} on any launcher's node."
             return FileInspection(problem=problem)
         model_path = self._resolve(model.model)
-        if model_path:
-            why_not = sources.why_not_a_model(Path(model_path), model.engine, model.args)
+        if model_path and model.has_built_in_engine:
+            why_not = validation.why_not_a_model(Path(model_path), model.args)
             if why_not:
                 return FileInspection(problem=why_not)
         try:
@@ -94,7 +96,7 @@ class LocalFiles:
 
     def _resolve(self, name: str) -> str:
         """Return the real path that `name` stands for, or "" if it names nothing on this node."""
-        path = checkpoint.local_path(name, self._directory, self._env)
+        path = locations.local_path(name, self._directory, self._env)
         return str(path.resolve()) if path else ""
 
 
