@@ -138,7 +138,7 @@ async def test_names_logs_and_errors_stay_text(page, tmp_path):
         await page.goto(f"{server.http.base_url}/ui")
         await ask(page, broken)
         await expect(page.locator("#response")).to_contain_text(broken)
-        await expect(row(page, broken)).to_contain_text(f"{broken} failed to start")
+        await expect(row(page, broken)).to_contain_text(f"Model '{broken}' failed to start")
         await expect(page.locator(".sleepers .failed")).to_contain_text(broken)
         await button(page, f"Wake {MARKUP}").click()
         await expect(page.locator(".bar b")).to_have_text(MARKUP)
