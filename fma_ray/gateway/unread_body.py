@@ -3,7 +3,7 @@
 On a connection that stays open, uvicorn discards the rest of the body. That fails in two cases:
 
 - A client that sent `Expect` and never got "100 Continue" sends no body, so uvicorn would discard
-  its next request instead. The gateway asks_to_close that connection.
+  its next request instead. The gateway closes that connection.
 - A client that sent `Connection: close`, as Python's urllib does, would see a broken pipe and not
   the refusal. The gateway reads the rest of its body first.
 """

@@ -70,10 +70,11 @@ def _parse_number(cell: str, decimal_mark: str, per_second: int = 1) -> float:
             raise ValueError(cell)
         text = text.replace(thousands_mark, "")
     text = text.replace(",", ".")
-    value = float(text) / per_second if _NUMBER.fullmatch(text) else parse_seconds(text)
+    value = float(text) if _NUMBER.fullmatch(text) else parse_seconds(text)
     if not 0 <= value < math.inf:
         raise ValueError(cell)
-    return value
+    has_own_unit = text[-1].isalpha()
+    return value if has_own_unit else value / per_second
 
 
 def _parse_count(cell: str) -> float:

@@ -16,9 +16,10 @@ from fma_ray.simulation import trace_numbers
 from fma_ray.simulation.trace_file import TraceColumn
 
 # This finds a time of day: either 14:05, or the end of 20260301T140500.
-_TIME_OF_DAY = re.compile(r"\d:\d\d|^20\d{6}T?\d{6}(?!\d)")
+_TIME_OF_DAY = re.compile(r"\d:\d\d|^20\d{6}[T _]?\d{6}(?!\d)")
 _SECONDS = re.compile(r"(?<=\d:\d\d:)([0-5]\d)(?:[.,](\d{1,6})\d*)?(?![\d:])")
-_YEAR_LAST_DATE = re.compile(r"(?P<first>\d\d?)(?P<mark>[/.-])(?P<second>\d\d?)\2(\d{4}|\d\d)\b")
+# Its groups are the first number, the mark between the numbers, the second number and the year.
+_YEAR_LAST_DATE = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 _DATE_RULE = "should be a date and time such as 2026-03-01 14:05:09"
 # As seconds, 1e11 is after the year 5000. So a larger number is Unix time in ms, µs or ns.
 _UNITS_PER_SECOND_ABOVE = {1e17: 1e9, 1e14: 1e6, 1e11: 1e3}
@@ -63,8 +64,10 @@ def _parse_date(cell: str, day_first: bool) -> float:
 
 @lru_cache(maxsize=2**14)
 def _unix_time(text: str, day_first: bool) -> float:
+    text = re.sub(r"(?<=^20\d{6})(?=\d{6})|_", " ", text)  # dateutil needs the time set apart.
+    text = re.sub(r"(GMT|UTC)(?=[+-]\d)", "", text)  # dateutil would read GMT+2 as POSIX does: -2.
     return dateutil.parser.parse(
-        re.sub(r"(GMT|UTC)(?=[+-]\d)", "", text),  # dateutil would read GMT+2 as POSIX does: -2.
+        text,
         default=datetime(2000, 1, 1),
         dayfirst=day_first and bool(_YEAR_LAST_DATE.match(text)),  # It would swap 2026-03-01 too.
         # A zone's letters are ambiguous, and only differences matter, so they count as UTC.
@@ -74,17 +77,20 @@ def _unix_time(text: str, day_first: bool) -> float:
 
 def _is_day_first(column: TraceColumn) -> bool:
     """Return whether dates such as 01/02/2026 start with the day. Raise an error if in doubt."""
-    first_positions: dict[tuple[str, ...] | None, int] = {}  # None stands for any other form.
+    # This holds where each date first appears. None stands for the dates of any other form.
+    first_positions: dict[tuple[str, ...] | None, int] = {}
     for position, cell in enumerate(column):
         match = _YEAR_LAST_DATE.match(cell)
         first_positions.setdefault(match.groups() if match else None, position)
     dates = {date: position for date, position in first_positions.items() if date}
-    day_first = [at for (a, mark, _, _), at in dates.items() if int(a) > 12 or mark == "."]
-    month_first = [at for (_, _, b, _), at in dates.items() if int(b) > 12]
+    # A number over 12 can only be a day, and dates with dots always start with the day.
+    day_first = [at for (left, mark, _, _), at in dates.items() if int(left) > 12 or mark == "."]
+    month_first = [at for (_, _, right, _), at in dates.items() if int(right) > 12]
     if day_first and month_first:
         problem = "has its day and its month in the other order than an earlier date"
         raise column.error(max(day_first[0], month_first[0]), f"{problem}. Use 2026-03-01.")
-    order_matters = len(first_positions) > 1 and any(int(a) != int(b) for a, _, b, _ in dates)
+    has_two_meanings = any(int(left) != int(right) for left, _, right, _ in dates)
+    order_matters = has_two_meanings and len(first_positions) > 1
     if order_matters and not (day_first or month_first):
         _, second_date, *_ = first_positions.values()
         raise column.error(second_date, "could have its day or its month first. Use 2026-03-01.")
