@@ -6,9 +6,9 @@ from fma_ray.protocol.bridge import ReservationRequested
 from fma_ray.protocol.engine import EngineStats, WakeDeferred
 from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.handlers import (
-    engine_reports,
     launchers,
     model_config,
+    outcomes,
     requests,
     reservations,
 )
@@ -17,7 +17,7 @@ from fma_ray.scheduling.planner.prewarmer import Prewarmer
 from fma_ray.scheduling.queries import SchedulerQueries
 from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state import ClusterState
-from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.change_set import ChangeSet
 
 
 class Scheduler:
@@ -27,7 +27,7 @@ class Scheduler:
     """
 
     def __init__(self, limits: SleeperLimits, id_prefix: str = "e") -> None:
-        self._changes = Changes()
+        self._changes = ChangeSet()
         self._state = ClusterState(self._changes, limits, id_prefix)
         self._prewarmer = Prewarmer(self._state)
         self._planner = PlanningLoop(self._state, self._changes, self._prewarmer)
@@ -69,7 +69,7 @@ class Scheduler:
             case events.StopRequested():
                 requests.on_stop_requested(state, event)
             case events.FetchFinished():
-                engine_reports.on_fetch_finished(state, event)
+                outcomes.on_fetch_finished(state, event)
             case ReservationRequested():
                 reservations.on_reservation_requested(state, event)
             case events.ReservationsListed():
@@ -99,7 +99,7 @@ class Scheduler:
         if engine is None:  # Its exit has overtaken the outcome of its last operation.
             return
         was_prewarming = engine.prewarm is not None
-        engine_reports.on_engine_event(self._state, engine, event)
+        outcomes.on_engine_event(self._state, engine, event)
         self._prewarmer.on_engine_report(was_prewarming=was_prewarming)
         if not isinstance(event, EngineStats):
             self._prewarmer.rescore(engine.model)

@@ -9,7 +9,7 @@ import pytest
 from fma_ray import scheduling
 from fma_ray.scheduling import events
 from fma_ray.scheduling.planner import device_planner
-from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.change_set import ChangeSet
 from tests.scheduling.random_history import RandomHistory
 
 PACKAGE = Path(scheduling.__file__).parent
@@ -88,7 +88,7 @@ def test_every_change_is_marked_and_a_further_plan_finds_nothing_to_do(seed):
 
 @pytest.mark.parametrize("method", ["mark", "mark_model", "mark_portions"])
 def test_a_missing_mark_is_noticed(monkeypatch, method):
-    monkeypatch.setattr(Changes, method, lambda *_: None)
+    monkeypatch.setattr(ChangeSet, method, lambda *_: None)
     with pytest.raises(AssertionError, match=r"is not (marked|planned)"):
         run_history(seed=1)
 

@@ -44,10 +44,8 @@ def test_the_sleeper_limit_evicts(rule):
     world.advance(pause_s)
     use(world, "b", **use_of_b)
     assert world.request_and_fetch("c1") == [f"stop {expected}"]
-    assert (
-        world.logged[expected]
-        == "evict: its device would have 2 sleepers, and sleepers_per_gpu is 1"
-    )
+    reason = "its device would have 2 sleepers, and sleepers_per_gpu is 1"
+    assert world.logged[expected] == f"evict: {reason}"
     assert world.exited(expected) == ["start c as e1 on d0"]
 
 
@@ -108,25 +106,21 @@ def test_a_sleeper_found_to_have_grown_is_evicted_before_the_wake():
     world = World("abc", capacity=GPU, memory=dict.fromkeys("abc", SleeperMemory(GIB)))
     use(world, "a", 100)
     world.request("c1")
-    assert world.send(WakeDeferred("c", {"a": SleeperMemory(3 * GIB + 1, leaking=True)})) == [
-        "stop a"
-    ]
+    leaking = SleeperMemory(3 * GIB + 1, leaking=True)
+    assert world.send(WakeDeferred("c", {"a": leaking})) == ["stop a"]
     assert world.logged["a"].startswith("evict: its residue has grown to 3.0 GiB")
     assert world.exited("a") == ["wake c"]
 
 
 def test_growth_that_still_fits_only_repeats_the_wake():
     world = World("ab", capacity=GPU)
-    assert world.request("b1") + world.send(WakeDeferred("b", {"a": SleeperMemory(GIB)})) == [
-        "wake b",
-        "wake b",
-    ]
+    assert world.request("b1") == ["wake b"]
+    assert world.send(WakeDeferred("b", {"a": SleeperMemory(GIB)})) == ["wake b"]
 
 
 def test_growth_is_acted_on_even_if_nothing_wakes():
-    assert World("aB", capacity=GPU).send(EngineStats("a", memory=SleeperMemory(5 * GIB))) == [
-        "stop a"
-    ]
+    world = World("aB", capacity=GPU)
+    assert world.send(EngineStats("a", memory=SleeperMemory(5 * GIB))) == ["stop a"]
 
 
 def first_sleep(world, host_gib):

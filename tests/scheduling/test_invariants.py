@@ -42,17 +42,24 @@ def test_the_invariants_hold_over_many_more_histories():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_under_any_load_a_wait_is_at_most_max_wait_and_a_switch_for_each_model(seed):
-    choose, names = random.Random(seed).choice, list("abcde")
+    choose = random.Random(seed).choice
     models = {
-        name: {"model": name, "preload": True, "max_wait": choose([5, 30])}
-        | {"gpu": choose(["0.3", "0.5", "1", "2"]), "priority": choose([0, 1])}
-        for name in names
+        name: {
+            "model": name,
+            "preload": True,
+            "max_wait": choose([5, 30]),
+            "gpu": choose(["0.3", "0.5", "1", "2"]),
+            "priority": choose([0, 1]),
+        }
+        for name in "abcde"
     }
     config = Config.model_validate({"models": models, "budgets": {"spare_copies": False}})
-    requests = synthetic(names, [100, 100, 10, 1, 1], 4, 300, seed)
-    record = Simulator(config, Hardware(gpus=2, start_s=1)).run(
-        [r._replace(duration_s=3) for r in requests]
-    )
-    assert len(record.served) == len(requests)
-    # The operation under way; then a drain, up to three sleeps and a wake for each.
-    assert all(s.wait_s <= models[s.model]["max_wait"] + 1 + 5 * (3 + 4) for s in record.served)
+    arrivals = synthetic(list(models), [100, 100, 10, 1, 1], per_second=4, span_s=300, seed=seed)
+    requests = [request._replace(duration_s=3) for request in arrivals]
+    result = Simulator(config, Hardware(gpus=2, start_s=1)).run(requests)
+    assert len(result.served) == len(requests)
+    # Each operation takes 1 s. One is under way. Then each model has a drain of 3 s, up to three
+    # sleeps, and a wake.
+    beyond_max_wait_s = 1 + len(models) * (3 + 3 + 1)
+    for served in result.served:
+        assert served.wait_s <= models[served.model]["max_wait"] + beyond_max_wait_s

@@ -104,13 +104,10 @@ def test_a_runaway_request_has_drain_timeout_from_when_the_gate_closed():
 
 def test_a_waiter_that_cancels_within_the_time_slice_causes_nothing():
     world = just_woken()
-    assert (
-        world.request("b1")
-        + world.send(RequestCancelled("b1"))
-        + world.advance(60)
-        + world.set_load("a", 0)
-        == []
-    )
+    assert world.request("b1") == []
+    assert world.send(RequestCancelled("b1")) == []
+    assert world.advance(60) == []
+    assert world.set_load("a", 0) == []
 
 
 def test_a_waiter_that_cancels_during_the_drain_has_the_gate_opened_again():
@@ -122,9 +119,9 @@ def test_a_waiter_that_cancels_during_the_drain_has_the_gate_opened_again():
 
 def test_a_waiter_that_cancels_during_the_sleep_wakes_nothing():
     world = World("Ab")
-    assert world.request("b1") + world.send(RequestCancelled("b1")) + world.slept("a") == [
-        "sleep a"
-    ]
+    assert world.request("b1") == ["sleep a"]
+    assert world.send(RequestCancelled("b1")) == []
+    assert world.slept("a") == []
 
 
 def test_max_wait_counts_from_the_oldest_waiter_that_is_still_there():
@@ -140,8 +137,6 @@ def test_a_full_queue_says_when_to_come_back_and_holds_up_no_other():
     world.request("b1")
     world.request("b2")
     assert world.request("b3") == ["reject b3: 2 requests already wait for b (max_queue)."]
-    assert (world.last_actions[0].error.code, world.last_actions[0].error.retry_after_s) == (
-        "queue_full",
-        2,
-    )
+    error = world.last_actions[0].error
+    assert (error.code, error.retry_after_s) == ("queue_full", 2)
     assert world.request("c1") + world.send(RequestCancelled("b1")) + world.request("b4") == []

@@ -12,10 +12,8 @@ from tests.scheduling.world import BROKEN, World, policy
 def test_preloads_go_one_to_a_device_at_a_time_and_then_sleep():
     world = World("", "", **dict.fromkeys("abc", policy(preload=True)))
     assert world.at_boot == ["fetch a on main", "fetch b on main"]
-    assert world.fetched("a") + world.ready("e1", "warm") == [
-        "start a as e1 on d0",
-        "sleep e1",
-    ]
+    assert world.fetched("a") == ["start a as e1 on d0"]
+    assert world.ready("e1", "warm") == ["sleep e1"]
     assert world.queries.is_preloading(world.now_s)
     assert world.slept("e1") == ["fetch c on main"]
 
@@ -52,7 +50,7 @@ def test_a_preloaded_model_is_loaded_again_when_its_launcher_is_lost():
 
 
 def contended(other_device, **limits):
-    """Make a wait for b, and then stay busy. Return the world, and the actions that follow."""
+    """Have model a wait for b, and stay busy. Return the world, and the actions that follow."""
     world = World("aB", other_device, limits=SleeperLimits(**limits))
     world.set_load("b", 1)
     world.request("a1")
@@ -80,9 +78,9 @@ def test_a_switch_between_idle_models_earns_no_standby():
     world = World("aB", "", limits=SleeperLimits())
     world.request("a1")
     world.slept("b")
-    assert world.ready("a") + world.set_load("a", 0, 100) + world.advance(60) == [
-        "admit a1 to a (hot)"
-    ]
+    assert world.ready("a") == ["admit a1 to a (hot)"]
+    assert world.set_load("a", 0, 100) == []
+    assert world.advance(60) == []
 
 
 # The second start seems nearly done, and is stopped when it turns out not to be.

@@ -16,9 +16,8 @@ def test_min_replicas_are_woken_at_boot_and_never_preempted():
     world.ready("a")
     world.ready("a@d1")
     assert world.request_and_fetch("b1") == ["sleep c"]
-    assert world.command("a", EngineState.ASLEEP)[0].startswith(
-        "reject command: replicas.min keeps a"
-    )
+    [rejection] = world.command("a", EngineState.ASLEEP)
+    assert rejection.startswith("reject command: replicas.min keeps a")
 
 
 def test_a_model_that_pins_have_locked_out_is_rejected_at_once():
@@ -33,10 +32,9 @@ def test_a_new_pin_rejects_the_waiters_whose_room_it_takes():
     world.request("b1")
     world.advance(TIME_SLICE_S)
     world.request("a1")
-    assert [line.split(":")[0] for line in world.configure(a=PINNED)] == [
-        "reject b1",
-        "reopen a",
-    ]
+    rejection, reopening = world.configure(a=PINNED)
+    assert rejection.startswith("reject b1:")
+    assert reopening == "reopen a"
 
 
 def test_pins_are_packed_so_that_whole_devices_stay_free():
@@ -50,10 +48,8 @@ def test_an_awake_engine_is_not_pinned_where_it_would_lock_a_larger_model_out():
     world = World("A", "B", a=policy(0.5), b=policy(0.5))
     half = policy(0.5, min_replicas=1)
     assert world.configure(a=half, b=half) == ["fetch b on main"]
-    assert world.fetched("b") + world.ready("e1", "warm") == [
-        "start b as e1 on d0",
-        "sleep b",
-    ]
+    assert world.fetched("b") == ["start b as e1 on d0"]
+    assert world.ready("e1", "warm") == ["sleep b"]
     assert world.slept("b") + world.request_and_fetch("c1") == ["start c as e2 on d1"]
 
 
@@ -94,10 +90,10 @@ def test_under_load(rule):
 
 def test_a_burst_that_passes_adds_no_replica():
     world = World("A", "a", a=ELASTIC)
-    assert (
-        world.set_load("a", 50) + world.advance(0.5) + world.set_load("a", 1) + world.advance(60)
-        == []
-    )
+    assert world.set_load("a", 50) == []
+    assert world.advance(0.5) == []
+    assert world.set_load("a", 1) == []
+    assert world.advance(60) == []
 
 
 def test_the_least_loaded_replica_gets_the_request_and_is_the_one_to_go():
@@ -112,9 +108,9 @@ def test_the_least_loaded_replica_gets_the_request_and_is_the_one_to_go():
 
 def test_idle_sleep_counts_from_the_last_request_and_leaves_a_pinned_engine_awake():
     world = World("A", "B", a=policy(idle_sleep_s=60), b=policy(idle_sleep_s=60, min_replicas=1))
-    assert (
-        world.set_load("a", 1) + world.advance(100) + world.set_load("a", 0) + world.advance(59)
-        == []
-    )
+    assert world.set_load("a", 1) == []
+    assert world.advance(100) == []
+    assert world.set_load("a", 0) == []
+    assert world.advance(59) == []
     assert world.advance(1) == ["sleep a"]
     assert world.logged["a"] == "sleep: it has been idle for 60.0 s (idle_sleep)"

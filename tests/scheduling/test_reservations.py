@@ -7,11 +7,7 @@ import pytest
 from fma_ray.protocol.bridge import ReservationRequested
 from fma_ray.protocol.engine import DiscoveredEngine, EngineState
 from fma_ray.protocol.shares import DeviceCapacity
-from fma_ray.scheduling.events import (
-    LauncherJoined,
-    LauncherLost,
-    ReservationsListed,
-)
+from fma_ray.scheduling.events import LauncherJoined, LauncherLost, ReservationsListed
 from tests.scheduling.world import BROKEN, World, policy
 
 ON_G0 = ReservationRequested("r", "a", ("g0",))
@@ -26,11 +22,8 @@ def borrowed(listed=True, **engines):
         DiscoveredEngine(engine=model, model=model, devices=("g0",), state=state)
         for model, state in engines.items()
     )
-    world.send(
-        LauncherJoined(
-            "x", "n", {"g0": DeviceCapacity(), "g1": DeviceCapacity()}, found, borrowed=True
-        )
-    )
+    capacities = dict.fromkeys(["g0", "g1"], DeviceCapacity())
+    world.send(LauncherJoined("x", "n", capacities, engines=found, borrowed=True))
     if listed:
         world.send(NONE_LEFT)
     return world
@@ -41,10 +34,9 @@ def borrowed(listed=True, **engines):
 )
 def test_a_saved_reservation_takes_no_gpu_until_it_is_confirmed(engines, step):
     released, confirmed = (borrowed(listed=False, **engines) for _ in range(2))
-    assert (
-        released.send(replace(ON_G0, engine="a")) + released.send(NONE_LEFT) + released.advance(60)
-        == []
-    )
+    assert released.send(replace(ON_G0, engine="a")) == []
+    assert released.send(NONE_LEFT) == []
+    assert released.advance(60) == []
     assert confirmed.send(replace(ON_G0, engine="a")) == []
     assert confirmed.send(ReservationsListed(frozenset("r"))) == [step]
 
@@ -53,10 +45,9 @@ def test_a_sleeper_is_reserved_and_wakes_only_once_the_binding_is_recorded():
     world = borrowed(a=EngineState.ASLEEP)
     assert (world.send(ON_G0), world.reservation("r").engine) == ([], "a")
     assert world.send(replace(ON_G0, engine="a")) + world.request("a1") == ["wake a"]
-    assert world.ready("a") + world.set_load("a", 0) + world.send(NONE_LEFT) == [
-        "admit a1 to a (hot)",
-        "sleep a",
-    ]
+    assert world.ready("a") == ["admit a1 to a (hot)"]
+    assert world.set_load("a", 0) == []
+    assert world.send(NONE_LEFT) == ["sleep a"]
     assert world.reservation("r") is not None
     assert (world.slept("a"), world.queries.reservations()) == ([], [])
 
@@ -77,10 +68,8 @@ def test_reservations_for_one_model_do_not_wait_for_each_other():
 
 def test_a_gpus_next_requester_waits_for_the_last_and_gets_its_engine():
     world = borrowed(listed=False, a=EngineState.AWAKE)
-    assert (
-        world.send(replace(ON_G0, engine="a")) + world.send(ReservationRequested("s", "a", ("g0",)))
-        == []
-    )
+    assert world.send(replace(ON_G0, engine="a")) == []
+    assert world.send(ReservationRequested("s", "a", ("g0",))) == []
     assert world.send(ReservationsListed(frozenset("rs"))) == []
     assert world.reservation("s").problem.startswith("it does not fit on g0")
     assert world.send(ReservationsListed(frozenset("s"))) + world.slept("a") == ["sleep a"]
@@ -113,19 +102,15 @@ def test_an_engine_that_has_served_and_dies_is_not_replaced():
 def test_an_external_engine_waits_for_a_launchers_engine_to_leave_its_gpu():
     world = borrowed(listed=False, a=EngineState.AWAKE)
     assert world.send(ReservationRequested("s", "b", ("g0",), "own", external=True)) == []
-    assert world.send(ReservationsListed(frozenset("s"))) + world.slept("a") == [
-        "sleep a",
-        "start b as own on g0",
-    ]
+    assert world.send(ReservationsListed(frozenset("s"))) == ["sleep a"]
+    assert world.slept("a") == ["start b as own on g0"]
 
 
 def test_on_owned_gpus_a_reservation_takes_an_engine_that_is_awake_and_pins_it():
     world = World("a", "Ab")
     world.send(NONE_LEFT)
-    assert (
-        world.send(ReservationRequested("r", "a")),
-        world.reservation("r").engine,
-    ) == ([], "a@d1")
+    assert world.send(ReservationRequested("r", "a")) == []
+    assert world.reservation("r").engine == "a@d1"
     world.send(ReservationRequested("r", "a", engine="a@d1"))
     assert world.request_and_fetch("b1") == ["start b as e1 on d0"]
 

@@ -57,10 +57,8 @@ def test_room_is_made_by(rule):
 def test_a_drain_does_not_hold_the_device_from_a_neighbour_that_fits():
     world = World("Abc", a=policy(0.5), b=policy(0.7), c=policy(0.3))
     world.set_load("a", 1)
-    assert (world.request("b1") + world.advance(TIME_SLICE_S), world.request("c1")) == (
-        ["drain a"],
-        ["wake c"],
-    )
+    assert world.request("b1") + world.advance(TIME_SLICE_S) == ["drain a"]
+    assert world.request("c1") == ["wake c"]
 
 
 def test_small_models_do_not_take_the_room_that_a_large_one_waits_for():
@@ -95,11 +93,8 @@ def test_two_tensor_parallel_engines_that_overlap_do_not_deadlock():
     world.request("d1")
     assert world.slept("b") + world.slept("a") == ["wake c"]
     world.advance(1)
-    assert world.ready("c") + world.set_load("c", 0) == [
-        "admit c1 to c (hot)",
-        "sleep c",
-        "sleep e",
-    ]
+    assert world.ready("c") == ["admit c1 to c (hot)"]
+    assert world.set_load("c", 0) == ["sleep c", "sleep e"]
     assert world.slept("c") + world.slept("e") == ["wake d"]
 
 
@@ -116,9 +111,8 @@ def test_a_tensor_parallel_engine_stays_in_one_launcher():
 
 def test_a_size_goes_to_a_gpu_that_has_it():
     world = World("", capacity=L4, a=policy("30GiB"))
-    assert (
-        "it needs 30.0 GiB, and the most that a launcher has is 21.6 GiB" in world.request("a1")[0]
-    )
+    [rejection] = world.request("a1")
+    assert "it needs 30.0 GiB, and the most that a launcher has is 21.6 GiB" in rejection
     world.join("x", "n2", "B", capacity=A100)
     assert world.request_and_fetch("a1", "x") == ["sleep b"]
 

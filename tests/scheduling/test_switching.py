@@ -54,9 +54,8 @@ def test_a_drain_admits_the_requests_that_hold_a_ticket_but_not_for_ever():
     assert CloseGate("main", "a", tickets=2) in world.last_actions
     assert world.advance(TICKET_GRACE_S - 0.1) == []
     assert world.advance(0.1) == ["sleep a"]
-    assert [action.drain for action in world.last_actions if hasattr(action, "drain")] == [
-        Drain(tickets=2, grace_s=0, timeout_s=118)
-    ]
+    drains = [action.drain for action in world.last_actions if hasattr(action, "drain")]
+    assert drains == [Drain(tickets=2, grace_s=0, timeout_s=118)]
 
 
 def test_a_failed_start_fails_its_waiters_and_the_others_go_on():
@@ -166,6 +165,5 @@ def test_a_device_that_is_offered_twice_is_used_once():
 
 def test_a_gate_that_the_last_controller_closed_is_opened_again():
     found = DiscoveredEngine(engine="a", model="a", devices=("g",), state=EngineState.DRAINING)
-    assert World().send(LauncherJoined("x", "n2", {"g": DeviceCapacity()}, (found,))) == [
-        "reopen a"
-    ]
+    joined = LauncherJoined("x", "n2", {"g": DeviceCapacity()}, engines=(found,))
+    assert World().send(joined) == ["reopen a"]

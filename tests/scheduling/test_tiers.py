@@ -86,9 +86,8 @@ def test_growth_moves_the_least_used_image_and_its_device_goes_on_switching():
 
 def test_a_request_for_an_engine_whose_image_moves_waits_for_that():
     world = node("a", a=held(HOST, "a"))
-    assert world.send(EngineStats("a", memory=held(HOST, "a", process_gib=20))) == [
-        "move a to disk"
-    ]
+    grown = held(HOST, "a", process_gib=20)
+    assert world.send(EngineStats("a", memory=grown)) == ["move a to disk"]
     assert world.request("a1") == []
     assert "being moved" in world.why_waiting("a")
     assert world.send(events.ImageMoved("a", held(DISK, "a", process_gib=20))) == ["wake a"]
@@ -165,10 +164,9 @@ def test_an_image_comes_back_to_host_memory_when_there_is_room_again():
 def test_a_much_used_image_changes_places_with_a_little_used_one_once():
     world = node("ab", host_gib=15, a=held(HOST, "a"), b=held(DISK, "b"))
     assert use(world, "b", 0) == ["confirm command"]
-    assert world.request("b1") + world.ready("b") + world.set_load("b", 0, 9) == [
-        "wake b",
-        "admit b1 to b (hot)",
-    ]
+    assert world.request("b1") == ["wake b"]
+    assert world.ready("b") == ["admit b1 to b (hot)"]
+    assert world.set_load("b", 0, 9) == []
     world.command("b", EngineState.ASLEEP)
     assert world.slept("b", held(DISK, "b")) == ["confirm command", "move a to disk"]
     assert world.send(events.ImageMoved("a", held(DISK, "a"))) == ["move b to host"]

@@ -203,7 +203,7 @@ class _DevicePlanner:
             self._wait(activation, "another operation on its device goes first")
 
     def _waits_for_gpu_memory(self, activation: PendingActivation, engine: EngineRecord) -> bool:
-        """Hold back a wake that has just found too little GPU memory, and return whether it has.
+        """Return whether a wake is held back, because it has just found too little GPU memory.
 
         A neighbour's peak may pass, so the wake is tried for a while before anybody is evicted.
         """
@@ -224,7 +224,7 @@ class _DevicePlanner:
         return True
 
     def _stop_standby_for(self, activation: PendingActivation) -> bool:
-        """Stop a standby replica's start that holds up a request or a pin. Return whether so."""
+        """Stop a standby's start that holds up a request or a pin. Return whether it stops."""
         engine = _operating_engine(activation)
         if activation.trigger not in PREEMPTING or engine is None:
             return False
@@ -275,7 +275,7 @@ def _is_ordinary_wake(activation: PendingActivation) -> bool:
 
 
 def _why_not_ready(activation: PendingActivation) -> str | None:
-    """Say what it waits for, if that is no room in the queue. Meanwhile it holds up nobody."""
+    """Say what it waits for, if that is something other than room. It then holds up nobody."""
     if activation.downloading:
         return "its weights are being downloaded"
     if activation.engine and activation.engine.moving_to:
@@ -288,7 +288,10 @@ def _why_not_ready(activation: PendingActivation) -> str | None:
 
 
 def _foreign_engine_in_the_way(activation: PendingActivation) -> EngineRecord | None:
-    """Return an engine that it must wait out: external and launchers' engines preempt no other."""
+    """Return an engine on a foreign portion that leaves too little of the device for it.
+
+    External engines and a launcher's engines never preempt each other, so it has to wait.
+    """
     for own in activation.portions:
         foreign = [(p, engine) for p in own.foreign_portions for engine in p.resident_engines]
         if not foreign:

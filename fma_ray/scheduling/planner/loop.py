@@ -5,13 +5,13 @@ from fma_ray.scheduling.planner.plan_builder import DevicePlan
 from fma_ray.scheduling.planner.prewarmer import RETRY_S, Prewarmer
 from fma_ray.scheduling.policy import prewarm, tiers
 from fma_ray.scheduling.state import ClusterState, DevicePortion, ModelRecord, Trigger
-from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.change_set import ChangeSet
 
 
 class PlanningLoop:
     """Plans after each event. Outside `state/`, only this class sees what is dirty."""
 
-    def __init__(self, state: ClusterState, changes: Changes, prewarmer: Prewarmer) -> None:
+    def __init__(self, state: ClusterState, changes: ChangeSet, prewarmer: Prewarmer) -> None:
         self._state = state
         self._changes = changes
         self._prewarmer = prewarmer

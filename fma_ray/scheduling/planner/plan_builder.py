@@ -20,7 +20,7 @@ from fma_ray.scheduling.state import (
     NodeRecord,
     PendingActivation,
 )
-from fma_ray.scheduling.state.engine_table import Transition
+from fma_ray.scheduling.state.engine_record_table import Transition
 
 
 @dataclass
@@ -41,8 +41,8 @@ class PlanBuilder:
 
     def __init__(self, limits: SleeperLimits, now_s: float) -> None:
         self.plan = DevicePlan()
-        self.decided: set[EngineRecord] = set()  # These are to leave, or are in `reopening`.
-        self.reopening: set[EngineRecord] = set()
+        self.decided: set[EngineRecord] = set()  # Each engine is deactivated or reopened once.
+        self.reopening: set[EngineRecord] = set()  # Those of them that are reopened.
         self._taken_devices: set[DeviceRecord] = set()
         self._limits = limits
         self._now_s = now_s

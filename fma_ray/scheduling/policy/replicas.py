@@ -10,7 +10,7 @@ SHRINK_AFTER_S = 10.0
 
 
 def load_trend(model: ModelRecord, now_s: float) -> LoadTrend:
-    """Return HIGH if its replicas are overloaded, and LOW if one fewer would be half idle."""
+    """Judge the model's load. It is LOW only if one replica fewer would be at most half full."""
     policy = model.policy
     active = [engine for engine in model.engines if engine.active]
     replicas = len(active)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from fma_ray.scheduling import actions
 from fma_ray.scheduling.state.activation import PendingActivation, Reservation, Trigger
-from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.hardware import DevicePortion
 from fma_ray.scheduling.state.model_record import ModelRecord
 from fma_ray.scheduling.state.portion_index import PortionIndex
@@ -17,7 +17,7 @@ class ActivationQueues:
     If they marked it, an activation that a portion's plan drops could come back without end.
     """
 
-    def __init__(self, changes: Changes, index: PortionIndex) -> None:
+    def __init__(self, changes: ChangeSet, index: PortionIndex) -> None:
         self._changes = changes
         self._index = index
 

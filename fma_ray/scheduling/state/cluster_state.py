@@ -10,13 +10,13 @@ from fma_ray.scheduling.events import LauncherJoined
 from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state.activation import PendingActivation
 from fma_ray.scheduling.state.activation_queues import ActivationQueues
-from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.engine_record import EngineRecord
-from fma_ray.scheduling.state.engine_table import EngineTable
+from fma_ray.scheduling.state.engine_record_table import EngineRecordTable
 from fma_ray.scheduling.state.hardware import DevicePortion
 from fma_ray.scheduling.state.memory_accounts import MemoryAccounts
 from fma_ray.scheduling.state.model_record import ModelRecord
-from fma_ray.scheduling.state.model_table import ModelTable
+from fma_ray.scheduling.state.model_record_table import ModelRecordTable
 from fma_ray.scheduling.state.prewarm_queue import PrewarmQueue
 from fma_ray.scheduling.state.reservation_table import ReservationTable
 from fma_ray.scheduling.state.timers import Timers
@@ -27,17 +27,17 @@ from fma_ray.scheduling.state.waiter_table import WaiterTable
 class ClusterState:
     """Everything that the scheduler knows, in one table for each kind of record."""
 
-    def __init__(self, changes: Changes, limits: SleeperLimits, id_prefix: str) -> None:
+    def __init__(self, changes: ChangeSet, limits: SleeperLimits, id_prefix: str) -> None:
         engine_ids = (f"{id_prefix}{number}" for number in count(1))
         self._changes = changes
         self.limits = limits
         self.topology = Topology(changes, limits)
-        self.models = ModelTable(changes)
+        self.models = ModelRecordTable(changes)
         self.waiters = WaiterTable(changes)
         self.memory = MemoryAccounts(changes)
         self.activations = ActivationQueues(changes, self.topology.index)
         self.reservations = ReservationTable(changes, self.activations, engine_ids)
-        self.engines = EngineTable(
+        self.engines = EngineRecordTable(
             changes, self.topology.index, self.activations, self.memory, engine_ids
         )
         self.prewarm_queue = PrewarmQueue()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
 from fma_ray.scheduling import actions
 from fma_ray.scheduling.actions import EventKind
-from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.engine_record import EngineRecord, MemoryShortfall
 from fma_ray.scheduling.state.hardware import NodeRecord
 
@@ -18,7 +18,7 @@ _SAME_SHORTFALL_S = 5.0
 class MemoryAccounts:
     """Records engines' memory and the moves of their weight images, and keeps the nodes' sums."""
 
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, changes: ChangeSet) -> None:
         self._changes = changes
 
     def record(self, engine: EngineRecord, memory: SleeperMemory, *, slept: bool = False) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fma_ray.protocol.bridge import ReservationRequested
 from fma_ray.scheduling.state.activation import PendingActivation, Reservation
 from fma_ray.scheduling.state.activation_queues import ActivationQueues
-from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.engine_record import EngineRecord
 from fma_ray.scheduling.state.keyed_records import KeyedRecords
 from fma_ray.scheduling.state.model_record import ModelRecord
@@ -15,7 +15,7 @@ class ReservationTable(KeyedRecords[Reservation]):
     """The reservations, by id."""
 
     def __init__(
-        self, changes: Changes, activations: ActivationQueues, engine_ids: Iterator[str]
+        self, changes: ChangeSet, activations: ActivationQueues, engine_ids: Iterator[str]
     ) -> None:
         super().__init__()
         self._changes = changes

@@ -3,7 +3,7 @@
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling.events import EXTERNAL_LAUNCHER, LauncherJoined
 from fma_ray.scheduling.settings import SleeperLimits
-from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.hardware import DevicePortion, DeviceRecord, NodeRecord
 from fma_ray.scheduling.state.portion_index import PortionIndex
 from fma_ray.scheduling.views import UnusedDevice
@@ -12,7 +12,7 @@ from fma_ray.scheduling.views import UnusedDevice
 class Topology:
     """The cluster's hardware. `ClusterState` adds and removes launchers, with what is on them."""
 
-    def __init__(self, changes: Changes, limits: SleeperLimits) -> None:
+    def __init__(self, changes: ChangeSet, limits: SleeperLimits) -> None:
         self._changes = changes
         self.index = PortionIndex(limits)
         self.nodes: dict[str, NodeRecord] = {}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState, StartKind
 from fma_ray.scheduling import actions
-from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.engine_record import EngineRecord
 from fma_ray.scheduling.state.model_record import ModelRecord, Waiter
 
@@ -13,7 +13,7 @@ from fma_ray.scheduling.state.model_record import ModelRecord, Waiter
 class WaiterTable:
     """Queues requests on their models and commands on their engines, and answers them."""
 
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, changes: ChangeSet) -> None:
         self._changes = changes
         self._model_of: dict[str, ModelRecord] = {}  # For each request that waits.
 

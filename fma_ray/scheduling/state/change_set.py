@@ -9,7 +9,7 @@ from fma_ray.scheduling.state.hardware import DevicePortion
 from fma_ray.scheduling.state.model_record import ModelRecord
 
 
-class Changes:
+class ChangeSet:
     """The actions, the dirty models and the dirty portions of the event in hand.
 
     The state's tables write to it, and the planning loop empties it. Handlers never see it. Only

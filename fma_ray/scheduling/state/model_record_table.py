@@ -7,16 +7,16 @@ from fma_ray.scheduling import actions
 from fma_ray.scheduling.settings import ModelPolicy
 from fma_ray.scheduling.state import backoff
 from fma_ray.scheduling.state.backoff import ModelFailure
-from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.history import DEFAULT_COSTS_S, ModelHistory
 from fma_ray.scheduling.state.keyed_records import KeyedRecords
 from fma_ray.scheduling.state.model_record import LoadTrend, ModelRecord
 
 
-class ModelTable(KeyedRecords[ModelRecord]):
+class ModelRecordTable(KeyedRecords[ModelRecord]):
     """The models, by name."""
 
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, changes: ChangeSet) -> None:
         super().__init__()
         self._changes = changes
         self._typical_costs_s = dict(DEFAULT_COSTS_S)

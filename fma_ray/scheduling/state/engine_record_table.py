@@ -10,7 +10,7 @@ from fma_ray.scheduling import actions
 from fma_ray.scheduling.actions import Budget, EventKind
 from fma_ray.scheduling.state.activation import PREWARMING, PendingActivation, Trigger
 from fma_ray.scheduling.state.activation_queues import ActivationQueues
-from fma_ray.scheduling.state.changes import Changes
+from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.engine_record import TICKET_GRACE_S, EngineRecord, TargetState
 from fma_ray.scheduling.state.hardware import DevicePortion
 from fma_ray.scheduling.state.keyed_records import KeyedRecords
@@ -38,12 +38,12 @@ class Transition(NamedTuple):
     memory: SleeperMemory | None = None  # What a first sleep is estimated to hold.
 
 
-class EngineTable(KeyedRecords[EngineRecord]):
+class EngineRecordTable(KeyedRecords[EngineRecord]):
     """The engines, by id. `ClusterState.remove_engine` takes one out, with all that it held."""
 
     def __init__(
         self,
-        changes: Changes,
+        changes: ChangeSet,
         index: PortionIndex,
         activations: ActivationQueues,
         memory: MemoryAccounts,
