@@ -2,7 +2,7 @@
 # cluster. Nearly any other change makes KubeRay replace the cluster.
 
 image:
-  # Required. Build docker/Dockerfile, and push <tag>-gpu, <tag>-cpu and <tag>-slim to this repository.
+  # Required. Build docker/Dockerfile, and push <tag>-gpu, <tag>-cpu and <tag>-slim here.
   repository: ""
   tag: ""  # The default is the chart's appVersion.
   pullPolicy: IfNotPresent

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from fma_ray.config import vllm_args
 from fma_ray.config.declared import DeclaredModel
-from fma_ray.config.loader import explain
+from fma_ray.config.problems import explain
 from fma_ray.config.schema import OWNED_ENV
 from fma_ray.engines.registry import VLLM
 from k8s_bridge import names, roles
@@ -114,7 +114,7 @@ def parse(
     try:
         model = _declare_model(config, launcher_config, engine)
     except ValidationError as error:
-        errors += [_name_source_field(explain(problem)[1]) for problem in error.errors()]
+        errors += [_name_source_field(explain(problem).message) for problem in error.errors()]
     except ValueError as error:
         errors.append(f"options: {error}")
     if errors:

@@ -77,7 +77,7 @@ def engine_portion(view: ClusterView, engine: ObservedEngine) -> GpuPortion | No
 def add_fraction_annotations(
     view: ClusterView, new_provider: Object, portion: GpuPortion | None
 ) -> None:
-    """Add NvFractions' annotations to a provider about to be created, if the config asks for it."""
+    """Annotate a provider that is about to be created with its portion, if the config says to."""
     style = view.settings.fraction_annotations
     if portion and style != "off":
         annotations = new_provider["metadata"]["annotations"]

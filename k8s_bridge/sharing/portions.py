@@ -1,8 +1,8 @@
 """Converts a request for a fraction of a GPU into bytes, as KAI's binder does.
 
 KAI rounds twice: the fraction to two decimals, and then the size down to whole MiB. So 0.335 of a
-1000 MiB GPU is 340 MiB. The annotations that carry the result are those of NvFractions, which
-enforces the limit on the node.
+1000 MiB GPU is 340 MiB. The result goes on a Pod as `nvidia.com/container.*` annotations, from
+which a hook on the node enforces the limit.
 """
 
 import math
@@ -83,7 +83,7 @@ def annotations(
     existing: Mapping[str, str],
     cdi: bool,
 ) -> dict[str, str]:
-    """Return the annotations to add to a Pod, so that NvFractions holds a container to a portion.
+    """Return the `nvidia.com/container.*` annotations that give a container its portion.
 
     A request or a limit among the `existing` ones is kept. The list of devices is always replaced.
     """

@@ -54,9 +54,8 @@ async def test_bad_requesters_delay_no_good_one_and_each_can_be_fixed(kube, tmp_
             assert not is_ready(kube.pods[case])
         for case, (given, _) in MISTAKES.items():
             fixed = {names.CONFIG: "good"} if names.CONFIG in given else {names.PATCH: SERVER_PATCH}
-            await kube.patch(
-                kinds.POD, case, metadata={"annotations": dict.fromkeys(given) | fixed}
-            )
+            replacement = dict.fromkeys(given) | fixed  # None removes an annotation.
+            await kube.patch(kinds.POD, case, metadata={"annotations": replacement})
         for case in MISTAKES:
             await kube.wait_for_pair(case)
             await kube.until(lambda case=case: errors_of(kube.pods[case]) == [])

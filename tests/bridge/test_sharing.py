@@ -42,10 +42,8 @@ async def test_two_halves_are_awake_on_one_gpu_each_sized_to_its_half(kube, tmp_
     settings = {"engine": ledger.PATH, "fraction_annotations": "cdi"}
     async with in_process_server(kube, tmp_path, kubernetes=settings) as fma:
         env = environment(FMA_NODE_NAME=node, FMA_BORROWED_GPUS="true")
-        fma.add_launcher(
-            node,
-            launcher=Launcher(fma.config, [gpu], address="127.0.0.1", env=env, log_folder=tmp_path),
-        )
+        launcher = Launcher(fma.config, [gpu], address="127.0.0.1", env=env, log_folder=tmp_path)
+        fma.add_launcher(node, launcher=launcher)
         await kube.create_config("a")
         limit = {"kai.scheduler/container.inference-server.gpu-memory.portion.limit": "0.75"}
         halves = {
@@ -58,6 +56,7 @@ async def test_two_halves_are_awake_on_one_gpu_each_sized_to_its_half(kube, tmp_
         y, second = await kube.wait_for_pair("y")
         for provider in (first, second):
             spec = (await kube.ask(provider, echo=True)).json()["spec"]
+            # Sleepers keep 4 of the 24 GiB, and 1 GiB of each half is the CUDA context.
             assert spec["memory_fraction"] == pytest.approx(((24 - 4) / 2 - 1) / 24)
         assert nvidia_annotations(first) == {
             f"{NVIDIA_PREFIX}gpu-memory.request": "12Gi",
@@ -82,11 +81,10 @@ async def test_both_kinds_of_provider_share_a_gpu_with_no_annotations_by_default
     async with in_process_server(kube, tmp_path) as fma:
         fma.add_launcher(await kube.add_node(labels=GPU_MEMORY_LABEL))
         await kube.create_config("a")
-        await kube.create_requester(
-            "own", {names.PATCH: SERVER_PATCH, "gpu-fraction": "0.5"}, gpus=0
-        )
-        await kube.create_requester("ours", {names.CONFIG: "a", "gpu-fraction": "0.5"}, gpus=0)
-        providers = [(await kube.wait_for_pair(requester))[1] for requester in ("own", "ours")]
+        half = {"gpu-fraction": "0.5"}
+        await kube.create_requester("direct", {names.PATCH: SERVER_PATCH, **half}, gpus=0)
+        await kube.create_requester("backed", {names.CONFIG: "a", **half}, gpus=0)
+        providers = [(await kube.wait_for_pair(requester))[1] for requester in ("direct", "backed")]
         assert len({annotations(provider)[names.ACCELERATORS] for provider in providers}) == 1
         assert not any(map(nvidia_annotations, providers))
         await kube.create_requester("late", {names.CONFIG: "a", "gpu-fraction": "0.1"}, gpus=0)
@@ -168,9 +166,7 @@ async def test_pods_on_one_resource_claim_divide_its_gpu_and_count_once(
     await requester("w", {}, resourceClaimTemplateName="own")
     assert annotations((await kube.wait_for_pair("w"))[1])[names.ACCELERATORS] not in gpus
     await requester("v", {}, resourceClaimTemplateName="own")
-    await kube.wait_for_error(
-        "v", "no node has enough free GPUs for its ResourceClaims, which need 1"
-    )
+    await kube.wait_for_error("v", "enough free GPUs for its ResourceClaims, which need 1")
     await kube.delete(kube.pods["v"])
     for pod in (x, y):
         await kube.delete(pod)
@@ -202,14 +198,13 @@ async def test_scaling_pods_appear_for_another_namespaces_pods_while_they_wait(
     await asyncio.to_thread(plane.apply_rbac, kube.name, "--set-json=kubernetes.scaling_pods={}")
     elsewhere = kinds.Kind("v1", "namespaces/default/pods", namespaced=False)
 
-    async def pending(pod, fraction):
-        made = kube.requester_template(
-            pod, {"gpu-fraction": fraction}, gpus=0, schedulerName="kai-scheduler"
-        )
-        await kube.create(elsewhere, pod, **made)
-        await kube.patch(
-            elsewhere, f"{pod}/status", status={"conditions": [scaling_pods.UNSCHEDULABLE]}
-        )
+    async def create_pending(pod, fraction):
+        """Create a Pod in another namespace, and report it unschedulable as KAI would."""
+        given = {"gpu-fraction": fraction}
+        template = kube.requester_template(pod, given, gpus=0, schedulerName="kai-scheduler")
+        await kube.create(elsewhere, pod, **template)
+        status = {"conditions": [scaling_pods.UNSCHEDULABLE]}
+        await kube.patch(elsewhere, f"{pod}/status", status=status)
 
     def sources():
         return sorted(
@@ -224,8 +219,8 @@ async def test_scaling_pods_appear_for_another_namespaces_pods_while_they_wait(
     theirs = await kube.create(kinds.POD, "theirs", **template)
     async with in_process_server(kube, tmp_path, kubernetes={"scaling_pods": {}}):
         for pod in "abc":
-            await pending(pod, "0.6")
-        await pending("d", "0.4")
+            await create_pending(pod, "0.6")
+        await create_pending("d", "0.4")
         await kube.until(lambda: sources() == ["a", "b", "c"])
         await kube.api.call("DELETE", elsewhere, "a")
         binding = {
@@ -236,7 +231,7 @@ async def test_scaling_pods_appear_for_another_namespaces_pods_while_they_wait(
         }
         await kube.api.call("POST", elsewhere, "b/binding", binding)
         await kube.until(lambda: sources() == ["c"])
-        await pending("e", "0.9")
+        await create_pending("e", "0.9")
         await kube.until(lambda: len(sources()) == 2)
         for pod in "cde":
             await kube.api.call("DELETE", elsewhere, pod)

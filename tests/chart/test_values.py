@@ -54,7 +54,9 @@ def test_each_example_lints_and_suits_fma_ray_serve_and_the_autoscaler(example):
     derive = autoscaling_config._derive_autoscaling_config_from_ray_cr
     seen = derive({"metadata": metadata, "spec": release.cluster})["available_node_types"]
     gpus = {name: kind["resources"].get("GPU", 0) for name, kind in seen.items()}
-    assert gpus == {n: int(g["rayStartParams"]["num-gpus"]) for n, g in release.groups.items()}
+    assert gpus == {
+        name: int(group["rayStartParams"]["num-gpus"]) for name, group in release.groups.items()
+    }
 
 
 def test_the_manuals_values_render():
@@ -123,9 +125,8 @@ def test_rays_variables_are_those_of_fma_serve(tmp_path, monkeypatch):
     for group in release.groups:
         expected = no_usage_stats if group == "gpu" else no_usage_stats | fast_path_env(8000)
         assert release.env(group).items() >= expected.items()
-    assert {
-        e["name"]: e["value"] for e in release.cluster["autoscalerOptions"]["env"]
-    } == no_usage_stats
+    autoscaler_env = release.cluster["autoscalerOptions"]["env"]
+    assert {entry["name"]: entry["value"] for entry in autoscaler_env} == no_usage_stats
     [(name, text)] = release.one("ConfigMap", "fma-ray-bootstrap")["data"].items()
     assert text == (tmp_path / name).read_text().strip()
 

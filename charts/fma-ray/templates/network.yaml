@@ -18,7 +18,7 @@ spec:
       {{- end }}
 {{- if .Values.kubernetes.enabled }}
 ---
-# Providers may reach any port of a worker, because an engine listens on a port that the kernel picks.
+# Providers may reach any port of a worker, because the kernel picks each engine's port.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "fma.metadata" (list . (print .Release.Name "-providers")) | nindent 2 }}

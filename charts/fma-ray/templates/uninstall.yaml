@@ -1,7 +1,8 @@
 {{- if .Values.kubernetes.enabled }}
 {{- $name := print .Release.Name "-uninstall" }}
 {{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
-# Once the bridge is gone, its finalizers would keep Pods terminating forever. This Job removes them.
+# Once the bridge is gone, its finalizers would keep Pods terminating forever.
+# This Job removes them.
 apiVersion: batch/v1
 kind: Job
 metadata:
