@@ -31,11 +31,3 @@ def uninstall(
 
     asyncio.run(clear_namespace(namespace, kubeconfig, out.print))
     out.print(f"No Pod in {namespace} has an fma-ray finalizer any more.")
-
-
-def __getattr__(name: str) -> object:
-    if name != "app":
-        raise AttributeError(name)
-    from fma_ray.cli.main import build_app
-
-    return build_app()

@@ -14,7 +14,6 @@ from pydantic import ValidationError
 
 from fma_ray.config.normalize import Normalizer
 from fma_ray.config.problems import ConfigError, ConfigProblem, problems_in
-from fma_ray.config.problems import explain as explain
 from fma_ray.config.schema import USER_INPUT, Config
 from fma_ray.config.variables import Variables
 from fma_ray.config.yaml_document import Document, DocumentError
