@@ -10,7 +10,7 @@ from importlib import import_module
 from fma_ray.engines.base import EngineServer, EngineSpec
 from fma_ray.engines.gate import Secrets
 from fma_ray.engines.torch.flags import parse_args
-from fma_ray.model_files import hub
+from fma_ray.model_files import hub, validation
 
 # The engine, and the modules that transformers and uvicorn would import only during a start.
 _PRELOADED_MODULES = (
@@ -35,7 +35,7 @@ class TorchServer(EngineServer):
 
     @classmethod
     def fetch(cls, model: str, args: Sequence[str], progress: Callable[[int, int], None]) -> str:
-        return hub.require_whole_model(super().fetch(model, args, progress))
+        return validation.require_whole_model(super().fetch(model, args, progress))
 
     @classmethod
     def _uses_hub(cls, model: str) -> bool:

@@ -20,7 +20,7 @@ from fma_ray.engines.gate import Secrets
 from fma_ray.engines.vllm import flags, patches
 from fma_ray.engines.vllm.middleware import VllmGate
 from fma_ray.errors import FmaError
-from fma_ray.model_files import hub
+from fma_ray.model_files import hub, validation
 
 ENTRY_MODULE = "vllm.entrypoints.launchers.api_server.entry"
 # The import path of fma-ray's worker class for each kind of device, as --worker-cls takes it.
@@ -79,7 +79,7 @@ class VllmServer(EngineServer):
         own_loader = flags.is_given(args, "--load-format") or flags.is_given(args, "--download-dir")
         if own_loader or _is_vllm_specific(model):
             return model
-        return hub.require_whole_model(super().fetch(model, args, progress))
+        return validation.require_whole_model(super().fetch(model, args, progress))
 
     @classmethod
     def _uses_hub(cls, model: str) -> bool:
