@@ -9,17 +9,18 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import httpx
 import psutil
 
 from benchmarks.figure import Figure, Target, median_ratio
 from fma_ray import Client
-from k8s_bridge import names, objects
-from testkit.control_plane import control_plane
+from k8s_bridge import names
+from k8s_bridge.kube import objects
+from testkit.control_plane import ControlPlane, control_plane
 from testkit.doubles.launcher import PaperLauncher
-from testkit.dual_pods import namespace, on_ray, platform
+from testkit.dual_pods.namespace import namespace
+from testkit.dual_pods.servers import in_process_server, ray_server
 from testkit.processes import FMA, INSTANT, environment, running, spare_port
 
 _GPUS_PER_NODE = 8
@@ -49,16 +50,16 @@ async def measure(directory: Path) -> AsyncIterator[Figure]:
     yield Figure(measure=title, ours=str(sum(writes)), value=sum(writes), target=Target.at_most(0))
 
 
-async def _readiness(plane: Any, directory: Path) -> Figure:
+async def _readiness(plane: ControlPlane, directory: Path) -> Figure:
     """Time a wake on a real Ray, from a requester Pod's start until it is told that it is ready."""
     total_s, wake_s = [], []
     async with (
         namespace(plane, directory, inline=True, probe_s=0.5) as k,
-        on_ray(k, directory, await k.add_node(), engine=INSTANT) as server,
+        ray_server(k, directory, await k.add_node(), engine=INSTANT) as server,
     ):
-        await k.config("a")
+        await k.create_config("a")
         for number in range(31):
-            pod = await k.requester(name := f"r{number}", {names.CONFIG: "a"})
+            pod = await k.create_requester(name := f"r{number}", {names.CONFIG: "a"})
             while name not in k.kubelet.stubs or k.kubelet.stubs[name].unready.is_set():
                 await asyncio.sleep(0.001)
             total_s.append(time.perf_counter() - k.kubelet.running_at[name])
@@ -66,7 +67,7 @@ async def _readiness(plane: Any, directory: Path) -> Figure:
                 [engine] = (await asyncio.to_thread(client.status)).launchers[0].engines
             wake_s.append(engine.start_s or 0)
             await k.delete(pod)
-            await k.gone(pod)
+            await k.wait_until_gone(pod)
     ours, own = (1000 * median(times[1:]) for times in (total_s, wake_s))  # The first was a start.
     title = "Time added to a wake, from a running requester to its readiness, p50"
     return Figure(
@@ -78,20 +79,20 @@ async def _readiness(plane: Any, directory: Path) -> Figure:
     )
 
 
-async def _converge(plane: Any, directory: Path, nodes: int) -> tuple[float, int]:
+async def _converge(plane: ControlPlane, directory: Path, nodes: int) -> tuple[float, int]:
     """Return the seconds until all are ready, and the bridge's writes after that."""
     async with (
         namespace(plane, directory, inline=True, probe_s=0.25) as k,
-        platform(k, directory) as fma,
+        in_process_server(k, directory) as fma,
     ):
-        await k.config("a")
+        await k.create_config("a")
         places = [await k.add_node(_GPUS_PER_NODE) for _ in range(nodes)]
         for node in places:
-            fma.add_launcher(node, host=PaperLauncher(node, _GPUS_PER_NODE))
-        await fma.controller.launchers.await_all()
+            fma.add_launcher(node, launcher=PaperLauncher(node, _GPUS_PER_NODE))
+        await fma.controller.launchers.wait_for_all()
         began = time.perf_counter()
         for number, node in enumerate(places * _GPUS_PER_NODE):
-            await k.requester(f"r{number}", {names.CONFIG: "a"}, nodeName=node)
+            await k.create_requester(f"r{number}", {names.CONFIG: "a"}, nodeName=node)
         async with asyncio.timeout(300):
             while sum(map(objects.is_ready, k.pods.values())) < 2 * _GPUS_PER_NODE * nodes:
                 await asyncio.sleep(0.05)
@@ -102,7 +103,7 @@ async def _converge(plane: Any, directory: Path, nodes: int) -> tuple[float, int
         return took_s, _writes(plane) - before
 
 
-def _writes(plane: Any) -> int:
+def _writes(plane: ControlPlane) -> int:
     """Return the API server's own count of writes, for every kind that the bridge writes."""
     kinds = ("pods", "secrets", "events", "podtemplates", "inferenceserverconfigs")
     return sum(
