@@ -14,9 +14,9 @@ from pydantic import BaseModel, ConfigDict
 from ray import serve
 
 from actors import memory_tuning
+from actors.cluster import ON_HEAD
 from actors.controller import find_controller, get_or_create_controller
 from actors.helm_config import ModelsDeployment
-from actors.ray_cluster import ON_HEAD
 from actors.store import StateDirectory
 from fma_ray import asgi
 from fma_ray.cluster.ray_internals import patch_serve_replica, refuse_proxied_requests

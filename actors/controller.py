@@ -10,8 +10,8 @@ import ray
 from actors import memory_tuning
 from actors.actor_calls import ActorClient, delegates
 from actors.bridge import BridgeActor
+from actors.cluster import RayCluster, get_or_create_on_head
 from actors.dashboard import log_to_dashboard
-from actors.ray_cluster import RayCluster, get_or_create_on_head
 from actors.store import RayStore, StateDirectory
 from fma_ray.cluster.names import BRIDGE_NAME, CONTROLLER_NAME, NAMESPACE
 from fma_ray.config import Config

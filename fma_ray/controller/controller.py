@@ -19,7 +19,7 @@ from fma_ray.controller.admin import AdminService
 from fma_ray.controller.apply.rollout import Rollouts
 from fma_ray.controller.bridge_sync import BridgeSync
 from fma_ray.controller.context import Context
-from fma_ray.controller.executor import Executor
+from fma_ray.controller.executor import OperationExecutor
 from fma_ray.controller.gateways.route_table import RouteTable
 from fma_ray.controller.gateways.routing_service import RoutingService
 from fma_ray.controller.helm import HelmFollower
@@ -86,7 +86,7 @@ class Controller:
         self._route_table = RouteTable()
         self._event_log = EventLog()
         self._counters = Counters()
-        self._executor = Executor(context)
+        self._executor = OperationExecutor(context)
         self._open_calls = OpenCalls(context)
         self._rollouts = Rollouts(context, self._open_calls)
 

@@ -26,7 +26,7 @@ _LAUNCHER_SLACK_S = 60.0
 _LoadsWeights = actions.Fetch | actions.Start
 
 
-class Executor:
+class OperationExecutor:
     """Runs each operation as a task, and gives its outcome to the scheduler as an event."""
 
     def __init__(self, context: Context) -> None:

@@ -16,7 +16,10 @@ from fma_ray.protocol.revision import WeightsId
 
 
 class StoredReservation(BaseModel):
-    """A ReservationRequested, under the keys of the stored format."""
+    """A ReservationRequested, under the keys of the stored format.
+
+    `claim` is the reservation's id, `guest` is `external`, and `part` is `fraction`.
+    """
 
     claim: str
     model: str

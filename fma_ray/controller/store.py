@@ -19,7 +19,7 @@ class RecordStore(Protocol):
 class RecordWriter:
     """Writes records one at a time, so that an older one never overwrites a newer one.
 
-    It is given functions that make a record, and calls each only when its turn to write has come.
+    It is given functions that make a record, and calls each only when the previous write has ended.
     """
 
     def __init__(

@@ -56,7 +56,7 @@ async def test_a_cancelled_waiter_causes_no_switch(tmp_path):
 
 
 async def test_replicas_grow_under_load_share_it_and_shrink(tmp_path, monkeypatch):
-    monkeypatch.setattr("fma_ray.scheduling.replicas.SHRINK_AFTER_S", 0.5)
+    monkeypatch.setattr("fma_ray.scheduling.policy.replicas.SHRINK_AFTER_S", 0.5)
     models = {"a": instant(replicas={"max": 2, "requests_each": 2})}
     async with stack(tmp_path, models, held=devices.cpu_slots(3, "test")) as server:
 

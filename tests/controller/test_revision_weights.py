@@ -241,12 +241,11 @@ async def test_an_added_name_has_to_resolve_and_keeps_the_commit_of_its_apply(tm
     models = {"a": reader(write_weights(tmp_path / "f", "local"))}
     async with model_hub(tmp_path / "cache") as hub, stack(tmp_path, models, env=hub.env) as server:
         hub.push("org/model", "v1")
+        cause = "b: org/modle is not a local directory, and could not be fetched from the model hub"
         for dry_run in (True, False):
             response = await server.apply(models | {"b": reader("org/modle")}, dry_run)
             assert response.status_code == 400
-            assert (
-                "b: org/modle is not a folder, and the model hub did not give it" in response.text
-            )
+            assert cause in response.text
         assert (await server.apply(models | {"b": reader("org/model")})).is_success
         assert not (tmp_path / "cache").exists()
         hub.push("org/model", "v2")
@@ -281,7 +280,8 @@ async def test_check_and_apply_say_which_repositories_hold_no_model(tmp_path):
         for name, (_, cause) in repositories.items():
             assert (f"{name} {cause}" in message, f"{name} {cause}" in refused.text) == (True, True)
         assert await check("org/model") == (0, "")
-        assert "org/modle is not a folder, and the model hub" in (await check("org/modle"))[1]
+        _, message = await check("org/modle")
+        assert "org/modle is not a local directory, and could not be fetched" in message
 
 
 async def test_the_cache_serves_when_a_proxy_refuses(tmp_path):
@@ -302,6 +302,6 @@ async def test_the_cache_serves_when_a_proxy_refuses(tmp_path):
         hub.push("org/model", "v1")
         async with stack(tmp_path, models, env=hub.env) as server:
             assert [await weights(server, name) for name in ("open", "a")] == ["v1", "v1"]
-            assert "org/absent is not a folder" in await weights(server, "absent")
+            assert "org/absent is not a local directory" in await weights(server, "absent")
             assert "ProxyError" in await server.log("absent")
             assert "Traceback" not in await server.log("absent")

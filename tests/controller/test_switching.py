@@ -95,7 +95,7 @@ async def test_the_sleeper_limit_ends_the_least_recently_used_process(tmp_path):
         ({"args": "--hang-in fetch", "start_timeout": "1s"}, "no progress for 1.0 s"),
         ({"engine": "no.such:Engine"}, "Cannot import no.such:Engine"),
         ({"engine": "json:JSONDecoder"}, "not a subclass of fma_ray.Engine"),
-        ({"engine": "torch", "model": "./absent"}, "Its folder does not exist"),
+        ({"engine": "torch", "model": "./absent"}, "Its directory does not exist"),
     ],
 )
 async def test_a_model_that_cannot_start_says_why_and_the_others_go_on(tmp_path, fields, cause):

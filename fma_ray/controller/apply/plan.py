@@ -13,7 +13,7 @@ from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ConfigError, ModelConfig, changes
 from fma_ray.protocol.launcher import FileInspection, ModelCheck, ModelCheckResult
 from fma_ray.protocol.revision import WeightsId
-from fma_ray.status import Change
+from fma_ray.status import Change, ChangeKind
 
 NOTHING_CHANGED = "Nothing was changed."
 
@@ -126,9 +126,9 @@ def evaluate(
         elif found.weights:
             weights[name] = replace(found.weights, commit=result.commit)
     weight_changes = {
-        name: _describe_weight_change(served[name], now)
-        for name, now in weights.items()
-        if name in served and now.differs_from(served[name])
+        name: _describe_weight_change(served[name], found)
+        for name, found in weights.items()
+        if name in served and found.differs_from(served[name])
     }
     return Findings(
         weights=weights,
@@ -190,7 +190,8 @@ def no_answer(launcher_ids: Iterable[str]) -> str:
 
 
 def _with_new_revisions(planned: list[Change]) -> list[str]:
-    return [change.model for change in planned if change.kind in ("add", "replace")]
+    kinds = (ChangeKind.ADD, ChangeKind.REPLACE)
+    return [change.model for change in planned if change.kind in kinds]
 
 
 def _merge(inspections: list[FileInspection], silent: Collection[str]) -> FileInspection:

@@ -1,6 +1,6 @@
 """This module keeps a launcher running on every node that has devices, and sizes the cluster.
 
-It reaches Ray only through the Cluster protocol, which `actors/ray_cluster.py` implements.
+It reaches Ray only through the Cluster protocol, which `actors/cluster.py` implements.
 """
 
 import asyncio
@@ -104,6 +104,7 @@ class ClusterManager:
     async def _keep_running(self, plan: LauncherPlan) -> None:
         """Start and attach one launcher, and replace it whenever it fails or is lost."""
         while True:
+            launcher: LauncherApi | None = None
             try:
                 config = self._context.registry.current.config
                 launcher = await self._cluster.start_launcher(plan, config)
@@ -115,9 +116,11 @@ class ClusterManager:
             else:
                 logger.error("The launcher %s was lost, and will be replaced.", plan.id)
                 delay_s = RESTART_DELAY_S
-            # A launcher that has only hung still holds its name, its GPUs and its engines.
-            with suppress(Exception):
-                await self._cluster.kill_launcher(plan.id)
+            # A launcher that has only hung still holds its name, its GPUs and its engines. But if
+            # Ray did not even return it, it may be healthy.
+            if launcher is not None:
+                with suppress(Exception):
+                    await self._cluster.kill_launcher(plan.id)
             await asyncio.sleep(delay_s)
 
     async def _autoscale(self, nodes: list[ClusterNode]) -> None:

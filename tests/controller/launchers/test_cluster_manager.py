@@ -60,6 +60,7 @@ async def test_a_launcher_that_cannot_start_is_in_the_status_until_it_does(start
     cluster.start_error = None
     await attached(controller, WORKERS_LAUNCHER)
     assert (await controller.admin.status()).notes == []
+    assert cluster.killed == []
 
 
 async def test_a_request_with_no_device_asks_for_a_gpu_and_is_served_on_it(start_controller):
