@@ -14,7 +14,6 @@ from typing import Any
 from fma_ray.cli_flags import flag_value
 from fma_ray.errors import FmaError
 from fma_ray.model_files import validation
-from fma_ray.model_files.validation import require_whole_model as require_whole_model
 
 LOOKUPS_AT_ONCE = 8
 _LOOKUP_TIMEOUT_S = 5.0
