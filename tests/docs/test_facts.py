@@ -1,4 +1,4 @@
-"""What the pages copy from the code still matches it: a diagram, a table and quoted messages."""
+"""What the pages copy from the code still matches it: a diagram, a table, messages and names."""
 
 import ast
 import re
@@ -10,7 +10,7 @@ from fma_ray.config.schema import Budgets
 from fma_ray.protocol.shares import DeviceCapacity, Share
 from fma_ray.scheduling.state.lifecycle import TRANSITIONS
 from testkit.processes import ROOT
-from tests.docs.pages import code_blocks
+from tests.docs.pages import code_blocks, code_spans
 
 GIB = 2**30
 
@@ -43,3 +43,15 @@ def test_every_message_that_troubleshooting_quotes_is_in_the_source():
     fragments = [fragment.strip() for fragment in re.split(r"[…\n]", quoted)]
     assert any(fragments)
     assert [fragment for fragment in fragments if fragment not in strings] == []
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/contributing.md"])
+def test_every_class_function_and_constant_that_a_contributor_is_sent_to_exists(page):
+    tops = ("fma_ray", "actors", "k8s_bridge", "charts", "testkit", "tests/scheduling")
+    source = "\n".join(path.read_text() for top in tops for path in (ROOT / top).rglob("*.py"))
+    spans = [span for span in code_spans(page) if re.fullmatch(r"[A-Z_]\w+(\.\w+)?", span)]
+    names = {
+        name for span in spans for name in span.split(".") if not span.endswith((".py", ".md"))
+    }
+    assert names
+    assert names - set(re.findall(r"\w+", source)) <= {"PIP_EXTRA_INDEX_URL"}  # That one is pip's.
