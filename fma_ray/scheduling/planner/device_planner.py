@@ -4,7 +4,7 @@ It goes through the queues of some portions and returns a `DevicePlan`, without 
 An engine is preempted in `_DevicePlanner._preempt`, by the rules in `policy/preemption.py`.
 """
 
-from collections import Counter
+from collections import defaultdict
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.planner import explain
@@ -56,8 +56,9 @@ class _DevicePlanner:
         self._now_s = now_s
         self._builder = PlanBuilder(limits, now_s)
         self._plan = self._builder.plan
-        self._promised_bytes = Counter[DevicePortion]()
-        self._entering_bytes = Counter[DevicePortion]()  # Those of them that wait for no victim.
+        self._promised_bytes: dict[DevicePortion, int] = defaultdict(int)
+        # The promises to the activations that wait for no victim.
+        self._entering_bytes: dict[DevicePortion, int] = defaultdict(int)
         self._first_in_queue: dict[DevicePortion, PendingActivation] = {}
         self._deferred_starts: list[PendingActivation] = []
 
@@ -117,7 +118,8 @@ class _DevicePlanner:
         self._promise(activation)
         if victims and not self._fits_while_they_leave(activation, victims):
             return self._preempt(victims, activation, overdue=overdue)
-        self._entering_bytes.update(dict.fromkeys(activation.portions, activation.share_bytes))
+        for portion in activation.portions:
+            self._entering_bytes[portion] += activation.share_bytes
         if own is None and not overdue:
             return self._deferred_starts.append(activation)
         return self._activate(activation)
@@ -159,11 +161,11 @@ class _DevicePlanner:
         now_s = self._now_s
         if self._stop_standby_for(preemptor):
             return None
-        last = max(victims, key=lambda victim: preemption.preempt_at_s(victim, preemptor, now_s))
-        slice_ends_s = preemption.preempt_at_s(last, preemptor, now_s)
+        ends_s = {victim: preemption.preempt_at_s(victim, preemptor, now_s) for victim in victims}
+        last = max(victims, key=ends_s.__getitem__)
         has_begun = any(victim.state is EngineState.DRAINING for victim in victims)
-        if slice_ends_s > now_s and not has_begun:
-            self._builder.review_at(slice_ends_s)
+        if ends_s[last] > now_s and not has_begun:
+            self._builder.review_at(ends_s[last])
             if last.state is not EngineState.AWAKE:
                 return self._wait(preemptor, explain.blocked_by(last, now_s))
             name = last.model.name

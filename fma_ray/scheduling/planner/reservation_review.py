@@ -37,8 +37,7 @@ def review(state: ClusterState, model: ModelRecord) -> bool:
         for engine in model.engines:
             if engine.borrowed and engine.active and not (engine.reservation or engine.target):
                 vacate(state, engine, "no requester holds its GPU")
-    unplaced = state.reservations.unplaced
-    return any(reservation in unplaced for reservation in model.reservations.values())
+    return not state.reservations.unplaced.keys().isdisjoint(model.reservations.values())
 
 
 def vacate(state: ClusterState, engine: EngineRecord, reason: str) -> None:

@@ -53,7 +53,8 @@ def select_victims(
     if lacking_bytes <= 0:
         return []
     candidates = [engine for engine in residents if not engine.pinned]
-    candidates.sort(key=lambda engine: _victim_rank(engine, engine in leaving, now_s))
+    if len(candidates) > 1:  # Most devices have one resident, and ranking it would be wasted.
+        candidates.sort(key=lambda engine: _victim_rank(engine, engine in leaving, now_s))
     victims = []
     for engine in candidates:
         victims.append(engine)
