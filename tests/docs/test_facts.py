@@ -49,9 +49,9 @@ def test_every_message_that_troubleshooting_quotes_is_in_the_source():
 def test_every_class_function_and_constant_that_a_contributor_is_sent_to_exists(page):
     tops = ("fma_ray", "actors", "k8s_bridge", "charts", "testkit", "tests/scheduling")
     source = "\n".join(path.read_text() for top in tops for path in (ROOT / top).rglob("*.py"))
-    spans = [span for span in code_spans(page) if re.fullmatch(r"[A-Z_]\w+(\.\w+)?", span)]
-    names = {
-        name for span in spans for name in span.split(".") if not span.endswith((".py", ".md"))
-    }
+    spans = [
+        span for span in code_spans(page) if re.fullmatch(r"[A-Z_]\w+(\.(?!py$|md$)\w+)?", span)
+    ]
+    names = {name for span in spans for name in span.split(".")}
     assert names
     assert names - set(re.findall(r"\w+", source)) <= {"PIP_EXTRA_INDEX_URL"}  # That one is pip's.
