@@ -43,7 +43,7 @@ class LauncherActor:
             held,
             address=node["NodeManagerAddress"],
             env=_users_environment(),
-            log_folder=ray_internals.log_directory(node),
+            log_directory=ray_internals.log_directory(node),
             directory=directory,
             notes=problems,
         )

@@ -16,7 +16,9 @@ from fma_ray import FmaError
 
 
 async def _gpu_switch(_: Path) -> AsyncIterator[Figure | str]:
-    from benchmarks import gpu_switch  # It imports torch, which would weigh on the other suites.
+    from benchmarks import (
+        gpu_switch,  # It imports torch, which would add to the memory of the other suites.
+    )
 
     try:
         for figure in gpu_switch.on_first_gpu():

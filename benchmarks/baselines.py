@@ -7,21 +7,21 @@ scheduler, begin preloaded as it does, and evict the least recently used sleeper
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from fma_ray.simulation.simulator import Hardware
-from fma_ray.simulation.workload import Request
+from fma_ray.simulation.simulator import SimulatedHardware
+from fma_ray.simulation.workload import SimulatedRequest
 
 
 class BaselineGpu:
     """One simulated GPU, with one awake model and some sleepers."""
 
-    def __init__(self, models: Sequence[str], hardware: Hardware, sleepers: int) -> None:
+    def __init__(self, models: Sequence[str], hardware: SimulatedHardware, sleepers: int) -> None:
         self._hardware, self._room = hardware, sleepers + 1
         self._resident = list(reversed(models[: self._room]))  # Least recently used first.
         self.awake: str | None = None
         self.ready_at_s = 0.0
         self.idle_at_s = 0.0
 
-    def switch_to(self, request: Request) -> None:
+    def switch_to(self, request: SimulatedRequest) -> None:
         """Switch to the request's model, once the awake model's requests have ended."""
         costs = self._hardware
         cost_s = costs.sleep_s if self.awake else 0.0
@@ -33,14 +33,14 @@ class BaselineGpu:
         self._resident = [*self._resident, request.model][-self._room :]
         self.awake, self.ready_at_s = request.model, max(self.idle_at_s, request.at_s) + cost_s
 
-    def serve(self, request: Request) -> float:
+    def serve(self, request: SimulatedRequest) -> float:
         """Run a request on the awake model, and return how long it waited."""
         begins_s = max(self.ready_at_s, request.at_s)
         self.idle_at_s = max(self.idle_at_s, begins_s + request.duration_s)
         return begins_s - request.at_s
 
 
-def arrival_order(gpu: BaselineGpu, requests: Sequence[Request]) -> list[float]:
+def arrival_order(gpu: BaselineGpu, requests: Sequence[SimulatedRequest]) -> list[float]:
     """Return the waits if no request passes another. Neighbours for one model run together."""
     waits = []
     for request in requests:
@@ -50,10 +50,10 @@ def arrival_order(gpu: BaselineGpu, requests: Sequence[Request]) -> list[float]:
     return waits
 
 
-def until_idle(gpu: BaselineGpu, requests: Sequence[Request]) -> list[float]:
+def until_idle(gpu: BaselineGpu, requests: Sequence[SimulatedRequest]) -> list[float]:
     """Return the waits if a model keeps the GPU until it is idle. The oldest waiter is next."""
     coming, waits = deque(requests), []
-    queues: dict[str, list[Request]] = {}
+    queues: dict[str, list[SimulatedRequest]] = {}
     while coming or queues:
         if coming and (not queues or coming[0].at_s <= gpu.idle_at_s):
             request = coming.popleft()
@@ -69,10 +69,10 @@ def until_idle(gpu: BaselineGpu, requests: Sequence[Request]) -> list[float]:
 
 
 def waits_under(
-    rule: Callable[[BaselineGpu, Sequence[Request]], list[float]],
+    rule: Callable[[BaselineGpu, Sequence[SimulatedRequest]], list[float]],
     models: Sequence[str],
-    requests: Sequence[Request],
-    hardware: Hardware,
+    requests: Sequence[SimulatedRequest],
+    hardware: SimulatedHardware,
     sleepers: int,
 ) -> list[float]:
     """Return the sorted waits of all requests, when each GPU follows `rule`."""

@@ -25,7 +25,7 @@ from testkit.processes import (
     environment,
     running,
     serving,
-    spare_port,
+    unused_port,
 )
 
 _MODELS = f"{SMOL} HuggingFaceTB/SmolLM2-360M-Instruct openai-community/gpt2"
@@ -80,7 +80,7 @@ class BenchSetup:
         self, model: str, slot: int, *more: str, env: Mapping[str, str] | None = None
     ) -> AsyncIterator[str]:
         """Run vLLM as its users start it, and yield its URL. It is ended with SIGKILL."""
-        port = spare_port()
+        port = unused_port()
         command = [self.python, "-m", ENTRY_MODULE, "--model", self.weights[model]]
         command += [*self.args, *more, "--served-model-name", model]
         command += ["--host", "127.0.0.1", "--port", str(port), "--disable-uvicorn-access-log"]

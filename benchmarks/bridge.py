@@ -18,10 +18,10 @@ from fma_ray import Client
 from k8s_bridge import names
 from k8s_bridge.kube import objects
 from testkit.control_plane import ControlPlane, control_plane
-from testkit.doubles.launcher import PaperLauncher
+from testkit.doubles.launcher import FakeLauncher
 from testkit.dual_pods.namespace import namespace
 from testkit.dual_pods.servers import in_process_server, ray_server
-from testkit.processes import FMA, INSTANT, environment, running, spare_port
+from testkit.processes import FMA, INSTANT, environment, running, unused_port
 
 _GPUS_PER_NODE = 8
 
@@ -88,7 +88,7 @@ async def _converge(plane: ControlPlane, directory: Path, nodes: int) -> tuple[f
         await k.create_config("a")
         places = [await k.add_node(_GPUS_PER_NODE) for _ in range(nodes)]
         for node in places:
-            fma.add_launcher(node, launcher=PaperLauncher(node, _GPUS_PER_NODE))
+            fma.add_launcher(node, launcher=FakeLauncher(node, _GPUS_PER_NODE))
         await fma.controller.launchers.wait_for_all()
         began = time.perf_counter()
         for number, node in enumerate(places * _GPUS_PER_NODE):
@@ -143,7 +143,7 @@ def _programs(directory: Path) -> list[Figure]:
 
 def _start(program: str, directory: Path) -> tuple[float, float]:
     """Start a Pod program. Return the seconds until it answers, and its resident MiB."""
-    port, other = (str(spare_port()) for _ in range(2))
+    port, other = (str(unused_port()) for _ in range(2))
     env = {"POD_IP": "127.0.0.1", "PROBES_PORT": port, "SPI_PORT": other}
     env |= {"PROVIDER_PORT": port, "PROVIDER_SECRET": str(directory)}
     with httpx.Client() as http:

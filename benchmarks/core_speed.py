@@ -9,7 +9,7 @@ from benchmarks.figure import Figure, Target, median_ratio
 from fma_ray.config import from_data
 from fma_ray.scheduling import Scheduler, SleeperLimits, actions, events
 from fma_ray.simulation import workload
-from fma_ray.simulation.simulator import Hardware, Simulator
+from fma_ray.simulation.simulator import SimulatedHardware, Simulator
 from fma_ray.simulation.summary import percentile
 
 _SPAN_S = 300
@@ -63,5 +63,5 @@ def _p99_ms(gpus: int, seed: int) -> float:
     per_s, weights = gpus / 8, workload.zipf_weights(len(models), 1.1)
     requests = workload.synthetic(list(models), weights, per_s, _SPAN_S, seed)
     core = _Timed()
-    Simulator(from_data({"models": models}), Hardware(gpus=gpus), core).run(requests)
+    Simulator(from_data({"models": models}), SimulatedHardware(gpus=gpus), core).run(requests)
     return 1000 * percentile(sorted(core.times_s), 0.99)

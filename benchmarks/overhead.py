@@ -22,7 +22,7 @@ from testkit.processes import (
     environment,
     running,
     serving,
-    spare_port,
+    unused_port,
 )
 
 _SECRET = secrets.token_hex()
@@ -32,7 +32,7 @@ _REQUEST = {"model": "a", "prompt": "Hello"}
 
 
 async def measure(directory: Path) -> AsyncIterator[Figure]:
-    port = spare_port()
+    port = unused_port()
     direct = ports.http_url("127.0.0.1", port)
     alone = [sys.executable, "-m", "testkit.doubles.instant", str(port), _SECRET]
     models = {name: {"model": name, "engine": INSTANT, "preload": True} for name in "ab"}
@@ -44,7 +44,7 @@ async def measure(directory: Path) -> AsyncIterator[Figure]:
             yield await _added_latency(platform.url, direct)
             yield await _added_to_a_large_body(platform.url, direct)
             yield await _streams(platform.url, direct)
-            port = spare_port()
+            port = unused_port()
             plain = [sys.executable, "-m", "benchmarks.plain_serve", str(port), direct, _SECRET]
             with running(plain, directory / "plain.log", environment()) as baseline:
                 baseline.expect("ready")

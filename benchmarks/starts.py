@@ -12,7 +12,7 @@ import psutil
 from benchmarks.bench_setup import BenchSetup
 from benchmarks.figure import Figure, Target, median_ratio
 from fma_ray import Client, devices
-from fma_ray.engines.registry import VLLM
+from fma_ray.engines.driver_registry import VLLM
 from fma_ray.launcher import node
 from testkit.load import Connection, post
 
@@ -67,7 +67,7 @@ async def _first_token_s(url: str, request: bytes, start: bytes | None = None) -
 
 def _drop_from_page_cache(processes: list[psutil.Process]) -> None:
     """Have the next wake really read the disk images that these processes hold."""
-    directory, dropped = f"{node.image_folder(os.environ).resolve()}/", 0
+    directory, dropped = f"{node.image_directory(os.environ).resolve()}/", 0
     for link in (link for p in processes for link in Path(f"/proc/{p.pid}/fd").glob("*")):
         with suppress(FileNotFoundError):
             if str(link.readlink()).startswith(directory):

@@ -12,9 +12,9 @@ from benchmarks import baselines
 from benchmarks.figure import Figure, Target
 from fma_ray.config import from_data
 from fma_ray.simulation import study, trace, workload
-from fma_ray.simulation.simulator import Hardware
+from fma_ray.simulation.simulator import SimulatedHardware
 from fma_ray.simulation.summary import percentile, summarise
-from fma_ray.simulation.workload import Request, zipf_weights
+from fma_ray.simulation.workload import SimulatedRequest, zipf_weights
 
 AZURE_VARIABLE = "FMA_BENCH_AZURE"
 _SLEEPERS = 8
@@ -39,7 +39,7 @@ class Workload(NamedTuple):
     name: str
     gpus: int
     models: list[str]
-    requests: Sequence[Request]
+    requests: Sequence[SimulatedRequest]
 
 
 class Outcome(NamedTuple):
@@ -110,7 +110,7 @@ def _azure() -> Iterator[Workload]:
 
 
 def _compare(load: Workload) -> Outcome:
-    hardware = Hardware(gpus=load.gpus)
+    hardware = SimulatedHardware(gpus=load.gpus)
     waits = (
         baselines.waits_under(rule, load.models, load.requests, hardware, _SLEEPERS)
         for rule in (baselines.arrival_order, baselines.until_idle)
@@ -131,13 +131,15 @@ def _p99_s(load: Workload, *, standbys: bool) -> float:
     models = {name: {"model": name, "preload": True} for name in load.models}
     budgets = {"sleepers_per_gpu": _SLEEPERS, "spare_copies": standbys}
     config = from_data({"models": models, "budgets": budgets})
-    summary = summarise(study.simulate(config, Hardware(gpus=load.gpus), load.requests), load.gpus)
+    summary = summarise(
+        study.simulate(config, SimulatedHardware(gpus=load.gpus), load.requests), load.gpus
+    )
     if summary.refused or summary.cut_off:
         raise RuntimeError(f"Requests were lost in {load.name}, so its waits do not compare.")
     return summary.wait_p99_s
 
 
-def _busy_fraction(requests: Sequence[Request], model: str) -> float:
+def _busy_fraction(requests: Sequence[SimulatedRequest], model: str) -> float:
     """Return the fraction of the time for which `model` would be busy on a GPU of its own."""
     busy_s = until_s = 0.0
     for at_s, _, duration_s in (request for request in requests if request.model == model):

@@ -38,7 +38,7 @@ class ResourceReconciler:
         self._view = view
         self._pods = pods
         self._cluster = cluster
-        self._launcher_configs: dict[str, configs.Launcher] = {}
+        self._launcher_configs: dict[str, configs.ParsedLauncherConfig] = {}
 
         def on_llm_d_object(old: Object | None, new: Object | None) -> None:
             on_change(at(old, "spec") != at(new, "spec"))

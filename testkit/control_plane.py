@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fma_ray import ports
-from testkit.processes import ROOT, Program, environment, running, spare_port, wait_for
+from testkit.processes import ROOT, Program, environment, running, unused_port, wait_for
 
 BIN = ROOT / ".kubernetes/bin"
 CHART = ROOT / "charts/fma-ray"
@@ -168,8 +168,8 @@ class ControlPlane:
 @contextmanager
 def control_plane(directory: Path, *, bare: bool = False) -> Iterator[ControlPlane]:
     """Run a control plane. Unless it is `bare`, it has the chart's CRDs and admission policy."""
-    etcd_url = ports.http_url("127.0.0.1", spare_port())
-    port = spare_port()
+    etcd_url = ports.http_url("127.0.0.1", unused_port())
+    port = unused_port()
     plane = ControlPlane(directory, f"https://127.0.0.1:{port}")
     _write_credentials(plane)
     with ExitStack() as stack:
@@ -219,7 +219,7 @@ def _write_credentials(plane: ControlPlane) -> None:
 
 
 def _etcd_flags(directory: Path, url: str) -> list[str]:
-    peer_url = ports.http_url("127.0.0.1", spare_port())
+    peer_url = ports.http_url("127.0.0.1", unused_port())
     return [
         f"--data-dir={directory / 'etcd'}",
         f"--listen-client-urls={url}",

@@ -42,7 +42,7 @@ def environment(**more: str) -> dict[str, str]:
     return own | {"PYTHONPATH": str(ROOT)} | more
 
 
-def spare_port() -> int:
+def unused_port() -> int:
     """Return a free port below the kernel's own range, so that no connection takes it first."""
     while True:
         with suppress(FmaError):

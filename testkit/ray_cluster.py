@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fma_ray.cluster.local import private_environment
-from testkit.processes import ROOT, Program, environment, running, serving, spare_port
+from testkit.processes import ROOT, Program, environment, running, serving, unused_port
 
 GUARD = ROOT / "testkit/doubles/netguard"
 WITH_NVML = {"PYTHONPATH": f"{GUARD}:{ROOT}/testkit/doubles/nvml:{ROOT}"}
@@ -31,8 +31,8 @@ class Ray:
     """Starts the nodes of one Ray cluster. `directory` must be short enough for socket paths."""
 
     def __init__(self, directory: Path) -> None:
-        self.folder = directory
-        self.port = spare_port()
+        self.directory = directory
+        self.port = unused_port()
         self.address = f"127.0.0.1:{self.port}"
         self.token = secrets.token_hex(32)
         self.env = environment(**private_environment(directory), RAY_AUTH_TOKEN=self.token)
@@ -52,16 +52,16 @@ class Ray:
             "--node-ip-address=127.0.0.1",
         ]
         command += ["--num-cpus=1", "--object-store-memory=100000000", *ANY_PORTS, *options]
-        with running(command, self.folder / secrets.token_hex(), self.env | env) as program:
+        with running(command, self.directory / secrets.token_hex(), self.env | env) as program:
             program.expect("block forever")
             yield program
         blocked = re.findall("blocked.*", self.network_log.read_text())
         assert not blocked, blocked
 
     def head(self, *more: str, **env: str) -> AbstractContextManager[Program]:
-        options = ["--head", f"--port={self.port}", f"--temp-dir={self.folder}", "--num-gpus=0"]
+        options = ["--head", f"--port={self.port}", f"--temp-dir={self.directory}", "--num-gpus=0"]
         options += ["--include-dashboard=false", "--disable-usage-stats"]
-        options += [f"--ray-client-server-port={spare_port()}"]
+        options += [f"--ray-client-server-port={unused_port()}"]
         return self.node(*options, *more, **env)
 
     def worker(self, gpus: int = 0, **env: str) -> AbstractContextManager[Program]:

@@ -40,7 +40,7 @@ async def eventually(condition, timeout_s=30):
 class Stack:
     """The running parts, with shorthands for what tests ask of them."""
 
-    folder: Path
+    directory: Path
     config: Config
     launcher: Launcher
     controller: Controller
@@ -104,7 +104,7 @@ async def stack(directory, models, *, held=None, env=None, keys=None, store=None
         held or devices.cpu_slots(1, "test"),
         address="127.0.0.1",
         env=environment(**env or {}),
-        log_folder=directory,
+        log_directory=directory,
         directory=directory,
     )
     controller = Controller(config, store=store)
@@ -128,7 +128,11 @@ async def stack(directory, models, *, held=None, env=None, keys=None, store=None
         ) as http:
             await http.get("/health")
             yield Stack(
-                folder=directory, config=config, launcher=launcher, controller=controller, http=http
+                directory=directory,
+                config=config,
+                launcher=launcher,
+                controller=controller,
+                http=http,
             )
     finally:
         server.should_exit = True

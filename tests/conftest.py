@@ -1,11 +1,14 @@
-"""Imports nothing at the top but pytest, so that tests/gpu runs where Ray is not installed."""
+"""Fixtures for all tests.
+
+Only pytest is imported at the top, so that tests/gpu runs where Ray is not installed.
+"""
 
 import pytest
 
 
 @pytest.fixture(scope="session")
-def model_folder():
-    """Download a real model, once, and give its folder."""
+def model_directory():
+    """Return a function that downloads a real model, once, and gives its directory."""
     from functools import cache
 
     from fma_ray.model_files import hub

@@ -116,14 +116,14 @@ def test_annotations_give_a_size_or_an_error_that_names_a_key(annotations):
 @given(YAML)
 def test_a_template_gives_a_mapping_or_a_value_error(text):
     with suppress(ValueError):
-        assert isinstance(direct.rendering(pod({names.PATCH: text})).patch, dict)
+        assert isinstance(direct.dry_run_patch(pod({names.PATCH: text})).patch, dict)
 
 
 @seeded
 @given(st.text(st.characters(categories=["L", "N", "P", "Zs"], exclude_characters="{}\xa0")))
 def test_a_template_changes_nothing_but_its_fields(text):
     template = yaml.safe_dump({"spec": {"text": text}}) + "node: x-{{ .NodeName }}{{.LocalVolume}}"
-    patch = direct.rendering(pod({names.PATCH: template})).patch
+    patch = direct.dry_run_patch(pod({names.PATCH: template})).patch
     assert patch == {"spec": {"text": text}, "node": "x-n-1"}
 
 

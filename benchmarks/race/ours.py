@@ -10,7 +10,7 @@ from benchmarks.bench_setup import BenchSetup
 from benchmarks.race import chat
 from benchmarks.race.contestant import RunningContestant
 from fma_ray import ports
-from testkit.processes import FMA, running, spare_port
+from testkit.processes import FMA, running, unused_port
 
 
 @asynccontextmanager
@@ -26,7 +26,7 @@ async def fma_ray(bench: BenchSetup, engine: str) -> AsyncIterator[RunningContes
 
 async def _first_answer_s(bench: BenchSetup, engine: str) -> float:
     """Time a separate start, since `BenchSetup.platform` returns only when preloading has ended."""
-    path, port = bench.directory / "first-answer.yaml", spare_port()
+    path, port = bench.directory / "first-answer.yaml", unused_port()
     path.write_text(yaml.safe_dump(bench.config(list(bench.weights), engine), sort_keys=False))
     command = [str(FMA), "serve", str(path), "--port", str(port), *bench.serve_options]
     url, began_at = ports.http_url("127.0.0.1", port), time.perf_counter()

@@ -19,7 +19,7 @@ from benchmarks.race import chat, gguf_file
 from benchmarks.race.contestant import RunningContestant
 from benchmarks.race.models import chat_template
 from fma_ray import ports
-from testkit.processes import ROOT, running, spare_port
+from testkit.processes import ROOT, running, unused_port
 
 _OLLAMA = ROOT / ".peers/ollama/bin/ollama"
 _LLAMA_SERVER = ROOT / ".peers/llama.cpp/bin/llama-server"
@@ -43,7 +43,7 @@ def prepare(bench: BenchSetup) -> dict[str, Path]:
 
 @asynccontextmanager
 async def ollama(bench: BenchSetup) -> AsyncIterator[RunningContestant]:
-    home, port = bench.directory / "ollama", spare_port()
+    home, port = bench.directory / "ollama", unused_port()
     env = _private_environment(home) | {
         "OLLAMA_HOST": f"127.0.0.1:{port}",
         "OLLAMA_MAX_LOADED_MODELS": "1",
@@ -66,7 +66,7 @@ async def ollama(bench: BenchSetup) -> AsyncIterator[RunningContestant]:
 
 @asynccontextmanager
 async def llama_cpp(bench: BenchSetup) -> AsyncIterator[RunningContestant]:
-    home, port = bench.directory / "llama.cpp", spare_port()
+    home, port = bench.directory / "llama.cpp", unused_port()
     env = _private_environment(home)
     (home / "models").mkdir()
     for name, file in prepare(bench).items():

@@ -46,7 +46,7 @@ async def measure(directory: Path) -> AsyncIterator[Figure | str]:
         yield figure
 
     device = bench.gpus[0].name if bench.gpus else f"{len(os.sched_getaffinity(0))} CPU cores"
-    caption = f"{', '.join(bench.weights)} take turns on {device}, for {switches} switches."
+    caption = f"{', '.join(bench.weights)} alternate on {device}, for {switches} switches."
     (ROOT / _CHART).parent.mkdir(exist_ok=True)
     (ROOT / _CHART).write_text(report.picture(results, caption))
     notes = "\n".join(f"- {note}" for note in _notes(contestants, has_gpu=bool(bench.gpus)))

@@ -3,11 +3,16 @@
 import pytest
 
 from benchmarks import baselines
-from fma_ray.simulation.simulator import Hardware
-from fma_ray.simulation.workload import Request
+from fma_ray.simulation.simulator import SimulatedHardware
+from fma_ray.simulation.workload import SimulatedRequest
 
 # While `a` runs from 1 s to 11 s, `b` comes, and then `a` twice more.
-REQUESTS = [Request(0, "a", 10), Request(2, "b", 1), Request(4, "a", 1), Request(7, "a", 9)]
+REQUESTS = [
+    SimulatedRequest(0, "a", 10),
+    SimulatedRequest(2, "b", 1),
+    SimulatedRequest(4, "a", 1),
+    SimulatedRequest(7, "a", 9),
+]
 
 
 @pytest.mark.parametrize(
@@ -15,4 +20,4 @@ REQUESTS = [Request(0, "a", 10), Request(2, "b", 1), Request(4, "a", 1), Request
     [(baselines.arrival_order, [1, 9, 11, 12]), (baselines.until_idle, [0, 0, 1, 16])],
 )
 def test_each_baseline_gives_the_waits_that_its_rule_implies(rule, waits):
-    assert baselines.waits_under(rule, ["a", "b"], REQUESTS, Hardware(gpus=1), 8) == waits
+    assert baselines.waits_under(rule, ["a", "b"], REQUESTS, SimulatedHardware(gpus=1), 8) == waits

@@ -14,13 +14,13 @@ from fma_ray.cli.check_paths import missing_paths, unusable_paths
 from fma_ray.cli.terminal import out, print_note, printable
 from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ConfigError, ModelConfig, from_arguments
-from fma_ray.engines.registry import driver_for
+from fma_ray.engines.driver_registry import driver_for
 from fma_ray.engines.vllm import installation
 from fma_ray.errors import FmaError
 from fma_ray.launcher.runtime import choose_driver
 from fma_ray.model_files import locations
 from fma_ray.protocol.shares import Device
-from fma_ray.simulation.simulator import Hardware
+from fma_ray.simulation.simulator import SimulatedHardware
 from fma_ray.units import plural
 
 
@@ -40,10 +40,10 @@ def check(
         print_note(warning)
     described = None
     if gpus or gpu_memory:
-        described = Hardware(
+        described = SimulatedHardware(
             gpus=gpus or gpus_per_node,
             gpus_per_node=gpus_per_node,
-            gpu_bytes=gpu_memory or Hardware.gpu_bytes,
+            gpu_bytes=gpu_memory or SimulatedHardware.gpu_bytes,
         )
     local_gpus = [] if described or config.launchers.cpu_devices else _discover_local_gpus()
     hub_findings = ask_hub(config, directory)
@@ -72,7 +72,10 @@ def _discover_local_gpus() -> list[Device]:
 
 
 def _models_that_cannot_fit(
-    config: Config, directory: Path, described: Hardware | None, local_gpus: Sequence[Device]
+    config: Config,
+    directory: Path,
+    described: SimulatedHardware | None,
+    local_gpus: Sequence[Device],
 ) -> list[str]:
     """Return an error for each model that the described GPUs, or else the local ones, cannot hold.
 

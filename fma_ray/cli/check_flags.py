@@ -11,7 +11,7 @@ from fma_ray import devices
 from fma_ray.cli.terminal import print_note
 from fma_ray.config import Config, ModelConfig
 from fma_ray.launcher import node
-from fma_ray.launcher.checks import run_checks
+from fma_ray.launcher.model_checks import run_checks
 from fma_ray.launcher.runtime import RuntimeResolver
 from fma_ray.launcher.zygote_pool import ZygotePool
 from fma_ray.protocol.launcher import ModelCheck, ModelCheckResult

@@ -12,9 +12,9 @@ from fma_ray.cli.simulate_report import print_report
 from fma_ray.cli.terminal import err, out, print_note, printable
 from fma_ray.config import Config, from_arguments
 from fma_ray.simulation import study, trace, workload
-from fma_ray.simulation.simulator import Hardware
+from fma_ray.simulation.simulator import SimulatedHardware
 from fma_ray.simulation.summary import summarise
-from fma_ray.simulation.workload import Request
+from fma_ray.simulation.workload import SimulatedRequest
 from fma_ray.units import format_names, plural
 
 _MAX_SYNTHETIC_REQUESTS = 5_000_000
@@ -80,10 +80,10 @@ def simulate(
         _note_unlisted_models(config, requests)
     else:
         requests = _synthetic_requests(config, rate=rate, span_s=span, zipf=zipf, seed=seed)
-    hardware = Hardware(
+    hardware = SimulatedHardware(
         gpus=gpus or 1,
         gpus_per_node=gpus_per_node,
-        gpu_bytes=gpu_memory or Hardware.gpu_bytes,
+        gpu_bytes=gpu_memory or SimulatedHardware.gpu_bytes,
         sleep_s=switch_time / 2,
         wake_s=switch_time / 2,
         start_s=start_time,
@@ -93,7 +93,7 @@ def simulate(
 
 def _synthetic_requests(
     config: Config, *, rate: float, span_s: float, zipf: float, seed: int
-) -> Sequence[Request]:
+) -> Sequence[SimulatedRequest]:
     if not config.models:
         raise typer.BadParameter("The config lists no models, so give --trace.")
     if not rate * span_s <= _MAX_SYNTHETIC_REQUESTS:  # This form also refuses `--rate nan`.
@@ -104,7 +104,7 @@ def _synthetic_requests(
     return workload.synthetic(list(config.models), popularity, rate, span_s, seed)
 
 
-def _note_unlisted_models(config: Config, requests: Sequence[Request]) -> None:
+def _note_unlisted_models(config: Config, requests: Sequence[SimulatedRequest]) -> None:
     unlisted = sorted({request.model for request in requests} - config.models.keys())
     if unlisted:
         names = format_names(unlisted, _MAX_MODELS_NAMED)
@@ -113,8 +113,8 @@ def _note_unlisted_models(config: Config, requests: Sequence[Request]) -> None:
 
 def _run_and_print(
     config: Config,
-    hardware: Hardware,
-    requests: Sequence[Request],
+    hardware: SimulatedHardware,
+    requests: Sequence[SimulatedRequest],
     *,
     target_wait_s: float | None,
     as_json: bool,

@@ -6,7 +6,7 @@ from rich.text import Text
 from fma_ray.cli.simulate_timeline import draw_timeline
 from fma_ray.cli.terminal import out, printable
 from fma_ray.simulation.simulator import SimulationResult
-from fma_ray.simulation.summary import Summary, Waits
+from fma_ray.simulation.summary import SimulationSummary, WaitStats
 from fma_ray.units import plural
 
 _MAX_MODELS_SHOWN = 12
@@ -14,7 +14,7 @@ _MAX_REFUSALS_SHOWN = 3
 _NUMBER_COLUMNS = ("REQUESTS", "WAIT P50", "P90", "P99", "MAX", "AWAKE", "HOT", "WARM")
 
 
-def print_report(summary: Summary, result: SimulationResult) -> None:
+def print_report(summary: SimulationSummary, result: SimulationResult) -> None:
     """Print the report for one simulation. `summary` is that of `result`."""
     out.print(_totals(summary), end="\n\n")
     out.print(_waits_table(summary))
@@ -24,7 +24,7 @@ def print_report(summary: Summary, result: SimulationResult) -> None:
         out.print(draw_timeline(result, gpus=summary.gpus, width=out.width))
 
 
-def _totals(summary: Summary) -> str:
+def _totals(summary: SimulationSummary) -> str:
     wakes = summary.switches - summary.starts
     return (
         f"Simulated {plural(summary.requests, 'request')} on {plural(summary.gpus, 'GPU')}: "
@@ -34,7 +34,7 @@ def _totals(summary: Summary) -> str:
     )
 
 
-def _waits_table(summary: Summary) -> Table:
+def _waits_table(summary: SimulationSummary) -> Table:
     """Build a table with a row for all requests, and then one for each of the busiest models."""
     table = Table("MODEL", box=None, pad_edge=False)
     for title in _NUMBER_COLUMNS:
@@ -48,7 +48,7 @@ def _waits_table(summary: Summary) -> Table:
     return table
 
 
-def _number_cells(waits: Waits) -> list[str]:
+def _number_cells(waits: WaitStats) -> list[str]:
     percentiles_s = (waits.wait_p50_s, waits.wait_p90_s, waits.wait_p99_s, waits.wait_max_s)
     return [
         str(waits.served),

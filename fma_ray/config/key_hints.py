@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from fma_ray.config.yaml_document import KeyPath
-from fma_ray.engines.vllm import arity, flags
+from fma_ray.engines.vllm import flag_table, flags
 
 # In both tables, each entry lists other tools' keys, separated by spaces, and gives their hint.
 _MODEL_HINTS = {
@@ -79,8 +79,8 @@ def _hint_for_foreign_key(key: str, hints: Mapping[str, str]) -> str:
     flag = "--" + key.replace("_", "-")
     if flag in flags.OWNED_FLAGS:
         return f"{flags.OWNED_ADVICE[flag]}."
-    if flag in arity.VALUE_COUNTS:
-        _, max_values = arity.VALUE_COUNTS[flag]
+    if flag in flag_table.VALUE_COUNTS:
+        _, max_values = flag_table.VALUE_COUNTS[flag]
         example = f"{flag} VALUE" if max_values else flag
         return f"That is a vLLM flag. Write `args: {example}` in the model."
     return ""

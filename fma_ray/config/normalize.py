@@ -85,7 +85,7 @@ class Normalizer:
         has_built_in_engine = model.get("engine", "auto") in vllm_args.ENGINES
         if has_built_in_engine and isinstance(model.get("model"), str):
             name = model["model"].strip()
-            args = flags.spelled_out(_without_vllm_serve(args, name))
+            args = flags.expand_abbreviations(_without_vllm_serve(args, name))
             with self._collecting_errors((*path, "model"), found=written["model"]):
                 source = parse_model_source(name, self._directory)
                 self._variables.remember(source.model, written=written["model"])

@@ -21,7 +21,7 @@ from pydantic import (
 
 from fma_ray.config import values, vllm_args
 from fma_ray.config.shares import share_of
-from fma_ray.engines.registry import BUILT_IN, driver_for
+from fma_ray.engines.driver_registry import BUILT_IN, driver_for
 from fma_ray.model_files.locations import make_absolute
 from fma_ray.protocol.shares import Share
 from fma_ray.units import parse_bytes, parse_percent

@@ -34,11 +34,11 @@ def check(args: Sequence[str]) -> None:
         if not re.fullmatch(r"--?\w[\w-]*(\.\S+)?", flag.written):
             raise ValueError(f"{quoted(flag.written)} is not a flag's name. Write --name value")
         if flag.name in flags.OWNED_FLAGS:
-            raise ValueError(flags.why_owned([flag.name]))
+            raise ValueError(flags.owned_flags_error([flag.name]))
         if flag.values:
             _check_value(flag, flag.values[0])
         _check_value_count(flag)
-    if multi_node_flag := flags.spreading(given_flags):
+    if multi_node_flag := flags.multi_node_flag(given_flags):
         raise ValueError(
             f"cannot hold {multi_node_flag}: the engine would use GPUs that fma-ray does not "
             "count. An engine runs on one node. Leave the flag out, and set `gpu` or `replicas` "

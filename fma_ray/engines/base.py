@@ -14,7 +14,7 @@ from functools import partial
 from inspect import getattr_static
 
 from fma_ray import asgi
-from fma_ray.engines.gate import Gate, Secrets
+from fma_ray.engines.gate import Gate, GateSecrets
 from fma_ray.model_files import hub
 from fma_ray.processes import linux
 from fma_ray.protocol.engine_http import IS_SLEEPING_PATH, KEEP_ALIVE_S, SLEEP_PATH, WAKE_PATH
@@ -63,7 +63,7 @@ class EngineServer(ABC):
     """The half of an engine kind that runs in the zygote, the download and the engine's process.
 
     A server answers inference requests, and vLLM's routes for sleep mode, behind a gate. The
-    members that begin with an underscore are called by `fma_ray.engines.jobs`. They have the
+    members that begin with an underscore are called by `fma_ray.engines.entry_points`. They have the
     underscore because `Engine` inherits them, and they are not part of its public interface.
     """
 
@@ -107,7 +107,7 @@ class EngineServer(ABC):
 
     @classmethod
     @abstractmethod
-    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
+    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: GateSecrets) -> None:
         """Load the model, and serve on `listener` behind a gate until the process is ended."""
 
 
@@ -175,7 +175,7 @@ class Engine(EngineServer):
         """
 
     @classmethod
-    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
+    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: GateSecrets) -> None:
         import uvicorn
 
         config = uvicorn.Config(

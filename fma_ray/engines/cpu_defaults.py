@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fma_ray.cli_flags import flag_value
-from fma_ray.engines.machine import NodeHardware
+from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.model_files.checkpoint import Checkpoint
 
 # float32 doubles the size of the weights, so it is chosen only if they then take at most this

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fma_ray.engines.base import CHILD_KILLED_CODE, EngineSpec
-from fma_ray.engines.machine import NodeHardware
+from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.model_files import checkpoint
 from fma_ray.protocol.engine_http import IS_SLEEPING_PATH, SLEEP_PATH, WAKE_PATH
 from fma_ray.protocol.memory import Tier

@@ -22,7 +22,7 @@ import json
 from dataclasses import dataclass
 
 from fma_ray import asgi
-from fma_ray.engines.in_flight import InFlightWriter
+from fma_ray.engines.in_flight_record import InFlightWriter
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine_http import (
     INFERENCE_PATHS,
@@ -56,7 +56,7 @@ _CUT_OFF = (
 
 
 @dataclass(frozen=True, repr=False)
-class Secrets:
+class GateSecrets:
     """The two secrets that one engine's gate accepts. They have no repr, to stay out of logs."""
 
     inference: str  # Gateways hold this one. It opens only the inference and read routes.
@@ -69,7 +69,7 @@ class Gate:
     It starts closed, so that only the launcher's warm-up reaches an engine that is still starting.
     """
 
-    def __init__(self, app: asgi.App, secrets: Secrets) -> None:
+    def __init__(self, app: asgi.App, secrets: GateSecrets) -> None:
         self._app = app
         self._inference_secret = secrets.inference.encode()
         self._control_secret = secrets.control.encode()

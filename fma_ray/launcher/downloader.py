@@ -7,7 +7,7 @@ import asyncio
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from fma_ray.engines.jobs import own_error
+from fma_ray.engines.entry_points import reported_error
 from fma_ray.errors import FmaError, log_hint
 from fma_ray.launcher.runtime import RuntimeSpec
 from fma_ray.launcher.zygote_pool import ZygotePool
@@ -49,7 +49,7 @@ class Downloader:
             "args": revision.config.args,
             "commit": commit,
         }
-        job = Job("fma_ray.engines.jobs:fetch", arguments)
+        job = Job("fma_ray.engines.entry_points:fetch", arguments)
         try:
             downloaded = await self._run(job, revision, runtime, log)
         except TimeoutError:
@@ -59,7 +59,7 @@ class Downloader:
         except ZygoteError as error:
             raise _failure(revision, "Its engine's Python does not run.", str(error)) from None
         if downloaded is None:
-            cause = own_error(log.text()) or "Its download failed."
+            cause = reported_error(log.text()) or "Its download failed."
             raise _failure(revision, cause, log.error_tail())
         return downloaded
 

@@ -18,9 +18,9 @@ import aiohttp
 from fma_ray import ports
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.driver import EngineDriver
-from fma_ray.engines.gate import Secrets
-from fma_ray.engines.in_flight import InFlightReader
-from fma_ray.engines.jobs import own_error
+from fma_ray.engines.entry_points import reported_error
+from fma_ray.engines.gate import GateSecrets
+from fma_ray.engines.in_flight_record import InFlightReader
 from fma_ray.errors import FmaError, log_hint
 from fma_ray.launcher.engine_client import EngineHttpClient
 from fma_ray.launcher.fetcher import FetchedRevision
@@ -93,7 +93,9 @@ class EngineHandle:
 
         self._config = plan.revision.config
         self._driver = plan.driver
-        self._secrets = Secrets(inference=secrets.token_urlsafe(), control=secrets.token_urlsafe())
+        self._secrets = GateSecrets(
+            inference=secrets.token_urlsafe(), control=secrets.token_urlsafe()
+        )
         log.add_secrets(self._secrets.inference, self._secrets.control)
         self._listener = ports.listen(address)
         url = ports.http_url(address, self._listener.getsockname()[1])
@@ -242,7 +244,7 @@ class EngineHandle:
             # A job travels over a socket, so the secrets are in no command line or variable.
             "secrets": asdict(self._secrets),
         }
-        job = Job("fma_ray.engines.jobs:serve", arguments)
+        job = Job("fma_ray.engines.entry_points:serve", arguments)
         env = device_env(self.devices) | self.in_flight.env
         self.log.note(f"Loading {self._config.model} with the {runtime.engine} engine.")
         with self._listener:
@@ -276,7 +278,7 @@ class EngineHandle:
             # Only a start's log may be quoted to clients, since it holds none of their requests.
             if is_start:
                 log_text = self.log.text()
-                cause = own_error(log_text) or self._driver.explain_failure(log_text) or cause
+                cause = reported_error(log_text) or self._driver.explain_failure(log_text) or cause
         except FmaError as error:
             cause = error.message
             detail = error.detail

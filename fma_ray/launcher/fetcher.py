@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fma_ray.config.schema import Budgets
 from fma_ray.engines.base import EngineSpec
-from fma_ray.engines.machine import NodeHardware
+from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.errors import FmaError
 from fma_ray.launcher.downloader import DownloadedWeights, Downloader
 from fma_ray.launcher.local_files import LocalFiles, files_changed_error

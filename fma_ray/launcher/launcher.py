@@ -13,7 +13,6 @@ from pathlib import Path
 from fma_ray.config import Config, ModelConfig
 from fma_ray.errors import FmaError
 from fma_ray.launcher import node
-from fma_ray.launcher.checks import run_checks
 from fma_ray.launcher.downloader import Downloader
 from fma_ray.launcher.engine import EngineHandle
 from fma_ray.launcher.engine_client import create_session
@@ -24,6 +23,7 @@ from fma_ray.launcher.fetcher import Fetcher
 from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.launcher.locks import OperationLocks
 from fma_ray.launcher.log_store import LogStore
+from fma_ray.launcher.model_checks import run_checks
 from fma_ray.launcher.runtime import RuntimeResolver
 from fma_ray.launcher.sleeper_monitor import SleeperMonitor
 from fma_ray.launcher.starter import EngineStarter
@@ -64,7 +64,7 @@ class Launcher:
         *,
         address: str,
         env: Mapping[str, str],
-        log_folder: Path,
+        log_directory: Path,
         directory: Path | None = None,
         notes: Sequence[str] = (),
     ) -> None:
@@ -72,13 +72,13 @@ class Launcher:
         self._notes = notes
         self._node_info = NodeInfo.from_env(env)
         self._hardware = node.describe(devices)
-        self._image_directory = node.image_folder(env)
+        self._image_directory = node.image_directory(env)
         self._free_disk_bytes = node.free_disk_bytes(self._image_directory)
 
         self._tasks = Tasks()
         self._session = create_session()
         self._locks = OperationLocks(devices)
-        self._logs = LogStore(log_folder, env)
+        self._logs = LogStore(log_directory, env)
         self._stats = StatsFeed()
         self._exits = ExitFeed()
         self._engines = EngineTable(
@@ -86,7 +86,7 @@ class Launcher:
         )
         self._runtimes = RuntimeResolver(config.engines, devices, self._hardware, env, directory)
         # The random part keeps apart the logs of launchers that share a node.
-        self._zygotes = ZygotePool(log_folder / f"fma-{secrets.token_hex(3)}")
+        self._zygotes = ZygotePool(log_directory / f"fma-{secrets.token_hex(3)}")
         self._files = LocalFiles(directory or Path.cwd(), env)
         self._downloader = Downloader(self._zygotes)
         self._fetcher = Fetcher(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fma_ray.config import ModelConfig
 from fma_ray.engines.driver import EngineDriver
-from fma_ray.engines.registry import driver_for
+from fma_ray.engines.driver_registry import driver_for
 from fma_ray.errors import FmaError
 from fma_ray.model_files import hub, locations, validation
 from fma_ray.model_files.identity import identify

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fma_ray.engines.machine import NodeHardware
+from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.launcher.memory import host
 from fma_ray.protocol.shares import Device
 
@@ -28,7 +28,7 @@ def describe(devices: Sequence[Device], root: Path = Path("/")) -> NodeHardware:
     )
 
 
-def image_folder(env: Mapping[str, str]) -> Path:
+def image_directory(env: Mapping[str, str]) -> Path:
     """Return the directory for weight images on disk. It is not in /tmp, which is often memory."""
     cache = env.get("XDG_CACHE_HOME") or Path(env.get("HOME", "/"), ".cache")
     return Path(cache, "fma-ray")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fma_ray.config.schema import Engines, EngineSettings, ModelConfig
 from fma_ray.engines.driver import EngineDriver
-from fma_ray.engines.machine import NodeHardware
-from fma_ray.engines.registry import TORCH, driver_for
+from fma_ray.engines.driver_registry import TORCH, driver_for
+from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.engines.vllm import installation
 from fma_ray.processes.zygote import InterpreterSpec
 from fma_ray.protocol.shares import Device

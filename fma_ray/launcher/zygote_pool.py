@@ -147,7 +147,7 @@ class ZygotePool:
     def _begin_loading(self, runtime: RuntimeSpec) -> None:
         path = Path(f"{self._log_prefix}-zygote-{next(self._log_numbers)}.log")
         log = ProcessLog(path, masking.secrets_in(dict(runtime.interpreter.env), args=()))
-        preload = Job("fma_ray.engines.jobs:preload", {"engine": runtime.import_path})
+        preload = Job("fma_ray.engines.entry_points:preload", {"engine": runtime.import_path})
         try:
             zygote = Zygote(runtime.interpreter, log, preload, check_cuda=runtime.on_gpu)
         except ZygoteError as error:

@@ -7,9 +7,19 @@ gateways, so that any of them can answer a scrape for the whole cluster.
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 
 BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600)
-OUTCOMES = ("ok", "rejected", "queue_full", "failed", "cancelled")
+
+
+class RequestOutcome(StrEnum):
+    """How a request ended, as the `outcome` label of the request metrics gives it."""
+
+    OK = auto()
+    REJECTED = auto()
+    QUEUE_FULL = auto()
+    FAILED = auto()
+    CANCELLED = auto()
 
 
 @dataclass

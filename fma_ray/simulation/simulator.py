@@ -23,11 +23,11 @@ from fma_ray.protocol.routing import least_loaded
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling import Scheduler, actions, events
 from fma_ray.simulation.packed_list import PackedList
-from fma_ray.simulation.workload import Request
+from fma_ray.simulation.workload import SimulatedRequest
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hardware:
+class SimulatedHardware:
     """A cluster of identical GPUs, and the time that any model takes to switch on it."""
 
     gpus: int
@@ -95,7 +95,7 @@ class Simulator:
     """Runs one simulation. Give it a `scheduler` to observe or time that from outside."""
 
     def __init__(
-        self, config: Config, hardware: Hardware, scheduler: Scheduler | None = None
+        self, config: Config, hardware: SimulatedHardware, scheduler: Scheduler | None = None
     ) -> None:
         self._config = config
         self._hardware = hardware
@@ -107,11 +107,11 @@ class Simulator:
         self._sequence = count()
         self._engines: dict[str, _SimulatedEngine] = {}
         self._routes: dict[str, tuple[str, ...]] = {}
-        self._requests: Sequence[Request] = ()
+        self._requests: Sequence[SimulatedRequest] = ()
         self._unfinished = 0
         self._result = SimulationResult()
 
-    def run(self, requests: Sequence[Request]) -> SimulationResult:
+    def run(self, requests: Sequence[SimulatedRequest]) -> SimulationResult:
         """Preload the config's models, and then serve `requests`, which are in order of time."""
         self._preload(requests)
         self._preloaded_at_s = self._now_s
@@ -126,7 +126,7 @@ class Simulator:
         self._result.end_s = self._now_s - self._preloaded_at_s
         return self._result
 
-    def _preload(self, requests: Sequence[Request]) -> None:
+    def _preload(self, requests: Sequence[SimulatedRequest]) -> None:
         """Give the scheduler its models and launchers, and run until it has nothing left to do."""
         default = policy(ModelConfig(model="default"), self._config.budgets)
         listed = policies(self._config)

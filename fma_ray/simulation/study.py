@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from fma_ray.capacity import feasibility
 from fma_ray.config import Config, ConfigError
 from fma_ray.errors import FmaError
-from fma_ray.simulation.simulator import Hardware, SimulationResult, Simulator
+from fma_ray.simulation.simulator import SimulatedHardware, SimulationResult, Simulator
 from fma_ray.simulation.summary import summarise
-from fma_ray.simulation.workload import Request
+from fma_ray.simulation.workload import SimulatedRequest
 
 _PRELOAD_ADVICE = "A model that is not preloaded makes its first requests wait for a start."
 
@@ -22,7 +22,9 @@ class _Attempt:
     passing_result: SimulationResult | None = None  # It is kept only if the target was met.
 
 
-def simulate(config: Config, hardware: Hardware, requests: Sequence[Request]) -> SimulationResult:
+def simulate(
+    config: Config, hardware: SimulatedHardware, requests: Sequence[SimulatedRequest]
+) -> SimulationResult:
     """Run one simulation. Raise ConfigError if the config's models cannot fit the hardware."""
     if problems := feasibility.on_launchers(config, {}, hardware.launchers(config)):
         raise ConfigError("\n".join(problems))
@@ -31,8 +33,8 @@ def simulate(config: Config, hardware: Hardware, requests: Sequence[Request]) ->
 
 def fewest_gpus(
     config: Config,
-    hardware: Hardware,
-    requests: Sequence[Request],
+    hardware: SimulatedHardware,
+    requests: Sequence[SimulatedRequest],
     target_s: float,
     report: Callable[[int, str], None],
 ) -> tuple[int, SimulationResult]:
@@ -75,7 +77,10 @@ def fewest_gpus(
 
 
 def _attempt(
-    config: Config, hardware: Hardware, requests: Sequence[Request], target_s: float
+    config: Config,
+    hardware: SimulatedHardware,
+    requests: Sequence[SimulatedRequest],
+    target_s: float,
 ) -> _Attempt:
     try:
         result = simulate(config, hardware, requests)
@@ -89,7 +94,7 @@ def _attempt(
     return _Attempt(description=f"{wait}.", passing_result=result if meets_target else None)
 
 
-def _max_useful_gpus(config: Config, hardware: Hardware, unlisted_models: int) -> int:
+def _max_useful_gpus(config: Config, hardware: SimulatedHardware, unlisted_models: int) -> int:
     """Return enough GPUs for every replica to have its own, however they fall across nodes."""
     gpus = unlisted_models + sum(
         model.replicas.max * (2 * model.share.devices - 1) for model in config.models.values()

@@ -20,7 +20,7 @@ from fma_ray.simulation.simulator import ServedRequest, SimulationResult
 _SIMULATED_STARTS = (StartKind.AWAKE, StartKind.HOT, StartKind.WARM)
 
 
-class Waits(BaseModel):
+class WaitStats(BaseModel):
     """How long a set of served requests waited for an engine."""
 
     served: int
@@ -32,7 +32,7 @@ class Waits(BaseModel):
     hit_rates: dict[str, float]  # The fraction of requests whose model was awake, hot or warm.
 
 
-class Summary(Waits):
+class SimulationSummary(WaitStats):
     """The waits of all requests, the scheduler's counts, and the waits for each model."""
 
     gpus: int
@@ -42,7 +42,7 @@ class Summary(Waits):
     switches: int  # Wakes and starts together.
     starts: int
     evictions: int
-    models: dict[str, Waits]
+    models: dict[str, WaitStats]
 
 
 def percentile(ordered: Sequence[float], fraction: float) -> float:
@@ -50,12 +50,12 @@ def percentile(ordered: Sequence[float], fraction: float) -> float:
     return ordered[max(0, math.ceil(fraction * len(ordered)) - 1)] if ordered else 0.0
 
 
-def summarise(result: SimulationResult, gpus: int) -> Summary:
+def summarise(result: SimulationResult, gpus: int) -> SimulationSummary:
     by_model = defaultdict[str, PackedList[ServedRequest]](lambda: PackedList(ServedRequest))
     for request in result.served:
         by_model[request.model].append(request)
     starts = result.event_counts[actions.EventKind.START]
-    return Summary(
+    return SimulationSummary(
         **dict(_waits(result.served)),
         gpus=gpus,
         requests=len(result.served) + result.refusals.total(),
@@ -68,14 +68,14 @@ def summarise(result: SimulationResult, gpus: int) -> Summary:
     )
 
 
-def _waits(served: Sequence[ServedRequest]) -> Waits:
+def _waits(served: Sequence[ServedRequest]) -> WaitStats:
     # Counting the waits to the millisecond sorts them without a Python float for each request.
     waits_s = array("d")
     for wait_s, count in sorted(Counter(round(request.wait_s, 3) for request in served).items()):
         waits_s.extend(repeat(wait_s, count))
     starts = Counter(request.start for request in served)
     total = max(1, len(served))
-    return Waits(
+    return WaitStats(
         served=len(served),
         wait_mean_s=round(sum(waits_s) / total, 3),
         wait_p50_s=percentile(waits_s, 0.5),

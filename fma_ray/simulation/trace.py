@@ -18,14 +18,14 @@ from fma_ray.simulation.trace_file import (
     TraceError,
     TraceFile,
 )
-from fma_ray.simulation.workload import Request
+from fma_ray.simulation.workload import SimulatedRequest
 
 _YEAR_S = 366 * 24 * 3600
 # An engine reads a prompt about this many times as fast as it generates tokens.
 _PREFILL_SPEEDUP = 100
 
 
-def read(path: Path, names: Mapping[str, str], tokens_per_s: float) -> Sequence[Request]:
+def read(path: Path, names: Mapping[str, str], tokens_per_s: float) -> Sequence[SimulatedRequest]:
     """Return a trace's requests in order of time, with the first at 0.
 
     `names` maps the config's names and aliases to their models. `tokens_per_s` turns token counts
@@ -47,7 +47,7 @@ def read(path: Path, names: Mapping[str, str], tokens_per_s: float) -> Sequence[
     else:
         models = [next(iter(names.values()))] * len(times_s)
     durations_s = _read_durations_s(file.columns, tokens_per_s)
-    return PackedList.sorted(Request, map(Request, times_s, models, durations_s))
+    return PackedList.sorted(SimulatedRequest, map(SimulatedRequest, times_s, models, durations_s))
 
 
 def _read_models(column: TraceColumn, names: Mapping[str, str]) -> list[str]:

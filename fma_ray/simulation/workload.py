@@ -10,7 +10,7 @@ from fma_ray.simulation.packed_list import PackedList
 _MAX_DURATION_S = 20.0
 
 
-class Request(NamedTuple):
+class SimulatedRequest(NamedTuple):
     """An inference request that arrives at `at_s`, and then holds its engine for `duration_s`."""
 
     at_s: float
@@ -25,15 +25,17 @@ def zipf_weights(count: int, exponent: float) -> list[float]:
 
 def synthetic(
     models: Sequence[str], weights: Sequence[float], per_second: float, span_s: float, seed: int
-) -> Sequence[Request]:
+) -> Sequence[SimulatedRequest]:
     """Return `span_s` of Poisson arrivals, spread over `models` in proportion to `weights`."""
     generator = random.Random(seed)
     cumulative_weights = list(accumulate(weights))
-    requests = PackedList(Request)
+    requests = PackedList(SimulatedRequest)
     at_s = generator.expovariate(per_second)
     while at_s < span_s:
         [model] = generator.choices(models, cum_weights=cumulative_weights)
-        requests.append(Request(at_s=at_s, model=model, duration_s=_random_duration_s(generator)))
+        requests.append(
+            SimulatedRequest(at_s=at_s, model=model, duration_s=_random_duration_s(generator))
+        )
         at_s += generator.expovariate(per_second)
     return requests
 

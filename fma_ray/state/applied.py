@@ -19,7 +19,7 @@ import yaml
 
 from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ModelConfig, load
-from fma_ray.engines.registry import driver_for
+from fma_ray.engines.driver_registry import driver_for
 from fma_ray.errors import FmaError
 from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.protocol.revision import Revision, WeightsId

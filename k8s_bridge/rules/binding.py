@@ -181,7 +181,7 @@ def _patched_template(view: ClusterView, requester: Object, gpus: tuple[str, ...
     if not gpus:
         raise ValueError(f"it has {names.PATCH}, so it has to ask for a GPU")
     try:
-        call = direct.rendering(requester)
+        call = direct.dry_run_patch(requester)
     except ValueError as error:
         raise ValueError(f"{names.PATCH}: {error}") from None
     patched = _value_of(view, call, failure=f"{names.PATCH} was not applied")

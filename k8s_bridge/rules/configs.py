@@ -14,7 +14,7 @@ from fma_ray.config import vllm_args
 from fma_ray.config.declared import DeclaredModel
 from fma_ray.config.problems import explain
 from fma_ray.config.schema import OWNED_ENV
-from fma_ray.engines.registry import VLLM
+from fma_ray.engines.driver_registry import VLLM
 from k8s_bridge import names, roles
 from k8s_bridge.kube import objects
 from k8s_bridge.kube.objects import Object, at, list_at
@@ -38,7 +38,7 @@ _SOURCE_FIELDS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launcher:
+class ParsedLauncherConfig:
     """What fma-ray uses of a LauncherConfig.
 
     Launchers are Ray actors rather than Pods, so most of its Pod template does not apply.
@@ -57,10 +57,10 @@ class ParsedServerConfig:
 
     model: DeclaredModel | None = None
     errors: list[str] = field(default_factory=list)
-    launcher_config: Launcher = field(default_factory=Launcher)
+    launcher_config: ParsedLauncherConfig = field(default_factory=ParsedLauncherConfig)
 
 
-def parse_launcher_config(config: Object) -> Launcher:
+def parse_launcher_config(config: Object) -> ParsedLauncherConfig:
     """Parse a LauncherConfig. No schema checks its Pod template, so that may have any shape."""
     template = at(config, "spec", "podTemplate")
     pod_spec = _as_mapping(at(template, "spec"))
@@ -81,7 +81,7 @@ def parse_launcher_config(config: Object) -> Launcher:
         problems = _metadata_problems(f"podTemplate.metadata.{section}", entries)
         metadata[section] = {key: value for key, value in entries.items() if key not in problems}
         errors += problems.values()
-    return Launcher(
+    return ParsedLauncherConfig(
         env=_without_owned(env),
         labels=metadata["labels"],
         annotations=metadata["annotations"],
@@ -92,7 +92,7 @@ def parse_launcher_config(config: Object) -> Launcher:
 
 def parse(
     config: Object,
-    launcher_configs: Mapping[str, Launcher],
+    launcher_configs: Mapping[str, ParsedLauncherConfig],
     engine: str,
     taken_names: Collection[str],
 ) -> ParsedServerConfig:
@@ -110,7 +110,7 @@ def parse(
         errors.append(f"fma-ray's own config already has a model called {name}; rename one of them")
     if launcher_config_name and launcher_config_name not in launcher_configs:
         errors.append(f"launcherConfigName: there is no LauncherConfig {launcher_config_name!r}")
-    launcher_config = launcher_configs.get(launcher_config_name) or Launcher()
+    launcher_config = launcher_configs.get(launcher_config_name) or ParsedLauncherConfig()
     try:
         model = _declare_model(config, launcher_config, engine)
     except ValidationError as error:
@@ -122,7 +122,9 @@ def parse(
     return ParsedServerConfig(model=model, launcher_config=launcher_config)
 
 
-def _declare_model(config: Object, launcher_config: Launcher, engine: str) -> DeclaredModel:
+def _declare_model(
+    config: Object, launcher_config: ParsedLauncherConfig, engine: str
+) -> DeclaredModel:
     server = config["spec"]["modelServerConfig"]
     options = server_options.parse(server.get("options") or "", server["port"])
     if engine in vllm_args.ENGINES:

@@ -37,7 +37,7 @@ _TEMPLATE_ACTION = re.compile(r"\{\{-?(.{0,200}?)-?\}\}")
 _HOSTNAME_LABEL = "kubernetes.io/hostname"
 
 
-def rendering(requester: Object) -> DryRunPatch:
+def dry_run_patch(requester: Object) -> DryRunPatch:
     """Return the step that applies a requester's server patch. Raise ValueError if unreadable."""
     patch = _parse_patch(objects.annotations(requester)[names.PATCH], objects.node_of(requester))
     return DryRunPatch(

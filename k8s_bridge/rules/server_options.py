@@ -24,7 +24,7 @@ class ServerOptions:
     @property
     def gpu(self) -> str | None:
         """The model's `gpu` key: a count from the parallelism flags, or else the memory flag."""
-        count = vllm_flags.devices_named(self.args) or 1
+        count = vllm_flags.parallel_device_count(self.args) or 1
         return str(count) if count > 1 else flag_value(self.args, vllm_flags.MEMORY_FLAG)
 
 
@@ -45,7 +45,7 @@ def parse(options: str, port: int) -> ServerOptions:
         elif redundant.get(flag) == values:
             continue
         elif vllm_flags.is_owned(flag):
-            raise ValueError(vllm_flags.why_owned([flag]))
+            raise ValueError(vllm_flags.owned_flags_error([flag]))
         else:
             args += [word, *following]
     if len(models) != 1:
@@ -60,7 +60,7 @@ def _split(options: str) -> list[str]:
     words = shell_words.split(options, quoting=bool(_OPENING_QUOTE.search(options)))
     if words[:2] == ["vllm", "serve"]:
         words = words[2:]
-    return vllm_flags.spelled_out(words)
+    return vllm_flags.expand_abbreviations(words)
 
 
 def _group_by_flag(words: list[str]) -> list[list[str]]:

@@ -15,7 +15,7 @@ import vllm.device_allocator
 from vllm.config import VllmConfig
 from vllm.device_allocator import AllocationData, cumem
 
-from fma_ray.engines.vllm.gpu_worker import Worker
+from fma_ray.engines.vllm.gpu_worker import GpuImageWorker
 
 MIB = 2**20
 LIBC = ctypes.CDLL(None)
@@ -72,7 +72,7 @@ parameters = [*segment("weights", 32), *segment("weights", 8, 8), small_paramete
 [cache] = segment("kv_cache", 4)
 model = torch.nn.ParameterList(torch.nn.Parameter(p, requires_grad=False) for p in parameters)
 
-worker = Worker.__new__(Worker)
+worker = GpuImageWorker.__new__(GpuImageWorker)
 worker.vllm_config = VllmConfig()
 worker.vllm_config.model_config = worker.model_config = SimpleNamespace(
     sleep_mode_backend="cumem", enable_nccl_comm_suspend=False

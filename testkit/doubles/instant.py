@@ -33,7 +33,7 @@ from pathlib import Path
 
 from fma_ray import Engine, EngineSpec, asgi
 from fma_ray.cli_flags import flag_value
-from fma_ray.engines.gate import Secrets
+from fma_ray.engines.gate import GateSecrets
 
 SEEN_AT_IMPORT = os.environ.get("INSTANT_SETTING")
 STUBBORN = "import signal; signal.signal(15, signal.SIG_IGN); print(flush=True); signal.pause()"
@@ -168,4 +168,4 @@ class InstantEngine(Engine):
 if __name__ == "__main__":  # By itself, as the benchmarks' baseline: PORT SECRET
     listener = socket.create_server(("127.0.0.1", int(sys.argv[1])), backlog=2048)
     spec = EngineSpec(names=["direct"], model="none")
-    InstantEngine._serve(spec, listener, Secrets(inference="unused", control=sys.argv[2]))
+    InstantEngine._serve(spec, listener, GateSecrets(inference="unused", control=sys.argv[2]))

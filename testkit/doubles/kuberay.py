@@ -21,7 +21,7 @@ from huggingface_hub.constants import HF_HOME
 from fma_ray import ports
 from k8s_bridge.kube.objects import Object
 from testkit.helm import Release
-from testkit.processes import Program, spare_port, wait_for
+from testkit.processes import Program, unused_port, wait_for
 from testkit.ray_cluster import Ray
 
 T = TypeVar("T")
@@ -100,14 +100,14 @@ class KubeRayOperator(ExitStack):
         super().__init__()
         self.release = release
         self.pods: dict[str, RayPod] = {}  # By group. A group has at most one.
-        self.dashboard_url = ports.http_url("127.0.0.1", spare_port())
+        self.dashboard_url = ports.http_url("127.0.0.1", unused_port())
         keys = release.one("Secret")
         decoded = {key: base64.b64decode(value).decode() for key, value in keys["data"].items()}
         self.secrets = {keys["metadata"]["name"]: decoded, **other_secrets}
         self._directory = directory
         self._ray = Ray(directory)
         self._serve_ports = _two_consecutive_ports()
-        self._proxy_port = spare_port()
+        self._proxy_port = unused_port()
 
     def start(self, group: str) -> RayPod:
         """Start a Pod of a group, and wait for its startup probe to pass."""
@@ -115,7 +115,7 @@ class KubeRayOperator(ExitStack):
         root = self._directory / secrets.token_hex(4)  # This stands in for the Pod's file system.
         self._mount_volumes(root, container, self.release.pod(group)["volumes"])
         env = self._env(group, root)
-        agent_port = spare_port()
+        agent_port = unused_port()
         spec = self.release.groups[group]
         options = [f"--{key}={value}" for key, value in spec["rayStartParams"].items()]
         options += [f"--labels={key}={value}" for key, value in spec.get("labels", {}).items()]
@@ -213,9 +213,9 @@ class KubeRayOperator(ExitStack):
 
 
 def _two_consecutive_ports() -> tuple[int, int]:
-    first = spare_port()
+    first = unused_port()
     while True:
-        second = spare_port()
+        second = unused_port()
         if second == first + 1:
             return first, second
         first = second

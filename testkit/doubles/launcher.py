@@ -10,16 +10,16 @@ from fma_ray.protocol.revision import WeightsId
 from fma_ray.protocol.routing import Route
 
 
-class PaperLauncher:
+class FakeLauncher:
     """Answers the controller's calls at once, and starts no process."""
 
-    def __init__(self, node, gpus):
+    def __init__(self, node: str, gpus: int) -> None:
         self._inventory = LauncherInventory(
             devices=devices.cpu_slots(gpus, node),
             engines=[],
             exits_so_far=0,
             host_memory_bytes=2**40,
-            node_info=NodeInfo(node, "", True),
+            node_info=NodeInfo(node=node, borrowed=True),
         )
 
     async def inventory(self):

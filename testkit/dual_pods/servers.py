@@ -65,7 +65,7 @@ class InProcessServer:
             devices.cpu_slots(gpus, node),
             address="127.0.0.1",
             env=env,
-            log_folder=self._directory,
+            log_directory=self._directory,
             directory=self._directory,
         )
         self.controller.launchers.expect(set(self.launchers))

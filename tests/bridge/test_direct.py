@@ -30,7 +30,7 @@ def test_a_direct_provider_inherits_nothing_that_the_cluster_added_to_its_reques
     labels = {"app": "x", "runai-gpu-group": "g", names.DUAL: "p"}
     annotations = {names.PATCH: "spec: {hostname: {{.NodeName}}}", "gpu-fraction": "0.5"}
     metadata = {"name": "r", "uid": "u", "labels": labels, "annotations": annotations}
-    step = direct.rendering({"metadata": metadata, "spec": spec})
+    step = direct.dry_run_patch({"metadata": metadata, "spec": spec})
     kept = {"name": names.CONTAINER, "env": container["env"][:1], "envFrom": [], "resources": {}}
     assert step.patch == {"spec": {"hostname": "n"}}
     assert step.template == {

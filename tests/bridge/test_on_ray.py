@@ -43,9 +43,9 @@ async def lease_holder(kube):
 
 
 async def test_a_real_model_survives_killed_actors_and_a_second_ray_cluster(
-    plane, tmp_path, model_folder
+    plane, tmp_path, model_directory
 ):
-    await asyncio.to_thread(model_folder, SMOL)
+    await asyncio.to_thread(model_directory, SMOL)
     manifest = (MANIFESTS / "requester.yaml").read_text().replace("requests: smol", "set: smol")
     (tmp_path / "new").mkdir()
     async with namespace(plane, tmp_path) as kube:

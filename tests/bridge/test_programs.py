@@ -7,7 +7,7 @@ import httpx
 import psutil
 import pytest
 
-from testkit.processes import FMA, ROOT, environment, running, spare_port, wait_for
+from testkit.processes import FMA, ROOT, environment, running, unused_port, wait_for
 
 
 def status_of(port, path, method="GET"):
@@ -16,8 +16,8 @@ def status_of(port, path, method="GET"):
 
 
 def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
-    probes = spare_port()
-    admin = spare_port()
+    probes = unused_port()
+    admin = unused_port()
     (tmp_path / "1").write_text(str(3 * 2**30))  # The NVML double shows this as in use.
     env = {"POD_IP": "127.0.0.1", "PROBES_PORT": str(probes), "SPI_PORT": str(admin)}
     env |= {"PYTHONPATH": f"{ROOT}/testkit/doubles/nvml", "GPU_LEDGER": str(tmp_path)}

@@ -42,7 +42,7 @@ async def test_two_halves_are_awake_on_one_gpu_each_sized_to_its_half(kube, tmp_
     settings = {"engine": ledger.PATH, "fraction_annotations": "cdi"}
     async with in_process_server(kube, tmp_path, kubernetes=settings) as fma:
         env = environment(FMA_NODE_NAME=node, FMA_BORROWED_GPUS="true")
-        launcher = Launcher(fma.config, [gpu], address="127.0.0.1", env=env, log_folder=tmp_path)
+        launcher = Launcher(fma.config, [gpu], address="127.0.0.1", env=env, log_directory=tmp_path)
         fma.add_launcher(node, launcher=launcher)
         await kube.create_config("a")
         limit = {"kai.scheduler/container.inference-server.gpu-memory.portion.limit": "0.75"}

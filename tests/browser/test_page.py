@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from playwright.async_api import expect
 
-from testkit.processes import SMOL, spare_port
+from testkit.processes import SMOL, unused_port
 from testkit.stack import instant, stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
@@ -99,10 +99,10 @@ async def test_engines_that_share_a_device_are_drawn_to_scale_and_apart(page, tm
         assert lower["y"] == pytest.approx(upper["y"] + upper["height"], abs=1)
 
 
-async def test_real_models_answer_with_or_without_a_chat_template(page, tmp_path, model_folder):
+async def test_real_models_answer_with_or_without_a_chat_template(page, tmp_path, model_directory):
     models = {
-        "smol": {"model": model_folder(SMOL), "args": "--max-model-len 48"},
-        "gpt2": model_folder("distilbert/distilgpt2"),
+        "smol": {"model": model_directory(SMOL), "args": "--max-model-len 48"},
+        "gpt2": model_directory("distilbert/distilgpt2"),
     }
     async with stack(tmp_path, models) as server:
         await page.goto(f"{server.http.base_url}/ui")
@@ -174,7 +174,7 @@ async def test_the_page_asks_for_the_admin_key_and_keeps_it_for_the_tab(page, tm
 
 
 async def test_behind_a_prefix_the_page_recovers_when_its_server_is_replaced(page, tmp_path):
-    port = spare_port()
+    port = unused_port()
     async with stack(tmp_path, {"old": instant()}) as server, proxy(server.http, port):
         await page.goto(f"http://127.0.0.1:{port}/team/ui/")
         await button(page, "Wake old").click()
@@ -193,7 +193,7 @@ async def test_a_page_on_another_local_port_may_infer_but_not_administer(tab, tm
         const request = { method: "POST", headers, body: '{"model": "a"}' };
         return fetch(url, request).then((response) => response.headers.get("x-fma-start"), String);
     }"""
-    port = spare_port()
+    port = unused_port()
     async with stack(tmp_path, {"a": instant()}) as server, proxy(server.http, port):
         await tab.goto(f"http://127.0.0.1:{port}/team/health")
         assert await tab.evaluate(call, f"{server.http.base_url}/v1/completions") == "warm"

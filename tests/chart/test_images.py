@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from testkit.distributions import link_requirements
-from testkit.processes import ROOT, environment, running, spare_port, wait_for
+from testkit.processes import ROOT, environment, running, unused_port, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -75,7 +75,7 @@ def test_the_slim_image_runs_both_pod_programs_with_nothing_large(tmp_path):
     make_venv(tmp_path)
     env = run_install_step(tmp_path, "slim")
     assert not list(tmp_path.glob("venv/lib/*/site-packages/ray"))
-    ports = {name: str(spare_port()) for name in ("PROBES_PORT", "SPI_PORT", "PROVIDER_PORT")}
+    ports = {name: str(unused_port()) for name in ("PROBES_PORT", "SPI_PORT", "PROVIDER_PORT")}
     env |= ports | {"POD_IP": "127.0.0.1", "NVIDIA_VISIBLE_DEVICES": "GPU-a"}
     env |= {"PROVIDER_SECRET": str(tmp_path)}
     with (

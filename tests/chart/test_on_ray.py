@@ -17,7 +17,7 @@ from fma_ray.errors import FmaError
 from testkit.control_plane import BIN, CHART
 from testkit.doubles.kuberay import HEAD, SERVE_PORT, KubeRayOperator, poll_slowly
 from testkit.helm import Release
-from testkit.processes import SMOL, alive, environment, running, spare_port
+from testkit.processes import SMOL, alive, environment, running, unused_port
 from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
@@ -99,9 +99,9 @@ class InstalledChart:
 
 
 @pytest.fixture(scope="module")
-def chart(model_folder):
-    model_folder(SMOL)
-    port = spare_port()
+def chart(model_directory):
+    model_directory(SMOL)
+    port = unused_port()
     command = [BIN / "redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     command += ["--requirepass", REDIS_PASSWORD]
     with (

@@ -9,7 +9,7 @@ import pytest
 
 from fma_ray import ports
 from fma_ray.cli.main import COMMAND_NAMES
-from testkit.processes import environment, spare_port
+from testkit.processes import environment, unused_port
 
 SERVER_MODULES = [
     "ray",
@@ -62,7 +62,7 @@ def test_a_bad_config_is_one_line_and_exit_code_1(fma, tmp_path, command):
 
 @pytest.mark.parametrize("command", ["status", "events", "logs a", "wake a", "sleep a", "stop a"])
 def test_a_client_command_loads_no_server_code_and_says_where_it_looked(command):
-    url = ports.http_url("127.0.0.1", spare_port())
+    url = ports.http_url("127.0.0.1", unused_port())
     done = run_without(SERVER_MODULES, RUN_FMA, *command.split(), "--url", url)
     assert done.stderr.startswith(f"No answer from {url}"), done.stderr
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from fma_ray import Client
-from testkit.processes import SMOL, alive, spare_port, wait_for
+from testkit.processes import SMOL, alive, unused_port, wait_for
 from testkit.ray_cluster import Ray
 from testkit.stack import instant
 
@@ -23,9 +23,9 @@ def ray():
             yield cluster
 
 
-def test_two_nodes_serve_and_the_cluster_is_left_as_it_was_found(ray, tmp_path, model_folder):
+def test_two_nodes_serve_and_the_cluster_is_left_as_it_was_found(ray, tmp_path, model_directory):
     (tmp_path / "actors.py").write_text("raise ImportError('the user has an actors.py too')")
-    models = {"smol": model_folder(SMOL), "gpt2": model_folder("distilbert/distilgpt2")}
+    models = {"smol": model_directory(SMOL), "gpt2": model_directory("distilbert/distilgpt2")}
     with ray.serving(tmp_path, {"models": models}) as server, Client(server.url) as admin:
 
         def start_of(model):
@@ -89,7 +89,7 @@ def test_two_workers_that_each_hold_half_of_one_gpu_get_half_a_launcher_each(ray
 
 
 def test_it_runs_beside_a_serve_application_that_is_already_there(ray, tmp_path, request):
-    port = spare_port()
+    port = unused_port()
     theirs = f"""
 from ray import serve
 serve.start(http_options={{"host": "127.0.0.1", "port": {port}}})

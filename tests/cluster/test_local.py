@@ -34,11 +34,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, model_folder):
+def server(tmp_path_factory, model_directory):
     directory = tmp_path_factory.mktemp("local")
     models = {
-        "smol": {"model": model_folder(SMOL), "preload": True, "priority": 1},
-        "gpt2": {"model": model_folder("distilbert/distilgpt2"), "max_wait": "2s"},
+        "smol": {"model": model_directory(SMOL), "preload": True, "priority": 1},
+        "gpt2": {"model": model_directory("distilbert/distilgpt2"), "max_wait": "2s"},
         "a": instant(),
         "[bold]b": instant(),
         "broken": instant(args="--crash-in start"),

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fma_ray.config import Config, ConfigError, from_data, from_mapping, shell_words
-from fma_ray.engines.vllm import arity, driver
+from fma_ray.engines.vllm import driver, flag_table
 from testkit.processes import VLLM_PYTHON, environment
 from tests.test_parsers import seeded
 
@@ -218,9 +218,9 @@ def test_the_table_of_flags_is_that_of_vllms_own_parser():
     for names, nargs in json.loads(output.splitlines()[-1]):
         long_name = next(name for name in names if name.startswith("--"))
         for name in names:
-            if name == long_name or name in arity.VALUE_COUNTS:
+            if name == long_name or name in flag_table.VALUE_COUNTS:
                 value_counts[name] = counts_by_nargs[nargs]
             if not name.startswith("--"):
                 long_names[name] = long_name
-    assert value_counts == arity.VALUE_COUNTS
-    assert long_names == arity.LONG_NAMES
+    assert value_counts == flag_table.VALUE_COUNTS
+    assert long_names == flag_table.LONG_NAMES

@@ -55,7 +55,7 @@ def test_a_reserve_that_was_written_out_stays():
 def test_an_inference_server_config_keeps_its_revision(name):
     manifests = yaml.safe_load_all((RELEASED / name).read_text())
     [config] = [manifest for manifest in manifests if manifest["kind"] == "InferenceServerConfig"]
-    launchers = {config["spec"].get("launcherConfigName"): configs.Launcher()}
+    launchers = {config["spec"].get("launcherConfigName"): configs.ParsedLauncherConfig()}
     assert configs.parse(config, launchers, "auto", ()).model.revision == MEANINGS[name]
 
 

@@ -7,7 +7,7 @@ from fma_ray.config import Config
 from fma_ray.controller.record import ControllerRecord
 from fma_ray.protocol.launcher import FileInspection, ModelCheckResult, NodeInfo
 from fma_ray.protocol.revision import WeightsId
-from testkit.doubles.launcher import PaperLauncher
+from testkit.doubles.launcher import FakeLauncher
 from testkit.stack import eventually
 
 
@@ -25,7 +25,7 @@ async def until(condition):
     return await eventually(check, timeout_s=10)
 
 
-class FakeLauncher(PaperLauncher):
+class FakeLauncher(FakeLauncher):
     """A launcher with one device of its own, which accepts every model and can be made to hang."""
 
     def __init__(self, node="node"):

@@ -11,7 +11,7 @@ from fma_ray import status
 from fma_ray.errors import HTTP_STATUS
 from fma_ray.gateway import admin
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
-from fma_ray.simulation.summary import Summary
+from fma_ray.simulation.summary import SimulationSummary
 from testkit.processes import ROOT
 from tests.docs.cli import COMMANDS
 from tests.docs.pages import code_spans
@@ -41,7 +41,7 @@ def routes():
 def json_fields():
     classes = [value for value in vars(status).values() if isinstance(value, type)]
     models = [model for model in classes if BaseModel in model.__mro__[1:]]
-    return [field for model in (*models, Summary) for field in model.model_fields]
+    return [field for model in (*models, SimulationSummary) for field in model.model_fields]
 
 
 def error_codes():

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from fma_ray.engines.machine import NodeHardware
-from fma_ray.engines.registry import TORCH, VLLM, driver_for
+from fma_ray.engines.driver_registry import TORCH, VLLM, driver_for
+from fma_ray.engines.node_hardware import NodeHardware
 
 GIB = 2**30
 CPU = NodeHardware(

@@ -5,13 +5,7 @@ import asyncio
 import httpx
 
 from fma_ray import asgi
-from fma_ray.engines.gate import (
-    GATE_DRAIN_PATH,
-    GATE_LOAD_PATH,
-    GATE_OPEN_PATH,
-    Gate,
-    Secrets,
-)
+from fma_ray.engines.gate import GATE_DRAIN_PATH, GATE_LOAD_PATH, GATE_OPEN_PATH, Gate, GateSecrets
 from fma_ray.protocol.engine_http import SECRET_HEADER, TICKET_HEADER
 
 NEVER_S = 600  # A deadline that no test reaches.
@@ -37,7 +31,7 @@ class GateCaller:
     """A new gate in front of `engine`, with the calls that a launcher and a gateway make to it."""
 
     def __init__(self, engine=answer_at_once):
-        gate = Gate(engine, Secrets(inference="inference", control="control"))
+        gate = Gate(engine, GateSecrets(inference="inference", control="control"))
         self._http = httpx.AsyncClient(
             transport=httpx.ASGITransport(gate), base_url="http://engine"
         )

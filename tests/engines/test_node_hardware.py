@@ -14,4 +14,4 @@ def test_a_containers_cpu_quota_limits_the_cores(tmp_path):
 
 
 def test_a_directory_in_memory_has_no_room_for_disk_images():
-    assert node.free_disk_bytes(node.image_folder({"XDG_CACHE_HOME": "/dev/shm/new"})) == 0
+    assert node.free_disk_bytes(node.image_directory({"XDG_CACHE_HOME": "/dev/shm/new"})) == 0

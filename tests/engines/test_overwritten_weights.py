@@ -28,9 +28,9 @@ async def greedy_text(s):
     ],
     ids=["torch", "torch at level 2", "vllm at level 2", "vllm with no image"],
 )
-async def test_overwriting_the_file_changes_no_output(tmp_path, model_folder, model):
+async def test_overwriting_the_file_changes_no_output(tmp_path, model_directory, model):
     # This model's file is in float32, so an engine could compute directly from a mapping of it.
-    directory = shutil.copytree(model_folder("distilbert/distilgpt2"), tmp_path / "model")
+    directory = shutil.copytree(model_directory("distilbert/distilgpt2"), tmp_path / "model")
     weights_file = directory / "model.safetensors"
     async with stack(
         tmp_path,

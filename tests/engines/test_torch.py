@@ -25,13 +25,13 @@ PROMPT = "The quick brown fox"
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def s(tmp_path_factory, model_folder):
+async def s(tmp_path_factory, model_directory):
     models = {
-        "smol": {"model": model_folder(SMOL)},
-        "bfloat16": {"model": model_folder(SMOL), "args": "--dtype bfloat16", "sleep_level": 2},
-        "gpt2": {"model": model_folder(GPT2)},
-        "embed": {"model": model_folder("sentence-transformers/all-MiniLM-L6-v2")},
-        "bad-flag": {"model": model_folder(GPT2), "args": "--quantization awq"},
+        "smol": {"model": model_directory(SMOL)},
+        "bfloat16": {"model": model_directory(SMOL), "args": "--dtype bfloat16", "sleep_level": 2},
+        "gpt2": {"model": model_directory(GPT2)},
+        "embed": {"model": model_directory("sentence-transformers/all-MiniLM-L6-v2")},
+        "bad-flag": {"model": model_directory(GPT2), "args": "--quantization awq"},
     }
     models = {name: model | {"engine": "torch"} for name, model in models.items()}
     directory = tmp_path_factory.mktemp("torch")
@@ -83,13 +83,13 @@ async def test_a_level_2_sleep_frees_the_weights_and_changes_no_output(s, comple
 
 
 async def test_greedy_text_and_usage_are_what_transformers_gives_after_a_sleep(
-    s, client, model_folder
+    s, client, model_directory
 ):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(model_folder(GPT2))
+    tokenizer = AutoTokenizer.from_pretrained(model_directory(GPT2))
     inputs = tokenizer(PROMPT, return_tensors="pt")
-    network = AutoModelForCausalLM.from_pretrained(model_folder(GPT2))
+    network = AutoModelForCausalLM.from_pretrained(model_directory(GPT2))
     tokens = network.generate(**inputs, max_new_tokens=16, do_sample=False)[0]
     await s.controller.admin.wake("gpt2")
     await s.controller.admin.sleep("gpt2")

@@ -41,20 +41,20 @@ WORKER = "VLLM::Worker"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, model_folder, vllm_python):
-    smol = model_folder(SMOL)
-    gpt2 = model_folder(GPT2)
+def server(tmp_path_factory, model_directory, vllm_python):
+    smol = model_directory(SMOL)
+    gpt2 = model_directory(GPT2)
     models = {
         "smol": {"model": smol, "args": FLOAT32, "aliases": ["small"]},
         "no-drain": {"model": gpt2, "args": FLOAT32, "drain_timeout": 0},
         "stock": {"model": gpt2, "args": f"{FLOAT32} {STOCK_WORKER}", "sleep_level": 2},
         "gpt2": {"model": gpt2, "args": f"{FLOAT32} {LOG_ITERATIONS}", "sleep_level": 2},
         "embed": {
-            "model": model_folder("sentence-transformers/all-MiniLM-L6-v2"),
+            "model": model_directory("sentence-transformers/all-MiniLM-L6-v2"),
             "env": {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1"},  # This gives its worker its own process.
             "hang_timeout": 4,
         },
-        "whisper": {"model": model_folder("openai/whisper-tiny"), "start_timeout": "2m"},
+        "whisper": {"model": model_directory("openai/whisper-tiny"), "start_timeout": "2m"},
         "bad-flag": {"model": smol, "args": "--no-such-flag"},
         "too-large": {"model": smol, "args": "--max-model-len 512 --num-gpu-blocks-override 1"},
     }
@@ -133,7 +133,7 @@ def greedy_tokens_by_transformers(directory, prompt, tokens):
     [("smol", SMOL, "host"), ("gpt2", GPT2, "disk"), ("stock", GPT2, None)],
 )
 def test_log_probabilities_equal_those_of_transformers_before_and_after_sleeps(
-    client, admin, model_folder, model, source, tier
+    client, admin, model_directory, model, source, tier
 ):
     prompt = list(range(1000, 1020))
 
@@ -151,7 +151,7 @@ def test_log_probabilities_equal_those_of_transformers_before_and_after_sleeps(
     admin.stop(model)  # The first output has to come from an engine that has never slept.
     tokens, logprobs = greedy_tokens()
     expected_tokens, expected_logprobs = greedy_tokens_by_transformers(
-        model_folder(source), prompt, tokens
+        model_directory(source), prompt, tokens
     )
     assert tokens == expected_tokens
     assert logprobs == pytest.approx(expected_logprobs, abs=1e-3)

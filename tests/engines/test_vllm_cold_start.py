@@ -8,9 +8,11 @@ pytestmark = pytest.mark.slow
 
 
 async def test_with_forking_off_it_starts_cold_and_still_has_a_weight_image(
-    tmp_path, model_folder, vllm_python
+    tmp_path, model_directory, vllm_python
 ):
-    models = {"gpt2": {"model": model_folder("distilbert/distilgpt2"), "args": "--dtype float32"}}
+    models = {
+        "gpt2": {"model": model_directory("distilbert/distilgpt2"), "args": "--dtype float32"}
+    }
     engines = {"vllm": {"python": vllm_python, "fork": False}}
     async with stack(tmp_path, models, engines=engines) as s:
         assert await s.controller.admin.wake("gpt2") == "cold"

@@ -66,8 +66,8 @@ def test_the_gpu_worker_copies_out_only_what_changes_and_restores_every_byte(vll
     }
 
 
-def test_the_patches_for_a_gpu_fit_the_installed_vllm(vllm_python, model_folder, tmp_path):
-    config = json.loads(Path(model_folder(SMOL), "config.json").read_text())
+def test_the_patches_for_a_gpu_fit_the_installed_vllm(vllm_python, model_directory, tmp_path):
+    config = json.loads(Path(model_directory(SMOL), "config.json").read_text())
     for name, changes in {"base": {}, "tuned": {}, "other": {"rope_theta": 5.0}}.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(config | changes))

@@ -153,8 +153,8 @@ async def test_a_crash_loop_backs_off_and_says_why(s):
 
 async def test_a_flood_of_output_is_bounded_and_a_full_disk_stops_nothing(s):
     assert (await s.ask("b", print="x" * 10**5, times=400)).status_code == 200
-    current_file = s.folder / f"fma-b-{(await s.engines())['b'].id}.log"
-    files = s.folder.glob(f"{current_file.name}*")
+    current_file = s.directory / f"fma-b-{(await s.engines())['b'].id}.log"
+    files = s.directory.glob(f"{current_file.name}*")
     assert 8 * MIB < sum(path.stat().st_size for path in files) < 17 * MIB
     assert len(await s.log("b")) < MIB
 
@@ -175,7 +175,7 @@ async def test_secrets_that_an_engine_prints_are_in_no_log_error_or_status(s):
     log = await s.log("secretive")
     assert "settings: ['***', '***', '***']" in log
     status = (await s.http.get("/fma/v1/status")).text
-    files = [path.read_text() for path in s.folder.glob("fma-secretive-*")]
+    files = [path.read_text() for path in s.directory.glob("fma-secretive-*")]
     descendants = filter(alive, psutil.Process().children(recursive=True))
     command_lines = [" ".join(process.cmdline()) for process in descendants]
     shown = "".join([log, status, *files, *command_lines])

@@ -6,8 +6,7 @@ import pytest
 from aiohttp import ClientSession, web
 from aiohttp.test_utils import RawTestServer
 
-from fma_ray.gateway.proxy.response_streamer import RequestOutcome, ResponseStreamer
-from fma_ray.protocol.request_metrics import OUTCOMES
+from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
 
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 
@@ -78,7 +77,3 @@ async def test_a_broken_stream_ends_with_an_event_that_its_client_raises(path, s
     streamer, sent = await streamed([], path)
     await streamer.end_broken_response()
     assert sent[-1]["body"].lstrip().startswith(start)
-
-
-def test_the_controller_exports_every_outcome():
-    assert tuple(RequestOutcome) == OUTCOMES

@@ -8,7 +8,7 @@ import os
 import pytest
 
 from fma_ray import devices
-from fma_ray.engines import registry
+from fma_ray.engines import driver_registry
 from testkit.doubles import ledger
 from testkit.doubles.nvml import pynvml
 from testkit.stack import instant, stack
@@ -56,7 +56,7 @@ def nvml(tmp_path, monkeypatch):
 def gpu_stack(nvml, tmp_path, monkeypatch):
     """Return a function that opens a stack whose engines hold memory on the double's GPUs."""
     driver = ledger.LedgerDriver(ledger.PATH, ledger.PATH)
-    monkeypatch.setitem(registry.BUILT_IN, ledger.PATH, driver)
+    monkeypatch.setitem(driver_registry.BUILT_IN, ledger.PATH, driver)
 
     def open_stack(names="ab", *, gpus=("0",), portion=1.0, budgets=None, **model_fields):
         models = dict.fromkeys(names, instant(engine=ledger.PATH, **model_fields))

@@ -31,7 +31,7 @@ async def launcher(tmp_path):
         [SLOT],
         address="127.0.0.1",
         env=environment(),
-        log_folder=tmp_path,
+        log_directory=tmp_path,
         notes=["GPU 1 is lost."],
     )
     yield launcher

@@ -12,7 +12,7 @@ from fma_ray.config import ModelConfig
 from fma_ray.config.schema import Budgets
 from fma_ray.devices import GpuMemoryUsage
 from fma_ray.engines.base import EngineSpec
-from fma_ray.engines.registry import VLLM
+from fma_ray.engines.driver_registry import VLLM
 from fma_ray.launcher.memory.sizing import KvCacheSizer
 from fma_ray.protocol.shares import Device
 from testkit.processes import VLLM_PYTHON

@@ -3,18 +3,23 @@
 import pytest
 
 from fma_ray.config import from_data
-from fma_ray.simulation.simulator import Hardware
+from fma_ray.simulation.simulator import SimulatedHardware
 from fma_ray.simulation.study import fewest_gpus, simulate
 from fma_ray.simulation.summary import summarise
-from fma_ray.simulation.workload import Request, synthetic
+from fma_ray.simulation.workload import SimulatedRequest, synthetic
 
 # While the first request to `a` runs, from 1 s to 11 s, one arrives for `b` and two more for `a`.
-REQUESTS = [Request(0, "a", 10), Request(2, "b", 1), Request(4, "a", 1), Request(7, "a", 9)]
+REQUESTS = [
+    SimulatedRequest(0, "a", 10),
+    SimulatedRequest(2, "b", 1),
+    SimulatedRequest(4, "a", 1),
+    SimulatedRequest(7, "a", 9),
+]
 
 
 def run(requests, gpus=1, **fields):
     models = {name: {"model": name, "preload": True, **fields} for name in "ab"}
-    return simulate(from_data({"models": models}), Hardware(gpus=gpus), requests)
+    return simulate(from_data({"models": models}), SimulatedHardware(gpus=gpus), requests)
 
 
 def test_a_busy_engine_gets_its_time_slice_and_drains_before_the_switch():
@@ -36,7 +41,7 @@ def test_with_room_for_both_models_each_wakes_only_once(options):
 
 
 def test_refusals_and_cut_offs_are_counted():
-    requests = [*REQUESTS, Request(6.5, "b", 1)]
+    requests = [*REQUESTS, SimulatedRequest(6.5, "b", 1)]
     summary = summarise(run(requests, max_queue=1, drain_timeout=2), 1)
     assert (summary.requests, summary.served, summary.refused, summary.cut_off) == (5, 4, 1, 1)
 
@@ -47,14 +52,16 @@ def test_a_seed_gives_the_same_run_and_another_seed_does_not():
 
 
 def test_a_gap_of_months_takes_no_time_to_simulate():
-    result = run([*REQUESTS, Request(3e7, "b", 1)])
+    result = run([*REQUESTS, SimulatedRequest(3e7, "b", 1)])
     assert result.served[-1].wait_s == 2
 
 
 def test_the_search_doubles_and_bisects_to_the_fewest_gpus():
     config = from_data({"models": {name: {"model": name, "preload": True} for name in "abcdef"}})
-    requests = [Request(at_s=0, model=name, duration_s=10) for name in "abc"]
+    requests = [SimulatedRequest(at_s=0, model=name, duration_s=10) for name in "abc"]
     tried = []
-    gpus, result = fewest_gpus(config, Hardware(gpus=1), requests, 3, lambda n, _: tried.append(n))
+    gpus, result = fewest_gpus(
+        config, SimulatedHardware(gpus=1), requests, 3, lambda n, _: tried.append(n)
+    )
     assert (gpus, tried) == (3, [1, 2, 4, 3])
     assert summarise(result, gpus).wait_max_s <= 3

@@ -8,7 +8,7 @@ import pytest
 from fma_ray.config import from_data
 from fma_ray.errors import FmaError
 from fma_ray.simulation import study, trace
-from fma_ray.simulation.simulator import Hardware
+from fma_ray.simulation.simulator import SimulatedHardware
 
 CLEAN = "time,model,duration\n0,a,1.5\n2.25,b,20\n60,a,3\n"
 EXPECTED = [(0, "a", 1.5), (2.25, "b", 20), (60, "a", 3)]
@@ -161,6 +161,8 @@ def test_a_long_trace_takes_memory_of_the_order_of_its_size(tmp_path):
 
     config = from_data({"models": {"some/model-8b": "m"}})
     sample = requests[:4000]  # That is enough to outweigh what the interpreter's free lists hold.
-    result, peak_bytes = with_peak_bytes(lambda: study.simulate(config, Hardware(gpus=1), sample))
+    result, peak_bytes = with_peak_bytes(
+        lambda: study.simulate(config, SimulatedHardware(gpus=1), sample)
+    )
     assert len(result.served) == len(sample)
     assert peak_bytes < 3 * len(sample) * row_bytes

@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Self
 
 from fma_ray.cli_flags import flag_value
-from fma_ray.config import Config, ConfigError, ModelConfig, changes
+from fma_ray.config import Config, ConfigError, ModelConfig, diff
 from fma_ray.protocol.launcher import FileInspection, ModelCheck, ModelCheckResult
 from fma_ray.protocol.revision import WeightsId
 from fma_ray.status import Change, ChangeKind
@@ -34,7 +34,7 @@ class Proposal:
             old=old,
             new=old.model_copy(update={"models": requested.models}),
             served_weights=served_weights,
-            edited=frozenset(_with_new_revisions(changes.between(old, requested))),
+            edited=frozenset(_with_new_revisions(diff.between(old, requested))),
         )
 
     @property
@@ -163,7 +163,7 @@ def decide(
     if problems or fit_problems:
         raise refusal([*problems, *fit_problems])
     renewed = proposal.edited | findings.weight_changes.keys()
-    planned = changes.between(proposal.old, proposal.new, findings.weight_changes)
+    planned = diff.between(proposal.old, proposal.new, findings.weight_changes)
     for change in planned:
         if change.model in renewed and not checked:
             change.details.append("not checked, because there is no launcher yet")

@@ -18,7 +18,7 @@ from fma_ray.controller.model_set import model_name
 from fma_ray.controller.observability.counters import Counters, FailedStep
 from fma_ray.controller.observability.status_builder import ShownState, engine_state
 from fma_ray.protocol.bridge import Duality
-from fma_ray.protocol.request_metrics import BUCKETS_S, OUTCOMES, Counts, Histograms
+from fma_ray.protocol.request_metrics import BUCKETS_S, Counts, Histograms, RequestOutcome
 from fma_ray.scheduling import ModelView
 from fma_ray.scheduling.actions import EVICTION_BUDGETS
 
@@ -53,7 +53,7 @@ class MetricsCollector(Collector):
             "Inference requests that have ended.",
             ["model", "outcome"],
             self._counters.requests,
-            OUTCOMES,
+            RequestOutcome,
         )
         yield _histogram(
             "fma_time_to_first_token_seconds",

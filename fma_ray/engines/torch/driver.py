@@ -7,7 +7,7 @@ from fma_ray.cli_flags import flag_value
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.cpu_defaults import dtype_args, thread_env
 from fma_ray.engines.driver import INFO_PATH, EngineClient, EngineDriver, EngineInfo
-from fma_ray.engines.machine import NodeHardware
+from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.model_files import checkpoint
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from fma_ray.engines.base import EngineServer, EngineSpec
-from fma_ray.engines.gate import Secrets
+from fma_ray.engines.gate import GateSecrets
 from fma_ray.engines.torch.flags import parse_args
 from fma_ray.model_files import hub, validation
 
@@ -46,7 +46,7 @@ class TorchServer(EngineServer):
         parse_args(args)
 
     @classmethod
-    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
+    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: GateSecrets) -> None:
         from fma_ray.engines.torch.engine import TorchEngine
 
         TorchEngine._serve(spec, listener, secrets)

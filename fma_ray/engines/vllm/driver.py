@@ -22,7 +22,7 @@ from fma_ray.engines.driver import (
     EngineInfo,
     RequestedShare,
 )
-from fma_ray.engines.machine import NodeHardware
+from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.engines.vllm import flags
 from fma_ray.errors import FmaError
 from fma_ray.model_files import checkpoint
@@ -100,7 +100,7 @@ class VllmDriver(EngineDriver):
     def check_args(self, args: Sequence[str]) -> None:
         owned = sorted(name for name in set(map(flag_name, args)) if flags.is_owned(name))
         if owned:
-            raise ValueError(flags.why_owned(owned))
+            raise ValueError(flags.owned_flags_error(owned))
         fraction = flag_value(args, flags.MEMORY_FLAG)
         if fraction is not None and not _FRACTION_ABOVE_ZERO.fullmatch(fraction):
             raise ValueError(f"should give {flags.MEMORY_FLAG} a number above 0 and at most 1")
@@ -108,7 +108,7 @@ class VllmDriver(EngineDriver):
     def requested_share(self, args: Sequence[str]) -> RequestedShare:
         fraction = Fraction(flag_value(args, flags.MEMORY_FLAG) or 1)
         return RequestedShare(
-            devices=flags.devices_named(args), fraction=fraction if fraction < 1 else None
+            devices=flags.parallel_device_count(args), fraction=fraction if fraction < 1 else None
         )
 
     def weight_bytes(self, directory: Path, args: Sequence[str]) -> int:
@@ -136,7 +136,7 @@ class VllmDriver(EngineDriver):
             return _COMMON_ENV | ({} if _has_nvcc(env) else _NO_NVCC_ENV)
         # vLLM gives its worker a process of its own in order to bind it to a NUMA node, and keeps
         # a core free to poll it. Where there is nothing to bind, the engine core runs the model.
-        needs_binding = hardware.numa_nodes > 1 or (flags.devices_named(args) or 1) > 1
+        needs_binding = hardware.numa_nodes > 1 or (flags.parallel_device_count(args) or 1) > 1
         if needs_binding or _THREAD_BINDING_VARIABLES & env.keys():
             return _COMMON_ENV | CPU_ENV
         no_worker_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

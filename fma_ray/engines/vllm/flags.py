@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fma_ray.cli_flags import flag_name, flag_value
-from fma_ray.engines.vllm import arity
+from fma_ray.engines.vllm import flag_table
 
 MEMORY_FLAG = "--gpu-memory-utilization"
 CACHE_SIZE_FLAG = "--kv-cache-memory-bytes"
@@ -84,9 +84,9 @@ class Flag:
     def name(self) -> str:
         """The flag's full long name, as vLLM's parser would resolve it."""
         name = self.written.partition(".")[0].replace("_", "-")
-        if name in arity.VALUE_COUNTS or not name.startswith("--"):
-            return arity.LONG_NAMES.get(name, name)
-        candidates = [known for known in arity.VALUE_COUNTS if known.startswith(name)]
+        if name in flag_table.VALUE_COUNTS or not name.startswith("--"):
+            return flag_table.LONG_NAMES.get(name, name)
+        candidates = [known for known in flag_table.VALUE_COUNTS if known.startswith(name)]
         return candidates[0] if len(candidates) == 1 else name
 
     @property
@@ -99,7 +99,7 @@ class Flag:
         if sets_json_field or self.written == "-O":
             return 1, 1
         positive_name = self.name.replace("--no-", "--", 1)
-        fewest, most = arity.VALUE_COUNTS.get(positive_name, (0, math.inf))
+        fewest, most = flag_table.VALUE_COUNTS.get(positive_name, (0, math.inf))
         return fewest, min(most, 1) if self.is_joined else most
 
 
@@ -117,7 +117,7 @@ def parse(args: Sequence[str]) -> tuple[list[str], list[Flag]]:
     return leading_words, flags
 
 
-def spelled_out(args: Sequence[str]) -> list[str]:
+def expand_abbreviations(args: Sequence[str]) -> list[str]:
     """Return `args` with full names for the abbreviated flags that fma-ray reads.
 
     For example, `--tensor-parallel` becomes `--tensor-parallel-size`.
@@ -131,7 +131,7 @@ def spelled_out(args: Sequence[str]) -> list[str]:
     return words
 
 
-def spreading(flags: Sequence[Flag]) -> str | None:
+def multi_node_flag(flags: Sequence[Flag]) -> str | None:
     """Return the name of a flag that would make the engine use other nodes or Ray, if any does."""
     values = {flag.name: "".join(flag.values) for flag in flags}
     # An engine stays on its node if all of its data-parallel ranks are local ones.
@@ -148,7 +148,7 @@ def is_owned(flag: str) -> bool:
     return len(flag) > len("--") and any(owned.startswith(flag) for owned in OWNED_FLAGS)
 
 
-def why_owned(names: Sequence[str]) -> str:
+def owned_flags_error(names: Sequence[str]) -> str:
     """Return the error text for `args` that hold these owned flags, with what to do instead."""
     full_names = [Flag(name).name for name in names]
     advice = [OWNED_ADVICE[name] for name in full_names if name in OWNED_ADVICE]
@@ -156,7 +156,7 @@ def why_owned(names: Sequence[str]) -> str:
     return ". ".join([refusal, *dict.fromkeys(advice)])
 
 
-def devices_named(args: Sequence[str]) -> int | None:
+def parallel_device_count(args: Sequence[str]) -> int | None:
     """Return how many GPUs the parallel sizes in `args` need, or None if `args` sets none.
 
     Raise ValueError if one of the sizes is not valid.

@@ -19,7 +19,7 @@ from fma_ray.engines.weights.gpu import GpuWeights
 _IMAGE_TAG = "fma_image"
 
 
-class Worker(ImageWorkerMixin, StockWorker):  # type: ignore[misc]
+class GpuImageWorker(ImageWorkerMixin, StockWorker):  # type: ignore[misc]
     """A GPU worker that wakes from its weight image, so that a sleep need not copy the weights."""
 
     def load_model(self, **options: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from fma_ray import asgi
 from fma_ray.engines.driver import INFO_PATH, STORE_PATH
-from fma_ray.engines.gate import Gate, Secrets
+from fma_ray.engines.gate import Gate, GateSecrets
 from fma_ray.engines.vllm import patches
 
 _CORE_CHECK_INTERVAL_S = 1.0
@@ -25,7 +25,7 @@ class VllmGate(Gate):
     sets the two class attributes before it starts vLLM.
     """
 
-    secrets: Secrets
+    secrets: GateSecrets
     why_stock_worker: str | None  # None if the engine has one of fma-ray's worker classes.
 
     def __init__(self, app: asgi.App) -> None:

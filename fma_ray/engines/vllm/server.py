@@ -16,7 +16,7 @@ from typing import Any
 
 from fma_ray.cli_flags import flag_value
 from fma_ray.engines.base import EngineServer, EngineSpec
-from fma_ray.engines.gate import Secrets
+from fma_ray.engines.gate import GateSecrets
 from fma_ray.engines.vllm import flags, patches
 from fma_ray.engines.vllm.middleware import VllmGate
 from fma_ray.errors import FmaError
@@ -26,7 +26,7 @@ ENTRY_MODULE = "vllm.entrypoints.launchers.api_server.entry"
 # The import path of fma-ray's worker class for each kind of device, as --worker-cls takes it.
 WORKER_CLASSES = {
     "cpu": "fma_ray.engines.vllm.cpu_worker.CpuImageWorker",
-    "cuda": "fma_ray.engines.vllm.gpu_worker.Worker",
+    "cuda": "fma_ray.engines.vllm.gpu_worker.GpuImageWorker",
 }
 # The modules that the API server, the engine core and a worker would import only as they start.
 _PRELOADED_MODULES = (
@@ -102,7 +102,7 @@ class VllmServer(EngineServer):
             raise FmaError("engine_start_failed", message) from None
 
     @classmethod
-    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: Secrets) -> None:
+    def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: GateSecrets) -> None:
         VllmGate.secrets = secrets
         VllmGate.why_stock_worker = _why_stock_worker(spec)
         host, port = listener.getsockname()[:2]
@@ -127,7 +127,7 @@ def command_line(spec: EngineSpec, host: str, port: int) -> list[str]:
     words += ["--model", spec.model, "--served-model-name", *spec.names]
     words += ["--host", host, "--port", str(port), "--disable-uvicorn-access-log"]
     words += ["--middleware", f"{VllmGate.__module__}.{VllmGate.__name__}"]
-    if spec.device_count > 1 and flags.devices_named(spec.args) is None:
+    if spec.device_count > 1 and flags.parallel_device_count(spec.args) is None:
         words += [flags.TENSOR_PARALLEL_FLAG, str(spec.device_count)]
     if spec.memory_fraction is not None:
         requested_fraction = float(flag_value(spec.args, flags.MEMORY_FLAG) or 1)

@@ -8,9 +8,10 @@ from fma_ray.gateway import model_field
 from fma_ray.gateway.body_limits import BodyBudget, BodyReader
 from fma_ray.gateway.heartbeat import Heartbeat
 from fma_ray.gateway.proxy import token_ids
-from fma_ray.gateway.proxy.response_streamer import RequestOutcome, ResponseStreamer, outcome_of
+from fma_ray.gateway.proxy.response_streamer import ResponseStreamer, outcome_of
 from fma_ray.gateway.proxy.reverse_proxy import ReverseProxy
 from fma_ray.gateway.route_cache import RouteCache
+from fma_ray.protocol.request_metrics import RequestOutcome
 
 # The time to the first token is recorded only for these outcomes, so that errors do not skew it.
 _TIMED_OUTCOMES = (RequestOutcome.OK, RequestOutcome.CANCELLED)

@@ -1,13 +1,13 @@
 """The response streamer sends an engine's response to the client, and records how that went."""
 
 import time
-from enum import StrEnum
 
 import aiohttp
 
 from fma_ray import asgi, engine_proxy
 from fma_ray.gateway.proxy.stream_errors import ErrorScanner
 from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.request_metrics import RequestOutcome
 
 # Serve adds the last three headers itself.
 _NOT_RETURNED = {
@@ -18,16 +18,6 @@ _CORS_PREFIX = b"access-control-"
 # These headers tell caches and reverse proxies, such as nginx, not to buffer a stream.
 _UNBUFFERED = {b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
 _DONE_EVENT = b"data: [DONE]\n\n"
-
-
-class RequestOutcome(StrEnum):
-    """How a request ended, as the `outcome` label of the request metrics gives it."""
-
-    OK = "ok"
-    REJECTED = "rejected"
-    QUEUE_FULL = "queue_full"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
 
 
 def outcome_of(status: int) -> RequestOutcome:

@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from fma_ray.engines.base import EngineServer, EngineSpec
-from fma_ray.engines.gate import Secrets
+from fma_ray.engines.gate import GateSecrets
 from fma_ray.errors import FmaError
 from fma_ray.model_files import hub
 
@@ -90,10 +90,10 @@ def serve(
 ) -> None:
     """Load the model and serve on `listener`, until the launcher ends this process."""
     with _exit_on_fma_error():
-        _import_server(engine)._serve(EngineSpec(**spec), listener, Secrets(**secrets))
+        _import_server(engine)._serve(EngineSpec(**spec), listener, GateSecrets(**secrets))
 
 
-def own_error(log: str) -> str | None:
+def reported_error(log: str) -> str | None:
     """Return the message of the FmaError that ended an entry point, if its log has one.
 
     The launcher calls this. The result is only the error's first line, which any client may see.

@@ -71,4 +71,6 @@ def _check_job(checks: Mapping[str, ModelCheck], runtime: RuntimeSpec) -> Job:
         name: asdict(check) | {"config": check.config.model_dump(include={"model", "args"})}
         for name, check in checks.items()
     }
-    return Job("fma_ray.engines.jobs:check", {"engine": runtime.import_path, "models": models})
+    return Job(
+        "fma_ray.engines.entry_points:check", {"engine": runtime.import_path, "models": models}
+    )
