@@ -64,7 +64,7 @@ class ControllerActor:
 
     async def close(self) -> None:
         """End every engine."""
-        if self._bridge:  # It goes first, so that it hands its requesters on and deletes none.
+        if self._bridge:  # It goes first, or it would see the engines end and delete requesters.
             with suppress(FmaError, TimeoutError):
                 await asyncio.wait_for(self._bridge.close(), _BRIDGE_HANDOVER_TIMEOUT_S)
         await self._tasks.cancel()

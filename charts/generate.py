@@ -11,6 +11,7 @@ from typing import Any
 from fma_ray.cluster.serve_env import fast_path_env
 from fma_ray.config import json_schema
 from fma_ray.config.schema import OWNED_ENV
+from fma_ray.engines.driver_registry import BUILT_IN
 from fma_ray.engines.vllm.flags import OWNED_FLAGS
 
 Schema = dict[str, Any]
@@ -57,7 +58,7 @@ DURATION = number_or_string(
     rf"{NUMBER}|({NUMBER} *(ms|s|m|h) *)+", minimum=0, maximum=7 * 24 * 3600
 )
 ORIGIN = string_matching(r"\*|[A-Za-z][\w+.-]*://(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]+)?/?")
-ENGINE = string_matching(r"auto|vllm|torch|[A-Za-z_]\w*([.:][A-Za-z_]\w*)+")
+ENGINE = string_matching("|".join(["auto", *BUILT_IN, r"[A-Za-z_]\w*([.:][A-Za-z_]\w*)+"]))
 # The config checks these in validators, which its own JSON Schema does not show. With them here,
 # Helm refuses a bad value before anything is installed.
 EXTRA_CONSTRAINTS: dict[str, Schema] = {

@@ -23,7 +23,7 @@ def policies(config: Config) -> dict[str, ModelPolicy]:
 def policy(model: ModelConfig, budgets: Budgets) -> ModelPolicy:
     """Return the policy of one model. A model's key reaches the scheduler through this."""
     return ModelPolicy(
-        revision=model.revision,
+        revision=model.settings_digest,
         share=model.share,
         min_replicas=model.replicas.min,
         max_replicas=model.replicas.max,

@@ -25,7 +25,7 @@ class DeclaredModel(ModelConfig):
     )
 
     @property
-    def revision(self) -> str:
+    def settings_digest(self) -> str:
         """A digest of the settings that neither a running engine nor its provider can change."""
         provider = (self.port, sorted(self.labels.items()), sorted(self.annotations.items()))
-        return digest((super().revision, provider))
+        return digest((super().settings_digest, provider))

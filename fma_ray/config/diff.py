@@ -28,7 +28,9 @@ def between(old: Config, new: Config, new_weights: Mapping[str, str] = {}) -> li
         if name in new_weights:
             details.append(new_weights[name])
         if details:
-            must_restart = name in new_weights or old.models[name].revision != model.revision
+            must_restart = (
+                name in new_weights or old.models[name].settings_digest != model.settings_digest
+            )
             kind = ChangeKind.REPLACE if must_restart else ChangeKind.UPDATE
             changes.append(Change(model=name, kind=kind, details=details))
     for name in old.models:

@@ -15,6 +15,7 @@ from fma_ray.config import shell_words, vllm_args
 from fma_ray.config.model_source import parse_model_source
 from fma_ray.config.variables import Variables, quoted
 from fma_ray.config.yaml_document import KeyPath, dotted
+from fma_ray.engines.driver_registry import BUILT_IN
 from fma_ray.engines.vllm import flags
 
 # YAML gives one of these keys the value None when all the lines below it are commented out. It
@@ -24,8 +25,7 @@ _KEYS_THAT_MAY_BE_EMPTY = {
     "launchers",
     "autoscaling",
     "engines",
-    "vllm",
-    "torch",
+    *BUILT_IN,
     "replicas",
     "env",
     "args",

@@ -1,6 +1,6 @@
 """Every key of the config file, with one class for each section. `Config` is the whole file.
 
-docs/configuration.md describes the keys for users, and this package's docstring says how to add
+docs/configuration.md describes the keys for users, and docs/contributing.md says how to add
 one. The classes' names and docstrings also appear in configs/schema.json.
 """
 
@@ -152,7 +152,7 @@ class ModelConfig(_Section):
         return share_of(self.gpu, driver_for(self.engine).requested_share(self.args))
 
     @property
-    def revision(self) -> str:
+    def settings_digest(self) -> str:
         """A digest of the settings that a running engine cannot change.
 
         An engine is restarted when this changes, so it must keep its value across releases.
@@ -275,7 +275,7 @@ class Kubernetes(_Section):
     kubeconfig: values.Text | None = None
     # The engine for every InferenceServerConfig.
     engine: values.EngineName = "auto"
-    # Whether a requester's wake waits until its GPUs hold no more memory than sleepers explain.
+    # Whether a requester's wake waits until its GPUs use at most 4 GiB for each allowed sleeper.
     check_gpu_memory: bool = False
     # The form in which provider Pods are annotated with their fraction of a GPU.
     fraction_annotations: values.FractionAnnotations = "off"

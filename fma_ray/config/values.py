@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 from fma_ray.cli_flags import flag_name
 from fma_ray.config import shell_words
 from fma_ray.config.shares import parse_share
+from fma_ray.engines.driver_registry import BUILT_IN
 from fma_ray.units import parse_bytes, parse_percent, parse_seconds
 
 _WEEK_S = 7 * 24 * 3600
@@ -31,9 +32,10 @@ def _check_model_name(name: str) -> str:
 
 
 def _check_engine_name(engine: str) -> str:
-    if not re.fullmatch(r"auto|vllm|torch|(?!\d)\w+([.:](?!\d)\w+)+", engine):
+    names = ("auto", *BUILT_IN)
+    if engine not in names and not re.fullmatch(r"(?!\d)\w+([.:](?!\d)\w+)+", engine):
         raise ValueError(
-            "should be auto, vllm, torch, or an import path such as my_package.engines:MyEngine"
+            f"should be {', '.join(names)}, or an import path such as my_package.engines:MyEngine"
         )
     return engine
 

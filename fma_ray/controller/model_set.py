@@ -39,7 +39,7 @@ class ModelSet:
     """All known models. If the config and the bridge use the same name, the config wins."""
 
     config: Config
-    generations: Mapping[str, str] = field(default_factory=dict)  # See Revision.generation.
+    apply_ids: Mapping[str, str] = field(default_factory=dict)  # See Revision.apply_id.
     declared: dict[str, DeclaredModel] = field(default_factory=dict)  # From the bridge.
     external: Mapping[str, ModelPolicy] = field(default_factory=dict)  # Run by provider Pods.
     trials: Mapping[str, Revision] = field(default_factory=dict)  # By `trial_name`.
@@ -55,7 +55,7 @@ class ModelSet:
     def revisions(self) -> dict[str, Revision]:
         """The revisions that launchers run, trials included, by the scheduler's names for them."""
         served = {
-            name: Revision(name=name, config=model, generation=self.generations.get(name, ""))
+            name: Revision(name=name, config=model, apply_id=self.apply_ids.get(name, ""))
             for name, model in self.models.items()
         }
         return {**served, **self.trials}

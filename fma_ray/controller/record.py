@@ -60,7 +60,7 @@ class ControllerRecord(BaseModel):
     declared: dict[str, DeclaredModel]  # The models from the bridge.
     claims: list[StoredReservation]  # The reservations that are bound to a launcher's engine.
     # These two are by the names of the config's models. Only final weights are stored.
-    generations: dict[str, str] = {}
+    apply_ids: dict[str, str] = {}
     weights: dict[str, WeightsId] = {}
 
     @classmethod

@@ -39,7 +39,7 @@ class ModelRegistry:
         self._writer = RecordWriter(store, lambda: self._record(self.current), tasks)
         self._reservations = record.reservations()
         self.current = ModelSet(
-            config=record.config, declared=record.declared, generations=record.generations
+            config=record.config, declared=record.declared, apply_ids=record.apply_ids
         )
         self.weights = RevisionWeights(on_final=self._writer.save_soon)
         for name, weights in record.weights.items():
@@ -56,12 +56,12 @@ class ModelRegistry:
         self._switch_to(replace(self.current, trials=trials, lowered_min=lowered_min))
         self._tasks.spawn(self._configure_launchers())
 
-    async def commit(self, config: Config, generations: Mapping[str, str]) -> None:
+    async def commit(self, config: Config, apply_ids: Mapping[str, str]) -> None:
         """Save an applied config, and then serve it with the engines of the trials."""
 
         def committed() -> ModelSet:
             return replace(
-                self.current, config=config, generations=generations, trials={}, lowered_min={}
+                self.current, config=config, apply_ids=apply_ids, trials={}, lowered_min={}
             )
 
         await self._writer.save_now(lambda: self._record(committed()))
@@ -105,6 +105,6 @@ class ModelRegistry:
             config=models.config,
             declared=models.declared,
             claims=[StoredReservation.of(reservation) for reservation in self._reservations],
-            generations=dict(models.generations),
+            apply_ids=dict(models.apply_ids),
             weights={name: weights for name, weights in final.items() if weights},
         )

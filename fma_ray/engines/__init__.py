@@ -6,8 +6,9 @@ Each kind of engine has two halves, which run in different processes:
   checked. It validates flags, chooses default flags and variables, explains a failed start from its
   log, and tells a running engine over HTTP to sleep and wake. It never imports torch or vLLM.
 - The *server* (`EngineServer`, in base.py) runs in the processes that the launcher starts through
-  `fma_ray.engines.entry_points`. It preloads modules in the zygote, downloads weights, loads the model and
-  answers requests. It may run under another interpreter, such as that of vLLM's own environment.
+  `fma_ray.engines.entry_points`. It preloads modules in the zygote, downloads weights, loads the
+  model and answers requests. It may run under another interpreter, such as that of vLLM's own
+  environment.
 
 Every server stands behind a *gate* (gate.py): ASGI middleware in the engine's process that checks
 a secret, counts the requests in flight, and refuses requests while the engine is not awake. The
@@ -19,12 +20,5 @@ they sleep, both keep their weights in a weight image, with the code in `weights
 To add a kind outside this repository, subclass `fma_ray.Engine` and put its import path in a
 model's `engine`, as docs/engines.md shows. It gets the plain `EngineDriver`.
 
-To add a built-in kind:
-
-1. Write its server. Subclass `Engine` if you write the ASGI application yourself, as `torch/` does.
-   Subclass `EngineServer` if the engine brings its own HTTP server, as `vllm/` does.
-2. Subclass `EngineDriver`, give it the kind's name and the server's import path, and override what
-   differs from the default.
-3. Add the driver to `BUILT_IN` in `fma_ray.engines.driver_registry`, and a field with the kind's name to
-   the config's `engines` section in `fma_ray.config.schema`.
+docs/contributing.md says how to add a built-in kind.
 """

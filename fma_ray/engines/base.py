@@ -63,8 +63,8 @@ class EngineServer(ABC):
     """The half of an engine kind that runs in the zygote, the download and the engine's process.
 
     A server answers inference requests, and vLLM's routes for sleep mode, behind a gate. The
-    members that begin with an underscore are called by `fma_ray.engines.entry_points`. They have the
-    underscore because `Engine` inherits them, and they are not part of its public interface.
+    members that begin with an underscore are called by `fma_ray.engines.entry_points`. They have
+    the underscore because `Engine` inherits them, and they are not part of its public interface.
     """
 
     _needs_config = False  # Whether the server can load only a model that has a config.json.

@@ -76,7 +76,7 @@ class Gate:
         self._is_open = False
         self._tickets_seen = 0  # Since the gate last opened.
         self._tickets_issued = 0  # A closed gate admits tickets until it has seen this many.
-        self._direct_requests = 0  # All the requests that have ever arrived without a ticket.
+        self._unticketed_requests = 0  # All the requests that have ever arrived without a ticket.
         # The id of each request in flight, oldest first, by the timeout that can cut it off.
         self._in_flight: dict[asyncio.Timeout, bytes] = {}
         self._in_flight_writer = InFlightWriter.from_env()
@@ -135,7 +135,7 @@ class Gate:
             self._tickets_seen += 1
             self._ticket_arrived.set()
         else:
-            self._direct_requests += 1
+            self._unticketed_requests += 1
         request_id = asgi.header(headers, _REQUEST_HEADER)
         self._in_flight[cut_off] = request_id
         self._in_flight_writer.write(len(self._in_flight), request_id)
@@ -207,7 +207,7 @@ class Gate:
         return {
             "in_flight": len(self._in_flight),
             "tickets": self._tickets_seen,
-            "direct": self._direct_requests,
+            "unticketed": self._unticketed_requests,
             "changes": self._load_version.current,
         }
 

@@ -110,7 +110,7 @@ async def _on_unknown_path(request: Request, _: Exception) -> Response:
 async def _on_wrong_method(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     assert error.headers
-    allowed = error.headers["Allow"]
+    allowed = ", ".join(sorted(error.headers["Allow"].split(", ")))  # Starlette joins a set.
     message = f"{_path_of(request)[:200]} does not take {request.method}. It takes {allowed}."
     response = error_response(FmaError("method_not_allowed", message))
     response.headers["allow"] = allowed

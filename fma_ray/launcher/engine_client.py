@@ -29,7 +29,7 @@ class GateCounts:
 
     in_flight: int
     tickets: int
-    direct: int
+    unticketed: int
     changes: int  # It rises whenever a request begins or ends.
 
 

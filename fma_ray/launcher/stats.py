@@ -83,7 +83,7 @@ class StatsFeed:
             self._latest(engine_id),
             in_flight=counts.in_flight,
             tickets=counts.tickets,
-            direct=counts.direct,
+            unticketed=counts.unticketed,
         )
         self._changed_at[engine_id] = self._version.increment()
 

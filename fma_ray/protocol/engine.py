@@ -54,7 +54,7 @@ class EngineStats:
     engine: str
     in_flight: int = 0
     tickets: int = 0  # Requests admitted by the controller that have arrived since the gate opened.
-    direct: int = 0  # All the requests that have ever arrived without a ticket.
+    unticketed: int = 0  # All the requests that have ever arrived without a ticket.
     memory: SleeperMemory | None = None
 
 

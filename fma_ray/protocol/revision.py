@@ -16,11 +16,11 @@ class Revision:
     name: str
     config: "ModelConfig"
     # Set by the apply that made it, so that new weights under the same settings get a new id.
-    generation: str = ""
+    apply_id: str = ""
 
     @property
     def id(self) -> str:
-        return "-".join(filter(None, (self.config.revision, self.generation)))
+        return "-".join(filter(None, (self.config.settings_digest, self.apply_id)))
 
     @property
     def key(self) -> RevisionKey:

@@ -97,7 +97,7 @@ class DeviceCapacity:
 
 @dataclass(frozen=True)
 class DeviceGroup:
-    """A launcher's devices of one kind. No engine can have more than one group."""
+    """A launcher's devices of one kind. An engine's devices all come from one group."""
 
     capacity: DeviceCapacity
     count: int

@@ -87,8 +87,8 @@ class _SimulatedEngine:
     devices: tuple[str, ...]
     awake_since_s: float | None = None
     running: set[int] = field(default_factory=set)  # The indices of its requests in flight.
-    tickets: int = 0  # This and `direct` count requests as in EngineStats.
-    direct: int = 0
+    tickets: int = 0  # This and `unticketed` count requests as in EngineStats.
+    unticketed: int = 0
 
 
 class Simulator:
@@ -174,7 +174,7 @@ class Simulator:
         if engine_ids := self._routes.get(model):
             replicas = (self._engines[engine_id] for engine_id in engine_ids)
             engine = least_loaded(replicas, lambda replica: len(replica.running))
-            engine.direct += 1
+            engine.unticketed += 1
             self._serve(index, engine, StartKind.AWAKE)
         else:
             self._send(events.ModelRequested(waiter=str(index), model=model))
@@ -200,7 +200,7 @@ class Simulator:
             engine=engine.id,
             in_flight=len(engine.running),
             tickets=engine.tickets,
-            direct=engine.direct,
+            unticketed=engine.unticketed,
         )
         self._send(stats)
 

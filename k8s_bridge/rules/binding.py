@@ -50,8 +50,8 @@ class _Needs:
 def decide(view: ClusterView, requester: Object) -> Decision:
     """Return the next steps towards binding a requester, or towards letting it end."""
     if objects.is_ending(requester):
-        unpin = steps.remove_finalizer(requester, names.REQUESTER_FINALIZER)
-        return Decision([*unpin, *_let_stub_exit(view, requester)])
+        remove_finalizer = steps.remove_finalizer(requester, names.REQUESTER_FINALIZER)
+        return Decision([*remove_finalizer, *_let_stub_exit(view, requester)])
     is_cordoned = at(view.nodes.get(objects.node_of(requester)), "spec", "unschedulable")
     was_bound = names.DUAL in objects.labels(requester)  # A requester is never bound twice.
     if is_cordoned or was_bound:

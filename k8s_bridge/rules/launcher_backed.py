@@ -56,7 +56,7 @@ def new_pod(
     config = view.configs.get(model)
     if config and config.model:
         served = ServedConfig(
-            revision=config.model.revision,
+            revision=config.model.settings_digest,
             port=config.model.port,
             labels=config.model.labels,
             annotations=config.model.annotations,
@@ -80,7 +80,7 @@ def is_outdated(view: ClusterView, provider: Object) -> bool:
     config = view.configs.get(objects.annotations(provider).get(names.MODEL, ""))
     if not (config and config.model):
         return True
-    return config.model.revision != ServedConfig.of(provider).revision
+    return config.model.settings_digest != ServedConfig.of(provider).revision
 
 
 def sync_secret(provider: Object, engine: ObservedEngine | None) -> list[PutSecret]:

@@ -19,6 +19,8 @@ class LedgerDriver(EngineDriver):
 
 
 class LedgerEngine(InstantEngine):
+    """Records its GPU memory in $GPU_LEDGER as it starts, sleeps and wakes."""
+
     def __init__(self, spec):
         super().__init__(spec)
         if (disturbance := Path(os.environ["GPU_LEDGER"], "disturb")).exists():

@@ -12,6 +12,8 @@ from fma_ray.cli_flags import flag_value
 
 
 class ReaderEngine(Engine):
+    """Reads its weights once, and answers every request with them."""
+
     def __init__(self, spec):
         super().__init__(spec)
         self.weights = Path(spec.model, "model.safetensors").read_text()

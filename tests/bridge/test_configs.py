@@ -63,7 +63,10 @@ def test_a_config_that_is_invalid_names_the_field(server, error):
 
 @pytest.mark.parametrize("change", [{"port": 1}, {"labels": {"a": "b"}}, {"env_vars": {"A": "b"}}])
 def test_any_change_to_the_server_config_makes_a_new_revision(change):
-    assert parse(options="m").model.revision != parse(options="m", **change).model.revision
+    assert (
+        parse(options="m").model.settings_digest
+        != parse(options="m", **change).model.settings_digest
+    )
 
 
 @pytest.mark.parametrize("env", [True, [1], [{"name": {"a": 1}}], [{"value": None}]])

@@ -38,7 +38,9 @@ def assert_same_meaning(config, name):
     assert (
         without_new_keys(config.model_dump(mode="json"), released["config"]) == released["config"]
     )
-    assert {key: model.revision for key, model in config.models.items()} == released["revisions"]
+    assert {key: model.settings_digest for key, model in config.models.items()} == released[
+        "revisions"
+    ]
 
 
 @pytest.mark.parametrize("name", released_files("configs"))
@@ -56,7 +58,7 @@ def test_an_inference_server_config_keeps_its_revision(name):
     manifests = yaml.safe_load_all((RELEASED / name).read_text())
     [config] = [manifest for manifest in manifests if manifest["kind"] == "InferenceServerConfig"]
     launchers = {config["spec"].get("launcherConfigName"): configs.ParsedLauncherConfig()}
-    assert configs.parse(config, launchers, "auto", ()).model.revision == MEANINGS[name]
+    assert configs.parse(config, launchers, "auto", ()).model.settings_digest == MEANINGS[name]
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ def load(name):
 
 def test_a_version_1_record_loads_whole_and_keeps_its_revisions():
     record = load("v1.json")
-    assert record.config.models["a"].revision == "298606a41ce425b1"
+    assert record.config.models["a"].settings_digest == "298606a41ce425b1"
     assert record.config.budgets.reserve(24 * 2**30) == 0.1
     assert record.reservations()[0].fraction == Fraction(1, 4)
     assert ControllerRecord.model_validate_json(record.model_dump_json()) == record
@@ -26,7 +26,7 @@ def test_a_version_1_record_keeps_the_bridges_models_and_reservations():
     record = load("v1_bridge.json")
     declared = record.declared["k"]
     assert (declared.launcher_config, declared.launcher_config_limit) == ("small", 4)
-    assert declared.revision == "6c05874dfaf747cf"
+    assert declared.settings_digest == "6c05874dfaf747cf"
     assert record.reservations()[1] == ReservationRequested(
         reservation="uid-2",
         model="direct-abc",
@@ -47,4 +47,6 @@ def test_the_bridges_models_and_reservations_are_written_back_under_the_same_key
     )
     written = json.loads(rebuilt.model_dump_json())
     assert (written["declared"], written["claims"]) == (stored["declared"], stored["claims"])
-    assert ControllerRecord.model_validate(written).declared["k"].revision == "6c05874dfaf747cf"
+    assert (
+        ControllerRecord.model_validate(written).declared["k"].settings_digest == "6c05874dfaf747cf"
+    )

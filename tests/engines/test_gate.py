@@ -91,7 +91,7 @@ async def test_the_load_poll_reports_a_new_request_and_then_at_once_that_the_eng
     poll = asyncio.create_task(gate.control(GATE_LOAD_PATH, after=0, hold_s=0))
     request = asyncio.create_task(gate.infer(ticket=True))
     busy = await poll
-    assert (busy["in_flight"], busy["tickets"], busy["direct"]) == (1, 1, 0)
+    assert (busy["in_flight"], busy["tickets"], busy["unticketed"]) == (1, 1, 0)
 
     poll = asyncio.create_task(gate.control(GATE_LOAD_PATH, after=busy["changes"], hold_s=NEVER_S))
     request.cancel()

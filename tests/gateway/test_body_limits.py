@@ -9,7 +9,7 @@ import pytest
 import pytest_asyncio
 
 from fma_ray.gateway import body_limits
-from testkit.http import raw_request
+from testkit.raw_http import raw_request
 from testkit.stack import eventually, instant, stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]

@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from k8s_bridge import names
 from k8s_bridge.programs.provider import Provider
-from testkit.http import CONTROL_SPELLINGS, raw_status
+from testkit.raw_http import CONTROL_SPELLINGS, raw_status
 from testkit.stack import instant, stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]

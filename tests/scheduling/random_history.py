@@ -57,7 +57,7 @@ class ModelledEngine:
     residue_bytes: int = 0
     in_flight: int = 0
     tickets: int = 0
-    direct: int = 0
+    unticketed: int = 0
 
     def image(self, tier):
         """Return its image in `tier`. One model's engines have equal weights, and share that."""
@@ -445,8 +445,8 @@ class RandomHistory(CheckedCluster):
     def change_load(self, key, by):
         engine = self.engines[key]
         engine.in_flight += by
-        engine.direct += max(0, by)
-        stats = EngineStats(key, engine.in_flight, engine.tickets, engine.direct)
+        engine.unticketed += max(0, by)
+        stats = EngineStats(key, engine.in_flight, engine.tickets, engine.unticketed)
         if engine.asleep:  # The scheduler hears of the sleep next, so the checks wait for that.
             self.handle(stats)
         else:

@@ -50,7 +50,7 @@ class World:
         self.memory = {}  # By engine, what it held when it was discovered.
         self._tickets = Counter()
         self._manual_waiters = set()
-        self._direct_requests = {}
+        self._unticketed_requests = {}
         self.send(events.ModelsConfigured(self.policies))
         self.join("main", "n", *devices or [""], **hardware)
         self.at_boot = self.send(events.InitialSyncDone())
@@ -133,13 +133,15 @@ class World:
         return self.send(events.EngineExited(engine, error))
 
     def set_load(self, engine, in_flight, arrivals=0):
-        """Report the engine's stats, after `arrivals` direct requests and all admitted ones."""
-        if engine not in self._direct_requests:  # Arrivals count from an engine's first stats.
-            self._direct_requests[engine] = 0
+        """Report the engine's stats, after `arrivals` unticketed requests and all others."""
+        if engine not in self._unticketed_requests:  # Arrivals count from an engine's first stats.
+            self._unticketed_requests[engine] = 0
             self.send(EngineStats(engine))
-        self._direct_requests[engine] += arrivals
-        tickets, direct = self._tickets[engine], self._direct_requests[engine]
-        return self.send(EngineStats(engine, in_flight=in_flight, tickets=tickets, direct=direct))
+        self._unticketed_requests[engine] += arrivals
+        tickets, unticketed = self._tickets[engine], self._unticketed_requests[engine]
+        return self.send(
+            EngineStats(engine, in_flight=in_flight, tickets=tickets, unticketed=unticketed)
+        )
 
     def why_waiting(self, model):
         return self.queries.model(model).why_waiting

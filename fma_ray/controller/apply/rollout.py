@@ -102,7 +102,7 @@ class _Rollout:
         if not plan.changes:
             return []
         revisions = {
-            name: Revision(name=name, config=new.models[name], generation=secrets.token_hex(3))
+            name: Revision(name=name, config=new.models[name], apply_id=secrets.token_hex(3))
             for name in plan.new_revisions
         }
         try:
@@ -123,14 +123,14 @@ class _Rollout:
         registry = self._context.registry
         # The registry has meanwhile dropped the weights of any revision that needed no trial.
         self._set_weights(plan, revisions)
-        generations = {
-            name: generation
-            for name, generation in registry.current.generations.items()
+        apply_ids = {
+            name: apply_id
+            for name, apply_id in registry.current.apply_ids.items()
             if name in plan.config.models
         }
-        generations |= {name: revision.generation for name, revision in revisions.items()}
+        apply_ids |= {name: revision.apply_id for name, revision in revisions.items()}
         try:
-            await registry.commit(plan.config, generations)
+            await registry.commit(plan.config, apply_ids)
         except BaseException:
             self.trials.roll_back()
             raise

@@ -81,6 +81,6 @@ class RoutingService(RoutingApi):
         return self._context.registry.current.config.cors_origins
 
     def _on_dead_gateway(self, gateway: str) -> None:
-        """Cancel the gateway's queued requests. Only one that had just stalled sees the message."""
+        """Cancel the gateway's queued requests. Clients see the message only if it was not dead."""
         why = "The gateway stalled, and the request lost its place in the queue. Send it again."
         self._open_calls.cancel_all_from(gateway, why)

@@ -12,60 +12,61 @@ from typing import Self
 from weakref import WeakValueDictionary
 
 # A resent request has the new engine to itself for this long, unless it ends sooner.
-_TRIAL_S = 2.0
-# When there are many requests, their trials are shortened to fit in this time.
-_ALL_TRIALS_S = 5.0
+_ISOLATION_S = 2.0
+# When there are many requests, their isolations are shortened to fit in this time.
+_ALL_ISOLATIONS_S = 5.0
 
 
 @dataclass(kw_only=True)
 class _Crash:
     # The engine that crashed, and any that crashed when one of its requests was resent.
     dead_engines: set[str]
-    # One event for each interrupted request, in order. It is set when the request's trial is over.
-    trials_over: list[asyncio.Event] = field(default_factory=list)
+    # One event for each interrupted request, in order. It is set when the request's isolation is
+    # over.
+    isolations_over: list[asyncio.Event] = field(default_factory=list)
 
 
 class InterruptedRequest:
     """A request that was in flight when its engine died.
 
-    Its trial is the time for which it has the next engine to itself. Leaving the `with` block ends
-    the trial, so that the requests behind it never wait for one that is over.
+    Its isolation is the time for which it has the next engine to itself. Leaving the `with` block
+    ends the isolation, so that the requests behind it never wait for one that is over.
     """
 
     def __init__(self, crash: _Crash) -> None:
         self._crash = crash
-        self._earlier_trials = list(crash.trials_over)
-        self._trial_over = asyncio.Event()
-        crash.trials_over.append(self._trial_over)
+        self._earlier_isolations = list(crash.isolations_over)
+        self._isolation_over = asyncio.Event()
+        crash.isolations_over.append(self._isolation_over)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._trial_over.set()
+        self._isolation_over.set()
 
     async def wait_for_earlier_requests(self) -> None:
-        """Wait until each request that was interrupted before this one has had its trial."""
-        for trial_over in self._earlier_trials:
-            await trial_over.wait()
+        """Wait until each request that was interrupted before this one has run in isolation."""
+        for isolation_over in self._earlier_isolations:
+            await isolation_over.wait()
 
     async def wait_for_another_cause(self) -> bool:
-        """Wait for all other trials, and return whether one of them crashed an engine.
+        """Wait for all other isolations, and return whether one of them crashed an engine.
 
-        The blamed request calls this in place of having a trial of its own.
+        The blamed request calls this in place of having an isolation of its own.
         """
-        self._trial_over.set()
-        for trial_over in self._crash.trials_over:
-            await trial_over.wait()
+        self._isolation_over.set()
+        for isolation_over in self._crash.isolations_over:
+            await isolation_over.wait()
         return len(self._crash.dead_engines) > 1
 
     def is_known_dead(self, engine: str) -> bool:
         return engine in self._crash.dead_engines
 
     def mark_resent(self) -> None:
-        """Start the timer that ends this request's trial."""
-        trial_s = min(_TRIAL_S, _ALL_TRIALS_S / len(self._crash.trials_over))
-        asyncio.get_running_loop().call_later(trial_s, self._trial_over.set)
+        """Start the timer that ends this request's isolation."""
+        isolation_s = min(_ISOLATION_S, _ALL_ISOLATIONS_S / len(self._crash.isolations_over))
+        asyncio.get_running_loop().call_later(isolation_s, self._isolation_over.set)
 
     def record_crash(self, engine: str) -> None:
         """Record that the engine to which this request was resent has died too."""

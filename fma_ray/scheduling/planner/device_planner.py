@@ -1,4 +1,4 @@
-"""The second stage of planning: decides what is preempted, evicted, woken and started.
+"""The last step of planning. It decides what is preempted, evicted, woken and started.
 
 It goes through the queues of some portions and returns a `DevicePlan`, without changing the state.
 An engine is preempted in `_DevicePlanner._preempt`, by the rules in `policy/preemption.py`.
@@ -57,7 +57,7 @@ class _DevicePlanner:
         self._builder = PlanBuilder(limits, now_s)
         self._plan = self._builder.plan
         self._promised_bytes: dict[DevicePortion, int] = defaultdict(int)
-        # The promises to the activations that wait for no victim.
+        # The memory promised to activations that wait for no victim.
         self._entering_bytes: dict[DevicePortion, int] = defaultdict(int)
         self._first_in_queue: dict[DevicePortion, PendingActivation] = {}
         self._deferred_starts: list[PendingActivation] = []
@@ -84,8 +84,8 @@ class _DevicePlanner:
             for activation in portion.activations
         }
         portion = self._portions[0]
-        # Once a lone portion is all promised, an ordinary wake can only wait. It then takes a
-        # shortcut, so that a long queue costs little.
+        # With one portion, once earlier activations have been promised all of its memory, an
+        # ordinary wake can only wait. It then takes a shortcut, so that a long queue costs little.
         why_full = ""
         for activation in sorted(positions, key=positions.__getitem__):
             if why_full and _is_ordinary_wake(activation):
@@ -145,7 +145,7 @@ class _DevicePlanner:
     def _fits_while_they_leave(
         self, activation: PendingActivation, victims: list[EngineRecord]
     ) -> bool:
-        """Return whether the victims leave for others anyway, and it fits beside them meanwhile."""
+        """Return whether others have already preempted its victims, and it fits beside them."""
         return self._builder.decided.issuperset(victims) and all(
             portion.free_bytes >= activation.share_bytes + self._entering_bytes[portion]
             for portion in activation.portions

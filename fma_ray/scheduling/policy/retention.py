@@ -20,7 +20,7 @@ class _RetentionScore(NamedTuple):
 def least_worth_keeping(
     sleepers: list[EngineRecord], size: Callable[[EngineRecord], int], now_s: float
 ) -> EngineRecord:
-    """Return the sleeper that saves the least for its `size`, which measures what is short.
+    """Return the sleeper that saves the least for its `size`, its use of the exceeded budget.
 
     One that is to be stopped anyway goes first. One that is about to be woken goes last.
     """

@@ -1,7 +1,7 @@
 """Chooses the tier of each engine's weight image: host memory if that has room, or the disk.
 
-A request never waits for images to change places. An engine that sleeps for the first time takes
-the room that there is. Images move later, while their engines are idle, so that the most used
+A first sleep never waits for two images to swap tiers. An engine that sleeps for the first time
+takes the room that there is. Images move later, while their engines sleep, so that the most used
 end up in host memory.
 """
 
@@ -85,13 +85,13 @@ def rebalance(node: NodeRecord, now_s: float) -> ImageMove | None:
     ]
     if not wanted_in_host:
         return None
-    movable = movable_to_disk(filter(_is_idle, engines), now_s)
+    movable = movable_to_disk(filter(_is_unwanted_sleeper, engines), now_s)
     least_used = min(movable, key=lambda engine: _requests(engine, now_s), default=None)
     room_bytes = node.host_budget_bytes * (1 - _HEADROOM)
     for engine in sorted(wanted_in_host, key=lambda engine: -_requests(engine, now_s)):
         image = expected_image(engine, Tier.HOST)
         lacking_bytes = node.host_bytes_with([SleeperMemory(image=image)]) - room_bytes
-        may_move = _is_idle(engine) and now_s >= engine.moved_at_s + _SETTLE_S
+        may_move = _is_unwanted_sleeper(engine) and now_s >= engine.moved_at_s + _SETTLE_S
         if lacking_bytes <= 0:  # Even if it may not move yet, the room is kept for it.
             reason = "host_memory has room for its weights"
             return ImageMove(engine, image, reason) if may_move else None
@@ -121,7 +121,7 @@ def _disk_has_room(node: NodeRecord, image: WeightImage, now_s: float) -> bool:
     return node.has_disk_for([SleeperMemory(image=image)], now_s)
 
 
-def _is_idle(engine: EngineRecord) -> bool:
+def _is_unwanted_sleeper(engine: EngineRecord) -> bool:
     is_wanted = engine.model.activation or engine.reservation
     return engine.state is EngineState.ASLEEP and not (engine.terminating or is_wanted)
 

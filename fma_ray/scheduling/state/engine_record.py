@@ -72,10 +72,10 @@ class EngineRecord:
     # Its requests
     tickets: int = 0  # The requests that have been admitted to it since its gate opened.
     last_ticket_s: float = -math.inf
-    stats_at_s: float = 0.0  # When the stats came that hold the next three.
+    stats_at_s: float = 0.0  # When the three fields below were last reported.
     in_flight: int = 0
     tickets_arrived: int = 0
-    direct_requests: int | None = 0  # It is None until an adopted engine's first stats.
+    unticketed_requests: int | None = 0  # It is None until an adopted engine's first stats.
 
     def __post_init__(self) -> None:
         self.share_bytes = self.portions[0].capacity.share_bytes(self.share)

@@ -160,7 +160,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             since_s=now_s,
             used_at_s=now_s,
             stats_at_s=now_s,
-            direct_requests=None,
+            unticketed_requests=None,
         )
         self._add(engine)
         slept = found.has_slept or found.state is EngineState.ASLEEP
@@ -169,7 +169,11 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
 
     def record_stats(self, engine: EngineRecord, stats: EngineStats) -> None:
         now_s, history = self._changes.now_s, engine.model.history
-        arrived = 0 if engine.direct_requests is None else stats.direct - engine.direct_requests
+        arrived = (
+            0
+            if engine.unticketed_requests is None
+            else stats.unticketed - engine.unticketed_requests
+        )
         history.requests.increase(arrived, now_s)
         history.request_seconds.increase(engine.in_flight * (now_s - engine.stats_at_s), now_s)
         if arrived or engine.in_flight or stats.in_flight:
@@ -177,7 +181,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         engine.stats_at_s = now_s
         engine.in_flight = stats.in_flight
         engine.tickets_arrived = stats.tickets
-        engine.direct_requests = stats.direct
+        engine.unticketed_requests = stats.unticketed
         self._changes.mark(engine)
 
     def record_ready(self, engine: EngineRecord, start: StartKind) -> None:
