@@ -67,8 +67,8 @@ class ControllerActor:
         if self._bridge:  # It goes first, or it would see the engines end and delete requesters.
             with suppress(FmaError, TimeoutError):
                 await asyncio.wait_for(self._bridge.close(), _BRIDGE_HANDOVER_TIMEOUT_S)
-        await self._tasks.cancel()
         await self._controller.close()
+        await self._tasks.cancel()
 
     def __repr__(self) -> str:
         return "fma-ray controller"

@@ -140,7 +140,7 @@ def start_serve_without_proxy(host: str, env: dict[str, str]) -> None:
     that a slow client has not read.
     """
     from ray import serve
-    from ray.serve._private import controller, proxy_state
+    from ray.serve._private import api, controller, default_impl, proxy_state
 
     class ServeController(controller.ServeController):
         """Serve's controller, changed so that it finds no node to put a proxy on."""
@@ -150,7 +150,13 @@ def start_serve_without_proxy(host: str, env: dict[str, str]) -> None:
             manager._get_target_nodes = lambda *_: []
             await super().__init__(**options)
 
-    with patch.object(controller, "ServeController", ServeController):
+    def actor_class(**options: Any) -> Any:
+        # This patch has to end before Ray pickles the class. Otherwise Ray copies the base class
+        # too, with the settings of this process in place of `env`.
+        with patch.object(controller, "ServeController", ServeController):
+            return default_impl.get_controller_impl(**options)
+
+    with patch.object(api, "get_controller_impl", actor_class):
         serve.start(
             http_options={"host": host},
             controller_options={"runtime_env": {"env_vars": env}} if env else None,

@@ -165,8 +165,8 @@ class Controller:
         # A launcher reports once its operations have ended, and the longest of those is a start.
         models = (REMOVED_MODEL, *self.registry.current.models.values())
         await self.launchers.wait_for_all(max(model.start_timeout for model in models))
+        self._synced.set()  # First, so that no long poll hangs if the scheduler raises.
         self._handle(events.InitialSyncDone())
-        self._synced.set()
 
     def _on_models(self, promoted: Mapping[str, str]) -> None:
         """Pass a change of the registry on to the gateways, the counters and the scheduler."""

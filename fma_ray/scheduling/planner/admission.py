@@ -39,11 +39,7 @@ def reject_or_await_device(state: ClusterState, model: ModelRecord) -> None:
     gpu_would_help = error.code == "no_device" and unmet_demand.fraction_of_new_gpu(state, model)
     room = model.policy.max_queue if gpu_would_help else 0
     state.waiters.await_device(model)
-    for waiter_id, waiter in list(model.device_waiters.items()):
-        if room and now_s < waiter.device_deadline_s:
-            room -= 1
-        else:
-            state.waiters.reject(waiter_id, error)
+    state.waiters.trim_device_waiters(model, room, error)
 
 
 def resubmit_device_waiters(state: ClusterState, model: ModelRecord) -> None:

@@ -33,9 +33,10 @@ def review(state: ClusterState, model: ModelRecord) -> float:
     if model.device_waiters:
         _retry_device_waiters(state, model)
     wants_engine = _update_activation(state, model)
+    if model.device_waiters:
+        review_at_s = min(review_at_s, model.device_deadline_s)
     if wants_engine or has_unplaced_reservation or model.device_waiters:
-        deadlines_s = (waiter.device_deadline_s for waiter in model.device_waiters.values())
-        return min(review_at_s, state.now_s + RECONSIDER_S, *deadlines_s)
+        return min(review_at_s, state.now_s + RECONSIDER_S)
     return review_at_s
 
 

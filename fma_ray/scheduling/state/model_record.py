@@ -44,6 +44,7 @@ class ModelRecord:
     # Who wants it. Waiters are keyed by their ids, oldest first.
     waiters: dict[str, Waiter] = field(default_factory=dict)
     device_waiters: dict[str, Waiter] = field(default_factory=dict)  # They wait for a new GPU.
+    device_deadline_s: float = math.inf  # None of those has an earlier deadline than this.
     reservations: dict[str, Reservation] = field(default_factory=dict)
     activation: PendingActivation | None = None
     no_place_at_s: float = -math.inf  # When its requests last found no device that could take it.

@@ -1,5 +1,6 @@
 """The requests and commands that wait. Each is answered exactly once, unless it is cancelled."""
 
+import math
 from collections.abc import Iterable
 
 from fma_ray.errors import FmaError
@@ -68,9 +69,24 @@ class WaiterTable:
     def await_device(self, model: ModelRecord) -> None:
         """Take the model's requests out of its queue, to wait until there is a device for it."""
         if model.waiters:
+            first_s = min(waiter.device_deadline_s for waiter in model.waiters.values())
+            model.device_deadline_s = min(model.device_deadline_s, first_s)
             model.device_waiters |= model.waiters
             model.waiters = {}
             self._changes.mark_model(model)
+
+    def trim_device_waiters(self, model: ModelRecord, room: int, error: FmaError) -> None:
+        """Reject the requests that have waited too long for a device, and all beyond `room`."""
+        now_s = self._changes.now_s
+        if now_s < model.device_deadline_s and len(model.device_waiters) <= room:
+            return  # Each arrival comes here, so it must not scan the queue.
+        model.device_deadline_s = math.inf
+        for waiter_id, waiter in list(model.device_waiters.items()):
+            if room and now_s < waiter.device_deadline_s:
+                room -= 1
+                model.device_deadline_s = min(model.device_deadline_s, waiter.device_deadline_s)
+            else:
+                self.reject(waiter_id, error)
 
     def take_device_waiters(self, model: ModelRecord) -> dict[str, Waiter]:
         """Remove and return the requests that waited for a device, to be submitted again."""
