@@ -63,7 +63,9 @@ class ChaosCluster:
 
     def replace_worker(self) -> None:
         self._worker_stack.close()
-        self.worker = self._worker_stack.enter_context(self._ray.worker(**self._devices("worker")))
+        self.worker = self._worker_stack.enter_context(
+            self._ray.worker(gpus=0, **self._devices("worker"))
+        )
 
     def stop_serving(self) -> list[psutil.Process]:
         """Stop `fma serve`, and return any of our processes from the whole run that remain."""

@@ -1,9 +1,9 @@
-"""A launcher whose engines are only entries in a list, for trying the bridge with many nodes."""
+"""A launcher that only pretends to run engines, for trying the bridge with many nodes."""
 
 import asyncio
 
 from fma_ray import devices
-from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.engine import EngineStats, StartKind
 from fma_ray.protocol.launcher import LauncherDetails, LauncherInventory, NodeInfo
 from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.protocol.revision import WeightsId
@@ -22,29 +22,29 @@ class FakeLauncher:
             node_info=NodeInfo(node=node, borrowed=True),
         )
 
-    async def inventory(self):
+    async def inventory(self) -> LauncherInventory:
         return self._inventory
 
-    async def fetch(self, *_):
+    async def fetch(self, *_: object) -> tuple[WeightsId, int]:
         return WeightsId(), 0
 
-    async def start(self, engine_id, *_):
+    async def start(self, engine_id: str, *_: object) -> tuple[Route, StartKind, SleeperMemory]:
         return Route(engine_id, "http://127.0.0.1:1", engine_id), StartKind.WARM, SleeperMemory()
 
-    async def sleep(self, *_):
+    async def sleep(self, *_: object) -> SleeperMemory:
         return SleeperMemory()
 
-    async def stats(self, version):
+    async def stats(self, version: int) -> tuple[int, list[EngineStats]]:
         await asyncio.sleep(5)
         return version, []
 
-    async def details(self):
+    async def details(self) -> LauncherDetails:
         return LauncherDetails()
 
-    async def _nothing(self, *_):
-        return 0
+    async def _nothing(self, *_: object) -> None:
+        pass
 
-    async def _never(self, *_):
+    async def _never(self, *_: object) -> None:
         await asyncio.Event().wait()
 
     configure = wake = stop = close = _nothing

@@ -1,6 +1,7 @@
 """A user's own server, for a direct provider. It has the routes of vLLM that the bridge uses."""
 
 import asyncio
+from typing import Any
 
 from aiohttp import web
 
@@ -9,10 +10,10 @@ from k8s_bridge.programs.server import serve
 PORT = 8005
 
 
-def application():
-    state = {"is_sleeping": False, "calls": []}
+def application() -> web.Application:
+    state: dict[str, Any] = {"is_sleeping": False, "calls": []}
 
-    async def answer(request):
+    async def answer(request: web.Request) -> web.Response:
         if request.method == "POST":
             state["calls"].append(request.path_qs)
             state["is_sleeping"] = request.path == "/sleep"
