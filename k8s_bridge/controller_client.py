@@ -1,7 +1,8 @@
 """The bridge's connection to the controller: desired states go out, and observed states come back.
 
 Each message holds the whole state, so a lost message or a restart on either side costs only a
-resend.
+resend. The desired states are numbered by a rising *generation*, and each observed state names the
+last generation that the controller has received.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _RETRY_INTERVAL_S = 1
 # When the bridge has sent nothing for `_IDLE_AFTER_S`, no requester is waiting for the observed
-# state. It then only keeps the providers' labels current, so it is polled less often.
+# state. That state is then needed only for the providers' labels, so it is polled less often.
 _IDLE_AFTER_S = 5.0
 _IDLE_POLL_INTERVAL_S = 0.2
 # Each message holds every item, so messages are spaced in proportion to their size. That way n

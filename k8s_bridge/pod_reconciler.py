@@ -1,6 +1,6 @@
 """Reconciles requester and provider Pods, by asking the rules and acting on their decisions.
 
-A decision has two audiences. What it wants of the controller goes into the desired state at once.
+A decision has two parts. What it wants of the controller goes into the desired state at once.
 Its steps go back to the work queue, which has them performed here. The result of each step is
 stored in the `ClusterView`, where the next decision finds it.
 """

@@ -1,6 +1,6 @@
 """Creates and deletes scaling Pods, as `sharing/scaling_pods.py` plans them.
 
-This half has what the plan leaves out: the watch on pending Pods, the clock and the API errors.
+This module has what the plan leaves out: the watch on pending Pods, the clock and the API errors.
 """
 
 import time

@@ -91,7 +91,7 @@ class AdminService(AdminApi):
         return await self._rollouts.apply(new)
 
     async def wake(self, model: str) -> StartKind:
-        """Wait until the model is awake, and return how it came to be."""
+        """Wait until the model is awake, and return whether that took a wake or a start."""
         return (await self._open_calls.wake(model)).start
 
     async def sleep(self, model: str) -> str:

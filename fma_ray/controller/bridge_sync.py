@@ -1,10 +1,10 @@
 """This module is the controller's side of the Kubernetes bridge.
 
 The bridge's desired state becomes events for the scheduler, and the scheduler's state becomes the
-observed state. Both are whole states, so either side can restart at any moment.
+observed state. Each message holds the whole state, so either side can restart at any moment.
 
-An external engine runs in a provider Pod, where only the bridge can reach it. Its state in the
-observed state tells the bridge what to do, and the state that the bridge reports is the outcome.
+An external engine runs in a provider Pod, where only the bridge can reach it. The bridge acts on
+the state that the scheduler gives that engine, and reports the engine's real state as the outcome.
 """
 
 from collections.abc import Mapping

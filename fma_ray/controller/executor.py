@@ -164,6 +164,6 @@ def _timeout_s(operation: actions.Operation, model: ModelConfig) -> float | None
     drain_s = 0.0
     if isinstance(operation, actions.Sleep | actions.Stop):
         drain_s = operation.drain.timeout_s
-    # A start may be repeated, and a weight image may wait for that of its model's other engine.
+    # A start may be repeated, and storing an image may wait while a replica stores its own.
     steps = 3 if isinstance(operation, actions.Start | actions.Sleep | actions.MoveImage) else 1
     return steps * model.start_timeout + drain_s + _LAUNCHER_SLACK_S

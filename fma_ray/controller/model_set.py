@@ -1,6 +1,7 @@
 """A ModelSet is an immutable snapshot of all the models that the controller knows.
 
-Models come from the config, from the bridge's InferenceServerConfigs, and from external engines.
+Models come from the config, from external engines, and from the bridge's InferenceServerConfigs.
+Those of the last kind are called *declared* models.
 During an apply there are also trials: a trial is a model's new revision, which the scheduler runs
 as one more model, under a name of its own, until the apply commits it.
 """

@@ -1,7 +1,7 @@
 """The registry holds the current models and their weights, and is the one place that changes them.
 
-It also saves them, with the bridge's reservations, since launchers cannot tell those to a
-controller that has restarted.
+It also saves them, with the bridge's reservations, because a restarted controller could not learn
+them from the launchers.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -21,7 +21,7 @@ from fma_ray.tasks import Tasks
 class ModelRegistry:
     """Replaces `current` when an apply or the bridge changes the models, and tells the launchers.
 
-    After each change it calls `on_change` with the promoted trials: for each, from its trial name
+    After each change it calls `on_change` with a mapping from the name of each promoted trial
     to the model that takes over its engines.
     """
 

@@ -1,7 +1,8 @@
 """This module tracks the exact weights of each revision, so that all its engines load the same.
 
-An apply makes a revision's weights final at once. Otherwise the first fetch finds them, and they
-become final when an engine has started. Until then, a broken directory can be fixed with no apply.
+Once a revision's weights are *final*, only an apply can give its model other weights. An apply
+makes them final at once. Otherwise the first fetch finds them, and they become final when an engine
+has started. Until then, a broken directory can be fixed with no apply.
 """
 
 from collections.abc import Callable, Collection

@@ -1,7 +1,7 @@
 """The server half of an engine kind, and the public classes with which anyone can add an engine.
 
-`Engine` and `EngineSpec` are public, and docs/engines.md has an example. `EngineServer` is their
-private base, for a kind such as vLLM that brings its own HTTP server.
+`Engine` and `EngineSpec` are public, and docs/engines.md has an example. `EngineServer` is the
+private base of `Engine`, and of a kind such as vLLM that brings its own HTTP server.
 """
 
 import os

@@ -49,7 +49,7 @@ def fetch(channel: socket.socket, engine: str, model: str, args: list[str], comm
         else:
             location = server.fetch(model, args, progress)
     if from_hub and not commit:
-        # An engine that downloads for itself may have its own cache, so the hub's may not know.
+        # An engine that downloads for itself may not use the hub's cache, so the hub may be asked.
         with suppress(FmaError):
             commit = hub.commit_at(location) or hub.resolve(model, args)
     _report(channel, location=location, commit=commit)

@@ -9,7 +9,7 @@ A *drain* empties the engine before a sleep or a stop. The gate closes, and wait
 in flight to finish. Any that are still running at the model's `drain_timeout` are cut off.
 
 A *ticket* is a header on a request that waited for this engine and was then admitted by the
-controller. Such a request can cross with the next drain: the controller wakes model B and admits
+controller. Such a request can race with the next drain: the controller wakes model B and admits
 B's request, model A is wanted again at once, and B's gate closes while the request is still on its
 way. If the gate refused it, A and B could wake alternately for ever without serving anything. So
 the order to close says how many tickets the controller has issued since the gate opened, and a

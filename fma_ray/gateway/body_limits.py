@@ -23,7 +23,7 @@ _NOT_COMPRESSED = (b"identity", b"utf-8", b"utf8")
 
 @dataclass
 class BodyBudget:
-    """The total that one gateway's request bodies are charged against MAX_HELD_BYTES."""
+    """The bytes charged for all of one gateway's request bodies. MAX_HELD_BYTES is the limit."""
 
     held_bytes: int = 0
 

@@ -1,4 +1,4 @@
-"""Starlette routes every request that is not on the token path.
+"""This module routes every request that is not an inference request, with Starlette.
 
 That covers the model list, the health check, the metrics, the status page, the admin API, and the
 errors for a wrong path or method. `Gateway` has checked a request's credentials before it is here.

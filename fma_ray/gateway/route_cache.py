@@ -54,7 +54,7 @@ class RouteCache:
         routes = self._routes.get(model)
         if not routes:
             return None
-        if len(routes) == 1:  # This is the usual case, and it is on the token path.
+        if len(routes) == 1:  # This is the usual case, so it skips the comparison.
             return routes[0]
         return least_loaded(routes, lambda route: in_flight.count(route.engine), random.random)
 

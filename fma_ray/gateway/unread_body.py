@@ -19,7 +19,7 @@ _DISCARD_TIMEOUT_S = 5.0
 def guard(
     scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
 ) -> tuple[asgi.Receive, asgi.Send]:
-    """Return the `receive` and the `send` to use for a request, wrapped if it is such a case."""
+    """Return the `receive` and the `send` to use for a request, wrapped in the two cases above."""
     awaits_continue = bool(asgi.header(scope["headers"], b"expect"))
     asks_to_close = asgi.header(scope["headers"], b"connection").lower() == b"close"
     if not (awaits_continue or asks_to_close):

@@ -3,7 +3,8 @@
 It decides nothing: the controller tells it which engine to start, put to sleep, wake or stop. It
 imports no Ray, so that tests can run it in one event loop. Begin reading at `launcher.Launcher`.
 
-- `fetcher` prepares a revision, with `downloader` and `local_files`. `checks` tries its flags.
+- `fetcher` prepares a revision, with `downloader` and `local_files`.
+- `model_checks` checks a model's flags and looks up its commit, without starting it.
 - `starter` starts an engine. `runtime` chooses its Python, and `zygote_pool` forks its process.
 - `engine` has an engine's transitions, with `engine_client`, `warm_up` and `health`.
 - `engine_table` holds all the engines, and `locks` keeps their operations apart.

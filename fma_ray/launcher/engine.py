@@ -167,7 +167,8 @@ class EngineHandle:
     async def store(self, tier: Tier, directory: Path) -> None:
         """Make the engine's weight image in `tier`, or move it there.
 
-        If the engine can do without that, a failure has the code STORE_FAILED and does it no harm.
+        A failure has the code STORE_FAILED and leaves the engine running, unless the engine has no
+        way left to sleep or the call itself breaks.
         """
         image = self.memory.image
         assert image is not None

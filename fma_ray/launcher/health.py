@@ -31,7 +31,7 @@ class HealthMonitor:
 
     def __init__(self, driver: EngineDriver, client: EngineClient, hang_timeout_s: float) -> None:
         self.hang_timeout_s = hang_timeout_s  # An apply can change it while the engine runs.
-        self.unhealthy_reason = ""  # It can follow a subject, as in "failed its health check".
+        self.unhealthy_reason = ""  # A phrase with no subject, such as "failed its health check".
         self.has_hung = False  # This excludes an engine that a signal or a debugger had stopped.
         self._driver = driver
         self._client = client

@@ -32,7 +32,7 @@ class RuntimeSpec:
     """
 
     engine: str  # The kind of engine, as the config names it.
-    import_path: str  # The import path of the engine's `Server` class.
+    import_path: str  # The import path of the engine's `EngineServer` class.
     interpreter: InterpreterSpec
     may_fork: bool  # The config's `engines.NAME.fork`.
     on_gpu: bool

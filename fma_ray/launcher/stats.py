@@ -17,7 +17,7 @@ from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.tasks import Version, until
 
 _HEARTBEAT_INTERVAL_S = 2.0
-# A gate reports at once when it becomes idle. These limit how often it reports anything else.
+# A gate reports at once when it becomes idle. These intervals limit all of its other reports.
 _BUSY_REPORT_INTERVAL_S = 0.25
 _IDLE_REPORT_INTERVAL_S = 0.05
 _RETRY_INTERVAL_S = 1.0
@@ -50,7 +50,7 @@ class StatsFeed:
         self._changed_at[engine_id] = self._version.increment()
 
     def record_memory(self, engine_id: str, memory: SleeperMemory) -> None:
-        """Record a measurement that the controller already has, so that no older one follows it."""
+        """Record a measurement that the controller already has, so later stats do not undo it."""
         self._stats[engine_id] = replace(self._latest(engine_id), memory=memory)
 
     def forget(self, engine_id: str) -> None:

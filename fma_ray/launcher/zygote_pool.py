@@ -23,7 +23,7 @@ from fma_ray.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
-# Their number is limited because a zygote for vLLM holds about a gigabyte of host memory.
+# The number of zygotes is limited because a zygote for vLLM holds about a gigabyte of host memory.
 MAX_ZYGOTES = 4
 _LOAD_TIMEOUT_S = 300
 

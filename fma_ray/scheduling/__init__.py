@@ -7,9 +7,9 @@ controller, `fma check` and `fma simulate` all run this same code.
 An event goes through three stages:
 
 1. `handlers/` records it in the `ClusterState`. Each change marks the models and the portions (a
-   launcher's hold on a device) that it affects as dirty.
-2. `planner/model_review.py` looks at each dirty model. If that needs an engine, it chooses the
-   devices, and queues a `PendingActivation` on them.
+   launcher's part of a device) that it affects as dirty, so that they are planned again.
+2. `planner/model_review.py` looks at each dirty model. If the model needs an engine, it chooses the
+   devices, and queues a `PendingActivation` on them: a start or a wake that waits for room.
 3. `planner/device_planner.py` goes through the queue of each dirty portion. It preempts awake
    engines and evicts sleepers to make room, and then wakes or starts the engine that is next.
 

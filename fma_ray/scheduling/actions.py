@@ -23,7 +23,7 @@ class Fetch:
 
 @dataclass(frozen=True)
 class CancelFetch:
-    """Cut a `Fetch` short. That `Fetch` still reports its end, and this reports nothing."""
+    """Cut a `Fetch` short. `FetchFinished` still follows the `Fetch`, and nothing follows this."""
 
     launcher: str
     model: str
@@ -50,7 +50,7 @@ class Wake:
 
 @dataclass(frozen=True)
 class CloseGate:
-    """Begin a drain: the gate lets in no more requests, but for those that hold a ticket.
+    """Begin a drain: the gate refuses all further requests except those that hold a ticket.
 
     Only a failure is reported. The scheduler follows the drain in the engine's stats.
     """
@@ -73,8 +73,8 @@ class Drain:
     """How long a `Sleep` or a `Stop` waits for the engine's requests before it cuts them off."""
 
     tickets: int = 0  # How many requests have been admitted since the gate opened.
-    grace_s: float = 0.0  # For those of them that have yet to arrive.
-    timeout_s: float = 0.0  # For the requests in flight to end.
+    grace_s: float = 0.0  # The time for admitted requests that have yet to arrive.
+    timeout_s: float = 0.0  # The time for the requests in flight to end.
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Sleep:
     launcher: str
     engine: str
     drain: Drain = Drain()
-    tier: Tier = Tier.HOST  # For its weight image, if it has yet to make one.
+    tier: Tier = Tier.HOST  # Where its weight image goes, if it has yet to make one.
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Budget(StrEnum):
     HOST_MEMORY = auto()
     DISK = auto()
     MAX_INSTANCES = auto()  # The engines of one launcher config on a GPU.
-    SHARES = auto()  # Those of the engines that are not asleep. Preemption keeps this one.
+    SHARES = auto()  # The shares of resident engines. Preemption, not eviction, enforces this.
 
 
 EVICTION_BUDGETS = tuple(budget for budget in Budget if budget is not Budget.SHARES)

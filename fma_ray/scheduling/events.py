@@ -27,7 +27,7 @@ EXTERNAL_LAUNCHER = "external"
 
 @dataclass(frozen=True)
 class ModelsConfigured:
-    """These are all the models from here on. Any other is removed."""
+    """The full list of models has been set. Any model that is not in it is removed."""
 
     policies: Mapping[str, ModelPolicy]
     # At the end of a rollout, this maps each trial model to the model that takes over its engines.
@@ -36,7 +36,7 @@ class ModelsConfigured:
 
 @dataclass(frozen=True)
 class WeightsMeasured:
-    """The size of a model's weights is known ahead of any download, as it is to `fma check`."""
+    """The size of a model's weights is known without a download, as happens in `fma check`."""
 
     model: str
     weight_bytes: int  # The least that they take on GPUs.
@@ -82,7 +82,7 @@ class ModelRequested:
     waiter: str
     model: str
     manual: bool = False  # It is a manual wake: no request follows, and a back-off is ignored.
-    # If no device can take the model and a new GPU could, it waits this long for one to come.
+    # If no device can take the model but a new GPU could, the request waits this long for one.
     device_wait_s: float = 0.0
 
 
@@ -112,7 +112,7 @@ class StopRequested:
 
 @dataclass(frozen=True)
 class ReservationsListed:
-    """These are all the reservations from here on. Any other is released."""
+    """The full list of reservations has arrived. Any that is not in it is released."""
 
     reservations: frozenset[str]
 

@@ -5,7 +5,7 @@ from fma_ray.units import format_bytes
 
 
 def why_it_never_fits(share: Share, weight_bytes: int, groups: list[DeviceGroup]) -> str | None:
-    """Return the sizes that stand in the way, or None if one of `groups` holds the share."""
+    """Return why the share can never fit, with the sizes, or None if one of `groups` holds it."""
     if any(group.holds(share, weight_bytes) for group in groups):
         return None
     capacities = [group.capacity for group in groups if group.count >= share.devices]

@@ -23,7 +23,7 @@ class ModelPolicy:
     sleeps_on_disk: bool = False  # Its image goes to the disk even if host memory has room.
     # Among themselves, the sleepers of such models are evicted least recently used first.
     strict_lru: bool = False
-    # During a rollout, its sleeper may be all that is left of weights that have been overwritten.
+    # Its sleepers are evicted last. During a rollout, one may hold the only copy of old weights.
     evict_last: bool = False
     # Models with one launcher config may have `launcher_config_limit` engines on a device between
     # them. They prefer the launchers of the worker group that has the config's name.

@@ -46,7 +46,7 @@ class FailedEngine:
 
 @dataclass(frozen=True, kw_only=True)
 class FailureView:
-    """A model's last failure. It is kept until an engine of the model becomes ready."""
+    """A model's last failure. A good start clears it. So does a wake, unless a start had failed."""
 
     error: FmaError
     at_s: float
@@ -87,7 +87,7 @@ class ReservationView:
 
 @dataclass(frozen=True, kw_only=True)
 class NodeView:
-    """What a node's sleepers hold of its host memory and its disk, and what they may."""
+    """What a node's sleepers hold of its host memory and its disk, and the budgets for both."""
 
     host_bytes: int
     host_budget_bytes: int | None  # None if no launcher has given one.

@@ -1,8 +1,8 @@
 """An informer: a local copy of the objects of one kind, kept current by a list and a watch.
 
-It is our own because the official client's watch is only a stream of events. The bridge needs a
-cache that also takes the responses to its own writes. Without that, a rule could see an object as
-it was before the write, and repeat the write.
+The official client's watch is only a stream of events, and the bridge needs a cache that also takes
+the responses to its own writes. Without that, a rule could see an object as it was before the
+write, and repeat the write.
 """
 
 import asyncio

@@ -1,6 +1,6 @@
 """Leader election on a Lease, so that only one bridge writes while two Ray clusters overlap.
 
-It is our own rather than `kubernetes.aio.leaderelection`, because the hand-over has an order. A
+It does not use `kubernetes.aio.leaderelection`, because the hand-over has to follow an order. A
 bridge competes only while its cluster is the active one. The outgoing bridge goes on renewing until
 its engines have left the borrowed GPUs, and only then releases the Lease. So the caller drives each
 step.

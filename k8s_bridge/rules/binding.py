@@ -22,8 +22,8 @@ from k8s_bridge.rules.steps import CreatePod, Decision, DryRunPatch, HttpCall, P
 from k8s_bridge.sharing import dra, fractions
 from k8s_bridge.sharing.portions import GpuPortion
 
-# With `check_gpu_memory`, a wake waits while a GPU has more than this in use for each sleeper that
-# the budget allows.
+# With `check_gpu_memory`, a wake waits while the memory in use on a GPU exceeds this amount times
+# `sleepers_per_gpu`.
 _MIB_PER_SLEEPER = 4096
 
 

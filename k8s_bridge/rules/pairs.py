@@ -218,7 +218,7 @@ def _must_sleep_first(provider: Object, engine: ObservedEngine | None) -> bool:
         return False
     if roles.is_direct(provider):
         return True
-    # A controller that has restarted never knew the reservation, and is still putting it to sleep.
+    # A restarted controller never knew the reservation, and may not have put the engine to sleep.
     return engine is not None and engine.borrowed and not engine.reservation
 
 

@@ -1,4 +1,4 @@
-"""Decides about the providers that no requester holds, and keeps any provider's labels true.
+"""Decides about the providers that no requester holds, and keeps all providers' labels current.
 
 Every engine under a launcher has a provider Pod, even one that only the gateway uses. So `kubectl`
 shows all engines, and deleting a provider stops its engine.
@@ -97,7 +97,7 @@ def _has_lost_its_engine(provider: Object, engine: ObservedEngine | None) -> boo
 
 
 def _keep_idle(view: ClusterView, provider: Object, engine: ObservedEngine | None) -> list[Step]:
-    """Return the steps that keep an unbound provider out of service, with true labels."""
+    """Return the steps that keep an unbound provider out of service, with current labels."""
     patch = patch_state(provider, engine, serving=False, labels={names.DUAL: None}, finalizer=False)
     if roles.is_direct(provider):
         return [*patch, *external_engines.sync_state(view, provider, engine)]

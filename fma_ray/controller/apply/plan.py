@@ -24,7 +24,7 @@ class Proposal:
 
     old: Config
     new: Config
-    served_weights: Mapping[str, WeightsId]  # Of the present revisions that have loaded any.
+    served_weights: Mapping[str, WeightsId]  # By model, for those whose weights are known.
     edited: frozenset[str]  # The models that are added, or whose new settings need a restart.
 
     @classmethod
@@ -52,7 +52,7 @@ class Findings:
     """What the launchers' answers say about the inspected models."""
 
     weights: dict[str, WeightsId]  # What each usable model would load now.
-    weight_bytes: dict[str, int]  # Of the models that get a new revision. 0 means not known.
+    weight_bytes: dict[str, int]  # For each model with a new revision. 0 means not known.
     weight_changes: dict[str, str]  # How those weights differ from the served ones, where they do.
     problems: dict[str, str]  # Why each of the other models is unusable.
 

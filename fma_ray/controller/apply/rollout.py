@@ -33,7 +33,7 @@ class Rollouts:
 
     @property
     def progress(self) -> str:
-        """What the running apply is doing. This is empty while it has trials, which say more."""
+        """What the running apply is doing. It is empty while the trials report their progress."""
         if self._running and not self._context.registry.current.trials:
             return self._running.progress
         return ""

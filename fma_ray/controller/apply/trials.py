@@ -80,9 +80,10 @@ class Trials:
         }
 
     async def _start(self, trial: str, new: Config) -> None:
-        """Start a trial's engine. If replicas.min holds the devices, lower it as little as will do.
+        """Start a trial's engine. If pinned replicas leave no room, lower replicas.min in steps.
 
-        First the replaced models keep one replica fewer, and then only what the new config needs.
+        First the replaced models keep one replica fewer. If that is not enough, each model keeps
+        only the replicas that stay pinned after the apply.
         """
         current = self._registry.current
         one_fewer = {

@@ -12,8 +12,8 @@ from fma_ray.capacity.packing import gpus_needed
 from fma_ray.config.schema import Autoscaling
 from fma_ray.scheduling import UnmetDemand
 
-# A model that has a place but waits too long there must do so for this long, on and off, before
-# GPUs are requested for it.
+# A model is *late* if it has a place, but waits there beyond max_wait or cannot scale up. GPUs are
+# requested for it once it has been late for this long, even with gaps.
 LATE_FOR_S = 10.0
 _MODELS_IN_NOTE = 5
 
@@ -88,7 +88,7 @@ class Autoscaler:
         }
 
     def _record_growth(self, now_s: float) -> None:
-        """Start a cool-down, in which the new node may cure the lateness that was seen so far."""
+        """Start a cool-down, and forget past lateness, since the new node may put an end to it."""
         self._last_growth_s = now_s
         self._late = {}
 

@@ -1,4 +1,4 @@
-"""This module is the controller's connection to one launcher, and notices when that one is dead."""
+"""This module is the controller's connection to one launcher, and notices when it is dead."""
 
 import asyncio
 import logging

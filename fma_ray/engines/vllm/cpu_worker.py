@@ -93,7 +93,8 @@ class _LazyZerosAllocator(TorchFunctionMode):
 def _choose_unpacked_kernel(layer: Any, remove_weight: bool) -> None:
     """Give a linear layer fma-ray's kernel, which leaves its weights as a plain tensor.
 
-    This replaces vLLM's own choice, which packs the weights inside oneDNN, out of an image's reach.
+    This replaces vLLM's own choice, which packs the weights inside oneDNN, where an image
+    cannot hold them.
     """
     if layer.weight.ndim == 2:
         layer.cpu_linear = cpu_linear.linear

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Self
 from weakref import WeakValueDictionary
 
-# A resent request has the new engine to itself for this long, unless it ends sooner.
+# A request's *isolation* is the time for which it has the new engine to itself after it is resent.
+# It lasts this long, unless the request ends sooner.
 _ISOLATION_S = 2.0
 # When there are many requests, their isolations are shortened to fit in this time.
 _ALL_ISOLATIONS_S = 5.0

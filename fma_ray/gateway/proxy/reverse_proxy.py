@@ -2,7 +2,7 @@
 
 There are two kinds of retry, and both happen only before the client has seen a byte:
 
-- If the engine never took the request, because its gate was closed or its port was, the proxy asks
+- If the engine never took the request, because its gate or its port was closed, the proxy asks
   the controller for another route, many times if need be.
 - If the engine died while it had the request, the proxy resends the request once, unless the
   request seems to have caused the crash. See `crash_attribution.py`.

@@ -1,6 +1,6 @@
 """This module works out an engine's memory on one GPU from NVML's measurements. It does no I/O.
 
-NVML lists the memory of each process, but in a container it may list other ids than ours, or none.
+NVML lists the memory of each process, but in a container it may list the host's ids, or none.
 So there are three ways to find an engine's memory, from the best to the worst:
 
 1. NVML lists the engine's processes under the ids that the launcher knows.

@@ -63,7 +63,7 @@ def _update(state: ClusterState, model: ModelRecord, policy: ModelPolicy) -> Non
 def _retire_revision(
     state: ClusterState, model: ModelRecord, reason: str, keep: Collection[EngineRecord] = ()
 ) -> None:
-    """Drop all that belongs to the model's present revision, but for the engines in `keep`."""
+    """Drop all that belongs to the model's present revision, except the engines in `keep`."""
     state.cancel_activations(model)
     state.models.forget_weights(model)
     for engine in model.engines:

@@ -78,7 +78,7 @@ def _on_ready(state: ClusterState, engine: EngineRecord, event: events.EngineRea
 
 
 def _record_delays(woken: EngineRecord, now_s: float) -> None:
-    """Record how long its requests waited for other models, which earns a standby replica."""
+    """Record how long the model's requests waited for others. Long waits earn it a standby."""
     model = woken.model
     # Even the best switch waits for an idle neighbour to sleep, so that much does not count.
     switch_began_s = woken.since_s - model.history.cost_s[EngineState.SLEEPING]
@@ -122,8 +122,8 @@ def _on_exited(state: ClusterState, engine: EngineRecord, event: events.EngineEx
     failed = FailedEngine(id=engine.id, launcher=engine.launcher, devices=engine.devices)
     failure = ModelFailure(error=error, at_s=state.now_s, engine=failed)
     if engine.state is EngineState.STARTING:
-        # The files may be at fault, so the next start fetches them again. If no engine uses them,
-        # that holds on every launcher, so that they may be newer ones.
+        # The files may be at fault, so the next start fetches them again. If the model has no
+        # engine left, every launcher fetches again, so that all can move to newer files.
         state.models.require_fetch(model, [engine.launcher] if model.engines else model.fetched_on)
         state.models.record_failed_start(model, failure, set(engine.devices))
     elif event.by_request:  # There is no back-off, or one client could lock the others out.

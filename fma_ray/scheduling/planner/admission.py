@@ -2,8 +2,8 @@
 
 A request normally waits in its model's queue, and the model has one pending activation for all of
 them. If no device can take the model, its requests are rejected with `no_device`. The exception is
-one that may wait for Ray's autoscaler to bring a GPU: it stays in `ModelRecord.device_waiters`,
-and is submitted again once there is a place.
+a request that may wait for Ray's autoscaler to add a GPU. It stays in `ModelRecord.device_waiters`,
+and is submitted again once the model has a place.
 """
 
 import math
@@ -31,7 +31,7 @@ def submit(state: ClusterState, model: ModelRecord, waiter_id: str, waiter: Wait
 
 
 def reject_or_await_device(state: ClusterState, model: ModelRecord) -> None:
-    """Reject the requests of a model that has no place, but for those that may wait for a GPU."""
+    """Reject the requests of a model that has no place, except those that may wait for a GPU."""
     now_s = state.now_s
     if model.may_start(now_s):
         state.models.record_no_place(model)

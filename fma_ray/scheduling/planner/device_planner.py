@@ -1,4 +1,4 @@
-"""The last step of planning. It decides what is preempted, evicted, woken and started.
+"""The second stage of planning: decides what is preempted, evicted, woken and started.
 
 It goes through the queues of some portions and returns a `DevicePlan`, without changing the state.
 An engine is preempted in `_DevicePlanner._preempt`, by the rules in `policy/preemption.py`.
@@ -47,7 +47,7 @@ class _DevicePlanner:
     """Goes through the queue in order, and promises each activation its share before the next.
 
     A later activation goes ahead only with the room that the earlier ones leave. So a large model
-    gets all of its devices at once, two of them cannot deadlock, and small ones cannot starve it.
+    gets all of its devices at once, cannot deadlock with another, and is not starved by small ones.
     """
 
     def __init__(self, portions: list[DevicePortion], limits: SleeperLimits, now_s: float) -> None:
@@ -125,7 +125,10 @@ class _DevicePlanner:
         return self._activate(activation)
 
     def _select_victims(self, activation: PendingActivation) -> list[EngineRecord] | None:
-        """Return who must leave for it to fit beside those ahead, or None if it cannot fit yet."""
+        """Return the engines that must leave for the activation to fit, or None if it cannot yet.
+
+        The room that is promised to the activations ahead of it counts as taken.
+        """
         if activation.engine and activation.engine.state is not EngineState.ASLEEP:
             return None  # Its own engine is being preempted, and has to fall asleep first.
         victims: dict[EngineRecord, None] = {}
@@ -145,7 +148,7 @@ class _DevicePlanner:
     def _fits_while_they_leave(
         self, activation: PendingActivation, victims: list[EngineRecord]
     ) -> bool:
-        """Return whether others have already preempted its victims, and it fits beside them."""
+        """Return whether the victims are already leaving, and the activation fits even now."""
         return self._builder.decided.issuperset(victims) and all(
             portion.free_bytes >= activation.share_bytes + self._entering_bytes[portion]
             for portion in activation.portions
@@ -156,7 +159,7 @@ class _DevicePlanner:
     ) -> None:
         """Drain the victims and put them to sleep, if their time slices are over.
 
-        They go together: until the last one's slice ends, the others may as well serve.
+        The victims are preempted together, so all of them serve until the last slice ends.
         """
         now_s = self._now_s
         if self._stop_standby_for(preemptor):
@@ -170,7 +173,7 @@ class _DevicePlanner:
                 return self._wait(preemptor, explain.blocked_by(last, now_s))
             name = last.model.name
             return self._wait(preemptor, f"{name} is busy, and its time slice is not over")
-        # No victim can sleep during another engine's start, so they serve on until that ends.
+        # No victim can sleep during another engine's start, so the victims serve until it ends.
         operating = _operating_engine(preemptor)
         if operating and operating.state is EngineState.STARTING and not (overdue or has_begun):
             return self._wait(preemptor, explain.blocked_by(operating, now_s))
@@ -207,7 +210,7 @@ class _DevicePlanner:
     def _waits_for_gpu_memory(self, activation: PendingActivation, engine: EngineRecord) -> bool:
         """Return whether a wake is held back, because it has just found too little GPU memory.
 
-        A neighbour's peak may pass, so the wake is tried for a while before anybody is evicted.
+        The shortage may be brief, so the wake is retried for a while before any engine is evicted.
         """
         shortfall = engine.shortfall
         if shortfall is None or not shortfall.is_current:
@@ -226,7 +229,7 @@ class _DevicePlanner:
         return True
 
     def _stop_standby_for(self, activation: PendingActivation) -> bool:
-        """Stop a standby's start that holds up a request or a pin. Return whether it stops."""
+        """Stop a starting standby that delays a request or a pin. Return whether it is stopped."""
         engine = _operating_engine(activation)
         if activation.trigger not in PREEMPTING or engine is None:
             return False
@@ -242,7 +245,10 @@ class _DevicePlanner:
         return True
 
     def _end_needless_drain(self, engine: EngineRecord) -> None:
-        """Deal with a victim whose preemptor has been cancelled, or has found room elsewhere."""
+        """Reopen a victim whose preemptor has been cancelled, or has found room elsewhere.
+
+        If its model already has replicas.max active engines, the victim goes to sleep instead.
+        """
         model = engine.model
         if sum(replica.active for replica in model.engines) < model.policy.max_replicas:
             self._builder.reopen(engine, "nobody waits for its device any more")
@@ -269,7 +275,7 @@ class _DevicePlanner:
 
 
 def _is_ordinary_wake(activation: PendingActivation) -> bool:
-    """Return whether it wakes a sleeper, for requests or for replicas.min."""
+    """Return whether the activation wakes a sleeper, for requests or for replicas.min."""
     engine = activation.engine
     if engine is None or engine.state is not EngineState.ASLEEP:
         return False
@@ -277,7 +283,10 @@ def _is_ordinary_wake(activation: PendingActivation) -> bool:
 
 
 def _why_not_ready(activation: PendingActivation) -> str | None:
-    """Say what it waits for, if that is something other than room. It then holds up nobody."""
+    """Say what the activation waits for besides room, or return None.
+
+    An activation that is not ready is promised no room, so it delays no other.
+    """
     if activation.downloading:
         return "its weights are being downloaded"
     if activation.engine and activation.engine.moving_to:
@@ -290,9 +299,9 @@ def _why_not_ready(activation: PendingActivation) -> str | None:
 
 
 def _foreign_engine_in_the_way(activation: PendingActivation) -> EngineRecord | None:
-    """Return an engine on a foreign portion that leaves too little of the device for it.
+    """Return an engine that leaves too little of a device, and that the activation cannot preempt.
 
-    External engines and a launcher's engines never preempt each other, so it has to wait.
+    External engines and a launcher's engines never preempt each other, so the activation waits.
     """
     for own in activation.portions:
         foreign = [(p, engine) for p in own.foreign_portions for engine in p.resident_engines]

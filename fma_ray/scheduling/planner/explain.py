@@ -1,4 +1,4 @@
-"""Words the reasons that people see: why a model waits, is rejected, wakes or is preempted."""
+"""Writes the reasons that people see: why a model waits, is rejected, wakes or is preempted."""
 
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState

@@ -20,7 +20,7 @@ class PlanningLoop:
         """Plan until nothing is dirty. Then publish the routes that have changed.
 
         Models go first, so that a portion is planned with all the activations that it will get.
-        A decision may make more dirty, which is why this is a loop.
+        A decision may make further models and portions dirty, which is why this is a loop.
         """
         dirty_models, dirty_portions = self._changes.dirty_models, self._changes.dirty_portions
         reviewed: dict[ModelRecord, None] = {}

@@ -41,7 +41,7 @@ def review(state: ClusterState, model: ModelRecord) -> float:
 
 
 def reconsider_place(state: ClusterState, model: ModelRecord) -> None:
-    """Move the model's requests to another place, if one has become better. They keep their age."""
+    """Move the model's requests to a better place, if there is one. Their wait is not reset."""
     current, now_s = model.activation, state.now_s
     if current is None or current.trigger is not Trigger.REQUEST:
         return
@@ -171,7 +171,7 @@ def _remove_surplus_replica(state: ClusterState, model: ModelRecord) -> None:
 
 
 def _apply_idle_sleep(state: ClusterState, model: ModelRecord) -> float:
-    """Have idle engines put to sleep. Return when the next is due, or the model's trend is."""
+    """Have idle engines put to sleep. Return when the next such sleep or load trend is due."""
     now_s = state.now_s
     due_s = [replicas.trend_due_s(model)]
     for engine in model.engines:
@@ -187,7 +187,7 @@ def _apply_idle_sleep(state: ClusterState, model: ModelRecord) -> float:
 
 
 def _drains_for_lack_of_requests(engine: EngineRecord) -> bool:
-    """Return whether it is on its way to sleep, and neither a command nor Kubernetes wants that."""
+    """Return whether the engine drains for a sleep that no command or requester Pod caused."""
     if engine.state is not EngineState.DRAINING or engine.target is None:
         return False
     return not (engine.terminating or engine.commands or engine.reservation or engine.borrowed)

@@ -42,7 +42,7 @@ class PlanBuilder:
     def __init__(self, limits: SleeperLimits, now_s: float) -> None:
         self.plan = DevicePlan()
         self.decided: set[EngineRecord] = set()  # Each engine is deactivated or reopened once.
-        self.reopening: set[EngineRecord] = set()  # Those of them that are reopened.
+        self.reopening: set[EngineRecord] = set()  # The decided engines that are reopened.
         self._taken_devices: set[DeviceRecord] = set()
         self._limits = limits
         self._now_s = now_s
@@ -70,7 +70,7 @@ class PlanBuilder:
             self.plan.transitions.append(Transition(engine, EngineState.DRAINING, reason))
 
     def abort_start(self, engine: EngineRecord, reason: str) -> None:
-        """Stop a starting engine. It is its devices' operation already, so it need not wait."""
+        """Stop a starting engine. Its start already holds the devices, so this need not wait."""
         if engine not in self.decided:
             self.decided.add(engine)
             self.plan.transitions.append(Transition(engine, EngineState.STOPPING, reason))
@@ -87,7 +87,7 @@ class PlanBuilder:
         if needed.to_disk:
             self.plan.image_moves.append(tiers.ImageMove(engine, needed.to_disk, needed.reason))
         elif needed.budget is Budget.HOST_MEMORY and engine.moving_to:
-            pass  # The end of its move either makes room, or shows who has to go.
+            pass  # Its image is moving. A later plan evicts an engine if that frees too little.
         elif engine.state is EngineState.ASLEEP and self.take_devices(engine.portions):
             stop = Transition(engine, EngineState.STOPPING, needed.reason, needed.budget)
             self.plan.transitions.append(stop)

@@ -30,7 +30,7 @@ class Prewarmer:
             state.timers.schedule(GlobalTimer.PREWARM, at_s)
 
     def on_engine_report(self, *, was_prewarming: bool) -> None:
-        """Schedule a round, because a device may have fallen quiet. One prewarm follows another."""
+        """Schedule a round, since a device may now be quiet. After a prewarm, it is immediate."""
         self._last_report_s = self._state.now_s
         self.schedule(0.0 if was_prewarming else RETRY_S)
 

@@ -75,7 +75,7 @@ def _is_still_valid(activation: PendingActivation, now_s: float) -> bool:
 
 
 def _is_backing_off(start: PendingActivation, now_s: float) -> bool:
-    """Return whether a start has to wait after a failure. One on other GPUs does not count."""
+    """Return whether a start has to wait after a failure. Only a failure on its GPUs counts."""
     model = start.model
     if model.failure is None or model.may_start(now_s):
         return False
@@ -138,7 +138,7 @@ def _suits(engine: EngineRecord, reservation: Reservation) -> bool:
 def _on_named_devices(
     state: ClusterState, reservation: Reservation, engines: list[EngineRecord]
 ) -> PendingActivation | _NoPlace:
-    """Place it on its requester's own GPUs, with one of these engines if there is any."""
+    """Place the reservation on its requester's own GPUs, with one of `engines` if there is any."""
     model, share = reservation.model, reservation.share
     portions = []
     for device in reservation.devices:
@@ -183,7 +183,7 @@ def _wake(engine: EngineRecord, model: ModelRecord, now_s: float) -> PendingActi
 
 
 def _why_no_room(portion: DevicePortion, share_bytes: int) -> str | None:
-    """Check a share against the pins on the portion, and on the device's foreign portions."""
+    """Say why a share does not fit beside the pins on the portion's device, or return None."""
     pinned = sum(
         each.fraction_of_device(each.capacity.usable_bytes - each.unpinned_bytes)
         for each in (portion, *portion.foreign_portions)

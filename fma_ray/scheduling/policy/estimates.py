@@ -19,12 +19,12 @@ from fma_ray.scheduling.state.lifecycle import ACTIVATING, DEACTIVATING
 
 
 def wait_s(activation: PendingActivation, now_s: float) -> float:
-    """Estimate the time until its start or wake could begin. It need not be in the queues yet."""
+    """Estimate the time until the activation could begin. It need not be in the queues yet."""
     return max(_wait_on_s(portion, activation, now_s) for portion in activation.portions)
 
 
 def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
-    """Estimate the time that the engines now resident on its portions would lose by it."""
+    """Estimate the waiting time that the activation would cause for its portions' residents."""
     history = activation.model.history
     sleep_s = history.cost_s[EngineState.SLEEPING]
     stay_s = activation.duration_s + history.mean_request_s(now_s) + sleep_s
@@ -41,7 +41,7 @@ def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
 
 
 def is_contested(activation: PendingActivation, now_s: float) -> bool:
-    """Return whether anything more than an idle engine stands between it and its portions."""
+    """Return whether the activation's portions have a queue, an operation or a busy engine."""
     return any(
         portion.activations
         or portion.device.operating
@@ -95,7 +95,7 @@ def _operation_left_s(device: DeviceRecord, now_s: float) -> float:
     if engine is None or engine.prewarm is Trigger.STANDBY:
         return 0.0
     expected_s = engine.model.history.cost_s.get(engine.state, 0.0)
-    # One that is late may be stuck, so it is taken to need as long again as it is late.
+    # A late operation may be stuck. If it is 5 s late, it is expected to need 5 s more.
     return abs(expected_s - (now_s - engine.since_s))
 
 

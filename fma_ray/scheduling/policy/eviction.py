@@ -107,7 +107,8 @@ def for_host_memory(
 def for_disk(node: NodeRecord, now_s: float) -> Eviction | None:
     """Return an eviction that brings the node back within its disk budget.
 
-    Moves are planned within that budget. It breaks if images that were to be shared differ.
+    Moves are planned within that budget. It can still be exceeded if two engines were expected to
+    share an image, and their weights turn out to differ.
     """
     if node.disk_bytes <= node.disk_budget_bytes or node.moving_engine:
         return None
@@ -123,7 +124,8 @@ def for_disk(node: NodeRecord, now_s: float) -> Eviction | None:
 def for_wake(engine: EngineRecord, lacking_bytes: int, now_s: float) -> Eviction:
     """Return the eviction for a sleeper whose GPU stays too full for it to wake.
 
-    That is a neighbour's if their residue would be enough, and otherwise its own.
+    Another sleeper on the GPU is evicted if the residue of all the others covers the shortage.
+    Otherwise the sleeper itself is evicted.
     """
     why = f"{engine.model.name} lacks {format_bytes(lacking_bytes)} of GPU memory to wake"
     neighbours = [
@@ -195,7 +197,7 @@ def _for_residue(
     if held <= reserve:
         return None
     why = f"the sleepers would hold {format_bytes(held)} of a {format_bytes(reserve)} reserve"
-    # To keep one that leaks, or that would not fit even alone, would only cost the others.
+    # A sleeper that leaks, or that would not fit even alone, is evicted before any other.
     if offenders := [e for e in sleepers if e.memory.leaking or _residue_bytes(e) > reserve]:
         evicted = max(offenders, key=_residue_bytes)
         verb = "has grown to" if evicted.memory.leaking else "is"

@@ -23,9 +23,9 @@ from fma_ray.scheduling.state import (
 )
 from fma_ray.scheduling.state.portion_index import unpinned_bytes_of_peers
 
-# A start is costed on only this many portions of each device group, however large the cluster is.
+# A start's cost is estimated on only this many portions of each device group, in any cluster.
 _CANDIDATES = 4
-# It is also costed on this many launchers that have the weights, or are downloading them.
+# It is also estimated on this many launchers that have the weights, or are downloading them.
 _LAUNCHERS_WITH_WEIGHTS = 2
 _DOWNLOAD_BYTES_PER_S = 2e8
 # A device on which starts fail stays empty, and without this penalty would always look the best.
@@ -95,7 +95,7 @@ def in_packing_order(state: ClusterState, models: Iterable[ModelRecord]) -> list
 
 
 def cost_s(state: ClusterState, activation: PendingActivation, now_s: float) -> float:
-    """Estimate the seconds until its engine is ready, plus those that it costs other models."""
+    """Estimate the seconds until the engine is ready, plus the delay to other models."""
     model, engine = activation.model, activation.engine
     if engine and engine.state is EngineState.STARTING:
         return max(0.0, engine.since_s + model.history.cost_s[EngineState.STARTING] - now_s)
@@ -243,7 +243,7 @@ def _replicas_on(portion: DevicePortion, model: ModelRecord) -> Iterator[EngineR
 
 
 def _in_other_worker_group(activation: PendingActivation) -> bool:
-    """Return whether its model prefers a worker group, named by its launcher config, elsewhere."""
+    """Return whether the place is outside the worker group named by the launcher config."""
     preferred = activation.model.policy.launcher_config
     return bool(preferred) and preferred != activation.portions[0].worker_group
 

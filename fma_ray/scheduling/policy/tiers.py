@@ -13,7 +13,7 @@ from fma_ray.protocol.engine import EngineState
 from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
 from fma_ray.scheduling.state import EngineRecord, NodeRecord
 
-# These three keep two images from changing places again and again.
+# These three constants keep two images from changing places again and again.
 _SETTLE_S = 60.0  # After a move, an image may not come back to host memory for this long.
 _HEADROOM = 0.02  # An image that comes back leaves this fraction of host_memory free.
 _SWAP_FACTOR = 2  # An image displaces another only if it is used this many times as much.
@@ -23,7 +23,7 @@ class ImageMove(NamedTuple):
     """A decision to move a sleeper's weight image to another tier."""
 
     engine: EngineRecord
-    image: WeightImage  # As it will be there.
+    image: WeightImage  # The image as it will be in the new tier.
     reason: str
 
 
@@ -62,7 +62,10 @@ def memory_after_first_sleep(
 
 
 def movable_to_disk(sleepers: Iterable[EngineRecord], now_s: float) -> list[EngineRecord]:
-    """Return those whose image would free host memory by moving, once all that share it have."""
+    """Return the sleepers whose image could move to the disk, and so free host memory.
+
+    A shared image frees its memory only once every engine has moved it, so all must be asleep.
+    """
     return [
         engine
         for engine in sleepers

@@ -66,7 +66,7 @@ def _engines_without_place(state: ClusterState, model: ModelRecord, now_s: float
 
 
 def _is_late(model: ModelRecord, now_s: float) -> bool:
-    """Return whether its requests have waited beyond max_wait, or it cannot scale up."""
+    """Return whether the model's requests have waited beyond max_wait, or it cannot scale up."""
     activation = model.activation
     if activation is None:
         return replicas.should_grow(model, now_s)

@@ -117,7 +117,7 @@ class Reservation:
     lacks_room: bool = False  # It is unplaced for want of owned GPUs, so more of them would help.
     served: bool = False  # Its engine has been ready.
     released: bool = False  # It is kept only until its engine has left the device.
-    exit_reason: str | None = None  # Why its engine ended after serving. None replaces it.
+    exit_reason: str | None = None  # Why its engine ended after serving. No new engine follows.
 
     @property
     def share(self) -> Share:

@@ -13,8 +13,8 @@ from fma_ray.scheduling.state.portion_index import PortionIndex
 class ActivationQueues:
     """Puts activations into their portions' queues, and takes them out.
 
-    These are the planner's conclusions about a model, so they mark portions and not that model.
-    If they marked it, an activation that a portion's plan drops could come back without end.
+    These changes result from planning a model, so they mark its portions as dirty but not the
+    model. Otherwise an activation that a portion's plan drops could be queued again without end.
     """
 
     def __init__(self, changes: ChangeSet, index: PortionIndex) -> None:

@@ -80,7 +80,7 @@ class ClusterState:
         self._changes.mark_models(self.waiters.models_awaiting_devices)
 
     def remove_launcher(self, launcher: str) -> list[ModelRecord]:
-        """Remove a launcher and all on it. Return the models that ran or queued there."""
+        """Remove a launcher and its engines. Return the models that ran or queued there."""
         affected = []
         for portion in self.topology.portions_by_launcher[launcher]:
             self.timers.cancel(portion)

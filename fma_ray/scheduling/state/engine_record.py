@@ -31,7 +31,7 @@ class MemoryShortfall(NamedTuple):
     lacking_bytes: int
     first_s: float
     last_s: float
-    is_current: bool = True  # It is cleared when another engine on that GPU exits.
+    is_current: bool = True  # It becomes False when another engine on that GPU exits.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,7 +66,7 @@ class EngineRecord:
     has_slept: bool = False  # From then on its node is charged for `memory`.
     moving_to: WeightImage | None = None  # While its image moves, the node is charged for both.
     moved_at_s: float = -math.inf
-    shares_image: bool = True  # It is cleared if its weights differ from a replica's.
+    shares_image: bool = True  # It becomes False if its weights differ from a replica's.
     shortfall: MemoryShortfall | None = None
 
     # Its requests

@@ -1,4 +1,4 @@
-"""The engines, and every change of an engine's state with the order to its launcher."""
+"""The table of engines. It changes an engine's state, and emits the action for its launcher."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -90,7 +90,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
                 self._changes.emit(actions.Stop(launcher, engine.id, drain=drain))
 
     def stop_unknown(self, launcher: str, engine_id: str, drain: actions.Drain) -> None:
-        """Order an engine stopped that has no record here, and gets none."""
+        """Order a launcher to stop an engine that has no record here. No record is made for it."""
         self._changes.emit(actions.Stop(launcher, engine_id, drain=drain))
 
     # What is wanted of an engine

@@ -101,13 +101,13 @@ class DevicePortion:
 
     @property
     def free_bytes(self) -> int:
-        """What the shares of its resident engines leave."""
+        """The usable memory that the shares of its resident engines leave free."""
         taken = sum(engine.share_bytes for engine in self.resident_engines)
         return self.capacity.usable_bytes - taken
 
     @property
     def unpinned_bytes(self) -> int:
-        """What pinned engines leave, counting those that are pending. Preemption frees no more."""
+        """The memory that pinned engines and pending pins leave. Preemption can free no more."""
         pinned = [engine.share_bytes for engine in self.engines if engine.pinned]
         pinned += [a.share_bytes for a in self.activations if a.trigger is Trigger.PIN]
         return self.capacity.usable_bytes - sum(pinned)

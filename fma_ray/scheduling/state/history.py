@@ -1,6 +1,6 @@
 """What has been measured of a model: how much it is used, and how long its operations take.
 
-Measurements only feed estimates. They are read when a decision is due, and never make one due.
+Measurements only feed estimates. So a new measurement marks nothing as dirty.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections.abc import MutableMapping
 
 from fma_ray.protocol.engine import EngineState
 
-# What happened this long ago counts for 1/e.
+# A measurement of this age has 1/e of the weight of a new one.
 DECAY_S = 1800.0
 # These stand in for every model until the operation has been measured on any.
 DEFAULT_COSTS_S = {EngineState.STARTING: 30.0, EngineState.WAKING: 1.0, EngineState.SLEEPING: 1.0}

@@ -11,7 +11,7 @@ from fma_ray.scheduling.state.hardware import NodeRecord
 
 # After a failed write, no image is sent to that node's disk for this long.
 _DISK_RETRY_S = 60.0
-# A wake that is short of memory later than this after the last one begins a new shortfall.
+# Wakes that are short of memory count as one shortfall if they are less than this far apart.
 _SAME_SHORTFALL_S = 5.0
 
 
@@ -34,7 +34,7 @@ class MemoryAccounts:
         self._changes.mark(engine)
 
     def record_sample(self, engine: EngineRecord, memory: SleeperMemory) -> None:
-        """Record a measurement but for its image, which may have moved since it was taken."""
+        """Record a measurement, but keep the known image, which may have moved since then."""
         self.record(engine, replace(memory, image=engine.memory.image))
 
     def record_stored(
@@ -74,8 +74,8 @@ class MemoryAccounts:
     def begin_move(self, engine: EngineRecord, image: WeightImage, reason: str) -> None:
         """Order a sleeper's image moved to another tier. Both tiers are charged meanwhile.
 
-        It marks nothing, and the end of the move does. A plan made in between could reopen the
-        gate of the very engine for whose first sleep the image is moving.
+        Nothing is marked as dirty until the move ends. The move may be making room for another
+        engine's first sleep, and a plan made in the meantime could reopen that engine's gate.
         """
         engine.moving_to = image
         engine.node.moving_engine = engine

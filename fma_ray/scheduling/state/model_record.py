@@ -49,14 +49,14 @@ class ModelRecord:
     activation: PendingActivation | None = None
     no_place_at_s: float = -math.inf  # When its requests last found no device that could take it.
 
-    # Its weights, by launcher. A download is False from its cancellation until its end is reported.
+    # Its weights, by launcher. In `fetching_on`, False marks a cancelled download yet to end.
     fetching_on: dict[str, bool] = field(default_factory=dict)
     fetched_on: dict[str, None] = field(default_factory=dict)
     weight_bytes: int = 0  # The least that they take on GPUs, or 0 if that is not known.
 
     # Its failures
     failure: ModelFailure | None = None
-    early_crashes: int = 0  # Its engines in a row that started well and crashed soon after.
+    early_crashes: int = 0  # How many of its engines in a row have crashed soon after starting.
 
     @property
     def all_activations(self) -> list[PendingActivation]:

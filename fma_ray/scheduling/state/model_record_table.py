@@ -104,7 +104,7 @@ class ModelRecordTable(KeyedRecords[ModelRecord]):
     def record_failed_start(
         self, model: ModelRecord, failure: ModelFailure, devices: set[str]
     ) -> None:
-        """Begin a back-off, in which its requests get a sleeper if it has one, or the error."""
+        """Begin a back-off, during which the model's requests wake a sleeper or get the error."""
         self.record_failure(model, backoff.after_failed_start(failure, devices, model.failure))
 
     def record_crash(self, model: ModelRecord, failure: ModelFailure, started_at_s: float) -> None:

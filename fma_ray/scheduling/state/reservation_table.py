@@ -77,7 +77,7 @@ class ReservationTable(KeyedRecords[Reservation]):
         self.unplaced[reservation] = None
 
     def pin_engine(self, reservation: Reservation, engine: EngineRecord) -> None:
-        """Keep its engine awake, which serves already or is about to and needs no activation."""
+        """Pin the reservation's engine. It serves or is about to, so it needs no activation."""
         self._activations.dequeue(reservation)
         engine.pinned = True
         engine.prewarm = None
