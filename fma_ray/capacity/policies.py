@@ -11,7 +11,7 @@ from fma_ray.scheduling import ModelPolicy, SleeperLimits
 def limits(budgets: Budgets) -> SleeperLimits:
     """Return the scheduler's settings for the whole cluster."""
     return SleeperLimits(
-        sleepers_per_device=budgets.sleepers_per_gpu, spare_copies=budgets.spare_copies
+        sleepers_per_device=budgets.sleepers_per_gpu, standby_replicas=budgets.spare_copies
     )
 
 

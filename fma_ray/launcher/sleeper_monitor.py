@@ -36,11 +36,11 @@ class SleeperMonitor:
         changed = self._update_residues(gpus)
         # A change in the engine's own residue does not matter, since it is about to wake.
         if any(engine_id != engine.id for engine_id in changed):
-            return WakeDeferred(engine=engine.id, grown=changed)
+            return WakeDeferred(engine=engine.id, changed=changed)
         if engine.state is not EngineState.ASLEEP:
             return None
         if lacking_bytes := engine.memory.bytes_lacking_for_wake(gpus):
-            return WakeDeferred(engine=engine.id, grown=changed, lacking_bytes=lacking_bytes)
+            return WakeDeferred(engine=engine.id, changed=changed, lacking_bytes=lacking_bytes)
         return None
 
     async def measure_periodically(self) -> None:

@@ -63,5 +63,5 @@ class WakeDeferred:
     """The launcher did not try a wake, because the GPU has less free memory than was planned."""
 
     engine: str
-    grown: Mapping[str, SleeperMemory]  # The sleepers that now hold more than they last reported.
+    changed: Mapping[str, SleeperMemory]  # The sleepers whose residue differs from the last report.
     lacking_bytes: int = 0

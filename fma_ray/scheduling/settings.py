@@ -39,4 +39,4 @@ class SleeperLimits:
     """
 
     sleepers_per_device: int = 8
-    spare_copies: bool = True  # Whether models get standby replicas.
+    standby_replicas: bool = True  # The config's `spare_copies`.

@@ -37,7 +37,9 @@ def test_the_table_of_gpu_sizes_follows_the_default_budget():
 def test_every_message_that_troubleshooting_quotes_is_in_the_source():
     files = [path for top in ("fma_ray", "actors") for path in (ROOT / top).rglob("*.py")]
     nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
-    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    literals = [node for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+    strings = "\n".join(str(node.value) for node in literals)
     # The page writes `…` where the code inserts a value, or where it shortens a message.
     quoted = "".join(code_blocks("docs/troubleshooting.md", "text"))
     fragments = [fragment.strip() for fragment in re.split(r"[…\n]", quoted)]

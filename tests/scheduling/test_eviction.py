@@ -12,7 +12,7 @@ GPU = DeviceCapacity(40 * GIB, reserve=0.1)
 
 
 def sleepers(count):
-    return SleeperLimits(sleepers_per_device=count, spare_copies=False)
+    return SleeperLimits(sleepers_per_device=count, standby_replicas=False)
 
 
 def use(world, model, requests=1, start_s=None):

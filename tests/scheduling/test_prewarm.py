@@ -69,7 +69,7 @@ def test_a_model_that_has_waited_for_another_gets_a_standby_on_a_quiet_device():
     assert world.routes["a"] == ("a",)
 
 
-@pytest.mark.parametrize("limits", [{"sleepers_per_device": 1}, {"spare_copies": False}])
+@pytest.mark.parametrize("limits", [{"sleepers_per_device": 1}, {"standby_replicas": False}])
 def test_a_standby_takes_no_models_only_place_and_can_be_turned_off(limits):
     assert contended("cd", **limits)[1] == []
 

@@ -40,7 +40,7 @@ class World:
     def __init__(self, *devices, limits=None, **keywords):
         policies = {key: value for key, value in keywords.items() if len(key) == 1}
         hardware = {key: value for key, value in keywords.items() if len(key) > 1}
-        self.scheduler = Scheduler(limits or SleeperLimits(spare_copies=False))
+        self.scheduler = Scheduler(limits or SleeperLimits(standby_replicas=False))
         self.queries = self.scheduler.queries
         self.now_s = 1000.0
         self.policies = dict.fromkeys("abcdefghijkl", ModelPolicy()) | policies

@@ -36,7 +36,7 @@ from fma_ray.tasks import Tasks
 # a crash only once the engine's processes are gone, which takes seconds, and of a lost node only
 # once that has been silent for a while.
 _RETRY_DELAYS_S = (0, 0.02, 0.1, 0.3, 0.5, 1, 1, *[2] * 12)
-_CRASH_REPORT_TIMEOUT_S = 15.0
+_CRASH_REPORT_TIMEOUT_S = 15.0  # Longer than the controller itself waits for the launchers.
 _CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 

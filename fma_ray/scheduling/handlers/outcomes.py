@@ -97,9 +97,9 @@ def _on_slept(state: ClusterState, engine: EngineRecord, event: events.EngineSle
 
 def _on_wake_deferred(state: ClusterState, engine: EngineRecord, event: WakeDeferred) -> None:
     _record_asleep(state, engine)
-    for engine_id, memory in event.grown.items():
-        if grown := state.engines.get(engine_id):
-            state.memory.record_sample(grown, memory)
+    for engine_id, memory in event.changed.items():
+        if sleeper := state.engines.get(engine_id):
+            state.memory.record_sample(sleeper, memory)
     if event.lacking_bytes:
         state.memory.record_shortfall(engine, event.lacking_bytes)
 

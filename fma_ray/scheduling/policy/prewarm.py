@@ -21,7 +21,7 @@ _MAX_PRELOAD_BACKOFF_S = 3600.0
 
 def standby_priority(model: ModelRecord, limits: SleeperLimits, now_s: float) -> float | None:
     """Return how much the model deserves a standby replica, or None if it deserves none."""
-    if not (limits.spare_copies and 0 < len(model.engines) < _MAX_ENGINES):
+    if not (limits.standby_replicas and 0 < len(model.engines) < _MAX_ENGINES):
         return None
     start_s = model.history.cost_s[EngineState.STARTING]
     if model.history.delay_s.at(now_s) < _STANDBY_EARNED_AFTER * start_s:
