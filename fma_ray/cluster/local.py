@@ -47,7 +47,8 @@ _EXIT_GRACE_S = 5.0  # Ray's processes get this long after SIGTERM, and again af
 def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
     """Run a Ray for the duration of the block, as its driver. Yield the dashboard's URL."""
     not_rays = _descendants()
-    with tempfile.TemporaryDirectory(prefix="fma-ray-") as home, _agent_ports() as agent_ports:
+    with tempfile.TemporaryDirectory(prefix="fma-ray-") as home, ExitStack() as held:
+        agent_ports = {name: _reserve_port(held) for name in ray_internals.AGENT_PORT_NAMES}
         os.environ.update(private_environment(Path(home)))
         os.environ.update(_NO_IDLE_WORKERS)
         for name, value in _START_TIMEOUTS.items():
@@ -64,7 +65,7 @@ def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
                     object_store_memory=100 * 2**20,
                     include_dashboard=True,
                     dashboard_host="127.0.0.1",
-                    dashboard_port=_dashboard_port(),
+                    dashboard_port=_dashboard_port(held),
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                 )
@@ -105,30 +106,31 @@ def _token_environment() -> dict[str, str]:
     return {"RAY_AUTH_TOKEN_PATH": str(path)} if os.access(path, os.R_OK) else {}
 
 
-@contextmanager
-def _agent_ports() -> Iterator[dict[str, int]]:
-    """Reserve ports for Ray's agents.
+def _reserve_port(held: ExitStack) -> int:
+    """Return a port for one of Ray's processes, which stays reserved until `held` is closed.
 
     If an agent chooses its own, the raylet waits a fixed 15 s to hear which, and then crashes. A
     socket that is bound but does not listen keeps the kernel from handing its port to others,
-    while the agent can still bind it.
+    while Ray can still bind it.
     """
-    with ExitStack() as stack:
-        reserved = {}
-        for name in ray_internals.AGENT_PORT_NAMES:
-            placeholder = stack.enter_context(socket.socket())
-            placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            placeholder.bind(("127.0.0.1", 0))
-            reserved[name] = placeholder.getsockname()[1]
-        yield reserved
+    placeholder = held.enter_context(socket.socket())
+    placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    placeholder.bind(("127.0.0.1", 0))
+    return int(placeholder.getsockname()[1])
 
 
-def _dashboard_port() -> int:
-    """Return Ray's usual dashboard port, or any free one if that is taken."""
+def _dashboard_port(held: ExitStack) -> int:
+    """Return Ray's usual dashboard port, or another one if that is taken.
+
+    The dashboard binds its port only seconds later. So servers that start together compete for an
+    abstract socket, which serves as a lock. Otherwise both would find the usual port free.
+    """
     try:
+        lock = held.enter_context(socket.socket(socket.AF_UNIX))
+        lock.bind(f"\0fma-ray-dashboard-{_DASHBOARD_PORT}")
         return ports.free_port("127.0.0.1", _DASHBOARD_PORT)
-    except FmaError:
-        return ports.free_port("127.0.0.1")
+    except (OSError, FmaError):
+        return _reserve_port(held)
 
 
 def _descendants() -> set[int]:

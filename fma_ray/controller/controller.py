@@ -217,7 +217,7 @@ class Controller:
         reason = event.reason
         if event.kind is actions.EventKind.START and event.model in self.registry.current.trials:
             reason = "an apply is trying its new revision"
-        logger.info("%s (%s): %s: %s.", event.model, event.engine, event.kind, reason)
+        logger.info("%s (%s): %s: %s", event.model, event.engine, event.kind, reason)
         shown = replace(event, model=model_name(event.model), reason=reason)
         self._event_log.add(shown)
         self._counters.count_eviction_or_failure(shown)

@@ -338,15 +338,16 @@ def test_a_request_succeeds_although_a_child_dies_or_hangs(client, admin, name, 
 
 
 def test_a_crash_of_the_engine_core_fails_only_the_newest_request(client, admin):
-    core = process_named(ENGINE_CORE, wake_and_list_processes(admin, "gpt2"))
-    core.suspend()  # This keeps the requests in flight.
+    processes = wake_and_list_processes(admin, "gpt2")
+    core, worker = process_named(ENGINE_CORE, processes), process_named(WORKER, processes)
+    # This keeps the requests in flight. The core itself may run on while it prints its tracebacks.
+    worker.suspend()
     with ThreadPoolExecutor() as pool:
         older = pool.submit(client.completions.create, model="gpt2", prompt="Hello")
         wait_for(lambda: engine_of(admin, "gpt2").in_flight == 1)
         newest = pool.submit(client.completions.create, model="gpt2", prompt="Hello")
         wait_for(lambda: engine_of(admin, "gpt2").in_flight == 2)
         core.send_signal(signal.SIGABRT)
-        core.resume()
         assert "crashed on this request" in str(newest.exception())
         assert older.result().choices
 
