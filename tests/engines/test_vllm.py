@@ -338,16 +338,17 @@ def test_a_request_succeeds_although_a_child_dies_or_hangs(client, admin, name, 
 
 
 def test_a_crash_of_the_engine_core_fails_only_the_newest_request(client, admin):
-    processes = wake_and_list_processes(admin, "gpt2")
-    core, worker = process_named(ENGINE_CORE, processes), process_named(WORKER, processes)
-    # This keeps the requests in flight. The core itself may run on while it prints its tracebacks.
-    worker.suspend()
+    core = process_named(ENGINE_CORE, wake_and_list_processes(admin, "gpt2"))
+    core.suspend()  # This keeps the requests in flight.
     with ThreadPoolExecutor() as pool:
         older = pool.submit(client.completions.create, model="gpt2", prompt="Hello")
         wait_for(lambda: engine_of(admin, "gpt2").in_flight == 1)
-        newest = pool.submit(client.completions.create, model="gpt2", prompt="Hello")
+        # An aborted core may run on while it prints its tracebacks, so this one has to be long.
+        long = {"max_tokens": 500, "extra_body": {"ignore_eos": True}}
+        newest = pool.submit(client.completions.create, model="gpt2", prompt="Hello", **long)
         wait_for(lambda: engine_of(admin, "gpt2").in_flight == 2)
         core.send_signal(signal.SIGABRT)
+        core.resume()
         assert "crashed on this request" in str(newest.exception())
         assert older.result().choices
 
