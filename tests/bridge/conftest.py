@@ -30,9 +30,7 @@ async def kube(plane, tmp_path, caplog):
     records = caplog.get_records("setup") + caplog.get_records("call")
     messages = [record.getMessage() for record in records]
     assert [text for text in messages if "cannot" in text and "forbidden" in text] == []
-    errors = [r.getMessage() for r in records if r.exc_info and r.levelno >= logging.ERROR]
-    # An error about a closed loop comes from collecting an earlier test's HTTP client.
-    assert [text for text in errors if "Event loop is closed" not in text] == []
+    assert [r.getMessage() for r in records if r.exc_info and r.levelno >= logging.ERROR] == []
 
 
 @pytest.fixture

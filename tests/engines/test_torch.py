@@ -39,9 +39,11 @@ async def s(tmp_path_factory, model_directory):
         yield running
 
 
-@pytest.fixture
-def client(s):
-    return openai.AsyncOpenAI(base_url=f"{s.http.base_url}/v1", api_key="none", max_retries=0)
+@pytest_asyncio.fixture(loop_scope="module")
+async def client(s):
+    url = f"{s.http.base_url}/v1"
+    async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
+        yield client
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.slow
 
 async def crash(server):
     """Send a request that kills its engine, through OpenAI's client, and return the response."""
-    client = openai.AsyncOpenAI(base_url=f"{server.http.base_url}/v1", api_key="none")
-    with pytest.raises(openai.APIStatusError, match="crashed on this request") as raised:
-        await client.completions.create(model="a", prompt="", extra_body={"die": True})
+    async with openai.AsyncOpenAI(base_url=f"{server.http.base_url}/v1", api_key="none") as client:
+        with pytest.raises(openai.APIStatusError, match="crashed on this request") as raised:
+            await client.completions.create(model="a", prompt="", extra_body={"die": True})
     return raised.value.response
 
 
