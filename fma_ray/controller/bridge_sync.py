@@ -23,7 +23,7 @@ from fma_ray.protocol.bridge import (
     ObservedState,
     ReservationRequested,
 )
-from fma_ray.protocol.engine import EngineState, StartKind
+from fma_ray.protocol.engine import EngineSlept, EngineState, StartKind
 from fma_ray.protocol.routing import Route
 from fma_ray.scheduling import EngineView, ReservationView, events
 from fma_ray.status import NodeStatus
@@ -212,6 +212,6 @@ def _external_outcome(engine: EngineView, reported: EngineState | None) -> event
         case (EngineState.WAKING, EngineState.AWAKE) | (EngineState.REOPENING, _):
             return events.EngineReady(engine.id, StartKind.HOT)
         case EngineState.SLEEPING, EngineState.ASLEEP:
-            return events.EngineSlept(engine.id)
+            return EngineSlept(engine.id)
         case _:
             return None

@@ -10,7 +10,7 @@ from fma_ray.controller.context import Context
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.model_set import REMOVED_MODEL
 from fma_ray.errors import FmaError, UnreachableError
-from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.engine import EngineSlept, StartKind
 from fma_ray.protocol.engine_http import STORE_FAILED
 from fma_ray.protocol.launcher import LauncherApi
 from fma_ray.protocol.revision import Revision, RevisionKey
@@ -126,7 +126,7 @@ class OperationExecutor:
                 memory = await launcher.sleep(
                     engine, drain.tickets, drain.grace_s, drain.timeout_s, tier
                 )
-                return events.EngineSlept(engine, memory)
+                return EngineSlept(engine, memory)
             case actions.MoveImage(tier=tier):
                 return events.ImageMoved(engine, await launcher.move_image(engine, tier))
             case actions.Stop(drain=drain):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from fma_ray.errors import FmaError
-from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.engine import Drain, StartKind
 from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.shares import Share
 
@@ -42,7 +42,10 @@ class Start:
 
 @dataclass(frozen=True)
 class Wake:
-    """Wake a sleeper and open its gate. `EngineReady` or `WakeDeferred` follows."""
+    """Wake a sleeper, resume its paused requests and open its gate.
+
+    `EngineReady` or `WakeDeferred` follows.
+    """
 
     launcher: str
     engine: str
@@ -69,17 +72,8 @@ class ReopenGate:
 
 
 @dataclass(frozen=True)
-class Drain:
-    """How long a `Sleep` or a `Stop` waits for the engine's requests before it cuts them off."""
-
-    tickets: int = 0  # How many requests have been admitted since the gate opened.
-    grace_s: float = 0.0  # The time for admitted requests that have yet to arrive.
-    timeout_s: float = 0.0  # The time for the requests in flight to end.
-
-
-@dataclass(frozen=True)
 class Sleep:
-    """Put an engine to sleep. `EngineSlept` or `ImageStoreFailed` follows.
+    """Put an engine to sleep. `EngineSlept`, `DrainIncomplete` or `ImageStoreFailed` follows.
 
     It carries a drain even for an engine that seems idle, because stats may be out of date.
     """
@@ -104,7 +98,7 @@ class MoveImage:
 
 @dataclass(frozen=True)
 class Stop:
-    """Drain an engine and end its processes. `EngineExited` follows."""
+    """Drain an engine and end its processes. `EngineExited` or `DrainIncomplete` follows."""
 
     launcher: str
     engine: str
@@ -165,6 +159,8 @@ class EventKind(StrEnum):
     DRAIN = auto()
     REOPEN = auto()
     SLEEP = auto()
+    PAUSE = auto()  # It has gone to sleep with requests, which wait for its next wake.
+    RESUME = auto()
     MOVE = auto()  # Its weight image moves to another tier.
     EVICT = auto()
     STOP = auto()
@@ -181,6 +177,8 @@ class RecordEvent:
     kind: EventKind
     reason: str
     budget: Budget | None = None  # For an eviction.
+    requests: int = 0  # For a pause or a resume, the number of requests.
+    paused_s: float = 0.0  # For a resume, how long they were paused.
 
 
 Operation = Fetch | Start | Wake | CloseGate | ReopenGate | Sleep | MoveImage | Stop

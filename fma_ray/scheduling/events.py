@@ -1,8 +1,8 @@
 """The events that the scheduler is told of.
 
-Three more are in `fma_ray.protocol`, because other processes send them: `EngineStats`,
-`WakeDeferred` and `ReservationRequested`. A `waiter` is an id that the caller chooses for a request
-or a command, and gets back in the action that answers it.
+Five more are in `fma_ray.protocol`, because other processes send them: `EngineStats`,
+`EngineSlept`, `DrainIncomplete`, `WakeDeferred` and `ReservationRequested`. A `waiter` is an id
+that the caller chooses for a request or a command, and gets back in the action that answers it.
 """
 
 from collections.abc import Mapping
@@ -12,6 +12,8 @@ from fma_ray.errors import FmaError
 from fma_ray.protocol.bridge import ReservationRequested
 from fma_ray.protocol.engine import (
     DiscoveredEngine,
+    DrainIncomplete,
+    EngineSlept,
     EngineState,
     EngineStats,
     StartKind,
@@ -137,14 +139,6 @@ class EngineReady:
 
 
 @dataclass(frozen=True)
-class EngineSlept:
-    """A `Sleep` has ended."""
-
-    engine: str
-    memory: SleeperMemory = field(default_factory=SleeperMemory)
-
-
-@dataclass(frozen=True)
 class ImageMoved:
     """A `MoveImage` has ended."""
 
@@ -177,6 +171,7 @@ class Tick:
 EngineEvent = (
     EngineReady
     | EngineSlept
+    | DrainIncomplete
     | WakeDeferred
     | ImageMoved
     | ImageStoreFailed

@@ -149,6 +149,8 @@ def _engine_view(engine: EngineRecord) -> EngineView:
         start=engine.start,
         start_s=engine.start_s,
         image=engine.memory.image,
+        paused=engine.paused,
+        paused_since_s=engine.paused_since_s if engine.paused else None,
     )
 
 
@@ -157,6 +159,7 @@ def _model_view(model: ModelRecord) -> ModelView:
     waiting = len(model.waiters) + len(model.device_waiters)
     active = [engine for engine in model.engines if engine.active]
     places: list[PendingActivation | EngineRecord] = [*model.all_activations, *active]
+    paused = sum(engine.paused for engine in model.engines)
     return ModelView(
         name=model.name,
         policy=model.policy,
@@ -165,7 +168,8 @@ def _model_view(model: ModelRecord) -> ModelView:
         weight_bytes=model.weight_bytes,
         waiting=waiting,
         waiting_since_s=oldest.since_s if oldest else None,
-        why_waiting=explain.why_waiting(model) if waiting else None,
+        why_waiting=explain.why_waiting(model) if waiting or paused else None,
+        paused=paused,
         queued=model.activation is not None,
         downloading=model.activation is not None and model.activation.downloading,
         launcher=places[0].launcher if places else None,

@@ -3,7 +3,7 @@
 from typing import assert_never
 
 from fma_ray.protocol.bridge import ReservationRequested
-from fma_ray.protocol.engine import EngineStats, WakeDeferred
+from fma_ray.protocol.engine import DrainIncomplete, EngineSlept, EngineStats, WakeDeferred
 from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.handlers import (
     launchers,
@@ -51,7 +51,8 @@ class Scheduler:
             case (
                 EngineStats()
                 | events.EngineReady()
-                | events.EngineSlept()
+                | EngineSlept()
+                | DrainIncomplete()
                 | WakeDeferred()
                 | events.ImageMoved()
                 | events.ImageStoreFailed()

@@ -18,7 +18,7 @@ class ModelPolicy:
     idle_sleep_s: float | None = None
     max_wait_s: float = 30.0
     max_queue: int = 2048
-    drain_timeout_s: float = 120.0
+    drain_timeout_s: float | None = None  # If set, its requests are cut off, and never paused.
     priority: int = 0
     sleeps_on_disk: bool = False  # Its image goes to the disk even if host memory has room.
     # Among themselves, the sleepers of such models are evicted least recently used first.

@@ -33,6 +33,8 @@ class EngineView:
     start: StartKind | None  # How it last became ready.
     start_s: float | None  # How long that took.
     image: WeightImage | None
+    paused: int  # The requests that it holds from a sleep until the end of its next wake.
+    paused_since_s: float | None  # None if it holds none.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +68,8 @@ class ModelView:
     # When the oldest of them came. Requests that wait for a device are left out, because
     # max_wait does not bound their wait.
     waiting_since_s: float | None
-    why_waiting: str | None  # None if no request waits.
+    why_waiting: str | None  # None if no request waits or is paused.
+    paused: int  # The number of requests that its engines hold paused.
     queued: bool  # It is in some devices' queue for a start or a wake.
     downloading: bool  # That start waits for its weights.
     launcher: str | None  # The launcher on which it is queued, or else serves or is about to.

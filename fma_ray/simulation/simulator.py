@@ -17,7 +17,7 @@ from typing import NamedTuple
 from fma_ray.capacity import feasibility
 from fma_ray.capacity.policies import limits, policies, policy
 from fma_ray.config import Config, ModelConfig
-from fma_ray.protocol.engine import EngineStats, StartKind
+from fma_ray.protocol.engine import EngineSlept, EngineStats, StartKind
 from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.protocol.routing import least_loaded
 from fma_ray.protocol.shares import DeviceCapacity
@@ -239,7 +239,7 @@ class Simulator:
             case actions.Sleep():
                 self._deactivate(self._engines[action.engine])
                 memory = SleeperMemory(residue_bytes=self._hardware.residue_bytes)
-                slept = events.EngineSlept(engine=action.engine, memory=memory)
+                slept = EngineSlept(engine=action.engine, memory=memory)
                 self._send_later(self._hardware.sleep_s, slept)
             case actions.Stop():
                 self._deactivate(self._engines.pop(action.engine))

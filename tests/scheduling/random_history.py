@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fma_ray.errors import FmaError
 from fma_ray.protocol.bridge import ReservationRequested
-from fma_ray.protocol.engine import EngineState, EngineStats, StartKind
+from fma_ray.protocol.engine import EngineSlept, EngineState, EngineStats, StartKind
 from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling import ModelPolicy, Scheduler, SleeperLimits, actions, events
@@ -428,7 +428,7 @@ class RandomHistory(CheckedCluster):
             engine.asleep = True
             engine.residue_bytes = self.random.randrange(3 * GIB)
             self.change_load(key, -engine.in_flight)
-            return self.send(events.EngineSlept(key, engine.memory))
+            return self.send(EngineSlept(key, engine.memory))
         engine.open = key not in self.under_way(actions.Stop)
         engine.tickets = 0
         return self.send(events.EngineReady(key, StartKind.WARM, engine.memory))

@@ -15,7 +15,13 @@ from dataclasses import replace
 
 from fma_ray.config.shares import parse_share
 from fma_ray.errors import FmaError
-from fma_ray.protocol.engine import DiscoveredEngine, EngineState, EngineStats, StartKind
+from fma_ray.protocol.engine import (
+    DiscoveredEngine,
+    EngineSlept,
+    EngineState,
+    EngineStats,
+    StartKind,
+)
 from fma_ray.protocol.memory import SleeperMemory, Tier
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling import ModelPolicy, Scheduler, SleeperLimits, actions, events
@@ -127,7 +133,7 @@ class World:
         return self.send(events.EngineReady(engine, StartKind(start), memory))
 
     def slept(self, engine, memory=None):
-        return self.send(events.EngineSlept(engine, memory or SleeperMemory()))
+        return self.send(EngineSlept(engine, memory or SleeperMemory()))
 
     def exited(self, engine, error=None):
         return self.send(events.EngineExited(engine, error))

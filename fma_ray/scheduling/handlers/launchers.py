@@ -3,13 +3,13 @@
 Launchers outlive the controller, so after a restart the state is rebuilt from what they report.
 """
 
-from fma_ray.protocol.engine import DiscoveredEngine, EngineState, StartKind
-from fma_ray.scheduling import actions, events
+from fma_ray.protocol.engine import DiscoveredEngine, Drain, EngineState, StartKind
+from fma_ray.scheduling import events
 from fma_ray.scheduling.policy import placement
 from fma_ray.scheduling.state import ClusterState, DevicePortion
 
 # An engine that cannot be adopted has no policy, so it gets the default drain_timeout.
-_DEFAULT_DRAIN = actions.Drain(timeout_s=120.0)
+_DEFAULT_DRAIN = Drain(timeout_s=120.0)
 
 
 def on_launcher_joined(state: ClusterState, event: events.LauncherJoined) -> None:

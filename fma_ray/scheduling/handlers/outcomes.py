@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from fma_ray.protocol.engine import EngineState, EngineStats, WakeDeferred
+from fma_ray.protocol.engine import EngineSlept, EngineState, EngineStats, WakeDeferred
 from fma_ray.scheduling import events
 from fma_ray.scheduling.state import ClusterState, EngineRecord, Trigger
 from fma_ray.scheduling.state.backoff import ModelFailure
@@ -40,7 +40,7 @@ def on_engine_event(state: ClusterState, engine: EngineRecord, event: events.Eng
         case events.EngineReady():
             if engine.state in ACTIVATING:  # Otherwise its start has been cancelled meanwhile.
                 _on_ready(state, engine, event)
-        case events.EngineSlept():
+        case EngineSlept():
             _on_slept(state, engine, event)
         case WakeDeferred():
             _on_wake_deferred(state, engine, event)
@@ -86,7 +86,7 @@ def _record_delays(woken: EngineRecord, now_s: float) -> None:
     model.history.delay_s.increase(delay_s, now_s)
 
 
-def _on_slept(state: ClusterState, engine: EngineRecord, event: events.EngineSlept) -> None:
+def _on_slept(state: ClusterState, engine: EngineRecord, event: EngineSlept) -> None:
     # A sleep is measured unless it included a drain, or the making of the weight image.
     had_requests = engine.used_at_s > engine.since_s
     if not had_requests and engine.memory.image == event.memory.image:

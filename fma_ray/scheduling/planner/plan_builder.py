@@ -62,7 +62,7 @@ class PlanBuilder:
             return
         busy = engine.load(self._now_s) > 0
         if busy and engine.state is EngineState.DRAINING:
-            drain_ends_s = engine.since_s + engine.model.policy.drain_timeout_s
+            drain_ends_s = engine.since_s + (engine.model.policy.drain_timeout_s or 0)
             self.review_at(drain_ends_s)
             busy = self._now_s < drain_ends_s
         has_left = not busy and self._sleep_or_stop(engine, reason, successor)

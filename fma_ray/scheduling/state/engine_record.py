@@ -74,6 +74,8 @@ class EngineRecord:
     last_ticket_s: float = -math.inf
     stats_at_s: float = 0.0  # When the three fields below were last reported.
     in_flight: int = 0
+    paused: int = 0
+    paused_since_s: float = math.inf
     tickets_arrived: int = 0
     unticketed_requests: int | None = 0  # It is None until an adopted engine's first stats.
 

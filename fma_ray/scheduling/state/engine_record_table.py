@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fma_ray.errors import FmaError
-from fma_ray.protocol.engine import DiscoveredEngine, EngineState, EngineStats, StartKind
+from fma_ray.protocol.engine import DiscoveredEngine, Drain, EngineState, EngineStats, StartKind
 from fma_ray.protocol.memory import SleeperMemory, Tier
 from fma_ray.scheduling import actions
 from fma_ray.scheduling.actions import Budget, EventKind
@@ -89,7 +89,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             case _:
                 self._changes.emit(actions.Stop(launcher, engine.id, drain=drain))
 
-    def stop_unknown(self, launcher: str, engine_id: str, drain: actions.Drain) -> None:
+    def stop_unknown(self, launcher: str, engine_id: str, drain: Drain) -> None:
         """Order a launcher to stop an engine that has no record here. No record is made for it."""
         self._changes.emit(actions.Stop(launcher, engine_id, drain=drain))
 
@@ -291,15 +291,15 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
                 portion.device.operating = None
         self._changes.mark(engine)
 
-    def _remaining_drain(self, engine: EngineRecord) -> actions.Drain:
+    def _remaining_drain(self, engine: EngineRecord) -> Drain:
         """Return how long the engine's requests still have, to arrive and to end."""
         if engine.state not in (EngineState.AWAKE, EngineState.DRAINING):
-            return actions.Drain()
+            return Drain()
         now_s = self._changes.now_s
         drained_s = now_s - engine.since_s if engine.state is EngineState.DRAINING else 0.0
         grace_s = max(0.0, engine.last_ticket_s + TICKET_GRACE_S - now_s)
-        return actions.Drain(
+        return Drain(
             tickets=engine.tickets,
             grace_s=grace_s if engine.tickets else 0.0,
-            timeout_s=max(0.0, engine.model.policy.drain_timeout_s - drained_s),
+            timeout_s=max(0.0, (engine.model.policy.drain_timeout_s or 0) - drained_s),
         )
