@@ -109,11 +109,13 @@ class ModelConfig(_Section):
     priority: int = Field(default=0, ge=-(10**9), le=10**9)
     # Where a sleeper keeps its weights: 1 is host memory while that has room, and 2 is the disk.
     sleep_level: int = Field(default=1, ge=1, le=2)
-    # How long its requests may keep running once it drains. Those that remain get an error.
-    drain_timeout: values.Seconds = 120
+    # If this is set, its requests are never paused. Once it drains they may keep running for this
+    # long, and those that remain get an error.
+    drain_timeout: values.TimeoutOrNever = None
     # The deadline for a start, for writing a weight image, and for a download that has stalled.
     start_timeout: values.PositiveSeconds = 600
-    # An engine that answers no health check for this long is killed.
+    # An engine that answers no health check for this long is killed, and a request in the way of a
+    # switch that stalls for this long is ended.
     hang_timeout: Annotated[values.Seconds, Field(ge=0.1)] = 120
 
     @model_validator(mode="before")

@@ -100,10 +100,14 @@ def _split_args(value: Any) -> Any:
 
 
 def _never_to_none(value: Any) -> Any:
+    return None if value == "never" else value
+
+
+def _positive_or_never(value: Any) -> Any:
     # These two are refused, because some tools mean "never" by them and others mean "at once".
     if str(value).strip() in ("0", "-1"):
         raise ValueError("should be a duration above 0, such as 5m, or never")
-    return None if value == "never" else value
+    return _never_to_none(value)
 
 
 def _false_to_off(value: Any) -> Any:
@@ -132,7 +136,8 @@ Seconds = Annotated[
     WithJsonSchema({"type": ["string", "number"]}),
 ]
 PositiveSeconds = Annotated[Seconds, Field(gt=0)]
-SecondsOrNever = Annotated[PositiveSeconds | None, BeforeValidator(_never_to_none)]
+SecondsOrNever = Annotated[PositiveSeconds | None, BeforeValidator(_positive_or_never)]
+TimeoutOrNever = Annotated[Seconds | None, BeforeValidator(_never_to_none)]  # It may be 0.
 
 # These three stay as text, so that messages and stored configs show them as they were written.
 ShareText = Annotated[str, BeforeValidator(_check_share)]

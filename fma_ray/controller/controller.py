@@ -42,6 +42,9 @@ from fma_ray.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
+# How long a server that is stopping waits for the requests of a model with no drain_timeout.
+WIND_DOWN_S = 120.0
+
 
 class Controller:
     """The one owner of the scheduler. Create it inside a running event loop.
@@ -143,10 +146,14 @@ class Controller:
             self._executor.forget_ended_engines()
 
     async def wind_down(self) -> float:
-        """Have the gateways refuse new requests. Return how long those in flight may take."""
+        """Have the gateways refuse new requests. Return how long the others may take.
+
+        Scheduling goes on meanwhile, so that queued and paused requests finish too.
+        """
         self._route_table.close()
         models = self.registry.current.models.values() or [REMOVED_MODEL]
-        return max(model.drain_timeout for model in models)
+        timeouts_s = (model.drain_timeout for model in models)
+        return max(WIND_DOWN_S if timeout_s is None else timeout_s for timeout_s in timeouts_s)
 
     async def detach(self) -> None:
         """Stop all of this controller's work, and leave the engines running for another one."""

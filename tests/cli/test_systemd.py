@@ -9,7 +9,7 @@ from configparser import ConfigParser
 import httpx
 import pytest
 
-from fma_ray.config import ModelConfig
+from fma_ray.controller.controller import WIND_DOWN_S
 from fma_ray.units import parse_seconds
 from testkit.processes import FMA, ROOT, alive, serving
 from testkit.stack import instant
@@ -34,7 +34,7 @@ def test_systemd_accepts_the_unit(tmp_path):
 
 
 def test_systemd_waits_for_the_drain_and_the_clean_up(service):
-    assert parse_seconds(service["TimeoutStopSec"]) >= ModelConfig(model="m").drain_timeout + 60
+    assert parse_seconds(service["TimeoutStopSec"]) >= WIND_DOWN_S + 60
 
 
 @pytest.mark.slow

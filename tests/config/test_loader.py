@@ -98,7 +98,8 @@ def test_args_may_be_a_string_or_a_list(read, args):
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds"), [("90", 90), ("500ms", 0.5), ("1.5m", 90), ("1h 30m", 5400), ("0", 0)]
+    ("text", "seconds"),
+    [("90", 90), ("500ms", 0.5), ("1.5m", 90), ("1h 30m", 5400), ("0", 0), ("never", None)],
 )
 def test_a_duration_may_have_units(read, text, seconds):
     assert read(f"{MODEL}    drain_timeout: {text}").models["a"].drain_timeout == seconds

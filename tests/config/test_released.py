@@ -35,9 +35,12 @@ def without_new_keys(current, released):
 
 def assert_same_meaning(config, name):
     released = MEANINGS[name]
-    assert (
-        without_new_keys(config.model_dump(mode="json"), released["config"]) == released["config"]
-    )
+    current = config.model_dump(mode="json")
+    for key, model in config.models.items():
+        if "drain_timeout" not in model.model_fields_set:  # Its default has gone. See CHANGELOG.md.
+            assert model.drain_timeout is None
+            current["models"][key]["drain_timeout"] = 120
+    assert without_new_keys(current, released["config"]) == released["config"]
     assert {key: model.settings_digest for key, model in config.models.items()} == released[
         "revisions"
     ]

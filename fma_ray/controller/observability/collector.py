@@ -19,10 +19,12 @@ from fma_ray.controller.observability.counters import Counters, FailedStep
 from fma_ray.controller.observability.status_builder import ShownState, engine_state
 from fma_ray.protocol.bridge import Duality
 from fma_ray.protocol.request_metrics import BUCKETS_S, Counts, Histograms, RequestOutcome
-from fma_ray.scheduling import ModelView
+from fma_ray.scheduling import ModelPolicy, ModelView
 from fma_ray.scheduling.actions import EVICTION_BUDGETS
 
 _BUCKET_BOUNDS = [*(str(float(bound_s)) for bound_s in BUCKETS_S), "+Inf"]
+# The time that the switches ahead of a request may add to max_wait before the wait is unusual.
+_SWITCH_ALLOWANCE_S = 120.0
 
 Samples = Mapping[Any, float]  # By a tuple with the value of each label.
 
@@ -87,12 +89,9 @@ class MetricsCollector(Collector):
         )
         yield _gauge(
             "fma_queue_patience_seconds",
-            "The model's max_wait plus its drain_timeout.",
+            "The model's max_wait plus its drain_timeout, or plus 2 minutes if it has none.",
             ["model"],
-            {
-                (model.name,): model.policy.max_wait_s + model.policy.drain_timeout_s
-                for model in self._models
-            },
+            {(model.name,): _patience_s(model.policy) for model in self._models},
         )
 
     def _engines(self) -> Iterator[Metric]:
@@ -185,6 +184,12 @@ def _histogram(name: str, about: str, labels: list[str], histograms: Histograms)
         buckets = list(zip(_BUCKET_BOUNDS, accumulate(histogram.counts), strict=True))
         family.add_metric(values, buckets, histogram.sum_s)
     return family
+
+
+def _patience_s(policy: ModelPolicy) -> float:
+    """Return the wait beyond which a model counts as starving."""
+    timeout_s = policy.drain_timeout_s
+    return policy.max_wait_s + (_SWITCH_ALLOWANCE_S if timeout_s is None else timeout_s)
 
 
 def _is_served(model: ModelView) -> bool:
