@@ -23,6 +23,7 @@ HTTP_STATUS = {
     "drain_timeout": 503,
     "no_device": 503,
     "unavailable": 503,
+    "request_stalled": 504,
 }
 
 

@@ -10,9 +10,10 @@ Each kind of engine has two halves, which run in different processes:
   model and answers requests. It may run under another interpreter, such as that of vLLM's own
   environment.
 
-Every server stands behind a *gate* (gate.py): ASGI middleware in the engine's process that checks
-a secret, counts the requests in flight, and refuses requests while the engine is not awake. The
-launcher closes and drains the gate before each sleep, so a server never sleeps during a request.
+Every server stands behind a *gate* (`gate/`): ASGI middleware in the engine's process that checks
+a secret, counts the requests in flight, and refuses requests while the engine is not awake. Before
+each sleep, the gate lets the requests finish or has the server pause them, so a server never sleeps
+while it works on one.
 
 Two kinds are built in: `vllm/`, and `torch/`, which runs `transformers` where vLLM is absent. While
 they sleep, both keep their weights in a weight image, with the code in `weights/`.

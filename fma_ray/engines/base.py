@@ -14,7 +14,7 @@ from functools import partial
 from inspect import getattr_static
 
 from fma_ray import asgi
-from fma_ray.engines.gate import Gate, GateSecrets
+from fma_ray.engines.gate import Gate, GateSecrets, Pauser
 from fma_ray.model_files import hub
 from fma_ray.processes import linux
 from fma_ray.protocol.engine_http import IS_SLEEPING_PATH, KEEP_ALIVE_S, SLEEP_PATH, WAKE_PATH
@@ -132,6 +132,9 @@ class Engine(EngineServer):
     a thread, because an engine that does not answer for `hang_timeout` is replaced.
     """
 
+    # Only a built-in engine sets this. The prefix keeps it apart from a subclass's own names.
+    _fma_pauser: Pauser | None = None
+
     def __init__(self, spec: EngineSpec) -> None:
         """Keep `spec` as `self.spec`. A subclass calls this first, and then loads its model.
 
@@ -147,8 +150,8 @@ class Engine(EngineServer):
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         """Answer one request, as an ASGI application does. `scope["path"]` has its route.
 
-        This is never called while the engine is asleep. It is cancelled if it is still running when
-        the engine has to sleep and the model's `drain_timeout` has passed.
+        This is never called while the engine is asleep. When the engine has to sleep or stop, the
+        call is cancelled if it stalls, or if the model has a `drain_timeout` and that has passed.
         """
 
     @abstractmethod
@@ -178,8 +181,9 @@ class Engine(EngineServer):
     def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: GateSecrets) -> None:
         import uvicorn
 
+        engine = cls(spec)
         config = uvicorn.Config(
-            Gate(partial(_dispatch, cls(spec)), secrets),
+            Gate(partial(_dispatch, engine), secrets, engine._fma_pauser),
             interface="asgi3",
             lifespan="off",
             ws="none",

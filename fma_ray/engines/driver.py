@@ -126,6 +126,14 @@ class EngineDriver:
         """Return the flags to put before `args`, for the choices that `args` leaves open."""
         return []
 
+    def has_profiled(self, spec: EngineSpec, log: str) -> bool:
+        """Return whether a start on a GPU, which has written `log`, is past measuring free memory.
+
+        Until then no other engine on its GPUs sleeps, wakes or stops. Nothing is known about how
+        the code of a subclass sizes itself, so the default waits for the end of the start.
+        """
+        return False
+
     def was_disturbed(self, log: str) -> bool:
         """Return whether a start failed only because a neighbour on its GPU changed its memory use.
 
@@ -168,7 +176,7 @@ class EngineDriver:
         return StoreResult(**await client.command(STORE_PATH, fields))
 
     async def sleep(self, client: EngineClient) -> None:
-        """Put the engine to sleep. Its gate has been drained."""
+        """Put the engine to sleep. Any requests that it still has are paused."""
         await client.command(SLEEP_PATH)
 
     async def wake(self, client: EngineClient) -> None:

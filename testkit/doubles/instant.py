@@ -4,13 +4,19 @@ Flags in `args`:
   --crash-in STEP, --hang-in STEP   Exit or hang in fetch, start, sleep or wake.
   --garble-after N                  Change its completions after N wakes; with --embed, its vectors.
   --start-s S, --switch-s S         Take this long to start, or for each sleep and each wake.
+  --hold-start PATH                 Do not finish the start until this path exists.
   --block-s S                       Block its event loop for this long in a sleep.
   --child                           Depend on a child process for everything, as vLLM does.
   --stubborn-child                  Start a child that ignores SIGTERM.
+  --pausable                        Pause its requests between events, as a built-in engine does.
 
 Fields of a request:
   stream, chunks, interval_s, pad   Stream so many events, so far apart, with so many extra bytes.
-  hold                              Do not finish until this path exists.
+                                    Each has its `index`. A plain answer lists them as `tokens`.
+  prefill_s                         Take this long before the first event, and after each resume.
+  unpausable                        Have to be drained, even with --pausable.
+  hold                              Do not finish until this path exists. With --pausable it
+                                    reports progress meanwhile, unless `stall` is set.
   die                               Exit in place of finishing.
   echo                              Answer with the request, the spec and the environment.
   print, times                      Write this text to its log so many times.
@@ -33,7 +39,7 @@ from pathlib import Path
 
 from fma_ray import Engine, EngineSpec, asgi
 from fma_ray.cli_flags import flag_value
-from fma_ray.engines.gate import GateSecrets
+from fma_ray.engines.gate import LAUNCHER_CALL, GateSecrets, current_request
 
 SEEN_AT_IMPORT = os.environ.get("INSTANT_SETTING")
 STUBBORN = "import signal; signal.signal(15, signal.SIG_IGN); print(flush=True); signal.pause()"
@@ -57,6 +63,51 @@ def take_device():
     return None
 
 
+class InstantPauser:
+    """Holds requests back from a pause until the resume, after which each is prefilled again."""
+
+    def __init__(self):
+        self.pauses = 0
+        self.running = asyncio.Event()
+        self.running.set()
+
+    async def pause(self):
+        self.pauses += 1
+        self.running.clear()
+
+    async def resume(self):
+        self.running.set()
+
+
+class Generation:
+    """One request's work on an engine that may pause it."""
+
+    def __init__(self, pauser, request):
+        self.progress = current_request()
+        self.pauser = None if self.progress is LAUNCHER_CALL else pauser
+        self.prefill_s = request.get("prefill_s", 0)
+        self.prefilled_after = None  # The number of pauses before its last prefill.
+        if self.pauser and not request.get("unpausable"):
+            self.progress.allow_pause()
+
+    async def wait_until_running(self):
+        """Return once the request is prefilled, and the engine has not paused it since."""
+        while self.prefilled_after != self.pauses():
+            while self.pauser and not self.pauser.running.is_set():
+                await self.pauser.running.wait()
+            self.prefilled_after = self.pauses()
+            if self.prefill_s:
+                await asyncio.sleep(self.prefill_s)
+
+    async def step(self):
+        await self.wait_until_running()
+        if self.pauser:
+            self.progress.advance()
+
+    def pauses(self):
+        return self.pauser.pauses if self.pauser else 0
+
+
 class InstantEngine(Engine):
     """The engine. The module's docstring lists what a test can ask of it."""
 
@@ -76,8 +127,10 @@ class InstantEngine(Engine):
 
     def __init__(self, spec):
         super().__init__(spec)
-        print(f"instant engine for {spec.names[0]}")
+        print(f"instant engine for {spec.names[0]}", flush=True)
         fault(spec.args, "start")
+        while (path := flag_value(spec.args, "--hold-start")) and not Path(path).exists():
+            time.sleep(0.005)
         time.sleep(float(flag_value(spec.args, "--start-s") or 0))
         self.switch_s = float(flag_value(spec.args, "--switch-s") or 0)
         if "--stubborn-child" in spec.args:
@@ -89,6 +142,8 @@ class InstantEngine(Engine):
         self.device = take_device()
         self.asleep = False
         self.served = self.wakes = 0
+        if "--pausable" in spec.args:
+            self._fma_pauser = InstantPauser()
 
     async def check(self):
         if self.child:
@@ -133,19 +188,29 @@ class InstantEngine(Engine):
     async def perform(self, scope, body, request, send):
         for _ in range(request.get("times", 0)):
             print(request["print"])
+        generation = Generation(self._fma_pauser, request)
         if stream := request.get("stream"):
             await asgi.send_head(send, 200, [(b"content-type", asgi.EVENT_STREAM)])
-            padding = b":" * request["pad"] + b"\n\n" if "pad" in request else b""
-            for index in range(request.get("chunks", 1)):
-                await asyncio.sleep(request.get("interval_s", 0) if index else 0)
-                await asgi.send_chunk(send, asgi.event(self.answer()) + padding)
+        padding = b":" * request["pad"] + b"\n\n" if "pad" in request else b""
+        tokens = range(request.get("chunks", 1 if stream else 0))
+        for index in tokens:
+            await asyncio.sleep(request.get("interval_s", 0) if index else 0)
+            await generation.step()
+            token = self.answer() | {"index": index}
+            if stream:
+                await asgi.send_chunk(send, asgi.event(token) + padding)
         while "hold" in request and not Path(request["hold"]).exists():
+            if not request.get("stall"):
+                await generation.step()
             await asyncio.sleep(0.005)
+        await generation.wait_until_running()
         if request.get("die"):
             os._exit(5)
         answer = self.answer()
         if stream:
             return await asgi.send_chunk(send, b"data: [DONE]\n\n", last=True)
+        if tokens:
+            answer["tokens"] = list(tokens)
         if garble_after := flag_value(self.spec.args, "--garble-after"):
             answer["choices"] = [{"text": "sense" if self.wakes < int(garble_after) else "!!!"}]
             if "--embed" in self.spec.args:

@@ -80,7 +80,7 @@ async def test_a_stream_that_is_cut_off_ends_with_the_event_that_anthropics_clie
     await gate.control(GATE_OPEN_PATH)
     response = asyncio.create_task(gate.infer("/v1/messages"))
     await engine.has_begun.wait()
-    assert await gate.control(GATE_DRAIN_PATH, tickets=0, grace_s=0, timeout_s=0) == {"cut_off": 1}
+    assert (await gate.control(GATE_DRAIN_PATH, tickets=0, grace_s=0, timeout_s=0))["cut_off"] == 1
     assert (await response).text.lstrip().startswith("event: error\n")
 
 

@@ -32,6 +32,9 @@ class TorchDriver(EngineDriver):
     ) -> list[str]:
         return dtype_args(hardware, checkpoint.read(directory), args)
 
+    def has_profiled(self, spec: EngineSpec, log: str) -> bool:
+        return True  # The engine keeps to its fraction of the GPU, and never measures free memory.
+
     async def describe(
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
     ) -> EngineInfo:

@@ -1,0 +1,196 @@
+"""The gate's ASGI middleware: it authenticates and admits requests, and answers the launcher."""
+
+import hmac
+import json
+from dataclasses import asdict
+
+from fma_ray import asgi
+from fma_ray.engines.gate import control
+from fma_ray.engines.gate.control import GateCounts, GateSecrets
+from fma_ray.engines.gate.in_flight import InFlightRequests
+from fma_ray.engines.gate.pausing import CURRENT_REQUEST, Pauser
+from fma_ray.engines.gate.request import GatedRequest
+from fma_ray.engines.gate.watcher import RequestWatcher
+from fma_ray.errors import FmaError
+from fma_ray.protocol.engine import AfterDrain
+from fma_ray.protocol.engine_http import (
+    INFERENCE_PATHS,
+    READ_PATHS,
+    REFUSED_HEADER,
+    REQUEST_HEADER,
+    SECRET_HEADER,
+    TICKET_HEADER,
+    WAKE_PATH,
+)
+
+_SECRET_HEADER = SECRET_HEADER.encode()
+_TICKET_HEADER = TICKET_HEADER.encode()
+_REQUEST_HEADER = REQUEST_HEADER.encode()
+_REFUSED_HEADERS = [(REFUSED_HEADER.encode(), b"1")]
+
+_WRONG_SECRET = "This is an engine's private port. Send the request to fma-ray's gateway."
+_WRONG_ROUTE = "This is not an inference route. Only the engine's launcher may call it."
+_CLOSED = "This engine is not awake. Send the request again."
+_CUT_OFF = (
+    "The request was cut off, because its engine had to sleep or stop before it had finished. "
+    "Send it again. If the model has a drain_timeout, raise or remove that."
+)
+
+
+class Gate:
+    """ASGI middleware that authenticates, admits and counts the requests to one engine.
+
+    It starts closed, so that only the launcher's warm-up reaches an engine that is still starting.
+    Without a `pauser`, it can only drain.
+    """
+
+    def __init__(self, app: asgi.App, secrets: GateSecrets, pauser: Pauser | None = None) -> None:
+        self._app = app
+        self._inference_secret = secrets.inference.encode()
+        self._control_secret = secrets.control.encode()
+        self._is_open = False
+        self._tickets_seen = 0  # Since the gate last opened.
+        self._tickets_issued = 0  # A closed gate admits tickets until it has seen this many.
+        self._unticketed_requests = 0  # All the requests that have ever arrived without a ticket.
+        self._requests = InFlightRequests(pauser)
+        self._watcher = RequestWatcher(self._requests, lambda: self._is_open)
+
+    async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        secret = asgi.header(scope["headers"], _SECRET_HEADER)
+        if hmac.compare_digest(secret, self._inference_secret):
+            return await self._handle_inference(scope, receive, send)
+        if hmac.compare_digest(secret, self._control_secret):
+            return await self._handle_control(scope, receive, send)
+        error = FmaError("invalid_api_key", _WRONG_SECRET)
+        return await asgi.send_error(send, error, _REFUSED_HEADERS)
+
+    async def _handle_inference(
+        self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
+    ) -> None:
+        """Admit or refuse a request that has the inference secret, and count it while it runs.
+
+        Every inference request takes this path, so it is kept in one coroutine.
+        """
+        if scope["method"] == "GET" and scope["path"] in READ_PATHS and self._is_open:
+            # A metrics scrape or a list of models uses no GPU, so it does not count as load.
+            return await self._app(scope, receive, send)
+        if scope["path"] not in INFERENCE_PATHS:
+            return await asgi.send_error(send, FmaError("forbidden", _WRONG_ROUTE))
+        has_ticket = bool(asgi.header(scope["headers"], _TICKET_HEADER))
+        if not (self._is_open or (has_ticket and self._expects_ticket())):
+            return await asgi.send_error(send, FmaError("unavailable", _CLOSED), _REFUSED_HEADERS)
+
+        request_id = asgi.header(scope["headers"], _REQUEST_HEADER)
+        request = GatedRequest(request_id, send, self._requests.on_pausable)
+        outer_request = CURRENT_REQUEST.set(request)
+        try:
+            async with request.deadline:
+                self._admit(request, has_ticket)
+                return await self._app(scope, receive, request.response.send)
+        except TimeoutError:
+            if request.error is None:  # The engine itself raised the TimeoutError.
+                raise
+        finally:
+            self._requests.remove(request)
+            CURRENT_REQUEST.reset(outer_request)
+        # The error is sent after the count has dropped, so that a client that has stopped reading
+        # cannot keep the engine from sleeping.
+        return await request.response.fail(request.error, scope["path"])
+
+    def _expects_ticket(self) -> bool:
+        return self._tickets_seen < self._tickets_issued and not self._requests.is_paused
+
+    def _admit(self, request: GatedRequest, has_ticket: bool) -> None:
+        if has_ticket:
+            self._tickets_seen += 1
+        else:
+            self._unticketed_requests += 1
+        self._requests.add(request)
+        if not self._is_open:
+            self._watcher.start()
+
+    async def _handle_control(
+        self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
+    ) -> None:
+        """Answer the gate's own routes, and pass any other call of the launcher to the engine."""
+        path = scope["path"]
+        if path == WAKE_PATH:
+            self._requests.forget_resume()
+        if not path.startswith(control.GATE_PATH):
+            return await self._app(scope, receive, send)
+        fields = json.loads(await asgi.read_body(receive) or b"{}")
+        if path == control.GATE_OPEN_PATH:
+            await self._open(**fields)
+        elif path == control.GATE_CLOSE_PATH:
+            self._close(**fields)
+        elif path == control.GATE_RESUME_PATH:
+            await self._requests.resume()
+        elif path == control.GATE_COUNTS_PATH:
+            await self._wait_for_change(**fields)
+        elif path == control.GATE_LOAD_PATH:
+            await self._wait_for_change(**fields)
+            counts = self._counts()
+            old = {name: counts[name] for name in ("in_flight", "tickets", "unticketed")}
+            return await asgi.send_json(send, old | {"changes": counts["version"]})
+        elif path == control.GATE_DRAIN_PATH:
+            cut_off = await self._drain(**fields)
+            return await asgi.send_json(send, {"cut_off": cut_off, "counts": self._counts()})
+        return await asgi.send_json(send, self._counts())
+
+    async def _open(self, hang_timeout_s: float = 120) -> None:
+        """Resume the paused requests, and then admit new ones, which thus queue behind them."""
+        self._watcher.hang_timeout_s = hang_timeout_s
+        await self._requests.resume()
+        self._is_open = True
+        self._tickets_seen = 0
+
+    def _close(self, tickets: int) -> None:
+        """Refuse new requests, except those of the `tickets` issued that have yet to arrive."""
+        self._is_open = False
+        self._tickets_issued = tickets
+        self._requests.notify()
+        self._watcher.start()
+
+    async def _drain(
+        self, tickets: int, grace_s: float, timeout_s: float, then: str = AfterDrain.CUT_OFF
+    ) -> int:
+        """Carry out the `Drain` that has these fields, and return how many requests it cut off."""
+        requests = self._requests
+        self._close(tickets)
+        await requests.wait_until(lambda: not self._expects_ticket(), grace_s)
+        self._tickets_issued = 0
+        await requests.wait_until(lambda: not requests or requests.is_paused, timeout_s)
+        if then == AfterDrain.CUT_OFF:
+            return await requests.cut_off(FmaError("drain_timeout", _CUT_OFF))
+        if then == AfterDrain.PAUSE:
+            await requests.pause()
+        return 0
+
+    async def _wait_for_change(self, after: int, hold_s: float) -> None:
+        """Hold the launcher's long poll until the version of the counts is past `after`.
+
+        It is then held for up to `hold_s` more, so that a busy engine reports at most that often.
+        That does not apply to a change for which a switch may be waiting.
+        """
+        requests = self._requests
+        await requests.wait_until(lambda: requests.version != after)
+        await requests.wait_until(
+            lambda: not requests or not self._is_open or requests.resume_version > after, hold_s
+        )
+
+    def _counts(self) -> dict[str, float]:
+        requests = self._requests
+        counts = GateCounts(
+            in_flight=len(requests),
+            tickets=self._tickets_seen,
+            unticketed=self._unticketed_requests,
+            pausable=requests.pausable,
+            paused=len(requests) if requests.is_paused else 0,
+            resume_s=requests.resume_s,
+            version=requests.version,
+        )
+        return asdict(counts)
