@@ -42,6 +42,9 @@ REQUEST_HEADER = "x-fma-request"
 # Marks a response from a closed gate. The engine never saw the request, so it is safe to retry.
 REFUSED_HEADER = "x-fma-refused"
 
+# The gate adds this to a paused stream. Clients ignore it, but it restarts their read timeouts.
+PAUSE_COMMENT = b": paused\n\n"
+
 # Longer than the gateway keeps an idle connection, so that the engine never closes one under it.
 KEEP_ALIVE_S = 120
 

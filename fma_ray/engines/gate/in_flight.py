@@ -48,10 +48,11 @@ class InFlightRequests:
         self._record_change()
         self._stop_waiting_for(request)
 
-    def on_pausable(self, request: GatedRequest) -> None:
+    def on_request_change(self, request: GatedRequest) -> None:
         self.version += 1
         self._changed.set()
-        self._stop_waiting_for(request)
+        if not request.must_advance:
+            self._stop_waiting_for(request)
 
     async def pause(self) -> None:
         """Pause all of the requests, or none if one of them cannot be paused."""

@@ -85,7 +85,7 @@ class Gate:
             return await asgi.send_error(send, FmaError("unavailable", _CLOSED), _REFUSED_HEADERS)
 
         request_id = asgi.header(scope["headers"], _REQUEST_HEADER)
-        request = GatedRequest(request_id, send, self._requests.on_pausable)
+        request = GatedRequest(request_id, send, self._requests.on_request_change)
         outer_request = CURRENT_REQUEST.set(request)
         try:
             async with request.deadline:

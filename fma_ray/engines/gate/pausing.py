@@ -39,6 +39,9 @@ class RequestProgress:
         From here on, only `advance` counts as progress, and the bytes that are sent do not.
         """
 
+    def forbid_pause(self) -> None:
+        """Report that the request has to be drained, whatever `allow_pause` said or says later."""
+
     def advance(self) -> None:
         """Report progress that a pause does not undo, such as a token, whether it is sent or not.
 

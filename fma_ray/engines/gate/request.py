@@ -12,11 +12,11 @@ from fma_ray.errors import FmaError
 class GatedRequest(RequestProgress):
     """A request's response, its progress, and the means to end it.
 
-    It calls `on_pausable` whenever it has become possible to pause the request.
+    It calls `on_change` whenever `is_pausable` may have changed through a report of its server.
     """
 
     def __init__(
-        self, request_id: bytes, send: asgi.Send, on_pausable: Callable[["GatedRequest"], None]
+        self, request_id: bytes, send: asgi.Send, on_change: Callable[["GatedRequest"], None]
     ) -> None:
         self.id = request_id
         self.response = TrackedResponse(send, self._record_sent)
@@ -30,17 +30,22 @@ class GatedRequest(RequestProgress):
         self.has_just_advanced = False
         self.silent_s = 0.0
         self.unread_s = 0.0
-        self._on_pausable = on_pausable
+        self._is_pause_forbidden = False
+        self._on_change = on_change
 
     @property
     def is_pausable(self) -> bool:
-        return self.reports_progress and not self.must_advance
+        return self.reports_progress and not (self.must_advance or self._is_pause_forbidden)
 
     def allow_pause(self) -> None:
         self.has_advanced = False
         if not self.reports_progress:
             self.reports_progress = True
-            self._on_pausable(self)
+            self._on_change(self)
+
+    def forbid_pause(self) -> None:
+        self._is_pause_forbidden = True
+        self._on_change(self)
 
     def advance(self) -> None:
         self.has_advanced = self.has_just_advanced = True
@@ -64,7 +69,7 @@ class GatedRequest(RequestProgress):
     def _allow_next_pause(self) -> None:
         if self.must_advance:
             self.must_advance = False
-            self._on_pausable(self)
+            self._on_change(self)
 
     def _record_sent(self) -> None:
         self.unread_s = 0.0

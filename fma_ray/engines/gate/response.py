@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 from fma_ray import asgi
 from fma_ray.errors import FmaError
+from fma_ray.protocol.engine_http import PAUSE_COMMENT
 
-# Clients ignore a comment in a stream. It keeps their read timeouts, and those of proxies, at bay.
-PAUSE_COMMENT = b": paused\n\n"
 _COMMENT_INTERVAL_S = 3.0
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 
