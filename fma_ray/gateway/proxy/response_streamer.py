@@ -7,6 +7,7 @@ import aiohttp
 from fma_ray import asgi, engine_proxy
 from fma_ray.gateway.proxy.stream_errors import ErrorScanner
 from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.engine_http import PAUSE_COMMENT
 from fma_ray.protocol.request_metrics import RequestOutcome
 
 # Serve adds the last three headers itself.
@@ -35,17 +36,14 @@ class ResponseStreamer:
     def __init__(self, send: asgi.Send, path: str) -> None:
         self.outcome = RequestOutcome.CANCELLED  # This stands if the client leaves early.
         self.is_stream = False
-        self.first_byte_s: float | None = None  # Counted from the request's arrival.
+        self.has_begun = False  # Once the client has been sent anything, a retry is impossible.
+        # This is counted from the request's arrival. A paused stream's comments are left out.
+        self.first_byte_s: float | None = None
         self._send = send
         self._path = path
         self._arrived_s = time.monotonic()
         self._start_kind = StartKind.AWAKE
         self._waited_s = 0.0
-
-    @property
-    def has_begun(self) -> bool:
-        """Whether the client has been sent anything, after which a retry is impossible."""
-        return self.first_byte_s is not None
 
     def add_wait(self, seconds: float, start_kind: StartKind = StartKind.AWAKE) -> None:
         """Record a wait for an engine, for the x-fma-wait-ms and x-fma-start headers."""
@@ -56,8 +54,8 @@ class ResponseStreamer:
     async def send_response(self, response: aiohttp.ClientResponse) -> None:
         """Send the engine's response to the client.
 
-        Nothing is sent until the first event of a stream, or all of any other body, has arrived.
-        Until then a retry is safe.
+        Nothing is sent until a stream's first event or comment, or all of any other body, has
+        arrived. Until then a retry is safe.
         """
         headers = self._headers_for(response)
         self.is_stream = asgi.header(headers, b"content-type").startswith(asgi.EVENT_STREAM)
@@ -66,6 +64,7 @@ class ResponseStreamer:
             return
         body = await response.read()
         self.first_byte_s = time.monotonic() - self._arrived_s
+        self.has_begun = True
         await asgi.send_head(self._send, response.status, headers)
         self.outcome = outcome_of(response.status)
         await asgi.send_chunk(self._send, body, last=True)
@@ -96,6 +95,8 @@ class ResponseStreamer:
         scanner = ErrorScanner()
 
         async def send_events(chunk: bytes) -> None:
+            if self.first_byte_s is None and chunk.replace(PAUSE_COMMENT, b""):
+                self.first_byte_s = time.monotonic() - self._arrived_s
             # Clients leave at an error or at [DONE] without waiting for the stream's end, so the
             # outcome is set before the chunk is sent.
             if scanner.feed(chunk):
@@ -105,7 +106,7 @@ class ResponseStreamer:
             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
 
         first_chunk = await response.content.readany()
-        self.first_byte_s = time.monotonic() - self._arrived_s
+        self.has_begun = True
         await asgi.send_head(self._send, response.status, headers)
         if first_chunk:
             await send_events(first_chunk)
