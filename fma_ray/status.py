@@ -31,6 +31,7 @@ class EngineStatus(BaseModel):
     pinned: bool = False  # Whether `replicas.min` or a requester Pod keeps it awake.
     pid: int | None = None
     in_flight: int | None = None  # The requests that it is serving, or None if that is not known.
+    paused: int = 0  # The requests that it holds until its next wake. They are not in `in_flight`.
     state_s: float  # How long it has been in this state.
     start: str | None = None  # How it last became awake: hot, warm or cold.
     start_s: float | None = None  # How long that took.
@@ -66,7 +67,7 @@ class LauncherStatus(BaseModel):
 
 
 class ModelStatus(BaseModel):
-    """A model, and the requests that are waiting for it."""
+    """A model, and the requests that are waiting for it or are paused."""
 
     name: str
     aliases: list[str]
@@ -76,7 +77,9 @@ class ModelStatus(BaseModel):
     state: str
     waiting: int
     waited_s: float | None = None  # How long the oldest request has waited.
-    why_waiting: str | None = None
+    paused: int = 0  # The requests that its sleepers hold.
+    paused_s: float | None = None  # How long the oldest of those pauses has lasted.
+    why_waiting: str | None = None  # Why requests wait, or stay paused.
     error: str | None = None
 
 
@@ -108,8 +111,10 @@ class EventRecord(BaseModel):
     model: str
     engine: str
     devices: list[str]
-    kind: str  # start, wake, drain, reopen, sleep, move, evict, stop or fail
+    kind: str  # start, wake, drain, reopen, sleep, pause, resume, move, evict, stop or fail
     reason: str
+    requests: int = 0  # For a pause or a resume, the number of requests.
+    paused_s: float = 0.0  # For a resume, how long they were paused.
 
 
 class ChangeKind(StrEnum):

@@ -19,7 +19,9 @@ _EVENTS_POLL_S = 0.3
 _EVENT_COLOURS = {
     "start": "green",
     "wake": "green",
+    "resume": "green",
     "sleep": "blue",
+    "pause": "blue",
     "evict": "yellow",
     "fail": "red",
 }
@@ -30,7 +32,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep refreshing until Ctrl-C.")] = False,
     url: options.Url = DEFAULT_URL,
 ) -> None:
-    """Show each model's state and device, and why any requests are waiting."""
+    """Show each model's state and device, and why any requests are waiting or paused."""
     client = Client(url)
     if watch and as_json:
         _watch_json(client)
@@ -63,7 +65,7 @@ def events(
     as_json: options.Json = False,
     url: options.Url = DEFAULT_URL,
 ) -> None:
-    """Show when and why each engine started, woke, slept or was evicted."""
+    """Show when and why each engine started, woke, slept, paused requests or was evicted."""
     client = Client(url)
     last_number = 0
     while True:

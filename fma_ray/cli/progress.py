@@ -21,8 +21,8 @@ from fma_ray.cli.terminal import err, printable
 from fma_ray.client import Client
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState
-from fma_ray.status import EngineStatus, LauncherStatus, Status
-from fma_ray.units import format_seconds
+from fma_ray.status import EngineStatus, LauncherStatus, ModelStatus, Status
+from fma_ray.units import format_seconds, plural
 
 _REPEAT_S = 5.0
 _POLL_S = 0.5
@@ -159,12 +159,28 @@ def _activity(status: Status, only: Collection[str] | None = None) -> dict[str, 
                 lines[f"{step} {download.model}"] = f"{download.model}: {download_text(download)}"
         for engine in launcher.engines:
             if is_shown(engine.model) and _is_in_a_slow_step(engine):
-                line = f"{engine.model}: {engine.state} ({engine.state_s:.0f} s)  {engine.message}"
-                lines[engine.id] = line.rstrip()
+                lines[engine.id] = _slow_step_line(engine)
     for model in status.models:
-        if is_shown(model.name) and model.waiting and model.state in ("queued", "asleep"):
-            lines[f"queued {model.name}"] = f"{model.name}: waiting, because {model.why_waiting}"
+        if is_shown(model.name) and (line := _queue_line(model)):
+            lines[f"queued {model.name}"] = line
     return lines
+
+
+def _slow_step_line(engine: EngineStatus) -> str:
+    detail = engine.message
+    if engine.state == EngineState.DRAINING and engine.in_flight:
+        detail = f"{plural(engine.in_flight, 'request')} to finish"
+    return f"{engine.model}: {engine.state} ({engine.state_s:.0f} s)  {detail}".rstrip()
+
+
+def _queue_line(model: ModelStatus) -> str | None:
+    """Say why a model's requests are held up, unless its own download or engine has a line."""
+    if model.paused and model.state != EngineState.WAKING:
+        paused = plural(model.paused, "request")
+        return f"{model.name}: {paused} paused, because {model.why_waiting}"
+    if model.waiting and model.state in ("queued", "asleep", "draining"):
+        return f"{model.name}: waiting, because {model.why_waiting}"
+    return None
 
 
 def _is_in_a_slow_step(engine: EngineStatus) -> bool:

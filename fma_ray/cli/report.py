@@ -180,7 +180,7 @@ def _number_cell(number: int | None) -> Text:
 
 
 def _engine_detail(engine: EngineStatus) -> str:
-    facts = []
+    facts = [f"{plural(engine.paused, 'request')} paused"] if engine.paused else []
     if engine.state == EngineState.AWAKE and engine.start_s is not None:
         facts.append(f"{engine.start} start in {format_seconds(engine.start_s)}")
         if engine.pinned:
@@ -195,7 +195,7 @@ def _engine_detail(engine: EngineStatus) -> str:
 
 def _notices(status: Status) -> Iterator[str]:
     """Yield the paragraphs that go below the table."""
-    queues = [_queue_line(model) for model in status.models if model.waiting]
+    queues = [_queue_line(model) for model in status.models if model.waiting or model.paused]
     if queues:
         yield "\n".join(queues)
     yield from status.rollout
@@ -204,8 +204,16 @@ def _notices(status: Status) -> Iterator[str]:
 
 
 def _queue_line(model: ModelStatus) -> str:
-    verb = "is" if model.waiting == 1 else "are"
-    return (
-        f"{plural(model.waiting, 'request')} {verb} waiting for {model.name} "
-        f"({model.waited_s or 0:.0f} s so far): {model.why_waiting}."
-    )
+    """Say how many of a model's requests wait or are paused, for how long, and why."""
+    waiting = f"{_requests_are(model.waiting)} waiting for {model.name} {_so_far(model.waited_s)}"
+    paused = f"{_requests_are(model.paused)} paused on {model.name} {_so_far(model.paused_s)}"
+    clauses = [text for text, count in ((waiting, model.waiting), (paused, model.paused)) if count]
+    return f"{', and '.join(clauses)}: {model.why_waiting}."
+
+
+def _requests_are(count: int) -> str:
+    return f"{plural(count, 'request')} {'is' if count == 1 else 'are'}"
+
+
+def _so_far(seconds: float | None) -> str:
+    return f"({seconds or 0:.0f} s so far)"

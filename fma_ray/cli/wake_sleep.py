@@ -1,6 +1,7 @@
 """`fma wake`, `fma sleep` and `fma stop`, which change a model's state manually."""
 
 import time
+from collections.abc import Callable
 
 from fma_ray.cli import options
 from fma_ray.cli.progress import model_activity, with_progress
@@ -12,13 +13,8 @@ from fma_ray.units import format_seconds
 
 def wake(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
     """Wake or start a model, and wait until it can serve."""
-    client = Client(url)
     began_s = time.monotonic()
-    start = with_progress(
-        client,
-        call=lambda: client.wake(model),
-        activity=lambda status: model_activity(status, model),
-    )
+    start = _run(Client.wake, model, url)
     if start == StartKind.AWAKE:
         out.print(f"{model} is already awake.")
     else:
@@ -31,7 +27,7 @@ def sleep(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
 
     The next request for the model wakes it again.
     """
-    out.print(f"{model} is {Client(url).sleep(model)}.")
+    out.print(f"{model} is {_run(Client.sleep, model, url)}.")
 
 
 def stop(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
@@ -39,4 +35,14 @@ def stop(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
 
     The next request for the model starts a new engine.
     """
-    out.print(f"{model} is {Client(url).stop(model)}.")
+    out.print(f"{model} is {_run(Client.stop, model, url)}.")
+
+
+def _run(command: Callable[[Client, str], str], model: str, url: str) -> str:
+    """Run a command, and show meanwhile what it waits for. Return its result."""
+    client = Client(url)
+    return with_progress(
+        client,
+        call=lambda: command(client, model),
+        activity=lambda status: model_activity(status, model),
+    )

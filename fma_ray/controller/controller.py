@@ -228,6 +228,9 @@ class Controller:
         shown = replace(event, model=model_name(event.model), reason=reason)
         self._event_log.add(shown)
         self._counters.count_eviction_or_failure(shown)
+        if event.kind is actions.EventKind.RESUME:
+            node = self.launchers.node_name(self._queries.launcher_of(event.engine))
+            self._counters.count_pause(shown, node)
 
     def _schedule_tick(self) -> None:
         """Set the timer for the scheduler's next deadline, unless it is set for a sooner time."""

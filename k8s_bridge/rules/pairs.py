@@ -30,7 +30,7 @@ from k8s_bridge.rules.cluster_view import ClusterView
 from k8s_bridge.rules.steps import Decision, PodCall, Step
 
 # Our finalizers hold a Pod for at most this long after its grace period has ended. This is longer
-# than the default timeout of a drain.
+# than the 2 minutes that its engine's requests get.
 FINALIZER_TIMEOUT_S = 180.0
 # A failing call to a provider shows in the requester's status only after this long.
 _REPORT_FAILURE_AFTER_S = 5.0

@@ -4,8 +4,8 @@ import io
 
 from rich.console import Console
 
-from fma_ray.cli.progress import ProgressDisplay
-from fma_ray.status import DownloadStatus, LauncherStatus, ModelStatus, Status
+from fma_ray.cli.progress import ProgressDisplay, model_activity
+from fma_ray.status import DownloadStatus, EngineStatus, LauncherStatus, ModelStatus, Status
 
 
 def downloading(error=None):
@@ -26,6 +26,18 @@ def printed(*statuses):
 
 def test_a_download_is_shown_with_a_bar():
     assert "a: downloading [#####...............] 1.0 GiB of 4.0 GiB" in printed(downloading())
+
+
+def test_a_command_shows_the_requests_that_its_model_has_to_finish_or_has_paused():
+    engine = EngineStatus(id="e", model="a", state="draining", devices=[], state_s=9, in_flight=1)
+    launcher = LauncherStatus(id="l", node="n", devices=[], engines=[engine], downloads=[])
+    models = [
+        ModelStatus(name="a", aliases=[], state="draining", waiting=0),
+        ModelStatus(name="b", aliases=[], state="asleep", waiting=0, paused=2, why_waiting="of a"),
+    ]
+    status = Status(ready=True, models=models, launchers=[launcher], notes=[])
+    assert [*model_activity(status, "a").values()] == ["a: draining (9 s)  1 request to finish"]
+    assert [*model_activity(status, "b").values()] == ["b: 2 requests paused, because of a"]
 
 
 def test_a_milestone_is_printed_once():

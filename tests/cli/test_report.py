@@ -2,6 +2,7 @@
 
 import io
 
+import pytest
 from rich.console import Console
 
 from fma_ray.cli.report import render
@@ -9,6 +10,13 @@ from fma_ray.cli.terminal import out
 from fma_ray.status import DeviceStatus, EngineStatus, LauncherStatus, ModelStatus, Status
 
 GIB = 2**30
+
+
+def rendered(status):
+    """Return the lines that are not blank, with single spaces between their words."""
+    console = Console(file=io.StringIO(), width=200)
+    console.print(render(status))
+    return [" ".join(line.split()) for line in console.file.getvalue().splitlines() if line.strip()]
 
 
 def test_a_status_with_an_awake_a_sleeping_and_a_stopped_model():
@@ -45,10 +53,7 @@ def test_a_status_with_an_awake_a_sleeping_and_a_stopped_model():
         ),
         ModelStatus(name="c", aliases=[], state="stopped", waiting=0),
     ]
-    console = Console(file=io.StringIO(), width=200)
-    console.print(render(Status(ready=True, models=models, launchers=[launcher], notes=[])))
-    lines = [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
-    assert [line for line in lines if line] == [
+    assert rendered(Status(ready=True, models=models, launchers=[launcher], notes=[])) == [
         "Launcher l manages GPU 0: L4, 24.0 GiB. "
         "Sleepers use 4.0 GiB of host memory (limit 64.0 GiB).",
         "MODEL STATE DEVICE ACTIVE WAITING PID DETAIL",
@@ -57,6 +62,29 @@ def test_a_status_with_an_awake_a_sleeping_and_a_stopped_model():
         "c stopped 0",
         "2 requests are waiting for b (4 s so far): a is busy.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("waiting", "notice"),
+    [
+        (0, "2 requests are paused on a (7 s so far): b is busy."),
+        (
+            1,
+            "1 request is waiting for a (3 s so far), and 2 requests are paused on a (7 s so far): "
+            "b is busy.",
+        ),
+    ],
+)
+def test_paused_requests_are_shown_apart_from_active_and_waiting_ones(waiting, notice):
+    slot = DeviceStatus(id="c", kind="cpu", index=0, name="CPU", memory_bytes=0, portion=1)
+    sleeper = EngineStatus(
+        id="e", model="a", state="asleep", devices=["c"], state_s=7, pid=11, in_flight=0, paused=2
+    )
+    launcher = LauncherStatus(id="l", node="n", devices=[slot], engines=[sleeper], downloads=[])
+    held_up = {"waited_s": 3, "paused": 2, "paused_s": 7, "why_waiting": "b is busy"}
+    model = ModelStatus(name="a", aliases=[], state="asleep", waiting=waiting, **held_up)
+    lines = rendered(Status(ready=True, models=[model], launchers=[launcher], notes=[]))
+    assert lines[2:] == [f"a asleep CPU slot 0 0 {waiting} 11 2 requests paused", notice]
 
 
 def test_a_narrow_console_wraps_a_long_line_and_loses_no_word():

@@ -8,8 +8,17 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: Requests for {{ $labels.model }} wait beyond max_wait plus drain_timeout.
-          description: "`fma status` says why. There may be too few GPUs for the load."
+          summary: Requests for {{ $labels.model }} wait far beyond max_wait.
+          description: >-
+            `fma status` says why. There may be too few GPUs for the load, or an engine that cannot
+            pause may be finishing a long request.
+      - alert: FmaPausedTooLong
+        expr: fma_paused_oldest_seconds > fma_queue_patience_seconds
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests for {{ $labels.model }} stay paused far beyond max_wait.
+          description: "`fma status` says why. Their clients are connected, and get no tokens."
       - alert: FmaModelCrashLooping
         expr: sum without (what) (increase(fma_failures_total[15m])) >= 3
         labels: {severity: critical}

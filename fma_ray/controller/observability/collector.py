@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from fma_ray.controller.context import Context
 from fma_ray.controller.model_set import model_name
 from fma_ray.controller.observability.counters import Counters, FailedStep
-from fma_ray.controller.observability.status_builder import ShownState, engine_state
+from fma_ray.controller.observability.status_builder import ShownState, engine_state, oldest_pause_s
 from fma_ray.protocol.bridge import Duality
 from fma_ray.protocol.request_metrics import BUCKETS_S, Counts, Histograms, RequestOutcome
 from fma_ray.scheduling import ModelPolicy, ModelView
@@ -45,6 +45,7 @@ class MetricsCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
         yield from self._queues()
+        yield from self._pauses()
         yield from self._engines()
         yield from self._budgets()
         yield from self._cluster()
@@ -92,6 +93,26 @@ class MetricsCollector(Collector):
             "The model's max_wait plus its drain_timeout, or plus 2 minutes if it has none.",
             ["model"],
             {(model.name,): _patience_s(model.policy) for model in self._models},
+        )
+
+    def _pauses(self) -> Iterator[Metric]:
+        yield _gauge(
+            "fma_paused_requests",
+            "Requests that are paused until their engine wakes.",
+            ["model"],
+            {(model.name,): model.paused for model in self._models},
+        )
+        yield _gauge(
+            "fma_paused_oldest_seconds",
+            "How long the oldest of those pauses has lasted.",
+            ["model"],
+            {(model.name,): oldest_pause_s(model, self._now_s) or 0 for model in self._models},
+        )
+        yield _histogram(
+            "fma_pause_seconds",
+            "The length of each pause of each request that was resumed.",
+            ["model", "node"],
+            self._counters.pauses,
         )
 
     def _engines(self) -> Iterator[Metric]:
@@ -187,7 +208,7 @@ def _histogram(name: str, about: str, labels: list[str], histograms: Histograms)
 
 
 def _patience_s(policy: ModelPolicy) -> float:
-    """Return the wait beyond which a model counts as starving."""
+    """Return the wait, or the pause, beyond which a model counts as starving."""
     timeout_s = policy.drain_timeout_s
     return policy.max_wait_s + (_SWITCH_ALLOWANCE_S if timeout_s is None else timeout_s)
 

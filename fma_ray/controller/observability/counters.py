@@ -29,6 +29,7 @@ class Counters:
         self.queue_wait = Histograms(Histogram)  # By node.
         self.evictions = Counts()  # By budget.
         self.failures = Counts()  # By FailedStep.
+        self.pauses = Histograms(Histogram)  # By node. Each request of a pause counts.
 
     def add(self, metrics: RequestMetrics) -> None:
         """Add what one gateway has served since its last heartbeat."""
@@ -55,13 +56,19 @@ class Counters:
         elif event.kind is actions.EventKind.FAIL:
             self.failures[event.model, FailedStep.ENGINE] += 1
 
+    def count_pause(self, resume: actions.RecordEvent, node: str) -> None:
+        """Count the pause that `resume` ends, once for each of its requests."""
+        self.pauses[resume.model, node].observe(resume.paused_s, times=resume.requests)
+
     def keep_only(self, models: Container[str], nodes: Container[str]) -> None:
         """Drop the series of models and nodes that have gone, so that they do not pile up."""
-        histograms = (self.first_token, self.actuation, self.queue_wait)
+        by_node = (self.queue_wait, self.pauses)
+        histograms = (self.first_token, self.actuation, *by_node)
         for series in (self.requests, self.evictions, self.failures, *histograms):
             for model, label in list(series):
                 if model and model not in models:  # Requests that named no model count under "".
                     del series[model, label]
-        for model, node in list(self.queue_wait):
-            if node not in nodes:
-                del self.queue_wait[model, node]
+        for series in by_node:
+            for model, node in list(series):
+                if node not in nodes:
+                    del series[model, node]

@@ -43,6 +43,8 @@ class EventLog:
                 devices=list(entry.event.devices),
                 kind=entry.event.kind,
                 reason=entry.event.reason,
+                requests=entry.event.requests,
+                paused_s=entry.event.paused_s,
             )
             for entry in reversed(newest_first)
             if model in (None, entry.event.model)

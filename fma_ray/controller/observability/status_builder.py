@@ -114,6 +114,12 @@ def model_state(model: ModelView | None) -> ShownState:
     return ShownState.FAILED if model.failure else ShownState.STOPPED
 
 
+def oldest_pause_s(model: ModelView, now_s: float) -> float | None:
+    """Return how long the model's oldest pause has lasted, or None if no request is paused."""
+    beginnings_s = (engine.paused_since_s for engine in model.engines)
+    return max((now_s - since_s for since_s in beginnings_s if since_s is not None), default=None)
+
+
 def _model_status(
     model: ModelView, aliases: list[str], weights: WeightsId | None, now_s: float
 ) -> ModelStatus:
@@ -124,6 +130,8 @@ def _model_status(
         state=model_state(model),
         waiting=model.waiting,
         waited_s=None if model.waiting_since_s is None else now_s - model.waiting_since_s,
+        paused=model.paused,
+        paused_s=oldest_pause_s(model, now_s),
         why_waiting=model.why_waiting,
         error=str(model.failure.error) if model.failure else None,
     )
@@ -183,13 +191,18 @@ def _engine_status(engine: EngineView, details: EngineDetails | None, now_s: flo
         devices=list(engine.devices),
         share=round(float(engine.fraction), 6),
         pinned=engine.pinned,
+        paused=engine.paused,
         state_s=now_s - engine.since_s,
         start=engine.start,
         start_s=engine.start_s,
         tier=_tier(engine),
         image_bytes=engine.image.size_bytes if engine.image else None,
     )
-    return status.model_copy(update=asdict(details)) if details else status
+    if details:
+        status = status.model_copy(update=asdict(details))
+    if engine.paused:  # Around a wake, the launcher may already count the same requests.
+        status.in_flight = 0
+    return status
 
 
 def _failed_engine_status(model: ModelView, now_s: float) -> tuple[str, EngineStatus] | None:

@@ -47,22 +47,26 @@ function deviceCard(device, allEngines) {
 /** Draw an engine as `fraction` of its device's bar. */
 function barSegment(engine, fraction) {
   const style = { ...colour(engine.model), flex: fraction * 100 };
-  const activity = phrase(engine.state, engine.in_flight > 0 && `${engine.in_flight} in flight`);
   return el(
     "div",
     { class: `engine ${engine.state}`, style, title: tooltip(engine) },
     el("b", {}, engine.model),
-    el("span", {}, activity),
+    el("span", {}, phrase(engine.state, requests(engine))),
   );
 }
 
 function sleeperChip(engine) {
+  const state = engine.tier === "disk" ? "asleep on disk" : engine.state;
   return el(
     "div",
     { class: `engine ${engine.state}`, style: colour(engine.model), title: tooltip(engine) },
     el("b", {}, engine.model),
-    el("span", {}, engine.tier === "disk" ? "asleep on disk" : engine.state),
+    el("span", {}, phrase(state, requests(engine))),
   );
+}
+
+function requests({ in_flight: inFlight, paused }) {
+  return phrase(inFlight > 0 && `${inFlight} in flight`, paused > 0 && `${paused} paused`);
 }
 
 function tooltip(engine) {

@@ -66,13 +66,15 @@ function showHealth(label, cssClass, outage = null) {
 
 function showTotals({ models, launchers }) {
   const inState = (wanted) => models.filter(({ state }) => state === wanted).length;
+  const sum = (field) => models.reduce((total, model) => total + model[field], 0);
   const devices = new Set(launchers.flatMap((launcher) => launcher.devices.map(({ id }) => id)));
   const totals = [
     [models.length, models.length === 1 ? "model" : "models"],
     [devices.size, devices.size === 1 ? "device" : "devices"],
     [inState("awake"), "awake"],
     [inState("asleep"), "asleep"],
-    [models.reduce((sum, { waiting }) => sum + waiting, 0), "waiting"],
+    [sum("waiting"), "waiting"],
+    [sum("paused"), "paused"],
   ];
   show($("totals"), totals.map(([count, noun]) => el("span", {}, el("b", {}, count), ` ${noun}`)));
 }

@@ -1,4 +1,4 @@
-// The Models panel shows each model's state, its queue and why that waits, and its buttons.
+// The Models panel shows each model's state, which requests are held up and why, and its buttons.
 
 import { post } from "./api.js";
 import { $, el, empty, show } from "./dom.js";
@@ -46,12 +46,13 @@ export function handleModelButtons(refresh) {
 }
 
 /** Return the text that the filter searches for a model. */
-function keywords({ name, aliases, state, waiting }) {
-  return [name, ...aliases, state, waiting ? "waiting" : ""].join("\n").toLowerCase();
+function keywords({ name, aliases, state, waiting, paused }) {
+  const heldUp = [waiting ? "waiting" : "", paused ? "paused" : ""];
+  return [name, ...aliases, state, ...heldUp].join("\n").toLowerCase();
 }
 
 function row(model, launchers) {
-  const { name, aliases, state, waiting, why_waiting: why } = model;
+  const { name, aliases, state, waiting, paused, why_waiting: why } = model;
   const ofModel = (field) =>
     launchers.flatMap((launcher) => launcher[field]).filter((item) => item.model === name);
   const engines = ofModel("engines");
@@ -59,7 +60,10 @@ function row(model, launchers) {
   const problem = commandErrors.get(name)?.message ?? model.error;
   const cause = problem?.split("\n")[0]; // The rest is the end of a log, for the tooltip.
   const summary = activity(engines, state);
-  const queue = waiting > 0 && `${plural(waiting, "request")} waiting ${seconds(model.waited_s)}`;
+  const queue = phrase(
+    waiting > 0 && `${plural(waiting, "request")} waiting ${seconds(model.waited_s)}`,
+    paused > 0 && `${plural(paused, "request")} paused ${seconds(model.paused_s)}`,
+  );
   return el(
     "tr",
     { "data-model": name },

@@ -16,7 +16,7 @@ export function awakeSpans(events, engines, now) {
   for (const event of events) {
     const { engine, model, devices, time, kind } = event;
     // An engine whose first event is one of these woke before the oldest event that is kept.
-    if (!seenEngines.has(engine) && ["drain", "sleep"].includes(kind)) {
+    if (!seenEngines.has(engine) && ["drain", "pause", "sleep"].includes(kind)) {
       open.set(engine, { model, devices, from: events[0].time });
     }
     seenEngines.add(engine);
