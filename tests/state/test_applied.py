@@ -195,14 +195,30 @@ def test_a_kill_in_the_middle_of_a_write_leaves_one_whole_config(start, state_di
         assert (len(model.env["X"]), set(model.env["X"])) == (10**7, {name})
 
 
-def test_the_first_format_opens(start, config_file, state_directory):
-    """The dump is as the first release wrote it, so its digests must never change."""
+def restore_first_format(state_directory):
     state_directory.mkdir()
     with closing(sqlite3.connect(state_directory / database.FILE_NAME)) as connection, connection:
         connection.executescript((Path(__file__).parent / "format-1.sql").read_text())
+
+
+def test_the_first_format_opens(start, config_file, state_directory):
+    """The dump is as the first release wrote it, so its digests must never change."""
+    restore_first_format(state_directory)
     resumed = start()
     assert resumed.config.models == from_mapping({"models": ADDED}).models
     assert resumed.weights == {"b": WeightsId(commit="1" * 40)}
+
+
+def test_the_first_format_does_not_bring_back_its_default_drain_timeout(start, state_directory):
+    restore_first_format(state_directory)
+    assert [model.drain_timeout for model in start().config.models.values()] == [None, None]
+
+
+def test_an_applied_drain_timeout_of_2_minutes_survives_a_restart(start, state_directory):
+    start()
+    models = from_mapping({"models": {"a": {"model": "org/a", "drain_timeout": "2m"}}}).models
+    applied.save(state_directory, models, {})
+    assert start().config.models["a"].drain_timeout == 120
 
 
 def test_a_later_format_or_a_damaged_file_is_named_and_left_alone(start, added, state_directory):
