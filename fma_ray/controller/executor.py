@@ -10,7 +10,7 @@ from fma_ray.controller.context import Context
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.model_set import REMOVED_MODEL
 from fma_ray.errors import FmaError, UnreachableError
-from fma_ray.protocol.engine import EngineSlept, StartKind
+from fma_ray.protocol.engine import AfterDrain, Drain, StartKind
 from fma_ray.protocol.engine_http import STORE_FAILED
 from fma_ray.protocol.launcher import LauncherApi
 from fma_ray.protocol.revision import Revision, RevisionKey
@@ -22,6 +22,9 @@ logger = logging.getLogger(__name__)
 # A launcher enforces each operation's deadline itself. If it has not answered this long after the
 # deadline, the launcher has hung.
 _LAUNCHER_SLACK_S = 60.0
+# How many steps an operation has, if several, that may each take up to start_timeout. A start may
+# be repeated, storing an image may wait while a replica stores its own, and a sleep also pauses.
+_STEPS: dict[type, int] = {actions.Start: 3, actions.MoveImage: 3, actions.Sleep: 4}
 
 _LoadsWeights = actions.Fetch | actions.Start
 
@@ -34,9 +37,8 @@ class OperationExecutor:
         self._context = context
         self._queries = context.queries
         self._weights = context.registry.weights
-        self._gates_closing: dict[
-            str, asyncio.Event
-        ] = {}  # By engine. Set once the gate is closed.
+        # By engine. Each event is set once that engine's gate is closed.
+        self._gates_closing: dict[str, asyncio.Event] = {}
         self._fetches: dict[tuple[str, str], RevisionKey] = {}  # By launcher and model.
 
     def begin(self, operation: actions.Operation) -> None:
@@ -123,15 +125,12 @@ class OperationExecutor:
                 await launcher.reopen(engine)
                 return events.EngineReady(engine, StartKind.AWAKE)
             case actions.Sleep(drain=drain, tier=tier):
-                memory = await launcher.sleep(
-                    engine, drain.tickets, drain.grace_s, drain.timeout_s, tier
-                )
-                return EngineSlept(engine, memory)
+                return await launcher.sleep(engine, drain, tier)
             case actions.MoveImage(tier=tier):
                 return events.ImageMoved(engine, await launcher.move_image(engine, tier))
             case actions.Stop(drain=drain):
-                await launcher.stop(engine, drain.tickets, drain.grace_s, drain.timeout_s)
-                return events.EngineExited(engine)
+                incomplete = await launcher.stop(engine, drain)
+                return incomplete or events.EngineExited(engine)
             case _:
                 assert_never(operation)
 
@@ -153,7 +152,7 @@ async def _clean_up_failure(
         return events.ImageStoreFailed(operation.engine, error.message)
     # EngineExited promises that the processes are gone, however the operation failed.
     with suppress(FmaError):
-        await launcher.stop(operation.engine, 0, 0, 0)  # It gets no time to drain.
+        await launcher.stop(operation.engine, Drain(then=AfterDrain.CUT_OFF))
     return events.EngineExited(operation.engine, error)
 
 
@@ -163,7 +162,5 @@ def _timeout_s(operation: actions.Operation, model: ModelConfig) -> float | None
         return None  # A download may take any time while it makes progress, and holds no device.
     drain_s = 0.0
     if isinstance(operation, actions.Sleep | actions.Stop):
-        drain_s = operation.drain.timeout_s
-    # A start may be repeated, and storing an image may wait while a replica stores its own.
-    steps = 3 if isinstance(operation, actions.Start | actions.Sleep | actions.MoveImage) else 1
-    return steps * model.start_timeout + drain_s + _LAUNCHER_SLACK_S
+        drain_s = operation.drain.grace_s + operation.drain.timeout_s
+    return _STEPS.get(type(operation), 1) * model.start_timeout + drain_s + _LAUNCHER_SLACK_S

@@ -5,8 +5,11 @@ imports no Ray, so that tests can run it in one event loop. Begin reading at `la
 
 - `fetcher` prepares a revision, with `downloader` and `local_files`.
 - `model_checks` checks a model's flags and looks up its commit, without starting it.
-- `starter` starts an engine. `runtime` chooses its Python, and `zygote_pool` forks its process.
-- `engine` has an engine's transitions, with `engine_client`, `warm_up` and `health`.
+- `starter` starts an engine. `runtime` chooses its Python, `zygote_pool` forks its process, and
+  `profiling` says how long it holds its devices.
+- `switcher` has the steps of a sleep, a wake and a stop.
+- `engine` has an engine's transitions, with `engine_plan` and `engine_client`.
+- `health`, `warm_up` and `output_monitor` check that an engine still works.
 - `engine_table` holds all the engines, and `locks` keeps their operations apart.
 - `memory` and `node` measure. `sleeper_monitor` checks GPU memory before a wake.
 - `stats`, `exits`, `engine_reports` and `log_store` report to the controller.

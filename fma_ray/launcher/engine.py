@@ -9,7 +9,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from enum import StrEnum
 from pathlib import Path
 
@@ -17,27 +17,24 @@ import aiohttp
 
 from fma_ray import ports
 from fma_ray.engines.base import EngineSpec
-from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.entry_points import reported_error
 from fma_ray.engines.gate import GateSecrets
 from fma_ray.engines.in_flight_record import InFlightReader
 from fma_ray.errors import FmaError, log_hint
 from fma_ray.launcher.engine_client import EngineHttpClient
-from fma_ray.launcher.fetcher import FetchedRevision
+from fma_ray.launcher.engine_plan import EnginePlan
 from fma_ray.launcher.health import HealthMonitor
 from fma_ray.launcher.memory.tracker import MemoryTracker, measure_gpus
-from fma_ray.launcher.runtime import RuntimeSpec, device_env
-from fma_ray.launcher.warm_up import WarmUpResult, check_output, warm_up
+from fma_ray.launcher.runtime import device_env
+from fma_ray.launcher.warm_up import OutputCheck, warm_up
 from fma_ray.launcher.zygote_pool import ZygotePool
 from fma_ray.processes.log import ProcessLog
 from fma_ray.processes.process_tree import ProcessTree
 from fma_ray.processes.zygote import Job, Zygote, ZygoteError
-from fma_ray.protocol.engine import EngineState, StartKind
+from fma_ray.protocol.engine import AfterDrain, Drain, EngineState, StartKind
 from fma_ray.protocol.engine_http import STORE_FAILED
 from fma_ray.protocol.memory import Tier
-from fma_ray.protocol.revision import Revision
 from fma_ray.protocol.routing import Route
-from fma_ray.protocol.shares import Device, Share
 from fma_ray.units import format_seconds
 
 _DRAIN_MARGIN_S = 5.0  # A gate gets this long to answer after a drain's own deadline.
@@ -51,23 +48,15 @@ class _Transition(StrEnum):
     OPEN_GATE = "open its gate"
     CLOSE_GATE = "close its gate"
     DRAIN = "drain"
+    RESUME = "resume its requests"
     STORE = "store its weights"
     SLEEP = "sleep"
     WAKE = "wake"
 
 
-@dataclass(frozen=True, kw_only=True)
-class EnginePlan:
-    """What an engine is to serve, where and how. It is the same for every attempt to start it."""
-
-    engine_id: str
-    revision: Revision
-    fetched: FetchedRevision
-    driver: EngineDriver
-    runtime: RuntimeSpec
-    devices: list[Device]
-    share: Share
-    share_bytes: int  # What `share` comes to on each of the devices.
+def ended_error(engine_id: str) -> FmaError:
+    """Return the error for an operation on an engine that the launcher no longer has."""
+    return FmaError("engine_failed", f"The engine {engine_id} has ended.")
 
 
 class EngineHandle:
@@ -83,6 +72,7 @@ class EngineHandle:
         self.log = log
         # After STARTING this is AWAKE, DRAINING or ASLEEP: whichever the engine reached last.
         self.state = EngineState.STARTING
+        self.spec: EngineSpec | None = None
         self.process: ProcessTree | None = None
         self.memory = MemoryTracker()
         self.in_flight = InFlightReader()
@@ -90,6 +80,7 @@ class EngineHandle:
         self.notes: Sequence[str] = ()  # The fallbacks that the engine uses, for the status.
         self.is_exit_expected = False
         self.is_start_aborted = False
+        self.has_released_devices = False  # Others could switch beside the rest of its start.
 
         self._config = plan.revision.config
         self._driver = plan.driver
@@ -102,11 +93,10 @@ class EngineHandle:
         self.route = Route(engine=self.id, url=url, secret=self._secrets.inference)
         self.client = EngineHttpClient(session, url, self._secrets.control)
         self.health = HealthMonitor(self._driver, self.client, self._config.hang_timeout)
+        self.output_check = OutputCheck(self.client, self.model)
 
         self._start_deadline: asyncio.Timeout | None = None
         self._switch_timeout_s = self._config.start_timeout
-        self._warm_up_result: WarmUpResult | None = None
-        self._must_check_output = True
 
     @property
     def is_loading(self) -> bool:
@@ -122,19 +112,19 @@ class EngineHandle:
             if self.is_start_aborted:  # The abort came before there was a deadline to cut short.
                 raise TimeoutError
             zygote = await zygotes.get(plan.runtime, self.log)
-            gpus_before = await measure_gpus(self.devices)
+            gpus_before = await self.memory.measure_before_start(self.devices, plan.share_bytes)
             spec = plan.fetched.sizer.spec_for(self.id, plan.share, gpus_before)
-            spec = replace(spec, forked=zygote is not None)
+            self.spec = spec = replace(spec, forked=zygote is not None)
             self.process = await self._launch(spec, zygote, zygotes)
-            self._warm_up_result = await warm_up(self.client, self.model)
-            if not self._warm_up_result:
+            self.output_check.expected = await warm_up(self.client, self.model)
+            if not self.output_check.expected:
                 self.log.note("Skipping the warm-up: the model accepts none of the text requests.")
             info = await self._driver.describe(self.client, spec, plan.fetched.weight_bytes)
             self.notes = [f"Model '{self.model}' {note}." for note in info.notes]
             for note in self.notes:
                 self.log.note(note)
-            await self.memory.measure_after_start(self.process, gpus_before, info)
-            if self.memory.took_neighbours_memory(plan.share_bytes):
+            await self.memory.measure_after_start(self.process, info)
+            if self.memory.took_neighbours_memory:
                 cause = "it took more than its share, as another process freed GPU memory meanwhile"
                 raise FmaError("engine_failed", cause)
             await self._open_gate()
@@ -157,12 +147,21 @@ class EngineHandle:
         async with self._transition(_Transition.OPEN_GATE, self._switch_timeout_s):
             await self._open_gate()
 
-    async def drain(self, tickets: int, grace_s: float, timeout_s: float) -> None:
-        """Close the gate, and wait until no request is in flight. See `Launcher.sleep`."""
-        async with self._transition(_Transition.DRAIN, grace_s + timeout_s + _DRAIN_MARGIN_S):
-            if cut_off := await self.client.drain(tickets, grace_s, timeout_s):
-                self.log.note(f"drain_timeout has passed. Requests that were cut off: {cut_off}.")
-        self.state = EngineState.DRAINING
+    async def drain(self, drain: Drain) -> bool:
+        """Close the gate, do as `drain` says, and return whether no request is left running."""
+        # A pause waits for the model's current step, which may be a long prefill.
+        margin_s = self._switch_timeout_s if drain.then is AfterDrain.PAUSE else _DRAIN_MARGIN_S
+        async with self._transition(_Transition.DRAIN, drain.grace_s + drain.timeout_s + margin_s):
+            if cut_off := await self.client.drain(drain):
+                self.log.note(f"Requests that were cut off for a sleep or a stop: {cut_off}.")
+        if self.state is EngineState.AWAKE:
+            self.state = EngineState.DRAINING
+        return self.client.counts.in_flight == self.client.counts.paused
+
+    async def resume(self) -> None:
+        """Let the requests that a drain has paused go on, behind the closed gate."""
+        async with self._transition(_Transition.RESUME, self._switch_timeout_s):
+            await self.client.resume()
 
     async def store(self, tier: Tier, directory: Path) -> None:
         """Make the engine's weight image in `tier`, or move it there.
@@ -172,7 +171,7 @@ class EngineHandle:
         """
         image = self.memory.image
         assert image is not None
-        with self.health.paused():
+        with self.health.suspended():
             # This gets the longer timeout: the disk may be far slower than anything a start used.
             async with self._transition(_Transition.STORE, self._config.start_timeout):
                 stored = await self._driver.store(self.client, tier, directory)
@@ -183,12 +182,15 @@ class EngineHandle:
             self.log.note(f"The weights could not be stored in the {tier} tier: {stored.error}.")
             raise FmaError(STORE_FAILED, stored.error)
         self.memory.image = replace(image, tier=tier, id=stored.id)
-        self._must_check_output = True
+        self.output_check.is_due = True
 
     async def sleep(self) -> None:
         """Put an engine that has drained to sleep, and measure its residue."""
         assert self.process is not None
-        with self.health.paused():
+        # An image restores the same bytes at every wake, but a reload at level 2 may not.
+        if not self.memory.has_slept or (self._config.sleep_level == 2 and not self.memory.image):
+            self.output_check.is_due = True
+        with self.health.suspended():
             async with self._transition(_Transition.SLEEP, self._switch_timeout_s):
                 gpus_before = await measure_gpus(self.devices)
                 await self._driver.sleep(self.client)
@@ -196,14 +198,12 @@ class EngineHandle:
         self.state = EngineState.ASLEEP
 
     async def wake(self) -> None:
-        """Wake the engine, check its output if that may have changed, and open its gate."""
-        with self.health.paused():
+        """Wake the engine, check its output if due, resume its requests and open its gate."""
+        with self.health.suspended():
             async with self._transition(_Transition.WAKE, self._switch_timeout_s):
                 await self._driver.wake(self.client)
-                if self._warm_up_result and self._must_check_output:
-                    await check_output(self.client, self.model, self._warm_up_result)
-                # An image restores the same bytes at every wake, but a reload at level 2 may not.
-                self._must_check_output = self._config.sleep_level == 2 and not self.memory.image
+                if not self.client.counts.paused:  # Otherwise `output_monitor` checks it later.
+                    await self.output_check.run()
                 await self._open_gate()
 
     def abort_start(self) -> None:
@@ -254,7 +254,7 @@ class EngineHandle:
             return await zygotes.run_fresh(runtime, job, self._listener, self.log, env)
 
     async def _open_gate(self) -> None:
-        await self.client.open_gate()
+        await self.client.open_gate(self.health.hang_timeout_s)
         self.state = EngineState.AWAKE
         self.gate_changed.set()
 

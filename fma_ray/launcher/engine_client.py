@@ -5,32 +5,28 @@ calls have no timeouts of their own: each caller sets a deadline for its whole o
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict
 from typing import Any
 
 import aiohttp
 
 from fma_ray.engines.gate import (
     GATE_CLOSE_PATH,
+    GATE_COUNTS_PATH,
     GATE_DRAIN_PATH,
-    GATE_LOAD_PATH,
     GATE_OPEN_PATH,
     GATE_PATH,
+    GATE_RESUME_PATH,
+    GateCounts,
 )
 from fma_ray.errors import FmaError
+from fma_ray.protocol.engine import Drain
 from fma_ray.protocol.engine_http import KEEP_ALIVE_S, SECRET_HEADER
 
 _BODY_EXCERPT_BYTES = 300
-
-
-@dataclass(frozen=True, kw_only=True)
-class GateCounts:
-    """The requests that a gate has counted. `EngineStats` describes the first three fields."""
-
-    in_flight: int
-    tickets: int
-    unticketed: int
-    changes: int  # It rises whenever a request begins or ends.
+_NO_COUNTS = GateCounts(
+    in_flight=0, tickets=0, unticketed=0, pausable=0, paused=0, resume_s=0.0, version=0
+)
 
 
 def create_session() -> aiohttp.ClientSession:
@@ -48,32 +44,36 @@ class EngineHttpClient:
     """
 
     def __init__(self, session: aiohttp.ClientSession, url: str, control_secret: str) -> None:
+        self.counts = _NO_COUNTS  # The newest that any response of the gate has had.
         self._session = session
         self._url = url
         self._headers = {SECRET_HEADER: control_secret}
 
-    async def open_gate(self) -> None:
-        await self.command(GATE_OPEN_PATH)
+    async def open_gate(self, hang_timeout_s: float) -> None:
+        """Resume any paused requests, and admit new ones. The timeout is that of a stall."""
+        self._record(await self.command(GATE_OPEN_PATH, {"hang_timeout_s": hang_timeout_s}))
+
+    async def resume(self) -> None:
+        """Resume any paused requests, and leave the gate closed."""
+        self._record(await self.command(GATE_RESUME_PATH))
 
     async def close_gate(self, tickets: int) -> None:
         """Have the gate refuse requests, apart from those of the `tickets` still to arrive."""
         await self.command(GATE_CLOSE_PATH, {"tickets": tickets})
 
-    async def drain(self, tickets: int, grace_s: float, timeout_s: float) -> int:
-        """Close the gate and wait until it is empty. Return how many requests it had to cut off."""
-        fields = {"tickets": tickets, "grace_s": grace_s, "timeout_s": timeout_s}
-        response = await self.command(GATE_DRAIN_PATH, fields)
+    async def drain(self, drain: Drain) -> int:
+        """Close the gate and empty the engine as `drain` says. Return how many were cut off."""
+        response = await self.command(GATE_DRAIN_PATH, asdict(drain))
+        self._record(response["counts"])
         return int(response["cut_off"])
 
-    async def in_flight(self) -> int:
-        """Return the number of requests that the engine is serving."""
-        response = await self.command(GATE_PATH)
-        return int(response["in_flight"])
+    async def read_counts(self) -> GateCounts:
+        return self._record(await self.command(GATE_PATH))
 
-    async def poll_counts(self, seen_changes: int, hold_s: float) -> GateCounts:
+    async def poll_counts(self, seen_version: int, hold_s: float) -> GateCounts:
         """Wait for the gate's counts to change, and then for up to `hold_s` until it is idle."""
-        response = await self.command(GATE_LOAD_PATH, {"after": seen_changes, "hold_s": hold_s})
-        return GateCounts(**response)
+        fields = {"after": seen_version, "hold_s": hold_s}
+        return self._record(await self.command(GATE_COUNTS_PATH, fields))
 
     async def command(self, path: str, fields: object = None) -> dict[str, Any]:
         """Post `fields`, and return the JSON response. Raise FmaError for any status but 200."""
@@ -92,6 +92,13 @@ class EngineHttpClient:
         url = self._url + path
         async with self._session.post(url, json=fields, headers=self._headers) as response:
             return response.status, await response.read()
+
+    def _record(self, fields: dict[str, Any]) -> GateCounts:
+        """Return the newest counts. Responses may overtake each other, so these may not be them."""
+        counts = GateCounts(**fields)
+        if counts.version >= self.counts.version:
+            self.counts = counts
+        return self.counts
 
 
 def bad_status_error(path: str, status: int, body: bytes) -> FmaError:

@@ -39,6 +39,7 @@ def as_discovered(engine: EngineHandle) -> DiscoveredEngine:
         share=engine.plan.share,
         memory=engine.memory.sleeper_memory,
         has_slept=engine.memory.has_slept,
+        paused=engine.client.counts.paused,
     )
 
 
@@ -63,5 +64,5 @@ async def _count_in_flight(engine: EngineHandle) -> int | None:
     if engine.state not in (EngineState.AWAKE, EngineState.DRAINING):
         return 0
     with suppress(aiohttp.ClientError, FmaError, TimeoutError):
-        return await asyncio.wait_for(engine.client.in_flight(), _GATE_TIMEOUT_S)
+        return (await asyncio.wait_for(engine.client.read_counts(), _GATE_TIMEOUT_S)).in_flight
     return None

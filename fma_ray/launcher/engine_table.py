@@ -2,8 +2,7 @@
 
 import asyncio
 
-from fma_ray.errors import FmaError
-from fma_ray.launcher.engine import EngineHandle
+from fma_ray.launcher.engine import EngineHandle, ended_error
 from fma_ray.launcher.exits import ExitFeed
 from fma_ray.launcher.log_store import LogStore
 from fma_ray.launcher.stats import StatsFeed
@@ -25,8 +24,8 @@ class EngineTable:
         """Return the engines in a new list, which stays valid across an `await`."""
         return list(self._engines.values())
 
-    def sleepers(self) -> list[EngineHandle]:
-        return [engine for engine in self._engines.values() if engine.state is EngineState.ASLEEP]
+    def in_state(self, state: EngineState) -> list[EngineHandle]:
+        return [engine for engine in self._engines.values() if engine.state is state]
 
     def get(self, engine_id: str) -> EngineHandle | None:
         return self._engines.get(engine_id)
@@ -34,12 +33,13 @@ class EngineTable:
     def require(self, engine_id: str) -> EngineHandle:
         """Return the engine, or raise FmaError if it has ended."""
         if engine_id not in self._engines:
-            raise FmaError("engine_failed", f"The engine {engine_id} has ended.")
+            raise ended_error(engine_id)
         return self._engines[engine_id]
 
     def add(self, engine: EngineHandle) -> None:
         """Add an engine that is about to start. It replaces any earlier attempt with its id."""
         self._engines[engine.id] = engine
+        self._stats.add(engine.id)
 
     def watch(self, engine: EngineHandle) -> None:
         """Begin to follow the load, the health and the exit of an engine that has started."""
@@ -50,6 +50,7 @@ class EngineTable:
         await engine.end()
         if self._engines.get(engine.id) is engine:
             del self._engines[engine.id]
+            self._stats.forget(engine.id)
             self._logs.mark_ended(engine.model, engine.id)
 
     async def end_all(self) -> None:

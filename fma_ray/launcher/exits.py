@@ -67,7 +67,7 @@ async def blamed_request_if_ending(engine: EngineHandle) -> str | None:
     engine's gate, and if the gate does not answer, it waits until the processes are gone.
     """
     try:
-        await engine.client.in_flight()
+        await engine.client.read_counts()
     except (aiohttp.ClientError, FmaError):
         if engine.process:
             await asyncio.shield(engine.process.ended)

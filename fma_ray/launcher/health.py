@@ -35,33 +35,37 @@ class HealthMonitor:
         self.has_hung = False  # This excludes an engine that a signal or a debugger had stopped.
         self._driver = driver
         self._client = client
-        self._pauses_begun = 0
-        self._pauses_ended = 0
+        self._suspensions_begun = 0
+        self._suspensions_ended = 0
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Disregard every health check that overlaps the block.
 
         A sleep, a store or a wake may keep a healthy engine from answering, and each of them has a
         deadline of its own.
         """
-        self._pauses_begun += 1
+        self._suspensions_begun += 1
         try:
             yield
         finally:
-            self._pauses_ended += 1
+            self._suspensions_ended += 1
 
     async def run(self, process: ProcessTree) -> None:
         """Check the engine until it is unhealthy, and then terminate `process`."""
         while True:
             await asyncio.sleep(min(_CHECK_INTERVAL_S, self.hang_timeout_s / 2))
-            pauses_ended_before = self._pauses_ended
+            ended_before = self._suspensions_ended
             failed = await self._check()
-            overlapped_a_pause = self._pauses_begun > pauses_ended_before
-            if failed and not overlapped_a_pause:
+            was_suspended = self._suspensions_begun > ended_before
+            if failed and not was_suspended:
                 break
-        self.unhealthy_reason = failed.reason
         self.has_hung = failed.timed_out and not any(map(linux.is_stopped, process.pids()))
+        self.end_unhealthy(process, failed.reason)
+
+    def end_unhealthy(self, process: ProcessTree, reason: str) -> None:
+        """Terminate the engine's processes, and have their exit reported with `reason`."""
+        self.unhealthy_reason = reason
         process.terminate()
 
     async def _check(self) -> _FailedCheck | None:

@@ -7,14 +7,11 @@ down, and a new controller adopts them from `inventory`.
 import asyncio
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from fma_ray.config import Config, ModelConfig
-from fma_ray.errors import FmaError
 from fma_ray.launcher import node
 from fma_ray.launcher.downloader import Downloader
-from fma_ray.launcher.engine import EngineHandle
 from fma_ray.launcher.engine_client import create_session
 from fma_ray.launcher.engine_reports import EngineSummary, as_discovered, details_of, summary_of
 from fma_ray.launcher.engine_table import EngineTable
@@ -24,12 +21,21 @@ from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.launcher.locks import OperationLocks
 from fma_ray.launcher.log_store import LogStore
 from fma_ray.launcher.model_checks import run_checks
+from fma_ray.launcher.output_monitor import check_outputs_periodically
 from fma_ray.launcher.runtime import RuntimeResolver
 from fma_ray.launcher.sleeper_monitor import SleeperMonitor
 from fma_ray.launcher.starter import EngineStarter
 from fma_ray.launcher.stats import StatsFeed
+from fma_ray.launcher.switcher import EngineSwitcher
 from fma_ray.launcher.zygote_pool import ZygotePool
-from fma_ray.protocol.engine import EngineState, EngineStats, StartKind, WakeDeferred
+from fma_ray.protocol.engine import (
+    Drain,
+    DrainIncomplete,
+    EngineSlept,
+    EngineStats,
+    StartKind,
+    WakeDeferred,
+)
 from fma_ray.protocol.launcher import (
     EngineExit,
     FileInspection,
@@ -72,8 +78,8 @@ class Launcher:
         self._notes = notes
         self._node_info = NodeInfo.from_env(env)
         self._hardware = node.describe(devices)
-        self._image_directory = node.image_directory(env)
-        self._free_disk_bytes = node.free_disk_bytes(self._image_directory)
+        image_directory = node.image_directory(env)
+        self._free_disk_bytes = node.free_disk_bytes(image_directory)
 
         self._tasks = Tasks()
         self._session = create_session()
@@ -100,6 +106,7 @@ class Launcher:
         self._starter = EngineStarter(
             engines=self._engines,
             locks=self._locks,
+            stats=self._stats,
             fetcher=self._fetcher,
             runtimes=self._runtimes,
             zygotes=self._zygotes,
@@ -108,8 +115,16 @@ class Launcher:
             session=self._session,
             address=address,
         )
-        self._sleepers = SleeperMonitor(engines=self._engines, locks=self._locks, stats=self._stats)
-        self._tasks.spawn(self._sleepers.measure_periodically())
+        sleepers = SleeperMonitor(engines=self._engines, locks=self._locks, stats=self._stats)
+        self._switcher = EngineSwitcher(
+            engines=self._engines,
+            locks=self._locks,
+            sleepers=sleepers,
+            stats=self._stats,
+            image_directory=image_directory,
+        )
+        self._tasks.spawn(sleepers.measure_periodically())
+        self._tasks.spawn(check_outputs_periodically(self._engines, self._locks))
 
     # Preparing models
 
@@ -164,6 +179,7 @@ class Launcher:
         """Start an engine of a revision that has been fetched, and wait until it serves.
 
         Return its route, whether it started warm or cold, and an estimate of its memory asleep.
+        Meanwhile its stats show `profiled` once other engines on its devices may switch.
         """
         devices = [self._devices[device_id] for device_id in device_ids]
         engine, start_kind = await self._starter.start(engine_id, revision, devices, share)
@@ -175,65 +191,44 @@ class Launcher:
         `tickets` is the number of requests that the controller has admitted since the gate opened.
         The gate still lets in those of them that have not arrived yet, and refuses all others.
         """
-        await self._engines.require(engine_id).close_gate(tickets)
+        await self._switcher.close_gate(engine_id, tickets)
 
     async def reopen(self, engine_id: str) -> None:
         """Cancel a drain, by opening the engine's gate again."""
-        await self._engines.require(engine_id).reopen()
+        await self._switcher.reopen(engine_id)
 
     async def sleep(
-        self, engine_id: str, tickets: int, grace_s: float, timeout_s: float, tier: Tier
-    ) -> SleeperMemory:
-        """Drain an engine and put it to sleep, unless it sleeps already. Return what it holds.
+        self, engine_id: str, drain: Drain, tier: Tier
+    ) -> EngineSlept | DrainIncomplete:
+        """Drain an engine and put it to sleep, unless it sleeps already.
 
-        The drain waits up to `grace_s` for the last of the `tickets` to arrive, and then up to
-        `timeout_s` for requests to finish, before it cuts them off. If the engine has yet to make
-        its weight image, it makes it in `tier`.
+        If the engine has yet to make its weight image, it makes it in `tier`. After
+        DrainIncomplete or STORE_FAILED, its requests go on behind the closed gate.
         """
-        engine = self._engines.require(engine_id)
-        async with self._locks.hold_devices(engine.devices):
-            if engine.state is not EngineState.ASLEEP:
-                await engine.drain(tickets, grace_s, timeout_s)
-                if engine.memory.image and engine.memory.image.tier is Tier.DEVICE:
-                    await self._store(engine, tier)
-                await engine.sleep()
-        memory = engine.memory.sleeper_memory
-        self._stats.record_memory(engine_id, memory)
-        return memory
+        return await self._switcher.sleep(engine_id, drain, tier)
 
     async def move_image(self, engine_id: str, tier: Tier) -> SleeperMemory:
         """Move a sleeper's weight image to `tier`, and return what the sleeper then holds.
 
         The move touches no GPU memory, so other engines can switch on its devices meanwhile.
         """
-        engine = self._engines.require(engine_id)
-        await self._store(engine, tier)
-        return engine.memory.sleeper_memory
+        return await self._switcher.move_image(engine_id, tier)
 
     async def wake(self, engine_id: str) -> WakeDeferred | None:
-        """Wake a sleeper, and return None once its gate is open.
+        """Wake a sleeper, resume its paused requests, and return None once its gate is open.
 
         Return WakeDeferred instead, and leave it asleep, if too little GPU memory is free or if the
         residue of another sleeper on its GPUs has changed.
         """
-        engine = self._engines.require(engine_id)
-        async with self._locks.hold_devices(engine.devices):
-            deferred = await self._sleepers.check_before_wake(engine)
-            if deferred is None and engine.state is EngineState.ASLEEP:
-                await engine.wake()
-        return deferred
+        return await self._switcher.wake(engine_id)
 
-    async def stop(self, engine_id: str, tickets: int, grace_s: float, timeout_s: float) -> None:
-        """End an engine, if it exists. One that serves is first drained, as in `sleep`."""
-        engine = self._engines.get(engine_id)
-        if engine is None:
-            return
-        engine.abort_start()  # A start holds the devices, and could do so for minutes.
-        async with self._locks.hold_devices(engine.devices):
-            if engine.state in (EngineState.AWAKE, EngineState.DRAINING):
-                with suppress(FmaError):
-                    await engine.drain(tickets, grace_s, timeout_s)
-            await self._engines.end(engine)
+    async def stop(self, engine_id: str, drain: Drain) -> DrainIncomplete | None:
+        """End an engine, if it exists, and return None once its processes are gone.
+
+        One that serves is first drained, as in `sleep`, but a stop pauses nothing. A sleeper's
+        paused requests are cut off, whatever `drain` says.
+        """
+        return await self._switcher.stop(engine_id, drain)
 
     async def close(self) -> None:
         """End every engine and zygote at once, without draining."""
@@ -246,17 +241,17 @@ class Launcher:
 
     async def inventory(self) -> LauncherInventory:
         """List the devices and the engines, once the operations under way have finished."""
-        async with self._locks.hold_when_idle():
-            engines = self._engines.all()
-            return LauncherInventory(
-                devices=list(self._devices.values()),
-                engines=[(engine.route, as_discovered(engine)) for engine in engines],
-                exits_so_far=self._exits.count,
-                host_memory_bytes=self._hardware.memory_bytes,
-                node_info=self._node_info,
-                free_disk_bytes=self._free_disk_bytes,
-                weights={each.plan.revision.key: each.plan.fetched.weights for each in engines},
-            )
+        await self._locks.wait_idle()
+        engines = self._engines.all()
+        return LauncherInventory(
+            devices=list(self._devices.values()),
+            engines=[(engine.route, as_discovered(engine)) for engine in engines],
+            exits_so_far=self._exits.count,
+            host_memory_bytes=self._hardware.memory_bytes,
+            node_info=self._node_info,
+            free_disk_bytes=self._free_disk_bytes,
+            weights={each.plan.revision.key: each.plan.fetched.weights for each in engines},
+        )
 
     async def stats(self, after: int) -> tuple[int, list[EngineStats]]:
         """Long-poll for the stats that have changed since version `after`, which is 0 at first.
@@ -294,7 +289,3 @@ class Launcher:
     async def logs(self, name: str, offsets: Mapping[str, int]) -> list[LogChunk]:
         """Return the text that each log of the model `name` has after its entry in `offsets`."""
         return self._logs.read(name, offsets)
-
-    async def _store(self, engine: EngineHandle, tier: Tier) -> None:
-        async with self._locks.hold_image(engine.model):
-            await engine.store(tier, self._image_directory)

@@ -3,6 +3,7 @@
 The scheduler plans a wake from the last measurements, but a sleeper can leak, and a process that
 is not fma-ray's can take memory. A wake that runs out of GPU memory halfway cannot be undone, so
 the launcher checks first, and hands the decision back to the scheduler if the plan no longer holds.
+Memory that a starting engine has yet to take does not count as free.
 """
 
 import asyncio
@@ -39,6 +40,9 @@ class SleeperMonitor:
             return WakeDeferred(engine=engine.id, changed=changed)
         if engine.state is not EngineState.ASLEEP:
             return None
+        for starting in self._engines.in_state(EngineState.STARTING):
+            if starting.process:
+                gpus = await starting.memory.less_rest_of_share(starting.process, gpus)
         if lacking_bytes := engine.memory.bytes_lacking_for_wake(gpus):
             return WakeDeferred(engine=engine.id, changed=changed, lacking_bytes=lacking_bytes)
         return None
@@ -47,13 +51,13 @@ class SleeperMonitor:
         """Run for ever, so that a leak is noticed even on a device where nothing wakes."""
         while True:
             await asyncio.sleep(MEASURE_INTERVAL_S)
-            for sleeper in self._engines.sleepers():
+            for sleeper in self._engines.in_state(EngineState.ASLEEP):
                 await self._measure(sleeper)
 
     def _update_residues(self, gpus: MemoryByGpu) -> dict[str, SleeperMemory]:
         """Update every sleeper on `gpus`. Return the memory of those that changed, by engine id."""
         changed = {}
-        for sleeper in self._engines.sleepers():
+        for sleeper in self._engines.in_state(EngineState.ASLEEP):
             if sleeper.memory.update_residue(gpus):
                 changed[sleeper.id] = sleeper.memory.sleeper_memory
                 self._stats.publish_memory(sleeper.id, changed[sleeper.id])
@@ -68,5 +72,4 @@ class SleeperMonitor:
                 async with self._locks.hold_devices(sleeper.devices):
                     if sleeper.state is EngineState.ASLEEP:
                         sleeper.memory.update_residue(await measure_gpus(sleeper.devices))
-        if self._engines.get(sleeper.id):  # It may have ended while it was measured.
-            self._stats.publish_memory(sleeper.id, sleeper.memory.sleeper_memory)
+        self._stats.publish_memory(sleeper.id, sleeper.memory.sleeper_memory)

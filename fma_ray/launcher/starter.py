@@ -6,25 +6,29 @@ model's fault, so the start is repeated before the scheduler hears of any failur
 """
 
 import asyncio
+from contextlib import AsyncExitStack, suppress
 
 import aiohttp
 
 from fma_ray.capacity.policies import capacity_of
 from fma_ray.config.schema import Budgets
 from fma_ray.errors import FmaError
-from fma_ray.launcher.engine import EngineHandle, EnginePlan
+from fma_ray.launcher.engine import EngineHandle
+from fma_ray.launcher.engine_plan import EnginePlan
 from fma_ray.launcher.engine_table import EngineTable
 from fma_ray.launcher.fetcher import Fetcher
 from fma_ray.launcher.locks import OperationLocks
 from fma_ray.launcher.log_store import LogStore
+from fma_ray.launcher.profiling import may_release_devices
 from fma_ray.launcher.runtime import RuntimeResolver
+from fma_ray.launcher.stats import StatsFeed
 from fma_ray.launcher.zygote_pool import ZygotePool
 from fma_ray.processes.log import ProcessLog
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.revision import Revision
 from fma_ray.protocol.shares import Device, Share
 
-_RETRY_PAUSES_S = (0.5, 2.0)  # There is one retry for each pause.
+_RETRY_DELAYS_S = (0.5, 2.0)  # There is one retry for each delay.
 
 
 class EngineStarter:
@@ -35,6 +39,7 @@ class EngineStarter:
         *,
         engines: EngineTable,
         locks: OperationLocks,
+        stats: StatsFeed,
         fetcher: Fetcher,
         runtimes: RuntimeResolver,
         zygotes: ZygotePool,
@@ -45,6 +50,7 @@ class EngineStarter:
     ) -> None:
         self._engines = engines
         self._locks = locks
+        self._stats = stats
         self._fetcher = fetcher
         self._runtimes = runtimes
         self._zygotes = zygotes
@@ -58,37 +64,58 @@ class EngineStarter:
     ) -> tuple[EngineHandle, StartKind]:
         """Start an engine of a revision that has been fetched. A failure leaves no process."""
         plan = self._plan(engine_id, revision, devices, share)
+        async with self._locks.hold_engine(engine_id):
+            return await self._start(plan)
+
+    async def _start(self, plan: EnginePlan) -> tuple[EngineHandle, StartKind]:
         sizer = plan.fetched.sizer
-        log = self._logs.create(revision, engine_id)
+        log = self._logs.create(plan.revision, plan.engine_id)
         engine = self._add_engine(plan, log)
-        pauses_s = list(_RETRY_PAUSES_S)
-        try:
-            # The devices stay locked between attempts, so that no inventory sees a start half done.
-            async with (
-                self._locks.hold_devices(devices),
-                self._fetcher.verifying_files(revision, plan.fetched),
-            ):
-                while True:
-                    attempt_offset = log.end_offset
-                    try:
-                        start_kind = await engine.start(self._zygotes)
-                        break
-                    except FmaError:
-                        if not (pauses_s and _is_worth_retrying(engine, log.text(attempt_offset))):
-                            raise
-                    log.note("Another process changed its GPU memory meanwhile. Trying again.")
-                    # The next attempt is added before the pause, so that a stop can abort it.
-                    engine = self._add_engine(plan, log)
-                    await asyncio.sleep(pauses_s.pop(0))
-        except BaseException:
-            sizer.record_failure(engine_id)
-            await self._engines.end(engine)
-            raise
+        delays_s = list(_RETRY_DELAYS_S)
+        # A start that fails keeps these locks until its processes are gone.
+        async with self._locks.hold_starts(plan.devices), AsyncExitStack() as devices_held:
+            try:
+                await devices_held.enter_async_context(self._locks.hold_devices(plan.devices))
+                async with self._fetcher.verifying_files(plan.revision, plan.fetched):
+                    while True:
+                        log_offset = log.end_offset
+                        try:
+                            start_kind = await self._attempt(engine, log_offset, devices_held)
+                            break
+                        except FmaError:
+                            if not (delays_s and _is_worth_retrying(engine, log.text(log_offset))):
+                                raise
+                        log.note("Another process changed its GPU memory meanwhile. Trying again.")
+                        # The next attempt is added before the wait, so that a stop can abort it.
+                        engine = self._add_engine(plan, log)
+                        await asyncio.sleep(delays_s.pop(0))
+            except BaseException:
+                sizer.record_failure(engine.id)
+                await self._engines.end(engine)
+                raise
         sizer.record_start(
-            engine_id, log.text(attempt_offset), neighbours_changed=engine.memory.neighbours_changed
+            engine.id, log.text(log_offset), neighbours_changed=engine.memory.neighbours_changed
         )
         self._engines.watch(engine)
         return engine, start_kind
+
+    async def _attempt(
+        self, engine: EngineHandle, log_offset: int, devices_held: AsyncExitStack
+    ) -> StartKind:
+        """Start the engine once, and release its devices as early as that is safe."""
+
+        async def release_devices() -> None:
+            with suppress(FmaError):  # NVML cannot read a GPU, which the start itself reports.
+                if await may_release_devices(engine, log_offset, self._engines.all()):
+                    engine.has_released_devices = True
+                    await devices_held.aclose()
+                    self._stats.publish_profiled(engine.id)
+
+        releasing = asyncio.create_task(release_devices())
+        try:
+            return await engine.start(self._zygotes)
+        finally:
+            releasing.cancel()
 
     def _plan(
         self, engine_id: str, revision: Revision, devices: list[Device], share: Share
@@ -113,7 +140,7 @@ class EngineStarter:
 
 def _is_worth_retrying(engine: EngineHandle, log_text: str) -> bool:
     """Return whether a start that is still wanted failed because of another process on its GPU."""
-    if engine.is_start_aborted:
+    # Without its devices, a second attempt could not profile undisturbed.
+    if engine.is_start_aborted or engine.has_released_devices:
         return False
-    took_too_much = engine.memory.took_neighbours_memory(engine.plan.share_bytes)
-    return took_too_much or engine.plan.driver.was_disturbed(log_text)
+    return engine.memory.took_neighbours_memory or engine.plan.driver.was_disturbed(log_text)

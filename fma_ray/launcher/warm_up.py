@@ -53,10 +53,23 @@ async def warm_up(client: EngineHttpClient, model: str) -> WarmUpResult | None:
     return None
 
 
-async def check_output(client: EngineHttpClient, model: str, expected: WarmUpResult) -> None:
-    """Repeat the warm-up request, and raise FmaError unless the output is still the same."""
-    if expected.output is None:
-        return
+class OutputCheck:
+    """Repeats one engine's warm-up request after a sleep that may have changed its output."""
+
+    def __init__(self, client: EngineHttpClient, model: str) -> None:
+        self.expected: WarmUpResult | None = None  # It stays None if there was no warm-up.
+        self.is_due = False
+        self._client = client
+        self._model = model
+
+    async def run(self) -> None:
+        """Make the check if it is due. Raise FmaError unless the output is still the same."""
+        if self.is_due and self.expected and self.expected.output is not None:
+            await _compare_output(self._client, self._model, self.expected)
+        self.is_due = False
+
+
+async def _compare_output(client: EngineHttpClient, model: str, expected: WarmUpResult) -> None:
     fields = _REQUEST_BY_PATH[expected.path]
     status, body = await client.post(expected.path, {"model": model, **fields})
     if status != HTTPStatus.OK:

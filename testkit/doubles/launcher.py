@@ -3,7 +3,7 @@
 import asyncio
 
 from fma_ray import devices
-from fma_ray.protocol.engine import EngineStats, StartKind
+from fma_ray.protocol.engine import EngineSlept, EngineStats, StartKind
 from fma_ray.protocol.launcher import LauncherDetails, LauncherInventory, NodeInfo
 from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.protocol.revision import WeightsId
@@ -31,8 +31,8 @@ class FakeLauncher:
     async def start(self, engine_id: str, *_: object) -> tuple[Route, StartKind, SleeperMemory]:
         return Route(engine_id, "http://127.0.0.1:1", engine_id), StartKind.WARM, SleeperMemory()
 
-    async def sleep(self, *_: object) -> SleeperMemory:
-        return SleeperMemory()
+    async def sleep(self, engine_id: str, *_: object) -> EngineSlept:
+        return EngineSlept(engine_id)
 
     async def stats(self, version: int) -> tuple[int, list[EngineStats]]:
         await asyncio.sleep(5)

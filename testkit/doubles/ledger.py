@@ -1,6 +1,7 @@
 """An instant engine that takes all the GPU memory that it may, as the NVML double shows it."""
 
 import os
+import time
 from pathlib import Path
 
 from fma_ray.engines.driver import EngineDriver
@@ -12,22 +13,36 @@ PATH = "testkit.doubles.ledger:LedgerEngine"
 CONTEXT = 2**30
 
 
+def wait_while_exists(name):
+    while Path(os.environ["GPU_LEDGER"], name).exists():
+        time.sleep(0.005)
+
+
 class LedgerDriver(EngineDriver):
     """Reads a start's log as vLLM's driver does."""
 
     was_disturbed, measured_args = VllmDriver.was_disturbed, VllmDriver.measured_args
+    has_profiled = VllmDriver.has_profiled
 
 
 class LedgerEngine(InstantEngine):
-    """Records its GPU memory in $GPU_LEDGER as it starts, sleeps and wakes."""
+    """Records its GPU memory in $GPU_LEDGER as it starts, sleeps and wakes.
+
+    Its start waits for as long as that directory has a file `before-profiling`, and then for as
+    long as it has a file `after-profiling`.
+    """
 
     def __init__(self, spec):
         super().__init__(spec)
         if (disturbance := Path(os.environ["GPU_LEDGER"], "disturb")).exists():
             disturbance.unlink()
             raise AssertionError(DISTURBED_TEXT)
+        self.hold(0)
+        wait_while_exists("before-profiling")
+        freed_bytes = self.let_neighbour_change()
         print(f"{CACHE_SIZE_TEXT}4.01 GiB")
-        self.hold(spec.memory_fraction + self.let_neighbour_change() / TOTAL)
+        wait_while_exists("after-profiling")
+        self.hold(spec.memory_fraction + freed_bytes / TOTAL)
 
     def let_neighbour_change(self):
         """Resize another process's memory as the file `neighbour` says. Return the bytes freed."""
@@ -49,4 +64,7 @@ class LedgerEngine(InstantEngine):
 
     def hold(self, fraction):
         entry = Path(os.environ["GPU_LEDGER"], str(os.getpid()))
-        entry.write_text(str(CONTEXT + int(fraction * TOTAL)))
+        # The launcher may read the entry at any moment, so it is replaced in one step.
+        draft = entry.with_name(f"draft-{entry.name}")
+        draft.write_text(str(CONTEXT + int(fraction * TOTAL)))
+        draft.replace(entry)

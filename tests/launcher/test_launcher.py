@@ -9,7 +9,7 @@ from fma_ray import devices
 from fma_ray.config import Config
 from fma_ray.errors import FmaError
 from fma_ray.launcher.launcher import Launcher
-from fma_ray.protocol.engine import EngineState, StartKind
+from fma_ray.protocol.engine import Drain, EngineState, StartKind
 from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.revision import Revision
 from testkit.processes import environment
@@ -21,7 +21,6 @@ pytestmark = pytest.mark.slow
 CONFIG = Config.model_validate(
     {"models": {"a": instant(), "broken": instant(args="--crash-in start")}}
 )
-NO_DRAIN = {"tickets": 0, "grace_s": 0, "timeout_s": 0}
 
 
 @pytest.fixture
@@ -56,16 +55,16 @@ async def test_its_reports_follow_an_engine_from_its_start_to_its_stop(launcher)
     assert "(first start only)" in log.text
     assert "zygote" not in log.text
 
-    await launcher.sleep("a-1", **NO_DRAIN, tier=Tier.HOST)
+    await launcher.sleep("a-1", Drain(), Tier.HOST)
     assert summaries() == [("a", EngineState.ASLEEP, (SLOT,))]
-    await launcher.stop("a-1", **NO_DRAIN)
+    await launcher.stop("a-1", Drain())
     assert summaries() == []
 
 
 async def test_only_an_exit_that_nobody_asked_for_is_reported(launcher):
     exits = asyncio.create_task(launcher.exits(after=0))
     await start(launcher, "a", "stopped")
-    await launcher.stop("stopped", **NO_DRAIN)
+    await launcher.stop("stopped", Drain())
     await start(launcher, "a", "killed")
     psutil.Process((await launcher.details()).engines["killed"].pid).kill()
     [reported] = await exits

@@ -56,6 +56,9 @@ class Footprint:
         taken_bytes = before.free_bytes - after.free_bytes
         listed_bytes = footprint._listed_bytes(after, pids)
         if listed_bytes is None:
+            # Any neighbours that NVML does list may have slept or woken meanwhile.
+            others = list(before.bytes_by_pid)
+            taken_bytes -= (after.held_by(others) or 0) - (before.held_by(others) or 0)
             return replace(footprint, awake_bytes=max(0, taken_bytes), is_estimate=True)
         return replace(
             footprint, awake_bytes=listed_bytes, neighbours_grew_bytes=taken_bytes - listed_bytes

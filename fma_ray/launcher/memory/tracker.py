@@ -5,6 +5,7 @@ The scheduler's budgets for sleepers rest on these measurements. They reach it a
 
 import asyncio
 from collections.abc import Iterable
+from dataclasses import replace
 
 from fma_ray.devices import GpuMemoryUsage, read_memory
 from fma_ray.engines.driver import EngineInfo
@@ -33,6 +34,11 @@ class MemoryTracker:
         self.has_slept = False
         self.image: WeightImage | None = None
         self._pids: list[int] = []
+        self._before_start: MemoryByGpu = {}
+        self._share_bytes = 0
+        # What other processes took on each GPU while the engine profiled. It is negative if they
+        # freed memory. For an engine that is not seen to profile, it covers the whole start.
+        self._neighbours_grew_bytes: list[int] | None = None
         self._measured_host_bytes = 0
         self._estimated_host_bytes = 0
 
@@ -51,22 +57,27 @@ class MemoryTracker:
 
     @property
     def neighbours_changed(self) -> bool:
-        """Whether other processes on the engine's GPUs took or freed memory while it started."""
-        return any(
-            abs(footprint.neighbours_grew_bytes) > NOTICEABLE_BYTES
-            for footprint in self.footprints.values()
-        )
+        """Whether other processes on the engine's GPUs took or freed memory while it profiled."""
+        return any(abs(grew) > NOTICEABLE_BYTES for grew in self._neighbours_grew_bytes or ())
 
-    def took_neighbours_memory(self, share_bytes: int) -> bool:
-        """Return whether the engine exceeds its share, and others freed memory while it started.
+    @property
+    def neighbours_freed_memory(self) -> bool:
+        return any(grew < -NOTICEABLE_BYTES for grew in self._neighbours_grew_bytes or ())
+
+    @property
+    def took_neighbours_memory(self) -> bool:
+        """Whether the engine exceeds its share, and others freed memory while it profiled.
 
         An engine that sizes its KV cache from the GPU's free memory takes what they freed.
         """
-        return any(
-            footprint.awake_bytes - share_bytes > NOTICEABLE_BYTES
-            and footprint.neighbours_grew_bytes < -NOTICEABLE_BYTES
+        return self.neighbours_freed_memory and any(
+            footprint.awake_bytes - self._share_bytes > NOTICEABLE_BYTES
             for footprint in self.footprints.values()
         )
+
+    def is_estimated_on(self, devices: Iterable[Device]) -> bool:
+        """Return whether the engine is on one of `devices`, and NVML does not list it there."""
+        return any(self.footprints[gpu].is_estimate for gpu in devices if gpu in self.footprints)
 
     def bytes_lacking_for_wake(self, now: MemoryByGpu) -> int:
         """Return how much more memory must be free on the engine's fullest GPU, or else 0."""
@@ -75,10 +86,29 @@ class MemoryTracker:
         )
         return max([0, *shortfalls])
 
-    async def measure_after_start(
-        self, process: ProcessTree, before: MemoryByGpu, info: EngineInfo
-    ) -> None:
+    async def less_rest_of_share(self, process: ProcessTree, now: MemoryByGpu) -> MemoryByGpu:
+        """Return `now` as it will be when this engine, which is starting, has taken its share."""
+        result = dict(now)
+        for gpu, so_far in (await self._footprints_so_far(process, now)).items():
+            allowed_bytes = min(self._share_bytes, self._before_start[gpu].free_bytes)
+            rest_bytes = max(0, allowed_bytes - so_far.awake_bytes)
+            result[gpu] = replace(now[gpu], free_bytes=now[gpu].free_bytes - rest_bytes)
+        return result
+
+    async def measure_before_start(self, devices: list[Device], share_bytes: int) -> MemoryByGpu:
+        """Measure the GPUs on which the engine is about to take up to `share_bytes` each."""
+        self._share_bytes = share_bytes
+        self._before_start = await measure_gpus(devices)
+        return self._before_start
+
+    async def measure_after_profiling(self, process: ProcessTree) -> None:
+        """Measure what other processes have taken or freed. Later changes do the start no harm."""
+        now = await measure_gpus(self._before_start)
+        self._record_neighbours(await self._footprints_so_far(process, now))
+
+    async def measure_after_start(self, process: ProcessTree, info: EngineInfo) -> None:
         """Measure an engine that has just started, and estimate what it will hold asleep."""
+        before = self._before_start
         await self.measure_host(process)
         self.image = WeightImage(size_bytes=info.image_bytes) if info.image_bytes else None
         is_on_cpu = not before
@@ -89,6 +119,7 @@ class MemoryTracker:
             self._estimated_host_bytes = self._measured_host_bytes + info.backup_bytes
         for gpu, after in (await measure_gpus(before)).items():
             self.footprints[gpu] = Footprint.after_start(before[gpu], after, self._pids)
+        self._record_neighbours(self.footprints)
 
     async def measure_after_sleep(self, process: ProcessTree, before: MemoryByGpu) -> None:
         """Measure the residue of an engine that has just gone to sleep."""
@@ -110,3 +141,15 @@ class MemoryTracker:
         """List the engine's processes again, and measure the host memory that they hold."""
         self._pids = await asyncio.to_thread(process.pids)
         self._measured_host_bytes = await asyncio.to_thread(host.held_bytes, self._pids)
+
+    async def _footprints_so_far(
+        self, process: ProcessTree, now: MemoryByGpu
+    ) -> dict[Device, Footprint]:
+        """Return what the engine, which is still starting, holds on those of its GPUs in `now`."""
+        gpus = self._before_start.keys() & now.keys()
+        pids = await asyncio.to_thread(process.pids) if gpus else []
+        return {gpu: Footprint.after_start(self._before_start[gpu], now[gpu], pids) for gpu in gpus}
+
+    def _record_neighbours(self, footprints: dict[Device, Footprint]) -> None:
+        if self._neighbours_grew_bytes is None:
+            self._neighbours_grew_bytes = [f.neighbours_grew_bytes for f in footprints.values()]
