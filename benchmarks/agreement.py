@@ -12,7 +12,7 @@ from statistics import mean
 from benchmarks.figure import Figure, Target
 from fma_ray.config import from_data
 from fma_ray.simulation import study, workload
-from fma_ray.simulation.simulator import SimulatedHardware
+from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.simulation.summary import summarise
 from testkit.load import Connection, post
 from testkit.processes import INSTANT, serving

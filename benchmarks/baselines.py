@@ -7,7 +7,7 @@ scheduler, begin preloaded as it does, and evict the least recently used sleeper
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from fma_ray.simulation.simulator import SimulatedHardware
+from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.simulation.workload import SimulatedRequest
 
 
@@ -24,10 +24,10 @@ class BaselineGpu:
     def switch_to(self, request: SimulatedRequest) -> None:
         """Switch to the request's model, once the awake model's requests have ended."""
         costs = self._hardware
-        cost_s = costs.sleep_s if self.awake else 0.0
+        cost_s = costs.sleep_s(costs.model_bytes) if self.awake else 0.0
         if request.model in self._resident:
             self._resident.remove(request.model)
-            cost_s += costs.wake_s
+            cost_s += costs.wake_s(costs.model_bytes)
         else:
             cost_s += costs.start_s
         self._resident = [*self._resident, request.model][-self._room :]

@@ -9,7 +9,8 @@ from benchmarks.figure import Figure, Target, median_ratio
 from fma_ray.config import from_data
 from fma_ray.scheduling import Scheduler, SleeperLimits, actions, events
 from fma_ray.simulation import workload
-from fma_ray.simulation.simulator import SimulatedHardware, Simulator
+from fma_ray.simulation.hardware import SimulatedHardware
+from fma_ray.simulation.simulator import Simulator
 from fma_ray.simulation.summary import percentile
 
 _SPAN_S = 300

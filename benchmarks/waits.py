@@ -12,7 +12,7 @@ from benchmarks import baselines
 from benchmarks.figure import Figure, Target
 from fma_ray.config import from_data
 from fma_ray.simulation import study, trace, workload
-from fma_ray.simulation.simulator import SimulatedHardware
+from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.simulation.summary import percentile, summarise
 from fma_ray.simulation.workload import SimulatedRequest, zipf_weights
 

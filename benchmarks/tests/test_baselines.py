@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import baselines
-from fma_ray.simulation.simulator import SimulatedHardware
+from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.simulation.workload import SimulatedRequest
 
 # While `a` runs from 1 s to 11 s, `b` comes, and then `a` twice more.
@@ -20,4 +20,5 @@ REQUESTS = [
     [(baselines.arrival_order, [1, 9, 11, 12]), (baselines.until_idle, [0, 0, 1, 16])],
 )
 def test_each_baseline_gives_the_waits_that_its_rule_implies(rule, waits):
-    assert baselines.waits_under(rule, ["a", "b"], REQUESTS, SimulatedHardware(gpus=1), 8) == waits
+    hardware = SimulatedHardware(gpus=1, switch_s=2)
+    assert baselines.waits_under(rule, ["a", "b"], REQUESTS, hardware, 8) == waits

@@ -12,7 +12,7 @@ from fma_ray.cli.simulate_report import print_report
 from fma_ray.cli.terminal import err, out, print_note, printable
 from fma_ray.config import Config, from_arguments
 from fma_ray.simulation import study, trace, workload
-from fma_ray.simulation.simulator import SimulatedHardware
+from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.simulation.summary import summarise
 from fma_ray.simulation.workload import SimulatedRequest
 from fma_ray.units import format_names, plural
@@ -84,8 +84,7 @@ def simulate(
         gpus=gpus or 1,
         gpus_per_node=gpus_per_node,
         gpu_bytes=gpu_memory or SimulatedHardware.gpu_bytes,
-        sleep_s=switch_time / 2,
-        wake_s=switch_time / 2,
+        switch_s=switch_time,
         start_s=start_time,
     )
     _run_and_print(config, hardware, requests, target_wait_s=target_wait, as_json=as_json)

@@ -5,7 +5,7 @@ from rich.text import Text
 
 from fma_ray.cli.simulate_timeline import draw_timeline
 from fma_ray.cli.terminal import out, printable
-from fma_ray.simulation.simulator import SimulationResult
+from fma_ray.simulation.result import SimulationResult
 from fma_ray.simulation.summary import SimulationSummary, WaitStats
 from fma_ray.units import plural
 

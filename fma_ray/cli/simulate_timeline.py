@@ -11,7 +11,7 @@ from string import ascii_uppercase
 from rich.text import Text
 
 from fma_ray.cli.terminal import printable
-from fma_ray.simulation.simulator import SimulationResult
+from fma_ray.simulation.result import SimulationResult
 from fma_ray.units import format_seconds
 
 _LETTERS = ascii_uppercase[:12]  # The busiest models get one each.

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from fma_ray.capacity import feasibility
 from fma_ray.config import Config, ConfigError
 from fma_ray.errors import FmaError
-from fma_ray.simulation.simulator import SimulatedHardware, SimulationResult, Simulator
+from fma_ray.simulation.hardware import SimulatedHardware
+from fma_ray.simulation.result import SimulationResult
+from fma_ray.simulation.simulator import Simulator
 from fma_ray.simulation.summary import summarise
 from fma_ray.simulation.workload import SimulatedRequest
 

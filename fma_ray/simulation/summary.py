@@ -6,7 +6,7 @@ The field names are those of `fma simulate --json`, and so are public.
 import math
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 
 from pydantic import BaseModel
@@ -14,14 +14,14 @@ from pydantic import BaseModel
 from fma_ray.protocol.engine import StartKind
 from fma_ray.scheduling import actions
 from fma_ray.simulation.packed_list import PackedList
-from fma_ray.simulation.simulator import ServedRequest, SimulationResult
+from fma_ray.simulation.result import ServedRequest, SimulationResult
 
 # The simulator has no cold starts.
 _SIMULATED_STARTS = (StartKind.AWAKE, StartKind.HOT, StartKind.WARM)
 
 
 class WaitStats(BaseModel):
-    """How long a set of served requests waited for an engine."""
+    """How long a set of served requests waited, and their delays: the wait plus the time paused."""
 
     served: int
     wait_mean_s: float
@@ -29,6 +29,13 @@ class WaitStats(BaseModel):
     wait_p90_s: float
     wait_p99_s: float
     wait_max_s: float
+    delay_mean_s: float
+    delay_p50_s: float
+    delay_p90_s: float
+    delay_p99_s: float
+    delay_max_s: float
+    paused: int  # The requests that were paused at least once.
+    slowdown_p99: float  # How many times as long as alone a request ran, apart from its delay.
     hit_rates: dict[str, float]  # The fraction of requests whose model was awake, hot or warm.
 
 
@@ -38,7 +45,7 @@ class SimulationSummary(WaitStats):
     gpus: int
     requests: int
     refused: int
-    cut_off: int  # Requests that outlasted a drain.
+    cut_off: int  # Requests that outlasted a drain_timeout.
     switches: int  # Wakes and starts together.
     starts: int
     evictions: int
@@ -69,10 +76,8 @@ def summarise(result: SimulationResult, gpus: int) -> SimulationSummary:
 
 
 def _waits(served: Sequence[ServedRequest]) -> WaitStats:
-    # Counting the waits to the millisecond sorts them without a Python float for each request.
-    waits_s = array("d")
-    for wait_s, count in sorted(Counter(round(request.wait_s, 3) for request in served).items()):
-        waits_s.extend(repeat(wait_s, count))
+    waits_s = _sorted(request.wait_s for request in served)
+    delays_s = _sorted(request.delay_s for request in served)
     starts = Counter(request.start for request in served)
     total = max(1, len(served))
     return WaitStats(
@@ -82,5 +87,20 @@ def _waits(served: Sequence[ServedRequest]) -> WaitStats:
         wait_p90_s=percentile(waits_s, 0.9),
         wait_p99_s=percentile(waits_s, 0.99),
         wait_max_s=percentile(waits_s, 1),
+        delay_mean_s=round(sum(delays_s) / total, 3),
+        delay_p50_s=percentile(delays_s, 0.5),
+        delay_p90_s=percentile(delays_s, 0.9),
+        delay_p99_s=percentile(delays_s, 0.99),
+        delay_max_s=percentile(delays_s, 1),
+        paused=sum(request.paused_s > 0 for request in served),
+        slowdown_p99=percentile(_sorted(request.slowdown for request in served), 0.99),
         hit_rates={kind.value: round(starts[kind] / total, 4) for kind in _SIMULATED_STARTS},
     )
+
+
+def _sorted(values: Iterable[float]) -> Sequence[float]:
+    """Round values to a thousandth, and sort them by counting, which takes little memory."""
+    ordered = array("d")
+    for value, count in sorted(Counter(round(value, 3) for value in values).items()):
+        ordered.extend(repeat(value, count))
+    return ordered

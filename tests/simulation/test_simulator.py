@@ -1,9 +1,11 @@
 """The simulator gives the expected waits in cases that are small enough to work out on paper."""
 
+import math
+
 import pytest
 
 from fma_ray.config import from_data
-from fma_ray.simulation.simulator import SimulatedHardware
+from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.simulation.study import fewest_gpus, simulate
 from fma_ray.simulation.summary import summarise
 from fma_ray.simulation.workload import SimulatedRequest, synthetic
@@ -19,7 +21,11 @@ REQUESTS = [
 
 def run(requests, gpus=1, **fields):
     models = {name: {"model": name, "preload": True, **fields} for name in "ab"}
-    return simulate(from_data({"models": models}), SimulatedHardware(gpus=gpus), requests)
+    return simulate(
+        from_data({"models": models}),
+        SimulatedHardware(gpus=gpus, switch_s=2, half_speed_at=math.inf),
+        requests,
+    )
 
 
 def test_a_busy_engine_gets_its_time_slice_and_drains_before_the_switch():
@@ -61,7 +67,7 @@ def test_the_search_doubles_and_bisects_to_the_fewest_gpus():
     requests = [SimulatedRequest(at_s=0, model=name, duration_s=10) for name in "abc"]
     tried = []
     gpus, result = fewest_gpus(
-        config, SimulatedHardware(gpus=1), requests, 3, lambda n, _: tried.append(n)
+        config, SimulatedHardware(gpus=1, switch_s=2), requests, 3, lambda n, _: tried.append(n)
     )
     assert (gpus, tried) == (3, [1, 2, 4, 3])
     assert summarise(result, gpus).wait_max_s <= 3
