@@ -20,7 +20,7 @@ from fma_ray.errors import FmaError
 from fma_ray.launcher.runtime import choose_driver
 from fma_ray.model_files import locations
 from fma_ray.protocol.shares import Device
-from fma_ray.simulation.simulator import SimulatedHardware
+from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.units import plural
 
 
@@ -113,6 +113,8 @@ def _print_models(config: Config, *, on_gpus: bool) -> None:
             facts.append(str(model.share))
         if revision := flag_value(model.args, "--revision"):
             facts.append(f"revision {revision}")
+        if model.drain_timeout is not None:
+            facts.append("never paused because it sets drain_timeout")
         if model.aliases:
             facts.append(f"also called {', '.join(model.aliases)}")
         out.print(printable(f"  {name}: {masking.mask_value(model.model)} ({', '.join(facts)})"))

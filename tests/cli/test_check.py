@@ -17,6 +17,12 @@ def test_it_lists_the_models_and_notes_a_missing_directory(fma, tmp_path, monkey
     assert f"there is no directory {tmp_path}/absent" in output
 
 
+def test_it_says_that_a_drain_timeout_turns_pausing_off(fma, tmp_path):
+    (tmp_path / "c.yaml").write_text("models: {a: org/a, b: {model: org/b, drain_timeout: 0}}")
+    a, b = fma("check", "c.yaml").output.splitlines()[1:3]
+    assert ("never paused" in a, "never paused" in b) == (False, True)
+
+
 @pytest.mark.parametrize(
     ("vllm_version", "settings", "options", "engine"),
     [
