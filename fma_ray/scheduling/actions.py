@@ -4,7 +4,7 @@ An `Operation` goes to a launcher, and its outcome comes back as an event. The o
 engine must be carried out in order. The other actions concern the caller itself.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from fma_ray.errors import FmaError
@@ -80,7 +80,7 @@ class Sleep:
 
     launcher: str
     engine: str
-    drain: Drain = Drain()
+    drain: Drain = field(default_factory=Drain)
     tier: Tier = Tier.HOST  # Where its weight image goes, if it has yet to make one.
 
 
@@ -102,7 +102,7 @@ class Stop:
 
     launcher: str
     engine: str
-    drain: Drain = Drain()
+    drain: Drain = field(default_factory=Drain)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ The model keeps its own records from the actions alone, and does its own arithme
 the scheduler's state cannot hide itself.
 """
 
+import math
 import random
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -11,7 +12,14 @@ from typing import NamedTuple
 
 from fma_ray.errors import FmaError
 from fma_ray.protocol.bridge import ReservationRequested
-from fma_ray.protocol.engine import EngineSlept, EngineState, EngineStats, StartKind
+from fma_ray.protocol.engine import (
+    AfterDrain,
+    DrainIncomplete,
+    EngineSlept,
+    EngineState,
+    EngineStats,
+    StartKind,
+)
 from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling import ModelPolicy, Scheduler, SleeperLimits, actions, events
@@ -58,6 +66,26 @@ class ModelledEngine:
     in_flight: int = 0
     tickets: int = 0
     unticketed: int = 0
+    profiled: bool = False
+    has_started: bool = False  # It stays False if its start is cancelled.
+    stats_version: int = 0
+
+    @property
+    def pausable(self):
+        """The engines of i and j cannot pause, and those of h can pause only some requests."""
+        return min(self.in_flight, {"h": 3, "i": 0, "j": 0}.get(self.model, self.in_flight))
+
+    def stats(self, key):
+        self.stats_version += 1
+        return EngineStats(
+            key,
+            self.in_flight,
+            self.tickets,
+            self.unticketed,
+            pausable=self.pausable,
+            profiled=self.profiled,
+            version=self.stats_version,
+        )
 
     def image(self, tier):
         """Return its image in `tier`. One model's engines have equal weights, and share that."""
@@ -98,6 +126,7 @@ class CheckedCluster:
         self.routes = {}
         self.policies = {}
         self.reservations = {}
+        self.ever_limited = set()  # The models that have had a drain_timeout or a requester.
 
     def send(self, event):
         """Send an event, and the ticks that are then due."""
@@ -126,7 +155,9 @@ class CheckedCluster:
 
     def check_devices(self):
         stopping = self.under_way(actions.Stop)
-        operating = stopping | self.under_way(actions.Start, actions.Sleep, actions.Wake)
+        starting = {key for key, engine in self.engines.items() if not engine.has_started}
+        profiling = {key for key in starting if not self.engines[key].profiled}
+        switching = self.under_way(actions.Sleep, actions.Wake) | (stopping - starting)
         for device in DEVICES:
             here = {key: e for key, e in self.engines.items() if device in e.devices}
             residents = {key: e for key, e in here.items() if not e.asleep}
@@ -135,7 +166,8 @@ class CheckedCluster:
                     e.fraction_of(device) for e in residents.values() if e.launcher == launcher
                 )
                 assert taken <= LAUNCHERS[launcher].capacities[device].portion, "shares do not fit"
-            assert len(operating & here.keys()) <= 1, "two operations on one device"
+            assert len((switching | profiling) & here.keys()) <= 1, "two operations on one device"
+            assert len(starting & here.keys()) <= 1, "two starts on one device"
             allowed = self.max_sleepers if residents.keys() - stopping else self.max_sleepers + 1
             assert len(here) - len(residents) <= allowed, "too many sleepers"
 
@@ -144,14 +176,23 @@ class CheckedCluster:
         for model, since_s, device_wait_s in self.waiters.values():
             if model and self.now_s > since_s + device_wait_s + self.policies[model].max_wait_s:
                 draining = (e for e in self.engines.values() if e.in_flight and not e.open)
-                assert self.operations or any(draining), f"{model} is overdue, and nothing moves"
+                assert self.operations or any(draining) or self.has_just_woken(), (
+                    f"{model} is overdue, and nothing moves"
+                )
+
+    def has_just_woken(self):
+        """Return whether a busy engine may be in its shortest time slice."""
+        return self.scheduler.next_tick_s < math.inf and any(
+            e.in_flight and e.open for e in self.engines.values()
+        )
 
     def check_residue(self, devices):
         for device in devices:
             capacities = (LAUNCHERS[name].capacities.get(device) for name in self.launchers)
             reserve = sum(capacity.reserve_bytes for capacity in capacities if capacity)
             sleepers = (e for e in self.engines.values() if device in e.devices and e.asleep)
-            assert sum(e.residue_bytes for e in sleepers) <= reserve, "residue beyond the reserve"
+            evictable = [e for e in sleepers if not e.in_flight]
+            assert sum(e.residue_bytes for e in evictable) <= reserve, "residue beyond the reserve"
 
     def check_node_of(self, launcher):
         node = LAUNCHERS[launcher].node
@@ -218,7 +259,13 @@ class CheckedCluster:
                     engine.next_tier = action.tier
                     self.check_node_of(engine.launcher)
             case actions.Stop():
+                assert not (engine.asleep and engine.in_flight), "paused requests are lost"
                 engine.open = False
+        if isinstance(action, actions.Sleep | actions.Stop) and engine.in_flight:
+            then = action.drain.then
+            may_cut = engine.model in self.ever_limited
+            assert then is not AfterDrain.CUT_OFF or may_cut, "cut off without a drain_timeout"
+            assert then is not AfterDrain.PAUSE or action.launcher != "borrowed"
 
     def apply_start(self, action):
         current = self.policies[action.model]
@@ -261,6 +308,8 @@ class RandomHistory(CheckedCluster):
             (self.command, 2, True),
             (self.cancel_request, 2, self.waiting_requests()),
             (self.end_requests, 20, self.busy_engines()),
+            (self.leave_while_paused, 1, self.paused_engines()),
+            (self.end_profiling, 10, self.under_way(actions.Start) & self.engines.keys()),
             (self.finish_operation, 45, self.operations),
             (self.fail_operation, 1, self.operations),
             (self.crash_engine, 1, self.engines),
@@ -291,7 +340,12 @@ class RandomHistory(CheckedCluster):
                 return
 
     def busy_engines(self):
-        return [key for key, engine in self.engines.items() if engine.in_flight]
+        return [
+            key for key, engine in self.engines.items() if engine.in_flight and not engine.asleep
+        ]
+
+    def paused_engines(self):
+        return [key for key, engine in self.engines.items() if engine.in_flight and engine.asleep]
 
     def waiting_requests(self):
         return [key for key, waiter in self.waiters.items() if waiter.model]
@@ -319,6 +373,9 @@ class RandomHistory(CheckedCluster):
     def end_requests(self):
         key = self.random.choice(self.busy_engines())
         self.change_load(key, -self.random.choice([1, self.engines[key].in_flight]))
+
+    def leave_while_paused(self):
+        self.change_load(self.random.choice(self.paused_engines()), -1)
 
     def command(self):
         waiter = str(self.steps)
@@ -348,17 +405,20 @@ class RandomHistory(CheckedCluster):
                 idle_sleep_s=choose([None, 10]),
                 max_wait_s=choose([0, 5, 30]),
                 max_queue=5,
-                drain_timeout_s=choose([5, 120]),
+                drain_timeout_s=choose([5, None, None, None]),
                 priority=choose([0, 0, 1]),
                 sleeps_on_disk=choose([False, False, True]),
                 strict_lru=choose([False, True]),
             )
+            if self.policies[model].drain_timeout_s:
+                self.ever_limited.add(model)
         self.send(events.ModelsConfigured(self.policies))
 
     # Requester Pods
 
     def reserve(self):
         key, model = str(self.steps), self.random.choice(list(self.policies))
+        self.ever_limited.add(model)
         needs_several = self.policies[model].share.devices > 1
         choices = [(), ("g6", "g7")] if needs_several else [(), ("g6",), ("g7",)]
         self.reservations[key] = ReservationRequested(key, model, self.random.choice(choices))
@@ -399,6 +459,11 @@ class RandomHistory(CheckedCluster):
             )
         )
 
+    def end_profiling(self):
+        key = self.random.choice(sorted(self.under_way(actions.Start) & self.engines.keys()))
+        self.engines[key].profiled = True
+        self.change_load(key, 0)
+
     def take_operation(self):
         return self.operations.pop(self.random.randrange(len(self.operations)))
 
@@ -413,6 +478,10 @@ class RandomHistory(CheckedCluster):
         if isinstance(operation, actions.Fetch):
             return self.send(events.FetchFinished(operation.launcher, operation.model))
         key, engine = operation.engine, self.engines.get(operation.engine)
+        if engine and self.is_drain_incomplete(operation, engine):
+            engine.has_slept = engine.tier is not Tier.DEVICE or engine.residue_bytes > 0
+            engine.next_tier = Tier.DEVICE
+            return self.send(DrainIncomplete(key, engine.stats(key)))
         if engine is None or isinstance(operation, actions.Stop):
             return self.end_engine(key, None)
         if engine.next_tier is Tier.DISK and self.random.random() < 0.1:
@@ -427,11 +496,25 @@ class RandomHistory(CheckedCluster):
         if isinstance(operation, actions.Sleep):
             engine.asleep = True
             engine.residue_bytes = self.random.randrange(3 * GIB)
-            self.change_load(key, -engine.in_flight)
-            return self.send(EngineSlept(key, engine.memory))
+            if operation.drain.then is not AfterDrain.PAUSE:
+                engine.in_flight = 0
+            return self.send(EngineSlept(key, engine.memory, engine.stats(key)))
         engine.open = key not in self.under_way(actions.Stop)
+        engine.has_started |= engine.open
         engine.tickets = 0
         return self.send(events.EngineReady(key, StartKind.WARM, engine.memory))
+
+    def is_drain_incomplete(self, operation, engine):
+        """Return whether a sleep or a stop meets a request that it may neither pause nor end."""
+        if not isinstance(operation, actions.Sleep | actions.Stop):
+            return False
+        if operation.drain.then is AfterDrain.CUT_OFF:
+            return False
+        if self.random.random() < 0.05:  # A request has just arrived.
+            engine.in_flight += 1
+            engine.unticketed += 1
+        pausable = engine.pausable if operation.drain.then is AfterDrain.PAUSE else 0
+        return engine.in_flight > pausable
 
     def crash_engine(self):
         self.end_engine(self.random.choice(list(self.engines)), FAULT)
@@ -446,8 +529,4 @@ class RandomHistory(CheckedCluster):
         engine = self.engines[key]
         engine.in_flight += by
         engine.unticketed += max(0, by)
-        stats = EngineStats(key, engine.in_flight, engine.tickets, engine.unticketed)
-        if engine.asleep:  # The scheduler hears of the sleep next, so the checks wait for that.
-            self.handle(stats)
-        else:
-            self.send(stats)
+        self.send(engine.stats(key))

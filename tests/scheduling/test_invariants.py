@@ -22,6 +22,7 @@ def run_history(seed):
     assert {view.id for view in queries.engines()} == engines.keys()
     assert all(engine.open or engine.asleep for engine in engines.values())
     assert not any(engine.open for engine in engines.values() if engine.launcher == "borrowed")
+    assert not any(engine.in_flight for engine in engines.values()), "paused for ever"
     assert queries.reservations() == []
     for node in history.scheduler._state.topology.nodes.values():
         charged = [engines[record.id] for record in node.engines if record.has_slept]

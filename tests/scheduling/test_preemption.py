@@ -2,7 +2,7 @@
 
 import pytest
 
-from fma_ray.scheduling.actions import Drain
+from fma_ray.protocol.engine import Drain
 from fma_ray.scheduling.events import RequestCancelled
 from tests.scheduling.world import World, policy
 
@@ -37,7 +37,7 @@ def test_a_busy_model_keeps_admitting_for(rule):
     assert world.why_waiting("b") == "a is busy, and its time slice is not over"
     assert world.advance(0.02) == ["drain a"]
     assert world.logged["a"].startswith(f"drain: {reason}")
-    assert world.why_waiting("b") == "a is finishing 3 requests"
+    assert world.why_waiting("b") == "a is finishing 3 requests, which its engine cannot pause"
     assert world.set_load("a", 0) == ["sleep a"]
 
 

@@ -1,9 +1,9 @@
 """One switch of models, from the request to its admission, and what can go wrong in it."""
 
-from fma_ray.protocol.engine import DiscoveredEngine, EngineState
+from fma_ray.protocol.engine import AfterDrain, DiscoveredEngine, Drain, EngineState
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling import UnusedDevice
-from fma_ray.scheduling.actions import CloseGate, Drain
+from fma_ray.scheduling.actions import CloseGate
 from fma_ray.scheduling.events import (
     LauncherJoined,
     LauncherLost,
@@ -55,7 +55,7 @@ def test_a_drain_admits_the_requests_that_hold_a_ticket_but_not_for_ever():
     assert world.advance(TICKET_GRACE_S - 0.1) == []
     assert world.advance(0.1) == ["sleep a"]
     drains = [action.drain for action in world.last_actions if hasattr(action, "drain")]
-    assert drains == [Drain(tickets=2, grace_s=0, timeout_s=118)]
+    assert drains == [Drain(tickets=2, grace_s=0, then=AfterDrain.GIVE_UP)]
 
 
 def test_a_failed_start_fails_its_waiters_and_the_others_go_on():

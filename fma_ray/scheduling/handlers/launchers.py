@@ -8,8 +8,8 @@ from fma_ray.scheduling import events
 from fma_ray.scheduling.policy import placement
 from fma_ray.scheduling.state import ClusterState, DevicePortion
 
-# An engine that cannot be adopted has no policy, so it gets the default drain_timeout.
-_DEFAULT_DRAIN = Drain(timeout_s=120.0)
+# The scheduler cannot follow the drain of an engine that it has not adopted, so that has a limit.
+_UNFOLLOWED_DRAIN = Drain(timeout_s=120.0)
 
 
 def on_launcher_joined(state: ClusterState, event: events.LauncherJoined) -> None:
@@ -18,7 +18,7 @@ def on_launcher_joined(state: ClusterState, event: events.LauncherJoined) -> Non
             # Nobody would report the end of a start that the previous controller ordered.
             is_starting = found.state is EngineState.STARTING
             if is_starting or any(device not in portions for device in found.devices):
-                state.engines.stop_unknown(event.launcher, found.engine, _DEFAULT_DRAIN)
+                state.engines.stop_unknown(event.launcher, found.engine, _UNFOLLOWED_DRAIN)
             else:
                 _adopt(state, found, tuple(portions[device] for device in found.devices))
 

@@ -2,7 +2,13 @@
 
 from typing import assert_never
 
-from fma_ray.protocol.engine import EngineSlept, EngineState, EngineStats, WakeDeferred
+from fma_ray.protocol.engine import (
+    DrainIncomplete,
+    EngineSlept,
+    EngineState,
+    EngineStats,
+    WakeDeferred,
+)
 from fma_ray.scheduling import events
 from fma_ray.scheduling.state import ClusterState, EngineRecord, Trigger
 from fma_ray.scheduling.state.backoff import ModelFailure
@@ -33,15 +39,21 @@ def on_fetch_finished(state: ClusterState, event: events.FetchFinished) -> None:
 def on_engine_event(state: ClusterState, engine: EngineRecord, event: events.EngineEvent) -> None:
     match event:
         case EngineStats():
+            was_paused = engine.paused
             state.engines.record_stats(engine, event)
             if event.memory and engine.has_slept:
                 state.memory.record_sample(engine, event.memory)
-            return
+            if not was_paused or engine.paused:
+                return
+            if engine.state is EngineState.ASLEEP:  # The last of its clients has left.
+                _settle_sleep(state, engine)
         case events.EngineReady():
             if engine.state in ACTIVATING:  # Otherwise its start has been cancelled meanwhile.
                 _on_ready(state, engine, event)
         case EngineSlept():
             _on_slept(state, engine, event)
+        case DrainIncomplete():
+            state.engines.record_incomplete_drain(engine, event.stats)
         case WakeDeferred():
             _on_wake_deferred(state, engine, event)
         case events.ImageMoved():
@@ -67,12 +79,14 @@ def _on_ready(state: ClusterState, engine: EngineRecord, event: events.EngineRea
         state.models.record_failure(model, None)
     if event.memory:
         state.memory.record(engine, event.memory)
+    resumes_only = engine.resumes_only
     state.engines.record_ready(engine, event.start)
     if engine.prewarm and not model.waiters:
         kind = "preloaded" if engine.prewarm is Trigger.PRELOAD else "a standby replica"
         reason = f"it is {kind}, and nobody has asked for it yet"
         state.engines.set_target_state(engine, EngineState.ASLEEP, reason)
-    elif engine.serving or not engine.retired:  # A requester keeps a retired engine serving.
+    # A requester keeps a retired engine serving.
+    elif engine.serving or not (engine.retired or resumes_only):
         state.engines.put_in_service(engine)
         state.waiters.admit_all(engine, event.start)
 
@@ -87,16 +101,16 @@ def _record_delays(woken: EngineRecord, now_s: float) -> None:
 
 
 def _on_slept(state: ClusterState, engine: EngineRecord, event: EngineSlept) -> None:
-    # A sleep is measured unless it included a drain, or the making of the weight image.
-    had_requests = engine.used_at_s > engine.since_s
-    if not had_requests and engine.memory.image == event.memory.image:
+    if engine.memory.image == event.memory.image:  # Otherwise it has also made its weight image.
         engine.model.history.record_cost(EngineState.SLEEPING, state.now_s - engine.since_s)
     state.memory.record_stored(engine, event.memory, expected=engine.memory.image)
-    _record_asleep(state, engine)
+    state.engines.record_slept(engine, event.stats)
+    _settle_sleep(state, engine)
 
 
 def _on_wake_deferred(state: ClusterState, engine: EngineRecord, event: WakeDeferred) -> None:
-    _record_asleep(state, engine)
+    state.engines.record_asleep(engine)
+    _settle_sleep(state, engine)
     for engine_id, memory in event.changed.items():
         if sleeper := state.engines.get(engine_id):
             state.memory.record_sample(sleeper, memory)
@@ -104,8 +118,12 @@ def _on_wake_deferred(state: ClusterState, engine: EngineRecord, event: WakeDefe
         state.memory.record_shortfall(engine, event.lacking_bytes)
 
 
-def _record_asleep(state: ClusterState, engine: EngineRecord) -> None:
-    state.engines.record_asleep(engine)
+def _settle_sleep(state: ClusterState, engine: EngineRecord) -> None:
+    """Answer whatever has waited for the engine to sleep, unless it still holds requests."""
+    if engine.paused:
+        return
+    if not engine.terminating:
+        state.engines.clear_target_state(engine)
     state.waiters.settle_commands(engine, EngineState.ASLEEP)
     if engine.reservation and engine.reservation.released and not engine.terminating:
         state.reservations.unplace(engine.reservation)

@@ -31,7 +31,7 @@ def on_admin_command(state: ClusterState, event: events.AdminCommand) -> None:
         if reason := _why_pinned(model):
             state.waiters.reject(event.waiter, FmaError("pinned", reason))
             return
-        engines = [engine for engine in engines if engine.state is not EngineState.ASLEEP]
+        engines = [e for e in engines if e.state is not EngineState.ASLEEP or e.paused]
     else:
         state.cancel_activations(model)
         # Requests that wait for a start are rejected with it. Others get a new engine.
@@ -45,7 +45,7 @@ def on_admin_command(state: ClusterState, event: events.AdminCommand) -> None:
 
 def on_stop_requested(state: ClusterState, event: events.StopRequested) -> None:
     if engine := state.engines.get(event.engine):
-        state.engines.set_target_state(engine, EngineState.STOPPING, event.reason)
+        state.engines.stop_for_bridge(engine, event.reason)
 
 
 def _configured_model_or_reject(

@@ -5,11 +5,12 @@ An engine is preempted in `_DevicePlanner._preempt`, by the rules in `policy/pre
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.planner import explain
 from fma_ray.scheduling.planner.plan_builder import DevicePlan, PlanBuilder
-from fma_ray.scheduling.policy import eviction, preemption
+from fma_ray.scheduling.policy import estimates, eviction, pausing, preemption
 from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state import (
     PREEMPTING,
@@ -25,6 +26,10 @@ from fma_ray.units import format_bytes
 # A wake that found too little GPU memory free is tried again this often, and for this long.
 _WAKE_RETRY_S = 1.0
 _WAKE_PATIENCE_S = 10.0
+# A sleeper's paused requests end with it, so it is given up only after this much longer time.
+_RESUME_PATIENCE_S = 600.0
+_RUNNING = (EngineState.AWAKE, EngineState.DRAINING)
+_RESUMING = (Trigger.REQUEST, Trigger.RESUME)
 
 
 def linked_portions(first: DevicePortion) -> list[DevicePortion]:
@@ -87,7 +92,14 @@ class _DevicePlanner:
         # With one portion, once earlier activations have been promised all of its memory, an
         # ordinary wake can only wait. It then takes a shortcut, so that a long queue costs little.
         why_full = ""
+        first_for_engine: dict[EngineRecord, PendingActivation] = {}
         for activation in sorted(positions, key=positions.__getitem__):
+            if activation.engine and activation.engine.paused and activation.trigger in _RESUMING:
+                first = first_for_engine.setdefault(activation.engine, activation)
+                if first is not activation:  # One wake serves both.
+                    self._wait(activation, self._plan.waiting.get(first, ""))
+                    self._builder.review_at(activation.deadline_s)
+                    continue
             if why_full and _is_ordinary_wake(activation):
                 self._wait(activation, why_full)
                 self._builder.review_at(activation.deadline_s)
@@ -99,7 +111,7 @@ class _DevicePlanner:
 
     def _consider(self, activation: PendingActivation) -> None:
         """Decide whether one activation goes ahead, preempts, waits or is dropped."""
-        if reason := _why_not_ready(activation):
+        if reason := _why_not_ready(activation, self._limits):
             return self._wait(activation, reason)
         own, now_s = activation.engine, self._now_s
         preempting = activation.trigger in PREEMPTING
@@ -157,12 +169,12 @@ class _DevicePlanner:
     def _preempt(
         self, victims: list[EngineRecord], preemptor: PendingActivation, *, overdue: bool
     ) -> None:
-        """Drain the victims and put them to sleep, if their time slices are over.
+        """Drain or pause the victims and put them to sleep, if their time slices are over.
 
         The victims are preempted together, so all of them serve until the last slice ends.
         """
         now_s = self._now_s
-        if self._stop_standby_for(preemptor):
+        if self._stop_standby_for(preemptor, victims):
             return None
         ends_s = {victim: preemption.preempt_at_s(victim, preemptor, now_s) for victim in victims}
         last = max(victims, key=ends_s.__getitem__)
@@ -174,15 +186,31 @@ class _DevicePlanner:
             name = last.model.name
             return self._wait(preemptor, f"{name} is busy, and its time slice is not over")
         # No victim can sleep during another engine's start, so the victims serve until it ends.
-        operating = _operating_engine(preemptor)
+        operating = _blocking_engine(preemptor)
         if operating and operating.state is EngineState.STARTING and not (overdue or has_begun):
             return self._wait(preemptor, explain.blocked_by(operating, now_s))
+        self._pause_if_due(victims, preemptor)
         for victim in victims:
             if victim.state not in ACTIVATING:
                 reason = explain.why_preempted(victim, preemptor, now_s)
                 self._builder.deactivate(victim, reason, successor=preemptor)
         busiest = max(victims, key=lambda victim: victim.load(now_s))
         return self._wait(preemptor, explain.blocked_by(busiest, now_s))
+
+    def _pause_if_due(self, victims: list[EngineRecord], preemptor: PendingActivation) -> None:
+        """Pause the busy victims. None is paused while another has to drain, as that frees no room."""
+        now_s = self._now_s
+        busy = [
+            v for v in victims if v.state in ACTIVATING or (v.state in _RUNNING and v.load(now_s))
+        ]
+        if any(v.state in ACTIVATING or v.pausable < v.in_flight for v in busy):
+            return
+        pause_at_s = max((pausing.pause_at_s(v, preemptor, now_s) for v in busy), default=now_s)
+        if now_s < pause_at_s:
+            self._builder.review_at(pause_at_s)
+            return
+        for victim in busy:
+            self._builder.pause(victim, explain.why_preempted(victim, preemptor, now_s), preemptor)
 
     def _activate(self, activation: PendingActivation) -> None:
         """Wake or start an engine that has room, once the budgets and its devices allow it."""
@@ -196,13 +224,15 @@ class _DevicePlanner:
         )
         if not (needed or engine):
             needed = eviction.for_launcher_config(activation.portions, activation.model.policy)
-        if needed:
+        if not engine and (starting := _starting_engine(activation)) and starting.profiled:
+            self._wait(activation, explain.blocked_by(starting, self._now_s))
+        elif needed:
             self._builder.evict(needed)
             self._builder.take_devices(activation.portions)  # No later activation may go first.
             self._wait(activation, f"{needed.engine.model.name} is being evicted to make room")
         elif self._builder.take_devices(activation.portions):
             self._plan.ready.append(activation)
-        elif operating := _operating_engine(activation):
+        elif operating := _blocking_engine(activation):
             self._wait(activation, explain.blocked_by(operating, self._now_s))
         else:
             self._wait(activation, "another operation on its device goes first")
@@ -225,12 +255,19 @@ class _DevicePlanner:
         if activation.trigger not in PREEMPTING:
             self._plan.dropped.append(activation)
         elif shortfall.last_s >= shortfall.first_s + patience_s:
-            self._builder.evict(eviction.for_wake(engine, shortfall.lacking_bytes, self._now_s))
+            needed = eviction.for_wake(engine, shortfall.lacking_bytes, self._now_s)
+            if (
+                not needed.engine.paused
+                or shortfall.last_s >= shortfall.first_s + _RESUME_PATIENCE_S
+            ):
+                self._builder.evict(needed)
         return True
 
-    def _stop_standby_for(self, activation: PendingActivation) -> bool:
+    def _stop_standby_for(
+        self, activation: PendingActivation, victims: Collection[EngineRecord] = ()
+    ) -> bool:
         """Stop a starting standby that delays a request or a pin. Return whether it is stopped."""
-        engine = _operating_engine(activation)
+        engine = _blocking_engine(activation, victims)
         if activation.trigger not in PREEMPTING or engine is None:
             return False
         if engine.state is not EngineState.STARTING or engine.prewarm is not Trigger.STANDBY:
@@ -282,7 +319,7 @@ def _is_ordinary_wake(activation: PendingActivation) -> bool:
     return activation.trigger in PREEMPTING and not activation.reservation
 
 
-def _why_not_ready(activation: PendingActivation) -> str | None:
+def _why_not_ready(activation: PendingActivation, limits: SleeperLimits) -> str | None:
     """Say what the activation waits for besides room, or return None.
 
     An activation that is not ready is promised no room, so it delays no other.
@@ -295,6 +332,17 @@ def _why_not_ready(activation: PendingActivation) -> str | None:
         return "its binding is being recorded"
     if engine := _foreign_engine_in_the_way(activation):
         return f"{engine.model.name} still holds its GPU"
+    own = activation.engine
+    if own and own.target and own.in_flight and activation.trigger is not Trigger.RESUME:
+        return "its engine first finishes its requests, and goes to sleep"
+    if activation.trigger is Trigger.PIN and (
+        engine := pausing.stranded_by_pins(activation.portions, own)
+    ):
+        return f"{engine.model.name} has paused requests to finish on its device"
+    if activation.trigger in PREEMPTING and any(
+        eviction.is_full_of_paused(p.device, limits, own) for p in activation.portions
+    ):
+        return "the sleepers on its device all have paused requests to finish"
     return None
 
 
@@ -315,5 +363,14 @@ def _foreign_engine_in_the_way(activation: PendingActivation) -> EngineRecord | 
     return None
 
 
-def _operating_engine(activation: PendingActivation) -> EngineRecord | None:
-    return next((p.device.operating for p in activation.portions if p.device.operating), None)
+def _blocking_engine(
+    activation: PendingActivation, victims: Collection[EngineRecord] = ()
+) -> EngineRecord | None:
+    blocking = (
+        estimates.blocking_engine(p.device, activation, victims) for p in activation.portions
+    )
+    return next(filter(None, blocking), None)
+
+
+def _starting_engine(activation: PendingActivation) -> EngineRecord | None:
+    return next((p.device.starting for p in activation.portions if p.device.starting), None)

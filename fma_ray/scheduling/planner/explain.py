@@ -3,6 +3,7 @@
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.fit import why_it_never_fits
+from fma_ray.scheduling.policy import pausing
 from fma_ray.scheduling.state import (
     ClusterState,
     EngineRecord,
@@ -11,6 +12,7 @@ from fma_ray.scheduling.state import (
     Trigger,
 )
 from fma_ray.scheduling.state.lifecycle import ACTIVATING
+from fma_ray.units import plural
 
 
 def removed_error(model: str) -> FmaError:
@@ -71,6 +73,8 @@ def why_activated(activation: PendingActivation, now_s: float) -> str:
             return f"{activation.reservation.label} has reserved it"
         case Trigger.PIN:
             return f"replicas.min is {model.policy.min_replicas}"
+        case Trigger.RESUME if activation.engine:
+            return f"it holds {plural(activation.engine.paused, 'paused request')}"
         case Trigger.SCALE_UP:
             load = sum(engine.load(now_s) for engine in model.engines)
             return f"its replicas have {load} requests in flight"
@@ -105,6 +109,18 @@ def blocked_by(engine: EngineRecord, now_s: float) -> str:
         return f"{name} is {engine.state} on its device"
     load = engine.load(now_s)
     if load and engine.state is not EngineState.SLEEPING:
-        requests = "1 request" if load == 1 else f"{load} requests"
-        return f"{name} is finishing {requests}"
+        return f"{name} is finishing {plural(load, 'request')}{_why_not_paused(engine)}"
     return f"{name} is going to sleep"
+
+
+def _why_not_paused(engine: EngineRecord) -> str:
+    """Return a clause that says why a draining engine's requests are not simply paused."""
+    if engine.model.policy.drain_timeout_s is not None:
+        return ", because a model with a drain_timeout is never paused"
+    if not engine.model.history.can_pause:
+        return ", which its engine cannot pause"
+    if engine.pausable < engine.in_flight:
+        return f", of which {engine.in_flight - engine.pausable} cannot be paused"
+    if not pausing.may_pause(engine):
+        return ", because replicas.min or a requester Pod is to hold its device"
+    return ""

@@ -4,7 +4,7 @@ import math
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.planner import admission, reservation_review
-from fma_ray.scheduling.policy import estimates, placement, replicas
+from fma_ray.scheduling.policy import estimates, pausing, placement, replicas
 from fma_ray.scheduling.state import (
     PREEMPTING,
     PREWARMING,
@@ -26,6 +26,7 @@ def review(state: ClusterState, model: ModelRecord) -> float:
     """Bring the model's pins, replicas and activation up to date. Return when to do so again."""
     if model.activation and model.activation.engine and model.activation.engine.active:
         state.activations.dequeue(model)
+    _queue_resumes(state, model)
     has_unplaced_reservation = reservation_review.review(state, model)
     _update_pins(state, model)
     _remove_surplus_replica(state, model)
@@ -35,7 +36,10 @@ def review(state: ClusterState, model: ModelRecord) -> float:
     wants_engine = _update_activation(state, model)
     if model.device_waiters:
         review_at_s = min(review_at_s, model.device_deadline_s)
-    if wants_engine or has_unplaced_reservation or model.device_waiters:
+    waits_to_pin = _postponed_pins(model) or any(
+        r.bound and r.activation for r in model.reservations.values()
+    )
+    if wants_engine or has_unplaced_reservation or model.device_waiters or waits_to_pin:
         return min(review_at_s, state.now_s + RECONSIDER_S)
     return review_at_s
 
@@ -53,6 +57,20 @@ def reconsider_place(state: ClusterState, model: ModelRecord) -> None:
     is_free = model.has_files_on(best.launcher) and not estimates.is_contested(best, now_s)
     if gain_s > _MIN_GAIN_S and (is_free or now_s < current.deadline_s):
         _enqueue(state, best)
+
+
+def _queue_resumes(state: ClusterState, model: ModelRecord) -> None:
+    """Queue a wake for each sleeper that holds paused requests, for as long as it holds some."""
+    for engine in model.engines:
+        if engine.paused and engine.state is EngineState.ASLEEP:
+            if not engine.activation:
+                state.activations.enqueue(
+                    PendingActivation(
+                        model, Trigger.RESUME, engine.portions, engine, engine.paused_since_s
+                    )
+                )
+        elif engine.activation:
+            state.activations.dequeue(engine)
 
 
 # The model's activation
@@ -84,7 +102,16 @@ def _trigger(state: ClusterState, model: ModelRecord) -> Trigger | None:
 
 
 def _lacks_pinned_replica(state: ClusterState, model: ModelRecord) -> bool:
-    return state.initial_sync_done and len(model.pinned_replicas) < model.policy.min_replicas
+    lacking = model.policy.min_replicas - len(model.pinned_replicas)
+    return state.initial_sync_done and lacking > 0 and lacking > _postponed_pins(model)
+
+
+def _postponed_pins(model: ModelRecord) -> int:
+    """Count the awake engines that cannot be pinned until others' paused requests have finished."""
+    if not model.policy.min_replicas:
+        return 0
+    unpinned = (engine for engine in model.engines if engine.active and not engine.pinned)
+    return sum(bool(pausing.stranded_by_pins(engine.portions, engine)) for engine in unpinned)
 
 
 def _has_engine_coming(model: ModelRecord) -> bool:

@@ -1,13 +1,13 @@
 """A plan for some portions, and the builder that keeps it safe while steps are added.
 
 The device planner says which engines should leave. The builder works out how each one can: after
-its drain, within the sleepers' budgets, and with one operation at a time on each device.
+its drain or with its requests paused, within the sleepers' budgets, and with one operation at a time on each device.
 """
 
 import math
 from dataclasses import dataclass, field
 
-from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.engine import AfterDrain, EngineState
 from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.scheduling.actions import Budget
 from fma_ray.scheduling.policy import eviction, tiers
@@ -60,14 +60,16 @@ class PlanBuilder:
         self.decided.add(engine)
         if engine.state in (EngineState.SLEEPING, EngineState.STOPPING):
             return
-        busy = engine.load(self._now_s) > 0
-        if busy and engine.state is EngineState.DRAINING:
-            drain_ends_s = engine.since_s + (engine.model.policy.drain_timeout_s or 0)
-            self.review_at(drain_ends_s)
-            busy = self._now_s < drain_ends_s
-        has_left = not busy and self._sleep_or_stop(engine, reason, successor)
+        then = self._drain_outcome(engine)
+        has_left = then is not None and self._sleep_or_stop(engine, reason, successor, then)
         if engine.state is EngineState.AWAKE and not has_left:
             self.plan.transitions.append(Transition(engine, EngineState.DRAINING, reason))
+
+    def pause(self, engine: EngineRecord, reason: str, successor: PendingActivation) -> None:
+        """Add a sleep that pauses the engine's requests, if that can begin at this moment."""
+        has_step = any(transition.engine is engine for transition in self.plan.transitions)
+        if not has_step and self._sleep(engine, reason, successor, AfterDrain.PAUSE):
+            self.decided.add(engine)
 
     def abort_start(self, engine: EngineRecord, reason: str) -> None:
         """Stop a starting engine. Its start already holds the devices, so this need not wait."""
@@ -127,12 +129,36 @@ class PlanBuilder:
     def _is_taken(self, device: DeviceRecord) -> bool:
         return device.operating is not None or device in self._taken_devices
 
+    def _drain_outcome(self, engine: EngineRecord) -> AfterDrain | None:
+        """Return what a sleep or a stop may do about requests, or None while the drain goes on."""
+        if engine.state is EngineState.DRAINING and engine.drain_timeout_s is not None:
+            ends_s = engine.since_s + engine.drain_timeout_s
+            if self._now_s >= ends_s:
+                return AfterDrain.CUT_OFF
+            self.review_at(ends_s)
+        return None if engine.load(self._now_s) or engine.paused else AfterDrain.GIVE_UP
+
     def _sleep_or_stop(
-        self, engine: EngineRecord, reason: str, successor: PendingActivation | None
+        self,
+        engine: EngineRecord,
+        reason: str,
+        successor: PendingActivation | None,
+        then: AfterDrain,
     ) -> bool:
-        """Add the sleep or the stop of an engine without requests. Return whether it can begin."""
+        """Add the sleep or the stop of an engine that has drained. Return whether it can begin."""
         if engine.terminating:
-            return self._add_operation(Transition(engine, EngineState.STOPPING, reason))
+            return self._add_operation(Transition(engine, EngineState.STOPPING, reason, then=then))
+        return self._sleep(engine, reason, successor, then)
+
+    def _sleep(
+        self,
+        engine: EngineRecord,
+        reason: str,
+        successor: PendingActivation | None,
+        then: AfterDrain,
+    ) -> bool:
+        """Add the engine's sleep, or first an eviction. Return whether the engine begins to leave."""
+        pausing = then is AfterDrain.PAUSE
         memory = needed = None
         if not engine.has_slept:  # Later sleeps add nothing in host memory or on the disk.
             memory = tiers.memory_after_first_sleep(engine, self._first_sleeps(), self._now_s)
@@ -146,11 +172,13 @@ class PlanBuilder:
             incoming=successor is not None,
         )
         if needed is None:
-            sleep = Transition(engine, EngineState.SLEEPING, reason, memory=memory)
+            sleep = Transition(engine, EngineState.SLEEPING, reason, memory=memory, then=then)
             return self._add_operation(sleep)
         if needed.engine is engine:  # It would be evicted as soon as it slept.
+            if pausing:
+                return False
             reason = f"{reason}; {needed.reason}"
-            stop = Transition(engine, EngineState.STOPPING, reason, needed.budget)
+            stop = Transition(engine, EngineState.STOPPING, reason, needed.budget, then=then)
             return self._add_operation(stop)
         self.evict(needed)
         return False

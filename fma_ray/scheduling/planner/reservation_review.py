@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.fit import why_it_never_fits
-from fma_ray.scheduling.policy import placement
+from fma_ray.scheduling.policy import pausing, placement
 from fma_ray.scheduling.state import (
     ClusterState,
     DevicePortion,
@@ -62,7 +62,8 @@ def _advance(state: ClusterState, reservation: Reservation) -> None:
     engine = reservation.engine
     if not reservation.bound or engine is None or engine.target:
         return
-    if engine.serving or engine.state in ACTIVATING:
+    is_coming = engine.serving or engine.state in ACTIVATING
+    if is_coming and not pausing.stranded_by_pins(engine.portions, engine):
         state.reservations.pin_engine(reservation, engine)
 
 

@@ -4,18 +4,22 @@ Placement compares places by these figures, and a full queue's Retry-After comes
 """
 
 import math
+from collections.abc import Collection
 
 from fma_ray.protocol.engine import EngineState
-from fma_ray.scheduling.policy import preemption
+from fma_ray.scheduling.policy import pausing, preemption
 from fma_ray.scheduling.state import (
     PREEMPTING,
     DevicePortion,
     DeviceRecord,
     EngineRecord,
+    ModelRecord,
     PendingActivation,
     Trigger,
 )
 from fma_ray.scheduling.state.lifecycle import ACTIVATING, DEACTIVATING
+
+_DEFAULT_REQUEST_S = 1.0  # For a model that has not finished a request yet.
 
 
 def wait_s(activation: PendingActivation, now_s: float) -> float:
@@ -27,7 +31,7 @@ def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
     """Estimate the waiting time that the activation would cause for its portions' residents."""
     history = activation.model.history
     sleep_s = history.cost_s[EngineState.SLEEPING]
-    stay_s = activation.duration_s + history.mean_request_s(now_s) + sleep_s
+    stay_s = activation.duration_s + _mean_request_s(activation.model) + sleep_s
     residents = dict.fromkeys(e for p in activation.portions for e in p.resident_engines)
     cost_s = 0.0
     for engine in residents:
@@ -37,6 +41,10 @@ def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
         elif engine.model is not activation.model:
             # The requests that come during the stay wait for half of it, on average.
             cost_s += theirs.requests_per_s(now_s) * stay_s**2 / 2
+            if engine.load(now_s) and pausing.may_pause(engine):
+                # The two take turns until one has finished, which delays the requests of both.
+                shared_s = min(_mean_request_s(activation.model), _mean_request_s(engine.model))
+                cost_s += engine.load(now_s) * (activation.duration_s + shared_s) + shared_s
     return cost_s
 
 
@@ -50,13 +58,22 @@ def is_contested(activation: PendingActivation, now_s: float) -> bool:
     )
 
 
+def blocking_engine(
+    device: DeviceRecord, activation: PendingActivation, victims: Collection[EngineRecord] = ()
+) -> EngineRecord | None:
+    """Return the engine whose operation on the device has to end before the activation can begin."""
+    if device.starting and (activation.engine is None or device.starting in victims):
+        return device.starting
+    return device.operating
+
+
 def _wait_on_s(portion: DevicePortion, activation: PendingActivation, now_s: float) -> float:
     """Add up the activations ahead, the operation under way, and the victims' drains and sleeps."""
     ahead = _queued_ahead(portion, activation, now_s)
     own = activation.engine
     if own and own.state is EngineState.DRAINING and not (ahead or own.target):
         return 0.0  # Its gate only has to be reopened.
-    total_s = sum(other.duration_s for other in ahead) + _operation_left_s(portion.device, now_s)
+    total_s = sum(other.duration_s for other in ahead)
     residents = [e for e in portion.resident_engines if e.prewarm is not Trigger.STANDBY]
     free_bytes = portion.capacity.usable_bytes - sum(engine.share_bytes for engine in residents)
     wanted_bytes = activation.share_bytes + sum(other.share_bytes for other in ahead)
@@ -64,6 +81,7 @@ def _wait_on_s(portion: DevicePortion, activation: PendingActivation, now_s: flo
     if victims is None:  # It cannot be awake beside those ahead, so they must also come and go.
         victims = [engine for engine in residents if not engine.pinned]
         total_s += sum(_serve_and_sleep_s(other, now_s) for other in ahead)
+    total_s += _operation_left_s(blocking_engine(portion.device, activation, victims), now_s)
     preemptor = ahead[0] if ahead else activation
     total_s += max((_until_drained_s(victim, preemptor, now_s) for victim in victims), default=0.0)
     return total_s + sum(
@@ -79,19 +97,20 @@ def _queued_ahead(
     if not portion.activations:
         return []
     position = preemption.queue_position(activation, now_s)
-    return [
-        other
+    # A model may have two activations for one engine.
+    by_model = {
+        other.model: other
         for other in portion.activations
         if other.model is not activation.model
         and other.trigger in PREEMPTING
         and not other.downloading
         and preemption.queue_position(other, now_s) <= position
-    ]
+    }
+    return list(by_model.values())
 
 
-def _operation_left_s(device: DeviceRecord, now_s: float) -> float:
+def _operation_left_s(engine: EngineRecord | None, now_s: float) -> float:
     """Estimate what is left of the operation under way. A standby's start would be stopped."""
-    engine = device.operating
     if engine is None or engine.prewarm is Trigger.STANDBY:
         return 0.0
     expected_s = engine.model.history.cost_s.get(engine.state, 0.0)
@@ -101,7 +120,7 @@ def _operation_left_s(device: DeviceRecord, now_s: float) -> float:
 
 def _serve_and_sleep_s(activation: PendingActivation, now_s: float) -> float:
     model = activation.model
-    serve_s = _longest_request_s(model.history.mean_request_s(now_s), len(model.waiters))
+    serve_s = _longest_request_s(_mean_request_s(model), len(model.waiters))
     return serve_s + model.history.cost_s[EngineState.SLEEPING]
 
 
@@ -109,12 +128,18 @@ def _until_drained_s(victim: EngineRecord, preemptor: PendingActivation, now_s: 
     load = len(victim.model.waiters) if victim.state in ACTIVATING else victim.load(now_s)
     if not load:
         return 0.0
-    drain_s = _longest_request_s(victim.model.history.mean_request_s(now_s), load)
+    drain_s = _longest_request_s(_mean_request_s(victim.model), load)
+    until_paused_s = max(0.0, pausing.pause_at_s(victim, preemptor, now_s) - now_s)
     if victim.state in DEACTIVATING:
-        return max(drain_s, now_s - victim.since_s)
+        return min(until_paused_s, max(drain_s, now_s - victim.since_s))
     # It may fall idle before its time slice ends, so only half of what is left of that counts.
     slice_left_s = max(0.0, preemption.preempt_at_s(victim, preemptor, now_s) - now_s)
-    return drain_s + slice_left_s / 2
+    return min(until_paused_s, drain_s + slice_left_s / 2)
+
+
+def _mean_request_s(model: ModelRecord) -> float:
+    mean_s = model.history.mean_request_s
+    return _DEFAULT_REQUEST_S if mean_s is None else mean_s
 
 
 def _longest_request_s(mean_s: float, requests: int) -> float:

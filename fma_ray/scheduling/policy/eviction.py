@@ -1,6 +1,7 @@
 """Checks the sleepers' budgets, and names the next sleeper to evict when one would be broken.
 
-Each function returns one eviction at most. The planner asks again when that engine has gone.
+Each function returns one eviction at most. The planner asks again when that engine has gone. None
+of them names a sleeper that holds paused requests, even if that leaves a budget exceeded.
 """
 
 from collections.abc import Iterable, Sequence
@@ -56,8 +57,8 @@ def for_devices(
         counted = asleep if has_resident and sleeping else staying
         # A device on which all engines sleep may have one more.
         allowed = limit if has_resident or incoming else limit + 1
-        if len(counted) > allowed:
-            evicted = least_worth_keeping(staying or counted, lambda _: 1, now_s)
+        if len(counted) > allowed and (evictable := _evictable(staying or counted)):
+            evicted = least_worth_keeping(evictable, lambda _: 1, now_s)
             why = f"its device would have {len(counted)} sleepers, and sleepers_per_gpu is {limit}"
             return Eviction(evicted, why, Budget.SLEEPERS_PER_GPU)
         if eviction := _for_residue(portion.device, staying, now_s):
@@ -94,13 +95,16 @@ def for_host_memory(
         return (planned[-1] if engine is sleeping else engine.memory).all_host_bytes
 
     asleep = [e for e in engines if (e.state is EngineState.ASLEEP or e is sleeping) and size(e)]
-    if not asleep:
-        return None
     if movable := tiers.movable_to_disk(asleep, now_s):
         moved = least_worth_keeping(movable, size, now_s)
         return Eviction(moved, why, Budget.HOST_MEMORY, tiers.expected_image(moved, Tier.DISK))
     # It is better to stop a more useful sleeper at once than to wait for another device's start.
-    stoppable = [e for e in asleep if not any(p.device.operating for p in e.portions)]
+    asleep = _evictable(asleep)
+    if not asleep:
+        return None
+    stoppable = [
+        e for e in asleep if not e.in_flight and not any(p.device.operating for p in e.portions)
+    ]
     return Eviction(least_worth_keeping(stoppable or asleep, size, now_s), why, Budget.HOST_MEMORY)
 
 
@@ -113,7 +117,7 @@ def for_disk(node: NodeRecord, now_s: float) -> Eviction | None:
     if node.disk_bytes <= node.disk_budget_bytes or node.moving_engine:
         return None
     on_disk = [engine for engine in node.engines if _disk_bytes(engine)]
-    asleep = [engine for engine in on_disk if engine.state is EngineState.ASLEEP]
+    asleep = _evictable(engine for engine in on_disk if engine.state is EngineState.ASLEEP)
     if not asleep or any(engine.state is EngineState.STOPPING for engine in on_disk):
         return None
     held, budget = format_bytes(node.disk_bytes), format_bytes(node.disk_budget_bytes)
@@ -128,11 +132,11 @@ def for_wake(engine: EngineRecord, lacking_bytes: int, now_s: float) -> Eviction
     Otherwise the sleeper itself is evicted.
     """
     why = f"{engine.model.name} lacks {format_bytes(lacking_bytes)} of GPU memory to wake"
-    neighbours = [
+    neighbours = _evictable(
         other
         for other in dict.fromkeys(e for p in engine.portions for e in p.device.engines)
         if other is not engine and other.state is EngineState.ASLEEP and _residue_bytes(other)
-    ]
+    )
     if sum(map(_residue_bytes, neighbours)) < lacking_bytes:
         why = f"{why}, so a smaller engine takes its place"
         return Eviction(engine, why, Budget.SLEEPER_GPU_MEMORY)
@@ -147,12 +151,25 @@ def for_launcher_config(portions: Iterable[DevicePortion], policy: ModelPolicy) 
         return None
     for portion in portions:
         engines = [e for e in portion.device.engines if e.model.policy.launcher_config == config]
-        asleep = [e for e in engines if e.state is EngineState.ASLEEP and not e.reservation]
+        asleep = _evictable(
+            e for e in engines if e.state is EngineState.ASLEEP and not e.reservation
+        )
         if asleep and len(engines) >= limit:
             evicted = min(asleep, key=lambda engine: engine.used_at_s)
             why = f"{config} allows {limit} engines on a GPU (maxInstances)"
             return Eviction(evicted, why, Budget.MAX_INSTANCES)
     return None
+
+
+def is_full_of_paused(
+    device: DeviceRecord, limits: SleeperLimits, waking: EngineRecord | None
+) -> bool:
+    """Return whether the sleepers that cannot be evicted leave the budgets no room for an engine."""
+    paused = [e for e in device.engines if e.paused and e.state is EngineState.ASLEEP]
+    if not paused or waking in paused:
+        return False
+    residue_bytes = sum(map(_residue_bytes, paused))
+    return len(paused) > limits.sleepers_per_device or residue_bytes > device.reserve_bytes
 
 
 def has_room(
@@ -196,6 +213,9 @@ def _for_residue(
     reserve = device.reserve_bytes
     if held <= reserve:
         return None
+    sleepers = [engine for engine in _evictable(sleepers) if _residue_bytes(engine)]
+    if not sleepers:
+        return None
     why = f"the sleepers would hold {format_bytes(held)} of a {format_bytes(reserve)} reserve"
     # A sleeper that leaks, or that would not fit even alone, is evicted before any other.
     if offenders := [e for e in sleepers if e.memory.leaking or _residue_bytes(e) > reserve]:
@@ -203,9 +223,12 @@ def _for_residue(
         verb = "has grown to" if evicted.memory.leaking else "is"
         why = f"its residue {verb} {format_bytes(_residue_bytes(evicted))}, and {why}"
     else:
-        holding = [engine for engine in sleepers if _residue_bytes(engine)]
-        evicted = least_worth_keeping(holding, _residue_bytes, now_s)
+        evicted = least_worth_keeping(sleepers, _residue_bytes, now_s)
     return Eviction(evicted, why, Budget.SLEEPER_GPU_MEMORY)
+
+
+def _evictable(sleepers: Iterable[EngineRecord]) -> list[EngineRecord]:
+    return [engine for engine in sleepers if not engine.paused]
 
 
 def _residue_bytes(engine: EngineRecord) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.protocol.shares import DeviceGroup
-from fma_ray.scheduling.policy import estimates, eviction, preemption, retention
+from fma_ray.scheduling.policy import estimates, eviction, pausing, preemption, retention
 from fma_ray.scheduling.state import (
     PREEMPTING,
     PREWARMING,
@@ -72,6 +72,8 @@ def may_pin(state: ClusterState, engine: EngineRecord, now_s: float) -> bool:
     """Return whether an awake engine may be pinned where it is, as no new one would pack better."""
     model = engine.model
     if any(p.borrowed or p.unpinned_bytes < engine.share_bytes for p in engine.portions):
+        return False
+    if pausing.stranded_by_pins(engine.portions, engine):
         return False
     if not model.may_start(now_s):
         return True
@@ -211,7 +213,7 @@ def _is_free_for_opportunist(
     portion: DevicePortion, activation: PendingActivation, now_s: float
 ) -> bool:
     """Return whether nobody waits for the portion, and only quiet engines would have to leave."""
-    if portion.activations or portion.device.operating:
+    if portion.activations or portion.device.switching or portion.device.starting:
         return False
     residents = [engine for engine in portion.resident_engines if engine is not activation.engine]
     free_bytes = portion.capacity.usable_bytes - sum(engine.share_bytes for engine in residents)

@@ -2,12 +2,15 @@
 
 A pending activation that lacks room is the preemptor, and the engines that must sleep for it are
 its victims. An idle victim is preempted at once. A busy one first gets a time slice, so that two
-busy models do not spend all their time on switching. `planner/device_planner.py` applies this.
+busy models do not spend all their time on switching. Its gate then closes, and `pausing.py` says
+when the requests that it still has are paused. `planner/device_planner.py` applies both.
 """
 
+import math
 from collections.abc import Collection, Iterable
 
 from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling.policy import pausing
 from fma_ray.scheduling.state import PREEMPTING, EngineRecord, PendingActivation
 from fma_ray.scheduling.state.lifecycle import ACTIVATING, DEACTIVATING
 
@@ -80,14 +83,15 @@ def preempt_at_s(victim: EngineRecord, preemptor: PendingActivation, now_s: floa
         return now_s
     if victim.model.policy.priority > preemptor.model.policy.priority:
         return preemptor.deadline_s
+    pause_at_s = pausing.pause_at_s(victim, preemptor, now_s)
+    if pausing.finish_by_s(victim, preemptor, now_s) < pause_at_s < math.inf:
+        return pause_at_s  # Its requests will not finish before then, so a drain gains nothing.
     switch_s = victim.model.history.cost_s[EngineState.SLEEPING] + preemptor.duration_s
-    not_ready = victim.state in (EngineState.STARTING, EngineState.WAKING)
-    ready_at_s = now_s if not_ready else victim.ready_at_s
     # The slice begins no earlier than the preemptor's wait. A model that has long been awake often
     # falls idle within it, and then none of its requests has to wait. That lowers the p99 wait in
     # simulation.
-    slice_begins_s = max(ready_at_s, preemptor.since_s)
-    return min(slice_begins_s + TIME_SLICE_FACTOR * switch_s, preemptor.deadline_s)
+    slice_begins_s = max(victim.ready_by_s(now_s), preemptor.since_s)
+    return min(slice_begins_s + TIME_SLICE_FACTOR * switch_s, preemptor.deadline_s, pause_at_s)
 
 
 def stop_standby_at_s(standby: EngineRecord, preemptor: PendingActivation) -> float:

@@ -40,14 +40,19 @@ def should_shrink(model: ModelRecord, now_s: float) -> bool:
 
 
 def replica_to_remove(model: ModelRecord, now_s: float) -> EngineRecord | None:
-    """Return the least loaded replica that may be put to sleep, and of equals the newest."""
+    """Return the replica to put to sleep: one that is in a queue's way, or else the least loaded."""
+
+    def rank(engine: EngineRecord) -> tuple[float, ...]:
+        is_undisturbed = not any(portion.activations for portion in engine.portions)
+        return is_undisturbed, engine.load(now_s), -engine.since_s
+
     removable = (
         engine
         for engine in model.engines
         # An engine on a borrowed GPU is there for a reservation.
         if engine.serving and not (engine.pinned or engine.reservation or engine.borrowed)
     )
-    return min(removable, key=lambda engine: (engine.load(now_s), -engine.since_s), default=None)
+    return min(removable, key=rank, default=None)
 
 
 def idle_sleep_at_s(engine: EngineRecord, now_s: float) -> float:

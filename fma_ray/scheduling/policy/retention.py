@@ -22,8 +22,10 @@ def least_worth_keeping(
 ) -> EngineRecord:
     """Return the sleeper that saves the least for its `size`, its use of the exceeded budget.
 
-    One that is to be stopped anyway goes first. One that is about to be woken goes last.
+    One that is to be stopped anyway goes first. One that is about to be woken goes last but for
+    one that has requests, which is the engine that is about to be paused.
     """
+    sleepers = [engine for engine in sleepers if not engine.in_flight] or sleepers
     unwanted = [engine for engine in sleepers if not _is_wanted(engine)]
     candidates = [engine for engine in unwanted if engine.terminating] or unwanted or sleepers
     candidates = [e for e in candidates if not e.model.policy.evict_last] or candidates

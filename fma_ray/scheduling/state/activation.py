@@ -18,6 +18,7 @@ class Trigger(Enum):
     """Why an engine is to be started or woken."""
 
     REQUEST = auto()  # Requests wait for its model.
+    RESUME = auto()  # It holds paused requests.
     PIN = auto()  # replicas.min or a reservation is to keep it awake.
     SCALE_UP = auto()  # Its model's load calls for one more replica.
     PRELOAD = auto()
@@ -26,7 +27,7 @@ class Trigger(Enum):
 
 # These preempt whatever is in their way. The others are opportunistic: they displace only engines
 # that have been idle for a while.
-PREEMPTING = frozenset({Trigger.REQUEST, Trigger.PIN})
+PREEMPTING = frozenset({Trigger.REQUEST, Trigger.RESUME, Trigger.PIN})
 # These start an engine only to put it to sleep.
 PREWARMING = frozenset({Trigger.PRELOAD, Trigger.STANDBY})
 
@@ -36,7 +37,8 @@ class PendingActivation:
     """A start or a wake that waits in the queues of some portions until they have room for it.
 
     All of its portions belong to one launcher, so it holds up nothing on any other node. A model
-    has at most one, and each of its reservations may have one more.
+    has at most one. Each of its reservations, and each of its engines that holds paused requests,
+    may have one more. So two of them may be for the same engine.
     """
 
     model: "ModelRecord"
@@ -60,13 +62,17 @@ class PendingActivation:
         return self.portions[0].launcher
 
     @property
-    def owner(self) -> "Reservation | ModelRecord":
+    def owner(self) -> "Reservation | EngineRecord | ModelRecord":
         """The record whose `activation` this is."""
+        if self.engine and self.trigger is Trigger.RESUME:
+            return self.engine
         return self.reservation or self.model
 
     @property
     def since_s(self) -> float:
         """When its wait began. Requests keep their age when they move to another device."""
+        if self.trigger is Trigger.RESUME:
+            return self.created_s
         oldest = next(iter(self.model.waiters.values()), None)
         if oldest is None:
             return self.created_s

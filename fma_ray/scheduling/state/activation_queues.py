@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from fma_ray.scheduling import actions
 from fma_ray.scheduling.state.activation import PendingActivation, Reservation, Trigger
 from fma_ray.scheduling.state.change_set import ChangeSet
+from fma_ray.scheduling.state.engine_record import EngineRecord
 from fma_ray.scheduling.state.hardware import DevicePortion
 from fma_ray.scheduling.state.model_record import ModelRecord
 from fma_ray.scheduling.state.portion_index import PortionIndex
@@ -34,7 +35,7 @@ class ActivationQueues:
             self._changes.mark_models_queued_on(activation.portions)
         self.ensure_fetch(activation)
 
-    def dequeue(self, owner: ModelRecord | Reservation) -> None:
+    def dequeue(self, owner: ModelRecord | Reservation | EngineRecord) -> None:
         """Take the owner's activation out of its queues, if it has one."""
         if activation := owner.activation:
             owner.activation = None

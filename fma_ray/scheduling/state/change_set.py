@@ -31,7 +31,14 @@ class ChangeSet:
         self.actions.append(action)
 
     def log(
-        self, engine: EngineRecord, kind: EventKind, reason: str, budget: Budget | None = None
+        self,
+        engine: EngineRecord,
+        kind: EventKind,
+        reason: str,
+        budget: Budget | None = None,
+        *,
+        requests: int = 0,
+        paused_s: float = 0.0,
     ) -> None:
         """Emit a line for the event log, which `fma events` shows."""
         self.emit(
@@ -42,6 +49,8 @@ class ChangeSet:
                 kind=kind,
                 reason=reason,
                 budget=budget,
+                requests=requests,
+                paused_s=paused_s,
             )
         )
 

@@ -106,6 +106,7 @@ class ClusterState:
         model = engine.model
         if model.activation and model.activation.engine is engine:
             self.activations.dequeue(model)
+        self.activations.dequeue(engine)
         if reservation := engine.reservation:
             exit_reason = str(error) if error else "its engine has ended"
             reservation.exit_reason = exit_reason if reservation.served else None
@@ -115,7 +116,7 @@ class ClusterState:
     def cancel_activations(self, model: ModelRecord) -> None:
         """Cancel the model's pending activations, downloads and prewarming, and clear its failure.
 
-        The planner then makes new ones for whatever still wants the model.
+        The planner then makes new ones for whatever still wants the model, such as paused requests.
         """
         model.failure = None
         model.early_crashes = 0
@@ -131,4 +132,4 @@ class ClusterState:
         if activation.reservation:
             self.reservations.unplace(activation.reservation)
         else:
-            self.activations.dequeue(activation.model)
+            self.activations.dequeue(activation.owner)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from fma_ray.protocol.engine import EngineState, StartKind
 from fma_ray.protocol.memory import SleeperMemory, WeightImage
 from fma_ray.protocol.shares import Share
-from fma_ray.scheduling.state.activation import Reservation, Trigger
+from fma_ray.scheduling.state.activation import PendingActivation, Reservation, Trigger
 from fma_ray.scheduling.state.hardware import DevicePortion, NodeRecord
 from fma_ray.scheduling.state.lifecycle import ACTIVATING
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # How long an admitted request may take to reach its engine before a drain stops waiting for it.
 TICKET_GRACE_S = 2.0
+# The drain_timeout, unless one is set, of an engine whose GPU or requester Pod Kubernetes takes back.
+VACATE_TIMEOUT_S = 120.0
 
 
 class TargetState(NamedTuple):
@@ -49,21 +51,25 @@ class EngineRecord:
     since_s: float  # When it entered that state.
     used_at_s: float  # When it last became ready, or had a request.
     started_at_s: float = -math.inf  # When its start ended. It is unknown for an adopted engine.
-    ready_at_s: float = -math.inf  # When its gate last opened.
+    ready_at_s: float = -math.inf  # When its last start or wake ended.
     start: StartKind | None = None  # How it was last started or woken.
     start_s: float | None = None  # How long that took.
+    profiled: bool = False  # Its start no longer holds its devices.
 
     # What is wanted of it
     pinned: bool = False  # replicas.min or a reservation keeps it awake, so nothing preempts it.
     reservation: Reservation | None = None  # It stays set until the engine has left its device.
+    provider_gone: bool = False  # The bridge has asked for its stop.
     retired: bool = False  # Its model has another revision by now, or has been removed.
     prewarm: Trigger | None = None  # Set while it starts only to be put to sleep.
     target: TargetState | None = None
+    activation: PendingActivation | None = None  # The wake that its paused requests wait for.
     commands: dict[str, EngineState] = field(default_factory=dict)  # Target states, by waiter.
 
     # Its memory
     memory: SleeperMemory = field(default_factory=SleeperMemory)
     has_slept: bool = False  # From then on its node is charged for `memory`.
+    is_first_sleep: bool = False  # Whether its latest sleep set `has_slept`.
     moving_to: WeightImage | None = None  # While its image moves, the node is charged for both.
     moved_at_s: float = -math.inf
     shares_image: bool = True  # It becomes False if its weights differ from a replica's.
@@ -72,10 +78,16 @@ class EngineRecord:
     # Its requests
     tickets: int = 0  # The requests that have been admitted to it since its gate opened.
     last_ticket_s: float = -math.inf
-    stats_at_s: float = 0.0  # When the three fields below were last reported.
+    arrival_at_s: float = -math.inf  # When its newest request was admitted or first reported.
+    paused_since_s: float = math.inf  # When its last sleep began.
+    last_pause_s: float = math.inf  # How long the requests that its last wake resumed had waited.
+    counted_at_s: float = (
+        0.0  # Until when its requests' time has been added to its model's history.
+    )
+    # The fields below are from its latest `EngineStats`.
+    stats_version: int = 0
     in_flight: int = 0
-    paused: int = 0
-    paused_since_s: float = math.inf
+    pausable: int = 0
     tickets_arrived: int = 0
     unticketed_requests: int | None = 0  # It is None until an adopted engine's first stats.
 
@@ -110,7 +122,29 @@ class EngineRecord:
     @property
     def active(self) -> bool:
         """Whether it serves, or will take its model's waiters when its operation ends."""
-        return self.serving or (self.state in ACTIVATING and not (self.prewarm or self.retired))
+        if self.state in ACTIVATING:
+            return not (self.prewarm or self.retired or self.resumes_only)
+        return self.serving
+
+    @property
+    def paused(self) -> int:
+        """The number of requests that it holds from a sleep until the end of its next wake."""
+        if self.in_flight and self.state in (EngineState.ASLEEP, EngineState.WAKING):
+            return self.in_flight
+        return 0
+
+    @property
+    def resumes_only(self) -> bool:
+        """Whether its wake is only to let its paused requests finish before it sleeps or stops."""
+        return self.target is not None and self.paused > 0
+
+    @property
+    def drain_timeout_s(self) -> float | None:
+        """How long a drain lasts before it cuts requests off. If set, they are never paused."""
+        timeout_s = self.model.policy.drain_timeout_s
+        if timeout_s is None and (self.reservation or self.borrowed or self.provider_gone):
+            return VACATE_TIMEOUT_S
+        return timeout_s
 
     @property
     def terminating(self) -> bool:
@@ -118,6 +152,12 @@ class EngineRecord:
         if self.state is EngineState.STOPPING:
             return True
         return self.target is not None and self.target.state is EngineState.STOPPING
+
+    def ready_by_s(self, now_s: float) -> float:
+        """Return when it became ready, or `now_s` if its start or its wake is still under way."""
+        if self.state in (EngineState.STARTING, EngineState.WAKING):
+            return now_s
+        return self.ready_at_s
 
     def load(self, now_s: float) -> int:
         """Count its requests in flight, and those that were admitted and are still on their way."""

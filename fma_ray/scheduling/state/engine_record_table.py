@@ -1,10 +1,18 @@
 """The table of engines. It changes an engine's state, and emits the action for its launcher."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fma_ray.errors import FmaError
-from fma_ray.protocol.engine import DiscoveredEngine, Drain, EngineState, EngineStats, StartKind
+from fma_ray.protocol.engine import (
+    AfterDrain,
+    DiscoveredEngine,
+    Drain,
+    EngineState,
+    EngineStats,
+    StartKind,
+)
 from fma_ray.protocol.memory import SleeperMemory, Tier
 from fma_ray.scheduling import actions
 from fma_ray.scheduling.actions import Budget, EventKind
@@ -12,12 +20,13 @@ from fma_ray.scheduling.state.activation import PREWARMING, PendingActivation, T
 from fma_ray.scheduling.state.activation_queues import ActivationQueues
 from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.engine_record import TICKET_GRACE_S, EngineRecord, TargetState
-from fma_ray.scheduling.state.hardware import DevicePortion
+from fma_ray.scheduling.state.hardware import DevicePortion, DeviceRecord
 from fma_ray.scheduling.state.keyed_records import KeyedRecords
-from fma_ray.scheduling.state.lifecycle import OPERATING, TRANSITIONS
+from fma_ray.scheduling.state.lifecycle import SWITCHING, TRANSITIONS
 from fma_ray.scheduling.state.memory_accounts import MemoryAccounts
 from fma_ray.scheduling.state.model_record import LoadTrend, ModelRecord
 from fma_ray.scheduling.state.portion_index import PortionIndex
+from fma_ray.units import format_seconds, plural
 
 _EVENT_KINDS = {
     EngineState.WAKING: EventKind.WAKE,
@@ -36,6 +45,7 @@ class Transition(NamedTuple):
     reason: str
     budget: Budget | None = None  # Set if the engine is evicted for this budget.
     memory: SleeperMemory | None = None  # What a first sleep is estimated to hold.
+    then: AfterDrain = AfterDrain.GIVE_UP  # What a sleep or a stop does about requests in flight.
 
 
 class EngineRecordTable(KeyedRecords[EngineRecord]):
@@ -62,6 +72,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         """Take the activation out of its queues, and wake or start its engine."""
         self._activations.dequeue(activation.owner)
         if engine := activation.engine:
+            self._activations.dequeue(engine)
             self.begin(Transition(engine, EngineState.WAKING, reason))
         else:
             engine = self._start(activation, reason)
@@ -71,7 +82,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
     def begin(self, transition: Transition) -> None:
         """Put the engine into its new state, and order the operation that goes with it."""
         engine, launcher = transition.engine, transition.engine.launcher
-        drain = self._remaining_drain(engine)
+        drain = _drain_for(transition, self._changes.now_s)
         self._enter(engine, transition.to)
         kind = EventKind.EVICT if transition.budget else _EVENT_KINDS[transition.to]
         self._changes.log(engine, kind, transition.reason, transition.budget)
@@ -83,6 +94,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             case EngineState.DRAINING:
                 self._changes.emit(actions.CloseGate(launcher, engine.id, tickets=drain.tickets))
             case EngineState.SLEEPING:
+                engine.is_first_sleep = not engine.has_slept
                 self._memory.record(engine, transition.memory or engine.memory, slept=True)
                 tier = engine.memory.image.tier if engine.memory.image else Tier.HOST
                 self._changes.emit(actions.Sleep(launcher, engine.id, drain=drain, tier=tier))
@@ -103,6 +115,11 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         if state is EngineState.STOPPING and engine.state is EngineState.STARTING:
             self.begin(Transition(engine, EngineState.STOPPING, reason))
         self._changes.mark(engine)
+
+    def stop_for_bridge(self, engine: EngineRecord, reason: str) -> None:
+        """Have the engine stopped within a limit, because Kubernetes takes its GPU back."""
+        engine.provider_gone = True
+        self.set_target_state(engine, EngineState.STOPPING, reason)
 
     def clear_target_state(self, engine: EngineRecord) -> None:
         engine.target = None
@@ -159,7 +176,9 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             state=found.state,
             since_s=now_s,
             used_at_s=now_s,
-            stats_at_s=now_s,
+            counted_at_s=now_s,
+            in_flight=found.paused,
+            paused_since_s=now_s,
             unticketed_requests=None,
         )
         self._add(engine)
@@ -168,6 +187,12 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         return engine
 
     def record_stats(self, engine: EngineRecord, stats: EngineStats) -> None:
+        """Record the engine's counts, unless newer ones have overtaken them."""
+        if engine.state is EngineState.STARTING:
+            engine.profiled = stats.profiled
+        self._changes.mark(engine)
+        if stats.version < engine.stats_version:
+            return
         now_s, history = self._changes.now_s, engine.model.history
         arrived = (
             0
@@ -175,25 +200,31 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             else stats.unticketed - engine.unticketed_requests
         )
         history.requests.increase(arrived, now_s)
-        history.request_seconds.increase(engine.in_flight * (now_s - engine.stats_at_s), now_s)
+        if arrived:
+            engine.arrival_at_s = now_s
+        arrived += max(0, stats.tickets - engine.tickets_arrived)
+        self._count_work(engine, finished=max(0, engine.in_flight + arrived - stats.in_flight))
+        history.can_pause |= stats.pausable > 0
+        history.resume_s = stats.resume_s or history.resume_s
         if arrived or engine.in_flight or stats.in_flight:
             engine.used_at_s = now_s
-        engine.stats_at_s = now_s
+        engine.stats_version = stats.version
         engine.in_flight = stats.in_flight
+        engine.pausable = stats.pausable
         engine.tickets_arrived = stats.tickets
         engine.unticketed_requests = stats.unticketed
-        self._changes.mark(engine)
 
     def record_ready(self, engine: EngineRecord, start: StartKind) -> None:
         """Record that the engine's gate is open, after a start, a wake or a cancelled drain."""
         now_s = self._changes.now_s
         if engine.state is not EngineState.REOPENING:
+            engine.ready_at_s = now_s
+            self._record_resume(engine)
             engine.start = start
             engine.start_s = now_s - engine.since_s
             engine.model.history.record_cost(engine.state, engine.start_s)
         if engine.state is EngineState.STARTING:
             engine.started_at_s = now_s
-        engine.ready_at_s = now_s
         engine.shortfall = None
         engine.tickets = engine.tickets_arrived = 0
         self._enter(engine, EngineState.AWAKE)
@@ -205,13 +236,35 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         engine.used_at_s = self._changes.now_s
         self.keep_awake(engine)
 
+    def record_slept(self, engine: EngineRecord, stats: EngineStats | None) -> None:
+        """Record the end of a sleep. `stats` count the requests that it has paused."""
+        if stats:
+            self.record_stats(engine, stats)
+        else:
+            engine.in_flight = 0
+        engine.paused_since_s = engine.since_s
+        self.record_asleep(engine)
+        if engine.paused:
+            reason = f"it holds {plural(engine.paused, 'request')} until it wakes"
+            self._changes.log(engine, EventKind.PAUSE, reason, requests=engine.paused)
+
     def record_asleep(self, engine: EngineRecord) -> None:
+        """Record that the engine sleeps. A command still waits for its paused requests to end."""
         self._enter(engine, EngineState.ASLEEP)
         engine.prewarm = None
         engine.pinned = False
         engine.tickets = 0
-        if not engine.terminating:
+        if not (engine.terminating or (engine.paused and engine.commands)):
             engine.target = None
+
+    def record_incomplete_drain(self, engine: EngineRecord, stats: EngineStats) -> None:
+        """Record that a sleep or a stop has found a request in flight, and left it running."""
+        self.record_stats(engine, stats)
+        reason = "a request has just arrived, or cannot be paused yet"
+        self._changes.log(engine, EventKind.DRAIN, reason)
+        if engine.state is EngineState.SLEEPING and engine.is_first_sleep:
+            self._memory.revert_first_sleep(engine)
+        self._enter(engine, EngineState.DRAINING)
 
     def record_failed_sleep(self, engine: EngineRecord) -> None:
         """Record that the engine's image could not be made. Its gate stays closed."""
@@ -230,8 +283,10 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         for portion in engine.portions:
             portion.engines.remove(engine)
             portion.resident_engines = [e for e in portion.resident_engines if e is not engine]
-            if portion.device.operating is engine:
-                portion.device.operating = None
+            if portion.device.switching is engine:
+                portion.device.switching = None
+            if portion.device.starting is engine:
+                portion.device.starting = None
             for neighbour in portion.device.engines:
                 if neighbour.shortfall:  # Its wake is worth trying again at once.
                     neighbour.shortfall = neighbour.shortfall._replace(is_current=False)
@@ -274,7 +329,9 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
 
     def _enter(self, engine: EngineRecord, state: EngineState) -> None:
         assert state in TRANSITIONS[engine.state], (engine.state, state)
+        self._count_work(engine)
         engine.state = state
+        engine.profiled = False
         engine.since_s = self._changes.now_s
         self._update_devices(engine)
 
@@ -285,21 +342,46 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             if (engine in portion.resident_engines) != is_resident:
                 resident = [e for e in portion.engines if e.state is not EngineState.ASLEEP]
                 portion.resident_engines = resident
-            if engine.state in OPERATING:
-                portion.device.operating = engine
-            elif portion.device.operating is engine:
-                portion.device.operating = None
+            _update_operation(portion.device, engine)
         self._changes.mark(engine)
 
-    def _remaining_drain(self, engine: EngineRecord) -> Drain:
-        """Return how long the engine's requests still have, to arrive and to end."""
-        if engine.state not in (EngineState.AWAKE, EngineState.DRAINING):
-            return Drain()
+    def _count_work(self, engine: EngineRecord, finished: int = 0) -> None:
+        """Add the time for which the engine's requests have run to its model's history."""
         now_s = self._changes.now_s
-        drained_s = now_s - engine.since_s if engine.state is EngineState.DRAINING else 0.0
-        grace_s = max(0.0, engine.last_ticket_s + TICKET_GRACE_S - now_s)
-        return Drain(
-            tickets=engine.tickets,
-            grace_s=grace_s if engine.tickets else 0.0,
-            timeout_s=max(0.0, (engine.model.policy.drain_timeout_s or 0) - drained_s),
-        )
+        if engine.in_flight or finished:
+            running = engine.in_flight - engine.paused
+            engine.model.history.record_work(
+                running * (now_s - engine.counted_at_s), finished, now_s
+            )
+        engine.counted_at_s = now_s
+
+    def _record_resume(self, engine: EngineRecord) -> None:
+        """Note how long the requests were paused that the engine's wake has resumed, if any."""
+        engine.last_pause_s = math.inf
+        if engine.paused:
+            paused_s = engine.last_pause_s = self._changes.now_s - engine.paused_since_s
+            reason = f"it held {plural(engine.paused, 'request')} for {format_seconds(paused_s)}"
+            self._changes.log(
+                engine, EventKind.RESUME, reason, requests=engine.paused, paused_s=paused_s
+            )
+
+
+def _update_operation(device: DeviceRecord, engine: EngineRecord) -> None:
+    if engine.state is EngineState.STARTING:
+        device.starting = engine
+    elif device.starting is engine:
+        if engine.state is EngineState.AWAKE:  # Otherwise its start is being cancelled.
+            device.starting = None
+    elif engine.state in SWITCHING:
+        device.switching = engine
+    elif device.switching is engine:
+        device.switching = None
+
+
+def _drain_for(transition: Transition, now_s: float) -> Drain:
+    """Return the drain for a sleep or a stop, which waits only for requests that are on their way."""
+    engine = transition.engine
+    if engine.state not in (EngineState.AWAKE, EngineState.DRAINING):
+        return Drain()
+    grace_s = max(0.0, engine.last_ticket_s + TICKET_GRACE_S - now_s) if engine.tickets else 0.0
+    return Drain(tickets=engine.tickets, grace_s=grace_s, then=transition.then)

@@ -58,7 +58,19 @@ class DeviceRecord:
 
     id: str
     portions: list["DevicePortion"] = field(default_factory=list)
-    operating: "EngineRecord | None" = None  # The one that starts, wakes, sleeps or stops on it.
+    switching: "EngineRecord | None" = None  # The one that wakes, sleeps or stops on it.
+    starting: "EngineRecord | None" = None  # It stays set while a start is being cancelled.
+
+    @property
+    def operating(self) -> "EngineRecord | None":
+        """The engine whose operation holds the device, so that no other may begin.
+
+        A start holds it only until it has profiled, because vLLM sizes its KV cache from the whole
+        GPU's free memory. After that, it holds up only other starts.
+        """
+        if self.starting and not self.starting.profiled:
+            return self.starting
+        return self.switching
 
     @property
     def engines(self) -> list["EngineRecord"]:

@@ -52,7 +52,11 @@ class ModelHistory:
 
     def __init__(self, typical_costs_s: MutableMapping[EngineState, float]) -> None:
         self.requests = DecayingCounter()
-        self.request_seconds = DecayingCounter()  # The time that its requests spent in flight.
+        self._finished = DecayingCounter()
+        self._request_seconds = DecayingCounter()  # The time that its requests spent running.
+        self.mean_request_s: float | None = None  # It is None until a request has finished.
+        self.can_pause = False  # Whether one of its engines has had a request that it could pause.
+        self.resume_s = 0.0  # How long its paused requests last took to advance after a wake.
         self.delay_s = DecayingCounter()  # The time that its requests waited for other models.
         self.residue_bytes = 0  # That of its latest sleeper.
         self.cost_s = ChainMap[EngineState, float]({}, typical_costs_s)
@@ -67,6 +71,9 @@ class ModelHistory:
         age_s = now_s - self.requests.began_s + 60
         return self.requests.at(now_s) / (DECAY_S * -math.expm1(-age_s / DECAY_S))
 
-    def mean_request_s(self, now_s: float) -> float:
-        """Return the mean time that a request takes, by Little's law."""
-        return (self.request_seconds.at(now_s) + 1) / (self.requests.at(now_s) + 1)
+    def record_work(self, seconds: float, finished: int, now_s: float) -> None:
+        """Add to the time that its requests have run, and to the number that have finished."""
+        self._request_seconds.increase(seconds, now_s)
+        if finished:
+            self._finished.increase(finished, now_s)
+            self.mean_request_s = self._request_seconds.at(now_s) / self._finished.at(now_s)

@@ -8,18 +8,15 @@ TRANSITIONS = {
     EngineState.AWAKE: {EngineState.DRAINING, EngineState.SLEEPING, EngineState.STOPPING},
     EngineState.DRAINING: {EngineState.REOPENING, EngineState.SLEEPING, EngineState.STOPPING},
     EngineState.REOPENING: {EngineState.AWAKE},
-    # It goes back to DRAINING if its weight image cannot be made.
+    # It goes back to DRAINING if a request has just arrived, or its weight image cannot be made.
     EngineState.SLEEPING: {EngineState.ASLEEP, EngineState.DRAINING},
     EngineState.ASLEEP: {EngineState.WAKING, EngineState.STOPPING},
     # It goes back to ASLEEP if its GPU has too little free memory.
     EngineState.WAKING: {EngineState.AWAKE, EngineState.ASLEEP},
-    EngineState.STOPPING: set(),
+    EngineState.STOPPING: {EngineState.DRAINING},  # A request has just arrived.
 }
 
-# In these states an engine changes its devices' memory. A device has one such engine at a time,
-# because vLLM sizes its KV cache from the memory that is free.
-OPERATING = frozenset(
-    {EngineState.STARTING, EngineState.SLEEPING, EngineState.WAKING, EngineState.STOPPING}
-)
+# A device has one engine in these states at a time, so that its memory can be measured around each.
+SWITCHING = frozenset({EngineState.SLEEPING, EngineState.WAKING, EngineState.STOPPING})
 ACTIVATING = frozenset({EngineState.STARTING, EngineState.WAKING, EngineState.REOPENING})
 DEACTIVATING = frozenset({EngineState.DRAINING, EngineState.SLEEPING, EngineState.STOPPING})

@@ -58,8 +58,8 @@ class MemoryAccounts:
 
     def revert_first_sleep(self, engine: EngineRecord) -> None:
         """Treat the engine as one that has never slept, and has its weights only on its devices."""
-        assert engine.memory.image is not None
-        on_device = WeightImage(size_bytes=engine.memory.image.size_bytes)
+        image = engine.memory.image
+        on_device = WeightImage(size_bytes=image.size_bytes) if image else None
         self.uncharge(engine)
         self.record(engine, replace(engine.memory, image=on_device))
 

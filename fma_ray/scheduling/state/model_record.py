@@ -60,8 +60,9 @@ class ModelRecord:
 
     @property
     def all_activations(self) -> list[PendingActivation]:
-        """Its own pending activation, and those of its reservations."""
-        owners: list[Reservation | ModelRecord] = [self, *self.reservations.values()]
+        """Its own pending activation, and those of its reservations and its engines."""
+        owners: list[ModelRecord | Reservation | EngineRecord]
+        owners = [self, *self.reservations.values(), *self.engines]
         return [owner.activation for owner in owners if owner.activation]
 
     @property

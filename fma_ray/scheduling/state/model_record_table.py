@@ -36,8 +36,10 @@ class ModelRecordTable(KeyedRecords[ModelRecord]):
         model.policy = policy
         model.removed = False
         self._changes.mark_model(model)
-        if model.activation:  # Its place in the queue depends on its priority and max_wait.
-            self._changes.mark(model.activation)
+        for activation in model.all_activations:  # Their order depends on priority and max_wait.
+            self._changes.mark(activation)
+        for engine in model.engines:  # The end of a drain depends on drain_timeout.
+            self._changes.mark(engine)
 
     def record_shares(self, policies: Mapping[str, ModelPolicy]) -> None:
         """Note whether any model of this config needs several devices, for later placements."""

@@ -46,7 +46,7 @@ class WaiterTable:
         engine.used_at_s = self._changes.now_s
         if ticket:
             engine.tickets += 1
-            engine.last_ticket_s = self._changes.now_s
+            engine.last_ticket_s = engine.arrival_at_s = self._changes.now_s
         self._changes.mark(engine)
         self._changes.emit(actions.Admit(waiter=waiter_id, engine=engine.id, start=start))
 
