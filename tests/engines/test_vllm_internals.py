@@ -42,6 +42,32 @@ for key, cuda_status in {"if_cuda_works": 0, "if_cuda_fails": 3}.items():
     report[key] = system_utils.get_mp_context().get_start_method()
 print(json.dumps(report))
 """
+# This also runs under vLLM's interpreter, in a model's directory. It reports what can be paused.
+PAUSE_SCRIPT = """
+import json, os, pkgutil
+from dataclasses import asdict
+from vllm.engine.arg_utils import EngineArgs
+from fma_ray.engines.vllm import patches, pause_rules, pauser
+
+for name in pauser.PRIVATE_NAMES:
+    pkgutil.resolve_name(name)
+
+def rules(**args):
+    config = EngineArgs(os.getcwd(), enforce_eager=True, **args).create_engine_config()
+    assert pause_rules.steps_to_prefill(config) > 0
+    reason = pause_rules.why_engine_cannot_pause(config)
+    allowed = asdict(pause_rules.RequestRules.for_engine(config))
+    return reason or [feature for feature, is_allowed in allowed.items() if not is_allowed]
+
+report = {"spawned": rules()}
+patches.fork_children(on_gpu=False)
+patches.give_workers_all_media()
+report["forked"] = rules()
+report["drafting"] = rules(speculative_config={"method": "ngram", "num_speculative_tokens": 2})
+report["pipeline"] = rules(pipeline_parallel_size=2)
+report["offloading"] = rules(kv_offloading_size=1)
+print(json.dumps(report))
+"""
 
 
 def last_line_as_json(command, **options):
@@ -77,6 +103,18 @@ def test_the_patches_for_a_gpu_fit_the_installed_vllm(vllm_python, model_directo
         "patched_compile_keys": 2,
         "if_cuda_works": "fork",
         "if_cuda_fails": "spawn",
+    }
+
+
+def test_vllm_has_what_a_pause_relies_on_and_its_settings_decide_what_is_drained(
+    vllm_python, model_directory
+):
+    assert last_line_as_json([vllm_python, "-c", PAUSE_SCRIPT], cwd=model_directory(SMOL)) == {
+        "spawned": ["media", "thinking_budget"],
+        "forked": ["thinking_budget"],
+        "drafting": ["seed", "thinking_budget"],
+        "pipeline": "it uses pipeline parallelism",
+        "offloading": "a sleep fails while its KV or encoder cache connector is transferring data",
     }
 
 

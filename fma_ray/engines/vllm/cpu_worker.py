@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -42,6 +43,31 @@ class CpuImageWorker(ImageWorkerMixin, CPUWorker):  # type: ignore[misc]
     def wake_up(self, tags: list[str] | None = None) -> None:
         if self.weights:
             self.weights.wake()
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        """Sample, but leave the seeded generators of the requests that are still in their prefill.
+
+        vLLM discards those requests' samples, and rewinds their generators with a call that only a
+        GPU's generator has. On a CPU the call ends the engine, and any resumed request may have a
+        prefill of several steps.
+        """
+        if self.use_v2_model_runner or self.why_no_pause():
+            return super().sample_tokens(grammar_output)
+        generators = self.model_runner.input_batch.generators
+        is_prefilling = self.model_runner.discard_request_mask.np
+        set_aside = {row: generators.pop(row) for row in list(generators) if is_prefilling[row]}
+        try:
+            return super().sample_tokens(grammar_output)
+        finally:
+            generators.update(set_aside)
+
+    def why_no_pause(self) -> str | None:
+        try:
+            if not self.use_v2_model_runner:
+                attrgetter("input_batch.generators", "discard_request_mask.np")(self.model_runner)
+        except AttributeError as error:
+            return f"fma-ray cannot find the seeded generators in this release of vLLM ({error})"
+        return None
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[object]:
         """Return the context in which vLLM allocates the memory that it calls `tag`."""

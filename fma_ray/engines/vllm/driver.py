@@ -157,6 +157,15 @@ class VllmDriver(EngineDriver):
     def was_disturbed(self, log: str) -> bool:
         return DISTURBED_TEXT in log
 
+    def has_profiled(self, spec: EngineSpec, log: str) -> bool:
+        # vLLM charges itself with every change in the GPU's free memory, from before it loads the
+        # weights until it logs the size of its KV cache. Given that size, it measures nothing.
+        if flag_value(spec.args, flags.CACHE_SIZE_FLAG) not in (None, "0", "None"):
+            return True
+        # Only the first worker logs its size, and an extensible cache is measured a second time.
+        is_extensible = flags.is_given(spec.args, flags.EXTENSIBLE_CACHE_FLAG)
+        return spec.device_count == 1 and not is_extensible and CACHE_SIZE_TEXT in log
+
     def measured_args(self, args: Sequence[str], log: str) -> list[str]:
         smallest_gib = min((float(size) for size in _CACHE_SIZE.findall(log)), default=0)
         size_bytes = int((smallest_gib - _CACHE_SIZE_ROUNDING_GIB) * 2**30)
@@ -168,19 +177,24 @@ class VllmDriver(EngineDriver):
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
     ) -> EngineInfo:
         info = await client.command(INFO_PATH)
-        reason = info["why_no_image"]
-        if not reason:
-            return EngineInfo(image_bytes=info["image_bytes"], forked=info["forked"])
+        notes = []
+        if reason := info["why_no_image"]:
+            notes += [f"has no image of its weights, and uses vLLM's own sleep, because {reason}"]
+        if reason := info["why_no_pause"]:
+            notes += [f"cannot pause its requests, so a switch waits for them, because {reason}"]
+        if not info["why_no_image"]:
+            return EngineInfo(image_bytes=info["image_bytes"], forked=info["forked"], notes=notes)
         return EngineInfo(
             backup_bytes=weight_bytes * _STOCK_BACKUP_FACTOR if spec.device == "cuda" else 0,
             forked=info["forked"],
-            notes=[f"has no image of its weights, and uses vLLM's own sleep, because {reason}"],
+            notes=notes,
         )
 
     async def sleep(self, client: EngineClient) -> None:
-        # The gate has drained, so any request that vLLM still has was cut off. With mode=abort,
-        # vLLM does not finish it first. vLLM's level 2 is never used: its reload of the weights
-        # fails with most loaders, and does not restore the sampler's state.
+        # If requests are paused, `VllmGate` answers this itself, and keeps them. Otherwise any
+        # request that vLLM still has was cut off, and with mode=abort vLLM does not finish it.
+        # vLLM's level 2 is never used: its reload of the weights fails with most loaders, and does
+        # not restore the sampler's state.
         await client.command(f"{SLEEP_PATH}?level=1&mode=abort")
 
     async def wake(self, client: EngineClient) -> None:

@@ -10,7 +10,7 @@ from fma_ray.engines.weights.image_backed import ImageBackedWeights
 class ImageWorkerMixin:
     """A mixin for a vLLM worker class, which keeps the weights in an image where that is safe.
 
-    `VllmGate` calls `describe_weights` and `store_weights` by name, through vLLM's collective RPC.
+    `VllmGate` calls its public methods by name, through vLLM's collective RPC.
     """
 
     vllm_config: Any
@@ -37,6 +37,10 @@ class ImageWorkerMixin:
         """Make this worker's weight image in `tier`, or move it there."""
         assert self.weights is not None
         return self.weights.store(tier, directory)
+
+    def why_no_pause(self) -> str | None:
+        """Return why this worker could not resume a paused request, or None if it can."""
+        return None
 
     def _why_no_image(self) -> str | None:
         """Return why an image would be unsafe with these settings, or None if it is safe."""

@@ -1,7 +1,7 @@
 """The middleware that fma-ray adds to vLLM's API server, through vLLM's --middleware flag.
 
-It is the gate, with two additions: the control routes for the weight image, and an immediate exit
-when vLLM's engine core dies.
+It is the gate, with three additions: the control routes for the weight image, a sleep that keeps
+paused requests, and an immediate exit when vLLM's engine core dies.
 """
 
 import asyncio
@@ -14,6 +14,8 @@ from fma_ray import asgi
 from fma_ray.engines.driver import INFO_PATH, STORE_PATH
 from fma_ray.engines.gate import Gate, GateSecrets
 from fma_ray.engines.vllm import patches
+from fma_ray.engines.vllm.pauser import VllmPauser
+from fma_ray.protocol.engine_http import SLEEP_PATH, WAKE_PATH
 
 _CORE_CHECK_INTERVAL_S = 1.0
 
@@ -29,7 +31,8 @@ class VllmGate(Gate):
     why_stock_worker: str | None  # None if the engine has one of fma-ray's worker classes.
 
     def __init__(self, app: asgi.App) -> None:
-        super().__init__(partial(self._dispatch, app), self.secrets)
+        self._pauser = VllmPauser()
+        super().__init__(partial(self._dispatch, app), self.secrets, self._pauser)
         # The arguments of the last store that succeeded on every worker.
         self._last_store: dict[str, str] | None = None
         self._core_watcher: asyncio.Task[None] | None = None
@@ -37,7 +40,7 @@ class VllmGate(Gate):
     async def _dispatch(
         self, app: asgi.App, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
     ) -> None:
-        """Answer the weight image's routes, and pass on to vLLM all else that the gate admits."""
+        """Answer fma-ray's own control calls, and pass on to vLLM all else that the gate admits."""
         if scope["type"] != "http":
             return await app(scope, receive, send)
         engine = scope["app"].state.engine_client
@@ -55,10 +58,16 @@ class VllmGate(Gate):
         if scope["path"] == STORE_PATH:
             arguments = json.loads(await asgi.read_body(receive))
             return await asgi.send_json(send, await self._store(engine, arguments))
-        return await app(scope, receive, send_unless_core_died)
+        if self._pauser.is_paused and scope["path"] == SLEEP_PATH:
+            await self._pauser.sleep()
+            return await asgi.send_json(send, {"status": "sleeping"})
+        if self._pauser.is_paused and scope["path"] == WAKE_PATH:
+            is_awake = await self._pauser.wake()
+            return await asgi.send_json(send, {"status": "awake" if is_awake else "sleeping"})
+        return await self._pauser.serve(app, scope, receive, send_unless_core_died)
 
     async def _describe(self, engine: Any) -> dict[str, object]:
-        """Return the total size of the workers' weight images, or why there are none."""
+        """Prepare the engine for its sleeps, once, and return what it can and cannot do in them."""
         reports: list[dict[str, Any]]
         if self.why_stock_worker:
             reports = [{"image_bytes": 0, "why_no_image": self.why_stock_worker}]
@@ -68,6 +77,7 @@ class VllmGate(Gate):
         return {
             "image_bytes": sum(report["image_bytes"] for report in reports),
             "why_no_image": reasons[0] if reasons else None,
+            "why_no_pause": await self._pauser.attach(engine, self.why_stock_worker),
             "forked": patches.children_were_forked(),
         }
 

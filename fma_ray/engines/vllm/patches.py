@@ -25,6 +25,7 @@ _CREATE_SERVER_SOCKET = "vllm.entrypoints.launchers.launcher:create_server_socke
 _RUN_IN_SUBPROCESS = "vllm.model_executor.models.registry:_run_in_subprocess"
 # vLLM calls this before it starts a child process, to switch from fork to spawn if it has to.
 _MAYBE_FORCE_SPAWN = "vllm.utils.system_utils:_maybe_force_spawn"
+_STRIP_MEDIA = "vllm.v1.core.sched.output:strip_covered_mm_data"
 
 
 def listen_on(listener: socket.socket) -> None:
@@ -51,6 +52,23 @@ def fork_children(*, on_gpu: bool) -> None:
 def children_were_forked() -> bool:
     """Return whether vLLM forks its child processes, and has not fallen back to spawning them."""
     return os.environ.get(_START_METHOD_VARIABLE) == "fork"
+
+
+def give_workers_all_media() -> None:
+    """Make vLLM's scheduler send the workers a request's media even if the prefix cache covers it.
+
+    A sleep clears the prefix cache, and the V1 model runner gets the media only once. So a resumed
+    request would end the engine with "Encoder cache miss". Only a forked core inherits this patch.
+    """
+    with suppress(FmaError, ImportError):  # Requests with media are then drained.
+        _replace(_STRIP_MEDIA, _keep_media)
+
+
+def workers_get_all_media() -> bool:
+    """Return whether `give_workers_all_media` has taken effect in the engine core."""
+    with suppress(FmaError, ImportError):
+        return children_were_forked() and _find(_STRIP_MEDIA) is _keep_media
+    return False
 
 
 def register_cpu_kernels_once() -> None:
@@ -83,6 +101,10 @@ def share_compile_cache() -> None:
     for name in ("compute_hash", "compile_factors"):  # Its names in releases 0.32 and 0.35.
         if make_key := vars(config_class).get(name):
             setattr(config_class, name, partialmethod(key_without_path, make_key))
+
+
+def _keep_media(media: object, *_: object, **__: object) -> object:
+    return media
 
 
 def _spawn_if_cuda_is_initialised(stock_check: Callable[[], None]) -> None:

@@ -114,6 +114,8 @@ class VllmServer(EngineServer):
         os.environ.setdefault("VLLM_RPC_BASE_PATH", os.environ["FMA_SCRATCH"])
         if spec.forked:
             patches.fork_children(on_gpu=spec.device == "cuda")
+        if spec.device == "cpu":  # A GPU has the V2 model runner, which does not need this.
+            patches.give_workers_all_media()
         patches.listen_on(listener)
         import_module(ENTRY_MODULE).main()
 

@@ -1,0 +1,198 @@
+"""Pausing requests in real vLLM, across real sleeps.
+
+The tests share one engine, and play its launcher. test_vllm.py has pauses under `fma serve`.
+"""
+
+import base64
+import json
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fma_ray.engines import gate
+from fma_ray.protocol.engine import AfterDrain
+from fma_ray.protocol.engine_http import SECRET_HEADER
+from testkit.load import post
+from testkit.processes import SMOL, wait_for
+from tests.engines.vllm_engine import MODEL, SECRETS, controlled_engine
+
+pytestmark = pytest.mark.slow
+
+MAX_RUNNING = 4
+# With so few tokens in a step, a resumed request's prefill takes several steps.
+ARGS = (
+    "--dtype float32 --enforce-eager --max-model-len 2048 "
+    f"--max-num-batched-tokens 128 --max-num-seqs {MAX_RUNNING}"
+)
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+GREEDY = {"temperature": 0}
+SEEDED = {"temperature": 1, "seed": 7}
+STREAM = {"stream": True}
+LONG = {"model": MODEL, "prompt": "Hello", "max_tokens": 2000, "ignore_eos": True}
+NUMBERS = {"type": "array", "items": {"enum": [1, 22, 333]}, "minItems": 60, "maxItems": 60}
+
+
+@pytest.fixture(scope="module")
+def shared_engine(tmp_path_factory, model_directory, vllm_python):
+    directory = tmp_path_factory.mktemp("pause")
+    with controlled_engine(directory, vllm_python, model_directory(SMOL), ARGS.split()) as engine:
+        yield engine
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(2 * MAX_RUNNING) as pool:
+        yield pool
+
+
+@pytest.fixture
+def engine(shared_engine, pool):
+    """The engine, awake and open. Afterwards, its requests are cut off."""
+    yield shared_engine
+    shared_engine.drain(AfterDrain.CUT_OFF)
+    shared_engine.wake()
+
+
+def image(seed):
+    pixels = b"P6 32 32 255\n" + random.Random(seed).randbytes(32 * 32 * 3)
+    url = f"data:image/x-portable-pixmap;base64,{base64.b64encode(pixels).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def question(*images):
+    """Return messages with text after the images, so that the prefix cache can cover those."""
+    return [{"role": "user", "content": [*images, {"type": "text", "text": "What is it? " * 10}]}]
+
+
+def generate(engine, path, fields):
+    """Return the token ids of each choice, from a stream or from a plain response."""
+    body = {"model": MODEL, "max_tokens": 250, "return_token_ids": True} | fields
+    body.setdefault("ignore_eos", "structured_outputs" not in fields)
+    response = engine.requests.post(path, json=body)
+    assert response.status_code == 200, response.text
+    lines = response.text.splitlines()
+    events = [line.removeprefix("data: ") for line in lines if line.startswith("data: {")]
+    tokens = {}
+    for event in map(json.loads, events or [response.text]):
+        for choice in event["choices"]:
+            tokens.setdefault(choice["index"], []).extend(choice.get("token_ids") or [])
+    return tokens
+
+
+def wait_until_pausable(engine, count):
+    wait_for(lambda: engine.counts().pausable == count)
+
+
+def switch(engine, count=1):
+    """Pause `count` requests as soon as they allow it, and sleep and wake with them."""
+    wait_until_pausable(engine, count)
+    assert engine.pause() == count
+    engine.store("host")  # As before an engine's first sleep.
+    engine.sleep()
+    engine.store("disk")  # As when host memory runs short.
+    engine.wake()
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (COMPLETIONS, GREEDY | STREAM | {"prompt": "Once upon a time"}),
+        (COMPLETIONS, SEEDED | {"prompt": "Once upon a time " * 50, "presence_penalty": 1}),
+        (COMPLETIONS, GREEDY | {"prompt": ["One", "Two"], "echo": True, "logprobs": 1}),
+        (CHAT, SEEDED | STREAM | {"messages": question(), "n": 3}),
+        (CHAT, SEEDED | {"messages": question(), "structured_outputs": {"json": NUMBERS}}),
+        (CHAT, GREEDY | STREAM | {"messages": question(image(1))}),
+    ],
+    ids=["greedy stream", "seeded", "prompt logprobs", "n=3", "structured", "image"],
+)
+def test_the_output_through_many_pauses_equals_an_unbroken_runs(engine, pool, path, fields):
+    # This run also fills vLLM's caches of prefixes and of images, which the next one then uses.
+    unbroken = generate(engine, path, fields)
+    assert all(len(tokens) > 100 for tokens in unbroken.values())
+    preemptions = engine.metric("num_preemptions_total")
+    response = pool.submit(generate, engine, path, fields)
+    for _ in range(5):
+        switch(engine)
+    assert response.result() == unbroken
+    assert engine.metric("num_preemptions_total") > preemptions
+
+
+def test_an_image_can_be_sent_again_while_its_request_is_resumed_and_after_that(engine, pool):
+    def describe(seed):
+        return generate(engine, CHAT, GREEDY | {"messages": question(image(seed))})
+
+    resumed = pool.submit(describe, 2)
+    switch(engine)
+    assert describe(2) == resumed.result() == describe(2) != describe(3)
+
+
+def test_a_beam_search_of_text_is_paused(engine, pool):
+    def search():
+        fields = LONG | GREEDY | {"use_beam_search": True, "n": 2, "max_tokens": 60}
+        return engine.requests.post(COMPLETIONS, json=fields).json()["choices"]
+
+    unbroken = search()
+    response = pool.submit(search)
+    switch(engine)
+    switch(engine)
+    assert response.result() == unbroken
+
+
+def test_a_beam_search_of_an_image_is_drained(engine, pool):
+    fields = LONG | {"messages": question(image(4)), "use_beam_search": True, "max_tokens": 1000}
+    tokens = engine.metric("generation_tokens_total")
+    pool.submit(engine.requests.post, CHAT, json=fields)
+    wait_for(lambda: engine.metric("generation_tokens_total") > tokens)
+    counts = engine.drain(AfterDrain.PAUSE)
+    assert (counts.in_flight, counts.pausable, counts.paused) == (1, 0, 0)
+
+
+def test_requests_resume_if_no_sleep_follows_the_pause(engine, pool):
+    fields = SEEDED | {"prompt": "Hello", "max_tokens": 250}
+    response = pool.submit(generate, engine, COMPLETIONS, fields)
+    wait_until_pausable(engine, 1)
+    assert engine.pause() == 1
+    engine.command(gate.GATE_RESUME_PATH)
+    resumed = response.result()
+    engine.open()
+    assert resumed == generate(engine, COMPLETIONS, fields)
+
+
+def test_requests_that_wait_for_others_do_not_hold_up_the_next_pause(engine, pool):
+    count = MAX_RUNNING + 2
+    for _ in range(count):
+        pool.submit(engine.requests.post, COMPLETIONS, json=LONG)
+    for _ in range(2):
+        switch(engine, count)
+
+
+def requests_running(engine):
+    """Return how many requests the engine core still ran when a new, short one had ended."""
+    engine.requests.post(COMPLETIONS, json=LONG | {"max_tokens": 10}).raise_for_status()
+    return engine.metric("num_requests_running")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_while_paused_frees_its_request(engine, stream):
+    address = engine.requests.base_url
+    with socket.create_connection((address.host, address.port)) as connection:
+        secret = {SECRET_HEADER: SECRETS["inference"]}
+        connection.sendall(post(COMPLETIONS, LONG | {"stream": stream}, secret))
+        wait_until_pausable(engine, 1)
+        assert engine.pause() == 1
+        engine.sleep()
+    wait_for(lambda: engine.counts().in_flight == 0)
+    engine.wake()
+    assert requests_running(engine) == 0
+
+
+def test_a_plain_request_that_the_gate_ends_stops_generating_without_a_sleep(engine, pool):
+    response = pool.submit(engine.requests.post, COMPLETIONS, json=LONG)
+    wait_until_pausable(engine, 1)
+    engine.drain(AfterDrain.CUT_OFF)
+    assert response.result().json()["error"]["code"] == "drain_timeout"
+    engine.open()
+    assert requests_running(engine) == 0
