@@ -14,6 +14,7 @@ import torch
 from fma_ray import asgi
 from fma_ray.engines.base import Engine, EngineSpec
 from fma_ray.engines.driver import INFO_PATH, STORE_PATH
+from fma_ray.engines.gate import current_request
 from fma_ray.engines.torch.detokenizer import Detokenizer
 from fma_ray.engines.torch.loaded_model import LoadedModel
 from fma_ray.engines.torch.model_threads import ModelThreads
@@ -35,7 +36,7 @@ _EMBEDDINGS_PATH = "/v1/embeddings"
 class TorchEngine(Engine):
     """An engine that serves one `transformers` model: chat and completions, or embeddings.
 
-    It works on several requests at once, but does not batch them.
+    It works on several requests at once, but does not batch them. Any request can be paused.
     """
 
     def __init__(self, spec: EngineSpec) -> None:
@@ -47,8 +48,8 @@ class TorchEngine(Engine):
             )
             raise FmaError("engine_start_failed", message)
         self._name = spec.names[0]
-        self._model = LoadedModel(spec)
-        self._threads = ModelThreads()
+        self._threads = self._fma_pauser = ModelThreads()
+        self._model = LoadedModel(spec, before_layer=self._threads.interrupt_if_pausing)
         gc.freeze()  # Later garbage collections then skip all that has been loaded.
 
     async def sleep(self) -> None:
@@ -63,6 +64,7 @@ class TorchEngine(Engine):
             await asyncio.to_thread(torch.cuda.synchronize)
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        current_request().allow_pause()
         try:
             body = await asgi.read_body(receive)
             async with asyncio.TaskGroup() as group:
@@ -100,6 +102,7 @@ class TorchEngine(Engine):
         data = []
         for index, tokens in enumerate(inputs):
             vector = await self._threads.run(partial(self._model.embed, tokens))
+            current_request().advance()
             packed = base64.b64encode(vector.numpy().tobytes()).decode()
             embedding = packed if request.encoding_format == "base64" else vector.tolist()
             data.append({"object": "embedding", "index": index, "embedding": embedding})
@@ -166,13 +169,18 @@ class TorchEngine(Engine):
         loop = asyncio.get_running_loop()
         queue: asyncio.Queue[int | None] = asyncio.Queue()  # None marks the end.
         closed = threading.Event()
+        progress = current_request()
+
+        def deliver(token: int) -> None:
+            progress.advance()
+            queue.put_nowait(token)
 
         def on_token(token: int) -> bool:
-            loop.call_soon_threadsafe(queue.put_nowait, token)
+            loop.call_soon_threadsafe(deliver, token)
             return not (self._ends_generation(token, request) or closed.is_set())
 
-        generate = partial(self._model.generate, prompt, request, choice, on_token)
-        generating = asyncio.create_task(self._threads.run(generate))
+        generation = self._model.prepare_generation(prompt, request, choice)
+        generating = asyncio.create_task(self._threads.run(partial(generation.run, on_token)))
         generating.add_done_callback(lambda _: queue.put_nowait(None))
         try:
             while (token := await queue.get()) is not None:

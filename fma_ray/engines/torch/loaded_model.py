@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from fma_ray.engines import cpu_linear
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.torch.flags import parse_args
+from fma_ray.engines.torch.generation import Generation
 from fma_ray.engines.torch.openai_requests import (
     ChatRequest,
     GenerationRequest,
@@ -20,7 +21,6 @@ from fma_ray.engines.torch.openai_requests import (
     list_prompts,
 )
 from fma_ray.engines.torch.pooling import find_pooling
-from fma_ray.engines.torch.sampling import Sampler
 from fma_ray.engines.weights.cpu import CpuWeights
 from fma_ray.engines.weights.gpu import ContiguousGpuWeights
 from fma_ray.engines.weights.image_backed import ImageBackedWeights
@@ -33,9 +33,12 @@ _DEFAULT_CONTEXT_LENGTH = 2048  # For a model whose config gives none.
 
 
 class LoadedModel:
-    """A `transformers` model that is loaded on its device. Its methods block."""
+    """A `transformers` model that is loaded on its device. Its methods block.
 
-    def __init__(self, spec: EngineSpec) -> None:
+    It calls `before_layer` as it computes, which may raise an error to interrupt the computation.
+    """
+
+    def __init__(self, spec: EngineSpec, before_layer: Callable[[], None]) -> None:
         args = parse_args(spec.args)
         options = {"trust_remote_code": args.trust_remote_code}
         transformers.logging.disable_progress_bar()
@@ -51,6 +54,9 @@ class LoadedModel:
             self.weights = _prepare_for_cpu(self._network)
         else:
             self.weights = _move_to_gpu(self._network, spec)
+        self._network.forward = _in_one_thread(self._network.forward)
+        for module in (self._network, *_layers(self._network)):
+            module.register_forward_pre_hook(lambda *_: before_layer())
         self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(spec.model, **options)
         text_config = config.get_text_config()
         self._vocabulary_size: int = text_config.vocab_size
@@ -113,36 +119,12 @@ class LoadedModel:
             )
         raise self._too_long_error(f"the input has {prompt_tokens}. Shorten the input")
 
-    def generate(
-        self,
-        prompt: list[int],
-        request: GenerationRequest,
-        choice: int,
-        on_token: Callable[[int], bool],
-    ) -> None:
-        """Generate one choice, and call `on_token` with each new token.
-
-        Generation ends when `on_token` returns False, or at the request's `max_tokens`. Without
-        `max_tokens`, it ends when the context is full.
-        """
-
-        def should_stop(input_ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-            wants_more = on_token(int(input_ids[0, -1]))
-            return input_ids.new_full((1,), not wants_more, dtype=torch.bool)
-
-        defaults = self._network.generation_config
-        inputs = torch.tensor([prompt], device=self._network.device)
-        self._network.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=request.max_tokens or self._context_length - len(prompt),
-            do_sample=False,  # The Sampler draws the token.
-            num_beams=1,
-            eos_token_id=None,  # `on_token` decides whether an end-of-sequence token counts.
-            repetition_penalty=request.repetition_penalty or defaults.repetition_penalty,
-            logits_processor=[Sampler(request, defaults, len(prompt), choice)],
-            stopping_criteria=[should_stop],
-        )
+    def prepare_generation(
+        self, prompt: list[int], request: GenerationRequest, choice: int
+    ) -> Generation:
+        """Return one choice's generation. Without `max_tokens`, it may fill the whole context."""
+        max_tokens = request.max_tokens or self._context_length - len(prompt)
+        return Generation(self._network, prompt, request, choice=choice, max_tokens=max_tokens)
 
     @torch.inference_mode()
     def embed(self, tokens: list[int]) -> torch.Tensor:
@@ -188,7 +170,6 @@ def _prepare_for_cpu(network: torch.nn.Module) -> ImageBackedWeights:
         if type(layer) is torch.nn.Linear:
             forward = partial(cpu_linear.linear, weight=layer.weight, bias=layer.bias)
             layer.forward = forward  # type: ignore[method-assign]
-    network.forward = _in_one_thread(network.forward)
     # transformers leaves the tensors mapped from their files, so overwriting a file would change
     # them. The copies are safe from that.
     for tensor in (*network.parameters(), *network.buffers()):
@@ -205,10 +186,17 @@ def _move_to_gpu(network: torch.nn.Module, spec: EngineSpec) -> ImageBackedWeigh
     return weights
 
 
+def _layers(network: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the repeated blocks of `network`, which `transformers` keeps in module lists."""
+    stacks = (module for module in network.modules() if isinstance(module, torch.nn.ModuleList))
+    return [layer for stack in stacks for layer in stack.children()]
+
+
 def _in_one_thread(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `forward` so that the steps of all requests run one after another, in a single thread.
 
-    Each step uses all of the engine's cores, so steps that overlapped would compete for them.
+    Steps that overlapped would compete for the cores or the GPU. After a resume, the prefills of
+    all the requests would also need their memory at once.
     """
     thread = ThreadPoolExecutor(1)
     step = torch.inference_mode()(forward)

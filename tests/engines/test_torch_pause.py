@@ -1,0 +1,207 @@
+"""The torch engine's requests across pauses, with real models.
+
+The engines run in this process, so that a test can pause at every chance and inspect the tensors.
+"""
+
+import asyncio
+import gc
+import threading
+from functools import partial
+
+import pytest
+import pytest_asyncio
+
+from fma_ray.engines.base import EngineSpec, _dispatch
+from fma_ray.engines.driver import STORE_PATH
+from fma_ray.protocol.engine_http import SLEEP_PATH, WAKE_PATH
+from fma_ray.protocol.memory import Tier
+from testkit.processes import SMOL
+from tests.engines.gate_caller import GateCaller
+
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
+
+PROMPT = "The quick brown fox"
+ENDLESS = {"prompt": PROMPT, "max_tokens": 1000, "ignore_eos": True, "n": 16, "stream": True}
+
+
+class Torch(GateCaller):
+    """A torch engine behind its gate."""
+
+    def __init__(self, model, directory):
+        from fma_ray.engines.torch.engine import TorchEngine
+
+        engine = TorchEngine(EngineSpec(names=["m"], model=model, args=["--dtype", "float32"]))
+        gc.unfreeze()  # The engine takes the process for its own.
+        super().__init__(partial(_dispatch, engine), engine._fma_pauser)
+        self.network = engine._model._network
+        self._directory = str(directory)
+
+    async def store(self, tier):
+        assert "id" in await self.control(STORE_PATH, tier=tier, directory=self._directory)
+
+    async def pause_at_every_chance(self, calls):
+        """Sleep and wake whenever the gate allows it, until the calls end. Return how often."""
+        pauses = 0
+        while (await self.until(lambda counts: counts.pausable == counts.in_flight)).in_flight:
+            pauses += bool((await self.pause()).paused)
+            await self.control(SLEEP_PATH)
+            await self.control(WAKE_PATH)
+            await self.open()
+        await asyncio.gather(*calls)
+        return pauses
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def load(tmp_path_factory, model_directory):
+    async def load(name):
+        engine = Torch(model_directory(name), tmp_path_factory.mktemp("images"))
+        await engine.open()
+        return engine
+
+    return load
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def gpt2(load):
+    return await load("distilbert/distilgpt2")
+
+
+def output(call):
+    """Return all of a response that does not differ from one request to the next."""
+    assert call.status == 200
+    bodies = call.events() or [call.json()]
+    return [(body["choices"], body.get("usage")) for body in bodies]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 0},
+        {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}},
+        {"seed": 3, "top_p": 0.9, "stream": True},
+        {"seed": 3, "prompt": ["A", "B"], "n": 2, "max_tokens": 6},
+        {"temperature": 0, "frequency_penalty": 1, "presence_penalty": 1, "prompt": "I am. I am."},
+        {"temperature": 0, "repetition_penalty": 2, "prompt": "I am. I am."},
+    ],
+    ids=["plain", "stream", "seeded", "choices", "penalties", "repetition_penalty"],
+)
+async def test_many_pauses_change_no_completion(gpt2, fields):
+    request = {"prompt": PROMPT, "max_tokens": 20} | fields
+    unbroken = await gpt2.infer(**request)
+    call = gpt2.infer(**request)
+    assert await gpt2.pause_at_every_chance([call]) > 2
+    assert output(call) == output(unbroken)
+
+
+async def test_a_stop_string_may_span_a_pause(gpt2):
+    request = {"prompt": PROMPT, "max_tokens": 20, "seed": 3}
+    text = (await gpt2.infer(**request)).json()["choices"][0]["text"]
+    stop = text[-35:-5]
+    call = gpt2.infer(**request, stop=stop, stream=True)
+    assert await gpt2.pause_at_every_chance([call]) > 2
+    assert "".join(e["choices"][0]["text"] for e in call.events()) == text[: text.index(stop)]
+
+
+async def test_many_pauses_change_no_chat(load):
+    smol = await load(SMOL)
+    request = {"messages": [{"role": "user", "content": "Count."}], "max_tokens": 8, "seed": 1}
+    unbroken = await smol.infer("/v1/chat/completions", **request, stream=True)
+    call = smol.infer("/v1/chat/completions", **request, stream=True)
+    assert await smol.pause_at_every_chance([call]) > 2
+    assert output(call) == output(unbroken)
+
+
+async def test_many_pauses_change_no_embedding(load):
+    encoder = await load("sentence-transformers/all-MiniLM-L6-v2")
+    texts = [f"This is text number {number}." for number in range(30)]
+    unbroken = await encoder.infer("/v1/embeddings", input=texts)
+    call = encoder.infer("/v1/embeddings", input=texts)
+    assert await encoder.pause_at_every_chance([call]) > 2
+    assert call.json() == unbroken.json()
+
+
+async def test_requests_beyond_the_thread_limit_all_finish_unchanged(gpt2):
+    requests = [{"prompt": PROMPT, "max_tokens": 4, "seed": seed} for seed in range(11)]
+    unbroken = await asyncio.gather(*(gpt2.infer(**request) for request in requests))
+    calls = [gpt2.infer(**request) for request in requests]
+    assert await gpt2.pause_at_every_chance(calls) > 2
+    assert list(map(output, calls)) == list(map(output, unbroken))
+
+
+async def test_queued_requests_delay_neither_the_next_pause_nor_the_launchers_check(gpt2):
+    calls = [gpt2.infer(**ENDLESS) for _ in range(10)]
+    await calls[0].until_it_has(b"data:")
+    assert (await gpt2.pause()).paused == 10
+    assert await gpt2.control("/v1/completions", model="m", prompt="Hello", max_tokens=2)
+    await gpt2.open()
+    await gpt2.until(lambda counts: counts.pausable == 10)
+    assert (await gpt2.pause()).paused == 10
+    assert sum(not call.events() for call in calls) >= 2
+    for call in calls:
+        call.leave()
+    await gpt2.until(lambda counts: counts.in_flight == 0)
+    await gpt2.open()
+    assert (await gpt2.infer(prompt=PROMPT, max_tokens=1)).status == 200
+
+
+async def test_a_request_stays_paused_while_the_image_is_made_and_moved(load):
+    engine = await load("distilbert/distilgpt2")
+    request = {"prompt": PROMPT, "max_tokens": 40, "seed": 5, "ignore_eos": True, "stream": True}
+    unbroken = await engine.infer(**request)
+    call = engine.infer(**request)
+    await call.until_it_has(b"data:")
+    assert (await engine.pause()).paused == 1
+    await engine.store(Tier.HOST)
+    await engine.control(SLEEP_PATH)
+    await engine.store(Tier.DISK)
+    await engine.control(WAKE_PATH)
+    assert not call.task.done()
+    await engine.open()
+    assert output(await call) == output(unbroken)
+
+
+async def test_a_pause_frees_every_tensor_of_its_requests(gpt2):
+    import torch
+
+    def tensors():
+        return {id(value) for value in gc.get_objects() if type(value) is torch.Tensor}
+
+    await gpt2.control(SLEEP_PATH)  # This waits for the threads of earlier requests.
+    await gpt2.control(WAKE_PATH)
+    gc.collect()
+    before = tensors()
+    gc.disable()  # A sleep on a CPU does not collect garbage.
+    try:
+        calls = [gpt2.infer(**ENDLESS) for _ in range(2)]
+        await asyncio.gather(*(call.until_it_has(b"data:") for call in calls))
+        assert tensors() - before
+        await gpt2.pause()
+        assert not tensors() - before
+    finally:
+        gc.enable()
+        await gpt2.drain()
+        await gpt2.open()
+
+
+async def test_a_pause_does_not_wait_for_the_end_of_a_prefill(gpt2):
+    first_layer, *_, last_layer = gpt2.network.transformer.h
+    is_prefilling, may_go_on, reached_end = (threading.Event() for _ in range(3))
+
+    def hold(*_):
+        is_prefilling.set()
+        may_go_on.wait()
+
+    with (
+        first_layer.register_forward_hook(hold),
+        last_layer.register_forward_hook(lambda *_: reached_end.set()),
+    ):
+        call = gpt2.infer(prompt=PROMPT, max_tokens=1)
+        await asyncio.to_thread(is_prefilling.wait)
+        pausing = asyncio.create_task(gpt2.pause())
+        while (await gpt2.infer(prompt="")).status != 503:  # Until the pause has begun.
+            pass
+        may_go_on.set()
+        assert (await pausing).paused == 1
+        assert not reached_end.is_set()
+    await gpt2.open()
+    assert (await call).json()["usage"]["completion_tokens"] == 1
