@@ -1,11 +1,13 @@
 """What must hold in any history: no budget is broken, and no request is lost or starved."""
 
+import math
 import random
 
 import pytest
 
 from fma_ray.config import Config
-from fma_ray.simulation.simulator import SimulatedHardware, Simulator
+from fma_ray.simulation.hardware import SimulatedHardware
+from fma_ray.simulation.simulator import Simulator
 from fma_ray.simulation.workload import synthetic
 from tests.scheduling.random_history import DEVICES, RandomHistory
 
@@ -57,7 +59,9 @@ def test_under_any_load_a_wait_is_at_most_max_wait_and_a_switch_for_each_model(s
     config = Config.model_validate({"models": models, "budgets": {"spare_copies": False}})
     arrivals = synthetic(list(models), [100, 100, 10, 1, 1], per_second=4, span_s=300, seed=seed)
     requests = [request._replace(duration_s=3) for request in arrivals]
-    result = Simulator(config, SimulatedHardware(gpus=2, start_s=1)).run(requests)
+    result = Simulator(
+        config, SimulatedHardware(gpus=2, start_s=1, switch_s=2, half_speed_at=math.inf)
+    ).run(requests)
     assert len(result.served) == len(requests)
     # Each operation takes 1 s. One is under way. Then each model has a drain of 3 s, up to three
     # sleeps, and a wake.

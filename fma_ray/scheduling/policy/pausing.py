@@ -1,0 +1,115 @@
+"""The rules of pausing: whose requests may be paused, and when.
+
+A busy victim need not finish its requests. They can be paused between two tokens, and resumed at
+the engine's next wake. They can resume only on that engine, so a sleeper that holds some is never
+evicted, and nothing may be pinned into its room.
+"""
+
+import math
+from collections.abc import Sequence
+
+from fma_ray.protocol.engine import EngineState
+from fma_ray.scheduling.state import (
+    DevicePortion,
+    EngineRecord,
+    PendingActivation,
+    Trigger,
+)
+
+# Switching may take a fifth of a device's time, so an engine serves for four switches' time.
+SLICE_FACTOR = 4.0
+# A request that has run this many times as long as its model's mean is not about to finish.
+OUTLIER_FACTOR = 5.0
+
+
+def may_pause(victim: EngineRecord) -> bool:
+    """Return whether the victim is of a kind that pauses, and could be woken again afterwards."""
+    if not victim.model.history.can_pause or victim.drain_timeout_s is not None:
+        return False
+    return not any(a.trigger is Trigger.PIN for p in victim.portions for a in p.activations)
+
+
+def pause_at_s(victim: EngineRecord, preemptor: PendingActivation, now_s: float) -> float:
+    """Return when the victim's requests are paused if it is still busy, or infinity for never."""
+    if not may_pause(victim):
+        return math.inf
+    ready_at_s = victim.ready_by_s(now_s)
+    switch_s = _switch_s(victim, preemptor)
+    # Whoever waits, its requests are prefilled again and then advance for as long as a switch.
+    earliest_s = ready_at_s + victim.model.history.resume_s + switch_s
+    own_priority, their_priority = victim.model.policy.priority, preemptor.model.policy.priority
+    if own_priority < their_priority:
+        return earliest_s
+    if own_priority > their_priority:
+        return max(earliest_s, preemptor.deadline_s)
+    slice_ends_s = min(ready_at_s + _slice_s(victim, switch_s), preemptor.deadline_s)
+    return max(earliest_s, slice_ends_s, finish_by_s(victim, preemptor, now_s))
+
+
+def finish_by_s(victim: EngineRecord, preemptor: PendingActivation, now_s: float) -> float:
+    """Return until when the victim's requests count as about to finish, which may have passed.
+
+    It is worth waiting for requests that should end sooner than their pause would. The wait is
+    never longer than the preemptor's max_wait.
+    """
+    mean_s = victim.model.history.mean_request_s
+    if mean_s is None or mean_s > _pause_s(victim, preemptor):
+        return -math.inf
+    ready_at_s = victim.ready_by_s(now_s)
+    usual_end_s = max(victim.arrival_at_s, ready_at_s) + OUTLIER_FACTOR * mean_s
+    limit_s = max(ready_at_s, preemptor.since_s) + preemptor.model.policy.max_wait_s
+    return min(usual_end_s, limit_s)
+
+
+def stranded_by_pins(
+    portions: Sequence[DevicePortion], pinned: EngineRecord | None
+) -> EngineRecord | None:
+    """Return a sleeper with paused requests for which the pins would leave no room to wake.
+
+    Pending pins count. `pinned` is the engine that is to be pinned, if it exists already.
+    """
+    for portion in portions:
+        room_bytes = portion.unpinned_bytes
+        if pinned and not any(
+            a.engine is pinned and a.trigger is Trigger.PIN for a in portion.activations
+        ):
+            room_bytes -= pinned.share_bytes
+        for engine in portion.engines:
+            is_pausing = engine.state is EngineState.SLEEPING and engine.in_flight
+            if (
+                (engine.paused or is_pausing)
+                and engine is not pinned
+                and engine.share_bytes > room_bytes
+            ):
+                return engine
+    return None
+
+
+def _switch_s(victim: EngineRecord, preemptor: PendingActivation) -> float:
+    """Estimate the device's time that one switch between these two takes from serving.
+
+    A start counts as a wake here, because it has to happen once whether anything is paused or not.
+    """
+    theirs = preemptor.model.history
+    sleep_s = victim.model.history.cost_s[EngineState.SLEEPING]
+    return sleep_s + theirs.cost_s[EngineState.WAKING] + theirs.resume_s
+
+
+def _slice_s(victim: EngineRecord, switch_s: float) -> float:
+    """Return how long the victim serves after its wake, so that switching takes a fifth at most."""
+    resume_s = victim.model.history.resume_s
+    # If its last pause was for short requests, its own slice has to make up for both switches.
+    cycle_s = (SLICE_FACTOR + 1) * (2 * switch_s + resume_s)
+    return max(resume_s + SLICE_FACTOR * switch_s, cycle_s - victim.last_pause_s)
+
+
+def _pause_s(victim: EngineRecord, preemptor: PendingActivation) -> float:
+    """Estimate how long the victim's requests would be paused, while those that wait are served."""
+    switch_s = _switch_s(victim, preemptor)
+    total_s = victim.model.history.cost_s[EngineState.WAKING]
+    for activation in dict.fromkeys([preemptor, *victim.portions[0].activations]):
+        if activation.model is not victim.model:
+            history = activation.model.history
+            serve_s = min(history.mean_request_s or 0.0, SLICE_FACTOR * switch_s)
+            total_s += activation.duration_s + serve_s + history.cost_s[EngineState.SLEEPING]
+    return total_s
