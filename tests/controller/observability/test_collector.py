@@ -48,10 +48,20 @@ def assert_all_documented(samples):
 
 @pytest.mark.slow
 async def test_a_scrape_tells_what_happened_and_has_all_that_the_dashboard_and_alerts_use(tmp_path):
-    models = {"a": instant(aliases=["x"]), ODD_NAME: instant(), "c": instant()}
-    models["bad"] = instant(args="--crash-in start")
+    models = {
+        "a": instant(aliases=["x"], args="--pausable"),
+        ODD_NAME: instant(max_wait=0),
+        "c": instant(),
+        "bad": instant(args="--crash-in start"),
+    }
     async with stack(tmp_path, models, budgets={"sleepers_per_gpu": 1}) as server:
-        for model in ("bad", "a", ODD_NAME, "x", "c"):
+        await server.ask("bad", stream=True)
+        paused = asyncio.create_task(server.ask("a", hold=str(tmp_path / "finish")))
+        await server.until("a", in_flight=1)
+        await server.ask(ODD_NAME, stream=True)
+        (tmp_path / "finish").touch()
+        await paused
+        for model in ("x", "c"):
             await server.ask(model, stream=True)
         held = asyncio.create_task(server.ask("c", hold=str(tmp_path / "go")))
         await server.until("c", in_flight=1)
@@ -75,7 +85,8 @@ async def test_a_scrape_tells_what_happened_and_has_all_that_the_dashboard_and_a
     assert paths == [3, 1]
     assert total(samples, "fma_queue_depth", model="a", node="node") == 1
     assert total(samples, "fma_queue_oldest_seconds", model="a") > 0
-    assert total(samples, "fma_queue_wait_seconds_bucket", node="node", le="+Inf") == 4
+    assert total(samples, "fma_queue_wait_seconds_bucket", node="node", le="+Inf") == 3
+    assert total(samples, "fma_pause_seconds_count", model="a", node="node") == 1
     assert total(samples, "fma_engines", model="c", state="draining") == 1
     assert total(samples, "fma_evictions_total", model=ODD_NAME, reason="sleepers_per_gpu") == 1
     assert total(samples, "fma_failures_total") == 1
