@@ -1,93 +1,106 @@
-"""`fma simulate`, which estimates waits, or the number of GPUs that a workload needs."""
+"""`fma simulate`, which estimates delays, or the number of GPUs that a workload needs."""
 
 import json
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
 
 import typer
+from rich.progress import Progress
 
-from fma_ray.cli import options
+from fma_ray.cli import local_weights, options
+from fma_ray.cli import simulate_options as own
+from fma_ray.cli.simulate_assumptions import assumptions_table
 from fma_ray.cli.simulate_report import print_report
 from fma_ray.cli.terminal import err, out, print_note, printable
 from fma_ray.config import Config, from_arguments
 from fma_ray.simulation import study, trace, workload
 from fma_ray.simulation.hardware import SimulatedHardware
+from fma_ray.simulation.simulator import ProgressCallback
 from fma_ray.simulation.summary import summarise
 from fma_ray.simulation.workload import SimulatedRequest
 from fma_ray.units import format_names, plural
 
 _MAX_SYNTHETIC_REQUESTS = 5_000_000
 _MAX_MODELS_NAMED = 5
-
-_TraceFile = Annotated[
-    Path | None,
-    typer.Option(
-        "--trace", metavar="CSV", help="A file of requests, with columns time, model and duration."
-    ),
-]
-_TargetWait = Annotated[
-    float | None, options.duration("Find the fewest GPUs that keep the p99 wait within this.")
-]
-_SwitchTime = Annotated[
-    float, options.duration("The time to put one model to sleep and wake another.")
-]
-_StartTime = Annotated[float, options.duration("The time to start an engine (a warm start).")]
-_TokensPerSecond = Annotated[
-    float,
-    typer.Option(min=0.001, max=1e9, help="One response's speed, for a trace with token counts."),
-]
-_Rate = Annotated[
-    float, typer.Option(min=1e-6, max=1e6, help="Without a trace: the requests per second.")
-]
-_Span = Annotated[float, options.duration("Without a trace: how long requests keep arriving.")]
-_Zipf = Annotated[
-    float,
-    typer.Option(
-        min=0,
-        max=10,
-        help="Without a trace: how much more popular the first models are. 0 is even.",
-    ),
-]
-_Seed = Annotated[int, typer.Option(help="Without a trace: the seed for the random requests.")]
+_DEFAULT = SimulatedHardware(gpus=1)
 
 
 def simulate(
     sources: options.ConfigOrModels,
-    trace_file: _TraceFile = None,
+    trace_file: own.TraceFile = None,
     gpus: options.Gpus = None,
-    target_wait: _TargetWait = None,
-    gpus_per_node: options.GpusPerNode = 8,
+    target_wait: own.TargetWait = None,
+    rate: own.Rate = 1,
+    span: own.Span = 3600,
+    zipf: own.Zipf = 1.1,
+    seed: own.Seed = 0,
+    gpus_per_node: options.GpusPerNode = _DEFAULT.gpus_per_node,
     gpu_memory: options.GpuMemory = None,
-    switch_time: _SwitchTime = 2,
-    start_time: _StartTime = 30,
-    tokens_per_second: _TokensPerSecond = 50,
-    rate: _Rate = 1,
-    span: _Span = 3600,
-    zipf: _Zipf = 1.1,
-    seed: _Seed = 0,
+    host_memory: own.HostMemory = None,
+    disk_space: own.DiskSpace = None,
+    model_size: own.ModelSize = None,
+    process_memory: own.ProcessMemory = None,
+    residue: own.Residue = None,
+    switch_time: own.SwitchTime = None,
+    switch_overhead: own.SwitchOverhead = _DEFAULT.switch_overhead_s,
+    link_speed: own.LinkSpeed = None,
+    pin_speed: own.PinSpeed = None,
+    disk_speed: own.DiskSpeed = None,
+    start_time: own.StartTime = _DEFAULT.start_s,
+    profile_fraction: own.ProfileFraction = _DEFAULT.profile_fraction,
+    concurrency: own.Concurrency = _DEFAULT.concurrency,
+    half_speed_at: own.HalfSpeedAt = _DEFAULT.half_speed_at,
+    tokens_per_second: own.TokensPerSecond = _DEFAULT.tokens_per_s,
+    pause: own.Pause = True,
+    prompt_tokens: own.PromptTokens = _DEFAULT.prompt_tokens,
+    prefill_speed: own.PrefillSpeed = _DEFAULT.prefill_tokens_per_s,
     as_json: options.Json = False,
 ) -> None:
     """Estimate how long requests would wait, or how many GPUs you need.
 
-    It runs a trace, or random requests, through the scheduler on simulated GPUs.
+    It runs a trace, or random requests, through the scheduler on simulated GPUs. Its assumptions
+    are printed with the answer, and by default describe vLLM with 8B models on H100s.
     """
     if gpus and target_wait is not None:
         raise typer.BadParameter("Give --gpus or --target-wait, but not both.")
-    config = from_arguments(sources).config
+    loaded = from_arguments(sources)
+    config = loaded.config
     if trace_file:
         requests = trace.read(trace_file, config.names(), tokens_per_second)
         _note_unlisted_models(config, requests)
     else:
         requests = _synthetic_requests(config, rate=rate, span_s=span, zipf=zipf, seed=seed)
+    measured_weights = {
+        name: size
+        for name, model in config.models.items()
+        if not model_size and (size := local_weights.weight_bytes(model, loaded.directory))
+    }
     hardware = SimulatedHardware(
         gpus=gpus or 1,
         gpus_per_node=gpus_per_node,
-        gpu_bytes=gpu_memory or SimulatedHardware.gpu_bytes,
+        gpu_bytes=gpu_memory or _DEFAULT.gpu_bytes,
+        host_bytes=host_memory or _DEFAULT.host_bytes,
+        disk_bytes=disk_space or _DEFAULT.disk_bytes,
+        measured_weights=measured_weights,
+        model_bytes=model_size or _DEFAULT.model_bytes,
+        process_bytes=process_memory or _DEFAULT.process_bytes,
+        residue_bytes=residue or _DEFAULT.residue_bytes,
         switch_s=switch_time,
+        switch_overhead_s=switch_overhead,
+        link_bytes_per_s=link_speed or _DEFAULT.link_bytes_per_s,
+        pin_bytes_per_s=pin_speed or _DEFAULT.pin_bytes_per_s,
+        disk_bytes_per_s=disk_speed or _DEFAULT.disk_bytes_per_s,
         start_s=start_time,
+        profile_fraction=profile_fraction,
+        concurrency=concurrency,
+        half_speed_at=half_speed_at,
+        can_pause=pause,
+        prompt_tokens=prompt_tokens,
+        tokens_per_s=tokens_per_second,
+        prefill_tokens_per_s=prefill_speed,
     )
-    _run_and_print(config, hardware, requests, target_wait_s=target_wait, as_json=as_json)
+    _run_and_print(config, hardware, requests, target_s=target_wait, as_json=as_json)
 
 
 def _synthetic_requests(
@@ -95,7 +108,7 @@ def _synthetic_requests(
 ) -> Sequence[SimulatedRequest]:
     if not config.models:
         raise typer.BadParameter("The config lists no models, so give --trace.")
-    if not rate * span_s <= _MAX_SYNTHETIC_REQUESTS:  # This form also refuses `--rate nan`.
+    if rate * span_s > _MAX_SYNTHETIC_REQUESTS:
         raise typer.BadParameter(
             f"--rate and --span should make at most {_MAX_SYNTHETIC_REQUESTS} requests."
         )
@@ -115,23 +128,42 @@ def _run_and_print(
     hardware: SimulatedHardware,
     requests: Sequence[SimulatedRequest],
     *,
-    target_wait_s: float | None,
+    target_s: float | None,
     as_json: bool,
 ) -> None:
     """Simulate `hardware`. Given a target, search for the fewest such GPUs that meet it."""
-    if target_wait_s is None:
-        gpus = hardware.gpus
-        result = study.simulate(config, hardware, requests)
-    else:
-        gpus, result = study.fewest_gpus(config, hardware, requests, target_wait_s, _print_attempt)
+    if not as_json:  # They come first, so that they also accompany a search that fails.
+        out.print(assumptions_table(hardware))
+        out.print()
+    with _progress_bar(len(requests)) as progress:
+        if target_s is None:
+            gpus, result = hardware.gpus, study.simulate(config, hardware, requests, progress)
+        else:
+            gpus, result = study.fewest_gpus(
+                config, hardware, requests, target_s, _print_attempt, progress
+            )
     summary = summarise(result, gpus)
     if as_json:
+        assumptions = {name: value for name, value in asdict(hardware).items() if name != "gpus"}
         # Unlike pydantic, `json` writes ASCII, which any locale can print.
-        print(json.dumps(summary.model_dump(), indent=2))
+        print(json.dumps(summary.model_dump() | {"assumptions": assumptions}, indent=2))
         return
-    if target_wait_s is not None:
-        out.print(f"The fewest GPUs for a p99 wait of {target_wait_s:g} s: {gpus}.\n", style="bold")
+    if target_s is not None:
+        out.print(f"The fewest GPUs for a p99 delay of {target_s:g} s: {gpus}.\n", style="bold")
     print_report(summary, result)
+
+
+@contextmanager
+def _progress_bar(requests: int) -> Iterator[ProgressCallback | None]:
+    """Show the progress of each simulation on standard error, if that is a terminal."""
+    if not err.is_interactive:
+        yield None
+        return
+    with Progress(console=err, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Simulating", total=requests)
+        yield lambda gpus, ended: bar.update(
+            task, description=f"Simulating {plural(gpus, 'GPU')}", completed=ended
+        )
 
 
 def _print_attempt(gpus: int, outcome: str) -> None:

@@ -1,4 +1,4 @@
-"""Draws a simulation as text: which model was awake on each GPU, and how long requests waited.
+"""Draws a simulation as text: which model was awake on each GPU, and the requests' delays.
 
 Time runs from left to right, and each character stands for one step of it.
 """
@@ -26,25 +26,25 @@ _MIN_STEPS = 20
 
 
 def draw_timeline(result: SimulationResult, *, gpus: int, width: int) -> Text:
-    """Return a row for each GPU, a row of waits and a legend, for a terminal of this width."""
+    """Return a row for each GPU, a row of delays and a legend, for a terminal of this width."""
     steps = max(_MIN_STEPS, min(width, _MAX_WIDTH) - _LABEL_WIDTH)
     step_s = max(result.end_s, 1e-3) / steps
     letters = _assign_letters(result)
     awake_ms = _awake_ms(result, step_s)
-    waits_s = _longest_waits_s(result, steps, step_s)
+    delays_s = _longest_delays_s(result, steps, step_s)
     title = f"The model awake on each GPU (one character is {format_seconds(step_s)}):"
     lines = [Text(), Text(title)]
     for index in range(min(gpus, _MAX_GPUS_SHOWN)):
         gpu = f"GPU {index}"
         cells = (_cell(awake_ms[gpu, step], letters) for step in range(steps))
         lines.append(Text.assemble(gpu.ljust(_LABEL_WIDTH), *cells))
-    lines.append(Text("Wait".ljust(_LABEL_WIDTH) + _bar_chart(waits_s)))
-    lines.append(_legend(letters, longest_wait_s=max(waits_s)))
+    lines.append(Text("Delay".ljust(_LABEL_WIDTH) + _bar_chart(delays_s)))
+    lines.append(_legend(letters, longest_delay_s=max(delays_s)))
     return Text("\n").join(lines)
 
 
 def _assign_letters(result: SimulationResult) -> dict[str, Text]:
-    busiest = Counter(served.model for served in result.served).most_common(len(_LETTERS))
+    busiest = Counter(result.served.column("model")).most_common(len(_LETTERS))
     return {
         model: Text(_LETTERS[rank], _COLOURS[rank % len(_COLOURS)])
         for rank, (model, _) in enumerate(busiest)
@@ -70,11 +70,11 @@ def _cell(awake_ms: Counter[str], letters: Mapping[str, Text]) -> Text:
     return letters.get(model, _OTHER_MODEL)
 
 
-def _longest_waits_s(result: SimulationResult, steps: int, step_s: float) -> list[float]:
+def _longest_delays_s(result: SimulationResult, steps: int, step_s: float) -> list[float]:
     longest_s = [0.0] * steps
-    for served in result.served:
-        step = min(steps - 1, int(served.at_s / step_s))
-        longest_s[step] = max(longest_s[step], served.wait_s)
+    for at_s, delay_s in zip(result.served.column("at_s"), result.delays_s(), strict=True):
+        step = min(steps - 1, int(at_s / step_s))
+        longest_s[step] = max(longest_s[step], delay_s)
     return longest_s
 
 
@@ -83,11 +83,11 @@ def _bar_chart(values: list[float]) -> str:
     return "".join(_BARS[math.ceil((len(_BARS) - 1) * value / highest)] for value in values)
 
 
-def _legend(letters: Mapping[str, Text], longest_wait_s: float) -> Text:
+def _legend(letters: Mapping[str, Text], longest_delay_s: float) -> Text:
     entries = [Text.assemble(letter, " ", printable(model)) for model, letter in letters.items()]
     entries += [
         Text.assemble(_OTHER_MODEL, " another model"),
         Text.assemble(_NO_MODEL, " no model"),
-        Text(f"{_BARS[-1]} a wait of {format_seconds(longest_wait_s)}"),
+        Text(f"{_BARS[-1]} a delay of {format_seconds(longest_delay_s)}"),
     ]
     return Text("   ").join(entries)

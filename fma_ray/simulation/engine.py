@@ -71,6 +71,10 @@ class SimulatedEngine:
         return len(self._batch)
 
     @property
+    def is_full(self) -> bool:
+        return self._batch.is_full
+
+    @property
     def pausable(self) -> int:
         return len(self._batch) - self._resuming if self._can_pause else 0
 
@@ -90,11 +94,9 @@ class SimulatedEngine:
         )
 
     def submit(self, request: SimulatedRequest, start: StartKind, *, has_ticket: bool) -> None:
-        is_full = self._batch.is_full
+        has_to_queue = self._is_paused or self.is_full
         self._batch.enqueue(request, start)
-        if is_full:
-            self._environment.result.found_full[request.model] += 1
-        elif not self._is_paused:
+        if not has_to_queue:
             self._run()
         if has_ticket:
             self._tickets += 1

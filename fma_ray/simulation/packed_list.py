@@ -42,6 +42,11 @@ class PackedList(Sequence[T]):
         for field, value in zip(self._fields, item, strict=True):
             field.append(value)
 
+    def column(self, name: str) -> Sequence[Any]:
+        """Return one field of every item. That is much faster than building the items."""
+        values: Sequence[Any] = self._fields[self._item_type._fields.index(name)]
+        return values
+
     def __len__(self) -> int:
         return len(self._fields[0])
 

@@ -1,8 +1,10 @@
 """The record of one simulation, from which its summary and its timeline are made."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from operator import add
 from typing import NamedTuple
 
 from fma_ray.protocol.engine import StartKind
@@ -42,8 +44,12 @@ class SimulationResult:
     served: PackedList[ServedRequest] = field(default_factory=partial(PackedList, ServedRequest))
     refusals: Counter[str] = field(default_factory=Counter)  # By error message.
     cut_off: int = 0  # Requests that outlasted a drain_timeout.
-    # By model, the requests that found their engine at its limit of concurrency.
+    # By model, the requests that found all the engines that replicas.max allows awake and full.
     found_full: Counter[str] = field(default_factory=Counter)
     event_counts: Counter[actions.EventKind] = field(default_factory=Counter)
     spans: PackedList[AwakeSpan] = field(default_factory=partial(PackedList, AwakeSpan))
     end_s: float = 0.0
+
+    def delays_s(self) -> Iterator[float]:
+        """Iterate over the delays of the served requests."""
+        return map(add, self.served.column("wait_s"), self.served.column("paused_s"))

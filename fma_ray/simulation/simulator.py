@@ -22,8 +22,8 @@ from fma_ray.simulation.workload import SimulatedRequest
 
 _PROGRESS_STEP = 256
 
-# It is called from time to time with the number of requests that have ended.
-ProgressCallback = Callable[[int], None]
+# It is called from time to time, with the number of GPUs and of the requests that have ended.
+ProgressCallback = Callable[[int, int], None]
 
 
 class Simulator:
@@ -111,10 +111,15 @@ class Simulator:
         if engine_ids := self._routes.get(request.model):
             replicas = map(self._launchers.engine, engine_ids)
             engine = least_loaded(replicas, lambda replica: replica.in_flight)
+            if engine.is_full and len(engine_ids) >= self._max_replicas(request.model):
+                self._environment.result.found_full[request.model] += 1
             engine.submit(request, StartKind.AWAKE, has_ticket=False)
         else:
             self._waiters[str(index)] = request
             self._send(events.ModelRequested(waiter=str(index), model=request.model))
+
+    def _max_replicas(self, model: str) -> int:
+        return self._config.models.get(model, UNLISTED_MODEL).replicas.max
 
     def _on_served(self, served: ServedRequest) -> None:
         self._environment.result.served.append(served)
@@ -123,7 +128,7 @@ class Simulator:
     def _count_end(self) -> None:
         self._ended += 1
         if self._progress and not self._ended % _PROGRESS_STEP:
-            self._progress(self._ended)
+            self._progress(self._hardware.gpus, self._ended)
 
     def _send(self, event: events.Event) -> None:
         """Give the scheduler an event, and carry out the actions that it returns."""

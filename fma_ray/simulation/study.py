@@ -1,18 +1,21 @@
-"""A study answers one of two questions: how long requests wait, or how few GPUs are enough."""
+"""A study answers one of two questions: what the delays are, or how few GPUs are enough."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from fma_ray.capacity import feasibility
 from fma_ray.config import Config, ConfigError
 from fma_ray.errors import FmaError
 from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.simulation.result import SimulationResult
-from fma_ray.simulation.simulator import Simulator
-from fma_ray.simulation.summary import summarise
+from fma_ray.simulation.simulator import ProgressCallback, Simulator
+from fma_ray.simulation.summary import delay_p99_s
 from fma_ray.simulation.workload import SimulatedRequest
+from fma_ray.units import format_names
 
 _PRELOAD_ADVICE = "A model that is not preloaded makes its first requests wait for a start."
+_MAX_MODELS_NAMED = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,16 +24,32 @@ class _Attempt:
 
     description: str  # It completes the sentence "With 4 GPUs, ...".
     models_fit: bool = True
+    overload: str | None = None  # As `describe_overload` returns it.
     passing_result: SimulationResult | None = None  # It is kept only if the target was met.
 
 
 def simulate(
-    config: Config, hardware: SimulatedHardware, requests: Sequence[SimulatedRequest]
+    config: Config,
+    hardware: SimulatedHardware,
+    requests: Sequence[SimulatedRequest],
+    progress: ProgressCallback | None = None,
 ) -> SimulationResult:
     """Run one simulation. Raise ConfigError if the config's models cannot fit the hardware."""
-    if problems := feasibility.on_launchers(config, {}, hardware.launchers(config)):
+    launchers = hardware.launchers(config)
+    if problems := feasibility.on_launchers(config, hardware.measured_weights, launchers):
         raise ConfigError("\n".join(problems))
-    return Simulator(config, hardware).run(requests)
+    return Simulator(config, hardware, progress=progress).run(requests)
+
+
+def describe_overload(result: SimulationResult) -> str | None:
+    """Say that replicas.max is the limit, if it held up enough requests to decide the p99."""
+    if result.found_full.total() <= 0.01 * len(result.served):
+        return None
+    names = format_names([name for name, _ in result.found_full.most_common()], _MAX_MODELS_NAMED)
+    return (
+        f"replicas.max is the limit: {result.found_full.total()} requests found every engine "
+        f"that it allows full. Raise it for {names}."
+    )
 
 
 def fewest_gpus(
@@ -39,15 +58,17 @@ def fewest_gpus(
     requests: Sequence[SimulatedRequest],
     target_s: float,
     report: Callable[[int, str], None],
+    progress: ProgressCallback | None = None,
 ) -> tuple[int, SimulationResult]:
-    """Return the fewest GPUs that keep the p99 wait within `target_s` and lose no request.
+    """Return the fewest GPUs that keep the p99 delay within `target_s` and lose no request.
 
     The search doubles the number and then bisects, so it assumes that more GPUs never do harm.
     `report` gets each number that is tried, and a description of its result.
     """
 
+    @cache
     def attempt_with(gpus: int) -> _Attempt:
-        attempt = _attempt(config, replace(hardware, gpus=gpus), requests, target_s)
+        attempt = _attempt(config, replace(hardware, gpus=gpus), requests, target_s, progress)
         report(gpus, attempt.description)
         return attempt
 
@@ -55,19 +76,15 @@ def fewest_gpus(
     max_gpus = _max_useful_gpus(config, hardware, len(unlisted))
     too_few = 0
     gpus = 1
-    attempt = attempt_with(gpus)
-    while attempt.passing_result is None:
-        if gpus >= max_gpus:
-            message = f"No number of GPUs will do. With {gpus}, {attempt.description}"
+    while not (best := attempt_with(gpus).passing_result):
+        # Overloaded runs are slow, and more GPUs may not help. So the most are tried at once.
+        may_be_hopeless = gpus == max_gpus or attempt_with(gpus).overload
+        if may_be_hopeless and not attempt_with(max_gpus).passing_result:
             all_preloaded = not unlisted and all(model.preload for model in config.models.values())
-            if attempt.models_fit and not all_preloaded:
-                message += f" {_PRELOAD_ADVICE}"
-            raise FmaError("no_device", message)
+            raise _no_number_will_do(max_gpus, attempt_with(max_gpus), all_preloaded=all_preloaded)
         too_few = gpus
         gpus = min(max_gpus, 2 * gpus)
-        attempt = attempt_with(gpus)
 
-    best = attempt.passing_result
     while gpus - too_few > 1:
         middle = (too_few + gpus) // 2
         if result := attempt_with(middle).passing_result:
@@ -83,17 +100,29 @@ def _attempt(
     hardware: SimulatedHardware,
     requests: Sequence[SimulatedRequest],
     target_s: float,
+    progress: ProgressCallback | None,
 ) -> _Attempt:
     try:
-        result = simulate(config, hardware, requests)
+        result = simulate(config, hardware, requests, progress)
     except ConfigError as error:
         return _Attempt(description=error.message.splitlines()[0], models_fit=False)
-    summary = summarise(result, hardware.gpus)
-    wait = f"the p99 wait is {summary.wait_p99_s:.1f} s"
-    if lost := summary.refused + summary.cut_off:
-        return _Attempt(description=f"{wait}, and {lost} requests are refused or cut off.")
-    meets_target = summary.wait_p99_s <= target_s
-    return _Attempt(description=f"{wait}.", passing_result=result if meets_target else None)
+    delay_s = delay_p99_s(result)
+    lost = result.refusals.total() + result.cut_off
+    losses = f", and {lost} requests are refused or cut off" if lost else ""
+    return _Attempt(
+        description=f"the p99 delay is {delay_s:.1f} s{losses}.",
+        overload=describe_overload(result),
+        passing_result=result if delay_s <= target_s and not lost else None,
+    )
+
+
+def _no_number_will_do(gpus: int, attempt: _Attempt, *, all_preloaded: bool) -> FmaError:
+    message = f"No number of GPUs will do. With {gpus}, {attempt.description}"
+    if attempt.overload:
+        message += f" {attempt.overload}"
+    elif attempt.models_fit and not all_preloaded:
+        message += f" {_PRELOAD_ADVICE}"
+    return FmaError("no_device", message)
 
 
 def _max_useful_gpus(config: Config, hardware: SimulatedHardware, unlisted_models: int) -> int:

@@ -6,8 +6,10 @@ The field names are those of `fma simulate --json`, and so are public.
 import math
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from itertools import repeat
+from operator import add
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -57,31 +59,40 @@ def percentile(ordered: Sequence[float], fraction: float) -> float:
     return ordered[max(0, math.ceil(fraction * len(ordered)) - 1)] if ordered else 0.0
 
 
+def delay_p99_s(result: SimulationResult) -> float:
+    """Return that field of the summary alone, which takes far less time than all of them."""
+    return percentile(_sorted(result.delays_s()), 0.99)
+
+
 def summarise(result: SimulationResult, gpus: int) -> SimulationSummary:
-    by_model = defaultdict[str, PackedList[ServedRequest]](lambda: PackedList(ServedRequest))
-    for request in result.served:
-        by_model[request.model].append(request)
+    served = result.served
+    rows_by_model = defaultdict[str, MutableSequence[int]](lambda: array("q"))
+    for row, model in enumerate(served.column("model")):
+        rows_by_model[model].append(row)
     starts = result.event_counts[actions.EventKind.START]
     return SimulationSummary(
-        **dict(_waits(result.served)),
+        **dict(_waits(served, range(len(served)))),
         gpus=gpus,
-        requests=len(result.served) + result.refusals.total(),
+        requests=len(served) + result.refusals.total(),
         refused=result.refusals.total(),
         cut_off=result.cut_off,
         switches=result.event_counts[actions.EventKind.WAKE] + starts,
         starts=starts,
         evictions=result.event_counts[actions.EventKind.EVICT],
-        models={name: _waits(by_model[name]) for name in sorted(by_model)},
+        models={name: _waits(served, rows_by_model[name]) for name in sorted(rows_by_model)},
     )
 
 
-def _waits(served: Sequence[ServedRequest]) -> WaitStats:
-    waits_s = _sorted(request.wait_s for request in served)
-    delays_s = _sorted(request.delay_s for request in served)
-    starts = Counter(request.start for request in served)
-    total = max(1, len(served))
+def _waits(served: PackedList[ServedRequest], rows: Sequence[int]) -> WaitStats:
+    def column(name: str) -> Iterator[Any]:
+        return map(served.column(name).__getitem__, rows)
+
+    waits_s = _sorted(column("wait_s"))
+    delays_s = _sorted(map(add, column("wait_s"), column("paused_s")))
+    starts = Counter(column("start"))
+    total = max(1, len(rows))
     return WaitStats(
-        served=len(served),
+        served=len(rows),
         wait_mean_s=round(sum(waits_s) / total, 3),
         wait_p50_s=percentile(waits_s, 0.5),
         wait_p90_s=percentile(waits_s, 0.9),
@@ -92,15 +103,16 @@ def _waits(served: Sequence[ServedRequest]) -> WaitStats:
         delay_p90_s=percentile(delays_s, 0.9),
         delay_p99_s=percentile(delays_s, 0.99),
         delay_max_s=percentile(delays_s, 1),
-        paused=sum(request.paused_s > 0 for request in served),
-        slowdown_p99=percentile(_sorted(request.slowdown for request in served), 0.99),
+        paused=sum(map(bool, column("paused_s"))),
+        slowdown_p99=percentile(_sorted(column("slowdown")), 0.99),
         hit_rates={kind.value: round(starts[kind] / total, 4) for kind in _SIMULATED_STARTS},
     )
 
 
 def _sorted(values: Iterable[float]) -> Sequence[float]:
     """Round values to a thousandth, and sort them by counting, which takes little memory."""
+    counts = Counter(round(1000 * value) for value in values)
     ordered = array("d")
-    for value, count in sorted(Counter(round(value, 3) for value in values).items()):
-        ordered.extend(repeat(value, count))
+    for thousandths in sorted(counts):
+        ordered.extend(repeat(thousandths / 1000, counts[thousandths]))
     return ordered
