@@ -46,7 +46,7 @@ FAMILY = {
     "light": Traffic(days=7, sessions_per_hour=35, zipf=1.5),
     "medium": Traffic(days=2, sessions_per_hour=120),
     "long answers": Traffic(days=2, sessions_per_hour=60, median_s=60),
-    "heavy": Traffic(days=1, sessions_per_hour=400, median_s=45),
+    "heavy": Traffic(days=1, sessions_per_hour=450, median_s=45),
 }
 
 
