@@ -160,12 +160,13 @@ def test_log_probabilities_equal_those_of_transformers_before_and_after_sleeps(
         assert engine_of(admin, model).tier == tier
         assert greedy_tokens() == (tokens, logprobs)
 
-    notes = [note for note in admin.status().notes if f"Model '{model}' has no image" in note]
-    if tier:
-        assert notes == []
-    else:
-        [note] = notes
-        assert "another worker class with --worker-cls" in note
+    for fallback in ("has no image", "cannot pause"):
+        notes = [note for note in admin.status().notes if f"Model '{model}' {fallback}" in note]
+        if tier:
+            assert notes == []
+        else:
+            [note] = notes
+            assert "another worker class with --worker-cls" in note
 
 
 @pytest.mark.parametrize(
@@ -212,6 +213,41 @@ def test_a_stream_by_alias_finishes_although_its_model_is_preempted(client):
     [item] = client.embeddings.create(model="embed", input="Hello").data
     assert len(item.embedding) == EMBEDDING_SIZE
     assert list(stream)[-1].choices[0].finish_reason == "length"
+
+
+def test_a_stream_is_paused_for_another_model_and_its_output_is_unchanged(client, admin):
+    def stream():
+        options = {"max_tokens": 200, "seed": 7, "stream": True, "extra_body": IGNORE_EOS}
+        chunks = client.completions.create(model="gpt2", prompt="Hello", **options)
+        return (chunk.choices[0].text for chunk in chunks)
+
+    def pauses():
+        return sum(event.kind == "pause" for event in admin.events("gpt2"))
+
+    admin.wake("smol")
+    admin.stop("gpt2")  # Its first sleep, which makes its weight image, is to hold the request.
+    pauses_before = pauses()
+    pieces = stream()
+    text = next(pieces)
+    client.completions.create(model="smol", prompt="Hello", max_tokens=1)
+    text += "".join(pieces)
+    assert pauses() > pauses_before
+    assert text == "".join(stream())
+
+
+def test_the_clients_of_a_paused_engine_that_is_killed_get_an_error(client, admin):
+    admin.wake("smol")
+    api_server, *_ = wake_and_list_processes(admin, "gpt2")
+    long = {"prompt": "Hello", "max_tokens": 1000, "stream": True, "extra_body": IGNORE_EOS}
+    with (
+        client.completions.create(model="gpt2", **long) as stream,
+        client.completions.create(model="smol", **long),
+    ):
+        wait_for(lambda: engine_of(admin, "gpt2").paused)
+        api_server.kill()
+        with pytest.raises(openai.APIError, match="The engine ended"):
+            list(stream)
+    wait_for(lambda: all(engine.pid != api_server.pid for engine in engines_of(admin, "gpt2")))
 
 
 class Iteration(NamedTuple):

@@ -47,6 +47,7 @@ PAUSE_SCRIPT = """
 import json, os, pkgutil
 from dataclasses import asdict
 from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.system_utils import get_mp_context
 from fma_ray.engines.vllm import patches, pause_rules, pauser
 
 for name in pauser.PRIVATE_NAMES:
@@ -54,6 +55,7 @@ for name in pauser.PRIVATE_NAMES:
 
 def rules(**args):
     config = EngineArgs(os.getcwd(), enforce_eager=True, **args).create_engine_config()
+    get_mp_context()  # vLLM chooses between fork and spawn here, as it starts its engine core.
     assert pause_rules.steps_to_prefill(config) > 0
     reason = pause_rules.why_engine_cannot_pause(config)
     allowed = asdict(pause_rules.RequestRules.for_engine(config))

@@ -32,7 +32,7 @@ GREEDY = {"temperature": 0}
 SEEDED = {"temperature": 1, "seed": 7}
 STREAM = {"stream": True}
 LONG = {"model": MODEL, "prompt": "Hello", "max_tokens": 2000, "ignore_eos": True}
-NUMBERS = {"type": "array", "items": {"enum": [1, 22, 333]}, "minItems": 60, "maxItems": 60}
+NUMBERS = {"type": "array", "items": {"enum": [1, 22, 333]}, "minItems": 200}
 
 
 @pytest.fixture(scope="module")
