@@ -8,7 +8,17 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import agreement, bridge, core_speed, crowd, overhead, sleepers, starts, waits
+from benchmarks import (
+    agreement,
+    bridge,
+    core_speed,
+    crowd,
+    overhead,
+    pause,
+    sleepers,
+    starts,
+    waits,
+)
 from benchmarks.chaos import suite as chaos
 from benchmarks.figure import COLUMNS, Figure, table
 from benchmarks.race import suite as race
@@ -32,6 +42,7 @@ SUITES: dict[str, Callable[[Path], AsyncIterator[Figure | str]]] = {
     "race": race.measure,
     "starts": starts.measure,
     "sleepers": sleepers.measure,
+    "pause": pause.measure,
     "overhead": overhead.measure,
     "crowd": crowd.measure,
     "waits": waits.measure,
