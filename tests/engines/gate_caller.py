@@ -3,7 +3,9 @@
 import asyncio
 import json
 from dataclasses import asdict
+from functools import partial
 
+from fma_ray import asgi
 from fma_ray.engines.gate import (
     GATE_COUNTS_PATH,
     GATE_DRAIN_PATH,
@@ -12,9 +14,15 @@ from fma_ray.engines.gate import (
     Gate,
     GateCounts,
     GateSecrets,
+    current_request,
 )
 from fma_ray.protocol.engine import AfterDrain, Drain
-from fma_ray.protocol.engine_http import REQUEST_HEADER, SECRET_HEADER, TICKET_HEADER
+from fma_ray.protocol.engine_http import (
+    INFERENCE_PATHS,
+    REQUEST_HEADER,
+    SECRET_HEADER,
+    TICKET_HEADER,
+)
 from fma_ray.tasks import until
 
 NEVER_S = 600  # A deadline that no test reaches.
@@ -112,3 +120,43 @@ class GateCaller:
         while not condition(counts):
             counts = await self.poll(counts.version)
         return counts
+
+
+class ManualEngine:
+    """An engine whose requests do nothing until the test sends or reports for them."""
+
+    def __init__(self):
+        self.pauser_calls = []
+        self.arrivals = asyncio.Queue()
+
+    async def pause(self):
+        self.pauser_calls.append("pause")
+
+    async def resume(self):
+        self.pauser_calls.append("resume")
+
+    async def __call__(self, scope, receive, send):
+        if scope["path"] not in INFERENCE_PATHS:
+            return await asgi.send_json(send, {})
+        await asgi.read_body(receive)
+        self.arrivals.put_nowait((current_request(), send))
+        return await receive()
+
+
+class ManualGate(GateCaller):
+    """A gate in front of a `ManualEngine`."""
+
+    def __init__(self):
+        self.engine = ManualEngine()
+        super().__init__(self.engine, self.engine)
+
+    async def begin(self, path="/v1/completions", *, stream=True, pausable=True, **options):
+        """Return a running call, with the engine's `progress` and `write` for it."""
+        call = self.infer(path, **options)
+        call.progress, send = await self.engine.arrivals.get()
+        call.write = partial(asgi.send_chunk, send)
+        if pausable:
+            call.progress.allow_pause()
+        if stream:
+            await asgi.send_head(send, 200, [(b"content-type", asgi.EVENT_STREAM)])
+        return call

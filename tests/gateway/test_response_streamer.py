@@ -7,11 +7,12 @@ from aiohttp import ClientSession, web
 from aiohttp.test_utils import RawTestServer
 
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
+from fma_ray.protocol.engine_http import PAUSE_COMMENT
 
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 
 
-async def streamed(events, path="/v1/completions"):
+async def streamed(events, path="/v1/completions", first=TOKEN):
     """Stream events that arrive one by one. Return the streamer and the messages that it sent."""
     sent = []
     responses = []
@@ -21,7 +22,7 @@ async def streamed(events, path="/v1/completions"):
         response = web.StreamResponse(headers=headers)
         responses.append(response)
         await response.prepare(request)
-        await response.write(TOKEN)
+        await response.write(first)
         await asyncio.Event().wait()
 
     async def send(message):
@@ -59,6 +60,14 @@ async def test_a_client_that_leaves_at_done_has_been_served():
         with pytest.raises(asyncio.CancelledError):
             await streamer.send_response(await session.get(server.make_url("/")))
     assert streamer.outcome == "ok"
+
+
+async def test_a_pauses_comment_reaches_the_client_but_is_not_its_first_token():
+    streamer, sent = await streamed([], first=PAUSE_COMMENT)
+    assert sent[1]["body"] == PAUSE_COMMENT
+    assert (streamer.has_begun, streamer.first_byte_s) == (True, None)
+    streamer, _ = await streamed([TOKEN], first=PAUSE_COMMENT)
+    assert streamer.first_byte_s > 0
 
 
 async def test_the_engines_own_cors_headers_are_dropped():

@@ -12,7 +12,6 @@ GATE_CLOSE_PATH = "/fma/gate/close"
 GATE_DRAIN_PATH = "/fma/gate/drain"
 GATE_RESUME_PATH = "/fma/gate/resume"  # It resumes the paused requests, and the gate stays closed.
 GATE_COUNTS_PATH = "/fma/gate/counts"  # This is a long poll.
-GATE_LOAD_PATH = "/fma/gate/load"
 
 
 @dataclass(frozen=True, repr=False)

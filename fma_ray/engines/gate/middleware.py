@@ -131,17 +131,12 @@ class Gate:
             await self._requests.resume()
         elif path == control.GATE_COUNTS_PATH:
             await self._wait_for_change(**fields)
-        elif path == control.GATE_LOAD_PATH:
-            await self._wait_for_change(**fields)
-            counts = self._counts()
-            old = {name: counts[name] for name in ("in_flight", "tickets", "unticketed")}
-            return await asgi.send_json(send, old | {"changes": counts["version"]})
         elif path == control.GATE_DRAIN_PATH:
             cut_off = await self._drain(**fields)
             return await asgi.send_json(send, {"cut_off": cut_off, "counts": self._counts()})
         return await asgi.send_json(send, self._counts())
 
-    async def _open(self, hang_timeout_s: float = 120) -> None:
+    async def _open(self, hang_timeout_s: float) -> None:
         """Resume the paused requests, and then admit new ones, which thus queue behind them."""
         self._watcher.hang_timeout_s = hang_timeout_s
         await self._requests.resume()
@@ -155,9 +150,7 @@ class Gate:
         self._requests.notify()
         self._watcher.start()
 
-    async def _drain(
-        self, tickets: int, grace_s: float, timeout_s: float, then: str = AfterDrain.CUT_OFF
-    ) -> int:
+    async def _drain(self, tickets: int, grace_s: float, timeout_s: float, then: str) -> int:
         """Carry out the `Drain` that has these fields, and return how many requests it cut off."""
         requests = self._requests
         self._close(tickets)
