@@ -5,6 +5,7 @@ that needs more than that first brings the model to the state that it needs.
 """
 
 import asyncio
+import json
 
 import httpx
 import openai
@@ -161,6 +162,33 @@ async def test_a_short_request_overtakes_a_long_one_and_a_disconnect_stops_the_l
     await s.until("gpt2", in_flight=0)
     # A sleep waits for every generating thread, so it would time out if one had kept running.
     assert await asyncio.wait_for(s.controller.admin.sleep("gpt2"), 15) == "asleep"
+
+
+async def test_another_model_answers_in_the_middle_of_a_long_stream(s, client, complete):
+    await s.controller.admin.wake("embed")
+    unbroken = await complete(seed=7, max_tokens=40, extra_body={"ignore_eos": True})
+    request = {"model": "gpt2", "prompt": PROMPT, "max_tokens": 40, "seed": 7, "stream": True}
+    # All of its choices would take minutes, and the first is the one that is compared.
+    endless = request | {"prompt": [PROMPT] * 16, "n": 16, "ignore_eos": True}
+    [route] = (await s.controller.routing.routes(None)).routes["gpt2"]
+    async with (
+        httpx.AsyncClient(headers={SECRET_HEADER: route.secret}, timeout=None) as http,
+        http.stream("POST", f"{route.url}/v1/completions", json=endless) as response,
+    ):
+        await s.until("gpt2", in_flight=1)
+        assert (await client.embeddings.create(model="embed", input="Hello")).data
+        text = ""
+        was_paused = False
+        async for line in response.aiter_lines():
+            was_paused |= line == ": paused"
+            if line.startswith("data: "):
+                [choice] = json.loads(line.removeprefix("data: "))["choices"]
+                if choice["index"] == 0:
+                    text += choice["text"]
+                elif was_paused:
+                    break
+        assert (was_paused, text) == (True, unbroken)
+    await s.until("gpt2", in_flight=0)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 async def s(tmp_path_factory):
     models = {"paused": instant(args="--pausable"), "other": instant()}
     async with stack(tmp_path_factory.mktemp("paused"), models) as running:
+        await running.ask("other")  # A time slice is far shorter before a wake than before a start.
         yield running
 
 
