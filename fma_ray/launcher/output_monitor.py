@@ -16,7 +16,7 @@ from fma_ray.launcher.engine_table import EngineTable
 from fma_ray.launcher.locks import OperationLocks
 from fma_ray.protocol.engine import EngineState
 
-_INTERVAL_S = 1.0
+INTERVAL_S = 1.0
 # A sleep has to wait for a check, and a check may end up behind requests that have just arrived.
 _TIMEOUT_S = 5.0
 
@@ -24,7 +24,7 @@ _TIMEOUT_S = 5.0
 async def check_outputs_periodically(engines: EngineTable, locks: OperationLocks) -> None:
     """Run for ever, and end any engine whose output turns out to have been changed by a sleep."""
     while True:
-        await asyncio.sleep(_INTERVAL_S)
+        await asyncio.sleep(INTERVAL_S)
         for engine in filter(_can_check, engines.all()):
             # A check that fails in these ways shows nothing, and is tried again in the next round.
             with suppress(TimeoutError, aiohttp.ClientError, FmaError):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.vllm.driver import CACHE_SIZE_TEXT, DISTURBED_TEXT, VllmDriver
+from fma_ray.engines.vllm.flags import CACHE_SIZE_FLAG
 from testkit.doubles.instant import InstantEngine
 from testkit.doubles.nvml.pynvml import TOTAL
 
@@ -14,6 +15,7 @@ CONTEXT = 2**30
 
 
 def wait_while_exists(name):
+    print(f"It is at the step {name}.")
     while Path(os.environ["GPU_LEDGER"], name).exists():
         time.sleep(0.005)
 
@@ -40,7 +42,8 @@ class LedgerEngine(InstantEngine):
         self.hold(0)
         wait_while_exists("before-profiling")
         freed_bytes = self.let_neighbour_change()
-        print(f"{CACHE_SIZE_TEXT}4.01 GiB")
+        if CACHE_SIZE_FLAG not in spec.args:
+            print(f"{CACHE_SIZE_TEXT}4.01 GiB")
         wait_while_exists("after-profiling")
         self.hold(spec.memory_fraction + freed_bytes / TOTAL)
 

@@ -1,17 +1,23 @@
-"""These fixtures run the launcher's GPU code against a double of NVML, with two GPUs of 24 GiB.
+"""These fixtures run a launcher by itself, and against a double of NVML with two GPUs of 24 GiB.
 
 tests/gpu has the tests that need a real GPU.
 """
 
 import os
 
+import httpx
 import pytest
 
 from fma_ray import devices
+from fma_ray.config import Config
 from fma_ray.engines import driver_registry
+from fma_ray.launcher.launcher import Launcher
+from fma_ray.protocol.engine_http import SECRET_HEADER
+from fma_ray.protocol.revision import Revision
 from testkit.doubles import ledger
 from testkit.doubles.nvml import pynvml
-from testkit.stack import instant, stack
+from testkit.processes import environment
+from testkit.stack import eventually, instant, stack
 
 GIB = 2**30
 
@@ -43,20 +49,87 @@ class FakeNvml:
         """Make the next engine fail as vLLM does when a neighbour disturbs its measurement."""
         (self._directory / "disturb").touch()
 
+    def hold_starts(self, step):
+        """Keep starts from going on, `before-profiling` or `after-profiling`."""
+        (self._directory / step).touch()
+
+    def release_starts(self, step):
+        (self._directory / step).unlink()
+
+
+class LoneLauncher:
+    """A launcher with one device and no controller. Each engine has its model's name as its id."""
+
+    def __init__(self, directory, models, device):
+        budgets = {"sleeper_gpu_memory": "10%"}
+        self._config = Config.model_validate({"models": models, "budgets": budgets})
+        self._device = device
+        self.api = Launcher(
+            self._config, [device], address="127.0.0.1", env=environment(), log_directory=directory
+        )
+        self.clients = []
+
+    async def start(self, model):
+        """Start the model's engine, and return an HTTP client that calls it as a gateway would."""
+        revision = Revision(name=model, config=self._config.models[model])
+        await self.api.fetch(revision, None)
+        route, _, _ = await self.api.start(
+            model, revision, [self._device.id], revision.config.share
+        )
+        headers = {SECRET_HEADER: route.secret}
+        client = httpx.AsyncClient(base_url=route.url, headers=headers, timeout=60, verify=False)
+        self.clients.append(client)
+        return client
+
+    async def until_stats(self, model, **expected):
+        """Wait until the stats of the model's engine have the `expected` fields. Return them."""
+
+        async def matching():
+            _, every = await self.api.stats(0)
+            stats = next((each for each in every if each.engine == model), None)
+            return stats if stats and expected.items() <= vars(stats).items() else None
+
+        return await eventually(matching)
+
+    async def until_logged(self, model, text):
+        async def is_logged():
+            return any(text in chunk.text for chunk in await self.api.logs(model, {}))
+
+        await eventually(is_logged)
+
+    def states(self):
+        return {each.model: each.state for each in self.api.engine_summaries()}
+
+
+@pytest.fixture
+async def lone_launcher(tmp_path):
+    """Return a function that makes a LoneLauncher, by default with a CPU slot."""
+    made = []
+
+    def make(models, device=None):
+        made.append(LoneLauncher(tmp_path, models, device or devices.cpu_slots(1, "test")[0]))
+        return made[-1]
+
+    yield make
+    for launcher in made:
+        await launcher.api.close()
+        for client in launcher.clients:
+            await client.aclose()
+
 
 @pytest.fixture
 def nvml(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "pynvml", pynvml)
     monkeypatch.setattr(devices, "_initialised", False)
     monkeypatch.setenv("GPU_LEDGER", str(tmp_path))
+    driver = ledger.LedgerDriver(ledger.PATH, ledger.PATH)
+    monkeypatch.setitem(driver_registry.BUILT_IN, ledger.PATH, driver)
     return FakeNvml(tmp_path)
 
 
 @pytest.fixture
-def gpu_stack(nvml, tmp_path, monkeypatch):
+def gpu_stack(nvml, tmp_path):
     """Return a function that opens a stack whose engines hold memory on the double's GPUs."""
-    driver = ledger.LedgerDriver(ledger.PATH, ledger.PATH)
-    monkeypatch.setitem(driver_registry.BUILT_IN, ledger.PATH, driver)
 
     def open_stack(names="ab", *, gpus=("0",), portion=1.0, budgets=None, **model_fields):
         models = dict.fromkeys(names, instant(engine=ledger.PATH, **model_fields))

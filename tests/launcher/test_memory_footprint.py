@@ -37,3 +37,11 @@ def test_an_estimate_of_the_residue_never_falls_and_still_says_what_a_wake_needs
     footprint = footprint.after_sleep(free(13), free(22), pids=[7])
     assert footprint.residue_bytes == 2 * GIB
     assert footprint.wake_bytes == 9 * GIB
+
+
+def test_an_estimate_leaves_out_a_listed_neighbour_that_slept_during_the_start():
+    before = GpuMemoryUsage(free_bytes=14 * GIB, bytes_by_pid={1: 10 * GIB})
+    # The engine has two processes, and NVML lists neither under an id that the launcher knows.
+    after = GpuMemoryUsage(free_bytes=15 * GIB, bytes_by_pid={1: GIB, 2: 7 * GIB, 3: GIB})
+    footprint = Footprint.after_start(before, after, pids=[7, 8])
+    assert (footprint.awake_bytes, footprint.is_estimate) == (8 * GIB, True)
