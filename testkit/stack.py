@@ -45,6 +45,7 @@ class Stack:
     launcher: Launcher
     controller: Controller
     http: httpx.AsyncClient
+    attached: asyncio.Task  # The controller's call of `attach`.
 
     async def ask(self, model, **fields):
         """Send a completion request through the gateway, and return the response."""
@@ -78,6 +79,13 @@ class Stack:
 
         await eventually(is_ready)
 
+    async def restart_controller(self):
+        """Replace the controller by one that knows only the config and what the launcher says."""
+        await self.controller.detach()
+        self.attached.cancel()
+        await asyncio.wait([self.attached])
+        self.controller, self.attached = _start_controller(self.config, self.launcher)
+
     async def reasons(self, model, kind):
         """Return the reasons of the model's events of one kind, oldest first."""
         return [e.reason for e in await self.controller.admin.events(0, model) if e.kind == kind]
@@ -89,6 +97,22 @@ class Stack:
 
     async def log(self, model):
         return (await self.http.get("/fma/v1/logs", params={"model": model})).json()["text"]
+
+
+class _Forwarder:
+    """Passes each call to the object that `find` returns, as a restartable actor's handle does."""
+
+    def __init__(self, find):
+        self._find = find
+
+    def __getattr__(self, name):
+        return getattr(self._find(), name)
+
+
+def _start_controller(config, launcher, store=None):
+    controller = Controller(config, store=store)
+    controller.launchers.expect({"launcher"})
+    return controller, asyncio.create_task(controller.attach("launcher", "node", launcher))
 
 
 @asynccontextmanager
@@ -107,35 +131,33 @@ async def stack(directory, models, *, held=None, env=None, keys=None, store=None
         log_directory=directory,
         directory=directory,
     )
-    controller = Controller(config, store=store)
-    controller.launchers.expect({"launcher"})
-    attached = asyncio.create_task(controller.attach("launcher", "node", launcher))
+    controller, attached = _start_controller(config, launcher, store)
+    listener = ports.listen("127.0.0.1")
+    url = ports.http_url(*listener.getsockname())
+    limits = httpx.Limits(max_connections=None)
+    running = Stack(
+        directory=directory,
+        config=config,
+        launcher=launcher,
+        controller=controller,
+        http=httpx.AsyncClient(base_url=url, timeout=120, limits=limits, verify=False),
+        attached=attached,
+    )
     gateway = Gateway(
-        controller.routing,
-        controller.admin,
+        _Forwarder(lambda: running.controller.routing),
+        _Forwarder(lambda: running.controller.admin),
         config.names(),
         Access.from_env(keys or {}, local_token=TOKEN),
     )
-    listener = ports.listen("127.0.0.1")
-    url = ports.http_url(*listener.getsockname())
     settings = uvicorn.Config(gateway, log_level="warning", timeout_graceful_shutdown=0)
     server = uvicorn.Server(settings)
     serving = asyncio.create_task(server.serve([listener]))
-    limits = httpx.Limits(max_connections=None)
     try:
-        async with httpx.AsyncClient(
-            base_url=url, timeout=120, limits=limits, verify=False
-        ) as http:
-            await http.get("/health")
-            yield Stack(
-                directory=directory,
-                config=config,
-                launcher=launcher,
-                controller=controller,
-                http=http,
-            )
+        async with running.http:
+            await running.http.get("/health")
+            yield running
     finally:
         server.should_exit = True
-        await controller.close()
-        attached.cancel()
-        await asyncio.wait([serving, attached])
+        await running.controller.close()
+        running.attached.cancel()
+        await asyncio.wait([serving, running.attached])

@@ -4,6 +4,9 @@ import asyncio
 import json
 from contextlib import asynccontextmanager
 
+import httpx
+
+from fma_ray.protocol.engine_http import SECRET_HEADER
 from testkit.stack import eventually
 
 
@@ -41,6 +44,12 @@ class BackgroundStream:
                 self.events.append(json.loads(line.removeprefix("data: ")))
             elif line.startswith(":"):
                 self.comments += 1
+
+
+def engine_client(route):
+    """Return an HTTP client that calls an engine directly, as a gateway does."""
+    headers = {SECRET_HEADER: route.secret}
+    return httpx.AsyncClient(base_url=route.url, headers=headers, timeout=60, verify=False)
 
 
 @asynccontextmanager

@@ -5,19 +5,18 @@ tests/gpu has the tests that need a real GPU.
 
 import os
 
-import httpx
 import pytest
 
 from fma_ray import devices
 from fma_ray.config import Config
 from fma_ray.engines import driver_registry
 from fma_ray.launcher.launcher import Launcher
-from fma_ray.protocol.engine_http import SECRET_HEADER
 from fma_ray.protocol.revision import Revision
 from testkit.doubles import ledger
 from testkit.doubles.nvml import pynvml
 from testkit.processes import environment
 from testkit.stack import eventually, instant, stack
+from testkit.streams import engine_client
 
 GIB = 2**30
 
@@ -76,10 +75,8 @@ class LoneLauncher:
         route, _, _ = await self.api.start(
             model, revision, [self._device.id], revision.config.share
         )
-        headers = {SECRET_HEADER: route.secret}
-        client = httpx.AsyncClient(base_url=route.url, headers=headers, timeout=60, verify=False)
-        self.clients.append(client)
-        return client
+        self.clients.append(engine_client(route))
+        return self.clients[-1]
 
     async def until_stats(self, model, **expected):
         """Wait until the stats of the model's engine have the `expected` fields. Return them."""
