@@ -6,6 +6,7 @@ Engines are real processes, and requests reach the gateway over loopback.
 import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -109,6 +110,39 @@ class _Forwarder:
         return getattr(self._find(), name)
 
 
+async def _cancel_when_client_leaves(app, scope, receive, send):
+    """Run an ASGI application as Ray Serve does, which cancels a request whose client has left."""
+    request = asyncio.current_task()
+    watchers = []
+    has_left = False
+
+    async def watch():
+        nonlocal has_left
+        await receive()
+        has_left = request.cancel()
+
+    async def receive_then_watch():
+        message = await receive()
+        if message["type"] == "http.request" and not message.get("more_body"):
+            watchers.append(asyncio.create_task(watch()))
+        return message
+
+    async def send_and_stop_watching(message):
+        # uvicorn also reports a disconnect once the response is complete.
+        if message["type"] == "http.response.body" and not message.get("more_body") and watchers:
+            watchers.pop().cancel()
+        await send(message)
+
+    try:
+        await app(scope, receive_then_watch, send_and_stop_watching)
+    except asyncio.CancelledError:
+        if not has_left:
+            raise
+    finally:
+        for watcher in watchers:
+            watcher.cancel()
+
+
 def _start_controller(config, launcher, store=None):
     controller = Controller(config, store=store)
     controller.launchers.expect({"launcher"})
@@ -149,7 +183,12 @@ async def stack(directory, models, *, held=None, env=None, keys=None, store=None
         config.names(),
         Access.from_env(keys or {}, local_token=TOKEN),
     )
-    settings = uvicorn.Config(gateway, log_level="warning", timeout_graceful_shutdown=0)
+    settings = uvicorn.Config(
+        partial(_cancel_when_client_leaves, gateway),
+        interface="asgi3",
+        log_level="warning",
+        timeout_graceful_shutdown=0,
+    )
     server = uvicorn.Server(settings)
     serving = asyncio.create_task(server.serve([listener]))
     try:

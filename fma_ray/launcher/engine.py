@@ -37,7 +37,7 @@ from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.routing import Route
 from fma_ray.units import format_seconds
 
-_DRAIN_MARGIN_S = 5.0  # A gate gets this long to answer after a drain's own deadline.
+_CUT_OFF_S = 5.0  # A gate gets this long to cut off requests, after a drain's own deadline.
 _EXIT_WAIT_S = 5.0  # An engine that drops a connection gets this long to exit and so show why.
 
 
@@ -149,8 +149,9 @@ class EngineHandle:
 
     async def drain(self, drain: Drain) -> bool:
         """Close the gate, do as `drain` says, and return whether no request is left running."""
-        # A pause waits for the model's current step, which may be a long prefill.
-        margin_s = self._switch_timeout_s if drain.then is AfterDrain.PAUSE else _DRAIN_MARGIN_S
+        # A busy engine may be slow to answer, and a pause waits for a step that may be a long
+        # prefill. Only where its requests are to end anyway is such an engine given up quickly.
+        margin_s = _CUT_OFF_S if drain.then is AfterDrain.CUT_OFF else self._switch_timeout_s
         async with self._transition(_Transition.DRAIN, drain.grace_s + drain.timeout_s + margin_s):
             if cut_off := await self.client.drain(drain):
                 self.log.note(f"Requests that were cut off for a sleep or a stop: {cut_off}.")

@@ -72,9 +72,8 @@ class EngineStarter:
         log = self._logs.create(plan.revision, plan.engine_id)
         engine = self._add_engine(plan, log)
         delays_s = list(_RETRY_DELAYS_S)
-        # A start that fails keeps these locks until its processes are gone.
-        async with self._locks.hold_starts(plan.devices), AsyncExitStack() as devices_held:
-            try:
+        try:
+            async with self._locks.hold_starts(plan.devices), AsyncExitStack() as devices_held:
                 await devices_held.enter_async_context(self._locks.hold_devices(plan.devices))
                 async with self._fetcher.verifying_files(plan.revision, plan.fetched):
                     while True:
@@ -89,10 +88,10 @@ class EngineStarter:
                         # The next attempt is added before the wait, so that a stop can abort it.
                         engine = self._add_engine(plan, log)
                         await asyncio.sleep(delays_s.pop(0))
-            except BaseException:
-                sizer.record_failure(engine.id)
-                await self._engines.end(engine)
-                raise
+        except BaseException:
+            sizer.record_failure(engine.id)
+            await self._engines.end(engine)
+            raise
         sizer.record_start(
             engine.id, log.text(log_offset), neighbours_changed=engine.memory.neighbours_changed
         )

@@ -17,6 +17,8 @@ from fma_ray.protocol.shares import Device
 
 MemoryByGpu = dict[Device, GpuMemoryUsage]
 
+_REREAD_INTERVAL_S = 0.05
+
 
 async def measure_gpus(devices: Iterable[Device]) -> MemoryByGpu:
     """Read the memory of those of `devices` that are GPUs. For CPU slots the result is empty."""
@@ -103,7 +105,10 @@ class MemoryTracker:
 
     async def measure_after_profiling(self, process: ProcessTree) -> None:
         """Measure what other processes have taken or freed. Later changes do the start no harm."""
-        now = await measure_gpus(self._before_start)
+        # NVML gives the free memory and the processes in two calls, and the engine may allocate its
+        # KV cache between them. So only a reading that the next one confirms is used.
+        while (now := await measure_gpus(self._before_start)) != await measure_gpus(now):
+            await asyncio.sleep(_REREAD_INTERVAL_S)
         self._record_neighbours(await self._footprints_so_far(process, now))
 
     async def measure_after_start(self, process: ProcessTree, info: EngineInfo) -> None:
