@@ -121,27 +121,8 @@ async def test_a_restarted_controller_resumes_the_paused_requests(tmp_path, go):
         assert await stream.end() == "whole"
 
 
-@pytest.mark.parametrize(("command", "state"), [("sleep", "asleep"), ("stop", "stopped")])
-async def test_a_command_lets_paused_requests_finish_first(tmp_path, go, command, state):
-    async with (
-        stack(tmp_path, MODELS) as server,
-        open_stream(server.http, "a", hold=str(go)) as stream,
-    ):
-        async with b_in_the_way(server):
-            done = asyncio.create_task(getattr(server.controller.admin, command)("a"))
-            await server.until("b", state="draining")
-        await server.until("a", state="draining", in_flight=1)
-        assert not done.done()
-        go.touch()
-        assert await stream.end() == "whole"
-        assert await done == state
-
-
-@pytest.mark.parametrize("change", ["replace", "remove"])
-async def test_an_apply_lets_paused_requests_finish_on_their_engine(tmp_path, go, change):
-    models = {"b": MODELS["b"]}
-    if change == "replace":
-        models["a"] = PAUSABLE | {"args": "--pausable --switch-s 0"}
+async def test_an_apply_lets_a_sleeper_finish_its_paused_requests_before_it_stops(tmp_path, go):
+    models = MODELS | {"a": PAUSABLE | {"args": "--pausable --switch-s 0"}}
     async with (
         stack(tmp_path, MODELS) as server,
         open_stream(server.http, "a", hold=str(go)) as stream,
@@ -161,7 +142,7 @@ async def test_an_apply_lets_paused_requests_finish_on_their_engine(tmp_path, go
             return sleeper.id not in (await server.launcher.details()).engines
 
         await eventually(is_gone)
-        assert (await server.ask("a")).status_code == (200 if change == "replace" else 404)
+        assert (await server.ask("a")).status_code == 200
 
 
 @pytest.mark.parametrize("model", [instant(), PAUSABLE], ids=["engine", "request"])

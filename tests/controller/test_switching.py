@@ -56,7 +56,10 @@ async def test_a_preemptor_waits_for_the_stream_in_flight_and_later_requests_que
 
         await eventually(both_wait)
         reasons = [model.why_waiting for model in (await server.controller.admin.status()).models]
-        assert reasons == ["b is ahead of it in the queue", "a is finishing 1 request"]
+        assert reasons == [
+            "b is ahead of it in the queue",
+            "a is finishing 1 request, which its engine cannot pause",
+        ]
         (tmp_path / "go").touch()
         assert (await stream).text.endswith("data: [DONE]\n\n")
         assert (await preemptor).json()["model"] == "b"

@@ -106,7 +106,10 @@ async def test_a_stream_that_has_begun_ends_with_an_error_even_during_a_drain(s,
         await s.until("a", state="draining")
         inject(pid, target, fault)
         *_, last_line = [line async for line in lines if line]
-    assert event_data(last_line)["error"]["code"] == "engine_failed"
+    codes = {"engine_failed"}
+    if (target, fault) == ("child", signal.SIGSTOP):
+        codes.add("request_stalled")  # The gate still runs, and may act before the health check.
+    assert event_data(last_line)["error"]["code"] in codes
     assert (await preemptor).status_code == 200
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import httpx
 import pytest
 
 from fma_ray.engines import driver_registry
@@ -34,7 +35,13 @@ async def test_a_sleep_pauses_requests_and_a_wake_resumes_them(lone_launcher, go
     async with open_stream(http, "a", hold=str(go)) as stays:
         async with open_stream(http, "a", hold="/never"):
             running = await launcher.until_stats("a", in_flight=2, pausable=2)
-            slept = await launcher.api.sleep("a", PAUSE, Tier.HOST)
+            # A controller that is restarted during the sleep learns only how that has ended.
+            slept, inventory = await asyncio.gather(
+                launcher.api.sleep("a", PAUSE, Tier.HOST), launcher.api.inventory()
+            )
+            assert [(found.state, found.paused) for _, found in inventory.engines] == [
+                ("asleep", 2)
+            ]
             assert isinstance(slept, EngineSlept)
             assert slept.stats.in_flight == 2
         one_left = await launcher.until_stats("a", in_flight=1)
@@ -68,7 +75,7 @@ async def test_a_drain_that_may_not_end_a_request_gives_up_and_leaves_it_running
 
     # The stops that were given up have not made the engine's exit an expected one.
     await launcher.api.reopen("a")
-    with pytest.raises(Exception, match="disconnected"):
+    with pytest.raises(httpx.TransportError):
         await http.post("/v1/completions", json={"die": True})
     assert [each.engine for each in await asyncio.wait_for(launcher.api.exits(0), 30)] == ["a"]
 
