@@ -1,24 +1,21 @@
 """`fma check`, which finds a config's mistakes without starting a server or loading a model."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from fma_ray import devices, masking
 from fma_ray.capacity import feasibility
 from fma_ray.capacity.policies import capacity_of
-from fma_ray.cli import options
+from fma_ray.cli import local_weights, options
 from fma_ray.cli.check_flags import refused_flags
 from fma_ray.cli.check_hub import ask_hub
 from fma_ray.cli.check_paths import missing_paths, unusable_paths
 from fma_ray.cli.terminal import out, print_note, printable
 from fma_ray.cli_flags import flag_value
-from fma_ray.config import Config, ConfigError, ModelConfig, from_arguments
-from fma_ray.engines.driver_registry import driver_for
+from fma_ray.config import Config, ConfigError, from_arguments
 from fma_ray.engines.vllm import installation
 from fma_ray.errors import FmaError
 from fma_ray.launcher.runtime import choose_driver
-from fma_ray.model_files import locations
 from fma_ray.protocol.shares import Device
 from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.units import plural
@@ -81,7 +78,9 @@ def _models_that_cannot_fit(
 
     With neither, only what would fit on no machine at all is an error.
     """
-    weight_bytes = {name: _weight_bytes(model, directory) for name, model in config.models.items()}
+    weight_bytes = {
+        name: local_weights.weight_bytes(model, directory) for name, model in config.models.items()
+    }
     if described:
         return feasibility.on_launchers(config, weight_bytes, described.launchers(config))
     if not local_gpus:
@@ -95,12 +94,6 @@ def _models_that_cannot_fit(
             "--gpus and --gpu-memory."
         )
     return errors
-
-
-def _weight_bytes(model: ModelConfig, directory: Path) -> int:
-    """Return the size of the loaded weights, or 0 if their files are not on this machine."""
-    path = locations.find_model(model.model, model.args, directory, os.environ)
-    return driver_for(model.engine).weight_bytes(path, model.args) if path else 0
 
 
 def _print_models(config: Config, *, on_gpus: bool) -> None:
