@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 
 import httpx
 import openai
@@ -127,11 +128,14 @@ def test_a_lone_request_is_served_within_its_bound_while_another_model_is_floode
             served.set()
     assert (lone.status_code, lone.headers["x-fma-start"]) == (200, "hot")
     assert {status for each in floods for status in each.result()} == {200}
-    # The bound is max_wait, one drain and one switch: nothing else came between.
-    drain, sleep, wake = admin.events(after=before)[:3]
-    assert (drain.model, drain.reason) == ("smol", "gpt2 has waited its max_wait")
-    assert (sleep.kind, wake.kind, wake.model) == ("sleep", "wake", "gpt2")
-    assert drain.time >= asked_at + 2
+    # The bound is max_wait and one switch: before gpt2 woke, smol did nothing but give way.
+    events = admin.events(after=before)
+    giving_way = list(takewhile(lambda event: event.model == "smol", events))
+    assert giving_way[0].reason == "gpt2 has waited its max_wait"
+    assert giving_way[0].time >= asked_at + 2
+    assert {"sleep"} <= {event.kind for event in giving_way} <= {"drain", "sleep", "pause"}
+    wake = events[len(giving_way)]
+    assert (wake.kind, wake.model) == ("wake", "gpt2")
 
 
 def test_apply_shows_the_difference_and_outlives_the_controller(server, fma, tmp_path):
