@@ -84,6 +84,34 @@ async def test_a_switch_is_requested_explained_and_drawn(page, tmp_path):
         await expect(page.locator("#response-facts")).to_contain_text("hot start")
 
 
+async def test_a_pause_is_shown_and_its_request_is_not_in_flight(page, tmp_path):
+    # The device is held by the start of b, so the pause lasts until the test ends that.
+    models = {
+        "a": instant(args="--pausable"),
+        "b": instant(args=f"--hold-start {tmp_path}/start", max_wait=0),
+    }
+    async with stack(tmp_path, models) as server:
+        await page.goto(f"{server.http.base_url}/ui")
+        paused = asyncio.create_task(server.ask("a", stream=True, hold=str(tmp_path / "done")))
+        await expect(page.locator(".bar")).to_have_text("aawake · 1 in flight")
+
+        await button(page, "Wake b").click()
+        await expect(page.locator(".sleepers")).to_have_text("aasleep · 1 paused")
+        await expect(row(page, "a")).to_contain_text(
+            re.compile("1 request paused .* b is starting")
+        )
+        await expect(page.locator("#totals")).to_contain_text("1 paused")
+        await page.get_by_label("Filter").fill("paused")
+        await expect(page.get_by_role("rowheader")).to_have_text(["a"])
+
+        (tmp_path / "start").touch()
+        await expect(page.locator(".bar")).to_have_text("aawake · 1 in flight")
+        await expect(page.locator(".kind:is(.pause, .resume)")).to_have_text(["resume", "pause"])
+        await expect(page.locator(".awake-span")).to_have_text(["a", "b", "a"])
+        (tmp_path / "done").touch()
+        assert (await paused).status_code == 200
+
+
 async def test_engines_that_share_a_device_are_drawn_to_scale_and_apart(page, tmp_path):
     async with stack(tmp_path, {"half": instant(gpu=0.5), "quarter": instant(gpu=0.25)}) as server:
         await server.ask("half")
