@@ -34,6 +34,7 @@ async def measure(directory: Path) -> AsyncIterator[Figure]:
     ended = "; ".join(f"{outcome}: {count}" for outcome, count in clients.outcomes.most_common())
     yield _count("Requests under faults", ended, clients.outcomes.total(), 10_000)
     yield _count("Switches that they saw", "", clients.switches, _SWITCHES)
+    yield _count("Streams that were paused, and ended whole", "", clients.resumed, 20)
     yield _count("Faults", "", sum(map(len, recoveries_s.values())), 50)
     for outcome in FORBIDDEN:
         yield _none(f"Requests: {outcome}", clients.outcomes[outcome])

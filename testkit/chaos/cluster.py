@@ -18,13 +18,19 @@ from testkit.processes import INSTANT, LAUNCHER_TITLE, Program, alive, title_of
 from testkit.ray_cluster import Ray
 
 PINNED = "pinned"
-SWITCHING = [f"m{number}" for number in range(6)]
+PAUSING = [f"m{number}" for number in range(4)]
+SWITCHING = [*PAUSING, "draining", "cutting-off"]
 HANG_TIMEOUT_S = 3
 _DEVICES_PER_NODE = 2
 _MODEL = {"model": "none", "engine": INSTANT, "args": "--child", "hang_timeout": HANG_TIMEOUT_S}
-_MODEL |= {"max_wait": 1, "drain_timeout": 5, "start_timeout": 10}
+_MODEL |= {"max_wait": 1, "start_timeout": 10}
 _CONFIG = {
-    "models": {PINNED: _MODEL | {"replicas": {"min": 1}}} | dict.fromkeys(SWITCHING, _MODEL),
+    "models": {
+        PINNED: _MODEL | {"replicas": {"min": 1}},
+        **dict.fromkeys(PAUSING, _MODEL | {"args": "--child --pausable"}),
+        "draining": _MODEL,
+        "cutting-off": _MODEL | {"drain_timeout": 5},
+    },
     "launchers": {"cpu_devices": _DEVICES_PER_NODE},
     "budgets": {"spare_copies": False},
 }

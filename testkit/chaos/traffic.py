@@ -1,4 +1,4 @@
-"""Clients that send requests without a pause, and a count of how each request ended."""
+"""Clients that send requests one after another, and a count of how each request ended."""
 
 import asyncio
 import json
@@ -7,16 +7,25 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
 import aiohttp
 
-from testkit.chaos.cluster import PINNED, SWITCHING
+from testkit.chaos.cluster import PAUSING, PINNED, SWITCHING
 
-# Far beyond any wait that the config allows. The first three outcomes must never happen.
+# Far beyond any wait that the config allows. The first four outcomes must never happen.
 HUNG_AFTER_S = 120
-HUNG, WRONG_MODEL, CUT_SHORT = FORBIDDEN = ("hung", "wrong model", "cut short without an error")
+HUNG, WRONG_MODEL, CUT_SHORT, WRONG_TOKENS = FORBIDDEN = (
+    "hung",
+    "wrong model",
+    "cut short without an error",
+    "a token lost or repeated",
+)
 SERVED, ERROR, NO_GATEWAY = "served", "an error that names its cause", "a broken connection"
-_CHUNKS = 3
+_DONE = "data: [DONE]\n\n"
+_TOKEN_INTERVAL_S = 0.005
+_SHORT_TOKENS = 3
+_LONG_TOKENS = 600  # Such a request outlasts max_wait, so it is paused if it is in the way.
 
 
 class Traffic:
@@ -27,6 +36,7 @@ class Traffic:
         self.missed = Counter[str]()  # By model.
         self.errors = Counter[str]()
         self.served_from_s: dict[str, float] = {}  # When each model's last good request was sent.
+        self.resumed = 0  # The streams that were served whole, with a sleep between two tokens.
         self._wakes: set[tuple[int, int]] = set()
         self.stopping = False
         self._session = session
@@ -36,35 +46,36 @@ class Traffic:
         """How many wakes the engines have counted. Their count outlives the controller's."""
         return len(self._wakes)
 
-    async def client(self, models: Sequence[str], seed: int) -> None:
+    async def client(self, models: Sequence[str], tokens: int, seed: int) -> None:
         """Send requests for random models until `stopping` is set."""
         source = random.Random(seed)
         while not self.stopping:
-            outcome = await self.ask(source.choice(models), stream=source.random() < 0.5)
+            model, stream = source.choice(models), source.random() < 0.5
+            outcome = await self.ask(model, stream=stream, tokens=tokens)
             await asyncio.sleep(source.uniform(0, 0.04) if outcome == SERVED else 0.2)
 
-    async def ask(self, model: str, *, stream: bool = False, **more: object) -> str:
+    async def ask(
+        self, model: str, *, stream: bool = False, tokens: int = _SHORT_TOKENS, **more: object
+    ) -> str:
         """Send one request, and return its outcome."""
         began_s = time.monotonic()
-        fields = {"stream": True, "chunks": _CHUNKS, "interval_s": 0.005} if stream else {}
+        body = {"model": model, "stream": stream, "chunks": tokens, "interval_s": _TOKEN_INTERVAL_S}
         try:
             async with (
                 asyncio.timeout(HUNG_AFTER_S),
-                self._session.post(
-                    "/v1/completions", json={"model": model, **fields, **more}
-                ) as response,
+                self._session.post("/v1/completions", json=body | more) as response,
             ):
-                outcome, why = classify_response(
-                    model, text := await response.text(), stream and response.ok
-                )
+                text = await response.text()
+                outcome, why = classify_response(model, text, tokens, stream and response.ok)
         except aiohttp.ClientError:  # Its own library tells the client, so that is not silent.
             outcome, why = NO_GATEWAY, NO_GATEWAY
         except TimeoutError:
             outcome, why = HUNG, HUNG
         self.outcomes[outcome] += 1
         if outcome == SERVED:
-            first = json.loads(text.partition("\n")[0].removeprefix("data: "))
-            self._wakes.add((first["pid"], first["wakes"]))
+            wakes = {(event["pid"], event["wakes"]) for event in _events(text)}
+            self._wakes |= wakes
+            self.resumed += len(wakes) > 1
             self.served_from_s[model] = max(began_s, self.served_from_s.get(model, 0))
         else:
             self.missed[model] += 1
@@ -72,34 +83,47 @@ class Traffic:
         return outcome
 
 
-def classify_response(model: str, text: str, stream: bool) -> tuple[str, str]:
+def classify_response(model: str, text: str, tokens: int, stream: bool) -> tuple[str, str]:
     """Return a response's outcome and, unless it was served, its error code or its end."""
-    parts = [part.removeprefix("data: ") for part in text.split("\n\n") if part]
-    done = parts[-1:] == ["[DONE]"]
-    if done:
-        parts.pop()
     try:
-        events = [json.loads(part) for part in parts]
+        events = _events(text)
     except ValueError:
         return CUT_SHORT, text[-200:]
     if any(event.get("model", model) != model for event in events):
         return WRONG_MODEL, text[-200:]
+    indexes = [event["index"] for event in events if "index" in event]
+    if indexes != list(range(len(indexes))):  # This holds even for a stream that then fails.
+        return WRONG_TOKENS, text[-200:]
     if events and "error" in events[-1]:
         return ERROR, events[-1]["error"]["code"]
-    is_complete = done and len(events) == _CHUNKS if stream else len(events) == 1
-    return (SERVED, "") if is_complete else (CUT_SHORT, text[-200:])
+    if not (text.endswith(_DONE) if stream else len(events) == 1):
+        return CUT_SHORT, text[-200:]
+    received = indexes if stream else events[0].get("tokens")
+    return (SERVED, "") if received == list(range(tokens)) else (WRONG_TOKENS, text[-200:])
+
+
+def _events(text: str) -> list[dict[str, Any]]:
+    """Parse a stream's events, without its comments. A plain response counts as one event."""
+    parts = text.removesuffix(_DONE).split("\n\n")
+    return [json.loads(part.removeprefix("data: ")) for part in parts if part and part[0] != ":"]
 
 
 @asynccontextmanager
 async def traffic(url: str, seed: int) -> AsyncIterator[Traffic]:
-    """Run one client for the pinned model, and six that pick among the others at random."""
+    """Run one client for the pinned model, and six that pick among the others at random.
+
+    Each model that can pause also gets long requests. Those models outnumber the devices that are
+    not pinned, so nearly every fault comes while some request is paused.
+    """
+    clients = [([PINNED], _SHORT_TOKENS), *[(SWITCHING, _SHORT_TOKENS)] * 6]
+    clients += [([model], _LONG_TOKENS) for model in PAUSING]
     async with (
         aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as session,
         asyncio.TaskGroup() as group,
     ):
         running = Traffic(session)
-        for number, models in enumerate([[PINNED], *[SWITCHING] * 6]):
-            group.create_task(running.client(models, 100 * seed + number))
+        for number, (models, tokens) in enumerate(clients):
+            group.create_task(running.client(models, tokens, 100 * seed + number))
         try:
             yield running
         finally:

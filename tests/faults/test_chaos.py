@@ -1,6 +1,7 @@
 """The short form of the chaos benchmark: each fault once, under traffic, on a Ray of two nodes."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -12,26 +13,42 @@ from testkit.chaos.traffic import (
     FORBIDDEN,
     SERVED,
     WRONG_MODEL,
+    WRONG_TOKENS,
     classify_response,
     traffic,
 )
 
-EVENT = 'data: {"model": "a"}\n\n'
+DONE = "data: [DONE]\n\n"
+FAILED = '\n\ndata: {"error": {"code": "engine_failed"}}\n\n'
+
+
+def events(*indexes, model="a"):
+    return "".join(f'data: {{"model": "{model}", "index": {index}}}\n\n' for index in indexes)
 
 
 @pytest.mark.parametrize(
     ("text", "outcome"),
     [
-        (3 * EVENT + "data: [DONE]\n\n", SERVED),
-        (EVENT + '\n\ndata: {"error": {"code": "engine_failed"}}\n\n', ERROR),
-        (3 * EVENT, CUT_SHORT),
-        (2 * EVENT + "data: [DONE]\n\n", CUT_SHORT),
-        (EVENT + EVENT[:9], CUT_SHORT),
-        (3 * EVENT.replace('"a"', '"b"') + "data: [DONE]\n\n", WRONG_MODEL),
+        (events(0, 1, 2) + DONE, SERVED),
+        (events(0) + ": paused\n\n" + events(1, 2) + DONE, SERVED),
+        (events(0) + FAILED, ERROR),
+        (events(0, 1, 2), CUT_SHORT),
+        (events(0) + ": paused\n\n", CUT_SHORT),
+        (events(0, 1)[:-9], CUT_SHORT),
+        (events(0, 1) + DONE, WRONG_TOKENS),
+        (events(0, 1, 1) + DONE, WRONG_TOKENS),
+        (events(0, 2) + FAILED, WRONG_TOKENS),
+        (events(0, 1, 2, model="b") + DONE, WRONG_MODEL),
     ],
 )
 def test_a_bad_stream_is_recognised(text, outcome):
-    assert classify_response("a", text, stream=True)[0] == outcome
+    assert classify_response("a", text, tokens=3, stream=True)[0] == outcome
+
+
+@pytest.mark.parametrize(("tokens", "outcome"), [([0, 1, 2], SERVED), ([0, 2], WRONG_TOKENS)])
+def test_a_plain_response_needs_all_of_its_tokens(tokens, outcome):
+    text = json.dumps({"model": "a", "tokens": tokens})
+    assert classify_response("a", text, tokens=3, stream=False)[0] == outcome
 
 
 @pytest.mark.slow
@@ -41,12 +58,14 @@ async def test_no_fault_hangs_a_request_overcommits_a_device_or_leaves_a_process
             faults = Faults(cluster, clients, seed=0)
             for kind in faults.kinds:
                 print(kind, f"{await faults.inject(kind):.1f} s", dict(clients.errors), flush=True)
-        assert [clients.outcomes[outcome] for outcome in FORBIDDEN] == [0, 0, 0], clients.errors
+        print(dict(clients.outcomes), f"resumed: {clients.resumed}", flush=True)
+        assert not any(clients.outcomes[outcome] for outcome in FORBIDDEN), clients.errors
+        assert clients.resumed
 
         async def nothing_leaked():
             status = await cluster.wait_healthy()
             busy = [e.in_flight for launcher in status.launchers for e in launcher.engines]
-            return not any([*busy, *(model.waiting for model in status.models)])
+            return not any([*busy, *(model.waiting + model.paused for model in status.models)])
 
         await eventually(nothing_leaked, 30)
         assert cluster.overcommits == 0
