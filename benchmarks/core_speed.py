@@ -18,7 +18,7 @@ _SPAN_S = 300
 _SHARES = ("1", "1", "0.5", "1", "0.25", "1", "20GiB", "1", "1", "2")
 # What the sparse workload took with the simulator that had no pauses, on the machine that
 # docs/benchmarks.md describes.
-_SPARSE_BASELINE_CPU_S = 44.0
+_SPARSE_BASELINE_CPU_S = 33.0
 
 
 class _Timed(Scheduler):
