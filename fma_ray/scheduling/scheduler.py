@@ -101,6 +101,6 @@ class Scheduler:
             return
         was_prewarming = engine.prewarm is not None
         outcomes.on_engine_event(self._state, engine, event)
-        self._prewarmer.on_engine_report(was_prewarming=was_prewarming)
+        self._prewarmer.on_engine_report(was_prewarming=was_prewarming, has_exited=isinstance(event, events.EngineExited))
         if not isinstance(event, EngineStats):
             self._prewarmer.rescore(engine.model)

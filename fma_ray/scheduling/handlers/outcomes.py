@@ -72,8 +72,6 @@ def on_engine_event(state: ClusterState, engine: EngineRecord, event: events.Eng
 
 def _on_ready(state: ClusterState, engine: EngineRecord, event: events.EngineReady) -> None:
     model = engine.model
-    if engine.state is EngineState.WAKING:
-        _record_delays(engine, state.now_s)
     # A wake says nothing about whether a start would succeed, so it clears no failed start.
     if model.failure and (engine.state is EngineState.STARTING or not model.failure.failed_starts):
         state.models.record_failure(model, None)
@@ -89,15 +87,6 @@ def _on_ready(state: ClusterState, engine: EngineRecord, event: events.EngineRea
     elif engine.serving or not (engine.retired or resumes_only):
         state.engines.put_in_service(engine)
         state.waiters.admit_all(engine, event.start)
-
-
-def _record_delays(woken: EngineRecord, now_s: float) -> None:
-    """Record how long the model's requests waited for others. Long waits earn it a standby."""
-    model = woken.model
-    # Even the best switch waits for an idle neighbour to sleep, so that much does not count.
-    switch_began_s = woken.since_s - model.history.cost_s[EngineState.SLEEPING]
-    delay_s = sum(max(0.0, switch_began_s - waiter.since_s) for waiter in model.waiters.values())
-    model.history.delay_s.increase(delay_s, now_s)
 
 
 def _on_slept(state: ClusterState, engine: EngineRecord, event: EngineSlept) -> None:

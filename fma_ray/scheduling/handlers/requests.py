@@ -11,7 +11,9 @@ def on_model_requested(state: ClusterState, event: events.ModelRequested) -> Non
     model = _configured_model_or_reject(state, event)
     if model is None:
         return
-    model.history.requests.increase(1, state.now_s)
+    model.history.record_requests(1, state.now_s)
+    if not model.waiters:
+        _sample_contention(model, state.now_s)
     waiter = Waiter(
         since_s=state.now_s,
         ticket=not event.manual,
@@ -46,6 +48,12 @@ def on_admin_command(state: ClusterState, event: events.AdminCommand) -> None:
 def on_stop_requested(state: ClusterState, event: events.StopRequested) -> None:
     if engine := state.engines.get(event.engine):
         state.engines.stop_for_bridge(engine, event.reason)
+
+
+def _sample_contention(model: ModelRecord, now_s: float) -> None:
+    sleepers = [engine for engine in model.engines if engine.state is EngineState.ASLEEP]
+    blocked = sum(engine.is_blocked(now_s) for engine in sleepers)
+    model.history.cluster.record_contention(len(sleepers), blocked, now_s)
 
 
 def _configured_model_or_reject(

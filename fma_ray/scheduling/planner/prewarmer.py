@@ -11,6 +11,9 @@ RETRY_S = 2.0
 # A round gives up after this many preloads and this many standbys in a row have found no place,
 # so that its cost does not grow with the number of models.
 _ATTEMPTS = 4
+# A round that places nothing though a device is quiet has found the budgets full. Until an engine
+# ends or the config changes, only a change in popularity can help, so the next round waits this long.
+_FULL_RETRY_S = 300.0
 
 
 class Prewarmer:
@@ -21,22 +24,32 @@ class Prewarmer:
         self._queue = state.prewarm_queue
         self._misses = 0  # The attempts in a row that have found no place.
         self._last_report_s = -math.inf
+        self._full_until_s = -math.inf
 
     def schedule(self, delay_s: float = 0.0) -> None:
         """Have a round begin within `delay_s`, if any model is queued."""
+        self._full_until_s = -math.inf
+        self._set_timer(delay_s)
+
+    def _set_timer(self, delay_s: float) -> None:
         state = self._state
         if state.initial_sync_done and self._queue:
             at_s = min(state.timers.due_s(GlobalTimer.PREWARM), state.now_s + delay_s)
             state.timers.schedule(GlobalTimer.PREWARM, at_s)
 
-    def on_engine_report(self, *, was_prewarming: bool) -> None:
+    def on_engine_report(self, *, was_prewarming: bool, has_exited: bool) -> None:
         """Schedule a round, since a device may now be quiet. After a prewarm, it is immediate."""
         self._last_report_s = self._state.now_s
-        self.schedule(0.0 if was_prewarming else RETRY_S)
+        if was_prewarming or has_exited:
+            self.schedule(0.0 if was_prewarming else RETRY_S)
+        else:
+            self._set_timer(max(RETRY_S, self._full_until_s - self._state.now_s))
 
     def on_timer(self) -> None:
         if self._attempt():
             self.schedule()
+        elif placement.has_quiet_devices(self._state, self._state.now_s):
+            self._full_until_s = self._state.now_s + _FULL_RETRY_S
         elif self._state.now_s <= self._last_report_s + preemption.QUIET_S:
             self.schedule(RETRY_S)  # The device of that report may yet fall quiet.
 

@@ -13,13 +13,10 @@ from fma_ray.scheduling.state import (
     DevicePortion,
     DeviceRecord,
     EngineRecord,
-    ModelRecord,
     PendingActivation,
     Trigger,
 )
 from fma_ray.scheduling.state.lifecycle import ACTIVATING, DEACTIVATING
-
-_DEFAULT_REQUEST_S = 1.0  # For a model that has not finished a request yet.
 
 
 def wait_s(activation: PendingActivation, now_s: float) -> float:
@@ -31,20 +28,25 @@ def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
     """Estimate the waiting time that the activation would cause for its portions' residents."""
     history = activation.model.history
     sleep_s = history.cost_s[EngineState.SLEEPING]
-    stay_s = activation.duration_s + _mean_request_s(activation.model) + sleep_s
-    residents = dict.fromkeys(e for p in activation.portions for e in p.resident_engines)
+    stay_s = activation.duration_s + history.request_s + sleep_s
+    neighbours = dict.fromkeys(e for p in activation.portions for e in p.engines)
     cost_s = 0.0
-    for engine in residents:
+    for engine in neighbours:
         theirs = engine.model.history
         if engine.prewarm is Trigger.STANDBY:
             cost_s += theirs.cost_s[EngineState.STARTING] * preemption.NEARLY_STARTED
-        elif engine.model is not activation.model:
+        elif engine.model is activation.model:
+            continue
+        elif load := engine.load(now_s) + engine.paused:
             # The requests that come during the stay wait for half of it, on average.
             cost_s += theirs.requests_per_s(now_s) * stay_s**2 / 2
-            if engine.load(now_s) and pausing.may_pause(engine):
+            if pausing.may_pause(engine):
                 # The two take turns until one has finished, which delays the requests of both.
-                shared_s = min(_mean_request_s(activation.model), _mean_request_s(engine.model))
-                cost_s += engine.load(now_s) * (activation.duration_s + shared_s) + shared_s
+                shared_s = min(history.request_s, theirs.request_s)
+                cost_s += load * (activation.duration_s + shared_s) + shared_s
+        else:
+            free = sum(e is not engine and not e.is_blocked(now_s) for e in engine.model.engines)
+            cost_s += theirs.requests_per_s(now_s) * stay_s**2 / 2 * history.cluster.contention**free
     return cost_s
 
 
@@ -120,7 +122,7 @@ def _operation_left_s(engine: EngineRecord | None, now_s: float) -> float:
 
 def _serve_and_sleep_s(activation: PendingActivation, now_s: float) -> float:
     model = activation.model
-    serve_s = _longest_request_s(_mean_request_s(model), len(model.waiters))
+    serve_s = _longest_request_s(model.history.request_s, len(model.waiters))
     return serve_s + model.history.cost_s[EngineState.SLEEPING]
 
 
@@ -128,18 +130,13 @@ def _until_drained_s(victim: EngineRecord, preemptor: PendingActivation, now_s: 
     load = len(victim.model.waiters) if victim.state in ACTIVATING else victim.load(now_s)
     if not load:
         return 0.0
-    drain_s = _longest_request_s(_mean_request_s(victim.model), load)
+    drain_s = _longest_request_s(victim.model.history.request_s, load)
     until_paused_s = max(0.0, pausing.pause_at_s(victim, preemptor, now_s) - now_s)
     if victim.state in DEACTIVATING:
         return min(until_paused_s, max(drain_s, now_s - victim.since_s))
     # It may fall idle before its time slice ends, so only half of what is left of that counts.
     slice_left_s = max(0.0, preemption.preempt_at_s(victim, preemptor, now_s) - now_s)
     return min(until_paused_s, drain_s + slice_left_s / 2)
-
-
-def _mean_request_s(model: ModelRecord) -> float:
-    mean_s = model.history.mean_request_s
-    return _DEFAULT_REQUEST_S if mean_s is None else mean_s
 
 
 def _longest_request_s(mean_s: float, requests: int) -> float:

@@ -28,6 +28,7 @@ _CANDIDATES = 4
 # It is also estimated on this many launchers that have the weights, or are downloading them.
 _LAUNCHERS_WITH_WEIGHTS = 2
 _DOWNLOAD_BYTES_PER_S = 2e8
+_EVICTION_HORIZON_S = 1800.0
 # A device on which starts fail stays empty, and without this penalty would always look the best.
 _FAILED_HERE_S = 1e6
 
@@ -81,6 +82,16 @@ def may_pin(state: ClusterState, engine: EngineRecord, now_s: float) -> bool:
     return all(here <= _packing(state, s) for s in _starts(state, model, Trigger.PIN, now_s))
 
 
+def has_quiet_devices(state: ClusterState, now_s: float) -> bool:
+    """Return whether each device group has a portion that a prewarm could use, if it had room."""
+    index = state.topology.index
+
+    def is_quiet(portion: DevicePortion) -> bool:
+        return not _has_queue_or_operation(portion) and preemption.are_quiet(portion.resident_engines, now_s)
+
+    return all(is_quiet(next(index.least_used_first(group))) for group in index.device_groups)
+
+
 def in_packing_order(state: ClusterState, models: Iterable[ModelRecord]) -> list[ModelRecord]:
     """Sort models for review, so that their pins pack well.
 
@@ -106,8 +117,10 @@ def cost_s(state: ClusterState, activation: PendingActivation, now_s: float) -> 
     if engine:
         return total_s
     start_s = activation.duration_s
-    if not all(eviction.has_room(p, model, state.limits, now_s) for p in activation.portions):
-        total_s += start_s  # The sleeper that it evicts will have to start again.
+    full = (p for p in activation.portions if not eviction.has_room(p, model, state.limits, now_s))
+    # The sleeper that it evicts may have to start again.
+    lost_s = sum(_EVICTION_HORIZON_S * retention.least_worth_on(p, now_s) for p in full)
+    total_s += min(start_s, lost_s)
     if activation.trigger in PREEMPTING and not model.has_files_on(activation.launcher):
         fraction_left = 0.5 if model.fetching_on.get(activation.launcher) else 1.0
         total_s += fraction_left * (start_s + model.weight_bytes / _DOWNLOAD_BYTES_PER_S)
@@ -206,20 +219,24 @@ def _may_use(
         return False
     if trigger is Trigger.SCALE_UP or eviction.has_room(portion, model, state.limits, now_s):
         return True
-    return trigger is Trigger.STANDBY and retention.has_worse_standby(portion, model, now_s)
+    return trigger is Trigger.STANDBY and retention.may_replace_on(portion, model, now_s)
 
 
 def _is_free_for_opportunist(
     portion: DevicePortion, activation: PendingActivation, now_s: float
 ) -> bool:
     """Return whether nobody waits for the portion, and only quiet engines would have to leave."""
-    if portion.activations or portion.device.switching or portion.device.starting:
+    if _has_queue_or_operation(portion):
         return False
     residents = [engine for engine in portion.resident_engines if engine is not activation.engine]
     free_bytes = portion.capacity.usable_bytes - sum(engine.share_bytes for engine in residents)
     of_other_models = (engine for engine in residents if engine.model is not activation.model)
     victims = preemption.select_victims(of_other_models, activation.share_bytes - free_bytes, now_s)
     return preemption.are_quiet(victims, now_s)
+
+
+def _has_queue_or_operation(portion: DevicePortion) -> bool:
+    return bool(portion.activations or portion.device.switching or portion.device.starting)
 
 
 def _packing(state: ClusterState, activation: PendingActivation) -> _Packing:

@@ -11,11 +11,13 @@ from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.policy import retention
 from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state import ModelRecord
-from fma_ray.scheduling.state.history import log_score
+from fma_ray.scheduling.state.history import LONG_RUN_S
 
-# A model earns a standby once its requests' recent waits for others reach this fraction of a start.
-_STANDBY_EARNED_AFTER = 0.05
-_MAX_ENGINES = 3  # A model that has this many gets no standby.
+# A standby has to be expected to save this fraction of its own start in a day.
+_LEAST_DAILY_SAVING = 0.5
+# One model's standbys are this many starts apart, in case each is cancelled or evicted at once.
+_STARTS_APART = 4
+_MAX_ENGINES = 5  # A model that has this many gets no standby.
 _MAX_PRELOAD_BACKOFF_S = 3600.0
 
 
@@ -24,9 +26,10 @@ def standby_priority(model: ModelRecord, limits: SleeperLimits, now_s: float) ->
     if not (limits.standby_replicas and 0 < len(model.engines) < _MAX_ENGINES):
         return None
     start_s = model.history.cost_s[EngineState.STARTING]
-    if model.history.delay_s.at(now_s) < _STANDBY_EARNED_AFTER * start_s:
+    if now_s < model.history.standby_at_s + _STARTS_APART * start_s:
         return None
-    return log_score(retention.standby_score(model, len(model.engines), now_s), now_s)
+    worth = retention.standby_worth(model, len(model.engines), now_s)
+    return worth if worth * LONG_RUN_S >= _LEAST_DAILY_SAVING * start_s else None
 
 
 def preload_retry_at_s(model: ModelRecord) -> float:

@@ -1,20 +1,22 @@
-"""How much each sleeper is worth keeping, and so which one is evicted when a budget is short."""
+"""How much each sleeper is worth keeping, and so which one is evicted when a budget is short.
+
+An engine's worth is the delay that it is expected to save its model's requests, in seconds for each
+second. A model's only engine saves every request a start. A further one, a standby replica, helps
+only the requests that find the devices of all the others busy.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.state import DevicePortion, EngineRecord, ModelRecord
+from fma_ray.scheduling.state.history import LONG_RUN_S
 
-# A new standby replica replaces another model's only if it is worth this many times as much.
+# A new standby replica replaces another sleeper only if it is worth this many times as much.
 _REPLACE_FACTOR = 2
-
-
-class _RetentionScore(NamedTuple):
-    """What keeping an engine is expected to save. Any model's only engine outranks any standby."""
-
-    is_only_engine: bool
-    value: float
+# Any model that has an engine is expected to get this many requests a second, even with none yet.
+_LEAST_RATE = 1 / LONG_RUN_S
+# Beyond this chance of finding a device busy, all are busy together, and more replicas do not help.
+_MAX_CONTENTION = 0.5
 
 
 def least_worth_keeping(
@@ -31,8 +33,7 @@ def least_worth_keeping(
     candidates = [e for e in candidates if not e.model.policy.evict_last] or candidates
 
     def rank(engine: EngineRecord) -> tuple[float, ...]:
-        score = _retention_score(engine, now_s)
-        return score.is_only_engine, score.value / size(engine), engine.used_at_s
+        return worth(engine, now_s) / size(engine), engine.used_at_s
 
     least = min(candidates, key=rank)
     if not least.model.policy.strict_lru:
@@ -41,28 +42,34 @@ def least_worth_keeping(
     return min(under_lru, key=lambda engine: engine.used_at_s)
 
 
-def standby_score(model: ModelRecord, other_engines: int, now_s: float) -> float:
-    """Return what a standby replica is worth to a model that has `other_engines` already.
-
-    It helps only when all of those are on busy devices, so each further one is worth far less.
-    """
-    return model.history.requests.at(now_s) / other_engines**3
-
-
-def has_worse_standby(portion: DevicePortion, model: ModelRecord, now_s: float) -> bool:
-    """Return whether a standby replica of `model` should replace another model's on `portion`."""
-    own = standby_score(model, len(model.engines), now_s)
-    scores = (_retention_score(e, now_s) for e in portion.engines if e.state is EngineState.ASLEEP)
-    return any(not s.is_only_engine and _REPLACE_FACTOR * (s.value + 1) < own for s in scores)
-
-
-def _retention_score(engine: EngineRecord, now_s: float) -> _RetentionScore:
+def worth(engine: EngineRecord, now_s: float) -> float:
+    """Return the delay that keeping the engine is expected to save, in seconds for each second."""
     model = engine.model
-    others = sum(other is not engine and not other.terminating for other in model.engines)
-    if others:
-        return _RetentionScore(is_only_engine=False, value=standby_score(model, others, now_s))
-    saved_s = model.history.requests.at(now_s) * model.history.cost_s[EngineState.STARTING]
-    return _RetentionScore(is_only_engine=True, value=saved_s)
+    if others := sum(other is not engine and not other.terminating for other in model.engines):
+        return standby_worth(model, others, now_s)
+    rate = model.history.requests_per_s(now_s) + _LEAST_RATE
+    return rate * model.history.cost_s[EngineState.STARTING]
+
+
+def standby_worth(model: ModelRecord, other_engines: int, now_s: float) -> float:
+    """Return the `worth` of a standby replica to a model that has `other_engines` already."""
+    history = model.history
+    all_blocked = min(_MAX_CONTENTION, history.cluster.contention) ** other_engines
+    # A blocked request shares a device, and delays that device's requests too, or starts an engine.
+    shared_s = 2 * history.request_s + history.cost_s[EngineState.WAKING]
+    return history.requests_per_s(now_s) * all_blocked * min(shared_s, history.cost_s[EngineState.STARTING])
+
+
+def least_worth_on(portion: DevicePortion, now_s: float) -> float:
+    """Return the worth of the engine that a new one on the portion would evict."""
+    return min((worth(e, now_s) for e in portion.engines if not e.pinned), default=0.0)
+
+
+def may_replace_on(portion: DevicePortion, model: ModelRecord, now_s: float) -> bool:
+    """Return whether a standby replica of `model` should replace a sleeper on `portion`."""
+    own = standby_worth(model, len(model.engines), now_s)
+    sleepers = (e for e in portion.engines if e.state is EngineState.ASLEEP)
+    return any(_REPLACE_FACTOR * worth(engine, now_s) < own for engine in sleepers)
 
 
 def _is_wanted(engine: EngineRecord) -> bool:

@@ -137,4 +137,4 @@ def _users_of_image(engine: EngineRecord) -> list[EngineRecord]:
 
 
 def _requests(engine: EngineRecord, now_s: float) -> float:
-    return engine.model.history.requests.at(now_s)
+    return engine.model.history.recent_requests.at(now_s)

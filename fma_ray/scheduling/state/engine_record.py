@@ -159,6 +159,10 @@ class EngineRecord:
             return now_s
         return self.ready_at_s
 
+    def is_blocked(self, now_s: float) -> bool:
+        """Return whether other models are using the room that it needs."""
+        return any(portion.is_taken_from(self, now_s) for portion in self.portions)
+
     def load(self, now_s: float) -> int:
         """Count its requests in flight, and those that were admitted and are still on their way."""
         if self.state is EngineState.ASLEEP:

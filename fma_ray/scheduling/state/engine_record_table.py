@@ -199,8 +199,8 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             if engine.unticketed_requests is None
             else stats.unticketed - engine.unticketed_requests
         )
-        history.requests.increase(arrived, now_s)
         if arrived:
+            history.record_requests(arrived, now_s)
             engine.arrival_at_s = now_s
         arrived += max(0, stats.tickets - engine.tickets_arrived)
         self._count_work(engine, finished=max(0, engine.in_flight + arrived - stats.in_flight))
@@ -307,6 +307,8 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         )
         if reservation:
             reservation.engine = engine
+        if activation.trigger is Trigger.STANDBY:
+            engine.model.history.standby_at_s = self._changes.now_s
         self._add(engine)
         self._changes.log(engine, EventKind.START, reason)
         self._changes.emit(

@@ -124,6 +124,14 @@ class DevicePortion:
         pinned += [a.share_bytes for a in self.activations if a.trigger is Trigger.PIN]
         return self.capacity.usable_bytes - sum(pinned)
 
+    def is_taken_from(self, engine: "EngineRecord", now_s: float) -> bool:
+        """Return whether `engine` could wake here only by preempting or queueing behind others."""
+        taken_bytes = sum(a.share_bytes for a in self.activations if a.model is not engine.model)
+        for other in self.resident_engines:
+            if other is not engine and (other.pinned or other.load(now_s)):
+                taken_bytes += other.share_bytes
+        return taken_bytes + engine.share_bytes > self.capacity.usable_bytes
+
     @property
     def foreign_portions(self) -> list["DevicePortion"]:
         """For a launcher's portion, the external one of its device; and the other way round."""

@@ -5,75 +5,110 @@ Measurements only feed estimates. So a new measurement marks nothing as dirty.
 
 import math
 from collections import ChainMap
-from collections.abc import MutableMapping
 
 from fma_ray.protocol.engine import EngineState
 
-# A measurement of this age has 1/e of the weight of a new one.
-DECAY_S = 1800.0
+# A measurement of one of these ages has 1/e of the weight of a new one. The short one follows
+# sessions and bursts. The long one remembers a model that is used a few times a day.
+RECENT_S = 1800.0
+LONG_RUN_S = 86400.0
 # These stand in for every model until the operation has been measured on any.
 DEFAULT_COSTS_S = {EngineState.STARTING: 30.0, EngineState.WAKING: 1.0, EngineState.SLEEPING: 1.0}
+_DEFAULT_REQUEST_S = 1.0
+# Each ratio begins as if it had this many samples of 0, so that one sample does not decide it.
+_PRIOR_SAMPLES = 4
 
 
 class DecayingCounter:
     """A sum whose terms decay exponentially with their age."""
 
-    def __init__(self) -> None:
-        self.began_s = 0.0  # When it last rose from zero.
+    def __init__(self, decay_s: float) -> None:
+        self._decay_s = decay_s
         self._value = 0.0
         self._updated_s = 0.0
 
     def increase(self, amount: float, now_s: float) -> None:
-        if not self._value:
-            self.began_s = now_s
         self._value = self.at(now_s) + amount
         self._updated_s = now_s
-
-    def reset(self) -> None:
-        self._value = 0.0
 
     def at(self, now_s: float) -> float:
         if not self._value:
             return 0.0
-        return self._value * math.exp((self._updated_s - now_s) / DECAY_S)
+        return self._value * math.exp((self._updated_s - now_s) / self._decay_s)
+
+    def per_s(self, began_s: float, now_s: float) -> float:
+        """Return the rate at which it has been increased, given when counting began."""
+        # The extra minute keeps the first few requests from looking like a high rate.
+        age_s = now_s - began_s + 60
+        return self.at(now_s) / (self._decay_s * -math.expm1(-age_s / self._decay_s))
 
 
 def log_score(value: float, now_s: float) -> float:
-    """Turn a decaying value into a sort key that does not depend on when the value was read."""
-    return math.log(value) + now_s / DECAY_S if value > 0 else -math.inf
+    """Turn a long-run value into a sort key that does not depend on when the value was read."""
+    return math.log(value) + now_s / LONG_RUN_S if value > 0 else -math.inf
+
+
+class ClusterHistory:
+    """The measurements that all models share."""
+
+    def __init__(self) -> None:
+        # The latest measurements on any model. They stand in for a model that has none yet.
+        self.cost_s = dict(DEFAULT_COSTS_S)
+        self.request_s = _DEFAULT_REQUEST_S
+        self.began_s = math.inf  # When the first request came.
+        # The chance that a sleeper's device is busy with another model when a request comes.
+        self.contention = 0.0
+        self._sleepers = DecayingCounter(LONG_RUN_S)
+        self._blocked_sleepers = DecayingCounter(LONG_RUN_S)
+
+    def record_contention(self, sleepers: int, blocked: int, now_s: float) -> None:
+        """Record that a request found so many sleepers of its model, and so many of them blocked."""
+        self._sleepers.increase(sleepers, now_s)
+        self._blocked_sleepers.increase(blocked, now_s)
+        samples = self._sleepers.at(now_s) + _PRIOR_SAMPLES
+        self.contention = self._blocked_sleepers.at(now_s) / samples
 
 
 class ModelHistory:
-    """One model's recent use, and the measured costs of its engines' operations.
+    """One model's use, and the measured costs of its requests and its engines' operations."""
 
-    All models share `typical_costs_s`. It holds the latest cost of each operation on any model,
-    which stands in until this model has been measured.
-    """
-
-    def __init__(self, typical_costs_s: MutableMapping[EngineState, float]) -> None:
-        self.requests = DecayingCounter()
-        self._finished = DecayingCounter()
-        self._request_seconds = DecayingCounter()  # The time that its requests spent running.
+    def __init__(self, cluster: ClusterHistory) -> None:
+        self.cluster = cluster
+        self.recent_requests = DecayingCounter(RECENT_S)
+        self.requests = DecayingCounter(LONG_RUN_S)
+        self.request_seconds = DecayingCounter(LONG_RUN_S)  # The time that they spent running.
+        self._finished = DecayingCounter(LONG_RUN_S)
         self.mean_request_s: float | None = None  # It is None until a request has finished.
         self.can_pause = False  # Whether one of its engines has had a request that it could pause.
         self.resume_s = 0.0  # How long its paused requests last took to advance after a wake.
-        self.delay_s = DecayingCounter()  # The time that its requests waited for other models.
         self.residue_bytes = 0  # That of its latest sleeper.
-        self.cost_s = ChainMap[EngineState, float]({}, typical_costs_s)
+        self.standby_at_s = -math.inf  # When a standby replica of it last began to start.
+        self.cost_s = ChainMap[EngineState, float]({}, cluster.cost_s)
+
+    @property
+    def request_s(self) -> float:
+        """How long its next request is expected to take."""
+        return self.cluster.request_s if self.mean_request_s is None else self.mean_request_s
+
+    def requests_per_s(self, now_s: float) -> float:
+        """Estimate its coming rate of requests, as the mean of its recent and long-run rates."""
+        began_s = min(now_s, self.cluster.began_s)
+        return (self.recent_requests.per_s(began_s, now_s) + self.requests.per_s(began_s, now_s)) / 2
+
+    def record_requests(self, count: int, now_s: float) -> None:
+        self.cluster.began_s = min(self.cluster.began_s, now_s)
+        self.recent_requests.increase(count, now_s)
+        self.requests.increase(count, now_s)
+
+    def record_work(self, seconds: float, finished: int, now_s: float) -> None:
+        """Add to the time that its requests have run, and to the number that have finished."""
+        self.request_seconds.increase(seconds, now_s)
+        if finished:
+            self._finished.increase(finished, now_s)
+            mean_s = self.request_seconds.at(now_s) / self._finished.at(now_s)
+            self.mean_request_s = self.cluster.request_s = mean_s
 
     def record_cost(self, operation: EngineState, seconds: float) -> None:
         """Average a measurement of a start, a wake or a sleep into the estimate for the next."""
         own, typical = self.cost_s.maps
         own[operation] = typical[operation] = (own.get(operation, seconds) + seconds) / 2
-
-    def requests_per_s(self, now_s: float) -> float:
-        # The extra minute keeps a model's first few requests from looking like a high rate.
-        age_s = now_s - self.requests.began_s + 60
-        return self.requests.at(now_s) / (DECAY_S * -math.expm1(-age_s / DECAY_S))
-
-    def record_work(self, seconds: float, finished: int, now_s: float) -> None:
-        """Add to the time that its requests have run, and to the number that have finished."""
-        self._request_seconds.increase(seconds, now_s)
-        if finished:
-            self._finished.increase(finished, now_s)
-            self.mean_request_s = self._request_seconds.at(now_s) / self._finished.at(now_s)

@@ -8,7 +8,7 @@ from fma_ray.scheduling.settings import ModelPolicy
 from fma_ray.scheduling.state import backoff
 from fma_ray.scheduling.state.backoff import ModelFailure
 from fma_ray.scheduling.state.change_set import ChangeSet
-from fma_ray.scheduling.state.history import DEFAULT_COSTS_S, ModelHistory
+from fma_ray.scheduling.state.history import ClusterHistory, ModelHistory
 from fma_ray.scheduling.state.keyed_records import KeyedRecords
 from fma_ray.scheduling.state.model_record import LoadTrend, ModelRecord
 
@@ -19,7 +19,7 @@ class ModelRecordTable(KeyedRecords[ModelRecord]):
     def __init__(self, changes: ChangeSet) -> None:
         super().__init__()
         self._changes = changes
-        self._typical_costs_s = dict(DEFAULT_COSTS_S)
+        self._cluster_history = ClusterHistory()
         self.any_needs_several_devices = False
 
     # The config
@@ -27,7 +27,7 @@ class ModelRecordTable(KeyedRecords[ModelRecord]):
     def get_or_create(self, name: str) -> ModelRecord:
         """Return the model. One that was not known counts as removed until it gets a policy."""
         if name not in self._records:
-            history = ModelHistory(self._typical_costs_s)
+            history = ModelHistory(self._cluster_history)
             model = ModelRecord(name=name, policy=ModelPolicy(), history=history, removed=True)
             self._records[name] = model
         return self._records[name]

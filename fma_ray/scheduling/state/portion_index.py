@@ -93,7 +93,7 @@ class PortionIndex:
             queue_length=len(portion.activations),
             at_sleeper_limit=len(portion.device.engines) > self._limits.sleepers_per_device,
             busy_fraction=busy_bytes / usable_bytes,
-            recent_load=log_score(_recent_requests(portion.engines, now_s), now_s),
+            recent_load=log_score(_busy_seconds(portion.engines, now_s), now_s),
             engines=len(portion.engines),
         )
 
@@ -103,6 +103,6 @@ def unpinned_bytes_of_peers(portion: DevicePortion) -> int:
     return sum(peer.unpinned_bytes for peer in portion.peers)
 
 
-def _recent_requests(engines: Sequence[EngineRecord], now_s: float) -> float:
-    """Sum these engines' recent requests, taking a model's to be spread evenly over its engines."""
-    return sum(e.model.history.requests.at(now_s) / len(e.model.engines) for e in engines)
+def _busy_seconds(engines: Sequence[EngineRecord], now_s: float) -> float:
+    """Sum the time of these engines' requests, taking a model's engines to share them evenly."""
+    return sum(e.model.history.request_seconds.at(now_s) / len(e.model.engines) for e in engines)

@@ -32,7 +32,6 @@ class PrewarmQueue:
             self.standbys.set(model, -priority)
 
     def cancel(self, model: ModelRecord) -> None:
-        """Take the model out. It has to earn a standby replica anew."""
+        """Take the model out of both queues."""
         self.preloads.pop(model, None)
         self.standbys.discard(model)
-        model.history.delay_s.reset()
