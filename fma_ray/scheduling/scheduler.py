@@ -101,6 +101,9 @@ class Scheduler:
             return
         was_prewarming = engine.prewarm is not None
         outcomes.on_engine_event(self._state, engine, event)
-        self._prewarmer.on_engine_report(was_prewarming=was_prewarming, has_exited=isinstance(event, events.EngineExited))
-        if not isinstance(event, EngineStats):
+        is_stats = isinstance(event, EngineStats)
+        if not (is_stats and engine.in_flight):  # A busy engine's stats make no room for anyone.
+            has_exited = isinstance(event, events.EngineExited)
+            self._prewarmer.on_engine_report(was_prewarming=was_prewarming, has_exited=has_exited)
+        if not is_stats:
             self._prewarmer.rescore(engine.model)

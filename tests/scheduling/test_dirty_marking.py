@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from fma_ray import scheduling
+from fma_ray.protocol.engine import EngineStats
 from fma_ray.scheduling import events
 from fma_ray.scheduling.planner import device_planner
 from fma_ray.scheduling.state.change_set import ChangeSet
@@ -29,7 +30,7 @@ class MarkCheckingHistory(RandomHistory):
         def record_and_check(event):
             type(scheduler)._record(scheduler, event)
             if not isinstance(event, events.Tick):  # A tick goes to the planner, not to a handler.
-                self.check_marks(before)
+                self.check_marks(before, event)
 
         scheduler._record = record_and_check
         super().handle(event)
@@ -38,9 +39,11 @@ class MarkCheckingHistory(RandomHistory):
         super().send(event)
         self.check_nothing_left_to_plan()
 
-    def check_marks(self, before):
+    def check_marks(self, before, event):
         state, changes = self.scheduler._state, self.scheduler._changes
         for record in records_of(state):
+            if isinstance(event, EngineStats) and not getattr(record, "load_matters", True):
+                continue  # `check_nothing_left_to_plan` shows that these need no plan.
             if before.get(record) != fields_of(record):
                 model = getattr(record, "model", record)
                 assert model in changes.dirty_models, f"{model.name} is not marked"

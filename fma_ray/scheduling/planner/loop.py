@@ -23,6 +23,8 @@ class PlanningLoop:
         A decision may make further models and portions dirty, which is why this is a loop.
         """
         dirty_models, dirty_portions = self._changes.dirty_models, self._changes.dirty_portions
+        for portion in self._changes.toggled_portions:
+            self._refresh(portion)
         reviewed: dict[ModelRecord, None] = {}
         while dirty_models or dirty_portions:
             if dirty_models:
@@ -74,8 +76,11 @@ class PlanningLoop:
         state.timers.schedule(portions[0], plan.review_at_s)
         for portion in were_dirty:
             if portion not in dirty:  # Otherwise it is planned again first.
-                state.topology.index.refresh(portion, state.now_s)
-                self._offer_if_idle(portion)
+                self._refresh(portion)
+
+    def _refresh(self, portion: DevicePortion) -> None:
+        self._state.topology.index.refresh(portion, self._state.now_s)
+        self._offer_if_idle(portion)
 
     def _apply(self, plan: DevicePlan) -> None:
         state = self._state

@@ -105,9 +105,11 @@ class PlanBuilder:
         nodes = dict.fromkeys(portion.node for portion in portions)
         for node in nodes:
             needed = needed or self._for_host_memory(node) or eviction.for_disk(node, self._now_s)
+        # A rebalance looks at every engine of the node, so it waits for the end of a switch.
+        is_switching = any(self._is_taken(portion.device) for portion in portions)
         if needed:
             self.evict(needed)
-        elif not (self.plan.transitions or self.plan.short_of_host_memory):
+        elif not (self.plan.transitions or self.plan.short_of_host_memory or is_switching):
             self.plan.image_moves += filter(None, (tiers.rebalance(n, self._now_s) for n in nodes))
 
     def take_devices(self, portions: tuple[DevicePortion, ...]) -> bool:

@@ -50,7 +50,7 @@ class Prewarmer:
             self.schedule()
         elif placement.has_quiet_devices(self._state, self._state.now_s):
             self._full_until_s = self._state.now_s + _FULL_RETRY_S
-        elif self._state.now_s <= self._last_report_s + preemption.QUIET_S:
+        elif self._state.now_s < self._last_report_s + preemption.QUIET_S:
             self.schedule(RETRY_S)  # The device of that report may yet fall quiet.
 
     def rescore(self, model: ModelRecord) -> bool:

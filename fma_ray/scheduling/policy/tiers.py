@@ -88,8 +88,9 @@ def rebalance(node: NodeRecord, now_s: float) -> ImageMove | None:
     ]
     if not wanted_in_host:
         return None
-    movable = movable_to_disk(filter(_is_unwanted_sleeper, engines), now_s)
-    least_used = min(movable, key=lambda engine: _requests(engine, now_s), default=None)
+    in_host = [e for e in engines if e.memory.image_bytes_in(Tier.HOST) and _is_unwanted_sleeper(e)]
+    in_host.sort(key=lambda engine: _requests(engine, now_s))
+    least_used = next((engine for engine in in_host if movable_to_disk([engine], now_s)), None)
     room_bytes = node.host_budget_bytes * (1 - _HEADROOM)
     for engine in sorted(wanted_in_host, key=lambda engine: -_requests(engine, now_s)):
         image = expected_image(engine, Tier.HOST)

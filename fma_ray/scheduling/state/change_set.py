@@ -22,10 +22,13 @@ class ChangeSet:
         # These are dicts rather than sets, so that the order of the decisions is reproducible.
         self.dirty_models: dict[ModelRecord, None] = {}
         self.dirty_portions: dict[DevicePortion, None] = {}
+        # These need no plan, but an engine on each has become busy or has fallen idle.
+        self.toggled_portions: tuple[DevicePortion, ...] = ()
 
     def begin_event(self, now_s: float) -> None:
         self.now_s = now_s
         self.actions = []
+        self.toggled_portions = ()
 
     def emit(self, action: Action) -> None:
         self.actions.append(action)

@@ -120,6 +120,14 @@ class EngineRecord:
         return self.state is EngineState.AWAKE and self.target is None
 
     @property
+    def load_matters(self) -> bool:
+        """Whether a decision may depend on its load. Most stats come when none does."""
+        policy = self.model.policy
+        if not self.serving or policy.max_replicas > 1 or policy.idle_sleep_s is not None:
+            return True
+        return any(p.activations for own in self.portions for p in own.device.portions)
+
+    @property
     def active(self) -> bool:
         """Whether it serves, or will take its model's waiters when its operation ends."""
         if self.state in ACTIVATING:

@@ -190,7 +190,10 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         """Record the engine's counts, unless newer ones have overtaken them."""
         if engine.state is EngineState.STARTING:
             engine.profiled = stats.profiled
-        self._changes.mark(engine)
+        if stats.tickets != engine.tickets_arrived or engine.load_matters:
+            self._changes.mark(engine)
+        elif bool(stats.in_flight) != bool(engine.in_flight):
+            self._changes.toggled_portions = engine.portions
         if stats.version < engine.stats_version:
             return
         now_s, history = self._changes.now_s, engine.model.history

@@ -28,6 +28,9 @@ class SortedIndex(Generic[T]):
         first = bisect_left(self._entries, (key,))
         return (self._entries[index][2] for index in range(first, len(self._entries)))
 
+    def first_key(self, default: Any) -> Any:
+        return self._entries[0][0] if self._entries else default
+
     def key_of(self, item: T) -> Any:
         """Return the item's key, or None if it is not in the index."""
         entry = self._entry_of.get(item)

@@ -1,14 +1,14 @@
 """The times at which the planner has to look at something again, though no event has changed it."""
 
 import math
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 from fma_ray.scheduling.state.hardware import DevicePortion
 from fma_ray.scheduling.state.model_record import ModelRecord
 from fma_ray.scheduling.state.sorted_index import SortedIndex
 
 
-class GlobalTimer(Enum):
+class GlobalTimer(StrEnum):
     """A timer that belongs to no model or portion."""
 
     PREWARM = auto()  # The next attempt to place a preload or a standby replica.
@@ -25,8 +25,7 @@ class Timers:
 
     @property
     def next_due_s(self) -> float:
-        first = next(iter(self._index), None)
-        return math.inf if first is None else float(self._index.key_of(first))
+        return float(self._index.first_key(math.inf))
 
     def due_s(self, subject: TimerSubject) -> float:
         """Return when the subject's timer fires, which is infinity if it has none."""
