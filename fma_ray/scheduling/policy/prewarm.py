@@ -11,10 +11,9 @@ from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.policy import retention
 from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state import ModelRecord
-from fma_ray.scheduling.state.history import LONG_RUN_S
 
-# A standby has to be expected to save this fraction of its own start in a day.
-_LEAST_DAILY_SAVING = 0.5
+# A standby has to be expected to save the time of its own start within this time.
+_PAYBACK_S = 2 * 86400.0
 # One model's standbys are this many starts apart, in case each is cancelled or evicted at once.
 _STARTS_APART = 4
 _MAX_ENGINES = 5  # A model that has this many gets no standby.
@@ -29,7 +28,7 @@ def standby_priority(model: ModelRecord, limits: SleeperLimits, now_s: float) ->
     if now_s < model.history.standby_at_s + _STARTS_APART * start_s:
         return None
     worth = retention.standby_worth(model, len(model.engines), now_s)
-    return worth if worth * LONG_RUN_S >= _LEAST_DAILY_SAVING * start_s else None
+    return worth if worth * _PAYBACK_S >= start_s else None
 
 
 def preload_retry_at_s(model: ModelRecord) -> float:

@@ -9,13 +9,12 @@ from collections import ChainMap
 from fma_ray.protocol.engine import EngineState
 
 # A measurement of one of these ages has 1/e of the weight of a new one. The short one follows
-# sessions and bursts. The long one remembers a model that is used a few times a day.
+# sessions and bursts. The long one remembers a model that is used once a day.
 RECENT_S = 1800.0
-LONG_RUN_S = 86400.0
+LONG_RUN_S = 3 * 86400.0
 # These stand in for every model until the operation has been measured on any.
 DEFAULT_COSTS_S = {EngineState.STARTING: 30.0, EngineState.WAKING: 1.0, EngineState.SLEEPING: 1.0}
 _DEFAULT_REQUEST_S = 1.0
-_RECENT_WEIGHT = 0.5
 # Each ratio begins as if it had this many samples of 0, so that one sample does not decide it.
 _PRIOR_SAMPLES = 4
 
@@ -94,7 +93,7 @@ class ModelHistory:
     def requests_per_s(self, now_s: float) -> float:
         """Estimate its coming rate of requests, as the mean of its recent and long-run rates."""
         began_s = min(now_s, self.cluster.began_s)
-        return _RECENT_WEIGHT*self.recent_requests.per_s(began_s, now_s) + (1-_RECENT_WEIGHT)*self.requests.per_s(began_s, now_s)
+        return (self.recent_requests.per_s(began_s, now_s) + self.requests.per_s(began_s, now_s)) / 2
 
     def record_requests(self, count: int, now_s: float) -> None:
         self.cluster.began_s = min(self.cluster.began_s, now_s)
