@@ -46,7 +46,9 @@ def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
                 cost_s += load * (activation.duration_s + shared_s) + shared_s
         else:
             free = sum(e is not engine and not e.is_blocked(now_s) for e in engine.model.engines)
-            cost_s += theirs.requests_per_s(now_s) * stay_s**2 / 2 * history.cluster.contention**free
+            cost_s += (
+                theirs.requests_per_s(now_s) * stay_s**2 / 2 * history.cluster.contention**free
+            )
     return cost_s
 
 

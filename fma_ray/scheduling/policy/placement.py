@@ -87,7 +87,9 @@ def has_quiet_devices(state: ClusterState, now_s: float) -> bool:
     index = state.topology.index
 
     def is_quiet(portion: DevicePortion) -> bool:
-        return not _has_queue_or_operation(portion) and preemption.are_quiet(portion.resident_engines, now_s)
+        return not _has_queue_or_operation(portion) and preemption.are_quiet(
+            portion.resident_engines, now_s
+        )
 
     return all(is_quiet(next(index.least_used_first(group))) for group in index.device_groups)
 

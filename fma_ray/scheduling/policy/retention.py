@@ -57,7 +57,11 @@ def standby_worth(model: ModelRecord, other_engines: int, now_s: float) -> float
     all_blocked = min(_MAX_CONTENTION, history.cluster.contention) ** other_engines
     # A blocked request shares a device, and delays that device's requests too, or starts an engine.
     shared_s = 2 * history.request_s + history.cost_s[EngineState.WAKING]
-    return history.requests_per_s(now_s) * all_blocked * min(shared_s, history.cost_s[EngineState.STARTING])
+    return (
+        history.requests_per_s(now_s)
+        * all_blocked
+        * min(shared_s, history.cost_s[EngineState.STARTING])
+    )
 
 
 def least_worth_on(portion: DevicePortion, now_s: float) -> float:

@@ -93,7 +93,9 @@ class ModelHistory:
     def requests_per_s(self, now_s: float) -> float:
         """Estimate its coming rate of requests, as the mean of its recent and long-run rates."""
         began_s = min(now_s, self.cluster.began_s)
-        return (self.recent_requests.per_s(began_s, now_s) + self.requests.per_s(began_s, now_s)) / 2
+        return (
+            self.recent_requests.per_s(began_s, now_s) + self.requests.per_s(began_s, now_s)
+        ) / 2
 
     def record_requests(self, count: int, now_s: float) -> None:
         self.cluster.began_s = min(self.cluster.began_s, now_s)
