@@ -102,8 +102,13 @@ class Scheduler:
         was_prewarming = engine.prewarm is not None
         outcomes.on_engine_event(self._state, engine, event)
         is_stats = isinstance(event, EngineStats)
-        if not (is_stats and engine.in_flight):  # A busy engine's stats make no room for anyone.
-            has_exited = isinstance(event, events.EngineExited)
-            self._prewarmer.on_engine_report(was_prewarming=was_prewarming, has_exited=has_exited)
         if not is_stats:
             self._prewarmer.rescore(engine.model)
+        if not (is_stats and engine.in_flight):  # A busy engine's stats make no room for anyone.
+            # An engine that exits while others wait for its device has only made room for them.
+            has_made_room = isinstance(event, events.EngineExited) and not any(
+                portion.activations for portion in engine.portions
+            )
+            self._prewarmer.on_engine_report(
+                was_prewarming=was_prewarming, has_made_room=has_made_room
+            )

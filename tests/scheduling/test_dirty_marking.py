@@ -11,6 +11,7 @@ from fma_ray.protocol.engine import EngineStats
 from fma_ray.scheduling import events
 from fma_ray.scheduling.planner import device_planner
 from fma_ray.scheduling.state.change_set import ChangeSet
+from fma_ray.scheduling.state.history import ModelHistory
 from tests.scheduling.random_history import RandomHistory
 
 PACKAGE = Path(scheduling.__file__).parent
@@ -18,6 +19,13 @@ MUTATING_METHODS = {
     *("add", "append", "clear", "discard", "extend", "insert"),
     *("pop", "remove", "set", "setdefault", "sort", "update"),
 }
+
+
+@pytest.fixture(autouse=True)
+def fixed_estimates(monkeypatch):
+    """A measurement moves the ends of time slices on other devices too, and marks nothing."""
+    monkeypatch.setattr(ModelHistory, "record_cost", lambda *_: None)
+    monkeypatch.setattr(ModelHistory, "record_work", lambda *_: None)
 
 
 class MarkCheckingHistory(RandomHistory):

@@ -30,7 +30,14 @@ def use(world, model, requests=1, start_s=None):
 # How a is used, the pause after that, how b is used, the policy of both, and who is evicted.
 CHOICES = {
     "the less used, though it was used last": ({"requests": 9}, 0, {}, {}, "b"),
-    "the one whose use is long past": ({"requests": 9}, 7200, {}, {}, "a"),
+    "the one whose use is long past": ({"requests": 9}, 86400, {}, {}, "a"),
+    "the less used, though the other has had a quiet night": (
+        {"requests": 900},
+        43200,
+        {},
+        {},
+        "b",
+    ),
     "the one that starts sooner": ({"start_s": 300}, 0, {"requests": 3, "start_s": 5}, {}, "b"),
     "by LRU, the one used first": ({"requests": 9}, 0, {}, {"strict_lru": True}, "a"),
 }

@@ -49,16 +49,18 @@ def test_a_preloaded_model_is_loaded_again_when_its_launcher_is_lost():
     assert world.send(LauncherLost("main")) == ["fetch a on x"]
 
 
-def contended(other_device, **limits):
+def contended(other_device, others_requests=0, **limits):
     """Have model a wait for b, and stay busy. Return the world, and the actions that follow."""
     world = World("aB", other_device, limits=SleeperLimits(**limits))
+    for model in other_device:
+        world.private_state.models[model].history.record_requests(others_requests, world.now_s)
     world.set_load("b", 1)
     world.request("a1")
     world.advance(9)
     world.set_load("b", 0)
     world.slept("b")
     world.ready("a")
-    world.set_load("a", 1, 20)
+    world.set_load("a", 21, 20)
     return world, world.advance(5)
 
 
@@ -70,8 +72,13 @@ def test_a_model_that_has_waited_for_another_gets_a_standby_on_a_quiet_device():
 
 
 @pytest.mark.parametrize("limits", [{"sleepers_per_device": 1}, {"standby_replicas": False}])
-def test_a_standby_takes_no_models_only_place_and_can_be_turned_off(limits):
-    assert contended("cd", **limits)[1] == []
+def test_a_standby_replaces_no_sleeper_that_is_worth_as_much_and_can_be_turned_off(limits):
+    assert contended("cd", others_requests=20, **limits)[1] == []
+
+
+def test_a_much_used_models_standby_replaces_a_sleeper_that_nobody_uses():
+    world, actions = contended("cd", sleepers_per_device=1)
+    assert actions + world.fetched("a") == ["fetch a on main", "stop c"]
 
 
 def test_a_switch_between_idle_models_earns_no_standby():

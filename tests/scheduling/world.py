@@ -16,7 +16,9 @@ from dataclasses import replace
 from fma_ray.config.shares import parse_share
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import (
+    AfterDrain,
     DiscoveredEngine,
+    Drain,
     EngineSlept,
     EngineState,
     EngineStats,
@@ -132,22 +134,24 @@ class World:
         self._tickets[engine] = 0
         return self.send(events.EngineReady(engine, StartKind(start), memory))
 
-    def slept(self, engine, memory=None):
-        return self.send(EngineSlept(engine, memory or SleeperMemory()))
+    def slept(self, engine, memory=None, paused=0):
+        stats = self.stats(engine, paused, pausable=paused) if paused else None
+        return self.send(EngineSlept(engine, memory or SleeperMemory(), stats))
 
     def exited(self, engine, error=None):
         return self.send(events.EngineExited(engine, error))
 
-    def set_load(self, engine, in_flight, arrivals=0):
+    def set_load(self, engine, in_flight, arrivals=0, **fields):
         """Report the engine's stats, after `arrivals` unticketed requests and all others."""
         if engine not in self._unticketed_requests:  # Arrivals count from an engine's first stats.
             self._unticketed_requests[engine] = 0
             self.send(EngineStats(engine))
         self._unticketed_requests[engine] += arrivals
-        tickets, unticketed = self._tickets[engine], self._unticketed_requests[engine]
-        return self.send(
-            EngineStats(engine, in_flight=in_flight, tickets=tickets, unticketed=unticketed)
-        )
+        return self.send(self.stats(engine, in_flight, **fields))
+
+    def stats(self, engine, in_flight, **fields):
+        unticketed = self._unticketed_requests.get(engine, 0)
+        return EngineStats(engine, in_flight, self._tickets[engine], unticketed, **fields)
 
     def why_waiting(self, model):
         return self.queries.model(model).why_waiting
@@ -201,6 +205,8 @@ def _describe(action):
             return f"drain {action.engine}"
         case actions.ReopenGate():
             return f"reopen {action.engine}"
+        case actions.Sleep(drain=Drain(then=AfterDrain.PAUSE)):
+            return f"pause {action.engine}"
         case actions.Sleep(tier=Tier.DISK):
             return f"sleep {action.engine} to disk"
         case actions.Sleep():

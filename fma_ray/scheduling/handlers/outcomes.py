@@ -40,7 +40,7 @@ def on_engine_event(state: ClusterState, engine: EngineRecord, event: events.Eng
     match event:
         case EngineStats():
             was_paused = engine.paused
-            state.engines.record_stats(engine, event)
+            state.load.record_stats(engine, event)
             if event.memory and engine.has_slept:
                 state.memory.record_sample(engine, event.memory)
             if not was_paused or engine.paused:
@@ -93,7 +93,8 @@ def _on_slept(state: ClusterState, engine: EngineRecord, event: EngineSlept) -> 
     if engine.memory.image == event.memory.image:  # Otherwise it has also made its weight image.
         engine.model.history.record_cost(EngineState.SLEEPING, state.now_s - engine.since_s)
     state.memory.record_stored(engine, event.memory, expected=engine.memory.image)
-    state.engines.record_slept(engine, event.stats)
+    state.load.record_pause(engine, event.stats)
+    state.engines.record_asleep(engine)
     _settle_sleep(state, engine)
 
 

@@ -6,6 +6,7 @@
   `reservation_review` does so for its reservations, and `admission` deals with its requests.
 - `device_planner` goes through the queues of some portions, and returns a `DevicePlan` of what to
   preempt, evict, wake and start. It builds that with `plan_builder`, and changes nothing itself.
+  `readiness` tells it which activations have to wait for something other than room.
 
 `prewarmer` places preloads and standby replicas on a timer. `explain` writes the reasons that users
 see.

@@ -1,16 +1,17 @@
 """The second stage of planning: decides what is preempted, evicted, woken and started.
 
 It goes through the queues of some portions and returns a `DevicePlan`, without changing the state.
-An engine is preempted in `_DevicePlanner._preempt`, by the rules in `policy/preemption.py`.
+An engine is preempted in `_DevicePlanner._preempt`, by the rules in `policy/preemption.py` and
+`policy/pausing.py`.
 """
 
 from collections import defaultdict
 from collections.abc import Collection
 
 from fma_ray.protocol.engine import EngineState
-from fma_ray.scheduling.planner import explain
+from fma_ray.scheduling.planner import explain, readiness
 from fma_ray.scheduling.planner.plan_builder import DevicePlan, PlanBuilder
-from fma_ray.scheduling.policy import estimates, eviction, pausing, preemption
+from fma_ray.scheduling.policy import eviction, pausing, preemption
 from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state import (
     PREEMPTING,
@@ -28,8 +29,6 @@ _WAKE_RETRY_S = 1.0
 _WAKE_PATIENCE_S = 10.0
 # A sleeper's paused requests end with it, so it is given up only after this much longer time.
 _RESUME_PATIENCE_S = 600.0
-_RUNNING = (EngineState.AWAKE, EngineState.DRAINING)
-_RESUMING = (Trigger.REQUEST, Trigger.RESUME)
 
 
 def linked_portions(first: DevicePortion) -> list[DevicePortion]:
@@ -65,6 +64,7 @@ class _DevicePlanner:
         # The memory promised to activations that wait for no victim.
         self._entering_bytes: dict[DevicePortion, int] = defaultdict(int)
         self._first_in_queue: dict[DevicePortion, PendingActivation] = {}
+        self._first_for_engine: dict[EngineRecord, PendingActivation] = {}
         self._deferred_starts: list[PendingActivation] = []
 
     def run(self) -> DevicePlan:
@@ -92,14 +92,7 @@ class _DevicePlanner:
         # With one portion, once earlier activations have been promised all of its memory, an
         # ordinary wake can only wait. It then takes a shortcut, so that a long queue costs little.
         why_full = ""
-        first_for_engine: dict[EngineRecord, PendingActivation] = {}
         for activation in sorted(positions, key=positions.__getitem__):
-            if activation.engine and activation.engine.paused and activation.trigger in _RESUMING:
-                first = first_for_engine.setdefault(activation.engine, activation)
-                if first is not activation:  # One wake serves both.
-                    self._wait(activation, self._plan.waiting.get(first, ""))
-                    self._builder.review_at(activation.deadline_s)
-                    continue
             if why_full and _is_ordinary_wake(activation):
                 self._wait(activation, why_full)
                 self._builder.review_at(activation.deadline_s)
@@ -111,13 +104,16 @@ class _DevicePlanner:
 
     def _consider(self, activation: PendingActivation) -> None:
         """Decide whether one activation goes ahead, preempts, waits or is dropped."""
-        if reason := _why_not_ready(activation, self._limits):
+        if reason := readiness.why_not_ready(activation, self._limits):
             return self._wait(activation, reason)
         own, now_s = activation.engine, self._now_s
         preempting = activation.trigger in PREEMPTING
         overdue = preempting and now_s >= activation.deadline_s
         if preempting:
             self._builder.review_at(activation.deadline_s)
+        first = self._first_for_engine.setdefault(own, activation) if own else activation
+        if first is not activation:  # One wake serves its paused requests and its model's queue.
+            return self._wait(activation, self._plan.waiting.get(first, ""))
         if own and own.state is EngineState.DRAINING and own not in self._builder.decided:
             return self._builder.reopen(own, "its own requests now come first")
         victims = self._select_victims(activation)
@@ -185,8 +181,8 @@ class _DevicePlanner:
                 return self._wait(preemptor, explain.blocked_by(last, now_s))
             name = last.model.name
             return self._wait(preemptor, f"{name} is busy, and its time slice is not over")
-        # No victim can sleep during another engine's start, so the victims serve until it ends.
-        operating = _blocking_engine(preemptor)
+        # While a start holds up the preemptor, the victims may as well go on serving.
+        operating = readiness.blocking_engine(preemptor)
         if operating and operating.state is EngineState.STARTING and not (overdue or has_begun):
             return self._wait(preemptor, explain.blocked_by(operating, now_s))
         self._pause_if_due(victims, preemptor)
@@ -198,14 +194,9 @@ class _DevicePlanner:
         return self._wait(preemptor, explain.blocked_by(busiest, now_s))
 
     def _pause_if_due(self, victims: list[EngineRecord], preemptor: PendingActivation) -> None:
-        """Pause the busy victims. None is paused while another has to drain, as that frees no room."""
         now_s = self._now_s
-        busy = [
-            v for v in victims if v.state in ACTIVATING or (v.state in _RUNNING and v.load(now_s))
-        ]
-        if any(v.state in ACTIVATING or v.pausable < v.in_flight for v in busy):
-            return
-        pause_at_s = max((pausing.pause_at_s(v, preemptor, now_s) for v in busy), default=now_s)
+        busy = [victim for victim in victims if pausing.is_busy(victim, now_s)]
+        pause_at_s = pausing.pause_all_at_s(busy, preemptor, now_s)
         if now_s < pause_at_s:
             self._builder.review_at(pause_at_s)
             return
@@ -224,15 +215,16 @@ class _DevicePlanner:
         )
         if not (needed or engine):
             needed = eviction.for_launcher_config(activation.portions, activation.model.policy)
-        if not engine and (starting := _starting_engine(activation)) and starting.profiled:
-            self._wait(activation, explain.blocked_by(starting, self._now_s))
+        operating = readiness.blocking_engine(activation)
+        if operating and operating.profiled:  # A start waits for another, but wakes need not.
+            self._wait(activation, explain.blocked_by(operating, self._now_s))
         elif needed:
             self._builder.evict(needed)
             self._builder.take_devices(activation.portions)  # No later activation may go first.
             self._wait(activation, f"{needed.engine.model.name} is being evicted to make room")
         elif self._builder.take_devices(activation.portions):
             self._plan.ready.append(activation)
-        elif operating := _blocking_engine(activation):
+        elif operating:
             self._wait(activation, explain.blocked_by(operating, self._now_s))
         else:
             self._wait(activation, "another operation on its device goes first")
@@ -254,12 +246,9 @@ class _DevicePlanner:
         patience_s = min(_WAKE_PATIENCE_S, activation.model.policy.max_wait_s)
         if activation.trigger not in PREEMPTING:
             self._plan.dropped.append(activation)
-        elif shortfall.last_s >= shortfall.first_s + patience_s:
+        elif (lasted_s := shortfall.last_s - shortfall.first_s) >= patience_s:
             needed = eviction.for_wake(engine, shortfall.lacking_bytes, self._now_s)
-            if (
-                not needed.engine.paused
-                or shortfall.last_s >= shortfall.first_s + _RESUME_PATIENCE_S
-            ):
+            if not needed.engine.paused or lasted_s >= _RESUME_PATIENCE_S:
                 self._builder.evict(needed)
         return True
 
@@ -267,7 +256,7 @@ class _DevicePlanner:
         self, activation: PendingActivation, victims: Collection[EngineRecord] = ()
     ) -> bool:
         """Stop a starting standby that delays a request or a pin. Return whether it is stopped."""
-        engine = _blocking_engine(activation, victims)
+        engine = readiness.blocking_engine(activation, victims)
         if activation.trigger not in PREEMPTING or engine is None:
             return False
         if engine.state is not EngineState.STARTING or engine.prewarm is not Trigger.STANDBY:
@@ -317,60 +306,3 @@ def _is_ordinary_wake(activation: PendingActivation) -> bool:
     if engine is None or engine.state is not EngineState.ASLEEP:
         return False
     return activation.trigger in PREEMPTING and not activation.reservation
-
-
-def _why_not_ready(activation: PendingActivation, limits: SleeperLimits) -> str | None:
-    """Say what the activation waits for besides room, or return None.
-
-    An activation that is not ready is promised no room, so it delays no other.
-    """
-    if activation.downloading:
-        return "its weights are being downloaded"
-    if activation.engine and activation.engine.moving_to:
-        return "its weights are being moved to or from the disk"
-    if activation.reservation and not activation.reservation.bound:
-        return "its binding is being recorded"
-    if engine := _foreign_engine_in_the_way(activation):
-        return f"{engine.model.name} still holds its GPU"
-    own = activation.engine
-    if own and own.target and own.in_flight and activation.trigger is not Trigger.RESUME:
-        return "its engine first finishes its requests, and goes to sleep"
-    if activation.trigger is Trigger.PIN and (
-        engine := pausing.stranded_by_pins(activation.portions, own)
-    ):
-        return f"{engine.model.name} has paused requests to finish on its device"
-    if activation.trigger in PREEMPTING and any(
-        eviction.is_full_of_paused(p.device, limits, own) for p in activation.portions
-    ):
-        return "the sleepers on its device all have paused requests to finish"
-    return None
-
-
-def _foreign_engine_in_the_way(activation: PendingActivation) -> EngineRecord | None:
-    """Return an engine that leaves too little of a device, and that the activation cannot preempt.
-
-    External engines and a launcher's engines never preempt each other, so the activation waits.
-    """
-    for own in activation.portions:
-        foreign = [(p, engine) for p in own.foreign_portions for engine in p.resident_engines]
-        if not foreign:
-            continue
-        pinned_bytes = sum(e.share_bytes for e in own.resident_engines if e.pinned)
-        own_fraction = own.fraction_of_device(activation.share_bytes + pinned_bytes)
-        if own_fraction + sum(p.fraction_of_device(e.share_bytes) for p, e in foreign) > 1:
-            _, engine = foreign[0]
-            return engine
-    return None
-
-
-def _blocking_engine(
-    activation: PendingActivation, victims: Collection[EngineRecord] = ()
-) -> EngineRecord | None:
-    blocking = (
-        estimates.blocking_engine(p.device, activation, victims) for p in activation.portions
-    )
-    return next(filter(None, blocking), None)
-
-
-def _starting_engine(activation: PendingActivation) -> EngineRecord | None:
-    return next((p.device.starting for p in activation.portions if p.device.starting), None)

@@ -62,7 +62,10 @@ def why_waiting(model: ModelRecord) -> str:
         return "Ray's autoscaler is to bring it a GPU"
     if active := [engine for engine in model.engines if engine.active]:
         return f"its engine is {active[0].state}"
-    return next((activation.why_waiting for activation in model.all_activations), "")
+    activations = model.all_activations
+    if not model.waiters:  # Only paused requests wait, and they wait for their own engines.
+        activations = [each for each in activations if each.trigger is Trigger.RESUME]
+    return next((activation.why_waiting for activation in activations), "")
 
 
 def why_activated(activation: PendingActivation, now_s: float) -> str:
@@ -81,8 +84,7 @@ def why_activated(activation: PendingActivation, now_s: float) -> str:
         case Trigger.PRELOAD:
             return "it is preloaded"
         case Trigger.STANDBY:
-            waited = "its requests have waited for other models"
-            return f"{waited}, and this device has room for a standby replica"
+            return "its requests may find its devices busy, so it gets a standby replica here"
     requests = sum(waiter.ticket for waiter in model.waiters.values())
     if not requests:
         return "an administrator woke it"

@@ -107,10 +107,10 @@ def _lacks_pinned_replica(state: ClusterState, model: ModelRecord) -> bool:
 
 
 def _postponed_pins(model: ModelRecord) -> int:
-    """Count the awake engines that cannot be pinned until others' paused requests have finished."""
+    """Count the engines that serve unpinned until other engines' requests have finished."""
     if not model.policy.min_replicas:
         return 0
-    unpinned = (engine for engine in model.engines if engine.active and not engine.pinned)
+    unpinned = (engine for engine in model.engines if not (engine.pinned or engine.terminating))
     return sum(bool(pausing.stranded_by_pins(engine.portions, engine)) for engine in unpinned)
 
 

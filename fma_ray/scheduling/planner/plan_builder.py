@@ -1,7 +1,8 @@
 """A plan for some portions, and the builder that keeps it safe while steps are added.
 
 The device planner says which engines should leave. The builder works out how each one can: after
-its drain or with its requests paused, within the sleepers' budgets, and with one operation at a time on each device.
+its drain or with its requests paused, within the sleepers' budgets, and with one operation at a
+time on each device.
 """
 
 import math
@@ -159,7 +160,7 @@ class PlanBuilder:
         successor: PendingActivation | None,
         then: AfterDrain,
     ) -> bool:
-        """Add the engine's sleep, or first an eviction. Return whether the engine begins to leave."""
+        """Add the engine's sleep, or first an eviction. Return whether it begins to leave."""
         pausing = then is AfterDrain.PAUSE
         memory = needed = None
         if not engine.has_slept:  # Later sleeps add nothing in host memory or on the disk.

@@ -11,9 +11,9 @@ RETRY_S = 2.0
 # A round gives up after this many preloads and this many standbys in a row have found no place,
 # so that its cost does not grow with the number of models.
 _ATTEMPTS = 4
-# A round that places nothing though a device is quiet has found the budgets full. Until an engine
-# ends or the config changes, only a change in popularity can help, so the next round waits this long.
-_FULL_RETRY_S = 300.0
+# A round that places nothing though a device is quiet has found the budgets full. Until there is
+# room again, only a change in popularity can help, so the next round waits this long.
+_FULL_RETRY_S = 600.0
 
 
 class Prewarmer:
@@ -37,11 +37,13 @@ class Prewarmer:
             at_s = min(state.timers.due_s(GlobalTimer.PREWARM), state.now_s + delay_s)
             state.timers.schedule(GlobalTimer.PREWARM, at_s)
 
-    def on_engine_report(self, *, was_prewarming: bool, has_exited: bool) -> None:
+    def on_engine_report(self, *, was_prewarming: bool, has_made_room: bool) -> None:
         """Schedule a round, since a device may now be quiet. After a prewarm, it is immediate."""
         self._last_report_s = self._state.now_s
-        if was_prewarming or has_exited:
-            self.schedule(0.0 if was_prewarming else RETRY_S)
+        if was_prewarming:
+            self.schedule()
+        elif has_made_room:
+            self.schedule(RETRY_S)
         else:
             self._set_timer(max(RETRY_S, self._full_until_s - self._state.now_s))
 
@@ -62,13 +64,15 @@ class Prewarmer:
     def _attempt(self) -> bool:
         """Try to place one model. Return whether the round goes on."""
         # Standbys follow after a few preloads, so a preload that fits nowhere blocks nothing.
-        preload_attempts = min(len(self._queue.preloads), _ATTEMPTS)
+        # Without room, only a standby can take a sleeper's place, and the first is the likeliest.
+        has_room = self._state.topology.index.any_below_sleeper_limit
+        preload_attempts = min(len(self._queue.preloads), _ATTEMPTS) if has_room else 0
         if self._misses < preload_attempts:
             settled = self._attempt_preload()
         else:
             standby_misses = self._misses - preload_attempts
             model = next(islice(self._queue.standbys, standby_misses, None), None)
-            if model is None or standby_misses >= _ATTEMPTS:
+            if model is None or standby_misses >= (_ATTEMPTS if has_room else 1):
                 self._misses = 0
                 return False
             settled = self._attempt_standby(model)

@@ -4,14 +4,12 @@ Placement compares places by these figures, and a full queue's Retry-After comes
 """
 
 import math
-from collections.abc import Collection
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.policy import pausing, preemption
 from fma_ray.scheduling.state import (
     PREEMPTING,
     DevicePortion,
-    DeviceRecord,
     EngineRecord,
     PendingActivation,
     Trigger,
@@ -25,7 +23,7 @@ def wait_s(activation: PendingActivation, now_s: float) -> float:
 
 
 def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
-    """Estimate the waiting time that the activation would cause for its portions' residents."""
+    """Estimate the waiting time that the activation would cause for the other models there."""
     history = activation.model.history
     sleep_s = history.cost_s[EngineState.SLEEPING]
     stay_s = activation.duration_s + history.request_s + sleep_s
@@ -45,6 +43,7 @@ def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
                 shared_s = min(history.request_s, theirs.request_s)
                 cost_s += load * (activation.duration_s + shared_s) + shared_s
         else:
+            # Its requests wait only if the devices of its model's other engines are taken too.
             free = sum(e is not engine and not e.is_blocked(now_s) for e in engine.model.engines)
             cost_s += (
                 theirs.requests_per_s(now_s) * stay_s**2 / 2 * history.cluster.contention**free
@@ -62,15 +61,6 @@ def is_contested(activation: PendingActivation, now_s: float) -> bool:
     )
 
 
-def blocking_engine(
-    device: DeviceRecord, activation: PendingActivation, victims: Collection[EngineRecord] = ()
-) -> EngineRecord | None:
-    """Return the engine whose operation on the device has to end before the activation can begin."""
-    if device.starting and (activation.engine is None or device.starting in victims):
-        return device.starting
-    return device.operating
-
-
 def _wait_on_s(portion: DevicePortion, activation: PendingActivation, now_s: float) -> float:
     """Add up the activations ahead, the operation under way, and the victims' drains and sleeps."""
     ahead = _queued_ahead(portion, activation, now_s)
@@ -85,7 +75,7 @@ def _wait_on_s(portion: DevicePortion, activation: PendingActivation, now_s: flo
     if victims is None:  # It cannot be awake beside those ahead, so they must also come and go.
         victims = [engine for engine in residents if not engine.pinned]
         total_s += sum(_serve_and_sleep_s(other, now_s) for other in ahead)
-    total_s += _operation_left_s(blocking_engine(portion.device, activation, victims), now_s)
+    total_s += _operation_left_s(portion.device.blocking(activation, victims), now_s)
     preemptor = ahead[0] if ahead else activation
     total_s += max((_until_drained_s(victim, preemptor, now_s) for victim in victims), default=0.0)
     return total_s + sum(

@@ -164,7 +164,7 @@ def for_launcher_config(portions: Iterable[DevicePortion], policy: ModelPolicy) 
 def is_full_of_paused(
     device: DeviceRecord, limits: SleeperLimits, waking: EngineRecord | None
 ) -> bool:
-    """Return whether the sleepers that cannot be evicted leave the budgets no room for an engine."""
+    """Return whether sleepers that cannot be evicted leave the budgets no room for an engine."""
     paused = [e for e in device.engines if e.paused and e.state is EngineState.ASLEEP]
     if not paused or waking in paused:
         return False

@@ -15,6 +15,7 @@ from fma_ray.scheduling.state import (
     PendingActivation,
     Trigger,
 )
+from fma_ray.scheduling.state.lifecycle import ACTIVATING
 
 # Switching may take a fifth of a device's time, so an engine serves for four switches' time.
 SLICE_FACTOR = 4.0
@@ -27,6 +28,23 @@ def may_pause(victim: EngineRecord) -> bool:
     if not victim.model.history.can_pause or victim.drain_timeout_s is not None:
         return False
     return not any(a.trigger is Trigger.PIN for p in victim.portions for a in p.activations)
+
+
+def is_busy(victim: EngineRecord, now_s: float) -> bool:
+    """Return whether the victim has requests, or is about to get some, and is not yet leaving."""
+    if victim.state in (EngineState.AWAKE, EngineState.DRAINING):
+        return victim.load(now_s) > 0
+    return victim.state in ACTIVATING
+
+
+def pause_all_at_s(busy: list[EngineRecord], preemptor: PendingActivation, now_s: float) -> float:
+    """Return when a preemptor's busy victims are paused together.
+
+    None is paused while another has to drain, because the preemptor could still not wake.
+    """
+    if any(victim.state in ACTIVATING or victim.pausable < victim.in_flight for victim in busy):
+        return math.inf
+    return max((pause_at_s(victim, preemptor, now_s) for victim in busy), default=math.inf)
 
 
 def pause_at_s(victim: EngineRecord, preemptor: PendingActivation, now_s: float) -> float:
@@ -64,25 +82,28 @@ def finish_by_s(victim: EngineRecord, preemptor: PendingActivation, now_s: float
 def stranded_by_pins(
     portions: Sequence[DevicePortion], pinned: EngineRecord | None
 ) -> EngineRecord | None:
-    """Return a sleeper with paused requests for which the pins would leave no room to wake.
+    """Return an engine whose requests could not finish beside the pins on these portions.
 
     Pending pins count. `pinned` is the engine that is to be pinned, if it exists already.
     """
     for portion in portions:
         room_bytes = portion.unpinned_bytes
-        if pinned and not any(
-            a.engine is pinned and a.trigger is Trigger.PIN for a in portion.activations
-        ):
+        pending = [a.engine for a in portion.activations if a.trigger is Trigger.PIN]
+        if pinned and pinned not in pending:
             room_bytes -= pinned.share_bytes
         for engine in portion.engines:
-            is_pausing = engine.state is EngineState.SLEEPING and engine.in_flight
-            if (
-                (engine.paused or is_pausing)
-                and engine is not pinned
-                and engine.share_bytes > room_bytes
-            ):
+            if engine is not pinned and engine.share_bytes > room_bytes and _may_need_wake(engine):
                 return engine
     return None
+
+
+def _may_need_wake(engine: EngineRecord) -> bool:
+    """Return whether it has paused requests, or is finishing its last ones and can be paused."""
+    if not engine.in_flight:
+        return False
+    if engine.paused or engine.state is EngineState.SLEEPING:
+        return True
+    return engine.terminating and engine.model.history.can_pause and engine.drain_timeout_s is None
 
 
 def _switch_s(victim: EngineRecord, preemptor: PendingActivation) -> float:
@@ -92,7 +113,8 @@ def _switch_s(victim: EngineRecord, preemptor: PendingActivation) -> float:
     """
     theirs = preemptor.model.history
     sleep_s = victim.model.history.cost_s[EngineState.SLEEPING]
-    return sleep_s + theirs.cost_s[EngineState.WAKING] + theirs.resume_s
+    resume_s = theirs.resume_s if preemptor.engine and preemptor.engine.paused else 0.0
+    return sleep_s + theirs.cost_s[EngineState.WAKING] + resume_s
 
 
 def _slice_s(victim: EngineRecord, switch_s: float) -> float:

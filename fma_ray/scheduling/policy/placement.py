@@ -28,6 +28,7 @@ _CANDIDATES = 4
 # It is also estimated on this many launchers that have the weights, or are downloading them.
 _LAUNCHERS_WITH_WEIGHTS = 2
 _DOWNLOAD_BYTES_PER_S = 2e8
+# An eviction is taken to cost what the sleeper would have saved in this time.
 _EVICTION_HORIZON_S = 1800.0
 # A device on which starts fail stays empty, and without this penalty would always look the best.
 _FAILED_HERE_S = 1e6

@@ -1,8 +1,8 @@
 """Decides which models deserve an engine that is started only to sleep.
 
-A preload gives a model its first sleeper. A standby replica is a further one on another device,
-for a model whose requests have had to wait: one of its sleepers is then likely to be on an idle
-GPU.
+A preload gives a model its first sleeper. A standby replica is a further one on another device, for
+a model whose requests may well find its device busy: one of its sleepers is then likely to be on an
+idle GPU.
 """
 
 import math
@@ -22,7 +22,7 @@ _MAX_PRELOAD_BACKOFF_S = 3600.0
 
 def standby_priority(model: ModelRecord, limits: SleeperLimits, now_s: float) -> float | None:
     """Return how much the model deserves a standby replica, or None if it deserves none."""
-    if not (limits.standby_replicas and 0 < len(model.engines) < _MAX_ENGINES):
+    if model.removed or not (limits.standby_replicas and 0 < len(model.engines) < _MAX_ENGINES):
         return None
     start_s = model.history.cost_s[EngineState.STARTING]
     if now_s < model.history.standby_at_s + _STARTS_APART * start_s:

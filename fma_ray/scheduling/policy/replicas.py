@@ -40,7 +40,7 @@ def should_shrink(model: ModelRecord, now_s: float) -> bool:
 
 
 def replica_to_remove(model: ModelRecord, now_s: float) -> EngineRecord | None:
-    """Return the replica to put to sleep: one that is in a queue's way, or else the least loaded."""
+    """Return the replica to put to sleep: one in a queue's way, or else the least loaded."""
 
     def rank(engine: EngineRecord) -> tuple[float, ...]:
         is_undisturbed = not any(portion.activations for portion in engine.portions)

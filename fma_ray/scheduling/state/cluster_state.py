@@ -14,6 +14,7 @@ from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.engine_record import EngineRecord
 from fma_ray.scheduling.state.engine_record_table import EngineRecordTable
 from fma_ray.scheduling.state.hardware import DevicePortion
+from fma_ray.scheduling.state.load_accounts import LoadAccounts
 from fma_ray.scheduling.state.memory_accounts import MemoryAccounts
 from fma_ray.scheduling.state.model_record import ModelRecord
 from fma_ray.scheduling.state.model_record_table import ModelRecordTable
@@ -35,10 +36,11 @@ class ClusterState:
         self.models = ModelRecordTable(changes)
         self.waiters = WaiterTable(changes)
         self.memory = MemoryAccounts(changes)
+        self.load = LoadAccounts(changes)
         self.activations = ActivationQueues(changes, self.topology.index)
         self.reservations = ReservationTable(changes, self.activations, engine_ids)
         self.engines = EngineRecordTable(
-            changes, self.topology.index, self.activations, self.memory, engine_ids
+            changes, self.topology.index, self.activations, self.memory, self.load, engine_ids
         )
         self.prewarm_queue = PrewarmQueue()
         self.timers = Timers()

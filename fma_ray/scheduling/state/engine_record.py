@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # How long an admitted request may take to reach its engine before a drain stops waiting for it.
 TICKET_GRACE_S = 2.0
-# The drain_timeout, unless one is set, of an engine whose GPU or requester Pod Kubernetes takes back.
+# An engine that Kubernetes takes back has this drain_timeout, unless its model sets one.
 VACATE_TIMEOUT_S = 120.0
 
 

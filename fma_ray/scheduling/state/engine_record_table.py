@@ -1,6 +1,5 @@
 """The table of engines. It changes an engine's state, and emits the action for its launcher."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,10 +22,10 @@ from fma_ray.scheduling.state.engine_record import TICKET_GRACE_S, EngineRecord,
 from fma_ray.scheduling.state.hardware import DevicePortion, DeviceRecord
 from fma_ray.scheduling.state.keyed_records import KeyedRecords
 from fma_ray.scheduling.state.lifecycle import SWITCHING, TRANSITIONS
+from fma_ray.scheduling.state.load_accounts import LoadAccounts
 from fma_ray.scheduling.state.memory_accounts import MemoryAccounts
 from fma_ray.scheduling.state.model_record import LoadTrend, ModelRecord
 from fma_ray.scheduling.state.portion_index import PortionIndex
-from fma_ray.units import format_seconds, plural
 
 _EVENT_KINDS = {
     EngineState.WAKING: EventKind.WAKE,
@@ -57,6 +56,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         index: PortionIndex,
         activations: ActivationQueues,
         memory: MemoryAccounts,
+        load: LoadAccounts,
         engine_ids: Iterator[str],
     ) -> None:
         super().__init__()
@@ -64,6 +64,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         self._index = index
         self._activations = activations
         self._memory = memory
+        self._load = load
         self._engine_ids = engine_ids
 
     # Orders to launchers
@@ -186,43 +187,12 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         self._memory.record(engine, found.memory, slept=slept)
         return engine
 
-    def record_stats(self, engine: EngineRecord, stats: EngineStats) -> None:
-        """Record the engine's counts, unless newer ones have overtaken them."""
-        if engine.state is EngineState.STARTING:
-            engine.profiled = stats.profiled
-        if stats.tickets != engine.tickets_arrived or engine.load_matters:
-            self._changes.mark(engine)
-        elif bool(stats.in_flight) != bool(engine.in_flight):
-            self._changes.toggled_portions = engine.portions
-        if stats.version < engine.stats_version:
-            return
-        now_s, history = self._changes.now_s, engine.model.history
-        arrived = (
-            0
-            if engine.unticketed_requests is None
-            else stats.unticketed - engine.unticketed_requests
-        )
-        if arrived:
-            history.record_requests(arrived, now_s)
-            engine.arrival_at_s = now_s
-        arrived += max(0, stats.tickets - engine.tickets_arrived)
-        self._count_work(engine, finished=max(0, engine.in_flight + arrived - stats.in_flight))
-        history.can_pause |= stats.pausable > 0
-        history.resume_s = stats.resume_s or history.resume_s
-        if arrived or engine.in_flight or stats.in_flight:
-            engine.used_at_s = now_s
-        engine.stats_version = stats.version
-        engine.in_flight = stats.in_flight
-        engine.pausable = stats.pausable
-        engine.tickets_arrived = stats.tickets
-        engine.unticketed_requests = stats.unticketed
-
     def record_ready(self, engine: EngineRecord, start: StartKind) -> None:
         """Record that the engine's gate is open, after a start, a wake or a cancelled drain."""
         now_s = self._changes.now_s
         if engine.state is not EngineState.REOPENING:
             engine.ready_at_s = now_s
-            self._record_resume(engine)
+            self._load.record_resume(engine)
             engine.start = start
             engine.start_s = now_s - engine.since_s
             engine.model.history.record_cost(engine.state, engine.start_s)
@@ -239,18 +209,6 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         engine.used_at_s = self._changes.now_s
         self.keep_awake(engine)
 
-    def record_slept(self, engine: EngineRecord, stats: EngineStats | None) -> None:
-        """Record the end of a sleep. `stats` count the requests that it has paused."""
-        if stats:
-            self.record_stats(engine, stats)
-        else:
-            engine.in_flight = 0
-        engine.paused_since_s = engine.since_s
-        self.record_asleep(engine)
-        if engine.paused:
-            reason = f"it holds {plural(engine.paused, 'request')} until it wakes"
-            self._changes.log(engine, EventKind.PAUSE, reason, requests=engine.paused)
-
     def record_asleep(self, engine: EngineRecord) -> None:
         """Record that the engine sleeps. A command still waits for its paused requests to end."""
         self._enter(engine, EngineState.ASLEEP)
@@ -262,7 +220,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
 
     def record_incomplete_drain(self, engine: EngineRecord, stats: EngineStats) -> None:
         """Record that a sleep or a stop has found a request in flight, and left it running."""
-        self.record_stats(engine, stats)
+        self._load.record_stats(engine, stats)
         reason = "a request has just arrived, or cannot be paused yet"
         self._changes.log(engine, EventKind.DRAIN, reason)
         if engine.state is EngineState.SLEEPING and engine.is_first_sleep:
@@ -334,7 +292,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
 
     def _enter(self, engine: EngineRecord, state: EngineState) -> None:
         assert state in TRANSITIONS[engine.state], (engine.state, state)
-        self._count_work(engine)
+        self._load.count_work(engine)
         engine.state = state
         engine.profiled = False
         engine.since_s = self._changes.now_s
@@ -350,26 +308,6 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             _update_operation(portion.device, engine)
         self._changes.mark(engine)
 
-    def _count_work(self, engine: EngineRecord, finished: int = 0) -> None:
-        """Add the time for which the engine's requests have run to its model's history."""
-        now_s = self._changes.now_s
-        if engine.in_flight or finished:
-            running = engine.in_flight - engine.paused
-            engine.model.history.record_work(
-                running * (now_s - engine.counted_at_s), finished, now_s
-            )
-        engine.counted_at_s = now_s
-
-    def _record_resume(self, engine: EngineRecord) -> None:
-        """Note how long the requests were paused that the engine's wake has resumed, if any."""
-        engine.last_pause_s = math.inf
-        if engine.paused:
-            paused_s = engine.last_pause_s = self._changes.now_s - engine.paused_since_s
-            reason = f"it held {plural(engine.paused, 'request')} for {format_seconds(paused_s)}"
-            self._changes.log(
-                engine, EventKind.RESUME, reason, requests=engine.paused, paused_s=paused_s
-            )
-
 
 def _update_operation(device: DeviceRecord, engine: EngineRecord) -> None:
     if engine.state is EngineState.STARTING:
@@ -384,7 +322,7 @@ def _update_operation(device: DeviceRecord, engine: EngineRecord) -> None:
 
 
 def _drain_for(transition: Transition, now_s: float) -> Drain:
-    """Return the drain for a sleep or a stop, which waits only for requests that are on their way."""
+    """Return the drain of a sleep or a stop. It waits only for requests that are on their way."""
     engine = transition.engine
     if engine.state not in (EngineState.AWAKE, EngineState.DRAINING):
         return Drain()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import TYPE_CHECKING
@@ -71,6 +71,14 @@ class DeviceRecord:
         if self.starting and not self.starting.profiled:
             return self.starting
         return self.switching
+
+    def blocking(
+        self, activation: PendingActivation, victims: Collection["EngineRecord"] = ()
+    ) -> "EngineRecord | None":
+        """Return the engine whose operation has to end before this activation can begin."""
+        if self.starting and (activation.engine is None or self.starting in victims):
+            return self.starting
+        return self.operating
 
     @property
     def engines(self) -> list["EngineRecord"]:

@@ -62,7 +62,7 @@ class ClusterHistory:
         self._blocked_sleepers = DecayingCounter(LONG_RUN_S)
 
     def record_contention(self, sleepers: int, blocked: int, now_s: float) -> None:
-        """Record that a request found so many sleepers of its model, and so many of them blocked."""
+        """Record how many sleepers of its model a request found, and how many were blocked."""
         self._sleepers.increase(sleepers, now_s)
         self._blocked_sleepers.increase(blocked, now_s)
         samples = self._sleepers.at(now_s) + _PRIOR_SAMPLES

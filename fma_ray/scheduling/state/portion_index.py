@@ -35,6 +35,12 @@ class PortionIndex:
         self._by_unpinned_bytes: dict[DeviceGroup, SortedIndex[DevicePortion]] = {}
         # A shortcut into `_by_occupancy`, which saves hashing a device group for each event.
         self._index_of: dict[DevicePortion, SortedIndex[DevicePortion]] = {}
+        self._below_sleeper_limit: set[DevicePortion] = set()
+
+    @property
+    def any_below_sleeper_limit(self) -> bool:
+        """Whether sleepers_per_gpu allows a further engine on any device."""
+        return bool(self._below_sleeper_limit)
 
     @property
     def device_groups(self) -> list[DeviceGroup]:
@@ -66,6 +72,7 @@ class PortionIndex:
     def unregister(self, portion: DevicePortion) -> None:
         if not portion.borrowed:
             self._index_of.pop(portion).discard(portion)
+            self._below_sleeper_limit.discard(portion)
             self._by_unpinned_bytes[portion.device_group].discard(portion)
 
     def refresh(self, portion: DevicePortion, now_s: float) -> None:
@@ -80,6 +87,10 @@ class PortionIndex:
             for peer in portion.peers:
                 fullest.set(peer, (peer.unpinned_bytes, launcher_bytes))
         index.set(portion, new)
+        if new.at_sleeper_limit:
+            self._below_sleeper_limit.discard(portion)
+        else:
+            self._below_sleeper_limit.add(portion)
 
     def _measure(self, portion: DevicePortion, now_s: float) -> Occupancy:
         usable_bytes = portion.capacity.usable_bytes

@@ -1,0 +1,254 @@
+"""When a busy victim's requests are paused, and what protects them until they resume."""
+
+import math
+
+import pytest
+
+from fma_ray.config import Config
+from fma_ray.protocol.engine import (
+    AfterDrain,
+    DiscoveredEngine,
+    DrainIncomplete,
+    EngineSlept,
+    EngineState,
+    WakeDeferred,
+)
+from fma_ray.protocol.memory import SleeperMemory
+from fma_ray.protocol.shares import DeviceCapacity
+from fma_ray.scheduling import SleeperLimits, events
+from fma_ray.simulation.hardware import SimulatedHardware
+from fma_ray.simulation.simulator import Simulator
+from fma_ray.simulation.workload import SimulatedRequest
+from tests.scheduling.world import GIB, World, policy
+
+
+def streaming(*devices, **keywords):
+    """Return a world in which a has long been awake, with two requests that can be paused."""
+    world = World(*devices or ["Ab"], **keywords)
+    world.set_load("a", 2, arrivals=2, pausable=2)
+    return world
+
+
+def switch(world, victim, preemptor, paused=2):
+    """Carry out a switch whose sleep and wake take 1 s each. Return what follows the wake."""
+    world.advance(1)
+    assert world.slept(victim, paused=paused) == [f"wake {preemptor}"]
+    world.advance(1)
+    return world.ready(preemptor)
+
+
+def paused_for_b(*devices, **keywords):
+    """Return a world in which a holds two paused requests, and b has just begun to serve one."""
+    world = streaming(*devices, **keywords)
+    assert world.request("b1") == ["pause a"]
+    switch(world, "a", "b")
+    world.set_load("b", 1, pausable=1)
+    return world
+
+
+def drain_outcomes(world):
+    return [action.drain.then for action in world.last_actions if hasattr(action, "drain")]
+
+
+def test_long_requests_are_paused_at_once_and_resume_when_the_device_is_free():
+    world = paused_for_b()
+    assert world.logged["a"] == "pause: it holds 2 requests until it wakes"
+    assert world.queries.model("a").paused == 2
+    assert world.why_waiting("a") == "b is busy, and its time slice is not over"
+    assert world.set_load("b", 0) == ["sleep b"]
+    assert switch(world, "b", "a", paused=0) == []
+    assert world.logged["a"] == "resume: it held 2 requests for 4.0 s"
+    assert (world.queries.model("a").paused, world.routes["a"]) == (0, ("a",))
+
+
+def test_a_time_slice_is_four_switches_long():
+    world = paused_for_b()
+    assert world.advance(7.9) == []
+    assert world.advance(0.2) == ["pause b"]
+
+
+def test_a_time_slice_makes_up_for_a_short_request_of_the_other_model():
+    world = paused_for_b()
+    world.set_load("b", 0)
+    switch(world, "b", "a", paused=0)
+    assert world.request("b2") + world.advance(15.9) == []  # Two switches are a fifth of 20 s.
+    assert world.advance(0.2) == ["pause a"]
+
+
+def test_even_an_overdue_preemptor_lets_requests_be_prefilled_and_advance():
+    world = paused_for_b(b=policy(max_wait_s=0))
+    world.set_load("b", 0)
+    switch(world, "b", "a", paused=0)
+    world.set_load("a", 2, pausable=2, resume_s=3)
+    assert world.request("b2") + world.advance(4.9) == []
+    assert world.advance(0.2) == ["pause a"]
+
+
+def test_requests_that_are_about_to_finish_are_drained_and_an_outlier_is_paused():
+    world = World("Ab")
+    world.set_load("a", 1, arrivals=1, pausable=1)
+    world.advance(2)
+    world.set_load("a", 1, arrivals=1, pausable=1)  # The first has taken 2 s.
+    assert world.request("b1") + world.advance(9.9) == ["drain a"]
+    assert world.advance(0.2) == ["pause a"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "pausable", "why"),
+    [
+        ({}, 0, ", which its engine cannot pause"),
+        ({}, 1, ", of which 1 cannot be paused"),
+        ({"drain_timeout_s": 1e6}, 2, ", because a model with a drain_timeout is never paused"),
+    ],
+)
+def test_what_cannot_be_paused_drains_and_the_waiter_is_told_why(fields, pausable, why):
+    world = World("Ab", a=policy(**fields))
+    world.set_load("a", 2, pausable=pausable)
+    assert world.request("b1") + world.advance(3600) == ["drain a"]
+    assert world.why_waiting("b") == f"a is finishing 2 requests{why}"
+    assert world.set_load("a", 0) == ["sleep a"]
+    assert drain_outcomes(world) == [AfterDrain.GIVE_UP]
+
+
+def test_no_victim_is_paused_while_another_has_to_drain():
+    world = streaming("ACb", a=policy(0.5), c=policy(0.5))
+    world.set_load("c", 1)
+    assert sorted(world.request("b1") + world.advance(60)) == ["drain a", "drain c"]
+    assert world.set_load("c", 0) == ["pause a"]
+
+
+def test_a_request_that_races_with_a_sleep_holds_up_nothing_else_on_the_device():
+    world = World("Abc", a=policy(0.6), b=policy(0.6), c=policy(0.3))
+    world.set_load("a", 0)
+    assert world.request("b1") + world.request("c1") == ["sleep a"]
+    assert world.send(DrainIncomplete("a", world.stats("a", 1))) == ["wake c"]
+    world.ready("c")
+    assert world.set_load("a", 0) == ["sleep a"]
+
+
+def test_stats_from_before_a_pause_do_not_hide_its_requests():
+    world = streaming()
+    world.request("b1")
+    world.send(EngineSlept("a", stats=world.stats("a", 2, version=9)))
+    world.send(world.stats("a", 0, version=8))
+    assert world.queries.model("a").paused == 2
+
+
+def test_a_sleeper_whose_clients_have_all_left_is_not_woken():
+    world = paused_for_b()
+    assert world.set_load("a", 0) + world.advance(60) + world.set_load("b", 0) == []
+
+
+def test_new_requests_and_paused_ones_share_one_wake():
+    world = paused_for_b()
+    assert world.request("a1") + world.set_load("b", 0) == ["sleep b"]
+    assert switch(world, "b", "a", paused=0) == ["admit a1 to a (hot)"]
+
+
+def test_new_requests_go_to_a_standby_while_paused_ones_finish_where_they_are():
+    world = paused_for_b("Ab", "a", b=policy(priority=1))
+    assert world.request("a1") == ["wake a@d1"]
+    world.ready("a@d1")
+    world.set_load("a@d1", 1)
+    world.set_load("b", 0)
+    assert switch(world, "b", "a", paused=0) == ["drain a@d1"]  # replicas.max is 1.
+
+
+def test_a_sleeper_with_paused_requests_is_not_evicted_though_it_is_the_least_used():
+    world = paused_for_b("Abd", limits=SleeperLimits(sleepers_per_device=2), c=policy(priority=1))
+    for model in "bd":
+        world.private_state.models[model].history.record_requests(100, world.now_s)
+    world.request_and_fetch("c1")
+    assert world.set_load("b", 0) == ["stop d"]
+
+
+def test_a_victim_that_would_be_evicted_at_once_drains_instead():
+    world = streaming("A", limits=SleeperLimits(sleepers_per_device=0))
+    assert world.request_and_fetch("b1") + world.advance(600) == ["drain a"]
+    assert world.set_load("a", 0) == ["stop a"]
+
+
+def test_paused_requests_outlast_a_shortage_of_gpu_memory_but_not_for_ever():
+    world = paused_for_b(capacity=DeviceCapacity(80 * GIB, reserve=0.1))
+    world.set_load("b", 0)
+    lines, began_s = world.slept("b"), world.now_s
+    while lines == ["wake a"]:
+        lines = world.send(WakeDeferred("a", {}, lacking_bytes=GIB)) or world.advance(1)
+    assert (lines, world.now_s - began_s) == (["stop a"], 600)
+
+
+@pytest.mark.parametrize(("target", "last"), [("asleep", "sleep a"), ("stopping", "stop a")])
+def test_a_command_waits_for_paused_requests_and_their_engine_takes_no_new_ones(target, last):
+    world = paused_for_b()
+    assert world.command("a", EngineState(target)) + world.set_load("b", 0) == ["sleep b"]
+    world.request("a1")
+    assert switch(world, "b", "a", paused=0) == ["drain a"]
+    assert world.set_load("a", 0) == [last]
+    assert "confirm command" in (world.slept("a") if target == "asleep" else world.exited("a"))
+
+
+def test_a_command_to_sleep_is_confirmed_when_the_last_paused_client_leaves():
+    world = paused_for_b()
+    assert world.command("a", EngineState.ASLEEP) == []
+    assert world.set_load("a", 0) == ["confirm command"]
+
+
+def test_a_removed_models_requests_are_paused_for_others_and_still_finish():
+    world = streaming()
+    assert world.configure(a=None) + world.request("b1") == ["drain a", "pause a"]
+    switch(world, "a", "b")
+    assert world.set_load("b", 0) == ["sleep b"]
+    assert switch(world, "b", "a", paused=0) + world.set_load("a", 0) == ["drain a", "stop a"]
+
+
+def test_a_pin_waits_for_the_paused_requests_whose_room_it_would_take():
+    world = paused_for_b()
+    assert world.configure(b=policy(min_replicas=1)) == []
+    assert not world.queries.engine("b").pinned
+    assert world.set_load("b", 0) == ["sleep b"]
+    switch(world, "b", "a", paused=0)
+    assert world.advance(600) == ["drain a"]
+    assert world.why_waiting("b") is None
+    assert world.set_load("a", 0) + world.slept("a") + world.ready("b") == ["sleep a", "wake b"]
+    assert world.queries.engine("b").pinned
+
+
+def test_a_restarted_controller_wakes_a_sleeper_that_has_paused_requests():
+    found = DiscoveredEngine(
+        engine="old", model="a", devices=("x0",), state=EngineState.ASLEEP, paused=1
+    )
+    joined = events.LauncherJoined("x", "n2", {"x0": DeviceCapacity()}, (found,))
+    assert World().send(joined) == ["wake old"]
+
+
+def test_a_start_holds_up_wakes_until_it_has_profiled_and_other_starts_until_it_ends():
+    world = World("b", **dict.fromkeys("abc", policy(0.3)))
+    assert world.request_and_fetch("a1") == ["start a as e1 on d0"]
+    assert world.request_and_fetch("c1") + world.request("b1") == []
+    assert world.send(world.stats("e1", 0, profiled=True)) == ["wake b"]
+    assert world.ready("b") == ["admit b1 to b (hot)"]
+    assert world.why_waiting("c") == "a is starting on its device"
+    assert world.ready("e1", "warm", SleeperMemory())[-1] == "start c as e2 on d0"
+
+
+def simulate(requests, models, **fields):
+    settings = {name: {"model": name, "preload": True, **fields} for name in models}
+    hardware = SimulatedHardware(gpus=1, switch_s=2, half_speed_at=math.inf)
+    return Simulator(Config.model_validate({"models": settings}), hardware).run(sorted(requests))
+
+
+@pytest.mark.parametrize("others_s", [0.1, 1000])
+def test_switching_takes_a_fifth_of_a_contended_device_at_most(others_s):
+    others = [SimulatedRequest(at_s, "b", others_s) for at_s in range(1, 1000, 3)]
+    result = simulate([SimulatedRequest(0, "a", 1000), *others[: 999 if others_s < 1 else 1]], "ab")
+    contended = [span for span in result.spans if span.to_s < 1000]
+    awake_s = sum(span.to_s - span.from_s for span in contended)
+    assert len(contended) > 50
+    assert awake_s / (contended[-1].to_s - contended[0].from_s) >= 0.8
+
+
+def test_with_no_max_wait_at_all_every_long_request_still_ends():
+    requests = [SimulatedRequest(0, model, 300) for model in "abcd"]
+    result = simulate(requests, "abcd", max_wait=0)
+    assert (len(result.served), result.cut_off) == (4, 0)
+    assert max(served.wait_s for served in result.served) < 4 * (2 + 2 + 1)
