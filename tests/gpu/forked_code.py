@@ -54,6 +54,30 @@ def run_commands(channel, device, tier, directory):
         channel.sendall(json.dumps([result, time.perf_counter() - began]).encode() + b"\n")
 
 
+def save_model(directory, large):
+    """Save a Llama with random weights, and a tokenizer whose tokens are the words w0, w1, ..."""
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    vocabulary = {f"w{index}": index for index in range(512)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(directory)
+    config = LlamaConfig(
+        vocab_size=len(vocabulary),
+        hidden_size=2048 if large else 64,
+        intermediate_size=8192 if large else 256,
+        num_hidden_layers=16 if large else 4,
+        num_attention_heads=16,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda" if large else "cpu"):
+        LlamaForCausalLM(config).save_pretrained(directory)
+
+
 def preload_as_if_on_a_gpu():
     """Fail if one of the torch engine's imports would initialise CUDA. This needs no GPU."""
     import traceback

@@ -16,7 +16,6 @@ from pathlib import Path
 import pytest
 
 from fma_ray import devices
-from fma_ray.errors import FmaError
 from fma_ray.launcher.memory.footprint import Footprint
 from fma_ray.processes.log import ProcessLog
 from fma_ray.processes.zygote import InterpreterSpec, Job, Zygote, ZygoteError
@@ -27,14 +26,6 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 ENV = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 INTERPRETER = InterpreterSpec(sys.executable, tuple((os.environ | ENV).items()), str(ROOT))
-
-
-@pytest.fixture
-def gpu():
-    try:
-        return devices.find_gpus(["0"])[0]
-    except FmaError as error:
-        pytest.skip(f"needs an NVIDIA GPU: {error}")
 
 
 @asynccontextmanager
