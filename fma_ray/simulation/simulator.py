@@ -44,7 +44,7 @@ class Simulator:
         self._clock = Clock()
         # The clock is set back to 0 after preloading. The scheduler's time is this much ahead.
         self._preloading_s = 0.0
-        self._scheduler_s = 0.0
+        self._scheduler_s = 0.0  # The scheduler's time, which must never go back.
         self._environment = Environment(
             hardware=hardware,
             clock=self._clock,

@@ -106,12 +106,15 @@ class PlanBuilder:
         nodes = dict.fromkeys(portion.node for portion in portions)
         for node in nodes:
             needed = needed or self._for_host_memory(node) or eviction.for_disk(node, self._now_s)
-        # A rebalance looks at every engine of the node, so it waits for the end of a switch.
+        # A rebalance may look at every engine of the node, so it waits for the end of a switch.
         is_switching = any(self._is_taken(portion.device) for portion in portions)
         if needed:
             self.evict(needed)
         elif not (self.plan.transitions or self.plan.short_of_host_memory or is_switching):
-            self.plan.image_moves += filter(None, (tiers.rebalance(n, self._now_s) for n in nodes))
+            for node in nodes:
+                nearby = (e for p in portions if p.node is node for e in p.engines)
+                if move := tiers.rebalance(node, nearby, self._now_s):
+                    self.plan.image_moves.append(move)
 
     def take_devices(self, portions: tuple[DevicePortion, ...]) -> bool:
         """Take these portions' devices for one operation. Return whether all of them were free.

@@ -7,6 +7,7 @@ end up in host memory.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 from fma_ray.protocol.engine import EngineState
@@ -75,23 +76,24 @@ def movable_to_disk(sleepers: Iterable[EngineRecord], now_s: float) -> list[Engi
     ]
 
 
-def rebalance(node: NodeRecord, now_s: float) -> ImageMove | None:
-    """Return the next move that brings the most used disk image to host memory, if one can."""
+def rebalance(node: NodeRecord, nearby: Iterable[EngineRecord], now_s: float) -> ImageMove | None:
+    """Return the next move that brings the most used disk image to host memory, if one can.
+
+    While host memory is full, only the `nearby` engines are considered, because a node may have
+    hundreds. An engine is nearby in every plan for its own device, and so after each of its sleeps.
+    """
     if not node.disk_bytes or node.moving_engine:
         return None
-    engines = node.engines
+    room_bytes = node.host_budget_bytes * (1 - _HEADROOM)
+    free_bytes = room_bytes - node.host_bytes
+    any_fits = any(i.size_bytes <= free_bytes and i.tier is Tier.DISK for i in node.images)
     wanted_in_host = [
         engine
-        for engine in engines
+        for engine in (node.engines if any_fits else nearby)
         if engine.memory.image_bytes_in(Tier.DISK)
         and not (engine.terminating or engine.model.policy.sleeps_on_disk)
     ]
-    if not wanted_in_host:
-        return None
-    in_host = [e for e in engines if e.memory.image_bytes_in(Tier.HOST) and _is_unwanted_sleeper(e)]
-    in_host.sort(key=lambda engine: _requests(engine, now_s))
-    least_used = next((engine for engine in in_host if movable_to_disk([engine], now_s)), None)
-    room_bytes = node.host_budget_bytes * (1 - _HEADROOM)
+    least_used = cache(partial(_least_used_in_host, node, now_s))
     for engine in sorted(wanted_in_host, key=lambda engine: -_requests(engine, now_s)):
         image = expected_image(engine, Tier.HOST)
         lacking_bytes = node.host_bytes_with([SleeperMemory(image=image)]) - room_bytes
@@ -99,9 +101,11 @@ def rebalance(node: NodeRecord, now_s: float) -> ImageMove | None:
         if lacking_bytes <= 0:  # Even if it may not move yet, the room is kept for it.
             reason = "host_memory has room for its weights"
             return ImageMove(engine, image, reason) if may_move else None
-        if may_move and least_used and _should_displace(engine, least_used, lacking_bytes, now_s):
+        # An image that is used less than this could not even displace one that is never used.
+        displaced = may_move and _requests(engine, now_s) > _SWAP_FACTOR and least_used()
+        if displaced and _should_displace(engine, displaced, lacking_bytes, now_s):
             reason = f"{engine.model.name} is used far more, and needs its host memory"
-            return ImageMove(least_used, expected_image(least_used, Tier.DISK), reason)
+            return ImageMove(displaced, expected_image(displaced, Tier.DISK), reason)
     return None
 
 
@@ -111,6 +115,13 @@ def can_begin(move: ImageMove, now_s: float) -> bool:
     if move.engine.state is not EngineState.ASLEEP or node.moving_engine:
         return False
     return move.image.tier is Tier.HOST or _disk_has_room(node, move.image, now_s)
+
+
+def _least_used_in_host(node: NodeRecord, now_s: float) -> EngineRecord | None:
+    sleepers = filter(_is_unwanted_sleeper, node.engines)
+    in_host = [engine for engine in sleepers if engine.memory.image_bytes_in(Tier.HOST)]
+    in_host.sort(key=lambda engine: _requests(engine, now_s))
+    return next((engine for engine in in_host if movable_to_disk([engine], now_s)), None)
 
 
 def _should_displace(

@@ -5,6 +5,7 @@ Measurements only feed estimates. So a new measurement marks nothing as dirty.
 
 import math
 from collections import ChainMap
+from functools import lru_cache
 
 from fma_ray.protocol.engine import EngineState
 
@@ -36,11 +37,12 @@ class DecayingCounter:
             return 0.0
         return self._value * math.exp((self._updated_s - now_s) / self._decay_s)
 
-    def per_s(self, began_s: float, now_s: float) -> float:
-        """Return the rate at which it has been increased, given when counting began."""
-        # The extra minute keeps the first few requests from looking like a high rate.
-        age_s = now_s - began_s + 60
-        return self.at(now_s) / (self._decay_s * -math.expm1(-age_s / self._decay_s))
+
+@lru_cache(maxsize=1)  # One plan asks for the rates of many models.
+def _windows_s(age_s: float) -> tuple[float, float]:
+    """Return what turns a recent and a long-run count into rates, given how long they have run."""
+    age_s += 60  # The extra minute keeps the first few requests from looking like a high rate.
+    return RECENT_S * -math.expm1(-age_s / RECENT_S), LONG_RUN_S * -math.expm1(-age_s / LONG_RUN_S)
 
 
 def log_score(value: float, now_s: float) -> float:
@@ -92,9 +94,9 @@ class ModelHistory:
 
     def requests_per_s(self, now_s: float) -> float:
         """Estimate its coming rate of requests, as the mean of its recent and long-run rates."""
-        began_s = min(now_s, self.cluster.began_s)
+        recent_s, long_run_s = _windows_s(now_s - min(now_s, self.cluster.began_s))
         return (
-            self.recent_requests.per_s(began_s, now_s) + self.requests.per_s(began_s, now_s)
+            self.recent_requests.at(now_s) / recent_s + self.requests.at(now_s) / long_run_s
         ) / 2
 
     def record_requests(self, count: int, now_s: float) -> None:
