@@ -70,7 +70,7 @@ class HealthMonitor:
 
     async def _check(self) -> _FailedCheck | None:
         answer = asyncio.create_task(self._ask_engine())
-        # Unlike asyncio.timeout, this timer does not blame the engine for a pause in the launcher.
+        # Unlike asyncio.timeout, this timer does not blame the engine if the launcher freezes.
         timer = asyncio.create_task(HeartbeatTimer().wait_expired(self.hang_timeout_s))
         try:
             await asyncio.wait([answer, timer], return_when=asyncio.FIRST_COMPLETED)

@@ -103,9 +103,9 @@ class StatsFeed:
             seen_version = counts.version
             is_busy = counts.in_flight > 0
             # A busy gate holds the next poll. An idle one would answer after every short request,
-            # so this task pauses instead, unless the gate opens or closes for a switch.
-            pause_s = 0 if is_busy else _IDLE_REPORT_INTERVAL_S
-            await until(engine.gate_changed, engine.gate_changed.is_set, pause_s)
+            # so this task waits instead, unless the gate opens or closes for a switch.
+            wait_s = 0 if is_busy else _IDLE_REPORT_INTERVAL_S
+            await until(engine.gate_changed, engine.gate_changed.is_set, wait_s)
 
     def _publish(self, stats: EngineStats) -> None:
         self._stats[stats.engine] = replace(stats, version=self._version.increment())
