@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from testkit.stack import ADMIN, eventually, instant, stack
+from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
 
@@ -94,14 +94,12 @@ async def test_a_server_that_is_stopping_resumes_a_paused_request_and_waits_for_
 @pytest.mark.parametrize(("command", "state"), [("sleep", "asleep"), ("stop", "stopped")])
 async def test_a_command_waits_for_a_paused_request(tmp_path, command, state):
     async with paused_stream(tmp_path) as (server, stream):
-        call = server.http.post(f"/fma/v1/{command}", json={"model": "a"}, headers=ADMIN)
-        commanding = asyncio.create_task(call)
-        await model_status(server, "a")  # The command has arrived by the time that this has.
+        commanding = asyncio.create_task(getattr(server.controller.admin, command)("a"))
         (tmp_path / "start").touch()
         await server.until("a", state="draining", in_flight=1)
         assert not commanding.done()
         assert (await stream.finish()).text.endswith(DONE)
-        assert (await commanding).json()["state"] == state
+        assert await commanding == state
 
 
 async def test_an_applied_drain_timeout_ends_a_stop_that_is_waiting(tmp_path):
