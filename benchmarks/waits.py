@@ -117,7 +117,7 @@ def _bursty(name: str) -> Figure:
     draining = _simulate(load, hardware, budgets=_ROOM_FOR_ALL, model=_DRAINING)
     title = f"Simulated p99 delay, {len(load.models)} bursty models on {load.gpus} GPUs ({name})"
     return Figure(
-        measure=f"{title}, against draining",
+        measure=f"{title}, with budgets in which all can sleep, against draining",
         ours=f"{ours.delay_p99_s:.1f} s, {ours.cut_off} cut off",
         baseline=f"{draining.delay_p99_s:.1f} s",
         value=ours.delay_p99_s,
