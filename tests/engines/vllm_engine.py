@@ -6,6 +6,7 @@ vision models, it does not need torchvision.
 
 import socket
 import sys
+import tempfile
 from contextlib import contextmanager
 from dataclasses import asdict
 
@@ -16,6 +17,7 @@ from fma_ray.engines.driver import INFO_PATH, STORE_PATH
 from fma_ray.engines.vllm import driver
 from fma_ray.protocol.engine import AfterDrain, Drain
 from fma_ray.protocol.engine_http import SECRET_HEADER, SLEEP_PATH, WAKE_PATH
+from testkit.processes import environment, running, unused_port
 
 MODEL = "tiny"
 SECRETS = {"inference": "for-requests", "control": "for-control"}
@@ -68,19 +70,20 @@ class ControlledEngine:
 @contextmanager
 def controlled_engine(directory, python, tokenizer, args):
     """Start an engine with these flags, and yield it with its gate open."""
-    from testkit.processes import environment, running, unused_port
-
     port = unused_port()
     command = [python, "-m", __name__, directory / "model", tokenizer, str(port), *args]
     env = driver.OWNED_ENV | driver.LOCAL_ENV | driver.CPU_ENV
     env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
-    env |= {"FMA_SCRATCH": str(directory), "VLLM_RPC_BASE_PATH": "/tmp"}
+    # vLLM puts its sockets here, and the test's own directory may be too deep for their paths.
+    scratch = tempfile.TemporaryDirectory()
+    env |= {"FMA_SCRATCH": scratch.name}
 
     def client(secret):
         headers = {SECRET_HEADER: SECRETS[secret]}
         return httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=300)
 
     with (
+        scratch,
         running(command, directory / "engine.log", environment(**env)) as program,
         client("inference") as requests,
         client("control") as control,

@@ -45,7 +45,7 @@ class CpuImageWorker(ImageWorkerMixin, CPUWorker):  # type: ignore[misc]
             self.weights.wake()
 
     def sample_tokens(self, grammar_output: Any) -> Any:
-        """Sample, but leave the seeded generators of the requests that are still in their prefill.
+        """Sample without using the seeded generators of requests that are still in their prefill.
 
         vLLM discards those requests' samples, and rewinds their generators with a call that only a
         GPU's generator has. On a CPU the call ends the engine, and any resumed request may have a

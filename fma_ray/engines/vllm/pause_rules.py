@@ -16,6 +16,8 @@ def why_engine_cannot_pause(config: Any) -> str | None:
     """Return why no request can be paused with this `VllmConfig`, or else None."""
     if config.kv_transfer_config or config.ec_transfer_config:
         return "a sleep fails while its KV or encoder cache connector is transferring data"
+    if config.parallel_config.data_parallel_size > 1:
+        return "it uses data parallelism"
     if config.parallel_config.pipeline_parallel_size > 1:
         return "it uses pipeline parallelism"
     if config.model_config.is_diffusion:

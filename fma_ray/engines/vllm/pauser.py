@@ -41,7 +41,7 @@ class VllmPauser:
         try:
             for name in PRIVATE_NAMES:
                 pkgutil.resolve_name(name)
-            reason = why_stock_worker or why_engine_cannot_pause(engine.vllm_config)
+            reason = why_engine_cannot_pause(engine.vllm_config) or why_stock_worker
             if not reason:
                 reason = next(filter(None, await engine.collective_rpc("why_no_pause")), None)
             core = engine.engine_core
@@ -54,7 +54,7 @@ class VllmPauser:
     async def serve(
         self, app: asgi.App, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
     ) -> None:
-        """Have vLLM's `app` answer a request, and report its progress if that is possible."""
+        """Have vLLM's `app` answer a request, and report its progress if the hooks are in place."""
         if self._tracker is None:
             return await app(scope, receive, send)
         return await self._tracker.serve(app, scope, receive, send)
