@@ -40,6 +40,10 @@ class Stream:
     def total_s(self) -> float:
         return self.token_times_s[-1] - self.sent_at_s
 
+    @property
+    def longest_gap_s(self) -> float:
+        return max(end_s - start_s for start_s, end_s in pairwise(self.token_times_s))
+
     async def run(self, http: httpx.AsyncClient) -> "Stream":
         fields = {"model": self.model, "prompt": _PROMPT, "max_tokens": self.length}
         fields |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "stream": True}
@@ -76,7 +80,7 @@ async def measure(directory: Path) -> AsyncIterator[Figure | str]:
     )
     yield Figure(
         measure="Tokens that the paused stream lost or repeated",
-        ours=f"{len(paused.token_times_s):,} tokens in {paused.total_s:.0f} s",
+        ours=f"{len(paused.token_times_s):,} tokens, paused for {paused.longest_gap_s:.1f} s",
         baseline=f"{length:,} asked for",
         value=abs(len(paused.token_times_s) - length),
         target=Target.at_most(0),
