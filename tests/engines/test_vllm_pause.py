@@ -63,8 +63,8 @@ def image(seed):
 
 
 def question(*images):
-    """Return messages with text after the images, so that the prefix cache can cover those."""
-    return [{"role": "user", "content": [*images, {"type": "text", "text": "What is it? " * 10}]}]
+    """Return messages that fill a block of 128 tokens, so the prefix cache can cover an image."""
+    return [{"role": "user", "content": [*images, {"type": "text", "text": "What is it? " * 40}]}]
 
 
 def generate(engine, path, fields):
