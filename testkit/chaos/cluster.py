@@ -34,6 +34,8 @@ _CONFIG = {
     "launchers": {"cpu_devices": _DEVICES_PER_NODE},
     "budgets": {"spare_copies": False},
 }
+# The traffic keeps more models busy than there are devices, so this note is no sign of a fault.
+_SHORTAGE_NOTE = re.compile(r"\d+ more GPUs? (is|are) needed")
 _OURS = re.compile(rf"processes/boot\.py|^cat$|{LAUNCHER_TITLE}|^ray::(Controller|ServeReplica)")
 
 T = TypeVar("T")
@@ -131,8 +133,9 @@ class ChaosCluster:
 
         async def is_healthy() -> Status | None:
             status = await self.status()
-            up = status and len(status.launchers) == 2 and not status.notes
-            return status if status and up and status.models[0].state == "awake" else None
+            if not status or len(status.launchers) != 2 or status.models[0].state != "awake":
+                return None
+            return status if all(map(_SHORTAGE_NOTE.match, status.notes)) else None
 
         return await eventually(is_healthy)
 
