@@ -57,7 +57,9 @@ class Prewarmer:
 
     def rescore(self, model: ModelRecord) -> bool:
         """Update the model's place in the queue for standbys. Return whether it deserves one."""
-        priority = prewarm.standby_priority(model, self._state.limits, self._state.now_s)
+        state = self._state
+        has_room = state.topology.index.any_below_sleeper_limit
+        priority = prewarm.standby_priority(model, state.limits, state.now_s, has_room=has_room)
         self._queue.set_standby_priority(model, priority)
         return priority is not None
 

@@ -20,12 +20,19 @@ _MAX_ENGINES = 5  # A model that has this many gets no standby.
 _MAX_PRELOAD_BACKOFF_S = 3600.0
 
 
-def standby_priority(model: ModelRecord, limits: SleeperLimits, now_s: float) -> float | None:
-    """Return how much the model deserves a standby replica, or None if it deserves none."""
+def standby_priority(
+    model: ModelRecord, limits: SleeperLimits, now_s: float, *, has_room: bool
+) -> float | None:
+    """Return how much the model deserves a standby replica, or None if it deserves none.
+
+    `has_room` says whether any device could take one without an eviction.
+    """
     if model.removed or not (limits.standby_replicas and 0 < len(model.engines) < _MAX_ENGINES):
         return None
     start_s = model.history.cost_s[EngineState.STARTING]
     if now_s < model.history.standby_at_s + _STARTS_APART * start_s:
+        return None
+    if not has_room and retention.replaceable_worth(model, now_s) <= 0:
         return None
     worth = retention.standby_worth(model, len(model.engines), now_s)
     return worth if worth * _PAYBACK_S >= start_s else None

@@ -11,8 +11,10 @@ from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.state import DevicePortion, EngineRecord, ModelRecord
 from fma_ray.scheduling.state.history import LONG_RUN_S
 
-# A new standby replica replaces another sleeper only if it is worth this many times as much.
+# A new standby replica replaces another sleeper only if it is worth this many times as much, and
+# the difference makes up for its start within this time. Otherwise sleepers would come and go.
 _REPLACE_FACTOR = 2
+_REPLACE_PAYBACK_S = 7200.0
 # Any model that has an engine is expected to get this many requests a second, even with none yet.
 _LEAST_RATE = 1 / LONG_RUN_S
 # Beyond this chance of finding a device busy, all are busy together, and more replicas do not help.
@@ -69,11 +71,18 @@ def least_worth_on(portion: DevicePortion, now_s: float) -> float:
     return min((worth(e, now_s) for e in portion.engines if not e.pinned), default=0.0)
 
 
+def replaceable_worth(model: ModelRecord, now_s: float) -> float:
+    """Return the worth below which a sleeper should make room for a standby of `model`."""
+    own = standby_worth(model, len(model.engines), now_s)
+    start_s = model.history.cost_s[EngineState.STARTING]
+    return min(own / _REPLACE_FACTOR, own - start_s / _REPLACE_PAYBACK_S)
+
+
 def may_replace_on(portion: DevicePortion, model: ModelRecord, now_s: float) -> bool:
     """Return whether a standby replica of `model` should replace a sleeper on `portion`."""
-    own = standby_worth(model, len(model.engines), now_s)
+    limit = replaceable_worth(model, now_s)
     sleepers = (e for e in portion.engines if e.state is EngineState.ASLEEP)
-    return any(_REPLACE_FACTOR * worth(engine, now_s) < own for engine in sleepers)
+    return limit > 0 and any(worth(engine, now_s) < limit for engine in sleepers)
 
 
 def _is_wanted(engine: EngineRecord) -> bool:

@@ -110,7 +110,8 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
 
     def set_target_state(self, engine: EngineRecord, state: EngineState, reason: str) -> None:
         """Have the engine put to sleep or stopped, once its requests have ended."""
-        if not engine.terminating:
+        # A stop without a target is an eviction, which a late request may yet call off.
+        if not (engine.target and engine.terminating):
             engine.target = TargetState(state, reason)
             engine.pinned = False
         if state is EngineState.STOPPING and engine.state is EngineState.STARTING:

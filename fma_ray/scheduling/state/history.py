@@ -56,6 +56,7 @@ class ClusterHistory:
     def __init__(self) -> None:
         # The latest measurements on any model. They stand in for a model that has none yet.
         self.cost_s = dict(DEFAULT_COSTS_S)
+        self.has_timed_sleep = False
         self.request_s = _DEFAULT_REQUEST_S
         self.began_s = math.inf  # When the first request came.
         # The chance that a sleeper's device is busy with another model when a request comes.
@@ -116,3 +117,7 @@ class ModelHistory:
         """Average a measurement of a start, a wake or a sleep into the estimate for the next."""
         own, typical = self.cost_s.maps
         own[operation] = typical[operation] = (own.get(operation, seconds) + seconds) / 2
+        self.cluster.has_timed_sleep |= operation is EngineState.SLEEPING
+        # Until a sleep has been timed, a wake stands in for it, as a sleep copies less.
+        if operation is EngineState.WAKING and not self.cluster.has_timed_sleep:
+            typical[EngineState.SLEEPING] = min(typical[EngineState.SLEEPING], seconds)
