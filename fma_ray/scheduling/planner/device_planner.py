@@ -71,13 +71,14 @@ class _DevicePlanner:
         for engine in dict.fromkeys([e for p in self._portions for e in p.engines if e.target]):
             if engine.target and engine.state not in ACTIVATING:
                 self._builder.deactivate(engine, engine.target.reason)
-        self._go_through_queue()
+        if any(portion.activations for portion in self._portions):
+            self._go_through_queue()
         for start in self._deferred_starts:  # They go last, as a start holds its devices longest.
             self._activate(start)
         for engine in dict.fromkeys(e for p in self._portions for e in p.resident_engines):
             if engine.state is EngineState.DRAINING and engine not in self._builder.decided:
                 self._end_needless_drain(engine)
-            if engine.tickets > engine.tickets_arrived:
+            if engine.tickets > engine.tickets_arrived and engine.load_matters:
                 self._builder.review_at(engine.last_ticket_s + TICKET_GRACE_S)
         self._builder.enforce_budgets(self._portions)
         return self._plan

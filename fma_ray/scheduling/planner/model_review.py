@@ -10,6 +10,7 @@ from fma_ray.scheduling.state import (
     PREWARMING,
     ClusterState,
     EngineRecord,
+    LoadTrend,
     ModelRecord,
     PendingActivation,
     Trigger,
@@ -29,7 +30,11 @@ def review(state: ClusterState, model: ModelRecord) -> float:
     _queue_resumes(state, model)
     has_unplaced_reservation = reservation_review.review(state, model)
     _update_pins(state, model)
-    _remove_surplus_replica(state, model)
+    # Most models have one replica at most, and then there is no trend to follow.
+    if model.policy.max_replicas > 1 or sum(engine.active for engine in model.engines) > 1:
+        _remove_surplus_replica(state, model)
+    else:
+        state.models.record_trend(model, LoadTrend.STEADY)
     review_at_s = _apply_idle_sleep(state, model)
     if model.device_waiters:
         _retry_device_waiters(state, model)

@@ -38,6 +38,8 @@ class NodeRecord:
 
     def host_bytes_with(self, sleepers: Sequence[SleeperMemory]) -> int:
         """Return the host memory that would be in use with these further sleepers."""
+        if not sleepers:
+            return self.host_bytes
         process_bytes = sum(memory.host_bytes for memory in sleepers)
         return self.host_bytes + process_bytes + self.new_image_bytes(sleepers, Tier.HOST)
 
@@ -82,6 +84,8 @@ class DeviceRecord:
 
     @property
     def engines(self) -> list["EngineRecord"]:
+        if len(self.portions) == 1:  # This is the usual case, and every plan comes here.
+            return self.portions[0].engines
         return [engine for portion in self.portions for engine in portion.engines]
 
     @property

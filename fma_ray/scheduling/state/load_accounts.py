@@ -19,9 +19,9 @@ class LoadAccounts:
         """Record the engine's counts, unless newer ones have overtaken them."""
         if stats.version < engine.stats_version:
             return
-        if stats.tickets != engine.tickets_arrived or engine.load_matters:
+        if engine.load_matters:
             self._changes.mark(engine)
-        elif bool(stats.in_flight) != bool(engine.in_flight):
+        elif not stats.in_flight or not engine.in_flight:
             self._changes.toggled_portions = engine.portions
         self._record_history(engine, stats)
         engine.profiled = stats.profiled and engine.state is EngineState.STARTING

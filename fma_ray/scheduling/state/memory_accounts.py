@@ -24,11 +24,12 @@ class MemoryAccounts:
     def record(self, engine: EngineRecord, memory: SleeperMemory, *, slept: bool = False) -> None:
         """Replace the engine's memory. Its node is charged if it has `slept`, now or before."""
         charged = engine.has_slept or slept
-        self.uncharge(engine)
-        engine.memory = memory
-        engine.has_slept = charged
-        if charged:
-            _charge(engine.node, memory)
+        if memory != engine.memory or charged != engine.has_slept:
+            self.uncharge(engine)
+            engine.memory = memory
+            engine.has_slept = charged
+            if charged:
+                _charge(engine.node, memory)
         if memory.residue_bytes and not memory.leaking:
             engine.model.history.residue_bytes = memory.residue_bytes
         self._changes.mark(engine)

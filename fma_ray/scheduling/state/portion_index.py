@@ -11,6 +11,10 @@ from fma_ray.scheduling.state.hardware import DevicePortion
 from fma_ray.scheduling.state.history import log_score
 from fma_ray.scheduling.state.sorted_index import SortedIndex
 
+# Changed portions are sorted again when placement next looks, or when this many have gathered.
+# Most changes are followed by another before then.
+_MAX_UNSORTED = 16
+
 
 class Occupancy(NamedTuple):
     """How much a portion is in use. As a sort key, it puts the best place for a start first."""
@@ -36,6 +40,8 @@ class PortionIndex:
         # A shortcut into `_by_occupancy`, which saves hashing a device group for each event.
         self._index_of: dict[DevicePortion, SortedIndex[DevicePortion]] = {}
         self._below_sleeper_limit: set[DevicePortion] = set()
+        self._unsorted: dict[DevicePortion, None] = {}
+        self._changed_at_s = 0.0
 
     @property
     def any_below_sleeper_limit(self) -> bool:
@@ -53,14 +59,17 @@ class PortionIndex:
         return [group.capacity for group in self._by_occupancy]
 
     def least_used_first(self, group: DeviceGroup) -> Iterator[DevicePortion]:
+        self._sort()
         return iter(self._by_occupancy[group])
 
     def fullest_first(self, group: DeviceGroup, share_bytes: int) -> Iterator[DevicePortion]:
         """Iterate over the portions of which pins leave `share_bytes` or more, best fit first."""
+        self._sort()
         return self._by_unpinned_bytes[group].starting_at((share_bytes,))
 
     def occupancy(self, portion: DevicePortion) -> tuple[float, ...]:
         """Return the portion's `Occupancy` as of its last `refresh`."""
+        self._sort()
         return self._index_of[portion].key_of(portion) or ()
 
     def register(self, portion: DevicePortion) -> None:
@@ -73,12 +82,28 @@ class PortionIndex:
         if not portion.borrowed:
             self._index_of.pop(portion).discard(portion)
             self._below_sleeper_limit.discard(portion)
+            self._unsorted.pop(portion, None)
             self._by_unpinned_bytes[portion.device_group].discard(portion)
 
     def refresh(self, portion: DevicePortion, now_s: float) -> None:
-        """Sort a portion again. The planning loop does so for each one that was dirty."""
+        """Have a portion sorted again. The planning loop does so for each one that was dirty."""
         if portion.borrowed:
             return
+        if self._is_at_sleeper_limit(portion):
+            self._below_sleeper_limit.discard(portion)
+        else:
+            self._below_sleeper_limit.add(portion)
+        self._unsorted[portion] = None
+        self._changed_at_s = now_s
+        if len(self._unsorted) >= _MAX_UNSORTED or self._index_of[portion].key_of(portion) is None:
+            self._sort()
+
+    def _sort(self) -> None:
+        for portion in self._unsorted:
+            self._insert(portion, self._changed_at_s)
+        self._unsorted.clear()
+
+    def _insert(self, portion: DevicePortion, now_s: float) -> None:
         index = self._index_of[portion]
         old, new = index.key_of(portion), self._measure(portion, now_s)
         if old is None or old.pinned_fraction != new.pinned_fraction:
@@ -87,10 +112,9 @@ class PortionIndex:
             for peer in portion.peers:
                 fullest.set(peer, (peer.unpinned_bytes, launcher_bytes))
         index.set(portion, new)
-        if new.at_sleeper_limit:
-            self._below_sleeper_limit.discard(portion)
-        else:
-            self._below_sleeper_limit.add(portion)
+
+    def _is_at_sleeper_limit(self, portion: DevicePortion) -> bool:
+        return len(portion.device.engines) > self._limits.sleepers_per_device
 
     def _measure(self, portion: DevicePortion, now_s: float) -> Occupancy:
         usable_bytes = portion.capacity.usable_bytes
@@ -102,7 +126,7 @@ class PortionIndex:
         return Occupancy(
             pinned_fraction=1 - portion.unpinned_bytes / usable_bytes,
             queue_length=len(portion.activations),
-            at_sleeper_limit=len(portion.device.engines) > self._limits.sleepers_per_device,
+            at_sleeper_limit=self._is_at_sleeper_limit(portion),
             busy_fraction=busy_bytes / usable_bytes,
             recent_load=log_score(_busy_seconds(portion.engines, now_s), now_s),
             engines=len(portion.engines),
