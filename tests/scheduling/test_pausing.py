@@ -154,6 +154,17 @@ def test_new_requests_go_to_a_standby_while_paused_ones_finish_where_they_are():
     assert switch(world, "b", "a", paused=0) == ["drain a@d1"]  # replicas.max is 1.
 
 
+def test_a_long_request_starts_an_engine_on_an_idle_device_and_takes_whichever_is_free_first():
+    world = streaming("Ab", "")
+    world.advance(3600)
+    for model in "ab":
+        world.private_state.models[model].history.record_work(100, 1, world.now_s)
+    assert world.request_and_fetch("b1") + world.advance(5) == ["start b as e1 on d1"]
+    assert world.set_load("a", 0) == ["sleep a"]
+    assert switch(world, "a", "b", paused=0) == ["admit b1 to b (hot)"]
+    assert world.ready("e1", "warm") == ["sleep e1"]
+
+
 def test_a_sleeper_with_paused_requests_is_not_evicted_though_it_is_the_least_used():
     world = paused_for_b("Abd", limits=SleeperLimits(sleepers_per_device=2), c=policy(priority=1))
     for model in "bd":

@@ -106,3 +106,5 @@ class PlanningLoop:
         for engine in portion.engines:
             if engine.model.activation and not portion.activations:  # Only one model may move.
                 model_review.reconsider_place(self._state, engine.model)
+            elif engine.model.waiters and not portion.activations:
+                model_review.wake_instead_of_start(self._state, engine)

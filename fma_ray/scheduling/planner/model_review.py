@@ -64,6 +64,24 @@ def reconsider_place(state: ClusterState, model: ModelRecord) -> None:
         _enqueue(state, best)
 
 
+def wake_instead_of_start(state: ClusterState, sleeper: EngineRecord) -> None:
+    """Give a model's requests to its sleeper, if that is sooner than the start that they wait for.
+
+    They began the start because the sleeper's device was busy. It goes on as a standby replica.
+    """
+    model, now_s = sleeper.model, state.now_s
+    coming = [engine for engine in model.engines if engine.active]
+    if len(coming) != 1 or coming[0].state is not EngineState.STARTING or coming[0].pinned:
+        return
+    best = placement.best_place(state, model, Trigger.REQUEST, now_s)
+    if best is None or best.engine is not sleeper or sleeper.state is not EngineState.ASLEEP:
+        return
+    start_left_s = coming[0].since_s + model.history.cost_s[EngineState.STARTING] - now_s
+    if placement.cost_s(state, best, now_s) + _MIN_GAIN_S < start_left_s:
+        state.engines.make_standby(coming[0])
+        state.activations.enqueue(best)
+
+
 def _queue_resumes(state: ClusterState, model: ModelRecord) -> None:
     """Queue a wake for each sleeper that holds paused requests, for as long as it holds some."""
     for engine in model.engines:

@@ -25,30 +25,33 @@ def wait_s(activation: PendingActivation, now_s: float) -> float:
 def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
     """Estimate the waiting time that the activation would cause for the other models there."""
     history = activation.model.history
-    sleep_s = history.cost_s[EngineState.SLEEPING]
-    stay_s = activation.duration_s + history.request_s + sleep_s
-    neighbours = dict.fromkeys(e for p in activation.portions for e in p.engines)
+    stay_s = activation.duration_s + history.request_s + history.cost_s[EngineState.SLEEPING]
     cost_s = 0.0
-    for engine in neighbours:
-        theirs = engine.model.history
+    for engine in dict.fromkeys(e for p in activation.portions for e in p.engines):
         if engine.prewarm is Trigger.STANDBY:
-            cost_s += theirs.cost_s[EngineState.STARTING] * preemption.NEARLY_STARTED
-        elif engine.model is activation.model:
-            continue
-        elif load := engine.load(now_s) + engine.paused:
-            # The requests that come during the stay wait for half of it, on average.
-            cost_s += theirs.requests_per_s(now_s) * stay_s**2 / 2
-            if pausing.may_pause(engine):
-                # The two take turns until one has finished, which delays the requests of both.
-                shared_s = min(history.request_s, theirs.request_s)
-                cost_s += load * (activation.duration_s + shared_s) + shared_s
-        else:
-            # Its requests wait only if the devices of its model's other engines are taken too.
-            free = sum(e is not engine and not e.is_blocked(now_s) for e in engine.model.engines)
-            cost_s += (
-                theirs.requests_per_s(now_s) * stay_s**2 / 2 * history.cluster.contention**free
-            )
+            cost_s += engine.model.history.cost_s[EngineState.STARTING] * preemption.NEARLY_STARTED
+        elif engine.model is not activation.model:
+            cost_s += _delay_for_s(engine, activation, stay_s, now_s)
     return cost_s
+
+
+def _delay_for_s(
+    neighbour: EngineRecord, activation: PendingActivation, stay_s: float, now_s: float
+) -> float:
+    """Estimate how much the activation's stay delays a neighbour's present and coming requests."""
+    theirs = neighbour.model.history
+    # Those that come during the stay wait for half of it on average, or else start an engine.
+    each_s = min(stay_s / 2, theirs.cost_s[EngineState.STARTING])
+    coming_s = theirs.requests_per_s(now_s) * stay_s * each_s
+    load = neighbour.load(now_s) + neighbour.paused
+    if not load:  # They wait only if the devices of the model's other engines are taken too.
+        free = sum(e is not neighbour and not e.is_blocked(now_s) for e in neighbour.model.engines)
+        return coming_s * theirs.cluster.contention**free
+    if not pausing.may_pause(neighbour):
+        return coming_s
+    # The two take turns until one has finished, which delays the requests of both.
+    shared_s = min(activation.model.history.request_s, theirs.request_s)
+    return coming_s + load * (activation.duration_s + shared_s) + shared_s
 
 
 def is_contested(activation: PendingActivation, now_s: float) -> bool:

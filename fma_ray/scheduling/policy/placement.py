@@ -49,6 +49,8 @@ def best_place(
 ) -> PendingActivation | None:
     """Return the best wake or start of the model, not yet queued, or None if it has no place."""
     wakes = [] if trigger in PREWARMING else _wakes(state, model, trigger, now_s)
+    if trigger is Trigger.REQUEST and len(wakes) == 1 and _is_unhindered(wakes[0], now_s):
+        return wakes[0]  # This is the usual case, and needs no estimate.
     costs_s = {wake: cost_s(state, wake, now_s) for wake in wakes}
     if trigger is Trigger.REQUEST and costs_s:
         consider_starts = min(costs_s.values()) > model.history.cost_s[EngineState.STARTING]
@@ -132,6 +134,12 @@ def cost_s(state: ClusterState, activation: PendingActivation, now_s: float) -> 
     if _failed_here(activation):
         total_s += _FAILED_HERE_S
     return total_s
+
+
+def _is_unhindered(wake: PendingActivation, now_s: float) -> bool:
+    """Return whether a sleeper could wake at once, with only idle engines in its way."""
+    is_asleep = wake.engine is not None and wake.engine.state is EngineState.ASLEEP
+    return is_asleep and not estimates.is_contested(wake, now_s)
 
 
 def _wakes(

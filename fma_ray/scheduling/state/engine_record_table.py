@@ -155,6 +155,11 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         engine.prewarm = None
         self._changes.mark(engine)
 
+    def make_standby(self, engine: EngineRecord) -> None:
+        """Have a starting engine go to sleep after its start, as nobody waits for it any more."""
+        engine.prewarm = Trigger.STANDBY
+        self._changes.mark(engine)
+
     def reassign(self, engine: EngineRecord, model: ModelRecord) -> None:
         """Make the engine one of another model's."""
         self._changes.mark(engine)
