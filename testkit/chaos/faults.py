@@ -158,13 +158,13 @@ class Faults:
         return took_s
 
     async def _use_both_nodes(self) -> set[str]:
-        """Stop engines until both nodes have some. Return the models that are only on the head."""
+        """Stop engines until both nodes have some. Return the models that have one on the head."""
 
         async def on_head() -> set[str] | None:
             pids = {process.pid for process in self._cluster.processes(node=self._cluster.worker)}
             engines = await self._cluster.engines(*_LIVE)
             on_worker = {engine.model for engine in engines if engine.pid in pids}
-            others = {engine.model for engine in engines} - on_worker - {PINNED}
+            others = {engine.model for engine in engines if engine.pid not in pids} - {PINNED}
             if on_worker - {PINNED} and others:
                 return others
             await self._cluster.stop(self._random.choice(SWITCHING))
