@@ -5,10 +5,12 @@ brings its model to the state that it needs, and so passes alone and in any orde
 """
 
 import io
+import json
 import re
 import signal
 import wave
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +22,7 @@ import yaml
 
 from fma_ray import Client, FmaError
 from fma_ray.protocol.engine_http import SLEEP_PATH
-from testkit.processes import SMOL, alive, environment, serving, wait_for
+from testkit.processes import INSTANT, SMOL, alive, environment, serving, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +57,7 @@ def server(tmp_path_factory, model_directory, vllm_python):
             "hang_timeout": 4,
         },
         "whisper": {"model": model_directory("openai/whisper-tiny"), "start_timeout": "2m"},
+        "urgent": {"model": "none", "engine": INSTANT, "priority": 1},
         "bad-flag": {"model": smol, "args": "--no-such-flag"},
         "too-large": {"model": smol, "args": "--max-model-len 512 --num-gpu-blocks-override 1"},
     }
@@ -215,24 +218,29 @@ def test_a_stream_by_alias_finishes_although_its_model_is_preempted(client):
     assert list(stream)[-1].choices[0].finish_reason == "length"
 
 
-def test_a_stream_is_paused_for_another_model_and_its_output_is_unchanged(client, admin):
+def token_ids(lines):
+    """Yield the tokens in the lines of a stream."""
+    for line in lines:
+        if line.startswith("data: {"):
+            yield from json.loads(line.removeprefix("data: "))["choices"][0]["token_ids"]
+
+
+def test_a_stream_is_paused_for_another_model_and_its_output_is_unchanged(server, client, admin):
     def stream():
-        options = {"max_tokens": 200, "seed": 7, "stream": True, "extra_body": IGNORE_EOS}
-        chunks = client.completions.create(model="gpt2", prompt="Hello", **options)
-        return (chunk.choices[0].text for chunk in chunks)
+        fields = {"model": "gpt2", "prompt": "Hello", "max_tokens": 1000, "seed": 7, "stream": True}
+        fields |= IGNORE_EOS | {"return_token_ids": True}
+        return httpx.stream("POST", f"{server.url}/v1/completions", json=fields, timeout=120)
 
-    def pauses():
-        return sum(event.kind == "pause" for event in admin.events("gpt2"))
-
-    admin.wake("smol")
+    admin.wake("urgent")
     admin.stop("gpt2")  # Its first sleep, which makes its weight image, is to hold the request.
-    pauses_before = pauses()
-    pieces = stream()
-    text = next(pieces)
-    client.completions.create(model="smol", prompt="Hello", max_tokens=1)
-    text += "".join(pieces)
-    assert pauses() > pauses_before
-    assert text == "".join(stream())
+    with stream() as response:
+        client.completions.create(model="urgent", prompt="Hello")
+        lines = response.iter_lines()
+        before = list(token_ids(takewhile(lambda line: line != ": paused", lines)))
+        after = list(islice(token_ids(lines), 20))
+    assert len(after) == 20
+    with stream() as response:
+        assert list(islice(token_ids(response.iter_lines()), len(before) + 20)) == before + after
 
 
 def test_the_clients_of_a_paused_engine_that_is_killed_get_an_error(client, admin):
