@@ -5,20 +5,17 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks import bursty
+from benchmarks import simulator_speed
 from benchmarks.figure import Figure, Target, median_ratio
 from fma_ray.config import from_data
 from fma_ray.scheduling import Scheduler, SleeperLimits, actions, events
-from fma_ray.simulation import study, workload
+from fma_ray.simulation import workload
 from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.simulation.simulator import Simulator
-from fma_ray.simulation.summary import percentile, summarise
+from fma_ray.simulation.summary import percentile
 
 _SPAN_S = 300
 _SHARES = ("1", "1", "0.5", "1", "0.25", "1", "20GiB", "1", "1", "2")
-# What the sparse workload took with the simulator that had no pauses, on the machine that
-# docs/benchmarks.md describes.
-_SPARSE_BASELINE_CPU_S = 33.0
 
 
 class _Timed(Scheduler):
@@ -54,25 +51,7 @@ async def measure(directory: Path) -> AsyncIterator[Figure]:
         value=median_ratio(large, small),
         target=Target.at_most(2, "x"),
     )
-    yield _simulation_speed()
-
-
-def _simulation_speed() -> Figure:
-    """Time the simulation of weeks of sparse traffic, with more models than can sleep."""
-    traffic = bursty.FAMILY["sparse"]
-    requests = bursty.generate(traffic, seed=0)
-    models = {name: {"model": name, "preload": True} for name in traffic.names}
-    hardware = SimulatedHardware(gpus=bursty.gpus_for(requests))
-    began_s = time.process_time()
-    summarise(study.simulate(from_data({"models": models}), hardware, requests), hardware.gpus)
-    cpu_s = time.process_time() - began_s
-    return Figure(
-        measure=f"CPU time to simulate {len(requests):,} requests for {len(models)} models",
-        ours=f"{cpu_s:.1f} s",
-        baseline=f"{_SPARSE_BASELINE_CPU_S:g} s (recorded)",
-        value=_SPARSE_BASELINE_CPU_S / cpu_s,
-        target=Target.at_least(5, "x"),
-    )
+    yield simulator_speed.compare(directory)
 
 
 def _p99_ms(gpus: int, seed: int) -> float:

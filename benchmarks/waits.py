@@ -8,6 +8,7 @@ import os
 import random
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -80,8 +81,9 @@ class Comparison(NamedTuple):
 
 async def measure(directory: Path) -> AsyncIterator[Figure]:
     with ProcessPoolExecutor() as pool:
-        for figure in pool.map(_bursty, bursty.FAMILY):
-            yield figure
+        for has_room in (False, True):
+            for figure in pool.map(partial(_bursty, has_room=has_room), bursty.FAMILY):
+                yield figure
         found = list(pool.map(_compare, [*_poisson(), *_azure()]))
         dominated = [each.with_simpler for each in found if each.dominated]
         title = f"Simulated p99 delay, worst of {len(dominated)} with one model almost never idle"
@@ -107,17 +109,19 @@ def _worst(outcomes: Iterable[Outcome]) -> Outcome:
     return max(outcomes, key=lambda outcome: outcome.ratio)
 
 
-def _bursty(name: str) -> Figure:
+def _bursty(name: str, *, has_room: bool) -> Figure:
     """Simulate one kind of bursty traffic with the default assumptions, against draining."""
     traffic = bursty.FAMILY[name]
     requests = bursty.generate(traffic, seed=0)
     load = Workload(name, bursty.gpus_for(requests), traffic.names, requests)
     hardware = SimulatedHardware(gpus=load.gpus)
-    ours = _simulate(load, hardware, budgets=_ROOM_FOR_ALL)
-    draining = _simulate(load, hardware, budgets=_ROOM_FOR_ALL, model=_DRAINING)
+    budgets = _ROOM_FOR_ALL if has_room else {}
+    ours = _simulate(load, hardware, budgets=budgets)
+    draining = _simulate(load, hardware, budgets=budgets, model=_DRAINING)
     title = f"Simulated p99 delay, {len(load.models)} bursty models on {load.gpus} GPUs ({name})"
+    which = "budgets in which all can sleep" if has_room else "the default budgets"
     return Figure(
-        measure=f"{title}, with budgets in which all can sleep, against draining",
+        measure=f"{title}, with {which}, against draining",
         ours=f"{ours.delay_p99_s:.1f} s, {ours.cut_off} cut off",
         baseline=f"{draining.delay_p99_s:.1f} s",
         value=ours.delay_p99_s,
