@@ -11,9 +11,9 @@ RETRY_S = 2.0
 # A round gives up after this many preloads and this many standbys in a row have found no place,
 # so that its cost does not grow with the number of models.
 _ATTEMPTS = 4
-# A round that places nothing though a device is quiet has found the budgets full. Until there is
-# room again, only a change in popularity can help, so the next round waits this long.
-_FULL_RETRY_S = 600.0
+# If round after round places nothing though a device is quiet, the budgets are full, and only a
+# change in popularity can help. So the wait between such rounds doubles, up to this.
+_MAX_RETRY_S = 600.0
 
 
 class Prewarmer:
@@ -24,11 +24,13 @@ class Prewarmer:
         self._queue = state.prewarm_queue
         self._misses = 0  # The attempts in a row that have found no place.
         self._last_report_s = -math.inf
-        self._full_until_s = -math.inf
+        self._retry_s = RETRY_S
+        self._retry_at_s = -math.inf
 
     def schedule(self, delay_s: float = 0.0) -> None:
         """Have a round begin within `delay_s`, if any model is queued."""
-        self._full_until_s = -math.inf
+        self._retry_s = RETRY_S
+        self._retry_at_s = -math.inf
         self._set_timer(delay_s)
 
     def _set_timer(self, delay_s: float) -> None:
@@ -45,13 +47,15 @@ class Prewarmer:
         elif has_made_room:
             self.schedule(RETRY_S)
         else:
-            self._set_timer(max(RETRY_S, self._full_until_s - self._state.now_s))
+            self._set_timer(max(RETRY_S, self._retry_at_s - self._state.now_s))
 
     def on_timer(self) -> None:
         if self._attempt():
-            self.schedule()
+            self._set_timer(0.0)
         elif placement.has_quiet_devices(self._state, self._state.now_s):
-            self._full_until_s = self._state.now_s + _FULL_RETRY_S
+            has_room = self._state.topology.index.any_below_sleeper_limit
+            self._retry_s = min(_MAX_RETRY_S, 2 * self._retry_s) if has_room else _MAX_RETRY_S
+            self._retry_at_s = self._state.now_s + self._retry_s
         elif self._state.now_s < self._last_report_s + preemption.QUIET_S:
             self.schedule(RETRY_S)  # The device of that report may yet fall quiet.
 

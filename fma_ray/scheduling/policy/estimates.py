@@ -44,10 +44,11 @@ def _delay_for_s(
     each_s = min(stay_s / 2, theirs.cost_s[EngineState.STARTING])
     coming_s = theirs.requests_per_s(now_s) * stay_s * each_s
     load = neighbour.load(now_s) + neighbour.paused
-    if not load:  # They wait only if the devices of the model's other engines are taken too.
+    if not load and neighbour.state is EngineState.ASLEEP:
+        # They wait only if the devices of the model's other engines are taken too.
         free = sum(e is not neighbour and not e.is_blocked(now_s) for e in neighbour.model.engines)
         return coming_s * theirs.cluster.contention**free
-    if not pausing.may_pause(neighbour):
+    if not (load and pausing.may_pause(neighbour)):
         return coming_s
     # The two take turns until one has finished, which delays the requests of both.
     shared_s = min(activation.model.history.request_s, theirs.request_s)

@@ -14,9 +14,9 @@ from fma_ray.scheduling.state import ModelRecord
 
 # A standby has to be expected to save the time of its own start within this time.
 _PAYBACK_S = 2 * 86400.0
-# One model's standbys are this many starts apart, in case each is cancelled or evicted at once.
+# One model's standbys are this many starts apart, in case each is evicted as soon as it sleeps.
 _STARTS_APART = 4
-_MAX_ENGINES = 5  # A model that has this many gets no standby.
+_MAX_ENGINES = 3  # A model that has this many gets no standby.
 _MAX_PRELOAD_BACKOFF_S = 3600.0
 
 

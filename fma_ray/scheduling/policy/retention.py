@@ -9,14 +9,11 @@ from collections.abc import Callable
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.state import DevicePortion, EngineRecord, ModelRecord
-from fma_ray.scheduling.state.history import LONG_RUN_S
 
 # A new standby replica replaces another sleeper only if it is worth this many times as much, and
 # the difference makes up for its start within this time. Otherwise sleepers would come and go.
-_REPLACE_FACTOR = 2
+_REPLACE_FACTOR = 4
 _REPLACE_PAYBACK_S = 7200.0
-# Any model that has an engine is expected to get this many requests a second, even with none yet.
-_LEAST_RATE = 1 / LONG_RUN_S
 # Beyond this chance of finding a device busy, all are busy together, and more replicas do not help.
 _MAX_CONTENTION = 0.5
 
@@ -49,7 +46,8 @@ def worth(engine: EngineRecord, now_s: float) -> float:
     model = engine.model
     if others := sum(other is not engine and not other.terminating for other in model.engines):
         return standby_worth(model, others, now_s)
-    rate = model.history.requests_per_s(now_s) + _LEAST_RATE
+    # A model that has had no request yet may still get one, the more so if the server is new.
+    rate = model.history.requests_per_s(now_s) + model.history.least_requests_per_s(now_s)
     return rate * model.history.cost_s[EngineState.STARTING]
 
 

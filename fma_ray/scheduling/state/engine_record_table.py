@@ -204,6 +204,8 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             engine.model.history.record_cost(engine.state, engine.start_s)
         if engine.state is EngineState.STARTING:
             engine.started_at_s = now_s
+        if engine.prewarm is Trigger.STANDBY:
+            engine.model.history.standby_at_s = now_s
         engine.shortfall = None
         engine.tickets = engine.tickets_arrived = 0
         self._enter(engine, EngineState.AWAKE)
@@ -274,8 +276,6 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         )
         if reservation:
             reservation.engine = engine
-        if activation.trigger is Trigger.STANDBY:
-            engine.model.history.standby_at_s = self._changes.now_s
         self._add(engine)
         self._changes.log(engine, EventKind.START, reason)
         self._changes.emit(

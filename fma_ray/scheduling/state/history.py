@@ -85,7 +85,7 @@ class ModelHistory:
         self.can_pause = False  # Whether one of its engines has had a request that it could pause.
         self.resume_s = 0.0  # How long its paused requests last took to advance after a wake.
         self.residue_bytes = 0  # That of its latest sleeper.
-        self.standby_at_s = -math.inf  # When a standby replica of it last began to start.
+        self.standby_at_s = -math.inf  # When a standby replica of it was last ready.
         self.cost_s = ChainMap[EngineState, float]({}, cluster.cost_s)
 
     @property
@@ -99,6 +99,11 @@ class ModelHistory:
         return (
             self.recent_requests.at(now_s) / recent_s + self.requests.at(now_s) / long_run_s
         ) / 2
+
+    def least_requests_per_s(self, now_s: float) -> float:
+        """Return the rate of one request in all the time that is remembered."""
+        _, long_run_s = _windows_s(now_s - min(now_s, self.cluster.began_s))
+        return 1 / long_run_s
 
     def record_requests(self, count: int, now_s: float) -> None:
         self.cluster.began_s = min(self.cluster.began_s, now_s)
