@@ -136,12 +136,10 @@ async def test_a_request_that_a_rollout_pauses_finishes_on_the_old_revision(tmp_
         await eventually(is_paused)
         (tmp_path / "start").touch()
         assert (await applying).status_code == 200
-        later = asyncio.create_task(server.ask("a", echo=True))
-        if not pinned:  # A pinned engine takes the device only once the old one has finished.
-            await later
+        later = await server.ask("a", echo=True)
         answer = (await request.finish()).json()
         assert (answer["env"]["REVISION"], answer["pid"]) == ("old", old_engine.pid)
-        assert (await later).json()["env"]["REVISION"] == "new"
+        assert later.json()["env"]["REVISION"] == "new"
 
         async def only_the_new_engine_is_left():
             engines = (await server.controller.admin.status()).launchers[0].engines

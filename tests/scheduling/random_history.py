@@ -126,7 +126,7 @@ class CheckedCluster:
         self.routes = {}
         self.policies = {}
         self.reservations = {}
-        self.ever_limited = set()  # The models that have had a drain_timeout or a requester.
+        self.ever_limited = set()  # The models that have had a drain_timeout or lost a requester.
 
     def send(self, event):
         """Send an event, and the ticks that are then due."""
@@ -263,7 +263,7 @@ class CheckedCluster:
                 engine.open = False
         if isinstance(action, actions.Sleep | actions.Stop) and engine.in_flight:
             then = action.drain.then
-            may_cut = engine.model in self.ever_limited
+            may_cut = engine.model in self.ever_limited or action.launcher == "borrowed"
             assert then is not AfterDrain.CUT_OFF or may_cut, "cut off without a drain_timeout"
             assert then is not AfterDrain.PAUSE or action.launcher != "borrowed"
 
@@ -326,6 +326,7 @@ class RandomHistory(CheckedCluster):
 
     def settle(self):
         """Release every reservation, and let all requests, operations and waits come to an end."""
+        self.ever_limited |= {reservation.model for reservation in self.reservations.values()}
         self.reservations = {}
         self.send(events.ReservationsListed(frozenset()))
         for _ in range(2000):
@@ -418,7 +419,6 @@ class RandomHistory(CheckedCluster):
 
     def reserve(self):
         key, model = str(self.steps), self.random.choice(list(self.policies))
-        self.ever_limited.add(model)
         needs_several = self.policies[model].share.devices > 1
         choices = [(), ("g6", "g7")] if needs_several else [(), ("g6",), ("g7",)]
         self.reservations[key] = ReservationRequested(key, model, self.random.choice(choices))
@@ -433,7 +433,8 @@ class RandomHistory(CheckedCluster):
             self.send(self.reservations[key])
 
     def release(self):
-        del self.reservations[self.random.choice(list(self.reservations))]
+        released = self.reservations.pop(self.random.choice(list(self.reservations)))
+        self.ever_limited.add(released.model)
         self.send(events.ReservationsListed(frozenset(self.reservations)))
 
     # Launchers

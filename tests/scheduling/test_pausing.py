@@ -5,6 +5,7 @@ import math
 import pytest
 
 from fma_ray.config import Config
+from fma_ray.protocol.bridge import ReservationRequested
 from fma_ray.protocol.engine import (
     AfterDrain,
     DiscoveredEngine,
@@ -179,13 +180,47 @@ def test_a_victim_that_would_be_evicted_at_once_drains_instead():
     assert world.set_load("a", 0) == ["stop a"]
 
 
-def test_paused_requests_outlast_a_shortage_of_gpu_memory_but_not_for_ever():
+def test_paused_requests_outlast_a_shortage_of_gpu_memory_and_hold_up_nobody_for_long():
     world = paused_for_b(capacity=DeviceCapacity(80 * GIB, reserve=0.1))
     world.set_load("b", 0)
-    lines, began_s = world.slept("b"), world.now_s
-    while lines == ["wake a"]:
-        lines = world.send(WakeDeferred("a", {}, lacking_bytes=GIB)) or world.advance(1)
-    assert (lines, world.now_s - began_s) == (["stop a"], 600)
+    began_s, seen_at_s = world.now_s, {}
+    lines = world.slept("b") + world.request("b2")
+    outcomes = {
+        "wake a": lambda: world.send(WakeDeferred("a", {}, lacking_bytes=GIB)),
+        "wake b": lambda: world.ready("b") + world.set_load("b", 0),
+        "sleep b": lambda: world.slept("b"),
+    }
+    while "stop a" not in seen_at_s and world.now_s < began_s + 1000:
+        seen_at_s = dict.fromkeys(lines, world.now_s - began_s) | seen_at_s
+        lines = outcomes[lines[-1]]() if lines and lines[-1] in outcomes else world.advance(1)
+    assert seen_at_s["wake b"] == 10
+    assert 590 < seen_at_s["stop a"] < 650
+
+
+def test_an_idle_or_pausable_engine_is_preempted_rather_than_one_that_has_to_drain():
+    world = World("ACb", **dict.fromkeys("abc", policy(0.5)))
+    world.set_load("a", 1)
+    world.set_load("c", 1)
+    assert world.request("b1") + world.advance(60) == ["drain a"]
+    assert sorted(world.set_load("c", 1, pausable=1)) == ["pause c", "reopen a"]
+
+
+def test_a_victim_does_not_pass_the_model_for_which_it_was_paused():
+    world = streaming(a=policy(max_wait_s=0), b=policy(max_wait_s=120))
+    assert world.request("b1") + world.slept("a", paused=2) == ["pause a", "wake b"]
+
+
+def test_a_new_requester_has_no_request_cut_off():
+    world = paused_for_b()
+    world.send(events.ReservationsListed(frozenset()))
+    world.send(ReservationRequested("r", "b", ()))
+    world.send(ReservationRequested("r", "b", (), engine="b"))
+    assert world.advance(3600) == ["drain b"]
+
+
+def test_two_models_that_pause_each_other_do_not_keep_a_pin_from_their_device():
+    world = paused_for_b("Abc")
+    assert world.configure(c=policy(min_replicas=1)) + world.advance(3600) == ["drain b"]
 
 
 @pytest.mark.parametrize(("target", "last"), [("asleep", "sleep a"), ("stopping", "stop a")])
@@ -248,14 +283,17 @@ def simulate(requests, models, **fields):
     return Simulator(Config.model_validate({"models": settings}), hardware).run(sorted(requests))
 
 
-@pytest.mark.parametrize("others_s", [0.1, 1000])
-def test_switching_takes_a_fifth_of_a_contended_device_at_most(others_s):
-    others = [SimulatedRequest(at_s, "b", others_s) for at_s in range(1, 1000, 3)]
-    result = simulate([SimulatedRequest(0, "a", 1000), *others[: 999 if others_s < 1 else 1]], "ab")
-    contended = [span for span in result.spans if span.to_s < 1000]
+@pytest.mark.parametrize("others", ["b", "bcd"])
+@pytest.mark.parametrize(("times_s", "duration_s"), [(range(1, 1000, 3), 0.1), ([1], 1000)])
+def test_switching_takes_a_fifth_of_a_contended_device_at_most(others, times_s, duration_s):
+    requests = [SimulatedRequest(at_s, model, duration_s) for model in others for at_s in times_s]
+    result = simulate([SimulatedRequest(0, "a", 1000), *requests], "a" + others, max_wait=600)
+    # These are whole cycles, each from the end of one of a's time slices to the end of the next.
+    began_s, *_, ended_s = [s.to_s for s in result.spans if s.model == "a" and s.to_s < 1000]
+    contended = [span for span in result.spans if began_s < span.to_s <= ended_s]
     awake_s = sum(span.to_s - span.from_s for span in contended)
     assert len(contended) > 50
-    assert awake_s / (contended[-1].to_s - contended[0].from_s) >= 0.8
+    assert awake_s / (ended_s - began_s) >= 0.8
 
 
 def test_with_no_max_wait_at_all_every_long_request_still_ends():

@@ -4,7 +4,7 @@ import pytest
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling import SleeperLimits
-from fma_ray.scheduling.events import LauncherLost
+from fma_ray.scheduling.events import FetchFinished, LauncherLost, ModelsConfigured, Tick
 from fma_ray.scheduling.state.history import DEFAULT_COSTS_S
 from tests.scheduling.world import BROKEN, World, policy
 
@@ -55,12 +55,13 @@ def contended(other_device, others_requests=0, **limits):
     for model in other_device:
         world.private_state.models[model].history.record_requests(others_requests, world.now_s)
     world.set_load("b", 1)
-    world.request("a1")
+    for number in range(40):
+        world.request(f"a{number}")
     world.advance(9)
     world.set_load("b", 0)
     world.slept("b")
     world.ready("a")
-    world.set_load("a", 21, 20)
+    world.set_load("a", 40)
     return world, world.advance(5)
 
 
@@ -73,7 +74,7 @@ def test_a_model_that_has_waited_for_another_gets_a_standby_on_a_quiet_device():
 
 @pytest.mark.parametrize("limits", [{"sleepers_per_device": 1}, {"standby_replicas": False}])
 def test_a_standby_replaces_no_sleeper_that_is_worth_as_much_and_can_be_turned_off(limits):
-    assert contended("cd", others_requests=20, **limits)[1] == []
+    assert contended("cd", others_requests=40, **limits)[1] == []
 
 
 def test_a_much_used_models_standby_replaces_a_sleeper_that_nobody_uses():
@@ -103,3 +104,15 @@ def test_a_standbys_start_is_stopped_for_a_request_unless_it_is_nearly_done(
     assert world.request("c1") == at_once
     assert world.advance(10) == later
     assert world.exited("e1") == ["wake c"]
+
+
+def test_a_preload_beside_its_models_draining_engine_does_not_keep_the_timer_due():
+    world = World("AB", a=policy(0.3), b=policy(0.5))
+    world.set_load("a", 1, pausable=1)
+    world.advance(10)
+    world.policies |= {"a": policy(0.3, revision="2", preload=True), "c": policy(preload=True)}
+    scheduler = world.scheduler
+    for event in [ModelsConfigured(world.policies), FetchFinished("main", "a")]:
+        for each in [event, *[Tick()] * 50]:
+            scheduler.handle(each, world.now_s)
+    assert scheduler.next_tick_s > world.now_s

@@ -12,6 +12,7 @@ def on_model_requested(state: ClusterState, event: events.ModelRequested) -> Non
     if model is None:
         return
     model.history.record_requests(1, state.now_s)
+    model.history.queued_requests.increase(1, state.now_s)
     if not model.waiters:
         _sample_contention(model, state.now_s)
     waiter = Waiter(

@@ -27,7 +27,9 @@ from fma_ray.units import format_bytes
 # A wake that found too little GPU memory free is tried again this often, and for this long.
 _WAKE_RETRY_S = 1.0
 _WAKE_PATIENCE_S = 10.0
-# A sleeper's paused requests end with it, so it is given up only after this much longer time.
+# A sleeper's paused requests would end with it. So it then leaves its room to others, tries again
+# at longer intervals, and is given up only once the requests have been paused for this long.
+_RESUME_RETRY_S = 30.0
 _RESUME_PATIENCE_S = 600.0
 
 
@@ -115,6 +117,9 @@ class _DevicePlanner:
         first = self._first_for_engine.setdefault(own, activation) if own else activation
         if first is not activation:  # One wake serves its paused requests and its model's queue.
             return self._wait(activation, self._plan.waiting.get(first, ""))
+        yields_room = own is not None and own.paused and _has_shortage_lasted(own)
+        if own and yields_room and self._waits_for_gpu_memory(activation, own):
+            return None
         if own and own.state is EngineState.DRAINING and own not in self._builder.decided:
             return self._builder.reopen(own, "its own requests now come first")
         victims = self._select_victims(activation)
@@ -238,18 +243,19 @@ class _DevicePlanner:
         shortfall = engine.shortfall
         if shortfall is None or not shortfall.is_current:
             return False
-        retry_at_s = shortfall.last_s + _WAKE_RETRY_S
-        if self._now_s >= retry_at_s:
+        has_lasted = _has_shortage_lasted(engine)
+        retry_s = _RESUME_RETRY_S if has_lasted and engine.paused else _WAKE_RETRY_S
+        if self._now_s >= shortfall.last_s + retry_s:
             return False
         lacking = format_bytes(shortfall.lacking_bytes)
         self._wait(activation, f"its GPU lacks {lacking} of free memory")
-        self._builder.review_at(retry_at_s)
-        patience_s = min(_WAKE_PATIENCE_S, activation.model.policy.max_wait_s)
+        self._builder.review_at(shortfall.last_s + retry_s)
         if activation.trigger not in PREEMPTING:
             self._plan.dropped.append(activation)
-        elif (lasted_s := shortfall.last_s - shortfall.first_s) >= patience_s:
+        elif has_lasted:
             needed = eviction.for_wake(engine, shortfall.lacking_bytes, self._now_s)
-            if not needed.engine.paused or lasted_s >= _RESUME_PATIENCE_S:
+            paused_s = shortfall.last_s - engine.paused_since_s
+            if not needed.engine.paused or paused_s >= _RESUME_PATIENCE_S:
                 self._builder.evict(needed)
         return True
 
@@ -307,3 +313,10 @@ def _is_ordinary_wake(activation: PendingActivation) -> bool:
     if engine is None or engine.state is not EngineState.ASLEEP:
         return False
     return activation.trigger in PREEMPTING and not activation.reservation
+
+
+def _has_shortage_lasted(engine: EngineRecord) -> bool:
+    """Return whether the engine's wakes have found too little GPU memory for a while."""
+    patience_s = min(_WAKE_PATIENCE_S, engine.model.policy.max_wait_s)
+    shortfall = engine.shortfall
+    return shortfall is not None and shortfall.last_s >= shortfall.first_s + patience_s

@@ -133,8 +133,15 @@ def _postponed_pins(model: ModelRecord) -> int:
     """Count the engines that serve unpinned until other engines' requests have finished."""
     if not model.policy.min_replicas:
         return 0
-    unpinned = (engine for engine in model.engines if not (engine.pinned or engine.terminating))
-    return sum(bool(pausing.stranded_by_pins(engine.portions, engine)) for engine in unpinned)
+    return sum(map(_is_pin_postponed, model.engines))
+
+
+def _is_pin_postponed(engine: EngineRecord) -> bool:
+    if engine.pinned or engine.terminating:
+        return False
+    stranded = pausing.stranded_by_pins(engine.portions, engine)
+    # An engine that takes new requests may never finish, unless a pending pin makes it drain.
+    return stranded is not None and (engine.active or stranded.terminating)
 
 
 def _has_engine_coming(model: ModelRecord) -> bool:

@@ -178,7 +178,9 @@ class PlanBuilder:
             incoming=successor is not None,
         )
         if needed is None:
-            sleep = Transition(engine, EngineState.SLEEPING, reason, memory=memory, then=then)
+            sleep = Transition(
+                engine, EngineState.SLEEPING, reason, memory=memory, then=then, successor=successor
+            )
             return self._add_operation(sleep)
         if needed.engine is engine:  # It would be evicted as soon as it slept.
             if pausing:

@@ -27,7 +27,7 @@ def may_pause(victim: EngineRecord) -> bool:
     """Return whether the victim is of a kind that pauses, and could be woken again afterwards."""
     if not victim.model.history.can_pause or victim.drain_timeout_s is not None:
         return False
-    return not any(a.trigger is Trigger.PIN for p in victim.portions for a in p.activations)
+    return all(victim.share_bytes <= portion.unpinned_bytes for portion in victim.portions)
 
 
 def is_busy(victim: EngineRecord, now_s: float) -> bool:
@@ -120,9 +120,11 @@ def _switch_s(victim: EngineRecord, preemptor: PendingActivation) -> float:
 def _slice_s(victim: EngineRecord, switch_s: float) -> float:
     """Return how long the victim serves after its wake, so that switching takes a fifth at most."""
     resume_s = victim.model.history.resume_s
-    # If its last pause was for short requests, its own slice has to make up for both switches.
-    cycle_s = (SLICE_FACTOR + 1) * (2 * switch_s + resume_s)
-    return max(resume_s + SLICE_FACTOR * switch_s, cycle_s - victim.last_pause_s)
+    serve_s = SLICE_FACTOR * switch_s
+    # If the others had only short requests during its pause, it makes up for their switches too.
+    if pause := victim.last_pause:
+        serve_s = max(serve_s, SLICE_FACTOR * (pause.switching_s + resume_s) - pause.serving_s)
+    return resume_s + serve_s
 
 
 def _pause_s(victim: EngineRecord, preemptor: PendingActivation) -> float:

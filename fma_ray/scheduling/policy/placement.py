@@ -241,8 +241,9 @@ def _is_free_for_opportunist(
         return False
     residents = [engine for engine in portion.resident_engines if engine is not activation.engine]
     free_bytes = portion.capacity.usable_bytes - sum(engine.share_bytes for engine in residents)
-    of_other_models = (engine for engine in residents if engine.model is not activation.model)
-    victims = preemption.select_victims(of_other_models, activation.share_bytes - free_bytes, now_s)
+    victims = preemption.select_victims(residents, activation.share_bytes - free_bytes, now_s)
+    if any(victim.model is activation.model and victim.active for victim in victims or ()):
+        return False
     return preemption.are_quiet(victims, now_s)
 
 

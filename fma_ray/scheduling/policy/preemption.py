@@ -33,6 +33,17 @@ def queue_position(activation: PendingActivation, now_s: float) -> tuple[int, fl
     Overdue activations go in the order in which they became overdue, whatever their priority, so
     none starves. The others go by priority, and then oldest first.
     """
+    position = _own_position(activation, now_s)
+    # A victim never passes the preemptor for which it was paused, or its pause would be wasted.
+    victim = activation.engine
+    preemptor = victim.paused_for if victim and victim.paused else None
+    if preemptor is None or preemptor.owner.activation is not preemptor:
+        return position
+    rank, priority, at_s = _own_position(preemptor, now_s)
+    return max(position, (rank, priority, math.nextafter(at_s, math.inf)))
+
+
+def _own_position(activation: PendingActivation, now_s: float) -> tuple[int, float, float]:
     if activation.trigger not in PREEMPTING:
         return _OPPORTUNISTIC, 0, activation.created_s
     since_s, policy = activation.since_s, activation.model.policy
@@ -51,7 +62,7 @@ def select_victims(
     """Return the engines whose preemption frees `lacking_bytes` with the least harm.
 
     Return None if preempting all that are not pinned would free too little. Those in `leaving`
-    are about to go anyway, and are taken first.
+    are about to go anyway, and are taken first unless they have to drain.
     """
     if lacking_bytes <= 0:
         return []
@@ -120,7 +131,10 @@ def _victim_rank(engine: EngineRecord, leaving: bool, now_s: float) -> tuple[flo
     """Return a sort key that puts first the engine whose preemption does the least harm."""
     busy = engine.load(now_s) > 0
     is_only_replica = sum(replica.serving for replica in engine.model.engines) < 2
+    can_pause = engine.pausable == engine.in_flight and pausing.may_pause(engine)
+    takes_long = engine.state in ACTIVATING or (pausing.is_busy(engine, now_s) and not can_pause)
     return (
+        takes_long,
         not (leaving or _is_leaving(engine)),
         engine.state in ACTIVATING,
         busy,

@@ -54,7 +54,9 @@ def worth(engine: EngineRecord, now_s: float) -> float:
 def standby_worth(model: ModelRecord, other_engines: int, now_s: float) -> float:
     """Return the `worth` of a standby replica to a model that has `other_engines` already."""
     history = model.history
-    all_blocked = min(_MAX_CONTENTION, history.cluster.contention) ** other_engines
+    # A busy model is mostly awake already, and those of its requests need no sleeper.
+    not_awake = (history.queued_requests.at(now_s) + 1) / (history.requests.at(now_s) + 1)
+    all_blocked = not_awake * min(_MAX_CONTENTION, history.cluster.contention) ** other_engines
     # A blocked request shares a device, and delays that device's requests too, or starts an engine.
     shared_s = 2 * history.request_s + history.cost_s[EngineState.WAKING]
     return (

@@ -27,6 +27,13 @@ class TargetState(NamedTuple):
     reason: str
 
 
+class Pause(NamedTuple):
+    """What an engine's device spent its time on while the engine's requests were paused."""
+
+    switching_s: float
+    serving_s: float
+
+
 class MemoryShortfall(NamedTuple):
     """A run of wakes that each found too little memory free on the sleeper's GPU."""
 
@@ -80,7 +87,9 @@ class EngineRecord:
     last_ticket_s: float = -math.inf
     arrival_at_s: float = -math.inf  # When its newest request was admitted or first reported.
     paused_since_s: float = math.inf  # When its last sleep began.
-    last_pause_s: float = math.inf  # How long the requests that its last wake resumed had waited.
+    paused_for: PendingActivation | None = None  # The preemptor of its last pause.
+    device_switch_s: float = 0.0  # Its device's `switch_s` when that pause began.
+    last_pause: Pause | None = None  # Set if its last wake resumed requests.
     counted_at_s: float = (
         0.0  # Until when its requests' time has been added to its model's history.
     )
@@ -150,7 +159,8 @@ class EngineRecord:
     def drain_timeout_s(self) -> float | None:
         """How long a drain lasts before it cuts requests off. If set, they are never paused."""
         timeout_s = self.model.policy.drain_timeout_s
-        if timeout_s is None and (self.reservation or self.borrowed or self.provider_gone):
+        is_released = self.reservation is not None and self.reservation.released
+        if timeout_s is None and (is_released or self.borrowed or self.provider_gone):
             return VACATE_TIMEOUT_S
         return timeout_s
 

@@ -45,6 +45,7 @@ class Transition(NamedTuple):
     budget: Budget | None = None  # Set if the engine is evicted for this budget.
     memory: SleeperMemory | None = None  # What a first sleep is estimated to hold.
     then: AfterDrain = AfterDrain.GIVE_UP  # What a sleep or a stop does about requests in flight.
+    successor: PendingActivation | None = None  # The activation for which it sleeps.
 
 
 class EngineRecordTable(KeyedRecords[EngineRecord]):
@@ -95,6 +96,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             case EngineState.DRAINING:
                 self._changes.emit(actions.CloseGate(launcher, engine.id, tickets=drain.tickets))
             case EngineState.SLEEPING:
+                engine.paused_for = transition.successor
                 engine.is_first_sleep = not engine.has_slept
                 self._memory.record(engine, transition.memory or engine.memory, slept=True)
                 tier = engine.memory.image.tier if engine.memory.image else Tier.HOST
@@ -299,6 +301,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
     def _enter(self, engine: EngineRecord, state: EngineState) -> None:
         assert state in TRANSITIONS[engine.state], (engine.state, state)
         self._load.count_work(engine)
+        self._load.count_switch(engine)
         engine.state = state
         engine.profiled = False
         engine.since_s = self._changes.now_s

@@ -62,6 +62,7 @@ class DeviceRecord:
     portions: list["DevicePortion"] = field(default_factory=list)
     switching: "EngineRecord | None" = None  # The one that wakes, sleeps or stops on it.
     starting: "EngineRecord | None" = None  # It stays set while a start is being cancelled.
+    switch_s: float = 0.0  # The time of all its wakes so far, and of the sleeps that made no image.
 
     @property
     def operating(self) -> "EngineRecord | None":

@@ -79,6 +79,7 @@ class ModelHistory:
         self.cluster = cluster
         self.recent_requests = DecayingCounter(RECENT_S)
         self.requests = DecayingCounter(LONG_RUN_S)
+        self.queued_requests = DecayingCounter(LONG_RUN_S)  # Those that found no engine awake.
         self.request_seconds = DecayingCounter(LONG_RUN_S)  # The time that they spent running.
         self._finished = DecayingCounter(LONG_RUN_S)
         self.mean_request_s: float | None = None  # It is None until a request has finished.

@@ -1,11 +1,9 @@
 """Records each engine's requests from its stats, and adds them to its model's history."""
 
-import math
-
 from fma_ray.protocol.engine import EngineState, EngineStats
 from fma_ray.scheduling.actions import EventKind
 from fma_ray.scheduling.state.change_set import ChangeSet
-from fma_ray.scheduling.state.engine_record import EngineRecord
+from fma_ray.scheduling.state.engine_record import EngineRecord, Pause
 from fma_ray.units import format_seconds, plural
 
 
@@ -39,6 +37,15 @@ class LoadAccounts:
             engine.model.history.record_work(seconds, finished, now_s)
         engine.counted_at_s = now_s
 
+    def count_switch(self, engine: EngineRecord) -> None:
+        """Add the sleep or the wake that the engine has just ended to its devices' `switch_s`."""
+        made_image = engine.is_first_sleep and engine.memory.image is not None
+        if (
+            engine.state is EngineState.SLEEPING and not made_image
+        ) or engine.state is EngineState.WAKING:
+            for portion in engine.portions:
+                portion.device.switch_s += self._changes.now_s - engine.since_s
+
     def record_pause(self, engine: EngineRecord, stats: EngineStats | None) -> None:
         """Record the requests that a sleep has paused, before the engine leaves SLEEPING."""
         if stats:
@@ -46,15 +53,19 @@ class LoadAccounts:
         else:
             engine.in_flight = 0
         engine.paused_since_s = engine.since_s
+        engine.device_switch_s = engine.portions[0].device.switch_s
         if engine.in_flight:
             reason = f"it holds {plural(engine.in_flight, 'request')} until it wakes"
             self._changes.log(engine, EventKind.PAUSE, reason, requests=engine.in_flight)
 
     def record_resume(self, engine: EngineRecord) -> None:
         """Record the requests that a wake has resumed, before the engine leaves WAKING."""
-        engine.last_pause_s = math.inf
+        engine.last_pause = engine.paused_for = None
         if requests := engine.paused:
-            paused_s = engine.last_pause_s = self._changes.now_s - engine.paused_since_s
+            now_s, device = self._changes.now_s, engine.portions[0].device
+            paused_s = now_s - engine.paused_since_s
+            switching_s = device.switch_s - engine.device_switch_s + now_s - engine.since_s
+            engine.last_pause = Pause(switching_s=switching_s, serving_s=paused_s - switching_s)
             reason = f"it held {plural(requests, 'request')} for {format_seconds(paused_s)}"
             self._changes.log(
                 engine, EventKind.RESUME, reason, requests=requests, paused_s=paused_s
