@@ -12,8 +12,8 @@ from fma_ray.scheduling.state import DevicePortion, EngineRecord, ModelRecord
 
 # A new standby replica replaces another sleeper only if it is worth this many times as much, and
 # the difference makes up for its start within this time. Otherwise sleepers would come and go.
-_REPLACE_FACTOR = 4
-_REPLACE_PAYBACK_S = 7200.0
+_REPLACE_FACTOR = 2
+_REPLACE_PAYBACK_S = 4 * 3600.0
 # Beyond this chance of finding a device busy, all are busy together, and more replicas do not help.
 _MAX_CONTENTION = 0.5
 
