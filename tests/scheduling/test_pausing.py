@@ -19,7 +19,8 @@ from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling import SleeperLimits, events
 from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.simulation.simulator import Simulator
-from fma_ray.simulation.workload import SimulatedRequest
+from fma_ray.simulation.summary import summarise
+from fma_ray.simulation.workload import SimulatedRequest, synthetic
 from tests.scheduling.world import GIB, World, policy
 
 
@@ -90,7 +91,7 @@ def test_requests_that_are_about_to_finish_are_drained_and_an_outlier_is_paused(
     world.set_load("a", 1, arrivals=1, pausable=1)
     world.advance(2)
     world.set_load("a", 1, arrivals=1, pausable=1)  # The first has taken 2 s.
-    assert world.request("b1") + world.advance(9.9) == ["drain a"]
+    assert world.request("b1") + world.advance(5.9) == ["drain a"]
     assert world.advance(0.2) == ["pause a"]
 
 
@@ -301,3 +302,17 @@ def test_with_no_max_wait_at_all_every_long_request_still_ends():
     result = simulate(requests, "abcd", max_wait=0)
     assert (len(result.served), result.cut_off) == (4, 0)
     assert max(served.wait_s for served in result.served) < 4 * (2 + 2 + 1)
+
+
+@pytest.mark.parametrize(("models", "per_s"), [("ab", 0.5), ("abcd", 1)])
+def test_fast_switches_delay_short_requests_no_more_than_draining_does(models, per_s):
+    requests = synthetic(models, [1] * len(models), per_s, span_s=1000, seed=0)
+
+    def delay_p99_s(**fields):
+        settings = {name: {"model": name, "preload": True, **fields} for name in models}
+        simulator = Simulator(
+            Config.model_validate({"models": settings}), SimulatedHardware(gpus=1)
+        )
+        return summarise(simulator.run(requests), gpus=1).delay_p99_s
+
+    assert delay_p99_s() <= 1.1 * delay_p99_s(drain_timeout=3600)

@@ -19,8 +19,12 @@ from fma_ray.scheduling.state.lifecycle import ACTIVATING
 
 # Switching may take a fifth of a device's time, so an engine serves for four switches' time.
 SLICE_FACTOR = 4.0
-# A request that has run this many times as long as its model's mean is not about to finish.
-OUTLIER_FACTOR = 5.0
+# A lone request that has run this many times as long as its model's mean is not about to finish.
+_OUTLIER_FACTOR = 3.0
+# Requests are drained only if their mean is at most this many times the pause that they would have,
+# and at most this fraction of the waiting model's max_wait.
+_PAUSE_FACTOR = 2.0
+_MAX_WAIT_FRACTION = 0.5
 
 
 def may_pause(victim: EngineRecord) -> bool:
@@ -67,16 +71,19 @@ def pause_at_s(victim: EngineRecord, preemptor: PendingActivation, now_s: float)
 def finish_by_s(victim: EngineRecord, preemptor: PendingActivation, now_s: float) -> float:
     """Return until when the victim's requests count as about to finish, which may have passed.
 
-    It is worth waiting for requests that should end sooner than their pause would. The wait is
-    never longer than the preemptor's max_wait.
+    Taking turns delays the requests on both sides, and a drain only those that wait. So short
+    requests are drained, unless the waiting ones are far shorter still.
     """
-    mean_s = victim.model.history.mean_request_s
-    if mean_s is None or mean_s > _pause_s(victim, preemptor):
+    mean_s, max_wait_s = victim.model.history.mean_request_s, preemptor.model.policy.max_wait_s
+    if mean_s is None or mean_s > _MAX_WAIT_FRACTION * max_wait_s:
+        return -math.inf
+    if mean_s > _PAUSE_FACTOR * _pause_s(victim, preemptor):
         return -math.inf
     ready_at_s = victim.ready_by_s(now_s)
-    usual_end_s = max(victim.arrival_at_s, ready_at_s) + OUTLIER_FACTOR * mean_s
-    limit_s = max(ready_at_s, preemptor.since_s) + preemptor.model.policy.max_wait_s
-    return min(usual_end_s, limit_s)
+    # The longest of many requests takes longer than one does.
+    longest_s = (_OUTLIER_FACTOR + math.log(max(1, victim.peak_in_flight))) * mean_s
+    usual_end_s = max(victim.arrival_at_s, ready_at_s) + longest_s
+    return min(usual_end_s, max(ready_at_s, preemptor.since_s) + max_wait_s)
 
 
 def stranded_by_pins(
@@ -129,11 +136,10 @@ def _slice_s(victim: EngineRecord, switch_s: float) -> float:
 
 def _pause_s(victim: EngineRecord, preemptor: PendingActivation) -> float:
     """Estimate how long the victim's requests would be paused, while those that wait are served."""
-    switch_s = _switch_s(victim, preemptor)
     total_s = victim.model.history.cost_s[EngineState.WAKING]
     for activation in dict.fromkeys([preemptor, *victim.portions[0].activations]):
         if activation.model is not victim.model:
             history = activation.model.history
-            serve_s = min(history.mean_request_s or 0.0, SLICE_FACTOR * switch_s)
+            serve_s = history.mean_request_s or 0.0
             total_s += activation.duration_s + serve_s + history.cost_s[EngineState.SLEEPING]
     return total_s

@@ -86,6 +86,7 @@ class EngineRecord:
     tickets: int = 0  # The requests that have been admitted to it since its gate opened.
     last_ticket_s: float = -math.inf
     arrival_at_s: float = -math.inf  # When its newest request was admitted or first reported.
+    peak_in_flight: int = 0  # The most that it has had since it was last idle.
     paused_since_s: float = math.inf  # When its last sleep began.
     paused_for: PendingActivation | None = None  # The preemptor of its last pause.
     device_switch_s: float = 0.0  # Its device's `switch_s` when that pause began.

@@ -25,6 +25,9 @@ class LoadAccounts:
         engine.profiled = stats.profiled and engine.state is EngineState.STARTING
         engine.stats_version = stats.version
         engine.in_flight = stats.in_flight
+        engine.peak_in_flight = (
+            max(engine.peak_in_flight, stats.in_flight) if stats.in_flight else 0
+        )
         engine.pausable = stats.pausable
         engine.tickets_arrived = stats.tickets
         engine.unticketed_requests = stats.unticketed
@@ -79,6 +82,10 @@ class LoadAccounts:
             history.record_requests(unticketed, now_s)
             engine.arrival_at_s = now_s
         arrived = unticketed + max(0, stats.tickets - engine.tickets_arrived)
+        if stats.resume_s not in (0, history.resume_s):
+            # A resume is no part of the requests' own length. If it counted, pauses would make
+            # requests look longer, which would cause more pauses.
+            engine.counted_at_s = min(now_s, engine.counted_at_s + stats.resume_s)
         self.count_work(engine, finished=max(0, engine.in_flight + arrived - stats.in_flight))
         history.can_pause |= stats.pausable > 0
         history.resume_s = stats.resume_s or history.resume_s
