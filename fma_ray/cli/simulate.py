@@ -1,5 +1,6 @@
 """`fma simulate`, which estimates delays, or the number of GPUs that a workload needs."""
 
+import gc
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -135,6 +136,7 @@ def _run_and_print(
     if not as_json:  # They come first, so that they also accompany a search that fails.
         out.print(assumptions_table(hardware))
         out.print()
+    gc.freeze()  # The garbage collector then skips the modules and the trace.
     with _progress_bar(len(requests)) as progress:
         if target_s is None:
             gpus, result = hardware.gpus, study.simulate(config, hardware, requests, progress)

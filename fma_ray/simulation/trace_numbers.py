@@ -9,6 +9,7 @@ from fma_ray.simulation.trace_file import TraceColumn
 from fma_ray.units import parse_seconds
 
 _NUMBER = re.compile(r"[+-]?(\d[\d.]*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_PLAIN_NUMBER = re.compile(r"[0-9]{1,20}(\.[0-9]+)?")
 # A space, an apostrophe or an underscore before three digits can only group thousands.
 _THOUSANDS_SPACER = re.compile(r"(?<=\d)[ '_\xa0\u2019\u202f](?=\d{3})")
 _THOUSANDS_GROUPED_BY = {mark: re.compile(rf"[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
@@ -62,6 +63,8 @@ def _check_points_are_decimal(column: TraceColumn) -> None:
 
 
 def _parse_number(cell: str, decimal_mark: str, per_second: int = 1) -> float:
+    if decimal_mark == "." and _PLAIN_NUMBER.fullmatch(cell):  # Nearly every cell is like this.
+        return float(cell) / per_second
     text = _THOUSANDS_SPACER.sub("", cell)
     thousands_mark = "." if decimal_mark == "," else ","
     if thousands_mark in text:

@@ -56,9 +56,9 @@ def test_long_requests_are_paused_at_once_and_resume_when_the_device_is_free():
     assert (world.queries.model("a").paused, world.routes["a"]) == (0, ("a",))
 
 
-def test_a_time_slice_is_four_switches_long():
+def test_a_time_slice_is_five_switches_long():
     world = paused_for_b()
-    assert world.advance(7.9) == []
+    assert world.advance(9.9) == []
     assert world.advance(0.2) == ["pause b"]
 
 
@@ -66,7 +66,7 @@ def test_a_time_slice_makes_up_for_a_short_request_of_the_other_model():
     world = paused_for_b()
     world.set_load("b", 0)
     switch(world, "b", "a", paused=0)
-    assert world.request("b2") + world.advance(15.9) == []  # Two switches are a fifth of 20 s.
+    assert world.request("b2") + world.advance(19.9) == []  # That is five times two switches.
     assert world.advance(0.2) == ["pause a"]
 
 

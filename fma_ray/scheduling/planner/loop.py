@@ -104,7 +104,8 @@ class PlanningLoop:
         if any(engine.load(self._state.now_s) for engine in portion.resident_engines):
             return
         for engine in portion.engines:
-            if engine.model.activation and not portion.activations:  # Only one model may move.
-                model_review.reconsider_place(self._state, engine.model)
-            elif engine.model.waiters and not portion.activations:
-                model_review.wake_instead_of_start(self._state, engine)
+            if engine.model.waiters and not portion.activations:  # Only one model may move.
+                if engine.model.activation:
+                    model_review.reconsider_place(self._state, engine.model)
+                else:
+                    model_review.wake_instead_of_start(self._state, engine)

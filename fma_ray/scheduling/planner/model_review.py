@@ -73,13 +73,13 @@ def wake_instead_of_start(state: ClusterState, sleeper: EngineRecord) -> None:
     coming = [engine for engine in model.engines if engine.active]
     if len(coming) != 1 or coming[0].state is not EngineState.STARTING or coming[0].pinned:
         return
-    best = placement.best_place(state, model, Trigger.REQUEST, now_s)
-    if best is None or best.engine is not sleeper or sleeper.state is not EngineState.ASLEEP:
+    wake = placement.unhindered_wake(state, sleeper, now_s)
+    if wake is None:
         return
     start_left_s = coming[0].since_s + model.history.cost_s[EngineState.STARTING] - now_s
-    if placement.cost_s(state, best, now_s) + _MIN_GAIN_S < start_left_s:
+    if placement.cost_s(state, wake, now_s) + _MIN_GAIN_S < start_left_s:
         state.engines.make_standby(coming[0])
-        state.activations.enqueue(best)
+        state.activations.enqueue(wake)
 
 
 def _queue_resumes(state: ClusterState, model: ModelRecord) -> None:

@@ -41,13 +41,12 @@ def _delay_for_s(
     """Estimate how much the activation's stay delays a neighbour's present and coming requests."""
     theirs = neighbour.model.history
     # Those that come during the stay wait for half of it on average, or else start an engine.
-    each_s = min(stay_s / 2, theirs.cost_s[EngineState.STARTING])
+    each_s = min(stay_s / 2, theirs.cluster.cost_s[EngineState.STARTING])
     coming_s = theirs.requests_per_s(now_s) * stay_s * each_s
     load = neighbour.load(now_s) + neighbour.paused
     if not load and neighbour.state is EngineState.ASLEEP:
         # They wait only if the devices of the model's other engines are taken too.
-        free = sum(e is not neighbour and not e.is_blocked(now_s) for e in neighbour.model.engines)
-        return coming_s * theirs.cluster.contention**free
+        return coming_s * theirs.cluster.contention ** (len(neighbour.model.engines) - 1)
     if not (load and pausing.may_pause(neighbour)):
         return coming_s
     # The two take turns until one has finished, which delays the requests of both.

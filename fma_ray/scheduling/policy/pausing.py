@@ -17,8 +17,9 @@ from fma_ray.scheduling.state import (
 )
 from fma_ray.scheduling.state.lifecycle import ACTIVATING
 
-# Switching may take a fifth of a device's time, so an engine serves for four switches' time.
-SLICE_FACTOR = 4.0
+# Switching may take a fifth of a device's time, which means four switches' time of serving. The
+# fifth is a margin, because each prefill is longer than the one that was measured before it.
+SLICE_FACTOR = 5.0
 # A lone request that has run this many times as long as its model's mean is not about to finish.
 _OUTLIER_FACTOR = 3.0
 # Requests are drained only if their mean is at most this many times the pause that they would have,

@@ -64,6 +64,14 @@ def best_place(
     return min(costs_s, key=costs_s.__getitem__, default=None)
 
 
+def unhindered_wake(
+    state: ClusterState, sleeper: EngineRecord, now_s: float
+) -> PendingActivation | None:
+    """Return a wake of this sleeper for its model's requests, if it could begin at once."""
+    wakes = _wakes(state, sleeper.model, Trigger.REQUEST, now_s)
+    return next((w for w in wakes if w.engine is sleeper and _is_unhindered(w, now_s)), None)
+
+
 def best_pinned_start(
     state: ClusterState, model: ModelRecord, now_s: float
 ) -> PendingActivation | None:

@@ -131,8 +131,10 @@ def _victim_rank(engine: EngineRecord, leaving: bool, now_s: float) -> tuple[flo
     """Return a sort key that puts first the engine whose preemption does the least harm."""
     busy = engine.load(now_s) > 0
     is_only_replica = sum(replica.serving for replica in engine.model.engines) < 2
-    can_pause = engine.pausable == engine.in_flight and pausing.may_pause(engine)
-    takes_long = engine.state in ACTIVATING or (pausing.is_busy(engine, now_s) and not can_pause)
+    takes_long = engine.state in ACTIVATING or (
+        pausing.is_busy(engine, now_s)
+        and not (engine.pausable == engine.in_flight and pausing.may_pause(engine))
+    )
     return (
         takes_long,
         not (leaving or _is_leaving(engine)),

@@ -11,9 +11,9 @@ from fma_ray.scheduling.state.hardware import DevicePortion
 from fma_ray.scheduling.state.history import log_score
 from fma_ray.scheduling.state.sorted_index import SortedIndex
 
-# Changed portions are sorted again when placement next looks, or when this many have gathered.
-# Most changes are followed by another before then.
-_MAX_UNSORTED = 16
+# With up to this many portions, the changed ones are sorted only when placement next looks, as most
+# change several times before then. In a larger cluster, that would make some events slow.
+_MAX_LAZY_PORTIONS = 16
 
 
 class Occupancy(NamedTuple):
@@ -95,7 +95,8 @@ class PortionIndex:
             self._below_sleeper_limit.add(portion)
         self._unsorted[portion] = None
         self._changed_at_s = now_s
-        if len(self._unsorted) >= _MAX_UNSORTED or self._index_of[portion].key_of(portion) is None:
+        is_new = self._index_of[portion].key_of(portion) is None
+        if is_new or len(self._index_of) > _MAX_LAZY_PORTIONS:
             self._sort()
 
     def _sort(self) -> None:
