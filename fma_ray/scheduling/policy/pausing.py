@@ -26,6 +26,8 @@ _OUTLIER_FACTOR = 3.0
 # and at most this fraction of the waiting model's max_wait.
 _PAUSE_FACTOR = 2.0
 _MAX_WAIT_FRACTION = 0.5
+# A pause behind other waiting models is long, so even an outlier gets this fraction of their time.
+_QUEUE_FRACTION = 0.25
 
 
 def may_pause(victim: EngineRecord) -> bool:
@@ -78,12 +80,17 @@ def finish_by_s(victim: EngineRecord, preemptor: PendingActivation, now_s: float
     mean_s, max_wait_s = victim.model.history.mean_request_s, preemptor.model.policy.max_wait_s
     if mean_s is None or mean_s > _MAX_WAIT_FRACTION * max_wait_s:
         return -math.inf
-    if mean_s > _PAUSE_FACTOR * _pause_s(victim, preemptor):
+    others = (
+        a for a in victim.portions[0].activations if a.model not in (victim.model, preemptor.model)
+    )
+    others_s = sum(map(_stay_s, others))
+    pause_s = _stay_s(preemptor) + others_s + victim.model.history.cost_s[EngineState.WAKING]
+    if mean_s > _PAUSE_FACTOR * pause_s:
         return -math.inf
     ready_at_s = victim.ready_by_s(now_s)
     # The longest of many requests takes longer than one does.
     longest_s = (_OUTLIER_FACTOR + math.log(max(1, victim.peak_in_flight))) * mean_s
-    usual_end_s = max(victim.arrival_at_s, ready_at_s) + longest_s
+    usual_end_s = max(victim.arrival_at_s, ready_at_s) + max(longest_s, _QUEUE_FRACTION * others_s)
     return min(usual_end_s, max(ready_at_s, preemptor.since_s) + max_wait_s)
 
 
@@ -135,12 +142,8 @@ def _slice_s(victim: EngineRecord, switch_s: float) -> float:
     return resume_s + serve_s
 
 
-def _pause_s(victim: EngineRecord, preemptor: PendingActivation) -> float:
-    """Estimate how long the victim's requests would be paused, while those that wait are served."""
-    total_s = victim.model.history.cost_s[EngineState.WAKING]
-    for activation in dict.fromkeys([preemptor, *victim.portions[0].activations]):
-        if activation.model is not victim.model:
-            history = activation.model.history
-            serve_s = history.mean_request_s or 0.0
-            total_s += activation.duration_s + serve_s + history.cost_s[EngineState.SLEEPING]
-    return total_s
+def _stay_s(activation: PendingActivation) -> float:
+    """Estimate how long a waiting model will hold the device."""
+    history = activation.model.history
+    serve_s = history.mean_request_s or 0.0
+    return activation.duration_s + serve_s + history.cost_s[EngineState.SLEEPING]
