@@ -45,9 +45,7 @@ class DiscoveredEngine:
     paused: int = 0  # The requests that it holds while it sleeps.
 
 
-# It is not frozen, because that makes it several times slower to create, and the simulator makes
-# two for each request. Nothing changes one.
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class EngineStats:
     """An engine's latest load and memory.
 
