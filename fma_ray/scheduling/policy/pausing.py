@@ -17,8 +17,8 @@ from fma_ray.scheduling.state import (
 )
 from fma_ray.scheduling.state.lifecycle import ACTIVATING
 
-# Switching may take a fifth of a device's time, which means four switches' time of serving. The
-# fifth is a margin, because each prefill is longer than the one that was measured before it.
+# Switching may take a fifth of a device's time, which means four switches' time of serving. One
+# more is a margin, because each prefill is longer than the one that was measured before it.
 SLICE_FACTOR = 5.0
 # A lone request that has run this many times as long as its model's mean is not about to finish.
 _OUTLIER_FACTOR = 3.0

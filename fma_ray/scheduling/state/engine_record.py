@@ -91,9 +91,7 @@ class EngineRecord:
     paused_for: PendingActivation | None = None  # The preemptor of its last pause.
     device_switch_s: float = 0.0  # Its device's `switch_s` when that pause began.
     last_pause: Pause | None = None  # Set if its last wake resumed requests.
-    counted_at_s: float = (
-        0.0  # Until when its requests' time has been added to its model's history.
-    )
+    counted_at_s: float = 0.0  # Its requests' time until then is in its model's history.
     # The fields below are from its latest `EngineStats`.
     stats_version: int = 0
     in_flight: int = 0

@@ -43,9 +43,8 @@ class LoadAccounts:
     def count_switch(self, engine: EngineRecord) -> None:
         """Add the sleep or the wake that the engine has just ended to its devices' `switch_s`."""
         made_image = engine.is_first_sleep and engine.memory.image is not None
-        if (
-            engine.state is EngineState.SLEEPING and not made_image
-        ) or engine.state is EngineState.WAKING:
+        is_plain_sleep = engine.state is EngineState.SLEEPING and not made_image
+        if is_plain_sleep or engine.state is EngineState.WAKING:
             for portion in engine.portions:
                 portion.device.switch_s += self._changes.now_s - engine.since_s
 
