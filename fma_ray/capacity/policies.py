@@ -35,6 +35,7 @@ def policy(model: ModelConfig, budgets: Budgets) -> ModelPolicy:
         drain_timeout_s=model.drain_timeout,
         priority=model.priority,
         sleeps_on_disk=model.sleep_level == 2,
+        shares_engine=model.share_engine,
         strict_lru=budgets.eviction == "lru",
     )
 
@@ -43,6 +44,7 @@ def declared_policy(model: DeclaredModel, budgets: Budgets) -> ModelPolicy:
     """Return the policy of a model that Kubernetes declares. Its sleepers always go by LRU."""
     return replace(
         policy(model, budgets),
+        shares_engine=False,  # A provider Pod stands for one engine of one model.
         strict_lru=True,
         launcher_config=model.launcher_config,
         launcher_config_limit=model.launcher_config_limit,

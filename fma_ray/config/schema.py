@@ -14,6 +14,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -94,6 +95,12 @@ class ModelConfig(_Section):
     env: dict[Annotated[str, AfterValidator(_check_env_name)], values.Text] = {}
     # Other names by which clients may ask for the model.
     aliases: values.ModelNames = []
+    # LoRA adapters. Each key is a name for clients, and its value is a folder or a hub name.
+    adapters: dict[values.ModelName, values.NonEmptyText] = {}
+    # Each key is a name for clients, and its value holds defaults for the request's body.
+    presets: dict[values.ModelName, dict[str, JsonValue]] = {}
+    # Whether it may use one engine with the models whose checkpoints differ only in their values.
+    share_engine: bool = True
     # Its share: a fraction of a GPU, a size, or a number of GPUs. If absent, `args` decide.
     gpu: values.ShareText | None = None
     replicas: Replicas = Replicas()
@@ -166,7 +173,8 @@ class ModelConfig(_Section):
             sorted(self.env.items()),
             sorted(self.aliases),
         )
-        return digest((launch, self.share, self.sleep_level))
+        opt_outs = () if self.share_engine else ("share_engine",)
+        return digest((launch, self.share, self.sleep_level, *opt_outs))
 
 
 def digest(settings: tuple[object, ...]) -> str:

@@ -91,6 +91,8 @@ class ModelSet:
             policy = policies.policy(revision.config, self.config.budgets)
         if name in self.trials:
             policy = replace(policy, min_replicas=0, max_replicas=1, preload=False)
+            # A swap that fails ends its engine, which may have the only copy of the old weights.
+            policy = replace(policy, shares_engine=False)
         elif trial_name(name) in self.trials:
             # If the trial fails, this model's sleeper may have the only copy of the old weights.
             policy = replace(policy, evict_last=True)

@@ -8,7 +8,7 @@ running engine to sleep and wake. A driver keeps no state, and imports neither t
 import re
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,12 +16,17 @@ from typing import Any, Protocol
 from fma_ray.engines.base import CHILD_KILLED_CODE, EngineSpec
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.model_files import checkpoint
+from fma_ray.protocol.adapters import AdapterEntry
 from fma_ray.protocol.engine_http import IS_SLEEPING_PATH, SLEEP_PATH, WAKE_PATH
 from fma_ray.protocol.memory import Tier
 
 # The control routes that the built-in engines add, because they keep their weights in an image.
 INFO_PATH = "/fma/engine"  # It reports the size of the weight image.
 STORE_PATH = "/fma/engine/store"  # It makes the weight image in a tier, or moves it there.
+SWAP_PATH = "/fma/engine/swap"  # It takes a `SwapCommand`, and returns the new image's `id`.
+DROP_PATH = "/fma/engine/drop"  # It frees the kept image that has this `id`.
+ADAPTERS_PATH = "/fma/engine/adapters"  # It replaces the `adapters`, by name.
+LOADED_ADAPTERS_PATH = "/fma/engine/adapters/loaded"  # It returns their `names`.
 
 # Patterns for what torch and transformers print when a model does not load, with their meanings.
 COMMON_FAILURES = {
@@ -54,6 +59,7 @@ class EngineInfo:
 
     image_bytes: int = 0  # The size of its weight image, or 0 if it cannot make one.
     backup_bytes: int = 0  # If it has no image, the host memory that its first sleep will take.
+    can_swap: bool = False  # Whether it can take on the weights of other models of its group.
     forked: bool = True  # False if its child processes had to import everything again.
     # Each fallback that it uses, for the status. A note is a sentence without the model's name.
     notes: Sequence[str] = ()
@@ -65,6 +71,23 @@ class StoreResult:
 
     id: str = ""  # The image's id, which is equal for engines that share an image.
     error: str | None = None  # Why it failed. The weights are then where they were before.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwapCommand:
+    """Has an engine serve another model's weights. It has an image, and no request in flight.
+
+    The engine may be awake or asleep. It keeps nothing that it has computed from its previous
+    weights, and none of its adapters. Models with equal weights get the same image id.
+    """
+
+    names: Sequence[str]  # The model's name, and its aliases. The engine answers to no others.
+    model: str  # The directory of its checkpoint. That is read only if `image` is empty.
+    image: str = ""  # The id of an image that the engine has, which holds the model's weights.
+    tier: Tier = Tier.HOST  # Where a new image goes.
+    directory: str = ""  # For a new image on the disk.
+    keep_previous: bool = True  # Otherwise the present image is freed, unless it is `image`.
+    wake: bool = True  # Otherwise the engine is asleep, `image` is given, and it sleeps on.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +133,26 @@ class EngineDriver:
 
         A chat template is an example. These files are part of the model's revision.
         """
+        return []
+
+    def why_no_swap(self, directory: Path, args: Sequence[str]) -> str | None:
+        """Return why a model needs an engine of its own, as a clause, or None if it can share."""
+        return "its engine cannot replace its weights"
+
+    def why_no_adapters(self, args: Sequence[str]) -> str | None:
+        """Return why a model cannot have LoRA adapters, as a clause, or None if it can."""
+        return "its engine does not serve adapters"
+
+    def lora_rank(self, args: Sequence[str], highest_rank: int) -> int:
+        """Return the rank that an engine has to start with, for adapters of up to `highest_rank`.
+
+        It is 0 for no adapters, and for a kind that takes any rank without a restart. Raise
+        ValueError, with a clause that says why, if the rank is too high.
+        """
+        return 0
+
+    def lora_args(self, args: Sequence[str], lora_rank: int) -> list[str]:
+        """Return the flags to put before `args`, for a result of `lora_rank`."""
         return []
 
     # Starting an engine
@@ -182,6 +225,25 @@ class EngineDriver:
     async def wake(self, client: EngineClient) -> None:
         """Wake the engine, or raise FmaError. The launcher opens the gate afterwards."""
         await client.command(WAKE_PATH)
+
+    async def swap(self, client: EngineClient, command: SwapCommand) -> str:
+        """Replace the engine's weights, and return their image's id.
+
+        After an FmaError the weights are in doubt, and the engine has to be ended.
+        """
+        return str((await client.command(SWAP_PATH, asdict(command)))["id"])
+
+    async def drop_image(self, client: EngineClient, image: str) -> None:
+        """Have the engine free an image that it keeps and does not use, awake or asleep."""
+        await client.command(DROP_PATH, {"id": image})
+
+    async def set_adapters(self, client: EngineClient, entries: Mapping[str, AdapterEntry]) -> None:
+        """Tell the engine, awake or asleep, which adapters it serves. This loads none of them."""
+        fields = {name: asdict(entry) for name, entry in entries.items()}
+        await client.command(ADAPTERS_PATH, {"adapters": fields})
+
+    async def loaded_adapters(self, client: EngineClient) -> list[str]:
+        return list((await client.command(LOADED_ADAPTERS_PATH))["names"])
 
     async def check_health(self, client: EngineClient) -> str | None:
         """Return why the engine cannot serve, or None if it can.

@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 
 from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.protocol.shares import Share
+from fma_ray.protocol.swap import EngineGroup, KeptImage
 
 
 class EngineState(StrEnum):
@@ -25,7 +26,7 @@ class StartKind(StrEnum):
     """How an engine became ready for a request. Clients see it in the `x-fma-start` header."""
 
     AWAKE = auto()  # It was ready already, or only its gate had to be reopened.
-    HOT = auto()  # It was woken.
+    HOT = auto()  # It was woken, or it swapped in the weights of the model.
     WARM = auto()  # It was forked from a zygote, which has its modules imported.
     COLD = auto()  # It was started as a fresh process.
 
@@ -43,6 +44,8 @@ class DiscoveredEngine:
     memory: SleeperMemory = field(default_factory=SleeperMemory)
     has_slept: bool = False
     paused: int = 0  # The requests that it holds while it sleeps.
+    group: EngineGroup | None = None  # None if it cannot swap.
+    kept: tuple[KeptImage, ...] = ()  # For other models than its own.
 
 
 @dataclass(frozen=True)

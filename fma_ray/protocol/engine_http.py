@@ -39,6 +39,8 @@ SECRET_HEADER = "x-fma-secret"
 TICKET_HEADER = "x-fma-ticket"
 # A request's id, by which the launcher tells which request an engine crashed on.
 REQUEST_HEADER = "x-fma-request"
+# The LoRA adapter that a request is for, percent-encoded. Only a gateway may set it.
+ADAPTER_HEADER = "x-fma-adapter"
 # Marks a response from a closed gate. The engine never saw the request, so it is safe to retry.
 REFUSED_HEADER = "x-fma-refused"
 

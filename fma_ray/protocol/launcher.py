@@ -18,6 +18,7 @@ from fma_ray.protocol.memory import SleeperMemory, Tier
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 from fma_ray.protocol.routing import Route
 from fma_ray.protocol.shares import Device, Share
+from fma_ray.protocol.swap import EngineGroup, SwapOptions
 
 if TYPE_CHECKING:
     from fma_ray.config import ModelConfig
@@ -66,6 +67,41 @@ class EngineExit:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FetchResult:
+    """What a launcher has found out about a revision whose files it now has."""
+
+    weights: WeightsId
+    weight_bytes: int = 0  # The least that the weights take on GPUs, or 0 if that is not known.
+    group: EngineGroup | None = None  # None if the model needs an engine of its own.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineStarted:
+    """A start has ended, and the engine's gate is open."""
+
+    route: Route
+    start: StartKind
+    memory: SleeperMemory  # An estimate of what it will hold asleep.
+    group: EngineGroup | None = None  # None if it cannot swap.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSwapped:
+    """A swap has ended. The engine refuses its earlier routes, which were for other weights."""
+
+    route: Route
+    memory: SleeperMemory  # Its image is that of the new model.
+
+
+@dataclass(frozen=True)
+class SwapRefused:
+    """A swap found the new model's files at fault before it began. The engine sleeps, unharmed."""
+
+    engine: str
+    error: FmaError
+
+
+@dataclass(frozen=True, kw_only=True)
 class FileInspection:
     """What one node has of a model's files."""
 
@@ -103,6 +139,7 @@ class EngineDetails:
     residue_bytes: int | None
     residue_is_estimate: bool
     host_bytes: int | None
+    adapters: Sequence[str] = ()  # The names of those that it has loaded.
 
 
 @dataclass(frozen=True)
@@ -133,20 +170,22 @@ class LauncherApi(Protocol):
     async def inventory(self) -> LauncherInventory: ...
     async def inspect(self, models: Mapping[str, "ModelConfig"]) -> dict[str, FileInspection]: ...
     async def check(self, checks: Mapping[str, ModelCheck]) -> dict[str, ModelCheckResult]: ...
-    async def fetch(
-        self, revision: Revision, wanted: WeightsId | None
-    ) -> tuple[WeightsId, int]: ...
+    async def fetch(self, revision: Revision, wanted: WeightsId | None) -> FetchResult: ...
     async def cancel_fetch(self, key: RevisionKey) -> None: ...
     async def start(
         self, engine_id: str, revision: Revision, device_ids: Sequence[str], share: Share
-    ) -> tuple[Route, StartKind, SleeperMemory]: ...
+    ) -> EngineStarted: ...
     async def close_gate(self, engine_id: str, tickets: int) -> None: ...
     async def reopen(self, engine_id: str) -> None: ...
     async def sleep(
-        self, engine_id: str, drain: Drain, tier: Tier
+        self, engine_id: str, drain: Drain, tier: Tier, swap_follows: bool = False
     ) -> EngineSlept | DrainIncomplete: ...
     async def move_image(self, engine_id: str, tier: Tier) -> SleeperMemory: ...
     async def wake(self, engine_id: str) -> WakeDeferred | None: ...
+    async def swap(
+        self, engine_id: str, revision: Revision, options: SwapOptions
+    ) -> EngineSwapped | SwapRefused | WakeDeferred: ...
+    async def drop_image(self, engine_id: str, key: RevisionKey) -> None: ...
     async def stop(self, engine_id: str, drain: Drain) -> DrainIncomplete | None: ...
     async def stats(self, after: int) -> tuple[int, list[EngineStats]]: ...
     async def exits(self, after: int) -> list[EngineExit]: ...

@@ -19,6 +19,15 @@ class Route:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Target:
+    """What a name that clients ask for stands for: a model, and perhaps an adapter or a preset."""
+
+    model: str
+    adapter: str | None = None
+    preset: Mapping[str, object] | None = None  # Defaults for the request's body.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Admission:
     """The controller's answer to a request that has waited: where to send it now."""
 

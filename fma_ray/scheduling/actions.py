@@ -10,7 +10,9 @@ from enum import StrEnum, auto
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import Drain, StartKind
 from fma_ray.protocol.memory import Tier
+from fma_ray.protocol.revision import RevisionKey
 from fma_ray.protocol.shares import Share
+from fma_ray.protocol.swap import SwapOptions
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,31 @@ class Wake:
 
 
 @dataclass(frozen=True)
+class Swap:
+    """Have a sleeper that holds no requests serve another model of its group.
+
+    From this moment on, the scheduler counts the engine as that model's. `EngineReady` follows,
+    with the new image in its memory. After `WakeDeferred` or `SwapRefused`, the engine is a sleeper
+    of its previous model again, with all of its images. If it is not to wake, only a failure is
+    reported.
+    """
+
+    launcher: str
+    engine: str
+    model: str
+    options: SwapOptions
+
+
+@dataclass(frozen=True)
+class DropImage:
+    """Free an image that an engine keeps for another model. Only a failure is reported."""
+
+    launcher: str
+    engine: str
+    revision: RevisionKey
+
+
+@dataclass(frozen=True)
 class CloseGate:
     """Begin a drain: the gate refuses all further requests except those that hold a ticket.
 
@@ -82,6 +109,9 @@ class Sleep:
     engine: str
     drain: Drain = field(default_factory=Drain)
     tier: Tier = Tier.HOST  # Where its weight image goes, if it has yet to make one.
+    # If set, the engine only drains, and keeps its memory on the device. It has an image already.
+    # `EngineSlept` is then answered at once with a `Swap`, or with a `Wake` if that is called off.
+    swap_follows: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,13 +186,14 @@ class EventKind(StrEnum):
 
     START = auto()
     WAKE = auto()
+    SWAP = auto()  # It takes on the weights of the model that the event names.
     DRAIN = auto()
     REOPEN = auto()
     SLEEP = auto()
     PAUSE = auto()  # It has gone to sleep with requests, which wait for its next wake.
     RESUME = auto()
     MOVE = auto()  # Its weight image moves to another tier.
-    EVICT = auto()
+    EVICT = auto()  # It is stopped, or loses the image that it keeps for the model.
     STOP = auto()
     FAIL = auto()
 
@@ -181,5 +212,7 @@ class RecordEvent:
     paused_s: float = 0.0  # For a resume, how long they were paused.
 
 
-Operation = Fetch | Start | Wake | CloseGate | ReopenGate | Sleep | MoveImage | Stop
+Operation = (
+    Fetch | Start | Wake | Swap | DropImage | CloseGate | ReopenGate | Sleep | MoveImage | Stop
+)
 Action = Operation | CancelFetch | PublishRoutes | Admit | ConfirmCommand | Reject | RecordEvent

@@ -1,7 +1,7 @@
 """The events that the scheduler is told of.
 
-Five more are in `fma_ray.protocol`, because other processes send them: `EngineStats`,
-`EngineSlept`, `DrainIncomplete`, `WakeDeferred` and `ReservationRequested`. A `waiter` is an id
+Six more are in `fma_ray.protocol`, because other processes send them: `EngineStats`, `EngineSlept`,
+`DrainIncomplete`, `WakeDeferred`, `SwapRefused` and `ReservationRequested`. A `waiter` is an id
 that the caller chooses for a request or a command, and gets back in the action that answers it.
 """
 
@@ -19,8 +19,10 @@ from fma_ray.protocol.engine import (
     StartKind,
     WakeDeferred,
 )
+from fma_ray.protocol.launcher import SwapRefused
 from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.protocol.shares import DeviceCapacity
+from fma_ray.protocol.swap import EngineGroup
 from fma_ray.scheduling.settings import ModelPolicy
 
 # Operations on external engines name this launcher. The bridge carries them out.
@@ -127,15 +129,17 @@ class FetchFinished:
     model: str
     error: FmaError | None = None
     weight_bytes: int = 0  # The least that the weights take on GPUs, where that is known.
+    group: EngineGroup | None = None  # None if the model needs an engine of its own.
 
 
 @dataclass(frozen=True)
 class EngineReady:
-    """A `Start`, a `Wake` or a `ReopenGate` has ended, and the engine's gate is open."""
+    """A `Start`, `Wake`, `Swap` or `ReopenGate` has ended, and the engine's gate is open."""
 
     engine: str
     start: StartKind
     memory: SleeperMemory | None = None
+    group: EngineGroup | None = None  # After a start, the models that the engine can swap in.
 
 
 @dataclass(frozen=True)
@@ -173,6 +177,7 @@ EngineEvent = (
     | EngineSlept
     | DrainIncomplete
     | WakeDeferred
+    | SwapRefused
     | ImageMoved
     | ImageStoreFailed
     | EngineExited

@@ -21,6 +21,8 @@ class ModelPolicy:
     drain_timeout_s: float | None = None  # If set, its requests are cut off, and never paused.
     priority: int = 0
     sleeps_on_disk: bool = False  # Its image goes to the disk even if host memory has room.
+    # Whether it may share an engine with the other models of the group that its fetch reports.
+    shares_engine: bool = False
     # Among themselves, the sleepers of such models are evicted least recently used first.
     strict_lru: bool = False
     # Its sleepers are evicted last. During a rollout, one may hold the only copy of old weights.

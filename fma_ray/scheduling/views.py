@@ -3,7 +3,8 @@
 A view is a copy. It does not follow later events, and nothing in it leads back to the state.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from fma_ray.errors import FmaError
@@ -35,6 +36,7 @@ class EngineView:
     image: WeightImage | None
     paused: int  # The requests that it holds from a sleep until the end of its next wake.
     paused_since_s: float | None  # None if it holds none.
+    kept: Mapping[str, WeightImage] = field(default_factory=dict)  # For other models, by name.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +76,8 @@ class ModelView:
     downloading: bool  # That start waits for its weights.
     launcher: str | None  # The launcher on which it is queued, or else serves or is about to.
     failure: FailureView | None
+    group: str | None = None  # The key of its group, once it is known to be able to share.
+    kept_in: tuple[str, ...] = ()  # The engines of other models that keep an image of it.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -136,8 +136,14 @@ class Gate:
             return await asgi.send_json(send, {"cut_off": cut_off, "counts": self._counts()})
         return await asgi.send_json(send, self._counts())
 
-    async def _open(self, hang_timeout_s: float) -> None:
-        """Resume the paused requests, and then admit new ones, which thus queue behind them."""
+    async def _open(self, hang_timeout_s: float, secret: str | None = None) -> None:
+        """Resume the paused requests, and then admit new ones, which thus queue behind them.
+
+        After a swap there is a new inference `secret`, so that a request for the previous model is
+        refused, however stale its route.
+        """
+        if secret:
+            self._inference_secret = secret.encode()
         self._watcher.hang_timeout_s = hang_timeout_s
         await self._requests.resume()
         self._is_open = True
