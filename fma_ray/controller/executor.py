@@ -102,19 +102,24 @@ class OperationExecutor:
         self, launcher: LauncherApi, operation: actions.Operation, revision: Revision
     ) -> events.Event | None:
         if isinstance(operation, actions.Fetch):
-            size = await self._weights.fetch(launcher, revision)
-            return events.FetchFinished(operation.launcher, operation.model, weight_bytes=size)
+            found = await self._weights.fetch(launcher, revision)
+            return events.FetchFinished(
+                operation.launcher,
+                operation.model,
+                weight_bytes=found.weight_bytes,
+                group=found.group,
+            )
         engine = operation.engine
         # The scheduler does not wait for a CloseGate, and what follows one must not overtake it.
         if gate_closed := self._gates_closing.get(engine):
             await gate_closed.wait()
         match operation:
             case actions.Start(devices=devices, share=share):
-                route, start, memory = await launcher.start(engine, revision, devices, share)
-                self.routes[engine] = route
+                started = await launcher.start(engine, revision, devices, share)
+                self.routes[engine] = started.route
                 if weights := self._weights.get(revision):
                     self._weights.record_start(revision, weights)
-                return events.EngineReady(engine, start, memory)
+                return events.EngineReady(engine, started.start, started.memory, started.group)
             case actions.Wake():
                 deferred = await launcher.wake(engine)
                 return deferred or events.EngineReady(engine, StartKind.HOT)

@@ -8,7 +8,7 @@ has started. Until then, a broken directory can be fixed with no apply.
 from collections.abc import Callable, Collection
 
 from fma_ray.config.declared import DeclaredModel
-from fma_ray.protocol.launcher import LauncherApi
+from fma_ray.protocol.launcher import FetchResult, LauncherApi
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 
 
@@ -47,15 +47,16 @@ class RevisionWeights:
         if revision.key not in self._final:
             self._found.pop(revision.key, None)
 
-    async def fetch(self, launcher: LauncherApi, revision: Revision) -> int:
-        """Get the revision's weights onto a launcher. Return the least bytes they take on GPUs."""
+    async def fetch(self, launcher: LauncherApi, revision: Revision) -> FetchResult:
+        """Get the revision's weights onto a launcher. Return what it found."""
         while True:
             wanted = self.get(revision)
-            found, weight_bytes = await launcher.fetch(revision, wanted)
+            result = await launcher.fetch(revision, wanted)
+            found = result.weights
             known = self.get(revision)
             if known in (None, wanted) or not found.differs_from(known):
                 self._found[revision.key] = found.with_copies_of(known or found)
-                return weight_bytes
+                return result
             # Another launcher's first fetch ended sooner and found other weights, so get those.
 
     def keep_only(self, keys: Collection[RevisionKey]) -> None:

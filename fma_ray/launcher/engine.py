@@ -24,6 +24,7 @@ from fma_ray.errors import FmaError, log_hint
 from fma_ray.launcher.engine_client import EngineHttpClient
 from fma_ray.launcher.engine_plan import EnginePlan
 from fma_ray.launcher.health import HealthMonitor
+from fma_ray.launcher.memory.sizing import KvCacheSizer
 from fma_ray.launcher.memory.tracker import MemoryTracker, measure_gpus
 from fma_ray.launcher.runtime import device_env
 from fma_ray.launcher.warm_up import OutputCheck, warm_up
@@ -103,7 +104,7 @@ class EngineHandle:
         """Whether its start has begun, rather than waiting for a device, and has not finished."""
         return self._start_deadline is not None
 
-    async def start(self, zygotes: ZygotePool) -> StartKind:
+    async def start(self, zygotes: ZygotePool, sizer: KvCacheSizer) -> StartKind:
         """Run the engine in the memory that is free, warm it up, and open its gate."""
         plan = self.plan
         began_s = time.monotonic()
@@ -113,7 +114,7 @@ class EngineHandle:
                 raise TimeoutError
             zygote = await zygotes.get(plan.runtime, self.log)
             gpus_before = await self.memory.measure_before_start(self.devices, plan.share_bytes)
-            spec = plan.fetched.sizer.spec_for(self.id, plan.share, gpus_before)
+            spec = sizer.spec_for(plan, gpus_before)
             self.spec = spec = replace(spec, forked=zygote is not None)
             self.process = await self._launch(spec, zygote, zygotes)
             self.output_check.expected = await warm_up(self.client, self.model)

@@ -11,18 +11,17 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fma_ray.config.schema import Budgets
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.errors import FmaError
 from fma_ray.launcher.downloader import DownloadedWeights, Downloader
 from fma_ray.launcher.local_files import LocalFiles, files_changed_error
 from fma_ray.launcher.log_store import LogStore
-from fma_ray.launcher.memory.sizing import KvCacheSizer
 from fma_ray.launcher.runtime import RuntimeResolver
 from fma_ray.model_files.identity import FileIdentity, identify
 from fma_ray.processes.log import ProcessLog
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
+from fma_ray.protocol.swap import EngineGroup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +31,8 @@ class FetchedRevision:
     weights: WeightsId
     location: Path  # It need not exist, because an engine may get its weights in its own way.
     weight_bytes: int  # The least that the weights take on GPUs, or 0 if that is not known.
-    sizer: KvCacheSizer
+    spec: EngineSpec  # What its engines start with, apart from their limit on GPU memory.
+    group: EngineGroup | None = None  # None if the model needs an engine of its own.
 
 
 class Fetcher:
@@ -46,14 +46,12 @@ class Fetcher:
         runtimes: RuntimeResolver,
         logs: LogStore,
         hardware: NodeHardware,
-        budgets: Budgets,
     ) -> None:
         self._files = files
         self._downloader = downloader
         self._runtimes = runtimes
         self._logs = logs
         self._hardware = hardware
-        self._budgets = budgets
         self._fetched: dict[RevisionKey, FetchedRevision] = {}
         # Each fetch that is under way has a timeout with no deadline, until `cancel` sets one.
         self._cancel_scopes: dict[RevisionKey, asyncio.Timeout] = {}
@@ -130,7 +128,7 @@ class Fetcher:
             # This engine downloads its own weights, so it has to be told the commit.
             args += ["--revision", downloaded.commit]
         args = [*driver.default_args(self._hardware, location, args), *args]
-        base_spec = EngineSpec(
+        spec = EngineSpec(
             names=[revision.name, *model.aliases],
             model=downloaded.location,
             args=args,
@@ -141,7 +139,7 @@ class Fetcher:
             weights=replace(weights, commit=downloaded.commit),
             location=location,
             weight_bytes=driver.weight_bytes(location, args),
-            sizer=KvCacheSizer(base_spec, driver=driver, budgets=self._budgets),
+            spec=spec,
         )
 
     def _verify(self, revision: Revision, fetched: FetchedRevision) -> FileIdentity | None:

@@ -20,6 +20,7 @@ from fma_ray.launcher.fetcher import Fetcher
 from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.launcher.locks import OperationLocks
 from fma_ray.launcher.log_store import LogStore
+from fma_ray.launcher.memory.sizing import KvCacheSizer
 from fma_ray.launcher.model_checks import run_checks
 from fma_ray.launcher.output_monitor import check_outputs_periodically
 from fma_ray.launcher.runtime import RuntimeResolver
@@ -33,11 +34,12 @@ from fma_ray.protocol.engine import (
     DrainIncomplete,
     EngineSlept,
     EngineStats,
-    StartKind,
     WakeDeferred,
 )
 from fma_ray.protocol.launcher import (
     EngineExit,
+    EngineStarted,
+    FetchResult,
     FileInspection,
     LauncherDetails,
     LauncherInventory,
@@ -48,7 +50,6 @@ from fma_ray.protocol.launcher import (
 )
 from fma_ray.protocol.memory import SleeperMemory, Tier
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
-from fma_ray.protocol.routing import Route
 from fma_ray.protocol.shares import Device, Share
 from fma_ray.tasks import Tasks
 
@@ -101,13 +102,14 @@ class Launcher:
             runtimes=self._runtimes,
             logs=self._logs,
             hardware=self._hardware,
-            budgets=config.budgets,
         )
+        self._sizer = KvCacheSizer(config.budgets)
         self._starter = EngineStarter(
             engines=self._engines,
             locks=self._locks,
             stats=self._stats,
             fetcher=self._fetcher,
+            sizer=self._sizer,
             runtimes=self._runtimes,
             zygotes=self._zygotes,
             logs=self._logs,
@@ -137,6 +139,7 @@ class Launcher:
         configs = {revision.key: revision.config for revision in revisions}
         self._zygotes.keep_only(self._runtimes.needed_by(list(configs.values())))
         self._fetcher.keep_only(configs)
+        self._sizer.keep_only(configs)
         models = {revision.name for revision in revisions}
         for engine in self._engines.all():
             models.add(engine.model)
@@ -159,13 +162,12 @@ class Launcher:
         """Check models' flags with their engines, and look up their commits on the hub."""
         return await run_checks(checks, self._runtimes.for_any_device, self._zygotes)
 
-    async def fetch(self, revision: Revision, wanted: WeightsId | None) -> tuple[WeightsId, int]:
-        """Get the weights that `wanted` identifies, or the model's latest if it is None.
-
-        Return their identity, and the least that they take on GPUs, or 0 if that is not known.
-        """
+    async def fetch(self, revision: Revision, wanted: WeightsId | None) -> FetchResult:
+        """Get the weights that `wanted` identifies, or the model's latest if it is None."""
         fetched = await self._fetcher.fetch(revision, wanted)
-        return fetched.weights, fetched.weight_bytes
+        return FetchResult(
+            weights=fetched.weights, weight_bytes=fetched.weight_bytes, group=fetched.group
+        )
 
     async def cancel_fetch(self, key: RevisionKey) -> None:
         """End the revision's download if one is under way. Its `fetch` call then fails."""
@@ -175,15 +177,16 @@ class Launcher:
 
     async def start(
         self, engine_id: str, revision: Revision, device_ids: Sequence[str], share: Share
-    ) -> tuple[Route, StartKind, SleeperMemory]:
+    ) -> EngineStarted:
         """Start an engine of a revision that has been fetched, and wait until it serves.
 
-        Return its route, whether it started warm or cold, and an estimate of its memory asleep.
         Meanwhile its stats show `profiled` once other engines on its devices may switch.
         """
         devices = [self._devices[device_id] for device_id in device_ids]
         engine, start_kind = await self._starter.start(engine_id, revision, devices, share)
-        return engine.route, start_kind, engine.memory.sleeper_memory
+        return EngineStarted(
+            route=engine.route, start=start_kind, memory=engine.memory.sleeper_memory
+        )
 
     async def close_gate(self, engine_id: str, tickets: int) -> None:
         """Begin a drain, and return at once. The engine's stats show when it has become idle.

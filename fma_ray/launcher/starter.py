@@ -19,6 +19,7 @@ from fma_ray.launcher.engine_table import EngineTable
 from fma_ray.launcher.fetcher import Fetcher
 from fma_ray.launcher.locks import OperationLocks
 from fma_ray.launcher.log_store import LogStore
+from fma_ray.launcher.memory.sizing import KvCacheSizer
 from fma_ray.launcher.profiling import may_release_devices
 from fma_ray.launcher.runtime import RuntimeResolver
 from fma_ray.launcher.stats import StatsFeed
@@ -41,6 +42,7 @@ class EngineStarter:
         locks: OperationLocks,
         stats: StatsFeed,
         fetcher: Fetcher,
+        sizer: KvCacheSizer,
         runtimes: RuntimeResolver,
         zygotes: ZygotePool,
         logs: LogStore,
@@ -52,6 +54,7 @@ class EngineStarter:
         self._locks = locks
         self._stats = stats
         self._fetcher = fetcher
+        self._sizer = sizer
         self._runtimes = runtimes
         self._zygotes = zygotes
         self._logs = logs
@@ -68,7 +71,6 @@ class EngineStarter:
             return await self._start(plan)
 
     async def _start(self, plan: EnginePlan) -> tuple[EngineHandle, StartKind]:
-        sizer = plan.fetched.sizer
         log = self._logs.create(plan.revision, plan.engine_id)
         engine = self._add_engine(plan, log)
         delays_s = list(_RETRY_DELAYS_S)
@@ -89,11 +91,11 @@ class EngineStarter:
                         engine = self._add_engine(plan, log)
                         await asyncio.sleep(delays_s.pop(0))
         except BaseException:
-            sizer.record_failure(engine.id)
+            self._sizer.record_failure(engine.id)
             await self._engines.end(engine)
             raise
-        sizer.record_start(
-            engine.id, log.text(log_offset), neighbours_changed=engine.memory.neighbours_changed
+        self._sizer.record_start(
+            plan, log.text(log_offset), neighbours_changed=engine.memory.neighbours_changed
         )
         self._engines.watch(engine)
         return engine, start_kind
@@ -112,7 +114,7 @@ class EngineStarter:
 
         releasing = asyncio.create_task(release_devices())
         try:
-            return await engine.start(self._zygotes)
+            return await engine.start(self._zygotes, self._sizer)
         finally:
             releasing.cancel()
 

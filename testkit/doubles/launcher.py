@@ -4,7 +4,13 @@ import asyncio
 
 from fma_ray import devices
 from fma_ray.protocol.engine import EngineSlept, EngineStats, StartKind
-from fma_ray.protocol.launcher import LauncherDetails, LauncherInventory, NodeInfo
+from fma_ray.protocol.launcher import (
+    EngineStarted,
+    FetchResult,
+    LauncherDetails,
+    LauncherInventory,
+    NodeInfo,
+)
 from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.protocol.revision import WeightsId
 from fma_ray.protocol.routing import Route
@@ -25,11 +31,12 @@ class FakeLauncher:
     async def inventory(self) -> LauncherInventory:
         return self._inventory
 
-    async def fetch(self, *_: object) -> tuple[WeightsId, int]:
-        return WeightsId(), 0
+    async def fetch(self, *_: object) -> FetchResult:
+        return FetchResult(weights=WeightsId())
 
-    async def start(self, engine_id: str, *_: object) -> tuple[Route, StartKind, SleeperMemory]:
-        return Route(engine_id, "http://127.0.0.1:1", engine_id), StartKind.WARM, SleeperMemory()
+    async def start(self, engine_id: str, *_: object) -> EngineStarted:
+        route = Route(engine_id, "http://127.0.0.1:1", engine_id)
+        return EngineStarted(route=route, start=StartKind.WARM, memory=SleeperMemory())
 
     async def sleep(self, engine_id: str, *_: object) -> EngineSlept:
         return EngineSlept(engine_id)

@@ -63,7 +63,6 @@ class LoneLauncher:
         budgets = {"sleeper_gpu_memory": "10%"}
         self._config = Config.model_validate({"models": models, "budgets": budgets})
         self._device = device
-        self._fetched = set()
         self.api = Launcher(
             self._config, [device], address="127.0.0.1", env=environment(), log_directory=directory
         )
@@ -72,13 +71,9 @@ class LoneLauncher:
     async def start(self, model):
         """Start the model's engine, and return an HTTP client that calls it as a gateway would."""
         revision = Revision(name=model, config=self._config.models[model])
-        if model not in self._fetched:  # Another fetch would forget the KV cache's size.
-            self._fetched.add(model)
-            await self.api.fetch(revision, None)
-        route, _, _ = await self.api.start(
-            model, revision, [self._device.id], revision.config.share
-        )
-        self.clients.append(engine_client(route))
+        await self.api.fetch(revision, None)
+        started = await self.api.start(model, revision, [self._device.id], revision.config.share)
+        self.clients.append(engine_client(started.route))
         return self.clients[-1]
 
     async def until_stats(self, model, **expected):

@@ -40,8 +40,8 @@ async def launcher(tmp_path):
 async def start(launcher, model, engine_id):
     revision = Revision(name=model, config=CONFIG.models[model])
     await launcher.fetch(revision, None)
-    _, start_kind, _ = await launcher.start(engine_id, revision, [SLOT.id], revision.config.share)
-    return start_kind
+    started = await launcher.start(engine_id, revision, [SLOT.id], revision.config.share)
+    return started.start
 
 
 async def test_its_reports_follow_an_engine_from_its_start_to_its_stop(launcher):

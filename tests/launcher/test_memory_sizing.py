@@ -4,6 +4,7 @@ That size is read from vLLM's log, so the log lines here are taken from the inst
 """
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,13 +14,16 @@ from fma_ray.config.schema import Budgets
 from fma_ray.devices import GpuMemoryUsage
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.driver_registry import VLLM
+from fma_ray.launcher.engine_plan import EnginePlan
 from fma_ray.launcher.memory.sizing import KvCacheSizer
+from fma_ray.protocol.revision import Revision, WeightsId
 from fma_ray.protocol.shares import Device
+from fma_ray.protocol.swap import EngineGroup
 from testkit.processes import VLLM_PYTHON
 
 GIB = 2**30
 SIZE_FLAG = "--kv-cache-memory-bytes"
-HALF_A_GPU = ModelConfig.model_validate({"model": "m", "gpu": 0.5}).share
+HALF_A_GPU = ModelConfig.model_validate({"model": "m", "gpu": 0.5})
 GPU = Device(id="GPU-a", kind="gpu", index=0, name="Some GPU", memory_bytes=24 * GIB)
 EMPTY_GPU = {GPU: GpuMemoryUsage(free_bytes=24 * GIB, bytes_by_pid={})}
 
@@ -41,22 +45,42 @@ def cache_size_line(gib):
     return vllm_text("Available KV cache memory") % gib
 
 
-def is_given_a_size(sizer, engine_id):
-    return SIZE_FLAG in sizer.spec_for(engine_id, HALF_A_GPU, EMPTY_GPU).args
+def plan(engine_id, args=(), model="m", group=None):
+    spec = EngineSpec(names=[model], model=model, args=list(args))
+    return EnginePlan(
+        engine_id=engine_id,
+        revision=Revision(name=model, config=HALF_A_GPU),
+        fetched=SimpleNamespace(spec=spec, weights=WeightsId(), group=group),
+        driver=VLLM,
+        runtime=None,
+        devices=[GPU],
+        share=HALF_A_GPU.share,
+        share_bytes=12 * GIB,
+    )
 
 
-def sizer_after_one_start(*args):
-    base_spec = EngineSpec(names=["m"], model="m", args=list(args))
-    sizer = KvCacheSizer(base_spec, driver=VLLM, budgets=Budgets())
-    assert not is_given_a_size(sizer, "first")
-    sizer.record_start("first", cache_size_line(4.01), neighbours_changed=False)
+def is_given_a_size(sizer, engine_id, **fields):
+    return SIZE_FLAG in sizer.spec_for(plan(engine_id, **fields), EMPTY_GPU).args
+
+
+def sizer_after_one_start(**fields):
+    sizer = KvCacheSizer(Budgets())
+    assert not is_given_a_size(sizer, "first", **fields)
+    sizer.record_start(plan("first", **fields), cache_size_line(4.01), neighbours_changed=False)
     return sizer
 
 
 def test_the_size_in_vllms_log_goes_to_the_next_engine_under_a_flag_that_vllm_has():
-    flag, size = sizer_after_one_start().spec_for("second", HALF_A_GPU, EMPTY_GPU).args
+    flag, size = sizer_after_one_start().spec_for(plan("second"), EMPTY_GPU).args
     assert f'"{flag}"' in vllm_source("engine/arg_utils.py")
     assert int(size) == pytest.approx(4 * GIB)
+
+
+def test_a_size_goes_to_the_other_models_of_its_group_and_to_no_others():
+    sizer = sizer_after_one_start(group=EngineGroup("shape"))
+    assert is_given_a_size(sizer, "second", model="tuned", group=EngineGroup("shape"))
+    assert not is_given_a_size(sizer, "third", model="lora", group=EngineGroup("shape", 16))
+    assert not is_given_a_size(sizer_after_one_start(), "second", model="tuned")
 
 
 def test_vllms_error_for_a_disturbed_measurement_is_recognised():
@@ -74,7 +98,9 @@ def test_a_size_with_which_a_start_failed_is_measured_again():
 # The extensible KV cache is newer than the installed vLLM 0.32, so its flag and its log line, in
 # the next two tests, cannot be taken from the source.
 def test_no_size_is_given_beside_the_flag_that_vllm_refuses_it_with():
-    assert not is_given_a_size(sizer_after_one_start("--enable_extensible_kv_cache"), "second")
+    assert not is_given_a_size(
+        sizer_after_one_start(args=["--enable_extensible_kv_cache"]), "second"
+    )
 
 
 def test_the_extensible_caches_measured_size_overrides_the_bound_before_it():

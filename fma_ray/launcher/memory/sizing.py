@@ -1,67 +1,82 @@
 """This module decides how much GPU memory a new engine may take, and so its KV cache's size."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from fma_ray.capacity.policies import capacity_of
 from fma_ray.config.schema import Budgets
 from fma_ray.engines.base import EngineSpec
-from fma_ray.engines.driver import EngineDriver
 from fma_ray.errors import FmaError
+from fma_ray.launcher.engine_plan import EnginePlan
 from fma_ray.launcher.memory.tracker import MemoryByGpu
+from fma_ray.protocol.revision import RevisionKey
 from fma_ray.protocol.shares import Device, Share
+from fma_ray.protocol.swap import EngineGroup
 from fma_ray.units import format_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class _SizeKey:
-    """Engines of one revision that agree in these fields find the same size for their KV cache."""
+    """Engines that agree in these fields find the same size for their KV cache."""
 
+    models: EngineGroup | tuple[RevisionKey, str]  # A group, or one revision and its weights.
     gpu_name: str
     memory_fraction: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Size:
+    args: list[str]  # The flags that give an engine this size.
+    measured_by: RevisionKey
+
+
 class KvCacheSizer:
-    """Gives the engines of one revision, on one launcher, their limit on GPU memory.
+    """Gives the engines of one launcher their limit on GPU memory.
 
     An engine may size its KV cache from the free memory of the whole GPU, and awake neighbours
-    disturb that measurement. So on a shared GPU, the size that one engine has measured is passed to
-    later engines as flags, and they skip the measurement.
+    disturb that measurement. So on a shared GPU, the size that one engine has measured is passed as
+    flags to later engines of its revision or its group, and they skip the measurement.
     """
 
-    def __init__(self, base_spec: EngineSpec, *, driver: EngineDriver, budgets: Budgets) -> None:
-        self._base_spec = base_spec
-        self._driver = driver
+    def __init__(self, budgets: Budgets) -> None:
         self._budgets = budgets
-        self._size_args: dict[_SizeKey, list[str]] = {}
+        self._sizes: dict[_SizeKey, _Size] = {}
         self._starting: dict[str, _SizeKey] = {}  # By engine id, for engines on shared GPUs.
 
-    def spec_for(self, engine_id: str, share: Share, gpus: MemoryByGpu) -> EngineSpec:
+    def spec_for(self, plan: EnginePlan, gpus: MemoryByGpu) -> EngineSpec:
         """Return the spec for an engine that is about to start on `gpus`, or on a CPU if none.
 
         Raise FmaError if a GPU has too little memory for any engine.
         """
+        fetched, share = plan.fetched, plan.share
         if not gpus:
-            return self._base_spec
+            return fetched.spec
         fraction = min(
             self._memory_fraction(gpu, share, memory.free_bytes) for gpu, memory in gpus.items()
         )
-        spec = replace(self._base_spec, device="cuda", memory_fraction=fraction)
+        spec = replace(fetched.spec, device="cuda", memory_fraction=fraction)
         first_gpu = next(iter(gpus))
         is_shared = share.fraction or share.size_bytes or first_gpu.portion < 1
         if not is_shared:
             return spec
-        key = _SizeKey(gpu_name=first_gpu.name, memory_fraction=fraction)
-        self._starting[engine_id] = key
+        key = _SizeKey(
+            models=fetched.group or (plan.revision.key, str(fetched.weights)),
+            gpu_name=first_gpu.name,
+            memory_fraction=fraction,
+        )
+        self._starting[plan.engine_id] = key
+        if key not in self._sizes:
+            return spec
         # The user's own flags come last, so that they override the measured size.
-        return replace(spec, args=[*self._size_args.get(key, ()), *spec.args])
+        return replace(spec, args=[*self._sizes[key].args, *spec.args])
 
-    def record_start(self, engine_id: str, log_text: str, *, neighbours_changed: bool) -> None:
+    def record_start(self, plan: EnginePlan, log_text: str, *, neighbours_changed: bool) -> None:
         """Remember the size in the log of an engine that has started, if it can be trusted."""
-        key = self._starting.pop(engine_id, None)
+        key = self._starting.pop(plan.engine_id, None)
         if key is None or neighbours_changed:
             return
-        if size_args := self._driver.measured_args(self._base_spec.args, log_text):
-            self._size_args.setdefault(key, size_args)
+        if args := plan.driver.measured_args(plan.fetched.spec.args, log_text):
+            self._sizes.setdefault(key, _Size(args=args, measured_by=plan.revision.key))
 
     def record_failure(self, engine_id: str) -> None:
         """Forget the size that was given to an engine that failed to start, as it may be the cause.
@@ -70,7 +85,13 @@ class KvCacheSizer:
         rounded down to less than the model's longest sequence needs.
         """
         if key := self._starting.pop(engine_id, None):
-            self._size_args.pop(key, None)
+            self._sizes.pop(key, None)
+
+    def keep_only(self, revisions: Collection[RevisionKey]) -> None:
+        """Forget the sizes that the engines of all other revisions have measured."""
+        self._sizes = {
+            key: size for key, size in self._sizes.items() if size.measured_by in revisions
+        }
 
     def _memory_fraction(self, gpu: Device, share: Share, free_bytes: int) -> float:
         """Return the fraction of the whole GPU that a new engine may allocate."""
