@@ -4,7 +4,6 @@ It learns some things only from vLLM's log. A test checks that the texts that it
 the source of the installed vLLM.
 """
 
-import json
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -23,7 +22,7 @@ from fma_ray.engines.driver import (
     RequestedShare,
 )
 from fma_ray.engines.node_hardware import NodeHardware
-from fma_ray.engines.vllm import flags
+from fma_ray.engines.vllm import flags, lora_flags, swap_rules
 from fma_ray.errors import FmaError
 from fma_ray.model_files import checkpoint
 from fma_ray.protocol.engine_http import KEEP_ALIVE_S, SLEEP_PATH, WAKE_PATH
@@ -121,13 +120,21 @@ class VllmDriver(EngineDriver):
 
     def input_paths(self, args: Sequence[str]) -> list[str]:
         _, given_flags = flags.parse(args)
-        paths = []
-        for flag in given_flags:
-            if flag.name in _PATH_FLAGS:
-                paths += flag.values
-            elif flag.name == "--lora-modules":
-                paths += map(_adapter_path, flag.values)
+        paths = [path for flag in given_flags if flag.name in _PATH_FLAGS for path in flag.values]
+        paths += lora_flags.lora_modules(args).values()
         return [path for path in paths if path not in _NOT_PATHS]
+
+    def why_no_swap(self, directory: Path, args: Sequence[str]) -> str | None:
+        return swap_rules.why_model_cannot_swap(directory, args)
+
+    def why_no_adapters(self, args: Sequence[str]) -> str | None:
+        return lora_flags.why_no_adapters(args)
+
+    def lora_rank(self, args: Sequence[str], highest_rank: int) -> int:
+        return lora_flags.rank_to_start_with(args, highest_rank)
+
+    def lora_args(self, args: Sequence[str], lora_rank: int) -> list[str]:
+        return lora_flags.args_for_rank(args, lora_rank)
 
     def default_env(
         self, hardware: NodeHardware, args: Sequence[str], env: Mapping[str, str]
@@ -207,14 +214,6 @@ class VllmDriver(EngineDriver):
         # counts. A worker that crashes by itself prints its traceback first.
         log_before_kill = _WORKER_KILLED.split(log, maxsplit=1)[0]
         return super().has_crashed(exit_code, log) and bool(_CRASH.search(log_before_kill))
-
-
-def _adapter_path(lora_module: str) -> str:
-    """Return the path in one value of --lora-modules, which is NAME=PATH or a JSON object."""
-    try:
-        return str(json.loads(lora_module)["path"])
-    except (ValueError, KeyError, TypeError):
-        return lora_module.partition("=")[2]
 
 
 def _has_nvcc(env: Mapping[str, str]) -> bool:
