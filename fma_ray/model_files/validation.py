@@ -21,6 +21,7 @@ GGUF_ADVICE = "is a GGUF model, which fma-ray cannot serve. Name the model that 
 
 _CONFIG_FILES = ("config.json", "params.json")  # Mistral's models have the second.
 _ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_ADVICE = "List it under the `adapters` of its base model"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")  # vLLM's own loader reads `.pt` files.
 _UNSUPPORTED_WEIGHT_SUFFIXES = (".gguf", ".pth", ".onnx")
 _NO_WEIGHTS = "has no .safetensors or .bin weights"
@@ -51,7 +52,7 @@ def why_not_a_model(path: Path, args: Sequence[str]) -> str | None:
     if any((path / name).exists() for name in _CONFIG_FILES):
         return _why_weights_are_incomplete(path)
     if (path / _ADAPTER_CONFIG).exists():
-        return f"{path} holds a LoRA adapter. Merge it into its base model, and name the result"
+        return f"{path} holds a LoRA adapter. {_ADAPTER_ADVICE}"
     if any(path.glob("*.gguf")):
         return f"{path} {GGUF_ADVICE}"
     nested = sorted([*path.glob("*/config.json"), *path.glob("snapshots/*/config.json")])
@@ -84,11 +85,8 @@ def no_weights_error(model: str) -> FmaError:
 
 
 def _adapter_error(subject: str) -> FmaError:
-    return FmaError(
-        "engine_start_failed",
-        f"{subject} holds a LoRA adapter, not a whole model. Merge it into its base model "
-        "(PEFT's merge_and_unload does that), and serve the result.",
-    )
+    message = f"{subject} holds a LoRA adapter, not a whole model. {_ADAPTER_ADVICE}."
+    return FmaError("engine_start_failed", message)
 
 
 def _why_weights_are_incomplete(directory: Path) -> str | None:
@@ -96,7 +94,7 @@ def _why_weights_are_incomplete(directory: Path) -> str | None:
     files = [file for suffix in _WEIGHT_SUFFIXES for file in directory.glob(f"*{suffix}")]
     if not files:
         return f"{directory} {GGUF_ADVICE if any(directory.glob('*.gguf')) else _NO_WEIGHTS}"
-    if _are_lfs_pointers(files):
+    if are_lfs_pointers(files):
         return f"{directory} holds Git LFS pointers in place of weights. Run `git lfs pull` there"
     # Mistral's repositories hold the weights twice, and the consolidated file alone is enough.
     if any(file.name.startswith("consolidated") for file in files):
@@ -106,7 +104,8 @@ def _why_weights_are_incomplete(directory: Path) -> str | None:
     return None
 
 
-def _are_lfs_pointers(files: Sequence[Path]) -> bool:
+def are_lfs_pointers(files: Sequence[Path]) -> bool:
+    """Return whether the largest of `files` is only what a clone without Git LFS puts there."""
     with suppress(OSError), max(files, key=lambda file: file.stat().st_size).open("rb") as largest:
         return largest.read(len(_LFS_POINTER_START)) == _LFS_POINTER_START
     return False

@@ -12,5 +12,7 @@ class AdapterEntry:
 
     id: str  # It is equal only for the same weights, so nothing cached under it can be stale.
     path: str = ""  # A folder on the engine's node.
-    times: str = ""  # The folder's `FileIdentity.times`. Files that differ from it are not loaded.
+    # These two are the folder's `FileIdentity`. Files that differ from it are not loaded.
+    contents: str = ""
+    times: str = ""
     error: str = ""  # Why it cannot be served, as a sentence for clients.
