@@ -20,11 +20,19 @@ class DeviceStatus(BaseModel):
     portion: float  # The fraction of the device that its launcher holds.
 
 
+class KeptImageStatus(BaseModel):
+    """The weight image that an engine keeps for another model, which it can swap in."""
+
+    model: str
+    tier: str  # host or disk
+    image_bytes: int
+
+
 class EngineStatus(BaseModel):
     """An engine, which is the process that serves one replica of a model."""
 
     id: str
-    model: str
+    model: str  # A swap changes it.
     state: str  # starting, awake, draining, asleep, waking, stopping or failed
     devices: list[str]
     share: float = 0.0  # The fraction of each of its devices that it takes, unless it is asleep.
@@ -41,6 +49,8 @@ class EngineStatus(BaseModel):
     tier: str | None = None  # Where its weights are: device, host or disk.
     image_bytes: int | None = None  # The size of its weight image.
     message: str = ""  # What its start is doing, or why it failed.
+    kept: list[KeptImageStatus] = []
+    loaded_adapters: list[str] = []
 
 
 class DownloadStatus(BaseModel):
@@ -71,9 +81,12 @@ class ModelStatus(BaseModel):
 
     name: str
     aliases: list[str]
+    adapters: list[str] = []
+    presets: list[str] = []
     weights: str | None = None  # Its hub commit or a digest of its files, once that is known.
-    # The state of the engine that is nearest to serving. A model without an engine is downloading,
-    # queued, failed or stopped.
+    group: str | None = None  # It is equal for models that can share an engine, once that is known.
+    # The state of the engine that is nearest to serving. A model without an engine is asleep if it
+    # has a kept image, and otherwise downloading, queued, failed or stopped.
     state: str
     waiting: int
     waited_s: float | None = None  # How long the oldest request has waited.
@@ -111,7 +124,8 @@ class EventRecord(BaseModel):
     model: str
     engine: str
     devices: list[str]
-    kind: str  # start, wake, drain, reopen, sleep, pause, resume, move, evict, stop or fail
+    # start, wake, swap, drain, reopen, sleep, pause, resume, move, drop, evict, stop or fail
+    kind: str
     reason: str
     requests: int = 0  # For a pause or a resume, the number of requests.
     paused_s: float = 0.0  # For a resume, how long they were paused.

@@ -19,9 +19,11 @@ _EVENTS_POLL_S = 0.3
 _EVENT_COLOURS = {
     "start": "green",
     "wake": "green",
+    "swap": "green",
     "resume": "green",
     "sleep": "blue",
     "pause": "blue",
+    "drop": "yellow",
     "evict": "yellow",
     "fail": "red",
 }
@@ -65,7 +67,7 @@ def events(
     as_json: options.Json = False,
     url: options.Url = DEFAULT_URL,
 ) -> None:
-    """Show when and why each engine started, woke, slept, paused requests or was evicted."""
+    """Show when and why each engine started, woke, swapped, slept, paused or was evicted."""
     client = Client(url)
     last_number = 0
     while True:

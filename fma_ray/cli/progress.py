@@ -108,8 +108,12 @@ def with_progress(
 
 
 def model_activity(status: Status, name: str) -> dict[str, str]:
-    """Return the activity lines of the model that has this name or alias."""
-    models = {model.name for model in status.models if name in (model.name, *model.aliases)}
+    """Return the activity lines of the model that clients may ask for by this name."""
+    models = {
+        model.name
+        for model in status.models
+        if name in (model.name, *model.aliases, *model.adapters, *model.presets)
+    }
     return _activity(status, only=models)
 
 
@@ -129,10 +133,14 @@ def _milestones(status: Status) -> dict[str, str]:
         devices = ", ".join(device_label(device) for device in launcher.devices)
         lines[launcher.id] = f"Launcher {launcher.id} manages {devices}."
         for engine in launcher.engines:
+            # A key names the model too, so a sleeper that is swapped out is not reported again.
+            for image in engine.kept:
+                lines[f"{engine.id} {image.model}"] = f"{image.model}: {EngineState.ASLEEP}"
+            key = f"{engine.id} {engine.model}"
             if engine.state == EngineState.AWAKE:
-                lines[engine.id] = _awake_line(engine, launcher)
+                lines[key] = _awake_line(engine, launcher)
             elif engine.state in (EngineState.ASLEEP, EngineState.STOPPING):
-                lines[engine.id] = f"{engine.model}: {engine.state}"
+                lines[key] = f"{engine.model}: {engine.state}"
     lines |= {f"error {model.name}": model.error for model in status.models if model.error}
     return lines
 

@@ -5,6 +5,7 @@ The progress lines of other commands use the same words for devices and download
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -17,6 +18,7 @@ from fma_ray.status import (
     DeviceStatus,
     DownloadStatus,
     EngineStatus,
+    KeptImageStatus,
     LauncherStatus,
     ModelStatus,
     NodeStatus,
@@ -32,6 +34,12 @@ _TIER_TEXTS: dict[str | None, str] = {
     Tier.DISK: "weights on disk",
 }
 _BAR_WIDTH = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PlacedEngine:
+    engine: EngineStatus
+    placement: str  # The text of its DEVICE cell.
 
 
 def render(status: Status) -> RenderableType:
@@ -118,7 +126,11 @@ def _node_line(node: NodeStatus) -> str:
 
 def _model_table(status: Status) -> Table:
     """Build a table with a row for each engine, and for each model that has no engine."""
-    engines = _engines_by_model(status)
+    engines: defaultdict[str, list[_PlacedEngine]] = defaultdict(list)
+    kept: dict[str, tuple[KeptImageStatus, _PlacedEngine]] = {}
+    for placed in _placed_engines(status):
+        engines[placed.engine.model].append(placed)
+        kept |= {image.model: (image, placed) for image in placed.engine.kept}
     downloads = {
         download.model: download_text(download)
         for launcher in status.launchers
@@ -128,45 +140,61 @@ def _model_table(status: Status) -> Table:
     for title in _COLUMNS:
         table.add_column(title, overflow="fold")
     for model in status.models:
-        if not engines[model.name]:
-            table.add_row(*_model_row(model, detail=downloads.get(model.name, "")))
-        for index, (engine, placement) in enumerate(engines[model.name]):
-            table.add_row(*_engine_row(model, engine, placement, is_first=index == 0))
+        if model.name in engines:
+            for index, placed in enumerate(engines[model.name]):
+                table.add_row(*_engine_row(model, placed, is_first=index == 0))
+        elif model.name in kept:
+            table.add_row(*_kept_row(model, *kept[model.name]))
+        else:
+            table.add_row(*_model_row(model, download=downloads.get(model.name)))
     return table
 
 
-def _engines_by_model(status: Status) -> defaultdict[str, list[tuple[EngineStatus, str]]]:
-    """List each model's engines, each with the text of its DEVICE cell."""
-    engines = defaultdict(list)
+def _placed_engines(status: Status) -> Iterator[_PlacedEngine]:
     for launcher in status.launchers:
         prefix = f"{launcher.id} " if len(status.launchers) > 1 else ""
         for engine in launcher.engines:
-            engines[engine.model].append((engine, prefix + placement_label(engine, launcher)))
-    return engines
+            yield _PlacedEngine(engine=engine, placement=prefix + placement_label(engine, launcher))
 
 
-def _model_row(model: ModelStatus, detail: str) -> list[Text]:
+def _model_row(model: ModelStatus, download: str | None) -> list[Text]:
     cells = {
         "MODEL": Text(model.name),
         "STATE": _state_cell(model.state),
         "WAITING": _number_cell(model.waiting),
-        "DETAIL": Text(detail),
+        "DETAIL": Text(download or ", ".join(_name_counts(model))),
     }
     return [cells.get(title, Text()) for title in _COLUMNS]
 
 
-def _engine_row(
-    model: ModelStatus, engine: EngineStatus, placement: str, *, is_first: bool
-) -> list[Text]:
+def _kept_row(model: ModelStatus, image: KeptImageStatus, keeper: _PlacedEngine) -> list[Text]:
+    """Describe a model whose image is kept by the engine of another."""
+    weights = f"{format_bytes(image.image_bytes)} of {_TIER_TEXTS.get(image.tier, 'weights')}"
+    facts = [f"shares {keeper.engine.model}'s engine", weights, *_name_counts(model)]
+    cells = {
+        "MODEL": Text(model.name),
+        "STATE": _state_cell(model.state),
+        "DEVICE": Text(keeper.placement),
+        "ACTIVE": _number_cell(0),
+        "WAITING": _number_cell(model.waiting),
+        "PID": _number_cell(keeper.engine.pid),
+        "DETAIL": Text(", ".join(facts)),
+    }
+    return [cells[title] for title in _COLUMNS]
+
+
+def _engine_row(model: ModelStatus, placed: _PlacedEngine, *, is_first: bool) -> list[Text]:
+    engine = placed.engine
+    facts = [*_engine_facts(engine), *_name_counts(model, len(engine.loaded_adapters))]
     cells = {
         "MODEL": Text(model.name, "" if is_first else "dim"),
         "STATE": _state_cell(engine.state),
-        "DEVICE": Text(placement),
+        "DEVICE": Text(placed.placement),
         "ACTIVE": _number_cell(engine.in_flight),
         # Requests wait for a model, not for an engine, so only its first row counts them.
         "WAITING": _number_cell(model.waiting if is_first else None),
         "PID": _number_cell(engine.pid),
-        "DETAIL": Text(_engine_detail(engine)),
+        "DETAIL": Text(", ".join(facts)),
     }
     return [cells[title] for title in _COLUMNS]
 
@@ -179,7 +207,7 @@ def _number_cell(number: int | None) -> Text:
     return Text("" if number is None else str(number))
 
 
-def _engine_detail(engine: EngineStatus) -> str:
+def _engine_facts(engine: EngineStatus) -> list[str]:
     facts = [f"{plural(engine.paused, 'request')} paused"] if engine.paused else []
     if engine.state == EngineState.AWAKE and engine.start_s is not None:
         facts.append(f"{engine.start} start in {format_seconds(engine.start_s)}")
@@ -190,7 +218,19 @@ def _engine_detail(engine: EngineStatus) -> str:
     if engine.state == EngineState.ASLEEP and engine.residue_bytes is not None:
         about = "about " if engine.residue_is_estimate else ""
         facts.append(f"keeps {about}{format_bytes(engine.residue_bytes)} on the GPU")
-    return ", ".join(facts) or f"for {engine.state_s:.0f} s"
+    facts = facts or [f"for {engine.state_s:.0f} s"]
+    if engine.kept:
+        facts.append(plural(len(engine.kept), "kept image"))
+    return facts
+
+
+def _name_counts(model: ModelStatus, loaded_adapters: int = 0) -> Iterator[str]:
+    """Count a model's adapters and presets. There may be too many to name."""
+    if model.adapters:
+        adapters = plural(len(model.adapters), "adapter")
+        yield f"{loaded_adapters} of {adapters} loaded" if loaded_adapters else adapters
+    if model.presets:
+        yield plural(len(model.presets), "preset")
 
 
 def _notices(status: Status) -> Iterator[str]:

@@ -5,7 +5,15 @@ import io
 from rich.console import Console
 
 from fma_ray.cli.progress import ProgressDisplay, model_activity
-from fma_ray.status import DownloadStatus, EngineStatus, LauncherStatus, ModelStatus, Status
+from fma_ray.status import (
+    DeviceStatus,
+    DownloadStatus,
+    EngineStatus,
+    KeptImageStatus,
+    LauncherStatus,
+    ModelStatus,
+    Status,
+)
 
 
 def downloading(error=None):
@@ -44,6 +52,32 @@ def test_a_milestone_is_printed_once():
     assert (
         printed(downloading(error="a failed"), downloading(error="a failed")).count("failed") == 1
     )
+
+
+def test_each_model_of_a_shared_engine_is_reported_asleep_once():
+    def status(model, state, *kept):
+        images = [KeptImageStatus(model=name, tier="host", image_bytes=1) for name in kept]
+        engine = EngineStatus(
+            id="e", model=model, state=state, devices=["c"], state_s=0, kept=images
+        )
+        slot = DeviceStatus(id="c", kind="cpu", index=0, name="CPU", memory_bytes=0, portion=1)
+        launcher = LauncherStatus(id="l", node="n", devices=[slot], engines=[engine], downloads=[])
+        return Status(ready=False, models=[], launchers=[launcher], notes=[])
+
+    output = printed(status("a", "asleep"), status("b", "awake", "a"), status("c", "asleep", *"ab"))
+    assert output.splitlines()[1:] == [
+        "a: asleep",
+        "b: awake on CPU slot 0",
+        "b: asleep",
+        "c: asleep",
+    ]
+
+
+def test_a_command_for_an_adapter_or_a_preset_shows_what_its_model_is_doing():
+    status = downloading()
+    status.models[0].adapters, status.models[0].presets = ["sql"], ["fast"]
+    assert model_activity(status, "sql") == model_activity(status, "fast") != {}
+    assert model_activity(status, "other") == {}
 
 
 def test_control_codes_are_kept_off_the_terminal():

@@ -7,7 +7,14 @@ from rich.console import Console
 
 from fma_ray.cli.report import render
 from fma_ray.cli.terminal import out
-from fma_ray.status import DeviceStatus, EngineStatus, LauncherStatus, ModelStatus, Status
+from fma_ray.status import (
+    DeviceStatus,
+    EngineStatus,
+    KeptImageStatus,
+    LauncherStatus,
+    ModelStatus,
+    Status,
+)
 
 GIB = 2**30
 
@@ -85,6 +92,38 @@ def test_paused_requests_are_shown_apart_from_active_and_waiting_ones(waiting, n
     model = ModelStatus(name="a", aliases=[], state="asleep", waiting=waiting, **held_up)
     lines = rendered(Status(ready=True, models=[model], launchers=[launcher], notes=[]))
     assert lines[2:] == [f"a asleep CPU slot 0 0 {waiting} 11 2 requests paused", notice]
+
+
+def test_each_model_of_a_shared_engine_has_one_row_however_many_adapters_it_has():
+    slot = DeviceStatus(id="c", kind="cpu", index=0, name="CPU", memory_bytes=0, portion=1)
+    engine = EngineStatus(
+        id="e",
+        model="a",
+        state="awake",
+        devices=["c"],
+        state_s=7,
+        pid=11,
+        in_flight=1,
+        kept=[
+            KeptImageStatus(model="b", tier="host", image_bytes=GIB),
+            KeptImageStatus(model="[c]", tier="disk", image_bytes=GIB),
+        ],
+        loaded_adapters=["lora-0", "lora-1"],
+    )
+    launcher = LauncherStatus(id="l", node="n", devices=[slot], engines=[engine], downloads=[])
+    adapters = [f"lora-{number}" for number in range(1000)]
+    models = [
+        ModelStatus(name="a", aliases=[], state="awake", waiting=0, adapters=adapters),
+        ModelStatus(name="b", aliases=[], state="asleep", waiting=0, presets=["fast"]),
+        ModelStatus(name="[c]", aliases=[], state="asleep", waiting=0),
+        ModelStatus(name="d", aliases=[], state="stopped", waiting=0, adapters=["sql"]),
+    ]
+    assert rendered(Status(ready=True, models=models, launchers=[launcher], notes=[]))[2:] == [
+        "a awake CPU slot 0 1 0 11 for 7 s, 2 kept images, 2 of 1000 adapters loaded",
+        "b asleep CPU slot 0 0 0 11 shares a's engine, 1.0 GiB of weights in host memory, 1 preset",
+        "[c] asleep CPU slot 0 0 0 11 shares a's engine, 1.0 GiB of weights on disk",
+        "d stopped 0 1 adapter",
+    ]
 
 
 def test_a_narrow_console_wraps_a_long_line_and_loses_no_word():

@@ -64,7 +64,7 @@ def test_a_name_inside_a_longer_name_does_not_count_as_described():
 def test_the_configuration_page_describes_every_key():
     schema = json.loads((ROOT / "configs/schema.json").read_text())
     sections = (schema, *schema["$defs"].values())
-    keys = {key for section in sections for key in section["properties"]}
+    keys = {key for section in sections for key in section.get("properties", ())}
     assert keys - set(code_spans("docs/configuration.md")) == set()
 
 

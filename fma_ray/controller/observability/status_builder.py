@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from enum import StrEnum, auto
 
+from fma_ray.config import ModelConfig
 from fma_ray.controller.context import Context
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.model_set import model_name
@@ -17,6 +18,7 @@ from fma_ray.status import (
     DeviceStatus,
     DownloadStatus,
     EngineStatus,
+    KeptImageStatus,
     LauncherStatus,
     ModelStatus,
     Status,
@@ -61,9 +63,7 @@ def build_status(
     return Status(
         ready=ready,
         models=[
-            _model_status(
-                models[name], revision.config.aliases, registry.weights.get(revision), now_s
-            )
+            _model_status(models[name], revision.config, registry.weights.get(revision), now_s)
             for name, revision in registry.current.revisions.items()
             if name not in registry.current.trials
         ],
@@ -109,6 +109,8 @@ def model_state(model: ModelView | None) -> ShownState:
         return ShownState.STOPPED
     if model.engines:
         return min(map(engine_state, model.engines), key=_NEAREST_TO_SERVING_FIRST.index)
+    if model.kept_in:
+        return ShownState.ASLEEP
     if model.queued:
         return ShownState.DOWNLOADING if model.downloading else ShownState.QUEUED
     return ShownState.FAILED if model.failure else ShownState.STOPPED
@@ -121,12 +123,15 @@ def oldest_pause_s(model: ModelView, now_s: float) -> float | None:
 
 
 def _model_status(
-    model: ModelView, aliases: list[str], weights: WeightsId | None, now_s: float
+    model: ModelView, config: ModelConfig, weights: WeightsId | None, now_s: float
 ) -> ModelStatus:
     return ModelStatus(
         name=model.name,
-        aliases=aliases,
+        aliases=config.aliases,
+        adapters=list(config.adapters),
+        presets=list(config.presets),
         weights=str(weights or "") or None,
+        group=model.group,
         state=model_state(model),
         waiting=model.waiting,
         waited_s=None if model.waiting_since_s is None else now_s - model.waiting_since_s,
@@ -197,9 +202,19 @@ def _engine_status(engine: EngineView, details: EngineDetails | None, now_s: flo
         start_s=engine.start_s,
         tier=_tier(engine),
         image_bytes=engine.image.size_bytes if engine.image else None,
+        kept=[
+            KeptImageStatus(model=model, tier=image.tier, image_bytes=image.size_bytes)
+            for model, image in engine.kept.items()
+        ],
     )
     if details:
-        status = status.model_copy(update=asdict(details))
+        status.pid = details.pid
+        status.in_flight = details.in_flight
+        status.message = details.message
+        status.residue_bytes = details.residue_bytes
+        status.residue_is_estimate = details.residue_is_estimate
+        status.host_bytes = details.host_bytes
+        status.loaded_adapters = list(details.adapters)
     if engine.paused:  # Around a wake, the launcher may already count the same requests.
         status.in_flight = 0
     return status

@@ -1,7 +1,21 @@
-// The Devices panel draws each device as a bar of its awake engines, with its sleepers below.
+// The Devices panel draws each device as a bar of its awake engines, with its sleepers and its
+// engines' kept images below.
 
 import { $, el, empty, show } from "./dom.js";
-import { bytes, colour, deviceName, holdsShare, percent, phrase, seconds } from "./format.js";
+import {
+  bytes,
+  colour,
+  deviceName,
+  firstLines,
+  holdsShare,
+  percent,
+  phrase,
+  plural,
+  seconds,
+  tierName,
+} from "./format.js";
+
+const MAX_KEPT_CHIPS = 6; // For each engine.
 
 export function showDevices({ launchers, ready }) {
   const emptyText = ready ? "No launcher has a device." : "Waiting for the launchers to report.";
@@ -40,7 +54,7 @@ function deviceCard(device, allEngines) {
       awake.map((engine) => barSegment(engine, engine.share / device.portion)),
       free > 0.01 && el("div", { class: "free", style: { flex: free * 100 } }, "free"),
     ),
-    el("div", { class: "sleepers" }, sleepers.map(sleeperChip)),
+    el("div", { class: "sleepers" }, sleepers.map(sleeperChip), engines.flatMap(keptChips)),
   );
 }
 
@@ -65,19 +79,40 @@ function sleeperChip(engine) {
   );
 }
 
+/** Draw the first few of an engine's kept images, and one chip for the rest. */
+function keptChips({ model: keeper, kept }) {
+  const place = ({ tier, image_bytes: size }) => `${bytes(size)} ${tierName(tier)}`;
+  const chip = (image) => {
+    const title = `${image.model} shares the engine of ${keeper}\nIts weights: ${place(image)}`;
+    return el(
+      "div",
+      { class: "engine kept", style: colour(image.model), title },
+      el("b", {}, image.model),
+      el("span", {}, image.tier === "disk" ? "kept on disk" : "kept"),
+    );
+  };
+  const rest = kept.slice(MAX_KEPT_CHIPS);
+  const title = firstLines(rest.map((image) => `${image.model}: ${place(image)}`));
+  return [
+    ...kept.slice(0, MAX_KEPT_CHIPS).map(chip),
+    rest.length > 0 && el("div", { class: "more", title }, `${rest.length} more kept`),
+  ];
+}
+
 function requests({ in_flight: inFlight, paused }) {
   return phrase(inFlight > 0 && `${inFlight} in flight`, paused > 0 && `${paused} paused`);
 }
 
 function tooltip(engine) {
-  const { residue_bytes: residue, host_bytes: host, start_s: start } = engine;
+  const { residue_bytes: residue, host_bytes: host, start_s: start, kept } = engine;
+  const isStored = ["host", "disk"].includes(engine.tier);
   return [
     phrase(engine.model, `engine ${engine.id}`, engine.pid && `process ${engine.pid}`),
     `${percent(engine.share)} of the device while awake${engine.pinned ? "; pinned" : ""}`,
     start !== null && `Last start: ${engine.start}, ${seconds(start)}`,
     residue && `Asleep, it keeps ${engine.residue_is_estimate ? "about " : ""}${bytes(residue)}`,
-    engine.tier === "host" && `Its weights are in host memory: ${bytes(engine.image_bytes)}`,
-    engine.tier === "disk" && `Its weights are on the disk: ${bytes(engine.image_bytes)}`,
+    isStored && `Its weights are ${tierName(engine.tier)}: ${bytes(engine.image_bytes)}`,
+    kept.length > 0 && `It keeps the weights of ${plural(kept.length, "other model")}`,
     host && `Host memory: ${bytes(host)}`,
     engine.message,
   ].filter(Boolean).join("\n");

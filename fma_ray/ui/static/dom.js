@@ -29,12 +29,15 @@ export function show(parent, ...children) {
   for (const extra of present.slice(wanted.length)) extra.remove();
 }
 
-/** Set the options of a `<select>`, and keep its selection. */
-export function showChoices(select, names) {
+/** Give a `<select>` an option for each `{ name, label }`, and keep its selection. */
+export function showChoices(select, choices) {
   const chosen = select.value;
-  const isCurrent = (name, index) => name === select[index].value;
-  if (names.length === select.length && names.every(isCurrent)) return;
-  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  const present = [...select.options];
+  const isCurrent = ({ name, label = name }, index) =>
+    name === present[index].value && label === present[index].textContent;
+  if (choices.length === present.length && choices.every(isCurrent)) return;
+  const option = ({ name, label = name }) => new Option(label, name, false, name === chosen);
+  select.replaceChildren(...choices.map(option));
 }
 
 /** Create the placeholder for a panel that has nothing to show. */

@@ -6,7 +6,7 @@ import { $, el, show, showChoices } from "./dom.js";
 import { clock, colour } from "./format.js";
 import { followLog } from "./log.js";
 import { handleModelButtons, showModels } from "./models.js";
-import { handlePrompts } from "./prompt.js";
+import { handlePrompts, showPromptChoices } from "./prompt.js";
 import { showEvents, showTimeline } from "./timeline.js";
 
 const POLL_MS = 1000;
@@ -31,9 +31,8 @@ async function load() {
 }
 
 function showAll(status) {
-  const names = status.models.map(({ name }) => name);
   // Colours are assigned in the config's order, so that a reload gives the same ones.
-  names.forEach(colour);
+  for (const { name } of status.models) colour(name);
   lastResponseAt = Math.max(now(), events.at(-1)?.time ?? 0);
   main.hidden = false;
   showHealth(status.ready ? "Ready" : "Starting", status.ready ? "awake" : "starting");
@@ -44,8 +43,8 @@ function showAll(status) {
   showTimeline(status, events, lastResponseAt);
   showModels(status);
   showEvents(events);
-  showChoices($("prompt-model"), names);
-  showChoices($("log-model"), names);
+  showPromptChoices(status);
+  showChoices($("log-model"), status.models);
 }
 
 function showFailure(error) {
@@ -68,8 +67,10 @@ function showTotals({ models, launchers }) {
   const inState = (wanted) => models.filter(({ state }) => state === wanted).length;
   const sum = (field) => models.reduce((total, model) => total + model[field], 0);
   const devices = new Set(launchers.flatMap((launcher) => launcher.devices.map(({ id }) => id)));
+  const adapters = models.reduce((total, model) => total + model.adapters.length, 0);
   const totals = [
     [models.length, models.length === 1 ? "model" : "models"],
+    ...(adapters > 0 ? [[adapters, adapters === 1 ? "adapter" : "adapters"]] : []),
     [devices.size, devices.size === 1 ? "device" : "devices"],
     [inState("awake"), "awake"],
     [inState("asleep"), "asleep"],

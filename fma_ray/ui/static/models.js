@@ -2,7 +2,7 @@
 
 import { post } from "./api.js";
 import { $, el, empty, show } from "./dom.js";
-import { bytes, colour, phrase, plural, seconds } from "./format.js";
+import { bytes, colour, firstLines, phrase, plural, seconds } from "./format.js";
 import { openLog } from "./log.js";
 
 // A command holds a connection until it is done, and a browser opens only six to a server.
@@ -15,9 +15,14 @@ let latestStatus;
 export function showModels(status = latestStatus) {
   latestStatus = status;
   const query = $("filter").value.trim().toLowerCase();
+  const keepers = new Map(
+    status.launchers
+      .flatMap(({ engines }) => engines)
+      .flatMap((engine) => engine.kept.map(({ model }) => [model, engine.model])),
+  );
   const rows = status.models
     .filter((model) => keywords(model).includes(query))
-    .map((model) => row(model, status.launchers));
+    .map((model) => row(model, status.launchers, keepers.get(model.name)));
   const emptyText = query ? "No model matches." : "There are no models. Add some with fma apply.";
   show($("models"), rows.length ? rows : el("tr", {}, el("td", {}, empty(emptyText))));
 }
@@ -46,12 +51,13 @@ export function handleModelButtons(refresh) {
 }
 
 /** Return the text that the filter searches for a model. */
-function keywords({ name, aliases, state, waiting, paused }) {
+function keywords({ name, aliases, adapters, presets, state, waiting, paused }) {
   const heldUp = [waiting ? "waiting" : "", paused ? "paused" : ""];
-  return [name, ...aliases, state, ...heldUp].join("\n").toLowerCase();
+  return [name, ...aliases, ...adapters, ...presets, state, ...heldUp].join("\n").toLowerCase();
 }
 
-function row(model, launchers) {
+/** Draw a model's row. `keeper` is the model whose engine keeps its image, if there is one. */
+function row(model, launchers, keeper) {
   const { name, aliases, state, waiting, paused, why_waiting: why } = model;
   const ofModel = (field) =>
     launchers.flatMap((launcher) => launcher[field]).filter((item) => item.model === name);
@@ -59,7 +65,7 @@ function row(model, launchers) {
   if (commandErrors.get(name)?.state !== state) commandErrors.delete(name);
   const problem = commandErrors.get(name)?.message ?? model.error;
   const cause = problem?.split("\n")[0]; // The rest is the end of a log, for the tooltip.
-  const summary = activity(engines, state);
+  const summary = activity(engines, state) || (keeper && `shares the engine of ${keeper}`);
   const queue = phrase(
     waiting > 0 && `${plural(waiting, "request")} waiting ${seconds(model.waited_s)}`,
     paused > 0 && `${plural(paused, "request")} paused ${seconds(model.paused_s)}`,
@@ -80,6 +86,7 @@ function row(model, launchers) {
       queue && el("p", { class: "queue", title: why }, el("b", {}, queue), " ", why),
       problem && el("p", { class: "problem", title: problem }, cause),
       !queue && !problem && el("p", { title: summary }, summary),
+      !queue && !problem && adaptersAndPresets(model, engines),
       ofModel("downloads").map(downloadBar),
     ),
     el(
@@ -104,6 +111,22 @@ function activity(engines, state) {
     engines.some(({ pinned }) => pinned) && "pinned",
     engine.start_s !== null && `last start ${engine.start}, ${seconds(engine.start_s)}`,
   );
+}
+
+/** Count a model's adapters and presets. The tooltip names them, with loaded adapters first. */
+function adaptersAndPresets({ adapters, presets }, engines) {
+  const loaded = new Set(engines.flatMap((engine) => engine.loaded_adapters));
+  const inAll = plural(adapters.length, "adapter");
+  const text = phrase(
+    adapters.length > 0 && (loaded.size > 0 ? `${loaded.size} of ${inAll} loaded` : inAll),
+    presets.length > 0 && plural(presets.length, "preset"),
+  );
+  const title = firstLines([
+    ...presets.map((name) => `${name} (preset)`),
+    ...[...loaded].map((name) => `${name} (loaded)`),
+    ...adapters.filter((name) => !loaded.has(name)),
+  ]);
+  return text !== "" && el("p", { class: "names", title }, text);
 }
 
 function downloadBar({ done_bytes: done, total_bytes: total }) {

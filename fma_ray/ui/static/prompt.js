@@ -1,12 +1,22 @@
 // The "Try a prompt" panel streams a model's response, and shows how long that took to start.
 
 import { now, post } from "./api.js";
-import { $, el, show } from "./dom.js";
+import { $, el, show, showChoices } from "./dom.js";
 import { seconds } from "./format.js";
 
 // A model that only continues text seldom stops by itself, so it gets a limit.
 const CONTINUATION_TOKENS = 64;
 let activeRequest = null; // The AbortController of the request in flight.
+
+/** Offer each model, followed by its presets and its adapters. */
+export function showPromptChoices({ models }) {
+  const choices = models.flatMap(({ name: model, presets, adapters }) => [
+    { name: model },
+    ...presets.map((name) => ({ name, label: `${name} (preset of ${model})` })),
+    ...adapters.map((name) => ({ name, label: `${name} (adapter of ${model})` })),
+  ]);
+  showChoices($("prompt-model"), choices);
+}
 
 /** Send the prompt on Enter or Send. While a request is in flight, the button stops it. */
 export function handlePrompts() {

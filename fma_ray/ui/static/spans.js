@@ -1,9 +1,9 @@
-// This module converts events to spans, the periods for which an engine held its share of a device.
+// This module converts events to spans, the periods for which a model held its share of a device.
 
 import { holdsShare } from "./format.js";
 
-const OPENING_KINDS = ["start", "wake"];
-const CLOSING_KINDS = ["sleep", "evict", "stop", "fail"];
+const OPENING_KINDS = ["start", "wake", "swap"];
+const CLOSING_KINDS = ["sleep", "swap", "evict", "stop", "fail"];
 
 /**
  * Return the spans up to `now`, oldest first. Each has `model`, `devices`, `from` and `to`, and the
@@ -15,16 +15,18 @@ export function awakeSpans(events, engines, now) {
   const seenEngines = new Set();
   for (const event of events) {
     const { engine, model, devices, time, kind } = event;
+    if (kind === "drop") continue; // It is about a kept image, whatever the engine is doing.
     // An engine whose first event is one of these woke before the oldest event that is kept.
     if (!seenEngines.has(engine) && ["drain", "pause", "sleep"].includes(kind)) {
       open.set(engine, { model, devices, from: events[0].time });
     }
     seenEngines.add(engine);
-    if (OPENING_KINDS.includes(kind)) {
-      open.set(engine, { model, devices, from: time, began: event });
-    } else if (CLOSING_KINDS.includes(kind) && open.has(engine)) {
+    if (CLOSING_KINDS.includes(kind) && open.has(engine)) {
       spans.push({ ...open.get(engine), to: time, ended: event });
       open.delete(engine);
+    }
+    if (OPENING_KINDS.includes(kind)) {
+      open.set(engine, { model, devices, from: time, began: event });
     }
   }
   for (const { id, model, devices, state, state_s: age } of engines.filter(holdsShare)) {

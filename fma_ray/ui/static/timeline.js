@@ -1,4 +1,4 @@
-// The Switches panel has a lane for each device, which shows when each engine was awake on it.
+// The Switches panel has a lane for each device, which shows when each model was awake on it.
 // The Events panel lists the events from which the lanes are drawn.
 
 import { $, el, empty, show } from "./dom.js";
@@ -12,7 +12,9 @@ const shares = new Map();
 
 export function showTimeline({ launchers }, events, now) {
   const engines = launchers.flatMap((launcher) => launcher.engines);
-  for (const { model, share } of engines) if (share) shares.set(model, share);
+  for (const engine of engines.filter(({ share }) => share)) {
+    for (const { model } of [engine, ...engine.kept]) shares.set(model, engine.share);
+  }
   const period = Number($("period").value);
   const since = now - period;
   const spans = awakeSpans(events, engines, now).filter((span) => span.to > since);
