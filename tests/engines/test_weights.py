@@ -1,4 +1,4 @@
-"""Weight images: storing, moving, sharing, and a disk that fails.
+"""Weight images: storing, moving, sharing, swapping, and a disk that fails.
 
 The GPU's classes run on CPU tensors here. tests/gpu runs them on a real GPU.
 """
@@ -8,14 +8,18 @@ import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from fma_ray.engines.weights import image_file
 from fma_ray.engines.weights.cpu import CpuWeights
 from fma_ray.engines.weights.gpu import ContiguousGpuWeights
+from fma_ray.engines.weights.image_file import ImageFile
+from fma_ray.engines.weights.proof import require_all_written
 from fma_ray.launcher.memory import host
-from fma_ray.protocol.memory import HOST_IMAGE_NAME
+from fma_ray.protocol.memory import HOST_IMAGE_NAME, Tier
 
 pytestmark = pytest.mark.slow
 
@@ -29,9 +33,9 @@ def make_weights(request):
     return lambda tensors: ContiguousGpuWeights(tensors, "cpu")
 
 
-def make_parameters():
+def make_parameters(seed=0):
     """Return the same tensors each time: tied, transposed, a view, and of odd sizes and types."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     embedding = torch.randn(1024, 2048)
     fused = torch.randn(33, 7).bfloat16()
     packed = torch.randint(255, (1001,), dtype=torch.uint8)
@@ -39,16 +43,31 @@ def make_parameters():
     return [torch.nn.Parameter(tensor, requires_grad=False) for tensor in plain]
 
 
-def are_intact(parameters):
-    pairs = zip(parameters, make_parameters(), strict=True)
+def are_intact(parameters, seed=0):
+    pairs = zip(parameters, make_parameters(seed), strict=True)
     return all(torch.equal(a, b) and a.stride() == b.stride() for a, b in pairs)
+
+
+def writer(parameters, seed):
+    """Return a function that loads the values of another seed in place, and proves it."""
+
+    def write():
+        with require_all_written({str(index): tensor for index, tensor in enumerate(parameters)}):
+            for parameter, values in zip(parameters, make_parameters(seed), strict=True):
+                parameter.data.copy_(values)
+
+    return write
+
+
+def open_files():
+    return [link for link in list(Path("/proc/self/fd").iterdir()) if link.exists()]
 
 
 def open_images(directory):
     """Return the tier and the size of each image that this process has open."""
     by_inode = {}
-    for link in list(Path("/proc/self/fd").iterdir()):
-        target = str(link.readlink()) if link.exists() else ""
+    for link in open_files():
+        target = str(link.readlink())
         if target.startswith((f"/memfd:{HOST_IMAGE_NAME}", str(directory))):
             tier = "host" if "memfd" in target else "disk"
             by_inode[link.stat().st_ino] = (tier, link.stat().st_size)
@@ -142,3 +161,125 @@ def test_a_host_image_does_not_count_as_process_memory_too(tmp_path):
     assert host.held_bytes([os.getpid()]) - before > 48 * MIB
     weights.store("host", tmp_path)
     assert host.held_bytes([os.getpid()]) - before < 16 * MIB
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_each_kept_image_comes_back_exactly_awake_or_asleep(make_weights, tmp_path, tier):
+    parameters = make_parameters()
+    weights = make_weights(parameters)
+    ids = [weights.store("host", tmp_path)["id"]]
+    for seed in (1, 2):
+        ids.append(weights.load(writer(parameters, seed), tier, tmp_path))
+        assert are_intact(parameters, seed)
+    for seed, sleeps in [(0, False), (2, True), (2, False), (1, False), (0, True), (1, True)]:
+        if sleeps:
+            weights.sleep()
+        weights.select(ids[seed])
+        weights.wake()
+        assert are_intact(parameters, seed)
+    assert [tier for tier, _ in open_images(tmp_path)] == [tier, tier, "host"]
+    assert parameters[0].data_ptr() == parameters[1].data_ptr()
+
+
+def test_an_image_is_freed_when_it_is_dropped_or_not_kept(make_weights, tmp_path):
+    parameters = make_parameters()
+    weights = make_weights(parameters)
+    first = weights.store("host", tmp_path)["id"]
+    second, third = (weights.load(writer(parameters, seed), "host", tmp_path) for seed in (1, 2))
+    with pytest.raises(ValueError, match="in use"):
+        weights.drop(third)
+    weights.drop(first)
+    assert len(open_images(tmp_path)) == 2
+    with pytest.raises(LookupError):
+        weights.select(first)
+    for _ in range(2):  # The second time, the previous image is the selected one, and has to stay.
+        weights.select(second, keep_previous=False)
+        assert len(open_images(tmp_path)) == 1
+
+    def write():
+        assert second not in {f"{link.stat().st_dev}:{link.stat().st_ino}" for link in open_files()}
+        writer(parameters, 3)()
+
+    weights.load(write, "host", tmp_path, keep_previous=False)
+    assert len(open_images(tmp_path)) == 1
+    assert are_intact(parameters, 3)
+
+
+def test_a_load_of_equal_weights_shares_the_image_of_this_or_another_engine(make_weights, tmp_path):
+    other_engine = make_weights(make_parameters(1))
+    theirs = other_engine.store("host", tmp_path)["id"]
+    parameters = make_parameters()
+    weights = make_weights(parameters)
+    own = weights.store("host", tmp_path)["id"]
+    assert weights.load(writer(parameters, 1), "host", tmp_path) == theirs
+    assert weights.load(writer(parameters, 0), "host", tmp_path) == own
+    assert len(open_images(tmp_path)) == 2
+    assert are_intact(parameters)
+
+
+def test_a_stray_write_after_a_load_reaches_no_other_engine(tmp_path):
+    overwritten, parameters = make_parameters(), make_parameters(1)
+    loader, other = CpuWeights(overwritten), CpuWeights(parameters)
+    loader.store("host", tmp_path)
+    loaded = loader.load(writer(overwritten, 1), "host", tmp_path)
+    assert other.store("host", tmp_path)["id"] == loaded
+    overwritten[0].zero_()
+    assert are_intact(parameters, 1)
+
+
+def test_a_load_that_replaces_a_tensor_is_refused(make_weights, tmp_path):
+    parameters = make_parameters()
+    weights = make_weights(parameters)
+    weights.store("host", tmp_path)
+    with pytest.raises(RuntimeError, match="replaced a tensor"):
+        weights.load(lambda: setattr(parameters[5], "data", torch.tensor(2.0)), "host", tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_one_unwritten_value_is_found_and_no_written_one_is_mistaken_for_it(dtype):
+    values = torch.tensor([0.0, -1.0, torch.inf, -torch.inf] * 999)
+    tensors = {
+        "whole": torch.zeros(len(values), dtype=dtype),
+        "partial": torch.zeros(len(values), dtype=dtype),
+        "counts": torch.zeros(2, dtype=torch.int64),
+        "flags": torch.zeros(2, dtype=torch.bool),
+    }
+
+    def write():
+        with require_all_written(tensors):
+            tensors["whole"].copy_(values)
+            tensors["partial"][:-1] = 1
+            tensors["counts"].copy_(torch.tensor([-1, 5]))
+
+    with pytest.raises(RuntimeError, match=r"left 2 .* partial, flags\."):
+        write()
+
+
+def finished_image(blocks):
+    image = ImageFile.create(Tier.HOST, Path(), list(map(len, blocks)), shared=False)
+    for index, block in enumerate(blocks):
+        image.write(index, block)
+    image.finish()
+    return image
+
+
+@pytest.mark.parametrize("changed", [slice(None), slice(7, 8)], ids=["a block", "a byte"])
+def test_few_of_a_hundred_similar_images_are_compared_in_full(monkeypatch, changed):
+    def blocks(number):
+        embedding, last = torch.ones(2, 4096, dtype=torch.uint8)
+        last[changed] = number
+        return [embedding, last]
+
+    images = [finished_image(blocks(number)) for number in range(100)]
+    compare = Mock(wraps=image_file._first_difference)
+    monkeypatch.setattr(image_file, "_first_difference", compare)
+    assert ImageFile.find(Tier.HOST, Path(), blocks(99), shared=False).id == images[99].id
+    assert compare.call_count <= 2
+
+
+def test_an_image_is_not_shared_while_it_is_being_written():
+    zeros = [torch.zeros(4096, dtype=torch.uint8)]
+    image = ImageFile.create(Tier.HOST, Path(), [4096], shared=False)
+    assert ImageFile.find(Tier.HOST, Path(), zeros, shared=False) is None
+    image.finish()
+    assert ImageFile.find(Tier.HOST, Path(), zeros, shared=False).id == image.id

@@ -1,7 +1,7 @@
 """Weights on a GPU, where a sleep only frees their memory and a wake copies them from the image."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -15,6 +15,8 @@ class GpuWeights(ImageBackedWeights):
     """Tensors whose GPU memory the caller manages, as vLLM's allocator does.
 
     The caller unmaps the memory after `sleep`, and maps it at the same addresses before `wake`.
+    Every image in host memory stays pinned, so a swap to a kept one is a single copy.
+
     The tensors may also be on a CPU, which is of use only to tests on machines without a GPU.
     """
 
@@ -45,19 +47,26 @@ class GpuWeights(ImageBackedWeights):
     def _make_image(self, tier: Tier, directory: Path) -> ImageFile:
         # A later image is copied from the current one, because the GPU's memory may be unmapped.
         blocks = self._image.blocks if self._image else self._device_blocks
-        pinned = tier is Tier.HOST
-        image = ImageFile.find(tier, directory, blocks, pinned=pinned)
-        if image is None:
-            image = ImageFile.create(tier, directory, self._block_sizes, pinned=pinned)
-            for index, block in enumerate(blocks):
-                image.write(index, block)
-            image.sync()
-        if not pinned:
+        return self._image_of(blocks, tier, directory)
+
+    def _load_image(self, write: Callable[[], object], tier: Tier, directory: Path) -> ImageFile:
+        self._write_in_place(write)
+        return self._image_of(self._device_blocks, tier, directory)
+
+    def _use(self, image: ImageFile) -> None:
+        if image.tier is Tier.DISK:
             image.page_out()
         elif self._is_cuda:
             image.pin()
-        if self._image:
-            self._image.unpin()
+
+    def _image_of(self, blocks: list[torch.Tensor], tier: Tier, directory: Path) -> ImageFile:
+        will_be_pinned = tier is Tier.HOST
+        image = ImageFile.find(tier, directory, blocks, shared=will_be_pinned)
+        if image is None:
+            image = ImageFile.create(tier, directory, self._block_sizes, shared=will_be_pinned)
+            for index, block in enumerate(blocks):
+                image.write(index, block)
+            image.finish()
         return image
 
 
@@ -87,5 +96,7 @@ class ContiguousGpuWeights(GpuWeights):
             torch.cuda.empty_cache()
 
     def _copy_to_device(self, image: ImageFile) -> None:
-        self._allocation.untyped_storage().resize_(self.image_bytes)
+        storage = self._allocation.untyped_storage()
+        if not storage.nbytes():  # Even at the same size, a resize would allocate again.
+            storage.resize_(len(image.contents))
         self._allocation.copy_(image.contents, non_blocking=True)

@@ -9,9 +9,12 @@ import errno
 import mmap
 import os
 import shutil
+import stat
 import tempfile
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -26,7 +29,10 @@ from fma_ray.units import format_bytes
 _ALIGNMENT_BYTES = 64
 _CHUNK_BYTES = 2**24  # Blocks are written and compared in copies of this size.
 _DISK_HEADROOM_BYTES = 2**30  # An image leaves this much of the disk free, for logs and downloads.
-_MADV_POPULATE_READ = 22  # Linux has had this advice since 5.14, but Python has no name for it.
+_SAMPLE_BYTES = 256
+# Linux has had these two since 5.14, but Python has no names for them.
+_MADV_POPULATE_READ = 22
+_MADV_POPULATE_WRITE = 23
 
 
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,18 +50,19 @@ class ImageFile:
     """A memory-mapped file that holds blocks of bytes, one after another.
 
     `blocks` has a tensor of bytes for each block, and `contents` is one tensor over the whole file.
-    The mapping lasts as long as any of these tensors does. Pass `pinned=True` for an image on which
-    `pin` will be called.
+    The mapping lasts as long as any of these tensors does. Pass `shared=True` for an image that
+    will be pinned, or written through its tensors.
     """
 
-    def __init__(self, file: BinaryIO, tier: Tier, sizes: Sequence[int], *, pinned: bool) -> None:
+    def __init__(self, file: BinaryIO, tier: Tier, sizes: Sequence[int], *, shared: bool) -> None:
         self.tier = tier
+        self.id = _file_id(os.fstat(file.fileno()))  # It is equal for engines that share the image.
         self._file = file
         self._is_pinned = False
         *self._offsets, size = block_offsets(sizes)
         # In a private mapping, a stray write cannot reach other engines. But pinning a private
         # mapping copies it, so an image to be pinned is mapped shared, and is only ever read.
-        flags = mmap.MAP_SHARED if pinned else mmap.MAP_PRIVATE
+        flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE
         self._mapping = mmap.mmap(file.fileno(), size, flags=flags)
         self.contents = torch.frombuffer(self._mapping, dtype=torch.uint8)
         self.blocks = [
@@ -64,33 +71,60 @@ class ImageFile:
         ]
 
     @classmethod
-    def create(cls, tier: Tier, directory: Path, sizes: Sequence[int], *, pinned: bool) -> Self:
-        """Make an empty image. If the disk has no room for it, raise OSError at once."""
+    def create(cls, tier: Tier, directory: Path, sizes: Sequence[int], *, shared: bool) -> Self:
+        """Make an empty image, which `find` ignores until `finish` has been called.
+
+        If the disk has no room for it, raise OSError at once.
+        """
         size = block_offsets(sizes)[-1]
         if tier is Tier.DISK:
-            return cls(_create_disk_file(directory, size), tier, sizes, pinned=pinned)
-        file = os.fdopen(os.memfd_create(HOST_IMAGE_NAME), "r+b")
-        file.truncate(size)
-        return cls(file, tier, sizes, pinned=pinned)
+            file = _create_disk_file(directory, size)
+        else:
+            file = os.fdopen(os.memfd_create(HOST_IMAGE_NAME), "r+b")
+            _mark_finished(file, False)
+            file.truncate(size)
+        return cls(file, tier, sizes, shared=shared)
 
     @classmethod
     def find(
-        cls, tier: Tier, directory: Path, blocks: Sequence[torch.Tensor], *, pinned: bool
+        cls, tier: Tier, directory: Path, blocks: Sequence[torch.Tensor], *, shared: bool
     ) -> Self | None:
-        """Return another engine's image in `tier` that holds exactly `blocks`, if there is one."""
+        """Return an image in `tier` that holds exactly `blocks`, if any engine has one.
+
+        A node may have hundreds of images of one size, which differ in only a few blocks. So small
+        samples rule them out first, and each difference that those miss becomes another sample.
+        """
         sizes = [len(block) for block in blocks]
+        *offsets, size = block_offsets(sizes)
         prefix = f"{directory.resolve()}/" if tier is Tier.DISK else f"/memfd:{HOST_IMAGE_NAME} "
-        for path in _find_unnamed_files(prefix, block_offsets(sizes)[-1]):
+        places = deque((index, count // 2) for index, count in enumerate(sizes))
+
+        @cache
+        def sample(index: int, start: int) -> bytes:
+            return bytes(blocks[index][start : start + _SAMPLE_BYTES].tolist())
+
+        def has_sample(file: BinaryIO, index: int, start: int) -> bool:
+            expected = sample(index, start)
+            return os.pread(file.fileno(), len(expected), offsets[index] + start) == expected
+
+        for path in _find_finished_files(prefix, size):
             with suppress(OSError, ValueError):  # The engine that held it may have ended meanwhile.
-                image = cls(path.open("r+b"), tier, sizes, pinned=pinned)
-                if all(map(_are_equal, image.blocks, blocks)):
-                    return image
+                file = path.open("r+b")
+                # The process may have given the link's number to another file since it was listed.
+                is_candidate = _is_finished(os.fstat(file.fileno()), size)
+                if is_candidate and all(has_sample(file, *place) for place in places):
+                    image = cls(file, tier, sizes, shared=shared)
+                    difference = _first_difference(image.blocks, blocks)
+                    if difference is None:
+                        return image
+                    places.appendleft(difference)
+                file.close()
         return None
 
-    @property
-    def id(self) -> str:
-        """The file's inode number, which is equal for engines that share the image."""
-        return str(os.fstat(self._file.fileno()).st_ino)
+    def mapped_privately(self) -> Self:
+        """Return the same image in a mapping through which the file cannot be changed."""
+        sizes = [len(block) for block in self.blocks]
+        return type(self)(self._file, self.tier, sizes, shared=False)
 
     def write(self, index: int, block: torch.Tensor) -> None:
         """Copy `block` into the image as the block numbered `index`.
@@ -102,18 +136,21 @@ class ImageFile:
             self._file.write(chunk.data)
         self._file.flush()
 
-    def sync(self) -> None:
-        """Wait until the writes are on the disk.
+    def finish(self) -> None:
+        """Wait until the writes are on the disk, and then let `find` return the image.
 
         Until then a write may still fail, and the kernel cannot drop the image's pages.
         """
         os.fdatasync(self._file.fileno())
+        _mark_finished(self._file, True)
 
     def pin(self) -> None:
         """Page-lock the image, so that a GPU copies from it at full speed.
 
         Memory from torch's `pin_memory=True` is not used, because torch would round its size up.
         """
+        if self._is_pinned:
+            return
         address = self.contents.data_ptr()
         status = int(torch.cuda.cudart().cudaHostRegister(address, len(self.contents), 0))
         self._is_pinned = status == 0
@@ -128,10 +165,10 @@ class ImageFile:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self.contents.data_ptr()))
             self._is_pinned = False
 
-    def page_in(self) -> None:
+    def page_in(self, *, for_writing: bool = False) -> None:
         """Map every page in one call, which is faster than a page fault for each."""
         with suppress(OSError):  # An older kernel refuses, and page faults then do the work.
-            self._mapping.madvise(_MADV_POPULATE_READ)
+            self._mapping.madvise(_MADV_POPULATE_WRITE if for_writing else _MADV_POPULATE_READ)
 
     def page_out(self) -> None:
         """Unmap every page. The kernel then caches a disk image only while it has room."""
@@ -150,16 +187,34 @@ def _create_disk_file(directory: Path, size: int) -> BinaryIO:
             f"and the weight image needs {format_bytes(needed_bytes)}",
         )
     file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115 (the image owns the file)
+    _mark_finished(file, False)
     os.posix_fallocate(file.fileno(), 0, size)
     return file
 
 
-def _find_unnamed_files(prefix: str, size: int) -> Iterator[Path]:
-    """Yield a path under /proc to each unnamed file of this user that a process has open.
+def _file_id(status: os.stat_result) -> str:
+    # An image in memory and one on the disk may have the same inode number.
+    return f"{status.st_dev}:{status.st_ino}"
 
-    Only files of `size` bytes count, whose link in /proc begins with `prefix`.
+
+def _mark_finished(file: BinaryIO, is_finished: bool) -> None:
+    """Record in the file's mode whether its bytes are final. Only then is it readable."""
+    with suppress(OSError):  # Some file systems have no modes.
+        os.fchmod(file.fileno(), stat.S_IWUSR | (stat.S_IRUSR if is_finished else 0))
+
+
+def _is_finished(status: os.stat_result, size: int) -> bool:
+    """Return whether a file is a finished image of this user that has `size` bytes."""
+    is_ours = status.st_uid == os.geteuid() and not status.st_nlink
+    return is_ours and status.st_size == size and bool(status.st_mode & stat.S_IRUSR)
+
+
+def _find_finished_files(prefix: str, size: int) -> Iterator[Path]:
+    """Yield a path under /proc to each finished image of `size` bytes that a process has open.
+
+    Only files count whose link in /proc begins with `prefix`.
     """
-    seen_inodes = set()
+    seen_ids = set()
     for fd_directory in Path("/proc").glob("[0-9]*/fd"):
         links: list[Path] = []
         with suppress(OSError):  # The process has ended, or belongs to another user.
@@ -168,18 +223,23 @@ def _find_unnamed_files(prefix: str, size: int) -> Iterator[Path]:
             with suppress(OSError):
                 if not str(link.readlink()).startswith(prefix):
                     continue
-                stat = link.stat()
-                is_match = (
-                    stat.st_size == size and not stat.st_nlink and stat.st_uid == os.geteuid()
-                )
-                if is_match and stat.st_ino not in seen_inodes:
-                    seen_inodes.add(stat.st_ino)
+                status = link.stat()
+                if _is_finished(status, size) and _file_id(status) not in seen_ids:
+                    seen_ids.add(_file_id(status))
                     yield link
 
 
-def _are_equal(image_block: torch.Tensor, block: torch.Tensor) -> bool:
-    pairs = zip(image_block.split(_CHUNK_BYTES), _copy_in_chunks(block), strict=True)
-    return all((image_chunk.numpy() == chunk).all() for image_chunk, chunk in pairs)
+def _first_difference(
+    image_blocks: Sequence[torch.Tensor], blocks: Sequence[torch.Tensor]
+) -> tuple[int, int] | None:
+    """Return the block's index and the offset in it of the first byte that differs, if one does."""
+    for index, (image_block, block) in enumerate(zip(image_blocks, blocks, strict=True)):
+        for number, chunk in enumerate(_copy_in_chunks(block)):
+            start = number * _CHUNK_BYTES
+            differs = image_block[start : start + _CHUNK_BYTES].numpy() != chunk
+            if differs.any():
+                return index, start + int(differs.argmax())
+    return None
 
 
 def _copy_in_chunks(block: torch.Tensor) -> Iterator[Any]:
