@@ -26,6 +26,7 @@ from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import API_KEY_VARIABLE, Access
 from fma_ray.gateway.http_protocol import GatewayProtocol
 from fma_ray.processes.watchdog import kill_when_frozen
+from fma_ray.protocol.routing import Target
 
 _CONTROLLER_POLL_S = 0.2
 
@@ -68,7 +69,9 @@ class GatewayDeployment:
         cors_origins = await controller.cors_origins()
         return refuse_proxied_requests(self._gateway(controller, names, cors_origins))
 
-    def _gateway(self, controller: Any, names: dict[str, str], cors_origins: list[str]) -> Gateway:
+    def _gateway(
+        self, controller: Any, names: dict[str, Target], cors_origins: list[str]
+    ) -> Gateway:
         # The one actor serves both RoutingApi and AdminApi.
         return Gateway(controller, controller, names, self._access, cors_origins)
 

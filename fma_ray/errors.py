@@ -20,6 +20,7 @@ HTTP_STATUS = {
     "internal_error": 500,
     "engine_failed": 502,
     "engine_start_failed": 503,
+    "adapter_failed": 503,
     "drain_timeout": 503,
     "no_device": 503,
     "unavailable": 503,

@@ -7,7 +7,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from fma_ray.config import key_hints
-from fma_ray.config.schema import Config, CrossKeyError
+from fma_ray.config.schema import Config
+from fma_ray.config.values import CrossKeyError
 from fma_ray.config.variables import quoted
 from fma_ray.config.yaml_document import KeyPath, dotted
 from fma_ray.errors import FmaError

@@ -20,10 +20,13 @@ from pydantic import (
     model_validator,
 )
 
-from fma_ray.config import values, vllm_args
+from fma_ray.config import names, values, vllm_args
 from fma_ray.config.shares import share_of
+from fma_ray.config.values import CrossKeyError
 from fma_ray.engines.driver_registry import BUILT_IN, driver_for
+from fma_ray.engines.vllm import lora_flags
 from fma_ray.model_files.locations import make_absolute
+from fma_ray.protocol.routing import Target
 from fma_ray.protocol.shares import Share
 from fma_ray.units import parse_bytes, parse_percent
 
@@ -40,17 +43,6 @@ USER_INPUT = "user input"
 _AUTO_RESERVE_FRACTION = 0.1
 _AUTO_RESERVE_MIN_BYTES = 4 * 2**30
 _AUTO_RESERVE_MAX_FRACTION = 0.2
-
-
-class CrossKeyError(ValueError):
-    """A mistake that shows only when keys are compared. `path` leads to the key to report.
-
-    Without it, pydantic would report the whole section.
-    """
-
-    def __init__(self, path: tuple[str | int, ...], message: str) -> None:
-        super().__init__(message)
-        self.path = path
 
 
 def _check_env_name(name: str) -> str:
@@ -156,6 +148,12 @@ class ModelConfig(_Section):
         return self.engine in vllm_args.ENGINES
 
     @property
+    def flag_adapters(self) -> list[str]:
+        """The names of the adapters in --lora-modules, which vLLM loads by itself as it starts."""
+        given = lora_flags.lora_modules(self.args) if self.has_built_in_engine else {}
+        return list(filter(values.is_model_name, given))
+
+    @property
     def share(self) -> Share:
         """What it takes of a device, according to `gpu` and to the engine's flags."""
         return share_of(self.gpu, driver_for(self.engine).requested_share(self.args))
@@ -175,6 +173,12 @@ class ModelConfig(_Section):
         )
         opt_outs = () if self.share_engine else ("share_engine",)
         return digest((launch, self.share, self.sleep_level, *opt_outs))
+
+    def with_absolute_paths(self, directory: Path) -> Self:
+        """Return a copy whose relative paths start at `directory`, except for those in `args`."""
+        adapters = {name: make_absolute(text, directory) for name, text in self.adapters.items()}
+        model = make_absolute(self.model, directory)
+        return self.model_copy(update={"model": model, "adapters": adapters})
 
 
 def digest(settings: tuple[object, ...]) -> str:
@@ -315,28 +319,17 @@ class Config(_Section):
 
     @model_validator(mode="after")
     def _check_names_are_unique(self) -> Self:
-        owners = {name: name for name in self.models}
-        for name, model in self.models.items():
-            for index, alias in enumerate(model.aliases):
-                if alias in owners:
-                    path = ("models", name, "aliases", index)
-                    raise CrossKeyError(path, f"is already a name of the model {owners[alias]!r}")
-                owners[alias] = name
+        names.check_unique(self.models)
         return self
 
-    def names(self) -> dict[str, str]:
-        """Map every name and alias that a client may use to its model's name."""
-        return {
-            alias: name for name, model in self.models.items() for alias in (name, *model.aliases)
-        }
+    def names(self) -> dict[str, Target]:
+        """Map every name that a client may use to what it stands for."""
+        return names.targets(self.models)
 
     def with_absolute_paths(self, directory: Path) -> Self:
         """Return a copy whose models' relative paths are made absolute, starting at `directory`.
 
         Configs that were read from different directories can then be compared.
         """
-        models = {
-            name: model.model_copy(update={"model": make_absolute(model.model, directory)})
-            for name, model in self.models.items()
-        }
+        models = {name: model.with_absolute_paths(directory) for name, model in self.models.items()}
         return self.model_copy(update={"models": models})

@@ -17,6 +17,22 @@ from fma_ray.units import parse_bytes, parse_percent, parse_seconds
 _WEEK_S = 7 * 24 * 3600
 
 
+class CrossKeyError(ValueError):
+    """A mistake that shows only when keys are compared. `path` leads to the key to report.
+
+    Without it, pydantic would report the whole section.
+    """
+
+    def __init__(self, path: tuple[str | int, ...], message: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+def is_model_name(name: str) -> bool:
+    # Names go on engines' command lines, where a leading dash would make a flag.
+    return 0 < len(name) <= 256 and name.isprintable() and not name.startswith("-")
+
+
 def _check_text(text: str) -> str:
     # Text goes into command lines and environments, which cannot hold this character.
     if "\0" in text:
@@ -25,8 +41,7 @@ def _check_text(text: str) -> str:
 
 
 def _check_model_name(name: str) -> str:
-    # Names go on engines' command lines, where a leading dash would make a flag.
-    if not (0 < len(name) <= 256 and name.isprintable()) or name.startswith("-"):
+    if not is_model_name(name):
         raise ValueError("should be 1 to 256 printable characters, and not start with a dash")
     return name
 

@@ -14,8 +14,10 @@ from typing import Self
 from fma_ray.capacity import policies
 from fma_ray.config import Config, ModelConfig
 from fma_ray.config.declared import DeclaredModel
+from fma_ray.config.names import targets
 from fma_ray.protocol.bridge import DesiredState
 from fma_ray.protocol.revision import Revision
+from fma_ray.protocol.routing import Target
 from fma_ray.protocol.shares import Share
 from fma_ray.scheduling import ModelPolicy
 
@@ -62,10 +64,9 @@ class ModelSet:
         return {**served, **self.trials}
 
     @cached_property
-    def names(self) -> dict[str, str]:
-        """Every name and alias that a client may use, each with its model."""
-        aliases = {alias: name for name, model in self.declared.items() for alias in model.aliases}
-        return aliases | {name: name for name in self.declared} | self.config.names()
+    def names(self) -> dict[str, Target]:
+        """Every name that a client may use, each with what it stands for."""
+        return targets(self.declared) | self.config.names()
 
     def config_of(self, name: str) -> ModelConfig:
         """Return the settings of a model or a trial, or the defaults if there is no such name."""

@@ -75,7 +75,7 @@ class AdminEndpoints:
         The cursor holds an offset for each log that the client has begun to read. Any other log
         begins with a title line.
         """
-        model = await self._route_cache.resolve(request.query_params.get("model", ""))
+        model = await self._model_of(request.query_params.get("model", ""))
         cursor = request.query_params.get("cursor", "")
         offsets = {log: int(offset) for log, offset in _LOG_AND_OFFSET.findall(cursor)}
         chunks = [each for each in await self._admin_api.logs(model, offsets) if each.next_offset]
@@ -88,7 +88,7 @@ class AdminEndpoints:
 
     async def events(self, request: Request) -> object:
         name = request.query_params.get("model")
-        model = await self._route_cache.resolve(name) if name else None
+        model = await self._model_of(name) if name else None
         after = request.query_params.get("after") or "0"
         if not _EVENT_NUMBER.fullmatch(after):
             raise FmaError("invalid_request", "`after` should be the number of an event.")
@@ -120,7 +120,11 @@ class AdminEndpoints:
         return {"model": model, "state": await self._admin_api.stop(model)}
 
     async def _model_in(self, body: bytes) -> str:
-        return await self._route_cache.resolve(model_field.from_json(body))
+        return await self._model_of(model_field.from_json(body))
+
+    async def _model_of(self, name: str) -> str:
+        """Return the model whose engines serve `name`, which may be an adapter or a preset."""
+        return (await self._route_cache.resolve(name)).model
 
     async def _serve_get(self, handler: "_GetHandler", request: Request) -> Response:
         return json_response(await with_read_timeout(handler(self, request)))

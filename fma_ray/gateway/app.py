@@ -16,13 +16,14 @@ from fma_ray.gateway.responses import error_response
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
+from fma_ray.protocol.routing import Target
 from fma_ray.tasks import Tasks
 
 
 class Gateway:
     """Serves the inference API, the admin API and the status page on one port.
 
-    `names` maps every name and alias to its model, and is used until the controller sends its
+    `names` has every name that clients may use, and stands until the controller sends its
     route table. Create the gateway inside a running event loop, because it starts background tasks.
     """
 
@@ -30,7 +31,7 @@ class Gateway:
         self,
         routing_api: RoutingApi,
         admin_api: AdminApi,
-        names: Mapping[str, str],
+        names: Mapping[str, Target],
         access: Access,
         cors_origins: Collection[str] = (),
     ) -> None:

@@ -58,7 +58,7 @@ class BodyReader:
         content_type = asgi.header(headers, b"content-type")
         if not model_field.is_form(content_type):
             body = encodings.to_utf8(body, content_type)
-            self._charge(len(body))
+            self.charge(len(body))
             if content_type != encodings.JSON:
                 headers = [*_without(headers, b"content-type"), (b"content-type", encodings.JSON)]
         self._scope["headers"] = headers
@@ -79,18 +79,18 @@ class BodyReader:
     async def _receive_and_charge(self) -> asgi.Message:
         message = await self._receive()
         self._received_bytes += len(message.get("body", b""))
-        self._charge(self._received_bytes)
+        self.charge(self._received_bytes)
         return message
 
     async def _decompress(self, body: bytes, encoding: bytes) -> bytes:
         plain = bytearray()
         for piece in encodings.decompress(body, encoding):
             plain += piece
-            self._charge(len(plain))
+            self.charge(len(plain))
             await asyncio.sleep(0)  # This lets other requests run between the pieces.
         return bytes(plain)
 
-    def _charge(self, body_bytes: int) -> None:
+    def charge(self, body_bytes: int) -> None:
         """Charge for a body that has grown to this size, or raise an error if a limit is passed."""
         extra_bytes = body_bytes - _UNCHARGED_BYTES - self._charged_bytes
         if extra_bytes <= 0:

@@ -1,58 +1,102 @@
-"""The catalog holds the model names and aliases that clients may ask for."""
+"""The catalog holds the names that clients may ask for: models, aliases, adapters and presets."""
 
 import difflib
+import heapq
+import json
 import time
 from collections.abc import Mapping
+from functools import cached_property
+from itertools import islice, pairwise
 
 from fma_ray.errors import FmaError
+from fma_ray.protocol.routing import Target
 
 _MAX_LISTED = 10
 _MAX_SUGGESTED = 3
 # An unknown name can be as long as a body, so only this much of it is compared and quoted.
 _MAX_NAME_CHARS = 256
+# difflib is too slow for thousands of names, so it gets only this many of the likeliest ones.
+_MAX_COMPARED = 20
 
 
 class Catalog:
-    """Resolves names to models, and describes them as OpenAI's /v1/models does."""
+    """Resolves names, and describes them as OpenAI's /v1/models does. Its names never change."""
 
-    def __init__(self, names: Mapping[str, str]) -> None:
-        self.names = names  # From each name and alias to its model.
-        self._created = int(time.time())
+    def __init__(self, names: Mapping[str, Target], created: int | None = None) -> None:
+        self._names = names
+        self._created = created or int(time.time())
 
     def __contains__(self, name: str) -> bool:
-        return name in self.names
+        return name in self._names
 
-    def resolve(self, name: str) -> str:
-        """Return the model that `name` stands for, or raise an error that suggests other names."""
-        if name in self.names:
-            return self.names[name]
+    def with_names(self, names: Mapping[str, Target]) -> "Catalog":
+        return Catalog(names, self._created)
+
+    def resolve(self, name: str) -> Target:
+        """Return what `name` stands for, or raise an error that suggests other names."""
+        if name in self._names:
+            return self._names[name]
         shortened = name[:_MAX_NAME_CHARS]
         message = f"There is no model {shortened!r}. {self._suggestion(shortened)}"
         raise FmaError("model_not_found", message)
 
     def describe(self, name: str) -> dict[str, object]:
         """Return OpenAI's model object for `name`, or raise an error if the name is unknown."""
-        self.resolve(name)
-        return {"id": name, "object": "model", "created": self._created, "owned_by": "fma-ray"}
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "fma-ray",
+            "parent": _parent(self.resolve(name)),
+        }
 
-    def describe_all(self) -> dict[str, object]:
-        return {"object": "list", "data": [self.describe(name) for name in self.names]}
+    @cached_property
+    def listing(self) -> bytes:
+        """The JSON body of /v1/models."""
+        models = [self.describe(name) for name in self._names]
+        return json.dumps({"object": "list", "data": models}).encode()
 
     def _suggestion(self, name: str) -> str:
         if similar := self._similar_names(name):
             return f"Did you mean {', '.join(similar)}?"
-        if not self.names:
+        if not self._names:
             return "There are no models yet."
-        listed = ", ".join(list(self.names)[:_MAX_LISTED])
-        if len(self.names) > _MAX_LISTED:
+        listed = ", ".join(islice(self._names, _MAX_LISTED))
+        if len(self._names) > _MAX_LISTED:
             return f"The models are {listed} and more; see /v1/models."
         return f"The models are {listed}."
 
     def _similar_names(self, name: str) -> list[str]:
         """Return the known names that resemble `name`, contain it, or are contained in it."""
         wanted = name.lower()
-        by_lower_case = {known.lower(): known for known in self.names}
-        similar = difflib.get_close_matches(wanted, by_lower_case, n=_MAX_SUGGESTED)
+        by_lower_case = self._by_lower_case
+        similar = difflib.get_close_matches(wanted, self._likeliest(wanted), n=_MAX_SUGGESTED)
         similar += [known for known in by_lower_case if wanted and wanted in known]
         similar += [known for known in by_lower_case if len(known) > 2 and known in wanted]
-        return [by_lower_case[known] for known in dict.fromkeys(similar)][:_MAX_SUGGESTED]
+        return [by_lower_case[known] for known in islice(dict.fromkeys(similar), _MAX_SUGGESTED)]
+
+    def _likeliest(self, wanted: str) -> list[str]:
+        """Return the known names, in lower case, that share most pairs of letters with `wanted`."""
+        wanted_pairs, known_pairs = _letter_pairs(wanted), self._pairs_by_name
+        return heapq.nsmallest(
+            _MAX_COMPARED, known_pairs, key=lambda known: len(wanted_pairs ^ known_pairs[known])
+        )
+
+    @cached_property
+    def _by_lower_case(self) -> dict[str, str]:
+        return {name.lower(): name for name in self._names}
+
+    @cached_property
+    def _pairs_by_name(self) -> dict[str, set[str]]:
+        return {name: _letter_pairs(name) for name in self._by_lower_case}
+
+
+def _parent(target: Target) -> str | None:
+    """Return an adapter's base, or the model or the adapter that a preset is for."""
+    if target.preset is not None:
+        return target.served_name
+    return target.model if target.adapter else None
+
+
+def _letter_pairs(name: str) -> set[str]:
+    return set(map("".join, pairwise(name)))

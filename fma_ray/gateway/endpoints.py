@@ -82,7 +82,7 @@ class Endpoints:
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
     async def _list_models(self, _: Request) -> Response:
-        return json_response(self._route_cache.catalog.describe_all())
+        return Response(self._route_cache.catalog.listing, media_type="application/json")
 
     async def _describe_model(self, request: Request) -> Response:
         catalog = self._route_cache.catalog

@@ -44,13 +44,14 @@ def from_json(body: bytes) -> str:
 def from_form(body: bytes, content_type: bytes) -> str:
     """Return the model's name in a multipart form. A large form is slow, so call it in a thread."""
     # If the field is repeated, the engine takes the last one.
-    for part in reversed(_parse_form(body, content_type)):
+    for part in reversed(parse_form(body, content_type)):
         if isinstance(part, Field) and part.field_name == b"model":
             return (part.value or b"").decode(errors="replace")
     raise FmaError("invalid_request", "The form has no `model` field.")
 
 
-def _parse_form(body: bytes, content_type: bytes) -> list[Field | File]:
+def parse_form(body: bytes, content_type: bytes) -> list[Field | File]:
+    """Return the parts of a multipart form, or raise an error that says what is wrong with it."""
     parts: list[Field | File] = []
 
     def add_part(part: Field | File) -> None:

@@ -14,7 +14,7 @@ from fma_ray.errors import FmaError
 from fma_ray.gateway.catalog import Catalog
 from fma_ray.gateway.inflight import InFlightTracker
 from fma_ray.protocol.gateway import RoutingApi
-from fma_ray.protocol.routing import Route, least_loaded
+from fma_ray.protocol.routing import Route, Target, least_loaded
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +27,15 @@ _NAMES_TIMEOUT_S = 3.0
 class RouteCache:
     """The models' names and the routes to their awake engines, as this gateway last saw them."""
 
-    def __init__(self, routing_api: RoutingApi, names: Mapping[str, str]) -> None:
+    def __init__(self, routing_api: RoutingApi, names: Mapping[str, Target]) -> None:
         self.catalog = Catalog(names)
         self.closing = False  # The controller has announced that the server is stopping.
         self._routing_api = routing_api
         self._routes: dict[str, list[Route]] = {}
         self._has_synced = False
 
-    async def resolve(self, name: str) -> str:
-        """Return the model that a name or an alias stands for."""
+    async def resolve(self, name: str) -> Target:
+        """Return what a name stands for, or raise an error if it is unknown."""
         # Until the first route table arrives, the catalog lacks the names that `fma apply` added.
         if name not in self.catalog and not self._has_synced:
             await self.refresh_names()
@@ -44,7 +44,8 @@ class RouteCache:
     async def refresh_names(self) -> None:
         """Fetch the names from the controller. Keep the old ones if it does not answer."""
         with suppress(FmaError, TimeoutError):
-            self.catalog.names = await asyncio.wait_for(self._routing_api.names(), _NAMES_TIMEOUT_S)
+            names = await asyncio.wait_for(self._routing_api.names(), _NAMES_TIMEOUT_S)
+            self.catalog = self.catalog.with_names(names)
 
     def least_loaded(self, model: str, in_flight: InFlightTracker) -> Route | None:
         """Return the awake replica with the fewest requests from this gateway, if there is one.
@@ -83,5 +84,5 @@ class RouteCache:
             self._has_synced = True
             self.closing = update.closing
             if update.names is not None:
-                self.catalog.names = update.names
+                self.catalog = self.catalog.with_names(update.names)
             await asyncio.sleep(_MIN_POLL_INTERVAL_S)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.launcher import LogChunk
 from fma_ray.protocol.request_metrics import RequestMetrics
-from fma_ray.protocol.routing import Admission, RouteUpdate
+from fma_ray.protocol.routing import Admission, RouteUpdate, Target
 
 if TYPE_CHECKING:
     from fma_ray.config import Config
@@ -23,7 +23,7 @@ class RoutingApi(Protocol):
         self, gateway: str, metrics: RequestMetrics, engines: list[str]
     ) -> list[str]: ...
     async def crashing_request(self, engine: str) -> str | None: ...
-    async def names(self) -> dict[str, str]: ...
+    async def names(self) -> dict[str, Target]: ...
     async def cors_origins(self) -> list[str]: ...
 
 

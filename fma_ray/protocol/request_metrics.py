@@ -41,6 +41,8 @@ class Histogram:
 # The key of each series is a model's name and the value of one more label.
 Counts = Counter[tuple[str, str]]
 Histograms = defaultdict[tuple[str, str], Histogram]
+# The key is a model's name, the name of one of its adapters or presets, and an outcome.
+NamedCounts = Counter[tuple[str, str, str]]
 
 
 @dataclass
@@ -49,3 +51,6 @@ class RequestMetrics:
 
     requests: Counts = field(default_factory=Counts)  # By outcome.
     first_token: Histograms = field(default_factory=lambda: Histograms(Histogram))  # By `stream`.
+    # These requests are in `requests` too. A preset on an adapter counts in both of these.
+    adapter_requests: NamedCounts = field(default_factory=NamedCounts)
+    preset_requests: NamedCounts = field(default_factory=NamedCounts)

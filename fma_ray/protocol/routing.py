@@ -24,7 +24,13 @@ class Target:
 
     model: str
     adapter: str | None = None
+    from_flag: bool = False  # The adapter is in --lora-modules, so vLLM finds it by the body.
     preset: Mapping[str, object] | None = None  # Defaults for the request's body.
+
+    @property
+    def served_name(self) -> str:
+        """The name by which the engine knows the weights."""
+        return self.adapter or self.model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +48,7 @@ class RouteUpdate:
 
     version: int
     routes: dict[str, list[Route]]  # The awake engines of each model that has any.
-    names: Mapping[str, str] | None  # From each name and alias to its model. None if unchanged.
+    names: Mapping[str, Target] | None  # Every name that clients may use. None if unchanged.
     closing: bool = False  # The server is stopping, so gateways refuse new requests.
 
 

@@ -125,7 +125,7 @@ def test_merged_keys_may_be_overridden(read):
 
 def test_models_may_be_named_in_place_of_a_file():
     config = from_arguments(["org/a", "./b"]).config
-    assert config.names() == {"org/a": "org/a", "./b": "./b"}
+    assert list(config.names()) == ["org/a", "./b"]
 
 
 def test_a_missing_file_is_not_taken_for_a_model():

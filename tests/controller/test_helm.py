@@ -9,6 +9,7 @@ from fma_ray.config.loader import from_text
 from fma_ray.controller.helm import UserConfig
 from fma_ray.controller.launchers import cluster_manager
 from fma_ray.errors import FmaError
+from fma_ray.protocol.routing import Target
 from tests.controller.doubles import FakeCluster, FakeLauncher, config_of, until
 
 FIRST = UserConfig(config="models: {a: org/a}")
@@ -39,7 +40,7 @@ async def test_only_helm_may_change_the_models(controller):
     with pytest.raises(FmaError, match="Helm owns"):
         await controller.admin.apply(config_of("b"))
     await controller.helm.helm_upgrade(SECOND)
-    assert await controller.routing.names() == {"b": "b"}
+    assert await controller.routing.names() == {"b": Target(model="b")}
 
 
 async def test_a_restarted_replica_does_not_apply_the_config_again(controller, launcher):
@@ -54,7 +55,7 @@ async def test_a_refused_config_is_tried_again_only_as_a_new_attempt(controller,
         await controller.helm.helm_upgrade(SECOND)
     assert launcher.inspections == 1
     await controller.helm.helm_upgrade(SECOND.model_copy(update={"attempt": 1}))
-    assert await controller.routing.names() == {"b": "b"}
+    assert await controller.routing.names() == {"b": Target(model="b")}
 
 
 async def test_a_refusal_is_in_the_status_until_helm_rolls_back(controller, launcher):

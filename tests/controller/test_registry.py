@@ -2,6 +2,7 @@
 
 from fma_ray.config.declared import DeclaredModel
 from fma_ray.protocol.bridge import DesiredState, ReservationRequested
+from fma_ray.protocol.routing import Target
 from tests.controller.doubles import MemoryStore, config_of, until
 
 DECLARED = DeclaredModel(model="org/k", aliases=["b", "x"], port=1, labels={}, annotations={})
@@ -10,10 +11,19 @@ DECLARED = DeclaredModel(model="org/k", aliases=["b", "x"], port=1, labels={}, a
 async def test_applied_and_declared_models_outlast_each_others_changes(start_controller):
     controller = start_controller(config_of("a"))
     await controller.bridge.set_desired_state(DesiredState(generation=1, models={"k": DECLARED}))
-    assert await controller.routing.names() == {"a": "a", "k": "k", "b": "k", "x": "k"}
+    assert await controller.routing.names() == {
+        "a": Target(model="a"),
+        "k": Target(model="k"),
+        "b": Target(model="k"),
+        "x": Target(model="k"),
+    }
     await controller.admin.apply(config_of("b"))
     await controller.bridge.set_desired_state(DesiredState(generation=2, models=None, leading=True))
-    assert await controller.routing.names() == {"b": "b", "k": "k", "x": "k"}
+    assert await controller.routing.names() == {
+        "b": Target(model="b"),
+        "k": Target(model="k"),
+        "x": Target(model="k"),
+    }
     await controller.bridge.set_desired_state(DesiredState(generation=3, models={}))
     assert [model.name for model in (await controller.admin.status()).models] == ["b"]
 

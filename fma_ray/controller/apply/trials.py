@@ -136,7 +136,7 @@ class Trials:
 def _replaced_by(revision: Revision, models: ModelSet) -> set[str]:
     """Return the models that answer to the revision's name or aliases at present."""
     names = (revision.name, *revision.config.aliases)
-    return {models.names[name] for name in names if name in models.names}
+    return {models.names[name].model for name in names if name in models.names}
 
 
 def _minimums_after_commit(models: ModelSet, new: Config) -> dict[str, int]:

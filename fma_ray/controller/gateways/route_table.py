@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fma_ray.protocol.routing import Route, RouteUpdate
+from fma_ray.protocol.routing import Route, RouteUpdate, Target
 from fma_ray.tasks import Version
 
 
@@ -11,7 +11,7 @@ class RouteTable:
 
     def __init__(self) -> None:
         self._routes: dict[str, list[Route]] = {}  # Only models with an awake engine are here.
-        self._names: Mapping[str, str] = {}
+        self._names: Mapping[str, Target] = {}
         self._closing = False
         self._version = Version.random()
         self._names_version = self._version.current  # The version at which the names last changed.
@@ -23,8 +23,9 @@ class RouteTable:
             self._routes.pop(model, None)
         self._version.increment()
 
-    def set_names(self, names: Mapping[str, str]) -> None:
-        if names != self._names:
+    def set_names(self, names: Mapping[str, Target]) -> None:
+        # In Python, 1 equals true and 1.0, which are other values in a preset.
+        if repr(names) != repr(self._names):
             self._names = names
             self._names_version = self._version.increment()
 

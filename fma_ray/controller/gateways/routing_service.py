@@ -13,7 +13,7 @@ from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.gateway import RoutingApi
 from fma_ray.protocol.request_metrics import RequestMetrics
-from fma_ray.protocol.routing import Admission, RouteUpdate
+from fma_ray.protocol.routing import Admission, RouteUpdate, Target
 
 # A launcher can name the request only once the crashed engine's processes are gone.
 _CRASH_REPORT_TIMEOUT_S = 10.0
@@ -73,8 +73,8 @@ class RoutingService(RoutingApi):
         )
         return next(filter(None, answers.values()), None)
 
-    async def names(self) -> dict[str, str]:
-        """Return every name and alias that a client may use, each with its model."""
+    async def names(self) -> dict[str, Target]:
+        """Return every name that a client may use, each with what it stands for."""
         return self._context.registry.current.names
 
     async def cors_origins(self) -> list[str]:

@@ -7,14 +7,17 @@ from fma_ray.errors import FmaError, http_status
 from fma_ray.gateway import model_field
 from fma_ray.gateway.body_limits import BodyBudget, BodyReader
 from fma_ray.gateway.heartbeat import Heartbeat
-from fma_ray.gateway.proxy import token_ids
+from fma_ray.gateway.proxy import presets, token_ids
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer, outcome_of
 from fma_ray.gateway.proxy.reverse_proxy import ReverseProxy
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.request_metrics import RequestOutcome
+from fma_ray.protocol.routing import Target
 
 # The time to the first token is recorded only for these outcomes, so that errors do not skew it.
 _TIMED_OUTCOMES = (RequestOutcome.OK, RequestOutcome.CANCELLED)
+# A request with an unknown name counts for this, because only a known name may become a label.
+_NO_TARGET = Target(model="")
 
 
 class InferenceEndpoint:
@@ -38,7 +41,7 @@ class InferenceEndpoint:
         self._body_budget = body_budget
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        model = ""  # Only a known model may become a metric's label.
+        name, target = "", _NO_TARGET
         streamer = ResponseStreamer(send, scope["path"])
         try:
             if self._route_cache.closing:
@@ -48,25 +51,34 @@ class InferenceEndpoint:
                 self.active_requests += 1
                 try:
                     content_type = asgi.header(scope["headers"], b"content-type")
-                    if model_field.is_form(content_type):
+                    is_form = model_field.is_form(content_type)
+                    if is_form:
                         name = await asyncio.to_thread(model_field.from_form, body, content_type)
-                        model = await self._route_cache.resolve(name)
                     else:
-                        model = await self._route_cache.resolve(model_field.from_json(body))
-                        if scope["path"] == "/v1/embeddings":
-                            token_ids.check_embedding_input(body, scope["headers"])
-                    await self._proxy.forward(model, scope, body, streamer)
+                        name = model_field.from_json(body)
+                    target = await self._route_cache.resolve(name)
+                    if scope["path"] == "/v1/embeddings" and not is_form:
+                        token_ids.check_embedding_input(body, scope["headers"])
+                    if target.preset is not None:
+                        body = await presets.apply(target, scope["path"], body, content_type)
+                        reader.charge(len(body))
+                    await self._proxy.forward(target, scope, body, streamer)
                 finally:
                     self.active_requests -= 1
         except FmaError as error:
             streamer.outcome = outcome_of(http_status(error))
             raise
         finally:
-            self._record_metrics(model, streamer)
+            self._record_metrics(name, target, streamer)
 
-    def _record_metrics(self, model: str, streamer: ResponseStreamer) -> None:
+    def _record_metrics(self, name: str, target: Target, streamer: ResponseStreamer) -> None:
         metrics = self._heartbeat.metrics
-        metrics.requests[model, str(streamer.outcome)] += 1
+        model, outcome = target.model, str(streamer.outcome)
+        metrics.requests[model, outcome] += 1
+        if target.adapter:
+            metrics.adapter_requests[model, target.adapter, outcome] += 1
+        if target.preset is not None:
+            metrics.preset_requests[model, name, outcome] += 1
         if streamer.first_byte_s is not None and streamer.outcome in _TIMED_OUTCOMES:
             stream_label = "true" if streamer.is_stream else "false"
             metrics.first_token[model, stream_label].observe(streamer.first_byte_s)

@@ -13,6 +13,7 @@ import time
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from itertools import count
+from urllib.parse import quote
 
 import aiohttp
 
@@ -23,13 +24,14 @@ from fma_ray.gateway.proxy.crash_attribution import CrashAttribution, Interrupte
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.engine_http import (
+    ADAPTER_HEADER,
     REFUSED_HEADER,
     REQUEST_HEADER,
     SECRET_HEADER,
     TICKET_HEADER,
 )
 from fma_ray.protocol.gateway import RoutingApi
-from fma_ray.protocol.routing import Route
+from fma_ray.protocol.routing import Route, Target
 from fma_ray.tasks import Tasks
 
 # The retries must outlast the time in which the controller still names a dead engine. It learns of
@@ -44,6 +46,7 @@ _CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 class _ProxiedRequest:
     id: str
     model: str
+    adapter: str | None  # For ADAPTER_HEADER.
     scope: asgi.Scope
     body: bytes
     streamer: ResponseStreamer
@@ -82,11 +85,16 @@ class ReverseProxy:
         self._tasks = Tasks()
 
     async def forward(
-        self, model: str, scope: asgi.Scope, body: bytes, streamer: ResponseStreamer
+        self, target: Target, scope: asgi.Scope, body: bytes, streamer: ResponseStreamer
     ) -> None:
-        """Send a request to an engine of `model`, and its response to the client."""
+        """Send a request to an engine of the target's model, and its response to the client."""
         request = _ProxiedRequest(
-            id=next(self._ids), model=model, scope=scope, body=body, streamer=streamer
+            id=next(self._ids),
+            model=target.model,
+            adapter=None if target.from_flag else target.adapter,
+            scope=scope,
+            body=body,
+            streamer=streamer,
         )
         if failure := await self._deliver(request):
             with self._crashes.add_request(failure.engine) as interrupted:
@@ -161,6 +169,8 @@ class ReverseProxy:
         own_headers = [(SECRET_HEADER, route.secret), (REQUEST_HEADER, request.id)]
         if has_ticket:
             own_headers.append((TICKET_HEADER, "1"))
+        if request.adapter:
+            own_headers.append((ADAPTER_HEADER, quote(request.adapter, safe="")))
         scope = request.scope
         client_headers = [
             (name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]
