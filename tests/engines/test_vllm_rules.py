@@ -20,15 +20,14 @@ LLAMA = {"architectures": ["LlamaForCausalLM"]}
         ("", 512, "--enable-lora --max-lora-rank 512 --max-loras 2"),
         ("--max_loras=3", 17, "--enable-lora --max-lora-rank 32"),
         ("--max-lora-rank 8", 4, "--enable-lora --max-loras 8"),
-        ("--enable-lora", 16, ""),
+        ("--enable-lora", 0, "--max-lora-rank 16 --max-loras 8"),
         ("--enable-lora", 17, "--max-lora-rank 32 --max-loras 8"),
-        ("--enable-lora --max-lora-r 64", 64, ""),
+        ("--enable-lora --max-lora-r 64 --max-loras 1", 64, ""),
     ],
 )
 def test_only_the_lora_flags_that_the_args_lack_are_added(args, highest_rank, added):
     rank = DRIVER.lora_rank(args.split(), highest_rank)
     assert DRIVER.lora_args(args.split(), rank) == added.split()
-    assert bool(rank) == bool(added)
 
 
 @pytest.mark.parametrize(

@@ -35,13 +35,13 @@ def is_enabled(args: Sequence[str]) -> bool:
 
 
 def rank_to_start_with(args: Sequence[str], highest_rank: int) -> int:
-    """Return the rank for adapters of up to `highest_rank`, or 0 if `args` need no addition."""
+    """Return the rank for adapters of up to `highest_rank`, or 0 if the engine needs no LoRA."""
     given_rank = _number(args, RANK_FLAG)
     if given_rank and highest_rank > given_rank:
         raise ValueError(f"its args limit the rank to {given_rank} with {RANK_FLAG}")
     if highest_rank > RANKS[-1]:
         raise ValueError(f"vLLM takes ranks of up to {RANKS[-1]}")
-    if not highest_rank or (is_enabled(args) and highest_rank <= (given_rank or RANKS[0])):
+    if not (highest_rank or is_enabled(args)):
         return 0
     return given_rank or min(rank for rank in RANKS if rank >= highest_rank)
 
