@@ -27,11 +27,13 @@ class Checkpoint:
 
 
 class TensorRange(NamedTuple):
-    """Where one tensor lies in a safetensors file."""
+    """What one tensor of a safetensors file is, and where it lies."""
 
     start: int
     end: int
     dtype: str  # As safetensors names it, such as BF16.
+    name: str
+    shape: tuple[int, ...]
 
 
 def read(directory: Path) -> Checkpoint:
@@ -39,7 +41,8 @@ def read(directory: Path) -> Checkpoint:
     sizes: dict[Path, int] = {}
     config: dict[str, Any] = {}
     with suppress(OSError, ValueError, TypeError):
-        sizes = {file: file.stat().st_size for file in _weight_files(directory)}
+        files = weight_files(directory) or directory.glob("pytorch_model*.bin")
+        sizes = {file: file.stat().st_size for file in files}
         config = _read_config(directory)
     # The files come first, because a config may name no type, or not the one that was saved.
     stored_dtype = _stored_dtype(max(sizes, key=sizes.__getitem__)) if sizes else None
@@ -65,18 +68,18 @@ def tensor_ranges(path: Path) -> list[TensorRange]:
                 start=data_start + int(tensor["data_offsets"][0]),
                 end=data_start + int(tensor["data_offsets"][1]),
                 dtype=str(tensor["dtype"]),
+                name=name,
+                shape=tuple(tensor.get("shape", ())),
             )
-            for tensor in header.values()
+            for name, tensor in header.items()
         ]
     return []
 
 
-def _weight_files(directory: Path) -> list[Path]:
-    # A consolidated file is Mistral's second copy of the same weights.
-    safetensors = [
-        file for file in directory.glob("*.safetensors") if not file.name.startswith("consolidated")
-    ]
-    return safetensors or list(directory.glob("pytorch_model*.bin"))
+def weight_files(directory: Path) -> list[Path]:
+    """List the safetensors files of a checkpoint, without Mistral's second, consolidated copy."""
+    files = sorted(directory.glob("*.safetensors"))
+    return [file for file in files if not file.name.startswith("consolidated")]
 
 
 def _read_config(directory: Path) -> dict[str, Any]:
