@@ -4,6 +4,7 @@ import asyncio
 import json
 from dataclasses import asdict
 from functools import partial
+from urllib.parse import quote
 
 from fma_ray import asgi
 from fma_ray.engines.gate import (
@@ -16,8 +17,10 @@ from fma_ray.engines.gate import (
     GateSecrets,
     current_request,
 )
+from fma_ray.model_files.identity import identify
 from fma_ray.protocol.engine import AfterDrain, Drain
 from fma_ray.protocol.engine_http import (
+    ADAPTER_HEADER,
     INFERENCE_PATHS,
     REQUEST_HEADER,
     SECRET_HEADER,
@@ -28,11 +31,18 @@ from fma_ray.tasks import until
 NEVER_S = 600  # A deadline that no test reaches.
 
 
+def adapter_entry(directory):
+    """Return the fields that a launcher gives an engine for the adapter in `directory`."""
+    identity = identify([directory])
+    return {"id": identity.contents, "path": str(directory), **asdict(identity)}
+
+
 class Call:
     """One request and its response so far. Awaiting it waits for the end, and returns it."""
 
     def __init__(self, gate, path, fields, headers):
         self.status = None
+        self.headers = {}
         self.body = b""
         self.reading = asyncio.Event()  # While it is clear, the connection takes no more bytes.
         self.reading.set()
@@ -71,6 +81,7 @@ class Call:
         await self.reading.wait()
         if message["type"] == "http.response.start":
             self.status = message["status"]
+            self.headers = {name.decode(): value.decode() for name, value in message["headers"]}
             return
         self.body += message["body"]
         self._changed.set()
@@ -84,11 +95,12 @@ class GateCaller:
     def __init__(self, engine, pauser=None):
         self._gate = Gate(engine, GateSecrets(inference="inference", control="control"), pauser)
 
-    def infer(self, path="/v1/completions", *, ticket=False, request_id="", **fields):
+    def infer(self, path="/v1/completions", *, ticket=False, request_id="", adapter="", **fields):
         headers = {
             SECRET_HEADER: "inference",
             TICKET_HEADER: "1" if ticket else "",
             REQUEST_HEADER: request_id,
+            ADAPTER_HEADER: quote(adapter),
         }
         return Call(self._gate, path, {"model": "m", **fields}, headers)
 

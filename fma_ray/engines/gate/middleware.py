@@ -30,7 +30,7 @@ _REFUSED_HEADERS = [(REFUSED_HEADER.encode(), b"1")]
 
 _WRONG_SECRET = "This is an engine's private port. Send the request to fma-ray's gateway."
 _WRONG_ROUTE = "This is not an inference route. Only the engine's launcher may call it."
-_CLOSED = "This engine is not awake. Send the request again."
+_CLOSED = FmaError("unavailable", "This engine is not awake. Send the request again.")
 _CUT_OFF = (
     "The request was cut off, because its engine had to sleep or stop before it had finished. "
     "Send it again. If the model has a drain_timeout, raise or remove that."
@@ -82,10 +82,10 @@ class Gate:
             return await asgi.send_error(send, FmaError("forbidden", _WRONG_ROUTE))
         has_ticket = bool(asgi.header(scope["headers"], _TICKET_HEADER))
         if not (self._is_open or (has_ticket and self._expects_ticket())):
-            return await asgi.send_error(send, FmaError("unavailable", _CLOSED), _REFUSED_HEADERS)
+            return await asgi.send_error(send, _CLOSED, _REFUSED_HEADERS)
 
         request_id = asgi.header(scope["headers"], _REQUEST_HEADER)
-        request = GatedRequest(request_id, send, self._requests.on_request_change)
+        request = GatedRequest(request_id, send, self._on_request_change)
         outer_request = CURRENT_REQUEST.set(request)
         try:
             async with request.deadline:
@@ -99,7 +99,13 @@ class Gate:
             CURRENT_REQUEST.reset(outer_request)
         # The error is sent after the count has dropped, so that a client that has stopped reading
         # cannot keep the engine from sleeping.
-        return await request.response.fail(request.error, scope["path"])
+        headers = _REFUSED_HEADERS if request.error is _CLOSED else ()
+        return await request.response.fail(request.error, scope["path"], headers)
+
+    def _on_request_change(self, request: GatedRequest) -> None:
+        self._requests.on_request_change(request)
+        if request.is_refusable and not self._is_open:
+            request.end(_CLOSED)
 
     def _expects_ticket(self) -> bool:
         return self._tickets_seen < self._tickets_issued and not self._requests.is_paused
@@ -153,6 +159,9 @@ class Gate:
         """Refuse new requests, except those of the `tickets` issued that have yet to arrive."""
         self._is_open = False
         self._tickets_issued = tickets
+        for request in self._requests:
+            if request.is_refusable:
+                request.end(_CLOSED)
         self._requests.notify()
         self._watcher.start()
 

@@ -5,6 +5,7 @@ the rest: it decides whether a pause is possible, keeps the streams alive, and e
 that does neither has its requests drained.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -54,6 +55,14 @@ class RequestProgress:
 
         The next pause then does not wait for it to advance. Report this again after each resume.
         """
+
+    def refusable(self) -> AbstractContextManager[None]:
+        """Return a context for a wait that comes before any work on the request, and any response.
+
+        If the gate closes meanwhile, it cancels the request and refuses it, as if it had only just
+        arrived. So the wait holds up no switch, and the gateway sends the request again.
+        """
+        return nullcontext()
 
 
 # This stands for the launcher's own calls, such as the warm-up. They are never paused.

@@ -1,7 +1,8 @@
 """One inference request, as the gate knows it from its admission to its end."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from fma_ray import asgi
 from fma_ray.engines.gate.pausing import RequestProgress
@@ -12,7 +13,7 @@ from fma_ray.errors import FmaError
 class GatedRequest(RequestProgress):
     """A request's response, its progress, and the means to end it.
 
-    It calls `on_change` whenever `is_pausable` may have changed through a report of its server.
+    It calls `on_change` whenever its server may have changed `is_pausable` or `is_refusable`.
     """
 
     def __init__(
@@ -23,6 +24,7 @@ class GatedRequest(RequestProgress):
         self.deadline = asyncio.timeout(None)  # The request runs under it, and `end` expires it.
         self.error: FmaError | None = None  # Why the gate has ended it.
         self.reports_progress = False  # Whether its server has called `allow_pause`.
+        self.is_refusable = False
         self.was_paused = False
         self.must_advance = False  # It has been resumed, and may not be paused before it advances.
         self.has_advanced = False  # Since it was last resumed, or the model got its latest prompt.
@@ -54,6 +56,15 @@ class GatedRequest(RequestProgress):
 
     def mark_queued(self) -> None:
         self._allow_next_pause()
+
+    @contextmanager
+    def refusable(self) -> Iterator[None]:
+        self.is_refusable = True
+        try:
+            self._on_change(self)
+            yield
+        finally:
+            self.is_refusable = False
 
     def mark_resumed(self) -> None:
         self.has_advanced = False

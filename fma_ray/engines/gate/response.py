@@ -59,13 +59,13 @@ class TrackedResponse:
             self._comment.cancel()
             self._comment = None
 
-    async def fail(self, error: FmaError, path: str) -> None:
+    async def fail(self, error: FmaError, path: str, headers: asgi.Headers) -> None:
         """Send `error` as the response, or as the last event of a stream that has begun.
 
         Any other response that has begun has no place for an error, and is left unfinished.
         """
         if self._content_type is None:
-            await asgi.send_error(self._send, error)
+            await asgi.send_error(self._send, error, headers)
         elif self._is_open_stream():
             await asgi.end_stream_with_error(self._send, error, path)
 
