@@ -55,12 +55,11 @@ class Wake:
 
 @dataclass(frozen=True)
 class Swap:
-    """Have a sleeper that holds no requests serve another model of its group.
+    """Have an engine that holds no requests, asleep or drained, serve another model of its group.
 
     From this moment on, the scheduler counts the engine as that model's. `EngineReady` follows,
-    with the new image in its memory. After `WakeDeferred` or `SwapRefused`, the engine is a sleeper
-    of its previous model again, with all of its images. If it is not to wake, only a failure is
-    reported.
+    with the new image in its memory. After `WakeDeferred` or `SwapRefused`, the engine is as it was
+    before. If it is not to wake, only a failure is reported.
     """
 
     launcher: str
@@ -110,7 +109,7 @@ class Sleep:
     drain: Drain = field(default_factory=Drain)
     tier: Tier = Tier.HOST  # Where its weight image goes, if it has yet to make one.
     # If set, the engine only drains, and keeps its memory on the device. It has an image already.
-    # `EngineSlept` is then answered at once with a `Swap`, or with a `Wake` if that is called off.
+    # `EngineSlept` is answered at once with a `Swap`. If that is called off, it is still draining.
     swap_follows: bool = False
 
 

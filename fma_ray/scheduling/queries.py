@@ -73,7 +73,9 @@ class SchedulerQueries:
     def has_weights(self, name: str) -> bool:
         """Return whether any launcher has fetched, or runs, the present revision of this model."""
         model = self._state.models[name]
-        return bool(model.fetched_on) or any(not engine.retired for engine in model.engines)
+        return bool(model.fetched_on or model.kept_in) or any(
+            not engine.retired for engine in model.engines
+        )
 
     def node(self, node_id: str) -> NodeView | None:
         node = self._state.topology.nodes.get(node_id)
@@ -151,6 +153,7 @@ def _engine_view(engine: EngineRecord) -> EngineView:
         image=engine.memory.image,
         paused=engine.paused,
         paused_since_s=engine.paused_since_s if engine.paused else None,
+        kept={model.name: kept.image for model, kept in engine.kept.items()},
     )
 
 
@@ -174,6 +177,8 @@ def _model_view(model: ModelRecord) -> ModelView:
         downloading=model.activation is not None and model.activation.downloading,
         launcher=places[0].launcher if places else None,
         failure=_failure_view(model),
+        group=model.group.key if model.group and model.policy.shares_engine else None,
+        kept_in=tuple(engine.id for engine in model.kept_in),
     )
 
 

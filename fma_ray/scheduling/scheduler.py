@@ -4,6 +4,7 @@ from typing import assert_never
 
 from fma_ray.protocol.bridge import ReservationRequested
 from fma_ray.protocol.engine import DrainIncomplete, EngineSlept, EngineStats, WakeDeferred
+from fma_ray.protocol.launcher import SwapRefused
 from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.handlers import (
     launchers,
@@ -54,6 +55,7 @@ class Scheduler:
                 | EngineSlept()
                 | DrainIncomplete()
                 | WakeDeferred()
+                | SwapRefused()
                 | events.ImageMoved()
                 | events.ImageStoreFailed()
                 | events.EngineExited()

@@ -6,7 +6,7 @@ the scheduler's state cannot hide itself.
 
 import math
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -69,6 +69,7 @@ class ModelledEngine:
     profiled: bool = False
     has_started: bool = False  # It stays False if its start is cancelled.
     stats_version: int = 0
+    kept: dict = field(default_factory=dict)  # Other models' images, by name and revision.
 
     @property
     def pausable(self):
@@ -92,6 +93,11 @@ class ModelledEngine:
         return WeightImage(size_bytes=self.image_bytes, tier=tier, id=f"{self.model}'s")
 
     @property
+    def images(self):
+        own = {self.image(tier) for tier in (self.tier, self.next_tier) if tier is not Tier.DEVICE}
+        return {*(own if self.image_bytes else ()), *self.kept.values()}
+
+    @property
     def memory(self):
         image = self.image(self.tier) if self.image_bytes else None
         return SleeperMemory(self.residue_bytes, self.host_bytes, image=image)
@@ -112,6 +118,9 @@ class ModelledWaiter(NamedTuple):
 
 class CheckedCluster:
     """Sends events to a scheduler, applies its actions, and asserts that each one is safe."""
+
+    shares = SHARES
+    image_bytes = IMAGE_BYTES
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -157,7 +166,7 @@ class CheckedCluster:
         stopping = self.under_way(actions.Stop)
         starting = {key for key, engine in self.engines.items() if not engine.has_started}
         profiling = {key for key in starting if not self.engines[key].profiled}
-        switching = self.under_way(actions.Sleep, actions.Wake) | (stopping - starting)
+        switching = self.under_way(actions.Sleep, actions.Wake, actions.Swap) | (stopping - starting)
         for device in DEVICES:
             here = {key: e for key, e in self.engines.items() if device in e.devices}
             residents = {key: e for key, e in here.items() if not e.asleep}
@@ -197,7 +206,7 @@ class CheckedCluster:
     def check_node_of(self, launcher):
         node = LAUNCHERS[launcher].node
         here = [e for e in self.engines.values() if LAUNCHERS[e.launcher].node == node]
-        images = {engine.image(tier) for engine in here for tier in (engine.tier, engine.next_tier)}
+        images = {image for engine in here for image in engine.images}
         sizes = {tier: sum(i.size_bytes for i in images if i.tier is tier) for tier in Tier}
         process_bytes = sum(engine.host_bytes for engine in here if engine.has_slept)
         assert process_bytes + sizes[Tier.HOST] <= HOST_BUDGET_BYTES, "over host_memory"
@@ -273,7 +282,7 @@ class CheckedCluster:
         capacities = LAUNCHERS[action.launcher].capacities
         assert len({capacities[device] for device in action.devices}) == 1
         assert len(set(action.devices)) == current.share.devices
-        image_bytes = IMAGE_BYTES.get(action.model, 0)
+        image_bytes = self.image_bytes.get(action.model, 0)
         self.engines[action.engine] = ModelledEngine(
             launcher=action.launcher,
             devices=action.devices,
@@ -394,7 +403,7 @@ class RandomHistory(CheckedCluster):
     def configure(self, changed_models):
         choose = self.random.choice
         for model in changed_models:
-            gpu = choose(SHARES)
+            gpu = choose(self.shares)
             [min_replicas] = self.random.choices([0, 1, 2], weights=[12, 1, 1])
             self.policies[model] = policy(
                 gpu,
@@ -410,6 +419,7 @@ class RandomHistory(CheckedCluster):
                 priority=choose([0, 0, 1]),
                 sleeps_on_disk=choose([False, False, True]),
                 strict_lru=choose([False, True]),
+                shares_engine=True,
             )
             if self.policies[model].drain_timeout_s:
                 self.ever_limited.add(model)
@@ -475,9 +485,12 @@ class RandomHistory(CheckedCluster):
         return self.end_engine(operation.engine, FAULT)
 
     def finish_operation(self):
-        operation = self.take_operation()
+        self.finish(self.take_operation())
+
+    def finish(self, operation):
         if isinstance(operation, actions.Fetch):
-            return self.send(events.FetchFinished(operation.launcher, operation.model))
+            group = self.group_of(operation.model, self.policies.get(operation.model))
+            return self.send(events.FetchFinished(operation.launcher, operation.model, group=group))
         key, engine = operation.engine, self.engines.get(operation.engine)
         if engine and self.is_drain_incomplete(operation, engine):
             engine.has_slept = engine.tier is not Tier.DEVICE or engine.residue_bytes > 0
@@ -503,7 +516,11 @@ class RandomHistory(CheckedCluster):
         engine.open = key not in self.under_way(actions.Stop)
         engine.has_started |= engine.open
         engine.tickets = 0
-        return self.send(events.EngineReady(key, StartKind.WARM, engine.memory))
+        group = self.group_of(engine.model, engine.policy)
+        return self.send(events.EngineReady(key, StartKind.WARM, engine.memory, group))
+
+    def group_of(self, model, policy):
+        return None
 
     def is_drain_incomplete(self, operation, engine):
         """Return whether a sleep or a stop meets a request that it may neither pause nor end."""

@@ -13,6 +13,7 @@ from fma_ray.scheduling.planner import device_planner
 from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.history import ModelHistory
 from tests.scheduling.random_history import RandomHistory
+from tests.scheduling.sharing_history import SharingHistory
 
 PACKAGE = Path(scheduling.__file__).parent
 MUTATING_METHODS = {
@@ -65,7 +66,11 @@ class MarkCheckingHistory(RandomHistory):
                 continue
             linked = device_planner.linked_portions(portion)
             plan = device_planner.plan(linked, state.limits, self.now_s)
-            assert plan.transitions + plan.ready == [], f"{portion.device.id} is not planned"
+            assert plan.transitions + plan.ready + plan.handovers == [], f"{portion.device.id} is not planned"
+
+
+class MarkCheckingSharingHistory(MarkCheckingHistory, SharingHistory):
+    pass
 
 
 def records_of(state):
@@ -86,15 +91,16 @@ def fields_of(record):
     return fields
 
 
-def run_history(seed):
-    history = MarkCheckingHistory(seed)
+def run_history(seed, kind=MarkCheckingHistory):
+    history = kind(seed)
     for _ in range(300):
         history.step()
 
 
+@pytest.mark.parametrize("kind", [MarkCheckingHistory, MarkCheckingSharingHistory])
 @pytest.mark.parametrize("seed", range(8))
-def test_every_change_is_marked_and_a_further_plan_finds_nothing_to_do(seed):
-    run_history(seed)
+def test_every_change_is_marked_and_a_further_plan_finds_nothing_to_do(seed, kind):
+    run_history(seed, kind)
 
 
 @pytest.mark.parametrize("method", ["mark", "mark_model", "mark_portions"])

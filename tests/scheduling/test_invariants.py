@@ -10,12 +10,13 @@ from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.simulation.simulator import Simulator
 from fma_ray.simulation.workload import synthetic
 from tests.scheduling.random_history import DEVICES, RandomHistory
+from tests.scheduling.sharing_history import SharingHistory
 
 STEPS = 500
 
 
-def run_history(seed):
-    history = RandomHistory(seed)
+def run_history(seed, kind=RandomHistory):
+    history = kind(seed)
     for _ in range(STEPS):
         history.step()
     history.settle()
@@ -28,8 +29,9 @@ def run_history(seed):
     assert queries.reservations() == []
     for node in history.scheduler._state.topology.nodes.values():
         charged = [engines[record.id] for record in node.engines if record.has_slept]
-        assert set(node.images) == {e.memory.image for e in charged if e.image_bytes}
+        assert set(node.images) == {image for engine in charged for image in engine.images}
     history.check_residue(DEVICES)
+    return history
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -37,10 +39,16 @@ def test_the_invariants_hold_and_every_waiter_is_answered_exactly_once(seed):
     run_history(seed)
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_the_invariants_hold_while_models_share_engines(seed):
+    assert run_history(seed, SharingHistory).swaps
+
+
 @pytest.mark.slow
 def test_the_invariants_hold_over_many_more_histories():
     for seed in range(16, 100):
         run_history(seed)
+        run_history(seed, SharingHistory)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -26,6 +26,7 @@ from fma_ray.protocol.engine import (
 )
 from fma_ray.protocol.memory import SleeperMemory, Tier
 from fma_ray.protocol.shares import DeviceCapacity
+from fma_ray.protocol.swap import SwapOptions
 from fma_ray.scheduling import ModelPolicy, Scheduler, SleeperLimits, actions, events
 
 GIB = 2**30
@@ -130,9 +131,9 @@ class World:
     def fetched(self, model, launcher="main", **outcome):
         return self.send(events.FetchFinished(launcher, model, **outcome))
 
-    def ready(self, engine, start="hot", memory=None):
+    def ready(self, engine, start="hot", memory=None, group=None):
         self._tickets[engine] = 0
-        return self.send(events.EngineReady(engine, StartKind(start), memory))
+        return self.send(events.EngineReady(engine, StartKind(start), memory, group))
 
     def slept(self, engine, memory=None, paused=0):
         stats = self.stats(engine, paused, pausable=paused) if paused else None
@@ -201,12 +202,22 @@ def _describe(action):
             return f"start {action.model} as {action.engine} on {','.join(action.devices)}"
         case actions.Wake():
             return f"wake {action.engine}"
+        case actions.Swap(options=SwapOptions(wake=False)):
+            return f"hand {action.engine} to {action.model}"
+        case actions.Swap(options=options):
+            tier = " on disk" if options.tier is Tier.DISK else ""
+            dropping = "" if options.keep_previous else ", dropping its image"
+            return f"swap {action.engine} to {action.model}{tier}{dropping}"
+        case actions.DropImage(revision=(model, _)):
+            return f"drop {model} from {action.engine}"
         case actions.CloseGate():
             return f"drain {action.engine}"
         case actions.ReopenGate():
             return f"reopen {action.engine}"
         case actions.Sleep(drain=Drain(then=AfterDrain.PAUSE)):
             return f"pause {action.engine}"
+        case actions.Sleep(swap_follows=True):
+            return f"empty {action.engine}"
         case actions.Sleep(tier=Tier.DISK):
             return f"sleep {action.engine} to disk"
         case actions.Sleep():

@@ -53,3 +53,4 @@ def _adopt(
         state.engines.retire(engine, "its model has changed, or is gone")
     elif engine.serving:
         state.waiters.admit_all(engine, StartKind.AWAKE)
+    state.shared.adopt(engine, found)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.swap import EngineGroup
 from fma_ray.scheduling import events
 from fma_ray.scheduling.planner import explain
 from fma_ray.scheduling.policy import placement
@@ -17,6 +18,7 @@ class _Handover(NamedTuple):
     engines: list[EngineRecord]
     fetched_on: list[str]
     weight_bytes: int
+    group: EngineGroup | None
 
 
 def on_models_configured(state: ClusterState, event: events.ModelsConfigured) -> None:
@@ -66,6 +68,7 @@ def _retire_revision(
     """Drop all that belongs to the model's present revision, except the engines in `keep`."""
     state.cancel_activations(model)
     state.models.forget_weights(model)
+    state.shared.drop_all(model, reason)
     for engine in model.engines:
         if engine not in keep:
             state.engines.retire(engine, reason)
@@ -76,12 +79,14 @@ def _handover_from(trial: ModelRecord) -> _Handover:
         engines=[engine for engine in trial.engines if not engine.retired],
         fetched_on=list(trial.fetched_on),
         weight_bytes=trial.weight_bytes,
+        group=trial.group,
     )
 
 
 def _take_over(state: ClusterState, model: ModelRecord, handover: _Handover) -> None:
     state.models.forget_weights(model)
     state.models.record_weights(model, handover.weight_bytes, handover.fetched_on)
+    state.models.record_group(model, handover.group)
     for engine in handover.engines:
         state.engines.reassign(engine, model)
         if engine.serving:

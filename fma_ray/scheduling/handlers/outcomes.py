@@ -9,11 +9,20 @@ from fma_ray.protocol.engine import (
     EngineStats,
     WakeDeferred,
 )
+from fma_ray.protocol.launcher import SwapRefused
 from fma_ray.scheduling import events
-from fma_ray.scheduling.state import ClusterState, EngineRecord, Trigger
+from fma_ray.scheduling.planner import swapper
+from fma_ray.scheduling.policy import swaps
+from fma_ray.scheduling.state import ClusterState, EngineRecord, PendingActivation, Trigger
 from fma_ray.scheduling.state.backoff import ModelFailure
 from fma_ray.scheduling.state.lifecycle import ACTIVATING
 from fma_ray.scheduling.views import FailedEngine
+
+_PREWARMED = {
+    Trigger.PRELOAD: "preloaded",
+    Trigger.STANDBY: "a standby replica",
+    Trigger.OWN_ENGINE: "an engine for its model alone",
+}
 
 
 def on_fetch_finished(state: ClusterState, event: events.FetchFinished) -> None:
@@ -34,6 +43,8 @@ def on_fetch_finished(state: ClusterState, event: events.FetchFinished) -> None:
         state.models.record_failed_start(model, failure, {p.device.id for p in portions})
     else:
         state.models.record_weights(model, event.weight_bytes, [event.launcher])
+        state.models.record_group(model, event.group)
+        swapper.replace_start(state, model)
 
 
 def on_engine_event(state: ClusterState, engine: EngineRecord, event: events.EngineEvent) -> None:
@@ -50,12 +61,16 @@ def on_engine_event(state: ClusterState, engine: EngineRecord, event: events.Eng
         case events.EngineReady():
             if engine.state in ACTIVATING:  # Otherwise its start has been cancelled meanwhile.
                 _on_ready(state, engine, event)
+        case EngineSlept() if engine.swap_for:
+            _on_drained_for_swap(state, engine.swap_for, event)
         case EngineSlept():
             _on_slept(state, engine, event)
         case DrainIncomplete():
             state.engines.record_incomplete_drain(engine, event.stats)
         case WakeDeferred():
             _on_wake_deferred(state, engine, event)
+        case SwapRefused():
+            _on_swap_refused(state, engine, event)
         case events.ImageMoved():
             state.memory.record_stored(engine, event.memory, expected=engine.moving_to)
         case events.ImageStoreFailed():
@@ -73,20 +88,48 @@ def on_engine_event(state: ClusterState, engine: EngineRecord, event: events.Eng
 def _on_ready(state: ClusterState, engine: EngineRecord, event: events.EngineReady) -> None:
     model = engine.model
     # A wake says nothing about whether a start would succeed, so it clears no failed start.
-    if model.failure and (engine.state is EngineState.STARTING or not model.failure.failed_starts):
+    swap = engine.swap
+    has_loaded = engine.state is EngineState.STARTING or (swap is not None and not swap.kept)
+    if model.failure and (has_loaded or not model.failure.failed_starts):
         state.models.record_failure(model, None)
+    if engine.state is EngineState.STARTING:
+        state.shared.set_group(engine, event.group)
+        state.models.record_load_outcome(model, ended_engine=False)
     if event.memory:
         state.memory.record(engine, event.memory)
     resumes_only = engine.resumes_only
     state.engines.record_ready(engine, event.start)
     if engine.prewarm and not model.waiters:
-        kind = "preloaded" if engine.prewarm is Trigger.PRELOAD else "a standby replica"
-        reason = f"it is {kind}, and nobody has asked for it yet"
+        reason = f"it is {_PREWARMED[engine.prewarm]}, and nobody has asked for it yet"
         state.engines.set_target_state(engine, EngineState.ASLEEP, reason)
     # A requester keeps a retired engine serving.
     elif engine.serving or not (engine.retired or resumes_only):
         state.engines.put_in_service(engine)
         state.waiters.admit_all(engine, event.start)
+        if swap:
+            swapper.separate(state, model)
+
+
+def _on_drained_for_swap(state: ClusterState, swap: PendingActivation, event: EngineSlept) -> None:
+    """Swap at once, because the engine still holds its device memory, and is no real sleeper."""
+    engine = state.engines[event.engine]
+    state.load.record_pause(engine, event.stats)
+    is_wanted = swap.model.activation is swap and swaps.is_allowed(swap, state.now_s)
+    if not (
+        is_wanted and not (engine.terminating or swap.downloading) and swapper.begin(state, swap)
+    ):
+        state.engines.enter(engine, EngineState.DRAINING)
+
+
+def _on_swap_refused(state: ClusterState, engine: EngineRecord, event: SwapRefused) -> None:
+    """Count it as a failed start of the new model, and give the engine back to the previous one."""
+    model, is_current = engine.model, not engine.retired
+    state.engines.log_failure(engine, event.error)
+    state.undo_swap(engine)
+    if is_current:
+        state.models.require_fetch(model, [engine.launcher] if model.copies else model.fetched_on)
+        failure = ModelFailure(error=event.error, at_s=state.now_s, engine=None)
+        state.models.record_failed_start(model, failure, set(engine.devices))
 
 
 def _on_slept(state: ClusterState, engine: EngineRecord, event: EngineSlept) -> None:
@@ -99,8 +142,11 @@ def _on_slept(state: ClusterState, engine: EngineRecord, event: EngineSlept) -> 
 
 
 def _on_wake_deferred(state: ClusterState, engine: EngineRecord, event: WakeDeferred) -> None:
-    state.engines.record_asleep(engine)
-    _settle_sleep(state, engine)
+    if engine.swap:
+        state.undo_swap(engine)
+    else:
+        state.engines.record_asleep(engine)
+        _settle_sleep(state, engine)
     for engine_id, memory in event.changed.items():
         if sleeper := state.engines.get(engine_id):
             state.memory.record_sample(sleeper, memory)
@@ -120,11 +166,13 @@ def _settle_sleep(state: ClusterState, engine: EngineRecord) -> None:
 
 
 def _on_exited(state: ClusterState, engine: EngineRecord, event: events.EngineExited) -> None:
-    model, error = engine.model, event.error
+    model, error, kept = engine.model, event.error, list(engine.kept)
     state.remove_engine(engine, error)
     if error is None or engine.state is EngineState.STOPPING:
         return
     state.engines.log_failure(engine, error)
+    for other in kept:
+        state.prewarm_queue.request_preload(other)
     if engine.retired:  # Its failure says nothing about the model's present revision.
         return
     failed = FailedEngine(id=engine.id, launcher=engine.launcher, devices=engine.devices)
@@ -132,8 +180,11 @@ def _on_exited(state: ClusterState, engine: EngineRecord, event: events.EngineEx
     if engine.state is EngineState.STARTING:
         # The files may be at fault, so the next start fetches them again. If the model has no
         # engine left, every launcher fetches again, so that all can move to newer files.
-        state.models.require_fetch(model, [engine.launcher] if model.engines else model.fetched_on)
+        state.models.require_fetch(model, [engine.launcher] if model.copies else model.fetched_on)
         state.models.record_failed_start(model, failure, set(engine.devices))
+    elif engine.swap and not engine.swap.kept:  # Its requests keep waiting, for a start.
+        state.models.record_load_outcome(model, ended_engine=True)
+        state.models.record_failure(model, failure)
     elif event.by_request:  # There is no back-off, or one client could lock the others out.
         state.models.record_failure(model, failure)
     else:  # The model's requests keep waiting, and get another engine.

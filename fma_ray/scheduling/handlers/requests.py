@@ -6,6 +6,8 @@ from fma_ray.scheduling import events
 from fma_ray.scheduling.planner import admission, explain
 from fma_ray.scheduling.state import ClusterState, ModelRecord, Waiter
 
+_COMMANDED = "an administrator asked for it"
+
 
 def on_model_requested(state: ClusterState, event: events.ModelRequested) -> None:
     model = _configured_model_or_reject(state, event)
@@ -37,13 +39,14 @@ def on_admin_command(state: ClusterState, event: events.AdminCommand) -> None:
         engines = [e for e in engines if e.state is not EngineState.ASLEEP or e.paused]
     else:
         state.cancel_activations(model)
+        state.shared.drop_all(model, _COMMANDED)
         # Requests that wait for a start are rejected with it. Others get a new engine.
         if all(engine.state is EngineState.STARTING for engine in engines):
             stopped = FmaError("unavailable", f"{model.name} was stopped.")
             state.waiters.reject_all(model.waiters, stopped)
     state.waiters.add_command(event.waiter, engines, event.target)
     for engine in engines:
-        state.engines.set_target_state(engine, event.target, "an administrator asked for it")
+        state.engines.set_target_state(engine, event.target, _COMMANDED)
 
 
 def on_stop_requested(state: ClusterState, event: events.StopRequested) -> None:

@@ -115,12 +115,15 @@ class _DevicePlanner:
         if preempting:
             self._builder.review_at(activation.deadline_s)
         first = self._first_for_engine.setdefault(own, activation) if own else activation
+        if first.model is not activation.model:  # The models of a group take an engine in turn.
+            return self._wait(activation, f"{first.model.name} is ahead of it in the queue")
         if first is not activation:  # One wake serves its paused requests and its model's queue.
             return self._wait(activation, self._plan.waiting.get(first, ""))
         yields_room = own is not None and own.paused and _has_shortage_lasted(own)
         if own and yields_room and self._waits_for_gpu_memory(activation, own):
             return None
-        if own and own.state is EngineState.DRAINING and own not in self._builder.decided:
+        is_draining = own is not None and own.state is EngineState.DRAINING
+        if own and is_draining and not (activation.is_swap or own in self._builder.decided):
             return self._builder.reopen(own, "its own requests now come first")
         victims = self._select_victims(activation)
         if not (preempting or preemption.are_quiet(victims, now_s)):
@@ -143,13 +146,15 @@ class _DevicePlanner:
 
         The room that is promised to the activations ahead of it counts as taken.
         """
-        if activation.engine and activation.engine.state is not EngineState.ASLEEP:
+        own = activation.engine
+        if own and own.state is not EngineState.ASLEEP and not activation.is_swap:
             return None  # Its own engine is being preempted, and has to fall asleep first.
         victims: dict[EngineRecord, None] = {}
         for portion in activation.portions:
             wanted_bytes = activation.share_bytes + self._promised_bytes[portion]
-            selected = preemption.select_victims(
-                (e for e in portion.resident_engines if e not in self._builder.reopening),
+            selected = preemption.select_victims_for(
+                activation,
+                [e for e in portion.resident_engines if e not in self._builder.reopening],
                 wanted_bytes - portion.free_bytes,
                 self._now_s,
                 leaving=self._builder.decided | victims.keys(),
@@ -163,6 +168,8 @@ class _DevicePlanner:
         self, activation: PendingActivation, victims: list[EngineRecord]
     ) -> bool:
         """Return whether the victims are already leaving, and the activation fits even now."""
+        if activation.engine in victims:
+            return False
         return self._builder.decided.issuperset(victims) and all(
             portion.free_bytes >= activation.share_bytes + self._entering_bytes[portion]
             for portion in activation.portions
@@ -195,7 +202,10 @@ class _DevicePlanner:
         for victim in victims:
             if victim.state not in ACTIVATING:
                 reason = explain.why_preempted(victim, preemptor, now_s)
-                self._builder.deactivate(victim, reason, successor=preemptor)
+                if victims == [preemptor.engine]:
+                    self._builder.prepare_swap(preemptor, reason)
+                else:
+                    self._builder.deactivate(victim, reason, successor=preemptor)
         busiest = max(victims, key=lambda victim: victim.load(now_s))
         return self._wait(preemptor, explain.blocked_by(busiest, now_s))
 
@@ -264,7 +274,7 @@ class _DevicePlanner:
     ) -> bool:
         """Stop a starting standby that delays a request or a pin. Return whether it is stopped."""
         engine = readiness.blocking_engine(activation, victims)
-        if activation.trigger not in PREEMPTING or engine is None:
+        if activation.trigger not in PREEMPTING or engine is None or engine is activation.engine:
             return False
         if engine.state is not EngineState.STARTING or engine.prewarm is not Trigger.STANDBY:
             return False

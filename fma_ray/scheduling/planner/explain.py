@@ -83,6 +83,8 @@ def why_activated(activation: PendingActivation, now_s: float) -> str:
             return f"its replicas have {load} requests in flight"
         case Trigger.PRELOAD:
             return "it is preloaded"
+        case Trigger.OWN_ENGINE:
+            return "it keeps taking turns in a shared engine, and there is room for its own"
         case Trigger.STANDBY:
             return "its requests may find its devices busy, so it gets a standby replica here"
     requests = sum(waiter.ticket for waiter in model.waiters.values())
@@ -96,7 +98,8 @@ def why_preempted(victim: EngineRecord, preemptor: PendingActivation, now_s: flo
     if victim.state is EngineState.DRAINING:
         return f"it is preempted by {name}"
     if not victim.load(now_s):
-        return f"it is idle, and {name} needs its device"
+        needed = "engine" if preemptor.engine is victim else "device"
+        return f"it is idle, and {name} needs its {needed}"
     if now_s >= preemptor.deadline_s:
         return f"{name} has waited its max_wait"
     if preemptor.model.policy.priority > victim.model.policy.priority:
@@ -119,6 +122,8 @@ def _why_not_paused(engine: EngineRecord) -> str:
     """Return a clause that says why a draining engine's requests are not simply paused."""
     if engine.model.policy.drain_timeout_s is not None:
         return ", because a model with a drain_timeout is never paused"
+    if any(a.engine is engine and a.is_swap for a in engine.portions[0].activations):
+        return " on the engine that they share"
     if not engine.model.history.can_pause:
         return ", which its engine cannot pause"
     if engine.pausable < engine.in_flight:

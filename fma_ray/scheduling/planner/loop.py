@@ -1,10 +1,16 @@
 """Runs the two stages of planning over whatever is dirty, and applies their decisions."""
 
-from fma_ray.scheduling.planner import device_planner, explain, model_review
+from fma_ray.scheduling.planner import device_planner, explain, model_review, swapper
 from fma_ray.scheduling.planner.plan_builder import DevicePlan
 from fma_ray.scheduling.planner.prewarmer import RETRY_S, Prewarmer
-from fma_ray.scheduling.policy import prewarm, tiers
-from fma_ray.scheduling.state import ClusterState, DevicePortion, ModelRecord, Trigger
+from fma_ray.scheduling.policy import prewarm, swaps, tiers
+from fma_ray.scheduling.state import (
+    ClusterState,
+    DevicePortion,
+    ModelRecord,
+    PendingActivation,
+    Trigger,
+)
 from fma_ray.scheduling.state.change_set import ChangeSet
 
 
@@ -91,11 +97,27 @@ class PlanningLoop:
                 self._prewarmer.schedule(RETRY_S)
         for transition in plan.transitions:
             state.engines.begin(transition)
+        for engine in plan.handovers:
+            state.shared.hand_over(engine, swaps.successor(engine, state.now_s))
         for activation in plan.ready:
-            state.engines.activate(activation, explain.why_activated(activation, state.now_s))
+            self._activate(activation)
+        for drop in plan.image_drops:  # The steps above may have used or dropped its image.
+            if drop.kept_for and drop.kept_for in drop.engine.kept:
+                state.shared.drop(drop.engine, drop.kept_for, drop.reason, drop.budget)
         for move in plan.image_moves:  # The steps above may have taken its engine or its room.
             if tiers.can_begin(move, state.now_s):
                 state.memory.begin_move(move.engine, move.image, move.reason)
+
+    def _activate(self, activation: PendingActivation) -> None:
+        state = self._state
+        if activation.is_swap:
+            swapper.begin(state, activation)
+            return
+        engine = state.engines.activate(activation, explain.why_activated(activation, state.now_s))
+        if activation.engine is None and activation.model.group:
+            state.shared.set_group(engine, activation.model.group)
+            for queued in list(engine.portions[0].activations):
+                swapper.replace_start(state, queued.model)
 
     def _offer_if_idle(self, portion: DevicePortion) -> None:
         """Let a model that waits elsewhere move to its sleeper here, if this portion is idle."""
@@ -109,3 +131,6 @@ class PlanningLoop:
                     model_review.reconsider_place(self._state, engine.model)
                 else:
                     model_review.wake_instead_of_start(self._state, engine)
+            for model in engine.kept:
+                if model.waiters and not portion.activations:
+                    model_review.reconsider_place(self._state, model)

@@ -4,7 +4,7 @@ import math
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.planner import admission, reservation_review
-from fma_ray.scheduling.policy import estimates, pausing, placement, replicas
+from fma_ray.scheduling.policy import estimates, pausing, placement, replicas, swaps
 from fma_ray.scheduling.state import (
     PREEMPTING,
     PREWARMING,
@@ -25,7 +25,8 @@ _MIN_GAIN_S = 0.5
 
 def review(state: ClusterState, model: ModelRecord) -> float:
     """Bring the model's pins, replicas and activation up to date. Return when to do so again."""
-    if model.activation and model.activation.engine and model.activation.engine.active:
+    wake = model.activation
+    if wake and wake.engine and wake.engine.active and not wake.is_swap:
         state.activations.dequeue(model)
     _queue_resumes(state, model)
     has_unplaced_reservation = reservation_review.review(state, model)
@@ -55,12 +56,15 @@ def reconsider_place(state: ClusterState, model: ModelRecord) -> None:
     if current is None or current.trigger is not Trigger.REQUEST:
         return
     best = placement.best_place(state, model, Trigger.REQUEST, now_s)
-    if best is None or best.portions == current.portions:
+    if best is None:
+        return
+    is_same_queue = best.portions == current.portions
+    if is_same_queue and (best.engine is current.engine or not (best.is_swap or current.is_swap)):
         return
     gain_s = placement.cost_s(state, current, now_s) - placement.cost_s(state, best, now_s)
     # An overdue activation's wait is bounded where it is. It must not begin a new wait elsewhere.
     is_free = model.has_files_on(best.launcher) and not estimates.is_contested(best, now_s)
-    if gain_s > _MIN_GAIN_S and (is_free or now_s < current.deadline_s):
+    if gain_s > _MIN_GAIN_S and (is_free or is_same_queue or now_s < current.deadline_s):
         _enqueue(state, best)
 
 
@@ -103,7 +107,10 @@ def _update_activation(state: ClusterState, model: ModelRecord) -> bool:
     """Keep, replace or drop the model's activation. Return whether it needs a further engine."""
     trigger = _trigger(state, model)
     if model.activation and not _is_still_valid(model.activation, trigger, state.now_s):
-        state.activations.dequeue(model)
+        if model.activation.is_swap:
+            state.withdraw(model.activation)
+        else:
+            state.activations.dequeue(model)
     if trigger and not model.activation:
         if activation := placement.best_place(state, model, trigger, state.now_s):
             _enqueue(state, activation)
@@ -157,7 +164,10 @@ def _is_still_valid(activation: PendingActivation, trigger: Trigger | None, now_
     is_undisturbed_prewarm = trigger is None and activation.trigger in PREWARMING
     if activation.trigger is not trigger and not is_undisturbed_prewarm:
         return False
-    if activation.engine:
+    if activation.is_swap:
+        if not swaps.is_allowed(activation, now_s) or swaps.is_stuck(activation, now_s):
+            return False
+    elif activation.engine:
         if activation.engine.terminating:
             return False
     elif not (
@@ -172,7 +182,7 @@ def _is_still_valid(activation: PendingActivation, trigger: Trigger | None, now_
 
 def _enqueue(state: ClusterState, activation: PendingActivation) -> None:
     engine = activation.engine
-    if engine and engine.state is EngineState.STARTING:
+    if engine and engine.state is EngineState.STARTING and not activation.is_swap:
         # It was being prewarmed. Its start is under way, so there is nothing to queue for.
         state.activations.dequeue(activation.model)
         state.engines.keep_awake(engine)

@@ -30,7 +30,9 @@ class DevicePlan:
 
     transitions: list[Transition] = field(default_factory=list)
     image_moves: list[tiers.ImageMove] = field(default_factory=list)
-    ready: list[PendingActivation] = field(default_factory=list)  # These start or wake.
+    image_drops: dict[Eviction, None] = field(default_factory=dict)
+    handovers: list[EngineRecord] = field(default_factory=list)  # These outlive their models.
+    ready: list[PendingActivation] = field(default_factory=list)  # These start, wake or swap.
     dropped: list[PendingActivation] = field(default_factory=list)  # Opportunistic, and blocked.
     waiting: dict[PendingActivation, str] = field(default_factory=dict)  # With the reasons.
     review_at_s: float = math.inf  # When to plan again, if no event comes first.
@@ -66,6 +68,26 @@ class PlanBuilder:
         if engine.state is EngineState.AWAKE and not has_left:
             self.plan.transitions.append(Transition(engine, EngineState.DRAINING, reason))
 
+    def prepare_swap(self, swap: PendingActivation, reason: str) -> None:
+        """Deactivate an engine that is all that is in the way of a swap into it.
+
+        Its device memory is then only overwritten, which is faster than freeing and taking it.
+        """
+        engine = swap.engine
+        assert engine is not None
+        then = self._drain_outcome(engine)
+        is_up = engine.state in (EngineState.AWAKE, EngineState.DRAINING)
+        # Its first sleep is a real one, because that makes its image.
+        if then is None or engine in self.decided or not (is_up and engine.has_slept):
+            return self.deactivate(engine, reason, swap)
+        self.decided.add(engine)
+        sleep = Transition(
+            engine, EngineState.SLEEPING, reason, then=then, successor=swap, swap_follows=True
+        )
+        if not self._add_operation(sleep) and engine.state is EngineState.AWAKE:
+            self.plan.transitions.append(Transition(engine, EngineState.DRAINING, reason))
+        return None
+
     def pause(self, engine: EngineRecord, reason: str, successor: PendingActivation) -> None:
         """Add a sleep that pauses the engine's requests, if that can begin at this moment."""
         has_step = any(transition.engine is engine for transition in self.plan.transitions)
@@ -87,7 +109,9 @@ class PlanBuilder:
     def evict(self, needed: Eviction) -> None:
         """Add the eviction, if it can begin. If it cannot, a later plan finds it needed again."""
         engine = needed.engine
-        if needed.to_disk:
+        if needed.kept_for:
+            self.plan.image_drops[needed] = None
+        elif needed.to_disk:
             self.plan.image_moves.append(tiers.ImageMove(engine, needed.to_disk, needed.reason))
         elif needed.budget is Budget.HOST_MEMORY and engine.moving_to:
             pass  # Its image is moving. A later plan evicts an engine if that frees too little.
@@ -152,8 +176,12 @@ class PlanBuilder:
         then: AfterDrain,
     ) -> bool:
         """Add the sleep or the stop of an engine that has drained. Return whether it can begin."""
-        if engine.terminating:
+        if engine.ends:
             return self._add_operation(Transition(engine, EngineState.STOPPING, reason, then=then))
+        if engine.state is EngineState.ASLEEP:
+            if engine.terminating and not engine.moving_to:
+                self.plan.handovers.append(engine)
+            return True
         return self._sleep(engine, reason, successor, then)
 
     def _sleep(
@@ -182,7 +210,9 @@ class PlanBuilder:
                 engine, EngineState.SLEEPING, reason, memory=memory, then=then, successor=successor
             )
             return self._add_operation(sleep)
-        if needed.engine is engine:  # It would be evicted as soon as it slept.
+        if (
+            needed.engine is engine and not needed.kept_for
+        ):  # It would be evicted as soon as it slept.
             if pausing:
                 return False
             reason = f"{reason}; {needed.reason}"

@@ -88,7 +88,7 @@ class Prewarmer:
     def _attempt_preload(self) -> bool:
         """Return whether the first model in the queue has been placed, or needs no preload."""
         model = self._queue.take_preload()
-        has_engine = any(not engine.terminating for engine in model.engines)
+        has_engine = model.kept_in or any(not engine.terminating for engine in model.engines)
         if has_engine or self._try_place(model, Trigger.PRELOAD):
             return True
         self._queue.request_preload(model)  # It goes last: another may fit where it does not.

@@ -16,6 +16,8 @@ def why_not_ready(activation: PendingActivation, limits: SleeperLimits) -> str |
         return "its weights are being downloaded"
     if activation.engine and activation.engine.moving_to:
         return "its weights are being moved to or from the disk"
+    if activation.is_swap and (reason := _why_engine_is_taken(activation)):
+        return reason
     if activation.reservation and not activation.reservation.bound:
         return "its binding is being recorded"
     if engine := _foreign_engine_in_the_way(activation):
@@ -29,6 +31,16 @@ def blocking_engine(
     """Return an engine whose operation has to end before the activation can begin."""
     blocking = [p.device.blocking(activation, victims) for p in activation.portions]
     return next(filter(None, blocking), None)
+
+
+def _why_engine_is_taken(swap: PendingActivation) -> str | None:
+    engine = swap.engine
+    assert engine is not None
+    if engine.paused:
+        return f"{engine.model.name} has paused requests to finish on the engine that they share"
+    if engine.terminating:
+        return f"{engine.model.name} is leaving the engine that they share"
+    return None
 
 
 def _why_requests_go_first(activation: PendingActivation, limits: SleeperLimits) -> str | None:

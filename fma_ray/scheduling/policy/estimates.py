@@ -28,7 +28,8 @@ def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
     stay_s = activation.duration_s + history.request_s + history.cost_s[EngineState.SLEEPING]
     cost_s = 0.0
     for engine in dict.fromkeys(e for p in activation.portions for e in p.engines):
-        if engine.prewarm is Trigger.STANDBY:
+        is_swapped = activation.is_swap and engine is activation.engine
+        if engine.prewarm is Trigger.STANDBY and not is_swapped:
             cost_s += engine.model.history.cost_s[EngineState.STARTING] * preemption.NEARLY_STARTED
         elif engine.model is not activation.model:
             cost_s += _delay_for_s(engine, activation, stay_s, now_s)
@@ -68,19 +69,31 @@ def _wait_on_s(portion: DevicePortion, activation: PendingActivation, now_s: flo
     """Add up the activations ahead, the operation under way, and the victims' drains and sleeps."""
     ahead = _queued_ahead(portion, activation, now_s)
     own = activation.engine
-    if own and own.state is EngineState.DRAINING and not (ahead or own.target):
+    is_swap = activation.is_swap
+    if own and own.state is EngineState.DRAINING and not (ahead or own.target or is_swap):
         return 0.0  # Its gate only has to be reopened.
     total_s = sum(other.duration_s for other in ahead)
-    residents = [e for e in portion.resident_engines if e.prewarm is not Trigger.STANDBY]
+    residents = [
+        engine
+        for engine in portion.resident_engines
+        if engine.prewarm is not Trigger.STANDBY or (is_swap and engine is own)
+    ]
     free_bytes = portion.capacity.usable_bytes - sum(engine.share_bytes for engine in residents)
     wanted_bytes = activation.share_bytes + sum(other.share_bytes for other in ahead)
-    victims = preemption.select_victims(residents, wanted_bytes - free_bytes, now_s)
+    victims = preemption.select_victims_for(activation, residents, wanted_bytes - free_bytes, now_s)
     if victims is None:  # It cannot be awake beside those ahead, so they must also come and go.
         victims = [engine for engine in residents if not engine.pinned]
         total_s += sum(_serve_and_sleep_s(other, now_s) for other in ahead)
-    total_s += _operation_left_s(portion.device.blocking(activation, victims), now_s)
+    elif own:
+        total_s += sum(_serve_and_sleep_s(other, now_s) for other in ahead if other.engine is own)
+    blocking = portion.device.blocking(activation, victims)
+    if blocking and (blocking is own or blocking.prewarm is not Trigger.STANDBY):
+        total_s += _operation_left_s(blocking, now_s)  # Another standby's start would be stopped.
     preemptor = ahead[0] if ahead else activation
-    total_s += max((_until_drained_s(victim, preemptor, now_s) for victim in victims), default=0.0)
+    leaving_s = [_until_drained_s(victim, preemptor, now_s) for victim in victims]
+    if own and is_swap:
+        leaving_s.append(_until_swappable_s(own, now_s))
+    total_s += max(leaving_s, default=0.0)
     return total_s + sum(
         victim.model.history.cost_s[EngineState.SLEEPING]
         for victim in victims
@@ -106,11 +119,11 @@ def _queued_ahead(
     return list(by_model.values())
 
 
-def _operation_left_s(engine: EngineRecord | None, now_s: float) -> float:
-    """Estimate what is left of the operation under way. A standby's start would be stopped."""
-    if engine is None or engine.prewarm is Trigger.STANDBY:
-        return 0.0
-    expected_s = engine.model.history.cost_s.get(engine.state, 0.0)
+def _operation_left_s(engine: EngineRecord, now_s: float) -> float:
+    """Estimate what is left of the engine's operation."""
+    history = engine.model.history
+    is_loading = engine.swap is not None and engine.swap.kept is None
+    expected_s = history.load_s if is_loading else history.cost_s.get(engine.state, 0.0)
     # A late operation may be stuck. If it is 5 s late, it is expected to need 5 s more.
     return abs(expected_s - (now_s - engine.since_s))
 
@@ -132,6 +145,17 @@ def _until_drained_s(victim: EngineRecord, preemptor: PendingActivation, now_s: 
     # It may fall idle before its time slice ends, so only half of what is left of that counts.
     slice_left_s = max(0.0, preemption.preempt_at_s(victim, preemptor, now_s) - now_s)
     return min(until_paused_s, drain_s + slice_left_s / 2)
+
+
+def _until_swappable_s(engine: EngineRecord, now_s: float) -> float:
+    """Estimate the time until the engine's requests have finished, which no pause can shorten."""
+    load = engine.load(now_s) or engine.paused
+    if not load:
+        return 0.0
+    usual_s = _longest_request_s(engine.model.history.request_s, load)
+    # A request that has run for longer than usual is expected to need as long again.
+    has_run_s = now_s - engine.arrival_at_s if math.isfinite(engine.arrival_at_s) else 0.0
+    return max(usual_s, has_run_s)
 
 
 def _longest_request_s(mean_s: float, requests: int) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fma_ray.protocol.engine import EngineState
 from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
 from fma_ray.scheduling.actions import Budget
-from fma_ray.scheduling.policy import tiers
+from fma_ray.scheduling.policy import kept_images, tiers
 from fma_ray.scheduling.policy.retention import least_worth_keeping
 from fma_ray.scheduling.settings import ModelPolicy, SleeperLimits
 from fma_ray.scheduling.state import (
@@ -31,6 +31,7 @@ class Eviction(NamedTuple):
     reason: str
     budget: Budget
     to_disk: WeightImage | None = None  # If set, the engine stays, and only its image is moved.
+    kept_for: ModelRecord | None = None  # If set, only the image that it keeps for this model goes.
 
 
 def for_devices(
@@ -95,8 +96,13 @@ def for_host_memory(
         return (planned[-1] if engine is sleeping else engine.memory).all_host_bytes
 
     asleep = [e for e in engines if (e.state is EngineState.ASLEEP or e is sleeping) and size(e)]
-    if movable := tiers.movable_to_disk(asleep, now_s):
-        moved = least_worth_keeping(movable, size, now_s)
+    movable = tiers.movable_to_disk(asleep, now_s)
+    moved = least_worth_keeping(movable, size, now_s) if movable else None
+    # A dropped image and one on the disk both cost a read from the disk, so the less used goes.
+    kept = kept_images.least_worth_keeping(node, Tier.HOST, now_s)
+    if kept and not (moved and _rate(moved.model, now_s) < _rate(kept.model, now_s)):
+        return Eviction(kept.engine, why, Budget.HOST_MEMORY, kept_for=kept.model)
+    if moved:
         return Eviction(moved, why, Budget.HOST_MEMORY, tiers.expected_image(moved, Tier.DISK))
     # It is better to stop a more useful sleeper at once than to wait for another device's start.
     asleep = _evictable(asleep)
@@ -116,12 +122,14 @@ def for_disk(node: NodeRecord, now_s: float) -> Eviction | None:
     """
     if node.disk_bytes <= node.disk_budget_bytes or node.moving_engine:
         return None
+    held, budget = format_bytes(node.disk_bytes), format_bytes(node.disk_budget_bytes)
+    why = f"the node's disk images take {held}, and budgets.disk allows {budget}"
+    if kept := kept_images.least_worth_keeping(node, Tier.DISK, now_s):
+        return Eviction(kept.engine, why, Budget.DISK, kept_for=kept.model)
     on_disk = [engine for engine in node.engines if _disk_bytes(engine)]
     asleep = _evictable(engine for engine in on_disk if engine.state is EngineState.ASLEEP)
     if not asleep or any(engine.state is EngineState.STOPPING for engine in on_disk):
         return None
-    held, budget = format_bytes(node.disk_bytes), format_bytes(node.disk_budget_bytes)
-    why = f"the node's disk images take {held}, and budgets.disk allows {budget}"
     return Eviction(least_worth_keeping(asleep, _disk_bytes, now_s), why, Budget.DISK)
 
 
@@ -173,7 +181,12 @@ def is_full_of_paused(
 
 
 def has_room(
-    portion: DevicePortion, model: ModelRecord, limits: SleeperLimits, now_s: float
+    portion: DevicePortion,
+    model: ModelRecord,
+    limits: SleeperLimits,
+    now_s: float,
+    *,
+    may_drop_images: bool = False,
 ) -> bool:
     """Return whether a new engine of `model` would evict nobody, now or at a later switch."""
     engines = portion.device.engines
@@ -183,6 +196,8 @@ def has_room(
     residues = [model.history.residue_bytes, *map(_residue_bytes, engines)]
     if sum(residue or max(residues) for residue in residues) > portion.device.reserve_bytes:
         return False
+    if may_drop_images and kept_images.least_worth_keeping(portion.node, Tier.HOST, now_s):
+        return True
     return _node_has_room(portion, model, now_s)
 
 
@@ -229,6 +244,10 @@ def _for_residue(
 
 def _evictable(sleepers: Iterable[EngineRecord]) -> list[EngineRecord]:
     return [engine for engine in sleepers if not engine.paused]
+
+
+def _rate(model: ModelRecord, now_s: float) -> float:
+    return model.history.requests_per_s(now_s)
 
 
 def _residue_bytes(engine: EngineRecord) -> int:

@@ -56,7 +56,8 @@ def pause_all_at_s(busy: list[EngineRecord], preemptor: PendingActivation, now_s
 
 def pause_at_s(victim: EngineRecord, preemptor: PendingActivation, now_s: float) -> float:
     """Return when the victim's requests are paused if it is still busy, or infinity for never."""
-    if not may_pause(victim):
+    # A swap would replace the weights that the paused requests need.
+    if victim is preemptor.engine or not may_pause(victim):
         return math.inf
     ready_at_s = victim.ready_by_s(now_s)
     switch_s = _switch_s(victim, preemptor)

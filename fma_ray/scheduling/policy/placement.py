@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.protocol.shares import DeviceGroup
-from fma_ray.scheduling.policy import estimates, eviction, pausing, preemption, retention
+from fma_ray.scheduling.policy import (
+    estimates,
+    eviction,
+    kept_images,
+    pausing,
+    preemption,
+    retention,
+    swaps,
+)
 from fma_ray.scheduling.state import (
     PREEMPTING,
     PREWARMING,
@@ -47,8 +55,10 @@ class _Packing(NamedTuple):
 def best_place(
     state: ClusterState, model: ModelRecord, trigger: Trigger, now_s: float
 ) -> PendingActivation | None:
-    """Return the best wake or start of the model, not yet queued, or None if it has no place."""
+    """Return the model's best wake, swap or start, not yet queued, or None if it has no place."""
     wakes = [] if trigger in PREWARMING else _wakes(state, model, trigger, now_s)
+    if model.group and trigger in swaps.TRIGGERS:
+        wakes += _swaps(state, model, trigger, now_s)
     if trigger is Trigger.REQUEST and len(wakes) == 1 and _is_unhindered(wakes[0], now_s):
         return wakes[0]  # This is the usual case, and needs no estimate.
     costs_s = {wake: cost_s(state, wake, now_s) for wake in wakes}
@@ -123,31 +133,34 @@ def in_packing_order(state: ClusterState, models: Iterable[ModelRecord]) -> list
 def cost_s(state: ClusterState, activation: PendingActivation, now_s: float) -> float:
     """Estimate the seconds until the engine is ready, plus the delay to other models."""
     model, engine = activation.model, activation.engine
-    if engine and engine.state is EngineState.STARTING:
+    if engine and engine.state is EngineState.STARTING and not activation.is_swap:
         return max(0.0, engine.since_s + model.history.cost_s[EngineState.STARTING] - now_s)
     total_s = estimates.wait_s(activation, now_s) + activation.duration_s
     total_s += estimates.preemption_cost_s(activation, now_s)
+    start_s = model.history.cost_s[EngineState.STARTING]
+    if not activation.loads_weights:
+        return total_s
+    if activation.trigger in PREEMPTING and not model.has_files_on(activation.launcher):
+        fraction_left = 0.5 if model.fetching_on.get(activation.launcher) else 1.0
+        total_s += fraction_left * (start_s + model.weight_bytes / _DOWNLOAD_BYTES_PER_S)
+    if _failed_here(activation):
+        total_s += _FAILED_HERE_S
     if engine:
         return total_s
-    start_s = activation.duration_s
     full = (p for p in activation.portions if not eviction.has_room(p, model, state.limits, now_s))
     # The sleeper that it evicts may have to start again.
     lost_s = sum(_EVICTION_HORIZON_S * retention.least_worth_on(p, now_s) for p in full)
     total_s += min(start_s, lost_s)
-    if activation.trigger in PREEMPTING and not model.has_files_on(activation.launcher):
-        fraction_left = 0.5 if model.fetching_on.get(activation.launcher) else 1.0
-        total_s += fraction_left * (start_s + model.weight_bytes / _DOWNLOAD_BYTES_PER_S)
     if _in_other_worker_group(activation):
         total_s += start_s
-    if _failed_here(activation):
-        total_s += _FAILED_HERE_S
     return total_s
 
 
 def _is_unhindered(wake: PendingActivation, now_s: float) -> bool:
-    """Return whether a sleeper could wake at once, with only idle engines in its way."""
-    is_asleep = wake.engine is not None and wake.engine.state is EngineState.ASLEEP
-    return is_asleep and not estimates.is_contested(wake, now_s)
+    """Return whether a wake, or a swap to a kept image, has only idle engines in its way."""
+    assert wake.engine is not None
+    is_free = wake.engine.state is EngineState.ASLEEP or (wake.is_swap and wake.engine.serving)
+    return is_free and not wake.loads_weights and not estimates.is_contested(wake, now_s)
 
 
 def _wakes(
@@ -160,6 +173,41 @@ def _wakes(
         if not (engine.terminating or engine.active or engine.pinned)
     )
     return [wake for wake in wakes if all(_may_use(state, p, wake, now_s) for p in wake.portions)]
+
+
+def _swaps(
+    state: ClusterState, model: ModelRecord, trigger: Trigger, now_s: float
+) -> list[PendingActivation]:
+    """Return a swap into each engine that keeps the model's image, and into a few that do not."""
+
+    def is_possible(swap: PendingActivation) -> bool:
+        engine = swap.engine
+        assert engine is not None
+        if not swaps.is_allowed(swap, now_s) or swaps.is_stuck(swap, now_s):
+            return False
+        if not _may_use(state, engine.portions[0], swap, now_s):
+            return False
+        if not engine.has_slept:  # Whether a second image fits shows once it has made its first.
+            return True
+        room = kept_images.room_for(swap, now_s)
+        return room is not None and not (trigger is Trigger.PRELOAD and room.dropped)
+
+    def rank(engine: EngineRecord) -> tuple[object, ...]:
+        occupancy = state.topology.index.occupancy(engine.portions[0])
+        return not model.has_files_on(engine.launcher), engine.in_flight > 0, occupancy
+
+    def swaps_into(engines: Iterable[EngineRecord]) -> Iterator[PendingActivation]:
+        found = (PendingActivation(model, trigger, e.portions, e, now_s) for e in engines)
+        return filter(is_possible, found)
+
+    others = [
+        engine
+        for engine in state.shared.engines_for(model)
+        if not (engine.model is model or model in engine.kept or engine.borrowed)
+    ]
+    if len(others) > _CANDIDATES:
+        others.sort(key=rank)
+    return [*swaps_into(model.kept_in), *islice(swaps_into(others), _CANDIDATES)]
 
 
 def _starts(
@@ -234,9 +282,19 @@ def _may_use(
         return False
     if trigger in PREEMPTING:
         return True
+    if trigger is Trigger.OWN_ENGINE:
+        fits_budgets = activation.is_swap or eviction.has_room(
+            portion, model, state.limits, now_s, may_drop_images=True
+        )
+        return fits_budgets and swaps.has_room_beside_group(portion, activation, now_s)
+    # An engine that the model can share serves as its standby, at the cost of one load.
+    if trigger is Trigger.STANDBY and any(swaps.is_of_group(e, model) for e in portion.engines):
+        return False
     if not _is_free_for_opportunist(portion, activation, now_s):
         return False
-    if trigger is Trigger.SCALE_UP or eviction.has_room(portion, model, state.limits, now_s):
+    if activation.is_swap or trigger is Trigger.SCALE_UP:
+        return True
+    if eviction.has_room(portion, model, state.limits, now_s):
         return True
     return trigger is Trigger.STANDBY and retention.may_replace_on(portion, model, now_s)
 
@@ -247,9 +305,11 @@ def _is_free_for_opportunist(
     """Return whether nobody waits for the portion, and only quiet engines would have to leave."""
     if _has_queue_or_operation(portion):
         return False
-    residents = [engine for engine in portion.resident_engines if engine is not activation.engine]
+    own = None if activation.is_swap else activation.engine
+    residents = [engine for engine in portion.resident_engines if engine is not own]
     free_bytes = portion.capacity.usable_bytes - sum(engine.share_bytes for engine in residents)
-    victims = preemption.select_victims(residents, activation.share_bytes - free_bytes, now_s)
+    lacking_bytes = activation.share_bytes - free_bytes
+    victims = preemption.select_victims_for(activation, residents, lacking_bytes, now_s)
     if any(victim.model is activation.model and victim.active for victim in victims or ()):
         return False
     return preemption.are_quiet(victims, now_s)
@@ -289,6 +349,6 @@ def _in_other_worker_group(activation: PendingActivation) -> bool:
 
 def _failed_here(activation: PendingActivation) -> bool:
     failure = activation.model.failure
-    if failure is None or activation.engine is not None:
+    if failure is None or not activation.loads_weights:
         return False
     return any(portion.device.id in failure.failed_on for portion in activation.portions)

@@ -84,6 +84,22 @@ def select_victims(
     return victims
 
 
+def select_victims_for(
+    activation: PendingActivation,
+    residents: list[EngineRecord],
+    lacking_bytes: int,
+    now_s: float,
+    leaving: Collection[EngineRecord] = (),
+) -> list[EngineRecord] | None:
+    """Return what `select_victims` does, except that a swap's engine is a victim in any case."""
+    own = activation.engine
+    if own is None or not activation.is_swap or own not in residents:
+        return select_victims(residents, lacking_bytes, now_s, leaving)
+    others = (engine for engine in residents if engine is not own)
+    victims = select_victims(others, lacking_bytes - own.share_bytes, now_s, leaving)
+    return None if victims is None else [own, *victims]
+
+
 def preempt_at_s(victim: EngineRecord, preemptor: PendingActivation, now_s: float) -> float:
     """Return when the victim's time slice ends and its gate closes, if it stays busy until then."""
     if _is_leaving(victim):

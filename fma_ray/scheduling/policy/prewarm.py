@@ -27,14 +27,14 @@ def standby_priority(
 
     `has_room` says whether any device could take one without an eviction.
     """
-    if model.removed or not (limits.standby_replicas and 0 < len(model.engines) < _MAX_ENGINES):
+    if model.removed or not (limits.standby_replicas and 0 < model.copies < _MAX_ENGINES):
         return None
     start_s = model.history.cost_s[EngineState.STARTING]
     if now_s < model.history.standby_at_s + _STARTS_APART * start_s:
         return None
     if not has_room and retention.replaceable_worth(model, now_s) <= 0:
         return None
-    worth = retention.standby_worth(model, len(model.engines), now_s)
+    worth = retention.standby_worth(model, model.copies, now_s)
     return worth if worth * _PAYBACK_S >= start_s else None
 
 
@@ -43,7 +43,7 @@ def preload_retry_at_s(model: ModelRecord) -> float:
 
     This back-off grows faster than that for requests, as each try may put an idle model to sleep.
     """
-    if not (model.policy.preload and model.failure) or model.engines or model.activation:
+    if not (model.policy.preload and model.failure) or model.copies or model.activation:
         return math.inf
     failures = max(1, model.failure.failed_starts, model.early_crashes)
     return model.failure.at_s + min(_MAX_PRELOAD_BACKOFF_S, 4.0 ** min(failures, 10))

@@ -27,9 +27,9 @@ def least_worth_keeping(
     one that has requests, which is the engine that is about to be paused.
     """
     sleepers = [engine for engine in sleepers if not engine.in_flight] or sleepers
-    unwanted = [engine for engine in sleepers if not _is_wanted(engine)]
-    candidates = [engine for engine in unwanted if engine.terminating] or unwanted or sleepers
-    candidates = [e for e in candidates if not e.model.policy.evict_last] or candidates
+    unwanted = [engine for engine in sleepers if not engine.is_wanted]
+    candidates = [engine for engine in unwanted if engine.ends] or unwanted or sleepers
+    candidates = [e for e in candidates if not _is_evicted_last(e)] or candidates
 
     def rank(engine: EngineRecord) -> tuple[float, ...]:
         return worth(engine, now_s) / size(engine), engine.used_at_s
@@ -43,8 +43,13 @@ def least_worth_keeping(
 
 def worth(engine: EngineRecord, now_s: float) -> float:
     """Return the delay that keeping the engine is expected to save, in seconds for each second."""
-    model = engine.model
-    if others := sum(other is not engine and not other.terminating for other in model.engines):
+    return sum(_worth_to(model, engine, now_s) for model in (engine.model, *engine.kept))
+
+
+def _worth_to(model: ModelRecord, engine: EngineRecord, now_s: float) -> float:
+    """Return the engine's worth to its own model, or to one whose image it keeps."""
+    others = sum(other is not engine and not other.terminating for other in model.engines)
+    if others := others + sum(other is not engine for other in model.kept_in):
         return standby_worth(model, others, now_s)
     # A model that has had no request yet may still get one, the more so if the server is new.
     rate = model.history.requests_per_s(now_s) + model.history.least_requests_per_s(now_s)
@@ -73,7 +78,7 @@ def least_worth_on(portion: DevicePortion, now_s: float) -> float:
 
 def replaceable_worth(model: ModelRecord, now_s: float) -> float:
     """Return the worth below which a sleeper should make room for a standby of `model`."""
-    own = standby_worth(model, len(model.engines), now_s)
+    own = standby_worth(model, model.copies, now_s)
     start_s = model.history.cost_s[EngineState.STARTING]
     return min(own / _REPLACE_FACTOR, own - start_s / _REPLACE_PAYBACK_S)
 
@@ -85,6 +90,5 @@ def may_replace_on(portion: DevicePortion, model: ModelRecord, now_s: float) -> 
     return limit > 0 and any(worth(engine, now_s) < limit for engine in sleepers)
 
 
-def _is_wanted(engine: EngineRecord) -> bool:
-    activation = engine.model.activation
-    return bool(engine.reservation or (activation and activation.engine is engine))
+def _is_evicted_last(engine: EngineRecord) -> bool:
+    return any(model.policy.evict_last for model in (engine.model, *engine.kept))

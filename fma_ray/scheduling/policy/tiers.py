@@ -137,7 +137,7 @@ def _disk_has_room(node: NodeRecord, image: WeightImage, now_s: float) -> bool:
 
 
 def _is_unwanted_sleeper(engine: EngineRecord) -> bool:
-    is_wanted = engine.model.activation or engine.reservation
+    is_wanted = engine.model.activation or engine.is_wanted
     return engine.state is EngineState.ASLEEP and not (engine.terminating or is_wanted)
 
 

@@ -23,18 +23,19 @@ class Trigger(Enum):
     SCALE_UP = auto()  # Its model's load calls for one more replica.
     PRELOAD = auto()
     STANDBY = auto()  # Its model is to have a further sleeper, on another device.
+    OWN_ENGINE = auto()  # Its model keeps taking turns with another in a shared engine.
 
 
 # These preempt whatever is in their way. The others are opportunistic: they displace only engines
 # that have been idle for a while.
 PREEMPTING = frozenset({Trigger.REQUEST, Trigger.RESUME, Trigger.PIN})
-# These start an engine only to put it to sleep.
-PREWARMING = frozenset({Trigger.PRELOAD, Trigger.STANDBY})
+# These start an engine, or swap a model in, only to put it to sleep.
+PREWARMING = frozenset({Trigger.PRELOAD, Trigger.STANDBY, Trigger.OWN_ENGINE})
 
 
 @dataclass(eq=False)
 class PendingActivation:
-    """A start or a wake that waits in the queues of some portions until they have room for it.
+    """A start, a wake or a swap that waits in the queues of some portions until they have room.
 
     All of its portions belong to one launcher, so it holds up nothing on any other node. A model
     has at most one. Each of its reservations, and each of its engines that holds paused requests,
@@ -62,6 +63,16 @@ class PendingActivation:
         return self.portions[0].launcher
 
     @property
+    def is_swap(self) -> bool:
+        """Whether its engine is another model's. A wake may turn into a swap while it waits."""
+        return self.engine is not None and self.engine.model is not self.model
+
+    @property
+    def loads_weights(self) -> bool:
+        """Whether it reads the model's files: it is a start, or a swap without a kept image."""
+        return self.engine is None or (self.is_swap and self.model not in self.engine.kept)
+
+    @property
     def owner(self) -> "Reservation | EngineRecord | ModelRecord":
         """The record whose `activation` this is."""
         if self.engine and self.trigger is Trigger.RESUME:
@@ -87,14 +98,16 @@ class PendingActivation:
 
     @property
     def duration_s(self) -> float:
-        """How long the start or the wake itself is expected to take."""
+        """How long the start, the wake or the swap itself is expected to take."""
+        if self.engine and self.loads_weights:
+            return self.model.history.load_s
         operation = EngineState.WAKING if self.engine else EngineState.STARTING
         return self.model.history.cost_s[operation]
 
     @property
     def downloading(self) -> bool:
-        """Whether it is a start whose launcher does not have the weights yet."""
-        if self.engine is not None:
+        """Whether it has to load weights that its launcher does not have yet."""
+        if not self.loads_weights:
             return False
         portion = self.portions[0]
         return not portion.external and portion.launcher not in self.model.fetched_on

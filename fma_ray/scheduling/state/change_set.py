@@ -40,13 +40,14 @@ class ChangeSet:
         reason: str,
         budget: Budget | None = None,
         *,
+        model: ModelRecord | None = None,
         requests: int = 0,
         paused_s: float = 0.0,
     ) -> None:
-        """Emit a line for the event log, which `fma events` shows."""
+        """Emit a line for the event log, which `fma events` shows. It is about `model` if given."""
         self.emit(
             RecordEvent(
-                model=engine.model.name,
+                model=(model or engine.model).name,
                 engine=engine.id,
                 devices=engine.devices,
                 kind=kind,

@@ -8,7 +8,7 @@ from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.events import LauncherJoined
 from fma_ray.scheduling.settings import SleeperLimits
-from fma_ray.scheduling.state.activation import PendingActivation
+from fma_ray.scheduling.state.activation import PendingActivation, Trigger
 from fma_ray.scheduling.state.activation_queues import ActivationQueues
 from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.engine_record import EngineRecord
@@ -20,6 +20,7 @@ from fma_ray.scheduling.state.model_record import ModelRecord
 from fma_ray.scheduling.state.model_record_table import ModelRecordTable
 from fma_ray.scheduling.state.prewarm_queue import PrewarmQueue
 from fma_ray.scheduling.state.reservation_table import ReservationTable
+from fma_ray.scheduling.state.shared_engines import SharedEngines
 from fma_ray.scheduling.state.timers import Timers
 from fma_ray.scheduling.state.topology import Topology
 from fma_ray.scheduling.state.waiter_table import WaiterTable
@@ -41,6 +42,14 @@ class ClusterState:
         self.reservations = ReservationTable(changes, self.activations, engine_ids)
         self.engines = EngineRecordTable(
             changes, self.topology.index, self.activations, self.memory, self.load, engine_ids
+        )
+        self.shared = SharedEngines(
+            changes,
+            models=self.models,
+            engines=self.engines,
+            activations=self.activations,
+            waiters=self.waiters,
+            memory=self.memory,
         )
         self.prewarm_queue = PrewarmQueue()
         self.timers = Timers()
@@ -86,12 +95,12 @@ class ClusterState:
         affected = []
         for portion in self.topology.portions_by_launcher[launcher]:
             self.timers.cancel(portion)
-            affected += [engine.model for engine in portion.engines]
+            affected += [model for e in portion.engines for model in (e.model, *e.kept)]
             affected += [activation.model for activation in portion.activations]
             while portion.engines:
                 self.remove_engine(portion.engines[0])
             while portion.activations:
-                self._withdraw(portion.activations[0])
+                self.withdraw(portion.activations[0])
         self.topology.remove_portions(launcher)
         for model in self.models:
             model.fetching_on.pop(launcher, None)
@@ -105,15 +114,23 @@ class ClusterState:
         failed_sleep = error if was_going_to_sleep else None
         self.waiters.settle_commands(engine, EngineState.ASLEEP, failed_sleep)
         self.waiters.settle_commands(engine, EngineState.STOPPING)
-        model = engine.model
-        if model.activation and model.activation.engine is engine:
-            self.activations.dequeue(model)
-        self.activations.dequeue(engine)
+        for activation in list(engine.portions[0].activations):
+            if activation.engine is engine and not activation.reservation:
+                self.withdraw(activation)
+        self.shared.forget(engine)
         if reservation := engine.reservation:
             exit_reason = str(error) if error else "its engine has ended"
             reservation.exit_reason = exit_reason if reservation.served else None
             self.reservations.unplace(reservation)
         self.engines.detach(engine)
+
+    def undo_swap(self, engine: EngineRecord) -> None:
+        """Give an engine back to its previous model, because its swap has not taken place."""
+        if engine.reservation:
+            self.reservations.unplace(engine.reservation)
+        if engine.prewarm is Trigger.PRELOAD:
+            self.prewarm_queue.request_preload(engine.model)
+        self.shared.undo_swap(engine)
 
     def cancel_activations(self, model: ModelRecord) -> None:
         """Cancel the model's pending activations, downloads and prewarming, and clear its failure.
@@ -122,6 +139,7 @@ class ClusterState:
         """
         model.failure = None
         model.early_crashes = 0
+        model.ended_engine = False
         self.prewarm_queue.cancel(model)
         for activation in model.all_activations:
             if activation.reservation and not activation.reservation.bound:
@@ -130,7 +148,11 @@ class ClusterState:
                 self.activations.dequeue(activation.owner)
         self.models.cancel_fetches(model)
 
-    def _withdraw(self, activation: PendingActivation) -> None:
+    def withdraw(self, activation: PendingActivation) -> None:
+        """Take an activation that cannot be met out of its queues, so that it is placed again."""
+        self._changes.mark_model(activation.model)
+        if activation.trigger is Trigger.PRELOAD:
+            self.prewarm_queue.request_preload(activation.model)
         if activation.reservation:
             self.reservations.unplace(activation.reservation)
         else:

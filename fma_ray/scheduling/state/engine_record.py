@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from fma_ray.protocol.engine import EngineState, StartKind
 from fma_ray.protocol.memory import SleeperMemory, WeightImage
 from fma_ray.protocol.shares import Share
+from fma_ray.protocol.swap import EngineGroup, KeptImage
 from fma_ray.scheduling.state.activation import PendingActivation, Reservation, Trigger
 from fma_ray.scheduling.state.hardware import DevicePortion, NodeRecord
 from fma_ray.scheduling.state.lifecycle import ACTIVATING
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 TICKET_GRACE_S = 2.0
 # An engine that Kubernetes takes back has this drain_timeout, unless its model sets one.
 VACATE_TIMEOUT_S = 120.0
+# A model counts as using its engine for this long after a request, when another wants that engine.
+IN_USE_S = 10.0
 
 
 class TargetState(NamedTuple):
@@ -32,6 +35,14 @@ class Pause(NamedTuple):
 
     switching_s: float
     serving_s: float
+
+
+class SwapUnderWay(NamedTuple):
+    """What is needed to undo a swap that its launcher refuses or defers."""
+
+    previous: KeptImage
+    kept: KeptImage | None  # The new model's image, or None if the swap loads its checkpoint.
+    was_awake: bool
 
 
 class MemoryShortfall(NamedTuple):
@@ -72,6 +83,12 @@ class EngineRecord:
     target: TargetState | None = None
     activation: PendingActivation | None = None  # The wake that its paused requests wait for.
     commands: dict[str, EngineState] = field(default_factory=dict)  # Target states, by waiter.
+
+    # The other models that it can serve
+    group: EngineGroup | None = None
+    kept: dict["ModelRecord", KeptImage] = field(default_factory=dict)
+    swap_for: PendingActivation | None = None  # The swap that its present sleep only prepares.
+    swap: SwapUnderWay | None = None
 
     # Its memory
     memory: SleeperMemory = field(default_factory=SleeperMemory)
@@ -169,6 +186,23 @@ class EngineRecord:
         if self.state is EngineState.STOPPING:
             return True
         return self.target is not None and self.target.state is EngineState.STOPPING
+
+    @property
+    def ends(self) -> bool:
+        """Whether it is `terminating`, and cannot be handed to a model whose image it keeps."""
+        if not self.terminating:
+            return False
+        is_for_kubernetes = self.provider_gone or self.borrowed or self.reservation is not None
+        return self.state is EngineState.STOPPING or is_for_kubernetes or not self.kept
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether a reservation or a pending activation is for this very engine."""
+        activations = self.portions[0].activations
+        return self.reservation is not None or any(a.engine is self for a in activations)
+
+    def was_used_lately(self, now_s: float) -> bool:
+        return now_s < self.used_at_s + IN_USE_S
 
     def ready_by_s(self, now_s: float) -> float:
         """Return when it became ready, or `now_s` if its start or its wake is still under way."""

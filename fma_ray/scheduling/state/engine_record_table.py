@@ -46,6 +46,7 @@ class Transition(NamedTuple):
     memory: SleeperMemory | None = None  # What a first sleep is estimated to hold.
     then: AfterDrain = AfterDrain.GIVE_UP  # What a sleep or a stop does about requests in flight.
     successor: PendingActivation | None = None  # The activation for which it sleeps.
+    swap_follows: bool = False  # It keeps its device memory, because `successor` swaps in at once.
 
 
 class EngineRecordTable(KeyedRecords[EngineRecord]):
@@ -70,8 +71,8 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
 
     # Orders to launchers
 
-    def activate(self, activation: PendingActivation, reason: str) -> None:
-        """Take the activation out of its queues, and wake or start its engine."""
+    def activate(self, activation: PendingActivation, reason: str) -> EngineRecord:
+        """Take the activation out of its queues, and wake or start the engine that is returned."""
         self._activations.dequeue(activation.owner)
         if engine := activation.engine:
             self._activations.dequeue(engine)
@@ -80,12 +81,13 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             engine = self._start(activation, reason)
         engine.pinned = activation.trigger is Trigger.PIN
         activation.model.trend = LoadTrend.STEADY  # A further replica needs a trend of its own.
+        return engine
 
     def begin(self, transition: Transition) -> None:
         """Put the engine into its new state, and order the operation that goes with it."""
         engine, launcher = transition.engine, transition.engine.launcher
         drain = _drain_for(transition, self._changes.now_s)
-        self._enter(engine, transition.to)
+        self.enter(engine, transition.to)
         kind = EventKind.EVICT if transition.budget else _EVENT_KINDS[transition.to]
         self._changes.log(engine, kind, transition.reason, transition.budget)
         match transition.to:
@@ -97,10 +99,13 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
                 self._changes.emit(actions.CloseGate(launcher, engine.id, tickets=drain.tickets))
             case EngineState.SLEEPING:
                 engine.paused_for = transition.successor
+                engine.swap_for = transition.successor if transition.swap_follows else None
                 engine.is_first_sleep = not engine.has_slept
                 self._memory.record(engine, transition.memory or engine.memory, slept=True)
                 tier = engine.memory.image.tier if engine.memory.image else Tier.HOST
-                self._changes.emit(actions.Sleep(launcher, engine.id, drain=drain, tier=tier))
+                self._changes.emit(
+                    actions.Sleep(launcher, engine.id, drain, tier, transition.swap_follows)
+                )
             case _:
                 self._changes.emit(actions.Stop(launcher, engine.id, drain=drain))
 
@@ -119,6 +124,8 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         if state is EngineState.STOPPING and engine.state is EngineState.STARTING:
             self.begin(Transition(engine, EngineState.STOPPING, reason))
         self._changes.mark(engine)
+        if engine.group:  # Other models may be waiting to swap into it.
+            self._changes.mark_models_queued_on(engine.portions)
 
     def stop_for_bridge(self, engine: EngineRecord, reason: str) -> None:
         """Have the engine stopped within a limit, because Kubernetes takes its GPU back."""
@@ -203,14 +210,17 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             self._load.record_resume(engine)
             engine.start = start
             engine.start_s = now_s - engine.since_s
-            engine.model.history.record_cost(engine.state, engine.start_s)
+            if engine.swap and not engine.swap.kept:
+                engine.model.history.record_load(engine.start_s)
+            else:
+                engine.model.history.record_cost(engine.state, engine.start_s)
         if engine.state is EngineState.STARTING:
             engine.started_at_s = now_s
         if engine.prewarm is Trigger.STANDBY:
             engine.model.history.standby_at_s = now_s
-        engine.shortfall = None
+        engine.shortfall = engine.swap = None
         engine.tickets = engine.tickets_arrived = 0
-        self._enter(engine, EngineState.AWAKE)
+        self.enter(engine, EngineState.AWAKE)
         if engine.reservation and engine.pinned:
             engine.reservation.served = True
 
@@ -221,7 +231,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
 
     def record_asleep(self, engine: EngineRecord) -> None:
         """Record that the engine sleeps. A command still waits for its paused requests to end."""
-        self._enter(engine, EngineState.ASLEEP)
+        self.enter(engine, EngineState.ASLEEP)
         engine.prewarm = None
         engine.pinned = False
         engine.tickets = 0
@@ -235,12 +245,12 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         self._changes.log(engine, EventKind.DRAIN, reason)
         if engine.state is EngineState.SLEEPING and engine.is_first_sleep:
             self._memory.revert_first_sleep(engine)
-        self._enter(engine, EngineState.DRAINING)
+        self.enter(engine, EngineState.DRAINING)
 
     def record_failed_sleep(self, engine: EngineRecord) -> None:
         """Record that the engine's image could not be made. Its gate stays closed."""
         self._memory.revert_first_sleep(engine)
-        self._enter(engine, EngineState.DRAINING)
+        self.enter(engine, EngineState.DRAINING)
 
     def log_failure(self, engine: EngineRecord, error: FmaError) -> None:
         self._changes.log(engine, EventKind.FAIL, error.message)
@@ -298,12 +308,14 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             portion.engines.append(engine)
         self._update_devices(engine)
 
-    def _enter(self, engine: EngineRecord, state: EngineState) -> None:
+    def enter(self, engine: EngineRecord, state: EngineState) -> None:
+        """Record the engine's new state, and order nothing."""
         assert state in TRANSITIONS[engine.state], (engine.state, state)
         self._load.count_work(engine)
         self._load.count_switch(engine)
         engine.state = state
         engine.profiled = False
+        engine.swap_for = None
         engine.since_s = self._changes.now_s
         self._update_devices(engine)
 

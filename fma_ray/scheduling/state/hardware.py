@@ -43,6 +43,12 @@ class NodeRecord:
         process_bytes = sum(memory.host_bytes for memory in sleepers)
         return self.host_bytes + process_bytes + self.new_image_bytes(sleepers, Tier.HOST)
 
+    def free_bytes(self, tier: Tier) -> float:
+        """Return what the budget of host memory, or that of the disk, has left."""
+        if tier is Tier.DISK:
+            return self.disk_budget_bytes - self.disk_bytes
+        return self.host_budget_bytes - self.host_bytes
+
     def has_disk_for(self, sleepers: Sequence[SleeperMemory], now_s: float) -> bool:
         """Return whether the disk could take the images of these further sleepers."""
         fits = self.disk_bytes + self.new_image_bytes(sleepers, Tier.DISK) <= self.disk_budget_bytes
@@ -52,6 +58,21 @@ class NodeRecord:
         """Return the size of these sleepers' images in `tier` that the node does not have."""
         new = {memory.image for memory in sleepers if memory.image not in self.images}
         return sum(image.size_bytes for image in new if image and image.tier is tier)
+
+    def charge(self, memory: SleeperMemory) -> None:
+        self.host_bytes = self.host_bytes_with([memory])
+        self.disk_bytes += self.new_image_bytes([memory], Tier.DISK)
+        if memory.image:
+            self.images[memory.image] += 1
+
+    def refund(self, memory: SleeperMemory) -> None:
+        """Take back a charge. An image is refunded when its last user has gone."""
+        if memory.image:
+            self.images[memory.image] -= 1
+            if not self.images[memory.image]:
+                del self.images[memory.image]
+        self.host_bytes -= memory.host_bytes + self.new_image_bytes([memory], Tier.HOST)
+        self.disk_bytes -= self.new_image_bytes([memory], Tier.DISK)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -16,6 +16,9 @@ LONG_RUN_S = 3 * 86400.0
 # These stand in for every model until the operation has been measured on any.
 DEFAULT_COSTS_S = {EngineState.STARTING: 30.0, EngineState.WAKING: 1.0, EngineState.SLEEPING: 1.0}
 _DEFAULT_REQUEST_S = 1.0
+# Until a swap has loaded a checkpoint, that is taken to need this fraction of a start's time.
+_DEFAULT_LOAD_FRACTION = 0.15
+_CONTEST_S = 60.0
 # Each ratio begins as if it had this many samples of 0, so that one sample does not decide it.
 _PRIOR_SAMPLES = 4
 
@@ -31,6 +34,9 @@ class DecayingCounter:
     def increase(self, amount: float, now_s: float) -> None:
         self._value = self.at(now_s) + amount
         self._updated_s = now_s
+
+    def reset(self) -> None:
+        self._value = 0.0
 
     def at(self, now_s: float) -> float:
         if not self._value:
@@ -57,6 +63,7 @@ class ClusterHistory:
         # The latest measurements on any model. They stand in for a model that has none yet.
         self.cost_s = dict(DEFAULT_COSTS_S)
         self.has_timed_sleep = False
+        self.load_s: float | None = None
         self.request_s = _DEFAULT_REQUEST_S
         self.began_s = math.inf  # When the first request came.
         # The chance that a sleeper's device is busy with another model when a request comes.
@@ -86,6 +93,10 @@ class ModelHistory:
         self.can_pause = False  # Whether one of its engines has had a request that it could pause.
         self.resume_s = 0.0  # How long its paused requests last took to advance after a wake.
         self.residue_bytes = 0  # That of its latest sleeper.
+        self.requested_at_s = -math.inf
+        # Its swaps that have taken an engine from a model which was using it.
+        self.contested_swaps = DecayingCounter(_CONTEST_S)
+        self._load_s: float | None = None
         self.standby_at_s = -math.inf  # When a standby replica of it was last ready.
         self.cost_s = ChainMap[EngineState, float]({}, cluster.cost_s)
 
@@ -93,6 +104,12 @@ class ModelHistory:
     def request_s(self) -> float:
         """How long its next request is expected to take."""
         return self.cluster.request_s if self.mean_request_s is None else self.mean_request_s
+
+    @property
+    def load_s(self) -> float:
+        """How long a swap is expected to take if it has to load the model's checkpoint."""
+        default_s = _DEFAULT_LOAD_FRACTION * self.cost_s[EngineState.STARTING]
+        return self._load_s or self.cluster.load_s or default_s
 
     def requests_per_s(self, now_s: float) -> float:
         """Estimate its coming rate of requests, as the mean of its recent and long-run rates."""
@@ -108,6 +125,7 @@ class ModelHistory:
 
     def record_requests(self, count: int, now_s: float) -> None:
         self.cluster.began_s = min(self.cluster.began_s, now_s)
+        self.requested_at_s = now_s
         self.recent_requests.increase(count, now_s)
         self.requests.increase(count, now_s)
 
@@ -118,6 +136,10 @@ class ModelHistory:
             self._finished.increase(finished, now_s)
             mean_s = self.request_seconds.at(now_s) / self._finished.at(now_s)
             self.mean_request_s = self.cluster.request_s = mean_s
+
+    def record_load(self, seconds: float) -> None:
+        """Average a measurement of a swap that loaded the checkpoint into `load_s`."""
+        self._load_s = self.cluster.load_s = ((self._load_s or seconds) + seconds) / 2
 
     def record_cost(self, operation: EngineState, seconds: float) -> None:
         """Average a measurement of a start, a wake or a sleep into the estimate for the next."""

@@ -9,10 +9,11 @@ TRANSITIONS = {
     EngineState.DRAINING: {EngineState.REOPENING, EngineState.SLEEPING, EngineState.STOPPING},
     EngineState.REOPENING: {EngineState.AWAKE},
     # It goes back to DRAINING if a request has just arrived, or its weight image cannot be made.
-    EngineState.SLEEPING: {EngineState.ASLEEP, EngineState.DRAINING},
+    # A sleep that only prepares a swap leads straight to WAKING.
+    EngineState.SLEEPING: {EngineState.ASLEEP, EngineState.DRAINING, EngineState.WAKING},
     EngineState.ASLEEP: {EngineState.WAKING, EngineState.STOPPING},
-    # It goes back to ASLEEP if its GPU has too little free memory.
-    EngineState.WAKING: {EngineState.AWAKE, EngineState.ASLEEP},
+    # It goes back to ASLEEP if its GPU has too little free memory. A refused swap goes back too.
+    EngineState.WAKING: {EngineState.AWAKE, EngineState.ASLEEP, EngineState.DRAINING},
     EngineState.STOPPING: {EngineState.DRAINING},  # A request has just arrived.
 }
 

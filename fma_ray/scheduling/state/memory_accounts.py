@@ -29,7 +29,7 @@ class MemoryAccounts:
             engine.memory = memory
             engine.has_slept = charged
             if charged:
-                _charge(engine.node, memory)
+                engine.node.charge(memory)
         if memory.residue_bytes and not memory.leaking:
             engine.model.history.residue_bytes = memory.residue_bytes
         self._changes.mark(engine)
@@ -80,7 +80,7 @@ class MemoryAccounts:
         """
         engine.moving_to = image
         engine.node.moving_engine = engine
-        _charge(engine.node, SleeperMemory(image=image))
+        engine.node.charge(SleeperMemory(image=image))
         place = "the disk" if image.tier is Tier.DISK else "host memory"
         self._changes.log(engine, EventKind.MOVE, f"its weights go to {place}, because {reason}")
         self._changes.emit(
@@ -89,7 +89,7 @@ class MemoryAccounts:
 
     def end_move(self, engine: EngineRecord) -> None:
         if engine.moving_to:
-            _refund(engine.node, SleeperMemory(image=engine.moving_to))
+            engine.node.refund(SleeperMemory(image=engine.moving_to))
             engine.moving_to = None
             engine.node.moving_engine = None
             engine.moved_at_s = self._changes.now_s
@@ -97,27 +97,10 @@ class MemoryAccounts:
 
     def uncharge(self, engine: EngineRecord) -> None:
         if engine.has_slept:
-            _refund(engine.node, engine.memory)
+            engine.node.refund(engine.memory)
             engine.has_slept = False
             self._changes.mark(engine)
 
     def retry_host_memory_waits(self, node: NodeRecord) -> None:
         """Have the node's portions planned again if they wait for host memory to be freed."""
         self._changes.mark_portions(p for p in node.portions if p.short_of_host_memory)
-
-
-def _charge(node: NodeRecord, memory: SleeperMemory) -> None:
-    node.host_bytes = node.host_bytes_with([memory])
-    node.disk_bytes += node.new_image_bytes([memory], Tier.DISK)
-    if memory.image:
-        node.images[memory.image] += 1
-
-
-def _refund(node: NodeRecord, memory: SleeperMemory) -> None:
-    """Take back a charge. An image is refunded when its last user has gone."""
-    if memory.image:
-        node.images[memory.image] -= 1
-        if not node.images[memory.image]:
-            del node.images[memory.image]
-    node.host_bytes -= memory.host_bytes + node.new_image_bytes([memory], Tier.HOST)
-    node.disk_bytes -= node.new_image_bytes([memory], Tier.DISK)

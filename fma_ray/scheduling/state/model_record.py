@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from fma_ray.protocol.swap import EngineGroup
 from fma_ray.scheduling.settings import ModelPolicy
 from fma_ray.scheduling.state.activation import PendingActivation, Reservation
 from fma_ray.scheduling.state.backoff import ModelFailure
@@ -37,6 +38,7 @@ class ModelRecord:
     history: ModelHistory
     removed: bool  # It is not in the config.
     engines: list[EngineRecord] = field(default_factory=list)
+    kept_in: list[EngineRecord] = field(default_factory=list)  # Other models' engines.
     routes: tuple[str, ...] = ()  # The engines that were last published to the gateways.
     trend: LoadTrend = LoadTrend.STEADY
     trend_since_s: float = 0.0
@@ -53,10 +55,12 @@ class ModelRecord:
     fetching_on: dict[str, bool] = field(default_factory=dict)
     fetched_on: dict[str, None] = field(default_factory=dict)
     weight_bytes: int = 0  # The least that they take on GPUs, or 0 if that is not known.
+    group: EngineGroup | None = None  # None if it cannot share an engine, or has not been fetched.
 
     # Its failures
     failure: ModelFailure | None = None
     early_crashes: int = 0  # How many of its engines in a row have crashed soon after starting.
+    ended_engine: bool = False  # A swap that loaded it has failed, and no start has worked since.
 
     @property
     def all_activations(self) -> list[PendingActivation]:
@@ -70,13 +74,20 @@ class ModelRecord:
         """The engines that replicas.min keeps awake."""
         return [engine for engine in self.engines if engine.pinned and not engine.reservation]
 
+    @property
+    def copies(self) -> int:
+        """The number of engines that have its weights: its own, and those that keep an image."""
+        return len(self.engines) + len(self.kept_in)
+
     def has_files_on(self, launcher: str) -> bool:
         """Return whether a start on `launcher` would need no long download.
 
         An adopted engine shows that the files are there, though a Fetch has yet to look them up.
         """
-        return launcher in self.fetched_on or any(
-            engine.launcher == launcher and not engine.retired for engine in self.engines
+        return (
+            launcher in self.fetched_on
+            or any(engine.launcher == launcher and not engine.retired for engine in self.engines)
+            or any(engine.launcher == launcher for engine in self.kept_in)
         )
 
     def may_start(self, now_s: float) -> bool:

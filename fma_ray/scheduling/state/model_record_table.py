@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from fma_ray.protocol.swap import EngineGroup
 from fma_ray.scheduling import actions
 from fma_ray.scheduling.settings import ModelPolicy
 from fma_ray.scheduling.state import backoff
@@ -85,7 +86,12 @@ class ModelRecordTable(KeyedRecords[ModelRecord]):
         model.fetched_on.update(dict.fromkeys(launchers))
         self._changes.mark_model(model)
 
+    def record_group(self, model: ModelRecord, group: EngineGroup | None) -> None:
+        model.group = group
+        self._changes.mark_model(model)
+
     def forget_weights(self, model: ModelRecord) -> None:
+        model.group = None
         model.weight_bytes = 0
         model.fetched_on.clear()
         self._changes.mark_model(model)
@@ -114,6 +120,11 @@ class ModelRecordTable(KeyedRecords[ModelRecord]):
         is_early = backoff.is_early_crash(failure, started_at_s)
         model.early_crashes = model.early_crashes + 1 if is_early else 0
         self.record_failure(model, backoff.after_crash(failure, model.early_crashes))
+
+    def record_load_outcome(self, model: ModelRecord, *, ended_engine: bool) -> None:
+        """Record whether the latest load of the model's files has ended a shared engine."""
+        model.ended_engine = ended_engine
+        self._changes.mark_model(model)
 
     def end_backoff(self, model: ModelRecord) -> None:
         if model.failure:

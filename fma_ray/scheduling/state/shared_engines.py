@@ -1,0 +1,188 @@
+"""The engines of each group, the images that they keep for other models, and their swaps."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from fma_ray.protocol.engine import DiscoveredEngine, EngineState
+from fma_ray.protocol.memory import SleeperMemory, WeightImage
+from fma_ray.protocol.swap import EngineGroup, KeptImage, SwapOptions
+from fma_ray.scheduling import actions
+from fma_ray.scheduling.actions import Budget, EventKind
+from fma_ray.scheduling.state.activation import PREWARMING, PendingActivation
+from fma_ray.scheduling.state.activation_queues import ActivationQueues
+from fma_ray.scheduling.state.change_set import ChangeSet
+from fma_ray.scheduling.state.engine_record import EngineRecord, SwapUnderWay
+from fma_ray.scheduling.state.engine_record_table import EngineRecordTable
+from fma_ray.scheduling.state.memory_accounts import MemoryAccounts
+from fma_ray.scheduling.state.model_record import ModelRecord
+from fma_ray.scheduling.state.model_record_table import ModelRecordTable
+from fma_ray.scheduling.state.waiter_table import WaiterTable
+
+
+class SharedEngines:
+    """Moves engines between the models of a group, and charges nodes for the kept images."""
+
+    def __init__(
+        self,
+        changes: ChangeSet,
+        *,
+        models: ModelRecordTable,
+        engines: EngineRecordTable,
+        activations: ActivationQueues,
+        waiters: WaiterTable,
+        memory: MemoryAccounts,
+    ) -> None:
+        self._changes = changes
+        self._models = models
+        self._engines = engines
+        self._activations = activations
+        self._waiters = waiters
+        self._memory = memory
+        self._by_key: dict[str, dict[EngineRecord, None]] = {}
+
+    # Groups
+
+    def engines_for(self, model: ModelRecord) -> Collection[EngineRecord]:
+        """Return the engines whose group has the same key as the model's."""
+        return self._by_key.get(model.group.key, ()) if model.group else ()
+
+    def set_group(self, engine: EngineRecord, group: EngineGroup | None) -> None:
+        """Record which models the engine can swap in. While it starts, that is an expectation."""
+        if group == engine.group:
+            return
+        if engine.group:
+            del self._by_key[engine.group.key][engine]
+            if not self._by_key[engine.group.key]:
+                del self._by_key[engine.group.key]
+        if group:
+            self._by_key.setdefault(group.key, {})[engine] = None
+        engine.group = group
+        self._changes.mark(engine)
+        self._changes.mark_models_queued_on(engine.portions)
+
+    def adopt(self, engine: EngineRecord, found: DiscoveredEngine) -> None:
+        """Take over a running engine's group, and those of its images that are still of use."""
+        self.set_group(engine, found.group)
+        for kept in found.kept:
+            name, revision = kept.revision
+            model = self._models.get(name)
+            if model and not model.removed and model.policy.revision == revision:
+                self._keep(engine, model, kept)
+            else:
+                self._changes.emit(actions.DropImage(engine.launcher, engine.id, kept.revision))
+        for model in engine.kept if engine.retired else (engine.model, *engine.kept):
+            self._models.record_group(model, model.group or found.group)
+
+    def forget(self, engine: EngineRecord) -> None:
+        """Forget the group and the images of an engine that has exited."""
+        for model in list(engine.kept):
+            self._take_out(engine, model)
+        self.set_group(engine, None)
+
+    # Kept images
+
+    def drop(
+        self, engine: EngineRecord, model: ModelRecord, reason: str, budget: Budget | None = None
+    ) -> None:
+        """Order the engine to free the image that it keeps for `model`."""
+        kept = self._take_out(engine, model)
+        kind = EventKind.EVICT if budget else EventKind.STOP
+        self._changes.log(
+            engine, kind, f"its kept image is dropped, because {reason}", budget, model=model
+        )
+        self._changes.emit(actions.DropImage(engine.launcher, engine.id, kept.revision))
+        self._memory.retry_host_memory_waits(engine.node)
+
+    def drop_all(self, model: ModelRecord, reason: str) -> None:
+        for engine in list(model.kept_in):
+            self.drop(engine, model, reason)
+
+    # Swaps
+
+    def begin_swap(
+        self, activation: PendingActivation, image: WeightImage, reason: str, *, keep: bool
+    ) -> None:
+        """Order the activation's swap, after which the engine's image is expected to be `image`."""
+        engine, model, now_s = activation.engine, activation.model, self._changes.now_s
+        assert engine is not None
+        previous = engine.model
+        engine.swap = SwapUnderWay(
+            previous=_as_kept(engine),
+            kept=engine.kept.get(model),
+            was_awake=engine.state is EngineState.SLEEPING,
+        )
+        if engine.was_used_lately(now_s):
+            model.history.contested_swaps.increase(1, now_s)
+        self._activations.dequeue(model)
+        self._turn(engine, model, image)
+        if keep:
+            self._keep(engine, previous, engine.swap.previous)
+        engine.prewarm = activation.trigger if activation.trigger in PREWARMING else None
+        self._engines.enter(engine, EngineState.WAKING)
+        self._changes.log(engine, EventKind.SWAP, f"{reason}; it takes {previous.name}'s place")
+        options = SwapOptions(tier=image.tier, keep_previous=keep)
+        self._changes.emit(actions.Swap(engine.launcher, engine.id, model.name, options))
+
+    def undo_swap(self, engine: EngineRecord) -> None:
+        """Give the engine back to its previous model, because its swap has not taken place."""
+        swap, model = engine.swap, engine.model
+        assert swap is not None
+        name, revision = swap.previous.revision
+        previous = self._models.get_or_create(name)
+        was_given_up = engine.retired or engine.terminating
+        self._engines.enter(engine, EngineState.DRAINING if swap.was_awake else EngineState.ASLEEP)
+        self._turn(engine, previous, swap.previous.image)
+        engine.swap = None
+        if swap.kept:
+            self._keep(engine, model, swap.kept)
+            if was_given_up:
+                self.drop(engine, model, "its model was stopped or changed")
+        if previous.removed or previous.policy.revision != revision:
+            self._engines.retire(engine, "its model has changed, or is gone")
+
+    def hand_over(self, engine: EngineRecord, model: ModelRecord) -> None:
+        """Give a sleeper that is to be stopped to a model whose image it keeps, instead."""
+        assert engine.target is not None
+        reason = f"{engine.target.reason}; its engine stays for {model.name}"
+        self._changes.log(engine, EventKind.STOP, reason)
+        image = engine.kept[model].image
+        self._turn(engine, model, image)
+        options = SwapOptions(tier=image.tier, keep_previous=False, wake=False)
+        self._changes.emit(actions.Swap(engine.launcher, engine.id, model.name, options))
+        self._memory.retry_host_memory_waits(engine.node)
+
+    def _turn(self, engine: EngineRecord, model: ModelRecord, image: WeightImage) -> None:
+        """Make the engine the model's, and forget all that was wanted of it for another."""
+        self._waiters.settle_commands(engine, EngineState.ASLEEP)
+        self._waiters.settle_commands(engine, EngineState.STOPPING)
+        if model in engine.kept:
+            self._take_out(engine, model)
+        self._engines.reassign(engine, model)
+        self._memory.record(engine, replace(engine.memory, image=image))
+        engine.target = engine.prewarm = None
+        engine.retired = engine.pinned = False
+        engine.shares_image = True
+        engine.tickets = 0
+
+    def _keep(self, engine: EngineRecord, model: ModelRecord, kept: KeptImage) -> None:
+        engine.kept[model] = kept
+        model.kept_in.append(engine)
+        engine.node.charge(SleeperMemory(image=kept.image))
+        self._changes.mark(engine)
+        self._changes.mark_model(model)
+
+    def _take_out(self, engine: EngineRecord, model: ModelRecord) -> KeptImage:
+        kept = engine.kept.pop(model)
+        model.kept_in.remove(engine)
+        engine.node.refund(SleeperMemory(image=kept.image))
+        self._changes.mark(engine)
+        self._changes.mark_model(model)
+        if engine.terminating:  # Without kept images it is stopped, and no swap can wait for it.
+            self._changes.mark_models_queued_on(engine.portions)
+        return kept
+
+
+def _as_kept(engine: EngineRecord) -> KeptImage:
+    """Describe the image of the engine's own model."""
+    assert engine.memory.image is not None
+    return KeptImage((engine.model.name, engine.model.policy.revision), engine.memory.image)
