@@ -9,10 +9,11 @@ from fma_ray.config import ModelConfig
 from fma_ray.controller.context import Context
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.model_set import REMOVED_MODEL
+from fma_ray.controller.operation_order import OperationOrder
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.protocol.engine import AfterDrain, Drain, StartKind
 from fma_ray.protocol.engine_http import STORE_FAILED
-from fma_ray.protocol.launcher import LauncherApi
+from fma_ray.protocol.launcher import EngineSwapped, LauncherApi
 from fma_ray.protocol.revision import Revision, RevisionKey
 from fma_ray.protocol.routing import Route
 from fma_ray.scheduling import actions, events
@@ -24,7 +25,13 @@ logger = logging.getLogger(__name__)
 _LAUNCHER_SLACK_S = 60.0
 # How many steps an operation has, if several, that may each take up to start_timeout. A start may
 # be repeated, storing an image may wait while a replica stores its own, and a sleep also pauses.
-_STEPS: dict[type, int] = {actions.Start: 3, actions.MoveImage: 3, actions.Sleep: 4}
+# A swap may wait in the same way, and then loads a checkpoint.
+_STEPS: dict[type, int] = {
+    actions.Start: 3,
+    actions.MoveImage: 3,
+    actions.Sleep: 4,
+    actions.Swap: 3,
+}
 
 _LoadsWeights = actions.Fetch | actions.Start
 
@@ -37,8 +44,7 @@ class OperationExecutor:
         self._context = context
         self._queries = context.queries
         self._weights = context.registry.weights
-        # By engine. Each event is set once that engine's gate is closed.
-        self._gates_closing: dict[str, asyncio.Event] = {}
+        self._order = OperationOrder()
         self._fetches: dict[tuple[str, str], RevisionKey] = {}  # By launcher and model.
 
     def begin(self, operation: actions.Operation) -> None:
@@ -70,7 +76,7 @@ class OperationExecutor:
 
     def _revision_of(self, operation: actions.Operation) -> Revision:
         revisions = self._context.registry.current.revisions
-        if isinstance(operation, _LoadsWeights):
+        if isinstance(operation, _LoadsWeights | actions.Swap):
             return revisions[operation.model]
         model = self._queries.model_of(operation.engine) or ""
         return revisions.get(model) or Revision(name=model, config=REMOVED_MODEL)
@@ -78,25 +84,31 @@ class OperationExecutor:
     async def _run(
         self, launcher: LauncherHandle, operation: actions.Operation, revision: Revision
     ) -> None:
-        outcome: events.Event | None = None
-        try:
-            async with asyncio.timeout(_timeout_s(operation, revision.config)):
-                outcome = await self._perform(launcher.api, operation, revision)
-        except (UnreachableError, TimeoutError):
-            logger.error("%s got no answer, so its launcher is given up.", operation)
-            launcher.lost.set()
-        except FmaError as error:
-            logger.error("%s failed: %s", operation, error.message)
-            outcome = await _clean_up_failure(launcher.api, operation, error)
-        except Exception as cause:  # The scheduler must hear of any failure, or its waiters hang.
-            message = f"An operation on {revision.name} met an internal error."
-            logger.exception("%s failed: %s", operation, message)
-            internal = FmaError("internal_error", message, detail=repr(cause))
-            outcome = await _clean_up_failure(launcher.api, operation, internal)
+        async with self._order.turn_of(operation):
+            outcome = await self._outcome_of(launcher, operation, revision)
         if isinstance(operation, actions.Fetch):
             self._fetches.pop((launcher.id, operation.model), None)
         if outcome and not launcher.lost.is_set():
             self._context.handle(outcome)
+
+    async def _outcome_of(
+        self, launcher: LauncherHandle, operation: actions.Operation, revision: Revision
+    ) -> events.Event | None:
+        try:
+            async with asyncio.timeout(_timeout_s(operation, revision.config)):
+                return await self._perform(launcher.api, operation, revision)
+        except (UnreachableError, TimeoutError):
+            logger.error("%s got no answer, so its launcher is given up.", operation)
+            launcher.lost.set()
+            return None
+        except FmaError as error:
+            logger.error("%s failed: %s", operation, error.message)
+            return await _clean_up_failure(launcher.api, operation, error)
+        except Exception as cause:  # The scheduler must hear of any failure, or its waiters hang.
+            message = f"An operation on {revision.name} met an internal error."
+            logger.exception("%s failed: %s", operation, message)
+            internal = FmaError("internal_error", message, detail=repr(cause))
+            return await _clean_up_failure(launcher.api, operation, internal)
 
     async def _perform(
         self, launcher: LauncherApi, operation: actions.Operation, revision: Revision
@@ -110,27 +122,32 @@ class OperationExecutor:
                 group=found.group,
             )
         engine = operation.engine
-        # The scheduler does not wait for a CloseGate, and what follows one must not overtake it.
-        if gate_closed := self._gates_closing.get(engine):
-            await gate_closed.wait()
         match operation:
             case actions.Start(devices=devices, share=share):
                 started = await launcher.start(engine, revision, devices, share)
-                self.routes[engine] = started.route
-                if weights := self._weights.get(revision):
-                    self._weights.record_start(revision, weights)
+                self._record_route(started.route, revision)
                 return events.EngineReady(engine, started.start, started.memory, started.group)
             case actions.Wake():
                 deferred = await launcher.wake(engine)
                 return deferred or events.EngineReady(engine, StartKind.HOT)
+            case actions.Swap(options=options):
+                swapped = await launcher.swap(engine, revision, options)
+                if not isinstance(swapped, EngineSwapped):
+                    return swapped
+                self._record_route(swapped.route, revision)
+                ready = events.EngineReady(engine, StartKind.HOT, swapped.memory)
+                return ready if options.wake else None
+            case actions.DropImage(revision=key):
+                await launcher.drop_image(engine, key)
+                return None
             case actions.CloseGate(tickets=tickets):
-                await self._close_gate(launcher, engine, tickets)
+                await launcher.close_gate(engine, tickets)
                 return None
             case actions.ReopenGate():
                 await launcher.reopen(engine)
                 return events.EngineReady(engine, StartKind.AWAKE)
-            case actions.Sleep(drain=drain, tier=tier):
-                return await launcher.sleep(engine, drain, tier)
+            case actions.Sleep(drain=drain, tier=tier, swap_follows=swap_follows):
+                return await launcher.sleep(engine, drain, tier, swap_follows)
             case actions.MoveImage(tier=tier):
                 return events.ImageMoved(engine, await launcher.move_image(engine, tier))
             case actions.Stop(drain=drain):
@@ -139,12 +156,11 @@ class OperationExecutor:
             case _:
                 assert_never(operation)
 
-    async def _close_gate(self, launcher: LauncherApi, engine: str, tickets: int) -> None:
-        self._gates_closing[engine] = asyncio.Event()
-        try:
-            await launcher.close_gate(engine, tickets)
-        finally:
-            self._gates_closing.pop(engine).set()
+    def _record_route(self, route: Route, revision: Revision) -> None:
+        """Record that an engine serves a revision, whose weights thereby become final."""
+        self.routes[route.engine] = route
+        if weights := self._weights.get(revision):
+            self._weights.record_start(revision, weights)
 
 
 async def _clean_up_failure(

@@ -1,14 +1,16 @@
 """A launcher holds some of a node's devices and runs the engines on them.
 
-It decides nothing: the controller tells it which engine to start, put to sleep, wake or stop. It
-imports no Ray, so that tests can run it in one event loop. Begin reading at `launcher.Launcher`.
+It decides nothing: the controller tells it which engine to start, put to sleep, wake, swap or stop.
+It imports no Ray, so that tests can run it in one event loop. Begin reading at `launcher.Launcher`.
 
 - `fetcher` prepares a revision, with `downloader` and `local_files`.
 - `model_checks` checks a model's flags and looks up its commit, without starting it.
 - `starter` starts an engine. `runtime` chooses its Python, `zygote_pool` forks its process, and
   `profiling` says how long it holds its devices.
 - `switcher` has the steps of a sleep, a wake and a stop.
-- `engine` has an engine's transitions, with `engine_plan` and `engine_client`.
+- `swapper` has those of a swap, and `served_models` records whose images an engine keeps.
+- `engine` has an engine's transitions, with `transitions`, `engine_plan` and `engine_client`.
+- `adapter_sender` tells an engine which adapters its model has.
 - `health`, `warm_up` and `output_monitor` check that an engine still works.
 - `engine_table` holds all the engines, and `locks` keeps their operations apart.
 - `memory` and `node` measure. `sleeper_monitor` checks GPU memory before a wake.

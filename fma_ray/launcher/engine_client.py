@@ -49,9 +49,10 @@ class EngineHttpClient:
         self._url = url
         self._headers = {SECRET_HEADER: control_secret}
 
-    async def open_gate(self, hang_timeout_s: float) -> None:
-        """Resume any paused requests, and admit new ones. The timeout is that of a stall."""
-        self._record(await self.command(GATE_OPEN_PATH, {"hang_timeout_s": hang_timeout_s}))
+    async def open_gate(self, hang_timeout_s: float, secret: str) -> None:
+        """Resume any paused requests, and admit those with `secret`. The timeout is a stall's."""
+        fields = {"hang_timeout_s": hang_timeout_s, "secret": secret}
+        self._record(await self.command(GATE_OPEN_PATH, fields))
 
     async def resume(self) -> None:
         """Resume any paused requests, and leave the gate closed."""

@@ -11,7 +11,7 @@ from fma_ray.protocol.shares import Device, Share
 
 @dataclass(frozen=True, kw_only=True)
 class EnginePlan:
-    """What an engine is to serve, where and how. It is the same for every attempt to start it."""
+    """What an engine is to serve first, where and how. Every attempt to start it has the same."""
 
     engine_id: str
     revision: Revision

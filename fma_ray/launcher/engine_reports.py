@@ -35,17 +35,19 @@ def as_discovered(engine: EngineHandle) -> DiscoveredEngine:
         model=engine.model,
         devices=tuple(device.id for device in engine.devices),
         state=engine.state,
-        revision=engine.plan.revision.id,
+        revision=engine.revision.id,
         share=engine.plan.share,
         memory=engine.memory.sleeper_memory,
         has_slept=engine.memory.has_slept,
         paused=engine.client.counts.paused,
+        group=engine.group,
+        kept=engine.kept.images(),
     )
 
 
 async def details_of(engine: EngineHandle) -> EngineDetails:
     """Return the engine's part of the status. Its memory is left out until its first sleep."""
-    in_flight = await _count_in_flight(engine)
+    in_flight, adapters = await asyncio.gather(_count_in_flight(engine), _loaded_adapters(engine))
     has_slept = engine.memory.has_slept
     footprints = engine.memory.footprints.values()
     sleeper_memory = engine.memory.sleeper_memory
@@ -56,6 +58,7 @@ async def details_of(engine: EngineHandle) -> EngineDetails:
         residue_bytes=sleeper_memory.residue_bytes if has_slept and footprints else None,
         residue_is_estimate=any(footprint.is_estimate for footprint in footprints),
         host_bytes=sleeper_memory.all_host_bytes if has_slept else None,
+        adapters=adapters,
     )
 
 
@@ -66,3 +69,9 @@ async def _count_in_flight(engine: EngineHandle) -> int | None:
     with suppress(aiohttp.ClientError, FmaError, TimeoutError):
         return (await asyncio.wait_for(engine.client.read_counts(), _GATE_TIMEOUT_S)).in_flight
     return None
+
+
+async def _loaded_adapters(engine: EngineHandle) -> list[str]:
+    with suppress(aiohttp.ClientError, FmaError, TimeoutError):
+        return await asyncio.wait_for(engine.adapters.loaded(), _GATE_TIMEOUT_S)
+    return []

@@ -2,12 +2,17 @@
 
 import asyncio
 
+import aiohttp
+
+from fma_ray.errors import FmaError
 from fma_ray.launcher.engine import EngineHandle, ended_error
 from fma_ray.launcher.exits import ExitFeed
 from fma_ray.launcher.log_store import LogStore
 from fma_ray.launcher.stats import StatsFeed
 from fma_ray.protocol.engine import EngineState
 from fma_ray.tasks import Tasks
+
+_RETRY_INTERVAL_S = 1.0
 
 
 class EngineTable:
@@ -45,13 +50,17 @@ class EngineTable:
         """Begin to follow the load, the health and the exit of an engine that has started."""
         self._tasks.spawn(self._watch(engine))
 
+    def update_adapters(self) -> list[asyncio.Task[None]]:
+        """Begin to send each engine its table of adapters if that has changed. Return the tasks."""
+        return [self._tasks.spawn(_update_adapters(engine)) for engine in self.all()]
+
     async def end(self, engine: EngineHandle) -> None:
         """End an engine without a drain, and remove it once its processes are gone."""
         await engine.end()
         if self._engines.get(engine.id) is engine:
             del self._engines[engine.id]
             self._stats.forget(engine.id)
-            self._logs.mark_ended(engine.model, engine.id)
+            self._logs.mark_engine_ended(engine.id)
 
     async def end_all(self) -> None:
         """End every engine, including those that are still starting."""
@@ -69,4 +78,18 @@ class EngineTable:
         self._engines.pop(engine.id, None)
         self._stats.forget(engine.id)
         self._exits.record(engine, how_it_ended)
-        self._logs.mark_ended(engine.model, engine.id)
+        self._logs.mark_engine_ended(engine.id)
+
+
+async def _update_adapters(engine: EngineHandle) -> None:
+    """Send an engine its table, or end it. If it hangs meanwhile, its health check ends it."""
+    while engine.process and not engine.process.ended.done():
+        try:
+            await engine.adapters.update()
+        except aiohttp.ClientError:
+            await asyncio.sleep(_RETRY_INTERVAL_S)
+            continue
+        except FmaError as error:
+            reason = f"did not take its adapters: {error.message}"
+            engine.health.end_unhealthy(engine.process, reason)
+        return

@@ -27,6 +27,7 @@ from fma_ray.launcher.runtime import RuntimeResolver
 from fma_ray.launcher.sleeper_monitor import SleeperMonitor
 from fma_ray.launcher.starter import EngineStarter
 from fma_ray.launcher.stats import StatsFeed
+from fma_ray.launcher.swapper import EngineSwapper
 from fma_ray.launcher.switcher import EngineSwitcher
 from fma_ray.launcher.zygote_pool import ZygotePool
 from fma_ray.protocol.engine import (
@@ -39,6 +40,7 @@ from fma_ray.protocol.engine import (
 from fma_ray.protocol.launcher import (
     EngineExit,
     EngineStarted,
+    EngineSwapped,
     FetchResult,
     FileInspection,
     LauncherDetails,
@@ -47,11 +49,15 @@ from fma_ray.protocol.launcher import (
     ModelCheck,
     ModelCheckResult,
     NodeInfo,
+    SwapRefused,
 )
 from fma_ray.protocol.memory import SleeperMemory, Tier
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 from fma_ray.protocol.shares import Device, Share
+from fma_ray.protocol.swap import SwapOptions
 from fma_ray.tasks import Tasks
+
+_ADAPTERS_WAIT_S = 2.0  # An engine that takes longer gets its table after `configure` has returned.
 
 
 class Launcher:
@@ -113,6 +119,7 @@ class Launcher:
             runtimes=self._runtimes,
             zygotes=self._zygotes,
             logs=self._logs,
+            adapters_of=lambda revision: None,
             budgets=config.budgets,
             session=self._session,
             address=address,
@@ -125,6 +132,15 @@ class Launcher:
             stats=self._stats,
             image_directory=image_directory,
         )
+        self._swapper = EngineSwapper(
+            engines=self._engines,
+            locks=self._locks,
+            sleepers=sleepers,
+            stats=self._stats,
+            fetcher=self._fetcher,
+            logs=self._logs,
+            image_directory=image_directory,
+        )
         self._tasks.spawn(sleepers.measure_periodically())
         self._tasks.spawn(check_outputs_periodically(self._engines, self._locks))
 
@@ -133,8 +149,8 @@ class Launcher:
     async def configure(self, revisions: Sequence[Revision]) -> None:
         """Take the full list of revisions that may run here. No engine is started or stopped.
 
-        This begins to load their zygotes, gives running engines their new `hang_timeout`, and drops
-        the zygotes, fetches and logs that only other revisions needed.
+        This begins to load their zygotes, gives running engines their new `hang_timeout` and
+        adapters, and drops the zygotes, fetches and logs that only other revisions needed.
         """
         configs = {revision.key: revision.config for revision in revisions}
         self._zygotes.keep_only(self._runtimes.needed_by(list(configs.values())))
@@ -143,9 +159,11 @@ class Launcher:
         models = {revision.name for revision in revisions}
         for engine in self._engines.all():
             models.add(engine.model)
-            revision = engine.plan.revision
+            revision = engine.revision
             engine.health.hang_timeout_s = configs.get(revision.key, revision.config).hang_timeout
         self._logs.keep_only(models)
+        if updates := self._engines.update_adapters():
+            await asyncio.wait(updates, timeout=_ADAPTERS_WAIT_S)
 
     async def inspect(self, models: Mapping[str, ModelConfig]) -> dict[str, FileInspection]:
         """Describe these models' files as they are on this node, without downloading any."""
@@ -185,7 +203,10 @@ class Launcher:
         devices = [self._devices[device_id] for device_id in device_ids]
         engine, start_kind = await self._starter.start(engine_id, revision, devices, share)
         return EngineStarted(
-            route=engine.route, start=start_kind, memory=engine.memory.sleeper_memory
+            route=engine.route,
+            start=start_kind,
+            memory=engine.memory.sleeper_memory,
+            group=engine.group,
         )
 
     async def close_gate(self, engine_id: str, tickets: int) -> None:
@@ -201,14 +222,17 @@ class Launcher:
         await self._switcher.reopen(engine_id)
 
     async def sleep(
-        self, engine_id: str, drain: Drain, tier: Tier
+        self, engine_id: str, drain: Drain, tier: Tier, swap_follows: bool = False
     ) -> EngineSlept | DrainIncomplete:
         """Drain an engine and put it to sleep, unless it sleeps already.
 
         If the engine has yet to make its weight image, it makes it in `tier`. After
         DrainIncomplete or STORE_FAILED, its requests go on behind the closed gate.
+
+        With `swap_follows`, an engine that has an image and is left with no request only drains.
+        It keeps its device memory, so that the swap need not map that again.
         """
-        return await self._switcher.sleep(engine_id, drain, tier)
+        return await self._switcher.sleep(engine_id, drain, tier, swap_follows)
 
     async def move_image(self, engine_id: str, tier: Tier) -> SleeperMemory:
         """Move a sleeper's weight image to `tier`, and return what the sleeper then holds.
@@ -224,6 +248,20 @@ class Launcher:
         residue of another sleeper on its GPUs has changed.
         """
         return await self._switcher.wake(engine_id)
+
+    async def swap(
+        self, engine_id: str, revision: Revision, options: SwapOptions
+    ) -> EngineSwapped | SwapRefused | WakeDeferred:
+        """Have an engine that has no requests serve another revision of its group.
+
+        It sleeps, or has drained for this swap. Unless it keeps the revision's image, the revision
+        must have been fetched. After SwapRefused or WakeDeferred, it is exactly as it was.
+        """
+        return await self._swapper.swap(engine_id, revision, options)
+
+    async def drop_image(self, engine_id: str, key: RevisionKey) -> None:
+        """Free the image that an engine keeps for a revision, if it keeps one."""
+        await self._swapper.drop_image(engine_id, key)
 
     async def stop(self, engine_id: str, drain: Drain) -> DrainIncomplete | None:
         """End an engine, if it exists, and return None once its processes are gone.
@@ -246,6 +284,9 @@ class Launcher:
         """List the devices and the engines, once the operations under way have finished."""
         await self._locks.wait_idle()
         engines = self._engines.all()
+        weights: dict[RevisionKey, WeightsId] = {}
+        for engine in engines:
+            weights |= {**engine.kept.weights(), engine.revision.key: engine.served.weights}
         return LauncherInventory(
             devices=list(self._devices.values()),
             engines=[(engine.route, as_discovered(engine)) for engine in engines],
@@ -253,7 +294,7 @@ class Launcher:
             host_memory_bytes=self._hardware.memory_bytes,
             node_info=self._node_info,
             free_disk_bytes=self._free_disk_bytes,
-            weights={each.plan.revision.key: each.plan.fetched.weights for each in engines},
+            weights=weights,
         )
 
     async def stats(self, after: int) -> tuple[int, list[EngineStats]]:

@@ -1,6 +1,8 @@
 """This module keeps the logs of each model's engines and downloads, which `fma logs` reads.
 
 The latest few logs of a model outlive their processes, so that a failure can still be looked into.
+An engine that several models share has one log for each, which gets its output while it serves that
+model.
 """
 
 import re
@@ -45,6 +47,20 @@ class LogStore:
         log = ProcessLog(path, secrets_of(revision.config, self._env))
         self._logs[model][log_id] = log
         return log
+
+    def open(self, revision: Revision, engine_id: str) -> ProcessLog:
+        """Return the model's log for a running engine, and create it if it has none."""
+        log = self._logs[revision.name].get(engine_id)
+        if log is None:
+            return self.create(revision, engine_id)
+        # The log may be that of an earlier revision of the model.
+        log.add_secrets(*secrets_of(revision.config, self._env))
+        return log
+
+    def mark_engine_ended(self, engine_id: str) -> None:
+        """Record that an engine is gone, for every model that it has served."""
+        for model in list(self._logs):
+            self.mark_ended(model, engine_id)
 
     def mark_ended(self, model: str, log_id: str) -> None:
         """Record that a log's process is gone, and delete the model's oldest such log if need be.

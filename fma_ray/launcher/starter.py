@@ -13,6 +13,7 @@ import aiohttp
 from fma_ray.capacity.policies import capacity_of
 from fma_ray.config.schema import Budgets
 from fma_ray.errors import FmaError
+from fma_ray.launcher.adapter_sender import AdaptersOf
 from fma_ray.launcher.engine import EngineHandle
 from fma_ray.launcher.engine_plan import EnginePlan
 from fma_ray.launcher.engine_table import EngineTable
@@ -46,6 +47,7 @@ class EngineStarter:
         runtimes: RuntimeResolver,
         zygotes: ZygotePool,
         logs: LogStore,
+        adapters_of: AdaptersOf,
         budgets: Budgets,
         session: aiohttp.ClientSession,
         address: str,
@@ -58,6 +60,7 @@ class EngineStarter:
         self._runtimes = runtimes
         self._zygotes = zygotes
         self._logs = logs
+        self._adapters_of = adapters_of
         self._budgets = budgets
         self._session = session
         self._address = address
@@ -134,7 +137,7 @@ class EngineStarter:
         )
 
     def _add_engine(self, plan: EnginePlan, log: ProcessLog) -> EngineHandle:
-        engine = EngineHandle(plan, log, self._session, self._address)
+        engine = EngineHandle(plan, log, self._session, self._address, self._adapters_of)
         self._engines.add(engine)
         return engine
 

@@ -54,17 +54,20 @@ class EngineSwitcher:
             await self._engines.require(engine_id).reopen()
 
     async def sleep(
-        self, engine_id: str, drain: Drain, tier: Tier
+        self, engine_id: str, drain: Drain, tier: Tier, swap_follows: bool
     ) -> EngineSlept | DrainIncomplete:
         async with self._locks.hold_engine(engine_id):
             engine = self._engines.require(engine_id)
             if engine.state is not EngineState.ASLEEP:
                 if not await engine.drain(drain):
                     return DrainIncomplete(engine_id, self._stats.publish_counts(engine))
-                async with self._locks.hold_devices(engine.devices):
-                    if engine.memory.image and engine.memory.image.tier is Tier.DEVICE:
-                        await self._make_image(engine, tier)
-                    await engine.sleep()
+                needs_image = engine.memory.image and engine.memory.image.tier is Tier.DEVICE
+                can_swap = engine.group and not (needs_image or engine.client.counts.paused)
+                if not (swap_follows and can_swap):
+                    async with self._locks.hold_devices(engine.devices):
+                        if needs_image:
+                            await self._make_image(engine, tier)
+                        await engine.sleep()
             memory = engine.memory.sleeper_memory
             self._stats.record_memory(engine_id, memory)
             return EngineSlept(engine_id, memory, self._stats.publish_counts(engine))

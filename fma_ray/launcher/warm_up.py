@@ -1,4 +1,4 @@
-"""This module sends a new engine its first request, and repeats that request after a wake.
+"""This module sends a newly loaded model its first request, and repeats it after a wake or a swap.
 
 Some weights and caches do not survive a sleep, and the engine does not notice: it just answers
 wrongly. Comparing its output with that of the warm-up catches this before any client does.
@@ -31,14 +31,14 @@ _Output = str | list[float] | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class WarmUpResult:
+class _WarmUpResult:
     """The path on which an engine accepted a warm-up request, and what it answered."""
 
     path: str
     output: _Output
 
 
-async def warm_up(client: EngineHttpClient, model: str) -> WarmUpResult | None:
+async def _warm_up(client: EngineHttpClient, model: str) -> _WarmUpResult | None:
     """Try each kind of request until one succeeds. Return None if the model accepts none of them.
 
     The launcher opens the engine's port before the engine exists, so the first request also waits
@@ -47,29 +47,55 @@ async def warm_up(client: EngineHttpClient, model: str) -> WarmUpResult | None:
     for path, fields in _REQUEST_BY_PATH.items():
         status, body = await client.post(path, {"model": model, **fields})
         if status == HTTPStatus.OK:
-            return WarmUpResult(path=path, output=_parse_output(body))
+            return _WarmUpResult(path=path, output=_parse_output(body))
         if status >= HTTPStatus.INTERNAL_SERVER_ERROR and status != HTTPStatus.NOT_IMPLEMENTED:
             raise bad_status_error(path, status, body)
     return None
 
 
 class OutputCheck:
-    """Repeats one engine's warm-up request after a sleep that may have changed its output."""
+    """Warms one model up on one engine, and repeats the request if its output may have changed."""
 
     def __init__(self, client: EngineHttpClient, model: str) -> None:
-        self.expected: WarmUpResult | None = None  # It stays None if there was no warm-up.
         self.is_due = False
         self._client = client
         self._model = model
+        self._expected: _WarmUpResult | None = None  # It stays None if there was no warm-up.
+        self._has_run = False
 
-    async def run(self) -> None:
+    @property
+    def path(self) -> str | None:
+        """The path on which the model accepted its warm-up, if it did on any."""
+        return self._expected.path if self._expected else None
+
+    async def warm_up(self) -> bool:
+        """Record the model's output, and return whether it accepts any of the requests."""
+        self._expected = await _warm_up(self._client, self._model)
+        return self._expected is not None
+
+    async def warm_up_like(self, other: "OutputCheck") -> None:
+        """Warm up, and raise FmaError unless the model accepts what another of its group did."""
+        await self.warm_up()
+        if self.path != other.path:
+            raise FmaError("engine_failed", "it does not accept the requests that its group does")
+
+    def require_first(self) -> None:
+        """Make the check due if it has never run, because the weights are leaving the device."""
+        self.is_due = self.is_due or not self._has_run
+
+    async def run(self, after: str = "sleep") -> None:
         """Make the check if it is due. Raise FmaError unless the output is still the same."""
-        if self.is_due and self.expected and self.expected.output is not None:
-            await _compare_output(self._client, self._model, self.expected)
+        if not self.is_due:
+            return
+        if self._expected and self._expected.output is not None:
+            await _compare_output(self._client, self._model, self._expected, after)
         self.is_due = False
+        self._has_run = True
 
 
-async def _compare_output(client: EngineHttpClient, model: str, expected: WarmUpResult) -> None:
+async def _compare_output(
+    client: EngineHttpClient, model: str, expected: _WarmUpResult, after: str
+) -> None:
     fields = _REQUEST_BY_PATH[expected.path]
     status, body = await client.post(expected.path, {"model": model, **fields})
     if status != HTTPStatus.OK:
@@ -78,7 +104,7 @@ async def _compare_output(client: EngineHttpClient, model: str, expected: WarmUp
     if not _is_same(expected.output, output):
         raise FmaError(
             "engine_failed",
-            "the sleep has changed its output",
+            f"the {after} has changed its output",
             detail=f"The output was {expected.output!r:.80} before, and {output!r:.80} after.",
         )
 

@@ -37,7 +37,13 @@ class ProcessLog:
 
     def add_secrets(self, *secrets: str) -> None:
         """Mask these too, in the output that is still to come."""
-        self._secrets += secrets
+        self._secrets = list(dict.fromkeys([*self._secrets, *secrets]))
+
+    def hand_over(self, successor: "ProcessLog") -> None:
+        """Have another log go on with the same process's output, and mask the same secrets."""
+        successor.add_secrets(*self._secrets)
+        self._withheld, successor._withheld = "", self._withheld
+        self._decoder, successor._decoder = successor._decoder, self._decoder
 
     def mask(self, text: str) -> str:
         """Return `text` without this log's secrets."""
@@ -116,6 +122,13 @@ class LogPipe:
         self._closed = False
         os.set_blocking(self._read_fd, False)
         asyncio.get_running_loop().add_reader(self._read_fd, self._copy_to_log)
+
+    def redirect(self, log: ProcessLog) -> None:
+        """Copy all further output to another log."""
+        if not self._closed:
+            self._copy_to_log()
+        self._log.hand_over(log)
+        self._log = log
 
     def close(self) -> None:
         """Copy the output that is still in the pipe, and stop reading."""

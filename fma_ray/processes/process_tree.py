@@ -5,7 +5,7 @@ import signal
 from contextlib import suppress
 
 from fma_ray.processes import linux
-from fma_ray.processes.log import LogPipe
+from fma_ray.processes.log import LogPipe, ProcessLog
 from fma_ray.tasks import Tasks
 
 # asyncio holds only weak references to tasks. Without this set, the garbage collector would destroy
@@ -39,6 +39,10 @@ class ProcessTree:
     def pids(self) -> list[int]:
         """Return the ids of the tree's processes. This is slow, as it scans all of /proc."""
         return [self.pid, *linux.descendants(self.pid)]
+
+    def redirect_output(self, log: ProcessLog) -> None:
+        """Send all of the tree's further output to another log."""
+        self._output.redirect(log)
 
     def terminate(self) -> None:
         """Tell the supervisor to end the tree, without waiting for that."""

@@ -53,7 +53,9 @@ class LauncherInventory:
     host_memory_bytes: int
     node_info: NodeInfo
     free_disk_bytes: int = 0  # Before it had any images.
-    weights: dict[RevisionKey, WeightsId] = field(default_factory=dict)  # That its engines serve.
+    weights: dict[RevisionKey, WeightsId] = field(
+        default_factory=dict
+    )  # Served, or kept as images.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +97,7 @@ class EngineSwapped:
 
 @dataclass(frozen=True)
 class SwapRefused:
-    """A swap found the new model's files at fault before it began. The engine sleeps, unharmed."""
+    """A swap found the new model's files at fault before it began. The engine is as it was."""
 
     engine: str
     error: FmaError

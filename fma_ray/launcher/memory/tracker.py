@@ -34,7 +34,9 @@ class MemoryTracker:
     def __init__(self) -> None:
         self.footprints: dict[Device, Footprint] = {}  # It stays empty on CPU slots.
         self.has_slept = False
-        self.image: WeightImage | None = None
+        self.image: WeightImage | None = None  # That of its present model.
+        self.is_host_stale = True  # If so, its next sleep measures its host memory.
+        self._measured_adapters: set[str] = set()
         self._pids: list[int] = []
         self._before_start: MemoryByGpu = {}
         self._share_bytes = 0
@@ -130,10 +132,17 @@ class MemoryTracker:
         """Measure the residue of an engine that has just gone to sleep."""
         for gpu, after in (await measure_gpus(before)).items():
             self.footprints[gpu] = self.footprints[gpu].after_sleep(before[gpu], after, self._pids)
-        # Measuring host memory is too slow for every switch, and later sleeps add nothing to it.
-        if not self.has_slept:
+        # Measuring host memory is too slow for every switch, and only a load adds to it.
+        if self.is_host_stale:
             await self.measure_host(process)
+        self.is_host_stale = False
         self.has_slept = True
+
+    def record_adapters(self, loaded: Iterable[str]) -> None:
+        """Have the next sleep measure host memory, if other adapters are loaded than last time."""
+        adapters = set(loaded)
+        self.is_host_stale = self.is_host_stale or adapters != self._measured_adapters
+        self._measured_adapters = adapters
 
     def update_residue(self, now: MemoryByGpu) -> bool:
         """Update a sleeper's residue on the GPUs in `now`, and return whether it has changed."""
