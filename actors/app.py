@@ -13,7 +13,7 @@ from typing import Any, cast
 from pydantic import BaseModel, ConfigDict
 from ray import serve
 
-from actors import memory_tuning
+from actors import memory_tuning, user_home
 from actors.cluster import ON_HEAD
 from actors.controller import find_controller, get_or_create_controller
 from actors.helm_config import ModelsDeployment
@@ -50,6 +50,7 @@ class GatewayDeployment:
 
     def __init__(self, arguments: Arguments, *_other_deployments: object) -> None:
         patch_serve_replica(GatewayProtocol)
+        user_home.restore()
         memory_tuning.collect_garbage_rarely()
         memory_tuning.keep_freed_buffers()
         self._arguments = arguments

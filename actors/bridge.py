@@ -7,9 +7,9 @@ from typing import Any
 
 import ray
 
+from actors import user_home
 from actors.actor_calls import ActorClient
 from actors.dashboard import log_to_dashboard
-from fma_ray.cluster.local import USER_HOME_VARIABLE
 from fma_ray.cluster.names import CONTROLLER_NAME, NAMESPACE
 from fma_ray.config import Config
 
@@ -29,8 +29,7 @@ class BridgeActor:
         log_to_dashboard()
         assert config.kubernetes is not None
         self._namespace = config.kubernetes.namespace
-        # A local Ray has a temporary HOME, but the kubeconfig is in the user's real one.
-        os.environ["HOME"] = os.environ.get(USER_HOME_VARIABLE) or os.environ.get("HOME", "/")
+        user_home.restore()
         controller: Any = ActorClient(ray.get_actor(CONTROLLER_NAME, NAMESPACE), "The controller")
         ray_cluster_name = os.environ.get("RAY_CLUSTER_NAME")
         self._bridge = Bridge(config, controller, identity, ray_cluster_name, directory)

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from actors import memory_tuning
+from actors import memory_tuning, user_home
 from actors.actor_calls import ActorClient, delegates
 from actors.bridge import BridgeActor
 from actors.cluster import RayCluster, get_or_create_on_head
@@ -41,6 +41,7 @@ class ControllerActor:
         managed_by_helm: bool,
     ) -> None:
         log_to_dashboard()
+        user_home.restore()
         memory_tuning.collect_garbage_rarely()
         # An actor keeps its id when Ray restarts it, and no later actor has the same id.
         identity = f"fma-{ray.get_runtime_context().get_actor_id()}"

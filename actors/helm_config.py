@@ -5,6 +5,7 @@ arguments, because a change to those restarts the gateway. Nor is it in the gate
 because Serve reports a refused change only by stopping the replica that refused it.
 """
 
+import asyncio
 from typing import Any
 
 from actors.controller import find_controller, get_or_create_controller
@@ -22,5 +23,6 @@ class ModelsDeployment:
         if controller:
             await controller.helm_upgrade(wanted)
         else:
-            created = get_or_create_controller(from_text(wanted.config), managed_by_helm=True)
+            config = await asyncio.to_thread(from_text, wanted.config, ask_hub=True)
+            created = get_or_create_controller(config, managed_by_helm=True)
             await created.helm_install(wanted)

@@ -10,6 +10,7 @@ from typing import Any
 
 from fma_ray.cluster.serve_env import fast_path_env
 from fma_ray.config import json_schema
+from fma_ray.config.presets import REFUSED_FIELDS
 from fma_ray.config.schema import OWNED_ENV
 from fma_ray.engines.driver_registry import BUILT_IN
 from fma_ray.engines.vllm.flags import OWNED_FLAGS
@@ -76,6 +77,19 @@ EXTRA_CONSTRAINTS: dict[str, Schema] = {
             "additionalProperties": {"type": ["string", "integer"]},
         },
         "aliases": {"type": ["string", "array"], "items": STRING | MODEL_NAME, **MODEL_NAME},
+        "adapters": {
+            "type": "object",
+            "propertyNames": MODEL_NAME,
+            "additionalProperties": STRING | {"minLength": 1},
+        },
+        "presets": {
+            "type": "object",
+            "propertyNames": MODEL_NAME,
+            "additionalProperties": {
+                "type": ["object", "null"],
+                "properties": dict.fromkeys(REFUSED_FIELDS, False),
+            },
+        },
         "max_wait": DURATION,
         "drain_timeout": {"anyOf": [DURATION, {"const": "never"}]},
         "hang_timeout": DURATION | {"minimum": 0.1},

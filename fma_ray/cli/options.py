@@ -41,7 +41,10 @@ def _parse_duration(text: object) -> float:
     return seconds
 
 
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A model's name or alias.")]
+ModelName = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A model's name, or an alias, adapter or preset of it."),
+]
 ConfigOrModels = Annotated[
     list[str],
     typer.Argument(

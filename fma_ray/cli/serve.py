@@ -81,7 +81,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve models behind one OpenAI-compatible endpoint, until Ctrl-C."""
-    loaded = from_arguments(sources)
+    loaded = from_arguments(sources, ask_hub=True)
     config = _with_cpu_devices(loaded.config, cpu_devices).with_absolute_paths(loaded.directory)
     _require_support(config)
     credentials = _take_credentials(host, insecure=insecure)
@@ -156,7 +156,9 @@ def _locked_state_directory(
         # directory is resolved.
         wanted = directory.default_directory([str(config_file.parent.resolve() / config_file.name)])
     else:
-        wanted = directory.default_directory([model.model for model in config.models.values()])
+        models = config.models.values()
+        sources = [source for model in models for source in (model.model, *model.adapters.values())]
+        wanted = directory.default_directory(sources)
     with directory.locked(wanted, is_default=not chosen) as path:
         if path != wanted:
             note = f"Another server is running this config, so this one keeps its state in {path}"

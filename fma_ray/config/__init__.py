@@ -1,10 +1,12 @@
 """The config file: its schema, and how it is read.
 
-`loader` reads a file in three steps, and reports every mistake with its line and its key:
+`loader` reads a file in four steps, and reports every mistake with its line and its key:
 
 1. `yaml_document` parses the YAML, and remembers the line of each key.
 2. `normalize` expands `${VARIABLES}`, splits `args` into words, and resolves each `model`.
 3. `schema` validates the result, and `problems` words its errors.
+4. `adapter_lookup` finds the models that are adapters, and `adapter_models` moves them under their
+   bases.
 
 docs/contributing.md says how to add a config key.
 """

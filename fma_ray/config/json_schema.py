@@ -15,6 +15,11 @@ _ACCEPTED_FORMS: dict[tuple[str, str], dict[str, object]] = {
     ("ModelConfig", "args"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "aliases"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "env"): {"type": "object", "additionalProperties": _SCALAR},
+    # A preset without defaults may be left empty.
+    ("ModelConfig", "presets"): {
+        "type": "object",
+        "additionalProperties": {"type": ["object", "null"]},
+    },
     ("ModelConfig", "gpu"): {"type": ["string", "number"]},
     # YAML reads an unquoted `off` as false.
     ("Kubernetes", "fraction_annotations"): {"enum": ["off", "plain", "cdi", False]},

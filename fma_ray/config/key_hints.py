@@ -36,6 +36,13 @@ _MODEL_HINTS = {
     "health_check_timeout": "Write start_timeout in the model, such as `start_timeout: 10m`.",
     "concurrency_limit max_queued_requests": "Write max_queue in the model.",
     "num_ctx context_length ctx_size": "Write `args: --max-model-len 8192` in the model.",
+    "lora loras lora_adapters lora_modules lora_config adapter": (
+        "Write `adapters: {NAME: ./folder}` in the base model."
+    ),
+    "base base_model": "To choose an adapter's base, list it under that model's `adapters`.",
+    "filters set_params set_params_by_id parameters params defaults temperature top_p max_tokens": (
+        "Write defaults for requests in the model, such as `presets: {NAME: {temperature: 0}}`."
+    ),
     "persistent pinned": "Write `replicas: {min: 1}` in the model, to keep it awake.",
 }
 _TOP_LEVEL_HINTS = {
@@ -45,6 +52,7 @@ _TOP_LEVEL_HINTS = {
     "groups matrix": "Models are awake together when their `gpu` shares fit, such as `gpu: 0.5`.",
     "macros": "Use YAML's anchors, or ${NAME} for an environment variable.",
     "hooks": "Write `preload: true` in each model that should start at once.",
+    "adapters presets": "Write it in the model that it is for.",
     "start_port": "fma-ray chooses the engines' ports. Leave it out.",
     "api_keys master_key": "Set the variable FMA_API_KEY for `fma serve`.",
 }

@@ -1,6 +1,9 @@
 """Reads a config from a file, the command line, a mapping or Helm's values.
 
 Each public function returns a valid config, or raises one ConfigError that lists every mistake.
+
+An adapter that is given as a model is moved under its base. A repository that is not in the hub's
+cache is known to be one only with `ask_hub`, without which nothing here uses the network.
 """
 
 import codecs
@@ -12,11 +15,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fma_ray.config import names
+from fma_ray.config.adapter_lookup import find_adapters
+from fma_ray.config.adapter_models import join_bases
 from fma_ray.config.normalize import Normalizer
 from fma_ray.config.problems import ConfigError, ConfigProblem, problems_in
 from fma_ray.config.schema import USER_INPUT, Config
 from fma_ray.config.variables import Variables
-from fma_ray.config.yaml_document import Document, DocumentError
+from fma_ray.config.yaml_document import Document, DocumentError, dotted
 from fma_ray.model_files import locations, validation
 
 _MAX_FILE_MIB = 4
@@ -41,14 +47,15 @@ class _InvalidConfigError(Exception):
         self.problems = problems
 
 
-def load(path: Path) -> Config:
+def load(path: Path, *, ask_hub: bool = False) -> Config:
     """Read a config file, and expand its variables from this process's environment."""
     try:
         document = Document.parse(_read_text(path))
     except DocumentError as error:
         raise ConfigError(f"{path}:{error.line}: {error}") from None
     try:
-        return _normalize_and_validate(document.data, Variables(os.environ), path.absolute().parent)
+        directory = path.absolute().parent
+        return _normalize_and_validate(document.data, Variables(os.environ), directory, ask_hub)
     except _InvalidConfigError as error:
         located = sorted(
             (document.line_of(problem.path), problem.message) for problem in error.problems
@@ -56,43 +63,47 @@ def load(path: Path) -> Config:
         raise ConfigError("\n".join(f"{path}:{line}: {text}" for line, text in located)) from None
 
 
-def from_arguments(arguments: Sequence[str]) -> LoadedConfig:
+def from_arguments(arguments: Sequence[str], *, ask_hub: bool = False) -> LoadedConfig:
     """Read a command's arguments, which are one config file or the names of models."""
     if not _is_config_file(arguments[0]):
-        config = from_mapping({"models": {name.strip(): name for name in arguments}})
+        models = {name.strip(): name for name in arguments}
+        config = from_mapping({"models": models}, ask_hub=ask_hub)
         return LoadedConfig(config=config, directory=Path.cwd(), file=None)
     if len(arguments) > 1:
         raise ConfigError("Give one config file, or the names of models, but not both.")
     path = Path(arguments[0])
-    return LoadedConfig(config=load(path), directory=path.absolute().parent, file=path.absolute())
+    config = load(path, ask_hub=ask_hub)
+    return LoadedConfig(config=config, directory=path.absolute().parent, file=path.absolute())
 
 
-def from_mapping(data: Mapping[str, Any]) -> Config:
+def from_mapping(data: Mapping[str, Any], *, ask_hub: bool = False) -> Config:
     """Read a mapping as if it were a file in the working directory."""
     try:
-        return _normalize_and_validate(dict(data), Variables(os.environ), Path.cwd())
+        return _normalize_and_validate(dict(data), Variables(os.environ), Path.cwd(), ask_hub)
     except _InvalidConfigError as error:
         raise ConfigError(str(error)) from None
 
 
-def from_text(text: str) -> Config:
+def from_text(text: str, *, ask_hub: bool = False) -> Config:
     """Read the YAML text of the config in Helm's values.
 
     It gets no variables, because this runs on Ray's head, whose environment has the server's keys.
     """
     variables = Variables({}, advice_if_unset=_HELM_ADVICE)
     try:
-        return _normalize_and_validate(Document.parse(text).data, variables, directory=None)
+        return _normalize_and_validate(Document.parse(text).data, variables, None, ask_hub)
     except DocumentError as error:
         raise ConfigError(f"The config {error}.") from None
     except _InvalidConfigError as error:
         raise ConfigError(str(error)) from None
 
 
-def from_data(data: object) -> Config:
+def from_data(data: object, *, ask_hub: bool = False) -> Config:
     """Validate a config that another process has already read. Nothing in it is expanded again."""
     try:
-        return Config.model_validate(data, context=USER_INPUT)
+        return _with_adapters_joined(Config.model_validate(data, context=USER_INPUT), None, ask_hub)
+    except _InvalidConfigError as error:
+        raise ConfigError(str(error)) from None
     except ValidationError as error:
         raise ConfigError("\n".join(problem.message for problem in problems_in(error))) from None
 
@@ -105,7 +116,9 @@ def _is_config_file(argument: str) -> bool:
     return path.suffix in _CONFIG_SUFFIXES and "://" not in argument
 
 
-def _normalize_and_validate(data: object, variables: Variables, directory: Path | None) -> Config:
+def _normalize_and_validate(
+    data: object, variables: Variables, directory: Path | None, ask_hub: bool
+) -> Config:
     normalizer = Normalizer(variables, directory)
     normalized = normalizer.normalize(data)
     problems = [ConfigProblem(path, message) for path, message in normalizer.errors.items()]
@@ -119,7 +132,20 @@ def _normalize_and_validate(data: object, variables: Variables, directory: Path 
         ]
     if problems:
         raise _InvalidConfigError(problems)
-    return config
+    return _with_adapters_joined(config, directory, ask_hub)
+
+
+def _with_adapters_joined(config: Config, directory: Path | None, ask_hub: bool) -> Config:
+    adapters = find_adapters(config.models, directory, ask_hub=ask_hub)
+    models, problems = join_bases(config.models, adapters, directory)
+    # A preset may be for an adapter that has only just joined its model.
+    problems = problems or [
+        ConfigProblem(path, f"{dotted(path)}: {reason}")
+        for path, reason in names.unknown_parents(models)
+    ]
+    if problems:
+        raise _InvalidConfigError(problems)
+    return config.model_copy(update={"models": models})
 
 
 def _read_text(path: Path) -> str:

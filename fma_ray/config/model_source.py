@@ -1,4 +1,4 @@
-"""Parses a config's `model`, which people copy from the hub's pages, other tools or a shell.
+"""Parses a `model` or an adapter, which people copy from the hub's pages, other tools or a shell.
 
 Each form becomes a plain hub name or a path. One that cannot be served gets an error that says what
 to write instead. docs/configuration.md lists the forms.
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from fma_ray.model_files import hub, locations
+from fma_ray.model_files import adapter, hub, locations
 from fma_ray.model_files.validation import GGUF_ADVICE
 
 _HUB_URL_PREFIX = re.compile(
@@ -55,6 +55,8 @@ def parse_model_source(text: str, directory: Path | None) -> ModelSource:
     if directory is not None:
         path = locations.expand_path(text, directory)
         if locations.exists(path):
+            if path.name in (adapter.CONFIG_FILE, *adapter.WEIGHT_FILES):
+                return ModelSource(str(path.parent))
             return ModelSource(str(locations.model_directory(path) or text))
     # A path may exist only on the engine's node, and vLLM reads object stores by itself.
     if not text or hub.is_path(text) or _OBJECT_STORE_URL.match(text):
@@ -64,6 +66,14 @@ def parse_model_source(text: str, directory: Path | None) -> ModelSource:
     reference = _without_prefix(text)
     _refuse_gguf_and_ollama(reference)
     return _parse_repository_page(reference)
+
+
+def parse_adapter_source(text: str, directory: Path | None) -> str:
+    """Return an adapter's path, or its hub name with any revision, as in `org/name@v2`."""
+    source = parse_model_source(text, directory)
+    if _OBJECT_STORE_URL.match(source.model):
+        raise ValueError("is in an object store. Download it, and name the local copy")
+    return f"{source.model}@{source.revision}" if source.revision else source.model
 
 
 def _without_prefix(text: str) -> str:

@@ -46,6 +46,16 @@ def check_unique(models: Mapping[str, "ModelConfig"]) -> None:
             meanings[name] = f"{kind} of the model {owner!r}"
 
 
+def unknown_parents(models: Mapping[str, "ModelConfig"]) -> Iterator[tuple[KeyPath, str]]:
+    """Yield the key and the mistake of each preset whose `model` is not on its own base."""
+    for name, model in models.items():
+        parents = [name, *model.aliases, *model.adapters, *model.flag_adapters]
+        for preset, body in model.presets.items():
+            if body.get("model", name) not in parents:
+                reason = f"should be one of the adapters of {name}, or be left out"
+                yield ("models", name, "presets", preset, "model"), reason
+
+
 def _further_names(model: "ModelConfig") -> Iterator[tuple[str, KeyPath, str]]:
     """Yield each name that a model's keys give, with its key and with what a message calls it."""
     for index, alias in enumerate(model.aliases):

@@ -1,7 +1,8 @@
 """Turns a config as a user wrote it into the plain values that the schema validates.
 
-It expands variables, splits `args` into words, and resolves each `model`. This happens only once,
-in the command that reads the config. The result goes to the server and into stored state as it is.
+It expands variables, splits `args` into words, resolves each `model` and adapter, and types the
+values of presets. This happens only once, in the command that reads the config. The result goes to
+the server and into stored state as it is.
 """
 
 import json
@@ -11,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from fma_ray.cli_flags import flag_value
-from fma_ray.config import shell_words, vllm_args
-from fma_ray.config.model_source import parse_model_source
+from fma_ray.config import presets, shell_words, vllm_args
+from fma_ray.config.model_source import parse_adapter_source, parse_model_source
 from fma_ray.config.variables import Variables, quoted
-from fma_ray.config.yaml_document import KeyPath, dotted
+from fma_ray.config.yaml_document import KeyPath, Unquoted, dotted
 from fma_ray.engines.driver_registry import BUILT_IN
 from fma_ray.engines.vllm import flags
 
@@ -30,6 +31,8 @@ _KEYS_THAT_MAY_BE_EMPTY = {
     "env",
     "args",
     "aliases",
+    "adapters",
+    "presets",
     "cors_origins",
 }
 
@@ -59,15 +62,27 @@ class Normalizer:
             return [self._value(item, (*path, index)) for index, item in enumerate(value)]
         if isinstance(value, str):
             with self._collecting_errors(path):
-                return self._variables.expand(value)
-        return value
+                return self._text(value, path)
+        is_empty_preset = value is None and len(path) == 4 and path[2] == "presets"
+        return {} if is_empty_preset else value
+
+    def _text(self, written: str, path: KeyPath) -> object:
+        text = self._variables.expand(str(written))
+        if isinstance(written, Unquoted) and path[4:] != ("model",):
+            return presets.parse_unquoted(text)
+        if len(path) == 4 and path[0] == "models" and path[2] == "adapters":
+            with self._collecting_errors(path, found=written):
+                return parse_adapter_source(text.strip(), self._directory)
+        return text
 
     def _mapping(self, written: dict[Any, Any], path: KeyPath) -> dict[Any, Any]:
         mapping = {}
+        in_presets = path[2:3] == ("presets",)
         for key, value in written.items():
-            if value is None and key in _KEYS_THAT_MAY_BE_EMPTY:
+            if value is None and key in _KEYS_THAT_MAY_BE_EMPTY and not in_presets:
                 continue
-            expanded_key = key
+            # A mapping that was built in Python may have numbers as keys, as in `logit_bias`.
+            expanded_key = str(key) if in_presets else key
             with self._collecting_errors((*path, key)):
                 if isinstance(key, str):
                     expanded_key = self._variables.expand(key)

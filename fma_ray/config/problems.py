@@ -20,6 +20,7 @@ _WORDING_BY_ERROR_TYPE = {
     "dict_type": "should be a mapping of `name: value` lines",
     "int_parsing": "should be a whole number",
     "int_type": "should be a whole number",
+    "invalid-json-value": "should be a value that JSON can express",
     "string_type": "should be text",
     "string_too_short": "should not be empty",
     "too_short": "should not be empty",

@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from fma_ray.config import names, values, vllm_args
+from fma_ray.config import names, presets, values, vllm_args
 from fma_ray.config.shares import share_of
 from fma_ray.config.values import CrossKeyError
 from fma_ray.engines.driver_registry import BUILT_IN, driver_for
@@ -51,6 +51,12 @@ def _check_env_name(name: str) -> str:
     if name in OWNED_ENV:
         raise ValueError("is set by fma-ray, and cannot be overridden")
     return name
+
+
+def _check_preset(defaults: dict[str, JsonValue], info: ValidationInfo) -> dict[str, JsonValue]:
+    if info.context == USER_INPUT:
+        presets.check(defaults)
+    return defaults
 
 
 class _Section(BaseModel):
@@ -90,7 +96,9 @@ class ModelConfig(_Section):
     # LoRA adapters. Each key is a name for clients, and its value is a folder or a hub name.
     adapters: dict[values.ModelName, values.NonEmptyText] = {}
     # Each key is a name for clients, and its value holds defaults for the request's body.
-    presets: dict[values.ModelName, dict[str, JsonValue]] = {}
+    presets: dict[
+        values.ModelName, Annotated[dict[str, JsonValue], AfterValidator(_check_preset)]
+    ] = {}
     # Whether it may use one engine with the models whose checkpoints differ only in their values.
     share_engine: bool = True
     # Its share: a fraction of a GPU, a size, or a number of GPUs. If absent, `args` decide.

@@ -26,6 +26,10 @@ class DocumentError(Exception):
         self.line = line
 
 
+class Unquoted(str):
+    """A scalar of a preset that was written without quotes, and so may be a number or a boolean."""
+
+
 class Document:
     """A parsed YAML file. Its `data` has only dicts, lists, strings and None.
 
@@ -56,8 +60,9 @@ class Document:
         self._value_count += 1
         if self._value_count > _MAX_VALUES or depth > _MAX_DEPTH:
             raise DocumentError(_line_of_node(node), "too large once its aliases are expanded")
-        is_args = len(path) > 2 and path[-1] == "args"
-        is_item_of_args = len(path) > 3 and path[-2] == "args"
+        in_preset = "presets" in path[2:-1]
+        is_args = len(path) > 2 and path[-1] == "args" and not in_preset
+        is_item_of_args = len(path) > 3 and path[-2] == "args" and not in_preset
         if is_args and isinstance(node, yaml.ScalarNode):
             node = self._keep_breaks_after_comments(node)
         if is_item_of_args and isinstance(node, yaml.CollectionNode):
@@ -66,7 +71,10 @@ class Document:
             return self._convert_mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode):
             return self._convert_sequence(node, path, depth)
-        return None if node.tag.endswith(":null") else node.value
+        if node.tag.endswith(":null"):
+            return None
+        assert isinstance(node, yaml.ScalarNode)
+        return Unquoted(node.value) if in_preset and node.style is None else node.value
 
     def _convert_sequence(self, node: yaml.SequenceNode, path: KeyPath, depth: int) -> list[object]:
         items = []

@@ -102,7 +102,7 @@ class AdminEndpoints:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             message = f"The body should be JSON, with `config` and optionally `dry_run`: {error}."
             raise FmaError("invalid_request", message) from None
-        config = await asyncio.to_thread(from_data, request.config)
+        config = await asyncio.to_thread(from_data, request.config, ask_hub=True)
         changes = await self._admin_api.apply(config, request.dry_run)
         await self._route_cache.refresh_names()
         return {"changes": [change.model_dump() for change in changes]}
