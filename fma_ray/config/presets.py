@@ -55,13 +55,17 @@ def check(defaults: Mapping[str, JsonValue]) -> None:
             json.dumps([field, value], allow_nan=False, ensure_ascii=False).encode()
         except ValueError:
             raise CrossKeyError((field,), "holds a value that JSON cannot express") from None
-    _refuse_text(defaults, ())
+    _check_fields(defaults, ())
     if isinstance(template_options := defaults.get("chat_template_kwargs"), dict):
-        _refuse_text(template_options, ("chat_template_kwargs",))
+        _check_fields(template_options, ("chat_template_kwargs",))
 
 
-def _refuse_text(fields: Mapping[str, JsonValue], path: tuple[str, ...]) -> None:
+def _check_fields(fields: Mapping[str, JsonValue], path: tuple[str, ...]) -> None:
     for field, value in fields.items():
+        # YAML takes `{seed:1}` for the key "seed:1", and vLLM would ignore that.
+        if not field.isidentifier():
+            reason = "is not a field's name. Write it like `max_tokens: 100`, with the space"
+            raise CrossKeyError((*path, field), reason)
         if field in _NEVER_TEXT and isinstance(value, str):
             expected = (
                 "true or false" if field == "enable_thinking" else "a number such as 1 or 0.5"
