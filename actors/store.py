@@ -16,6 +16,7 @@ from fma_ray.cluster import ray_internals
 from fma_ray.config import Config
 from fma_ray.controller.record import ControllerRecord
 from fma_ray.errors import FmaError
+from fma_ray.protocol.adapters import PinsByModel
 from fma_ray.protocol.revision import WeightsId
 from fma_ray.state import applied
 
@@ -28,10 +29,11 @@ class StateDirectory(BaseModel):
     path: Path
     node: str = ""  # Ray's id for the node that has it. By default, the controller's own.
     weights: dict[str, WeightsId] = {}  # The weights that the last run served, by model.
+    adapters: PinsByModel = {}  # Likewise for each model's adapters.
 
     async def save(self, record: ControllerRecord) -> None:
         """Write the record's models and weights there, by a Ray task if it is on another node."""
-        arguments = (self.path, record.config.models, record.weights)
+        arguments = (self.path, record.config.models, record.weights, record.adapters)
         if self.node in ("", ray.get_runtime_context().get_node_id()):
             await asyncio.to_thread(applied.save, *arguments)
             return
@@ -55,13 +57,19 @@ class RayStore:
         self._state = state
         if text := ray_internals.kv_get(key):
             self.loaded = ControllerRecord.model_validate_json(text)
+        elif state:
+            self.loaded = ControllerRecord.initial(config, state.weights, state.adapters)
         else:
-            self.loaded = ControllerRecord.initial(config, state.weights if state else {})
-        self._in_state_directory = (self.loaded.config.models, self.loaded.weights)
+            self.loaded = ControllerRecord.initial(config)
+        self._in_state_directory = (
+            self.loaded.config.models,
+            self.loaded.weights,
+            self.loaded.adapters,
+        )
 
     async def save(self, record: ControllerRecord) -> None:
         # The disk comes first: if that fails, so does the apply, and nothing has changed.
-        for_state_directory = (record.config.models, record.weights)
+        for_state_directory = (record.config.models, record.weights, record.adapters)
         if self._state and for_state_directory != self._in_state_directory:
             await self._state.save(record)
             self._in_state_directory = for_state_directory

@@ -29,6 +29,7 @@ from fma_ray.config import Config, from_arguments
 from fma_ray.devices import find_gpus
 from fma_ray.errors import FmaError
 from fma_ray.gateway.auth import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Access
+from fma_ray.protocol.adapters import PinsByModel
 from fma_ray.protocol.revision import WeightsId
 from fma_ray.state import admin_token, applied, directory
 
@@ -49,6 +50,7 @@ class _ServerSpec:
     config: Config
     config_directory: Path
     weights: dict[str, WeightsId]  # The exact weights that models keep from the last run.
+    adapters: PinsByModel  # Likewise for their adapters.
     state_directory: Path
     credentials: _Credentials
     host: str
@@ -96,6 +98,7 @@ def serve(
             config=resumed.config,
             config_directory=loaded.directory,
             weights=resumed.weights,
+            adapters=resumed.adapters,
             state_directory=state_directory,
             credentials=credentials,
             host=host,
@@ -191,7 +194,7 @@ def _deploy(spec: _ServerSpec) -> AbstractContextManager[Deployment]:
         "config": spec.config.model_dump(),
         "directory": spec.config_directory,
         "access": access,
-        "state": {"path": spec.state_directory, "weights": spec.weights},
+        "state": {"path": spec.state_directory, "weights": spec.weights, "adapters": spec.adapters},
     }
     publish_token = partial(
         admin_token.published,

@@ -78,7 +78,7 @@ def _fetch_config(model: ModelConfig, unreachable: threading.Event) -> Path | No
     env = _env(model)
     api = HfApi(endpoint=env.get("HF_ENDPOINT"), token=env.get("HF_TOKEN") or None)
     revision = flag_value(model.args, "--revision")
-    cache = locations._hub_cache(env)
+    cache = locations.hub_cache(env)
     try:
         info = api.model_info(model.model, revision=revision, timeout=_LOOKUP_TIMEOUT_S)
         if not _is_adapter([file.rfilename for file in info.siblings or ()]):

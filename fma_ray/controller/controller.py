@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from fma_ray.capacity import policies
 from fma_ray.config import Config
+from fma_ray.controller.adapter_pinner import AdapterPinner
 from fma_ray.controller.admin import AdminService
 from fma_ray.controller.apply.rollout import Rollouts
 from fma_ray.controller.bridge_sync import BridgeSync
@@ -110,6 +111,7 @@ class Controller:
         self._on_models({})
         self.bridge.restore(record.reservations())
         self._tasks.spawn(self._sync_with_launchers())
+        self._tasks.spawn(AdapterPinner(context).run())
         if cluster:
             self._tasks.spawn(ClusterManager(context, cluster, autoscaler, self.attach).run())
 
@@ -120,9 +122,8 @@ class Controller:
 
         `node` is its node's id. Metrics show `node_name` instead, unless Kubernetes names the node.
         """
-        await api.configure(list(self.registry.current.revisions.values()))
+        await self.registry.configure(api)
         inventory = await api.inventory()
-        self.registry.adopt_weights(inventory.weights)
         launcher = LauncherHandle(
             id=launcher_id,
             api=api,
@@ -132,6 +133,7 @@ class Controller:
             node_info=inventory.node_info,
         )
         self.launchers.add(launcher)
+        self.registry.adopt(launcher, inventory.weights)
         self._executor.routes.update({route.engine: route for route, _ in inventory.engines})
         joined = launcher.joined_event(inventory, self.registry.current.config.budgets)
         watching = asyncio.create_task(launcher.watch(inventory.exits_so_far, self._handle))

@@ -85,7 +85,8 @@ class HelmFollower(HelmApi):
             # Serve repeats a config that fails, and each new try would preempt a healthy engine.
             raise self._refusal.error
         try:
-            changes = await self._rollouts.apply(await asyncio.to_thread(from_text, wanted.config))
+            config = await asyncio.to_thread(from_text, wanted.config, ask_hub=True)
+            changes = await self._rollouts.apply(config)
         except FmaError as error:
             if error.code != "superseded":
                 self._refusal = _Refusal(wanted, error)

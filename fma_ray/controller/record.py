@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from fma_ray.config import Config
 from fma_ray.config.declared import DeclaredModel
+from fma_ray.protocol.adapters import PinsByModel
 from fma_ray.protocol.bridge import ReservationRequested
 from fma_ray.protocol.revision import WeightsId
 
@@ -59,14 +60,22 @@ class ControllerRecord(BaseModel):
     config: Config
     declared: dict[str, DeclaredModel]  # The models from the bridge.
     claims: list[StoredReservation]  # The reservations that are bound to a launcher's engine.
-    # These two are by the names of the config's models. Only final weights are stored.
+    # These are by the names of the config's models. Only final weights are stored.
     apply_ids: dict[str, str] = {}
     weights: dict[str, WeightsId] = {}
+    adapters: PinsByModel = {}
 
     @classmethod
-    def initial(cls, config: Config, weights: Mapping[str, WeightsId] = {}) -> Self:
+    def initial(
+        cls,
+        config: Config,
+        weights: Mapping[str, WeightsId] = {},
+        adapters: PinsByModel | None = None,
+    ) -> Self:
         """Return the record for a cluster's first controller."""
-        return cls(config=config, declared={}, claims=[], weights=dict(weights))
+        return cls(
+            config=config, declared={}, claims=[], weights=dict(weights), adapters=adapters or {}
+        )
 
     def reservations(self) -> list[ReservationRequested]:
         return [stored.to_request() for stored in self.claims]

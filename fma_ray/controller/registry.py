@@ -4,18 +4,23 @@ It also saves them, with the bridge's reservations, because a restarted controll
 them from the launchers.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from fma_ray.config import Config
+from fma_ray.controller import adapter_pins
+from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.launchers.pool import LauncherPool
 from fma_ray.controller.model_set import ModelSet
 from fma_ray.controller.record import ControllerRecord, StoredReservation
 from fma_ray.controller.revision_weights import RevisionWeights
 from fma_ray.controller.store import RecordStore, RecordWriter
+from fma_ray.protocol.adapters import PinsByModel, PinsByRevision
 from fma_ray.protocol.bridge import DesiredState, ReservationRequested
+from fma_ray.protocol.launcher import LauncherApi
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
-from fma_ray.tasks import Tasks
+from fma_ray.tasks import Tasks, Version
 
 
 class ModelRegistry:
@@ -36,27 +41,68 @@ class ModelRegistry:
         self._launchers = launchers
         self._on_change = on_change
         self._tasks = tasks
-        self._writer = RecordWriter(store, lambda: self._record(self.current), tasks)
+        self._writer = RecordWriter(store, lambda: self._record(self.current, self.adapters), tasks)
         self._reservations = record.reservations()
         self.current = ModelSet(
             config=record.config, declared=record.declared, apply_ids=record.apply_ids
         )
+        # Every adapter of the config has a pin here, though it may be one without weights.
+        self.adapters = adapter_pins.complete(record.config.models, record.adapters)
+        self._staged_adapters: PinsByRevision = {}
+        self.changes = Version()  # It rises when a launcher joins, and with each commit.
         self.weights = RevisionWeights(on_final=self._writer.save_soon)
         for name, weights in record.weights.items():
             self.weights.set_final(self.current.revisions[name], weights)
 
-    def adopt_weights(self, served: Mapping[RevisionKey, WeightsId]) -> None:
+    async def configure(self, launcher: LauncherApi) -> None:
+        """Tell a launcher which revisions there are, and which weights their adapters have."""
+        revisions = self.current.revisions
+        adapters = {revisions[model].key: pins for model, pins in self.adapters.items()}
+        for key, staged in self._staged_adapters.items():
+            adapters[key] = {**staged, **adapters.get(key, {})}
+        await launcher.configure(list(revisions.values()), adapters)
+
+    def adopt(self, launcher: LauncherHandle, served: Mapping[RevisionKey, WeightsId]) -> None:
         """Learn which weights the engines of a newly attached launcher serve."""
         for revision in self.current.revisions.values():
             if weights := served.get(revision.key):
                 self.weights.record_start(revision, weights)
+        # Its inventory may have taken long, and it has heard of no change in that time.
+        self._tasks.spawn(launcher.unless_lost(self.configure(launcher.api)))
+        self.changes.increment()
+
+    async def pin_adapters(self, found: PinsByModel) -> None:
+        """Take what was found for the adapters that still have no weights."""
+        pinned = adapter_pins.with_weights(self.adapters)
+        adapters = adapter_pins.complete(self.current.config.models, pinned, found, self.adapters)
+        if adapters != self.adapters:
+            self.adapters = adapters
+            self._writer.save_soon()
+            await self._configure_launchers()
+
+    @asynccontextmanager
+    async def staging_adapters(self, staged: PinsByRevision) -> AsyncIterator[None]:
+        """Give the launchers the adapters that an apply adds, before any client can ask for them.
+
+        An adapter that is served already keeps its weights until the commit.
+        """
+        self._staged_adapters = staged
+        try:
+            await self._configure_launchers()
+            yield
+        finally:
+            if self._staged_adapters:  # There was no commit.
+                self._staged_adapters = {}
+                self._tasks.spawn(self._configure_launchers())
 
     def set_trials(self, trials: Mapping[str, Revision], lowered_min: Mapping[str, int]) -> None:
         """Say which revisions an apply is trying. Trials are not saved, so a restart ends them."""
         self._switch_to(replace(self.current, trials=trials, lowered_min=lowered_min))
         self._tasks.spawn(self._configure_launchers())
 
-    async def commit(self, config: Config, apply_ids: Mapping[str, str]) -> None:
+    async def commit(
+        self, config: Config, apply_ids: Mapping[str, str], adapters: PinsByModel
+    ) -> None:
         """Save an applied config, and then serve it with the engines of the trials."""
 
         def committed() -> ModelSet:
@@ -64,9 +110,15 @@ class ModelRegistry:
                 self.current, config=config, apply_ids=apply_ids, trials={}, lowered_min={}
             )
 
-        await self._writer.save_now(lambda: self._record(committed()))
+        def committed_adapters() -> PinsByModel:
+            return adapter_pins.complete(config.models, adapters, self.adapters)
+
+        await self._writer.save_now(lambda: self._record(committed(), committed_adapters()))
         promoted = {trial: revision.name for trial, revision in self.current.trials.items()}
+        self.adapters = committed_adapters()
+        self._staged_adapters = {}
         self._switch_to(committed(), promoted)
+        self.changes.increment()
         await self._configure_launchers()
 
     async def follow_bridge(self, desired: DesiredState) -> None:
@@ -76,7 +128,7 @@ class ModelRegistry:
             # They are saved before any has an engine, because a restarted controller stops the
             # engines of models that it does not know.
             await self._writer.save_now(
-                lambda: self._record(replace(self.current, declared=declared))
+                lambda: self._record(replace(self.current, declared=declared), self.adapters)
             )
         models = self.current.with_desired_state(desired)
         if models.declared != self.current.declared:
@@ -95,11 +147,9 @@ class ModelRegistry:
         self._on_change(promoted)
 
     async def _configure_launchers(self) -> None:
-        await self._launchers.ask_all(
-            lambda launcher: launcher.configure(list(self.current.revisions.values()))
-        )
+        await self._launchers.ask_all(self.configure)
 
-    def _record(self, models: ModelSet) -> ControllerRecord:
+    def _record(self, models: ModelSet, adapters: PinsByModel) -> ControllerRecord:
         final = {name: self.weights.final(models.revisions[name]) for name in models.config.models}
         return ControllerRecord(
             config=models.config,
@@ -107,4 +157,5 @@ class ModelRegistry:
             claims=[StoredReservation.of(reservation) for reservation in self._reservations],
             apply_ids=dict(models.apply_ids),
             weights={name: weights for name, weights in final.items() if weights},
+            adapters=adapter_pins.with_weights(adapters),
         )

@@ -6,6 +6,7 @@ has started. Until then, a broken directory can be fixed with no apply.
 """
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from fma_ray.config.declared import DeclaredModel
 from fma_ray.protocol.launcher import FetchResult, LauncherApi
@@ -13,7 +14,7 @@ from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 
 
 class RevisionWeights:
-    """The weights found for each revision. It calls `on_final` when a start has made some final."""
+    """The weights found for each revision. It calls `on_final` when there is more to save."""
 
     def __init__(self, on_final: Callable[[], None]) -> None:
         self._found: dict[RevisionKey, WeightsId] = {}
@@ -37,7 +38,9 @@ class RevisionWeights:
 
         Those of a declared model never become final, because no apply could change them later.
         """
-        self._found.setdefault(revision.key, weights)
+        known = self._found.setdefault(revision.key, weights)
+        if known.lora_rank is None:  # The last controller may have ended before it saved the rank.
+            self._found[revision.key] = replace(known, lora_rank=weights.lora_rank)
         if revision.key not in self._final and not isinstance(revision.config, DeclaredModel):
             self._final.add(revision.key)
             self._on_final()
@@ -54,11 +57,17 @@ class RevisionWeights:
             result = await launcher.fetch(revision, wanted)
             found = result.weights
             known = self.get(revision)
-            if known in (None, wanted) or not found.differs_from(known):
+            if known is None or known == wanted or _agrees_with(found, known):
                 self._found[revision.key] = found.with_copies_of(known or found)
+                if revision.key in self._final and self._found[revision.key] != known:
+                    self._on_final()
                 return result
             # Another launcher's first fetch ended sooner and found other weights, so get those.
 
     def keep_only(self, keys: Collection[RevisionKey]) -> None:
         self._found = {key: weights for key, weights in self._found.items() if key in keys}
         self._final &= self._found.keys()
+
+
+def _agrees_with(found: WeightsId, known: WeightsId) -> bool:
+    return not found.differs_from(known) and known.lora_rank in (None, found.lora_rank)

@@ -4,6 +4,8 @@ It decides nothing: the controller tells it which engine to start, put to sleep,
 It imports no Ray, so that tests can run it in one event loop. Begin reading at `launcher.Launcher`.
 
 - `fetcher` prepares a revision, with `downloader` and `local_files`.
+- `groups` and `lora_ranks` say which engines a revision can use.
+- `adapter_tables` lists each revision's adapters for its engines, with `adapter_finder`.
 - `model_checks` checks a model's flags and looks up its commit, without starting it.
 - `starter` starts an engine. `runtime` chooses its Python, `zygote_pool` forks its process, and
   `profiling` says how long it holds its devices.

@@ -148,7 +148,7 @@ class EngineHandle:
             if not await self.output_check.warm_up():
                 self.log.note("Skipping the warm-up: the model accepts none of the text requests.")
             info = await self._driver.describe(self.client, spec, plan.fetched.weight_bytes)
-            self.group = plan.fetched.group if info.can_swap and info.image_bytes else None
+            self.group = plan.fetched.engine_group if info.can_swap and info.image_bytes else None
             self._fallbacks = info.notes
             for note in self.notes:
                 self.log.note(note)

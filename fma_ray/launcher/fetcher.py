@@ -6,19 +6,24 @@ device, so a long download delays no other model.
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fma_ray.config import ModelConfig
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.errors import FmaError
+from fma_ray.launcher import groups
+from fma_ray.launcher.adapter_tables import AdapterTables, FetchedBase
 from fma_ray.launcher.downloader import DownloadedWeights, Downloader
 from fma_ray.launcher.local_files import LocalFiles, files_changed_error
 from fma_ray.launcher.log_store import LogStore
+from fma_ray.launcher.lora_ranks import HUB_WAIT_S, LoraRanks
 from fma_ray.launcher.runtime import RuntimeResolver
 from fma_ray.model_files.identity import FileIdentity, identify
+from fma_ray.model_files.signature import NoSignatureError
 from fma_ray.processes.log import ProcessLog
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 from fma_ray.protocol.swap import EngineGroup
@@ -32,7 +37,9 @@ class FetchedRevision:
     location: Path  # It need not exist, because an engine may get its weights in its own way.
     weight_bytes: int  # The least that the weights take on GPUs, or 0 if that is not known.
     spec: EngineSpec  # What its engines start with, apart from their limit on GPU memory.
-    group: EngineGroup | None = None  # None if the model needs an engine of its own.
+    group: EngineGroup | None = None  # What it needs of an engine. None if it needs its own.
+    # What its engines offer. Their LoRA rank may be higher, for the other models of the group.
+    engine_group: EngineGroup | None = None
 
 
 class Fetcher:
@@ -46,12 +53,17 @@ class Fetcher:
         runtimes: RuntimeResolver,
         logs: LogStore,
         hardware: NodeHardware,
+        adapters: AdapterTables,
+        ranks: LoraRanks,
     ) -> None:
         self._files = files
         self._downloader = downloader
         self._runtimes = runtimes
         self._logs = logs
         self._hardware = hardware
+        self._adapters = adapters
+        self._ranks = ranks
+        self._configured: Sequence[Revision] = ()
         self._fetched: dict[RevisionKey, FetchedRevision] = {}
         # Each fetch that is under way has a timeout with no deadline, until `cancel` sets one.
         self._cancel_scopes: dict[RevisionKey, asyncio.Timeout] = {}
@@ -71,6 +83,12 @@ class Fetcher:
             self._cancel_scopes.pop(revision.key, None)
             self._logs.mark_ended(revision.name, log_id)
         self._fetched[revision.key] = fetched
+        base = FetchedBase(
+            directory=fetched.location,
+            driver=self._runtimes.driver(revision.config),
+            lora_rank=fetched.weights.lora_rank or 0,
+        )
+        self._adapters.begin(revision, base)
         return fetched
 
     def cancel(self, key: RevisionKey) -> None:
@@ -83,8 +101,10 @@ class Fetcher:
         """Return the outcome of the revision's fetch, which must have succeeded."""
         return self._fetched[revision.key]
 
-    def keep_only(self, keys: Collection[RevisionKey]) -> None:
-        """Forget all other revisions. Their files stay on the disk."""
+    def configure(self, revisions: Sequence[Revision]) -> None:
+        """Take the revisions that may run here, and forget all others. Their files stay on disk."""
+        self._configured = revisions
+        keys = {revision.key for revision in revisions}
         self._fetched = {key: fetched for key, fetched in self._fetched.items() if key in keys}
 
     @asynccontextmanager
@@ -114,10 +134,55 @@ class Fetcher:
             runtime=self._runtimes.for_any_device(revision.config),
             log=log,
         )
-        return await asyncio.to_thread(self._describe, revision, weights, downloaded)
+        lora_rank = wanted.lora_rank if wanted else None
+        if lora_rank is None:
+            lora_rank = await self._ranks.highest(revision, wait_s=HUB_WAIT_S)
+        weights = replace(weights, commit=downloaded.commit, lora_rank=lora_rank)
+        driver = self._runtimes.driver(revision.config)
+        needed_rank = driver.lora_rank(revision.config.args, lora_rank)
+        key = await asyncio.to_thread(self._group_key, revision.config, Path(downloaded.location))
+        engine_rank = await self._rank_for_group(key, needed_rank) if key else needed_rank
+        fetched = await asyncio.to_thread(
+            self._describe, revision, weights, downloaded, engine_rank
+        )
+        if key is None:
+            return fetched
+        return replace(
+            fetched, group=EngineGroup(key, needed_rank), engine_group=EngineGroup(key, engine_rank)
+        )
+
+    def _group_key(self, model: ModelConfig, directory: Path | None) -> str | None:
+        """Return the key of the model's group, or None if it has none or its files are not here."""
+        with suppress(NoSignatureError):
+            if directory:
+                inputs = self._files.input_files(model)
+                return groups.signature_of(
+                    model, self._runtimes.driver(model), directory, inputs
+                ).key
+        return None
+
+    async def _rank_for_group(self, key: str, rank: int) -> int:
+        """Raise an engine's LoRA rank to what the other models of its group need.
+
+        One engine then serves them all, whichever is asked for first. Only the models whose files
+        are on this node already are known to be in the group.
+        """
+        for other in self._configured:
+            model = other.config
+            if fetched := self._fetched.get(other.key):
+                if fetched.group and fetched.group.key == key:
+                    rank = max(rank, fetched.group.lora_rank)
+                continue
+            highest = await self._ranks.highest(other, wait_s=0)
+            needed = self._runtimes.driver(model).lora_rank(model.args, highest)
+            if needed > rank:
+                directory = await asyncio.to_thread(self._files.find_model, model)
+                if await asyncio.to_thread(self._group_key, model, directory) == key:
+                    rank = needed
+        return rank
 
     def _describe(
-        self, revision: Revision, weights: WeightsId, downloaded: DownloadedWeights
+        self, revision: Revision, weights: WeightsId, downloaded: DownloadedWeights, lora_rank: int
     ) -> FetchedRevision:
         """Read the model's files to choose its engines' default flags, and to size its weights."""
         model = revision.config
@@ -127,6 +192,7 @@ class Fetcher:
         if downloaded.commit and downloaded.location == model.model:
             # This engine downloads its own weights, so it has to be told the commit.
             args += ["--revision", downloaded.commit]
+        args = [*driver.lora_args(args, lora_rank), *args]
         args = [*driver.default_args(self._hardware, location, args), *args]
         spec = EngineSpec(
             names=[revision.name, *model.aliases],
@@ -136,7 +202,7 @@ class Fetcher:
             sleep_level=model.sleep_level,
         )
         return FetchedRevision(
-            weights=replace(weights, commit=downloaded.commit),
+            weights=weights,
             location=location,
             weight_bytes=driver.weight_bytes(location, args),
             spec=spec,

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from fma_ray.config import Config, ModelConfig
 from fma_ray.launcher import node
+from fma_ray.launcher.adapter_finder import AdapterFinder
+from fma_ray.launcher.adapter_tables import AdapterTables
 from fma_ray.launcher.downloader import Downloader
 from fma_ray.launcher.engine_client import create_session
 from fma_ray.launcher.engine_reports import EngineSummary, as_discovered, details_of, summary_of
@@ -20,6 +22,7 @@ from fma_ray.launcher.fetcher import Fetcher
 from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.launcher.locks import OperationLocks
 from fma_ray.launcher.log_store import LogStore
+from fma_ray.launcher.lora_ranks import LoraRanks
 from fma_ray.launcher.memory.sizing import KvCacheSizer
 from fma_ray.launcher.model_checks import run_checks
 from fma_ray.launcher.output_monitor import check_outputs_periodically
@@ -30,6 +33,7 @@ from fma_ray.launcher.stats import StatsFeed
 from fma_ray.launcher.swapper import EngineSwapper
 from fma_ray.launcher.switcher import EngineSwitcher
 from fma_ray.launcher.zygote_pool import ZygotePool
+from fma_ray.protocol.adapters import AdapterCheck, AdapterInspection, PinsByRevision
 from fma_ray.protocol.engine import (
     Drain,
     DrainIncomplete,
@@ -102,12 +106,21 @@ class Launcher:
         self._zygotes = ZygotePool(log_directory / f"fma-{secrets.token_hex(3)}")
         self._files = LocalFiles(directory or Path.cwd(), env)
         self._downloader = Downloader(self._zygotes)
+        self._adapter_finder = AdapterFinder(self._files, self._runtimes, self._zygotes)
+        self._adapter_tables = AdapterTables(
+            files=self._files,
+            finder=self._adapter_finder,
+            tasks=self._tasks,
+            on_change=self._engines.update_adapters,
+        )
         self._fetcher = Fetcher(
             files=self._files,
             downloader=self._downloader,
             runtimes=self._runtimes,
             logs=self._logs,
             hardware=self._hardware,
+            adapters=self._adapter_tables,
+            ranks=LoraRanks(self._adapter_tables, self._adapter_finder, self._runtimes),
         )
         self._sizer = KvCacheSizer(config.budgets)
         self._starter = EngineStarter(
@@ -119,7 +132,7 @@ class Launcher:
             runtimes=self._runtimes,
             zygotes=self._zygotes,
             logs=self._logs,
-            adapters_of=lambda revision: None,
+            adapters_of=self._adapter_tables.entries,
             budgets=config.budgets,
             session=self._session,
             address=address,
@@ -146,7 +159,9 @@ class Launcher:
 
     # Preparing models
 
-    async def configure(self, revisions: Sequence[Revision]) -> None:
+    async def configure(
+        self, revisions: Sequence[Revision], adapters: PinsByRevision | None = None
+    ) -> None:
         """Take the full list of revisions that may run here. No engine is started or stopped.
 
         This begins to load their zygotes, gives running engines their new `hang_timeout` and
@@ -154,7 +169,8 @@ class Launcher:
         """
         configs = {revision.key: revision.config for revision in revisions}
         self._zygotes.keep_only(self._runtimes.needed_by(list(configs.values())))
-        self._fetcher.keep_only(configs)
+        self._fetcher.configure(revisions)
+        self._adapter_tables.configure(revisions, adapters or {})
         self._sizer.keep_only(configs)
         models = {revision.name for revision in revisions}
         for engine in self._engines.all():
@@ -175,6 +191,12 @@ class Launcher:
             }
 
         return await asyncio.to_thread(inspect_all)
+
+    async def inspect_adapters(
+        self, checks: Mapping[str, AdapterCheck], on_hub: bool
+    ) -> dict[str, AdapterInspection]:
+        """Find which weights models' adapters have at present, on this node or else on the hub."""
+        return await self._adapter_finder.inspect(checks, on_hub)
 
     async def check(self, checks: Mapping[str, ModelCheck]) -> dict[str, ModelCheckResult]:
         """Check models' flags with their engines, and look up their commits on the hub."""

@@ -5,7 +5,8 @@ as a chat template. A revision serves exactly the files that it was made with, o
 """
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,22 +29,20 @@ class LocalFiles:
     def __init__(self, directory: Path, env: Mapping[str, str]) -> None:
         self._directory = directory
         self._env = env
-        self._node = socket.gethostname()
+        self.node = socket.gethostname()
 
     def identify(self, model: ModelConfig) -> WeightsId:
         """Return the identity of the model's files. Raise OSError if one cannot be read."""
-        return self._identify_at(model, self._resolve(model.model))
+        return self._identify_at(model, self.resolve(model.model))
 
     def inspect(self, model: ModelConfig, driver: EngineDriver) -> FileInspection:
         """Return the identity and size of the model's files, or why they cannot be served."""
-        weights_directory = locations.find_model(
-            model.model, model.args, self._directory, self._env
-        )
+        weights_directory = self.find_model(model)
         if weights_directory is None and hub.is_path(model.model):
             # The controller shows this only if no other launcher has the directory either.
             problem = f"there is no directory {model.model} on any launcher's node."
             return FileInspection(problem=problem)
-        model_path = self._resolve(model.model)
+        model_path = self.resolve(model.model)
         if model_path and model.has_built_in_engine:
             why_not = validation.why_not_a_model(Path(model_path), model.args)
             if why_not:
@@ -63,7 +62,7 @@ class LocalFiles:
         If `wanted` is None, any files will do, so return the identity of those that are here.
         """
         model = revision.config
-        current_path = self._resolve(model.model)
+        current_path = self.resolve(model.model)
         try:
             if wanted is None:
                 return self._identify_at(model, current_path)
@@ -81,23 +80,54 @@ class LocalFiles:
 
     def source(self, revision: Revision, weights: WeightsId) -> str:
         """Return what to fetch: this node's path for a local model, and otherwise its name."""
-        copy = weights.copies.get(self._node)
+        copy = weights.copies.get(self.node)
         return copy.path if copy and copy.path else revision.config.model
 
-    def _identify_at(self, model: ModelConfig, model_path: str) -> WeightsId:
-        """Identify the files at `model_path`, if any, together with those that the flags name."""
-        flag_paths = map(self._resolve, driver_for(model.engine).input_paths(model.args))
-        paths = [Path(path) for path in (model_path, *flag_paths) if path]
-        if not paths:
-            return WeightsId()
-        identity = identify(paths)
-        copy = LocalCopy(path=model_path, times=identity.times)
-        return WeightsId(contents=identity.contents, copies={self._node: copy})
+    def find_model(self, model: ModelConfig) -> Path | None:
+        """Return the model's directory, or its snapshot in the hub's cache, if there is one."""
+        return locations.find_model(model.model, model.args, self._directory, self._env_of(model))
 
-    def _resolve(self, name: str) -> str:
+    def find_adapter(self, source: str, base: ModelConfig) -> Path | None:
+        """Return an adapter's directory, or its snapshot in the hub's cache, if there is one."""
+        return locations.find_adapter(source, self._directory, self._env_of(base))
+
+    def input_files(self, model: ModelConfig) -> list[Path]:
+        """Return the files on this node that the model's flags name."""
+        paths = map(self.resolve, driver_for(model.engine).input_paths(model.args))
+        return [Path(path) for path in paths if path]
+
+    def identify_directory(self, path: str) -> WeightsId:
+        """Return the identity of an adapter's files. Raise OSError if one cannot be read."""
+        return self._identify(path, [Path(path)])
+
+    def find_copy(self, source: str, wanted: WeightsId) -> LocalCopy | None:
+        """Return this node's copy of a local adapter's weights, as `find` does for a model's."""
+        known_paths = [copy.path for copy in wanted.copies.values()]
+        for path in filter(None, dict.fromkeys([*known_paths, self.resolve(source)])):
+            with suppress(OSError):
+                found = self.identify_directory(path)
+                if not found.differs_from(wanted):
+                    return found.copies[self.node]
+        return None
+
+    def resolve(self, name: str) -> str:
         """Return the real path that `name` stands for, or "" if it names nothing on this node."""
         path = locations.local_path(name, self._directory, self._env)
         return str(path.resolve()) if path else ""
+
+    def _identify_at(self, model: ModelConfig, model_path: str) -> WeightsId:
+        """Identify the files at `model_path`, if any, together with those that the flags name."""
+        own = [Path(model_path)] if model_path else []
+        paths = [*own, *self.input_files(model)]
+        return self._identify(model_path, paths) if paths else WeightsId()
+
+    def _identify(self, directory: str, paths: Sequence[Path]) -> WeightsId:
+        identity = identify(paths)
+        copy = LocalCopy(path=directory, times=identity.times)
+        return WeightsId(contents=identity.contents, copies={self.node: copy})
+
+    def _env_of(self, model: ModelConfig) -> dict[str, str]:
+        return {**self._env, **model.env}
 
 
 def files_changed_error(revision: Revision) -> FmaError:

@@ -4,7 +4,7 @@
 - `hub` looks models up on the Hugging Face hub, and downloads them.
 - `validation` says why a directory or a repository cannot be served.
 - `checkpoint` reads the size and the type of the weights.
-- `adapter` reads and checks a LoRA adapter, with `adapter_shapes`.
+- `adapter` reads and checks a LoRA adapter, with `adapter_shapes`. `adapter_hub` downloads one.
 - `identity` tells whether local files have changed.
 
 This package also runs under vLLM's interpreter. So it uses only the standard library, and imports

@@ -5,7 +5,7 @@ Each function raises AdapterError, whose text is a clause about the adapter that
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,11 @@ from fma_ray.model_files.adapter_shapes import AdapterError, Shapes, read_shapes
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # The first that exists is used.
+NO_DIRECTORY = "its directory does not exist"
 
 _DEFAULT_RANK = 8  # PEFT's own.
+_NO_WEIGHTS = f"it has no {WEIGHT_FILES[0]}"
+_WHOLE_MODEL = "it is a whole model, not an adapter. List it under `models`"
 _MERGE_ADVICE = "Merge it into its base with PEFT's merge_and_unload, and serve that as a model"
 # An adapter that sets one of these does more than add a product of two matrices to some layers.
 _UNSUPPORTED_KEYS = (
@@ -55,14 +58,27 @@ def check(directory: Path, base_shapes: Shapes) -> AdapterConfig:
     `base_shapes` come from `adapter_shapes.of_base`. If they are empty, any base is taken to fit.
     """
     config = read_config(directory)
-    weights = next((directory / name for name in WEIGHT_FILES if (directory / name).exists()), None)
+    weights = weights_in(directory)
     if weights is None:
-        raise AdapterError(f"it has no {WEIGHT_FILES[0]}")
+        raise AdapterError(_NO_WEIGHTS)
     if validation.are_lfs_pointers([weights]):
         raise AdapterError("it holds a Git LFS pointer in place of its weights. Run `git lfs pull`")
     if weights.suffix == ".safetensors":
         require_fit(read_shapes(weights), config.rank, base_shapes)
     return config
+
+
+def weights_in(directory: Path) -> Path | None:
+    """Return the file from which the engines would load the adapter, if there is one."""
+    return next((directory / name for name in WEIGHT_FILES if (directory / name).exists()), None)
+
+
+def require_files(files: Collection[str]) -> None:
+    """Raise AdapterError unless a repository with these `files` holds an adapter."""
+    if CONFIG_FILE not in files:
+        raise AdapterError(_WHOLE_MODEL if "config.json" in files else f"it has no {CONFIG_FILE}")
+    if not any(name in files for name in WEIGHT_FILES):
+        raise AdapterError(_NO_WEIGHTS)
 
 
 def read_config(directory: Path) -> AdapterConfig:
@@ -105,9 +121,9 @@ def _why_no_config(directory: Path) -> str:
     if directory.is_file():
         return f"it is a file. Name the directory that holds its {CONFIG_FILE}"
     if not directory.is_dir():
-        return "its directory does not exist"
+        return NO_DIRECTORY
     if (directory / "config.json").exists():
-        return "it is a whole model, not an adapter. List it under `models`"
+        return _WHOLE_MODEL
     nested = sorted(directory.glob(f"*/{CONFIG_FILE}"))
     advice = f". Did you mean its subdirectory {nested[-1].parent.name}?" if nested else ""
     return f"it has no {CONFIG_FILE}{advice}"

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fma_ray.model_files import checkpoint
+from fma_ray.model_files import checkpoint, validation
 
 Shapes = Mapping[str, Sequence[int]]  # By a tensor's name.
 
@@ -44,7 +44,10 @@ def read_shapes(path: Path) -> Shapes:
 
 def of_base(directory: Path | None) -> Shapes:
     """Return the shapes of a base's matrices. The result is empty if they cannot be compared."""
-    if directory is None or checkpoint.read(directory).is_quantized:
+    # A base whose download is under way would seem to lack some of its layers.
+    if directory is None or validation.why_not_a_model(directory, args=()):
+        return {}
+    if checkpoint.read(directory).is_quantized:
         return {}
     shapes: dict[str, Sequence[int]] = {}
     with suppress(AdapterError):

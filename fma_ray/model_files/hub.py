@@ -16,7 +16,7 @@ from fma_ray.errors import FmaError
 from fma_ray.model_files import validation
 
 LOOKUPS_AT_ONCE = 8
-_LOOKUP_TIMEOUT_S = 5.0
+LOOKUP_TIMEOUT_S = 5.0
 # Configs, tokenizers, chat templates and custom code.
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "*.py"]
 _UNUSED_FILES = ["onnx/*", "openvino/*", "coreml/*", "metal/*", "original/*", "training_args.bin"]
@@ -58,7 +58,7 @@ def fetch(model: str, args: Sequence[str], progress: ProgressCallback) -> str:
         return _existing_directory(model)
     for weights in _WEIGHT_FORMATS:
         try:
-            directory = _snapshot(model, args, weights, tqdm_class=_progress_bar_class(progress))
+            directory = _snapshot(model, args, weights, tqdm_class=progress_bar_class(progress))
         except Exception as error:  # Each release of the library raises different types.
             if cached := _cached_snapshot(model, args):
                 return cached
@@ -79,7 +79,7 @@ def resolve(
     from huggingface_hub import auth_check, model_info
 
     try:
-        info = model_info(model, revision=flag_value(args, "--revision"), timeout=_LOOKUP_TIMEOUT_S)
+        info = model_info(model, revision=flag_value(args, "--revision"), timeout=LOOKUP_TIMEOUT_S)
         if info.gated:
             auth_check(model)
     except Exception as error:
@@ -145,7 +145,7 @@ def _lookup_error(model: str, error: Exception) -> HubLookupError:
     return HubLookupError("engine_start_failed", message, detail=detail)
 
 
-def _progress_bar_class(progress: ProgressCallback) -> Any:
+def progress_bar_class(progress: ProgressCallback) -> Any:
     """Return a tqdm class that calls `progress` and prints nothing.
 
     A progress bar is the only way in which `snapshot_download` reports its progress.

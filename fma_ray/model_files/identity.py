@@ -49,7 +49,7 @@ def identify(paths: Sequence[Path]) -> FileIdentity:
     contents = hashlib.sha256()
     times = hashlib.sha256()
     for index, path in enumerate(paths):
-        for file in sorted(_files_in(path)):
+        for file in sorted(files_in(path)):
             with file.open("rb", buffering=0) as opened:
                 stat = os.fstat(opened.fileno())
                 if stat.st_size > _SMALL_FILE_BYTES:
@@ -61,7 +61,7 @@ def identify(paths: Sequence[Path]) -> FileIdentity:
     return FileIdentity(contents=contents.hexdigest()[:16], times=times.hexdigest()[:16])
 
 
-def _files_in(path: Path) -> Iterator[Path]:
+def files_in(path: Path) -> Iterator[Path]:
     """Yield `path` if it is a file, or the files below it that an engine would read."""
     if path.is_file():
         yield path
@@ -73,7 +73,7 @@ def _files_in(path: Path) -> Iterator[Path]:
             )
             has_suffix = entry.suffix in suffixes and not entry.name.startswith(_IGNORED_PREFIXES)
             if has_suffix or names.fullmatch(entry.name):
-                yield from _files_in(entry)
+                yield from files_in(entry)
 
 
 def _further_suffixes(directory: Path) -> set[str]:

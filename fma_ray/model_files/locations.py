@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fma_ray.cli_flags import flag_value
+from fma_ray.model_files import adapter
 from fma_ray.model_files.hub import is_path
 from fma_ray.model_files.validation import MAIN_FILE
 
@@ -31,12 +32,31 @@ def find_model(
         snapshot = snapshot_download(
             model,
             revision=flag_value(args, "--revision"),
-            cache_dir=_hub_cache(env),
+            cache_dir=hub_cache(env),
             # Without a pattern, the library would require every file of the repository.
             allow_patterns=["config.json"],
             local_files_only=True,
         )
         return Path(snapshot)
+    return None
+
+
+def find_adapter(source: str, directory: Path, env: Mapping[str, str]) -> Path | None:
+    """Return an adapter's own path or its snapshot in the hub's cache, or None if it has neither.
+
+    The snapshot has the adapter's config, but may lack its weights.
+    """
+    if path := local_path(source, directory, env):
+        return path
+    if is_path(source):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, revision = adapter.split_source(source)
+    with suppress(OSError, ValueError):  # It is not a valid hub name.
+        config = try_to_load_from_cache(repository, adapter.CONFIG_FILE, hub_cache(env), revision)
+        if isinstance(config, str):
+            return Path(config).parent
     return None
 
 
@@ -81,7 +101,7 @@ def exists(path: str | Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
-def _hub_cache(env: Mapping[str, str]) -> Path:
+def hub_cache(env: Mapping[str, str]) -> Path:
     """Return the hub's cache under `env`. The library can answer only for this process's own."""
     user_cache = env.get("XDG_CACHE_HOME", Path(env.get("HOME", "/"), ".cache"))
     hub_home = env.get("HF_HOME") or Path(user_cache, "huggingface")

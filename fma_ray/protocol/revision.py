@@ -1,6 +1,6 @@
 """A revision of a model: its settings, and the exact weights that go with them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ class WeightsId:
     commit: str = ""  # The commit on the hub.
     contents: str = ""  # A digest of local files: the model's, and those that its flags name.
     copies: dict[str, LocalCopy] = field(default_factory=dict)  # By the node's host name.
+    # The highest rank of an adapter that a model's engines start for. The first fetch sets it.
+    lora_rank: int | None = None
 
     def differs_from(self, other: "WeightsId") -> bool:
         """Return whether they are other weights, or a copy that both know has been touched."""
@@ -54,8 +56,7 @@ class WeightsId:
 
     def with_copies_of(self, other: "WeightsId") -> "WeightsId":
         """Return this id, with the copies on nodes that only `other` knows."""
-        copies = other.copies | self.copies
-        return WeightsId(commit=self.commit, contents=self.contents, copies=copies)
+        return replace(self, copies=other.copies | self.copies)
 
     def __str__(self) -> str:
         parts = {"commit": self.commit[:12], "files": self.contents[:12]}

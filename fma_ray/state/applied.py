@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from fma_ray.config import Config, ModelConfig, load
 from fma_ray.engines.driver_registry import driver_for
 from fma_ray.errors import FmaError
 from fma_ray.launcher.local_files import LocalFiles
+from fma_ray.protocol.adapters import AdapterPin, PinsByModel
 from fma_ray.protocol.revision import Revision, WeightsId
 from fma_ray.state.database import AppliedState, transaction
 from fma_ray.state.directory import private_opener
@@ -33,6 +34,7 @@ class ResumedConfig:
 
     config: Config
     weights: dict[str, WeightsId]  # The exact weights that models keep from the last run.
+    adapters: PinsByModel  # Likewise for adapters.
     notes: list[str]  # What to tell the person who starts the server.
 
 
@@ -58,16 +60,21 @@ def resume(state_directory: Path, given: Config, config_file: Path | None) -> Re
         elif last.differs_from_source and _models_digest(last.models) != state.served_digest:
             exported = _export(state_directory, given.model_copy(update={"models": last.models}))
             notes.append(_exported_note(config_file, exported))
-        notes += _carry_weights_over(last, state)
+        files = LocalFiles(config_file.parent if config_file else Path.cwd(), os.environ)
+        notes += _carry_weights_over(last, state, files)
+        state.adapters = _carried_adapters(last, state.models, files)
         database.write(state)
     config = given.model_copy(update={"models": state.models})
-    return ResumedConfig(config=config, weights=state.weights, notes=notes)
+    return ResumedConfig(config=config, weights=state.weights, adapters=state.adapters, notes=notes)
 
 
 def save(
-    state_directory: Path, models: dict[str, ModelConfig], weights: dict[str, WeightsId]
+    state_directory: Path,
+    models: dict[str, ModelConfig],
+    weights: dict[str, WeightsId],
+    adapters: PinsByModel | None = None,
 ) -> None:
-    """Store the models that a running server has, and their exact weights."""
+    """Store the models that a running server has, and their and their adapters' exact weights."""
     with transaction(state_directory) as database:
         # The row is missing if the directory was emptied while the server ran. The next start then
         # sees a changed config file, and exports these models.
@@ -77,6 +84,7 @@ def save(
             state.source_digest = _file_digest(state.source)
             _set_models(state, models, in_file=_read_models(state.source))
         state.weights = weights
+        state.adapters = adapters or {}
         database.write(state)
 
 
@@ -103,12 +111,11 @@ def _has_same_source(last: AppliedState, current: AppliedState) -> bool:
     return last.served_digest == current.served_digest
 
 
-def _carry_weights_over(last: AppliedState, state: AppliedState) -> list[str]:
+def _carry_weights_over(last: AppliedState, state: AppliedState, files: LocalFiles) -> list[str]:
     """Give `state` the last run's weights, where they are still wanted and can still be loaded.
 
     Return a note for each model whose files on disk are not those of the last run.
     """
-    files = LocalFiles(state.source.parent if state.source else Path.cwd(), os.environ)
     notes = []
     for name, previous in last.weights.items():
         model = state.models.get(name)
@@ -123,13 +130,42 @@ def _carry_weights_over(last: AppliedState, state: AppliedState) -> list[str]:
             if current.contents:
                 notes.append(f"The files of {name} have changed. The new ones are served.")
             continue
-        state.weights[name] = previous.with_copies_of(found)
+        # No engine is left, so the next ones may start for whichever adapters there are now.
+        state.weights[name] = replace(previous.with_copies_of(found), lora_rank=None)
         if current.copies != found.copies:
             notes.append(
                 f"The link to {name} has a new target. The model keeps its earlier weights until "
                 "you run `fma apply`."
             )
     return notes
+
+
+def _carried_adapters(
+    last: AppliedState, models: Mapping[str, ModelConfig], files: LocalFiles
+) -> PinsByModel:
+    """Return the last run's pins for the adapters that could otherwise get other weights.
+
+    Those are the adapters from the hub, and those behind a link that has a new target. Any other
+    is pinned again to the files that it has, so none of those is read before the server starts.
+    """
+
+    def is_kept(pin: AdapterPin) -> bool:
+        if pin.weights is None or pin.weights.commit:
+            return True
+        copy = pin.weights.copies.get(files.node)
+        if copy is None or copy.path == files.resolve(pin.source):
+            return False
+        return files.find_copy(pin.source, pin.weights) == copy
+
+    return {
+        model: {
+            name: pin
+            for name, pin in pins.items()
+            if models[model].adapters.get(name) == pin.source and is_kept(pin)
+        }
+        for model, pins in last.adapters.items()
+        if model in models
+    }
 
 
 def _file_settings(model: ModelConfig) -> tuple[object, ...]:

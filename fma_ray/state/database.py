@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from fma_ray.config import ModelConfig
 from fma_ray.errors import FmaError
+from fma_ray.protocol.adapters import PinsByModel
 from fma_ray.protocol.revision import WeightsId
 
 FILE_NAME = "state.db"
@@ -36,6 +37,8 @@ class AppliedState(BaseModel):
     as_in_source: list[str] = []
     # The exact weights of each model, as far as they are known.
     weights: dict[str, WeightsId] = {}
+    # Likewise for each model's adapters.
+    adapters: PinsByModel = {}
 
 
 class StateTransaction:

@@ -46,7 +46,9 @@ def test_the_bridges_models_and_reservations_are_written_back_under_the_same_key
         claims=[StoredReservation.of(reservation) for reservation in loaded.reservations()],
     )
     written = json.loads(rebuilt.model_dump_json())
-    assert (written["declared"], written["claims"]) == (stored["declared"], stored["claims"])
+    assert written["claims"] == stored["claims"]
+    # A model has the keys that were added since, as well.
+    assert written["declared"]["k"].items() >= stored["declared"]["k"].items()
     assert (
         ControllerRecord.model_validate(written).declared["k"].settings_digest == "6c05874dfaf747cf"
     )

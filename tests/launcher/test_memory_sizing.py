@@ -50,7 +50,7 @@ def plan(engine_id, args=(), model="m", group=None):
     return EnginePlan(
         engine_id=engine_id,
         revision=Revision(name=model, config=HALF_A_GPU),
-        fetched=SimpleNamespace(spec=spec, weights=WeightsId(), group=group),
+        fetched=SimpleNamespace(spec=spec, weights=WeightsId(), engine_group=group),
         driver=VLLM,
         runtime=None,
         devices=[GPU],

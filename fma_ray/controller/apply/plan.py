@@ -11,6 +11,8 @@ from typing import Self
 
 from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ConfigError, ModelConfig, diff
+from fma_ray.controller.apply.adapter_plan import AdapterFindings, describe_weight_change
+from fma_ray.protocol.adapters import PinsByModel
 from fma_ray.protocol.launcher import FileInspection, ModelCheck, ModelCheckResult
 from fma_ray.protocol.revision import WeightsId
 from fma_ray.status import Change, ChangeKind
@@ -55,6 +57,7 @@ class Findings:
     weight_bytes: dict[str, int]  # For each model with a new revision. 0 means not known.
     weight_changes: dict[str, str]  # How those weights differ from the served ones, where they do.
     problems: dict[str, str]  # Why each of the other models is unusable.
+    adapters: AdapterFindings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +68,7 @@ class ApplyPlan:
     changes: list[Change]
     weights: dict[str, WeightsId]  # Of the added and replaced models, as far as they are known.
     changed_in_place: set[str]  # The models whose own directory or hub branch has new weights.
+    adapters: PinsByModel  # Of all adapters that were found to be usable.
 
     @property
     def new_revisions(self) -> list[str]:
@@ -113,6 +117,7 @@ def evaluate(
     proposal: Proposal,
     files: Mapping[str, FileInspection],
     results: Mapping[str, ModelCheckResult],
+    adapters: AdapterFindings,
 ) -> Findings:
     """Work out each inspected model's weights, or its problem."""
     served = proposal.served_weights
@@ -126,7 +131,7 @@ def evaluate(
         elif found.weights:
             weights[name] = replace(found.weights, commit=result.commit)
     weight_changes = {
-        name: _describe_weight_change(served[name], found)
+        name: f"weights: {describe_weight_change(served[name], found)}"
         for name, found in weights.items()
         if name in served and found.differs_from(served[name])
     }
@@ -138,11 +143,14 @@ def evaluate(
         },
         weight_changes=weight_changes,
         problems=problems,
+        adapters=adapters,
     )
 
 
 def changes_anything(proposal: Proposal, findings: Findings) -> bool:
-    return proposal.new != proposal.old or bool(findings.weight_changes)
+    adapters = findings.adapters
+    found_changes = findings.weight_changes or adapters.weight_changes or adapters.restarts
+    return proposal.new != proposal.old or bool(found_changes)
 
 
 def decide(
@@ -155,22 +163,43 @@ def decide(
     # An unedited model's problem must not hold up another model's change. But an apply that
     # changes nothing else was made for the sake of the files, so it reports all their problems.
     report_all = not changes_anything(proposal, findings)
+    adapters = findings.adapters
+    restarts = adapters.restarts | findings.weight_changes
+    renewed = proposal.edited | restarts.keys()
     problems = [
         f"{name}: {problem}"
         for name, problem in findings.problems.items()
-        if report_all or name in proposal.edited
+        if report_all or name in renewed
     ]
-    if problems or fit_problems:
-        raise refusal([*problems, *fit_problems])
-    renewed = proposal.edited | findings.weight_changes.keys()
-    planned = diff.between(proposal.old, proposal.new, findings.weight_changes)
+    adapter_problems = [
+        problem.line
+        for problem in adapters.problems
+        if report_all or problem.is_edited or problem.model in renewed
+    ]
+    if problems or adapter_problems or fit_problems:
+        raise refusal([*problems, *diff.abridged(adapter_problems, "adapter"), *fit_problems])
+    planned = diff.between(
+        proposal.old,
+        proposal.new,
+        diff.Found(
+            restarts=restarts, adapter_weights=adapters.weight_changes, adapter_notes=adapters.notes
+        ),
+    )
     for change in planned:
         if change.model in renewed and not checked:
             change.details.append("not checked, because there is no launcher yet")
+    # A new revision gets its LoRA rank from its first fetch.
+    weights = {
+        name: replace(served, lora_rank=None)
+        for name, served in proposal.served_weights.items()
+        if name not in proposal.edited
+    }
+    weights |= findings.weights
     return ApplyPlan(
         config=proposal.new,
         changes=planned,
-        weights={name: weights for name, weights in findings.weights.items() if name in renewed},
+        weights={name: weights[name] for name in renewed if name in weights},
+        adapters=adapters.pins,
         changed_in_place={
             name
             for name in findings.weight_changes
@@ -228,9 +257,3 @@ def _known_commit(proposal: Proposal, name: str) -> str:
 def _source(model: ModelConfig) -> tuple[str, str | None]:
     """Return where a model's weights come from: its directory or repository, and its branch."""
     return model.model, flag_value(model.args, "--revision")
-
-
-def _describe_weight_change(old: WeightsId, new: WeightsId) -> str:
-    if str(old) == str(new):
-        return "weights: its files have been written to, or moved"
-    return f"weights: {str(old) or 'unknown'} -> {str(new) or 'unknown'}"

@@ -8,7 +8,9 @@ from collections.abc import Mapping
 
 from fma_ray.capacity import feasibility
 from fma_ray.config import Config, ModelConfig
-from fma_ray.controller.apply import plan
+from fma_ray.controller import adapter_pins, adapter_search
+from fma_ray.controller.apply import adapter_plan, plan
+from fma_ray.controller.apply.adapter_plan import AdapterFindings
 from fma_ray.controller.apply.plan import ApplyPlan, Findings, Proposal
 from fma_ray.controller.context import Context
 from fma_ray.controller.launchers.pool import LauncherPool
@@ -34,7 +36,7 @@ async def make_plan(context: Context, requested: Config) -> ApplyPlan:
     )
 
     results = await _run_checks(launchers, list(by_launcher), plan.checks_needed(proposal, files))
-    findings = plan.evaluate(proposal, files, results)
+    findings = plan.evaluate(proposal, files, results, await _check_adapters(context, proposal))
 
     fit_problems = await _new_fit_problems(launchers, proposal, findings, weight_bytes)
     return plan.decide(proposal, findings, fit_problems, checked=bool(by_launcher))
@@ -55,6 +57,17 @@ async def _inspect_files(
         return {}
     timeout_s = INSPECT_TIMEOUT_S + _INSPECT_TIMEOUT_PER_MODEL_S * len(models)
     return await launchers.ask_all(lambda launcher: launcher.inspect(models), timeout_s)
+
+
+async def _check_adapters(context: Context, proposal: Proposal) -> AdapterFindings:
+    """Find the present weights of every adapter, and compare them with the served ones."""
+    served = context.registry.adapters
+    models = proposal.new.models
+    found = None
+    if context.launchers.attached:
+        known = adapter_pins.complete(models, served)
+        found = await adapter_search.find_all(context.launchers, models, known)
+    return adapter_plan.evaluate(proposal.old, proposal.new, served, proposal.served_weights, found)
 
 
 async def _run_checks(

@@ -105,6 +105,14 @@ class _Rollout:
             name: Revision(name=name, config=new.models[name], apply_id=secrets.token_hex(3))
             for name in plan.new_revisions
         }
+        after_commit = self._context.registry.current.revisions | revisions
+        staged = {after_commit[model].key: pins for model, pins in plan.adapters.items()}
+        async with self._context.registry.staging_adapters(staged):
+            return await self._try_and_commit(plan, revisions)
+
+    async def _try_and_commit(
+        self, plan: ApplyPlan, revisions: dict[str, Revision]
+    ) -> list[Change]:
         try:
             self._set_weights(plan, revisions)
             await self.trials.run(plan, revisions)
@@ -130,7 +138,7 @@ class _Rollout:
         }
         apply_ids |= {name: revision.apply_id for name, revision in revisions.items()}
         try:
-            await registry.commit(plan.config, apply_ids)
+            await registry.commit(plan.config, apply_ids, plan.adapters)
         except BaseException:
             self.trials.roll_back()
             raise

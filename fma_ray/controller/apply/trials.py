@@ -115,8 +115,11 @@ class Trials:
         return self._has_engine(name) or self._should_be_awake(name)
 
     def _has_engine(self, name: str) -> bool:
+        """Return whether a model has an engine, or an image that another model's engine keeps."""
         model = self._context.queries.model(name)
-        return model is not None and any(not engine.terminating for engine in model.engines)
+        if model is None:
+            return False
+        return bool(model.kept_in) or any(not engine.terminating for engine in model.engines)
 
     def _should_be_awake(self, name: str) -> bool:
         """Return whether a model serves, or is wanted while it has no engine.

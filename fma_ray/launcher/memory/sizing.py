@@ -60,7 +60,7 @@ class KvCacheSizer:
         if not is_shared:
             return spec
         key = _SizeKey(
-            models=fetched.group or (plan.revision.key, str(fetched.weights)),
+            models=fetched.engine_group or (plan.revision.key, str(fetched.weights)),
             gpu_name=first_gpu.name,
             memory_fraction=fraction,
         )

@@ -4,6 +4,7 @@ import pytest
 
 from fma_ray.config import ConfigError
 from fma_ray.controller.apply import plan
+from fma_ray.controller.apply.adapter_plan import AdapterFindings
 from fma_ray.controller.apply.plan import Proposal
 from fma_ray.protocol.launcher import FileInspection
 from fma_ray.protocol.revision import LocalCopy, WeightsId
@@ -24,7 +25,9 @@ def proposal_for(*names):
 
 def decide(proposal, by_launcher, silent=()):
     files = plan.merge_inspections(proposal, by_launcher, silent, any_attached=True)
-    return plan.decide(proposal, plan.evaluate(proposal, files, {}), [], checked=True)
+    return plan.decide(
+        proposal, plan.evaluate(proposal, files, {}, AdapterFindings()), [], checked=True
+    )
 
 
 def test_files_need_not_be_on_every_node_but_must_be_equal_where_they_are():

@@ -1,0 +1,235 @@
+"""This module keeps each revision's table of adapters, which the launcher gives to its engines.
+
+The controller says which weights each adapter has, so that all nodes serve the same. This module
+finds those weights on its node, or downloads them, in the background. It begins when the revision
+has been fetched here, so a node that never runs a model downloads none of its adapters.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fma_ray.engines.driver import EngineDriver
+from fma_ray.launcher.adapter_finder import AdapterFinder, HubAdapter
+from fma_ray.launcher.local_files import LocalFiles
+from fma_ray.model_files.identity import FileIdentity
+from fma_ray.protocol.adapters import AdapterEntry, AdapterPin, PinsByRevision, retry_delays_s
+from fma_ray.protocol.revision import LocalCopy, Revision, RevisionKey, WeightsId
+from fma_ray.tasks import Tasks, Version, until
+
+_PUBLISH_DELAY_S = 0.2  # Downloads that end within this time of each other make one new table.
+
+
+@dataclass(frozen=True, kw_only=True)
+class FetchedBase:
+    """What a fetch has settled about a revision, as far as it concerns the revision's adapters."""
+
+    directory: Path
+    driver: EngineDriver
+    lora_rank: int  # See WeightsId.lora_rank.
+
+
+@dataclass(kw_only=True)
+class _Table:
+    revision: Revision
+    pins: Mapping[str, AdapterPin] = field(default_factory=dict)
+    base: FetchedBase | None = None
+    # The outcome of the last search or download, for the adapters that need one.
+    found: dict[str, AdapterEntry] = field(default_factory=dict)
+    entries: Mapping[str, AdapterEntry] = field(default_factory=dict)
+    pins_version: Version = field(default_factory=Version)
+    finding: asyncio.Task[None] | None = None
+    is_publish_due: bool = False
+
+
+class AdapterTables:
+    """The tables of all configured revisions. It calls `on_change` when one has changed."""
+
+    def __init__(
+        self,
+        *,
+        files: LocalFiles,
+        finder: AdapterFinder,
+        tasks: Tasks,
+        on_change: Callable[[], object],
+    ) -> None:
+        self._files = files
+        self._finder = finder
+        self._tasks = tasks
+        self._on_change = on_change
+        self._tables: dict[RevisionKey, _Table] = {}
+        self._configured = asyncio.Event()
+
+    def configure(self, revisions: Sequence[Revision], pins: PinsByRevision) -> None:
+        """Take the adapters of every revision that may run here, and forget all others."""
+        previous, self._tables = self._tables, {}
+        for revision in revisions:
+            table = previous.pop(revision.key, None) or _Table(revision=revision)
+            self._tables[revision.key] = table
+            self._set_pins(table, pins.get(revision.key, {}))
+        for table in previous.values():
+            if table.finding:
+                table.finding.cancel()
+        self._configured.set()
+
+    def entries(self, revision: Revision) -> Mapping[str, AdapterEntry] | None:
+        """Return the revision's table, or None if the revision is no longer configured.
+
+        The result is the same object until the table changes.
+        """
+        table = self._tables.get(revision.key)
+        return table.entries if table else None
+
+    def pins(self, revision: Revision) -> Mapping[str, AdapterPin]:
+        table = self._tables.get(revision.key)
+        return table.pins if table else {}
+
+    async def wait_until_pinned(
+        self, revision: Revision, names: Sequence[str], timeout_s: float
+    ) -> None:
+        """Return once each of these adapters has weights or a problem, or the time is up."""
+
+        def are_pinned() -> bool:
+            pins = self.pins(revision)
+            return not any(name in pins and pins[name].is_pending for name in names)
+
+        await until(self._configured, are_pinned, timeout_s)
+
+    def begin(self, revision: Revision, base: FetchedBase) -> None:
+        """Make the table of a revision that has been fetched, and begin to get its adapters."""
+        table = self._tables.setdefault(revision.key, _Table(revision=revision))
+        table.base = base
+        self._publish(table)
+        table.finding = table.finding or self._tasks.spawn(self._keep_finding(table))
+
+    def _set_pins(self, table: _Table, pins: Mapping[str, AdapterPin]) -> None:
+        if pins != table.pins:
+            table.found = {
+                name: entry
+                for name, entry in table.found.items()
+                if name in pins and pins[name].has_weights_of(table.pins[name])
+            }
+            table.pins = pins
+            table.pins_version.increment()
+            self._publish(table)
+
+    def _publish(self, table: _Table) -> None:
+        table.is_publish_due = False
+        if table.base is None:
+            return
+        errors_by_rank = {
+            rank: _why_rank_is_too_high(rank, table.revision, table.base)
+            for rank in {pin.rank for pin in table.pins.values()}
+        }
+        entries = {}
+        for name, pin in table.pins.items():
+            if problem := pin.problem or errors_by_rank[pin.rank]:
+                entries[name] = _failed(name, problem)
+            else:
+                entry = self._known_copy(pin) or table.found.get(name)
+                entries[name] = entry or AdapterEntry(id="")
+        if entries != table.entries:
+            table.entries = entries
+            self._on_change()
+
+    def _known_copy(self, pin: AdapterPin) -> AdapterEntry | None:
+        """Return the entry of a local adapter that was pinned on this node. No file is read."""
+        if pin.weights and (copy := pin.weights.copies.get(self._files.node)):
+            return _local_entry(pin.weights, copy)
+        return None
+
+    async def _keep_finding(self, table: _Table) -> None:
+        """Get the adapters that this node lacks, and keep trying for those that fail."""
+        delays_s = retry_delays_s()
+        while True:
+            version = table.pins_version.current
+            await self._find(table, self._missing(table))
+            await table.pins_version.wait_changed(
+                version, next(delays_s) if self._missing(table) else None
+            )
+            if table.pins_version.current != version:
+                delays_s = retry_delays_s()
+
+    def _missing(self, table: _Table) -> dict[str, AdapterPin]:
+        return {
+            name: pin
+            for name, pin in table.pins.items()
+            if pin.weights
+            and not self._known_copy(pin)
+            and (name not in table.found or table.found[name].error)
+        }
+
+    async def _find(self, table: _Table, pins: Mapping[str, AdapterPin]) -> None:
+        assert table.base is not None
+        on_hub = []
+        for name, pin in pins.items():
+            assert pin.weights is not None
+            if pin.weights.commit:
+                on_hub.append(
+                    HubAdapter(
+                        name=name,
+                        pin=pin,
+                        base_name=table.revision.name,
+                        base=table.revision.config,
+                        base_directory=table.base.directory,
+                    )
+                )
+            elif copy := await asyncio.to_thread(self._files.find_copy, pin.source, pin.weights):
+                self._record(table, name, pin, _local_entry(pin.weights, copy))
+            else:
+                problem = (
+                    "its files are missing on its base's node, or differ from the applied ones"
+                )
+                self._record(table, name, pin, _failed(name, problem))
+        if not on_hub:
+            return
+        async with aclosing(self._finder.download(on_hub)) as reports:
+            async for each, report in reports:
+                if "problem" in report:
+                    entry = _failed(each.name, report["problem"])
+                else:
+                    identity = FileIdentity(contents=report["contents"], times=report["times"])
+                    entry = _entry(report["path"], identity)
+                self._record(table, each.name, each.pin, entry)
+
+    def _record(self, table: _Table, name: str, pin: AdapterPin, entry: AdapterEntry) -> None:
+        """Keep what was found for `pin`, unless the adapter has got other weights meanwhile."""
+        if name in table.pins and table.pins[name].has_weights_of(pin):
+            table.found[name] = entry
+            if not table.is_publish_due:
+                table.is_publish_due = True
+                self._tasks.spawn(self._publish_soon(table))
+
+    async def _publish_soon(self, table: _Table) -> None:
+        await asyncio.sleep(_PUBLISH_DELAY_S)
+        self._publish(table)
+
+
+def _why_rank_is_too_high(rank: int, revision: Revision, base: FetchedBase) -> str:
+    args = revision.config.args
+    try:
+        needed = base.driver.lora_rank(args, rank)
+    except ValueError as error:
+        return f"its rank is too high: {error}"
+    if needed <= base.driver.lora_rank(args, base.lora_rank):
+        return ""
+    return (
+        f"its base was not started for adapters of rank {rank}. An administrator can restart it "
+        "for them with `fma apply`"
+    )
+
+
+def _entry(path: str, identity: FileIdentity) -> AdapterEntry:
+    # The contents of large files are only sampled, so their times are a part of the id.
+    weights_id = f"{identity.contents}-{identity.times}"
+    return AdapterEntry(id=weights_id, path=path, contents=identity.contents, times=identity.times)
+
+
+def _local_entry(weights: WeightsId, copy: LocalCopy) -> AdapterEntry:
+    return _entry(copy.path, FileIdentity(contents=weights.contents, times=copy.times))
+
+
+def _failed(name: str, problem: str) -> AdapterEntry:
+    return AdapterEntry(id="", error=f"Adapter '{name}' cannot be served: {problem}.")
