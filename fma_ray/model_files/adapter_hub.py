@@ -37,7 +37,7 @@ def look_up(channel: socket.socket, adapters: Sequence[_Request]) -> None:
         try:
             if outages:
                 raise outages[0]
-            commit, config = _ask_hub(repository, revision, base)
+            commit, config = ask_hub(repository, revision, base)
         except AdapterError:
             raise
         except Exception as error:
@@ -91,13 +91,13 @@ def _report_each(
         except AdapterError as error:
             report(index=index, problem=str(error))
         except Exception as error:  # Each release of the library raises different types.
-            report(index=index, problem=_hub_problem(error))
+            report(index=index, problem=hub_problem(error))
 
     with ThreadPoolExecutor(hub.LOOKUPS_AT_ONCE) as pool:
         pool.map(report_one, range(len(adapters)))
 
 
-def _ask_hub(
+def ask_hub(
     repository: str, revision: str | None, base: Shapes
 ) -> tuple[str, adapter.AdapterConfig]:
     """Return the commit and the config of an adapter that passes every check that is cheap."""
@@ -159,7 +159,7 @@ def _status(error: BaseException) -> int | None:
     return status or (_status(error.__cause__) if error.__cause__ else None)
 
 
-def _hub_problem(error: Exception) -> str:
+def hub_problem(error: Exception) -> str:
     """Describe a failure without quoting it, because clients see the result."""
     status = _status(error)
     if status in (401, 403, 404) or isinstance(error, ValueError):

@@ -3,6 +3,7 @@
 It speaks as much of the hub's protocol as `huggingface_hub` needs for a download.
 """
 
+import asyncio
 import hashlib
 from contextlib import asynccontextmanager
 
@@ -19,6 +20,9 @@ class Hub:
         self._branches, self._commits = {}, {}
         self.url = ""
         self.failure = None  # A status with which to answer everything.
+        self.tokens = {}  # The token that each private repository requires.
+        self.may_download = asyncio.Event()  # While it is clear, downloads of weights wait.
+        self.may_download.set()
 
     @property
     def env(self):
@@ -32,18 +36,31 @@ class Hub:
         self._commits[commit] = {n: b"{}" if ".json" in n else weights.encode() for n in files}
         return commit
 
+    def push_files(self, repository, files):
+        """Like `push`, for a mapping from each file's name to its bytes."""
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        self._branches[repository] = commit
+        self._commits[commit] = dict(files)
+        return commit
+
+    def push_directory(self, repository, directory):
+        """Like `push`, for the files in a directory."""
+        return self.push_files(repository, {f.name: f.read_bytes() for f in directory.iterdir()})
+
     async def answer(self, request):
         found = request.match_info
-        head = self._branches.get(f"{found['owner']}/{found['name']}")
+        repository = f"{found['owner']}/{found['name']}"
+        head = self._branches.get(repository)
+        token = self.tokens.get(repository)
+        if token and request.headers.get("authorization") != f"Bearer {token}":
+            head = None
         if self.failure or not head:
             headers = {} if self.failure else {"x-error-code": "RepoNotFound"}
             return web.Response(status=self.failure or 404, headers=headers)
         commit = head if found.get("revision", "main") == "main" else found["revision"]
         files = self._commits[commit]
         if "file" in found:
-            body = files[found["file"]]
-            headers = {"x-repo-commit": commit, "etag": hashlib.sha1(body).hexdigest()}
-            return web.Response(body=body, headers=headers)
+            return await self._file(request, commit, found["file"])
         if found.get("route") == "tree":
             return web.json_response(
                 [
@@ -53,6 +70,18 @@ class Hub:
             )
         siblings = [{"rfilename": name} for name in files]
         return web.json_response({"id": found["name"], "sha": commit, "siblings": siblings})
+
+    async def _file(self, request, commit, name):
+        body = self._commits[commit].get(name)
+        headers = {"x-repo-commit": commit}
+        if body is None:
+            return web.Response(status=404, headers=headers | {"x-error-code": "EntryNotFound"})
+        headers["etag"] = hashlib.sha1(body).hexdigest()
+        if "range" in request.headers:
+            return web.Response(status=206, body=body[request.http_range], headers=headers)
+        if request.method == "GET" and name.endswith(".safetensors"):
+            await self.may_download.wait()
+        return web.Response(body=body, headers=headers)
 
 
 @asynccontextmanager
@@ -68,4 +97,5 @@ async def model_hub(cache):
     try:
         yield hub
     finally:
+        hub.may_download.set()
         await runner.cleanup()
