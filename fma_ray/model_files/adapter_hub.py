@@ -41,7 +41,7 @@ def look_up(channel: socket.socket, adapters: Sequence[_Request]) -> None:
         except AdapterError:
             raise
         except Exception as error:
-            if (_status(error) or 500) >= 500 and not isinstance(error, ValueError):
+            if is_outage(error):
                 outages.append(error)
             if request["commit"]:
                 return {"commit": request["commit"]}
@@ -70,6 +70,49 @@ def download(channel: socket.socket, adapters: Sequence[_Request]) -> None:
     _report_each(report, adapters, download_one)
 
 
+def ask_hub(
+    repository: str, revision: str | None, base: Shapes
+) -> tuple[str, adapter.AdapterConfig]:
+    """Return the commit and the config of an adapter that passes every check that is cheap."""
+    from huggingface_hub import HfApi, hf_hub_download, model_info
+
+    info = model_info(repository, revision=revision, timeout=hub.LOOKUP_TIMEOUT_S)
+    commit = info.sha or ""
+    if directory := _cached(repository, commit):
+        return commit, adapter.check(directory, base)
+    files = {file.rfilename for file in info.siblings or ()}
+    adapter.require_files(files)
+    config_file = hf_hub_download(repository, adapter.CONFIG_FILE, revision=commit)
+    config = adapter.read_config(Path(config_file).parent)
+    try:
+        header = HfApi().parse_safetensors_file_metadata(
+            repository, adapter.WEIGHT_FILES[0], revision=commit
+        )
+    except Exception:  # The shapes are then checked after the download.
+        return commit, config
+    shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
+    adapter_shapes.require_fit(shapes, config.rank, base)
+    return commit, config
+
+
+def is_outage(error: Exception) -> bool:
+    """Return whether the hub itself has failed, so that other lookups would fail too."""
+    is_invalid_name = isinstance(error, ValueError)
+    return not is_invalid_name and (_status(error) or 500) >= 500
+
+
+def hub_problem(error: Exception) -> str:
+    """Describe a failure without quoting it, because clients see the result."""
+    status = _status(error)
+    if status in (401, 403, 404) or isinstance(error, ValueError):
+        return (
+            "it is not a local directory, and the model hub does not have it or refuses access. "
+            "Check its name, and HF_TOKEN in its base's `env`"
+        )
+    cause = f"HTTP {status}" if status else type(error).__name__
+    return f"it could not be fetched from the model hub ({cause})"
+
+
 class _Reporter:
     """Sends lines of JSON from any thread."""
 
@@ -95,31 +138,6 @@ def _report_each(
 
     with ThreadPoolExecutor(hub.LOOKUPS_AT_ONCE) as pool:
         pool.map(report_one, range(len(adapters)))
-
-
-def ask_hub(
-    repository: str, revision: str | None, base: Shapes
-) -> tuple[str, adapter.AdapterConfig]:
-    """Return the commit and the config of an adapter that passes every check that is cheap."""
-    from huggingface_hub import HfApi, hf_hub_download, model_info
-
-    info = model_info(repository, revision=revision, timeout=hub.LOOKUP_TIMEOUT_S)
-    commit = info.sha or ""
-    if directory := _cached(repository, commit):
-        return commit, adapter.check(directory, base)
-    files = {file.rfilename for file in info.siblings or ()}
-    adapter.require_files(files)
-    config_file = hf_hub_download(repository, adapter.CONFIG_FILE, revision=commit)
-    config = adapter.read_config(Path(config_file).parent)
-    try:
-        header = HfApi().parse_safetensors_file_metadata(
-            repository, adapter.WEIGHT_FILES[0], revision=commit
-        )
-    except Exception:  # The shapes are then checked after the download.
-        return commit, config
-    shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
-    adapter_shapes.require_fit(shapes, config.rank, base)
-    return commit, config
 
 
 def _download(repository: str, commit: str, on_progress: Callable[[], None]) -> Path:
@@ -157,15 +175,3 @@ def _status(error: BaseException) -> int | None:
     """Return the HTTP status behind an error, or None if the hub sent no response."""
     status: int | None = getattr(getattr(error, "response", None), "status_code", None)
     return status or (_status(error.__cause__) if error.__cause__ else None)
-
-
-def hub_problem(error: Exception) -> str:
-    """Describe a failure without quoting it, because clients see the result."""
-    status = _status(error)
-    if status in (401, 403, 404) or isinstance(error, ValueError):
-        return (
-            "it is not a local directory, and the model hub does not have it or refuses access. "
-            "Check its name, and HF_TOKEN in its base's `env`"
-        )
-    cause = f"HTTP {status}" if status else type(error).__name__
-    return f"it could not be fetched from the model hub ({cause})"
