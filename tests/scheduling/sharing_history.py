@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fma_ray.protocol.engine import EngineSlept, StartKind, WakeDeferred
+from fma_ray.protocol.engine import EngineSlept, EngineState, StartKind, WakeDeferred
 from fma_ray.protocol.launcher import SwapRefused
 from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.swap import EngineGroup
@@ -15,12 +15,12 @@ MEMBERS = "abcdefhi"  # Those with the same share are one group. The last two pa
 class SharingHistory(RandomHistory):
     """Also carries out swaps, and asserts that no request meets another model's weights."""
 
-    shares = ("1", "1", "1", "0.3", "0.3")
     image_bytes = dict.fromkeys(MEMBERS, 20) | {"g": 50}
 
     def __init__(self, seed):
         self.swaps = 0
         self.before_swap = {}
+        self.shares = ("0.3", "0.3", "0.3", "0.1") if seed % 2 else ("1", "1", "1", "0.5")
         self.usable_launchers = ("mixed", "borrowed") if seed % 3 else ("left", "right")
         super().__init__(seed)
 
@@ -28,6 +28,12 @@ class SharingHistory(RandomHistory):
         """Keep to a few devices, so that the models have to share."""
         if launcher in self.usable_launchers:
             super().add_or_remove(launcher)
+
+    def handle(self, event):
+        """Have starts seem slow, as they are. Here they take no longer than any operation."""
+        for model in self.scheduler._state.models:
+            model.history.cost_s[EngineState.STARTING] = 300
+        super().handle(event)
 
     def group_of(self, model, policy):
         if model not in MEMBERS or policy is None:
