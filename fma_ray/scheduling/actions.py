@@ -192,7 +192,8 @@ class EventKind(StrEnum):
     PAUSE = auto()  # It has gone to sleep with requests, which wait for its next wake.
     RESUME = auto()
     MOVE = auto()  # Its weight image moves to another tier.
-    EVICT = auto()  # It is stopped, or loses the image that it keeps for the model.
+    DROP = auto()  # It loses the image that it keeps for the model that the event names.
+    EVICT = auto()
     STOP = auto()
     FAIL = auto()
 
@@ -206,7 +207,7 @@ class RecordEvent:
     devices: tuple[str, ...]
     kind: EventKind
     reason: str
-    budget: Budget | None = None  # For an eviction.
+    budget: Budget | None = None  # For an eviction, or a drop that makes room.
     requests: int = 0  # For a pause or a resume, the number of requests.
     paused_s: float = 0.0  # For a resume, how long they were paused.
 

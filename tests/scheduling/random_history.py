@@ -166,7 +166,9 @@ class CheckedCluster:
         stopping = self.under_way(actions.Stop)
         starting = {key for key, engine in self.engines.items() if not engine.has_started}
         profiling = {key for key in starting if not self.engines[key].profiled}
-        switching = self.under_way(actions.Sleep, actions.Wake, actions.Swap) | (stopping - starting)
+        switching = self.under_way(actions.Sleep, actions.Wake, actions.Swap) | (
+            stopping - starting
+        )
         for device in DEVICES:
             here = {key: e for key, e in self.engines.items() if device in e.devices}
             residents = {key: e for key, e in here.items() if not e.asleep}

@@ -2,7 +2,13 @@
 
 from dataclasses import replace
 
-from fma_ray.protocol.engine import EngineSlept, EngineState, StartKind, WakeDeferred
+from fma_ray.protocol.engine import (
+    DrainIncomplete,
+    EngineSlept,
+    EngineState,
+    StartKind,
+    WakeDeferred,
+)
 from fma_ray.protocol.launcher import SwapRefused
 from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.swap import EngineGroup
@@ -21,7 +27,7 @@ class SharingHistory(RandomHistory):
         self.swaps = 0
         self.before_swap = {}
         self.shares = ("0.3", "0.3", "0.3", "0.1") if seed % 2 else ("1", "1", "1", "0.5")
-        self.usable_launchers = ("mixed", "borrowed") if seed % 3 else ("left", "right")
+        self.usable_launchers = ("left", "right") if seed % 4 == 1 else ("mixed", "borrowed")
         super().__init__(seed)
 
     def add_or_remove(self, launcher):
@@ -54,7 +60,7 @@ class SharingHistory(RandomHistory):
     def apply_swap(self, action):
         engine, options = self.engines[action.engine], action.options
         policy = self.policies[action.model]
-        assert not (engine.open or engine.in_flight), "requests would meet other weights"
+        assert (engine.open, engine.in_flight) == (False, 0), "requests would meet other weights"
         assert action.engine not in self.under_way(actions.Sleep, actions.Swap, actions.MoveImage)
         assert (engine.has_slept, engine.policy.share) == (True, policy.share)
         before = replace(engine, kept=dict(engine.kept))
@@ -84,8 +90,9 @@ class SharingHistory(RandomHistory):
         if not (engine and isinstance(operation, actions.Sleep) and operation.swap_follows):
             return super().finish(operation)
         assert engine.tier is not Tier.DEVICE
-        if engine.in_flight:
-            return super().finish(replace(operation, swap_follows=False))
+        if self.is_drain_incomplete(operation, engine):
+            return self.send(DrainIncomplete(key, engine.stats(key)))
+        engine.in_flight = 0
         return self.send(EngineSlept(key, engine.memory, engine.stats(key)))
 
     def finish_swap(self, key, engine):

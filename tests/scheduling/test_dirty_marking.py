@@ -66,7 +66,9 @@ class MarkCheckingHistory(RandomHistory):
                 continue
             linked = device_planner.linked_portions(portion)
             plan = device_planner.plan(linked, state.limits, self.now_s)
-            assert plan.transitions + plan.ready + plan.handovers == [], f"{portion.device.id} is not planned"
+            assert plan.transitions + plan.ready + plan.handovers == [], (
+                f"{portion.device.id} is not planned"
+            )
 
 
 class MarkCheckingSharingHistory(MarkCheckingHistory, SharingHistory):

@@ -72,6 +72,7 @@ def on_engine_event(state: ClusterState, engine: EngineRecord, event: events.Eng
         case SwapRefused():
             _on_swap_refused(state, engine, event)
         case events.ImageMoved():
+            state.shared.record_move(engine, event.memory.image)
             state.memory.record_stored(engine, event.memory, expected=engine.moving_to)
         case events.ImageStoreFailed():
             state.memory.record_store_failure(engine, event.reason)

@@ -47,7 +47,7 @@ def is_stuck(swap: PendingActivation, now_s: float) -> bool:
     assert engine is not None
     if not engine.in_flight or now_s < swap.deadline_s:
         return False
-    if engine.paused:
+    if engine.paused or engine.state is EngineState.SLEEPING:
         return True
     if engine.state is not EngineState.DRAINING or engine.pausable < engine.in_flight:
         return False

@@ -59,6 +59,8 @@ class LoadAccounts:
         if engine.in_flight:
             reason = f"it holds {plural(engine.in_flight, 'request')} until it wakes"
             self._changes.log(engine, EventKind.PAUSE, reason, requests=engine.in_flight)
+            if engine.group:  # A model that waits to swap into it may now need another engine.
+                self._changes.mark_models_queued_on(engine.portions)
 
     def record_resume(self, engine: EngineRecord) -> None:
         """Record the requests that a wake has resumed, before the engine leaves WAKING."""

@@ -77,6 +77,7 @@ class SharedEngines:
         """Forget the group and the images of an engine that has exited."""
         for model in list(engine.kept):
             self._take_out(engine, model)
+            self._changes.log(engine, EventKind.DROP, "its engine has ended", model=model)
         self.set_group(engine, None)
 
     # Kept images
@@ -86,16 +87,19 @@ class SharedEngines:
     ) -> None:
         """Order the engine to free the image that it keeps for `model`."""
         kept = self._take_out(engine, model)
-        kind = EventKind.EVICT if budget else EventKind.STOP
-        self._changes.log(
-            engine, kind, f"its kept image is dropped, because {reason}", budget, model=model
-        )
+        self._changes.log(engine, EventKind.DROP, reason, budget, model=model)
         self._changes.emit(actions.DropImage(engine.launcher, engine.id, kept.revision))
         self._memory.retry_host_memory_waits(engine.node)
 
     def drop_all(self, model: ModelRecord, reason: str) -> None:
         for engine in list(model.kept_in):
             self.drop(engine, model, reason)
+
+    def record_move(self, engine: EngineRecord, image: WeightImage | None) -> None:
+        """Record that the engine's image is now `image`, also for the models with equal weights."""
+        for model, kept in list(engine.kept.items()):
+            if image and kept.image == engine.memory.image:
+                self._keep(engine, model, replace(self._take_out(engine, model), image=image))
 
     # Swaps
 
