@@ -12,6 +12,7 @@ An event goes through three stages:
    devices, and queues a `PendingActivation` on them: a start or a wake that waits for room.
 3. `planner/device_planner.py` goes through the queue of each dirty portion. It preempts awake
    engines and evicts sleepers to make room, and then wakes or starts the engine that is next.
+   If that engine is another model's of the same group, `planner/swapper.py` swaps it.
 
 The planner takes its rules from `policy/`, whose functions change nothing. An engine is preempted
 in `_preempt` in `planner/device_planner.py`, and `policy/preemption.py` says which one and when.

@@ -39,9 +39,8 @@ def test_the_invariants_hold_and_every_waiter_is_answered_exactly_once(seed):
     run_history(seed)
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_the_invariants_hold_while_models_share_engines(seed):
-    assert run_history(seed, SharingHistory).swaps
+def test_the_invariants_hold_while_models_share_engines():
+    assert sum(run_history(seed, SharingHistory).swaps for seed in range(16)) > 100
 
 
 @pytest.mark.slow
