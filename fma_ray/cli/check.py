@@ -1,24 +1,26 @@
 """`fma check`, which finds a config's mistakes without starting a server or loading a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fma_ray import devices, masking
 from fma_ray.capacity import feasibility
 from fma_ray.capacity.policies import capacity_of
-from fma_ray.cli import local_weights, options
+from fma_ray.cli import check_groups, local_weights, options
+from fma_ray.cli.check_adapters import check_adapters
 from fma_ray.cli.check_flags import refused_flags
 from fma_ray.cli.check_hub import ask_hub
 from fma_ray.cli.check_paths import missing_paths, unusable_paths
 from fma_ray.cli.terminal import out, print_note, printable
 from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ConfigError, from_arguments
-from fma_ray.engines.vllm import installation
+from fma_ray.engines.driver import EngineDriver
 from fma_ray.errors import FmaError
-from fma_ray.launcher.runtime import choose_driver
 from fma_ray.protocol.shares import Device
 from fma_ray.simulation.hardware import SimulatedHardware
-from fma_ray.units import plural
+from fma_ray.units import format_names, plural
+
+_MAX_NAMED = 6
 
 
 def check(
@@ -27,11 +29,11 @@ def check(
     gpus_per_node: options.GpusPerNode = 8,
     gpu_memory: options.GpuMemory = None,
 ) -> None:
-    """Validate a config, and check that its models fit the GPUs.
+    """Validate a config, and check that its models fit the GPUs. Show which share an engine.
 
     It uses this machine's GPUs, unless --gpus or --gpu-memory describes others.
     """
-    loaded = from_arguments(sources)
+    loaded = from_arguments(sources, ask_hub=True)
     config, directory = loaded.config, loaded.directory
     for warning in missing_paths(config, directory):
         print_note(warning)
@@ -44,18 +46,37 @@ def check(
         )
     local_gpus = [] if described or config.launchers.cpu_devices else _discover_local_gpus()
     hub_findings = ask_hub(config, directory)
-    for warning in hub_findings.warnings:
+    drivers = local_weights.drivers(config, on_gpus=bool(described or local_gpus))
+    adapter_findings = check_adapters(config, directory, drivers)
+    for warning in (*hub_findings.warnings, *adapter_findings.warnings):
         print_note(warning)
     errors = [
         *unusable_paths(config, directory),
         *hub_findings.errors,
+        *adapter_findings.errors,
         *_models_that_cannot_fit(config, directory, described, local_gpus),
     ]
     if not errors:  # This check is last, because it is slow: it imports the engines.
-        errors = refused_flags(config, directory, local_gpus, for_this_machine=not described)
+        as_started = _with_lora_flags(config, drivers, adapter_findings.lora_ranks)
+        errors = refused_flags(as_started, directory, local_gpus, for_this_machine=not described)
     if errors:
         raise ConfigError("\n".join(errors))
-    _print_models(config, on_gpus=bool(described or local_gpus))
+    _print_models(config, drivers)
+    for line in check_groups.describe(check_groups.compare(config, directory, drivers)):
+        out.print(printable(line))
+
+
+def _with_lora_flags(
+    config: Config, drivers: Mapping[str, EngineDriver], lora_ranks: Mapping[str, int]
+) -> Config:
+    """Return a copy whose `args` have the flags that a launcher adds for the adapters."""
+    models = dict(config.models)
+    for name, rank in lora_ranks.items():
+        args = models[name].args
+        if args:  # Our own flags need no check, which is slow.
+            all_args = [*drivers[name].lora_args(args, rank), *args]
+            models[name] = models[name].model_copy(update={"args": all_args})
+    return config.model_copy(update={"models": models})
 
 
 def _discover_local_gpus() -> list[Device]:
@@ -96,12 +117,10 @@ def _models_that_cannot_fit(
     return errors
 
 
-def _print_models(config: Config, *, on_gpus: bool) -> None:
+def _print_models(config: Config, drivers: Mapping[str, EngineDriver]) -> None:
     out.print(f"The config is valid. It has {plural(len(config.models), 'model')}:")
-    vllm_version = installation.installed_version()
     for name, model in config.models.items():
-        driver = choose_driver(model, config.engines, vllm_version, gpu=on_gpus)
-        facts = [f"engine {driver.name}"]
+        facts = [f"engine {drivers[name].name}"]
         if model.gpu:
             facts.append(str(model.share))
         if revision := flag_value(model.args, "--revision"):
@@ -111,3 +130,8 @@ def _print_models(config: Config, *, on_gpus: bool) -> None:
         if model.aliases:
             facts.append(f"also called {', '.join(model.aliases)}")
         out.print(printable(f"  {name}: {masking.mask_value(model.model)} ({', '.join(facts)})"))
+        adapters = [*model.adapters, *model.flag_adapters]
+        for noun, names in (("adapter", adapters), ("preset", list(model.presets))):
+            if names:
+                listed = format_names(names, _MAX_NAMED)
+                out.print(printable(f"    {plural(len(names), noun)}: {listed}"))

@@ -40,10 +40,15 @@ def ask_hub(config: Config, directory: Path) -> HubFindings:
     return findings
 
 
+def has_own_hub_settings(model: ModelConfig) -> bool:
+    """Return whether it has a token or an endpoint, without which the hub's answer may be wrong."""
+    return any(name.startswith("HF_") for name in model.env)
+
+
 def _needs_lookup(model: ModelConfig, directory: Path) -> bool:
     is_url = ":" in model.model
-    # This process lacks a model's own token or endpoint, so it would get the wrong answer.
-    has_own_hub_settings = any(name.startswith("HF_") for name in model.env)
-    if not model.has_built_in_engine or hub.is_path(model.model) or is_url or has_own_hub_settings:
+    if not model.has_built_in_engine or hub.is_path(model.model) or is_url:
+        return False
+    if has_own_hub_settings(model):
         return False
     return locations.find_model(model.model, model.args, directory, os.environ) is None

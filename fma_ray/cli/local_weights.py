@@ -1,11 +1,23 @@
-"""Reads the size of a model's weights from this machine's files. Nothing is downloaded."""
+"""Reads what this machine knows of a config's models. Nothing is downloaded."""
 
 import os
 from pathlib import Path
 
-from fma_ray.config import ModelConfig
+from fma_ray.config import Config, ModelConfig
+from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.driver_registry import driver_for
+from fma_ray.engines.vllm import installation
+from fma_ray.launcher.runtime import choose_driver
 from fma_ray.model_files import locations
+
+
+def drivers(config: Config, *, on_gpus: bool) -> dict[str, EngineDriver]:
+    """Return the driver that each model would get with this machine's installation."""
+    vllm_version = installation.installed_version()
+    return {
+        name: choose_driver(model, config.engines, vllm_version, gpu=on_gpus)
+        for name, model in config.models.items()
+    }
 
 
 def weight_bytes(model: ModelConfig, directory: Path) -> int:

@@ -26,6 +26,9 @@ def ready_banner(deployment: Deployment, url: str, config: Config, *, needs_key:
     if not deployment.fast_path:
         lines.append("Ray Serve was already running here, so requests use its proxy and its port.")
     model = next(iter(config.models), "NAME")
+    # The base may only have come along with an adapter, which is then what its user wants to try.
+    if len(config.models) == 1 and config.models[model].model == model:
+        model = next(iter(config.models[model].adapters), model)
     lines += ["", "Try it:", _example_request(url, model, needs_key=needs_key), ""]
     return "\n".join(lines)
 
@@ -34,7 +37,8 @@ def _heading(config: Config) -> str:
     if config.kubernetes:
         namespace = config.kubernetes.namespace
         return f"Serving the models of the config, and of the Kubernetes namespace {namespace}"
-    return f"Serving {format_names(list(config.models), _MAX_MODELS_NAMED)}"
+    adapters = [name for model in config.models.values() for name in model.adapters]
+    return f"Serving {format_names([*config.models, *adapters], _MAX_MODELS_NAMED)}"
 
 
 def _example_request(url: str, model: str, *, needs_key: bool) -> str:

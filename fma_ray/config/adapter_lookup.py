@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fma_ray.cli_flags import flag_value
 from fma_ray.config.schema import ModelConfig
-from fma_ray.model_files import adapter, hub, locations
+from fma_ray.model_files import adapter, adapter_hub, hub, locations
 
 _NO_DIRECTORY = Path(os.devnull)  # No relative path exists below it.
 _LOOKUP_TIMEOUT_S = 3.0
@@ -87,8 +87,7 @@ def _fetch_config(model: ModelConfig, unreachable: threading.Event) -> Path | No
             model.model, adapter.CONFIG_FILE, revision=revision, cache_dir=cache
         )
     except Exception as error:  # Each release of the library raises different types.
-        is_refusal = isinstance(error, ValueError) or getattr(error, "response", None) is not None
-        if not is_refusal:
+        if adapter_hub.is_outage(error):
             unreachable.set()
         return None
     return Path(file).parent

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import JsonValue
+
 from fma_ray.cli_flags import flag_name, flag_value
 from fma_ray.config.model_source import parse_model_source
 from fma_ray.config.names import targets
@@ -72,7 +74,7 @@ class _Joiner:
         is_pinned = revision and not hub.is_path(given.model)
         source = f"{given.model}@{revision}" if is_pinned else given.model
         # An alias becomes a preset without defaults. That way, the adapter is loaded only once.
-        presets = {alias: {} for alias in given.aliases} | given.presets
+        presets = {alias: dict[str, JsonValue]() for alias in given.aliases} | given.presets
         on_adapter = {preset: {"model": name} | body for preset, body in presets.items()}
         update = {"adapters": base.adapters | {name: source}, "presets": base.presets | on_adapter}
         self.models[base_name] = base.model_copy(update=update)

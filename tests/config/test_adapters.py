@@ -134,8 +134,8 @@ async def test_the_hub_is_asked_only_if_wanted_and_only_once_for_an_adapter(tmp_
     async with model_hub(tmp_path / "cache") as hub:
         for name, value in hub.env.items():
             monkeypatch.setenv(name, value)
-        commit = hub.push("org/sql", "lora", ["adapter_config.json"])
-        hub._commits[commit]["adapter_config.json"] = adapter_config("org/base").encode()
+        files = {"adapter_config.json": adapter_config("org/base").encode()}
+        commit = hub.push_files("org/sql", files)
         hub.push("org/whole", "weights")
         assert await models_of("org/sql") == {"x": {}}
         for model in ("org/whole", "org/unknown"):

@@ -70,7 +70,7 @@ class _JsonBody:
 
 def _nested_object(fields: dict[str, Any], key: str) -> dict[str, Any] | None:
     """Split the raw object under `key` in place, and return it. Any other value gives None."""
-    if isinstance(fields[key], msgspec.Raw) and memoryview(fields[key])[:1] == b"{":
+    if isinstance(fields[key], msgspec.Raw) and memoryview(fields[key])[0] == ord("{"):
         fields[key] = _split_object(fields[key])
     return fields[key] if isinstance(fields[key], dict) else None
 
