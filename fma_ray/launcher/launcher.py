@@ -251,8 +251,8 @@ class Launcher:
         If the engine has yet to make its weight image, it makes it in `tier`. After
         DrainIncomplete or STORE_FAILED, its requests go on behind the closed gate.
 
-        With `swap_follows`, an engine that has an image and is left with no request only drains.
-        It keeps its device memory, so that the swap need not map that again.
+        With `swap_follows`, the engine only drains, and pauses nothing. It keeps its device memory,
+        so that the swap need not map that again.
         """
         return await self._switcher.sleep(engine_id, drain, tier, swap_follows)
 

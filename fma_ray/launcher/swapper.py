@@ -184,8 +184,9 @@ class EngineSwapper:
 def _require_ready(engine: EngineHandle, revision: Revision, options: SwapOptions) -> None:
     """Raise FmaError for a swap that the scheduler should never have ordered."""
     is_drained = engine.state is not EngineState.AWAKE and not engine.client.counts.in_flight
+    is_ready = is_drained and engine.memory.has_slept  # Its first sleep has made its image.
     can_sleep_on = engine.state is EngineState.ASLEEP and revision.key in engine.kept
-    if not is_drained or not (options.wake or can_sleep_on) or revision.key == engine.revision.key:
+    if not is_ready or not (options.wake or can_sleep_on) or revision.key == engine.revision.key:
         message = f"The engine of model '{engine.model}' was in no state for a swap."
         raise FmaError("internal_error", message)
 

@@ -56,16 +56,16 @@ class EngineSwitcher:
     async def sleep(
         self, engine_id: str, drain: Drain, tier: Tier, swap_follows: bool
     ) -> EngineSlept | DrainIncomplete:
+        if swap_follows:
+            drain = _without_pause(drain)
         async with self._locks.hold_engine(engine_id):
             engine = self._engines.require(engine_id)
             if engine.state is not EngineState.ASLEEP:
                 if not await engine.drain(drain):
                     return DrainIncomplete(engine_id, self._stats.publish_counts(engine))
-                needs_image = engine.memory.image and engine.memory.image.tier is Tier.DEVICE
-                can_swap = engine.group and not (needs_image or engine.client.counts.paused)
-                if not (swap_follows and can_swap):
+                if not swap_follows:
                     async with self._locks.hold_devices(engine.devices):
-                        if needs_image:
+                        if engine.memory.image and engine.memory.image.tier is Tier.DEVICE:
                             await self._make_image(engine, tier)
                         await engine.sleep()
             memory = engine.memory.sleeper_memory
@@ -115,14 +115,17 @@ class EngineSwitcher:
             await engine.store(tier, self._image_directory)
 
 
+def _without_pause(drain: Drain) -> Drain:
+    """Return the drain for a stop or a swap, after which no wake would resume paused requests."""
+    return replace(drain, then=AfterDrain.GIVE_UP) if drain.then is AfterDrain.PAUSE else drain
+
+
 async def _drain_for_stop(engine: EngineHandle, drain: Drain) -> bool:
     """Empty an engine as far as `drain` allows, and return whether it may then be ended."""
     if engine.state is EngineState.ASLEEP:
         if not engine.client.counts.paused:
             return True
         drain = Drain(then=AfterDrain.CUT_OFF)  # Paused requests cannot finish, however long.
-    elif drain.then is AfterDrain.PAUSE:
-        drain = replace(drain, then=AfterDrain.GIVE_UP)  # No wake would resume them.
     with suppress(FmaError):  # An engine that fails to drain has been ended already.
-        return await engine.drain(drain)
+        return await engine.drain(_without_pause(drain))
     return True

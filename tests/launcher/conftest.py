@@ -68,12 +68,21 @@ class LoneLauncher:
         )
         self.clients = []
 
+    def revision(self, model):
+        return Revision(name=model, config=self._config.models[model])
+
+    async def fetch(self, model):
+        await self.api.fetch(self.revision(model), None)
+        return self.revision(model)
+
     async def start(self, model):
         """Start the model's engine, and return an HTTP client that calls it as a gateway would."""
-        revision = Revision(name=model, config=self._config.models[model])
-        await self.api.fetch(revision, None)
+        revision = await self.fetch(model)
         started = await self.api.start(model, revision, [self._device.id], revision.config.share)
-        self.clients.append(engine_client(started.route))
+        return self.client(started.route)
+
+    def client(self, route):
+        self.clients.append(engine_client(route))
         return self.clients[-1]
 
     async def until_stats(self, model, **expected):
