@@ -1,4 +1,4 @@
-"""Runs our GPU worker's sleep through vLLM's real allocator and worker, with no GPU.
+"""Runs our GPU worker's sleeps and swaps through vLLM's real allocator and worker, with no GPU.
 
 Host pages stand in for the device's. Unmapped ones lose their bytes, and a touch of them is a
 segmentation fault. Run it under vLLM's interpreter, with a directory for disk images.
@@ -15,6 +15,7 @@ import vllm.device_allocator
 from vllm.config import VllmConfig
 from vllm.device_allocator import AllocationData, cumem
 
+from fma_ray.engines.vllm import worker_checkpoint
 from fma_ray.engines.vllm.gpu_worker import GpuImageWorker
 
 MIB = 2**20
@@ -59,6 +60,19 @@ def segment(tag, *sizes_mib):
     return blocks
 
 
+def load_random_values(*_):
+    for parameter in parameters:
+        parameter.random_()
+
+
+def snapshot():
+    return [tensor.clone() for tensor in (*parameters, sampler_state)]
+
+
+def holds(values):
+    return all(map(torch.equal, values, (*parameters, sampler_state)))
+
+
 cumem.cumem_available, cumem.libcudart = True, SimpleNamespace(cudaMemcpy=copy)
 cumem.python_create_and_map, cumem.python_unmap_and_release = create, unmap
 allocator, segments = cumem.CuMemAllocator.get_instance(), []
@@ -75,23 +89,46 @@ model = torch.nn.ParameterList(torch.nn.Parameter(p, requires_grad=False) for p 
 worker = GpuImageWorker.__new__(GpuImageWorker)
 worker.vllm_config = VllmConfig()
 worker.vllm_config.model_config = worker.model_config = SimpleNamespace(
-    sleep_mode_backend="cumem", enable_nccl_comm_suspend=False
+    sleep_mode_backend="cumem",
+    enable_nccl_comm_suspend=False,
+    quantization="fp8",
+    runner_type="generate",
+    architecture="LlamaForCausalLM",
+    using_transformers_backend=lambda: False,
 )
 worker.model_runner = SimpleNamespace(get_model=lambda: model, get_draft_model=lambda: None)
 worker._sleep_mode_backend, worker.synchronize_device = None, lambda: None
 worker._sleep_saved_parameters = worker._sleep_saved_buffers = {}
 worker._sleep_saved_draft_buffers = {}
 
-report = worker.describe_weights() | {"intact": []}
+report = {"quantised": worker.describe_weights(), "intact": [], "swapped": {}}
+worker.model_config.quantization = None
+report["plain"] = worker.describe_weights()
 worker.store_weights("host", sys.argv[1])
 for tier in (None, "disk", "host"):
     sampler_state.random_()
-    before = [tensor.clone() for tensor in (*parameters, sampler_state)]
+    before = snapshot()
     copied_out.append(0)
     worker.sleep(1)
     assert all(data.is_asleep for data in allocator.pointer_to_data.values())
     if tier:
         assert "id" in worker.store_weights(tier, sys.argv[1])
     worker.wake_up()
-    report["intact"].append(all(map(torch.equal, before, (*parameters, sampler_state))))
-print(json.dumps(report | {"copied_out": copied_out}))
+    report["intact"].append(holds(before))
+report["copied_out"] = copied_out.copy()
+
+worker_checkpoint.load_in_place = load_random_values
+base, base_values = worker.store_weights("host", sys.argv[1])["id"], snapshot()
+tuned, tuned_values = worker.load_checkpoint("any", "host", sys.argv[1], True), snapshot()
+assert not holds(base_values)
+
+cumem.python_unmap_and_release = None  # A swap of an awake worker must not call it.
+worker.select_weights(base, True)
+report["swapped"]["awake"] = holds(base_values)
+cumem.python_unmap_and_release = unmap
+
+worker.sleep(1)  # vLLM's backup of the mixed segment has the base's small parameter.
+worker.select_weights(tuned, False)
+worker.wake_up()
+report["swapped"]["asleep"] = holds(tuned_values)
+print(json.dumps(report))

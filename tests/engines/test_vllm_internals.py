@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fma_ray.engines.vllm import driver
+from fma_ray.engines.vllm import driver, lora_flags
 from fma_ray.protocol.engine_http import INFERENCE_PATHS, IS_SLEEPING_PATH, SLEEP_PATH, WAKE_PATH
 from testkit.processes import SMOL, VLLM_PYTHON, environment
 
@@ -70,6 +70,62 @@ report["pipeline"] = rules(pipeline_parallel_size=2)
 report["offloading"] = rules(kv_offloading_size=1)
 print(json.dumps(report))
 """
+# This also runs under vLLM's interpreter, in a model's directory. It reports what can swap.
+SWAP_SCRIPT = """
+import json, os, pkgutil, sys, typing
+from vllm import ModelRegistry
+from vllm.config.lora import MaxLoRARanks
+from vllm.engine.arg_utils import EngineArgs
+from fma_ray.engines.vllm import swap_rules
+
+for name in sys.argv[1:]:
+    pkgutil.resolve_name(name)
+
+def reason(**args):
+    config = EngineArgs(os.getcwd(), enforce_eager=True, **args).create_engine_config()
+    return swap_rules.why_engine_cannot_swap(config)
+
+print(json.dumps({
+    "plain": reason(enable_lora=True),
+    "pooling": reason(runner="pooling"),
+    "drafting": reason(speculative_config={"method": "ngram", "num_speculative_tokens": 2}),
+    "parallel": reason(pipeline_parallel_size=2),
+    "offloading": reason(kv_offloading_size=1),
+    "unknown": sorted(set(swap_rules.ARCHITECTURES) - set(ModelRegistry.get_supported_archs())),
+    "ranks": typing.get_args(MaxLoRARanks),
+}))
+"""
+# The private names of classes on which swaps and adapters rely.
+SWAP_AND_ADAPTER_NAMES = [
+    "vllm.entrypoints.openai.models.serving:OpenAIServingModels.model_name",
+    "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA",
+    "vllm.lora.model_manager:LoRAModelManager.get_adapter",
+    "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU._apply_expand",
+    "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU._apply_shrink",
+    "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU.add_lora_embedding",
+    "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU.add_lora_logits",
+    "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU.sampler_indices",
+    "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU.token_lora_indices",
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights",
+    "vllm.platforms.cpu:CpuPlatform.get_punica_wrapper",
+    "vllm.v1.engine.async_llm:AsyncLLM.remove_lora",
+    "vllm.v1.engine.async_llm:AsyncLLM.reset_encoder_cache",
+    "vllm.v1.engine.async_llm:AsyncLLM.reset_mm_cache",
+    "vllm.v1.engine.async_llm:AsyncLLM.reset_prefix_cache",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.load_lora_model",
+    "vllm.v1.worker.gpu_worker:Worker.add_lora",
+    "vllm.v1.worker.gpu_worker:Worker.remove_lora",
+]
+# The attributes of objects on which they rely, by the file that sets them.
+SWAP_AND_ADAPTER_ATTRIBUTES = {
+    "entrypoints/openai/models/serving.py": "base_model_paths lora_id_counter lora_requests",
+    "entrypoints/openai/responses/serving.py": "background_tasks event_store msg_store",
+    "lora/layers/base_linear.py": "lora_a_stacked lora_b_stacked n_slices tp_size",
+    "lora/model_manager.py": "_is_moe is_pooling_model modules supports_mm",
+    "lora/worker_manager.py": "_adapter_manager",
+    "v1/engine/output_processor.py": "lora_request request_states",
+    "v1/worker/lora_model_runner_mixin.py": "lora_manager",
+}
 
 
 def last_line_as_json(command, **options):
@@ -87,8 +143,13 @@ def missing_from_vllms_source(texts, file_pattern):
 def test_the_gpu_worker_copies_out_only_what_changes_and_restores_every_byte(vllm_python, tmp_path):
     report = last_line_as_json([vllm_python, "-m", "testkit.doubles.cuda_driver", tmp_path])
     assert report == {
-        "image_bytes": 48 * MIB,
-        "why_no_image": None,
+        "quantised": {
+            "image_bytes": 48 * MIB,
+            "why_no_image": None,
+            "why_no_swap": "some of its weights are not in its image",
+        },
+        "plain": {"image_bytes": 49 * MIB, "why_no_image": None, "why_no_swap": None},
+        "swapped": {"awake": True, "asleep": True},
         "intact": [True, True, True],
         "copied_out": [2 * MIB, 2 * MIB, 2 * MIB],
     }
@@ -118,6 +179,23 @@ def test_vllm_has_what_a_pause_relies_on_and_its_settings_decide_what_is_drained
         "pipeline": "it uses pipeline parallelism",
         "offloading": "a sleep fails while its KV or encoder cache connector is transferring data",
     }
+
+
+def test_vllm_has_what_swaps_and_adapters_rely_on_and_its_settings_decide_what_can_swap(
+    vllm_python, model_directory
+):
+    command = [vllm_python, "-c", SWAP_SCRIPT, *SWAP_AND_ADAPTER_NAMES]
+    assert last_line_as_json(command, cwd=model_directory(SMOL)) == {
+        "plain": None,
+        "pooling": "it does not generate text",
+        "drafting": "it has a draft model",
+        "parallel": "it runs on several devices",
+        "offloading": "it keeps a cache outside the engine",
+        "unknown": [],
+        "ranks": [1, 8, *lora_flags.RANKS],
+    }
+    for file, names in SWAP_AND_ADAPTER_ATTRIBUTES.items():
+        assert missing_from_vllms_source([f"self.{name}" for name in names.split()], file) == []
 
 
 def test_vllms_gpu_worker_has_the_texts_about_memory_that_fma_ray_looks_for():

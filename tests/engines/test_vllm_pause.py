@@ -38,7 +38,8 @@ NUMBERS = {"type": "array", "items": {"enum": [1, 22, 333]}, "minItems": 200}
 @pytest.fixture(scope="module")
 def shared_engine(tmp_path_factory, model_directory, vllm_python):
     directory = tmp_path_factory.mktemp("pause")
-    with controlled_engine(directory, vllm_python, model_directory(SMOL), ARGS.split()) as engine:
+    tokenizer = model_directory(SMOL)
+    with controlled_engine(directory, vllm_python, ARGS.split(), tokenizer=tokenizer) as engine:
         yield engine
 
 

@@ -2,7 +2,9 @@
 
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from fma_ray.engines.vllm import lora_flags
 from fma_ray.engines.vllm.driver import VllmDriver
@@ -71,3 +73,12 @@ def test_lora_modules_are_read_in_both_of_their_forms():
 def test_a_model_that_cannot_swap_has_a_reason(tmp_path, config, args, reason):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert DRIVER.why_no_swap(tmp_path, args.split()) == reason
+
+
+@pytest.mark.parametrize(("offset", "can_swap"), [(0, True), (1, False)])
+def test_a_tied_model_whose_stored_head_differs_cannot_swap(tmp_path, offset, can_swap):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"tie_word_embeddings": True}))
+    embeddings = np.ones((4, 4), dtype=np.float32)
+    tensors = {"model.embed_tokens.weight": embeddings, "lm_head.weight": embeddings + offset}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert (DRIVER.why_no_swap(tmp_path, []) is None) == can_swap

@@ -1,7 +1,7 @@
-"""A real vLLM engine that a test controls as a launcher would, so that it chooses every pause.
+"""A real vLLM engine that a test controls as a launcher would, choosing every pause and swap.
 
-Its model is a tiny BLIP-2 with random weights, which takes text and an image. Unlike most of vLLM's
-vision models, it does not need torchvision.
+Its default model is a tiny BLIP-2 with random weights, which takes text and an image. Unlike most
+of vLLM's vision models, it does not need torchvision.
 """
 
 import socket
@@ -9,18 +9,23 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cache
 
 import httpx
+import numpy as np
 
 from fma_ray.engines import entry_points, gate
-from fma_ray.engines.driver import INFO_PATH, STORE_PATH
+from fma_ray.engines.driver import INFO_PATH, STORE_PATH, SWAP_PATH, SwapCommand
 from fma_ray.engines.vllm import driver
 from fma_ray.protocol.engine import AfterDrain, Drain
 from fma_ray.protocol.engine_http import SECRET_HEADER, SLEEP_PATH, WAKE_PATH
+from testkit import checkpoints
 from testkit.processes import environment, running, unused_port
 
 MODEL = "tiny"
 SECRETS = {"inference": "for-requests", "control": "for-control"}
+# With a token for each character, this fills a block of the prefix cache.
+PROMPT = "Every model has to give its own answer. " * 4
 IMAGE_TOKENS = 16
 CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 
@@ -49,7 +54,12 @@ class ControlledEngine:
         return self.drain(AfterDrain.PAUSE).paused
 
     def store(self, tier):
-        assert "id" in self.command(STORE_PATH, tier=tier, directory=str(self._directory))
+        return self.command(STORE_PATH, tier=tier, directory=str(self._directory))["id"]
+
+    def swap(self, name, model, **options):
+        """Send a `SwapCommand`, and return the response."""
+        fields = {"names": [name], "model": str(model), "directory": str(self._directory)}
+        return self._control.post(SWAP_PATH, json=asdict(SwapCommand(**fields | options)))
 
     def sleep(self):
         self.command(f"{SLEEP_PATH}?level=1&mode=abort")
@@ -68,12 +78,16 @@ class ControlledEngine:
 
 
 @contextmanager
-def controlled_engine(directory, python, tokenizer, args):
-    """Start an engine with these flags, and yield it with its gate open."""
+def controlled_engine(directory, python, args, *, tokenizer=""):
+    """Start an engine with these flags, and yield it with its gate open.
+
+    It serves the model in `directory / "model"`. Given a `tokenizer`, it saves the default there.
+    """
     port = unused_port()
     command = [python, "-m", __name__, directory / "model", tokenizer, str(port), *args]
     env = driver.OWNED_ENV | driver.LOCAL_ENV | driver.CPU_ENV
     env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
+    env |= {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     # vLLM puts its sockets here, and the test's own directory may be too deep for their paths.
     scratch = tempfile.TemporaryDirectory()
     env |= {"FMA_SCRATCH": scratch.name}
@@ -93,6 +107,34 @@ def controlled_engine(directory, python, tokenizer, args):
         assert engine.command(INFO_PATH)["why_no_pause"] is None
         engine.open()
         yield engine
+
+
+def completion(name, max_tokens=8):
+    """Return the body of a request for the greedy completion of PROMPT."""
+    greedy = {"temperature": 0, "logprobs": 0, "return_token_ids": True}
+    return {"model": name, "prompt": PROMPT, "max_tokens": max_tokens} | greedy
+
+
+@cache
+def reference(model, max_tokens=8, adapter=None):
+    """Return what transformers and peft answer to a `completion`."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # On a busy machine, further threads slow a tiny model down greatly.
+    try:
+        return checkpoints.reference(model, PROMPT, max_tokens, adapter=adapter)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def assert_answer(response, name, expected):
+    """Check that the response to a `completion` is from `name`, and equals a reference's."""
+    assert response.status_code == 200, response.text
+    assert response.json()["model"] == name
+    [choice] = response.json()["choices"]
+    assert choice["token_ids"] == expected.tokens
+    assert np.allclose(choice["logprobs"]["token_logprobs"], expected.logprobs, atol=1e-3)
 
 
 def _save_model(directory, tokenizer_directory):
@@ -128,6 +170,7 @@ if __name__ == "__main__":  # This runs under vLLM's interpreter.
     model, tokenizer, port, *args = sys.argv[1:]
     server = driver.VllmDriver().server
     entry_points.preload(server)
-    _save_model(model, tokenizer)
+    if tokenizer:
+        _save_model(model, tokenizer)
     spec = {"names": [MODEL], "model": model, "args": args, "forked": True}
     entry_points.serve(socket.create_server(("127.0.0.1", int(port))), server, spec, SECRETS)

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from vllm.config import CompilationMode
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from fma_ray.engines import cpu_linear
+from fma_ray.engines.vllm import cpu_lora
 from fma_ray.engines.vllm.image_worker import ImageWorkerMixin
 from fma_ray.engines.weights.cpu import CpuWeights, release_freed_memory
 
@@ -30,9 +32,11 @@ class CpuImageWorker(ImageWorkerMixin, CPUWorker):  # type: ignore[misc]
     def load_model(self, **options: Any) -> None:
         if self._why_no_image() is None:
             layer_utils.dispatch_cpu_unquantized_gemm = _choose_unpacked_kernel
+        cpu_lora.install()
         super().load_model(**options)
 
     def sleep(self, level: int = 1) -> None:
+        self.is_asleep = True
         # The engine core has just reset the prefix cache, so nothing in the KV cache is needed.
         self._kv_cache_allocator.free()
         if self.weights:
@@ -43,6 +47,7 @@ class CpuImageWorker(ImageWorkerMixin, CPUWorker):  # type: ignore[misc]
     def wake_up(self, tags: list[str] | None = None) -> None:
         if self.weights:
             self.weights.wake()
+        self.is_asleep = False
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         """Sample without using the seeded generators of requests that are still in their prefill.
@@ -79,6 +84,11 @@ class CpuImageWorker(ImageWorkerMixin, CPUWorker):  # type: ignore[misc]
         if self.model_config.quantization:
             return "on a CPU, quantised weights are packed where only their kernels can reach them"
         return super()._why_no_image()
+
+    def _why_no_swap(self) -> str | None:
+        if self.vllm_config.compilation_config.mode != CompilationMode.NONE:
+            return "on a CPU, a compiled model may hold its own copy of the weights"
+        return None
 
     def _find_weights(self) -> CpuWeights:
         return CpuWeights(self._parameters())

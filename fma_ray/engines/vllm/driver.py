@@ -69,6 +69,7 @@ FAILURES = {
     "To serve at least one request": "its KV cache is too small for its --max-model-len",
     "is less than desired": "its device has less free memory than its share",
     "are not supported for now": "vLLM does not know its architecture",
+    "does not support LoRA yet": "vLLM cannot serve adapters for its architecture",
     "Cannot find any model weights": "its directory has no weights",
     "weights were not initialized from": "its weight files lack some of its tensors",
     "Invalid repository ID or local directory": "its directory has no config.json",
@@ -190,7 +191,12 @@ class VllmDriver(EngineDriver):
         if reason := info["why_no_pause"]:
             notes += [f"cannot pause its requests, so a switch waits for them, because {reason}"]
         if not info["why_no_image"]:
-            return EngineInfo(image_bytes=info["image_bytes"], forked=info["forked"], notes=notes)
+            return EngineInfo(
+                image_bytes=info["image_bytes"],
+                can_swap=not info["why_no_swap"],
+                forked=info["forked"],
+                notes=notes,
+            )
         return EngineInfo(
             backup_bytes=weight_bytes * _STOCK_BACKUP_FACTOR if spec.device == "cuda" else 0,
             forked=info["forked"],

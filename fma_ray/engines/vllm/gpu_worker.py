@@ -4,15 +4,18 @@ vLLM's own worker copies the weights to host memory at every sleep: its allocato
 memory segments that are tagged `weights`, and only unmaps the others. This worker gives a different
 tag to the segments that the weight image holds, so that vLLM only unmaps them too. Everything else
 is vLLM's usual sleep.
+
+A swap has to replace every parameter, so the image of an engine that can swap also holds the small
+ones in the other segments. A wake copies them after vLLM has restored those segments.
 """
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vllm.device_allocator.cumem import CuMemAllocator
 from vllm.v1.worker.gpu_worker import Worker as StockWorker
 
-from fma_ray.engines.vllm import patches
+from fma_ray.engines.vllm import patches, swap_rules
 from fma_ray.engines.vllm.image_worker import ImageWorkerMixin
 from fma_ray.engines.weights.gpu import GpuWeights
 
@@ -22,11 +25,14 @@ _IMAGE_TAG = "fma_image"
 class GpuImageWorker(ImageWorkerMixin, StockWorker):  # type: ignore[misc]
     """A GPU worker that wakes from its weight image, so that a sleep need not copy the weights."""
 
+    _image_has_all_parameters = False
+
     def load_model(self, **options: Any) -> None:
         patches.share_compile_cache()
         super().load_model(**options)
 
     def sleep(self, level: int = 1) -> None:
+        self.is_asleep = True
         if self.weights:
             self.weights.sleep()
         try:
@@ -41,6 +47,7 @@ class GpuImageWorker(ImageWorkerMixin, StockWorker):  # type: ignore[misc]
         super().wake_up(tags)
         if self.weights:
             self.weights.wake()
+        self.is_asleep = False
 
     def _why_no_image(self) -> str | None:
         if self.model_config.sleep_mode_backend != "cumem":
@@ -49,40 +56,41 @@ class GpuImageWorker(ImageWorkerMixin, StockWorker):  # type: ignore[misc]
             return "offloading passes its weights through buffers on the GPU"
         return super()._why_no_image()
 
+    def _why_no_swap(self) -> str | None:
+        if not self._image_has_all_parameters:
+            return "some of its weights are not in its image"
+        return None
+
     def _find_weights(self) -> GpuWeights:
-        """Return the parameters in segments that hold nothing else, and retag those segments."""
+        """Return the parameters for the image, and retag the segments that hold nothing else."""
         allocator = CuMemAllocator.get_instance()
         parameters = [
             (parameter.untyped_storage().data_ptr(), parameter) for parameter in self._parameters()
         ]
         pools = (pool for pool, _ in allocator.allocator_and_pools["weights"])
-        segments = (segment for pool in pools for segment in pool.snapshot())
-        image_segments = _parameter_only_segments(segments, {address for address, _ in parameters})
+        segments = _live_blocks(segment for pool in pools for segment in pool.snapshot())
+        addresses = {address for address, _ in parameters}
+        # The pool also holds tensors that change, such as LoRA slots and the sampler's state. Large
+        # tensors get segments of their own, so nearly all of the bytes are in these segments.
+        image_segments = {
+            address: blocks for address, blocks in segments.items() if blocks <= addresses
+        }
         allocations = [allocator.pointer_to_data[address] for address in image_segments]
-        in_image = set().union(*image_segments.values())
+        may_swap = swap_rules.why_engine_cannot_swap(self.vllm_config) is None
+        in_image = set().union(*(segments if may_swap else image_segments).values())
+        self._image_has_all_parameters = addresses <= in_image
         weights = GpuWeights(parameter for address, parameter in parameters if address in in_image)
         for allocation in allocations:
             allocation.tag = _IMAGE_TAG
         return weights
 
 
-def _parameter_only_segments(
-    segments: Iterable[Mapping[str, Any]], parameter_addresses: Set[int]
-) -> dict[int, set[int]]:
-    """Map the address of each segment that holds only parameters to those parameters' addresses.
-
-    vLLM's pool for weights also holds tensors that change, such as LoRA slots and the sampler's
-    state, and their segments cannot be in an image. Large tensors get segments of their own, so
-    nearly all of the bytes are in the segments that this returns.
-    """
-    live_blocks = {
+def _live_blocks(segments: Iterable[Mapping[str, Any]]) -> dict[int, set[int]]:
+    """Map the address of each segment that holds tensors to those tensors' addresses."""
+    blocks = {
         segment["address"]: {
             block["address"] for block in segment["blocks"] if block["state"] != "inactive"
         }
         for segment in segments
     }
-    return {
-        address: blocks
-        for address, blocks in live_blocks.items()
-        if blocks and blocks <= parameter_addresses
-    }
+    return {address: live for address, live in blocks.items() if live}

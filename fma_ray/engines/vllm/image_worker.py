@@ -1,9 +1,11 @@
 """What fma-ray's two vLLM worker classes share: the methods that the API server calls on them."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
+from fma_ray.engines.vllm import worker_adapters, worker_checkpoint
 from fma_ray.engines.weights.image_backed import ImageBackedWeights
 
 
@@ -15,6 +17,7 @@ class ImageWorkerMixin:
 
     vllm_config: Any
     weights: ImageBackedWeights | None = None  # None for a worker that has no weight image.
+    is_asleep = False
 
     def describe_weights(self) -> dict[str, object]:
         """Find the weights, and return the size of their image or the reason that there is none.
@@ -31,12 +34,38 @@ class ImageWorkerMixin:
         if not (image_bytes or reason):
             self.weights = None
             reason = "none of its weights can be kept in an image"
-        return {"image_bytes": image_bytes, "why_no_image": reason}
+        why_no_swap = reason or self._why_no_swap()
+        return {"image_bytes": image_bytes, "why_no_image": reason, "why_no_swap": why_no_swap}
 
     def store_weights(self, tier: str, directory: str) -> dict[str, str]:
         """Make this worker's weight image in `tier`, or move it there."""
         assert self.weights is not None
         return self.weights.store(tier, directory)
+
+    def select_weights(self, image: str, keep_previous: bool) -> None:
+        """Take on the weights of a kept image: at once if awake, and else at the next wake."""
+        assert self.weights is not None
+        self.weights.select(image, keep_previous=keep_previous)
+        if not self.is_asleep:
+            self.weights.wake()
+
+    def load_checkpoint(self: Any, model: str, tier: str, directory: str, keep: bool) -> str:
+        """Take on the weights in the directory `model`, and return the id of their image.
+
+        With `keep`, the previous image is kept.
+        """
+        assert not self.is_asleep
+        write = partial(worker_checkpoint.load_in_place, self.get_model(), self.vllm_config, model)
+        return str(self.weights.load(write, tier, directory, keep_previous=keep))
+
+    def drop_weights(self, image: str) -> None:
+        """Free a kept image."""
+        assert self.weights is not None
+        self.weights.drop(image)
+
+    def load_adapter(self, name: str, number: int, path: str) -> str | None:
+        """Load a LoRA adapter. Return why that failed, as a clause, or else None."""
+        return worker_adapters.load(self, name, number, path)
 
     def why_no_pause(self) -> str | None:
         """Return why this worker could not resume a paused request, or None if it can."""
@@ -49,6 +78,10 @@ class ImageWorkerMixin:
         if self.vllm_config.weight_transfer_config is not None:
             return "weight transfer may replace its weights"
         return None
+
+    def _why_no_swap(self) -> str | None:
+        """Return why other weights could not take the place of those in the image, or else None."""
+        raise NotImplementedError
 
     def _find_weights(self) -> ImageBackedWeights:
         """Return the weights that the image is to hold."""

@@ -22,6 +22,7 @@ RANKS = (16, 32, 64, 128, 256, 320, 512)
 # The slots' ranks add up to about this, which takes 8% of the size of an 8B model's weights.
 _TOTAL_RANK = 256
 _FEWEST_SLOTS, _MOST_SLOTS = 2, 8
+_LOADED_PER_SLOT = 8  # By default, host memory holds this many adapters for each slot.
 
 
 def why_no_adapters(args: Sequence[str]) -> str | None:
@@ -56,9 +57,9 @@ def args_for_rank(args: Sequence[str], rank: int) -> list[str]:
     return [word for name in needed if name not in given for word in (name, *needed[name])]
 
 
-def loaded_limit(args: Sequence[str]) -> int | None:
-    """Return how many adapters `args` allow in host memory, or None if they do not say."""
-    return _number(args, LOADED_LIMIT_FLAG)
+def loaded_limit(args: Sequence[str]) -> int:
+    """Return how many adapters an engine with these flags keeps in host memory."""
+    return _number(args, LOADED_LIMIT_FLAG) or _LOADED_PER_SLOT * (_number(args, SLOTS_FLAG) or 1)
 
 
 def lora_modules(args: Sequence[str]) -> dict[str, str]:

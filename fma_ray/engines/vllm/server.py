@@ -17,7 +17,7 @@ from typing import Any
 from fma_ray.cli_flags import flag_value
 from fma_ray.engines.base import EngineServer, EngineSpec
 from fma_ray.engines.gate import GateSecrets
-from fma_ray.engines.vllm import flags, patches
+from fma_ray.engines.vllm import flags, lora_flags, patches
 from fma_ray.engines.vllm.middleware import VllmGate
 from fma_ray.errors import FmaError
 from fma_ray.model_files import hub, validation
@@ -28,6 +28,7 @@ WORKER_CLASSES = {
     "cpu": "fma_ray.engines.vllm.cpu_worker.CpuImageWorker",
     "cuda": "fma_ray.engines.vllm.gpu_worker.GpuImageWorker",
 }
+_NO_LIMIT = 10**9
 # The modules that the API server, the engine core and a worker would import only as they start.
 _PRELOADED_MODULES = (
     "vllm.v1.engine.async_llm",
@@ -105,6 +106,7 @@ class VllmServer(EngineServer):
     def _serve(cls, spec: EngineSpec, listener: socket.socket, secrets: GateSecrets) -> None:
         VllmGate.secrets = secrets
         VllmGate.why_stock_worker = _why_stock_worker(spec)
+        VllmGate.max_loaded_adapters = lora_flags.loaded_limit(spec.args)
         host, port = listener.getsockname()[:2]
         sys.argv = ["vllm", *command_line(spec, host, port)]
         if not VllmGate.why_stock_worker:
@@ -129,6 +131,8 @@ def command_line(spec: EngineSpec, host: str, port: int) -> list[str]:
     words += ["--model", spec.model, "--served-model-name", *spec.names]
     words += ["--host", host, "--port", str(port), "--disable-uvicorn-access-log"]
     words += ["--middleware", f"{VllmGate.__module__}.{VllmGate.__name__}"]
+    if lora_flags.is_enabled(spec.args):  # The gate applies the limit, and unloads only idle ones.
+        words += [lora_flags.LOADED_LIMIT_FLAG, str(_NO_LIMIT)]
     if spec.device_count > 1 and flags.parallel_device_count(spec.args) is None:
         words += [flags.TENSOR_PARALLEL_FLAG, str(spec.device_count)]
     if spec.memory_fraction is not None:

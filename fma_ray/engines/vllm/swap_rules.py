@@ -8,10 +8,12 @@ architectures for which a test compares a swapped engine with transformers are s
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fma_ray.engines.vllm import flags
+from fma_ray.model_files import checkpoint
 
 # Mixtures of experts are absent, because their kernels rearrange the weights after loading.
 ARCHITECTURES = (
@@ -27,6 +29,7 @@ ARCHITECTURES = (
     "Qwen3ForCausalLM",
 )
 
+_SAMPLE_BYTES = 2**16
 _QUANTISED = "it is quantised"
 _POOLS = "it does not generate text"
 # Patterns for the names of the flags that rule out a swap, each with what such a flag does.
@@ -59,6 +62,8 @@ def why_model_cannot_swap(directory: Path, args: Sequence[str]) -> str | None:
         return _POOLS
     if any(directory.glob("consolidated*.safetensors")):
         return "vLLM loads it from its files in Mistral's own format"
+    if config.get("tie_word_embeddings") and _has_own_head(directory):
+        return "its config.json ties its embeddings, but its lm_head has other values"
     return _why_architecture_cannot_swap(config.get("architectures"))
 
 
@@ -93,6 +98,23 @@ def _why_args_cannot_swap(args: Sequence[str]) -> str | None:
     if (flags.parallel_device_count(args) or 1) > 1:
         return "it runs on several devices"
     return None
+
+
+def _has_own_head(directory: Path) -> bool:
+    """Return whether the checkpoint has an output layer that begins unlike its embeddings.
+
+    vLLM then unties the two, so the model does not fit an engine that has tied them. A swap
+    compares all of their values.
+    """
+    samples = set()
+    with suppress(OSError):
+        for path in checkpoint.weight_files(directory):
+            for tensor in checkpoint.tensor_ranges(path):
+                if tensor.name in ("lm_head.weight", "model.embed_tokens.weight"):
+                    with path.open("rb") as file:
+                        file.seek(tensor.start)
+                        samples.add(file.read(min(tensor.end - tensor.start, _SAMPLE_BYTES)))
+    return len(samples) > 1
 
 
 def _why_architecture_cannot_swap(architectures: object) -> str | None:
