@@ -3,6 +3,7 @@
 It decides nothing: the controller tells it which engine to start, put to sleep, wake, swap or stop.
 It imports no Ray, so that tests can run it in one event loop. Begin reading at `launcher.Launcher`.
 
+- `parts` builds the modules' objects, and connects them.
 - `fetcher` prepares a revision, with `downloader` and `local_files`.
 - `groups` and `lora_ranks` say which engines a revision can use.
 - `adapter_tables` lists each revision's adapters for its engines, with `adapter_finder`.

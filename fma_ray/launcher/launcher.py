@@ -5,34 +5,14 @@ down, and a new controller adopts them from `inventory`.
 """
 
 import asyncio
-import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fma_ray.config import Config, ModelConfig
-from fma_ray.launcher import node
-from fma_ray.launcher.adapter_finder import AdapterFinder
-from fma_ray.launcher.adapter_tables import AdapterTables
-from fma_ray.launcher.downloader import Downloader
-from fma_ray.launcher.engine_client import create_session
 from fma_ray.launcher.engine_reports import EngineSummary, as_discovered, details_of, summary_of
-from fma_ray.launcher.engine_table import EngineTable
-from fma_ray.launcher.exits import ExitFeed, blamed_request_if_ending
-from fma_ray.launcher.fetcher import Fetcher
-from fma_ray.launcher.local_files import LocalFiles
-from fma_ray.launcher.locks import OperationLocks
-from fma_ray.launcher.log_store import LogStore
-from fma_ray.launcher.lora_ranks import LoraRanks
-from fma_ray.launcher.memory.sizing import KvCacheSizer
+from fma_ray.launcher.exits import blamed_request_if_ending
 from fma_ray.launcher.model_checks import run_checks
-from fma_ray.launcher.output_monitor import check_outputs_periodically
-from fma_ray.launcher.runtime import RuntimeResolver
-from fma_ray.launcher.sleeper_monitor import SleeperMonitor
-from fma_ray.launcher.starter import EngineStarter
-from fma_ray.launcher.stats import StatsFeed
-from fma_ray.launcher.swapper import EngineSwapper
-from fma_ray.launcher.switcher import EngineSwitcher
-from fma_ray.launcher.zygote_pool import ZygotePool
+from fma_ray.launcher.parts import LauncherParts
 from fma_ray.protocol.adapters import AdapterCheck, AdapterInspection, PinsByRevision
 from fma_ray.protocol.engine import (
     Drain,
@@ -59,7 +39,6 @@ from fma_ray.protocol.memory import SleeperMemory, Tier
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 from fma_ray.protocol.shares import Device, Share
 from fma_ray.protocol.swap import SwapOptions
-from fma_ray.tasks import Tasks
 
 _ADAPTERS_WAIT_S = 2.0  # An engine that takes longer gets its table after `configure` has returned.
 
@@ -88,74 +67,14 @@ class Launcher:
         self._devices = {device.id: device for device in devices}
         self._notes = notes
         self._node_info = NodeInfo.from_env(env)
-        self._hardware = node.describe(devices)
-        image_directory = node.image_directory(env)
-        self._free_disk_bytes = node.free_disk_bytes(image_directory)
-
-        self._tasks = Tasks()
-        self._session = create_session()
-        self._locks = OperationLocks(devices)
-        self._logs = LogStore(log_directory, env)
-        self._stats = StatsFeed()
-        self._exits = ExitFeed()
-        self._engines = EngineTable(
-            logs=self._logs, stats=self._stats, exits=self._exits, tasks=self._tasks
-        )
-        self._runtimes = RuntimeResolver(config.engines, devices, self._hardware, env, directory)
-        # The random part keeps apart the logs of launchers that share a node.
-        self._zygotes = ZygotePool(log_directory / f"fma-{secrets.token_hex(3)}")
-        self._files = LocalFiles(directory or Path.cwd(), env)
-        self._downloader = Downloader(self._zygotes)
-        self._adapter_finder = AdapterFinder(self._files, self._runtimes, self._zygotes)
-        self._adapter_tables = AdapterTables(
-            files=self._files,
-            finder=self._adapter_finder,
-            tasks=self._tasks,
-            on_change=self._engines.update_adapters,
-        )
-        self._fetcher = Fetcher(
-            files=self._files,
-            downloader=self._downloader,
-            runtimes=self._runtimes,
-            logs=self._logs,
-            hardware=self._hardware,
-            adapters=self._adapter_tables,
-            ranks=LoraRanks(self._adapter_tables, self._adapter_finder, self._runtimes),
-        )
-        self._sizer = KvCacheSizer(config.budgets)
-        self._starter = EngineStarter(
-            engines=self._engines,
-            locks=self._locks,
-            stats=self._stats,
-            fetcher=self._fetcher,
-            sizer=self._sizer,
-            runtimes=self._runtimes,
-            zygotes=self._zygotes,
-            logs=self._logs,
-            adapters_of=self._adapter_tables.entries,
-            budgets=config.budgets,
-            session=self._session,
+        self._parts = LauncherParts(
+            config,
+            devices,
             address=address,
+            env=env,
+            log_directory=log_directory,
+            directory=directory,
         )
-        sleepers = SleeperMonitor(engines=self._engines, locks=self._locks, stats=self._stats)
-        self._switcher = EngineSwitcher(
-            engines=self._engines,
-            locks=self._locks,
-            sleepers=sleepers,
-            stats=self._stats,
-            image_directory=image_directory,
-        )
-        self._swapper = EngineSwapper(
-            engines=self._engines,
-            locks=self._locks,
-            sleepers=sleepers,
-            stats=self._stats,
-            fetcher=self._fetcher,
-            logs=self._logs,
-            image_directory=image_directory,
-        )
-        self._tasks.spawn(sleepers.measure_periodically())
-        self._tasks.spawn(check_outputs_periodically(self._engines, self._locks))
 
     # Preparing models
 
@@ -168,17 +87,17 @@ class Launcher:
         adapters, and drops the zygotes, fetches and logs that only other revisions needed.
         """
         configs = {revision.key: revision.config for revision in revisions}
-        self._zygotes.keep_only(self._runtimes.needed_by(list(configs.values())))
-        self._fetcher.configure(revisions)
-        self._adapter_tables.configure(revisions, adapters or {})
-        self._sizer.keep_only(configs)
+        self._parts.zygotes.keep_only(self._parts.runtimes.needed_by(list(configs.values())))
+        self._parts.fetcher.configure(revisions)
+        self._parts.adapter_tables.configure(revisions, adapters or {})
+        self._parts.sizer.keep_only(configs)
         models = {revision.name for revision in revisions}
-        for engine in self._engines.all():
+        for engine in self._parts.engines.all():
             models.add(engine.model)
             revision = engine.revision
             engine.health.hang_timeout_s = configs.get(revision.key, revision.config).hang_timeout
-        self._logs.keep_only(models)
-        if updates := self._engines.update_adapters():
+        self._parts.logs.keep_only(models)
+        if updates := self._parts.engines.update_adapters():
             await asyncio.wait(updates, timeout=_ADAPTERS_WAIT_S)
 
     async def inspect(self, models: Mapping[str, ModelConfig]) -> dict[str, FileInspection]:
@@ -186,7 +105,7 @@ class Launcher:
 
         def inspect_all() -> dict[str, FileInspection]:
             return {
-                name: self._files.inspect(model, self._runtimes.driver(model))
+                name: self._parts.files.inspect(model, self._parts.runtimes.driver(model))
                 for name, model in models.items()
             }
 
@@ -196,22 +115,22 @@ class Launcher:
         self, checks: Mapping[str, AdapterCheck], on_hub: bool
     ) -> dict[str, AdapterInspection]:
         """Find which weights models' adapters have at present, on this node or else on the hub."""
-        return await self._adapter_finder.inspect(checks, on_hub)
+        return await self._parts.adapter_finder.inspect(checks, on_hub)
 
     async def check(self, checks: Mapping[str, ModelCheck]) -> dict[str, ModelCheckResult]:
         """Check models' flags with their engines, and look up their commits on the hub."""
-        return await run_checks(checks, self._runtimes.for_any_device, self._zygotes)
+        return await run_checks(checks, self._parts.runtimes.for_any_device, self._parts.zygotes)
 
     async def fetch(self, revision: Revision, wanted: WeightsId | None) -> FetchResult:
         """Get the weights that `wanted` identifies, or the model's latest if it is None."""
-        fetched = await self._fetcher.fetch(revision, wanted)
+        fetched = await self._parts.fetcher.fetch(revision, wanted)
         return FetchResult(
             weights=fetched.weights, weight_bytes=fetched.weight_bytes, group=fetched.group
         )
 
     async def cancel_fetch(self, key: RevisionKey) -> None:
         """End the revision's download if one is under way. Its `fetch` call then fails."""
-        self._fetcher.cancel(key)
+        self._parts.fetcher.cancel(key)
 
     # Operations on engines
 
@@ -223,7 +142,7 @@ class Launcher:
         Meanwhile its stats show `profiled` once other engines on its devices may switch.
         """
         devices = [self._devices[device_id] for device_id in device_ids]
-        engine, start_kind = await self._starter.start(engine_id, revision, devices, share)
+        engine, start_kind = await self._parts.starter.start(engine_id, revision, devices, share)
         return EngineStarted(
             route=engine.route,
             start=start_kind,
@@ -237,11 +156,11 @@ class Launcher:
         `tickets` is the number of requests that the controller has admitted since the gate opened.
         The gate still lets in those of them that have not arrived yet, and refuses all others.
         """
-        await self._switcher.close_gate(engine_id, tickets)
+        await self._parts.switcher.close_gate(engine_id, tickets)
 
     async def reopen(self, engine_id: str) -> None:
         """Cancel a drain, by opening the engine's gate again."""
-        await self._switcher.reopen(engine_id)
+        await self._parts.switcher.reopen(engine_id)
 
     async def sleep(
         self, engine_id: str, drain: Drain, tier: Tier, swap_follows: bool = False
@@ -254,14 +173,14 @@ class Launcher:
         With `swap_follows`, the engine only drains, and pauses nothing. It keeps its device memory,
         so that the swap need not map that again.
         """
-        return await self._switcher.sleep(engine_id, drain, tier, swap_follows)
+        return await self._parts.switcher.sleep(engine_id, drain, tier, swap_follows)
 
     async def move_image(self, engine_id: str, tier: Tier) -> SleeperMemory:
         """Move a sleeper's weight image to `tier`, and return what the sleeper then holds.
 
         The move touches no GPU memory, so other engines can switch on its devices meanwhile.
         """
-        return await self._switcher.move_image(engine_id, tier)
+        return await self._parts.switcher.move_image(engine_id, tier)
 
     async def wake(self, engine_id: str) -> WakeDeferred | None:
         """Wake a sleeper, resume its paused requests, and return None once its gate is open.
@@ -269,7 +188,7 @@ class Launcher:
         Return WakeDeferred instead, and leave it asleep, if too little GPU memory is free or if the
         residue of another sleeper on its GPUs has changed.
         """
-        return await self._switcher.wake(engine_id)
+        return await self._parts.switcher.wake(engine_id)
 
     async def swap(
         self, engine_id: str, revision: Revision, options: SwapOptions
@@ -279,11 +198,11 @@ class Launcher:
         It sleeps, or has drained for this swap. Unless it keeps the revision's image, the revision
         must have been fetched. After SwapRefused or WakeDeferred, it is exactly as it was.
         """
-        return await self._swapper.swap(engine_id, revision, options)
+        return await self._parts.swapper.swap(engine_id, revision, options)
 
     async def drop_image(self, engine_id: str, key: RevisionKey) -> None:
         """Free the image that an engine keeps for a revision, if it keeps one."""
-        await self._swapper.drop_image(engine_id, key)
+        await self._parts.swapper.drop_image(engine_id, key)
 
     async def stop(self, engine_id: str, drain: Drain) -> DrainIncomplete | None:
         """End an engine, if it exists, and return None once its processes are gone.
@@ -291,31 +210,31 @@ class Launcher:
         One that serves is first drained, as in `sleep`, but a stop pauses nothing. A sleeper's
         paused requests are cut off, whatever `drain` says.
         """
-        return await self._switcher.stop(engine_id, drain)
+        return await self._parts.switcher.stop(engine_id, drain)
 
     async def close(self) -> None:
         """End every engine and zygote at once, without draining."""
-        await self._engines.end_all()
-        await self._zygotes.close()
-        await self._tasks.cancel()
-        await self._session.close()
+        await self._parts.engines.end_all()
+        await self._parts.zygotes.close()
+        await self._parts.tasks.cancel()
+        await self._parts.session.close()
 
     # Reports
 
     async def inventory(self) -> LauncherInventory:
         """List the devices and the engines, once the operations under way have finished."""
-        await self._locks.wait_idle()
-        engines = self._engines.all()
+        await self._parts.locks.wait_idle()
+        engines = self._parts.engines.all()
         weights: dict[RevisionKey, WeightsId] = {}
         for engine in engines:
             weights |= {**engine.kept.weights(), engine.revision.key: engine.served.weights}
         return LauncherInventory(
             devices=list(self._devices.values()),
             engines=[(engine.route, as_discovered(engine)) for engine in engines],
-            exits_so_far=self._exits.count,
-            host_memory_bytes=self._hardware.memory_bytes,
+            exits_so_far=self._parts.exits.count,
+            host_memory_bytes=self._parts.hardware.memory_bytes,
             node_info=self._node_info,
-            free_disk_bytes=self._free_disk_bytes,
+            free_disk_bytes=self._parts.free_disk_bytes,
             weights=weights,
         )
 
@@ -325,33 +244,33 @@ class Launcher:
         Return the version to pass next time, and those stats. If none change, the call still
         returns within a few seconds, which is the launcher's heartbeat.
         """
-        return await self._stats.poll(after)
+        return await self._parts.stats.poll(after)
 
     async def exits(self, after: int) -> list[EngineExit]:
         """Long-poll for engines that have ended unexpectedly since the exit numbered `after`."""
-        return await self._exits.poll(after)
+        return await self._parts.exits.poll(after)
 
     async def crashing_request(self, engine_id: str) -> str | None:
         """Return the id of the request that is blamed for an engine's end, or None if none is."""
-        if engine := self._engines.get(engine_id):
+        if engine := self._parts.engines.get(engine_id):
             return await blamed_request_if_ending(engine)
-        return self._exits.blamed_request(engine_id)
+        return self._parts.exits.blamed_request(engine_id)
 
     async def details(self) -> LauncherDetails:
         """Return what only this launcher knows of the status: engines, downloads and notes."""
-        engines = self._engines.all()
+        engines = self._parts.engines.all()
         details = await asyncio.gather(*map(details_of, engines))
         engine_notes = dict.fromkeys(note for engine in engines for note in engine.notes)
         return LauncherDetails(
             engines={engine.id: each for engine, each in zip(engines, details, strict=True)},
-            downloads=self._downloader.progress_by_model(),
-            notes=[*self._notes, *self._zygotes.notes, *engine_notes],
+            downloads=self._parts.downloader.progress_by_model(),
+            notes=[*self._notes, *self._parts.zygotes.notes, *engine_notes],
         )
 
     def engine_summaries(self) -> list[EngineSummary]:
         """List the engines as they are at this moment, without asking them anything."""
-        return [summary_of(engine) for engine in self._engines.all()]
+        return [summary_of(engine) for engine in self._parts.engines.all()]
 
     async def logs(self, name: str, offsets: Mapping[str, int]) -> list[LogChunk]:
         """Return the text that each log of the model `name` has after its entry in `offsets`."""
-        return self._logs.read(name, offsets)
+        return self._parts.logs.read(name, offsets)
