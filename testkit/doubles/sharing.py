@@ -11,6 +11,7 @@ Flags, beside those of the instant engine, whose --crash-in and --hang-in also t
   --hold-swap PATH      Having read a checkpoint, do not finish the swap while this path exists.
 
 Weights that say `broken` fail to load, and those that say `fickle` come back changed from an image.
+An adapter that says `large` takes 64 MiB of memory.
 """
 
 import asyncio
@@ -24,6 +25,7 @@ from fma_ray.cli_flags import flag_value
 from fma_ray.engines import driver
 from fma_ray.engines.adapters import ADAPTER_PATHS, AdapterTable, requested_adapter
 from testkit.doubles.instant import InstantEngine, fault
+from testkit.doubles.ledger import LedgerEngine
 
 PATH = "testkit.doubles.sharing:SharingEngine"
 _HERE = Path(__file__).parent
@@ -91,7 +93,9 @@ class TextLoader:
     """Loads an adapter as its text."""
 
     async def load(self, name, entry):
-        return _read_text(entry.path, "adapter_model.safetensors")
+        text = _read_text(entry.path, "adapter_model.safetensors")
+        self.ballast = b"." * 2**26 if text == "large" else b""
+        return text
 
     async def unload(self, adapter):
         pass
@@ -177,3 +181,7 @@ class SharingEngine(InstantEngine):
             "images": sorted(self.images),
             "choices": [{"text": self.weights}],
         }
+
+
+class SharingLedgerEngine(SharingEngine, LedgerEngine):
+    """The same, with memory on the GPUs of the NVML double."""

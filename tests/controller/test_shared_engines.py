@@ -201,3 +201,16 @@ async def test_each_model_of_an_engine_has_only_its_own_adapters(tmp_path, group
         assert await weights_of("z") == ("B", "Z")
         assert await weights_of("y") == ("A", "Y")
         assert await ask_each(server, "abc") == pid
+
+
+async def test_a_sleep_measures_host_memory_again_after_an_adapter_has_loaded(tmp_path, group):
+    models = group("a", adapters={"x": sharing.write_adapter(tmp_path / "x", "large")})
+
+    async def host_bytes_asleep_after(name):
+        assert (await server.ask(name)).is_success
+        await server.controller.admin.sleep("a")
+        return (await server.engines())["a"].host_bytes
+
+    async with stack(tmp_path, models) as server:
+        without = await host_bytes_asleep_after("a")
+        assert await host_bytes_asleep_after("x") > without + 2**25

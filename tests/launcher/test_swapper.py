@@ -9,9 +9,10 @@ import shutil
 import psutil
 import pytest
 
+from fma_ray import devices
 from fma_ray.engines import driver_registry
 from fma_ray.errors import FmaError
-from fma_ray.protocol.engine import AfterDrain, Drain, DrainIncomplete
+from fma_ray.protocol.engine import AfterDrain, Drain, DrainIncomplete, WakeDeferred
 from fma_ray.protocol.engine_http import REFUSED_HEADER
 from fma_ray.protocol.launcher import SwapRefused
 from fma_ray.protocol.memory import Tier
@@ -57,14 +58,14 @@ def shared_engine(lone_launcher, tmp_path, monkeypatch):
     """Return a function that takes each model's weights, and starts a sleeper of model `a`."""
     monkeypatch.setitem(driver_registry.BUILT_IN, sharing.PATH, sharing.DRIVER)
 
-    async def start(weights, fields_of_b=None, **fields):
+    async def start(weights, fields_of_b=None, device=None, **fields):
         models = {
             name: sharing.write_model(tmp_path / name, text) | fields
             for name, text in weights.items()
         }
         if fields_of_b:
             models["b"] |= fields_of_b
-        launcher = lone_launcher(models)
+        launcher = lone_launcher(models, device)
         await asyncio.gather(*map(launcher.fetch, models))
         engine = SharedEngine(launcher, await launcher.start("a"))
         await launcher.api.sleep("a", Drain(), Tier.HOST)
@@ -151,6 +152,21 @@ async def test_a_drain_for_a_swap_pauses_nothing_and_can_be_called_off(shared_en
     assert engine.launcher.states() == {"a": "draining"}
     await engine.api.reopen("a")
     assert (await engine.ask())["wakes"] == 1
+
+
+async def test_only_a_sleepers_swap_needs_free_gpu_memory(shared_engine, nvml, monkeypatch):
+    path = "testkit.doubles.sharing:SharingLedgerEngine"
+    monkeypatch.setitem(driver_registry.BUILT_IN, path, sharing.SharingDriver(path, path))
+    [gpu] = devices.find_gpus(["0"])
+    engine = await shared_engine({"a": "A", "b": "B"}, device=gpu, engine=path)
+    nvml.set_held_by_neighbour(gib=10)
+    assert isinstance(await engine.swap("b", keep_previous=False), WakeDeferred)
+    assert engine.launcher.states() == {"a": "asleep"}
+    nvml.set_held_by_neighbour(gib=0)
+    await engine.swap("b")
+    nvml.set_held_by_neighbour(gib=2)
+    await engine.swap("a")
+    assert (await engine.ask())["weights"] == "A"
 
 
 async def test_bad_files_refuse_a_swap_and_leave_the_engine_as_it_was(shared_engine, tmp_path):
