@@ -4,12 +4,15 @@ It works in the background and in batches, so that no base waits for its adapter
 many adapters can be served before the last have been looked at.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 
 from fma_ray.controller import adapter_pins, adapter_search
 from fma_ray.controller.context import Context
 from fma_ray.protocol.adapters import PinsByModel, retry_delays_s
+
+logger = logging.getLogger(__name__)
 
 _BATCH_SIZE = 128
 
@@ -26,7 +29,10 @@ class AdapterPinner:
         delays_s = retry_delays_s()
         while True:
             version = changes.current
-            await self._pin_all()
+            try:
+                await self._pin_all()
+            except Exception:  # If this task ended, requests for adapters would wait for ever.
+                logger.exception("Adapters could not be checked.")
             any_left = adapter_pins.without_weights(self._registry.adapters)
             await changes.wait_changed(version, next(delays_s) if any_left else None)
             if changes.current != version:

@@ -25,6 +25,23 @@ def complete(models: Mapping[str, ModelConfig], *known: PinsByModel) -> PinsByMo
     }
 
 
+def updated(pins: PinsByModel, found: PinsByModel) -> PinsByModel:
+    """Take in what was found, as far as that gives no pinned adapter other weights.
+
+    What was found for a pinned adapter may still add the copies on further nodes.
+    """
+
+    def choose(pin: AdapterPin, new: AdapterPin | None) -> AdapterPin:
+        if new and new.source == pin.source and (not pin.weights or new.has_weights_of(pin)):
+            return new
+        return pin
+
+    return {
+        model: {name: choose(pin, found.get(model, {}).get(name)) for name, pin in adapters.items()}
+        for model, adapters in pins.items()
+    }
+
+
 def with_weights(pins: PinsByModel) -> PinsByModel:
     """Return the adapters that are pinned, which are those that are stored."""
     return _select(pins, pinned=True)

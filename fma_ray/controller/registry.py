@@ -68,13 +68,12 @@ class ModelRegistry:
             if weights := served.get(revision.key):
                 self.weights.record_start(revision, weights)
         # Its inventory may have taken long, and it has heard of no change in that time.
-        self._tasks.spawn(launcher.unless_lost(self.configure(launcher.api)))
+        self._tasks.spawn(self._configure_again(launcher))
         self.changes.increment()
 
     async def pin_adapters(self, found: PinsByModel) -> None:
-        """Take what was found for the adapters that still have no weights."""
-        pinned = adapter_pins.with_weights(self.adapters)
-        adapters = adapter_pins.complete(self.current.config.models, pinned, found, self.adapters)
+        """Take what was found out about adapters. None that is pinned gets other weights."""
+        adapters = adapter_pins.updated(self.adapters, found)
         if adapters != self.adapters:
             self.adapters = adapters
             self._writer.save_soon()
@@ -88,7 +87,8 @@ class ModelRegistry:
         """
         self._staged_adapters = staged
         try:
-            await self._configure_launchers()
+            if staged:
+                await self._configure_launchers()
             yield
         finally:
             if self._staged_adapters:  # There was no commit.
@@ -145,6 +145,9 @@ class ModelRegistry:
         self.current = models
         self.weights.keep_only({revision.key for revision in models.revisions.values()})
         self._on_change(promoted)
+
+    async def _configure_again(self, launcher: LauncherHandle) -> None:
+        await launcher.unless_lost(self.configure(launcher.api))
 
     async def _configure_launchers(self) -> None:
         await self._launchers.ask_all(self.configure)

@@ -162,8 +162,8 @@ class AdapterFinder:
                             yield unreported.pop(report["index"]), report
             except TimeoutError:
                 problem = "the model hub has stopped answering"
-            except (StopAsyncIteration, ZygoteError):
-                logger.error("A job for adapters has failed: %s", log.error_tail())
+            except (StopAsyncIteration, ZygoteError, OSError) as error:
+                logger.error("A job for adapters has failed: %r\n%s", error, log.error_tail())
             for each in unreported.values():
                 yield each, {"problem": problem}
 

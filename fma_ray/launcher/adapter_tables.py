@@ -14,7 +14,9 @@ from pathlib import Path
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.launcher.adapter_finder import AdapterFinder, HubAdapter
 from fma_ray.launcher.local_files import LocalFiles
+from fma_ray.model_files import adapter
 from fma_ray.model_files.identity import FileIdentity
+from fma_ray.model_files.locations import exists
 from fma_ray.protocol.adapters import AdapterEntry, AdapterPin, PinsByRevision, retry_delays_s
 from fma_ray.protocol.revision import LocalCopy, Revision, RevisionKey, WeightsId
 from fma_ray.tasks import Tasks, Version, until
@@ -141,25 +143,25 @@ class AdapterTables:
         return None
 
     async def _keep_finding(self, table: _Table) -> None:
-        """Get the adapters that this node lacks, and keep trying for those that fail."""
+        """Get the adapters that this node lacks, and look again from time to time.
+
+        That retries the failures, and brings back what has been deleted from the hub's cache.
+        """
         delays_s = retry_delays_s()
         while True:
             version = table.pins_version.current
-            await self._find(table, self._missing(table))
-            await table.pins_version.wait_changed(
-                version, next(delays_s) if self._missing(table) else None
-            )
+            to_find = {
+                name: pin
+                for name, pin in table.pins.items()
+                if pin.weights and not self._known_copy(pin)
+            }
+            if to_find:
+                present = await asyncio.to_thread(_still_present, dict(table.found))
+                missing = {name: pin for name, pin in to_find.items() if name not in present}
+                await self._find(table, missing)
+            await table.pins_version.wait_changed(version, next(delays_s) if to_find else None)
             if table.pins_version.current != version:
                 delays_s = retry_delays_s()
-
-    def _missing(self, table: _Table) -> dict[str, AdapterPin]:
-        return {
-            name: pin
-            for name, pin in table.pins.items()
-            if pin.weights
-            and not self._known_copy(pin)
-            and (name not in table.found or table.found[name].error)
-        }
 
     async def _find(self, table: _Table, pins: Mapping[str, AdapterPin]) -> None:
         assert table.base is not None
@@ -205,6 +207,14 @@ class AdapterTables:
     async def _publish_soon(self, table: _Table) -> None:
         await asyncio.sleep(_PUBLISH_DELAY_S)
         self._publish(table)
+
+
+def _still_present(found: Mapping[str, AdapterEntry]) -> set[str]:
+    return {
+        name
+        for name, entry in found.items()
+        if entry.path and any(exists(Path(entry.path, file)) for file in adapter.WEIGHT_FILES)
+    }
 
 
 def _why_rank_is_too_high(rank: int, revision: Revision, base: FetchedBase) -> str:

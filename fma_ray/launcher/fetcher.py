@@ -140,46 +140,48 @@ class Fetcher:
         weights = replace(weights, commit=downloaded.commit, lora_rank=lora_rank)
         driver = self._runtimes.driver(revision.config)
         needed_rank = driver.lora_rank(revision.config.args, lora_rank)
-        key = await asyncio.to_thread(self._group_key, revision.config, Path(downloaded.location))
-        engine_rank = await self._rank_for_group(key, needed_rank) if key else needed_rank
+        location = Path(downloaded.location)
+        group = engine_group = None
+        if key := await asyncio.to_thread(self._group_key, revision.config, location):
+            group = EngineGroup(key, needed_rank)
+            engine_group = await self._for_whole_group(group, location)
+        engine_rank = engine_group.lora_rank if engine_group else needed_rank
         fetched = await asyncio.to_thread(
             self._describe, revision, weights, downloaded, engine_rank
         )
-        if key is None:
-            return fetched
-        return replace(
-            fetched, group=EngineGroup(key, needed_rank), engine_group=EngineGroup(key, engine_rank)
-        )
+        return replace(fetched, group=group, engine_group=engine_group)
 
-    def _group_key(self, model: ModelConfig, directory: Path | None) -> str | None:
-        """Return the key of the model's group, or None if it has none or its files are not here."""
+    def _group_key(self, model: ModelConfig, directory: Path) -> str | None:
+        """Return the key of the model's group, or None if it needs an engine of its own."""
+        driver = self._runtimes.driver(model)
         with suppress(NoSignatureError):
-            if directory:
-                inputs = self._files.input_files(model)
-                return groups.signature_of(
-                    model, self._runtimes.driver(model), directory, inputs
-                ).key
+            return groups.signature_of(model, driver, directory, self._files.input_files(model)).key
         return None
 
-    async def _rank_for_group(self, key: str, rank: int) -> int:
-        """Raise an engine's LoRA rank to what the other models of its group need.
+    async def _for_whole_group(self, group: EngineGroup, location: Path) -> EngineGroup:
+        """Raise the LoRA rank of the model at `location` to what the rest of its group needs.
 
         One engine then serves them all, whichever is asked for first. Only the models whose files
         are on this node already are known to be in the group.
         """
+
+        def is_member(model: ModelConfig) -> bool:
+            directory = self._files.find_model(model)
+            if not directory or groups.tensor_bytes(directory) != groups.tensor_bytes(location):
+                return False
+            return self._group_key(model, directory) == group.key
+
+        rank = group.lora_rank
         for other in self._configured:
-            model = other.config
             if fetched := self._fetched.get(other.key):
-                if fetched.group and fetched.group.key == key:
+                if fetched.group and fetched.group.key == group.key:
                     rank = max(rank, fetched.group.lora_rank)
                 continue
             highest = await self._ranks.highest(other, wait_s=0)
-            needed = self._runtimes.driver(model).lora_rank(model.args, highest)
-            if needed > rank:
-                directory = await asyncio.to_thread(self._files.find_model, model)
-                if await asyncio.to_thread(self._group_key, model, directory) == key:
-                    rank = needed
-        return rank
+            needed = self._runtimes.driver(other.config).lora_rank(other.config.args, highest)
+            if needed > rank and await asyncio.to_thread(is_member, other.config):
+                rank = needed
+        return EngineGroup(group.key, rank)
 
     def _describe(
         self, revision: Revision, weights: WeightsId, downloaded: DownloadedWeights, lora_rank: int

@@ -9,7 +9,7 @@ from pathlib import Path
 from fma_ray.config import ModelConfig
 from fma_ray.config.declared import DeclaredModel
 from fma_ray.engines.driver import EngineDriver
-from fma_ray.model_files import signature
+from fma_ray.model_files import checkpoint, signature
 from fma_ray.model_files.signature import NoSignatureError, Signature
 
 
@@ -31,6 +31,12 @@ def signature_of(
         share=str(model.share),
         inputs=inputs,
     )
+
+
+def tensor_bytes(directory: Path) -> int:
+    """Return a number that is equal within a group, and much quicker to read than a signature."""
+    files = checkpoint.weight_files(directory)
+    return sum(each.end - each.start for file in files for each in checkpoint.tensor_ranges(file))
 
 
 def _why_settings_prevent_it(model: ModelConfig) -> str | None:

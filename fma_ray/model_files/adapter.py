@@ -1,7 +1,7 @@
 """Reads a LoRA adapter in PEFT's format, and says why it cannot be served, without loading it.
 
-Each function raises AdapterError, whose text is a clause about the adapter that begins with "it" or
-"its". The text names no path, so any client may see it.
+A fault is raised as an AdapterError, whose text is a clause about the adapter that begins with
+"it" or "its". The text names no path, so any client may see it.
 """
 
 import json
@@ -73,12 +73,14 @@ def weights_in(directory: Path) -> Path | None:
     return next((directory / name for name in WEIGHT_FILES if (directory / name).exists()), None)
 
 
-def require_files(files: Collection[str]) -> None:
-    """Raise AdapterError unless a repository with these `files` holds an adapter."""
+def require_files(files: Collection[str]) -> str:
+    """Return which of a repository's `files` holds the weights, if it holds an adapter at all."""
     if CONFIG_FILE not in files:
         raise AdapterError(_WHOLE_MODEL if "config.json" in files else f"it has no {CONFIG_FILE}")
-    if not any(name in files for name in WEIGHT_FILES):
-        raise AdapterError(_NO_WEIGHTS)
+    for name in WEIGHT_FILES:
+        if name in files:
+            return name
+    raise AdapterError(_NO_WEIGHTS)
 
 
 def read_config(directory: Path) -> AdapterConfig:
@@ -97,7 +99,8 @@ def read_config(directory: Path) -> AdapterConfig:
     if not isinstance(fields, dict) or "peft_type" not in fields:
         raise AdapterError(f"its {CONFIG_FILE} has no peft_type, so it is not in PEFT's format")
     if fields["peft_type"] != "LORA":
-        raise AdapterError(f"it is of the kind {fields['peft_type']}, and only LORA is served")
+        kind = json.dumps(fields["peft_type"])
+        raise AdapterError(f'its peft_type is {kind}, and only "LORA" is served')
     if feature := _unsupported_feature(fields):
         raise AdapterError(f"it uses {feature}, which the engines cannot serve. {_MERGE_ADVICE}")
     base = fields.get("base_model_name_or_path")

@@ -80,14 +80,13 @@ def ask_hub(
     commit = info.sha or ""
     if directory := _cached(repository, commit):
         return commit, adapter.check(directory, base)
-    files = {file.rfilename for file in info.siblings or ()}
-    adapter.require_files(files)
+    weights = adapter.require_files({file.rfilename for file in info.siblings or ()})
     config_file = hf_hub_download(repository, adapter.CONFIG_FILE, revision=commit)
     config = adapter.read_config(Path(config_file).parent)
+    if not weights.endswith(".safetensors"):
+        return commit, config
     try:
-        header = HfApi().parse_safetensors_file_metadata(
-            repository, adapter.WEIGHT_FILES[0], revision=commit
-        )
+        header = HfApi().parse_safetensors_file_metadata(repository, weights, revision=commit)
     except Exception:  # The shapes are then checked after the download.
         return commit, config
     shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
@@ -141,17 +140,19 @@ def _report_each(
 
 
 def _download(repository: str, commit: str, on_progress: Callable[[], None]) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import model_info, snapshot_download
 
-    for weights in adapter.WEIGHT_FILES:
-        directory = snapshot_download(
-            repository,
-            revision=commit,
-            allow_patterns=[adapter.CONFIG_FILE, weights],
-            tqdm_class=hub.progress_bar_class(lambda *_: on_progress()),
-        )
-        if Path(directory, weights).exists():
-            break
+    info = model_info(repository, revision=commit, timeout=hub.LOOKUP_TIMEOUT_S)
+    weights = adapter.require_files({file.rfilename for file in info.siblings or ()})
+    directory = snapshot_download(
+        repository,
+        revision=commit,
+        allow_patterns=[adapter.CONFIG_FILE, weights],
+        tqdm_class=hub.progress_bar_class(lambda *_: on_progress()),
+    )
+    # If the hub fails, the library returns whichever files it has cached.
+    if not Path(directory, weights).exists():
+        raise ConnectionError
     return Path(directory)
 
 

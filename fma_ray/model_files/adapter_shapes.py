@@ -8,9 +8,10 @@ taken to fit, and is left for the engine to judge.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from fma_ray.model_files import checkpoint, validation
 
@@ -18,11 +19,27 @@ Shapes = Mapping[str, Sequence[int]]  # By a tensor's name.
 
 _MAX_HEADER_BYTES = 10**8  # The safetensors format sets this limit.
 _LORA_TENSOR = re.compile(r"(?P<layer>.+)\.lora_(embedding_)?(?P<factor>[AB])(\.weight)?")
-_FROM_NUMBER_ON = re.compile(r"(?:.*?\.)?(?P<number>\d+)\.(?P<kind>.+)")
+_FROM_NUMBER_ON = re.compile(r"(?:.*?\.)??(?P<number>\d+)\.(?P<kind>.+)")
 
 
 class AdapterError(Exception):
     """An adapter cannot be served. The text is a clause that says why."""
+
+
+class _Layer(NamedTuple):
+    """The part of a layer's name that is the same in a checkpoint and in an adapter."""
+
+    number: str  # It is empty for an embedding or an output head.
+    kind: str
+
+    @classmethod
+    def of(cls, name: str) -> "_Layer":
+        if found := _FROM_NUMBER_ON.fullmatch(name):
+            return cls(found["number"], found["kind"])
+        return cls("", name.rpartition(".")[2])
+
+    def __str__(self) -> str:
+        return ".".join(filter(None, self))
 
 
 def read_shapes(path: Path) -> Shapes:
@@ -37,7 +54,7 @@ def read_shapes(path: Path) -> Shapes:
             return {name: tuple(map(int, tensor["shape"])) for name, tensor in header.items()}
     except OSError as error:
         raise AdapterError(f"its {path.name} cannot be read: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         pass
     raise AdapterError(f"its {path.name} is cut short or damaged")
 
@@ -59,41 +76,33 @@ def of_base(directory: Path | None) -> Shapes:
 
 def require_fit(adapter: Shapes, rank: int, base: Shapes) -> None:
     """Raise AdapterError unless the tensors are LoRA pairs of at most `rank` that fit `base`."""
-    layers = _adapted_layers(adapter, rank)
-    base_sizes = defaultdict[tuple[str, str], list[list[int]]](list)
+    # The sizes are sorted, because some models store their matrices transposed.
+    adapted = {_Layer.of(name): sorted(sizes) for name, sizes in _adapted_layers(adapter, rank)}
+    in_base = defaultdict[_Layer, list[list[int]]](list)
     for name, shape in base.items():
-        if found := _FROM_NUMBER_ON.fullmatch(name.removesuffix(".weight")):
-            base_sizes[found["number"], found["kind"]].append(sorted(shape))
-    base_kinds = {kind for _, kind in base_sizes}
-    kinds = set()
-    for layer, sizes in layers.items():
-        found = _FROM_NUMBER_ON.fullmatch(layer)
-        if not found:
+        in_base[_Layer.of(name.removesuffix(".weight"))].append(sorted(shape))
+    base_kinds = {layer.kind for layer in in_base}
+    for layer, sizes in adapted.items():
+        if layer.kind not in base_kinds:
             continue
-        kinds.add(found["kind"])
-        if found["kind"] not in base_kinds:
-            continue
-        name = f"{found['number']}.{found['kind']}"
-        candidates = base_sizes[found["number"], found["kind"]]
-        if not candidates:
-            raise _wrong_base(f"the base has no layer {name}")
-        # The sizes are sorted, because some models store their matrices transposed.
-        if sorted(sizes) not in candidates:
-            ours, theirs = (" x ".join(map(str, each)) for each in (sorted(sizes), candidates[0]))
-            raise _wrong_base(f"its layer {name} is {ours}, and the base's is {theirs}")
-    if kinds and base_kinds and not kinds & base_kinds:
+        if layer not in in_base:
+            raise _wrong_base(f"the base has no layer {layer}")
+        if sizes not in in_base[layer]:
+            ours, theirs = (" x ".join(map(str, each)) for each in (sizes, in_base[layer][0]))
+            raise _wrong_base(f"its layer {layer} is {ours}, and the base's is {theirs}")
+    kinds = {layer.kind for layer in adapted if layer.number}
+    if base and kinds and not kinds & base_kinds:
         raise _wrong_base(f"the base has no layers named {min(kinds)}")
 
 
-def _adapted_layers(adapter: Shapes, rank: int) -> dict[str, tuple[int, int]]:
-    """Return the numbers of inputs and outputs of each layer that the adapter changes."""
+def _adapted_layers(adapter: Shapes, rank: int) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Yield each layer that the adapter changes, with its numbers of inputs and outputs."""
     factors = defaultdict[str, dict[str, Sequence[int]]](dict)
     for name, shape in adapter.items():
         if found := _LORA_TENSOR.fullmatch(name):
             factors[found["layer"]][found["factor"]] = shape
     if not factors:
         raise AdapterError("its weights hold no LoRA tensors")
-    layers = {}
     for layer, pair in factors.items():
         if len(pair) < 2:
             raise AdapterError(f"its weights hold only one of the two matrices for {layer}")
@@ -102,8 +111,7 @@ def _adapted_layers(adapter: Shapes, rank: int) -> dict[str, tuple[int, int]]:
             continue
         if pair["A"][0] > rank:
             raise AdapterError(f"its weights have rank {pair['A'][0]}, but its config says {rank}")
-        layers[layer] = pair["A"][1], pair["B"][0]
-    return layers
+        yield layer, (pair["A"][1], pair["B"][0])
 
 
 def _wrong_base(difference: str) -> AdapterError:

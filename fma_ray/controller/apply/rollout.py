@@ -100,6 +100,7 @@ class _Rollout:
         await self._context.launchers.wait_for_all()
         plan = await make_plan(self._context, new)
         if not plan.changes:
+            await self._context.registry.pin_adapters(plan.adapters)
             return []
         revisions = {
             name: Revision(name=name, config=new.models[name], apply_id=secrets.token_hex(3))
