@@ -9,6 +9,8 @@ from fma_ray.config.loader import from_text
 from fma_ray.controller.helm import UserConfig
 from fma_ray.controller.launchers import cluster_manager
 from fma_ray.errors import FmaError
+from fma_ray.protocol.adapters import AdapterInspection, AdapterPin
+from fma_ray.protocol.revision import WeightsId
 from fma_ray.protocol.routing import Target
 from tests.controller.doubles import FakeCluster, FakeLauncher, config_of, until
 
@@ -34,6 +36,21 @@ async def refuse(controller, launcher, user_config):
     with pytest.raises(FmaError, match="b: it has no config"):
         await controller.helm.helm_upgrade(user_config)
     launcher.file_problem = ""
+
+
+async def test_helm_adds_adapters_and_presets_without_a_new_revision(controller, launcher):
+    pin = AdapterPin(source="/lora", weights=WeightsId(contents="v1"), rank=8)
+
+    async def inspect_adapters(checks, on_hub):
+        return {"a": AdapterInspection(engine="torch", pins={"x": pin})}
+
+    launcher.inspect_adapters = inspect_adapters
+    revision = controller.registry.current.revisions["a"].id
+    config = "models: {a: {model: org/a, adapters: {x: /lora}, presets: {p: {n: 1}}}}"
+    await controller.helm.helm_upgrade(UserConfig(config=config))
+    assert (await controller.routing.names()).keys() == {"a", "x", "p"}
+    assert controller.registry.adapters == {"a": {"x": pin}}
+    assert controller.registry.current.revisions["a"].id == revision
 
 
 async def test_only_helm_may_change_the_models(controller):

@@ -13,6 +13,7 @@ import pytest
 from fma_ray import FmaError
 from fma_ray.config import from_mapping, load
 from fma_ray.launcher.local_files import LocalFiles
+from fma_ray.protocol.adapters import AdapterPin
 from fma_ray.protocol.revision import WeightsId
 from fma_ray.state import applied, database
 from testkit.processes import wait_for
@@ -230,3 +231,33 @@ def test_a_later_format_or_a_damaged_file_is_named_and_left_alone(start, added, 
         with pytest.raises(FmaError, match=expected):
             start()
         assert path.read_bytes() == content
+
+
+def test_a_restart_keeps_adapters_commits_and_links_but_no_lora_rank(
+    start, config_file, state_directory, tmp_path
+):
+    for name in ("1", "2", "plain"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "adapter_model.safetensors").write_text(name)
+    link = tmp_path / "current"
+    link.symlink_to("1")
+    sources = {"hub": "org/x", "moved": "org/y", "link": "./current", "plain": "./plain"}
+    config_file.write_text(f"models: {{a: {{model: org/a, adapters: {sources}}}}}")
+    files = LocalFiles(tmp_path, {})
+    pins = {
+        name: AdapterPin(
+            source=source,
+            weights=files.identify_directory(files.resolve(source))
+            if source.startswith(".")
+            else WeightsId(commit="1" * 40),
+        )
+        for name, source in sources.items()
+    }
+    weights = WeightsId(commit="1" * 40, lora_rank=8)
+    applied.save(state_directory, start().config.models, {"a": weights}, {"a": pins})
+    link.unlink()
+    link.symlink_to("2")
+    config_file.write_text(config_file.read_text().replace("org/y", "org/y@v2"))
+    resumed = start()
+    assert resumed.adapters == {"a": {"hub": pins["hub"], "link": pins["link"]}}
+    assert resumed.weights == {"a": replace(weights, lora_rank=None)}
