@@ -17,11 +17,12 @@ from fma_ray.engines import driver_registry
 from fma_ray.engines.vllm import lora_flags
 from fma_ray.launcher import lora_ranks
 from fma_ray.launcher.launcher import Launcher
-from fma_ray.protocol.revision import Revision
+from fma_ray.protocol.engine_http import ADAPTER_HEADER
 from testkit.doubles import sharing
 from testkit.doubles.hub import model_hub
 from testkit.processes import environment
 from testkit.stack import eventually, stack
+from testkit.streams import engine_client
 from tests.controller.doubles import MemoryStore
 
 pytestmark = pytest.mark.slow
@@ -61,10 +62,49 @@ def base(tmp_path):
     return lambda adapters, **fields: {"base": model | {"adapters": adapters} | fields}
 
 
+def adapter_or_error(response):
+    fields = response.json()
+    return fields["error"]["message"] if "error" in fields else fields["adapter"]
+
+
 async def served(server, name):
     """Return the weights of the adapter that answers for `name`, or else the error's message."""
-    response = (await server.ask(name)).json()
-    return response["error"]["message"] if "error" in response else response["adapter"]
+    return adapter_or_error(await server.ask(name))
+
+
+async def served_by_engine(launcher, name):
+    """Like `served`, but ask the launcher's one engine, whether or not gateways know the name."""
+    [(route, _)] = (await launcher.inventory()).engines
+    async with engine_client(route) as client:
+        headers = {ADAPTER_HEADER: name}
+        response = await client.post("/v1/completions", json={"model": name}, headers=headers)
+    return adapter_or_error(response)
+
+
+async def served_by_a_new_node(config, store, directory, env, names):
+    """Return what a new launcher serves for `names`, under a controller that restarts."""
+
+    async def is_saved():
+        return store.record and store.record.weights and store.record.adapters
+
+    await eventually(is_saved)
+    launcher = Launcher(
+        config,
+        devices.cpu_slots(1, "new"),
+        address="127.0.0.1",
+        env=environment(**env),
+        log_directory=directory,
+        directory=directory,
+    )
+    controller = Controller(config, store.record)
+    controller.launchers.expect({"new"})
+    attached = asyncio.create_task(controller.attach("new", "new", launcher))
+    try:
+        await controller.admin.wake("base")
+        return [await served_by_engine(launcher, name) for name in names]
+    finally:
+        await controller.close()
+        attached.cancel()
 
 
 async def until_served(server, name, weights):
@@ -117,7 +157,7 @@ async def test_an_engine_has_an_adapter_before_the_gateways_know_its_name(tmp_pa
     class Store(MemoryStore):
         async def save(self, record):  # An apply saves its config just before it takes effect.
             if "b" in record.config.models["base"].adapters and not seen:
-                seen.append(dict(server.launcher._engines.all()[0].adapters._sent))
+                seen.append(await served_by_engine(server.launcher, "b"))
                 seen.append((await server.ask("b")).status_code)
 
     seen = []
@@ -125,7 +165,7 @@ async def test_an_engine_has_an_adapter_before_the_gateways_know_its_name(tmp_pa
     async with stack(tmp_path, base(first), store=Store()) as server:
         await server.ask("a")
         await applied(server, base(first | {"b": lora("b", "b1")}))
-        assert (seen[0].keys(), seen[1]) == ({"a", "b"}, 404)
+        assert seen == ["b1", 404]
 
 
 async def test_a_bad_adapter_refuses_the_apply_and_harms_nothing(tmp_path, base, lora):
@@ -225,14 +265,9 @@ async def test_a_hub_adapter_stays_at_its_commit_until_an_apply(tmp_path, base, 
         async with stack(tmp_path, models, env=hub.env, store=store) as server:
             assert await served(server, "a") == "v1"
             second = hub.push_directory("org/lora", Path(lora("v2", "v2")))
-
-            async def is_saved():
-                return store.record and store.record.weights and store.record.adapters
-
-            await eventually(is_saved)
             shutil.rmtree(tmp_path / "cache")
-            elsewhere = await adapters_on_a_new_node(server.config, store.record, tmp_path, hub.env)
-            assert Path(elsewhere["a"].path).name == first
+            elsewhere = await served_by_a_new_node(server.config, store, tmp_path, hub.env, ["a"])
+            assert elsewhere == ["v1"]
 
             line = f"adapters.a: commit {first[:12]} -> commit {second[:12]}"
             assert await applied(server, models) == ("update", [line])
@@ -296,17 +331,14 @@ async def test_a_node_that_joins_later_serves_only_equal_files(tmp_path, base, l
     store = MemoryStore()
     async with stack(tmp_path / "one", models, store=store) as server:
         await server.ask("same")
-
-        async def is_saved():
-            return store.record and store.record.adapters
-
-        await eventually(is_saved)
-    (tmp_path / "one").rename(tmp_path / "two")
-    lora("two/other", "v2")
-    monkeypatch.setattr(socket, "gethostname", lambda: "two")
-    entries = await adapters_on_a_new_node(server.config, store.record, tmp_path / "two", {})
-    assert entries["same"].path == str(tmp_path / "two/same")
-    assert "differ from the applied ones" in entries["other"].error
+        for name in ("same", "other"):
+            shutil.move(tmp_path / "one" / name, tmp_path / "two" / name)
+        lora("two/other", "v2")
+        monkeypatch.setattr(socket, "gethostname", lambda: "two")
+        names = ["same", "other"]
+        same, other = await served_by_a_new_node(server.config, store, tmp_path / "two", {}, names)
+    assert same == "v1"
+    assert "differ from the applied ones" in other
 
 
 async def test_a_thousand_adapters_are_served_by_one_engine(tmp_path, base, lora):
@@ -316,31 +348,3 @@ async def test_a_thousand_adapters_are_served_by_one_engine(tmp_path, base, lora
         lora("a500", "new")
         assert (await applied(server, base(adapters)))[0] == "update"
         assert await served(server, "a500") == "new"
-
-
-async def adapters_on_a_new_node(config, record, directory, env):
-    """Return the table that a new launcher makes for a controller that restarts from `record`."""
-    launcher = Launcher(
-        config,
-        devices.cpu_slots(1, "new"),
-        address="127.0.0.1",
-        env=environment(**env),
-        log_directory=directory,
-        directory=directory,
-    )
-    controller = Controller(config, record)
-    controller.launchers.expect({"new"})
-    attached = asyncio.create_task(controller.attach("new", "new", launcher))
-
-    async def complete_table():
-        entries = launcher._adapter_tables.entries(
-            Revision(name="base", config=config.models["base"])
-        )
-        return all(each.path or each.error for each in entries.values()) and entries
-
-    try:
-        await controller.admin.wake("base")
-        return await eventually(complete_table)
-    finally:
-        await controller.close()
-        attached.cancel()
