@@ -9,14 +9,16 @@ from dataclasses import asdict
 import typer
 from rich.progress import Progress
 
-from fma_ray.cli import local_weights, options
+from fma_ray.cli import check_groups, local_weights, options
 from fma_ray.cli import simulate_options as own
 from fma_ray.cli.simulate_assumptions import assumptions_table
 from fma_ray.cli.simulate_report import print_report
 from fma_ray.cli.terminal import err, out, print_note, printable
 from fma_ray.config import Config, from_arguments
 from fma_ray.simulation import study, trace, workload
+from fma_ray.simulation.groups import assume_groups
 from fma_ray.simulation.hardware import SimulatedHardware
+from fma_ray.simulation.launchers import UNLISTED_MODEL
 from fma_ray.simulation.simulator import ProgressCallback
 from fma_ray.simulation.summary import summarise
 from fma_ray.simulation.workload import SimulatedRequest
@@ -43,6 +45,7 @@ def simulate(
     model_size: own.ModelSize = None,
     process_memory: own.ProcessMemory = None,
     residue: own.Residue = None,
+    group_count: own.Groups = None,
     switch_time: own.SwitchTime = None,
     switch_overhead: own.SwitchOverhead = _DEFAULT.switch_overhead_s,
     link_speed: own.LinkSpeed = None,
@@ -68,15 +71,21 @@ def simulate(
     loaded = from_arguments(sources)
     config = loaded.config
     if trace_file:
-        requests = trace.read(trace_file, config.names(), tokens_per_second)
-        _note_unlisted_models(config, requests)
+        names = {name: target.model for name, target in config.names().items()}
+        requests = trace.read(trace_file, names, tokens_per_second)
+        unlisted = _note_unlisted_models(config, requests)
     else:
+        unlisted = []
         requests = _synthetic_requests(config, rate=rate, span_s=span, zipf=zipf, seed=seed)
     measured_weights = {
         name: size
         for name, model in config.models.items()
         if not model_size and (size := local_weights.weight_bytes(model, loaded.directory))
     }
+    if group_count is None:
+        groups = check_groups.groups(config, loaded.directory)
+    else:
+        groups = assume_groups(config.models | dict.fromkeys(unlisted, UNLISTED_MODEL), group_count)
     hardware = SimulatedHardware(
         gpus=gpus or 1,
         gpus_per_node=gpus_per_node,
@@ -87,6 +96,7 @@ def simulate(
         model_bytes=model_size or _DEFAULT.model_bytes,
         process_bytes=process_memory or _DEFAULT.process_bytes,
         residue_bytes=residue or _DEFAULT.residue_bytes,
+        groups=groups,
         switch_s=switch_time,
         switch_overhead_s=switch_overhead,
         link_bytes_per_s=link_speed or _DEFAULT.link_bytes_per_s,
@@ -117,11 +127,13 @@ def _synthetic_requests(
     return workload.synthetic(list(config.models), popularity, rate, span_s, seed)
 
 
-def _note_unlisted_models(config: Config, requests: Sequence[SimulatedRequest]) -> None:
+def _note_unlisted_models(config: Config, requests: Sequence[SimulatedRequest]) -> list[str]:
+    """Return the models of a trace that the config lacks, and print a note if there are any."""
     unlisted = sorted({request.model for request in requests} - config.models.keys())
     if unlisted:
         names = format_names(unlisted, _MAX_MODELS_NAMED)
         print_note(f"these models are not in the config, so they get default settings: {names}.")
+    return unlisted
 
 
 def _run_and_print(

@@ -1,11 +1,12 @@
 """Prints what a simulation assumes, with the option that changes each assumption."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from rich.table import Table
 
 from fma_ray.simulation.hardware import SimulatedHardware
-from fma_ray.units import format_bytes, format_seconds
+from fma_ray.units import format_bytes, format_seconds, plural
 
 _Row = tuple[str, str, str]  # An option, its value, and what that is.
 
@@ -29,6 +30,9 @@ def _memory(hardware: SimulatedHardware) -> Iterator[_Row]:
     yield "--model-size", format_bytes(hardware.model_bytes), weights
     yield "--process-memory", format_bytes(hardware.process_bytes), "an engine's processes"
     yield "--residue", format_bytes(hardware.residue_bytes), "a sleeper, on its GPU"
+    members = Counter(group.key for group in hardware.groups.values())
+    sizes = [size for size in members.values() if size > 1]
+    yield "--groups", str(len(sizes)), f"sharing engines, with {plural(sum(sizes), 'model')}"
 
 
 def _switches(hardware: SimulatedHardware) -> Iterator[_Row]:
@@ -42,7 +46,7 @@ def _switches(hardware: SimulatedHardware) -> Iterator[_Row]:
         yield "--pin-speed", _speed(hardware.pin_bytes_per_s), "a first sleep in host memory"
     else:
         yield "--switch-time", switch, "every sleep and wake together"
-    yield "--disk-speed", _speed(hardware.disk_bytes_per_s), "weights that go to the disk"
+    yield "--disk-speed", _speed(hardware.disk_bytes_per_s), "weights on the disk, and first loads"
     yield "--start-time", format_seconds(hardware.start_s), "a warm start"
     yield "--profile-fraction", f"{hardware.profile_fraction:g}", "the part of it that holds a GPU"
 

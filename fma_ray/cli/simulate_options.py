@@ -52,6 +52,15 @@ ProcessMemory = Annotated[
     int | None, options.size("The host memory of an engine's processes, for each of its GPUs.")
 ]
 Residue = Annotated[int | None, options.size("The GPU memory that a sleeper keeps.")]
+Groups = Annotated[
+    int | None,
+    typer.Option(
+        "--groups",
+        min=0,
+        help="Divide the models into this many groups, whose members share engines. 0 is no "
+        "sharing. By default, local files are compared.",
+    ),
+]
 
 # Switches and starts
 SwitchTime = Annotated[

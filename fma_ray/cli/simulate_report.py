@@ -17,7 +17,10 @@ _NUMBER_COLUMNS = ("REQUESTS", "DELAY P50", "P90", "P99", "MAX", "AWAKE", "HOT",
 
 def print_report(summary: SimulationSummary, result: SimulationResult) -> None:
     """Print the report for one simulation. `summary` is that of `result`."""
-    out.print(_totals(summary), end="\n\n")
+    out.print(_totals(summary))
+    if summary.swaps:
+        out.print(_swaps(summary))
+    out.print()
     out.print(_delays_table(summary))
     for message, count in result.refusals.most_common(_MAX_REFUSALS_SHOWN):
         out.print(printable(f"Refused {plural(count, 'time')}: {message}"), style="yellow")
@@ -28,7 +31,7 @@ def print_report(summary: SimulationSummary, result: SimulationResult) -> None:
 
 
 def _totals(summary: SimulationSummary) -> str:
-    wakes = summary.switches - summary.starts
+    wakes = summary.switches - summary.swaps - summary.starts
     return (
         f"Simulated {plural(summary.requests, 'request')} on {plural(summary.gpus, 'GPU')}: "
         f"{plural(wakes, 'wake')}, {plural(summary.starts, 'start')}, "
@@ -36,6 +39,14 @@ def _totals(summary: SimulationSummary) -> str:
         f"{summary.refused} refused, {summary.cut_off} cut off.\n"
         f"Paused {plural(summary.paused, 'request')}. The p99 of the wait alone is "
         f"{summary.wait_p99_s:.1f} s, and of the slowdown {summary.slowdown_p99:.1f}x."
+    )
+
+
+def _swaps(summary: SimulationSummary) -> str:
+    return (
+        f"Sharing took {plural(summary.swaps, 'swap')} "
+        f"({plural(summary.first_loads, 'first load')}) and {plural(summary.drops, 'drop')}, "
+        f"with at most {plural(summary.peak_engines, 'engine')}."
     )
 
 

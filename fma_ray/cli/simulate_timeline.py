@@ -1,18 +1,18 @@
-"""Draws a simulation as text: which model was awake on each GPU, and the requests' delays.
+"""Draws a simulation as text: which model was awake on each GPU, the swaps, and the delays.
 
 Time runs from left to right, and each character stands for one step of it.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 
 from rich.text import Text
 
 from fma_ray.cli.terminal import printable
 from fma_ray.simulation.result import SimulationResult
-from fma_ray.units import format_seconds
+from fma_ray.units import format_seconds, plural
 
 _LETTERS = ascii_uppercase[:12]  # The busiest models get one each.
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
@@ -26,7 +26,7 @@ _MIN_STEPS = 20
 
 
 def draw_timeline(result: SimulationResult, *, gpus: int, width: int) -> Text:
-    """Return a row for each GPU, a row of delays and a legend, for a terminal of this width."""
+    """Return a row for each GPU, rows of bars and a legend, for a terminal of this width."""
     steps = max(_MIN_STEPS, min(width, _MAX_WIDTH) - _LABEL_WIDTH)
     step_s = max(result.end_s, 1e-3) / steps
     letters = _assign_letters(result)
@@ -38,8 +38,13 @@ def draw_timeline(result: SimulationResult, *, gpus: int, width: int) -> Text:
         gpu = f"GPU {index}"
         cells = (_cell(awake_ms[gpu, step], letters) for step in range(steps))
         lines.append(Text.assemble(gpu.ljust(_LABEL_WIDTH), *cells))
+    highest_bar = f"a delay of {format_seconds(max(delays_s))}"
+    if result.swaps:
+        swaps = _swap_counts(result, steps, step_s)
+        lines.append(Text("Swaps".ljust(_LABEL_WIDTH) + _bar_chart(swaps)))
+        highest_bar = f"{plural(max(swaps), 'swap')}, or {highest_bar}"
     lines.append(Text("Delay".ljust(_LABEL_WIDTH) + _bar_chart(delays_s)))
-    lines.append(_legend(letters, longest_delay_s=max(delays_s)))
+    lines.append(_legend(letters, highest_bar))
     return Text("\n").join(lines)
 
 
@@ -78,16 +83,21 @@ def _longest_delays_s(result: SimulationResult, steps: int, step_s: float) -> li
     return longest_s
 
 
-def _bar_chart(values: list[float]) -> str:
+def _swap_counts(result: SimulationResult, steps: int, step_s: float) -> list[int]:
+    counts = Counter(min(steps - 1, int(at_s / step_s)) for at_s in result.swaps.column("at_s"))
+    return [counts[step] for step in range(steps)]
+
+
+def _bar_chart(values: Sequence[float]) -> str:
     highest = max(values) or 1
     return "".join(_BARS[math.ceil((len(_BARS) - 1) * value / highest)] for value in values)
 
 
-def _legend(letters: Mapping[str, Text], longest_delay_s: float) -> Text:
+def _legend(letters: Mapping[str, Text], highest_bar: str) -> Text:
     entries = [Text.assemble(letter, " ", printable(model)) for model, letter in letters.items()]
     entries += [
         Text.assemble(_OTHER_MODEL, " another model"),
         Text.assemble(_NO_MODEL, " no model"),
-        Text(f"{_BARS[-1]} a delay of {format_seconds(longest_delay_s)}"),
+        Text(f"{_BARS[-1]} {highest_bar}"),
     ]
     return Text("   ").join(entries)

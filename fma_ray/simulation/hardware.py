@@ -12,6 +12,7 @@ from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ModelConfig
 from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.shares import DeviceCapacity
+from fma_ray.protocol.swap import EngineGroup
 from fma_ray.scheduling import events
 
 _GIB = 2**30
@@ -32,6 +33,8 @@ class SimulatedHardware:
     model_bytes: int = 15 * _GIB  # The weights of any other model.
     process_bytes: int = 3 * _GIB
     residue_bytes: int = _GIB // 2
+    # By model. One that is not listed needs engines of its own.
+    groups: Mapping[str, EngineGroup] = field(default_factory=dict)
 
     # Switches and starts
     switch_s: float | None = None  # If set, every sleep and every wake takes half of it.
@@ -92,6 +95,14 @@ class SimulatedHardware:
         if tier is Tier.DISK:
             speed = min(speed, self.disk_bytes_per_s)
         return self.switch_overhead_s / 2 + weight_bytes / speed
+
+    def first_load_s(self, weight_bytes: int, tier: Tier) -> float:
+        """Return the time of an engine's first swap to a model, whose image it makes in `tier`.
+
+        It reads the checkpoint, copies it to the device as a wake does, and stores it.
+        """
+        store_s = self.sleep_s(weight_bytes, stores_in=tier) - self.sleep_s(weight_bytes)
+        return weight_bytes / self.disk_bytes_per_s + self.wake_s(weight_bytes) + store_s
 
     def slowdown(self, requests: int, engines: int) -> float:
         """Return how many times as long as alone each of an engine's running requests takes.

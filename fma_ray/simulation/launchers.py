@@ -1,7 +1,7 @@
 """The simulated launchers carry out the scheduler's operations, and report each outcome."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import assert_never
 
@@ -10,7 +10,7 @@ from fma_ray.protocol.engine import AfterDrain, DrainIncomplete, EngineSlept, St
 from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
 from fma_ray.scheduling import actions, events
 from fma_ray.simulation.engine import Environment, SimulatedEngine
-from fma_ray.simulation.result import AwakeSpan
+from fma_ray.simulation.result import AwakeSpan, SwapRecord
 
 UNLISTED_MODEL = ModelConfig(model="default")  # The settings of a model that the config lacks.
 
@@ -20,6 +20,7 @@ class _LaunchedEngine:
     engine: SimulatedEngine
     model: str
     image: WeightImage
+    kept: dict[str, WeightImage] = field(default_factory=dict)  # For other models, by name.
     awake_since_s: float | None = None
 
 
@@ -40,25 +41,31 @@ class SimulatedLaunchers:
         match operation:
             case actions.Wake():
                 self._wake(self._launched[operation.engine])
+            case actions.Swap():
+                self._swap(self._launched[operation.engine], operation)
+            case actions.DropImage(revision=(model, _)):
+                del self._launched[operation.engine].kept[model]
+                self._environment.result.drops += 1
             case actions.Sleep() | actions.Stop():
                 self._drain(self._launched[operation.engine], operation)
             case actions.CloseGate():
                 pass  # The routes change at once here, so no request reaches a closed gate.
             case actions.ReopenGate():
                 launched = self._launched[operation.engine]
-                self._later(0, launched, partial(self._open_gate, launched, StartKind.AWAKE))
+                ready = events.EngineReady(operation.engine, StartKind.AWAKE)
+                self._open_gate_later(0, launched, ready)
             case actions.Start():
                 self._start(operation)
             case actions.MoveImage():
                 self._move_image(self._launched[operation.engine], operation.tier)
-            case actions.Fetch(launcher=launcher, model=model):
-                size = self._hardware.measured_weights.get(model, 0)
-                self._send_later(0, events.FetchFinished(launcher, model, weight_bytes=size))
+            case actions.Fetch():
+                self._fetch(operation)
             case _:
                 assert_never(operation)
 
-    def begin_awake_spans(self) -> None:
-        """Date the spans of the engines that are awake from the present."""
+    def begin_recording(self) -> None:
+        """Count the present engines, and date the spans of those that are awake from now."""
+        self._environment.result.peak_engines = len(self._launched)
         for launched in self._launched.values():
             if launched.awake_since_s is not None:
                 launched.awake_since_s = self._clock.now_s
@@ -66,6 +73,15 @@ class SimulatedLaunchers:
     def end_awake_spans(self) -> None:
         for launched in self._launched.values():
             self._end_awake_span(launched)
+
+    def _fetch(self, fetch: actions.Fetch) -> None:
+        finished = events.FetchFinished(
+            fetch.launcher,
+            fetch.model,
+            weight_bytes=self._hardware.measured_weights.get(fetch.model, 0),
+            group=self._hardware.groups.get(fetch.model),
+        )
+        self._send_later(0, finished)
 
     def _start(self, start: actions.Start) -> None:
         hardware, model = self._hardware, self._config.models.get(start.model, UNLISTED_MODEL)
@@ -76,28 +92,56 @@ class SimulatedLaunchers:
             concurrency=hardware.concurrency_of(model),
             can_pause=hardware.can_pause and model.has_built_in_engine,
         )
-        image = WeightImage(size_bytes=hardware.weight_bytes(start.model, model, self._config))
+        image = self._image_of(start.model, Tier.DEVICE)
         launched = _LaunchedEngine(engine=engine, model=start.model, image=image)
         self._launched[start.engine] = launched
+        result = self._environment.result
+        result.peak_engines = max(result.peak_engines, len(self._launched))
 
         def end_profiling() -> None:
             engine.profiled = True
             self._environment.send(engine.stats())
 
         self._later(hardware.profile_fraction * hardware.start_s, launched, end_profiling)
-        self._later(hardware.start_s, launched, partial(self._open_gate, launched, StartKind.WARM))
+        group = hardware.groups.get(start.model)
+        ready = events.EngineReady(engine.id, StartKind.WARM, self._memory(launched), group)
+        self._open_gate_later(hardware.start_s, launched, ready)
 
     def _wake(self, launched: _LaunchedEngine) -> None:
         image, devices = launched.image, len(launched.engine.devices)
         wake_s = self._hardware.wake_s(image.size_bytes, tier=image.tier, devices=devices)
-        self._later(wake_s, launched, partial(self._open_gate, launched, StartKind.HOT))
+        ready = events.EngineReady(launched.engine.id, StartKind.HOT)
+        self._open_gate_later(wake_s, launched, ready)
 
-    def _open_gate(self, launched: _LaunchedEngine, start: StartKind) -> None:
-        if launched.awake_since_s is None:
-            launched.awake_since_s = self._clock.now_s
-        launched.engine.open_gate()
-        memory = self._memory(launched) if start is StartKind.WARM else None
-        self._environment.send(events.EngineReady(launched.engine.id, start, memory))
+    def _swap(self, launched: _LaunchedEngine, swap: actions.Swap) -> None:
+        assert not launched.engine.in_flight, "A swap would give requests the wrong weights."
+        if swap.options.keep_previous:
+            launched.kept[launched.model] = launched.image
+        else:
+            self._environment.result.drops += 1
+        kept = launched.kept.pop(swap.model, None)
+        launched.model = swap.model
+        launched.image = image = kept or self._image_of(swap.model, swap.options.tier)
+        if not swap.options.wake:
+            return
+        if kept:
+            swap_s = self._hardware.wake_s(image.size_bytes, tier=image.tier)
+        else:
+            swap_s = self._hardware.first_load_s(image.size_bytes, image.tier)
+        self._environment.result.swaps.append(SwapRecord(self._clock.now_s, is_first_load=not kept))
+        ready = events.EngineReady(swap.engine, StartKind.HOT, self._memory(launched))
+        self._open_gate_later(swap_s, launched, ready)
+
+    def _open_gate_later(
+        self, delay_s: float, launched: _LaunchedEngine, ready: events.EngineReady
+    ) -> None:
+        def open_gate() -> None:
+            if launched.awake_since_s is None:
+                launched.awake_since_s = self._clock.now_s
+            launched.engine.open_gate()
+            self._environment.send(ready)
+
+        self._later(delay_s, launched, open_gate)
 
     def _drain(self, launched: _LaunchedEngine, operation: actions.Sleep | actions.Stop) -> None:
         """Give the engine's requests the drain's time to end, and then go on with `operation`."""
@@ -129,21 +173,22 @@ class SimulatedLaunchers:
                 return
         self._end_awake_span(launched)
         if isinstance(operation, actions.Sleep):
-            self._sleep(launched, operation.tier)
+            self._sleep(launched, operation)
         else:
             del self._launched[engine.id]
             stop_s = self._hardware.sleep_s(launched.image.size_bytes)
             self._send_later(stop_s, events.EngineExited(engine.id))
 
-    def _sleep(self, launched: _LaunchedEngine, tier: Tier) -> None:
+    def _sleep(self, launched: _LaunchedEngine, sleep: actions.Sleep) -> None:
         engine, stores_in = launched.engine, None
         if launched.image.tier is Tier.DEVICE:
-            stores_in = tier
-            # A model's engines on one node share an image, because their images have one id.
-            launched.image = replace(launched.image, tier=tier, id=f"image of {launched.model}")
+            stores_in = sleep.tier
+            launched.image = self._image_of(launched.model, sleep.tier)
         stats = engine.stats() if engine.in_flight else None
         sleep_s = self._hardware.sleep_s(launched.image.size_bytes, stores_in=stores_in)
-        self._send_later(sleep_s, EngineSlept(engine.id, self._memory(launched), stats))
+        slept = EngineSlept(engine.id, self._memory(launched), stats)
+        # Before a swap, the engine only drains.
+        self._send_later(0 if sleep.swap_follows else sleep_s, slept)
 
     def _move_image(self, launched: _LaunchedEngine, tier: Tier) -> None:
         def end_move() -> None:
@@ -151,6 +196,13 @@ class SimulatedLaunchers:
             self._environment.send(events.ImageMoved(launched.engine.id, self._memory(launched)))
 
         self._later(launched.image.size_bytes / self._hardware.disk_bytes_per_s, launched, end_move)
+
+    def _image_of(self, name: str, tier: Tier) -> WeightImage:
+        """Return a model's image. Its engines on one node share that, because it has one id."""
+        model = self._config.models.get(name, UNLISTED_MODEL)
+        size_bytes = self._hardware.weight_bytes(name, model, self._config)
+        image_id = "" if tier is Tier.DEVICE else f"image of {name}"
+        return WeightImage(size_bytes=size_bytes, tier=tier, id=image_id)
 
     def _memory(self, launched: _LaunchedEngine) -> SleeperMemory:
         return SleeperMemory(

@@ -36,6 +36,13 @@ class AwakeSpan(NamedTuple):
     to_s: float
 
 
+class SwapRecord(NamedTuple):
+    """The beginning of a swap."""
+
+    at_s: float
+    is_first_load: bool  # The engine had kept no image of the model, and read its checkpoint.
+
+
 @dataclass(kw_only=True)
 class SimulationResult:
     """What happened after preloading. Times are on the requests' own clock."""
@@ -48,6 +55,9 @@ class SimulationResult:
     found_full: Counter[str] = field(default_factory=Counter)
     event_counts: Counter[actions.EventKind] = field(default_factory=Counter)
     spans: PackedList[AwakeSpan] = field(default_factory=partial(PackedList, AwakeSpan))
+    swaps: PackedList[SwapRecord] = field(default_factory=partial(PackedList, SwapRecord))
+    drops: int = 0  # The images that engines gave up, rather than keep them for a swap.
+    peak_engines: int = 0  # The most engines at any one time, asleep or not.
     end_s: float = 0.0
 
     def delays_s(self) -> Iterator[float]:

@@ -64,7 +64,7 @@ class Simulator:
         self._preloading_s, self._clock.now_s = self._clock.now_s, 0.0
         # The starts and sleeps of preloading do not count.
         result = self._environment.result = SimulationResult()
-        self._launchers.begin_awake_spans()
+        self._launchers.begin_recording()
         self._arrivals = enumerate(requests)
         self._schedule_arrival()
         total = len(requests)

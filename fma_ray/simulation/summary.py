@@ -48,9 +48,13 @@ class SimulationSummary(WaitStats):
     requests: int
     refused: int
     cut_off: int  # Requests that outlasted a drain_timeout.
-    switches: int  # Wakes and starts together.
+    switches: int  # Wakes, swaps and starts together.
+    swaps: int
+    first_loads: int  # The swaps that had to read a checkpoint.
+    drops: int  # Of kept images.
     starts: int
     evictions: int
+    peak_engines: int
     models: dict[str, WaitStats]
 
 
@@ -76,9 +80,13 @@ def summarise(result: SimulationResult, gpus: int) -> SimulationSummary:
         requests=len(served) + result.refusals.total(),
         refused=result.refusals.total(),
         cut_off=result.cut_off,
-        switches=result.event_counts[actions.EventKind.WAKE] + starts,
+        switches=result.event_counts[actions.EventKind.WAKE] + len(result.swaps) + starts,
+        swaps=len(result.swaps),
+        first_loads=sum(result.swaps.column("is_first_load")),
+        drops=result.drops,
         starts=starts,
         evictions=result.event_counts[actions.EventKind.EVICT],
+        peak_engines=result.peak_engines,
         models={name: _waits(served, rows_by_model[name]) for name in sorted(rows_by_model)},
     )
 

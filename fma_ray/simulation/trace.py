@@ -28,8 +28,8 @@ _PREFILL_SPEEDUP = 100
 def read(path: Path, names: Mapping[str, str], tokens_per_s: float) -> Sequence[SimulatedRequest]:
     """Return a trace's requests in order of time, with the first at 0.
 
-    `names` maps the config's names and aliases to their models. `tokens_per_s` turns token counts
-    into durations, for a trace that has no durations.
+    `names` maps every name that a client may use, also that of an adapter or a preset, to its
+    model. `tokens_per_s` turns token counts into durations, for a trace that has no durations.
     """
     file = TraceFile(path)
     if ColumnKind.MODEL not in file.columns and len(set(names.values())) != 1:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from testkit.checkpoints import make_base, make_fine_tune
 from testkit.processes import FMA, environment
 
 GIB = 2**30
@@ -21,6 +22,7 @@ ASSUMPTIONS = [
     ("--model-size", "7GiB", "model_bytes", 7 * GIB),
     ("--process-memory", "2GiB", "process_bytes", 2 * GIB),
     ("--residue", "1GiB", "residue_bytes", GIB),
+    ("--groups", "0", "groups", {}),
     ("--switch-time", "3s", "switch_s", 3),
     ("--switch-overhead", "1s", "switch_overhead_s", 1),
     ("--link-speed", "20GiB", "link_bytes_per_s", 20 * GIB),
@@ -102,6 +104,40 @@ def test_it_measures_the_weights_that_are_on_this_machine(fma, tmp_path):
 
     assert measured() == {"a": 1000}
     assert measured("--model-size", "1GiB") == {}
+
+
+@pytest.mark.slow
+def test_it_finds_the_groups_of_the_checkpoints_that_are_on_this_machine(fma, tmp_path, capsys):
+    make_fine_tune(make_base(tmp_path / "a"), tmp_path / "b", seed=1)
+    make_base(tmp_path / "c", num_hidden_layers=1)
+    capsys.readouterr()  # This discards transformers' progress bars.
+    models = ", ".join(f"{name}: {{model: ./{name}, engine: vllm}}" for name in "abc")
+    (tmp_path / "c.yaml").write_text(f"models: {{{models}, absent: org/absent}}")
+    arguments = ["simulate", "c.yaml", "--span", "10m", "--rate", "0.1"]
+    summary = json.loads(fma(*arguments, "--json").output)
+    groups = summary["assumptions"]["groups"]
+    assert list(groups) == ["a", "b", "c"]
+    assert groups["a"] == groups["b"] != groups["c"]
+    assert summary["swaps"] > 0
+    assert json.loads(fma(*arguments, "--groups", "0", "--json").output)["swaps"] == 0
+
+
+def test_a_trace_may_name_adapters_and_presets(fma, tmp_path):
+    model = "{model: m, adapters: {tuned: org/lora}, presets: {cold: {temperature: 0}}}"
+    (tmp_path / "c.yaml").write_text(f"models: {{a: {model}}}")
+    (tmp_path / "t.csv").write_text("time,model,duration\n0,tuned,1\n1,cold,1\n2,a,1\n")
+    summary = json.loads(fma("simulate", "c.yaml", "--trace", "t.csv", "--json").output)
+    assert (summary["models"]["a"]["served"], summary["switches"]) == (3, 1)
+
+
+def test_it_reports_the_swaps_of_models_that_are_assumed_to_share(fma, tmp_path):
+    (tmp_path / "c.yaml").write_text("models: {a: m}")
+    (tmp_path / "t.csv").write_text("time,model,duration\n0,a,1\n100,unlisted,1\n200,a,1\n")
+    output = fma("simulate", "c.yaml", "--trace", "t.csv", "--groups", "1").output
+    assert re.search(r"--groups +1 +sharing engines, with 2 models", output)
+    assert "0 wakes, 1 start, 0 evictions" in output
+    assert "Sharing took 2 swaps (1 first load) and 0 drops, with at most 1 engine." in output
+    assert re.search(r"\nSwaps +█ +█", output)
 
 
 def test_one_gpu_does_not_serve_500_requests_a_second_of_10_s_each(fma, tmp_path):

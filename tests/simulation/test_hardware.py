@@ -5,24 +5,9 @@ import pytest
 from fma_ray.config import ConfigError
 from fma_ray.scheduling.actions import EventKind
 from fma_ray.simulation.workload import SimulatedRequest
-from tests.simulation.runs import config_of, run
+from tests.simulation.runs import GIB, SPEEDS, config_of, run, waits_s
 
-GIB = 2**30
-# The weights take 1 s over the link, 4 s to pin, and 8 s from or to the disk.
-SPEEDS = {
-    "switch_s": None,
-    "switch_overhead_s": 0,
-    "model_bytes": 8 * GIB,
-    "process_bytes": GIB,
-    "link_bytes_per_s": 8 * GIB,
-    "pin_bytes_per_s": 2 * GIB,
-    "disk_bytes_per_s": GIB,
-}
 IN_TURN = [SimulatedRequest(0, "a", 1), SimulatedRequest(50, "b", 1)]
-
-
-def waits_s(result):
-    return pytest.approx([served.wait_s for served in sorted(result.served)])
 
 
 @pytest.mark.parametrize(
