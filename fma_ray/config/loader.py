@@ -23,7 +23,7 @@ from fma_ray.config.problems import ConfigError, ConfigProblem, problems_in
 from fma_ray.config.schema import USER_INPUT, Config
 from fma_ray.config.variables import Variables
 from fma_ray.config.yaml_document import Document, DocumentError, dotted
-from fma_ray.model_files import locations, validation
+from fma_ray.model_files import adapter, locations, validation
 
 _MAX_FILE_MIB = 4
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
@@ -111,7 +111,9 @@ def from_data(data: object, *, ask_hub: bool = False) -> Config:
 def _is_config_file(argument: str) -> bool:
     path = Path(argument)
     if locations.exists(path):
-        return not (path.is_dir() or validation.is_model_file(path))
+        return not (
+            path.is_dir() or validation.is_model_file(path) or path.name == adapter.CONFIG_FILE
+        )
     # A misspelt file should be reported as missing, and not be looked up on the hub.
     return path.suffix in _CONFIG_SUFFIXES and "://" not in argument
 

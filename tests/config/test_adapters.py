@@ -126,6 +126,11 @@ def test_every_way_of_giving_a_config_joins_alike(adapter):
     assert [adapters_of(config) for config in configs] == [{"org/base": {folder: folder}}] * 4
 
 
+def test_an_adapters_own_config_is_not_taken_for_a_config_file(adapter):
+    file = adapter("org/base") / "adapter_config.json"
+    assert list(from_arguments([str(file)]).config.models) == ["org/base"]
+
+
 async def test_the_hub_is_asked_only_if_wanted_and_only_once_for_an_adapter(tmp_path, monkeypatch):
     async def models_of(model, **options):
         given = {"models": {"x": model}}
