@@ -7,16 +7,15 @@ has been fetched here, so a node that never runs a model downloads none of its a
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.launcher.adapter_finder import AdapterFinder, HubAdapter
 from fma_ray.launcher.local_files import LocalFiles
-from fma_ray.model_files import adapter
 from fma_ray.model_files.identity import FileIdentity
-from fma_ray.model_files.locations import exists
 from fma_ray.protocol.adapters import AdapterEntry, AdapterPin, PinsByRevision, retry_delays_s
 from fma_ray.protocol.revision import LocalCopy, Revision, RevisionKey, WeightsId
 from fma_ray.tasks import Tasks, Version, until
@@ -33,13 +32,31 @@ class FetchedBase:
     lora_rank: int  # See WeightsId.lora_rank.
 
 
+@dataclass(frozen=True)
+class _Found:
+    """The outcome of a search for an adapter's files on this node, or of a download."""
+
+    entry: AdapterEntry
+    modified_ns: int | None = None  # After a download, the time of its directory.
+
+    def is_valid(self) -> bool:
+        """Return whether it has succeeded, and nobody has added to or pruned the cache since."""
+        if self.modified_ns is None:
+            return not self.entry.error
+        with suppress(OSError):
+            return Path(self.entry.path).stat().st_mtime_ns == self.modified_ns
+        return False
+
+
+_PENDING = _Found(AdapterEntry(id=""))
+
+
 @dataclass(kw_only=True)
 class _Table:
     revision: Revision
     pins: Mapping[str, AdapterPin] = field(default_factory=dict)
     base: FetchedBase | None = None
-    # The outcome of the last search or download, for the adapters that need one.
-    found: dict[str, AdapterEntry] = field(default_factory=dict)
+    found: dict[str, _Found] = field(default_factory=dict)  # For those not pinned on this node.
     entries: Mapping[str, AdapterEntry] = field(default_factory=dict)
     pins_version: Version = field(default_factory=Version)
     finding: asyncio.Task[None] | None = None
@@ -109,8 +126,8 @@ class AdapterTables:
     def _set_pins(self, table: _Table, pins: Mapping[str, AdapterPin]) -> None:
         if pins != table.pins:
             table.found = {
-                name: entry
-                for name, entry in table.found.items()
+                name: found
+                for name, found in table.found.items()
                 if name in pins and pins[name].has_weights_of(table.pins[name])
             }
             table.pins = pins
@@ -130,8 +147,7 @@ class AdapterTables:
             if problem := pin.problem or errors_by_rank[pin.rank]:
                 entries[name] = _failed(name, problem)
             else:
-                entry = self._known_copy(pin) or table.found.get(name)
-                entries[name] = entry or AdapterEntry(id="")
+                entries[name] = self._known_copy(pin) or table.found.get(name, _PENDING).entry
         if entries != table.entries:
             table.entries = entries
             self._on_change()
@@ -156,8 +172,8 @@ class AdapterTables:
                 if pin.weights and not self._known_copy(pin)
             }
             if to_find:
-                present = await asyncio.to_thread(_still_present, dict(table.found))
-                missing = {name: pin for name, pin in to_find.items() if name not in present}
+                valid = await asyncio.to_thread(_still_valid, dict(table.found))
+                missing = {name: pin for name, pin in to_find.items() if name not in valid}
                 await self._find(table, missing)
             await table.pins_version.wait_changed(version, next(delays_s) if to_find else None)
             if table.pins_version.current != version:
@@ -167,39 +183,34 @@ class AdapterTables:
         assert table.base is not None
         on_hub = []
         for name, pin in pins.items():
-            assert pin.weights is not None
-            if pin.weights.commit:
-                on_hub.append(
-                    HubAdapter(
-                        name=name,
-                        pin=pin,
-                        base_name=table.revision.name,
-                        base=table.revision.config,
-                        base_directory=table.base.directory,
-                    )
+            if pin.weights and not pin.weights.commit:
+                found = await asyncio.to_thread(self._find_copy, name, pin.source, pin.weights)
+                self._record(table, name, pin, found)
+                continue
+            on_hub.append(
+                HubAdapter(
+                    name=name,
+                    pin=pin,
+                    base_name=table.revision.name,
+                    base=table.revision.config,
+                    base_directory=table.base.directory,
                 )
-            elif copy := await asyncio.to_thread(self._files.find_copy, pin.source, pin.weights):
-                self._record(table, name, pin, _local_entry(pin.weights, copy))
-            else:
-                problem = (
-                    "its files are missing on its base's node, or differ from the applied ones"
-                )
-                self._record(table, name, pin, _failed(name, problem))
-        if not on_hub:
-            return
-        async with aclosing(self._finder.download(on_hub)) as reports:
-            async for each, report in reports:
-                if "problem" in report:
-                    entry = _failed(each.name, report["problem"])
-                else:
-                    identity = FileIdentity(contents=report["contents"], times=report["times"])
-                    entry = _entry(report["path"], identity)
-                self._record(table, each.name, each.pin, entry)
+            )
+        if on_hub:
+            async with aclosing(self._finder.download(on_hub)) as reports:
+                async for each, report in reports:
+                    self._record(table, each.name, each.pin, _downloaded(each.name, report))
 
-    def _record(self, table: _Table, name: str, pin: AdapterPin, entry: AdapterEntry) -> None:
+    def _find_copy(self, name: str, source: str, weights: WeightsId) -> _Found:
+        if copy := self._files.find_copy(source, weights):
+            return _Found(_local_entry(weights, copy))
+        problem = "its files are missing on its base's node, or differ from the applied ones"
+        return _Found(_failed(name, problem))
+
+    def _record(self, table: _Table, name: str, pin: AdapterPin, found: _Found) -> None:
         """Keep what was found for `pin`, unless the adapter has got other weights meanwhile."""
         if name in table.pins and table.pins[name].has_weights_of(pin):
-            table.found[name] = entry
+            table.found[name] = found
             if not table.is_publish_due:
                 table.is_publish_due = True
                 self._tasks.spawn(self._publish_soon(table))
@@ -209,12 +220,15 @@ class AdapterTables:
         self._publish(table)
 
 
-def _still_present(found: Mapping[str, AdapterEntry]) -> set[str]:
-    return {
-        name
-        for name, entry in found.items()
-        if entry.path and any(exists(Path(entry.path, file)) for file in adapter.WEIGHT_FILES)
-    }
+def _still_valid(found: Mapping[str, _Found]) -> set[str]:
+    return {name for name, each in found.items() if each.is_valid()}
+
+
+def _downloaded(name: str, report: Mapping[str, Any]) -> _Found:
+    if "problem" in report:
+        return _Found(_failed(name, report["problem"]))
+    identity = FileIdentity(contents=report["contents"], times=report["times"])
+    return _Found(_entry(report["path"], identity), report["modified_ns"])
 
 
 def _why_rank_is_too_high(rank: int, revision: Revision, base: FetchedBase) -> str:

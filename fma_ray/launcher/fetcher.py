@@ -20,7 +20,7 @@ from fma_ray.launcher.adapter_tables import AdapterTables, FetchedBase
 from fma_ray.launcher.downloader import DownloadedWeights, Downloader
 from fma_ray.launcher.local_files import LocalFiles, files_changed_error
 from fma_ray.launcher.log_store import LogStore
-from fma_ray.launcher.lora_ranks import HUB_WAIT_S, LoraRanks
+from fma_ray.launcher.lora_ranks import HUB_WAIT_S, LoraRanks, highest_served
 from fma_ray.launcher.runtime import RuntimeResolver
 from fma_ray.model_files.identity import FileIdentity, identify
 from fma_ray.model_files.signature import NoSignatureError
@@ -134,12 +134,14 @@ class Fetcher:
             runtime=self._runtimes.for_any_device(revision.config),
             log=log,
         )
-        lora_rank = wanted.lora_rank if wanted else None
-        if lora_rank is None:
+        driver, args = self._runtimes.driver(revision.config), revision.config.args
+        if wanted and wanted.lora_rank is not None:
+            # Another kind of engine may have set it, on another node.
+            lora_rank = highest_served(driver, args, [wanted.lora_rank])
+        else:
             lora_rank = await self._ranks.highest(revision, wait_s=HUB_WAIT_S)
         weights = replace(weights, commit=downloaded.commit, lora_rank=lora_rank)
-        driver = self._runtimes.driver(revision.config)
-        needed_rank = driver.lora_rank(revision.config.args, lora_rank)
+        needed_rank = driver.lora_rank(args, lora_rank)
         location = Path(downloaded.location)
         group = engine_group = None
         if key := await asyncio.to_thread(self._group_key, revision.config, location):

@@ -5,7 +5,7 @@ rank. Its start should not wait for the adapters, so the rank is chosen from wha
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from fma_ray.engines.driver import EngineDriver
@@ -39,7 +39,7 @@ class LoraRanks:
         if unknown and wait_s and driver.lora_rank(args, 1):
             await self._tables.wait_until_pinned(revision, unknown, wait_s)
             ranks = await self._ranks(revision)
-        return _highest_served(driver, args, {rank or ASSUMED_RANK for rank in ranks.values()})
+        return highest_served(driver, args, {rank or ASSUMED_RANK for rank in ranks.values()})
 
     async def _ranks(self, revision: Revision) -> dict[str, int | None]:
         pins = self._tables.pins(revision)
@@ -48,8 +48,8 @@ class LoraRanks:
         )
 
 
-def _highest_served(driver: EngineDriver, args: list[str], ranks: Iterable[int]) -> int:
-    """Leave out the ranks that are too high, because such an adapter must not harm its base."""
+def highest_served(driver: EngineDriver, args: Sequence[str], ranks: Iterable[int]) -> int:
+    """Return the highest of `ranks` that the engine takes, or 0. No adapter may harm its base."""
     for rank in sorted(ranks, reverse=True):
         with suppress(ValueError):
             driver.lora_rank(args, rank)

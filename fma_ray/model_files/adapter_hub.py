@@ -64,8 +64,9 @@ def download(channel: socket.socket, adapters: Sequence[_Request]) -> None:
         repository, _ = adapter.split_source(request["source"])
         commit = request["commit"]
         directory = _cached(repository, commit) or _download(repository, commit, report)
+        modified_ns = directory.stat().st_mtime_ns
         adapter.check(directory, _base_shapes(request["base"]))
-        return {"path": str(directory), **asdict(identify([directory]))}
+        return {"path": str(directory), "modified_ns": modified_ns, **asdict(identify([directory]))}
 
     _report_each(report, adapters, download_one)
 
