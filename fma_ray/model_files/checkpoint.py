@@ -18,6 +18,8 @@ class Checkpoint:
     file_bytes: int = 0
     dtype: str | None = None  # The type of most of those bytes, if it is a known float type.
     is_quantized: bool = False
+    model_type: str | None = None
+    has_own_code: bool = False
 
     def bytes_in(self, dtype: str | None) -> int:
         """Return the size of the weights once loaded as `dtype`. If in doubt, the files' size."""
@@ -34,6 +36,7 @@ class TensorRange(NamedTuple):
     dtype: str  # As safetensors names it, such as BF16.
     name: str
     shape: tuple[int, ...]
+    file: Path
 
 
 def read(directory: Path) -> Checkpoint:
@@ -51,6 +54,8 @@ def read(directory: Path) -> Checkpoint:
         file_bytes=sum(sizes.values()),
         dtype=str(dtype) if dtype else None,
         is_quantized="quantization_config" in config,
+        model_type=str(config["model_type"]) if "model_type" in config else None,
+        has_own_code="auto_map" in config,
     )
 
 
@@ -70,10 +75,18 @@ def tensor_ranges(path: Path) -> list[TensorRange]:
                 dtype=str(tensor["dtype"]),
                 name=name,
                 shape=tuple(tensor.get("shape", ())),
+                file=path,
             )
             for name, tensor in header.items()
         ]
     return []
+
+
+def only_float_type(directory: Path) -> str | None:
+    """Return the type of a checkpoint's floats, if they all have the same, known one."""
+    dtypes = {tensor.dtype for file in weight_files(directory) for tensor in tensor_ranges(file)}
+    floats = [dtype for dtype in dtypes if dtype.startswith(("F", "BF"))]
+    return _SAFETENSORS_DTYPES.get(floats[0]) if len(floats) == 1 else None
 
 
 def weight_files(directory: Path) -> list[Path]:

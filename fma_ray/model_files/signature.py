@@ -2,11 +2,12 @@
 
 Models with equal signatures can use one engine, which keeps its config, its tokenizer and its flags
 when it swaps their weights. So any difference counts, unless normal_forms.py knows it as harmless.
-Of the weights, only the headers are read.
+Of the weights, only the headers are read, and a few samples of a tied output layer.
 """
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,10 @@ _TOKENIZER_CONFIG = "tokenizer_config.json"
 _VOCABULARY_FILES = ("vocab.json", "vocab.txt", "merges.txt")
 _WHOLE = ""  # The name of the only item in a part that has no keys worth naming.
 _ITEMS_NAMED = 3
+_HEAD = "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
+_SAMPLES = 16
+_SAMPLE_BYTES = 4096
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=|$)")
 
 Part = Mapping[str, str]  # Text that stands for each of a part's items, by the item's name.
@@ -113,6 +118,8 @@ def _tensors(directory: Path) -> dict[str, checkpoint.TensorRange]:
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise NoSignatureError(f"two of its files hold the tensor {tensor.name}")
     _check_index(directory, {file.name for file in files}, set(tensors))
+    if _has_redundant_head(directory, tensors):
+        del tensors[_HEAD]
     # vLLM may load Mistral's second copy of the weights, whose tensors have other names.
     for file in directory.glob("consolidated*.safetensors"):
         tensors |= {f"{file.name}:{tensor.name}": tensor for tensor in _complete_tensors(file)}
@@ -125,6 +132,28 @@ def _complete_tensors(file: Path) -> list[checkpoint.TensorRange]:
     if max((tensor.end for tensor in tensors), default=None) != size:
         raise NoSignatureError(f"its file {file.name} is incomplete or damaged")
     return tensors
+
+
+def _has_redundant_head(directory: Path, tensors: Mapping[str, checkpoint.TensorRange]) -> bool:
+    """Return whether the output layer is tied to the embedding, and is stored as a copy of it.
+
+    Some bases store such a copy, and their fine-tunes do not. If its values differ, transformers
+    does not tie the two, so that model cannot use the engine of one for which it does.
+    """
+    if not (_HEAD in tensors and _EMBEDDING in tensors):
+        return False
+    if _json_object(directory / "config.json").get("tie_word_embeddings") is not True:
+        return False
+    return _samples(tensors[_HEAD]) == _samples(tensors[_EMBEDDING])
+
+
+def _samples(tensor: checkpoint.TensorRange) -> list[bytes]:
+    """Read some of a tensor's bytes, including its last ones, which added tokens would have."""
+    size = tensor.end - tensor.start
+    length = min(size, _SAMPLE_BYTES)
+    starts = [tensor.start + (size - length) * step // _SAMPLES for step in range(_SAMPLES + 1)]
+    with tensor.file.open("rb") as file:
+        return [os.pread(file.fileno(), length, start) for start in starts]
 
 
 def _check_index(directory: Path, files: set[str], tensors: set[str]) -> None:

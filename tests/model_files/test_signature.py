@@ -153,6 +153,19 @@ def test_an_incomplete_or_ambiguous_checkpoint_has_no_signature(read, changes, r
         read(changes)
 
 
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_stored_copy_of_a_tied_output_layer_is_harmless_unless_its_values_differ(read, is_tied):
+    embedding = {"model.embed_tokens.weight": [3, 4]}
+    both = safetensors(**embedding, **{"lm_head.weight": [3, 4]})
+    config = {"config.json": CONFIG | {"tie_word_embeddings": is_tied}}
+    without, copy, trained = (
+        read(config | {"model.safetensors": weights}).key
+        for weights in (safetensors(**embedding), both, both[:-1] + b"\x01")
+    )
+    assert without != trained
+    assert copy == (without if is_tied else trained)
+
+
 def test_a_tokenizer_that_many_models_have_is_parsed_once(read, monkeypatch):
     read()
     monkeypatch.setattr(normal_forms, "_json_digest", Mock(side_effect=AssertionError))
