@@ -81,6 +81,10 @@ class AdapterTable(Generic[T]):
         self._loader_lock = asyncio.Lock()
         self._changed = asyncio.Event()
 
+    @property
+    def has_entries(self) -> bool:
+        return bool(self._entries)
+
     async def answer(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         """Answer the launcher's call to one of `ADAPTER_PATHS`, awake or asleep."""
         body = await asgi.read_body(receive)

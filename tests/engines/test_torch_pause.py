@@ -6,49 +6,18 @@ The engines run in this process, so that a test can pause at every chance and in
 import asyncio
 import gc
 import threading
-from functools import partial
 
 import pytest
 import pytest_asyncio
 
-from fma_ray.engines.base import EngineSpec, _dispatch
-from fma_ray.engines.driver import STORE_PATH
 from fma_ray.protocol.engine_http import SLEEP_PATH, WAKE_PATH
 from fma_ray.protocol.memory import Tier
 from testkit.processes import SMOL
-from tests.engines.gate_caller import GateCaller
+from tests.engines.torch_engine import PROMPT, Torch
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
-PROMPT = "The quick brown fox"
 ENDLESS = {"prompt": PROMPT, "max_tokens": 1000, "ignore_eos": True, "n": 16, "stream": True}
-
-
-class Torch(GateCaller):
-    """A torch engine behind its gate."""
-
-    def __init__(self, model, directory):
-        from fma_ray.engines.torch.engine import TorchEngine
-
-        engine = TorchEngine(EngineSpec(names=["m"], model=model, args=["--dtype", "float32"]))
-        gc.unfreeze()  # The engine takes the process for its own.
-        super().__init__(partial(_dispatch, engine), engine._fma_pauser)
-        self.network = engine._model._network
-        self._directory = str(directory)
-
-    async def store(self, tier):
-        assert "id" in await self.control(STORE_PATH, tier=tier, directory=self._directory)
-
-    async def pause_at_every_chance(self, calls):
-        """Sleep and wake whenever the gate allows it, until the calls end. Return how often."""
-        pauses = 0
-        while (await self.until(lambda counts: counts.pausable == counts.in_flight)).in_flight:
-            pauses += bool((await self.pause()).paused)
-            await self.control(SLEEP_PATH)
-            await self.control(WAKE_PATH)
-            await self.open()
-        await asyncio.gather(*calls)
-        return pauses
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

@@ -1,5 +1,6 @@
 """The torch engine: `transformers` on a CPU or one GPU, for nodes that have no vLLM.
 
 `driver` runs in the launcher. `server` is what the launcher starts, and it imports `engine`, which
-answers the routes. `loaded_model` holds the model and makes every call to `transformers`.
+answers the routes. `loaded_model` holds the tokenizer and the limits, `network` the weights, and
+`lora` the adapters.
 """

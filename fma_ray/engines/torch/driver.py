@@ -10,6 +10,16 @@ from fma_ray.engines.driver import INFO_PATH, EngineClient, EngineDriver, Engine
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.model_files import checkpoint
 
+# The tests show for each of these that a swap gives what a start does. Some other kinds of model
+# change their weights as they run, or derive further tensors from them.
+SWAPPABLE_MODEL_TYPES = frozenset(
+    {
+        *("gemma", "gemma2", "gemma3_text", "glm4_moe", "gpt2", "gpt_neox", "granite", "llama"),
+        *("mistral", "mixtral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe"),
+        *("smollm3", "bert", "distilbert", "modernbert", "mpnet", "roberta", "xlm-roberta"),
+    }
+)
+
 
 class TorchDriver(EngineDriver):
     """The driver for `engine: torch`, which runs on one device and always has a weight image."""
@@ -21,6 +31,19 @@ class TorchDriver(EngineDriver):
 
     def weight_bytes(self, directory: Path, args: Sequence[str]) -> int:
         return checkpoint.read(directory).bytes_in(flag_value(args, "--dtype"))
+
+    def why_no_swap(self, directory: Path, args: Sequence[str]) -> str | None:
+        stored = checkpoint.read(directory)
+        if stored.is_quantized:
+            return "its weights are quantised"
+        if stored.has_own_code and "--trust-remote-code" in args:
+            return "it runs its own code"
+        if stored.model_type not in SWAPPABLE_MODEL_TYPES:
+            return f"the torch engine cannot swap models of the type {stored.model_type}"
+        return None
+
+    def why_no_adapters(self, args: Sequence[str]) -> str | None:
+        return None
 
     def default_env(
         self, hardware: NodeHardware, args: Sequence[str], env: Mapping[str, str]

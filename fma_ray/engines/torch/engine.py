@@ -1,28 +1,32 @@
-"""The torch engine's ASGI application, which answers the OpenAI routes and the control routes."""
+"""The torch engine's ASGI application, which answers the OpenAI routes."""
 
 import asyncio
 import base64
 import gc
-import json
 import threading
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from fma_ray import asgi
+from fma_ray.engines.adapters import requested_adapter
 from fma_ray.engines.base import Engine, EngineSpec
-from fma_ray.engines.driver import INFO_PATH, STORE_PATH
 from fma_ray.engines.gate import current_request
+from fma_ray.engines.torch.control import CONTROL_PATHS, ControlRoutes
 from fma_ray.engines.torch.detokenizer import Detokenizer
+from fma_ray.engines.torch.generation import Generation
 from fma_ray.engines.torch.loaded_model import LoadedModel
+from fma_ray.engines.torch.lora import LoadedAdapter
 from fma_ray.engines.torch.model_threads import ModelThreads
 from fma_ray.engines.torch.openai_requests import (
     ChatRequest,
     CompletionRequest,
     EmbeddingRequest,
     GenerationRequest,
+    RequestT,
     parse_request,
 )
 from fma_ray.engines.torch.openai_responses import ChoiceDelta, ResponseBuilder
@@ -31,6 +35,14 @@ from fma_ray.errors import FmaError
 _CHAT_PATH = "/v1/chat/completions"
 _COMPLETIONS_PATH = "/v1/completions"
 _EMBEDDINGS_PATH = "/v1/embeddings"
+
+
+@dataclass(frozen=True)
+class _Answerer:
+    """The model or the adapter that answers a request, with the name that its reply carries."""
+
+    name: str
+    adapter: LoadedAdapter | None = None
 
 
 class TorchEngine(Engine):
@@ -47,16 +59,16 @@ class TorchEngine(Engine):
                 "Give the model one GPU, or run it on vLLM."
             )
             raise FmaError("engine_start_failed", message)
-        self._name = spec.names[0]
         self._threads = self._fma_pauser = ModelThreads()
         self._model = LoadedModel(spec, before_layer=self._threads.interrupt_if_pausing)
+        self._control = ControlRoutes(self._model, self._threads)
         gc.freeze()  # Later garbage collections then skip all that has been loaded.
 
     async def sleep(self) -> None:
-        await self._threads.run_when_idle(self._model.weights.sleep)
+        await self._threads.run_when_idle(self._model.network.weights.sleep)
 
     async def wake(self) -> None:
-        await self._threads.run_when_idle(self._model.weights.wake)
+        await self._threads.run_when_idle(self._model.network.weights.wake)
 
     async def check(self) -> None:
         # After a fault in a kernel, every CUDA call in this process fails, including this one.
@@ -64,55 +76,78 @@ class TorchEngine(Engine):
             await asyncio.to_thread(torch.cuda.synchronize)
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        current_request().allow_pause()
+        if scope["path"] in CONTROL_PATHS:
+            return await self._control.answer(scope, receive, send)
+        adapter_name = requested_adapter(scope)
+        if not adapter_name:
+            current_request().allow_pause()
         try:
             body = await asgi.read_body(receive)
             async with asyncio.TaskGroup() as group:
-                responding = group.create_task(self._route(scope["path"], body, send))
+                responding = group.create_task(self._serve_as(adapter_name, scope, body, send))
                 await receive()  # This returns once the response is complete or the client is gone.
                 responding.cancel()
         except* FmaError as errors:
             error = errors.exceptions[0]
             assert isinstance(error, FmaError)
             await asgi.send_error(send, error)
+        return None
 
-    async def _route(self, path: str, body: bytes, send: asgi.Send) -> None:
+    async def _serve_as(
+        self, adapter_name: str, scope: asgi.Scope, body: bytes, send: asgi.Send
+    ) -> None:
+        """Answer a request with the named adapter, or without a name with the model itself."""
+        if not adapter_name:
+            return await self._route(scope["path"], body, _Answerer(self._model.name), send)
+        async with self._control.adapters.use(adapter_name) as adapter:
+            current_request().allow_pause()
+            return await self._route(scope["path"], body, _Answerer(adapter_name, adapter), send)
+
+    async def _route(self, path: str, body: bytes, answerer: _Answerer, send: asgi.Send) -> None:
         model = self._model
-        if path == INFO_PATH:
-            await asgi.send_json(send, {"image_bytes": model.weights.image_bytes})
-        elif path == STORE_PATH:
-            store = partial(model.weights.store, **json.loads(body))
-            await asgi.send_json(send, await self._threads.run_when_idle(store))
-        elif path == _EMBEDDINGS_PATH and model.is_embedding_model:
-            await self._embed(parse_request(EmbeddingRequest, body), send)
+        if path == _EMBEDDINGS_PATH and model.is_embedding_model:
+            await self._embed(self._parse(EmbeddingRequest, body, answerer), answerer, send)
         elif path == _CHAT_PATH and not model.is_embedding_model:
-            chat = parse_request(ChatRequest, body)
+            chat = self._parse(ChatRequest, body, answerer)
             prompt = await asyncio.to_thread(model.encode_chat, chat)
-            await self._complete(chat, [prompt], send)
+            await self._complete(chat, [prompt], answerer, send)
         elif path == _COMPLETIONS_PATH and not model.is_embedding_model:
-            completion = parse_request(CompletionRequest, body)
+            completion = self._parse(CompletionRequest, body, answerer)
             prompts = await asyncio.to_thread(model.encode, completion.prompt)
-            await self._complete(completion, prompts, send)
+            await self._complete(completion, prompts, answerer, send)
         else:
-            raise _wrong_route_error(self._name, path, is_embedding_model=model.is_embedding_model)
+            raise _wrong_route_error(
+                answerer.name, path, is_embedding_model=model.is_embedding_model
+            )
 
-    async def _embed(self, request: EmbeddingRequest, send: asgi.Send) -> None:
+    def _parse(self, request_type: type[RequestT], body: bytes, answerer: _Answerer) -> RequestT:
+        """Validate a request. Without an adapter, it has to name the model that the engine has."""
+        request = parse_request(request_type, body)
+        if not (answerer.adapter or request.model in self._model.names):
+            raise FmaError("model_not_found", f"This engine does not serve '{request.model}'.")
+        return request
+
+    async def _embed(self, request: EmbeddingRequest, answerer: _Answerer, send: asgi.Send) -> None:
         inputs = await asyncio.to_thread(self._model.encode, request.input)
         self._model.check_length(prompt_tokens=max(map(len, inputs)), new_tokens=0)
         data = []
         for index, tokens in enumerate(inputs):
-            vector = await self._threads.run(partial(self._model.embed, tokens))
+            vector = await self._threads.run(partial(self._model.embed, tokens, answerer.adapter))
             current_request().advance()
             packed = base64.b64encode(vector.numpy().tobytes()).decode()
             embedding = packed if request.encoding_format == "base64" else vector.tolist()
             data.append({"object": "embedding", "index": index, "embedding": embedding})
         token_count = sum(map(len, inputs))
         usage = {"prompt_tokens": token_count, "total_tokens": token_count}
-        response = {"object": "list", "model": self._name, "data": data, "usage": usage}
+        response = {"object": "list", "model": answerer.name, "data": data, "usage": usage}
         await asgi.send_json(send, response)
 
     async def _complete(
-        self, request: GenerationRequest, prompts: list[list[int]], send: asgi.Send
+        self,
+        request: GenerationRequest,
+        prompts: list[list[int]],
+        answerer: _Answerer,
+        send: asgi.Send,
     ) -> None:
         """Answer a chat or completion request, as a stream or in one response."""
         longest_prompt = max(map(len, prompts))
@@ -120,11 +155,12 @@ class TorchEngine(Engine):
         if request.logit_bias:
             self._model.check_tokens(list(request.logit_bias))
         response = ResponseBuilder(
-            self._name,
+            answerer.name,
             is_chat=isinstance(request, ChatRequest),
             prompt_tokens=sum(map(len, prompts)),
         )
-        async with aclosing(self._generate_text(request, prompts, response)) as deltas:
+        deltas = self._generate_text(request, prompts, answerer.adapter, response)
+        async with aclosing(deltas):
             if not request.stream:
                 body = response.full_body([delta async for delta in deltas])
                 return await asgi.send_json(send, body)
@@ -139,7 +175,11 @@ class TorchEngine(Engine):
         return await asgi.send_chunk(send, b"data: [DONE]\n\n", last=True)
 
     async def _generate_text(
-        self, request: GenerationRequest, prompts: list[list[int]], response: ResponseBuilder
+        self,
+        request: GenerationRequest,
+        prompts: list[list[int]],
+        adapter: LoadedAdapter | None,
+        response: ResponseBuilder,
     ) -> AsyncGenerator[ChoiceDelta]:
         """Yield the text of `n` choices for each prompt, one choice after another.
 
@@ -150,7 +190,8 @@ class TorchEngine(Engine):
         for choice, prompt in enumerate(prompt_of_each_choice):
             detokenizer = Detokenizer(self._model.decode, prompt, stop_strings)
             finish_reason = "length"
-            async with aclosing(self._generate_tokens(prompt, request, choice)) as tokens:
+            generation = self._model.prepare_generation(prompt, request, choice)
+            async with aclosing(self._generate_tokens(generation, request, adapter)) as tokens:
                 async for token in tokens:
                     response.completion_tokens += 1
                     is_last = self._ends_generation(token, request)
@@ -163,7 +204,7 @@ class TorchEngine(Engine):
             yield ChoiceDelta(choice=choice, text=detokenizer.flush(), finish_reason=finish_reason)
 
     async def _generate_tokens(
-        self, prompt: list[int], request: GenerationRequest, choice: int
+        self, generation: Generation, request: GenerationRequest, adapter: LoadedAdapter | None
     ) -> AsyncGenerator[int]:
         """Yield one choice's tokens as a thread generates them. Closing this stops the thread."""
         loop = asyncio.get_running_loop()
@@ -179,8 +220,8 @@ class TorchEngine(Engine):
             loop.call_soon_threadsafe(deliver, token)
             return not (self._ends_generation(token, request) or closed.is_set())
 
-        generation = self._model.prepare_generation(prompt, request, choice)
-        generating = asyncio.create_task(self._threads.run(partial(generation.run, on_token)))
+        generate = partial(self._model.generate, generation, adapter, on_token)
+        generating = asyncio.create_task(self._threads.run(generate))
         generating.add_done_callback(lambda _: queue.put_nowait(None))
         try:
             while (token := await queue.get()) is not None:

@@ -14,21 +14,20 @@ class Generation:
 
     def __init__(
         self,
-        network: Any,
+        defaults: Any,
         prompt: list[int],
         request: GenerationRequest,
         *,
         choice: int,
         max_tokens: int,
     ) -> None:
-        defaults = network.generation_config
-        self._network = network
+        """`defaults` is the model's generation config."""
         self._tokens = list(prompt)
         self._tokens_left = max_tokens
         self._sampler = Sampler(request, defaults, len(prompt), choice)
         self._repetition_penalty = request.repetition_penalty or defaults.repetition_penalty
 
-    def run(self, on_token: Callable[[int], bool]) -> None:
+    def run(self, network: Any, on_token: Callable[[int], bool]) -> None:
         """Call `on_token` with each new token, until it returns False or `max_tokens` is reached.
 
         If the network raises an error, this may be called again. It then prefills the prompt and
@@ -42,13 +41,14 @@ class Generation:
             self._tokens_left -= 1
             return input_ids.new_full((1,), not on_token(token), dtype=torch.bool)
 
-        inputs = torch.tensor([self._tokens], device=self._network.device)
-        self._network.generate(
+        inputs = torch.tensor([self._tokens], device=network.device)
+        network.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=self._tokens_left,
             do_sample=False,  # The Sampler draws the token.
             num_beams=1,
+            use_cache=True,  # Trainers turn it off, and leave it so in a fine-tune's config.
             eos_token_id=None,  # `on_token` decides whether an end-of-sequence token counts.
             repetition_penalty=self._repetition_penalty,
             logits_processor=[self._sampler],
