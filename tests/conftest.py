@@ -14,3 +14,13 @@ def model_directory():
     from fma_ray.model_files import hub
 
     return cache(lambda name: hub.fetch(name, [], lambda *_: None))
+
+
+@pytest.fixture
+def sharing(monkeypatch):
+    """Return the module of the instant engine that swaps weights, with its driver registered."""
+    from fma_ray.engines import driver_registry
+    from testkit.doubles import sharing
+
+    monkeypatch.setitem(driver_registry.BUILT_IN, sharing.PATH, sharing.DRIVER)
+    return sharing

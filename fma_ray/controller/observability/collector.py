@@ -20,7 +20,7 @@ from fma_ray.controller.observability.status_builder import ShownState, engine_s
 from fma_ray.protocol.bridge import Duality
 from fma_ray.protocol.request_metrics import BUCKETS_S, Counts, Histograms, RequestOutcome
 from fma_ray.scheduling import ModelPolicy, ModelView
-from fma_ray.scheduling.actions import EVICTION_BUDGETS
+from fma_ray.scheduling.actions import EVICTION_BUDGETS, Budget
 
 _BUCKET_BOUNDS = [*(str(float(bound_s)) for bound_s in BUCKETS_S), "+Inf"]
 # The time that the switches ahead of a request may add to max_wait before the wait is unusual.
@@ -37,6 +37,7 @@ class MetricsCollector(Collector):
     ) -> None:
         self._queries = context.queries
         self._launchers = context.launchers
+        self._names = context.registry.current.names
         self._counters = counters
         self._dualities = dualities
         self._now_s = now_s
@@ -44,14 +45,16 @@ class MetricsCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
+        yield from self._adapters_and_presets()
         yield from self._queues()
         yield from self._pauses()
         yield from self._engines()
+        yield from self._shared_engines()
         yield from self._budgets()
         yield from self._cluster()
 
     def _requests(self) -> Iterator[Metric]:
-        yield self._counter(
+        yield self._counter_from_zero(
             "fma_requests",
             "Inference requests that have ended.",
             ["model", "outcome"],
@@ -63,6 +66,25 @@ class MetricsCollector(Collector):
             "The time from a request's arrival to the first byte of its response's body.",
             ["model", "stream"],
             self._counters.first_token,
+        )
+
+    def _adapters_and_presets(self) -> Iterator[Metric]:
+        """There may be thousands, so a name has no series until it has had a request."""
+        adapters = Counter(
+            (target.model,) for name, target in self._names.items() if name == target.adapter
+        )
+        yield _gauge("fma_adapters", "The adapters that a model has.", ["model"], adapters)
+        yield _counter(
+            "fma_adapter_requests",
+            "Inference requests for an adapter that have ended.",
+            ["model", "adapter", "outcome"],
+            self._counters.adapter_requests,
+        )
+        yield _counter(
+            "fma_preset_requests",
+            "Inference requests for a preset that have ended.",
+            ["model", "preset", "outcome"],
+            self._counters.preset_requests,
         )
 
     def _queues(self) -> Iterator[Metric]:
@@ -126,23 +148,49 @@ class MetricsCollector(Collector):
         yield _gauge("fma_engines", "Engines in each state.", ["model", "node", "state"], states)
         yield _histogram(
             "fma_actuation_seconds",
-            "The durations of wakes (hot) and starts (warm or cold).",
+            "The durations of wakes and swaps (hot) and starts (warm or cold).",
             ["model", "path"],
             self._counters.actuation,
         )
-        yield self._counter(
+        yield self._counter_from_zero(
             "fma_evictions",
             "Sleepers that were stopped to keep a budget.",
             ["model", "reason"],
             self._counters.evictions,
             EVICTION_BUDGETS,
         )
-        yield self._counter(
+        yield self._counter_from_zero(
             "fma_failures",
             "Downloads and engines that failed.",
             ["model", "what"],
             self._counters.failures,
             FailedStep,
+        )
+
+    def _shared_engines(self) -> Iterator[Metric]:
+        kept = Counter(
+            (model, self._launchers.node_name(engine.launcher), image.tier)
+            for engine in self._queries.engines()
+            for model, image in engine.kept.items()
+        )
+        yield _gauge(
+            "fma_kept_images",
+            "Weight images of the model that the engines of other models keep.",
+            ["model", "node", "tier"],
+            kept,
+        )
+        yield _counter(
+            "fma_swaps",
+            "Swaps of an engine to the model.",
+            ["model"],
+            {(model.name,): 0 for model in self._models} | dict(self._counters.swaps),
+        )
+        yield self._counter_from_zero(
+            "fma_dropped_images",
+            "Kept images that were dropped to keep a budget.",
+            ["model", "reason"],
+            self._counters.dropped_images,
+            (Budget.HOST_MEMORY, Budget.DISK),
         )
 
     def _budgets(self) -> Iterator[Metric]:
@@ -175,7 +223,7 @@ class MetricsCollector(Collector):
             value=len(self._launchers.joining) + len(self._launchers.problems),
         )
 
-    def _counter(
+    def _counter_from_zero(
         self, name: str, about: str, labels: list[str], counts: Counts, kinds: Iterable[str]
     ) -> Metric:
         """Build a counter that has a series for each model and each of `kinds`, even at 0.
@@ -183,13 +231,17 @@ class MetricsCollector(Collector):
         Prometheus sees no rise in a series that is new, so it would miss the first of each.
         """
         zeros = {(model.name, kind): 0 for kind in kinds for model in self._models}
-        family = CounterMetricFamily(name, about, labels=labels)
-        for values, count in (zeros | dict(counts)).items():
-            family.add_metric(values, count)
-        return family
+        return _counter(name, about, labels, zeros | dict(counts))
 
     def _oldest_wait_s(self, model: ModelView) -> float:
         return 0.0 if model.waiting_since_s is None else self._now_s - model.waiting_since_s
+
+
+def _counter(name: str, about: str, labels: list[str], samples: Samples) -> Metric:
+    family = CounterMetricFamily(name, about, labels=labels)
+    for values, count in samples.items():
+        family.add_metric(values, count)
+    return family
 
 
 def _gauge(name: str, about: str, labels: list[str], samples: Samples) -> Metric:

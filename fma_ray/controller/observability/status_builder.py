@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from enum import StrEnum, auto
 
-from fma_ray.config import ModelConfig
 from fma_ray.controller.context import Context
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.model_set import model_name
+from fma_ray.protocol.adapters import PinsByModel
 from fma_ray.protocol.engine import EngineState
 from fma_ray.protocol.launcher import EngineDetails, LauncherDetails
 from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.revision import WeightsId
+from fma_ray.protocol.routing import Target
 from fma_ray.scheduling import EngineView, ModelView, NodeView
 from fma_ray.status import (
     DeviceStatus,
@@ -23,7 +24,7 @@ from fma_ray.status import (
     ModelStatus,
     Status,
 )
-from fma_ray.units import format_bytes
+from fma_ray.units import format_bytes, plural
 
 DetailsByLauncher = Mapping[str, LauncherDetails]  # It lacks the launchers that did not answer.
 
@@ -46,6 +47,7 @@ class ShownState(StrEnum):
 
 _SHOWN_AS = {EngineState.SLEEPING: ShownState.DRAINING, EngineState.REOPENING: ShownState.WAKING}
 _NEAREST_TO_SERVING_FIRST = list(ShownState)
+_MAX_ADAPTER_NOTES = 5
 
 
 def build_status(
@@ -60,10 +62,19 @@ def build_status(
             launcher_id, engine = failed
             engines[launcher_id].append(engine)
     attached = context.launchers.attached
+    names: defaultdict[str, dict[str, Target]] = defaultdict(dict)  # By model.
+    for name, target in registry.current.names.items():
+        names[target.model][name] = target
     return Status(
         ready=ready,
         models=[
-            _model_status(models[name], revision.config, registry.weights.get(revision), now_s)
+            _model_status(
+                models[name],
+                revision.config.aliases,
+                names[name],
+                registry.weights.get(revision),
+                now_s,
+            )
             for name, revision in registry.current.revisions.items()
             if name not in registry.current.trials
         ],
@@ -82,6 +93,7 @@ def build_status(
             *(f"{key}: does not answer." for key in attached if key not in details),
             *(f"{key}: {note}" for key, detail in details.items() for note in detail.notes),
             *context.queries.placement_notes(),
+            *_adapter_notes(registry.adapters),
         ],
     )
 
@@ -122,14 +134,32 @@ def oldest_pause_s(model: ModelView, now_s: float) -> float | None:
     return max((now_s - since_s for since_s in beginnings_s if since_s is not None), default=None)
 
 
+def _adapter_notes(pins: PinsByModel) -> list[str]:
+    """Say why adapters cannot be served. One missing volume may be the cause for a thousand."""
+    notes = [
+        f"Adapter '{name}' cannot be served: {pin.problem}."
+        for adapters in pins.values()
+        for name, pin in adapters.items()
+        if pin.problem
+    ]
+    if len(notes) > _MAX_ADAPTER_NOTES:
+        others = plural(len(notes) - _MAX_ADAPTER_NOTES, "more adapter")
+        notes[_MAX_ADAPTER_NOTES:] = [f"{others} cannot be served. A request for one says why."]
+    return notes
+
+
 def _model_status(
-    model: ModelView, config: ModelConfig, weights: WeightsId | None, now_s: float
+    model: ModelView,
+    aliases: list[str],
+    names: Mapping[str, Target],
+    weights: WeightsId | None,
+    now_s: float,
 ) -> ModelStatus:
     return ModelStatus(
         name=model.name,
-        aliases=config.aliases,
-        adapters=list(config.adapters),
-        presets=list(config.presets),
+        aliases=aliases,
+        adapters=[name for name, target in names.items() if name == target.adapter],
+        presets=[name for name, target in names.items() if target.preset is not None],
         weights=str(weights or "") or None,
         group=model.group,
         state=model_state(model),

@@ -13,6 +13,7 @@ from testkit.processes import ROOT
 from testkit.stack import eventually, instant, stack
 
 ODD_NAME = 'b "\\{x}'
+GIB = 2**30
 CHART_FILES = ROOT / "charts/fma-ray/files"
 
 
@@ -26,6 +27,21 @@ def total(samples, name, **labels):
     found = [x.value for x in samples if x.name == name and labels.items() <= x.labels.items()]
     assert found, (name, labels)
     return sum(found)
+
+
+async def share_an_engine(directory, sharing):
+    """Serve three models from an engine that has room for two images, and return a scrape."""
+    models = {
+        name: sharing.write_model(directory / name, name) | {"args": f"--image-bytes {10 * GIB}"}
+        for name in "pqr"
+    }
+    models["r"]["adapters"] = {ODD_NAME: sharing.write_adapter(directory / "lora", "lora")}
+    models["r"]["presets"] = {"brief": {"model": ODD_NAME, "max_tokens": 1}}
+    budgets = {"host_memory": "25GiB", "disk": "0%"}
+    async with stack(directory, models, budgets=budgets) as server:
+        for name in ("p", "q", "q", "r", ODD_NAME, "brief"):
+            assert (await server.ask(name)).status_code == 200
+        return await scrape(server)
 
 
 def assert_dashboard_and_alerts_use_only(samples):
@@ -47,7 +63,9 @@ def assert_all_documented(samples):
 
 
 @pytest.mark.slow
-async def test_a_scrape_tells_what_happened_and_has_all_that_the_dashboard_and_alerts_use(tmp_path):
+async def test_a_scrape_tells_what_happened_and_has_all_that_the_dashboard_and_alerts_use(
+    tmp_path, sharing
+):
     models = {
         "a": instant(aliases=["x"], args="--pausable"),
         ODD_NAME: instant(max_wait=0),
@@ -93,8 +111,20 @@ async def test_a_scrape_tells_what_happened_and_has_all_that_the_dashboard_and_a
     for name in ("fma_budget_used", "fma_budget_limit"):
         assert total(samples, name, budget="sleepers_per_gpu", UUID="cpu-test-0") == 1
     assert total(samples, "fma_duality", requester_name="r", UUID="GPU-2", node="n") == 1
-    assert_dashboard_and_alerts_use_only(samples)
-    assert_all_documented(samples)
+
+    shared = await share_an_engine(tmp_path, sharing)
+    assert [total(shared, "fma_swaps_total", model=name) for name in "pqr"] == [0, 1, 1]
+    assert total(shared, "fma_actuation_seconds_count", model="r", path="hot") == 1
+    assert total(shared, "fma_kept_images", model="q", node="node", tier="host") == 1
+    assert total(shared, "fma_dropped_images_total", model="p", reason="host_memory") == 1
+    assert (total(shared, "fma_engines"), total(shared, "fma_evictions_total")) == (1, 0)
+    assert total(shared, "fma_adapters", model="r") == 1
+    assert total(shared, "fma_requests_total", model="r", outcome="ok") == 3
+    assert total(shared, "fma_adapter_requests_total", model="r", adapter=ODD_NAME) == 2
+    assert total(shared, "fma_preset_requests_total", preset="brief", outcome="ok") == 1
+
+    assert_dashboard_and_alerts_use_only(samples + shared)
+    assert_all_documented(samples + shared)
 
 
 async def test_clients_cannot_grow_the_label_sets_and_a_removed_model_takes_its_own_along(tmp_path):
@@ -114,3 +144,15 @@ async def test_clients_cannot_grow_the_label_sets_and_a_removed_model_takes_its_
             return all(sample.labels.get("model") != "a" for sample in await scrape(server))
 
         await eventually(forgotten)
+
+
+async def test_a_removed_preset_takes_its_series_along(tmp_path):
+    async def presets_with_series():
+        return {sample.labels.get("preset") for sample in await scrape(server)} - {None}
+
+    async with stack(tmp_path, {"a": instant(presets={"x": {}, "y": {}, "unused": {}})}) as server:
+        await server.ask("x")
+        await server.ask("y")
+        assert await presets_with_series() == {"x", "y"}
+        await server.apply({"a": instant(presets={"y": {}})})
+        assert await presets_with_series() == {"y"}
