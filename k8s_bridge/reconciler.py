@@ -37,6 +37,7 @@ _COALESCE_S = 0.5
 _EVENT_REASONS = {
     "start": "Starting",
     "wake": "Waking",
+    "swap": "Swapping",
     "sleep": "Sleeping",
     "evict": "Evicted",
     "stop": "Stopping",

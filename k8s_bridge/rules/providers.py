@@ -58,6 +58,8 @@ def patch_state(
     if engine:
         wanted_labels[names.SLEEPING] = "true" if engine.state is EngineState.ASLEEP else "false"
         wanted_annotations[names.ACCELERATORS] = ",".join(engine.devices)
+        if not engine.external:  # A swap changes its model.
+            wanted_annotations[names.MODEL] = engine.model
         if engine.node:
             wanted_labels[names.NODE_NAME] = objects.label_value(engine.node)
     return steps.patch_metadata(

@@ -224,6 +224,23 @@ async def test_engines_on_owned_gpus_get_providers_that_a_requester_can_bind(kub
         await kube.until(stopped)
 
 
+async def test_a_shared_engine_has_one_provider_that_names_its_present_model(
+    kube, tmp_path, sharing
+):
+    models = {name: sharing.write_model(tmp_path / name, name) for name in "ab"}
+    async with in_process_server(kube, tmp_path, models=models) as fma:
+        fma.add_launcher(await kube.add_node(), gpus=1, borrowed=False)
+
+        def providers():
+            return {annotations(pod)[names.MODEL]: uid(pod) for pod in kube.providers()}
+
+        await kube.until(lambda: fma.controller.launchers.attached)
+        await fma.ask("a")
+        before = await kube.until(providers)
+        assert (await fma.ask("b")).json()["weights"] == "b"
+        await kube.until(lambda: providers() == {"b": before["a"]})
+
+
 async def test_a_worker_group_with_the_launcher_configs_name_is_preferred(kube, tmp_path):
     await kube.create(kinds.LAUNCHER_CONFIG, "fast", "LauncherConfig", spec={})
     await kube.create_config("a", launcher_config="fast")
