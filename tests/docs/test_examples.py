@@ -134,6 +134,12 @@ def test_the_tutorial(reader):
     assert len(reader.follow(page)) == len(examples(page)) > 0
 
 
+@pytest.mark.parametrize("name", ["shared-engines", "adapters", "presets"])
+def test_a_guide(reader, name):
+    page = f"docs/{name}.md"
+    assert len(reader.follow(page)) >= len(examples(page)) > 0
+
+
 def test_the_python_client(reader):
     [output] = reader.follow("docs/api.md")
     shown = "hot\nasleep stopped\n...\nsmol stopped\nsmol-360m asleep\nmodel_not_found ..."
