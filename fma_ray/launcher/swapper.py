@@ -58,7 +58,7 @@ class EngineSwapper:
             try:
                 if not_done := await self._swap(engine, revision, options):
                     return not_done
-            except FmaError:
+            except BaseException:
                 await self._engines.end(engine)
                 raise
             memory = engine.memory.sleeper_memory

@@ -212,6 +212,14 @@ async def test_a_fault_during_a_first_load_ends_the_engine(shared_engine, tmp_pa
     assert engine.launcher.states() == {}
 
 
+async def test_a_new_controller_learns_only_how_a_swap_has_ended(shared_engine):
+    engine = await shared_engine({"a": "A", "b": "B"})
+    swap = engine.api.swap("a", engine.launcher.revision("b"), SwapOptions())
+    swapped, inventory = await asyncio.gather(swap, engine.api.inventory())
+    [(route, found)] = inventory.engines
+    assert (route, found.model, found.state) == (swapped.route, "b", "awake")
+
+
 async def test_a_first_load_may_block_its_engine_until_its_start_timeout(shared_engine):
     timeouts = {"start_timeout": 7, "hang_timeout": 0.2}  # Health is checked within 5 s.
     engine = await shared_engine({"a": "A", "b": "B"}, timeouts, args="--hang-in swap")
