@@ -229,7 +229,7 @@ class Controller:
         logger.info("%s (%s): %s: %s", event.model, event.engine, event.kind, reason)
         shown = replace(event, model=model_name(event.model), reason=reason)
         self._event_log.add(shown)
-        self._counters.count_eviction_or_failure(shown)
+        self._counters.count_event(shown)
         if event.kind is actions.EventKind.RESUME:
             node = self.launchers.node_name(self._queries.launcher_of(event.engine))
             self._counters.count_pause(shown, node)

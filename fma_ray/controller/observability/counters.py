@@ -66,7 +66,7 @@ class Counters:
                 histogram = self.actuation[model_name(engine.model), event.start]
                 histogram.observe(now_s - engine.since_s)
 
-    def count_eviction_or_failure(self, event: actions.RecordEvent) -> None:
+    def count_event(self, event: actions.RecordEvent) -> None:
         if event.kind is actions.EventKind.SWAP:
             self.swaps[event.model,] += 1
         elif event.kind is actions.EventKind.DROP and event.budget:
