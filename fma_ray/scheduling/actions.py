@@ -176,6 +176,11 @@ class Budget(StrEnum):
     MAX_INSTANCES = auto()  # The engines of one launcher config on a GPU.
     SHARES = auto()  # The shares of resident engines. Preemption, not eviction, enforces this.
 
+    @classmethod
+    def of(cls, tier: Tier) -> "Budget":
+        """Return the budget against which an image in `tier` counts."""
+        return cls.DISK if tier is Tier.DISK else cls.HOST_MEMORY
+
 
 EVICTION_BUDGETS = tuple(budget for budget in Budget if budget is not Budget.SHARES)
 

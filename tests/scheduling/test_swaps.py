@@ -50,15 +50,16 @@ class Group(World):
         """Have e1 serve one request of the model, and return every action on the way."""
         lines = self.request(f"{model}9")
         while not lines[-1].startswith("admit"):
-            present = self.queries.model_of("e1")
+            engine = self.queries.engine("e1")
+            tier = Tier.HOST if engine.image.tier is Tier.DEVICE else engine.image.tier
             match lines[-1].split()[0]:
                 case "fetch":
                     lines += self.fetched(model)
                 case "sleep" | "empty":
-                    lines += self.slept("e1", memory(present))
+                    lines += self.slept("e1", memory(engine.model, tier))
                 case _:
                     self.now_s += 1
-                    lines += self.ready("e1", memory=memory(present))
+                    lines += self.ready("e1", memory=memory(engine.model, tier))
         return lines + self.set_load("e1", 0)
 
     def kept(self, engine="e1"):
@@ -208,6 +209,16 @@ def test_models_that_keep_taking_turns_get_an_engine_each_where_there_is_room():
     assert world.host_bytes == 2 * IMAGE_BYTES  # Both engines have the one image of b.
 
 
+def test_a_model_that_had_to_wait_gets_its_engine_at_once_even_while_the_other_waits():
+    world = Group(gpu=0.5)
+    world.visit("b")
+    world.set_load("e1", 1, arrivals=1)
+    assert world.request("a1") + world.advance(5) == ["drain e1"]
+    world.request("b1")
+    assert world.set_load("e1", 0) + world.slept("e1", memory("b")) == ["empty e1", "swap e1 to a"]
+    assert world.ready("e1", memory=memory("a"))[-1] == "start a as e2 on d0"
+
+
 def test_without_room_or_without_hurry_they_stay_in_one():
     assert take_turns(Group(gpu=0.6), "ba" * 10) == []
     world = Group(gpu=0.5)
@@ -231,6 +242,21 @@ def test_with_room_for_one_image_each_swap_loads_its_checkpoint():
     assert "swap e1 to b, dropping its image" in world.visit("b")
     assert "swap e1 to a, dropping its image" in world.visit("a")
     assert (world.kept(), world.host_bytes) == ("", IMAGE_BYTES)
+
+
+def test_an_image_goes_to_the_disk_if_host_memory_is_full_and_comes_back_once_it_is_used_much():
+    world = Group(host_budget=2 * IMAGE_BYTES, disk_budget=10 * IMAGE_BYTES)
+    world.visit("b")
+    world.request_and_fetch("c1")
+    assert world.slept("e1", memory("b")) == ["swap e1 to c on disk"]
+    world.now_s += 1
+    world.ready("e1", memory=memory("c", Tier.DISK))
+    world.set_load("e1", 0, arrivals=10)
+    for _ in range(3):
+        world.visit("b")
+        assert "swap e1 to c on disk" in world.visit("c")
+    world.visit("b")
+    assert world.visit("c")[1:4] == ["drop a from e1", "drop c from e1", "swap e1 to c"]
 
 
 def test_a_model_that_sleeps_on_the_disk_has_its_image_there():

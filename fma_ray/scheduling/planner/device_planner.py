@@ -65,6 +65,7 @@ class _DevicePlanner:
         self._promised_bytes: dict[DevicePortion, int] = defaultdict(int)
         # The memory promised to activations that wait for no victim.
         self._entering_bytes: dict[DevicePortion, int] = defaultdict(int)
+        self._promised_engines: set[EngineRecord] = set()  # To swaps, together with their shares.
         self._first_in_queue: dict[DevicePortion, PendingActivation] = {}
         self._first_for_engine: dict[EngineRecord, PendingActivation] = {}
         self._deferred_starts: list[PendingActivation] = []
@@ -150,11 +151,12 @@ class _DevicePlanner:
         if own and own.state is not EngineState.ASLEEP and not activation.is_swap:
             return None  # Its own engine is being preempted, and has to fall asleep first.
         victims: dict[EngineRecord, None] = {}
+        staying = self._builder.reopening | self._promised_engines
         for portion in activation.portions:
             wanted_bytes = activation.share_bytes + self._promised_bytes[portion]
             selected = preemption.select_victims_for(
                 activation,
-                [e for e in portion.resident_engines if e not in self._builder.reopening],
+                [e for e in portion.resident_engines if e not in staying],
                 wanted_bytes - portion.free_bytes,
                 self._now_s,
                 leaving=self._builder.decided | victims.keys(),
@@ -299,8 +301,12 @@ class _DevicePlanner:
             self._builder.deactivate(engine, "its model is awake elsewhere")
 
     def _promise(self, activation: PendingActivation, *, whole_portions: bool = False) -> None:
+        share_bytes = activation.share_bytes
+        if activation.engine and activation.has_its_room:
+            self._promised_engines.add(activation.engine)
+            share_bytes = 0
         for portion in activation.portions:
-            promised = portion.capacity.usable_bytes if whole_portions else activation.share_bytes
+            promised = portion.capacity.usable_bytes if whole_portions else share_bytes
             self._promised_bytes[portion] += promised
             self._first_in_queue.setdefault(portion, activation)
 

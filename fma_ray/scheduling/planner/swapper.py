@@ -1,6 +1,5 @@
 """Begins swaps, and moves a model between a shared engine and one of its own."""
 
-from fma_ray.protocol.memory import Tier
 from fma_ray.scheduling.actions import Budget
 from fma_ray.scheduling.planner import explain
 from fma_ray.scheduling.policy import kept_images, placement, swaps
@@ -17,11 +16,13 @@ def begin(state: ClusterState, swap: PendingActivation) -> bool:
     if room is None:
         state.withdraw(swap)
         return False
-    budget = Budget.DISK if room.image.tier is Tier.DISK else Budget.HOST_MEMORY
+    budget = Budget.of(room.image.tier)
     keep = True
     for holder, model in room.dropped:
         if holder is engine and model is holder.model:
             keep = False
+        elif model is swap.model:
+            state.shared.drop(holder, model, "it is used much, and is loaded into host memory")
         else:
             state.shared.drop(holder, model, f"{swap.model.name} needs its room", budget)
     state.shared.begin_swap(swap, room.image, explain.why_activated(swap, now_s), keep=keep)

@@ -116,7 +116,11 @@ def _queued_ahead(
         and not other.downloading
         and preemption.queue_position(other, now_s) <= position
     }
-    return list(by_model.values())
+    ahead = list(by_model.values())
+    # Swaps into another awake engine are not in its way, if there is room beside that engine.
+    near = [other for other in ahead if other.engine is activation.engine or not other.has_its_room]
+    needed_bytes = sum(each.share_bytes for each in (activation, *near) if not each.has_its_room)
+    return near if needed_bytes <= portion.free_bytes else ahead
 
 
 def _operation_left_s(engine: EngineRecord, now_s: float) -> float:

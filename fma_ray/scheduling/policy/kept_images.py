@@ -1,6 +1,7 @@
 """Chooses the kept images to drop when a budget is short, and the tier of a swap's new image.
 
-A kept image is never moved to the disk. Its checkpoint is there already, so it is simply dropped.
+A kept image is never moved. It is dropped, and the model's next swap loads its checkpoint into the
+tier that suits it then. So the most used images end up in host memory, and the others on the disk.
 """
 
 from collections import defaultdict
@@ -9,6 +10,11 @@ from typing import NamedTuple
 
 from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
 from fma_ray.scheduling.state import EngineRecord, ModelRecord, NodeRecord, PendingActivation
+
+# While the disk has room, an image displaces another only if it is used this many times as much.
+_DISPLACE_FACTOR = 2
+# A further load is worth its time only for a model that has had to wait this often.
+_RELOAD_REQUESTS = 4
 
 
 class Holder(NamedTuple):
@@ -38,17 +44,44 @@ def room_for(swap: PendingActivation, now_s: float) -> ImageRoom | None:
     """
     engine, model = swap.engine, swap.model
     assert engine is not None
-    if kept := engine.kept.get(model):
+    kept, prefers_disk = engine.kept.get(model), model.policy.sleeps_on_disk
+    if kept and (kept.image.tier is Tier.HOST or prefers_disk or not _may_reload(swap, now_s)):
         return ImageRoom(kept.image, [])
-    tiers = (Tier.DISK, Tier.HOST) if model.policy.sleeps_on_disk else (Tier.HOST, Tier.DISK)
-    for tier in tiers:
-        if tier is Tier.DISK and now_s < engine.node.disk_retry_at_s:
-            continue
-        image = _expected_image(engine, model, tier)
-        dropped = _to_drop(engine, image, now_s)
-        if dropped is not None:
-            return ImageRoom(image, dropped)
-    return None
+    in_host = _room_in(Tier.HOST, engine, model, now_s)
+    deserves_host = in_host and all(
+        _is_used_far_more(model, other.model, now_s) for other in in_host.dropped
+    )
+    if in_host and deserves_host and not prefers_disk:
+        return in_host._replace(dropped=in_host.dropped + ([Holder(engine, model)] if kept else []))
+    if kept:
+        return ImageRoom(kept.image, [])
+    has_disk = now_s >= engine.node.disk_retry_at_s
+    on_disk = _room_in(Tier.DISK, engine, model, now_s) if has_disk else None
+    return on_disk or in_host
+
+
+def _may_reload(swap: PendingActivation, now_s: float) -> bool:
+    """Return whether a model whose image is on the disk may be loaded again, into host memory."""
+    model = swap.model
+    if model.failure or model.ended_engine or model.policy.evict_last:
+        return False
+    return (
+        swap.launcher in model.fetched_on
+        and model.history.queued_requests.at(now_s) > _RELOAD_REQUESTS
+    )
+
+
+def _is_used_far_more(model: ModelRecord, other: ModelRecord, now_s: float) -> bool:
+    own, theirs = (each.history.recent_requests.at(now_s) for each in (model, other))
+    return own > _DISPLACE_FACTOR * (theirs + 1)
+
+
+def _room_in(
+    tier: Tier, engine: EngineRecord, model: ModelRecord, now_s: float
+) -> ImageRoom | None:
+    image = _expected_image(engine, model, tier)
+    dropped = _to_drop(engine, image, now_s)
+    return None if dropped is None else ImageRoom(image, dropped)
 
 
 def _expected_image(engine: EngineRecord, model: ModelRecord, tier: Tier) -> WeightImage:

@@ -19,7 +19,7 @@ from fma_ray.scheduling.state import (
 TRIGGERS = frozenset({Trigger.REQUEST, Trigger.PRELOAD, Trigger.OWN_ENGINE})
 # An overdue swap waits for a drain for this fraction of max_wait, or of a start if that is less.
 _PATIENCE_FRACTION = 0.5
-# A model wants an engine of its own at about its third swap in a minute that displaced another.
+# A model wants an engine of its own once its `contested_swaps` exceed this.
 _CONTESTED_SWAPS = 2.0
 
 

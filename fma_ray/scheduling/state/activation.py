@@ -68,6 +68,11 @@ class PendingActivation:
         return self.engine is not None and self.engine.model is not self.model
 
     @property
+    def has_its_room(self) -> bool:
+        """Whether it is a swap into an engine that is not asleep, whose share it simply takes."""
+        return self.is_swap and self.engine in self.portions[0].resident_engines
+
+    @property
     def loads_weights(self) -> bool:
         """Whether it reads the model's files: it is a start, or a swap without a kept image."""
         return self.engine is None or (self.is_swap and self.model not in self.engine.kept)

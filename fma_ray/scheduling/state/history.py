@@ -18,7 +18,7 @@ DEFAULT_COSTS_S = {EngineState.STARTING: 30.0, EngineState.WAKING: 1.0, EngineSt
 _DEFAULT_REQUEST_S = 1.0
 # Until a swap has loaded a checkpoint, that is taken to need this fraction of a start's time.
 _DEFAULT_LOAD_FRACTION = 0.15
-_CONTEST_S = 60.0
+_CONTEST_S = 120.0
 # Each ratio begins as if it had this many samples of 0, so that one sample does not decide it.
 _PRIOR_SAMPLES = 4
 
@@ -94,7 +94,8 @@ class ModelHistory:
         self.resume_s = 0.0  # How long its paused requests last took to advance after a wake.
         self.residue_bytes = 0  # That of its latest sleeper.
         self.requested_at_s = -math.inf
-        # Its swaps that have taken an engine from a model which was using it.
+        # Its swaps that took an engine from a model which was using it. One that had to wait
+        # counts once for each second.
         self.contested_swaps = DecayingCounter(_CONTEST_S)
         self._load_s: float | None = None
         self.standby_at_s = -math.inf  # When a standby replica of it was last ready.

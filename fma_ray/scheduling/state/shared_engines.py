@@ -116,7 +116,11 @@ class SharedEngines:
             was_awake=engine.state is EngineState.SLEEPING,
         )
         if engine.was_used_lately(now_s):
-            model.history.contested_swaps.increase(1, now_s)
+            waited_s = now_s - max(activation.since_s, engine.started_at_s)
+            model.history.contested_swaps.increase(max(1, waited_s), now_s)
+        if not keep:
+            reason_for_drop = f"{model.name} needs its room"
+            self._changes.log(engine, EventKind.DROP, reason_for_drop, Budget.of(image.tier))
         self._activations.dequeue(model)
         self._turn(engine, model, image)
         if keep:
