@@ -239,7 +239,7 @@ class EngineDriver:
 
     async def set_adapters(self, client: EngineClient, entries: Mapping[str, AdapterEntry]) -> None:
         """Tell the engine, awake or asleep, which adapters it serves. This loads none of them."""
-        fields = {name: asdict(entry) for name, entry in entries.items()}
+        fields = {name: vars(entry) for name, entry in entries.items()}  # asdict is much slower.
         await client.command(ADAPTERS_PATH, {"adapters": fields})
 
     async def loaded_adapters(self, client: EngineClient) -> list[str]:
