@@ -9,10 +9,12 @@ from pathlib import Path
 import uvloop
 
 from benchmarks import (
+    adapters,
     agreement,
     bridge,
     core_speed,
     crowd,
+    fine_tunes,
     overhead,
     pause,
     sleepers,
@@ -43,6 +45,8 @@ SUITES: dict[str, Callable[[Path], AsyncIterator[Figure | str]]] = {
     "starts": starts.measure,
     "sleepers": sleepers.measure,
     "pause": pause.measure,
+    "fine-tunes": fine_tunes.measure,
+    "adapters": adapters.measure,
     "overhead": overhead.measure,
     "crowd": crowd.measure,
     "waits": waits.measure,

@@ -11,8 +11,10 @@ from pathlib import Path
 import psutil
 
 from fma_ray import FmaError, devices, ports
+from fma_ray.engines.driver_registry import VLLM
 from fma_ray.engines.vllm.driver import CPU_ENV, LOCAL_ENV
 from fma_ray.engines.vllm.server import ENTRY_MODULE
+from fma_ray.launcher import node
 from fma_ray.launcher.runtime import device_env
 from fma_ray.model_files import hub
 from fma_ray.protocol.shares import Device
@@ -72,8 +74,24 @@ class BenchSetup:
         self, models: Sequence[str], engine: str = "vllm", **keys: object
     ) -> AbstractContextManager[Program]:
         """Run `fma serve` with these models."""
-        config = self.config(models, engine, **keys)
+        return self._serve(self.config(models, engine, **keys))
+
+    def serve_vllm(
+        self, models: Mapping[str, Mapping[str, object]]
+    ) -> AbstractContextManager[Program]:
+        """Run `fma serve` with models on vLLM that each have their own keys."""
+        each = {"engine": "vllm", "args": self.args}
+        entries = {name: each | dict(keys) for name, keys in models.items()}
+        return self._serve(self.config([], "vllm") | {"models": entries})
+
+    def _serve(self, config: Mapping[str, object]) -> AbstractContextManager[Program]:
         return serving(self.directory, config, *self.serve_options, env=self.serve_env)
+
+    def chosen_settings(self, model: str) -> tuple[list[str], dict[str, str]]:
+        """Return the flags and the variables that fma-ray would choose for the model's vLLM."""
+        machine = node.describe(self.gpus[:1] or devices.cpu_slots(1, "bench"))
+        flags = VLLM.default_args(machine, Path(self.weights[model]), self.args)
+        return flags, VLLM.default_env(machine, self.args, os.environ)
 
     @asynccontextmanager
     async def plain_vllm(

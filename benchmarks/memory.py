@@ -1,5 +1,6 @@
-"""Measure the memory that a benchmark's servers hold."""
+"""Measure the memory that a benchmark's servers hold, and empty their page cache."""
 
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from fma_ray import devices
+from fma_ray.launcher import node
 from fma_ray.protocol.shares import Device
 
 
@@ -33,6 +35,19 @@ def host_bytes(shared_before_bytes: int) -> int:
 def gpu_bytes(gpus: list[Device]) -> int:
     """Return the memory in use on these GPUs."""
     return sum(gpu.memory_bytes - devices.read_memory(gpu).free_bytes for gpu in gpus)
+
+
+def drop_from_page_cache(processes: list[psutil.Process]) -> None:
+    """Have the next wake really read the disk images that these processes hold."""
+    directory, dropped = f"{node.image_directory(os.environ).resolve()}/", 0
+    for link in (link for p in processes for link in Path(f"/proc/{p.pid}/fd").glob("*")):
+        with suppress(FileNotFoundError):
+            if str(link.readlink()).startswith(directory):
+                with link.open("rb") as image:
+                    os.posix_fadvise(image.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                dropped += 1
+    if not dropped:
+        raise RuntimeError("The sleeper has no image on the disk.")
 
 
 def _field_bytes(text: str, name: str) -> int:

@@ -59,7 +59,7 @@ class Stream:
 async def measure(directory: Path) -> AsyncIterator[Figure | str]:
     bench = BenchSetup.from_environment(directory)
     models = busy, other = list(bench.weights)[:2]
-    with bench.platform(models) as platform, Client(platform.url) as client:
+    with bench.platform(models, share_engine=False) as platform, Client(platform.url) as client:
         async with httpx.AsyncClient(base_url=platform.url, timeout=600) as http:
             # An engine's first sleep makes its weight image, so it is not one to measure.
             for model in [*models, *models]:
@@ -68,7 +68,7 @@ async def measure(directory: Path) -> AsyncIterator[Figure | str]:
             paused, ours_s = await _short_beside_long(http, Stream(busy, length), other)
             rivals = [Stream(model, length // 2) for model in models]
             await _run_until_one_ends(http, rivals)
-            client.apply(bench.config(models, "vllm", drain_timeout="1h"))
+            client.apply(bench.config(models, "vllm", share_engine=False, drain_timeout="1h"))
             drained, baseline_s = await _short_beside_long(http, Stream(busy, length), other)
 
     yield Figure(

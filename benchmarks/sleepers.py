@@ -40,7 +40,9 @@ async def _further_sleepers(bench: BenchSetup, sleep_level: int) -> list[tuple[i
     """
     shared_before, models, totals = memory.shared_bytes(), list(bench.weights), []
     with (
-        bench.platform(models, preload=False, sleep_level=sleep_level) as platform,
+        bench.platform(
+            models, preload=False, sleep_level=sleep_level, share_engine=False
+        ) as platform,
         Client(platform.url) as client,
     ):
         for model in models:

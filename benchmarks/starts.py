@@ -1,19 +1,14 @@
 """Time real vLLM's first token after a wake from the disk, a warm start and a cold start."""
 
-import os
 import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
-import psutil
-
+from benchmarks import memory
 from benchmarks.bench_setup import BenchSetup
 from benchmarks.figure import Figure, Target, median_ratio
-from fma_ray import Client, devices
-from fma_ray.engines.driver_registry import VLLM
-from fma_ray.launcher import node
+from fma_ray import Client
 from testkit.load import Connection, post
 
 
@@ -22,10 +17,7 @@ async def measure(directory: Path) -> AsyncIterator[Figure]:
     model = next(iter(bench.weights))
     fields = {"model": model, "prompt": "Hello", "max_tokens": 1, "stream": True}
     request = post("/v1/completions", fields)
-    # The fresh process gets the flags and the variables that fma-ray would choose for it.
-    machine = node.describe(bench.gpus[:1] or devices.cpu_slots(1, "bench"))
-    flags = VLLM.default_args(machine, Path(bench.weights[model]), bench.args)
-    env = VLLM.default_env(machine, bench.args, os.environ)
+    flags, env = bench.chosen_settings(model)
     disk, warm, fresh = [], [], []
     # The preload also fills the caches that the fresh processes then use.
     with bench.platform([model], sleep_level=2) as platform, Client(platform.url) as client:
@@ -36,7 +28,7 @@ async def measure(directory: Path) -> AsyncIterator[Figure]:
                 fresh.append(time.perf_counter() - began_s + await _first_token_s(url, request))
             warm.append(await _first_token_s(platform.url, request, b"warm"))
             client.sleep(model)
-            _drop_from_page_cache(platform.tree())
+            memory.drop_from_page_cache(platform.tree())
             disk.append(await _first_token_s(platform.url, request, b"hot"))
     measure = "vLLM's first token, warm start against a fresh process"
     yield Figure(
@@ -63,16 +55,3 @@ async def _first_token_s(url: str, request: bytes, start: bytes | None = None) -
     if connection.headers.get(b"x-fma-start") != start:
         raise RuntimeError("That was another kind of start.")
     return seconds
-
-
-def _drop_from_page_cache(processes: list[psutil.Process]) -> None:
-    """Have the next wake really read the disk images that these processes hold."""
-    directory, dropped = f"{node.image_directory(os.environ).resolve()}/", 0
-    for link in (link for p in processes for link in Path(f"/proc/{p.pid}/fd").glob("*")):
-        with suppress(FileNotFoundError):
-            if str(link.readlink()).startswith(directory):
-                with link.open("rb") as image:
-                    os.posix_fadvise(image.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                dropped += 1
-    if not dropped:
-        raise RuntimeError("The sleeper has no image on the disk.")
