@@ -2,10 +2,12 @@
 
 import gzip
 import json
+from collections import Counter
 from urllib.parse import unquote
 
 import pytest
 import pytest_asyncio
+from prometheus_client.parser import text_string_to_metric_families
 
 from fma_ray import asgi
 from fma_ray.config import Config
@@ -15,11 +17,8 @@ from testkit.stack import instant, stack
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 ADAPTER = "org/sql é%"
-# The instant engine takes no adapters, so only the gateway is told of them.
 NAMED = {
-    "model": "org/base",
     "aliases": ["alias"],
-    "args": "--enable-lora --lora-modules flag=./flag",
     "adapters": {ADAPTER: "./sql"},
     "presets": {"cold": {"temperature": 0}, "cold-sql": {"model": ADAPTER, "temperature": 0}},
 }
@@ -27,10 +26,13 @@ NAMED = {
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def server(tmp_path_factory):
-    names = Config.model_validate({"models": {"base": NAMED}}).names()
+    # The instant engine has no --lora-modules, so the names are taken from a model of vLLM's.
+    on_vllm = {"model": "org/base", "args": "--lora-modules flag=./flag", **NAMED}
+    names = Config.model_validate({"models": {"base": on_vllm}}).names()
+    models = {"base": instant(**NAMED)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Config, "names", lambda _: names)
-        async with stack(tmp_path_factory.mktemp("targets"), {"base": instant()}) as running:
+        async with stack(tmp_path_factory.mktemp("targets"), models) as running:
             yield running
 
 
@@ -61,6 +63,27 @@ async def test_the_limit_on_a_body_includes_its_defaults(server, monkeypatch):
     body = json.dumps({"model": "cold", "prompt": "a" * 2**20}).encode()
     monkeypatch.setattr(asgi, "MAX_BODY_BYTES", len(body))
     assert (await seen(server, body))["error"]["code"] == "body_too_large"
+
+
+async def test_the_metrics_count_a_request_for_its_base_and_for_its_own_names(server):
+    async def counts():
+        families = text_string_to_metric_families((await server.http.get("/metrics")).text)
+        return Counter(
+            {
+                (sample.name, *sorted(sample.labels.values())): sample.value
+                for family in families
+                for sample in family.samples
+                if sample.name.endswith("requests_total")
+            }
+        )
+
+    before = await counts()
+    await server.ask("cold-sql")
+    assert await counts() - before == {
+        ("fma_requests_total", "base", "ok"): 1,
+        ("fma_adapter_requests_total", "base", "ok", ADAPTER): 1,
+        ("fma_preset_requests_total", "base", "cold-sql", "ok"): 1,
+    }
 
 
 async def test_each_name_is_listed_with_its_parent(server):
