@@ -75,7 +75,7 @@ class _Joiner:
         source = f"{given.model}@{revision}" if is_pinned else given.model
         # An alias becomes a preset without defaults. That way, the adapter is loaded only once.
         presets = {alias: dict[str, JsonValue]() for alias in given.aliases} | given.presets
-        on_adapter = {preset: {"model": name} | body for preset, body in presets.items()}
+        on_adapter = {preset: {"model": name, **body} for preset, body in presets.items()}
         update = {"adapters": base.adapters | {name: source}, "presets": base.presets | on_adapter}
         self.models[base_name] = base.model_copy(update=update)
 
