@@ -19,7 +19,7 @@ from fma_ray.protocol.bridge import DesiredState
 from fma_ray.protocol.revision import Revision
 from fma_ray.protocol.routing import Target
 from fma_ray.protocol.shares import Share
-from fma_ray.scheduling import ModelPolicy
+from fma_ray.scheduling import ModelPolicy, TrialOf
 
 # This gives the default timeouts, for an engine whose model is no longer in the config.
 REMOVED_MODEL = ModelConfig(model="removed")
@@ -91,9 +91,12 @@ class ModelSet:
         else:
             policy = policies.policy(revision.config, self.config.budgets)
         if name in self.trials:
-            policy = replace(policy, min_replicas=0, max_replicas=1, preload=False)
-            # A swap that fails ends its engine, which may have the only copy of the old weights.
-            policy = replace(policy, shares_engine=False)
+            previous = self.models.get(revision.name)
+            trial = TrialOf(
+                model=revision.name,
+                replaces_files=previous is not None and previous.model == revision.config.model,
+            )
+            policy = replace(policy, min_replicas=0, max_replicas=1, preload=False, trial_of=trial)
         elif trial_name(name) in self.trials:
             # If the trial fails, this model's sleeper may have the only copy of the old weights.
             policy = replace(policy, evict_last=True)

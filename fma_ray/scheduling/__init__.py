@@ -25,7 +25,7 @@ through `Scheduler.queries`, which returns the frozen views that are exported he
 from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.queries import SchedulerQueries
 from fma_ray.scheduling.scheduler import Scheduler
-from fma_ray.scheduling.settings import ModelPolicy, SleeperLimits
+from fma_ray.scheduling.settings import ModelPolicy, SleeperLimits, TrialOf
 from fma_ray.scheduling.views import (
     BudgetView,
     EngineView,
@@ -50,6 +50,7 @@ __all__ = [
     "Scheduler",
     "SchedulerQueries",
     "SleeperLimits",
+    "TrialOf",
     "UnmetDemand",
     "UnusedDevice",
     "actions",

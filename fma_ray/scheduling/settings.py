@@ -6,6 +6,14 @@ from fma_ray.protocol.shares import Share
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrialOf:
+    """Marks a model as the new revision of another, which a rollout is trying."""
+
+    model: str
+    replaces_files: bool  # The old weights may exist only in engines, as their files are the same.
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelPolicy:
     """How one model is scheduled. docs/configuration.md describes the keys behind most fields."""
 
@@ -27,6 +35,7 @@ class ModelPolicy:
     strict_lru: bool = False
     # Its sleepers are evicted last. During a rollout, one may hold the only copy of old weights.
     evict_last: bool = False
+    trial_of: TrialOf | None = None
     # Models with one launcher config may have `launcher_config_limit` engines on a device between
     # them. They prefer the launchers of the worker group that has the config's name.
     launcher_config: str = ""

@@ -77,7 +77,8 @@ class SharingHistory(RandomHistory):
             self.swaps += 1
             self.before_swap[action.engine] = before
             engine.asleep = False
-            self.check_residue(engine.devices)
+            if before.asleep:  # An awake engine has its device memory already.
+                self.check_residue(engine.devices)
             self.operations.append(action)
         else:
             assert engine.asleep

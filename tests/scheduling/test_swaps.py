@@ -1,7 +1,5 @@
 """Models of one group share an engine: when they swap, what is kept, and when they part."""
 
-from dataclasses import replace
-
 import pytest
 
 from fma_ray.protocol.engine import (
@@ -14,7 +12,8 @@ from fma_ray.protocol.launcher import SwapRefused
 from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.protocol.swap import EngineGroup, KeptImage
-from fma_ray.scheduling import events
+from fma_ray.scheduling import TrialOf, events
+from fma_ray.scheduling.actions import DropImage
 from tests.scheduling.world import BROKEN, World, policy
 
 GROUP = EngineGroup("llama")
@@ -68,6 +67,28 @@ class Group(World):
     @property
     def host_bytes(self):
         return self.queries.node("n").host_bytes
+
+
+def found(engine, model, device, state=EngineState.AWAKE, kept=""):
+    return DiscoveredEngine(
+        engine=engine,
+        model=model,
+        devices=(device,),
+        state=state,
+        memory=memory(model),
+        has_slept=True,
+        group=GROUP,
+        kept=tuple(KeptImage((other, ""), memory(other).image) for other in kept),
+    )
+
+
+def adopted(*engines, **policies):
+    """Return a world whose only launcher, x, has these engines already."""
+    world = World(**dict.fromkeys("abc", member()) | policies)
+    world.send(events.LauncherLost("main"))
+    capacities = {engine.devices[0]: DeviceCapacity() for engine in engines}
+    world.send(events.LauncherJoined("x", "m", capacities, engines))
+    return world
 
 
 @pytest.fixture
@@ -158,6 +179,20 @@ def test_at_max_wait_a_long_request_is_paused_and_the_model_gets_its_own_engine(
     assert world.slept("e1", memory("b"), paused=1) == ["start a as e2 on d0"]
 
 
+def test_a_request_does_not_go_back_and_forth_between_two_busy_engines():
+    world = adopted(found("eb", "b", "x0", kept="a"), found("ec", "c", "x1", kept="a"))
+    lines = [line for engine in ("eb", "ec") for line in world.set_load(engine, 1, pausable=1)]
+    lines += world.request("a1")
+    for _ in range(35):
+        for engine in ("eb", "ec"):
+            lines += world.set_load(engine, 1, arrivals=bool(world.routes[engine[1]]), pausable=1)
+        lines += world.advance(1)
+    assert [line.split()[0] for line in lines if not line.startswith("reopen")] == [
+        "drain",
+        "fetch",
+    ]
+
+
 def test_a_request_that_has_outlasted_a_start_is_not_waited_for(world):
     world.set_load("e1", 1, arrivals=1, pausable=1)
     world.advance(300)
@@ -245,18 +280,22 @@ def test_with_room_for_one_image_each_swap_loads_its_checkpoint():
 
 
 def test_an_image_goes_to_the_disk_if_host_memory_is_full_and_comes_back_once_it_is_used_much():
-    world = Group(host_budget=2 * IMAGE_BYTES, disk_budget=10 * IMAGE_BYTES)
+    world = Group(host_budget=2.5 * IMAGE_BYTES, disk_budget=10 * IMAGE_BYTES)
     world.visit("b")
-    world.request_and_fetch("c1")
-    assert world.slept("e1", memory("b")) == ["swap e1 to c on disk"]
-    world.now_s += 1
-    world.ready("e1", memory=memory("c", Tier.DISK))
-    world.set_load("e1", 0, arrivals=10)
-    for _ in range(3):
-        world.visit("b")
-        assert "swap e1 to c on disk" in world.visit("c")
-    world.visit("b")
-    assert world.visit("c")[1:4] == ["drop a from e1", "drop c from e1", "swap e1 to c"]
+    assert "swap e1 to c on disk" in world.visit("c")
+    assert world.advance(10) == []
+    assert world.set_load("e1", 0, arrivals=10) + world.advance(2) == ["sleep e1 to disk"]
+    assert world.slept("e1", memory("c", Tier.DISK)) == ["drop a from e1", "move e1 to host"]
+
+
+def test_no_image_is_dropped_for_a_preload_or_if_it_is_the_last_of_old_weights():
+    world = Group(host_budget=IMAGE_BYTES)
+    world.advance(10)
+    world.configure(b=member(preload=True))
+    assert world.fetched("b") == ["sleep e1"]
+    assert world.slept("e1", memory("a")) + world.advance(60) == []
+    world.configure(a=member(evict_last=True))
+    assert world.request("b1") == ["start b as e2 on d0"]
 
 
 def test_a_model_that_sleeps_on_the_disk_has_its_image_there():
@@ -312,13 +351,32 @@ def test_stop_frees_one_model_at_a_time_and_the_last_ends_the_engine(world):
 # Faults
 
 
-def test_bad_files_fail_their_own_model_and_the_engine_serves_on(world):
+def test_bad_files_fail_their_own_model_and_leave_the_engine_unharmed(world):
     world.request_and_fetch("c1")
     assert world.slept("e1", memory("b")) == ["swap e1 to c"]
-    assert world.send(SwapRefused("e1", BROKEN)) == ["reject c1: broken", "reopen e1"]
+    assert world.send(SwapRefused("e1", BROKEN)) == ["reject c1: broken", "sleep e1"]
     assert (world.queries.model_of("e1"), world.kept()) == ("b", "a")
     assert world.host_bytes == 2 * IMAGE_BYTES
     assert world.request("c2") == ["reject c2: broken"]
+
+
+def test_a_refused_swap_does_not_bring_back_a_model_that_was_stopped_meanwhile(world):
+    world.request_and_fetch("c1")
+    world.slept("e1", memory("b"))
+    assert world.command("b", EngineState.STOPPING) == ["drop b from e1", "confirm command"]
+    assert world.send(SwapRefused("e1", BROKEN)) == ["reject c1: broken", "sleep e1"]
+    assert world.slept("e1", memory("b")) == ["hand e1 to a"]
+
+
+def test_after_a_load_to_the_disk_has_failed_the_next_goes_elsewhere():
+    world = Group(b=member(sleeps_on_disk=True), c=member(sleeps_on_disk=True), disk_budget=999)
+    world.request_and_fetch("b1")
+    assert world.slept("e1", memory("a")) == ["swap e1 to b on disk"]
+    world.exited("e1", BROKEN)
+    world.ready("e2", "warm", memory("", Tier.DEVICE), GROUP)
+    world.set_load("e2", 0)
+    world.request_and_fetch("c1")
+    assert world.slept("e2", memory("b")) == ["swap e2 to c"]
 
 
 def test_a_swap_that_finds_the_gpu_full_is_tried_again(world):
@@ -344,13 +402,32 @@ def test_a_model_whose_load_has_ended_an_engine_must_start_by_itself(world):
 
 
 def test_a_restarted_controller_adopts_the_images_that_are_still_of_use():
-    world = World(a=member(), b=member(), c=member(revision="new"))
-    kept = tuple(KeptImage((model, ""), memory(model).image) for model in "bcz")
-    found = DiscoveredEngine(
-        engine="old", model="a", devices=("x0",), state=EngineState.ASLEEP, memory=memory("a")
-    )
-    joined = events.LauncherJoined(
-        "x", "m", {"x0": DeviceCapacity()}, (replace(found, group=GROUP, kept=kept),)
-    )
-    assert world.send(joined) == ["drop c from old", "drop z from old"]
+    world = adopted(found("old", "a", "x0", EngineState.ASLEEP, "bcz"), c=member(revision="new"))
+    dropped = [action.revision for action in world.last_actions if isinstance(action, DropImage)]
+    assert dropped == [("c", ""), ("z", "")]
     assert world.request("b1") == ["swap old to b"]
+
+
+# Trials
+
+
+def trial(model, *, replaces_files=False):
+    return member(revision="new", trial_of=TrialOf(model=model, replaces_files=replaces_files))
+
+
+def test_trials_are_swapped_in_and_their_models_take_over_their_images(world):
+    world.configure(d=trial("a"), e=trial("b"))
+    assert "swap e1 to d" in world.visit("d")
+    assert "swap e1 to e" in world.visit("e")
+    policies = dict.fromkeys("ab", member(revision="new"))
+    lines = world.send(events.ModelsConfigured(policies, promoted={"d": "a", "e": "b"}))
+    assert lines == ["drop a from e1", "drop b from e1"]
+    assert (world.routes["b"], world.kept(), world.host_bytes) == (("e1",), "a", 2 * IMAGE_BYTES)
+    world.command("a", EngineState.STOPPING)
+    assert DropImage("main", "e1", ("a", "new")) in world.last_actions
+
+
+def test_a_trial_stays_out_of_an_engine_that_has_the_only_copy_of_the_old_weights(world):
+    world.configure(d=trial("a", replaces_files=True))
+    world.request_and_fetch("d1")
+    assert world.slept("e1", memory("b")) == ["start d as e2 on d0"]

@@ -27,9 +27,10 @@ def on_models_configured(state: ClusterState, event: events.ModelsConfigured) ->
         for trial, successor in event.promoted.items()
     }
     handed_over = {engine for handover in handovers.values() for engine in handover.engines}
-    for model in state.models:
-        if not (model.removed or model.name in event.policies):
-            _remove(state, model, keep=handed_over)
+    gone = [model for model in state.models if not (model.removed or model.name in event.policies)]
+    for model in gone:
+        if model.name not in event.promoted:
+            _remove(state, model)
     state.models.record_shares(event.policies)
     changed = []
     for name, policy in event.policies.items():
@@ -37,6 +38,9 @@ def on_models_configured(state: ClusterState, event: events.ModelsConfigured) ->
         if model.removed or policy != model.policy:
             _update(state, model, policy)
             changed.append(model)
+    for trial, name in event.promoted.items():
+        state.shared.reassign_images(state.models[trial], state.models[name])
+        _remove(state, state.models[trial], keep=handed_over)
     for name, handover in handovers.items():
         _take_over(state, state.models[name], handover)
     state.models.review_in_order(placement.in_packing_order(state, changed))
@@ -47,7 +51,7 @@ def on_weights_measured(state: ClusterState, event: events.WeightsMeasured) -> N
         state.models.record_weights(model, event.weight_bytes)
 
 
-def _remove(state: ClusterState, model: ModelRecord, keep: Collection[EngineRecord]) -> None:
+def _remove(state: ClusterState, model: ModelRecord, keep: Collection[EngineRecord] = ()) -> None:
     _retire_revision(state, model, "its model was removed", keep)
     state.models.set_removed(model)
     waiters = [*model.waiters, *model.device_waiters]
@@ -67,8 +71,8 @@ def _retire_revision(
 ) -> None:
     """Drop all that belongs to the model's present revision, except the engines in `keep`."""
     state.cancel_activations(model)
-    state.models.forget_weights(model)
     state.shared.drop_all(model, reason)
+    state.models.forget_weights(model)
     for engine in model.engines:
         if engine not in keep:
             state.engines.retire(engine, reason)

@@ -10,6 +10,7 @@ from fma_ray.protocol.engine import (
     WakeDeferred,
 )
 from fma_ray.protocol.launcher import SwapRefused
+from fma_ray.protocol.memory import Tier
 from fma_ray.scheduling import events
 from fma_ray.scheduling.planner import swapper
 from fma_ray.scheduling.policy import swaps
@@ -184,6 +185,8 @@ def _on_exited(state: ClusterState, engine: EngineRecord, event: events.EngineEx
         state.models.require_fetch(model, [engine.launcher] if model.copies else model.fetched_on)
         state.models.record_failed_start(model, failure, set(engine.devices))
     elif engine.swap and not engine.swap.kept:  # Its requests keep waiting, for a start.
+        if engine.memory.image_bytes_in(Tier.DISK):
+            state.memory.avoid_disk(engine.node)
         state.models.record_load_outcome(model, ended_engine=True)
         state.models.record_failure(model, failure)
     elif event.by_request:  # There is no back-off, or one client could lock the others out.

@@ -278,7 +278,11 @@ class _DevicePlanner:
         engine = readiness.blocking_engine(activation, victims)
         if activation.trigger not in PREEMPTING or engine is None or engine is activation.engine:
             return False
-        if engine.state is not EngineState.STARTING or engine.prewarm is not Trigger.STANDBY:
+        # A start that is to part two busy models must outlast their swaps, or it would never end.
+        yields = engine.prewarm is Trigger.STANDBY or (
+            engine.prewarm is Trigger.OWN_ENGINE and not activation.is_swap
+        )
+        if engine.state is not EngineState.STARTING or not yields:
             return False
         stop_at_s = preemption.stop_standby_at_s(engine, activation)
         if self._now_s < stop_at_s:

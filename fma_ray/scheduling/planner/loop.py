@@ -1,5 +1,6 @@
 """Runs the two stages of planning over whatever is dirty, and applies their decisions."""
 
+from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.planner import device_planner, explain, model_review, swapper
 from fma_ray.scheduling.planner.plan_builder import DevicePlan
 from fma_ray.scheduling.planner.prewarmer import RETRY_S, Prewarmer
@@ -98,9 +99,12 @@ class PlanningLoop:
         for transition in plan.transitions:
             state.engines.begin(transition)
         for engine in plan.handovers:
-            state.shared.hand_over(engine, swaps.successor(engine, state.now_s))
+            if engine.state is EngineState.ASLEEP:  # Otherwise it has just been evicted.
+                state.shared.hand_over(engine, swaps.successor(engine, state.now_s))
+                swapper.replace_starts_beside(state, engine)
         for activation in plan.ready:
-            self._activate(activation)
+            if activation.owner.activation is activation:  # A step above may have replaced it.
+                self._activate(activation)
         for drop in plan.image_drops:  # The steps above may have used or dropped its image.
             if drop.kept_for and drop.kept_for in drop.engine.kept:
                 state.shared.drop(drop.engine, drop.kept_for, drop.reason, drop.budget)
@@ -116,8 +120,7 @@ class PlanningLoop:
         engine = state.engines.activate(activation, explain.why_activated(activation, state.now_s))
         if activation.engine is None and activation.model.group:
             state.shared.set_group(engine, activation.model.group)
-            for queued in list(engine.portions[0].activations):
-                swapper.replace_start(state, queued.model)
+            swapper.replace_starts_beside(state, engine)
 
     def _offer_if_idle(self, portion: DevicePortion) -> None:
         """Let a model that waits elsewhere move to its sleeper here, if this portion is idle."""

@@ -4,7 +4,15 @@ import math
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.planner import admission, reservation_review
-from fma_ray.scheduling.policy import estimates, pausing, placement, replicas, swaps
+from fma_ray.scheduling.policy import (
+    estimates,
+    kept_images,
+    pausing,
+    placement,
+    preemption,
+    replicas,
+    swaps,
+)
 from fma_ray.scheduling.state import (
     PREEMPTING,
     PREWARMING,
@@ -57,6 +65,10 @@ def reconsider_place(state: ClusterState, model: ModelRecord) -> None:
         return
     best = placement.best_place(state, model, Trigger.REQUEST, now_s)
     if best is None:
+        return
+    # A drain that has begun is not given up for another, or the two could alternate for ever.
+    has_begun = current.has_its_room and current.engine and not current.engine.serving
+    if has_begun and best.is_swap and best.engine and best.engine.in_flight:
         return
     is_same_queue = best.portions == current.portions
     if is_same_queue and (best.engine is current.engine or not (best.is_swap or current.is_swap)):
@@ -250,7 +262,26 @@ def _apply_idle_sleep(state: ClusterState, model: ModelRecord) -> float:
             reason = f"it has been idle for {idle_for} (idle_sleep)"
             state.engines.set_target_state(engine, EngineState.ASLEEP, reason)
         due_s.append(sleep_at_s)
+        if engine.kept:
+            due_s.append(_sleep_to_move_image(state, engine))
     return min((at_s for at_s in due_s if at_s > now_s), default=math.inf)
+
+
+def _sleep_to_move_image(state: ClusterState, engine: EngineRecord) -> float:
+    """Have an idle shared engine sleep if its image is to move to host memory, or say when.
+
+    Only a sleeper's image moves, and a shared engine would otherwise hardly ever sleep.
+    """
+    now_s = state.now_s
+    if engine.pinned or engine.is_wanted or not engine.serving or engine.load(now_s):
+        return math.inf
+    if kept_images.displaced_by(engine, now_s) is None:
+        return math.inf
+    sleep_at_s = engine.used_at_s + preemption.QUIET_S
+    if now_s >= sleep_at_s:
+        reason = "it is idle, and its weights are to move from the disk to host memory"
+        state.engines.set_target_state(engine, EngineState.ASLEEP, reason)
+    return sleep_at_s
 
 
 def _drains_for_lack_of_requests(engine: EngineRecord) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from fma_ray.protocol.engine import AfterDrain, EngineState
 from fma_ray.protocol.memory import SleeperMemory
 from fma_ray.scheduling.actions import Budget
-from fma_ray.scheduling.policy import eviction, tiers
+from fma_ray.scheduling.policy import eviction, kept_images, tiers
 from fma_ray.scheduling.policy.eviction import Eviction
 from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state import (
@@ -136,9 +136,10 @@ class PlanBuilder:
             self.evict(needed)
         elif not (self.plan.transitions or self.plan.short_of_host_memory or is_switching):
             for node in nodes:
-                nearby = (e for p in portions if p.node is node for e in p.engines)
-                if move := tiers.rebalance(node, nearby, self._now_s):
-                    self.plan.image_moves.append(move)
+                if node.disk_bytes:
+                    self._rebalance(
+                        node, [e for p in portions if p.node is node for e in p.engines]
+                    )
 
     def take_devices(self, portions: tuple[DevicePortion, ...]) -> bool:
         """Take these portions' devices for one operation. Return whether all of them were free.
@@ -155,6 +156,17 @@ class PlanBuilder:
         """Have the portions planned again by `at_s`, unless that has passed."""
         if at_s > self._now_s:
             self.plan.review_at_s = min(self.plan.review_at_s, at_s)
+
+    def _rebalance(self, node: NodeRecord, nearby: list[EngineRecord]) -> None:
+        """Add the next step that brings a much used image from the disk to host memory."""
+        if move := tiers.rebalance(node, nearby, self._now_s):
+            self.plan.image_moves.append(move)
+            return
+        for engine in nearby:
+            if engine.kept and engine.state is EngineState.ASLEEP and not engine.is_wanted:
+                reason = f"{engine.model.name} is used far more, and needs its host memory"
+                for holder, model in kept_images.displaced_by(engine, self._now_s) or ():
+                    self.evict(Eviction(holder, reason, Budget.HOST_MEMORY, kept_for=model))
 
     def _is_taken(self, device: DeviceRecord) -> bool:
         return device.operating is not None or device in self._taken_devices

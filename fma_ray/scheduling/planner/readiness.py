@@ -38,6 +38,8 @@ def _why_engine_is_taken(swap: PendingActivation) -> str | None:
     assert engine is not None
     if engine.paused:
         return f"{engine.model.name} has paused requests to finish on the engine that they share"
+    if engine.pinned:
+        return f"{engine.model.name} is pinned in the engine that they share"
     if engine.terminating:
         return f"{engine.model.name} is leaving the engine that they share"
     return None

@@ -3,7 +3,13 @@
 from fma_ray.scheduling.actions import Budget
 from fma_ray.scheduling.planner import explain
 from fma_ray.scheduling.policy import kept_images, placement, swaps
-from fma_ray.scheduling.state import ClusterState, ModelRecord, PendingActivation, Trigger
+from fma_ray.scheduling.state import (
+    ClusterState,
+    EngineRecord,
+    ModelRecord,
+    PendingActivation,
+    Trigger,
+)
 
 
 def begin(state: ClusterState, swap: PendingActivation) -> bool:
@@ -21,8 +27,6 @@ def begin(state: ClusterState, swap: PendingActivation) -> bool:
     for holder, model in room.dropped:
         if holder is engine and model is holder.model:
             keep = False
-        elif model is swap.model:
-            state.shared.drop(holder, model, "it is used much, and is loaded into host memory")
         else:
             state.shared.drop(holder, model, f"{swap.model.name} needs its room", budget)
     state.shared.begin_swap(swap, room.image, explain.why_activated(swap, now_s), keep=keep)
@@ -30,10 +34,7 @@ def begin(state: ClusterState, swap: PendingActivation) -> bool:
 
 
 def replace_start(state: ClusterState, model: ModelRecord) -> None:
-    """Turn the model's pending start into a swap, if that has become the better choice.
-
-    This is so when a fetch has told the model's group, or an engine of that group begins to start.
-    """
+    """Turn the model's pending start into a swap, if that has become the better choice."""
     start = model.activation
     if start is None or start.engine or start.trigger not in (Trigger.REQUEST, Trigger.PRELOAD):
         return
@@ -41,6 +42,12 @@ def replace_start(state: ClusterState, model: ModelRecord) -> None:
         state.activations.dequeue(model)  # Or its own place in the queue would be in the way.
         best = placement.best_place(state, model, start.trigger, state.now_s)
         state.activations.enqueue(best if best and best.is_swap else start)
+
+
+def replace_starts_beside(state: ClusterState, engine: EngineRecord) -> None:
+    """Let the models that wait to start on the engine's device swap into it instead."""
+    for queued in list(engine.portions[0].activations):
+        replace_start(state, queued.model)
 
 
 def separate(state: ClusterState, model: ModelRecord) -> None:

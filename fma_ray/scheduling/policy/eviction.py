@@ -58,7 +58,7 @@ def for_devices(
         counted = asleep if has_resident and sleeping else staying
         # A device on which all engines sleep may have one more.
         allowed = limit if has_resident or incoming else limit + 1
-        if len(counted) > allowed and (evictable := _evictable(staying or counted)):
+        if len(counted) > allowed and (evictable := _evictable(staying) or _evictable(counted)):
             evicted = least_worth_keeping(evictable, lambda _: 1, now_s)
             why = f"its device would have {len(counted)} sleepers, and sleepers_per_gpu is {limit}"
             return Eviction(evicted, why, Budget.SLEEPERS_PER_GPU)

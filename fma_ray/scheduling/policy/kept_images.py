@@ -1,20 +1,22 @@
 """Chooses the kept images to drop when a budget is short, and the tier of a swap's new image.
 
-A kept image is never moved. It is dropped, and the model's next swap loads its checkpoint into the
-tier that suits it then. So the most used images end up in host memory, and the others on the disk.
+A kept image is never moved. It may be dropped, and its model's next swap then loads the checkpoint
+into the tier that suits it. An engine's own image moves by the rules in `tiers.py`. So the most
+used images end up in host memory, and the others on the disk.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
-from fma_ray.scheduling.state import EngineRecord, ModelRecord, NodeRecord, PendingActivation
-
-# While the disk has room, an image displaces another only if it is used this many times as much.
-_DISPLACE_FACTOR = 2
-# A further load is worth its time only for a model that has had to wait this often.
-_RELOAD_REQUESTS = 4
+from fma_ray.scheduling.policy import tiers
+from fma_ray.scheduling.state import (
+    EngineRecord,
+    ModelRecord,
+    NodeRecord,
+    PendingActivation,
+    Trigger,
+)
 
 
 class Holder(NamedTuple):
@@ -33,8 +35,7 @@ class ImageRoom(NamedTuple):
 
 def least_worth_keeping(node: NodeRecord, tier: Tier, now_s: float) -> Holder | None:
     """Return the node's kept image in `tier` that saves the least for its size, if it has any."""
-    ranks = {holder: _rank(holder.model, image, now_s) for holder, image in _kept_on(node, tier)}
-    return min(ranks, key=ranks.__getitem__, default=None)
+    return next((holders[0] for _, holders in _droppable(node, tier, now_s)), None)
 
 
 def room_for(swap: PendingActivation, now_s: float) -> ImageRoom | None:
@@ -44,48 +45,56 @@ def room_for(swap: PendingActivation, now_s: float) -> ImageRoom | None:
     """
     engine, model = swap.engine, swap.model
     assert engine is not None
-    kept, prefers_disk = engine.kept.get(model), model.policy.sleeps_on_disk
-    if kept and (kept.image.tier is Tier.HOST or prefers_disk or not _may_reload(swap, now_s)):
+    if kept := engine.kept.get(model):
         return ImageRoom(kept.image, [])
-    in_host = _room_in(Tier.HOST, engine, model, now_s)
-    deserves_host = in_host and all(
-        _is_used_far_more(model, other.model, now_s) for other in in_host.dropped
-    )
-    if in_host and deserves_host and not prefers_disk:
-        return in_host._replace(dropped=in_host.dropped + ([Holder(engine, model)] if kept else []))
-    if kept:
-        return ImageRoom(kept.image, [])
+    in_host = _room_in(Tier.HOST, swap, now_s)
+    if in_host and _deserves_host(model, in_host.dropped, now_s):
+        return in_host
     has_disk = now_s >= engine.node.disk_retry_at_s
-    on_disk = _room_in(Tier.DISK, engine, model, now_s) if has_disk else None
+    on_disk = _room_in(Tier.DISK, swap, now_s) if has_disk else None
     return on_disk or in_host
 
 
-def _may_reload(swap: PendingActivation, now_s: float) -> bool:
-    """Return whether a model whose image is on the disk may be loaded again, into host memory."""
-    model = swap.model
-    if model.failure or model.ended_engine or model.policy.evict_last:
+def displaced_by(engine: EngineRecord, now_s: float) -> list[Holder] | None:
+    """Return what to drop so that the engine's disk image can move to host memory.
+
+    Return None if it is not to move, and an empty list if there is room already.
+    """
+    node, size_bytes = engine.node, engine.memory.image_bytes_in(Tier.DISK)
+    if not size_bytes or engine.terminating or node.moving_engine:
+        return None
+    if now_s < engine.moved_at_s + tiers.SETTLE_S:
+        return None
+    image = tiers.expected_image(engine, Tier.HOST)
+    room_bytes = node.host_budget_bytes * (1 - tiers.HEADROOM)
+    lacking_bytes = node.host_bytes_with([SleeperMemory(image=image)]) - room_bytes
+    dropped = _to_drop(node, Tier.HOST, lacking_bytes, now_s)
+    return dropped if dropped is not None and _deserves_host(engine.model, dropped, now_s) else None
+
+
+def _deserves_host(model: ModelRecord, displaced: list[Holder], now_s: float) -> bool:
+    if model.policy.sleeps_on_disk:
         return False
-    return (
-        swap.launcher in model.fetched_on
-        and model.history.queued_requests.at(now_s) > _RELOAD_REQUESTS
-    )
+    return all(tiers.is_used_far_more(model, other.model, now_s) for other in displaced)
 
 
-def _is_used_far_more(model: ModelRecord, other: ModelRecord, now_s: float) -> bool:
-    own, theirs = (each.history.recent_requests.at(now_s) for each in (model, other))
-    return own > _DISPLACE_FACTOR * (theirs + 1)
-
-
-def _room_in(
-    tier: Tier, engine: EngineRecord, model: ModelRecord, now_s: float
-) -> ImageRoom | None:
-    image = _expected_image(engine, model, tier)
-    dropped = _to_drop(engine, image, now_s)
-    return None if dropped is None else ImageRoom(image, dropped)
+def _room_in(tier: Tier, swap: PendingActivation, now_s: float) -> ImageRoom | None:
+    engine = swap.engine
+    assert engine is not None
+    image = _expected_image(engine, swap.model, tier)
+    new_bytes = engine.node.new_image_bytes([SleeperMemory(image=image)], tier)
+    lacking_bytes = new_bytes - engine.node.free_bytes(tier) if new_bytes else 0
+    dropped = _to_drop(engine.node, tier, lacking_bytes, now_s, swapping=engine)
+    if dropped is None or (dropped and swap.trigger is Trigger.PRELOAD):
+        return None
+    return ImageRoom(image, dropped)
 
 
 def _expected_image(engine: EngineRecord, model: ModelRecord, tier: Tier) -> WeightImage:
-    """Return the model's image that the node has in `tier`, or else one with the engine's id."""
+    """Return the model's image that the node has in `tier`, or else a new one.
+
+    As in `tiers.expected_image`, an image that has yet to be made has its engine's id.
+    """
     assert engine.memory.image is not None
     size_bytes, node = engine.memory.image.size_bytes, engine.node
     images = [other.kept[model].image for other in model.kept_in if other.node is node]
@@ -101,49 +110,48 @@ def _expected_image(engine: EngineRecord, model: ModelRecord, tier: Tier) -> Wei
     return next(equal, WeightImage(size_bytes=size_bytes, tier=tier, id=engine.id))
 
 
-def _to_drop(engine: EngineRecord, image: WeightImage, now_s: float) -> list[Holder] | None:
-    """Return what has to go for `image` to fit its tier, or None if that cannot be enough."""
-    node, tier = engine.node, image.tier
-    new_bytes = node.new_image_bytes([SleeperMemory(image=image)], tier)
-    lacking_bytes = new_bytes - node.free_bytes(tier)
-    if not new_bytes or lacking_bytes <= 0:
-        return []
-    holders: dict[WeightImage, list[Holder]] = defaultdict(list)
-    for holder, kept in _kept_on(node, tier):
-        holders[kept].append(holder)
-    if engine.memory.image and engine.memory.image.tier is tier:
-        holders[engine.memory.image].append(Holder(engine, engine.model))
-    # An image that another engine serves from would stay, so dropping it gains nothing.
-    ranks = {
-        kept: max(_rank(holder.model, kept, now_s) for holder in theirs)
-        for kept, theirs in holders.items()
-        if len(theirs) == node.images[kept]
-    }
-    dropped = []
-    for kept in sorted(ranks, key=ranks.__getitem__):
-        dropped += holders[kept]
-        lacking_bytes -= kept.size_bytes
+def _to_drop(
+    node: NodeRecord,
+    tier: Tier,
+    lacking_bytes: float,
+    now_s: float,
+    swapping: EngineRecord | None = None,
+) -> list[Holder] | None:
+    """Return what has to go to free `lacking_bytes` in `tier`, or None if that cannot be done."""
+    dropped: list[Holder] = []
+    if lacking_bytes <= 0:
+        return dropped
+    for image, holders in _droppable(node, tier, now_s, swapping):
+        dropped += holders
+        lacking_bytes -= image.size_bytes
         if lacking_bytes <= 0:
             return dropped
     return None
 
 
-def _kept_on(node: NodeRecord, tier: Tier) -> Iterator[tuple[Holder, WeightImage]]:
-    """Yield the kept images that may be dropped. A swap that is refused needs its previous one."""
+def _droppable(
+    node: NodeRecord, tier: Tier, now_s: float, swapping: EngineRecord | None = None
+) -> list[tuple[WeightImage, list[Holder]]]:
+    """List the images that dropping would free, with their holders, the least useful first.
+
+    The present image of an engine that is `swapping` is among them.
+    """
+    holders: dict[WeightImage, list[Holder]] = defaultdict(list)
     for engine in node.engines:
+        images = {model: kept.image for model, kept in engine.kept.items()}
+        if engine is swapping and engine.memory.image:
+            images[engine.model] = engine.memory.image
+        # A swap that is refused needs its previous image, and a failed trial the old weights.
         previous = engine.swap.previous if engine.swap else None
-        for model, kept in engine.kept.items():
-            if kept.image.tier is tier and kept is not previous:
-                yield Holder(engine, model), kept.image
+        for model, image in images.items():
+            if image.tier is tier and model is not previous and not model.policy.evict_last:
+                holders[image].append(Holder(engine, model))
+    freed = [item for item in holders.items() if len(item[1]) == node.images[item[0]]]
+    return sorted(freed, key=lambda item: max(_rank(h.model, item[0], now_s) for h in item[1]))
 
 
 def _rank(model: ModelRecord, image: WeightImage, now_s: float) -> tuple[float, ...]:
     """Return a sort key that puts first the image to drop. Each saves a request one load."""
     history = model.history
     saved = history.requests_per_s(now_s) * history.load_s / max(1, image.size_bytes)
-    return (
-        model.policy.evict_last,
-        bool(model.waiters),
-        0.0 if model.policy.strict_lru else saved,
-        history.requested_at_s,
-    )
+    return bool(model.waiters), 0.0 if model.policy.strict_lru else saved, history.requested_at_s

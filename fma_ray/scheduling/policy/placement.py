@@ -183,14 +183,14 @@ def _swaps(
     def is_possible(swap: PendingActivation) -> bool:
         engine = swap.engine
         assert engine is not None
-        if not swaps.is_allowed(swap, now_s) or swaps.is_stuck(swap, now_s):
+        # An overdue request must not begin to wait for the drain of yet another engine.
+        is_too_late = engine.in_flight and trigger is Trigger.REQUEST and now_s >= swap.deadline_s
+        if is_too_late or not swaps.is_allowed(swap, now_s):
             return False
         if not _may_use(state, engine.portions[0], swap, now_s):
             return False
-        if not engine.has_slept:  # Whether a second image fits shows once it has made its first.
-            return True
-        room = kept_images.room_for(swap, now_s)
-        return room is not None and not (trigger is Trigger.PRELOAD and room.dropped)
+        # Whether a second image fits shows only once the engine has made its first.
+        return not engine.has_slept or kept_images.room_for(swap, now_s) is not None
 
     def rank(engine: EngineRecord) -> tuple[object, ...]:
         occupancy = state.topology.index.occupancy(engine.portions[0])

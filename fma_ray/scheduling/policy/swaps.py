@@ -33,6 +33,8 @@ def is_allowed(swap: PendingActivation, now_s: float) -> bool:
         return False
     if model in engine.kept:
         return True
+    if _risks_old_weights(engine, model):
+        return False
     # One model whose files are bad must not keep ending the engine of a whole group.
     may_load = model.may_start(now_s) and not model.ended_engine
     return bool(may_load and engine.group and model.group and engine.group.admits(model.group))
@@ -51,11 +53,11 @@ def is_stuck(swap: PendingActivation, now_s: float) -> bool:
         return True
     if engine.state is not EngineState.DRAINING or engine.pausable < engine.in_flight:
         return False
-    longest_s = min(swap.model.policy.max_wait_s, swap.model.history.cost_s[EngineState.STARTING])
-    until_s = max(
-        engine.since_s + _PATIENCE_FRACTION * longest_s, pausing.finish_by_s(engine, swap, now_s)
-    )
-    return pausing.may_pause(engine) and now_s >= until_s
+    start_s = swap.model.history.cost_s[EngineState.STARTING]
+    patience_s = _PATIENCE_FRACTION * min(swap.model.policy.max_wait_s, start_s)
+    is_about_to_finish = now_s < pausing.finish_by_s(engine, swap, now_s)
+    has_drained_long = now_s >= engine.since_s + patience_s
+    return has_drained_long and pausing.may_pause(engine) and not is_about_to_finish
 
 
 def wants_own_engine(model: ModelRecord, now_s: float) -> bool:
@@ -95,6 +97,14 @@ def successor(engine: EngineRecord, now_s: float) -> ModelRecord:
     return max(
         engine.kept, key=lambda model: (bool(model.waiters), model.history.requests_per_s(now_s))
     )
+
+
+def _risks_old_weights(engine: EngineRecord, model: ModelRecord) -> bool:
+    """Return whether a trial's load could end an engine that has weights whose files are gone."""
+    trial = model.policy.trial_of
+    if trial is None or not trial.replaces_files:
+        return False
+    return any(other.name == trial.model for other in (engine.model, *engine.kept))
 
 
 def _shares(model: ModelRecord) -> bool:

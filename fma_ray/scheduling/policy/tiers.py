@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
-from fma_ray.scheduling.state import EngineRecord, NodeRecord
+from fma_ray.scheduling.state import EngineRecord, ModelRecord, NodeRecord
 
 # These three constants keep two images from changing places again and again.
-_SETTLE_S = 60.0  # After a move, an image may not come back to host memory for this long.
-_HEADROOM = 0.02  # An image that comes back leaves this fraction of host_memory free.
-_SWAP_FACTOR = 2  # An image displaces another only if it is used this many times as much.
+SETTLE_S = 60.0  # After a move, an image may not come back to host memory for this long.
+HEADROOM = 0.02  # An image that comes back leaves this fraction of host_memory free.
+_DISPLACE_FACTOR = 2  # An image displaces another only if it is used this many times as much.
 
 
 class ImageMove(NamedTuple):
@@ -84,7 +84,7 @@ def rebalance(node: NodeRecord, nearby: Iterable[EngineRecord], now_s: float) ->
     """
     if not node.disk_bytes or node.moving_engine:
         return None
-    room_bytes = node.host_budget_bytes * (1 - _HEADROOM)
+    room_bytes = node.host_budget_bytes * (1 - HEADROOM)
     free_bytes = room_bytes - node.host_bytes
     any_fits = any(i.size_bytes <= free_bytes and i.tier is Tier.DISK for i in node.images)
     wanted_in_host = [
@@ -97,12 +97,12 @@ def rebalance(node: NodeRecord, nearby: Iterable[EngineRecord], now_s: float) ->
     for engine in sorted(wanted_in_host, key=lambda engine: -_requests(engine, now_s)):
         image = expected_image(engine, Tier.HOST)
         lacking_bytes = node.host_bytes_with([SleeperMemory(image=image)]) - room_bytes
-        may_move = _is_unwanted_sleeper(engine) and now_s >= engine.moved_at_s + _SETTLE_S
+        may_move = _is_unwanted_sleeper(engine) and now_s >= engine.moved_at_s + SETTLE_S
         if lacking_bytes <= 0:  # Even if it may not move yet, the room is kept for it.
             reason = "host_memory has room for its weights"
             return ImageMove(engine, image, reason) if may_move else None
         # An image that is used less than this could not even displace one that is never used.
-        displaced = may_move and _requests(engine, now_s) > _SWAP_FACTOR and least_used()
+        displaced = may_move and _requests(engine, now_s) > _DISPLACE_FACTOR and least_used()
         if displaced and _should_displace(engine, displaced, lacking_bytes, now_s):
             reason = f"{engine.model.name} is used far more, and needs its host memory"
             return ImageMove(displaced, expected_image(displaced, Tier.DISK), reason)
@@ -117,6 +117,12 @@ def can_begin(move: ImageMove, now_s: float) -> bool:
     return move.image.tier is Tier.HOST or _disk_has_room(node, move.image, now_s)
 
 
+def is_used_far_more(model: ModelRecord, other: ModelRecord, now_s: float) -> bool:
+    """Return whether the model's image deserves the host memory that the other's has."""
+    own, theirs = (each.history.recent_requests.at(now_s) for each in (model, other))
+    return own > _DISPLACE_FACTOR * (theirs + 1)
+
+
 def _least_used_in_host(node: NodeRecord, now_s: float) -> EngineRecord | None:
     sleepers = filter(_is_unwanted_sleeper, node.engines)
     in_host = [engine for engine in sleepers if engine.memory.image_bytes_in(Tier.HOST)]
@@ -129,7 +135,7 @@ def _should_displace(
 ) -> bool:
     if in_host.memory.image_bytes_in(Tier.HOST) < lacking_bytes:
         return False
-    return _requests(on_disk, now_s) > _SWAP_FACTOR * (_requests(in_host, now_s) + 1)
+    return is_used_far_more(on_disk.model, in_host.model, now_s)
 
 
 def _disk_has_room(node: NodeRecord, image: WeightImage, now_s: float) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from fma_ray.protocol.engine import EngineState, StartKind
-from fma_ray.protocol.memory import SleeperMemory, WeightImage
+from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
 from fma_ray.protocol.shares import Share
 from fma_ray.protocol.swap import EngineGroup, KeptImage
 from fma_ray.scheduling.state.activation import PendingActivation, Reservation, Trigger
@@ -40,9 +40,11 @@ class Pause(NamedTuple):
 class SwapUnderWay(NamedTuple):
     """What is needed to undo a swap that its launcher refuses or defers."""
 
-    previous: KeptImage
+    previous: "ModelRecord"
+    previous_image: WeightImage
     kept: KeptImage | None  # The new model's image, or None if the swap loads its checkpoint.
     was_awake: bool
+    why_previous_left: str = ""  # Set if the previous model has been stopped or changed meanwhile.
 
 
 class MemoryShortfall(NamedTuple):
@@ -148,6 +150,8 @@ class EngineRecord:
     def load_matters(self) -> bool:
         """Whether a decision may depend on its load. Most stats come when none does."""
         policy = self.model.policy
+        if self.kept and self.memory.image_bytes_in(Tier.DISK):  # It may sleep to move its image.
+            return True
         if not self.serving or policy.max_replicas > 1 or policy.idle_sleep_s is not None:
             return True
         return any(p.activations for own in self.portions for p in own.device.portions)
@@ -189,7 +193,10 @@ class EngineRecord:
 
     @property
     def ends(self) -> bool:
-        """Whether it is `terminating`, and cannot be handed to a model whose image it keeps."""
+        """Whether its processes are to end.
+
+        A `terminating` engine is otherwise handed to a model whose image it keeps.
+        """
         if not self.terminating:
             return False
         is_for_kubernetes = self.provider_gone or self.borrowed or self.reservation is not None

@@ -53,9 +53,13 @@ class MemoryAccounts:
         image = engine.moving_to or engine.memory.image
         assert image is not None
         if image.tier is Tier.DISK:
-            engine.node.disk_retry_at_s = self._changes.now_s + _DISK_RETRY_S
+            self.avoid_disk(engine.node)
         self._changes.log(engine, EventKind.MOVE, f"its weights stay where they are: {reason}")
         self.end_move(engine)
+
+    def avoid_disk(self, node: NodeRecord) -> None:
+        """Send no image to the node's disk for a while, because a write to it has failed."""
+        node.disk_retry_at_s = self._changes.now_s + _DISK_RETRY_S
 
     def revert_first_sleep(self, engine: EngineRecord) -> None:
         """Treat the engine as one that has never slept, and has its weights only on its devices."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from fma_ray.protocol.revision import RevisionKey
 from fma_ray.protocol.swap import EngineGroup
 from fma_ray.scheduling.settings import ModelPolicy
 from fma_ray.scheduling.state.activation import PendingActivation, Reservation
@@ -73,6 +74,12 @@ class ModelRecord:
     def pinned_replicas(self) -> list[EngineRecord]:
         """The engines that replicas.min keeps awake."""
         return [engine for engine in self.engines if engine.pinned and not engine.reservation]
+
+    @property
+    def revision_key(self) -> RevisionKey:
+        """How launchers know its present revision."""
+        trial = self.policy.trial_of
+        return trial.model if trial else self.name, self.policy.revision
 
     @property
     def copies(self) -> int:

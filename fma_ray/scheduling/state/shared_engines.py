@@ -92,8 +92,22 @@ class SharedEngines:
         self._memory.retry_host_memory_waits(engine.node)
 
     def drop_all(self, model: ModelRecord, reason: str) -> None:
+        """Drop the model's kept images, and see that no refused swap gives it an engine back."""
         for engine in list(model.kept_in):
             self.drop(engine, model, reason)
+        for engine in self.engines_for(model):
+            if engine.swap and engine.swap.previous is model:
+                engine.swap = engine.swap._replace(why_previous_left=reason)
+                self._changes.mark(engine)
+
+    def reassign_images(self, trial: ModelRecord, model: ModelRecord) -> None:
+        """Make a trial's kept images those of the model that takes over its revision."""
+        for engine in list(trial.kept_in):
+            self._keep(engine, model, self._take_out(engine, trial))
+        for engine in self.engines_for(trial):
+            if engine.swap and engine.swap.previous is trial:
+                engine.swap = engine.swap._replace(previous=model)
+                self._changes.mark(engine)
 
     def record_move(self, engine: EngineRecord, image: WeightImage | None) -> None:
         """Record that the engine's image is now `image`, also for the models with equal weights."""
@@ -109,14 +123,16 @@ class SharedEngines:
         """Order the activation's swap, after which the engine's image is expected to be `image`."""
         engine, model, now_s = activation.engine, activation.model, self._changes.now_s
         assert engine is not None
-        previous = engine.model
+        previous, previous_image = engine.model, engine.memory.image
+        assert previous_image is not None
         engine.swap = SwapUnderWay(
-            previous=_as_kept(engine),
+            previous=previous,
+            previous_image=previous_image,
             kept=engine.kept.get(model),
             was_awake=engine.state is EngineState.SLEEPING,
         )
         if engine.was_used_lately(now_s):
-            waited_s = now_s - max(activation.since_s, engine.started_at_s)
+            waited_s = engine.used_at_s - max(activation.since_s, engine.started_at_s)
             model.history.contested_swaps.increase(max(1, waited_s), now_s)
         if not keep:
             reason_for_drop = f"{model.name} needs its room"
@@ -124,7 +140,7 @@ class SharedEngines:
         self._activations.dequeue(model)
         self._turn(engine, model, image)
         if keep:
-            self._keep(engine, previous, engine.swap.previous)
+            self._keep(engine, previous, KeptImage(previous.revision_key, previous_image))
         engine.prewarm = activation.trigger if activation.trigger in PREWARMING else None
         self._engines.enter(engine, EngineState.WAKING)
         self._changes.log(engine, EventKind.SWAP, f"{reason}; it takes {previous.name}'s place")
@@ -135,18 +151,18 @@ class SharedEngines:
         """Give the engine back to its previous model, because its swap has not taken place."""
         swap, model = engine.swap, engine.model
         assert swap is not None
-        name, revision = swap.previous.revision
-        previous = self._models.get_or_create(name)
-        was_given_up = engine.retired or engine.terminating
+        was_given_up = engine.terminating
         self._engines.enter(engine, EngineState.DRAINING if swap.was_awake else EngineState.ASLEEP)
-        self._turn(engine, previous, swap.previous.image)
+        self._turn(engine, self._models.get_or_create(swap.previous.name), swap.previous_image)
         engine.swap = None
         if swap.kept:
             self._keep(engine, model, swap.kept)
             if was_given_up:
                 self.drop(engine, model, "its model was stopped or changed")
-        if previous.removed or previous.policy.revision != revision:
-            self._engines.retire(engine, "its model has changed, or is gone")
+        if swap.why_previous_left:
+            self._engines.retire(engine, swap.why_previous_left)
+        elif swap.was_awake:  # An administrator may have been told that its model sleeps.
+            self._engines.set_target_state(engine, EngineState.ASLEEP, "a swap has been refused")
 
     def hand_over(self, engine: EngineRecord, model: ModelRecord) -> None:
         """Give a sleeper that is to be stopped to a model whose image it keeps, instead."""
@@ -188,9 +204,3 @@ class SharedEngines:
         if engine.terminating:  # Without kept images it is stopped, and no swap can wait for it.
             self._changes.mark_models_queued_on(engine.portions)
         return kept
-
-
-def _as_kept(engine: EngineRecord) -> KeptImage:
-    """Describe the image of the engine's own model."""
-    assert engine.memory.image is not None
-    return KeptImage((engine.model.name, engine.model.policy.revision), engine.memory.image)
