@@ -6,6 +6,7 @@ The tests share one engine, and play its launcher. test_vllm_shared.py has a rea
 import json
 import random
 import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -16,11 +17,13 @@ from fma_ray.engines.driver import ADAPTERS_PATH, DROP_PATH, LOADED_ADAPTERS_PAT
 from fma_ray.model_files.identity import identify
 from fma_ray.protocol.adapters import AdapterEntry
 from fma_ray.protocol.engine import AfterDrain
-from fma_ray.protocol.engine_http import ADAPTER_HEADER
+from fma_ray.protocol.engine_http import ADAPTER_HEADER, SECRET_HEADER
 from testkit import checkpoints
+from testkit.load import post
 from testkit.processes import wait_for
 from tests.engines.vllm_engine import (
     MODEL,
+    SECRETS,
     assert_answer,
     completion,
     controlled_engine,
@@ -312,6 +315,51 @@ def test_a_swap_forgets_the_adapters_and_the_next_model_has_its_own(engine, file
     assert engine.command(LOADED_ADAPTERS_PATH)["names"] == []
     set_adapters(engine, sql=path)
     assert_answer(ask_adapter(engine, "sql"), "sql", reference(files / "tuned", adapter=path))
+
+
+def test_a_swap_survives_the_paused_request_of_a_client_that_has_left(engine, files, make_adapter):
+    set_adapters(engine, sql=make_adapter(1))
+    address = engine.requests.base_url
+    with socket.create_connection((address.host, address.port)) as connection:
+        headers = {SECRET_HEADER: SECRETS["inference"], ADAPTER_HEADER: "sql"}
+        connection.sendall(post(COMPLETIONS, completion("sql", LONG), headers))
+        wait_for(lambda: engine.counts().pausable)
+        assert engine.pause() == 1
+        engine.sleep()
+    wait_for(lambda: engine.counts().in_flight == 0)
+    swap(engine, MODEL, files / "model", image=engine.base_image, wake=False)
+    swap(engine, "tuned", files / "tuned")
+    assert_answer(ask(engine, "tuned"), "tuned", reference(files / "tuned"))
+
+
+def test_an_adapter_of_the_embeddings_leaves_the_base_alone(engine, files, make_adapter, pool):
+    import torch
+
+    base, path = files / "model", make_adapter(1)
+    config = json.loads((path / "adapter_config.json").read_text())
+    config["target_modules"] += ["embed_tokens"]
+    (path / "adapter_config.json").write_text(json.dumps(config))
+    sizes = json.loads((base / "config.json").read_text())
+    shapes = {"A": (config["r"], sizes["vocab_size"]), "B": (sizes["hidden_size"], config["r"])}
+    generator = torch.Generator().manual_seed(0)
+    prefix = "base_model.model.model.embed_tokens.lora_embedding_"
+    added = {prefix + key: torch.randn(shapes[key], generator=generator) / 4 for key in shapes}
+    rewrite(path / "adapter_model.safetensors", lambda tensors: tensors | added)
+    expected = reference(base, adapter=path)
+    set_adapters(engine, sql=path)
+    of_base = pool.submit(ask, engine, MODEL, LONG)
+    assert_answer(ask_adapter(engine, "sql"), "sql", expected)
+    assert_answer(of_base.result(), MODEL, reference(base, LONG))
+
+
+def test_overwriting_the_files_of_lora_modules_changes_no_answer(engine, files, make_adapter):
+    path = files / "static"
+    expected = reference(files / "model", adapter=path)  # It is cached for the other tests.
+    shutil.copytree(make_adapter(1), path, dirs_exist_ok=True)
+    set_adapters(engine, **{f"a{seed}": make_adapter(seed) for seed in range(2, 2 + MAX_LOADED)})
+    for seed in range(2, 2 + MAX_LOADED):  # With vLLM's own limit, these would push it out.
+        assert ask_adapter(engine, f"a{seed}").status_code == 200
+    assert_answer(ask(engine, "static"), "static", expected)
 
 
 def test_the_header_chooses_the_adapter_and_without_it_lora_modules_answer(

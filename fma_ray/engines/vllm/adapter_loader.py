@@ -42,35 +42,28 @@ def use_for_request(adapter: LoadedAdapter) -> Iterator[None]:
 
 
 class VllmAdapterLoader:
-    """The `AdapterLoader` for vLLM. `attach` has to be called before anything else."""
+    """The `AdapterLoader` for vLLM. The gate sets its `state` before the first load."""
 
-    def __init__(self, *, has_own_worker: bool, is_paused: Callable[[], bool]) -> None:
-        self._has_own_worker = has_own_worker
+    def __init__(self, *, has_stock_worker: bool, is_paused: Callable[[], bool]) -> None:
+        self.state: Any = None  # That of vLLM's application.
+        self._has_stock_worker = has_stock_worker
         self._is_paused = is_paused
-        self._engine: Any = None
-        self._models: Any = None
         self._unloaded: set[int] = set()  # The ids of those that vLLM has yet to remove.
 
-    def attach(self, state: Any) -> None:
-        """Make vLLM's handlers heed `use_for_request`, and reply with that adapter's name."""
-        self._engine = state.engine_client
-        self._models = models = state.openai_serving_models
-        models.lora_requests = _AdaptersByName(models.lora_requests)
-        stock_name = models.model_name
-
-        def model_name(lora_request: Any = None) -> str:
-            return adapter.name if (adapter := _ADAPTER.get()) else stock_name(lora_request)
-
-        models.model_name = model_name
+    @property
+    def _engine(self) -> Any:
+        return self.state.engine_client
 
     async def load(self, name: str, entry: AdapterEntry) -> LoadedAdapter:
         """Load an adapter from a private copy of its files.
 
-        vLLM maps the files into memory. If they were overwritten, it would compute with other
-        weights, or end with a SIGBUS.
+        vLLM maps the files into memory, and would end with a SIGBUS if one shrank during the load.
         """
         self._check_engine()
-        number = self._models.lora_id_counter.inc(1)
+        models = self.state.openai_serving_models
+        if not isinstance(models.lora_requests, _AdaptersByName):
+            _patch_handlers(models)
+        number = models.lora_id_counter.inc(1)
         copy = Path(os.environ["FMA_SCRATCH"], f"adapter-{number}")
         # vLLM tells adapters apart by name, in a batch and in its caches. One name may stand for
         # two adapters at once, while requests for the earlier one are still running.
@@ -103,11 +96,11 @@ class VllmAdapterLoader:
         config = self._engine.vllm_config
         if config.lora_config is None:
             raise AdapterError("its base's engine was started without --enable-lora")
-        if config.device_config.device_type == "cpu" and not self._has_own_worker:
+        if config.device_config.device_type == "cpu" and self._has_stock_worker:
             raise AdapterError("vLLM's own CPU worker would also apply it to its base's requests")
 
     async def _add(self, request: Any) -> None:
-        if not self._has_own_worker:
+        if self._has_stock_worker:
             await self._engine.add_lora(request)
             return
         arguments = (request.lora_name, request.lora_int_id, request.lora_path)
@@ -125,6 +118,17 @@ class _AdaptersByName(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         return adapter.lora_request if (adapter := _ADAPTER.get()) else super().__getitem__(name)
+
+
+def _patch_handlers(models: Any) -> None:
+    """Make vLLM's handlers heed `use_for_request`, and reply with that adapter's name."""
+    stock_name = models.model_name
+
+    def model_name(lora_request: Any = None) -> str:
+        return adapter.name if (adapter := _ADAPTER.get()) else stock_name(lora_request)
+
+    models.lora_requests = _AdaptersByName(models.lora_requests)
+    models.model_name = model_name
 
 
 def _copy_files(source: Path, target: Path) -> None:

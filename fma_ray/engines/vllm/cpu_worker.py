@@ -14,7 +14,7 @@ from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from fma_ray.engines import cpu_linear
-from fma_ray.engines.vllm import cpu_lora
+from fma_ray.engines.vllm import cpu_lora, worker_adapters
 from fma_ray.engines.vllm.image_worker import ImageWorkerMixin
 from fma_ray.engines.weights.cpu import CpuWeights, release_freed_memory
 
@@ -48,6 +48,12 @@ class CpuImageWorker(ImageWorkerMixin, CPUWorker):  # type: ignore[misc]
         if self.weights:
             self.weights.wake()
         self.is_asleep = False
+
+    def add_lora(self, lora_request: Any) -> bool:
+        # A GPU worker copies each adapter to pinned memory anyway.
+        was_added: bool = super().add_lora(lora_request)
+        worker_adapters.copy_out_of_files(self, lora_request.lora_int_id)
+        return was_added
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         """Sample without using the seeded generators of requests that are still in their prefill.

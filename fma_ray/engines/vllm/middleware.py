@@ -39,7 +39,7 @@ class VllmGate(Gate):
         self._pauser = VllmPauser()
         super().__init__(partial(self._dispatch, app), self.secrets, self._pauser)
         self._loader = VllmAdapterLoader(
-            has_own_worker=not self.why_stock_worker, is_paused=lambda: self._pauser.is_paused
+            has_stock_worker=bool(self.why_stock_worker), is_paused=lambda: self._pauser.is_paused
         )
         self._adapters = AdapterTable(self._loader, max_loaded=self.max_loaded_adapters)
         self._why_no_swap: str | None = "it has not been described yet"
@@ -56,7 +56,7 @@ class VllmGate(Gate):
         state = scope["app"].state
         engine = state.engine_client
         if self._core_watcher is None:
-            self._loader.attach(state)
+            self._loader.state = state
             self._core_watcher = asyncio.create_task(_watch_core(engine))
 
         async def send_unless_core_died(message: asgi.Message) -> None:

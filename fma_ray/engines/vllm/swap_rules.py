@@ -72,6 +72,13 @@ def why_engine_cannot_swap(config: Any) -> str | None:
 
     vLLM derives some settings from variables and from other flags, so only the engine knows them.
     """
+    try:
+        return _why_settings_cannot_swap(config)
+    except AttributeError as error:
+        return f"fma-ray cannot read the settings of this release of vLLM ({error})"
+
+
+def _why_settings_cannot_swap(config: Any) -> str | None:
     model = config.model_config
     if model.quantization:
         return _QUANTISED

@@ -20,7 +20,7 @@ def load(worker: Any, name: str, number: int, path: str) -> str | None:
     """
     try:
         worker.add_lora(LoRARequest(lora_name=name, lora_int_id=number, lora_path=path))
-        reason = next(_misfits(worker.model_runner.lora_manager._adapter_manager, number), None)
+        reason = next(_misfits(_manager(worker), number), None)
     except Exception:
         traceback.print_exc()
         reason = "vLLM refuses it. Its base's log says why"
@@ -29,19 +29,35 @@ def load(worker: Any, name: str, number: int, path: str) -> str | None:
     return reason
 
 
+def copy_out_of_files(worker: Any, number: int) -> None:
+    """Give a loaded adapter memory of its own, where vLLM would go on mapping its files."""
+    for weights in _manager(worker).get_adapter(number).loras.values():
+        weights.lora_a, weights.lora_b = _clone(weights.lora_a), _clone(weights.lora_b)
+
+
+def _clone(matrices: Any) -> Any:
+    """Copy a matrix, or a fused layer's list, which has None for each part that is not adapted."""
+    if isinstance(matrices, list):
+        return list(map(_clone, matrices))
+    return None if matrices is None else matrices.clone()
+
+
+def _manager(worker: Any) -> Any:
+    return worker.model_runner.lora_manager._adapter_manager
+
+
 def _misfits(manager: Any, number: int) -> Iterator[str]:
     """Yield a clause for each layer of a loaded adapter that does not fit the model."""
-    # With these settings, a worker is meant to apply only a part of an adapter.
+    # With these settings, a worker applies only a part of an adapter, or has other names for it.
     has_all_layers = not (
         manager.lora_config.target_modules
         or manager.supports_mm
+        or manager.is_pooling_model
         or manager._is_moe
         or torch.distributed.get_world_size() > 1
     )
     for name, weights in manager.get_adapter(number).loras.items():
         layer = manager.modules.get(name)
-        if layer is None and manager.is_pooling_model:
-            layer = manager.modules.get(f"model.{name}")
         if layer is None and has_all_layers:
             yield f"it has weights for {name}, which vLLM cannot adapt in its base"
         elif isinstance(layer, BaseLinearLayerWithLoRA) and not _fits(weights, layer):

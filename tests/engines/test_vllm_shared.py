@@ -1,0 +1,126 @@
+"""Shared engines and adapters on real vLLM, under a real launcher, controller and gateway."""
+
+import asyncio
+import random
+
+import psutil
+import pytest
+import pytest_asyncio
+
+from fma_ray.engines.vllm.swap_rules import ARCHITECTURES
+from testkit import checkpoints
+from testkit.stack import eventually, stack
+from tests.engines.vllm_engine import assert_answer, completion, reference
+
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
+
+# The name that transformers has for each architecture.
+MODEL_TYPES = {
+    "Gemma2ForCausalLM": "gemma2",
+    "Gemma3ForCausalLM": "gemma3_text",
+    "GemmaForCausalLM": "gemma",
+    "GPT2LMHeadModel": "gpt2",
+    "GraniteForCausalLM": "granite",
+    "LlamaForCausalLM": "llama",
+    "MistralForCausalLM": "mistral",
+    "Phi3ForCausalLM": "phi3",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+}
+TYPES = [MODEL_TYPES[architecture] for architecture in ARCHITECTURES]
+SETTINGS = {"engine": "vllm", "args": "--dtype float32 --max-model-len 256"}
+
+
+class Group:
+    """A tiny base with fine-tunes, and the answer that each of their names has to give."""
+
+    def __init__(self, directory, model_type):
+        base = checkpoints.make_base(directory / model_type, model_type, shard_size="100KB")
+        paths = {model_type: base}
+        for seed in (1, 2):
+            name = f"{model_type}-{seed}"
+            paths[name] = checkpoints.make_fine_tune(base, directory / name, seed=seed)
+        self.models = {name: {"model": str(path)} | SETTINGS for name, path in paths.items()}
+        self.answers = {name: reference(path) for name, path in paths.items()}
+        if model_type == "gpt2":  # vLLM has no adapters for it.
+            return
+        targets = ["o_proj", "v_proj", "qkv_proj", *(["lm_head"] if model_type == "llama" else [])]
+        for seed, model in enumerate(list(paths)[:2]):
+            name = f"{model}-lora"
+            path = checkpoints.make_adapter(
+                paths[model], directory / name, seed=seed, targets=targets
+            )
+            self.models[model]["adapters"] = {name: str(path)}
+            self.answers[name] = reference(paths[model], adapter=path)
+
+    async def check(self, running, name):
+        response = await running.http.post("/v1/completions", json=completion(name))
+        assert_answer(response, name, self.answers[name])
+
+    async def engines(self, running):
+        engines = await running.engines()
+        return [engines[name] for name in self.models if name in engines]
+
+
+@pytest.fixture(scope="module")
+def groups(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("checkpoints")
+    return {model_type: Group(directory, model_type) for model_type in TYPES}
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def running(tmp_path_factory, groups, vllm_python):
+    models = {name: model for group in groups.values() for name, model in group.models.items()}
+    directory, engines = tmp_path_factory.mktemp("shared"), {"vllm": {"python": vllm_python}}
+    env = {"OMP_NUM_THREADS": "1"}
+    async with stack(directory, models, env=env, engines=engines) as running:
+        running.http.timeout = 300
+        yield running
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+async def test_one_engine_gives_the_answers_of_transformers_for_every_member(
+    running, groups, model_type
+):
+    group, shuffler = groups[model_type], random.Random(0)
+    await group.check(running, model_type)
+    [first] = await group.engines(running)
+    for sleeps in (False, True, False):
+        for name in shuffler.sample(list(group.answers), len(group.answers)):
+            await group.check(running, name)
+            [engine] = await group.engines(running)
+            assert engine.pid == first.pid
+            if sleeps:
+                await running.controller.admin.sleep(engine.model)
+
+
+async def test_concurrent_requests_for_all_members_each_get_their_own_weights(running, groups):
+    group = groups["llama"]
+
+    async def client(seed):
+        for name in random.Random(seed).choices(list(group.answers), k=6):
+            await group.check(running, name)
+
+    await asyncio.gather(*map(client, range(6)))
+
+
+async def test_after_a_kill_in_the_middle_of_a_swap_every_answer_is_right(running, groups):
+    group = groups["qwen3"]
+    for name in ("qwen3-1", "qwen3"):
+        await group.check(running, name)
+    [engine] = await group.engines(running)
+    children = psutil.Process(engine.pid).children(recursive=True)
+    [core] = [child for child in children if child.name().startswith("VLLM::EngineCor")]
+    earlier_swaps = len(await running.reasons("qwen3-1", "swap"))
+
+    async def is_swapping():
+        return len(await running.reasons("qwen3-1", "swap")) > earlier_swaps
+
+    core.suspend()  # The swap begins, and cannot end.
+    waiting = asyncio.create_task(group.check(running, "qwen3-1"))
+    await eventually(is_swapping)
+    core.kill()
+    await waiting
+    for name in ("qwen3-1-lora", "qwen3", "qwen3-2"):
+        await group.check(running, name)
+    assert engine.pid not in [other.pid for other in await group.engines(running)]
