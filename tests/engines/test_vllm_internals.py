@@ -112,7 +112,7 @@ SWAP_AND_ADAPTER_NAMES = [
     "vllm.v1.engine.async_llm:AsyncLLM.reset_encoder_cache",
     "vllm.v1.engine.async_llm:AsyncLLM.reset_mm_cache",
     "vllm.v1.engine.async_llm:AsyncLLM.reset_prefix_cache",
-    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.load_lora_model",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.add_lora",
     "vllm.v1.worker.gpu_worker:Worker.add_lora",
     "vllm.v1.worker.gpu_worker:Worker.remove_lora",
 ]

@@ -79,12 +79,13 @@ class VllmAdapterLoader:
         return LoadedAdapter(name=name, lora_request=request)
 
     async def unload(self, adapter: LoadedAdapter) -> None:
-        """Remove an adapter, or leave that to a later call if vLLM still has a request for it.
+        """Remove an adapter, or leave that to a later call if vLLM may have a request for it.
 
         A background response outlives its HTTP request, and a pause puts off each abort.
         """
         self._unloaded.add(adapter.lora_request.lora_int_id)
-        if self._is_paused():
+        responses = getattr(self.state, "openai_serving_responses", None)
+        if self._is_paused() or (responses and responses.background_tasks):
             return
         requests = self._engine.output_processor.request_states.values()
         in_use = {request.lora_request.lora_int_id for request in requests if request.lora_request}

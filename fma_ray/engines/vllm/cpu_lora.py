@@ -57,7 +57,7 @@ class CpuLoraKernels(PunicaWrapperCPU):  # type: ignore[misc]
     ) -> None:
         width = min(y.shape[-1], lora_b_stacked.shape[-2])  # Either one may be padded.
         for rows, slot in self._sample_runs:
-            shrunk = x[rows] @ lora_a_stacked[slot, 0].T
+            shrunk = x[rows].to(lora_a_stacked.dtype) @ lora_a_stacked[slot, 0].T
             y[rows, :width].add_(shrunk @ lora_b_stacked[slot, 0, :width].T, alpha=scale)
 
     def _apply_shrink(

@@ -50,7 +50,7 @@ class CpuImageWorker(ImageWorkerMixin, CPUWorker):  # type: ignore[misc]
         self.is_asleep = False
 
     def add_lora(self, lora_request: Any) -> bool:
-        # A GPU worker copies each adapter to pinned memory anyway.
+        """Load an adapter of --lora-modules, so that overwriting its files does not change it."""
         was_added: bool = super().add_lora(lora_request)
         worker_adapters.copy_out_of_files(self, lora_request.lora_int_id)
         return was_added

@@ -18,8 +18,9 @@ def load(worker: Any, name: str, number: int, path: str) -> str | None:
 
     Nothing is raised, because vLLM would then leave its other workers' responses unread.
     """
+    request = LoRARequest(lora_name=name, lora_int_id=number, lora_path=path)
     try:
-        worker.add_lora(LoRARequest(lora_name=name, lora_int_id=number, lora_path=path))
+        worker.model_runner.add_lora(request)
         reason = next(_misfits(_manager(worker), number), None)
     except Exception:
         traceback.print_exc()
