@@ -368,7 +368,9 @@ def test_the_header_chooses_the_adapter_and_without_it_lora_modules_answer(
     base, path = files / "model", make_adapter(1)
     set_adapters(engine, sql=path)
     headers = {ADAPTER_HEADER: "sql"}
-    response = engine.requests.post(COMPLETIONS, json=completion(MODEL), headers=headers)
+    # After so large a body, uvicorn may pass the request's context on to the connection's next one.
+    body = completion(MODEL) | {"user": "x" * 2**20}
+    response = engine.requests.post(COMPLETIONS, json=body, headers=headers)
     assert_answer(response, "sql", reference(base, adapter=path))
     assert_answer(ask(engine, "static"), "static", reference(base, adapter=files / "static"))
     assert ask(engine, "sql").status_code == 404

@@ -32,8 +32,12 @@ _ADAPTER: ContextVar[LoadedAdapter | None] = ContextVar("fma_vllm_adapter", defa
 
 
 @contextmanager
-def use_for_request(adapter: LoadedAdapter) -> Iterator[None]:
-    """Have vLLM answer the current request with `adapter`, whichever model its body names."""
+def use_for_request(adapter: LoadedAdapter | None) -> Iterator[None]:
+    """Have vLLM answer the current request with `adapter`, whichever model its body names.
+
+    A request without an adapter needs this too, because uvicorn may start it in a copy of the
+    context of an earlier request on its connection.
+    """
     outer_adapter = _ADAPTER.set(adapter)
     try:
         yield

@@ -87,7 +87,8 @@ class VllmGate(Gate):
             return await asgi.send_json(send, {"status": "awake" if is_awake else "sleeping"})
         if name := requested_adapter(scope):
             return await self._serve_adapter(name, app, scope, receive, send_unless_core_died)
-        return await self._pauser.serve(app, scope, receive, send_unless_core_died)
+        with use_for_request(None):
+            return await self._pauser.serve(app, scope, receive, send_unless_core_died)
 
     async def _serve_adapter(
         self, name: str, app: asgi.App, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
@@ -114,7 +115,7 @@ class VllmGate(Gate):
         return await asgi.send_json(send, {"id": image})
 
     async def _describe(self, state: Any) -> dict[str, object]:
-        """Prepare the engine for its sleeps, once, and return what it can and cannot do in them."""
+        """Prepare the engine for its sleeps, once, and return what it can and cannot do."""
         engine = state.engine_client
         reports: list[dict[str, Any]]
         if reason := self.why_stock_worker:
