@@ -332,6 +332,7 @@ def test_a_swap_survives_the_paused_request_of_a_client_that_has_left(engine, fi
     assert_answer(ask(engine, "tuned"), "tuned", reference(files / "tuned"))
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 def test_an_adapter_of_the_embeddings_leaves_the_base_alone(engine, files, make_adapter, pool):
     import torch
 
