@@ -253,6 +253,10 @@ async def test_a_model_that_has_only_a_kept_image_gets_a_trial_and_new_adapters(
         broken = sharing.write_model(tmp_path / "broken", "broken")
         response = await server.apply(models | {"base": models["base"] | broken})
         assert "these weights are broken" in response.text
+        # Once its own files are overwritten, the kept image is the only copy of its weights.
+        sharing.write_model(tmp_path / "base", "broken")
+        assert "The previous revisions go on serving" in (await server.apply(models)).text
+        assert (await server.ask("base")).json()["weights"] == "base"
         assert (await served(server, "a"), await pid(server)) == ("a2", engine)
 
 
