@@ -12,10 +12,20 @@ from fma_ray.errors import FmaError
 from fma_ray.protocol.adapters import AdapterInspection, AdapterPin
 from fma_ray.protocol.revision import WeightsId
 from fma_ray.protocol.routing import Target
+from testkit.doubles.hub import model_hub
 from tests.controller.doubles import FakeCluster, FakeLauncher, config_of, until
 
 FIRST = UserConfig(config="models: {a: org/a}")
 SECOND = UserConfig(config="models: {b: org/b}")
+
+
+@pytest.fixture(autouse=True)
+async def empty_hub(tmp_path, monkeypatch):
+    """An upgrade asks the hub whether its models are adapters."""
+    async with model_hub(tmp_path) as hub:
+        for name, value in hub.env.items():
+            monkeypatch.setenv(name, value)
+        yield
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import scan_cache_dir
 
 from fma_ray import devices
+from fma_ray.config import Config, ConfigError
 from fma_ray.controller.controller import Controller
 from fma_ray.model_files.identity import identify
 from testkit.doubles.hub import model_hub
@@ -255,7 +256,6 @@ async def test_an_added_name_has_to_resolve_and_keeps_the_commit_of_its_apply(tm
 async def test_check_and_apply_say_which_repositories_hold_no_model(tmp_path):
     repositories = {
         "org/gguf": (["config.json", "q4.gguf"], "is a GGUF model"),
-        "org/lora": (["adapter_config.json", "adapter_model.safetensors"], "holds a LoRA adapter"),
         "org/onnx": (["config.json", "model.onnx"], "has no .safetensors or .bin weights"),
         "org/diffusion": (["unet/config.json", "unet/model.safetensors"], "has no config.json"),
     }
@@ -273,12 +273,17 @@ async def test_check_and_apply_say_which_repositories_hold_no_model(tmp_path):
         for name, (files, _) in repositories.items():
             hub.push(name, name, files)
         refused = await server.apply(
-            {name: {"model": name, "engine": "torch"} for name in repositories}
+            {name: {"model": name, "engine": "torch", "env": hub.env} for name in repositories}
         )
         code, message = await check(*repositories)
         assert (code, refused.status_code) == (1, 400)
         for name, (_, cause) in repositories.items():
             assert (f"{name} {cause}" in message, f"{name} {cause}" in refused.text) == (True, True)
+        # If an adapter was not known as one when the config was read, a launcher finds it out.
+        hub.push("org/lora", "lora", ["adapter_config.json", "adapter_model.safetensors"])
+        config = Config.model_validate({"models": {"a": {"model": "org/lora", "engine": "torch"}}})
+        with pytest.raises(ConfigError, match="org/lora holds a LoRA adapter, not a whole"):
+            await server.controller.admin.apply(config)
         assert await check("org/model") == (0, "")
         _, message = await check("org/modle")
         assert "org/modle is not a local directory, and could not be fetched" in message
