@@ -5,6 +5,7 @@
 - `validation` says why a directory or a repository cannot be served.
 - `checkpoint` reads the size and the type of the weights.
 - `adapter` reads and checks a LoRA adapter, with `adapter_shapes`. `adapter_hub` downloads one.
+- `signature` describes all of a model but its weights' values, with `normal_forms`.
 - `identity` tells whether local files have changed.
 
 This package also runs under vLLM's interpreter. So it uses only the standard library, and imports

@@ -250,9 +250,8 @@ async def test_a_model_that_has_only_a_kept_image_gets_a_trial_and_new_adapters(
         assert await pid(server, "plain") == engine
         models = base({"a": lora("next", "a2")}) | plain
         assert (await applied(server, models))[0] == "update"
-        broken = sharing.write_model(tmp_path / "broken", "broken")
-        response = await server.apply(models | {"base": models["base"] | broken})
-        assert "these weights are broken" in response.text
+        crashing = models["base"] | {"args": "--crash-in start"}
+        assert "failed to start" in (await server.apply(models | {"base": crashing})).text
         # Once its own files are overwritten, the kept image is the only copy of its weights.
         sharing.write_model(tmp_path / "base", "broken")
         assert "The previous revisions go on serving" in (await server.apply(models)).text
