@@ -39,7 +39,7 @@ class Group(World):
         self.set_load("e1", 0)
 
     def fetched(self, model, launcher="main", group=GROUP):
-        return super().fetched(model, launcher, group=group)
+        return super().fetched(model, launcher, group=group, weight_bytes=IMAGE_BYTES)
 
     def started(self, engine, group=GROUP):
         self.now_s += 60

@@ -33,6 +33,8 @@ class PlanningLoop:
         for portion in self._changes.toggled_portions:
             self._refresh(portion)
         reviewed: dict[ModelRecord, None] = {}
+        preloads = self._state.prewarm_queue.preloads
+        queued_preloads = len(preloads)
         while dirty_models or dirty_portions:
             if dirty_models:
                 model = next(iter(dirty_models))
@@ -41,6 +43,8 @@ class PlanningLoop:
                 self._review(model)
             else:
                 self._plan(device_planner.linked_portions(next(iter(dirty_portions))))
+        if len(preloads) > queued_preloads:  # One has lost its place, and has to try again.
+            self._prewarmer.schedule(RETRY_S)
         for model in reviewed:
             self._state.models.publish_routes(model)
             self._state.models.forget_if_unused(model)
@@ -95,7 +99,6 @@ class PlanningLoop:
             state.activations.dequeue(activation.model)
             if activation.trigger is Trigger.PRELOAD:
                 state.prewarm_queue.request_preload(activation.model)
-                self._prewarmer.schedule(RETRY_S)
         for transition in plan.transitions:
             state.engines.begin(transition)
         for engine in plan.handovers:

@@ -288,7 +288,8 @@ def _may_use(
         )
         return fits_budgets and swaps.has_room_beside_group(portion, activation, now_s)
     # An engine that the model can share serves as its standby, at the cost of one load.
-    if trigger is Trigger.STANDBY and any(swaps.is_of_group(e, model) for e in portion.engines):
+    is_standby = trigger is Trigger.STANDBY
+    if is_standby and model.group and any(swaps.is_of_group(e, model) for e in portion.engines):
         return False
     if not _is_free_for_opportunist(portion, activation, now_s):
         return False
@@ -296,7 +297,7 @@ def _may_use(
         return True
     if eviction.has_room(portion, model, state.limits, now_s):
         return True
-    return trigger is Trigger.STANDBY and retention.may_replace_on(portion, model, now_s)
+    return is_standby and retention.may_replace_on(portion, model, now_s)
 
 
 def _is_free_for_opportunist(

@@ -43,13 +43,16 @@ def least_worth_keeping(
 
 def worth(engine: EngineRecord, now_s: float) -> float:
     """Return the delay that keeping the engine is expected to save, in seconds for each second."""
-    return sum(_worth_to(model, engine, now_s) for model in (engine.model, *engine.kept))
+    total = _worth_to(engine.model, engine, now_s)
+    for model in engine.kept:
+        total += _worth_to(model, engine, now_s)
+    return total
 
 
 def _worth_to(model: ModelRecord, engine: EngineRecord, now_s: float) -> float:
     """Return the engine's worth to its own model, or to one whose image it keeps."""
     others = sum(other is not engine and not other.terminating for other in model.engines)
-    if others := others + sum(other is not engine for other in model.kept_in):
+    if others := others + len(model.kept_in) - (engine in model.kept_in):
         return standby_worth(model, others, now_s)
     # A model that has had no request yet may still get one, the more so if the server is new.
     rate = model.history.requests_per_s(now_s) + model.history.least_requests_per_s(now_s)
@@ -91,4 +94,4 @@ def may_replace_on(portion: DevicePortion, model: ModelRecord, now_s: float) -> 
 
 
 def _is_evicted_last(engine: EngineRecord) -> bool:
-    return any(model.policy.evict_last for model in (engine.model, *engine.kept))
+    return engine.model.policy.evict_last or any(model.policy.evict_last for model in engine.kept)
