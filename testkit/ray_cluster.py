@@ -70,10 +70,10 @@ class Ray:
         return self.node(f"--address={self.address}", f"--num-gpus={gpus}", **nvml, **env)
 
     def serving(
-        self, directory: Path, config: Mapping[str, object], *options: str
+        self, directory: Path, config: Mapping[str, object], *options: str, **variables: str
     ) -> AbstractContextManager[Program]:
         """Run `fma serve` joined to this cluster."""
-        env = environment(RAY_AUTH_TOKEN=self.token)
+        env = environment(RAY_AUTH_TOKEN=self.token, **variables)
         return serving(directory, config, "--address", self.address, *options, env=env)
 
     def evaluate(self, expression: str, before: str = "") -> Any:

@@ -14,26 +14,21 @@ import psutil
 
 from fma_ray import Client, FmaError
 from fma_ray.status import EngineStatus, Status
-from testkit.processes import INSTANT, LAUNCHER_TITLE, Program, alive, title_of
+from testkit.doubles import sharing
+from testkit.processes import INSTANT, LAUNCHER_TITLE, ROOT, Program, alive, title_of
 from testkit.ray_cluster import Ray
 
 PINNED = "pinned"
 PAUSING = [f"m{number}" for number in range(4)]
-SWITCHING = [*PAUSING, "draining", "cutting-off"]
+# These are one group. The weights of each, and of each adapter, are the text of its own name.
+SHARING = [f"tuned-{number}" for number in range(3)]
+ADAPTERS = {"adapter-0": "tuned-0", "adapter-1": "tuned-1"}  # Each with its base.
+SWITCHING = [*PAUSING, "draining", "cutting-off", *SHARING]
 HANG_TIMEOUT_S = 3
 _DEVICES_PER_NODE = 2
 _MODEL = {"model": "none", "engine": INSTANT, "args": "--child", "hang_timeout": HANG_TIMEOUT_S}
 _MODEL |= {"max_wait": 1, "start_timeout": 10}
-_CONFIG = {
-    "models": {
-        PINNED: _MODEL | {"replicas": {"min": 1}},
-        **dict.fromkeys(PAUSING, _MODEL | {"args": "--child --pausable"}),
-        "draining": _MODEL,
-        "cutting-off": _MODEL | {"drain_timeout": 5},
-    },
-    "launchers": {"cpu_devices": _DEVICES_PER_NODE},
-    "budgets": {"spare_copies": False},
-}
+_PAUSING_MODEL = _MODEL | {"args": "--child --pausable"}
 # The traffic keeps more models busy than there are devices, so this note is no sign of a fault.
 _SHORTAGE_NOTE = re.compile(r"\d+ more GPUs? (is|are) needed")
 _OURS = re.compile(rf"processes/boot\.py|^cat$|{LAUNCHER_TITLE}|^ray::(Controller|ServeReplica)")
@@ -49,6 +44,24 @@ async def eventually(condition: Callable[[], Awaitable[T | None]], timeout_s: fl
     return value
 
 
+def _write_config(directory: Path) -> dict[str, object]:
+    """Write the checkpoints and the adapters, and return the config that serves them."""
+    models = {
+        PINNED: _MODEL | {"replicas": {"min": 1}},
+        **dict.fromkeys(PAUSING, _PAUSING_MODEL),
+        "draining": _MODEL,
+        "cutting-off": _MODEL | {"drain_timeout": 5},
+        **{name: _PAUSING_MODEL | sharing.write_model(directory / name, name) for name in SHARING},
+    }
+    for name, base in ADAPTERS.items():
+        models[base]["adapters"] = {name: sharing.write_adapter(directory / name, name)}
+    return {
+        "models": models,
+        "launchers": {"cpu_devices": _DEVICES_PER_NODE},
+        "budgets": {"spare_copies": False},
+    }
+
+
 class ChaosCluster:
     """A Ray head and one worker, with fma-ray serving instant engines on CPU slots."""
 
@@ -62,17 +75,20 @@ class ChaosCluster:
         self._seen: set[psutil.Process] = set()
 
     def start(self) -> None:
-        self.head = self._stack.enter_context(self._ray.head(**self._devices("head")))
+        self.head = self._stack.enter_context(self._ray.head(**self._node_env("head")))
         self._stack.push(self._worker_stack)
         self.replace_worker()
-        self.server = self._stack.enter_context(self._ray.serving(self._directory, _CONFIG))
+        config = _write_config(self._directory)
+        self.server = self._stack.enter_context(
+            self._ray.serving(self._directory, config, **sharing.SERVE_ENV)
+        )
         self.url = self.server.url
         self._client = self._stack.enter_context(Client(self.url))
 
     def replace_worker(self) -> None:
         self._worker_stack.close()
         self.worker = self._worker_stack.enter_context(
-            self._ray.worker(gpus=0, **self._devices("worker"))
+            self._ray.worker(gpus=0, **self._node_env("worker"))
         )
 
     def stop_serving(self) -> list[psutil.Process]:
@@ -139,11 +155,15 @@ class ChaosCluster:
 
         return await eventually(is_healthy)
 
-    def _devices(self, node: str) -> dict[str, str]:
+    def _node_env(self, node: str) -> dict[str, str]:
+        """Make the files that stand for a node's devices, and return the node's variables."""
         (self._directory / node).mkdir(exist_ok=True)
         for number in range(_DEVICES_PER_NODE):
             (self._directory / node / f"device-{number}").touch()
-        return {"INSTANT_DEVICES": str(self._directory / node)}
+        return {
+            "INSTANT_DEVICES": str(self._directory / node),
+            "PYTHONPATH": f"{ROOT}/testkit/chaos/site:{ROOT}",
+        }
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from functools import partial
 import psutil
 
 from fma_ray.processes import watchdog
-from testkit.chaos.cluster import PINNED, SWITCHING, ChaosCluster, eventually
+from testkit.chaos.cluster import ADAPTERS, PINNED, SWITCHING, ChaosCluster, eventually
 from testkit.chaos.traffic import SERVED, Traffic
 from testkit.processes import LAUNCHER_TITLE, alive
 
@@ -181,7 +181,7 @@ class Faults:
 
         async def all_served() -> bool:
             served = self._traffic.served_from_s
-            return all(served.get(model, 0) > began_s for model in (PINNED, *SWITCHING))
+            return all(served.get(model, 0) > began_s for model in (PINNED, *SWITCHING, *ADAPTERS))
 
         await eventually(all_served)
         return time.monotonic() - began_s

@@ -4,14 +4,14 @@ import asyncio
 import json
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
 import aiohttp
 
-from testkit.chaos.cluster import PAUSING, PINNED, SWITCHING
+from testkit.chaos.cluster import ADAPTERS, PAUSING, PINNED, SWITCHING
 
 # Far beyond any wait that the config allows. The first four outcomes must never happen.
 HUNG_AFTER_S = 120
@@ -33,11 +33,12 @@ class Traffic:
 
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self.outcomes = Counter[str]()
-        self.missed = Counter[str]()  # By model.
+        self.missed = Counter[str]()  # By model, together with its adapters.
         self.errors = Counter[str]()
-        self.served_from_s: dict[str, float] = {}  # When each model's last good request was sent.
+        self.served_from_s: dict[str, float] = {}  # When each name's last good request was sent.
         self.resumed = 0  # The streams that were served whole, with a sleep between two tokens.
         self._wakes: set[tuple[int, int]] = set()
+        self._models_by_pid: defaultdict[int, set[str]] = defaultdict(set)
         self.stopping = False
         self._session = session
 
@@ -45,6 +46,11 @@ class Traffic:
     def switches(self) -> int:
         """How many wakes the engines have counted. Their count outlives the controller's."""
         return len(self._wakes)
+
+    @property
+    def shared_engines(self) -> int:
+        """How many engines have answered for more than one model."""
+        return sum(len(models) > 1 for models in self._models_by_pid.values())
 
     async def client(self, models: Sequence[str], tokens: int, seed: int) -> None:
         """Send requests for random models until `stopping` is set."""
@@ -73,12 +79,14 @@ class Traffic:
             outcome, why = HUNG, HUNG
         self.outcomes[outcome] += 1
         if outcome == SERVED:
-            wakes = {(event["pid"], event["wakes"]) for event in _events(text)}
+            events = _events(text)
+            self._models_by_pid[events[0]["pid"]].add(events[0]["model"])
+            wakes = {(event["pid"], event["wakes"]) for event in events}
             self._wakes |= wakes
             self.resumed += len(wakes) > 1
             self.served_from_s[model] = max(began_s, self.served_from_s.get(model, 0))
         else:
-            self.missed[model] += 1
+            self.missed[ADAPTERS.get(model, model)] += 1
             self.errors[why] += 1
         return outcome
 
@@ -89,7 +97,9 @@ def classify_response(model: str, text: str, tokens: int, stream: bool) -> tuple
         events = _events(text)
     except ValueError:
         return CUT_SHORT, text[-200:]
-    if any(event.get("model", model) != model for event in events):
+    base, adapter = (ADAPTERS[model], model) if model in ADAPTERS else (model, None)
+    expected = {"model": base, "weights": base, "adapter": adapter}
+    if any(event.get(key, value) != value for event in events for key, value in expected.items()):
         return WRONG_MODEL, text[-200:]
     indexes = [event["index"] for event in events if "index" in event]
     if indexes != list(range(len(indexes))):  # This holds even for a stream that then fails.
@@ -110,12 +120,12 @@ def _events(text: str) -> list[dict[str, Any]]:
 
 @asynccontextmanager
 async def traffic(url: str, seed: int) -> AsyncIterator[Traffic]:
-    """Run one client for the pinned model, and six that pick among the others at random.
+    """Run one client for the pinned model, and six that pick among the other names at random.
 
-    Each model that can pause also gets long requests. Those models outnumber the devices that are
-    not pinned, so nearly every fault comes while some request is paused.
+    Each model of PAUSING also gets long requests. Those models outnumber the devices that are not
+    pinned, so nearly every fault comes while some request is paused.
     """
-    clients = [([PINNED], _SHORT_TOKENS), *[(SWITCHING, _SHORT_TOKENS)] * 6]
+    clients = [([PINNED], _SHORT_TOKENS), *[([*SWITCHING, *ADAPTERS], _SHORT_TOKENS)] * 6]
     clients += [([model], _LONG_TOKENS) for model in PAUSING]
     async with (
         aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as session,

@@ -51,6 +51,22 @@ def test_a_plain_response_needs_all_of_its_tokens(tokens, outcome):
     assert classify_response("a", text, tokens=3, stream=False)[0] == outcome
 
 
+@pytest.mark.parametrize(
+    ("name", "weights", "adapter", "outcome"),
+    [
+        ("tuned-0", "tuned-0", None, SERVED),
+        ("tuned-0", "tuned-1", None, WRONG_MODEL),
+        ("tuned-0", "tuned-0", "adapter-0", WRONG_MODEL),
+        ("adapter-0", "tuned-0", "adapter-0", SERVED),
+        ("adapter-0", "tuned-0", None, WRONG_MODEL),
+        ("adapter-0", "tuned-1", "adapter-0", WRONG_MODEL),
+    ],
+)
+def test_the_right_name_does_not_excuse_the_wrong_weights(name, weights, adapter, outcome):
+    text = json.dumps({"model": "tuned-0", "weights": weights, "adapter": adapter, "tokens": [0]})
+    assert classify_response(name, text, tokens=1, stream=False)[0] == outcome
+
+
 @pytest.mark.slow
 async def test_no_fault_hangs_a_request_overcommits_a_device_or_leaves_a_process(tmp_path):
     async with chaos_cluster(tmp_path) as cluster:
@@ -61,6 +77,7 @@ async def test_no_fault_hangs_a_request_overcommits_a_device_or_leaves_a_process
         print(dict(clients.outcomes), f"resumed: {clients.resumed}", flush=True)
         assert not any(clients.outcomes[outcome] for outcome in FORBIDDEN), clients.errors
         assert clients.resumed
+        assert clients.shared_engines
 
         async def nothing_leaked():
             status = await cluster.wait_healthy()
