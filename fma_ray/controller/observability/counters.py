@@ -89,8 +89,8 @@ class Counters:
             # Requests that named no model count under "".
             _drop_series(series, lambda model, *_: model and model not in models)
         owners = {name: target.model for name, target in targets(models).items()}
-        for series in (self.adapter_requests, self.preset_requests):
-            _drop_series(series, lambda model, name, _: owners.get(name) != model)
+        for by_name in (self.adapter_requests, self.preset_requests):
+            _drop_series(by_name, lambda model, name, _: owners.get(name) != model)
         for series in by_node:
             _drop_series(series, lambda _, node: node not in nodes)
 
