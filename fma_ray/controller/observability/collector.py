@@ -169,7 +169,7 @@ class MetricsCollector(Collector):
 
     def _shared_engines(self) -> Iterator[Metric]:
         kept = Counter(
-            (model, self._launchers.node_name(engine.launcher), image.tier)
+            (model_name(model), self._launchers.node_name(engine.launcher), image.tier)
             for engine in self._queries.engines()
             for model, image in engine.kept.items()
         )

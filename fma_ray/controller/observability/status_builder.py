@@ -233,7 +233,7 @@ def _engine_status(engine: EngineView, details: EngineDetails | None, now_s: flo
         tier=_tier(engine),
         image_bytes=engine.image.size_bytes if engine.image else None,
         kept=[
-            KeptImageStatus(model=model, tier=image.tier, image_bytes=image.size_bytes)
+            KeptImageStatus(model=model_name(model), tier=image.tier, image_bytes=image.size_bytes)
             for model, image in engine.kept.items()
         ],
     )
