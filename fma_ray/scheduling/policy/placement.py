@@ -4,16 +4,14 @@ A request goes wherever its first token is expected soonest. A pinned engine is 
 fullest device that has room, so that whole devices stay free for the other models.
 """
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from fma_ray.protocol.engine import EngineState
-from fma_ray.protocol.shares import DeviceGroup
 from fma_ray.scheduling.policy import (
+    candidates,
     estimates,
     eviction,
-    kept_images,
     pausing,
     preemption,
     retention,
@@ -31,10 +29,6 @@ from fma_ray.scheduling.state import (
 )
 from fma_ray.scheduling.state.portion_index import unpinned_bytes_of_peers
 
-# A start's cost is estimated on only this many portions of each device group, in any cluster.
-_CANDIDATES = 4
-# It is also estimated on this many launchers that have the weights, or are downloading them.
-_LAUNCHERS_WITH_WEIGHTS = 2
 _DOWNLOAD_BYTES_PER_S = 2e8
 # An eviction is taken to cost what the sleeper would have saved in this time.
 _EVICTION_HORIZON_S = 1800.0
@@ -56,9 +50,9 @@ def best_place(
     state: ClusterState, model: ModelRecord, trigger: Trigger, now_s: float
 ) -> PendingActivation | None:
     """Return the model's best wake, swap or start, not yet queued, or None if it has no place."""
-    wakes = [] if trigger in PREWARMING else _wakes(state, model, trigger, now_s)
+    wakes = [] if trigger in PREWARMING else candidates.find_wakes(state, model, trigger, now_s)
     if model.group and trigger in swaps.TRIGGERS:
-        wakes += _swaps(state, model, trigger, now_s)
+        wakes += candidates.find_swaps(state, model, trigger, now_s)
     if trigger is Trigger.REQUEST and len(wakes) == 1 and _is_unhindered(wakes[0], now_s):
         return wakes[0]  # This is the usual case, and needs no estimate.
     costs_s = {wake: cost_s(state, wake, now_s) for wake in wakes}
@@ -67,7 +61,9 @@ def best_place(
     else:
         consider_starts = trigger is Trigger.PIN or not costs_s
     if consider_starts and model.may_start(now_s):
-        costs_s |= {s: cost_s(state, s, now_s) for s in _starts(state, model, trigger, now_s)}
+        costs_s |= {
+            s: cost_s(state, s, now_s) for s in candidates.find_starts(state, model, trigger, now_s)
+        }
     if trigger is Trigger.PIN:
         keys = {a: (_packing(state, a), a.engine is None, costs_s[a]) for a in costs_s}
         return min(keys, key=keys.__getitem__, default=None)
@@ -78,7 +74,7 @@ def unhindered_wake(
     state: ClusterState, sleeper: EngineRecord, now_s: float
 ) -> PendingActivation | None:
     """Return a wake of this sleeper for its model's requests, if it could begin at once."""
-    wakes = _wakes(state, sleeper.model, Trigger.REQUEST, now_s)
+    wakes = candidates.find_wakes(state, sleeper.model, Trigger.REQUEST, now_s)
     return next((w for w in wakes if w.engine is sleeper and _is_unhindered(w, now_s)), None)
 
 
@@ -86,7 +82,7 @@ def best_pinned_start(
     state: ClusterState, model: ModelRecord, now_s: float
 ) -> PendingActivation | None:
     """Return the best start of a new pinned engine, whether or not the model has a sleeper."""
-    starts = _starts(state, model, Trigger.PIN, now_s)
+    starts = candidates.find_starts(state, model, Trigger.PIN, now_s)
     return min(starts, key=lambda s: (_packing(state, s), cost_s(state, s, now_s)), default=None)
 
 
@@ -100,7 +96,9 @@ def may_pin(state: ClusterState, engine: EngineRecord, now_s: float) -> bool:
     if not model.may_start(now_s):
         return True
     here = _packing(state, PendingActivation(model, Trigger.PIN, engine.portions, engine, now_s))
-    return all(here <= _packing(state, s) for s in _starts(state, model, Trigger.PIN, now_s))
+    return all(
+        here <= _packing(state, s) for s in candidates.find_starts(state, model, Trigger.PIN, now_s)
+    )
 
 
 def has_quiet_devices(state: ClusterState, now_s: float) -> bool:
@@ -108,7 +106,7 @@ def has_quiet_devices(state: ClusterState, now_s: float) -> bool:
     index = state.topology.index
 
     def is_quiet(portion: DevicePortion) -> bool:
-        return not _has_queue_or_operation(portion) and preemption.are_quiet(
+        return not candidates.has_queue_or_operation(portion) and preemption.are_quiet(
             portion.resident_engines, now_s
         )
 
@@ -163,163 +161,6 @@ def _is_unhindered(wake: PendingActivation, now_s: float) -> bool:
     return is_free and not wake.loads_weights and not estimates.is_contested(wake, now_s)
 
 
-def _wakes(
-    state: ClusterState, model: ModelRecord, trigger: Trigger, now_s: float
-) -> list[PendingActivation]:
-    """Return an activation for each of the model's engines that could be brought back."""
-    wakes = (
-        PendingActivation(model, trigger, engine.portions, engine, now_s)
-        for engine in model.engines
-        if not (engine.terminating or engine.active or engine.pinned)
-    )
-    return [wake for wake in wakes if all(_may_use(state, p, wake, now_s) for p in wake.portions)]
-
-
-def _swaps(
-    state: ClusterState, model: ModelRecord, trigger: Trigger, now_s: float
-) -> list[PendingActivation]:
-    """Return a swap into each engine that keeps the model's image, and into a few that do not."""
-
-    def is_possible(swap: PendingActivation) -> bool:
-        engine = swap.engine
-        assert engine is not None
-        # An overdue request must not begin to wait for the drain of yet another engine.
-        is_too_late = engine.in_flight and trigger is Trigger.REQUEST and now_s >= swap.deadline_s
-        if is_too_late or not swaps.is_allowed(swap, now_s):
-            return False
-        if not _may_use(state, engine.portions[0], swap, now_s):
-            return False
-        # Whether a second image fits shows only once the engine has made its first.
-        return not engine.has_slept or kept_images.room_for(swap, now_s) is not None
-
-    def rank(engine: EngineRecord) -> tuple[object, ...]:
-        occupancy = state.topology.index.occupancy(engine.portions[0])
-        return not model.has_files_on(engine.launcher), engine.in_flight > 0, occupancy
-
-    def swaps_into(engines: Iterable[EngineRecord]) -> Iterator[PendingActivation]:
-        found = (PendingActivation(model, trigger, e.portions, e, now_s) for e in engines)
-        return filter(is_possible, found)
-
-    others = [
-        engine
-        for engine in state.shared.engines_for(model)
-        if not (engine.model is model or model in engine.kept or engine.borrowed)
-    ]
-    if len(others) > _CANDIDATES:
-        others.sort(key=rank)
-    return [*swaps_into(model.kept_in), *islice(swaps_into(others), _CANDIDATES)]
-
-
-def _starts(
-    state: ClusterState, model: ModelRecord, trigger: Trigger, now_s: float
-) -> Iterator[PendingActivation]:
-    """Yield starts of a new engine on a few promising portions."""
-    index, share = state.topology.index, model.policy.share
-    count = 1 if trigger in PREWARMING else _CANDIDATES  # Nobody waits for a prewarmed engine.
-    if model.failure:
-        count += len(model.failure.failed_on)
-
-    def first_starts_on(portions: Iterable[DevicePortion]) -> Iterator[PendingActivation]:
-        starts = (_start_on(state, portion, model, trigger, now_s) for portion in portions)
-        return islice(filter(None, starts), count)
-
-    for group in index.device_groups:
-        if not _group_holds(group, model):
-            continue
-        least_used = index.least_used_first(group)
-        # A preempting activation searches until it finds room. Pinned portions sort last, so the
-        # search is rarely long.
-        if trigger not in PREEMPTING:
-            least_used = islice(least_used, 2 * _CANDIDATES)
-        yield from first_starts_on(least_used)
-        if trigger is Trigger.PIN:
-            yield from first_starts_on(
-                index.fullest_first(group, group.capacity.share_bytes(share))
-            )
-    if trigger in PREEMPTING:
-        yield from first_starts_on(_portions_near_weights(state, model))
-
-
-def _portions_near_weights(state: ClusterState, model: ModelRecord) -> Iterator[DevicePortion]:
-    """Yield the least used portion of each launcher that has lately fetched the model."""
-    for launcher in [*model.fetching_on, *reversed(model.fetched_on)][:_LAUNCHERS_WITH_WEIGHTS]:
-        portions = [
-            portion
-            for portion in state.topology.portions_by_launcher[launcher]
-            if not portion.borrowed and _group_holds(portion.device_group, model)
-        ]
-        if portions:
-            yield min(portions, key=state.topology.index.occupancy)
-
-
-def _start_on(
-    state: ClusterState, portion: DevicePortion, model: ModelRecord, trigger: Trigger, now_s: float
-) -> PendingActivation | None:
-    """Return a start on `portion`, and on its least used peers if the model needs several."""
-    start = PendingActivation(model, trigger, (portion,), None, now_s)
-    if not _may_use(state, portion, start, now_s):
-        return None
-    further = model.policy.share.devices - 1
-    if not further:
-        return start
-    peers = [p for p in portion.peers if p is not portion and _may_use(state, p, start, now_s)]
-    if len(peers) < further:
-        return None
-    chosen = [portion, *sorted(peers, key=state.topology.index.occupancy)[:further]]
-    in_device_order = tuple(peer for peer in portion.peers if peer in chosen)
-    return PendingActivation(model, trigger, in_device_order, None, now_s)
-
-
-def _may_use(
-    state: ClusterState, portion: DevicePortion, activation: PendingActivation, now_s: float
-) -> bool:
-    model, trigger = activation.model, activation.trigger
-    if portion.borrowed or portion.unpinned_bytes < activation.share_bytes:
-        return False
-    # A second engine on one device is of use only if both are to be awake together.
-    is_lone_start = activation.engine is None and trigger in (Trigger.REQUEST, Trigger.STANDBY)
-    if is_lone_start and any(not engine.terminating for engine in _replicas_on(portion, model)):
-        return False
-    if trigger in PREEMPTING:
-        return True
-    if trigger is Trigger.OWN_ENGINE:
-        fits_budgets = activation.is_swap or eviction.has_room(
-            portion, model, state.limits, now_s, may_drop_images=True
-        )
-        return fits_budgets and swaps.has_room_beside_group(portion, activation, now_s)
-    # An engine that the model can share serves as its standby, at the cost of one load.
-    is_standby = trigger is Trigger.STANDBY
-    if is_standby and model.group and any(swaps.is_of_group(e, model) for e in portion.engines):
-        return False
-    if not _is_free_for_opportunist(portion, activation, now_s):
-        return False
-    if activation.is_swap or trigger is Trigger.SCALE_UP:
-        return True
-    if eviction.has_room(portion, model, state.limits, now_s):
-        return True
-    return is_standby and retention.may_replace_on(portion, model, now_s)
-
-
-def _is_free_for_opportunist(
-    portion: DevicePortion, activation: PendingActivation, now_s: float
-) -> bool:
-    """Return whether nobody waits for the portion, and only quiet engines would have to leave."""
-    if _has_queue_or_operation(portion):
-        return False
-    own = None if activation.is_swap else activation.engine
-    residents = [engine for engine in portion.resident_engines if engine is not own]
-    free_bytes = portion.capacity.usable_bytes - sum(engine.share_bytes for engine in residents)
-    lacking_bytes = activation.share_bytes - free_bytes
-    victims = preemption.select_victims_for(activation, residents, lacking_bytes, now_s)
-    if any(victim.model is activation.model and victim.active for victim in victims or ()):
-        return False
-    return preemption.are_quiet(victims, now_s)
-
-
-def _has_queue_or_operation(portion: DevicePortion) -> bool:
-    return bool(portion.activations or portion.device.switching or portion.device.starting)
-
-
 def _packing(state: ClusterState, activation: PendingActivation) -> _Packing:
     portion = activation.portions[0]
     # If a model needs several devices, pins are also packed into few launchers.
@@ -327,19 +168,12 @@ def _packing(state: ClusterState, activation: PendingActivation) -> _Packing:
     return _Packing(
         failed_here=_failed_here(activation),
         other_worker_group=_in_other_worker_group(activation),
-        beside_pinned_replica=any(e.pinned for e in _replicas_on(portion, activation.model)),
+        beside_pinned_replica=any(
+            e.pinned for e in candidates.replicas_on(portion, activation.model)
+        ),
         unpinned_bytes=portion.unpinned_bytes,
         unpinned_bytes_of_launcher=unpinned_bytes_of_peers(portion) if pack_launchers else 0,
     )
-
-
-def _group_holds(group: DeviceGroup, model: ModelRecord) -> bool:
-    return group.holds(model.policy.share, model.weight_bytes)
-
-
-def _replicas_on(portion: DevicePortion, model: ModelRecord) -> Iterator[EngineRecord]:
-    """Iterate over the model's engines on the portion's device, under any launcher."""
-    return (e for e in model.engines if any(own.device is portion.device for own in e.portions))
 
 
 def _in_other_worker_group(activation: PendingActivation) -> bool:
