@@ -22,6 +22,7 @@ from fma_ray.engines.base import EngineServer, EngineSpec
 from fma_ray.engines.gate import GateSecrets
 from fma_ray.errors import FmaError
 from fma_ray.model_files import hub
+from fma_ray.processes import linux
 
 _ERROR_PREFIX = "[fma] Error: "
 
@@ -89,6 +90,7 @@ def serve(
     listener: socket.socket, engine: str, spec: dict[str, Any], secrets: dict[str, str]
 ) -> None:
     """Load the model and serve on `listener`, until the launcher ends this process."""
+    linux.allow_many_open_files()
     with _exit_on_fma_error():
         _import_server(engine)._serve(EngineSpec(**spec), listener, GateSecrets(**secrets))
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import signal
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_OPEN_FILES = 65535  # vLLM asks for as many.
 
 
 def die_with_parent() -> None:
@@ -20,6 +22,12 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """Become the parent of any descendant whose own parent dies."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def allow_many_open_files() -> None:
+    """Raise the usual limit of 1,024 open files, of which each weight image takes two."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def descendants(root: int) -> list[int]:
