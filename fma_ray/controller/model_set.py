@@ -84,6 +84,13 @@ class ModelSet:
             external=self.external if desired.leading is None else _external_policies(desired),
         )
 
+    @cached_property
+    def _trials_replace_files(self) -> bool:
+        return any(
+            trial.name in self.models and self.models[trial.name].model == trial.config.model
+            for trial in self.trials.values()
+        )
+
     def _policy(self, name: str) -> ModelPolicy:
         revision = self.revisions[name]
         if isinstance(revision.config, DeclaredModel):
@@ -91,11 +98,7 @@ class ModelSet:
         else:
             policy = policies.policy(revision.config, self.config.budgets)
         if name in self.trials:
-            previous = self.models.get(revision.name)
-            trial = TrialOf(
-                model=revision.name,
-                replaces_files=previous is not None and previous.model == revision.config.model,
-            )
+            trial = TrialOf(model=revision.name, replaces_files=self._trials_replace_files)
             policy = replace(policy, min_replicas=0, max_replicas=1, preload=False, trial_of=trial)
         elif trial_name(name) in self.trials:
             # If the trial fails, this model's sleeper may have the only copy of the old weights.

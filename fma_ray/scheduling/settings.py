@@ -10,7 +10,9 @@ class TrialOf:
     """Marks a model as the new revision of another, which a rollout is trying."""
 
     model: str
-    replaces_files: bool  # The old weights may exist only in engines, as their files are the same.
+    # A trial of this rollout has the same files as its model, which may have been overwritten. The
+    # old weights then exist only in engines.
+    replaces_files: bool
 
 
 @dataclass(frozen=True, kw_only=True)

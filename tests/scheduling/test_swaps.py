@@ -428,6 +428,6 @@ def test_trials_are_swapped_in_and_their_models_take_over_their_images(world):
 
 
 def test_a_trial_stays_out_of_an_engine_that_has_the_only_copy_of_the_old_weights(world):
-    world.configure(d=trial("a", replaces_files=True))
+    world.configure(a=member(evict_last=True), d=trial("a", replaces_files=True))
     world.request_and_fetch("d1")
     assert world.slept("e1", memory("b")) == ["start d as e2 on d0"]

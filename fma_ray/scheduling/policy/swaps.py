@@ -104,7 +104,7 @@ def _risks_old_weights(engine: EngineRecord, model: ModelRecord) -> bool:
     trial = model.policy.trial_of
     if trial is None or not trial.replaces_files:
         return False
-    return any(other.name == trial.model for other in (engine.model, *engine.kept))
+    return any(other.policy.evict_last for other in (engine.model, *engine.kept))
 
 
 def _shares(model: ModelRecord) -> bool:
