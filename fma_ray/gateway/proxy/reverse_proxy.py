@@ -59,6 +59,7 @@ class _FailedAttempt:
     engine: str
     cause: str  # A clause for the client's error message.
     reached_engine: bool  # The engine may have begun to work on the request.
+    was_refused: bool = False  # The engine is alive, and its gate is closed.
 
 
 class ReverseProxy:
@@ -135,6 +136,10 @@ class ReverseProxy:
 
             route = None
             delay_s = next(delays_s, None)
+            # A request that waits for its adapter's download is refused at every sleep of the
+            # base, and a download may outlast any number of those.
+            if delay_s is None and request.adapter and failure.was_refused:
+                delay_s = _RETRY_DELAYS_S[-1]
             if delay_s is None:
                 raise _engine_failed_error(request.model, failure.cause)
             await asyncio.sleep(delay_s)
@@ -161,7 +166,9 @@ class ReverseProxy:
             reached_engine = not isinstance(error, _CONNECT_ERRORS)
             return _FailedAttempt(engine=route.engine, cause=cause, reached_engine=reached_engine)
         cause = "it keeps refusing requests"
-        return _FailedAttempt(engine=route.engine, cause=cause, reached_engine=False)
+        return _FailedAttempt(
+            engine=route.engine, cause=cause, reached_engine=False, was_refused=True
+        )
 
     def _post(
         self, request: _ProxiedRequest, route: Route, has_ticket: bool

@@ -15,6 +15,7 @@ from fma_ray import devices
 from fma_ray.controller.controller import Controller
 from fma_ray.engines import driver_registry
 from fma_ray.engines.vllm import lora_flags
+from fma_ray.gateway.proxy import reverse_proxy
 from fma_ray.launcher import lora_ranks
 from fma_ray.launcher.launcher import Launcher
 from fma_ray.protocol.engine_http import ADAPTER_HEADER
@@ -325,6 +326,22 @@ async def test_a_base_serves_while_its_adapter_downloads_and_a_failure_is_retrie
         assert "refuses access" in await served(server, "b")
         hub.tokens.clear()
         await until_served(server, "b", "b1")
+
+
+async def test_a_request_waits_for_its_download_however_often_the_base_sleeps(
+    tmp_path, base, lora, monkeypatch
+):
+    monkeypatch.setattr(reverse_proxy, "_RETRY_DELAYS_S", (0,))
+    async with model_hub(tmp_path / "cache") as hub:
+        hub.push_directory("org/a", Path(lora("a", "a1")))
+        hub.may_download.clear()
+        async with stack(tmp_path, base({"a": "org/a"}), env=hub.env) as server:
+            waiting = asyncio.create_task(served(server, "a"))
+            for _ in range(3):
+                await server.until("base", in_flight=1)
+                await server.controller.admin.sleep("base")
+            hub.may_download.set()
+            assert await waiting == "a1"
 
 
 async def test_a_node_that_joins_later_serves_only_equal_files(tmp_path, base, lora, monkeypatch):
