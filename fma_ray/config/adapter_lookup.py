@@ -61,6 +61,16 @@ def _env(model: ModelConfig) -> dict[str, str]:
     return {**os.environ, **model.env}
 
 
+def _token(model: ModelConfig) -> str | bool | None:
+    """Return the model's own token, False for none at all, or None for that of this process.
+
+    The token of this process is not for a model that names its own hub, or that clears the token.
+    """
+    if model.env.keys() & {"HF_TOKEN", "HF_ENDPOINT"}:
+        return model.env.get("HF_TOKEN") or False
+    return None
+
+
 def _may_be_on_hub(model: ModelConfig) -> bool:
     is_url = ":" in model.model
     return not (hub.is_path(model.model) or is_url or "HF_HUB_OFFLINE" in model.env)
@@ -76,7 +86,7 @@ def _fetch_config(model: ModelConfig, unreachable: threading.Event) -> Path | No
     if unreachable.is_set():
         return None
     env = _env(model)
-    api = HfApi(endpoint=env.get("HF_ENDPOINT"), token=env.get("HF_TOKEN") or None)
+    api = HfApi(endpoint=env.get("HF_ENDPOINT"), token=_token(model))
     revision = flag_value(model.args, "--revision")
     cache = locations.hub_cache(env)
     try:

@@ -17,6 +17,7 @@ from testkit.processes import FMA, environment
 )
 def test_a_bad_option_is_refused_with_its_cause(options, expected):
     command = [FMA, "serve", "org/a", "--port", "0", *options]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=60)
+    env = environment(HF_HUB_OFFLINE="1")
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
     assert expected in done.stderr
     assert done.returncode == 1

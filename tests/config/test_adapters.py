@@ -11,6 +11,12 @@ from fma_ray.protocol.routing import Target
 from testkit.doubles.hub import model_hub
 
 
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    """Keep the hub's library from calling the real hub, whichever endpoint it is given."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+
+
 def adapter_config(base):
     return json.dumps({"peft_type": "LORA", "base_model_name_or_path": base})
 
@@ -150,6 +156,29 @@ async def test_the_hub_is_asked_only_if_wanted_and_only_once_for_an_adapter(tmp_
     assert await models_of("org/sql", ask_hub=True) == {"org/base": {"x": "org/sql"}}
     assert await models_of(f"org/sql@{commit}") == {"org/base": {"x": f"org/sql@{commit}"}}
     assert await models_of("org/whole", ask_hub=True) == {"x": {}}
+
+
+@pytest.mark.parametrize(
+    ("own_env", "gets_a_token"),
+    [
+        ({}, True),
+        ({"HF_TOKEN": "hush", "HF_ENDPOINT": "{}"}, True),
+        ({"HF_TOKEN": ""}, False),
+        ({"HF_ENDPOINT": "{}"}, False),
+    ],
+)
+async def test_a_model_with_its_own_hub_or_token_is_not_looked_up_with_the_servers_token(
+    tmp_path, monkeypatch, own_env, gets_a_token
+):
+    async with model_hub(tmp_path / "cache") as hub:
+        for name, value in (hub.env | {"HF_TOKEN": "hush"}).items():
+            monkeypatch.setenv(name, value)
+        hub.push_files("org/sql", {"adapter_config.json": adapter_config("org/base").encode()})
+        hub.tokens["org/sql"] = "hush"
+        env = {name: value.format(hub.url) for name, value in own_env.items()}
+        given = {"models": {"x": {"model": "org/sql", "env": env}}}
+        config = await asyncio.to_thread(from_mapping, given, ask_hub=True)
+    assert ("org/base" in config.models) == gets_a_token
 
 
 def test_the_adapters_of_the_flag_get_only_names_that_are_free_or_their_bases(read):
