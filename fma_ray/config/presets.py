@@ -51,6 +51,9 @@ def check(defaults: Mapping[str, JsonValue]) -> None:
     for field, value in defaults.items():
         if field in REFUSED_FIELDS:
             raise CrossKeyError((field,), REFUSED_FIELDS[field])
+        if field == "extra_body":  # vLLM would ignore it, with all that it holds.
+            reason = "is only an argument of OpenAI's client. Write its fields beside the others"
+            raise CrossKeyError((field,), reason)
         try:
             json.dumps([field, value], allow_nan=False, ensure_ascii=False).encode()
         except ValueError:
