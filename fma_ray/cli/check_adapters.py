@@ -111,10 +111,6 @@ def _messages(base: str, clauses: Mapping[str, str | None]) -> list[str]:
         if clause:
             names_by_clause[clause].append(name)
     return [
-        f"models.{base}.adapters.{format_names(names, _MAX_NAMED)}: {_sentence(clause)}"
+        f"models.{base}.adapters.{format_names(names, _MAX_NAMED)}: {clause}."
         for clause, names in names_by_clause.items()
     ]
-
-
-def _sentence(clause: str) -> str:
-    return clause if clause.endswith("?") else f"{clause}."

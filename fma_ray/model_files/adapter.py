@@ -127,8 +127,10 @@ def _why_no_config(directory: Path) -> str:
         return NO_DIRECTORY
     if (directory / "config.json").exists():
         return _WHOLE_MODEL
-    nested = sorted(directory.glob(f"*/{CONFIG_FILE}"))
-    advice = f". Did you mean its subdirectory {nested[-1].parent.name}?" if nested else ""
+    nested = [config.parent.name for config in directory.glob(f"*/{CONFIG_FILE}")]
+    # Of a trainer's checkpoints, this is the one with the highest number.
+    last = max(nested, key=lambda name: (len(name), name), default=None)
+    advice = f", but its subdirectory {last} has one" if last else ""
     return f"it has no {CONFIG_FILE}{advice}"
 
 

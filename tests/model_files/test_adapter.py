@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 
@@ -127,9 +128,11 @@ def test_a_missing_or_damaged_file_is_named(lora, file, change, problem):
 
 def test_a_path_that_is_close_to_an_adapter_gets_advice(lora, base, tmp_path):
     base()
+    for step in (500, 1000):
+        shutil.copytree(lora(), tmp_path / "run" / f"checkpoint-{step}")
     advice = {
         lora() / WEIGHTS: "Name the directory",
-        tmp_path: "Did you mean its subdirectory lora?",
+        tmp_path / "run": "but its subdirectory checkpoint-1000 has one$",
         tmp_path / "base": "it is a whole model",
     }
     for path, text in advice.items():
