@@ -42,7 +42,9 @@ class Group:
             paths[name] = checkpoints.make_fine_tune(base, directory / name, seed=seed)
         self.models = {name: {"model": str(path)} | SETTINGS for name, path in paths.items()}
         self.answers = {name: reference(path) for name, path in paths.items()}
-        if model_type == "gpt2":  # vLLM has no adapters for it.
+        if model_type == "gpt2":  # vLLM has no adapters for it, and the group has to serve anyway.
+            path = checkpoints.make_adapter(base, directory / "unusable", seed=0, targets=["c_fc"])
+            self.models[model_type]["adapters"] = {"unusable": str(path)}
             return
         targets = ["o_proj", "v_proj", "qkv_proj", *(["lm_head"] if model_type == "llama" else [])]
         for seed, model in enumerate(list(paths)[:2]):
@@ -92,6 +94,12 @@ async def test_one_engine_gives_the_answers_of_transformers_for_every_member(
             assert engine.pid == first.pid
             if sleeps:
                 await running.controller.admin.sleep(engine.model)
+
+
+async def test_an_adapter_of_an_architecture_without_lora_fails_alone(running, groups):
+    response = await running.http.post("/v1/completions", json=completion("unusable"))
+    assert "no LoRA support for its base's architecture" in response.json()["error"]["message"]
+    await groups["gpt2"].check(running, "gpt2")
 
 
 async def test_concurrent_requests_for_all_members_each_get_their_own_weights(running, groups):

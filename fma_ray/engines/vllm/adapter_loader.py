@@ -100,7 +100,7 @@ class VllmAdapterLoader:
     def _check_engine(self) -> None:
         config = self._engine.vllm_config
         if config.lora_config is None:
-            raise AdapterError("its base's engine was started without --enable-lora")
+            raise AdapterError("vLLM has no LoRA support for its base's architecture")
         if config.device_config.device_type == "cpu" and self._has_stock_worker:
             raise AdapterError("vLLM's own CPU worker would also apply it to its base's requests")
 

@@ -37,7 +37,7 @@ def fork_children(*, on_gpu: bool) -> None:
     """Make vLLM fork its engine core and workers, so that they need not import vLLM again."""
     os.environ.setdefault(_START_METHOD_VARIABLE, "fork")
     # The first time that vLLM meets an architecture, it inspects it in yet another new interpreter.
-    _replace(_RUN_IN_SUBPROCESS, _run_in_fork)
+    _replace(_RUN_IN_SUBPROCESS, run_in_fork)
     os.register_at_fork(before=_end_openmp_threads)
     if on_gpu:
         stock_check = _find(_MAYBE_FORCE_SPAWN)
@@ -135,7 +135,7 @@ def _look_up_fusion_sizes_in_a_fork() -> None:
 
         @cache
         def look_up_sizes() -> object:
-            return _run_in_fork(stock_lookup) if os.getpid() == api_server_pid else stock_lookup()
+            return run_in_fork(stock_lookup) if os.getpid() == api_server_pid else stock_lookup()
 
         config_class.default_fi_allreduce_fusion_max_size_mb = staticmethod(look_up_sizes)
 
@@ -161,7 +161,7 @@ def _apply_thread_count() -> None:
         import_module("torch").set_num_threads(int(thread_count))
 
 
-def _run_in_fork(function: Callable[[], object]) -> object:
+def run_in_fork(function: Callable[[], object]) -> object:
     """Call `function` in a forked child and return its result, because it may initialise CUDA."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)

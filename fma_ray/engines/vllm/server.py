@@ -17,7 +17,7 @@ from typing import Any
 from fma_ray.cli_flags import flag_value
 from fma_ray.engines.base import EngineServer, EngineSpec
 from fma_ray.engines.gate import GateSecrets
-from fma_ray.engines.vllm import flags, lora_flags, patches
+from fma_ray.engines.vllm import flags, lora_flags, lora_support, patches
 from fma_ray.engines.vllm.middleware import VllmGate
 from fma_ray.errors import FmaError
 from fma_ray.model_files import hub, validation
@@ -118,6 +118,8 @@ class VllmServer(EngineServer):
             patches.fork_children(on_gpu=spec.device == "cuda")
         if spec.device == "cpu":  # A GPU has the V2 model runner, which does not need this.
             patches.give_workers_all_media()
+        if lora_flags.is_enabled(spec.args):
+            lora_support.disable_lora_where_unsupported()
         patches.listen_on(listener)
         import_module(ENTRY_MODULE).main()
 
