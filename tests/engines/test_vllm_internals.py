@@ -99,6 +99,7 @@ print(json.dumps({
 SWAP_AND_ADAPTER_NAMES = [
     "vllm.entrypoints.openai.models.serving:OpenAIServingModels.model_name",
     "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA",
+    "vllm.lora.layers.logits_processor:LogitsProcessorWithLoRA",
     "vllm.lora.model_manager:LoRAModelManager.get_adapter",
     "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU._apply_expand",
     "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU._apply_shrink",
@@ -113,6 +114,7 @@ SWAP_AND_ADAPTER_NAMES = [
     "vllm.v1.engine.async_llm:AsyncLLM.reset_mm_cache",
     "vllm.v1.engine.async_llm:AsyncLLM.reset_prefix_cache",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner.add_lora",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._get_prompt_logprobs_dict",
     "vllm.v1.worker.gpu_worker:Worker.add_lora",
     "vllm.v1.worker.gpu_worker:Worker.remove_lora",
 ]
@@ -196,6 +198,23 @@ def test_vllm_has_what_swaps_and_adapters_rely_on_and_its_settings_decide_what_c
     }
     for file, names in SWAP_AND_ADAPTER_ATTRIBUTES.items():
         assert missing_from_vllms_source([f"self.{name}" for name in names.split()], file) == []
+
+
+def test_vllms_model_runners_score_prompts_from_slices_of_the_hidden_states():
+    calls = {
+        "gpu_model_runner.py": ["prompt_hidden_states = hidden_states[offset : offset + "],
+        "gpu/model_runner.py": [
+            "self.prompt_logprobs_worker.compute_prompt_logprobs(",
+            "self.prompt_logprobs_worker.compute_prompt_token_id_logprobs(",
+        ],
+        "gpu/sample/prompt_logprob.py": [
+            "hidden_states[: input_batch.num_tokens],",
+            "logits_fn(prompt_hidden_states[start_idx:end_idx])",
+            "logits_fn(hidden_states[base + a : base + b])",
+        ],
+    }
+    for file, texts in calls.items():
+        assert missing_from_vllms_source(texts, f"v1/worker/{file}") == []
 
 
 def test_vllms_gpu_worker_has_the_texts_about_memory_that_fma_ray_looks_for():

@@ -23,6 +23,7 @@ from testkit.load import post
 from testkit.processes import wait_for
 from tests.engines.vllm_engine import (
     MODEL,
+    PROMPT,
     SECRETS,
     assert_answer,
     completion,
@@ -351,6 +352,42 @@ def test_an_adapter_of_the_embeddings_leaves_the_base_alone(engine, files, make_
     of_base = pool.submit(ask, engine, MODEL, LONG)
     assert_answer(ask_adapter(engine, "sql"), "sql", expected)
     assert_answer(of_base.result(), MODEL, reference(base, LONG))
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+def test_the_log_probabilities_of_each_prompt_come_from_its_own_adapter_of_the_output_layer(
+    engine, files, make_adapter, pool
+):
+    base = files / "model"
+    paths = {f"head-{seed}": make_adapter(seed, targets=["embed_tokens"]) for seed in (1, 2)}
+    for path in paths.values():  # The output layer has the shape of the embeddings.
+        config = path / "adapter_config.json"
+        config.write_text(config.read_text().replace("embed_tokens", "lm_head"))
+        rewrite(
+            path / "adapter_model.safetensors",
+            lambda tensors: {
+                name.replace("model.embed_tokens", "lm_head"): tensor
+                for name, tensor in tensors.items()
+            },
+        )
+    expected = {name: reference(base, adapter=paths.get(name)) for name in (MODEL, *paths)}
+    set_adapters(engine, **paths)
+
+    def score(name):
+        # Two prompts in one request are scored in one step, and so at different rows.
+        body = completion(name, 1) | {"prompt": [PROMPT + expected[name].text] * 2, "echo": True}
+        headers = {ADAPTER_HEADER: name} if name in paths else {}
+        return engine.requests.post(COMPLETIONS, json=body, headers=headers).json()["choices"]
+
+    running = [pool.submit(ask, engine, MODEL, LONG)]
+    running.append(pool.submit(ask_adapter, engine, "head-1", LONG))
+    wait_for(lambda: engine.counts().pausable == len(running))
+    names = list(expected) * 2
+    for name, choices in zip(names, pool.map(score, names), strict=True):
+        for choice in choices:
+            logprobs = choice["logprobs"]["token_logprobs"][len(PROMPT) : -1]
+            assert logprobs == pytest.approx(expected[name].logprobs, abs=1e-3)
+    assert_answer(running[1].result(), "head-1", reference(base, LONG, adapter=paths["head-1"]))
 
 
 def test_overwriting_the_files_of_lora_modules_changes_no_answer(engine, files, make_adapter):

@@ -5,15 +5,13 @@ index. So the base model's requests get the adapter in the last slot whenever th
 with any adapter. Those kernels also copy an adapter's weights once for each token.
 """
 
-from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.platforms import current_platform
 
-_NO_ADAPTER = -1
+from fma_ray.engines.vllm.head_lora import Runs, add_to_logits, runs_of
 
 
 def install() -> None:
@@ -29,13 +27,13 @@ class CpuLoraKernels(PunicaWrapperCPU):  # type: ignore[misc]
     CPU, so the rows can be kept in plain lists.
     """
 
-    _token_runs: Sequence[tuple[slice, int]] = ()
-    _sample_runs: Sequence[tuple[slice, int]] = ()
+    _token_runs: Runs = ()
+    _sample_runs: Runs = ()
 
     def update_metadata(self, *args: Any, **kwargs: Any) -> None:
         super().update_metadata(*args, **kwargs)
-        self._token_runs = _runs(self.token_lora_indices.tolist())
-        self._sample_runs = _runs(self.sampler_indices.tolist())
+        self._token_runs = runs_of(self.token_lora_indices)
+        self._sample_runs = runs_of(self.sampler_indices)
 
     def add_lora_linear(self, y: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         if self._token_runs:
@@ -46,19 +44,8 @@ class CpuLoraKernels(PunicaWrapperCPU):  # type: ignore[misc]
     ) -> None:
         self._apply_expand(y, x, lora_b_stacked, 0, y.shape[-1])
 
-    def add_lora_logits(
-        self,
-        y: torch.Tensor,
-        x: torch.Tensor,
-        lora_a_stacked: torch.Tensor,
-        lora_b_stacked: torch.Tensor,
-        scale: float,
-        **_: Any,
-    ) -> None:
-        width = min(y.shape[-1], lora_b_stacked.shape[-2])  # Either one may be padded.
-        for rows, slot in self._sample_runs:
-            shrunk = x[rows].to(lora_a_stacked.dtype) @ lora_a_stacked[slot, 0].T
-            y[rows, :width].add_(shrunk @ lora_b_stacked[slot, 0, :width].T, alpha=scale)
+    def add_lora_logits(self, *args: Any) -> None:
+        add_to_logits(self._sample_runs, *args)
 
     def _apply_shrink(
         self, y: torch.Tensor, x: torch.Tensor, w_t_all: torch.Tensor, scale: float
@@ -79,18 +66,3 @@ class CpuLoraKernels(PunicaWrapperCPU):  # type: ignore[misc]
             output = y[rows, y_offset : y_offset + y_slice_size]
             weights = w_t_all[slot, 0].to(y.dtype)
             output.addmm_(x[rows].to(y.dtype), weights.T, beta=int(add_inputs))
-
-
-def _runs(slots: Sequence[int]) -> list[tuple[slice, int]]:
-    """Return each run of consecutive rows that have one adapter, with that adapter's slot.
-
-    The last run has no end. For the log-probabilities of a prompt, vLLM passes more rows than it
-    has described.
-    """
-    runs, start = [], 0
-    for slot, rows in groupby(slots):
-        end = start + len(list(rows))
-        if slot != _NO_ADAPTER:
-            runs.append((slice(start, end if end < len(slots) else None), slot))
-        start = end
-    return runs

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fma_ray.engines.vllm import worker_adapters, worker_checkpoint
+from fma_ray.engines.vllm import head_lora, worker_adapters, worker_checkpoint
 from fma_ray.engines.weights.image_backed import ImageBackedWeights
 
 
@@ -18,6 +18,11 @@ class ImageWorkerMixin:
     vllm_config: Any
     weights: ImageBackedWeights | None = None  # None for a worker that has no weight image.
     is_asleep = False
+
+    def load_model(self: Any, **options: Any) -> None:
+        super().load_model(**options)  # type: ignore[misc]
+        if self.vllm_config.lora_config:
+            head_lora.install(self.model_runner)
 
     def describe_weights(self) -> dict[str, object]:
         """Find the weights, and return the size of their image or the reason that there is none.
