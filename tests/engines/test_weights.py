@@ -237,7 +237,7 @@ def test_a_load_that_replaces_a_tensor_is_refused(make_weights, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_one_unwritten_value_is_found_and_no_written_one_is_mistaken_for_it(dtype):
-    values = torch.tensor([0.0, -1.0, torch.inf, -torch.inf] * 999)
+    values = torch.tensor([0.0, -1.0, torch.inf, -torch.inf, torch.nan] * 999)
     tensors = {
         "whole": torch.zeros(len(values), dtype=dtype),
         "partial": torch.zeros(len(values), dtype=dtype),
@@ -249,7 +249,7 @@ def test_one_unwritten_value_is_found_and_no_written_one_is_mistaken_for_it(dtyp
         with require_all_written(tensors):
             tensors["whole"].copy_(values)
             tensors["partial"][:-1] = 1
-            tensors["counts"].copy_(torch.tensor([-1, 5]))
+            tensors["counts"].copy_(torch.tensor([-27, 5]))
 
     with pytest.raises(RuntimeError, match=r"left 2 .* partial, flags\."):
         write()
