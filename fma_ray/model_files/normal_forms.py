@@ -8,7 +8,9 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from fma_ray.model_files import config_forms, tokenizer_forms
 
 # These are left out of every config, at any depth.
 _HARMLESS_KEYS = frozenset(
@@ -31,10 +33,20 @@ _HARMLESS_KEYS = frozenset(
 _HARMLESS_TOKENIZER_KEYS = frozenset(
     {"is_local", "local_files_only", "name_or_path", "special_tokens_map_file", "tokenizer_file"}
 )
+_FORMS_BY_FILE = {
+    "config.json": config_forms.model_config,
+    "generation_config.json": config_forms.generation_config,
+}
+
+
+class _Meaning(NamedTuple):
+    digest: str
+    added_tokens: tokenizer_forms.AddedTokens | None = None  # Only a tokenizer.json has them.
+
 
 # Parsing a tokenizer takes far longer than hashing it, and a base's fine-tunes mostly have the same
-# bytes. This maps the digest of a JSON file's bytes to that of its meaning.
-_json_digests: dict[tuple[str, str], str] = {}
+# bytes. This maps the digest of a JSON file's bytes to its meaning.
+_meanings: dict[tuple[str, str], _Meaning] = {}
 
 
 def digest(value: object) -> str:
@@ -45,29 +57,41 @@ def digest(value: object) -> str:
 def settings_digests(file_name: str, settings: Mapping[str, object]) -> dict[str, str]:
     """Return a digest for each key of a config file that may affect an answer."""
     ignored = _HARMLESS_TOKENIZER_KEYS if file_name == "tokenizer_config.json" else ()
-    return {key: digest(value) for key, value in _normal(settings).items() if key not in ignored}
+    normal = _FORMS_BY_FILE.get(file_name, dict)(_normal(settings))
+    return {key: digest(value) for key, value in normal.items() if key not in ignored}
 
 
 def file_digest(file: Path) -> str:
     """Return a digest of a file's bytes, or for JSON of what they mean."""
+    return _read(file).digest
+
+
+def added_tokens(tokenizer_file: Path) -> tokenizer_forms.AddedTokens | None:
+    """Return the added tokens of a tokenizer.json, or None if it is not a valid one."""
+    return _read(tokenizer_file).added_tokens
+
+
+def _read(file: Path) -> _Meaning:
     with file.open("rb") as opened:
         of_bytes = hashlib.file_digest(opened, "sha256").hexdigest()
         if file.suffix != ".json":
-            return of_bytes
+            return _Meaning(of_bytes)
         key = (file.name, of_bytes)
-        if key not in _json_digests:
+        if key not in _meanings:
             # The file may have changed meanwhile, so the key has to come from the bytes parsed.
             opened.seek(0)
             contents = opened.read()
             key = (file.name, hashlib.sha256(contents).hexdigest())
-            _json_digests[key] = _json_digest(file.name, contents) or key[1]
-        return _json_digests[key]
+            _meanings[key] = _parse(file.name, contents) or _Meaning(key[1])
+        return _meanings[key]
 
 
-def _json_digest(file_name: str, contents: bytes) -> str | None:
+def _parse(file_name: str, contents: bytes) -> _Meaning | None:
     try:
         value = json.loads(contents)
-        return digest(_normal_tokenizer(value) if file_name == "tokenizer.json" else value)
+        if file_name != "tokenizer.json":
+            return _Meaning(digest(value))
+        return _Meaning(digest(tokenizer_forms.tokenizer(value)), value.get("added_tokens") or [])
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
 
@@ -82,15 +106,3 @@ def _normal(value: Any) -> Any:
     if isinstance(value, list):
         return [_normal(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _normal_tokenizer(tokenizer: dict[str, Any]) -> dict[str, Any]:
-    # A trainer leaves its last padding and truncation here. Each call to the tokenizer sets its
-    # own, and takes only the direction of a truncation from the file.
-    tokenizer["padding"] = None
-    tokenizer["truncation"] = (tokenizer.get("truncation") or {}).get("direction", "Right")
-    # Older releases of the library wrote each pair as one text, with a space between its tokens.
-    merges = tokenizer["model"].get("merges") or []
-    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
-    tokenizer["model"]["merges"] = pairs
-    return tokenizer

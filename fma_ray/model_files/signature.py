@@ -10,12 +10,13 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from fma_ray.cli_flags import flag_name, flag_value
-from fma_ray.model_files import checkpoint, normal_forms
+from fma_ray.model_files import checkpoint, normal_forms, tokenizer_forms
 from fma_ray.model_files.identity import files_in
 
 _SHAPES = "the tensors' names or shapes"
@@ -25,6 +26,7 @@ _CHAT_TEMPLATE_FILE = "chat_template.jinja"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 # A tokenizer.json holds all that these do. Only a slow tokenizer reads them beside it.
 _VOCABULARY_FILES = ("vocab.json", "vocab.txt", "merges.txt")
+_TOKEN_FILES = ("added_tokens.json", "special_tokens_map.json")  # These mostly repeat others.
 _WHOLE = ""  # The name of the only item in a part that has no keys worth naming.
 _ITEMS_NAMED = 3
 _HEAD = "lm_head.weight"
@@ -178,27 +180,47 @@ def _small_files(directory: Path, args: Sequence[str]) -> dict[str, Part]:
     files = {str(file.relative_to(directory)): file for file in files_in(directory)}
     if "config.json" not in files:
         raise NoSignatureError("it has no config.json")
-    if "tokenizer.json" in files and flag_value(args, "--tokenizer-mode") is None:
-        files = {name: file for name, file in files.items() if name not in _VOCABULARY_FILES}
-    parts: dict[str, Part] = {}
-    template: object = None
+    parts = _tokenizer_parts(files, args)
     for name, file in sorted(files.items()):
         if file.parent == directory and ".safetensors" in name:
             continue
-        if name == _CHAT_TEMPLATE_FILE:  # It takes precedence over the tokenizer's config.
-            template = file.read_text(encoding="utf-8", errors="surrogateescape")
-        elif name.endswith("config.json"):
-            settings = _json_object(file)
-            if name == _TOKENIZER_CONFIG:
-                own_template = settings.pop("chat_template", None)
-                template = own_template if template is None else template
-            # The whole has an item too, because an empty file may mean something else than none.
-            parts[name] = {_WHOLE: "", **normal_forms.settings_digests(name, settings)}
+        if name.endswith("config.json"):
+            parts[name] = _settings_part(name, _json_object(file))
         else:
             parts[name] = {_WHOLE: normal_forms.file_digest(file)}
+    return parts
+
+
+def _tokenizer_parts(files: dict[str, Path], args: Sequence[str]) -> dict[str, Part]:
+    """Describe the tokenizer's config and the chat template.
+
+    Their files are removed from `files`, and so are those that add nothing to a tokenizer.json.
+    """
+    parts: dict[str, Part] = {}
+    config_file = files.pop(_TOKENIZER_CONFIG, None)
+    settings = _json_object(config_file) if config_file else {}
+    template = settings.pop("chat_template", None)
+    if file := files.pop(_CHAT_TEMPLATE_FILE, None):  # It takes precedence.
+        template = file.read_text(encoding="utf-8", errors="surrogateescape")
     if template is not None:
         parts[_CHAT_TEMPLATE] = {_WHOLE: normal_forms.digest(template)}
+    is_fast = "tokenizer.json" in files and flag_value(args, "--tokenizer-mode") is None
+    if is_fast and (added := normal_forms.added_tokens(files["tokenizer.json"])) is not None:
+        for name in files.keys() & _VOCABULARY_FILES:
+            del files[name]
+        with suppress(LookupError, TypeError, AttributeError):  # Odd files are compared whole.
+            for name in files.keys() & _TOKEN_FILES:
+                if tokenizer_forms.is_repetition(name, _json_object(files[name]), settings, added):
+                    del files[name]
+            settings = tokenizer_forms.config(settings, added, template)
+    if config_file:
+        parts[_TOKENIZER_CONFIG] = _settings_part(_TOKENIZER_CONFIG, settings)
     return parts
+
+
+def _settings_part(file_name: str, settings: Mapping[str, object]) -> Part:
+    # The whole has an item too, because an empty file may mean something else than none.
+    return {_WHOLE: "", **normal_forms.settings_digests(file_name, settings)}
 
 
 def _input_files(inputs: Sequence[Path]) -> Part:

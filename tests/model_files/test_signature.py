@@ -168,5 +168,5 @@ def test_a_stored_copy_of_a_tied_output_layer_is_harmless_unless_its_values_diff
 
 def test_a_tokenizer_that_many_models_have_is_parsed_once(read, monkeypatch):
     read()
-    monkeypatch.setattr(normal_forms, "_json_digest", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(normal_forms, "_parse", Mock(side_effect=AssertionError))
     read()
