@@ -1,11 +1,14 @@
 """This module downloads a model's weights to the node.
 
-Each download runs in a process of its own, because a process can be ended when it stalls.
+Each download runs in a process of its own, because a process can be ended when it stalls. A
+local model has nothing to download, and that process would delay its first request noticeably.
 """
 
 import asyncio
+import os
 from contextlib import aclosing
 from dataclasses import dataclass
+from pathlib import Path
 
 from fma_ray.engines.entry_points import reported_error
 from fma_ray.errors import FmaError, log_hint
@@ -31,6 +34,7 @@ class Downloader:
     def __init__(self, zygotes: ZygotePool) -> None:
         self._zygotes = zygotes
         self._progress: dict[RevisionKey, tuple[int, int]] = {}
+        self._working_runtimes: set[RuntimeSpec] = set()  # A download has succeeded in each.
 
     def progress_by_model(self) -> dict[str, tuple[int, int]]:
         """Return the bytes done and the bytes in all, for each download that is under way."""
@@ -43,6 +47,10 @@ class Downloader:
 
         A download may take any time, but it fails if it makes no progress for `start_timeout`.
         """
+        # For a whole local model, a built-in engine would only check that it is installed.
+        is_checked = revision.config.has_built_in_engine and runtime in self._working_runtimes
+        if is_checked and await asyncio.to_thread(_is_local_model, Path(source)):
+            return DownloadedWeights(location=source, commit="")
         arguments = {
             "engine": runtime.import_path,
             "model": source,
@@ -61,6 +69,7 @@ class Downloader:
         if downloaded is None:
             cause = reported_error(log.text()) or "Its download failed."
             raise _failure(revision, cause, log.error_tail())
+        self._working_runtimes.add(runtime)
         return downloaded
 
     async def _run(
@@ -86,6 +95,10 @@ class Downloader:
         finally:
             del self._progress[revision.key]
         return None
+
+
+def _is_local_model(source: Path) -> bool:
+    return source.is_absolute() and os.access(source / "config.json", os.R_OK)
 
 
 def _failure(revision: Revision, cause: str, detail: str = "") -> FmaError:

@@ -51,7 +51,7 @@ class CpuWeights(ImageBackedWeights):
         # The values are written straight into a new image, so that they are never held twice.
         loaded = ImageFile.create(tier, directory, self._block_sizes, shared=True)
         self._rebind_all(loaded)
-        loaded.page_in(for_writing=True)
+        loaded.allocate()
         self._write_in_place(write)
         if equal := ImageFile.find(tier, directory, loaded.blocks, shared=False):
             return equal

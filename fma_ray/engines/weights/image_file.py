@@ -5,14 +5,14 @@ process ends. Engines on one node find each other's images through /proc. An eng
 engine's image only after it has compared every byte with its own weights.
 """
 
-import errno
+import ctypes
 import mmap
 import os
-import shutil
 import stat
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from itertools import accumulate
@@ -21,14 +21,14 @@ from typing import Any, BinaryIO, Self
 
 import torch
 
+from fma_ray.engines import disk_room
 from fma_ray.protocol.memory import HOST_IMAGE_NAME, Tier
-from fma_ray.units import format_bytes
 
 # Blocks are aligned as torch's allocator aligns them. At another alignment, kernels may round
 # differently, and the model's output would change.
 _ALIGNMENT_BYTES = 64
 _CHUNK_BYTES = 2**24  # Blocks are written and compared in copies of this size.
-_DISK_HEADROOM_BYTES = 2**30  # An image leaves this much of the disk free, for logs and downloads.
+_MOST_ALLOCATING_THREADS = 8  # They all take the lock of the one file's pages.
 _SAMPLE_BYTES = 256
 # Linux has had these two since 5.14, but Python has no names for them.
 _MADV_POPULATE_READ = 22
@@ -165,10 +165,25 @@ class ImageFile:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self.contents.data_ptr()))
             self._is_pinned = False
 
-    def page_in(self, *, for_writing: bool = False) -> None:
+    def allocate(self) -> None:
+        """Map every page of a new image for writing, with as many threads as torch computes with.
+
+        The kernel has to find and clear each page, which takes longer than the rest of a load.
+        """
+        start, size = self.contents.data_ptr(), len(self.contents)
+        madvise = ctypes.CDLL(None).madvise  # Python's own would hold the interpreter's lock.
+
+        def populate(offset: int) -> None:  # If the kernel refuses, page faults do the work.
+            length = ctypes.c_size_t(min(_CHUNK_BYTES, size - offset))
+            madvise(ctypes.c_void_p(start + offset), length, _MADV_POPULATE_WRITE)
+
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_ALLOCATING_THREADS)) as pool:
+            list(pool.map(populate, range(0, size, _CHUNK_BYTES)))
+
+    def page_in(self) -> None:
         """Map every page in one call, which is faster than a page fault for each."""
         with suppress(OSError):  # An older kernel refuses, and page faults then do the work.
-            self._mapping.madvise(_MADV_POPULATE_WRITE if for_writing else _MADV_POPULATE_READ)
+            self._mapping.madvise(_MADV_POPULATE_READ)
 
     def page_out(self) -> None:
         """Unmap every page. The kernel then caches a disk image only while it has room."""
@@ -177,15 +192,7 @@ class ImageFile:
 
 def _create_disk_file(directory: Path, size: int) -> BinaryIO:
     """Make an unnamed file in `directory`, and allocate all of its space on the disk."""
-    directory.mkdir(parents=True, exist_ok=True)
-    free_bytes = shutil.disk_usage(directory).free
-    needed_bytes = size + _DISK_HEADROOM_BYTES
-    if free_bytes < needed_bytes:
-        raise OSError(
-            errno.ENOSPC,
-            f"{directory} has {format_bytes(free_bytes)} free, "
-            f"and the weight image needs {format_bytes(needed_bytes)}",
-        )
+    disk_room.require(directory, size)
     file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115 (the image owns the file)
     _mark_finished(file, False)
     os.posix_fallocate(file.fileno(), 0, size)
