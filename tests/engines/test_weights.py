@@ -4,6 +4,7 @@ The GPU's classes run on CPU tensors here. tests/gpu runs them on a real GPU.
 """
 
 import errno
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -24,6 +25,11 @@ from fma_ray.protocol.memory import HOST_IMAGE_NAME, Tier
 pytestmark = pytest.mark.slow
 
 MIB = 2**20
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_the_images_of_other_files_engines():
+    gc.collect()
 
 
 @pytest.fixture(params=["cpu", "gpu"])
