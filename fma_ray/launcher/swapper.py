@@ -6,10 +6,12 @@ and a fault found then only refuses the swap. After that point any failure ends 
 its weights may be a mixture of two models.
 """
 
+import asyncio
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from fma_ray.engines import disk_room
 from fma_ray.engines.driver import SwapCommand
 from fma_ray.errors import FmaError
 from fma_ray.launcher.engine import EngineHandle
@@ -24,6 +26,7 @@ from fma_ray.launcher.transitions import Transition, transition
 from fma_ray.launcher.warm_up import OutputCheck
 from fma_ray.protocol.engine import EngineState, WakeDeferred
 from fma_ray.protocol.launcher import EngineSwapped, SwapRefused
+from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.revision import Revision, RevisionKey
 from fma_ray.protocol.swap import SwapOptions
 
@@ -91,6 +94,8 @@ class EngineSwapper:
             if revision.key in engine.kept:
                 await self._swap_to_kept(engine, revision, options)
                 return None
+            if options.tier is Tier.DISK and (refused := await self._check_disk(engine, revision)):
+                return refused
             try:
                 fetched = self._require_loadable(engine, revision)
                 await loading.enter_async_context(self._locks.hold_image(revision.name))
@@ -112,6 +117,18 @@ class EngineSwapper:
             why_not = "it is not in that engine's group"
         message = f"Model '{revision.name}' cannot load into a shared engine: {why_not}."
         raise FmaError("engine_start_failed", message)
+
+    async def _check_disk(self, engine: EngineHandle, revision: Revision) -> SwapRefused | None:
+        """Refuse a first load whose image does not fit on the disk."""
+        image = engine.memory.image
+        assert image is not None
+        try:
+            await asyncio.to_thread(disk_room.require, self._image_directory, image.size_bytes)
+        except OSError as error:
+            message = f"Model '{revision.name}' cannot keep its weights on the disk."
+            failure = FmaError("engine_start_failed", message, detail=str(error))
+            return SwapRefused(engine.id, failure, is_disk_full=True)
+        return None
 
     async def _swap_to_kept(
         self, engine: EngineHandle, revision: Revision, options: SwapOptions

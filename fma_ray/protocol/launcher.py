@@ -98,10 +98,11 @@ class EngineSwapped:
 
 @dataclass(frozen=True)
 class SwapRefused:
-    """A swap found the new model's files at fault before it began. The engine is as it was."""
+    """A swap found a fault before it began. The engine is as it was."""
 
     engine: str
     error: FmaError
+    is_disk_full: bool = False  # Otherwise the new model's files are at fault.
 
 
 @dataclass(frozen=True, kw_only=True)

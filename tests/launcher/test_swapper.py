@@ -5,6 +5,7 @@ The one engine of each test has the id `a`, after the model that it starts with.
 
 import asyncio
 import shutil
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -184,6 +185,17 @@ async def test_bad_files_refuse_a_swap_and_leave_the_engine_as_it_was(shared_eng
     assert engine.launcher.states() == {"a": "asleep"}
     await engine.api.wake("a")
     assert (await engine.ask())["weights"] == "A"
+
+
+async def test_a_full_disk_refuses_only_a_first_load_to_the_disk(shared_engine, monkeypatch):
+    engine = await shared_engine({"a": "A", "b": "B"})
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))
+    refused = await engine.swap("b", tier=Tier.DISK)
+    assert refused.is_disk_full
+    assert "has 1 MiB free" in refused.error.detail
+    assert engine.launcher.states() == {"a": "asleep"}
+    await engine.swap("b")
+    assert (await engine.ask())["weights"] == "B"
 
 
 @pytest.mark.parametrize(

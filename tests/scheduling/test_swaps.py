@@ -379,6 +379,13 @@ def test_after_a_load_to_the_disk_has_failed_the_next_goes_elsewhere():
     assert world.slept("e2", memory("b")) == ["swap e2 to c"]
 
 
+def test_a_load_that_a_full_disk_refuses_goes_to_host_memory_in_the_same_engine():
+    world = Group(b=member(sleeps_on_disk=True), disk_budget=999)
+    world.request_and_fetch("b1")
+    assert world.slept("e1", memory("a")) == ["swap e1 to b on disk"]
+    assert world.send(SwapRefused("e1", BROKEN, is_disk_full=True)) == ["swap e1 to b"]
+
+
 def test_a_swap_that_finds_the_gpu_full_is_tried_again(world):
     world.command("b", EngineState.ASLEEP)
     world.slept("e1", memory("b"))

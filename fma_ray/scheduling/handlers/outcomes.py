@@ -124,11 +124,13 @@ def _on_drained_for_swap(state: ClusterState, swap: PendingActivation, event: En
 
 
 def _on_swap_refused(state: ClusterState, engine: EngineRecord, event: SwapRefused) -> None:
-    """Count it as a failed start of the new model, and give the engine back to the previous one."""
+    """Give the engine back to the previous model. Bad files count as the new one's failed start."""
     model, is_current = engine.model, not engine.retired
     state.engines.log_failure(engine, event.error)
     state.undo_swap(engine)
-    if is_current:
+    if event.is_disk_full:  # Its requests keep waiting, and the next plan finds another place.
+        state.memory.avoid_disk(engine.node)
+    elif is_current:
         state.models.require_fetch(model, [engine.launcher] if model.copies else model.fetched_on)
         failure = ModelFailure(error=event.error, at_s=state.now_s, engine=None)
         state.models.record_failed_start(model, failure, set(engine.devices))
