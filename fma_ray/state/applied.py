@@ -8,6 +8,7 @@ YAML file so that they are not lost.
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -192,10 +193,19 @@ def _file_digest(path: Path | None) -> str:
     return ""
 
 
+class _ConfigDumper(yaml.SafeDumper):
+    """Also quotes the text, such as 1e3, that a preset would read as a number or a boolean."""
+
+
+_ConfigDumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"(?i)[-+.0-9]|(true|false|null|yes|no|on|off)$"), None
+)
+
+
 def _export(state_directory: Path, config: Config) -> Path:
     """Write `config` to a file that `fma apply` can read, and return its path."""
     data = _escape_variables(config.model_dump(exclude_defaults=True))
-    text = yaml.safe_dump(data, sort_keys=False)
+    text = yaml.dump(data, Dumper=_ConfigDumper, sort_keys=False)
     digest = hashlib.sha256(text.encode()).hexdigest()[:6]
     path = state_directory / f"applied-{time.strftime('%Y%m%d')}-{digest}.yaml"
     with open(path, "w", opener=private_opener) as file:
