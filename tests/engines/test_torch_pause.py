@@ -98,8 +98,10 @@ async def test_requests_beyond_the_thread_limit_all_finish_unchanged(gpt2):
 
 
 async def test_queued_requests_delay_neither_the_next_pause_nor_the_launchers_check(gpt2):
-    calls = [gpt2.infer(**ENDLESS) for _ in range(10)]
-    await calls[0].until_it_has(b"data:")
+    calls = [gpt2.infer(**ENDLESS)]
+    await calls[0].until_it_has(b"data:")  # Among the others, it could be one that has to queue.
+    calls += [gpt2.infer(**ENDLESS) for _ in range(9)]
+    await gpt2.until(lambda counts: counts.pausable == 10)
     assert (await gpt2.pause()).paused == 10
     assert await gpt2.control("/v1/completions", model="m", prompt="Hello", max_tokens=2)
     await gpt2.open()

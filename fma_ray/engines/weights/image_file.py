@@ -219,10 +219,11 @@ def _is_finished(status: os.stat_result, size: int) -> bool:
 def _find_finished_files(prefix: str, size: int) -> Iterator[Path]:
     """Yield a path under /proc to each finished image of `size` bytes that a process has open.
 
-    Only files count whose link in /proc begins with `prefix`.
+    Only files count whose link in /proc begins with `prefix`. This process's own come first, so
+    that an engine never holds two images of the same weights.
     """
     seen_ids = set()
-    for fd_directory in Path("/proc").glob("[0-9]*/fd"):
+    for fd_directory in [Path("/proc/self/fd"), *Path("/proc").glob("[0-9]*/fd")]:
         links: list[Path] = []
         with suppress(OSError):  # The process has ended, or belongs to another user.
             links = list(fd_directory.iterdir())
