@@ -25,6 +25,11 @@ class DeclaredModel(ModelConfig):
     )
 
     @property
+    def has_auto_share(self) -> bool:
+        """Never, because its requester Pods say which GPUs it has."""
+        return False
+
+    @property
     def settings_digest(self) -> str:
         """A digest of the settings that neither a running engine nor its provider can change."""
         provider = (self.port, sorted(self.labels.items()), sorted(self.annotations.items()))

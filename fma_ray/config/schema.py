@@ -23,6 +23,7 @@ from pydantic import (
 from fma_ray.config import names, presets, values, vllm_args
 from fma_ray.config.shares import share_of
 from fma_ray.config.values import CrossKeyError
+from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.driver_registry import BUILT_IN, driver_for
 from fma_ray.engines.vllm import lora_flags
 from fma_ray.model_files.locations import make_absolute
@@ -165,6 +166,16 @@ class ModelConfig(_Section):
     def share(self) -> Share:
         """What it takes of a device, according to `gpu` and to the engine's flags."""
         return share_of(self.gpu, driver_for(self.engine).requested_share(self.args))
+
+    @property
+    def driver(self) -> EngineDriver:
+        """Its engine's driver. `engine: auto` counts as vLLM here: only a launcher can decide."""
+        return driver_for(self.engine)
+
+    @property
+    def has_auto_share(self) -> bool:
+        """Whether fma-ray chooses its share, because neither `gpu` nor the engine's flags do."""
+        return self.gpu is None and self.share == Share()
 
     @property
     def settings_digest(self) -> str:

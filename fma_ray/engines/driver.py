@@ -16,9 +16,11 @@ from typing import Any, Protocol
 from fma_ray.engines.base import CHILD_KILLED_CODE, EngineSpec
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.model_files import checkpoint
+from fma_ray.model_files.summary import ModelSummary
 from fma_ray.protocol.adapters import AdapterEntry
 from fma_ray.protocol.engine_http import IS_SLEEPING_PATH, SLEEP_PATH, WAKE_PATH
 from fma_ray.protocol.memory import Tier
+from fma_ray.protocol.profile import ModelProfile
 
 # The control routes that the built-in engines add, because they keep their weights in an image.
 INFO_PATH = "/fma/engine"  # It reports the size of the weight image.
@@ -105,6 +107,7 @@ class EngineDriver:
     """
 
     spans_devices = True  # Whether one engine can run on several GPUs.
+    can_sleep = True  # Otherwise an engine is stopped to make room, and started again.
     owned_env: Mapping[str, str] = {}  # The variables that fma-ray sets and a user cannot override.
     failures: Mapping[str, str] = COMMON_FAILURES  # The patterns that `explain_failure` tries.
 
@@ -127,6 +130,15 @@ class EngineDriver:
     def weight_bytes(self, directory: Path, args: Sequence[str]) -> int:
         """Return the least GPU memory that the weights in `directory` take, or 0 if unknown."""
         return checkpoint.read(directory).bytes_in(None)
+
+    def profile(
+        self, summary: ModelSummary, args: Sequence[str], hardware: NodeHardware
+    ) -> ModelProfile:
+        """Return the model's kind, and an estimate of its memory. This is a pure function.
+
+        Nothing is known about what the code of a subclass does with a model's files.
+        """
+        return ModelProfile()
 
     def input_paths(self, args: Sequence[str]) -> list[str]:
         """Return the flag values that may be paths of files that affect the engine's output.

@@ -16,6 +16,7 @@ from fma_ray.protocol.engine import (
     WakeDeferred,
 )
 from fma_ray.protocol.memory import SleeperMemory, Tier
+from fma_ray.protocol.profile import Measurement, ModelProfile
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 from fma_ray.protocol.routing import Route
 from fma_ray.protocol.shares import Device, Share
@@ -57,6 +58,7 @@ class LauncherInventory:
     weights: dict[RevisionKey, WeightsId] = field(
         default_factory=dict
     )  # Served, or kept as images.
+    measurements: dict[str, Measurement] = field(default_factory=dict)  # By engine.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,7 @@ class FetchResult:
     weights: WeightsId
     weight_bytes: int = 0  # The least that the weights take on GPUs, or 0 if that is not known.
     group: EngineGroup | None = None  # None if the model needs an engine of its own.
+    profile: ModelProfile = field(default_factory=ModelProfile)  # From the files that it now has.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +89,7 @@ class EngineStarted:
     start: StartKind
     memory: SleeperMemory  # An estimate of what it will hold asleep.
     group: EngineGroup | None = None  # None if it cannot swap.
+    measurement: Measurement = field(default_factory=Measurement)
 
 
 @dataclass(frozen=True, kw_only=True)

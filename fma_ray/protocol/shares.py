@@ -59,6 +59,16 @@ class Share:
 
 
 @dataclass(frozen=True)
+class PlannedShare:
+    """The share that `gpu: auto` comes to on one kind of device."""
+
+    share: Share
+    # The models with the same number are meant to be awake on one device together. It is None for
+    # a model that may go anywhere, because it takes turns with others.
+    place: int | None = None
+
+
+@dataclass(frozen=True)
 class DeviceCapacity:
     """How much of one device a launcher can give to awake engines, and how much to sleepers."""
 

@@ -1,8 +1,9 @@
 """The settings that the scheduler acts on. `capacity/policies.py` makes them from the config."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fma_ray.protocol.shares import Share
+from fma_ray.protocol.shares import DeviceCapacity, PlannedShare, Share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,10 @@ class ModelPolicy:
 
     revision: str = ""  # Engines of another revision are replaced.
     share: Share = field(default_factory=Share)
+    # With `gpu: auto`, its share of each kind of device. `share` holds for any other kind.
+    planned: Mapping[DeviceCapacity, PlannedShare] = field(default_factory=dict)
+    is_sized: bool = True  # Otherwise its share is not known yet. It may download, but not start.
+    can_sleep: bool = True  # Otherwise its engines are stopped to make room.
     min_replicas: int = 0
     max_replicas: int = 1
     requests_per_replica: int = 16
