@@ -43,6 +43,9 @@ REQUEST_HEADER = "x-fma-request"
 ADAPTER_HEADER = "x-fma-adapter"
 # Marks a response from a closed gate. The engine never saw the request, so it is safe to retry.
 REFUSED_HEADER = "x-fma-refused"
+# An engine may report in this header for how many whole milliseconds a request queued inside it.
+# The gateway adds that to x-fma-wait-ms, and does not pass this header on.
+QUEUED_HEADER = "x-fma-queued-ms"
 
 # The gate adds this to a paused stream. Clients ignore it, but it restarts their read timeouts.
 PAUSE_COMMENT = b": paused\n\n"
