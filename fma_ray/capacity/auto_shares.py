@@ -26,7 +26,7 @@ class DevicePool:
     capacity: DeviceCapacity
     memory: Memory
     count: int
-    most_in_a_launcher: int  # An engine's devices all come from one launcher.
+    most_together: int  # The most that one launcher has, from which an engine gets all its devices.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,6 @@ class Demand:
     profile: ModelProfile = field(default_factory=ModelProfile)
     share: Share | None = None  # The share that its config gives. None stands for `gpu: auto`.
     min_replicas: int = 0
-    max_replicas: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +86,7 @@ def _whole_devices(demand: Demand, pool: DevicePool) -> Share | None:
         return Share()
     if needs.bytes_for(profile, memory, needs.WORKABLE_TOKENS) <= memory.usable_bytes:
         return None
-    most = pool.most_in_a_launcher if memory.on_gpu else 1
+    most = pool.most_together if memory.on_gpu else 1
     counts = [count for count in profile.device_counts if count <= most] or [1]
     for count in counts:
         if needs.bytes_for(profile, memory, needs.WORKABLE_TOKENS, count) <= memory.usable_bytes:

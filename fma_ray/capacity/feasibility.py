@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from fma_ray.capacity.launcher_plan import gpus_of_launchers, launchers_per_gpu
 from fma_ray.capacity.policies import limits, policies
+from fma_ray.capacity.pools import NO_PLAN, Plan
 from fma_ray.config.schema import Config, Launchers
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.shares import DeviceCapacity, DeviceGroup
@@ -40,15 +41,22 @@ def on_any_machine(config: Config, weights: Mapping[str, int]) -> list[str]:
 
 
 def on_launchers(
-    config: Config, weights: Mapping[str, int], launchers: Sequence[events.LauncherJoined]
+    config: Config,
+    weights: Mapping[str, int],
+    launchers: Sequence[events.LauncherJoined],
+    plan: Plan = NO_PLAN,
 ) -> list[str]:
-    """Return a sentence for each model that these launchers have no room for, beside the pins."""
-    queries = _boot(config, weights, launchers).queries
+    """Return a sentence for each model that these launchers have no room for, beside the pins.
+
+    A model with `gpu: auto` that is not in `plan` takes a whole device.
+    """
+    queries = _boot(config, weights, launchers, plan).queries
     problems = []
     for model in queries.models():
         wanted, started = model.policy.min_replicas, len(model.engines)
         if 0 < started < wanted:
-            replicas = f"{wanted} replicas of {model.policy.share}"
+            planned = (each.share for each in model.policy.planned.values())
+            replicas = f"{wanted} replicas of {next(planned, model.policy.share)}"
             problems.append(f"{model.name} can never have {replicas}: there is room for {started}.")
         elif not started and (reason := queries.why_no_place(model.name, now_s=0)):
             problems.append(reason)
@@ -75,11 +83,17 @@ def launchers_of(
 
 
 def _boot(
-    config: Config, weights: Mapping[str, int], launchers: Sequence[events.LauncherJoined]
+    config: Config,
+    weights: Mapping[str, int],
+    launchers: Sequence[events.LauncherJoined],
+    plan: Plan,
 ) -> Scheduler:
     """Return a scheduler that has started every pinned engine that fits, and nothing else."""
     scheduler = Scheduler(limits(config.budgets))
-    no_preloads = {name: replace(p, preload=False) for name, p in policies(config).items()}
+    no_preloads = {
+        name: replace(policy, preload=False, planned=plan.get(name, {}))
+        for name, policy in policies(config).items()
+    }
     pending = deque[events.Event]([events.ModelsConfigured(no_preloads)])
     pending += [events.WeightsMeasured(name, size) for name, size in weights.items()]
     pending += [*launchers, events.InitialSyncDone()]
