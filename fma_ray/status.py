@@ -85,6 +85,12 @@ class ModelStatus(BaseModel):
     presets: list[str] = []
     weights: str | None = None  # Its hub commit or a digest of its files, once that is known.
     group: str | None = None  # It is equal for models that can share an engine, once that is known.
+    # These are None until they are known.
+    kind: str | None = None  # generate, embed, rerank, classify or transcribe
+    engine: str | None = None  # What serves it, such as vllm or torch.
+    share: str | None = None  # What an engine of it takes while awake, such as "2.1 GiB".
+    max_model_len: int | None = None  # The context that it is served with.
+    lowered_from: int | None = None  # Its own context, if that does not fit its share.
     # The state of the engine that is nearest to serving. A model without an engine is asleep if it
     # has a kept image, and otherwise downloading, queued, failed or stopped.
     state: str

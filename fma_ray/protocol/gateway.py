@@ -1,12 +1,13 @@
 """The calls that a gateway makes to the controller: for inference, and for administrators."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.launcher import LogChunk
+from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import RequestMetrics
-from fma_ray.protocol.routing import Admission, RouteUpdate, Target
+from fma_ray.protocol.routing import Admission, ModelTraits, RouteUpdate, Target
 
 if TYPE_CHECKING:
     from fma_ray.config import Config
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
 class RoutingApi(Protocol):
     """What a gateway needs in order to serve inference. `model` is a name, and never an alias."""
 
-    async def acquire(self, gateway: str, waiter: str, model: str) -> Admission: ...
+    async def acquire(
+        self, gateway: str, waiter: str, model: str, kinds: Collection[ModelKind] | None = None
+    ) -> Admission: ...
     async def cancel(self, waiter: str) -> None: ...
     async def routes(self, after: int | None) -> RouteUpdate: ...
     async def heartbeat(
@@ -24,6 +27,7 @@ class RoutingApi(Protocol):
     ) -> list[str]: ...
     async def crashing_request(self, engine: str) -> str | None: ...
     async def names(self) -> dict[str, Target]: ...
+    async def describe(self) -> dict[str, tuple[ModelTraits, str]]: ...
     async def cors_origins(self) -> list[str]: ...
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.profile import ModelKind
 
 T = TypeVar("T")
 
@@ -34,6 +36,23 @@ class Target:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModelTraits:
+    """What a client has to know about a model in order to use it. None means not known yet."""
+
+    kind: ModelKind | None = None
+    max_model_len: int | None = None  # The context that it is served with, or will be.
+
+
+class WrongKindError(FmaError):
+    """A request has waited for a model that proves to be of a kind which cannot serve it."""
+
+    def __init__(self, model: str, kind: ModelKind) -> None:
+        super().__init__("invalid_request", f"Model '{model}' is of the kind '{kind}'.")
+        self.kind = kind
+        self.args = (model, kind)  # For pickle, these must match this constructor.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Admission:
     """The controller's answer to a request that has waited: where to send it now."""
 
@@ -49,6 +68,7 @@ class RouteUpdate:
     version: int
     routes: dict[str, list[Route]]  # The awake engines of each model that has any.
     names: Mapping[str, Target] | None  # Every name that clients may use. None if unchanged.
+    traits: Mapping[str, ModelTraits] | None = None  # By model. None if unchanged.
     closing: bool = False  # The server is stopping, so gateways refuse new requests.
 
 

@@ -4,16 +4,19 @@ A request for an awake model costs none of them, because each gateway follows th
 """
 
 import time
+from collections.abc import Collection
 
 from fma_ray.controller.context import Context
 from fma_ray.controller.gateways.heartbeats import HeartbeatMonitor
 from fma_ray.controller.gateways.route_table import RouteTable
 from fma_ray.controller.observability.counters import Counters
+from fma_ray.controller.observability.status_builder import model_state
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.gateway import RoutingApi
+from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import RequestMetrics
-from fma_ray.protocol.routing import Admission, RouteUpdate, Target
+from fma_ray.protocol.routing import Admission, ModelTraits, RouteUpdate, Target
 
 # A launcher can name the request only once the crashed engine's processes are gone.
 _CRASH_REPORT_TIMEOUT_S = 10.0
@@ -31,7 +34,9 @@ class RoutingService(RoutingApi):
         self._counters = counters
         self._heartbeats = HeartbeatMonitor(self._on_dead_gateway, context.tasks)
 
-    async def acquire(self, gateway: str, waiter: str, model: str) -> Admission:
+    async def acquire(
+        self, gateway: str, waiter: str, model: str, kinds: Collection[ModelKind] | None = None
+    ) -> Admission:
         """Wait until `model` is awake. The request is then expected at its gate, with a ticket.
 
         `waiter` is an id that no other request has, from this gateway or from another.
@@ -76,6 +81,12 @@ class RoutingService(RoutingApi):
     async def names(self) -> dict[str, Target]:
         """Return every name that a client may use, each with what it stands for."""
         return self._context.registry.current.names
+
+    async def describe(self) -> dict[str, tuple[ModelTraits, str]]:
+        """Return each model's traits, and its state as the status shows it."""
+        models = self._context.registry.current.models
+        model_of = self._context.queries.model
+        return {name: (ModelTraits(), model_state(model_of(name)).value) for name in models}
 
     async def cors_origins(self) -> list[str]:
         return self._context.registry.current.config.cors_origins
