@@ -33,7 +33,10 @@ class CancelFetch:
 
 @dataclass(frozen=True)
 class Start:
-    """Start a new engine with this id. `EngineReady` or `EngineExited` follows."""
+    """Start a new engine with this id. `EngineReady`, `EngineExited` or `ShareTooSmall` follows.
+
+    `ShareTooSmall` counts as a failed start, unless the model has been given a larger share first.
+    """
 
     launcher: str
     engine: str

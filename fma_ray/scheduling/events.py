@@ -1,8 +1,9 @@
 """The events that the scheduler is told of.
 
-Six more are in `fma_ray.protocol`, because other processes send them: `EngineStats`, `EngineSlept`,
-`DrainIncomplete`, `WakeDeferred`, `SwapRefused` and `ReservationRequested`. A `waiter` is an id
-that the caller chooses for a request or a command, and gets back in the action that answers it.
+Seven more are in `fma_ray.protocol`, because other processes send them: `EngineStats`,
+`EngineSlept`, `DrainIncomplete`, `WakeDeferred`, `SwapRefused`, `ShareTooSmall` and
+`ReservationRequested`. A `waiter` is an id that the caller chooses for a request or a command, and
+gets back in the action that answers it.
 """
 
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ from fma_ray.protocol.engine import (
 )
 from fma_ray.protocol.launcher import SwapRefused
 from fma_ray.protocol.memory import SleeperMemory
+from fma_ray.protocol.profile import ShareTooSmall
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.protocol.swap import EngineGroup
 from fma_ray.scheduling.settings import ModelPolicy
@@ -181,6 +183,7 @@ EngineEvent = (
     | ImageMoved
     | ImageStoreFailed
     | EngineExited
+    | ShareTooSmall
     | EngineStats
 )
 Event = (

@@ -5,6 +5,7 @@ from typing import assert_never
 from fma_ray.protocol.bridge import ReservationRequested
 from fma_ray.protocol.engine import DrainIncomplete, EngineSlept, EngineStats, WakeDeferred
 from fma_ray.protocol.launcher import SwapRefused
+from fma_ray.protocol.profile import ShareTooSmall
 from fma_ray.scheduling import actions, events
 from fma_ray.scheduling.handlers import (
     launchers,
@@ -59,6 +60,7 @@ class Scheduler:
                 | events.ImageMoved()
                 | events.ImageStoreFailed()
                 | events.EngineExited()
+                | ShareTooSmall()
             ):
                 self._record_engine_event(event)
             case events.ModelRequested():

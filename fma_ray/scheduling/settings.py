@@ -48,6 +48,11 @@ class ModelPolicy:
     launcher_config: str = ""
     launcher_config_limit: int | None = None
 
+    def share_on(self, capacity: DeviceCapacity) -> Share:
+        """Return the share with which a new engine starts on this kind of device."""
+        planned = self.planned.get(capacity)
+        return planned.share if planned else self.share
+
 
 @dataclass(frozen=True, kw_only=True)
 class SleeperLimits:

@@ -11,6 +11,7 @@ from fma_ray.protocol.engine import (
 )
 from fma_ray.protocol.launcher import SwapRefused
 from fma_ray.protocol.memory import Tier
+from fma_ray.protocol.profile import ShareTooSmall
 from fma_ray.scheduling import events
 from fma_ray.scheduling.planner import swapper
 from fma_ray.scheduling.policy import swaps
@@ -81,6 +82,8 @@ def on_engine_event(state: ClusterState, engine: EngineRecord, event: events.Eng
                 state.engines.record_failed_sleep(engine)
         case events.EngineExited():
             _on_exited(state, engine, event)
+        case ShareTooSmall():
+            _on_share_too_small(state, engine, event)
         case _:
             assert_never(event)
     # An eviction for host memory may have been waiting for this engine, or for its device.
@@ -167,6 +170,16 @@ def _settle_sleep(state: ClusterState, engine: EngineRecord) -> None:
     state.waiters.settle_commands(engine, EngineState.ASLEEP)
     if engine.reservation and engine.reservation.released and not engine.terminating:
         state.reservations.unplace(engine.reservation)
+
+
+def _on_share_too_small(state: ClusterState, engine: EngineRecord, event: ShareTooSmall) -> None:
+    """Have the start repeated at once, if the model has been given a larger share meanwhile."""
+    capacity = engine.portions[0].capacity
+    share = engine.model.policy.share_on(capacity)
+    if (share.devices, capacity.share_bytes(share)) <= (engine.share.devices, engine.share_bytes):
+        _on_exited(state, engine, events.EngineExited(engine.id, event.error))
+        return
+    state.remove_engine(engine)
 
 
 def _on_exited(state: ClusterState, engine: EngineRecord, event: events.EngineExited) -> None:

@@ -184,7 +184,7 @@ def _is_still_valid(activation: PendingActivation, trigger: Trigger | None, now_
             return False
     elif not (
         model.may_start(now_s)
-        and portions[0].device_group.holds(model.policy.share, model.weight_bytes)
+        and portions[0].device_group.holds(activation.share, model.weight_bytes)
     ):
         return False
     # A pending pin has already been subtracted from `unpinned_bytes`.

@@ -82,7 +82,7 @@ def find_starts(
     state: ClusterState, model: ModelRecord, trigger: Trigger, now_s: float
 ) -> Iterator[PendingActivation]:
     """Yield starts of a new engine on a few promising portions."""
-    index, share = state.topology.index, model.policy.share
+    index = state.topology.index
     count = 1 if trigger in PREWARMING else _CANDIDATES  # Nobody waits for a prewarmed engine.
     if model.failure:
         count += len(model.failure.failed_on)
@@ -101,9 +101,8 @@ def find_starts(
             least_used = islice(least_used, 2 * _CANDIDATES)
         yield from first_starts_on(least_used)
         if trigger is Trigger.PIN:
-            yield from first_starts_on(
-                index.fullest_first(group, group.capacity.share_bytes(share))
-            )
+            share_bytes = group.capacity.share_bytes(model.policy.share_on(group.capacity))
+            yield from first_starts_on(index.fullest_first(group, share_bytes))
     if trigger in PREEMPTING:
         yield from first_starts_on(_portions_near_weights(state, model))
 
@@ -127,7 +126,7 @@ def _start_on(
     start = PendingActivation(model, trigger, (portion,), None, now_s)
     if not _may_use(state, portion, start, now_s):
         return None
-    further = model.policy.share.devices - 1
+    further = start.share.devices - 1
     if not further:
         return start
     peers = [p for p in portion.peers if p is not portion and _may_use(state, p, start, now_s)]
@@ -189,7 +188,7 @@ def has_queue_or_operation(portion: DevicePortion) -> bool:
 
 
 def _group_holds(group: DeviceGroup, model: ModelRecord) -> bool:
-    return group.holds(model.policy.share, model.weight_bytes)
+    return group.holds(model.policy.share_on(group.capacity), model.weight_bytes)
 
 
 def replicas_on(portion: DevicePortion, model: ModelRecord) -> Iterator[EngineRecord]:

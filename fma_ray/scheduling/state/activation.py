@@ -56,7 +56,8 @@ class PendingActivation:
 
     @property
     def share(self) -> Share:
-        return (self.engine or self.reservation or self.model.policy).share
+        owner = self.engine or self.reservation
+        return owner.share if owner else self.model.policy.share_on(self.portions[0].capacity)
 
     @property
     def launcher(self) -> str:
