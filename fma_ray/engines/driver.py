@@ -20,7 +20,7 @@ from fma_ray.model_files.summary import ModelSummary
 from fma_ray.protocol.adapters import AdapterEntry
 from fma_ray.protocol.engine_http import IS_SLEEPING_PATH, SLEEP_PATH, WAKE_PATH
 from fma_ray.protocol.memory import Tier
-from fma_ray.protocol.profile import ModelProfile
+from fma_ray.protocol.profile import ModelKind, ModelProfile
 
 # The control routes that the built-in engines add, because they keep their weights in an image.
 INFO_PATH = "/fma/engine"  # It reports the size of the weight image.
@@ -30,6 +30,7 @@ DROP_PATH = "/fma/engine/drop"  # It frees the kept image that has this `id`.
 ADAPTERS_PATH = "/fma/engine/adapters"  # It replaces the `adapters`, by name.
 LOADED_ADAPTERS_PATH = "/fma/engine/adapters/loaded"  # It returns their `names`.
 
+OUT_OF_GPU_MEMORY = r"CUDA out of memory|CUDA [Ee]rror: out of memory"
 # Patterns for what torch and transformers print when a model does not load, with their meanings.
 COMMON_FAILURES = {
     r"MemoryError|CUDA out of memory|Cannot allocate memory": "it ran out of memory",
@@ -65,6 +66,8 @@ class EngineInfo:
     forked: bool = True  # False if its child processes had to import everything again.
     # Each fallback that it uses, for the status. A note is a sentence without the model's name.
     notes: Sequence[str] = ()
+    kind: ModelKind | None = None  # What it serves its model as, if it tells.
+    max_model_len: int | None = None  # The context that it serves, if it tells.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +101,17 @@ class RequestedShare:
 
     devices: int | None = None
     fraction: Fraction | None = None  # Of one GPU's memory.
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheRoom:
+    """The KV cache that a model's share leaves room for, going by the model's profile."""
+
+    size_bytes: int  # On each device.
+    max_model_len: int | None  # The model's context, lowered to what that cache holds.
+    is_lowered: bool  # Whether that is less than the profile's.
+    is_automatic: bool  # Whether the share is fma-ray's choice rather than the config's.
+    on_gpu: bool
 
 
 class EngineDriver:
@@ -181,6 +195,14 @@ class EngineDriver:
         """Return the flags to put before `args`, for the choices that `args` leaves open."""
         return []
 
+    def cache_args(self, room: CacheRoom, args: Sequence[str], env: Mapping[str, str]) -> list[str]:
+        """Return the flags to put before `args`, so that the engine's KV cache fits `room`.
+
+        This is called at each start of a model whose profile has a size. `env` has the variables
+        that the user gives the engine.
+        """
+        return []
+
     def has_profiled(self, spec: EngineSpec, log: str) -> bool:
         """Return whether a start on a GPU, which has written `log`, is past measuring free memory.
 
@@ -202,6 +224,14 @@ class EngineDriver:
         With them, a start does not measure free memory, so a neighbour cannot disturb it.
         """
         return []
+
+    def measured_fixed_bytes(self, spec: EngineSpec, log: str) -> int:
+        """Return `Measurement.fixed_bytes` as a start's `log` shows it, or 0 if it does not."""
+        return 0
+
+    def lacked_memory(self, log: str) -> bool:
+        """Return whether a start failed in a way that a larger share of its device could mend."""
+        return bool(re.search(OUT_OF_GPU_MEMORY, log))
 
     def explain_failure(self, log: str) -> str | None:
         """Return the cause of a failed start, if `log` shows a well-known one.

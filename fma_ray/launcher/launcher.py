@@ -13,6 +13,7 @@ from fma_ray.launcher.engine_reports import EngineSummary, as_discovered, detail
 from fma_ray.launcher.exits import blamed_request_if_ending
 from fma_ray.launcher.model_checks import run_checks
 from fma_ray.launcher.parts import LauncherParts
+from fma_ray.launcher.profiler import profile_models
 from fma_ray.protocol.adapters import AdapterCheck, AdapterInspection, PinsByRevision
 from fma_ray.protocol.engine import (
     Drain,
@@ -36,6 +37,7 @@ from fma_ray.protocol.launcher import (
     SwapRefused,
 )
 from fma_ray.protocol.memory import SleeperMemory, Tier
+from fma_ray.protocol.profile import ModelProfile
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 from fma_ray.protocol.shares import Device, Share
 from fma_ray.protocol.swap import SwapOptions
@@ -110,6 +112,15 @@ class Launcher:
             }
 
         return await asyncio.to_thread(inspect_all)
+
+    async def profile(self, models: Mapping[str, ModelConfig]) -> dict[str, ModelProfile]:
+        """Return each model's kind and memory on this launcher's devices, without downloading it.
+
+        This never fails, and waits only a few seconds for the hub. A model that cannot be read in
+        that time gets the empty profile.
+        """
+        parts = self._parts
+        return await profile_models(models, parts.files, parts.runtimes.driver, parts.hardware)
 
     async def inspect_adapters(
         self, checks: Mapping[str, AdapterCheck], on_hub: bool

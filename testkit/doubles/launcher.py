@@ -1,6 +1,7 @@
 """A launcher that only pretends to run engines, for trying the bridge with many nodes."""
 
 import asyncio
+from collections.abc import Mapping
 
 from fma_ray import devices
 from fma_ray.protocol.engine import EngineSlept, EngineStats, StartKind
@@ -12,6 +13,7 @@ from fma_ray.protocol.launcher import (
     NodeInfo,
 )
 from fma_ray.protocol.memory import SleeperMemory
+from fma_ray.protocol.profile import ModelProfile
 from fma_ray.protocol.revision import WeightsId
 from fma_ray.protocol.routing import Route
 
@@ -30,6 +32,9 @@ class FakeLauncher:
 
     async def inventory(self) -> LauncherInventory:
         return self._inventory
+
+    async def profile(self, models: Mapping[str, object]) -> dict[str, ModelProfile]:
+        return {name: ModelProfile() for name in models}
 
     async def fetch(self, *_: object) -> FetchResult:
         return FetchResult(weights=WeightsId())
