@@ -39,7 +39,8 @@ class Memory:
     def of_cpu_slot(cls, host_memory_bytes: int, slots: int) -> "Memory":
         slot_bytes = host_memory_bytes // slots
         return cls(
-            usable_bytes=int(slot_bytes * _CPU_MEMORY_FRACTION),
+            # In whole thousandths, which are the unit of an automatic share there.
+            usable_bytes=max(1, int(slot_bytes * _CPU_MEMORY_FRACTION) // 1000) * 1000,
             max_cache_bytes=max(_CPU_CACHE_FLOOR_BYTES, int(slot_bytes * _CPU_CACHE_FRACTION)),
             on_gpu=False,
         )
@@ -98,3 +99,10 @@ def context_in(profile: ModelProfile, cache_bytes: int, devices: int = 1) -> int
     return bisect_right(
         lengths, cache_bytes, key=lambda n: profile.cache.sequence_bytes(n, devices)
     )
+
+
+def context_of(
+    profile: ModelProfile, memory: Memory, share_bytes: int, devices: int = 1
+) -> int | None:
+    """Return the context that the model is expected to have in a share of this size."""
+    return context_in(profile, cache_bytes_in(profile, memory, share_bytes, devices), devices)
