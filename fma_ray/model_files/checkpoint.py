@@ -1,12 +1,14 @@
 """Reads the size and the type of a model's weights from local files, without loading them."""
 
+import fnmatch
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_BYTES_PER_VALUE = {"float32": 4, "float": 4, "bfloat16": 2, "float16": 2, "half": 2}
+BYTES_PER_VALUE = {"float32": 4, "float": 4, "bfloat16": 2, "float16": 2, "half": 2}
 _SAFETENSORS_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _MAX_HEADER_BYTES = 10**8  # The safetensors format sets this limit.
 
@@ -23,9 +25,9 @@ class Checkpoint:
 
     def bytes_in(self, dtype: str | None) -> int:
         """Return the size of the weights once loaded as `dtype`. If in doubt, the files' size."""
-        if self.is_quantized or self.dtype not in _BYTES_PER_VALUE or dtype not in _BYTES_PER_VALUE:
+        if self.is_quantized or self.dtype not in BYTES_PER_VALUE or dtype not in BYTES_PER_VALUE:
             return self.file_bytes
-        return self.file_bytes * _BYTES_PER_VALUE[dtype] // _BYTES_PER_VALUE[self.dtype]
+        return self.file_bytes * BYTES_PER_VALUE[dtype] // BYTES_PER_VALUE[self.dtype]
 
 
 class TensorRange(NamedTuple):
@@ -41,21 +43,35 @@ class TensorRange(NamedTuple):
 
 def read(directory: Path) -> Checkpoint:
     """Describe the weights in `directory`. What cannot be read is left unknown."""
-    sizes: dict[Path, int] = {}
-    config: dict[str, Any] = {}
-    with suppress(OSError, ValueError, TypeError):
-        files = weight_files(directory) or directory.glob("pytorch_model*.bin")
-        sizes = {file: file.stat().st_size for file in files}
-        config = _read_config(directory)
-    # The files come first, because a config may name no type, or not the one that was saved.
-    stored_dtype = _stored_dtype(max(sizes, key=sizes.__getitem__)) if sizes else None
-    dtype = stored_dtype or config.get("dtype") or config.get("torch_dtype")
+    sizes: dict[str, int] = {}
+    config = None
+    with suppress(OSError, ValueError, RecursionError):
+        names = weight_names(file.name for file in directory.iterdir())
+        sizes = {name: (directory / name).stat().st_size for name in names}
+        config = json.loads((directory / "config.json").read_bytes())
+    tensors = tensor_ranges(directory / max(sizes, key=sizes.__getitem__)) if sizes else []
+    largest = max(tensors, key=lambda tensor: tensor.end - tensor.start, default=None)
+    return describe(sum(sizes.values()), largest.dtype if largest else None, config)
+
+
+def describe(file_bytes: int, stored_dtype: str | None, config: Any) -> Checkpoint:
+    """Describe a checkpoint from the size of its files and from what its config.json holds.
+
+    `stored_dtype` is safetensors' name for the type of the largest tensor. It comes first, because
+    a config may name no type, or not the one that was saved.
+    """
+    settings = _with_text_config(config)
+    dtype = (
+        _SAFETENSORS_DTYPES.get(stored_dtype or "")
+        or settings.get("dtype")
+        or settings.get("torch_dtype")
+    )
     return Checkpoint(
-        file_bytes=sum(sizes.values()),
+        file_bytes=file_bytes,
         dtype=str(dtype) if dtype else None,
-        is_quantized="quantization_config" in config,
-        model_type=str(config["model_type"]) if "model_type" in config else None,
-        has_own_code="auto_map" in config,
+        is_quantized="quantization_config" in settings,
+        model_type=str(settings["model_type"]) if "model_type" in settings else None,
+        has_own_code="auto_map" in settings,
     )
 
 
@@ -91,18 +107,21 @@ def only_float_type(directory: Path) -> str | None:
 
 def weight_files(directory: Path) -> list[Path]:
     """List the safetensors files of a checkpoint, without Mistral's second, consolidated copy."""
-    files = sorted(directory.glob("*.safetensors"))
-    return [file for file in files if not file.name.startswith("consolidated")]
+    names = weight_names(file.name for file in directory.glob("*.safetensors"))
+    return [directory / name for name in names]
 
 
-def _read_config(directory: Path) -> dict[str, Any]:
-    """Read config.json. What it leaves unset comes from a multimodal model's `text_config`."""
-    config = dict(json.loads((directory / "config.json").read_bytes()))
+def weight_names(names: Iterable[str]) -> list[str]:
+    """Choose, from the names in a model's directory, those of one copy of its weights."""
+    candidates = sorted(name for name in names if not name.startswith("consolidated"))
+    safetensors = fnmatch.filter(candidates, "*.safetensors")
+    return safetensors or fnmatch.filter(candidates, "pytorch_model*.bin")
+
+
+def _with_text_config(config: Any) -> dict[str, Any]:
+    """Return a config's settings. Those that it leaves unset come from its `text_config`."""
+    if not isinstance(config, dict):
+        return {}
+    text_config = config.get("text_config")
     given = {key: value for key, value in config.items() if value}
-    return {**(config.get("text_config") or {}), **given}
-
-
-def _stored_dtype(path: Path) -> str | None:
-    """Return the type of the largest tensor in a safetensors file."""
-    largest = max(tensor_ranges(path), key=lambda tensor: tensor.end - tensor.start, default=None)
-    return _SAFETENSORS_DTYPES.get(largest.dtype) if largest else None
+    return (text_config if isinstance(text_config, dict) else {}) | given

@@ -1,10 +1,26 @@
 """Reads what a model's small files and its headers say about it, without loading its weights."""
 
-from collections.abc import Mapping
+import json
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from fma_ray.cli_flags import flag_value
+from fma_ray.model_files import checkpoint, hub, locations
 from fma_ray.model_files.checkpoint import Checkpoint
+
+CONFIG_FILE = "config.json"
+TOKENIZER_FILE = "tokenizer_config.json"
+MODULES_FILE = "modules.json"  # It and the next are those of sentence-transformers.
+SENTENCE_FILE = "sentence_bert_config.json"
+_FILES = (CONFIG_FILE, TOKENIZER_FILE, MODULES_FILE, SENTENCE_FILE)
+_MAX_FILE_BYTES = 2**24  # The largest real ones have a few MB.
+
+LOOK_UP_DEADLINE_S = 2 * hub.LOOKUP_TIMEOUT_S  # For all of a look-up's requests together.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,3 +30,89 @@ class ModelSummary:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     configs: Mapping[str, Any] = field(default_factory=dict)  # Its JSON files, by relative path.
     gguf: Mapping[str, Any] | None = None  # The metadata in the header of a GGUF file.
+
+    def settings(self, name: str = CONFIG_FILE) -> Mapping[str, Any]:
+        """Return the object in one of its JSON files, which is empty if there is no such object."""
+        content = self.configs.get(name)
+        return content if isinstance(content, Mapping) else {}
+
+
+def read(path: Path) -> ModelSummary:
+    """Summarise the model in a local directory. What cannot be read is left unknown."""
+    configs = {}
+    for name in _FILES:
+        file = path / name
+        with suppress(OSError, ValueError, RecursionError):
+            if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES:
+                configs[name] = json.loads(file.read_bytes())
+    return ModelSummary(checkpoint=checkpoint.read(path), configs=configs)
+
+
+def look_up(name: str, args: Sequence[str], env: Mapping[str, str] = os.environ) -> ModelSummary:
+    """Summarise a hub model without downloading it, and without writing to the hub's cache.
+
+    `env` gives the hub's address, the token and the cache. If the hub fails or misses the deadline,
+    the copy in the cache is read. Without one nothing is known, and the download will report why.
+    """
+    answers = []
+
+    def ask() -> None:
+        with suppress(Exception):  # Each release of the library raises different types.
+            answers.append(_ask_hub(name, flag_value(args, "--revision"), env))
+
+    if env.get("HF_HUB_OFFLINE", "").upper() not in ("1", "ON", "YES", "TRUE"):
+        # The library retries some requests, and sets no timeout on others.
+        thread = threading.Thread(target=ask, name=f"look up {name}", daemon=True)
+        thread.start()
+        thread.join(LOOK_UP_DEADLINE_S)
+    if answers:
+        return answers[0]
+    cached = locations.find_model(name, args, Path.cwd(), env)
+    return read(cached) if cached else ModelSummary()
+
+
+def _ask_hub(name: str, revision: str | None, env: Mapping[str, str]) -> ModelSummary:
+    from huggingface_hub import HfApi
+
+    api = HfApi(endpoint=env.get("HF_ENDPOINT"), token=_token(env) or False)
+    entries = api.list_repo_tree(name, revision=revision)
+    sizes = {entry.path: getattr(entry, "size", 0) for entry in entries}  # A folder has no size.
+    weights = {file: sizes[file] for file in checkpoint.weight_names(sizes)}
+    configs = {
+        file: _json_on_hub(api, name, revision, file)
+        for file in _FILES
+        if 0 < sizes.get(file, 0) <= _MAX_FILE_BYTES
+    }
+    dtype = _dtype_on_hub(api, name, revision, max(weights, key=weights.__getitem__, default=""))
+    stored = checkpoint.describe(sum(weights.values()), dtype, configs.get(CONFIG_FILE))
+    return ModelSummary(checkpoint=stored, configs=configs)
+
+
+def _token(env: Mapping[str, str]) -> str:
+    """Return the hub's token under `env`. The library can answer only for this process's own."""
+    user_cache = env.get("XDG_CACHE_HOME", Path(env.get("HOME", "/"), ".cache"))
+    hub_home = env.get("HF_HOME") or Path(user_cache, "huggingface")
+    file = Path(env.get("HF_TOKEN_PATH") or Path(hub_home, "token"))
+    return (env.get("HF_TOKEN") or (file.read_text() if locations.exists(file) else "")).strip()
+
+
+def _json_on_hub(api: Any, name: str, revision: str | None, file: str) -> Any:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers
+
+    response = get_session().get(
+        hf_hub_url(name, file, revision=revision, endpoint=api.endpoint),
+        headers=build_hf_headers(token=api.token),
+        timeout=hub.LOOKUP_TIMEOUT_S,
+        follow_redirects=True,
+    )
+    return response.raise_for_status().json()
+
+
+def _dtype_on_hub(api: Any, name: str, revision: str | None, file: str) -> str | None:
+    """Return the type of the largest tensor in a file, of which only the header is downloaded."""
+    if not file.endswith(".safetensors"):
+        return None
+    tensors = api.parse_safetensors_file_metadata(name, file, revision=revision).tensors.values()
+    largest = max(tensors, key=lambda tensor: tensor.data_offsets[1] - tensor.data_offsets[0])
+    return str(largest.dtype)
