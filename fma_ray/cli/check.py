@@ -6,17 +6,20 @@ from pathlib import Path
 from fma_ray import devices, masking
 from fma_ray.capacity import feasibility
 from fma_ray.capacity.policies import capacity_of
-from fma_ray.cli import check_groups, local_weights, options
+from fma_ray.cli import check_groups, local_plan, local_weights, options
 from fma_ray.cli.check_adapters import check_adapters
 from fma_ray.cli.check_flags import refused_flags
 from fma_ray.cli.check_hub import ask_hub
 from fma_ray.cli.check_paths import missing_paths, unusable_paths
+from fma_ray.cli.check_plan import print_plan
+from fma_ray.cli.local_plan import LocalPlan
 from fma_ray.cli.terminal import out, print_note, printable
 from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ConfigError, from_arguments
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.errors import FmaError
 from fma_ray.protocol.shares import Device
+from fma_ray.scheduling.events import LauncherJoined
 from fma_ray.simulation.hardware import SimulatedHardware
 from fma_ray.units import format_names, plural
 
@@ -29,7 +32,7 @@ def check(
     gpus_per_node: options.GpusPerNode = 8,
     gpu_memory: options.GpuMemory = None,
 ) -> None:
-    """Validate a config, and check that its models fit the GPUs. Show which share an engine.
+    """Validate a config, and print the plan: each model's kind and share, and which fit together.
 
     It uses this machine's GPUs, unless --gpus or --gpu-memory describes others.
     """
@@ -50,11 +53,13 @@ def check(
     adapter_findings = check_adapters(config, directory, drivers)
     for warning in (*hub_findings.warnings, *adapter_findings.warnings):
         print_note(warning)
+    launchers = described.launchers(config) if described else _launchers_of(local_gpus, config)
+    plan = local_plan.make(config, directory, launchers)
     errors = [
         *unusable_paths(config, directory),
         *hub_findings.errors,
         *adapter_findings.errors,
-        *_models_that_cannot_fit(config, directory, described, local_gpus),
+        *_models_that_cannot_fit(config, directory, launchers, plan, are_local=not described),
     ]
     if not errors:  # This check is last, because it is slow: it imports the engines.
         as_started = _with_lora_flags(config, drivers, adapter_findings.lora_ranks)
@@ -64,6 +69,7 @@ def check(
     _print_models(config, drivers)
     for line in check_groups.describe(check_groups.compare(config, directory, drivers)):
         out.print(printable(line))
+    print_plan(config, drivers, plan)
 
 
 def _with_lora_flags(
@@ -89,27 +95,30 @@ def _discover_local_gpus() -> list[Device]:
     return discovered.gpus
 
 
+def _launchers_of(local_gpus: Sequence[Device], config: Config) -> list[LauncherJoined]:
+    capacities = {gpu.id: capacity_of(gpu, config.budgets) for gpu in local_gpus}
+    return feasibility.launchers_of("here", capacities, config.launchers)
+
+
 def _models_that_cannot_fit(
     config: Config,
     directory: Path,
-    described: SimulatedHardware | None,
-    local_gpus: Sequence[Device],
+    launchers: Sequence[LauncherJoined],
+    plan: LocalPlan,
+    *,
+    are_local: bool,
 ) -> list[str]:
-    """Return an error for each model that the described GPUs, or else the local ones, cannot hold.
+    """Return an error for each model that the GPUs of these launchers cannot hold.
 
-    With neither, only what would fit on no machine at all is an error.
+    With no launcher, only what would fit on no machine at all is an error.
     """
     weight_bytes = {
         name: local_weights.weight_bytes(model, directory) for name, model in config.models.items()
     }
-    if described:
-        return feasibility.on_launchers(config, weight_bytes, described.launchers(config))
-    if not local_gpus:
+    if not launchers:
         return feasibility.on_any_machine(config, weight_bytes)
-    capacities = {gpu.id: capacity_of(gpu, config.budgets) for gpu in local_gpus}
-    launchers = feasibility.launchers_of("here", capacities, config.launchers)
-    errors = feasibility.on_launchers(config, weight_bytes, launchers)
-    if errors:
+    errors = feasibility.on_launchers(config, weight_bytes, launchers, plan.shares)
+    if errors and are_local:
         errors.append(
             "The models were checked against this machine's GPUs. To describe other GPUs, pass "
             "--gpus and --gpu-memory."

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fma_ray.capacity import needs
@@ -219,6 +219,7 @@ DEMANDS = st.builds(
 POOLS = st.sampled_from([gpus(16), gpus(80), gpus(24, 4), cpu_slots(23), cpu_slots(64, 3)])
 
 
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(st.dictionaries(st.sampled_from("abcdef"), DEMANDS), POOLS)
 def test_a_plan_keeps_its_promises(demands, pool):
     found = plan(demands, pool)
