@@ -6,7 +6,7 @@ GPUS := $(if $(filter bench,$(MAKECMDGOALS)),$(shell nvidia-smi --query-gpu=uuid
 # Without bytecode caches, every import in the tests and benchmarks is several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run kubernetes install install-vllm install-kubernetes lint format quick test bench clean
+.PHONY: run kubernetes install install-vllm install-kubernetes install-llama-cpp lint format quick test bench clean
 
 run: install
 	@exec $(BIN)/fma serve $(CONFIG) $(ARGS)
@@ -17,6 +17,8 @@ kubernetes: install-kubernetes
 install: .venv/installed
 
 install-kubernetes: .kubernetes/installed
+
+install-llama-cpp: .llama.cpp/installed
 
 install-vllm: .venv-vllm/installed
 
@@ -36,14 +38,14 @@ quick: install
 	$(BIN)/pytest -q -m "not slow" $(ARGS)
 
 test:
-	@$(MAKE) --no-print-directory --jobs=2 install-vllm lint install-kubernetes
+	@$(MAKE) --no-print-directory --jobs=2 install-vllm lint install-kubernetes install-llama-cpp
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
-bench: install install-kubernetes $(if $(GPUS),.venv-vllm-gpu/installed,install-vllm .peers/installed)
+bench: install install-kubernetes $(if $(GPUS),.venv-vllm-gpu/installed,install-vllm install-llama-cpp .peers/installed)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-vllm .venv-vllm-gpu .kubernetes .peers build dist *.egg-info
+	rm -rf .venv .venv-vllm .venv-vllm-gpu .kubernetes .llama.cpp .peers build dist *.egg-info
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fma-ray needs Python 3.11 or later. Name one with: make PYTHON=python3.12")'
@@ -55,9 +57,12 @@ clean:
 	$(BIN)/python $< kubernetes .kubernetes
 	@touch $@
 
+.llama.cpp/installed: testkit/install_programs.py | .venv/installed
+	$(BIN)/python $< llama.cpp .llama.cpp
+	@touch $@
+
 .peers/installed: testkit/install_programs.py | .venv/installed
 	$(BIN)/python $< ollama .peers/ollama
-	$(BIN)/python $< llama.cpp .peers/llama.cpp
 	@touch $@
 
 # torch comes first and by itself, so that pip may take a CPU build where its index has one.

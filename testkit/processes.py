@@ -23,6 +23,7 @@ from fma_ray import FmaError, ports
 ROOT = Path(__file__).parents[1]
 FMA = Path(sys.executable).with_name("fma")
 VLLM_PYTHON = ROOT / ".venv-vllm" / "bin" / "python"
+LLAMA_SERVER = ROOT / ".llama.cpp" / "bin" / "llama-server"
 INSTANT = "testkit.doubles.instant:InstantEngine"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Ray retitles an actor's process for each call. A launcher's dashboard tasks have their own names.
@@ -39,7 +40,12 @@ os.environ["XDG_STATE_HOME"] = _state_home.name
 def environment(**more: str) -> dict[str, str]:
     """Return a child's variables: with testkit importable, and without the user's settings."""
     own = {k: v for k, v in os.environ.items() if not k.startswith(("FMA_", "RAY_"))}
-    return own | {"PYTHONPATH": str(ROOT)} | more
+    return own | {"PYTHONPATH": str(ROOT), "PATH": path_with_llama_server()} | more
+
+
+def path_with_llama_server() -> str:
+    """Return a value for PATH that ends with the llama.cpp which `make test` installs."""
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), str(LLAMA_SERVER.parent)])
 
 
 def unused_port() -> int:

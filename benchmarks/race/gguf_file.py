@@ -18,6 +18,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from benchmarks.race.models import chat_template
+from testkit import gguf_models
 
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gpt2": gguf.MODEL_ARCH.GPT2}
 # llama.cpp's name for each sequence of pre-tokenizers in tokenizer.json.
@@ -54,6 +55,7 @@ def convert(model: Path, target: Path) -> None:
     writer.add_block_count(layers)
     _add_tokenizer(writer, model, config)
     names = gguf.get_tensor_name_map(_ARCHITECTURES[kind], layers)
+    tensors = {}
     for name, tensor in _tensors(model):
         if name.endswith(_GPT2_MASKS):
             continue
@@ -62,11 +64,8 @@ def convert(model: Path, target: Path) -> None:
         # ggml adds and scales in float32, so only the matrices that it multiplies are halved.
         is_matrix = tensor.ndim == 2 and new_name != "position_embd.weight"
         arranged = _in_ggml_layout(name, tensor, config)
-        writer.add_tensor(new_name, arranged.astype("f2" if is_matrix else "f4", order="C"))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+        tensors[new_name] = arranged.astype("f2" if is_matrix else "f4", order="C")
+    gguf_models.save(writer, tensors)
 
 
 def interleave_rotary_rows(tensor: NDArray[Any], heads: int) -> NDArray[Any]:

@@ -19,17 +19,16 @@ from benchmarks.race import chat, gguf_file
 from benchmarks.race.contestant import RunningContestant
 from benchmarks.race.models import chat_template
 from fma_ray import ports
-from testkit.processes import ROOT, running, unused_port
+from testkit.processes import LLAMA_SERVER, ROOT, running, unused_port
 
 _OLLAMA = ROOT / ".peers/ollama/bin/ollama"
-_LLAMA_SERVER = ROOT / ".peers/llama.cpp/bin/llama-server"
 _GGUF_CACHE = ROOT / "build/gguf"
 _THREADS = len(os.sched_getaffinity(0))
 
 
 def prepare(bench: BenchSetup) -> dict[str, Path]:
     """Return each model's GGUF file. Exit with advice if the peers cannot run."""
-    if not (_OLLAMA.exists() and _LLAMA_SERVER.exists()):
+    if not (_OLLAMA.exists() and LLAMA_SERVER.exists()):
         sys.exit("Ollama and llama.cpp are not installed. `make bench` installs them.")
     files = {}
     for name, directory in bench.weights.items():
@@ -71,7 +70,7 @@ async def llama_cpp(bench: BenchSetup) -> AsyncIterator[RunningContestant]:
     (home / "models").mkdir()
     for name, file in prepare(bench).items():
         (home / "models" / f"{name}.gguf").symlink_to(file)
-    command = [str(_LLAMA_SERVER), "--models-dir", str(home / "models")]
+    command = [str(LLAMA_SERVER), "--models-dir", str(home / "models")]
     command += ["--models-max", "1", "--threads", str(_THREADS), "--offline"]
     command += ["--host", "127.0.0.1", "--port", str(port)]
     async with _serving(bench, command, env, port) as contestant:
