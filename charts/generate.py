@@ -65,8 +65,9 @@ ENGINE = string_matching("|".join(["auto", *BUILT_IN, r"[A-Za-z_]\w*([.:][A-Za-z
 EXTRA_CONSTRAINTS: dict[str, Schema] = {
     "ModelConfig": {
         "engine": ENGINE,
+        "health": string_matching("none|/[!-~]*"),
         "gpu": number_or_string(
-            rf"{SIZE}|0?\.[0-9]+|[1-9][0-9]*(/[1-9][0-9]*)?|{NUMBER} *%",
+            rf"auto|{SIZE}|0?\.[0-9]+|[1-9][0-9]*(/[1-9][0-9]*)?|{NUMBER} *%",
             minimum=0.001,
             anyOf=[{"maximum": 1}, {"multipleOf": 1}],
         ),

@@ -3,5 +3,9 @@ engines:
   vllm:
     python: ../.venv-vllm/bin/python
 models:
-  smol: HuggingFaceTB/SmolLM2-135M-Instruct
-  smol-360m: HuggingFaceTB/SmolLM2-360M-Instruct
+  smol:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    gpu: 1  # Take the whole device. Without this, both models would fit, and stay awake together.
+  smol-360m:
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    gpu: 1

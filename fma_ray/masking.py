@@ -9,6 +9,7 @@ place inside a longer value, such as the password in a URL. There are two ways t
 
 import json
 import re
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from urllib.parse import unquote
@@ -46,6 +47,7 @@ _QUOTED_LIST_ITEM = re.compile(r"""["']([^"',]+)["']""")
 _TOO_COMMON_TO_MASK = re.compile(
     rf".{{0,{MIN_SECRET_LENGTH - 1}}}|\d{{0,7}}|true|false|none|null|auto", re.I | re.S
 )
+_NEEDS_NO_QUOTES = re.compile(r"\*{3}|([\w@%+=:,./-]|\$\{\w+\})+", re.ASCII)
 _SHORT_FLAG = re.compile(r"-[A-Za-z]{1,3}\d?")  # Such as -q, -tp or -O3.
 
 
@@ -95,6 +97,13 @@ def mask_args(args: Sequence[str]) -> list[str]:
     return [
         MASK if _is_secret_name(flag) else _mask_arg(arg) for flag, arg in _pair_with_flags(args)
     ]
+
+
+def mask_command(words: Sequence[str]) -> str:
+    """Return a command line as a config would spell it, with its secrets masked."""
+    return " ".join(
+        word if _NEEDS_NO_QUOTES.fullmatch(word) else shlex.quote(word) for word in mask_args(words)
+    )
 
 
 def _pair_with_flags(args: Sequence[str]) -> Iterator[tuple[str, str]]:

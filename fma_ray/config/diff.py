@@ -1,7 +1,6 @@
 """Compares the config that is being served with a new one, for `fma apply`."""
 
 import json
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -38,7 +37,7 @@ def between(old: Config, new: Config, found: Found | None = None) -> list[Change
             *abridged(_changed_presets(before, model), "preset"),
         ]
         if before is None:
-            details = [_format(model.model), *live]
+            details = [_format(model.model or model.command), *live]
             changes.append(Change(model=name, kind=ChangeKind.ADD, details=details))
             continue
         details = [*_changed_settings(before, model), *live]
@@ -93,11 +92,11 @@ def _keys_with_the_same_effect(old: Config, new: Config) -> set[str]:
 
 def _changed_settings(old: ModelConfig, new: ModelConfig) -> list[str]:
     """Return a line such as `priority: 0 -> 1` for each setting that differs."""
-    before = _flatten(old.model_dump(exclude={"adapters", "presets"}))
-    after = _flatten(new.model_dump(exclude={"adapters", "presets"}))
+    before, after = _settings(old), _settings(new)
+    is_share_same = (old.share, old.has_auto_share) == (new.share, new.has_auto_share)
     lines = []
     for key in before | after:
-        if before.get(key) == after.get(key) or (key == "gpu" and old.share == new.share):
+        if before.get(key) == after.get(key) or (key == "gpu" and is_share_same):
             continue
         if not key.startswith("env."):
             lines.append(f"{key}: {_format(before[key])} -> {_format(after[key])}")
@@ -109,6 +108,11 @@ def _changed_settings(old: ModelConfig, new: ModelConfig) -> list[str]:
         else:
             lines.append(f"{key}: changed")
     return lines
+
+
+def _settings(model: ModelConfig) -> dict[str, object]:
+    settings = model.model_dump(exclude={"adapters", "presets"})
+    return _flatten(settings | {"gpu": "auto"} if model.has_auto_share else settings)
 
 
 def _changed_adapters(
@@ -167,10 +171,10 @@ def _flatten(section: Mapping[str, object], prefix: str = "") -> dict[str, objec
 def _format(value: object) -> str:
     """Format a setting as a config would spell it, with any secret masked."""
     if isinstance(value, list):
-        return shlex.join(masking.mask_args(value)).replace("'***'", "***") or "none"
+        return masking.mask_command(value) or "none"
     if isinstance(value, float):
         return f"{value:g}"
-    if value is None:
+    if value in (None, ""):
         return "unset"
     if isinstance(value, bool):
         return str(value).lower()

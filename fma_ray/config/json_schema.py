@@ -13,6 +13,7 @@ _SCALAR = {"type": ["string", "number", "boolean"]}
 # table gives the forms that people may write.
 _ACCEPTED_FORMS: dict[tuple[str, str], dict[str, object]] = {
     ("ModelConfig", "args"): {"type": ["string", "array"], "items": _SCALAR},
+    ("ModelConfig", "command"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "aliases"): {"type": ["string", "array"], "items": _SCALAR},
     ("ModelConfig", "env"): {"type": "object", "additionalProperties": _SCALAR},
     # A preset without defaults may be left empty.
@@ -20,7 +21,8 @@ _ACCEPTED_FORMS: dict[tuple[str, str], dict[str, object]] = {
         "type": "object",
         "additionalProperties": {"type": ["object", "null"]},
     },
-    ("ModelConfig", "gpu"): {"type": ["string", "number"]},
+    ("ModelConfig", "gpu"): {"type": ["string", "number"], "default": "auto"},
+    ("ModelConfig", "model"): {"type": "string", "minLength": 1},
     # YAML reads an unquoted `off` as false.
     ("Kubernetes", "fraction_annotations"): {"enum": ["off", "plain", "cdi", False]},
     ("Budgets", "sleeper_gpu_memory"): {"type": "string", "pattern": "^auto$|%$"},
@@ -34,7 +36,10 @@ def render() -> str:
         schema["$defs"][section]["properties"][key] = forms
     # A single origin needs no list, and a model may be only its hub name or path.
     schema["properties"]["cors_origins"]["type"] = ["string", "array"]
-    schema["$defs"]["ModelConfig"]["type"] = ["object", "string"]
+    model = schema["$defs"]["ModelConfig"]
+    model["type"] = ["object", "string"]
+    # Only a command may do without `model`.
+    model |= {"if": {"required": ["command"]}, "else": {"required": model.pop("required")}}
     return json.dumps(schema, indent=2)
 
 

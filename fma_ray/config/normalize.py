@@ -1,8 +1,8 @@
 """Turns a config as a user wrote it into the plain values that the schema validates.
 
-It expands variables, splits `args` into words, resolves each `model` and adapter, and types the
-values of presets. This happens only once, in the command that reads the config. The result goes to
-the server and into stored state as it is.
+It expands variables, splits `args` and `command` into words, resolves each `model` and adapter, and
+types the values of presets. This happens only once, in the command that reads the config. The
+result goes to the server and into stored state as it is.
 """
 
 import json
@@ -16,8 +16,10 @@ from fma_ray.config import presets, shell_words, vllm_args
 from fma_ray.config.model_source import parse_adapter_source, parse_model_source
 from fma_ray.config.variables import Variables, quoted
 from fma_ray.config.yaml_document import KeyPath, Unquoted, dotted
-from fma_ray.engines.driver_registry import BUILT_IN
+from fma_ray.engines.command import settings
+from fma_ray.engines.driver_registry import BUILT_IN, driver_of
 from fma_ray.engines.vllm import flags
+from fma_ray.model_files import locations
 
 # YAML gives one of these keys the value None when all the lines below it are commented out. It
 # then counts as absent. For any other key, None is an error.
@@ -35,6 +37,10 @@ _KEYS_THAT_MAY_BE_EMPTY = {
     "presets",
     "cors_origins",
 }
+# If a model has a command, these of its keys may hold ${PORT} and ${MODEL}.
+TEMPLATE_KEYS = ("command", "args", "use_model_name")
+_ARGS_FORM = "flags, in a string or a list: --max-model-len 8192"
+_COMMAND_FORM = "a command line, in a string or a list: my-server --port ${PORT}"
 
 
 class Normalizer:
@@ -92,33 +98,67 @@ class Normalizer:
         return mapping
 
     def _model(self, written: dict[Any, Any], path: KeyPath) -> dict[Any, Any]:
+        if written.get("command") not in (None, []):
+            return self._command_model(written, path)
         # In `args`, variables are expanded word by word, so it is kept out of the general case.
         model = self._mapping({key: written[key] for key in written if key != "args"}, path)
-        args: list[str] = []
+        model["args"] = []
         with self._collecting_errors((*path, "args")):
-            args = self._args(written.get("args"))
-        has_built_in_engine = model.get("engine", "auto") in vllm_args.ENGINES
-        if has_built_in_engine and isinstance(model.get("model"), str):
+            model["args"] = self._words(written.get("args"), self._variables, _ARGS_FORM)
+        engine = model.get("engine", "auto")
+        if engine in ("auto", *BUILT_IN) and isinstance(model.get("model"), str):
             name = model["model"].strip()
-            args = flags.expand_abbreviations(_without_vllm_serve(args, name))
-            with self._collecting_errors((*path, "model"), found=written["model"]):
-                source = parse_model_source(name, self._directory)
-                self._variables.remember(source.model, written=written["model"])
-                model["model"] = source.model
-                args = _with_revision(args, source.revision)
-        return model | {"args": args}
+            if driver_of(engine=engine, model=name, has_command=False).name in vllm_args.ENGINES:
+                model["args"] = flags.expand_abbreviations(_without_vllm_serve(model["args"], name))
+            self._resolve_source(model, written, path)
+        return model
 
-    def _args(self, value: object) -> list[str]:
+    def _command_model(self, written: dict[Any, Any], path: KeyPath) -> dict[Any, Any]:
+        variables = self._variables.keeping(settings.PLACEHOLDERS)
+        others = {key: written[key] for key in written if key not in TEMPLATE_KEYS}
+        # A command that cannot be read stays None, so that the keys which depend on it are spared.
+        model = self._mapping(others, path) | {"command": None, "args": []}
+        with self._collecting_errors((*path, "command")):
+            if not (words := self._words(written["command"], variables, _COMMAND_FORM)):
+                raise ValueError(f"should be {_COMMAND_FORM}")
+            model["command"] = words
+        with self._collecting_errors((*path, "args")):
+            model["args"] = self._words(written.get("args"), variables, _ARGS_FORM)
+        with self._collecting_errors((*path, "use_model_name")):
+            name = written.get("use_model_name", "")
+            model["use_model_name"] = variables.expand(name) if isinstance(name, str) else name
+        source = model.get("model")
+        uses_model = settings.uses(settings.MODEL, [*(model["command"] or ()), *model["args"]])
+        # A server may want one file of a directory, so a path that exists stays as it is.
+        if uses_model and isinstance(source, str) and not self._exists(source):
+            self._resolve_source(model, written, path)
+        return model
+
+    def _exists(self, name: str) -> bool:
+        directory = self._directory
+        return directory is not None and locations.exists(locations.expand_path(name, directory))
+
+    def _resolve_source(
+        self, model: dict[Any, Any], written: dict[Any, Any], path: KeyPath
+    ) -> None:
+        """Turn `model` into a plain hub name or a path, and move its hub revision to `args`."""
+        with self._collecting_errors((*path, "model"), found=written["model"]):
+            source = parse_model_source(model["model"].strip(), self._directory)
+            self._variables.remember(source.model, written=written["model"])
+            model["model"] = source.model
+            model["args"] = _with_revision(model["args"], source.revision)
+
+    def _words(self, value: object, variables: Variables, form: str) -> list[str]:
         if value is None or isinstance(value, str):
-            return shell_words.split(value or "", self._variables)
+            return shell_words.split(value or "", variables)
         if not isinstance(value, list | tuple) or None in value:
-            raise ValueError("should be flags, in a string or a list: --max-model-len 8192")
+            raise ValueError(f"should be {form}")
         # A mapping that was built in Python may hold numbers, and JSON as Python values.
         items = [
             json.dumps(item) if isinstance(item, dict | list | bool) else str(item)
             for item in value
         ]
-        return shell_words.split_items(items, self._variables)
+        return shell_words.split_items(items, variables)
 
     @contextmanager
     def _collecting_errors(self, path: KeyPath, found: str | None = None) -> Iterator[None]:

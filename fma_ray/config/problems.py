@@ -71,7 +71,7 @@ def explain(details: ErrorDetails) -> ConfigProblem:
     else:
         pydantics_reason = details["msg"].removeprefix("Input ")
         reason = str(cause or _WORDING_BY_ERROR_TYPE.get(error_type, pydantics_reason))
-        may_be_secret = "env" in path[2:] or "args" in path[2:]
+        may_be_secret = not {"env", "args", "command"}.isdisjoint(path[2:])
         if isinstance(details["input"], str) and not may_be_secret:
             reason += f" (found {quoted(details['input'])})"
     return ConfigProblem(path, f"{dotted(path) or 'the file'}: {reason}")

@@ -20,11 +20,12 @@ from pydantic import (
     model_validator,
 )
 
-from fma_ray.config import names, presets, values, vllm_args
+from fma_ray.config import command, names, presets, values, vllm_args
 from fma_ray.config.shares import share_of
 from fma_ray.config.values import CrossKeyError
-from fma_ray.engines.driver import EngineDriver
-from fma_ray.engines.driver_registry import BUILT_IN, driver_for
+from fma_ray.engines.command import settings as command_settings
+from fma_ray.engines.driver import EngineDriver, RequestedShare
+from fma_ray.engines.driver_registry import BUILT_IN, driver_of
 from fma_ray.engines.vllm import lora_flags
 from fma_ray.model_files.locations import make_absolute
 from fma_ray.protocol.routing import Target
@@ -84,11 +85,17 @@ class Replicas(_Section):
 class ModelConfig(_Section):
     """One model: its weights, its engine, and how it is scheduled."""
 
-    # A Hugging Face name, or a directory.
-    model: values.NonEmptyText
+    # A Hugging Face name, a directory or a file. It is empty if a command does without one.
+    model: values.Text
     # `vllm`, `torch`, `auto` to choose between those, or the import path of an Engine class.
     engine: values.EngineName = "auto"
-    # The engine's command-line flags.
+    # The words of a server's command line, which runs in place of an engine of fma-ray's.
+    command: values.Command = []
+    # The path on which that server answers 200 while it is healthy, or `none`.
+    health: values.HealthPath = command_settings.DEFAULT_HEALTH
+    # The `model` in the requests that that server is sent. If empty, it is the model's own name.
+    use_model_name: values.Text = ""
+    # The engine's command-line flags. They are added to the end of a command.
     args: values.Args = []
     # Environment variables for the engine and for its download.
     env: dict[Annotated[str, AfterValidator(_check_env_name)], values.Text] = {}
@@ -102,8 +109,8 @@ class ModelConfig(_Section):
     ] = {}
     # Whether it may use one engine with the models whose checkpoints differ only in their values.
     share_engine: bool = True
-    # Its share: a fraction of a GPU, a size, or a number of GPUs. If absent, `args` decide.
-    gpu: values.ShareText | None = None
+    # Its share: a fraction of a GPU, a size, or a number of GPUs. None stands for `auto`.
+    gpu: values.ShareOrAuto = None
     replicas: Replicas = Replicas()
     # Whether to start it at boot and put it to sleep, so that its first request is only a wake.
     preload: bool = False
@@ -129,17 +136,56 @@ class ModelConfig(_Section):
     @model_validator(mode="before")
     @classmethod
     def _expand_short_form(cls, value: Any) -> Any:
+        if isinstance(value, dict) and "command" in value:
+            return {"model": "", **value}
         return {"model": value} if isinstance(value, str) else value
+
+    @field_validator("command")
+    @classmethod
+    def _check_command(cls, words: list[str], info: ValidationInfo) -> list[str]:
+        if words and info.context == USER_INPUT:
+            command.check(words)
+        return words
 
     @field_validator("args")
     @classmethod
     def _check_args(cls, args: list[str], info: ValidationInfo) -> list[str]:
-        engine = info.data.get("engine")  # It is absent if it was invalid.
-        if engine is not None:
-            driver_for(engine).check_args(args)
-        if info.context == USER_INPUT and engine in vllm_args.ENGINES:
+        given = info.data  # It lacks the keys that were invalid.
+        if "engine" not in given or "command" not in given:
+            return args
+        has_command = bool(given["command"])
+        driver = driver_of(
+            engine=given["engine"], model=given.get("model", ""), has_command=has_command
+        )
+        driver.check_args(args)
+        if info.context == USER_INPUT and has_command:
+            command.check_arguments(args)
+        if info.context == USER_INPUT and driver.name in vllm_args.ENGINES:
             vllm_args.check(args)
         return args
+
+    @model_validator(mode="after")
+    def _check_keys_suit_command(self) -> Self:
+        if not self.command:
+            if not self.model:
+                raise CrossKeyError(("model",), "should not be empty")
+            for key in ("health", "use_model_name"):
+                if getattr(self, key) != ModelConfig.model_fields[key].default:
+                    raise CrossKeyError((key,), "is only for a model that has a command")
+            return self
+        if self.engine != "auto":
+            raise CrossKeyError(("engine",), "cannot be set together with command. Keep one")
+        if self.adapters:
+            advice = "Give them to the server with its own flags"
+            raise CrossKeyError(
+                ("adapters",), f"cannot be loaded into a command's server. {advice}"
+            )
+        if not command_settings.uses(command_settings.PORT, [*self.command, *self.args]):
+            advice = "fma-ray chooses the server's port, so write something like --port ${PORT}"
+            raise CrossKeyError(("command",), f"should hold ${{PORT}}. {advice}")
+        if self.has_weights and not self.model:
+            raise CrossKeyError(("model",), "is required, because the command uses ${MODEL}")
+        return self
 
     @model_validator(mode="after")
     def _check_share(self) -> Self:
@@ -147,14 +193,31 @@ class ModelConfig(_Section):
             share = self.share
         except ValueError as error:
             raise CrossKeyError(("gpu" if self.gpu else "args",), str(error)) from None
-        if share.devices > 1 and not driver_for(self.engine).spans_devices:
+        if share.devices > 1 and not self.driver.spans_devices:
             raise CrossKeyError(("gpu",), "should be at most 1: only vLLM spans several GPUs")
         return self
 
     @property
     def has_built_in_engine(self) -> bool:
         """Whether its engine is vLLM or torch. Any other interprets `model` and `args` itself."""
-        return self.engine in vllm_args.ENGINES
+        return self.driver.name in vllm_args.ENGINES
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether fma-ray has to find or download `model`. A command may do without it."""
+        templates = [*self.command, *self.args, self.use_model_name]
+        return not self.command or command_settings.uses(command_settings.MODEL, templates)
+
+    @property
+    def engine_args(self) -> list[str]:
+        """What its engine gets as `EngineSpec.args`, apart from the driver's default flags."""
+        if not self.command:
+            return list(self.args)
+        # A --revision chooses what fma-ray downloads, so it is not for the server.
+        args = command.without_revision(self.args) if self.has_weights else self.args
+        return command_settings.CommandSettings(
+            words=[*self.command, *args], health=self.health, model_name=self.use_model_name
+        ).to_args()
 
     @property
     def flag_adapters(self) -> list[str]:
@@ -165,17 +228,19 @@ class ModelConfig(_Section):
     @property
     def share(self) -> Share:
         """What it takes of a device, according to `gpu` and to the engine's flags."""
-        return share_of(self.gpu, driver_for(self.engine).requested_share(self.args))
+        return share_of(self.gpu, self.driver.requested_share(self.args))
 
     @property
     def driver(self) -> EngineDriver:
         """Its engine's driver. `engine: auto` counts as vLLM here: only a launcher can decide."""
-        return driver_for(self.engine)
+        return driver_of(engine=self.engine, model=self.model, has_command=bool(self.command))
 
     @property
     def has_auto_share(self) -> bool:
         """Whether fma-ray chooses its share, because neither `gpu` nor the engine's flags do."""
-        return self.gpu is None and self.share == Share()
+        if self.gpu is not None or (self.has_built_in_engine and vllm_args.sets_memory(self.args)):
+            return False
+        return self.driver.requested_share(self.args) == RequestedShare()
 
     @property
     def settings_digest(self) -> str:
@@ -191,12 +256,13 @@ class ModelConfig(_Section):
             sorted(self.aliases),
         )
         opt_outs = () if self.share_engine else ("share_engine",)
-        return digest((launch, self.share, self.sleep_level, *opt_outs))
+        server = (self.command, self.health, self.use_model_name) if self.command else ()
+        return digest((launch, self.share, self.sleep_level, *opt_outs, *server))
 
     def with_absolute_paths(self, directory: Path) -> Self:
         """Return a copy whose relative paths start at `directory`, except for those in `args`."""
         adapters = {name: make_absolute(text, directory) for name, text in self.adapters.items()}
-        model = make_absolute(self.model, directory)
+        model = self.model and make_absolute(self.model, directory)
         return self.model_copy(update={"model": model, "adapters": adapters})
 
 

@@ -8,7 +8,9 @@ from fma_ray.engines.driver import RequestedShare
 from fma_ray.protocol.shares import Share
 from fma_ray.units import parse_bytes
 
-_EXPECTED = "should be a fraction of a GPU (0.5 or 1/3), a size (20GiB), or a whole number of GPUs"
+_EXPECTED = (
+    "should be auto, a fraction of a GPU (0.5 or 1/3), a size (20GiB), or a whole number of GPUs"
+)
 _DECIMAL_OR_RATIO = r"[0-9]{0,4}\.[0-9]{1,20}|[0-9]{1,4}(\.|/[1-9][0-9]{0,3})?"
 _MIN_FRACTION = Fraction(1, 1000)
 

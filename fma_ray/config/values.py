@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from fma_ray.cli_flags import flag_name
-from fma_ray.config import shell_words
+from fma_ray.config import command, shell_words
 from fma_ray.config.shares import parse_share
 from fma_ray.engines.driver_registry import BUILT_IN
 from fma_ray.units import parse_bytes, parse_percent, parse_seconds
@@ -114,6 +114,14 @@ def _split_args(value: Any) -> Any:
     return words
 
 
+def _split_command(value: Any) -> Any:
+    return shell_words.split(value) if isinstance(value, str) else value
+
+
+def _auto_to_none(value: Any) -> Any:
+    return None if str(value).strip() == "auto" else value
+
+
 def _never_to_none(value: Any) -> Any:
     return None if value == "never" else value
 
@@ -140,6 +148,8 @@ ModelName = Annotated[str, AfterValidator(_check_model_name)]
 ModelNames = Annotated[list[ModelName], BeforeValidator(_string_to_list)]
 EngineName = Annotated[str, AfterValidator(_check_engine_name)]
 Args = Annotated[list[Text], BeforeValidator(_split_args)]
+Command = Annotated[list[Text], BeforeValidator(_split_command)]
+HealthPath = Annotated[str, AfterValidator(command.check_health)]
 Origins = Annotated[
     list[Annotated[str, AfterValidator(_normalize_origin)]], BeforeValidator(_string_to_list)
 ]
@@ -158,6 +168,7 @@ TimeoutOrNever = Annotated[Seconds | None, BeforeValidator(_never_to_none)]  # I
 ShareText = Annotated[str, BeforeValidator(_check_share)]
 PercentOrSize = Annotated[str, BeforeValidator(_check_percent_or_size)]
 PercentOrAuto = Annotated[str, BeforeValidator(_normalize_percent_or_auto)]
+ShareOrAuto = Annotated[ShareText | None, BeforeValidator(_auto_to_none)]
 GpuCount = Annotated[Literal["all"] | float, BeforeValidator(_parse_gpu_count)]
 
 Namespace = Annotated[str, AfterValidator(_check_namespace)]

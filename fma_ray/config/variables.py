@@ -5,7 +5,9 @@ so a value that itself contains `${` stays as it is.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from copy import copy
+from typing import Self
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # This matches the escape `$${`, a whole reference, or else a stray `${`, which is an error. A
@@ -37,6 +39,16 @@ class Variables:
         self._env = env
         self._advice_if_unset = advice_if_unset
         self._written_by_result: dict[str, str] = {}
+        self._placeholders: Collection[str] = ()
+
+    def keeping(self, placeholders: Collection[str]) -> Self:
+        """Return a view of these variables that leaves the references to some names in place.
+
+        Its results are expanded once more, so any other `${` in them is written as `$${`.
+        """
+        view = copy(self)
+        view._placeholders = placeholders
+        return view
 
     def expand(self, text: str) -> str:
         """Replace each reference. Raise ValueError for `$NAME`, which would not be expanded."""
@@ -65,18 +77,24 @@ class Variables:
 
     def _replace(self, reference: re.Match[str]) -> str:
         if reference[0] == "$${":
-            return "${"
+            return self._as_text("${")
         name = reference["name"]
         if name is None:
             raise ValueError(
                 "holds a ${ that is not ${NAME} or ${NAME:-default}. For text, write $${"
             )
+        if name in self._placeholders:
+            return f"${{{name}}}"
         if reference["default"] is not None:
-            return self._env.get(name) or REFERENCE.sub(self._replace, reference["default"])
+            value = self._as_text(self._env.get(name, ""))
+            return value or REFERENCE.sub(self._replace, reference["default"])
         if name not in self._env:
             advice = f"{self._advice_if_unset}, or write ${{{name}:-default}}"
             raise ValueError(f"the variable {name} is not set. {advice}")
-        return self._env[name]
+        return self._as_text(self._env[name])
+
+    def _as_text(self, text: str) -> str:
+        return text.replace("${", "$${") if self._placeholders else text
 
     def _replace_any(self, reference: re.Match[str]) -> str:
         name = reference["bare"]

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Sequence
 
+from fma_ray.cli_flags import flag_name
 from fma_ray.config.variables import quoted
 from fma_ray.engines.vllm import flags
 
@@ -17,6 +18,12 @@ ENGINES = ("auto", "vllm", "torch")
 _TYPOGRAPHIC_DASH = re.compile(r"-?[\u2010-\u2015\u2212]+-?[A-Za-z]")
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _BOOLEAN_WORDS = {"true", "false", "yes", "no", "on", "off", "0", "1"}
+_MEMORY_FLAGS = {flags.MEMORY_FLAG, "--kv-cache-memory-bytes", "--num-gpu-blocks-override"}
+
+
+def sets_memory(args: Sequence[str]) -> bool:
+    """Return whether the flags say how much memory the engine takes, or how large its cache is."""
+    return any(flag_name(word) in _MEMORY_FLAGS for word in args)
 
 
 def check(args: Sequence[str]) -> None:

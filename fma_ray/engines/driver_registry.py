@@ -1,12 +1,22 @@
 """The built-in engine kinds, and the lookup from a model's `engine` key to its driver."""
 
+from fma_ray.engines.command.driver import CommandDriver
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.torch.driver import TorchDriver
 from fma_ray.engines.vllm.driver import VllmDriver
 
 VLLM = VllmDriver()
 TORCH = TorchDriver()
+COMMAND = CommandDriver(name="command", server="fma_ray.engines.command.server:CommandServer")
+# The kinds that a model's `engine` key may name.
 BUILT_IN: dict[str, EngineDriver] = {driver.name: driver for driver in (VLLM, TORCH)}
+
+
+def driver_of(*, engine: str, model: str, has_command: bool) -> EngineDriver:
+    """Return the driver for a model that has these keys in its config."""
+    if has_command:
+        return COMMAND
+    return driver_for(engine)
 
 
 def driver_for(engine: str) -> EngineDriver:

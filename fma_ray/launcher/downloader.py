@@ -10,10 +10,13 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 
+from fma_ray.config import ModelConfig
+from fma_ray.engines.command.driver import CommandDriver
 from fma_ray.engines.entry_points import reported_error
 from fma_ray.errors import FmaError, log_hint
 from fma_ray.launcher.runtime import RuntimeSpec
 from fma_ray.launcher.zygote_pool import ZygotePool
+from fma_ray.model_files import locations
 from fma_ray.processes.log import ProcessLog
 from fma_ray.processes.zygote import Job, ZygoteError
 from fma_ray.protocol.revision import Revision, RevisionKey
@@ -47,9 +50,7 @@ class Downloader:
 
         A download may take any time, but it fails if it makes no progress for `start_timeout`.
         """
-        # For a whole local model, a built-in engine would only check that it is installed.
-        is_checked = revision.config.has_built_in_engine and runtime in self._working_runtimes
-        if is_checked and await asyncio.to_thread(_is_local_model, Path(source)):
+        if await asyncio.to_thread(self._is_needless, revision.config, Path(source), runtime):
             return DownloadedWeights(location=source, commit="")
         arguments = {
             "engine": runtime.import_path,
@@ -71,6 +72,14 @@ class Downloader:
             raise _failure(revision, cause, log.error_tail())
         self._working_runtimes.add(runtime)
         return downloaded
+
+    def _is_needless(self, model: ModelConfig, source: Path, runtime: RuntimeSpec) -> bool:
+        """Return whether a download would get no file, and find no problem."""
+        if isinstance(model.driver, CommandDriver):
+            return not model.has_weights or (source.is_absolute() and locations.exists(source))
+        # For a whole local model, a built-in engine would only check that it is installed.
+        is_checked = model.has_built_in_engine and runtime in self._working_runtimes
+        return is_checked and _is_local_model(source)
 
     async def _run(
         self, job: Job, revision: Revision, runtime: RuntimeSpec, log: ProcessLog

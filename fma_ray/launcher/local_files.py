@@ -12,7 +12,6 @@ from pathlib import Path
 
 from fma_ray.config import ModelConfig
 from fma_ray.engines.driver import EngineDriver
-from fma_ray.engines.driver_registry import driver_for
 from fma_ray.errors import FmaError
 from fma_ray.model_files import hub, locations, validation
 from fma_ray.model_files.identity import identify
@@ -38,9 +37,10 @@ class LocalFiles:
     def inspect(self, model: ModelConfig, driver: EngineDriver) -> FileInspection:
         """Return the identity and size of the model's files, or why they cannot be served."""
         weights_directory = self.find_model(model)
-        if weights_directory is None and hub.is_path(model.model):
+        if weights_directory is None and model.has_weights and hub.is_path(model.model):
             # The controller shows this only if no other launcher has the directory either.
-            problem = f"there is no directory {model.model} on any launcher's node."
+            what = "directory" if model.driver.can_sleep else "file or directory"
+            problem = f"there is no {what} {model.model} on any launcher's node."
             return FileInspection(problem=problem)
         model_path = self.resolve(model.model)
         if model_path and model.has_built_in_engine:
@@ -85,6 +85,8 @@ class LocalFiles:
 
     def find_model(self, model: ModelConfig) -> Path | None:
         """Return the model's directory, or its snapshot in the hub's cache, if there is one."""
+        if not model.model:
+            return None
         return locations.find_model(model.model, model.args, self._directory, self._env_of(model))
 
     def find_adapter(self, source: str, base: ModelConfig) -> Path | None:
@@ -93,7 +95,7 @@ class LocalFiles:
 
     def input_files(self, model: ModelConfig) -> list[Path]:
         """Return the files on this node that the model's flags name."""
-        paths = map(self.resolve, driver_for(model.engine).input_paths(model.args))
+        paths = map(self.resolve, model.driver.input_paths(model.args))
         return [Path(path) for path in paths if path]
 
     def identify_directory(self, path: str) -> WeightsId:
@@ -112,7 +114,7 @@ class LocalFiles:
 
     def resolve(self, name: str) -> str:
         """Return the real path that `name` stands for, or "" if it names nothing on this node."""
-        path = locations.local_path(name, self._directory, self._env)
+        path = name and locations.local_path(name, self._directory, self._env)
         return str(path.resolve()) if path else ""
 
     def _identify_at(self, model: ModelConfig, model_path: str) -> WeightsId:

@@ -14,6 +14,7 @@ from fma_ray.config import ModelConfig
 from fma_ray.launcher.log_store import secrets_of
 from fma_ray.launcher.runtime import RuntimeSpec
 from fma_ray.launcher.zygote_pool import ZygotePool
+from fma_ray.model_files import hub
 from fma_ray.processes.log import ProcessLog
 from fma_ray.processes.zygote import Job, ZygoteError
 from fma_ray.protocol.launcher import ModelCheck, ModelCheckResult
@@ -30,9 +31,14 @@ async def run_checks(
 ) -> dict[str, ModelCheckResult]:
     """Return a result for each model's name. Models with equal runtime specs share a process."""
     names_by_runtime = defaultdict[RuntimeSpec, list[str]](list)
-    for name, check in checks.items():
-        names_by_runtime[runtime_of(check.config)].append(name)
     results: dict[str, ModelCheckResult] = {}
+    for name, check in checks.items():
+        model = check.config
+        # A command's flags cannot be checked without running it, so only a hub name is left.
+        if model.command and (hub.is_path(model.model) or not model.has_weights):
+            results[name] = ModelCheckResult()
+        else:
+            names_by_runtime[runtime_of(model)].append(name)
     for runtime, names in names_by_runtime.items():
         for first in range(0, len(names), _MODELS_PER_JOB):
             batch = {name: checks[name] for name in names[first : first + _MODELS_PER_JOB]}

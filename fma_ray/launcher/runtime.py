@@ -1,15 +1,18 @@
 """This module decides which kind of engine runs a model, under which Python and which variables."""
 
+import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fma_ray.config.schema import Engines, EngineSettings, ModelConfig
+from fma_ray.engines.command.driver import CommandDriver
 from fma_ray.engines.driver import EngineDriver
-from fma_ray.engines.driver_registry import TORCH, driver_for
+from fma_ray.engines.driver_registry import TORCH, VLLM
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.engines.vllm import installation
+from fma_ray.model_files import locations
 from fma_ray.processes.zygote import InterpreterSpec
 from fma_ray.protocol.shares import Device
 
@@ -35,7 +38,9 @@ class RuntimeSpec:
     import_path: str  # The import path of the engine's `EngineServer` class.
     interpreter: InterpreterSpec
     may_fork: bool  # The config's `engines.NAME.fork`.
-    on_gpu: bool
+    on_gpu: bool  # Whether the engine's own process uses a GPU.
+    # Variables that are set after the fork, for a child process. They need no zygote of their own.
+    child_env: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
 class RuntimeResolver:
@@ -74,6 +79,19 @@ class RuntimeResolver:
 
     def for_model(self, model: ModelConfig, device: Device) -> RuntimeSpec:
         """Return the runtime spec for an engine of `model` on `device`."""
+        runtime = self._with_all_variables(model, device)
+        if not isinstance(self.driver(model), CommandDriver):
+            return runtime
+        # Its server is another program, so all such models share one zygote, whatever their `env`.
+        common_env = tuple(sorted((_DEFAULT_ENV | self._inherited_env).items()))
+        return replace(
+            runtime,
+            interpreter=replace(runtime.interpreter, env=common_env),
+            on_gpu=False,
+            child_env=dict(runtime.interpreter.env),
+        )
+
+    def _with_all_variables(self, model: ModelConfig, device: Device) -> RuntimeSpec:
         driver = self.driver(model)
         settings = dict(self._engines).get(driver.name, EngineSettings())
         python = resolve_python(settings.python, self._directory)
@@ -94,7 +112,7 @@ class RuntimeResolver:
 
     def for_any_device(self, model: ModelConfig) -> RuntimeSpec:
         """Return a runtime spec for work that uses no device, such as a download."""
-        return self.for_model(model, self._devices[0])
+        return self._with_all_variables(model, self._devices[0])
 
     def needed_by(self, models: Sequence[ModelConfig]) -> list[RuntimeSpec]:
         """Return the distinct runtime specs that `models` need on this launcher's devices."""
@@ -107,9 +125,7 @@ class RuntimeResolver:
 
     def _env_for(self, model: ModelConfig, driver: EngineDriver, python: str) -> dict[str, str]:
         env = _DEFAULT_ENV | self._inherited_env
-        # The interpreter's directory comes first, as in an activated virtual environment, because
-        # vLLM runs ninja from there. For a bare name like `python3`, that directory would be ".".
-        env["PATH"] = f"{Path(python).parent}:{env.get('PATH', '')}".removeprefix(".:")
+        env["PATH"] = _search_path(python, env)
         env |= model.env
         return driver.default_env(self._hardware, model.args, env) | env | dict(driver.owned_env)
 
@@ -119,9 +135,23 @@ def choose_driver(
 ) -> EngineDriver:
     """Return the model's driver. `engine: auto` means vLLM where it can run, or else torch."""
     vllm_can_run = bool(engines.vllm.python) or installation.runs_on(vllm_version, gpu=gpu)
-    if model.engine == "auto" and not vllm_can_run:
+    if model.engine == "auto" and model.driver is VLLM and not vllm_can_run:
         return TORCH
-    return driver_for(model.engine)
+    return model.driver
+
+
+def find_program(model: ModelConfig, directory: Path, env: Mapping[str, str]) -> str | None:
+    """Return the program that the model's command runs, for a launcher that has `env`, or None."""
+    program = model.command[0]
+    if "/" in program:
+        return shutil.which(locations.expand_path(program, directory).absolute().as_posix())
+    return shutil.which(program, path=model.env.get("PATH", _search_path(sys.executable, env)))
+
+
+def _search_path(python: str, env: Mapping[str, str]) -> str:
+    # The interpreter's directory comes first, as in an activated virtual environment, because vLLM
+    # runs ninja from there. For a bare name like `python3`, that directory would be ".".
+    return f"{Path(python).parent}:{env.get('PATH', '')}".removeprefix(".:")
 
 
 def device_env(devices: Iterable[Device]) -> dict[str, str]:

@@ -14,9 +14,16 @@ _PR_SET_CHILD_SUBREAPER = 36
 _OPEN_FILES = 65535  # vLLM asks for as many.
 
 
-def die_with_parent() -> None:
-    """Have the kernel send SIGKILL to this process when its parent dies."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with_parent(number: signal.Signals = signal.SIGKILL) -> None:
+    """Have the kernel send a signal to this process when its parent dies."""
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def raise_with_default_action(number: int) -> None:
+    """Send this process a signal, whatever handler it has. Any thread may call this."""
+    # Python's `signal.signal` works only in the main thread.
+    ctypes.CDLL(None).signal(number, ctypes.c_void_p(signal.SIG_DFL))
+    signal.raise_signal(number)
 
 
 def adopt_orphans() -> None:

@@ -60,7 +60,7 @@ class ProcessTree:
         finally:
             self._liveness_writer.close()
             self._output.close()
-        return _describe_exit(self.exit_code)
+        return describe_exit(self.exit_code)
 
     def _kill_without_supervisor(self) -> None:
         linux.signal_group(self.pid, signal.SIGKILL)
@@ -68,7 +68,8 @@ class ProcessTree:
         linux.kill(linux.writers_to(self._output.inode))
 
 
-def _describe_exit(exit_code: int) -> str:
+def describe_exit(exit_code: int) -> str:
+    """Say how a process ended, in words that can follow a subject."""
     if exit_code < 0:
         return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
     return f"exited with code {exit_code}"

@@ -20,7 +20,7 @@ import yaml
 
 from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ModelConfig, load
-from fma_ray.engines.driver_registry import driver_for
+from fma_ray.config.normalize import TEMPLATE_KEYS
 from fma_ray.errors import FmaError
 from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.protocol.adapters import AdapterPin, PinsByModel
@@ -171,7 +171,7 @@ def _carried_adapters(
 
 def _file_settings(model: ModelConfig) -> tuple[object, ...]:
     """Return the settings that decide which files a model loads."""
-    named_in_args = driver_for(model.engine).input_paths(model.args)
+    named_in_args = model.driver.input_paths(model.args)
     return model.model, flag_value(model.args, "--revision"), named_in_args
 
 
@@ -204,7 +204,11 @@ _ConfigDumper.add_implicit_resolver(
 
 def _export(state_directory: Path, config: Config) -> Path:
     """Write `config` to a file that `fma apply` can read, and return its path."""
-    data = _escape_variables(config.model_dump(exclude_defaults=True))
+    settings = config.model_dump(exclude_defaults=True)
+    data = _escape_variables(settings)
+    for name, model in settings.get("models", {}).items():
+        if "command" in model:  # These keys are stored as a config spells them.
+            data["models"][name] |= {key: model[key] for key in TEMPLATE_KEYS if key in model}
     text = yaml.dump(data, Dumper=_ConfigDumper, sort_keys=False)
     digest = hashlib.sha256(text.encode()).hexdigest()[:6]
     path = state_directory / f"applied-{time.strftime('%Y%m%d')}-{digest}.yaml"

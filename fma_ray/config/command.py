@@ -1,0 +1,61 @@
+"""Checks a model's `command` for what only a shell would understand.
+
+A command is split as `args` are, and never reaches a shell. So a pipe or a redirection would become
+an argument of the server, which would then fail for no clear reason, or not at all.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+
+from fma_ray.cli_flags import flag_name
+from fma_ray.config.variables import quoted
+from fma_ray.engines.command.settings import DEFAULT_HEALTH, NO_HEALTH
+
+_NO_SHELL = "but the command does not run in a shell"
+# Only a whole word counts. A `|` or a `<` inside one may be in a pattern or in a special token.
+_OPERATOR = re.compile(r"\|[|&]?|&&?|;|<+|[\d&]?>.*")
+_SUBSTITUTION = re.compile(r"(--?[\w-]+=)?(\$\(|`)")
+_BARE_VARIABLE = re.compile(r"(?:--?[\w-]+=)?\$([A-Z_][A-Z0-9_]+)(/|$)")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=")
+_SHELL_BUILT_INS = ("cd", "exec", "export", "source", ".")
+
+
+def check(words: Sequence[str]) -> None:
+    """Raise ValueError if the words of a command hold a shell's syntax, or name no program."""
+    program = words[0]
+    if assignment := _ASSIGNMENT.match(program):
+        name = assignment[1]
+        raise ValueError(f"begins by setting {name}, {_NO_SHELL}. Write `env: {{{name}: VALUE}}`")
+    if program in _SHELL_BUILT_INS:
+        raise ValueError(f"begins with `{program}`, {_NO_SHELL}. Begin with the server's program")
+    if not program or program.startswith("-"):
+        raise ValueError("should begin with the server's program")
+    check_arguments(words)
+
+
+def check_arguments(words: Sequence[str]) -> None:
+    """Raise ValueError if the words that a server is to get hold a shell's syntax."""
+    for word in words:
+        if _OPERATOR.fullmatch(word) or _SUBSTITUTION.match(word):
+            raise ValueError(
+                f"holds {quoted(word)}, {_NO_SHELL}. The server's output goes to `fma logs`. For "
+                "anything more, run a script of your own"
+            )
+        if variable := _BARE_VARIABLE.match(word):
+            raise ValueError(f"write ${{{variable[1]}}} for the variable {variable[1]}")
+
+
+def without_revision(args: Sequence[str]) -> list[str]:
+    """Return `args` without any --revision and its value."""
+    return [
+        word
+        for previous, word in pairwise(["", *args])
+        if previous != "--revision" and flag_name(word) != "--revision"
+    ]
+
+
+def check_health(health: str) -> str:
+    if health != NO_HEALTH and not re.fullmatch(r"/[!-~]*", health):
+        raise ValueError(f"should be a path such as {DEFAULT_HEALTH}, or {NO_HEALTH}")
+    return health
