@@ -39,6 +39,7 @@ class RuntimeSpec:
     interpreter: InterpreterSpec
     may_fork: bool  # The config's `engines.NAME.fork`.
     on_gpu: bool  # Whether the engine's own process uses a GPU.
+    is_small: bool = False  # Whether its zygote imports none of the large libraries.
     # Variables that are set after the fork, for a child process. They need no zygote of their own.
     child_env: Mapping[str, str] = field(default_factory=dict, compare=False)
 
@@ -88,6 +89,7 @@ class RuntimeResolver:
             runtime,
             interpreter=replace(runtime.interpreter, env=common_env),
             on_gpu=False,
+            is_small=True,
             child_env=dict(runtime.interpreter.env),
         )
 

@@ -47,7 +47,7 @@ class CommandDriver(EngineDriver):
 
     def explain_timeout(self, log: str) -> str | None:
         problem = _last_line(WAITING_PREFIX, log)
-        return problem and f"its server was not healthy by the end of start_timeout: {problem}"
+        return problem and f"its server is not healthy: {problem}"
 
     async def describe(
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
