@@ -91,6 +91,7 @@ class ModelStatus(BaseModel):
     share: str | None = None  # What an engine of it takes while awake, such as "2.1 GiB".
     max_model_len: int | None = None  # The context that it is served with.
     lowered_from: int | None = None  # Its own context, if that does not fit its share.
+    can_sleep: bool = True  # Otherwise its engines are stopped to make room.
     # The state of the engine that is nearest to serving. A model without an engine is asleep if it
     # has a kept image, and otherwise downloading, queued, failed or stopped.
     state: str
