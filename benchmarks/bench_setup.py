@@ -12,7 +12,7 @@ import psutil
 
 from fma_ray import FmaError, devices, ports
 from fma_ray.engines.driver_registry import VLLM
-from fma_ray.engines.vllm.driver import CPU_ENV, LOCAL_ENV
+from fma_ray.engines.vllm.driver import CPU_CACHE_VARIABLE, CPU_ENV, LOCAL_ENV
 from fma_ray.engines.vllm.server import ENTRY_MODULE
 from fma_ray.launcher import node
 from fma_ray.launcher.runtime import device_env
@@ -102,7 +102,8 @@ class BenchSetup:
         command = [self.python, "-m", ENTRY_MODULE, "--model", self.weights[model]]
         command += [*self.args, *more, "--served-model-name", model]
         command += ["--host", "127.0.0.1", "--port", str(port), "--disable-uvicorn-access-log"]
-        env = environment(**LOCAL_ENV | ({} if self.gpus else CPU_ENV) | dict(env or {}))
+        cpu_env = {} if self.gpus else CPU_ENV | {CPU_CACHE_VARIABLE: "1"}
+        env = environment(**LOCAL_ENV | cpu_env | dict(env or {}))
         env |= device_env(self.gpus[slot : slot + 1])
         env |= {"PATH": f"{Path(self.python).parent}:{env['PATH']}"}
         with running(command, self.directory / f"vllm-{port}.log", env) as server:

@@ -8,7 +8,7 @@ running engine to sleep and wake. A driver keeps no state, and imports neither t
 import re
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,7 +20,7 @@ from fma_ray.model_files.summary import ModelSummary
 from fma_ray.protocol.adapters import AdapterEntry
 from fma_ray.protocol.engine_http import IS_SLEEPING_PATH, SLEEP_PATH, WAKE_PATH
 from fma_ray.protocol.memory import Tier
-from fma_ray.protocol.profile import ModelKind, ModelProfile
+from fma_ray.protocol.profile import CacheShape, ModelKind, ModelProfile
 
 # The control routes that the built-in engines add, because they keep their weights in an image.
 INFO_PATH = "/fma/engine"  # It reports the size of the weight image.
@@ -108,6 +108,7 @@ class CacheRoom:
     """The KV cache that a model's share leaves room for, going by the model's profile."""
 
     size_bytes: int  # On each device.
+    shape: CacheShape = field(default_factory=CacheShape)  # The profile's.
     max_model_len: int | None  # The model's context, lowered to what that cache holds.
     is_lowered: bool  # Whether that is less than the profile's.
     is_automatic: bool  # Whether the share is fma-ray's choice rather than the config's.
@@ -198,8 +199,8 @@ class EngineDriver:
     def cache_args(self, room: CacheRoom, args: Sequence[str], env: Mapping[str, str]) -> list[str]:
         """Return the flags to put before `args`, so that the engine's KV cache fits `room`.
 
-        This is called at each start of a model whose profile has a size. `env` has the variables
-        that the user gives the engine.
+        This is called at each start of a model whose profile has a size. `env` has the engine's
+        variables.
         """
         return []
 
@@ -225,9 +226,12 @@ class EngineDriver:
         """
         return []
 
-    def measured_fixed_bytes(self, spec: EngineSpec, log: str) -> int:
-        """Return `Measurement.fixed_bytes` as a start's `log` shows it, or 0 if it does not."""
-        return 0
+    def measured_cache_bytes(self, log: str) -> int | None:
+        """Return how much of its GPU memory a start found left for its KV cache, if `log` tells.
+
+        It is negative if the engine was over its limit without any cache.
+        """
+        return None
 
     def lacked_memory(self, log: str) -> bool:
         """Return whether a start failed in a way that a larger share of its device could mend."""

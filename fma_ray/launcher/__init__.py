@@ -7,9 +7,10 @@ It imports no Ray, so that tests can run it in one event loop. Begin reading at 
 - `fetcher` prepares a revision, with `downloader` and `local_files`.
 - `groups` and `lora_ranks` say which engines a revision can use.
 - `adapter_tables` lists each revision's adapters for its engines, with `adapter_finder`.
+- `profiler` finds a model's kind and size before it is downloaded.
 - `model_checks` checks a model's flags and looks up its commit, without starting it.
 - `starter` starts an engine. `runtime` chooses its Python, `zygote_pool` forks its process, and
-  `profiling` says how long it holds its devices.
+  `profiling` says how long it holds its devices. `start_results` reads what it has measured.
 - `switcher` has the steps of a sleep, a wake and a stop.
 - `swapper` has those of a swap, and `served_models` records whose images an engine keeps.
 - `engine` has an engine's transitions, with `transitions`, `engine_plan` and `engine_client`.

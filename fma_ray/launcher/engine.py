@@ -7,7 +7,6 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ import aiohttp
 
 from fma_ray import ports
 from fma_ray.engines.base import EngineSpec
+from fma_ray.engines.driver import EngineInfo
 from fma_ray.engines.gate import GateSecrets
 from fma_ray.engines.in_flight_record import InFlightReader
 from fma_ray.errors import FmaError, log_hint
@@ -36,6 +36,7 @@ from fma_ray.processes.zygote import Job, Zygote
 from fma_ray.protocol.engine import AfterDrain, Drain, EngineState, StartKind
 from fma_ray.protocol.engine_http import STORE_FAILED
 from fma_ray.protocol.memory import Tier, WeightImage
+from fma_ray.protocol.profile import Measurement
 from fma_ray.protocol.revision import Revision
 from fma_ray.protocol.routing import Route
 from fma_ray.protocol.swap import EngineGroup
@@ -68,6 +69,8 @@ class EngineHandle:
         self.state = EngineState.STARTING
         self.spec: EngineSpec | None = None
         self.process: ProcessTree | None = None
+        self.info = EngineInfo()
+        self.measurement = Measurement()  # It holds for every model that is swapped in.
         self.memory = MemoryTracker()
         self.in_flight = InFlightReader()
         self.gate_changed = asyncio.Event()  # It is set when the gate is opened or closed.
@@ -96,7 +99,6 @@ class EngineHandle:
 
         self._start_deadline: asyncio.Timeout | None = None
         self._start_s = math.inf  # How long its start took.
-        self._fallbacks: Sequence[str] = ()
 
     @property
     def revision(self) -> Revision:
@@ -114,7 +116,7 @@ class EngineHandle:
     @property
     def notes(self) -> list[str]:
         """The fallbacks that the engine uses, for the status."""
-        return [f"Model '{self.model}' {fallback}." for fallback in self._fallbacks]
+        return [f"Model '{self.model}' {fallback}." for fallback in self.info.notes]
 
     @property
     def switch_timeout_s(self) -> float:
@@ -149,7 +151,7 @@ class EngineHandle:
                 self.log.note("Skipping the warm-up: the model accepts none of the text requests.")
             info = await self._driver.describe(self.client, spec, plan.fetched.weight_bytes)
             self.group = plan.fetched.engine_group if info.can_swap and info.image_bytes else None
-            self._fallbacks = info.notes
+            self.info = info
             for note in self.notes:
                 self.log.note(note)
             await self.memory.measure_after_start(self.process, info)

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.launcher.fetcher import FetchedRevision
+from fma_ray.launcher.memory.share_fit import ShareFit
 from fma_ray.launcher.runtime import RuntimeSpec
 from fma_ray.protocol.revision import Revision
 from fma_ray.protocol.shares import Device, Share
@@ -21,3 +23,5 @@ class EnginePlan:
     devices: list[Device]
     share: Share
     share_bytes: int  # What `share` comes to on each of the devices.
+    fit: ShareFit
+    spec: EngineSpec  # That of the fetch, with what follows from the share.

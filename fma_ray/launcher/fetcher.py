@@ -21,10 +21,13 @@ from fma_ray.launcher.downloader import DownloadedWeights, Downloader
 from fma_ray.launcher.local_files import LocalFiles, files_changed_error
 from fma_ray.launcher.log_store import LogStore
 from fma_ray.launcher.lora_ranks import HUB_WAIT_S, LoraRanks, highest_served
+from fma_ray.launcher.profiler import profile_of
 from fma_ray.launcher.runtime import RuntimeResolver
+from fma_ray.model_files import summary
 from fma_ray.model_files.identity import FileIdentity, identify
 from fma_ray.model_files.signature import NoSignatureError
 from fma_ray.processes.log import ProcessLog
+from fma_ray.protocol.profile import ModelProfile
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 from fma_ray.protocol.swap import EngineGroup
 
@@ -36,7 +39,8 @@ class FetchedRevision:
     weights: WeightsId
     location: Path  # It need not exist, because an engine may get its weights in its own way.
     weight_bytes: int  # The least that the weights take on GPUs, or 0 if that is not known.
-    spec: EngineSpec  # What its engines start with, apart from their limit on GPU memory.
+    spec: EngineSpec  # What its engines start with, apart from what follows from their share.
+    profile: ModelProfile
     group: EngineGroup | None = None  # What it needs of an engine. None if it needs its own.
     # What its engines offer. Their LoRA rank may be higher, for the other models of the group.
     engine_group: EngineGroup | None = None
@@ -188,7 +192,7 @@ class Fetcher:
     def _describe(
         self, revision: Revision, weights: WeightsId, downloaded: DownloadedWeights, lora_rank: int
     ) -> FetchedRevision:
-        """Read the model's files to choose its engines' default flags, and to size its weights."""
+        """Read the model's files to choose its engines' default flags, and to profile it."""
         model = revision.config
         driver = self._runtimes.driver(model)
         location = Path(downloaded.location)
@@ -202,7 +206,6 @@ class Fetcher:
             names=[revision.name, *model.aliases],
             model=downloaded.location,
             args=args,
-            device_count=model.share.devices,
             sleep_level=model.sleep_level,
         )
         return FetchedRevision(
@@ -210,6 +213,7 @@ class Fetcher:
             location=location,
             weight_bytes=driver.weight_bytes(location, args),
             spec=spec,
+            profile=profile_of(revision.name, driver, summary.read(location), args, self._hardware),
         )
 
     def _verify(self, revision: Revision, fetched: FetchedRevision) -> FileIdentity | None:

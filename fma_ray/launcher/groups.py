@@ -28,7 +28,8 @@ def signature_of(
         engine=driver.name,
         args=model.args,
         env=model.env,
-        share=str(model.share),
+        # An automatic share may give an engine another cache, and so another context.
+        share="automatic" if model.has_auto_share else str(model.share),
         inputs=inputs,
     )
 

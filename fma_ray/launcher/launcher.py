@@ -13,7 +13,7 @@ from fma_ray.launcher.engine_reports import EngineSummary, as_discovered, detail
 from fma_ray.launcher.exits import blamed_request_if_ending
 from fma_ray.launcher.model_checks import run_checks
 from fma_ray.launcher.parts import LauncherParts
-from fma_ray.launcher.profiler import profile_models
+from fma_ray.launcher.profiler import profile_of
 from fma_ray.protocol.adapters import AdapterCheck, AdapterInspection, PinsByRevision
 from fma_ray.protocol.engine import (
     Drain,
@@ -37,7 +37,7 @@ from fma_ray.protocol.launcher import (
     SwapRefused,
 )
 from fma_ray.protocol.memory import SleeperMemory, Tier
-from fma_ray.protocol.profile import ModelProfile
+from fma_ray.protocol.profile import ModelProfile, ShareTooSmall
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 from fma_ray.protocol.shares import Device, Share
 from fma_ray.protocol.swap import SwapOptions
@@ -120,7 +120,13 @@ class Launcher:
         that time gets the empty profile.
         """
         parts = self._parts
-        return await profile_models(models, parts.files, parts.runtimes.driver, parts.hardware)
+        summaries = await parts.summaries.read(models)
+        return {
+            name: profile_of(
+                name, parts.runtimes.driver(model), summaries[name], model.args, parts.hardware
+            )
+            for name, model in models.items()
+        }
 
     async def inspect_adapters(
         self, checks: Mapping[str, AdapterCheck], on_hub: bool
@@ -136,7 +142,10 @@ class Launcher:
         """Get the weights that `wanted` identifies, or the model's latest if it is None."""
         fetched = await self._parts.fetcher.fetch(revision, wanted)
         return FetchResult(
-            weights=fetched.weights, weight_bytes=fetched.weight_bytes, group=fetched.group
+            weights=fetched.weights,
+            weight_bytes=fetched.weight_bytes,
+            group=fetched.group,
+            profile=fetched.profile,
         )
 
     async def cancel_fetch(self, key: RevisionKey) -> None:
@@ -147,19 +156,14 @@ class Launcher:
 
     async def start(
         self, engine_id: str, revision: Revision, device_ids: Sequence[str], share: Share
-    ) -> EngineStarted:
+    ) -> EngineStarted | ShareTooSmall:
         """Start an engine of a revision that has been fetched, and wait until it serves.
 
-        Meanwhile its stats show `profiled` once other engines on its devices may switch.
+        Meanwhile its stats show `profiled` once other engines on its devices may switch. If it
+        fails in a way that a larger automatic share could mend, return ShareTooSmall.
         """
         devices = [self._devices[device_id] for device_id in device_ids]
-        engine, start_kind = await self._parts.starter.start(engine_id, revision, devices, share)
-        return EngineStarted(
-            route=engine.route,
-            start=start_kind,
-            memory=engine.memory.sleeper_memory,
-            group=engine.group,
-        )
+        return await self._parts.starter.start(engine_id, revision, devices, share)
 
     async def close_gate(self, engine_id: str, tickets: int) -> None:
         """Begin a drain, and return at once. The engine's stats show when it has become idle.
@@ -225,6 +229,7 @@ class Launcher:
 
     async def close(self) -> None:
         """End every engine and zygote at once, without draining."""
+        self._parts.summaries.close()
         await self._parts.engines.end_all()
         await self._parts.zygotes.close()
         await self._parts.tasks.cancel()
@@ -247,6 +252,7 @@ class Launcher:
             node_info=self._node_info,
             free_disk_bytes=self._parts.free_disk_bytes,
             weights=weights,
+            measurements={engine.id: engine.measurement for engine in engines},
         )
 
     async def stats(self, after: int) -> tuple[int, list[EngineStats]]:

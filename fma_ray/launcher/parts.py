@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
+from fma_ray.capacity.policies import capacity_of
+from fma_ray.capacity.pools import LauncherDevices, pools_of
 from fma_ray.config import Config
 from fma_ray.launcher import node
 from fma_ray.launcher.adapter_finder import AdapterFinder
@@ -19,6 +21,7 @@ from fma_ray.launcher.log_store import LogStore
 from fma_ray.launcher.lora_ranks import LoraRanks
 from fma_ray.launcher.memory.sizing import KvCacheSizer
 from fma_ray.launcher.output_monitor import check_outputs_periodically
+from fma_ray.launcher.profiler import SummaryReader
 from fma_ray.launcher.runtime import RuntimeResolver
 from fma_ray.launcher.sleeper_monitor import SleeperMonitor
 from fma_ray.launcher.starter import EngineStarter
@@ -63,6 +66,7 @@ class LauncherParts:
         # The random part keeps apart the logs of launchers that share a node.
         self.zygotes = ZygotePool(log_directory / f"fma-{secrets.token_hex(3)}")
         self.files = LocalFiles(directory or Path.cwd(), env)
+        self.summaries = SummaryReader(self.files)
         self.downloader = Downloader(self.zygotes)
         self.adapter_finder = AdapterFinder(self.files, self.runtimes, self.zygotes)
         self.adapter_tables = AdapterTables(
@@ -81,6 +85,10 @@ class LauncherParts:
             ranks=LoraRanks(self.adapter_tables, self.adapter_finder, self.runtimes),
         )
         self.sizer = KvCacheSizer(config.budgets)
+        held = LauncherDevices(
+            capacities=[capacity_of(device, config.budgets) for device in devices],
+            host_memory_bytes=self.hardware.memory_bytes,
+        )
         self.starter = EngineStarter(
             engines=self.engines,
             locks=self.locks,
@@ -92,6 +100,7 @@ class LauncherParts:
             logs=self.logs,
             adapters_of=self.adapter_tables.entries,
             budgets=config.budgets,
+            pools=pools_of([held]),
             session=self.session,
             address=address,
         )

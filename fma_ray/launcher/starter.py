@@ -6,13 +6,17 @@ model's fault, so the start is repeated before the scheduler hears of any failur
 """
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 
 import aiohttp
 
+from fma_ray.capacity.auto_shares import DevicePool
 from fma_ray.capacity.policies import capacity_of
 from fma_ray.config.schema import Budgets
 from fma_ray.errors import FmaError
+from fma_ray.launcher import start_results
 from fma_ray.launcher.adapter_sender import AdaptersOf
 from fma_ray.launcher.engine import EngineHandle
 from fma_ray.launcher.engine_plan import EnginePlan
@@ -20,6 +24,7 @@ from fma_ray.launcher.engine_table import EngineTable
 from fma_ray.launcher.fetcher import Fetcher
 from fma_ray.launcher.locks import OperationLocks
 from fma_ray.launcher.log_store import LogStore
+from fma_ray.launcher.memory.share_fit import ShareFit
 from fma_ray.launcher.memory.sizing import KvCacheSizer
 from fma_ray.launcher.profiling import may_release_devices
 from fma_ray.launcher.runtime import RuntimeResolver
@@ -27,6 +32,8 @@ from fma_ray.launcher.stats import StatsFeed
 from fma_ray.launcher.zygote_pool import ZygotePool
 from fma_ray.processes.log import ProcessLog
 from fma_ray.protocol.engine import StartKind
+from fma_ray.protocol.launcher import EngineStarted
+from fma_ray.protocol.profile import ShareTooSmall
 from fma_ray.protocol.revision import Revision
 from fma_ray.protocol.shares import Device, Share
 
@@ -49,6 +56,7 @@ class EngineStarter:
         logs: LogStore,
         adapters_of: AdaptersOf,
         budgets: Budgets,
+        pools: Iterable[DevicePool],
         session: aiohttp.ClientSession,
         address: str,
     ) -> None:
@@ -62,21 +70,23 @@ class EngineStarter:
         self._logs = logs
         self._adapters_of = adapters_of
         self._budgets = budgets
+        self._pools = {pool.capacity: pool for pool in pools}
         self._session = session
         self._address = address
 
     async def start(
         self, engine_id: str, revision: Revision, devices: list[Device], share: Share
-    ) -> tuple[EngineHandle, StartKind]:
+    ) -> EngineStarted | ShareTooSmall:
         """Start an engine of a revision that has been fetched. A failure leaves no process."""
         plan = self._plan(engine_id, revision, devices, share)
         async with self._locks.hold_engine(engine_id):
             return await self._start(plan)
 
-    async def _start(self, plan: EnginePlan) -> tuple[EngineHandle, StartKind]:
+    async def _start(self, plan: EnginePlan) -> EngineStarted | ShareTooSmall:
         log = self._logs.create(plan.revision, plan.engine_id)
         engine = self._add_engine(plan, log)
         delays_s = list(_RETRY_DELAYS_S)
+        log_offset = log.end_offset
         try:
             async with self._locks.hold_starts(plan.devices), AsyncExitStack() as devices_held:
                 await devices_held.enter_async_context(self._locks.hold_devices(plan.devices))
@@ -93,15 +103,28 @@ class EngineStarter:
                         # The next attempt is added before the wait, so that a stop can abort it.
                         engine = self._add_engine(plan, log)
                         await asyncio.sleep(delays_s.pop(0))
-        except BaseException:
+        except BaseException as error:
             self._sizer.record_failure(engine.id)
+            too_small = start_results.share_too_small(engine, error, log.text(log_offset))
             await self._engines.end(engine)
+            if too_small:
+                return too_small
             raise
-        self._sizer.record_start(
-            plan, log.text(log_offset), neighbours_changed=engine.memory.neighbours_changed
-        )
+        return self._finish(engine, start_kind, log.text(log_offset))
+
+    def _finish(self, engine: EngineHandle, start_kind: StartKind, log_text: str) -> EngineStarted:
+        """Record what the start has measured, and begin to watch the engine."""
+        plan, memory = engine.plan, engine.memory
+        self._sizer.record_start(plan, log_text, neighbours_changed=memory.neighbours_changed)
+        engine.measurement = start_results.measurement(engine, log_text)
         self._engines.watch(engine)
-        return engine, start_kind
+        return EngineStarted(
+            route=engine.route,
+            start=start_kind,
+            memory=memory.sleeper_memory,
+            group=engine.group,
+            measurement=engine.measurement,
+        )
 
     async def _attempt(
         self, engine: EngineHandle, log_offset: int, devices_held: AsyncExitStack
@@ -117,23 +140,43 @@ class EngineStarter:
 
         releasing = asyncio.create_task(release_devices())
         try:
-            return await engine.start(self._zygotes, self._sizer)
+            start_kind = await engine.start(self._zygotes, self._sizer)
         finally:
             releasing.cancel()
+        if cause := start_results.why_share_is_too_small(engine):
+            await engine.end()
+            sentence = f"Model '{engine.model}' failed to start: {cause}."
+            raise engine.record_failure("engine_start_failed", sentence)
+        return start_kind
 
     def _plan(
         self, engine_id: str, revision: Revision, devices: list[Device], share: Share
     ) -> EnginePlan:
         # An engine's devices are all of one kind, so the first stands for them all.
+        capacity = capacity_of(devices[0], self._budgets)
+        fetched = self._fetcher.get(revision)
+        driver = self._runtimes.driver(revision.config)
+        runtime = self._runtimes.for_model(revision.config, devices[0])
+        fit = ShareFit(
+            profile=fetched.profile,
+            share=share,
+            is_automatic=revision.config.has_auto_share,
+            pool=self._pools[capacity],
+        )
+        args = list(fetched.spec.args)
+        if room := fit.room:
+            args[:0] = driver.cache_args(room, args, dict(runtime.interpreter.env))
         return EnginePlan(
             engine_id=engine_id,
             revision=revision,
-            fetched=self._fetcher.get(revision),
-            driver=self._runtimes.driver(revision.config),
-            runtime=self._runtimes.for_model(revision.config, devices[0]),
+            fetched=fetched,
+            driver=driver,
+            runtime=runtime,
             devices=devices,
             share=share,
-            share_bytes=capacity_of(devices[0], self._budgets).share_bytes(share),
+            share_bytes=capacity.share_bytes(share),
+            fit=fit,
+            spec=replace(fetched.spec, args=args, device_count=share.devices),
         )
 
     def _add_engine(self, plan: EnginePlan, log: ProcessLog) -> EngineHandle:

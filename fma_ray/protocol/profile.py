@@ -1,6 +1,6 @@
 """What a model is and what memory it needs: first as estimated from its files, then as measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from fma_ray.errors import FmaError
@@ -41,6 +41,7 @@ class ModelProfile:
     The default says that nothing is known. Such a model serves any route, and takes a whole device.
     """
 
+    engine: str = field(default="", compare=False)  # The driver's name. A launcher always sets it.
     kind: ModelKind | None = None
     max_model_len: int | None = None  # The context that it has if memory allows.
     is_length_fixed: bool = False  # Its flags set that context, so it may not be lowered.

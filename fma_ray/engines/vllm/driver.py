@@ -7,6 +7,7 @@ the source of the installed vLLM.
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -16,16 +17,20 @@ from fma_ray.engines.cpu_defaults import dtype_args, thread_env
 from fma_ray.engines.driver import (
     COMMON_FAILURES,
     INFO_PATH,
+    OUT_OF_GPU_MEMORY,
+    CacheRoom,
     EngineClient,
     EngineDriver,
     EngineInfo,
     RequestedShare,
 )
 from fma_ray.engines.node_hardware import NodeHardware
-from fma_ray.engines.vllm import flags, lora_flags, swap_rules
+from fma_ray.engines.vllm import estimate, flags, lora_flags, swap_rules
 from fma_ray.errors import FmaError
 from fma_ray.model_files import checkpoint
+from fma_ray.model_files.summary import ModelSummary
 from fma_ray.protocol.engine_http import KEEP_ALIVE_S, SLEEP_PATH, WAKE_PATH
+from fma_ray.protocol.profile import ModelProfile
 
 # Variables
 
@@ -36,8 +41,8 @@ OWNED_ENV = {
 }
 # These keep vLLM off the network. No engine spans nodes, so its processes can meet on loopback.
 LOCAL_ENV = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-# The KV cache's size is in GiB. Without it, each engine would take nearly all of the node's memory.
-CPU_ENV = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "1"}
+CPU_ENV = {"VLLM_TARGET_DEVICE": "cpu"}
+CPU_CACHE_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"  # It is in GiB, and overrides the flag.
 _COMMON_ENV = LOCAL_ENV | {
     # Without this, importing vLLM's CUDA wheel starts two more interpreters, of 650 MB each.
     "HUMMING_DISABLE_PARALLEL_BUILD": "1",
@@ -53,7 +58,7 @@ _THREAD_BINDING_VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND", "VLLM_CPU_NUM_OF_RESER
 DISTURBED_TEXT = "Error in memory profiling"
 CACHE_SIZE_TEXT = "Available KV cache memory: "
 # With the extensible cache, the first size is only an upper bound, and a second size follows.
-_CACHE_SIZE = re.compile(rf"(?:{CACHE_SIZE_TEXT}|KV cache blocks \()(\d+\.?\d*) GiB(?! physical)")
+_CACHE_SIZE = re.compile(rf"(?:{CACHE_SIZE_TEXT}|KV cache blocks \()(-?\d+\.?\d*) GiB(?! physical)")
 _CACHE_SIZE_ROUNDING_GIB = 0.01  # The log rounds the size, so it may be too high by up to this.
 # The API server exits in the same way whatever has ended its engine core, so only the log tells.
 CRASH_TEXT = "EngineCore encountered a fatal error"
@@ -61,12 +66,15 @@ _CRASH = re.compile(f"{CRASH_TEXT}|Fatal Python error|Segfault encountered")
 # vLLM prints None when it sees a worker's pipe close before the kernel has the exit code.
 _WORKER_KILLED = re.compile(r"died unexpectedly \(exit code: (-9|-15|None)\)")
 # What vLLM prints when a model does not start, and what that means.
-FAILURES = {
+_NO_ROOM_FAILURES = {
+    "No available memory for the cache": "its share of memory leaves no room for a KV cache",
+    "Cannot auto-fit max_model_len": "its share of memory leaves no room for a KV cache",
+    "To serve at least one request": "its KV cache is too small for its --max-model-len",
+}
+FAILURES = _NO_ROOM_FAILURES | {
     "error: unrecognized arguments": "vLLM does not know one of its flags",
     "error: argument ": "vLLM refuses the value of one of its flags",
     "User-specified max_model_len": "its --max-model-len is more than the model allows",
-    "No available memory for the cache": "its share of memory leaves no room for a KV cache",
-    "To serve at least one request": "its KV cache is too small for its --max-model-len",
     "is less than desired": "its device has less free memory than its share",
     "are not supported for now": "vLLM does not know its architecture",
     "does not support LoRA yet": "vLLM cannot serve adapters for its architecture",
@@ -82,6 +90,10 @@ _SHRINKING_FLAG = re.compile(r"quant|offload|load-format|hf-overrides|language-m
 _PATH_FLAGS = {"--chat-template", "--tokenizer", "--generation-config", "--hf-config-path"}
 _NOT_PATHS = ("", "auto", "vllm")  # As values of those flags, these are keywords.
 _FRACTION_ABOVE_ZERO = re.compile(r"0?\.\d*[1-9]\d*|1(\.0*)?")
+
+# On a CPU a block of the KV cache has 128 tokens. vLLM keeps one block back, and rounds a sequence
+# up to whole blocks.
+_CPU_CACHE_MARGIN_TOKENS = 2 * 128
 
 # vLLM 0.32's own sleep copies each block to pinned memory, rounded up to a power of two. So the
 # copy may take up to this many times the size of the weights.
@@ -118,6 +130,11 @@ class VllmDriver(EngineDriver):
         dtype = flag_value(args, "--dtype") or "auto"
         # With `auto`, vLLM loads 32-bit weights as 16-bit ones.
         return checkpoint.read(directory).bytes_in("bfloat16" if dtype == "auto" else dtype)
+
+    def profile(
+        self, summary: ModelSummary, args: Sequence[str], hardware: NodeHardware
+    ) -> ModelProfile:
+        return estimate.profile(summary, args, hardware)
 
     def input_paths(self, args: Sequence[str]) -> list[str]:
         _, given_flags = flags.parse(args)
@@ -162,6 +179,18 @@ class VllmDriver(EngineDriver):
             defaults += ["--enforce-eager"]
         return defaults
 
+    def cache_args(self, room: CacheRoom, args: Sequence[str], env: Mapping[str, str]) -> list[str]:
+        # On a GPU, vLLM measures the room by itself.
+        if room.on_gpu or not (room.is_automatic and room.size_bytes):
+            return []
+        is_chosen = CPU_CACHE_VARIABLE in env or flags.sets_cache_size(args)
+        # Any other worker than fma-ray's holds all of its cache, even while it sleeps.
+        has_other_worker = flags.is_given(args, flags.WORKER_FLAG)
+        if is_chosen or has_other_worker:
+            return []
+        size_bytes = room.size_bytes + room.shape.sequence_bytes(_CPU_CACHE_MARGIN_TOKENS)
+        return [flags.CACHE_SIZE_FLAG, str(size_bytes)]
+
     def was_disturbed(self, log: str) -> bool:
         return DISTURBED_TEXT in log
 
@@ -175,11 +204,18 @@ class VllmDriver(EngineDriver):
         return spec.device_count == 1 and not is_extensible and CACHE_SIZE_TEXT in log
 
     def measured_args(self, args: Sequence[str], log: str) -> list[str]:
-        smallest_gib = min((float(size) for size in _CACHE_SIZE.findall(log)), default=0)
-        size_bytes = int((smallest_gib - _CACHE_SIZE_ROUNDING_GIB) * 2**30)
+        size_bytes = _smallest_cache_bytes(log) or 0
         if size_bytes <= 0 or flags.is_given(args, flags.EXTENSIBLE_CACHE_FLAG):
             return []
         return [flags.CACHE_SIZE_FLAG, str(size_bytes)]
+
+    def measured_cache_bytes(self, log: str) -> int | None:
+        return _smallest_cache_bytes(log)
+
+    def lacked_memory(self, log: str) -> bool:
+        return any(text in log for text in _NO_ROOM_FAILURES) or bool(
+            re.search(OUT_OF_GPU_MEMORY, log)
+        )
 
     async def describe(
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
@@ -190,18 +226,17 @@ class VllmDriver(EngineDriver):
             notes += [f"has no image of its weights, and uses vLLM's own sleep, because {reason}"]
         if reason := info["why_no_pause"]:
             notes += [f"cannot pause its requests, so a switch waits for them, because {reason}"]
-        if not info["why_no_image"]:
-            return EngineInfo(
-                image_bytes=info["image_bytes"],
-                can_swap=not info["why_no_swap"],
-                forked=info["forked"],
-                notes=notes,
-            )
-        return EngineInfo(
-            backup_bytes=weight_bytes * _STOCK_BACKUP_FACTOR if spec.device == "cuda" else 0,
+        described = EngineInfo(
             forked=info["forked"],
             notes=notes,
+            kind=info["kind"],
+            max_model_len=info["max_model_len"],
         )
+        if not info["why_no_image"]:
+            can_swap = not info["why_no_swap"]
+            return replace(described, image_bytes=info["image_bytes"], can_swap=can_swap)
+        backup_bytes = weight_bytes * _STOCK_BACKUP_FACTOR if spec.device == "cuda" else 0
+        return replace(described, backup_bytes=backup_bytes)
 
     async def sleep(self, client: EngineClient) -> None:
         # If requests are paused, `VllmGate` answers this itself, and keeps them. Otherwise any
@@ -220,6 +255,12 @@ class VllmDriver(EngineDriver):
         # counts. A worker that crashes by itself prints its traceback first.
         log_before_kill = _WORKER_KILLED.split(log, maxsplit=1)[0]
         return super().has_crashed(exit_code, log) and bool(_CRASH.search(log_before_kill))
+
+
+def _smallest_cache_bytes(log: str) -> int | None:
+    """Return the least room for a KV cache that vLLM has logged, or None if it has logged none."""
+    sizes_gib = [float(size) for size in _CACHE_SIZE.findall(log)]
+    return int((min(sizes_gib) - _CACHE_SIZE_ROUNDING_GIB) * 2**30) if sizes_gib else None
 
 
 def _has_nvcc(env: Mapping[str, str]) -> bool:

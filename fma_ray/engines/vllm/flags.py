@@ -178,6 +178,11 @@ def is_given(args: Sequence[str], flag: str) -> bool:
     return flag in map(flag_name, args)
 
 
+def sets_cache_size(args: Sequence[str]) -> bool:
+    """Return whether `args` has CACHE_SIZE_FLAG. vLLM's own log suggests it abbreviated."""
+    return any(flag.name == CACHE_SIZE_FLAG for flag in parse(args)[1])
+
+
 def chooses_compilation(args: Sequence[str]) -> bool:
     """Return whether `args` says if, or how, vLLM is to compile the model."""
     return any(_COMPILATION_FLAG.match(flag_name(word) or word) for word in args)

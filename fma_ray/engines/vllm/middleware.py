@@ -15,7 +15,7 @@ from fma_ray import asgi
 from fma_ray.engines.adapters import ADAPTER_PATHS, AdapterTable, requested_adapter
 from fma_ray.engines.driver import DROP_PATH, INFO_PATH, STORE_PATH, SWAP_PATH, SwapCommand
 from fma_ray.engines.gate import Gate, GateSecrets
-from fma_ray.engines.vllm import patches, swap
+from fma_ray.engines.vllm import patches, served_kind, swap
 from fma_ray.engines.vllm.adapter_loader import VllmAdapterLoader, use_for_request
 from fma_ray.engines.vllm.pauser import VllmPauser
 from fma_ray.errors import FmaError
@@ -132,6 +132,9 @@ class VllmGate(Gate):
             "why_no_swap": self._why_no_swap,
             "why_no_pause": await self._pauser.attach(engine, self.why_stock_worker),
             "forked": patches.children_were_forked(),
+            "kind": served_kind.kind_of(await engine.get_supported_tasks(), engine.model_config),
+            # With --max-model-len auto, the engine core has lowered this to what its cache holds.
+            "max_model_len": engine.model_config.max_model_len,
         }
 
     async def _store(self, engine: Any, arguments: dict[str, str]) -> dict[str, str]:

@@ -29,6 +29,8 @@ WORKER_CLASSES = {
     "cuda": "fma_ray.engines.vllm.gpu_worker.GpuImageWorker",
 }
 _NO_LIMIT = 10**9
+# Without a size for its KV cache, an engine on a CPU would take nearly all of the node's memory.
+_CPU_CACHE_BYTES = 2**30
 # The modules that the API server, the engine core and a worker would import only as they start.
 _PRELOADED_MODULES = (
     "vllm.v1.engine.async_llm",
@@ -137,6 +139,8 @@ def command_line(spec: EngineSpec, host: str, port: int) -> list[str]:
         words += [lora_flags.LOADED_LIMIT_FLAG, str(_NO_LIMIT)]
     if spec.device_count > 1 and flags.parallel_device_count(spec.args) is None:
         words += [flags.TENSOR_PARALLEL_FLAG, str(spec.device_count)]
+    if spec.device == "cpu" and not flags.sets_cache_size(spec.args):
+        words += [flags.CACHE_SIZE_FLAG, str(_CPU_CACHE_BYTES)]
     if spec.memory_fraction is not None:
         requested_fraction = float(flag_value(spec.args, flags.MEMORY_FLAG) or 1)
         fraction = min(requested_fraction, spec.memory_fraction)

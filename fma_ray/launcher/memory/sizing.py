@@ -50,11 +50,11 @@ class KvCacheSizer:
         """
         fetched, share = plan.fetched, plan.share
         if not gpus:
-            return fetched.spec
+            return plan.spec
         fraction = min(
             self._memory_fraction(gpu, share, memory.free_bytes) for gpu, memory in gpus.items()
         )
-        spec = replace(fetched.spec, device="cuda", memory_fraction=fraction)
+        spec = replace(plan.spec, device="cuda", memory_fraction=fraction)
         first_gpu = next(iter(gpus))
         is_shared = share.fraction or share.size_bytes or first_gpu.portion < 1
         if not is_shared:
@@ -75,7 +75,7 @@ class KvCacheSizer:
         key = self._starting.pop(plan.engine_id, None)
         if key is None or neighbours_changed:
             return
-        if args := plan.driver.measured_args(plan.fetched.spec.args, log_text):
+        if args := plan.driver.measured_args(plan.spec.args, log_text):
             self._sizes.setdefault(key, _Size(args=args, measured_by=plan.revision.key))
 
     def record_failure(self, engine_id: str) -> None:

@@ -60,6 +60,17 @@ class MemoryTracker:
         )
 
     @property
+    def free_at_start(self) -> int:
+        """The bytes that were free on the fullest of the engine's GPUs when its start began."""
+        return min((gpu.free_bytes for gpu in self._before_start.values()), default=0)
+
+    @property
+    def listed_bytes(self) -> int:
+        """The most that NVML has listed for the awake engine on one GPU, or 0 if it lists none."""
+        listed = (each.awake_bytes for each in self.footprints.values() if not each.is_estimate)
+        return max(listed, default=0)
+
+    @property
     def neighbours_changed(self) -> bool:
         """Whether other processes on the engine's GPUs took or freed memory while it profiled."""
         return any(abs(grew) > NOTICEABLE_BYTES for grew in self._neighbours_grew_bytes or ())
