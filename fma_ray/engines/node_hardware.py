@@ -13,3 +13,4 @@ class NodeHardware:
     cpu_slots: int  # The number of CPU slots among which those cores are divided.
     numa_nodes: int
     has_bfloat16: bool  # Whether the CPU has instructions for bfloat16.
+    gpu_memory_bytes: int = 0  # Of one of its GPUs.

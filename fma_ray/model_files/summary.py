@@ -15,9 +15,10 @@ from fma_ray.model_files.checkpoint import Checkpoint
 
 CONFIG_FILE = "config.json"
 TOKENIZER_FILE = "tokenizer_config.json"
-MODULES_FILE = "modules.json"  # It and the next are those of sentence-transformers.
+MODULES_FILE = "modules.json"  # It and the next two are those of sentence-transformers.
 SENTENCE_FILE = "sentence_bert_config.json"
-_FILES = (CONFIG_FILE, TOKENIZER_FILE, MODULES_FILE, SENTENCE_FILE)
+POOLING_FILE = "1_Pooling/config.json"
+_FILES = (CONFIG_FILE, TOKENIZER_FILE, MODULES_FILE, SENTENCE_FILE, POOLING_FILE)
 _MAX_FILE_BYTES = 2**24  # The largest real ones have a few MB.
 
 LOOK_UP_DEADLINE_S = 2 * hub.LOOKUP_TIMEOUT_S  # For all of a look-up's requests together.
@@ -75,9 +76,10 @@ def _ask_hub(name: str, revision: str | None, env: Mapping[str, str]) -> ModelSu
     from huggingface_hub import HfApi
 
     api = HfApi(endpoint=env.get("HF_ENDPOINT"), token=_token(env) or False)
-    entries = api.list_repo_tree(name, revision=revision)
+    entries = api.list_repo_tree(name, revision=revision, recursive=True)
     sizes = {entry.path: getattr(entry, "size", 0) for entry in entries}  # A folder has no size.
-    weights = {file: sizes[file] for file in checkpoint.weight_names(sizes)}
+    top_level = (file for file in sizes if "/" not in file)
+    weights = {file: sizes[file] for file in checkpoint.weight_names(top_level)}
     configs = {
         file: _json_on_hub(api, name, revision, file)
         for file in _FILES

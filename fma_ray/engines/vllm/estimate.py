@@ -1,13 +1,128 @@
-"""Estimates the memory that a model takes in this engine, from its files and its flags."""
+"""Profiles a model as vLLM would run it, from its files and its flags. Nothing here does I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
+from fma_ray.engines.cpu_defaults import dtype_args
 from fma_ray.engines.node_hardware import NodeHardware
-from fma_ray.model_files.kinds import kind_of
-from fma_ray.model_files.summary import ModelSummary
-from fma_ray.protocol.profile import ModelProfile
+from fma_ray.engines.vllm import flags, footprint, run_settings
+from fma_ray.engines.vllm.context_length import context_length
+from fma_ray.engines.vllm.model_options import ModelOptions, merged
+from fma_ray.model_files import kinds
+from fma_ray.model_files.network_settings import NetworkSettings
+from fma_ray.model_files.network_shape import NetworkShape, shape_of
+from fma_ray.model_files.summary import CONFIG_FILE, ModelSummary
+from fma_ray.protocol.profile import CacheShape, ModelKind, ModelProfile
+
+# With one of these, vLLM runs another model than the files describe.
+_REPLACING_FLAGS = ("--hf-config-path", "--model-class-overrides", "--io-processor-plugin")
+# With one of these, the files do not tell how much of a device the model takes.
+_RESIZING_FLAGS = (
+    *("--cpu-offload-gb", "--offload-group-size", "--num-gpu-blocks-override", "--spec-model"),
+    *("--quantization-config", "--mm-encoder-only", flags.DATA_PARALLEL_FLAG),
+    *("--pipeline-parallel-size", "--prefill-context-parallel-size"),
+    "--decode-context-parallel-size",
+)
+_DRAFTLESS_METHODS = ("ngram", "ngram_gpu", "suffix")  # These speculate with no second model.
+# Kernels pad packed weights, and add tables to them.
+_QUANTIZED_GROWTH = 1.08
+_DEVICE_COUNTS = (1, 2, 4, 8, 16)
 
 
 def profile(summary: ModelSummary, args: Sequence[str], hardware: NodeHardware) -> ModelProfile:
-    """Return the model's kind. Its size is unknown."""
-    return ModelProfile(kind=None if args else kind_of(summary))
+    """Return as much of the model's kind, context and memory as its files and flags tell.
+
+    The result is the same whether or not `args` already has the defaults that fma-ray adds.
+    """
+    options = ModelOptions([*dtype_args(hardware, summary.checkpoint, args), *args])
+    known = ModelProfile()
+    if options.has(*_REPLACING_FLAGS):
+        return known
+    with suppress(ValueError):  # A flag or a setting is not valid, which the start will report.
+        config = merged(summary.settings(), options.json("--hf-overrides"))
+        summary = replace(summary, configs={**summary.configs, CONFIG_FILE: config})
+        known = ModelProfile(kind=_kind(summary, options))
+        given = options.size("--max-model-len")
+        has_window = not options.is_on("--disable-sliding-window")
+        context = given or context_length(summary, has_sliding_window=has_window)
+        known = replace(known, max_model_len=context, is_length_fixed=bool(given))
+        if _can_be_sized(summary, options):
+            return _with_memory(known, summary, options, hardware)
+    return known
+
+
+def _kind(summary: ModelSummary, options: ModelOptions) -> ModelKind | None:
+    """Return the model's kind, once the flags that choose its task are applied."""
+    kind = kinds.kind_of(summary)
+    runner, convert = options.text("--runner"), options.text("--convert")
+    generates = kind in (ModelKind.GENERATE, ModelKind.TRANSCRIBE)
+    if options.json("--pooler-config").get("task") or options.text("--model-impl") == "terratorch":
+        return None
+    if runner not in ("auto", "pooling"):
+        return kind if generates and runner == "generate" else None
+    if convert == "classify":
+        return kinds.classifier_kind(summary.settings())
+    if convert == "embed" or (runner == "pooling" and generates):
+        return ModelKind.EMBED if generates or kind is ModelKind.EMBED else None
+    return kind
+
+
+def _can_be_sized(summary: ModelSummary, options: ModelOptions) -> bool:
+    is_quantized_on_load = options.has("--quantization") and not summary.checkpoint.is_quantized
+    speculation = options.json("--speculative-config")
+    method = speculation.get("method", options.text("--spec-method", ""))
+    has_draft_model = bool(speculation or method) and method not in _DRAFTLESS_METHODS
+    # Each of these flags does nothing if it is given its default.
+    is_resized = any(
+        options.text(name, "0") not in ("0", "1" if "parallel" in name else "0")
+        for name in _RESIZING_FLAGS
+    )
+    has_weights = summary.checkpoint.file_bytes > 0
+    return has_weights and not (is_quantized_on_load or has_draft_model or is_resized)
+
+
+def _with_memory(
+    known: ModelProfile, summary: ModelSummary, options: ModelOptions, hardware: NodeHardware
+) -> ModelProfile:
+    network = shape_of(summary.settings())
+    run = run_settings.settings_for(known, summary, network, options, hardware)
+    growth = _QUANTIZED_GROWTH if summary.checkpoint.is_quantized else 1
+    devices = options.size(flags.TENSOR_PARALLEL_FLAG)
+    sized = replace(
+        known,
+        weight_bytes=int(summary.checkpoint.bytes_in(run.dtype) * growth),
+        overhead_bytes=footprint.overhead_bytes(network, run),
+        cache=footprint.cache_shape(network, run),
+        device_counts=(devices,) if devices else _device_counts(summary.settings(), network),
+    )
+    if cache_bytes := options.size(flags.CACHE_SIZE_FLAG):  # Then its cache is a fixed cost.
+        return replace(sized, overhead_bytes=sized.overhead_bytes + cache_bytes, cache=CacheShape())
+    return sized
+
+
+def _device_counts(config: Mapping[str, Any], network: NetworkShape) -> tuple[int, ...]:
+    """Return the tensor-parallel sizes that divide all that vLLM has to divide among GPUs."""
+    quantization = config.get("quantization_config") or {}
+    packing = NetworkSettings(quantization if isinstance(quantization, Mapping) else {})
+    if packing.get("quant_method") == "bitsandbytes":
+        return (1,)
+    # Each GPU has to get whole groups of quantised weights. A group size of -1 is a whole row.
+    group = 1 if packing.get("group_size") == -1 else packing.number("group_size", 1)
+    group = packing.number("weight_block_size", group)
+    columns = network.expert_size or network.feed_forward_size
+    vision = config.get("vision_config")
+    tower = NetworkSettings(vision if isinstance(vision, Mapping) else {})
+    tower_heads = tower.number("num_attention_heads", tower.number("num_heads", 0))
+    return tuple(
+        count
+        for count in _DEVICE_COUNTS
+        if count == 1
+        or not (
+            network.heads % count
+            or tower_heads % count
+            or columns % (count * group)
+            or (network.cache_heads % count and count % network.cache_heads)
+        )
+    )
