@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from fma_ray.model_files import adapter, hub, locations
-from fma_ray.model_files.validation import GGUF_ADVICE
+from fma_ray.model_files import adapter, gguf_names, hub, locations
 
 _HUB_URL_PREFIX = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/|git@hf\.co:|hf://(?:models/)?",
@@ -31,9 +30,18 @@ _REPOSITORY_PAGE = re.compile(
     re.ASCII,
 )
 _OLLAMA_PREFIX = re.compile(r"(https?://)?(registry\.)?ollama(_chat|\.com|\.ai)?[/:]")
-_OLLAMA_NAME_AND_TAG = re.compile(rf"{_REPOSITORY}:[\w.-]+")
-# A file's suffix, or a quantization tag such as `:Q4_K_M`.
-_GGUF_SUFFIX = re.compile(r"\.gguf$|:(UD-)?(I?Q\d|B?F\d\d)\w*$", re.IGNORECASE)
+_OLLAMA_NAME_AND_TAG = re.compile(r"\w[\w.-]*:[\w.-]+")
+# A GGUF model's tag or file, and any revision: `org/name:Q8_0@v2`, `org/name/blob/v2/q8.gguf`.
+_GGUF_IN_REPOSITORY = re.compile(
+    r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?P<tag>:[\w.+-]+)?"
+    r"(?:(?:@|/(?:blob|resolve|raw)/)(?P<revision>refs/pr/\d+|[^/:]+))?(?P<file>/.+\.gguf)?",
+    re.ASCII | re.IGNORECASE,
+)
+_OBJECT_STORE_ADVICE = "is in an object store. Download it, and name the local copy"
+_OLLAMA_ADVICE = (
+    "looks like a name in Ollama's library, from which fma-ray does not download. Write the "
+    "model's name on Hugging Face, such as Qwen/Qwen3-8B or Qwen/Qwen3-8B-GGUF:Q4_K_M"
+)
 _ADVICE = (
     "Write the model's name on Hugging Face, such as Qwen/Qwen3-8B, or a directory, such as ./qwen"
 )
@@ -57,22 +65,28 @@ def parse_model_source(text: str, directory: Path | None) -> ModelSource:
         if locations.exists(path):
             if path.name in (adapter.CONFIG_FILE, *adapter.WEIGHT_FILES):
                 return ModelSource(str(path.parent))
-            return ModelSource(str(locations.model_directory(path) or text))
+            found = locations.model_directory(path)
+            return ModelSource(str(locations.gguf_file_in(found or path) or found or text))
+    if _OBJECT_STORE_URL.match(text) and gguf_names.is_gguf_file(text):
+        raise ValueError(_OBJECT_STORE_ADVICE)
     # A path may exist only on the engine's node, and vLLM reads object stores by itself.
     if not text or hub.is_path(text) or _OBJECT_STORE_URL.match(text):
         return ModelSource(text)
     if text.startswith("file:///"):
         return parse_model_source(unquote(text.removeprefix("file://")), directory)
     reference = _without_prefix(text)
-    _refuse_gguf_and_ollama(reference)
-    return _parse_repository_page(reference)
+    if _OLLAMA_PREFIX.match(reference) or _OLLAMA_NAME_AND_TAG.fullmatch(reference):
+        raise ValueError(_OLLAMA_ADVICE)
+    return _parse_gguf_in_repository(reference) or _parse_repository_page(reference)
 
 
 def parse_adapter_source(text: str, directory: Path | None) -> str:
     """Return an adapter's path, or its hub name with any revision, as in `org/name@v2`."""
     source = parse_model_source(text, directory)
     if _OBJECT_STORE_URL.match(source.model):
-        raise ValueError("is in an object store. Download it, and name the local copy")
+        raise ValueError(_OBJECT_STORE_ADVICE)
+    if gguf_names.is_gguf(source.model):
+        raise ValueError("is a GGUF adapter. Give its file in the `args` of its model, with --lora")
     return f"{source.model}@{source.revision}" if source.revision else source.model
 
 
@@ -91,12 +105,15 @@ def _without_prefix(text: str) -> str:
     return text
 
 
-def _refuse_gguf_and_ollama(reference: str) -> None:
-    has_ollama_prefix = bool(_OLLAMA_PREFIX.match(reference))
-    if "/" in reference and _GGUF_SUFFIX.search(reference) and not has_ollama_prefix:
-        raise ValueError(GGUF_ADVICE)
-    if has_ollama_prefix or _OLLAMA_NAME_AND_TAG.fullmatch(reference):
-        raise ValueError(f"looks like an Ollama model, which fma-ray cannot serve. {_ADVICE}")
+def _parse_gguf_in_repository(reference: str) -> ModelSource | None:
+    """Return the source for a repository's name with either a tag or a GGUF file, or else None."""
+    if gguf_names.is_gguf_file(reference) and "/" not in reference:
+        raise ValueError(f"is not a file that exists. If other nodes have it, write ./{reference}")
+    found = _GGUF_IN_REPOSITORY.fullmatch(reference)
+    if not found or bool(found["tag"]) == bool(found["file"]):
+        return None
+    revision = None if found["revision"] == "main" else found["revision"]
+    return ModelSource(found["name"] + (found["tag"] or found["file"]), revision=revision)
 
 
 def _parse_repository_page(reference: str) -> ModelSource:

@@ -6,6 +6,8 @@
 - `checkpoint` reads the size and the type of the weights.
 - `adapter` reads and checks a LoRA adapter, with `adapter_shapes`. `adapter_hub` downloads one.
 - `signature` describes all of a model but its weights' values, with `normal_forms`.
+- `gguf_names` chooses among GGUF files, and `gguf_header` parses one. `gguf_files` finds them on
+  this machine, and `gguf_hub` on the hub.
 - `identity` tells whether local files have changed.
 
 This package also runs under vLLM's interpreter. So it uses only the standard library, and imports

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fma_ray.model_files import gguf_names
-from fma_ray.model_files.gguf_header import DamagedGgufError, GgufHeader, read_header
+from fma_ray.model_files.gguf_header import CHUNK_BYTES, DamagedGgufError, GgufHeader, read_header
 
 _NO_PROJECTOR_FLAGS = ("--no-mmproj", "--no-mmproj-auto", "--mmproj", "-mm")
 
@@ -45,7 +45,7 @@ def describe(path: Path) -> GgufModel | None:
 def header_of(file: Path) -> GgufHeader:
     """Read a file's header. Raise OSError or DamagedGgufError if that fails."""
     with file.open("rb") as opened:
-        return read_header(opened.read)
+        return read_header(iter(lambda: opened.read(CHUNK_BYTES), b""))
 
 
 def parts_of(path: Path) -> list[Path]:
@@ -60,16 +60,24 @@ def wants_projector(args: Sequence[str]) -> bool:
 
 def projector_of(path: Path) -> Path | None:
     """Return the vision projector that comes with the model at `path`, if there is one."""
-    snapshot = next((above for above in path.parents if above.parent.name == "snapshots"), None)
+    snapshot = snapshot_above(path)
     if snapshot:  # In a repository, the model may be in a directory below its projector.
-        directory, names = snapshot, files_below(snapshot)
+        directory, names = snapshot, _files_below(snapshot)
     else:
         directory, names = path.parent, _files_in(path.parent)
     name = gguf_names.projector_for(path.name, names, in_repository=bool(snapshot))
     return directory / name if name else None
 
 
-def files_below(directory: Path) -> list[str]:
+def snapshot_above(path: Path) -> Path | None:
+    """Return the snapshot in the hub's cache that holds `path`, if it is in one."""
+    for above in path.parents:
+        if above.parent.name == "snapshots" and above.parents[1].name.startswith("models--"):
+            return above
+    return None
+
+
+def _files_below(directory: Path) -> list[str]:
     """List the GGUF files in and below a directory, by their relative paths."""
     files = (file for file in directory.rglob("*") if gguf_names.is_gguf_file(file.name))
     return sorted(str(file.relative_to(directory)) for file in files if file.is_file())

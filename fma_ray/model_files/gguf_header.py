@@ -6,12 +6,13 @@ here. Every length in a header is checked before it is used, because the file ma
 
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-MAGIC = b"GGUF"
+CHUNK_BYTES = 2**20  # A good size for the chunks that `read_header` takes.
 
+_MAGIC = b"GGUF"
 _VERSIONS = (2, 3)  # Those that llama.cpp reads.
 _MAX_HEADER_BYTES = 2**27  # The largest vocabularies take about a tenth of this.
 _MAX_ENTRIES = 2**12  # Real files have under a hundred keys.
@@ -19,7 +20,6 @@ _MAX_TENSORS = 2**16
 _MAX_DIMENSIONS = 4
 _MAX_KEPT_ITEMS = 1024  # An array with an item for each layer is kept, and a vocabulary is not.
 _MAX_KEPT_TEXT_BYTES = 2**10
-_CHUNK_BYTES = 2**20
 _DEFAULT_ALIGNMENT = 32
 _STRING, _ARRAY = 8, 9
 _NUMBER_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -49,10 +49,10 @@ class GgufHeader:
     least_file_bytes: int  # Where its last tensor ends. A shorter file is incomplete.
 
 
-def read_header(read: Callable[[int], bytes]) -> GgufHeader:
-    """Parse a header, or raise DamagedGgufError. `read(n)` gives up to n more bytes of the file."""
-    reader = _Reader(read)
-    if not reader.starts_with(MAGIC):
+def read_header(chunks: Iterator[bytes]) -> GgufHeader:
+    """Parse a header from as many of a file's `chunks` as it takes, or raise DamagedGgufError."""
+    reader = _Reader(chunks)
+    if not reader.starts_with(_MAGIC):
         raise DamagedGgufError("is not a GGUF file")
     _, version, tensor_count, entry_count = reader.unpack("4sIQQ")
     if version not in _VERSIONS:
@@ -73,13 +73,13 @@ def read_header(read: Callable[[int], bytes]) -> GgufHeader:
 class _Reader:
     """A position in a file whose beginning is read into memory as far as it is needed."""
 
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        self._read = read
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
         self._data = bytearray()
         self.position = 0
 
     def starts_with(self, prefix: bytes) -> bool:
-        self._data += self._read(_CHUNK_BYTES)
+        self._data += next(self._chunks, b"")
         return self._data.startswith(prefix)
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
@@ -133,7 +133,7 @@ class _Reader:
     def _load(self, end: int) -> None:
         _require(end <= _MAX_HEADER_BYTES)
         while len(self._data) < end:
-            chunk = self._read(_CHUNK_BYTES)
+            chunk = next(self._chunks, b"")
             if not chunk:
                 raise DamagedGgufError("is incomplete: it ends within its header")
             self._data += chunk

@@ -13,7 +13,7 @@ from typing import Any
 
 from fma_ray.cli_flags import flag_value
 from fma_ray.errors import FmaError
-from fma_ray.model_files import validation
+from fma_ray.model_files import gguf_files, gguf_hub, gguf_names, validation
 
 LOOKUPS_AT_ONCE = 8
 LOOKUP_TIMEOUT_S = 5.0
@@ -53,9 +53,11 @@ def is_name(model: str) -> bool:
 
 
 def fetch(model: str, args: Sequence[str], progress: ProgressCallback) -> str:
-    """Return the local directory of `model`, after downloading it if it is a hub name."""
+    """Return the local directory or GGUF file of `model`, after downloading it if it is a name."""
     if not is_name(model):
-        return _existing_directory(model)
+        return _existing_path(model)
+    if gguf_names.parse_hub_name(model).repository != model:  # It has a tag, or names a file.
+        return fetch_gguf(model, args, progress)
     for weights in _WEIGHT_FORMATS:
         try:
             directory = _snapshot(model, args, weights, tqdm_class=progress_bar_class(progress))
@@ -65,7 +67,24 @@ def fetch(model: str, args: Sequence[str], progress: ProgressCallback) -> str:
             raise _lookup_error(model, error) from error
         if any(Path(directory).glob(weights.pattern)):
             return directory
+    if gguf_names.is_gguf(model):
+        return fetch_gguf(model, args, progress)
+    resolve(model, args, needs_config=True)  # Its error says what the repository holds instead.
     raise validation.no_weights_error(model)
+
+
+def fetch_gguf(model: str, args: Sequence[str], progress: ProgressCallback) -> str:
+    """Like `fetch`, but take a repository's GGUF files even if it has other weights too."""
+    if not is_name(model):
+        return _existing_path(model)
+    try:
+        return str(gguf_hub.download(model, args, progress_bar_class(progress)))
+    except FmaError:
+        raise
+    except Exception as error:  # Each release of the library raises different types.
+        if cached := gguf_hub.cached(model, args):
+            return str(cached)
+        raise _lookup_error(model, error) from error
 
 
 def resolve(
@@ -78,16 +97,19 @@ def resolve(
     """
     from huggingface_hub import auth_check, model_info
 
+    repository, revision = gguf_names.parse_hub_name(model).repository, flag_value(args, "--revision")
     try:
-        info = model_info(model, revision=flag_value(args, "--revision"), timeout=LOOKUP_TIMEOUT_S)
+        info = model_info(repository, revision=revision, timeout=LOOKUP_TIMEOUT_S)
         if info.gated:
-            auth_check(model)
+            auth_check(repository)
     except Exception as error:
-        if commit := known_commit or commit_at(_cached_snapshot(model, args)):
+        if commit := known_commit or commit_at(_cached_location(model, args)):
             return commit
         raise _lookup_error(model, error) from error
     files = [file.rfilename for file in info.siblings or ()]
-    if files and not validation.has_own_loader(args):
+    if not needs_config and (gguf_names.is_gguf(model) or validation.holds_only_gguf(files)):
+        gguf_hub.select(model, args, files)
+    elif files and not validation.has_own_loader(args):
         validation.require_model_in_repository(model, files, needs_config=needs_config)
     return info.sha or ""
 
@@ -95,23 +117,29 @@ def resolve(
 def is_new_head(model: str, args: Sequence[str], commit: str) -> bool:
     """Return whether `commit` is not yet in the cache, and is the head of the model's branch."""
     with suppress(FmaError):
-        is_cached = bool(_cached_snapshot(model, [*args, "--revision", commit]))
+        is_cached = bool(_cached_location(model, [*args, "--revision", commit]))
         return not is_cached and resolve(model, args) == commit
     return False
 
 
 def commit_at(location: str) -> str:
-    """Return the commit of a snapshot in the hub's cache, or an empty string for any other path."""
-    path = Path(location)
+    """Return the commit of a snapshot in the hub's cache, or of a file in one. Otherwise ""."""
+    path = gguf_files.snapshot_above(Path(location)) or Path(location)
     return path.name if path.parent.name == "snapshots" else ""
 
 
-def _existing_directory(model: str) -> str:
+def _existing_path(model: str) -> str:
     path = Path(model).expanduser().absolute()
     if not path.exists():
-        detail = f"There is no directory {path}."
-        raise FmaError("engine_start_failed", "Its directory does not exist.", detail=detail)
+        noun = validation.path_noun(model)
+        detail = f"There is no {noun} {path}."
+        raise FmaError("engine_start_failed", f"Its {noun} does not exist.", detail=detail)
     return str(path)
+
+
+def _cached_location(model: str, args: Sequence[str]) -> str:
+    """Return where the cache has the model's weights in any format, or an empty string."""
+    return _cached_snapshot(model, args) or str(gguf_hub.cached(model, args) or "")
 
 
 def _cached_snapshot(model: str, args: Sequence[str]) -> str:
@@ -139,7 +167,8 @@ def _snapshot(model: str, args: Sequence[str], weights: _WeightFormat, **options
 
 
 def _lookup_error(model: str, error: Exception) -> HubLookupError:
-    message = f"{model} is not a local directory, and could not be fetched from the model hub."
+    noun = validation.path_noun(model)
+    message = f"{model} is not a local {noun}, and could not be fetched from the model hub."
     cause = error.__cause__ or error
     detail = " ".join(f"{type(cause).__name__}: {cause}".split())  # On one line.
     return HubLookupError("engine_start_failed", message, detail=detail)

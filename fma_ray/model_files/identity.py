@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fma_ray.model_files import gguf_files, gguf_names
 from fma_ray.model_files.checkpoint import tensor_ranges
 
 # Only the files that engines read are counted. A directory may also hold notes, logs and a
@@ -48,7 +49,7 @@ def identify(paths: Sequence[Path]) -> FileIdentity:
     """Compute the identity of these files, and of those that engines read in these directories."""
     contents = hashlib.sha256()
     times = hashlib.sha256()
-    for index, path in enumerate(paths):
+    for index, path in enumerate([*paths, *_gguf_companions(paths)]):
         for file in sorted(files_in(path)):
             with file.open("rb", buffering=0) as opened:
                 stat = os.fstat(opened.fileno())
@@ -74,6 +75,14 @@ def files_in(path: Path) -> Iterator[Path]:
             has_suffix = entry.suffix in suffixes and not entry.name.startswith(_IGNORED_PREFIXES)
             if has_suffix or names.fullmatch(entry.name):
                 yield from files_in(entry)
+
+
+def _gguf_companions(paths: Sequence[Path]) -> Iterator[Path]:
+    """Yield the other parts and the vision projector of each GGUF file among `paths`."""
+    for path in paths:
+        if gguf_names.is_gguf_file(path.name):
+            companions = (*gguf_files.parts_of(path), gguf_files.projector_of(path))
+            yield from (file for file in companions if file and file != path)
 
 
 def _further_suffixes(directory: Path) -> set[str]:

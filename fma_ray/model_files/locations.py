@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from fma_ray.cli_flags import flag_value
-from fma_ray.model_files import adapter
+from fma_ray.model_files import adapter, gguf_files, gguf_hub, gguf_names
 from fma_ray.model_files.hub import is_path
-from fma_ray.model_files.validation import MAIN_FILE
+from fma_ray.model_files.validation import MAIN_FILE, holds_only_gguf
 
 
 def find_model(
@@ -20,12 +20,15 @@ def find_model(
 ) -> Path | None:
     """Return the model's own path or its snapshot in the hub's cache, or None if it has neither.
 
-    `env` is the environment in which its engine runs, which says where HOME and the cache are.
+    For a GGUF model, that is its file. `env` is the environment in which its engine runs, which
+    says where HOME and the cache are.
     """
     if path := local_path(model, directory, env):
         return path
     if is_path(model):
         return None
+    if gguf_names.is_gguf(model):
+        return gguf_hub.cached(model, args, hub_cache(env))
     from huggingface_hub import snapshot_download
 
     with suppress(OSError, ValueError):  # It is not in the cache, or is not a valid hub name.
@@ -94,6 +97,25 @@ def model_directory(path: Path) -> Path | None:
         if snapshot.is_dir():
             return snapshot
     return None
+
+
+def gguf_file_in(directory: Path) -> Path | None:
+    """Return the file to serve, if the only weights in `directory` are those of one GGUF model."""
+    with suppress(OSError, ValueError):
+        if holds_only_gguf([entry.name for entry in directory.iterdir()]):
+            return gguf_files.only_model_in(directory)
+    return None
+
+
+def real_path(path: Path) -> Path:
+    """Return `path` with its links followed, so that it stays the same if one of them changes.
+
+    A GGUF file keeps its name if it links to a blob, as in the hub's cache, because its other parts
+    are found by that name.
+    """
+    real = path.resolve()
+    loses_name = gguf_names.is_gguf_file(path.name) and not gguf_names.is_gguf_file(real.name)
+    return path.parent.resolve() / path.name if loses_name else real
 
 
 def exists(path: str | Path) -> bool:

@@ -79,7 +79,7 @@ class Hub:
         headers["etag"] = hashlib.sha1(body).hexdigest()
         if "range" in request.headers:
             return web.Response(status=206, body=body[request.http_range], headers=headers)
-        if request.method == "GET" and name.endswith(".safetensors"):
+        if request.method == "GET" and name.endswith((".safetensors", ".gguf")):
             await self.may_download.wait()
         return web.Response(body=body, headers=headers)
 
@@ -89,7 +89,7 @@ async def model_hub(cache):
     hub, app = Hub(cache), web.Application()
     app.router.add_get("/api/models/{owner}/{name}", hub.answer)
     app.router.add_get("/api/models/{owner}/{name}/{route}/{revision}", hub.answer)
-    app.router.add_get("/{owner}/{name}/resolve/{revision}/{file}", hub.answer)
+    app.router.add_get("/{owner}/{name}/resolve/{revision}/{file:.+}", hub.answer)
     runner, listener = web.AppRunner(app), ports.listen("127.0.0.1")
     hub.url = ports.http_url(*listener.getsockname())
     await runner.setup()

@@ -1,0 +1,107 @@
+"""Chooses, downloads and describes the files of a GGUF model on the hub.
+
+A repository holds many quantizations, and only the one that the model's name selects is fetched.
+`hub` calls this module, and turns the errors of the hub's library into fma-ray's.
+"""
+
+import glob
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fma_ray.cli_flags import flag_value
+from fma_ray.errors import FmaError
+from fma_ray.model_files import gguf_files, gguf_names
+from fma_ray.model_files.gguf_files import GgufModel
+from fma_ray.model_files.gguf_header import CHUNK_BYTES, read_header
+
+
+def select(model: str, args: Sequence[str], files: Sequence[str]) -> list[str]:
+    """Return those of a repository's `files` that `model` needs: its parts, then any projector.
+
+    Raise FmaError, with the names that could be written instead, if it selects none.
+    """
+    name = gguf_names.parse_hub_name(model)
+    models = gguf_names.models_among(files)
+    if not models:
+        raise FmaError("engine_start_failed", f"{name.repository} has no GGUF model.")
+    chosen = gguf_names.parts_of(name.file)[0] if name.file else gguf_names.choose(models, name.tag)
+    if chosen is None or chosen not in models:
+        wanted = f"model file {name.file}" if name.file else f"tag {name.tag}"
+        tags = ", ".join(gguf_names.tags_of(models))
+        message = f"{name.repository} has no {wanted}. Its tags are {tags}."
+        raise FmaError("engine_start_failed", message)
+    parts = gguf_names.parts_of(chosen)
+    if missing := sorted(set(parts) - set(files)):
+        message = f"{name.repository} lacks {missing[0]}, which is a part of its weights."
+        raise FmaError("engine_start_failed", message)
+    projector = gguf_names.projector_for(chosen, files, in_repository=True)
+    return [*parts, projector] if projector and gguf_files.wants_projector(args) else parts
+
+
+def download(model: str, args: Sequence[str], tqdm_class: Any) -> Path:
+    """Download the files that `model` selects, and return the first one."""
+    from huggingface_hub import list_repo_files
+
+    repository = gguf_names.parse_hub_name(model).repository
+    files = select(model, args, list_repo_files(repository, revision=_revision(args)))
+    first = _snapshot(repository, args, files, tqdm_class=tqdm_class) / files[0]
+    if not first.exists():
+        raise FileNotFoundError(f"{files[0]} has just been removed from the repository.")
+    return first
+
+
+def cached(model: str, args: Sequence[str], cache: Path | None = None) -> Path | None:
+    """Return the model's first file, if all of its files are in the hub's cache.
+
+    The choice is made from the repository's whole listing, which the cache keeps. Otherwise a name
+    without a tag would mean whichever quantization happened to be there.
+    """
+    from huggingface_hub import get_cached_repo_tree
+
+    repository = gguf_names.parse_hub_name(model).repository
+    with suppress(Exception):  # Each release of the library raises different types.
+        listing = get_cached_repo_tree(repository, revision=_revision(args), cache_dir=cache)
+        files = select(model, args, [entry.path for entry in listing])
+        return _snapshot(repository, args, files, cache_dir=cache, local_files_only=True) / files[0]
+    return None
+
+
+def describe(api: Any, model: str, args: Sequence[str], timeout_s: float) -> GgufModel:
+    """Describe a model through an `HfApi`, by downloading only the header of its first file."""
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers
+
+    repository = gguf_names.parse_hub_name(model).repository
+    entries = api.list_repo_tree(repository, revision=_revision(args), recursive=True)
+    sizes = {entry.path: getattr(entry, "size", 0) for entry in entries}  # A folder has no size.
+    files = select(model, args, list(sizes))
+    parts = gguf_names.parts_of(files[0])
+    url = hf_hub_url(repository, files[0], revision=_revision(args), endpoint=api.endpoint)
+    headers = build_hf_headers(token=api.token)
+    with get_session().stream(
+        "GET", url, headers=headers, timeout=timeout_s, follow_redirects=True
+    ) as response:
+        chunks = response.raise_for_status().iter_bytes(CHUNK_BYTES)
+        header = read_header(chunks)
+    return GgufModel(
+        metadata=header.metadata,
+        tensor_names=header.tensor_names,
+        file_bytes=sum(sizes[part] for part in parts),
+        projector_bytes=sum(sizes[file] for file in files[len(parts) :]),
+    )
+
+
+def _revision(args: Sequence[str]) -> str | None:
+    return flag_value(args, "--revision")
+
+
+def _snapshot(repository: str, args: Sequence[str], files: Sequence[str], **options: Any) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = [glob.escape(file) for file in files]
+    directory = snapshot_download(
+        repository, revision=_revision(args), allow_patterns=patterns, **options
+    )
+    return Path(str(directory))
