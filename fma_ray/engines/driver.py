@@ -130,6 +130,11 @@ class EngineDriver:
         self.name = name  # The value of a model's `engine` key that selects this kind.
         self.server = server  # The import path of its `EngineServer`, as "module:Class".
 
+    @property
+    def has_profile(self) -> bool:
+        """Whether it overrides `profile`. Otherwise its models' files are not read for one."""
+        return type(self).profile is not EngineDriver.profile
+
     # Reading the config
 
     def check_args(self, args: Sequence[str]) -> None:
@@ -245,6 +250,10 @@ class EngineDriver:
         for pattern, cause in self.failures.items():
             if re.search(pattern, log):
                 return cause
+        return None
+
+    def explain_timeout(self, log: str) -> str | None:
+        """Return what a start that has passed its deadline was waiting for, if `log` shows that."""
         return None
 
     # Controlling a running engine

@@ -147,7 +147,8 @@ class EngineHandle:
             spec = sizer.spec_for(plan, gpus_before)
             self.spec = spec = replace(spec, forked=zygote is not None)
             self.process = await self._launch(spec, zygote, zygotes)
-            if not await self.output_check.warm_up():
+            # An engine that never sleeps needs no output to compare, and its requests are waiting.
+            if self._driver.can_sleep and not await self.output_check.warm_up():
                 self.log.note("Skipping the warm-up: the model accepts none of the text requests.")
             info = await self._driver.describe(self.client, spec, plan.fetched.weight_bytes)
             self.group = plan.fetched.engine_group if info.can_swap and info.image_bytes else None
@@ -296,8 +297,9 @@ class EngineHandle:
             "secrets": asdict(self._secrets),
         }
         job = Job("fma_ray.engines.entry_points:serve", arguments)
-        env = device_env(self.devices) | self.in_flight.env
-        self.log.note(f"Loading {self.revision.config.model} with the {runtime.engine} engine.")
+        env = {**runtime.child_env, **device_env(self.devices), **self.in_flight.env}
+        weights = self.revision.config.model or self.model
+        self.log.note(f"Loading {weights} with the {runtime.engine} engine.")
         with self._listener:
             if zygote:
                 return await zygote.fork(job, self._listener, self.log, env)

@@ -196,7 +196,7 @@ class Fetcher:
         model = revision.config
         driver = self._runtimes.driver(model)
         location = Path(downloaded.location)
-        args = list(model.args)
+        args = model.engine_args
         if downloaded.commit and downloaded.location == model.model:
             # This engine downloads its own weights, so it has to be told the commit.
             args += ["--revision", downloaded.commit]
@@ -208,12 +208,13 @@ class Fetcher:
             args=args,
             sleep_level=model.sleep_level,
         )
+        files = summary.read(location) if driver.has_profile else summary.ModelSummary()
         return FetchedRevision(
             weights=weights,
             location=location,
             weight_bytes=driver.weight_bytes(location, args),
             spec=spec,
-            profile=profile_of(revision.name, driver, summary.read(location), args, self._hardware),
+            profile=profile_of(revision.name, driver, files, args, self._hardware),
         )
 
     def _verify(self, revision: Revision, fetched: FetchedRevision) -> FileIdentity | None:

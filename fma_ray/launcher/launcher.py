@@ -121,12 +121,14 @@ class Launcher:
         """
         parts = self._parts
         summaries = await parts.summaries.read(models)
-        return {
-            name: profile_of(
-                name, parts.runtimes.driver(model), summaries[name], model.args, parts.hardware
-            )
-            for name, model in models.items()
-        }
+
+        def profile_one(name: str, model: ModelConfig) -> ModelProfile:
+            driver = parts.runtimes.driver(model)
+            return profile_of(name, driver, summaries[name], model.args, parts.hardware)
+
+        return await asyncio.to_thread(
+            lambda: {name: profile_one(name, model) for name, model in models.items()}
+        )
 
     async def inspect_adapters(
         self, checks: Mapping[str, AdapterCheck], on_hub: bool

@@ -87,11 +87,11 @@ class LocalFiles:
         """Return the model's directory, or its snapshot in the hub's cache, if there is one."""
         if not model.model:
             return None
-        return locations.find_model(model.model, model.args, self._directory, self._env_of(model))
+        return locations.find_model(model.model, model.args, self._directory, self.env_of(model))
 
     def find_adapter(self, source: str, base: ModelConfig) -> Path | None:
         """Return an adapter's directory, or its snapshot in the hub's cache, if there is one."""
-        return locations.find_adapter(source, self._directory, self._env_of(base))
+        return locations.find_adapter(source, self._directory, self.env_of(base))
 
     def input_files(self, model: ModelConfig) -> list[Path]:
         """Return the files on this node that the model's flags name."""
@@ -117,6 +117,10 @@ class LocalFiles:
         path = name and locations.local_path(name, self._directory, self._env)
         return str(path.resolve()) if path else ""
 
+    def env_of(self, model: ModelConfig) -> dict[str, str]:
+        """Return the variables that say where the model's hub, token and cache are."""
+        return {**self._env, **model.env}
+
     def _identify_at(self, model: ModelConfig, model_path: str) -> WeightsId:
         """Identify the files at `model_path`, if any, together with those that the flags name."""
         own = [Path(model_path)] if model_path else []
@@ -127,9 +131,6 @@ class LocalFiles:
         identity = identify(paths)
         copy = LocalCopy(path=directory, times=identity.times)
         return WeightsId(contents=identity.contents, copies={self.node: copy})
-
-    def _env_of(self, model: ModelConfig) -> dict[str, str]:
-        return {**self._env, **model.env}
 
 
 def files_changed_error(revision: Revision) -> FmaError:

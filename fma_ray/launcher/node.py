@@ -25,6 +25,7 @@ def describe(devices: Sequence[Device], root: Path = Path("/")) -> NodeHardware:
         cpu_slots=len(devices),
         numa_nodes=len(list(root.glob("sys/devices/system/node/node[0-9]*"))),
         has_bfloat16=not _BFLOAT16_CPU_FLAGS.isdisjoint(cpu_info_words),
+        gpu_memory_bytes=max(device.memory_bytes for device in devices),
     )
 
 

@@ -39,10 +39,12 @@ class SummaryReader:
         self._threads = ThreadPoolExecutor(_LOOKUPS_AT_ONCE)
         self._lookups: dict[_LookupKey, asyncio.Future[ModelSummary]] = {}
 
-    async def read(self, models: Mapping[str, ModelConfig]) -> dict[str, ModelSummary]:
+    async def read(
+        self, models: Mapping[str, ModelConfig], wait_s: float = HUB_WAIT_S
+    ) -> dict[str, ModelSummary]:
         """Return a summary for each model's name. That of a model that cannot be read is empty."""
-        # To a user's own engine, `model` may mean anything, so it is never sent to the hub.
-        readable = {name: model for name, model in models.items() if model.has_built_in_engine}
+        # To a user's own engine or command, `model` may mean anything, so the hub is not asked.
+        readable = {name: model for name, model in models.items() if model.driver.has_profile}
         summaries = await asyncio.to_thread(self._read_here, readable)
         lookups = {
             name: self._look_up(model)
@@ -50,7 +52,7 @@ class SummaryReader:
             if name not in summaries and not hub.is_path(model.model)
         }
         if lookups:
-            done, _ = await asyncio.wait(set(lookups.values()), timeout=HUB_WAIT_S)
+            done, _ = await asyncio.wait(set(lookups.values()), timeout=wait_s)
             summaries |= {name: _answer(each) for name, each in lookups.items() if each in done}
         return {name: summaries.get(name, _UNKNOWN) for name in models}
 
@@ -65,16 +67,14 @@ class SummaryReader:
         for name, model in models.items():
             if path := self._files.find_model(model):
                 found = read(path)
-                if (
-                    found.gguf
-                    or found.checkpoint.bytes_in(None)
-                    or self._files.resolve(model.model)
-                ):
+                # The hub's cache may have only a model's small files, which do not tell its size.
+                has_weights = found.gguf or found.checkpoint.file_bytes
+                if has_weights or self._files.resolve(model.model):
                     summaries[name] = found
         return summaries
 
     def _look_up(self, model: ModelConfig) -> asyncio.Future[ModelSummary]:
-        env = self._files._env_of(model)
+        env = self._files.env_of(model)
         key = (model.model, tuple(model.args), frozenset(env.items()))
         loop = asyncio.get_running_loop()
 
@@ -92,9 +92,9 @@ class SummaryReader:
 async def read_summaries(
     models: Mapping[str, ModelConfig], files: LocalFiles
 ) -> dict[str, ModelSummary]:
-    """Do one `SummaryReader.read`."""
+    """Return a summary for each model's name, for a command that cannot ask again later."""
     with closing(SummaryReader(files)) as reader:
-        return await reader.read(models)
+        return await reader.read(models, summary.LOOK_UP_DEADLINE_S)
 
 
 def profile_of(

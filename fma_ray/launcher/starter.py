@@ -165,7 +165,8 @@ class EngineStarter:
         )
         args = list(fetched.spec.args)
         if room := fit.room:
-            args[:0] = driver.cache_args(room, args, dict(runtime.interpreter.env))
+            env = {**dict(runtime.interpreter.env), **runtime.child_env}
+            args[:0] = driver.cache_args(room, args, env)
         return EnginePlan(
             engine_id=engine_id,
             revision=revision,

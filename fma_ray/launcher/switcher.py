@@ -60,6 +60,10 @@ class EngineSwitcher:
             drain = _without_pause(drain)
         async with self._locks.hold_engine(engine_id):
             engine = self._engines.require(engine_id)
+            if not engine.plan.driver.can_sleep:  # The scheduler should have ordered a stop.
+                await self._engines.end(engine)
+                message = f"The engine of model '{engine.model}' cannot sleep, and was stopped."
+                raise FmaError("internal_error", message)
             if engine.state is not EngineState.ASLEEP:
                 if not await engine.drain(drain):
                     return DrainIncomplete(engine_id, self._stats.publish_counts(engine))

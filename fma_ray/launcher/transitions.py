@@ -50,10 +50,7 @@ async def transition(
             yield deadline
         return
     except TimeoutError:
-        if engine.is_exit_expected:
-            cause = "it was told to stop"
-        else:
-            cause = f"it took over {format_seconds(timeout_s)}"
+        cause = _why_timed_out(engine, kind, timeout_s)
     except aiohttp.ClientError as error:
         cause = await _why_connection_broke(engine, error)
         # Only a start's log may be quoted to clients, since it holds none of their requests.
@@ -74,6 +71,15 @@ async def transition(
     code = "engine_start_failed" if reads_checkpoint else "engine_failed"
     sentence = f"Model '{engine.model}' failed to {kind}: {cause.rstrip('.')}."
     raise engine.record_failure(code, sentence, detail)
+
+
+def _why_timed_out(engine: "EngineHandle", kind: Transition, timeout_s: float) -> str:
+    if engine.is_exit_expected:
+        return "it was told to stop"
+    cause = f"it took over {format_seconds(timeout_s)}"
+    if kind is Transition.START and (why := engine.plan.driver.explain_timeout(engine.log.text())):
+        return f"{cause} (start_timeout), and {why}"
+    return cause
 
 
 async def _why_connection_broke(engine: "EngineHandle", error: aiohttp.ClientError) -> str:

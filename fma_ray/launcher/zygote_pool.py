@@ -135,7 +135,7 @@ class ZygotePool:
             self._why_no_zygote[runtime] = (
                 f"The config sets engines.{runtime.engine}.fork to false."
             )
-        elif len(self._zygotes) >= MAX_ZYGOTES:
+        elif not runtime.is_small and sum(not r.is_small for r in self._zygotes) >= MAX_ZYGOTES:
             self._give_up(
                 runtime,
                 f"A launcher keeps libraries loaded for at most {MAX_ZYGOTES} combinations of "
