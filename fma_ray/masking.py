@@ -39,6 +39,8 @@ _EMBEDDED_SECRETS = (
     re.compile(
         rf"""(?:^|[?&;,\s])(?:{_NAME}|sig)(?:=|: +)["']?(?!bearer\b|basic\b)([^\s&;,"']+)""", re.I
     ),
+    # A flag in a command line that is itself one word, as after `sh -c`.
+    re.compile(rf"""\s--{_NAME} +["']?([^\s"'-][^\s"']*)""", re.I),
     # The credentials in an Authorization header.
     re.compile(r"""\b(?:bearer|basic)(?: +|%20)([^\s&;,"']+)""", re.I),
 )
@@ -48,6 +50,7 @@ _TOO_COMMON_TO_MASK = re.compile(
     rf".{{0,{MIN_SECRET_LENGTH - 1}}}|\d{{0,7}}|true|false|none|null|auto", re.I | re.S
 )
 _NEEDS_NO_QUOTES = re.compile(r"\*{3}|([\w@%+=:,./-]|\$\{\w+\})+", re.ASCII)
+_SHORT_TOKEN_FLAG = "-hft"  # llama.cpp's short form of --hf-token.
 _SHORT_FLAG = re.compile(r"-[A-Za-z]{1,3}\d?")  # Such as -q, -tp or -O3.
 
 
@@ -125,7 +128,8 @@ def _split_assignment(arg: str) -> tuple[str, str]:
 def _is_secret_name(name: str) -> bool:
     # A dotted flag, such as --kv-transfer-config.extra.token, may be too long for the pattern.
     _, _, last_key = name.rpartition(".")
-    return bool(_SECRET_NAME.fullmatch(name) or _SECRET_NAME.fullmatch(last_key))
+    is_secret = _SECRET_NAME.fullmatch(name) or _SECRET_NAME.fullmatch(last_key)
+    return bool(is_secret) or name == _SHORT_TOKEN_FLAG
 
 
 def _mask_arg(arg: str) -> str:

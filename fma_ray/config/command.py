@@ -1,4 +1,4 @@
-"""Checks a model's `command` for what only a shell would understand.
+"""Checks a model's `command` for mistakes that would otherwise show only when it is run.
 
 A command is split as `args` are, and never reaches a shell. So a pipe or a redirection would become
 an argument of the server, which would then fail for no clear reason, or not at all.
@@ -8,9 +8,11 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from fma_ray.cli_flags import flag_name
+from fma_ray.cli_flags import flag_name, flag_value
 from fma_ray.config.variables import quoted
-from fma_ray.engines.command.settings import DEFAULT_HEALTH, NO_HEALTH
+from fma_ray.config.vllm_args import TYPOGRAPHIC_DASH
+from fma_ray.engines.command.port import HOST
+from fma_ray.engines.command.settings import DEFAULT_HEALTH, NO_HEALTH, PORT, uses
 
 _NO_SHELL = "but the command does not run in a shell"
 # Only a whole word counts. A `|` or a `<` inside one may be in a pattern or in a special token.
@@ -42,8 +44,23 @@ def check_arguments(words: Sequence[str]) -> None:
                 f"holds {quoted(word)}, {_NO_SHELL}. The server's output goes to `fma logs`. For "
                 "anything more, run a script of your own"
             )
+        if TYPOGRAPHIC_DASH.match(word):
+            raise ValueError(f"{quoted(word)} begins with a typographic dash. Type plain hyphens")
         if variable := _BARE_VARIABLE.match(word):
             raise ValueError(f"write ${{{variable[1]}}} for the variable {variable[1]}")
+
+
+def why_not_listening(words: Sequence[str]) -> str | None:
+    """Return what keeps a server that is given these words from listening where it should."""
+    if not uses(PORT, words):
+        return "should hold ${PORT}. fma-ray chooses the port, so write a flag like --port ${PORT}"
+    # A server in a container has to listen on all interfaces, and its port is mapped to loopback.
+    if flag_value(words, "--host") in ("0.0.0.0", "::") and not any(HOST in word for word in words):
+        return (
+            "would listen on all interfaces, where anyone could reach it without going through "
+            f"fma-ray. Write --host {HOST}"
+        )
+    return None
 
 
 def without_revision(args: Sequence[str]) -> list[str]:

@@ -13,16 +13,26 @@ from fma_ray.engines.vllm import flag_table, flags
 
 # In both tables, each entry lists other tools' keys, separated by spaces, and gives their hint.
 _MODEL_HINTS = {
-    "ttl keep_alive idle_timeout downscale_delay_s unload_after": (
+    "ttl global_ttl keep_alive idle_timeout downscale_delay_s unload_after": (
         "Write idle_sleep in the model, such as `idle_sleep: 5m`."
     ),
-    "cmd command cmd_stop proxy check_endpoint": (
-        "fma-ray starts the engine itself. Write the weights in `model` and vLLM's flags in `args`."
+    "cmd": "Write it as `command`. It then needs no `model`.",
+    "cmd_stop": "Leave it out. The command gets SIGTERM, and SIGKILL 3 seconds later.",
+    "proxy": "Leave it out, and have the command listen on 127.0.0.1 at ${PORT}.",
+    "check_endpoint health_check healthcheck health_path": (
+        "Write `health` in the model, such as `health: /v1/models`."
+    ),
+    "macros": (
+        "Use YAML's anchors, and put what differs between models in `model` and `args`. ${NAME} is "
+        "an environment variable."
+    ),
+    "description metadata unlisted send_loading_state timeouts": (
+        "fma-ray has no such setting. Leave it out."
     ),
     "path model_path model_id model_source model_loading_config repo repo_id litellm_params url": (
         "Write the hub name or the directory in `model`."
     ),
-    "name model_name use_model_name alias": (
+    "name model_name alias": (
         "The key above is the model's name. Write further names in `aliases`."
     ),
     "engine_kwargs engine_args extra_args vllm_args flags options arguments": (
@@ -49,10 +59,13 @@ _TOP_LEVEL_HINTS = {
     "model model_list llm_configs applications": (
         "Write `models:`, and below it a line such as `qwen: Qwen/Qwen3-8B` for each model."
     ),
-    "groups matrix": "Models are awake together when their `gpu` shares fit, such as `gpu: 0.5`.",
-    "macros": "Use YAML's anchors, or ${NAME} for an environment variable.",
+    "groups matrix": (
+        "Models are awake together when their shares fit. Give each command one, as in `gpu: 0.5`."
+    ),
+    "log_level log_to_stdout log_time_format": "Leave it out. `fma logs` has each model's output.",
+    "include_aliases_in_list": "Leave it out. /v1/models always lists the aliases.",
     "hooks": "Write `preload: true` in each model that should start at once.",
-    "adapters presets": "Write it in the model that it is for.",
+    "adapters presets command health": "Write it in the model that it is for.",
     "start_port": "fma-ray chooses the engines' ports. Leave it out.",
     "api_keys master_key": "Set the variable FMA_API_KEY for `fma serve`.",
 }

@@ -127,10 +127,18 @@ def _normalize_and_validate(
     try:
         config = Config.model_validate(normalized, context=USER_INPUT)
     except ValidationError as error:
+        # That a key is unknown says more than any problem with its value.
+        unknown = [each["loc"] for each in error.errors() if each["type"] == "extra_forbidden"]
+        problems = [
+            problem
+            for problem in problems
+            if not any(problem.path[: len(key)] == key for key in unknown)
+        ]
+        reported = {problem.path for problem in problems}
         problems += [
             ConfigProblem(problem.path, variables.hide_values(problem.message))
             for problem in problems_in(error)
-            if problem.path not in normalizer.errors  # One error for each key is enough.
+            if problem.path not in reported  # One error for each key is enough.
         ]
     if problems:
         raise _InvalidConfigError(problems)

@@ -60,7 +60,8 @@ def explain(details: ErrorDetails) -> ConfigProblem:
     if error_type == "extra_forbidden":
         reason = _explain_unknown_key(path)
     elif error_type == "missing":
-        reason = "is required"
+        is_model = len(path) == 3 and path[2] == "model"
+        reason = "is required, unless there is a command" if is_model else "is required"
     elif error_type == "model_type":
         reason = _explain_wrong_section(path)
     elif details["input"] is None:

@@ -180,9 +180,8 @@ class ModelConfig(_Section):
             raise CrossKeyError(
                 ("adapters",), f"cannot be loaded into a command's server. {advice}"
             )
-        if not command_settings.uses(command_settings.PORT, [*self.command, *self.args]):
-            advice = "fma-ray chooses the server's port, so write something like --port ${PORT}"
-            raise CrossKeyError(("command",), f"should hold ${{PORT}}. {advice}")
+        if problem := command.why_not_listening([*self.command, *self.args]):
+            raise CrossKeyError(("command",), problem)
         if self.has_weights and not self.model:
             raise CrossKeyError(("model",), "is required, because the command uses ${MODEL}")
         return self

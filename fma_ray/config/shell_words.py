@@ -1,4 +1,4 @@
-"""Splits a model's `args` into words, as people paste them from a shell or a manifest.
+"""Splits a model's `args` or `command` into words, as people paste them from a shell or a manifest.
 
 Quotes, comments and continued lines work as in a shell. Unlike in a shell or in `shlex`, JSON stays
 one word without quotes around it. Nothing is ever run.
@@ -90,7 +90,7 @@ def _scan(text: str, piece_pattern: re.Pattern[str]) -> Iterator[tuple[str, str]
             else:
                 raise ValueError(
                     f"No closing quotation for a {text[position]}. If a # follows it, write "
-                    "`args: |`, or YAML takes the rest for a comment"
+                    "`args: |` or `command: |`, or YAML takes the rest for a comment"
                 )
         yield text[start:position], word
         start = _skip_gap(text, position)

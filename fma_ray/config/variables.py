@@ -20,6 +20,11 @@ _BARE_REFERENCE = re.compile(rf"(?<![\w$])(?P<escape>\$?)\$(?P<bare>{_NAME})(?![
 _ANY_REFERENCE = re.compile(f"{REFERENCE.pattern}|{_BARE_REFERENCE.pattern}")
 # Kubernetes writes `$(NAME)`, Windows `%NAME%`, and LiteLLM `os.environ/NAME`.
 _FOREIGN_REFERENCE = re.compile(r"\$\(([A-Z][A-Z0-9_]+)\)|%([A-Z][A-Z0-9_]+)%|os\.environ/(\w+)")
+# People who write these are unlikely to mean a variable of the environment.
+_ADVICE_BY_NAME = {
+    "PORT": "fma-ray fills it in only in a model's command, and in that model's args",
+    "MODEL_ID": "fma-ray has no macros, so write the model's name",
+}
 _MAX_QUOTED_LENGTH = 80
 
 
@@ -80,6 +85,9 @@ class Variables:
             return self._as_text("${")
         name = reference["name"]
         if name is None:
+            # llama-swap writes ${env.NAME}.
+            if foreign := re.match(rf"env\.({_NAME})\}}", reference.string[reference.end() :]):
+                raise ValueError(f"write ${{{foreign[1]}}} for the variable {foreign[1]}")
             raise ValueError(
                 "holds a ${ that is not ${NAME} or ${NAME:-default}. For text, write $${"
             )
@@ -90,6 +98,7 @@ class Variables:
             return value or REFERENCE.sub(self._replace, reference["default"])
         if name not in self._env:
             advice = f"{self._advice_if_unset}, or write ${{{name}:-default}}"
+            advice = _ADVICE_BY_NAME.get(name, advice)
             raise ValueError(f"the variable {name} is not set. {advice}")
         return self._as_text(self._env[name])
 

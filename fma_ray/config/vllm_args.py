@@ -15,7 +15,7 @@ from fma_ray.engines.vllm import flags
 # The values of `engine` that take vLLM's flags. A custom engine checks its own arguments.
 ENGINES = ("auto", "vllm", "torch")
 # Word processors and web pages put these in place of hyphens and straight quotes.
-_TYPOGRAPHIC_DASH = re.compile(r"-?[\u2010-\u2015\u2212]+-?[A-Za-z]")
+TYPOGRAPHIC_DASH = re.compile(r"-?[\u2010-\u2015\u2212]+-?[A-Za-z]")
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _BOOLEAN_WORDS = {"true", "false", "yes", "no", "on", "off", "0", "1"}
 _MEMORY_FLAGS = {flags.MEMORY_FLAG, "--kv-cache-memory-bytes", "--num-gpu-blocks-override"}
@@ -29,7 +29,7 @@ def sets_memory(args: Sequence[str]) -> bool:
 def check(args: Sequence[str]) -> None:
     """Raise ValueError for a stray word, a bad or missing value, or a flag that is not allowed."""
     for word in args:
-        if _TYPOGRAPHIC_DASH.match(word):
+        if TYPOGRAPHIC_DASH.match(word):
             raise ValueError(f"{quoted(word)} begins with a typographic dash. Type plain hyphens")
     leading_words, given_flags = flags.parse(args)
     if leading_words:

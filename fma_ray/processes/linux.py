@@ -87,6 +87,14 @@ def kill(pids: Iterable[int]) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
+def terminate_outside_group(pids: Iterable[int], leader: int) -> None:
+    """Send SIGTERM to those of the processes that are not in the process group of `leader`."""
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getpgid(pid) != leader:
+                os.kill(pid, signal.SIGTERM)
+
+
 def signal_group(leader: int, number: signal.Signals) -> None:
     """Send a signal to the process group of `leader`, if that group still exists."""
     with suppress(ProcessLookupError):

@@ -18,9 +18,10 @@ from contextlib import suppress
 
 from fma_ray.processes import linux
 
-# The job's children get this long to remove their shared-memory files, which SIGKILL would leave.
+# The job's children get this long to clean up. SIGKILL would leave their shared-memory files.
 _GRACE_S = 3.0
 _POLL_INTERVAL_S = 0.1
+_LOG_FD = 2
 
 
 def fork_supervised(liveness_socket: socket.socket, job_fd: int) -> None:
@@ -48,6 +49,14 @@ def fork_supervised(liveness_socket: socket.socket, job_fd: int) -> None:
     finally:
         shutil.rmtree(scratch_directory, ignore_errors=True)
         os._exit(0)
+
+
+def _note(line: str) -> None:
+    """Add a line to the job's log, unless that would fail or block because nobody reads it."""
+    with suppress(OSError):
+        _, writable, _ = select.select([], [_LOG_FD], [], 0)
+        if writable:
+            os.write(_LOG_FD, f"[fma] {line}\n".encode())
 
 
 class _Supervisor:
@@ -80,11 +89,23 @@ class _Supervisor:
         linux.signal_group(self._job_pid, signal.SIGTERM)
         # A stopped process does not handle SIGTERM until it continues.
         linux.signal_group(self._job_pid, signal.SIGCONT)
-        deadline = time.monotonic() + _GRACE_S
+        # Daemons have left the group. The search for them is slow, and few trees need it.
+        if self._outlasts(_POLL_INTERVAL_S):
+            linux.terminate_outside_group(linux.descendants(os.getpid()), self._job_pid)
+        if self._outlasts(_GRACE_S - _POLL_INTERVAL_S):
+            _note(f"A child process is still running {_GRACE_S:g} s after SIGTERM. Sending SIGKILL.")
         while self._reap_children():
-            if time.monotonic() >= deadline:
-                linux.kill(linux.descendants(os.getpid()))
+            linux.kill(linux.descendants(os.getpid()))
             self._wait(timeout_s=_POLL_INTERVAL_S)
+
+    def _outlasts(self, timeout_s: float) -> bool:
+        """Wait for the tree to end, and return whether any of it is left after `timeout_s`."""
+        deadline = time.monotonic() + timeout_s
+        while self._reap_children():
+            if (left_s := deadline - time.monotonic()) <= 0:
+                return True
+            self._wait(timeout_s=left_s)
+        return False
 
     def _reap_children(self) -> bool:
         """Reap the children that have exited, and return whether any are still running."""

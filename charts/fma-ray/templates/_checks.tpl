@@ -96,7 +96,18 @@ its model (which it adds to), and the GPU count of the largest worker.
 {{- end }}
 {{- /* Comments are stripped from the args before the remaining checks. */}}
 {{- $args = regexReplaceAll "(?m)^([^'\"\\n]*?)(^|\\s)#.*" $args "${1}" }}
-{{- with regexFind "\\$\\{\\w+\\}" (print $args (omit $model "args" | toJson) | replace "$${" "") }}
+{{- $texts := print $args " " (omit $model "args" "command" | toJson) | replace "$${" "" }}
+{{- if $model.command }}
+{{- $args = print (regexReplaceAll "(?m)^([^'\"\\n]*?)(^|\\s)#.*" (join "\n" $model.command) "${1}") "\n" $args }}
+{{- if not (contains "${PORT}" $args) }}
+{{- fail (print $key ".command: should hold ${PORT}. fma-ray chooses the port, so write a flag like --port ${PORT}") }}
+{{- end }}
+{{- if and (contains "${MODEL}" $args) (not $model.model) }}
+{{- fail (print $key ".model: is required, because the command uses ${MODEL}") }}
+{{- end }}
+{{- $texts = print $args $texts | replace "$${" "" | replace "${PORT}" "" | replace "${MODEL}" "" }}
+{{- end }}
+{{- with regexFind "\\$\\{\\w+\\}" $texts }}
 {{- fail (printf "%s: holds %s, but Helm's values have no variables. Write the value, or set it in a worker group's env, which engines inherit" $key .) }}
 {{- end }}
 {{- $flags := regexFindAll "(^|\\s)--[\\w-]+" (replace "_" "-" $args) -1 | join " " | splitList "--" }}
@@ -105,7 +116,7 @@ its model (which it adds to), and the GPU count of the largest worker.
 {{- if eq $flag "--hf-token" }}
 {{- fail (print $key ".args: would show the token in the RayService. Use huggingFace.existingSecret") }}
 {{- end }}
-{{- if and (has ($model.engine | default "auto") (list "auto" "vllm")) (has $flag (include "fma.ownedFlags" . | splitList " ")) }}
+{{- if and (not $model.command) (has ($model.engine | default "auto") (list "auto" "vllm")) (has $flag (include "fma.ownedFlags" . | splitList " ")) }}
 {{- fail (printf "%s.args: cannot hold %s, which fma-ray manages" $key $flag) }}
 {{- end }}
 {{- end }}
