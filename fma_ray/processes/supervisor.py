@@ -93,7 +93,9 @@ class _Supervisor:
         if self._outlasts(_POLL_INTERVAL_S):
             linux.terminate_outside_group(linux.descendants(os.getpid()), self._job_pid)
         if self._outlasts(_GRACE_S - _POLL_INTERVAL_S):
-            _note(f"A child process is still running {_GRACE_S:g} s after SIGTERM. Sending SIGKILL.")
+            _note(
+                f"A child process is still running {_GRACE_S:g} s after SIGTERM. Sending SIGKILL."
+            )
         while self._reap_children():
             linux.kill(linux.descendants(os.getpid()))
             self._wait(timeout_s=_POLL_INTERVAL_S)
