@@ -13,6 +13,7 @@ from pathlib import Path
 from fma_ray.config import ModelConfig
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.errors import FmaError
+from fma_ray.launcher.runtime import find_program
 from fma_ray.model_files import hub, locations, validation
 from fma_ray.model_files.identity import identify
 from fma_ray.protocol.launcher import FileInspection
@@ -37,8 +38,11 @@ class LocalFiles:
     def inspect(self, model: ModelConfig, driver: EngineDriver) -> FileInspection:
         """Return the identity and size of the model's files, or why they cannot be served."""
         weights_directory = self.find_model(model)
+        # The controller shows that something is missing only if every launcher lacks it.
+        if model.command and not find_program(model, self._directory, self._env):
+            program = model.command[0]
+            return FileInspection(problem=f"{program} is not a program on any launcher's node.")
         if weights_directory is None and model.has_weights and hub.is_path(model.model):
-            # The controller shows this only if no other launcher has the directory either.
             what = "directory" if model.driver.can_sleep else "file or directory"
             problem = f"there is no {what} {model.model} on any launcher's node."
             return FileInspection(problem=problem)

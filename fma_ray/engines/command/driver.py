@@ -10,7 +10,7 @@ from fma_ray.protocol.engine_http import IS_SLEEPING_PATH
 
 # The engine begins its own lines in the log with these.
 EXITED_PREFIX = "[fma] The server has ended: it "
-WAITING_PREFIX = "[fma] The server is not healthy: "
+WAITING_PREFIX = "[fma] Waiting for the server: "
 
 
 class CommandDriver(EngineDriver):
