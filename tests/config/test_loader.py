@@ -15,7 +15,7 @@ MISTAKES = {
     MODEL + "budget: {}": ["c.yaml:4: budget", "budgets, launchers, engines"],
     MODEL + "    ttl: 300": ["c.yaml:4: models.a.ttl", "Write idle_sleep"],
     MODEL + "    keep_alive: 5m": ["`idle_sleep: 5m`"],
-    MODEL + "    cmd: vllm serve m": ["fma-ray starts the engine itself"],
+    MODEL + "    cmd: vllm serve m": ["Write it as `command`"],
     MODEL + "    max_model_len: 8": ["Write `args: --max-model-len VALUE`"],
     MODEL + "    trust-remote-code: true": ["Write `args: --trust-remote-code`"],
     MODEL + "    port: 8001": ["Give the address to `fma serve`"],
