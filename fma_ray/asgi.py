@@ -8,7 +8,7 @@ import json
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
-from fma_ray.errors import FmaError, http_status, openai_body
+from fma_ray.errors import FmaError, error_body, http_status, openai_body
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -83,10 +83,9 @@ def event(value: object) -> bytes:
 
 def error_event(error: FmaError, path: str = "") -> bytes:
     """Return a stream's last event, in the form that the clients of `path` raise as an error."""
+    framed = event(error_body(error, path))
     if path == "/v1/messages":  # Anthropic's clients skip an event that has no name.
-        framed = b"event: error\n" + event({"type": "error", **openai_body(error)})
-    else:
-        framed = event(openai_body(error))
+        framed = b"event: error\n" + framed
     # The blank line ends an earlier event that was cut in half.
     return b"\n\n" + framed
 

@@ -27,6 +27,9 @@ HTTP_STATUS = {
     "request_stalled": 504,
 }
 
+_ANTHROPIC_PATHS = ("/v1/messages", "/v1/messages/count_tokens")
+_COHERE_PATHS = ("/cohere/v2/chat", "/v2/embed", "/v2/rerank")
+
 
 class FmaError(Exception):
     """A failure with a `message` for people, and a stable `code` for programs.
@@ -74,3 +77,12 @@ def openai_body(error: FmaError) -> dict[str, Any]:
     """Return the JSON body for an error, in OpenAI's format. It leaves out the detail."""
     kind = "invalid_request_error" if http_status(error) < 500 else "server_error"
     return {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}
+
+
+def error_body(error: FmaError, path: str) -> dict[str, Any]:
+    """Return `openai_body`, with the field that the API of `path` has in addition."""
+    if path in _ANTHROPIC_PATHS:
+        return {"type": "error", **openai_body(error)}
+    if path in _COHERE_PATHS:
+        return {"message": error.message, **openai_body(error)}
+    return openai_body(error)

@@ -104,7 +104,7 @@ class AdminEndpoints:
             raise FmaError("invalid_request", message) from None
         config = await asyncio.to_thread(from_data, request.config, ask_hub=True)
         changes = await self._admin_api.apply(config, request.dry_run)
-        await self._route_cache.refresh_names()
+        await self._route_cache.refresh_models()
         return {"changes": [change.model_dump() for change in changes]}
 
     async def wake(self, body: bytes) -> object:

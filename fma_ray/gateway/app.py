@@ -10,6 +10,7 @@ from fma_ray.gateway.body_limits import BodyBudget
 from fma_ray.gateway.endpoints import Endpoints
 from fma_ray.gateway.heartbeat import Heartbeat
 from fma_ray.gateway.inflight import InFlightTracker
+from fma_ray.gateway.model_list import ModelList
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
 from fma_ray.gateway.proxy.reverse_proxy import ReverseProxy
 from fma_ray.gateway.responses import error_response
@@ -37,6 +38,7 @@ class Gateway:
     ) -> None:
         self._access = access
         self._cors_origins = cors_origins
+        self._tasks = Tasks()
 
         route_cache = RouteCache(routing_api, names)
         in_flight = InFlightTracker()
@@ -47,12 +49,12 @@ class Gateway:
         self._endpoints = Endpoints(
             admin_api=admin_api,
             route_cache=route_cache,
+            model_list=ModelList(routing_api, route_cache, self._tasks),
             heartbeat=heartbeat,
             body_budget=body_budget,
             inference=self._inference,
         )
 
-        self._tasks = Tasks()
         self._tasks.spawn(route_cache.follow_controller())
         self._tasks.spawn(heartbeat.run())
 
@@ -83,7 +85,7 @@ class Gateway:
                 return await self._inference({**scope, "path": path}, receive, send)
             return await self._endpoints.dispatch(path, scope, receive, send)
         except FmaError as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(error, path)(scope, receive, send)
 
     async def close(self) -> None:
         """Stop the background tasks, and close the connections to the engines."""

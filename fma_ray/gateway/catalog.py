@@ -2,8 +2,6 @@
 
 import difflib
 import heapq
-import json
-import time
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import islice, pairwise
@@ -20,49 +18,29 @@ _MAX_COMPARED = 20
 
 
 class Catalog:
-    """Resolves names, and describes them as OpenAI's /v1/models does. Its names never change."""
+    """Resolves names, and suggests others for an unknown one. Its names never change."""
 
-    def __init__(self, names: Mapping[str, Target], created: int | None = None) -> None:
-        self._names = names
-        self._created = created or int(time.time())
+    def __init__(self, names: Mapping[str, Target]) -> None:
+        self.names = names
 
     def __contains__(self, name: str) -> bool:
-        return name in self._names
-
-    def with_names(self, names: Mapping[str, Target]) -> "Catalog":
-        return Catalog(names, self._created)
+        return name in self.names
 
     def resolve(self, name: str) -> Target:
         """Return what `name` stands for, or raise an error that suggests other names."""
-        if name in self._names:
-            return self._names[name]
+        if name in self.names:
+            return self.names[name]
         shortened = name[:_MAX_NAME_CHARS]
         message = f"There is no model {shortened!r}. {self._suggestion(shortened)}"
         raise FmaError("model_not_found", message)
 
-    def describe(self, name: str) -> dict[str, object]:
-        """Return OpenAI's model object for `name`, or raise an error if the name is unknown."""
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "fma-ray",
-            "parent": _parent(self.resolve(name)),
-        }
-
-    @cached_property
-    def listing(self) -> bytes:
-        """The JSON body of /v1/models."""
-        models = [self.describe(name) for name in self._names]
-        return json.dumps({"object": "list", "data": models}).encode()
-
     def _suggestion(self, name: str) -> str:
         if similar := self._similar_names(name):
             return f"Did you mean {', '.join(similar)}?"
-        if not self._names:
+        if not self.names:
             return "There are no models yet."
-        listed = ", ".join(islice(self._names, _MAX_LISTED))
-        if len(self._names) > _MAX_LISTED:
+        listed = ", ".join(islice(self.names, _MAX_LISTED))
+        if len(self.names) > _MAX_LISTED:
             return f"The models are {listed} and more; see /v1/models."
         return f"The models are {listed}."
 
@@ -84,18 +62,11 @@ class Catalog:
 
     @cached_property
     def _by_lower_case(self) -> dict[str, str]:
-        return {name.lower(): name for name in self._names}
+        return {name.lower(): name for name in self.names}
 
     @cached_property
     def _pairs_by_name(self) -> dict[str, set[str]]:
         return {name: _letter_pairs(name) for name in self._by_lower_case}
-
-
-def _parent(target: Target) -> str | None:
-    """Return an adapter's base, or the model or the adapter that a preset is for."""
-    if target.preset is not None:
-        return target.served_name
-    return target.model if target.adapter else None
 
 
 def _letter_pairs(name: str) -> set[str]:

@@ -17,6 +17,7 @@ from fma_ray.errors import FmaError
 from fma_ray.gateway import admin, paths
 from fma_ray.gateway.body_limits import BodyBudget
 from fma_ray.gateway.heartbeat import Heartbeat
+from fma_ray.gateway.model_list import ModelList
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
 from fma_ray.gateway.responses import error_response, json_response
 from fma_ray.gateway.route_cache import RouteCache
@@ -34,12 +35,14 @@ class Endpoints:
         *,
         admin_api: AdminApi,
         route_cache: RouteCache,
+        model_list: ModelList,
         heartbeat: Heartbeat,
         body_budget: BodyBudget,
         inference: InferenceEndpoint,
     ) -> None:
         self._admin_api = admin_api
         self._route_cache = route_cache
+        self._model_list = model_list
         self._heartbeat = heartbeat
         self._inference = inference
         routes = [
@@ -82,13 +85,14 @@ class Endpoints:
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
     async def _list_models(self, _: Request) -> Response:
-        return Response(self._route_cache.catalog.listing, media_type="application/json")
+        return Response(await self._model_list.listing(), media_type="application/json")
 
     async def _describe_model(self, request: Request) -> Response:
-        catalog = self._route_cache.catalog
         name = unquote(request.path_params["name"])
         # Slashes around the name are ignored, unless they are part of a model's name.
-        return json_response(catalog.describe(name if name in catalog else name.strip("/")))
+        if name not in self._route_cache.catalog:
+            name = name.strip("/")
+        return json_response(await self._model_list.describe(name))
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -4,7 +4,7 @@ import json
 
 from starlette.responses import Response
 
-from fma_ray.errors import FmaError, http_status, openai_body
+from fma_ray.errors import FmaError, error_body, http_status
 
 # OpenAI's clients would try twice more, which delays the error and may crash more engines.
 _CODES_NOT_TO_RETRY = {"engine_start_failed", "engine_failed"}
@@ -19,9 +19,9 @@ def json_response(value: object, status: int = 200) -> Response:
     return Response(json.dumps(value), status, media_type="application/json")
 
 
-def error_response(error: FmaError) -> Response:
-    """Return `error` in OpenAI's shape, with headers that tell the client whether to retry."""
-    response = json_response(openai_body(error), http_status(error))
+def error_response(error: FmaError, path: str = "") -> Response:
+    """Return `error` for a client of `path`, with headers that tell it whether to retry."""
+    response = json_response(error_body(error, path), http_status(error))
     if error.code in _CODES_NOT_TO_RETRY:
         response.headers["x-should-retry"] = "false"
     if error.retry_after_s:

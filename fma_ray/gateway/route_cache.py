@@ -14,21 +14,22 @@ from fma_ray.errors import FmaError
 from fma_ray.gateway.catalog import Catalog
 from fma_ray.gateway.inflight import InFlightTracker
 from fma_ray.protocol.gateway import RoutingApi
-from fma_ray.protocol.routing import Route, Target, least_loaded
+from fma_ray.protocol.routing import ModelTraits, Route, Target, least_loaded
 
 logger = logging.getLogger(__name__)
 
 # During a run of switches, more frequent polls would compete with requests for the controller.
 _MIN_POLL_INTERVAL_S = 0.1
 _RETRY_INTERVAL_S = 1.0
-_NAMES_TIMEOUT_S = 3.0
+_REFRESH_TIMEOUT_S = 3.0
 
 
 class RouteCache:
-    """The models' names and the routes to their awake engines, as this gateway last saw them."""
+    """The models' names, traits and routes to awake engines, as this gateway last saw them."""
 
     def __init__(self, routing_api: RoutingApi, names: Mapping[str, Target]) -> None:
         self.catalog = Catalog(names)
+        self.traits: Mapping[str, ModelTraits] = {}  # By model.
         self.closing = False  # The controller has announced that the server is stopping.
         self._routing_api = routing_api
         self._routes: dict[str, list[Route]] = {}
@@ -38,14 +39,16 @@ class RouteCache:
         """Return what a name stands for, or raise an error if it is unknown."""
         # Until the first route table arrives, the catalog lacks the names that `fma apply` added.
         if name not in self.catalog and not self._has_synced:
-            await self.refresh_names()
+            await self.refresh_models()
         return self.catalog.resolve(name)
 
-    async def refresh_names(self) -> None:
-        """Fetch the names from the controller. Keep the old ones if it does not answer."""
+    async def refresh_models(self) -> None:
+        """Fetch the names and traits from the controller. Keep the old ones if it is silent."""
         with suppress(FmaError, TimeoutError):
-            names = await asyncio.wait_for(self._routing_api.names(), _NAMES_TIMEOUT_S)
-            self.catalog = self.catalog.with_names(names)
+            async with asyncio.timeout(_REFRESH_TIMEOUT_S):
+                self.catalog = Catalog(await self._routing_api.names())
+                described = await self._routing_api.describe()
+                self.traits = {model: traits for model, (traits, _) in described.items()}
 
     def least_loaded(self, model: str, in_flight: InFlightTracker) -> Route | None:
         """Return the awake replica with the fewest requests from this gateway, if there is one.
@@ -84,5 +87,7 @@ class RouteCache:
             self._has_synced = True
             self.closing = update.closing
             if update.names is not None:
-                self.catalog = self.catalog.with_names(update.names)
+                self.catalog = Catalog(update.names)
+            if update.traits is not None:
+                self.traits = update.traits
             await asyncio.sleep(_MIN_POLL_INTERVAL_S)

@@ -7,7 +7,7 @@ from aiohttp import ClientSession, web
 from aiohttp.test_utils import RawTestServer
 
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
-from fma_ray.protocol.engine_http import PAUSE_COMMENT
+from fma_ray.protocol.engine_http import PAUSE_COMMENT, QUEUED_HEADER
 
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 
@@ -68,6 +68,23 @@ async def test_a_pauses_comment_reaches_the_client_but_is_not_its_first_token():
     assert (streamer.has_begun, streamer.first_byte_s) == (True, None)
     streamer, _ = await streamed([TOKEN], first=PAUSE_COMMENT)
     assert streamer.first_byte_s > 0
+
+
+@pytest.mark.parametrize(
+    ("queued", "waited"), [("70", b"320"), ("", b"250"), ("-5", b"250"), ("soon", b"250")]
+)
+async def test_the_time_that_a_request_queued_in_its_engine_counts_as_its_wait(queued, waited):
+    async def engine(_):
+        return web.Response(headers={QUEUED_HEADER: queued})
+
+    sent = asyncio.Queue()
+    streamer = ResponseStreamer(sent.put, "/v1/completions")
+    streamer.add_wait(0.25)
+    async with RawTestServer(engine) as server, ClientSession() as session:
+        await streamer.send_response(await session.get(server.make_url("/")))
+    headers = dict(sent.get_nowait()["headers"])
+    assert headers[b"x-fma-wait-ms"] == waited
+    assert QUEUED_HEADER.encode() not in headers
 
 
 async def test_the_engines_own_cors_headers_are_dropped():

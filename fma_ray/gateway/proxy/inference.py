@@ -4,7 +4,7 @@ import asyncio
 
 from fma_ray import asgi
 from fma_ray.errors import FmaError, http_status
-from fma_ray.gateway import model_field
+from fma_ray.gateway import model_field, model_kinds
 from fma_ray.gateway.body_limits import BodyBudget, BodyReader
 from fma_ray.gateway.heartbeat import Heartbeat
 from fma_ray.gateway.proxy import presets, token_ids
@@ -12,7 +12,7 @@ from fma_ray.gateway.proxy.response_streamer import ResponseStreamer, outcome_of
 from fma_ray.gateway.proxy.reverse_proxy import ReverseProxy
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.request_metrics import RequestOutcome
-from fma_ray.protocol.routing import Target
+from fma_ray.protocol.routing import Target, WrongKindError
 
 # The time to the first token is recorded only for these outcomes, so that errors do not skew it.
 _TIMED_OUTCOMES = (RequestOutcome.OK, RequestOutcome.CANCELLED)
@@ -57,6 +57,7 @@ class InferenceEndpoint:
                     else:
                         name = model_field.from_json(body)
                     target = await self._route_cache.resolve(name)
+                    self._check_kind(target.model, scope["path"])
                     if scope["path"] == "/v1/embeddings" and not is_form:
                         token_ids.check_embedding_input(body, scope["headers"])
                     if target.preset is not None:
@@ -65,11 +66,24 @@ class InferenceEndpoint:
                     await self._proxy.forward(target, scope, body, streamer)
                 finally:
                     self.active_requests -= 1
+        except WrongKindError as error:
+            streamer.outcome = RequestOutcome.REJECTED
+            models = self._route_cache.traits
+            raise model_kinds.refusal(name, error.kind, scope["path"], models) from None
         except FmaError as error:
             streamer.outcome = outcome_of(http_status(error))
             raise
         finally:
             self._record_metrics(name, target, streamer)
+
+    def _check_kind(self, model: str, path: str) -> None:
+        """Raise WrongKindError if the model is known not to serve `path`.
+
+        If its kind is not known here yet, the controller checks it before it wakes the model.
+        """
+        traits = self._route_cache.traits.get(model)
+        if traits and traits.kind and not traits.is_one_of(model_kinds.serving(path)):
+            raise WrongKindError(model, traits.kind)
 
     def _record_metrics(self, name: str, target: Target, streamer: ResponseStreamer) -> None:
         metrics = self._heartbeat.metrics

@@ -1,5 +1,6 @@
 """The response streamer sends an engine's response to the client, and records how that went."""
 
+import re
 import time
 
 import aiohttp
@@ -7,7 +8,7 @@ import aiohttp
 from fma_ray import asgi, engine_proxy
 from fma_ray.gateway.proxy.stream_errors import ErrorScanner
 from fma_ray.protocol.engine import StartKind
-from fma_ray.protocol.engine_http import PAUSE_COMMENT
+from fma_ray.protocol.engine_http import PAUSE_COMMENT, QUEUED_HEADER
 from fma_ray.protocol.request_metrics import RequestOutcome
 
 # Serve adds the last three headers itself.
@@ -19,6 +20,7 @@ _CORS_PREFIX = b"access-control-"
 # These headers tell caches and reverse proxies, such as nginx, not to buffer a stream.
 _UNBUFFERED = {b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
 _DONE_EVENT = b"data: [DONE]\n\n"
+_MILLISECONDS = re.compile(r"[0-9]{1,12}")
 
 
 def outcome_of(status: int) -> RequestOutcome:
@@ -81,9 +83,11 @@ class ResponseStreamer:
             await asgi.send_chunk(self._send, event, last=True)
 
     def _headers_for(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+        queued = _MILLISECONDS.fullmatch(response.headers.get(QUEUED_HEADER, ""))
+        waited_ms = round(self._waited_s * 1000) + (int(queued[0]) if queued else 0)
         headers = [
             (b"x-fma-start", self._start_kind.encode()),
-            (b"x-fma-wait-ms", b"%d" % round(self._waited_s * 1000)),
+            (b"x-fma-wait-ms", b"%d" % waited_ms),
         ]
         for raw_name, value in response.raw_headers:
             name = raw_name.lower()

@@ -19,6 +19,7 @@ import aiohttp
 
 from fma_ray import asgi, engine_proxy
 from fma_ray.errors import FmaError, UnreachableError, log_hint
+from fma_ray.gateway import model_kinds
 from fma_ray.gateway.inflight import CONTROLLER, InFlightTracker
 from fma_ray.gateway.proxy.crash_attribution import CrashAttribution, InterruptedRequest
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
@@ -192,10 +193,13 @@ class ReverseProxy:
     async def _acquire(self, request: _ProxiedRequest) -> Route:
         """Queue at the controller until an engine of the model is awake, and return its route."""
         waiter = next(self._ids)
+        kinds = model_kinds.serving(request.scope["path"])
         began_s = time.monotonic()
         try:
             async with self._in_flight.track(CONTROLLER):
-                admission = await self._routing_api.acquire(self._gateway_id, waiter, request.model)
+                admission = await self._routing_api.acquire(
+                    self._gateway_id, waiter, request.model, kinds
+                )
         except asyncio.CancelledError:
             self._tasks.spawn(self._routing_api.cancel(waiter))
             raise
