@@ -107,14 +107,18 @@ def with_progress(
     return result.result()
 
 
-def model_activity(status: Status, name: str) -> dict[str, str]:
-    """Return the activity lines of the model that clients may ask for by this name."""
-    models = {
-        model.name
+def models_named(status: Status, name: str) -> list[ModelStatus]:
+    """Return the model that clients may ask for by this name, or no model if there is none."""
+    return [
+        model
         for model in status.models
         if name in (model.name, *model.aliases, *model.adapters, *model.presets)
-    }
-    return _activity(status, only=models)
+    ]
+
+
+def model_activity(status: Status, name: str) -> dict[str, str]:
+    """Return the activity lines of the model that clients may ask for by this name."""
+    return _activity(status, only={model.name for model in models_named(status, name)})
 
 
 def rollout_activity(status: Status) -> dict[str, str]:

@@ -26,7 +26,7 @@ from fma_ray.status import (
 )
 from fma_ray.units import format_bytes, format_seconds, plural
 
-_COLUMNS = ("MODEL", "STATE", "DEVICE", "ACTIVE", "WAITING", "PID", "DETAIL")
+_COLUMNS = ("MODEL", "KIND", "STATE", "DEVICE", "ACTIVE", "WAITING", "PID", "DETAIL")
 # Every other state is temporary, and is shown in yellow.
 _STATE_COLOURS = {"awake": "green", "asleep": "blue", "failed": "red", "stopped": "dim"}
 _TIER_TEXTS: dict[str | None, str] = {
@@ -34,6 +34,8 @@ _TIER_TEXTS: dict[str | None, str] = {
     Tier.DISK: "weights on disk",
 }
 _BAR_WIDTH = 20
+
+_Row = dict[str, Text]  # The cells that are not empty, by their column.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,17 +138,24 @@ def _model_table(status: Status) -> Table:
         for launcher in status.launchers
         for download in launcher.downloads
     }
+    has_kinds = any(model.kind for model in status.models)
+    titles = [title for title in _COLUMNS if has_kinds or title != "KIND"]
     table = Table(box=None, pad_edge=False)
-    for title in _COLUMNS:
+    for title in titles:
         table.add_column(title, overflow="fold")
     for model in status.models:
         if model.name in engines:
-            for index, placed in enumerate(engines[model.name]):
-                table.add_row(*_engine_row(model, placed, is_first=index == 0))
+            rows = [
+                _engine_row(model, placed, is_first=index == 0)
+                for index, placed in enumerate(engines[model.name])
+            ]
         elif model.name in kept:
-            table.add_row(*_kept_row(model, *kept[model.name]))
+            rows = [_kept_row(model, *kept[model.name])]
         else:
-            table.add_row(*_model_row(model, download=downloads.get(model.name)))
+            rows = [_model_row(model, download=downloads.get(model.name))]
+        for row in rows:
+            cells = row | {"KIND": Text(model.kind or "")}
+            table.add_row(*(cells.get(title) for title in titles))
     return table
 
 
@@ -157,21 +166,21 @@ def _placed_engines(status: Status) -> Iterator[_PlacedEngine]:
             yield _PlacedEngine(engine=engine, placement=prefix + placement_label(engine, launcher))
 
 
-def _model_row(model: ModelStatus, download: str | None) -> list[Text]:
-    cells = {
+def _model_row(model: ModelStatus, download: str | None) -> _Row:
+    share = [f"takes {model.share}"] if model.share else []
+    return {
         "MODEL": Text(model.name),
         "STATE": _state_cell(model.state),
         "WAITING": _number_cell(model.waiting),
-        "DETAIL": Text(download or ", ".join(_name_counts(model))),
+        "DETAIL": Text(download or ", ".join([*share, *_model_facts(model)])),
     }
-    return [cells.get(title, Text()) for title in _COLUMNS]
 
 
-def _kept_row(model: ModelStatus, image: KeptImageStatus, keeper: _PlacedEngine) -> list[Text]:
+def _kept_row(model: ModelStatus, image: KeptImageStatus, keeper: _PlacedEngine) -> _Row:
     """Describe a model whose image is kept by the engine of another."""
     weights = f"{format_bytes(image.image_bytes)} of {_TIER_TEXTS.get(image.tier, 'weights')}"
-    facts = [f"shares {keeper.engine.model}'s engine", weights, *_name_counts(model)]
-    cells = {
+    facts = [f"shares {keeper.engine.model}'s engine", weights, *_model_facts(model)]
+    return {
         "MODEL": Text(model.name),
         "STATE": _state_cell(model.state),
         "DEVICE": Text(keeper.placement),
@@ -180,13 +189,12 @@ def _kept_row(model: ModelStatus, image: KeptImageStatus, keeper: _PlacedEngine)
         "PID": _number_cell(keeper.engine.pid),
         "DETAIL": Text(", ".join(facts)),
     }
-    return [cells[title] for title in _COLUMNS]
 
 
-def _engine_row(model: ModelStatus, placed: _PlacedEngine, *, is_first: bool) -> list[Text]:
+def _engine_row(model: ModelStatus, placed: _PlacedEngine, *, is_first: bool) -> _Row:
     engine = placed.engine
-    facts = [*_engine_facts(engine), *_name_counts(model, len(engine.loaded_adapters))]
-    cells = {
+    facts = [*_engine_facts(engine), *_model_facts(model, len(engine.loaded_adapters))]
+    return {
         "MODEL": Text(model.name, "" if is_first else "dim"),
         "STATE": _state_cell(engine.state),
         "DEVICE": Text(placed.placement),
@@ -196,7 +204,6 @@ def _engine_row(model: ModelStatus, placed: _PlacedEngine, *, is_first: bool) ->
         "PID": _number_cell(engine.pid),
         "DETAIL": Text(", ".join(facts)),
     }
-    return [cells[title] for title in _COLUMNS]
 
 
 def _state_cell(state: str) -> Text:
@@ -224,8 +231,12 @@ def _engine_facts(engine: EngineStatus) -> list[str]:
     return facts
 
 
-def _name_counts(model: ModelStatus, loaded_adapters: int = 0) -> Iterator[str]:
-    """Count a model's adapters and presets. There may be too many to name."""
+def _model_facts(model: ModelStatus, loaded_adapters: int = 0) -> Iterator[str]:
+    """Yield what is unusual about a model. It may have too many adapters and presets to name."""
+    if model.lowered_from:
+        yield f"context lowered from {model.lowered_from} to {model.max_model_len}"
+    if not model.can_sleep:
+        yield "cannot sleep"
     if model.adapters:
         adapters = plural(len(model.adapters), "adapter")
         yield f"{loaded_adapters} of {adapters} loaded" if loaded_adapters else adapters

@@ -177,8 +177,8 @@ def _run_until_stopped(spec: _ServerSpec) -> None:
         host = _LOOPBACK_FOR_WILDCARD.get(deployment.host, deployment.host)
         url = ports.http_url(host, deployment.port)
         try:
-            banner = ready_banner(
-                deployment, url, spec.config, needs_key=spec.credentials.has_api_key
+            banner = partial(
+                ready_banner, deployment, url, spec.config, needs_key=spec.credentials.has_api_key
             )
             with Client(url, spec.credentials.admin_token) as client:
                 serve_watch.report_until_stopped(client, banner, stop)

@@ -1,6 +1,7 @@
 """What `fma serve` does while the server runs: it reports progress, and at the end it drains."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import httpx
@@ -11,6 +12,7 @@ from fma_ray.cli.terminal import err, out
 from fma_ray.client import Client
 from fma_ray.cluster.deployment import wind_down
 from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.status import Status
 
 _STATUS_POLL_S = 1.0
 _DRAIN_POLL_S = 0.05
@@ -18,8 +20,8 @@ _DRAIN_POLL_S = 0.05
 _MAX_UNANSWERED_POLLS = 120
 
 
-def report_until_stopped(client: Client, banner: str, stop: StopSignal) -> None:
-    """Print progress until a stop signal comes, and `banner` when the server is first ready.
+def report_until_stopped(client: Client, banner: Callable[[Status], str], stop: StopSignal) -> None:
+    """Print progress until a stop signal comes, and the `banner` of the first ready status.
 
     Ray restarts a dead gateway or controller, so a failed poll is not yet an error. Raise
     UnreachableError only if the gateway does not come back.
@@ -41,7 +43,7 @@ def report_until_stopped(client: Client, banner: str, stop: StopSignal) -> None:
                 display.show(status)
                 if status.ready and not banner_is_printed:
                     display.clear_activity()
-                    out.print(banner)
+                    out.print(banner(status))
                     banner_is_printed = True
             time.sleep(_STATUS_POLL_S)
 

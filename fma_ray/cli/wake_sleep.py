@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from fma_ray.cli import options
-from fma_ray.cli.progress import model_activity, with_progress
+from fma_ray.cli.progress import model_activity, models_named, with_progress
 from fma_ray.cli.terminal import out
 from fma_ray.client import DEFAULT_URL, Client
 from fma_ray.protocol.engine import StartKind
@@ -25,9 +25,13 @@ def wake(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
 def sleep(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
     """Let a model's requests finish, then put it to sleep.
 
-    The next request for the model wakes it again.
+    The next request for the model wakes it again. An engine that cannot sleep is stopped.
     """
-    out.print(f"{model} is {_run(Client.sleep, model, url)}.")
+    state = _run(Client.sleep, model, url)
+    if state == "stopped" and not _can_sleep(model, url):
+        out.print(f"{model} is stopped, because its engine cannot sleep.")
+    else:
+        out.print(f"{model} is {state}.")
 
 
 def stop(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
@@ -36,6 +40,11 @@ def stop(model: options.ModelName, url: options.Url = DEFAULT_URL) -> None:
     The next request for the model starts a new engine.
     """
     out.print(f"{model} is {_run(Client.stop, model, url)}.")
+
+
+def _can_sleep(name: str, url: str) -> bool:
+    with Client(url) as client:
+        return all(model.can_sleep for model in models_named(client.status(), name))
 
 
 def _run(command: Callable[[Client, str], str], model: str, url: str) -> str:

@@ -142,3 +142,22 @@ def test_a_narrow_console_wraps_a_long_line_and_loses_no_word():
     assert "Sleepers use 1.0 GiB of host memory (limit 8.0 GiB)." in " ".join(
         captured.get().split()
     )
+
+
+def test_kinds_shares_and_lowered_contexts_are_shown():
+    gpu = DeviceStatus(id="g", kind="gpu", index=0, name="L4", memory_bytes=24 * GIB, portion=1)
+    engine = EngineStatus(id="e", model="a", state="awake", devices=["g"], share=0.75, state_s=7)
+    launcher = LauncherStatus(id="l", node="n", devices=[gpu], engines=[engine], downloads=[])
+    lowered = {"max_model_len": 20000, "lowered_from": 131072}
+    stopped = {"aliases": [], "state": "stopped", "waiting": 0}
+    models = [
+        ModelStatus(name="a", aliases=[], state="awake", waiting=0, kind="generate", **lowered),
+        ModelStatus(name="b", kind="embed", share="2.1 GiB", max_model_len=512, **stopped),
+        ModelStatus(name="c", can_sleep=False, **stopped),
+    ]
+    assert rendered(Status(ready=True, models=models, launchers=[launcher], notes=[]))[1:] == [
+        "MODEL KIND STATE DEVICE ACTIVE WAITING PID DETAIL",
+        "a generate awake GPU 0 (0.75 of it) 0 for 7 s, context lowered from 131072 to 20000",
+        "b embed stopped 0 takes 2.1 GiB",
+        "c stopped 0 cannot sleep",
+    ]

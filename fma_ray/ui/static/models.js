@@ -7,10 +7,12 @@ import { openLog } from "./log.js";
 
 // A command holds a connection until it is done, and a browser opens only six to a server.
 const MAX_COMMANDS = 3;
-const pendingCommands = new Set(); // The wake and sleep commands that are under way.
+const pendingCommands = new Set(); // The wake, sleep and stop commands that are under way.
 // For each model, this holds why its last command failed. It is shown until the state changes.
 const commandErrors = new Map();
 let latestStatus;
+
+const isAwake = (engine) => engine.state === "awake";
 
 export function showModels(status = latestStatus) {
   latestStatus = status;
@@ -51,9 +53,10 @@ export function handleModelButtons(refresh) {
 }
 
 /** Return the text that the filter searches for a model. */
-function keywords({ name, aliases, adapters, presets, state, waiting, paused }) {
+function keywords({ name, aliases, adapters, presets, kind, state, waiting, paused }) {
   const heldUp = [waiting ? "waiting" : "", paused ? "paused" : ""];
-  return [name, ...aliases, ...adapters, ...presets, state, ...heldUp].join("\n").toLowerCase();
+  const names = [name, ...aliases, ...adapters, ...presets];
+  return [...names, kind, state, ...heldUp].join("\n").toLowerCase();
 }
 
 /** Draw a model's row. `keeper` is the model whose engine keeps its image, if there is one. */
@@ -86,6 +89,7 @@ function row(model, launchers, keeper) {
       queue && el("p", { class: "queue", title: why }, el("b", {}, queue), " ", why),
       problem && el("p", { class: "problem", title: problem }, cause),
       !queue && !problem && el("p", { title: summary }, summary),
+      !queue && !problem && traits(model),
       !queue && !problem && adaptersAndPresets(model, engines),
       ofModel("downloads").map(downloadBar),
     ),
@@ -93,7 +97,7 @@ function row(model, launchers, keeper) {
       "td",
       { class: "buttons" },
       button("Wake", name, state !== "awake"),
-      button("Sleep", name, engines.some((engine) => engine.state === "awake")),
+      button(model.can_sleep ? "Sleep" : "Stop", name, engines.some(isAwake)),
       button("Log", name, true),
     ),
   );
@@ -111,6 +115,14 @@ function activity(engines, state) {
     engines.some(({ pinned }) => pinned) && "pinned",
     engine.start_s !== null && `last start ${engine.start}, ${seconds(engine.start_s)}`,
   );
+}
+
+/** Say what a model is, what it takes of a device, and how long its context is. */
+function traits({ kind, engine, share, max_model_len: context, lowered_from: own }) {
+  const lowered = own ? `, lowered from ${own}` : "";
+  const text = phrase(kind, share, context && `context ${context}${lowered}`);
+  const title = phrase(text, engine && `served by ${engine}`);
+  return text !== "" && el("p", { class: "names traits", title }, text);
 }
 
 /** Count a model's adapters and presets. The tooltip names them, with loaded adapters first. */

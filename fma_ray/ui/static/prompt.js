@@ -8,14 +8,18 @@ import { seconds } from "./format.js";
 const CONTINUATION_TOKENS = 64;
 let activeRequest = null; // The AbortController of the request in flight.
 
-/** Offer each model, followed by its presets and its adapters. */
+/** Offer each model that may generate text, followed by its presets and its adapters. */
 export function showPromptChoices({ models }) {
-  const choices = models.flatMap(({ name: model, presets, adapters }) => [
+  const chatModels = models.filter(({ kind }) => kind === null || kind === "generate");
+  const choices = chatModels.flatMap(({ name: model, presets, adapters }) => [
     { name: model },
     ...presets.map((name) => ({ name, label: `${name} (preset of ${model})` })),
     ...adapters.map((name) => ({ name, label: `${name} (adapter of ${model})` })),
   ]);
   showChoices($("prompt-model"), choices);
+  const isEmpty = choices.length === 0 && !activeRequest;
+  $("prompt-model").hidden = $("prompt-form").hidden = isEmpty;
+  $("no-chat-model").hidden = !isEmpty;
 }
 
 /** Send the prompt on Enter or Send. While a request is in flight, the button stops it. */
