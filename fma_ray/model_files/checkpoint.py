@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 BYTES_PER_VALUE = {"float32": 4, "float": 4, "bfloat16": 2, "float16": 2, "half": 2}
 _SAFETENSORS_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _MAX_HEADER_BYTES = 10**8  # The safetensors format sets this limit.
+# transformers names a further copy of the weights in this way, as in model.fp32.safetensors.
+_VARIANT = re.compile(r"(pytorch_)?model\.(?!safetensors|bin)[^.]+\.(safetensors|bin)")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ def read(directory: Path) -> Checkpoint:
     sizes: dict[str, int] = {}
     config = None
     with suppress(OSError, ValueError, RecursionError):
-        names = weight_names(file.name for file in directory.iterdir())
+        names = loaded_names(file.name for file in directory.iterdir())
         sizes = {name: (directory / name).stat().st_size for name in names}
         config = json.loads((directory / "config.json").read_bytes())
     tensors = tensor_ranges(directory / max(sizes, key=sizes.__getitem__)) if sizes else []
@@ -116,6 +119,12 @@ def weight_names(names: Iterable[str]) -> list[str]:
     candidates = sorted(name for name in names if not name.startswith("consolidated"))
     safetensors = fnmatch.filter(candidates, "*.safetensors")
     return safetensors or fnmatch.filter(candidates, "pytorch_model*.bin")
+
+
+def loaded_names(names: Iterable[str]) -> list[str]:
+    """Like `weight_names`, but leave out the copies in other types, which take no further memory."""
+    weights = weight_names(names)
+    return [name for name in weights if not _VARIANT.fullmatch(name)] or weights
 
 
 def _with_text_config(config: Any) -> dict[str, Any]:

@@ -4,14 +4,17 @@ import json
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fma_ray.cli_flags import flag_value
-from fma_ray.model_files import checkpoint, hub, locations
+from fma_ray.model_files import checkpoint, gguf_files, gguf_hub, gguf_names, hub, locations
 from fma_ray.model_files.checkpoint import Checkpoint
+from fma_ray.model_files.gguf_files import GgufModel
 
 CONFIG_FILE = "config.json"
 TOKENIZER_FILE = "tokenizer_config.json"
@@ -30,7 +33,7 @@ class ModelSummary:
 
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     configs: Mapping[str, Any] = field(default_factory=dict)  # Its JSON files, by relative path.
-    gguf: Mapping[str, Any] | None = None  # The metadata in the header of a GGUF file.
+    gguf: GgufModel | None = None  # What the header of a GGUF model says.
 
     def settings(self, name: str = CONFIG_FILE) -> Mapping[str, Any]:
         """Return the object in one of its JSON files, which is empty if there is no such object."""
@@ -39,7 +42,9 @@ class ModelSummary:
 
 
 def read(path: Path) -> ModelSummary:
-    """Summarise the model in a local directory. What cannot be read is left unknown."""
+    """Summarise the model in a directory or a GGUF file. What cannot be read is left unknown."""
+    if gguf_names.is_gguf_file(path.name):
+        return ModelSummary(gguf=gguf_files.describe(path))
     configs = {}
     for name in _FILES:
         file = path / name
@@ -59,7 +64,7 @@ def look_up(name: str, args: Sequence[str], env: Mapping[str, str] = os.environ)
 
     def ask() -> None:
         with suppress(Exception):  # Each release of the library raises different types.
-            answers.append(_ask_hub(name, flag_value(args, "--revision"), env))
+            answers.append(_ask_hub(name, args, env))
 
     if env.get("HF_HUB_OFFLINE", "").upper() not in ("1", "ON", "YES", "TRUE"):
         # The library retries some requests, and sets no timeout on others.
@@ -72,20 +77,23 @@ def look_up(name: str, args: Sequence[str], env: Mapping[str, str] = os.environ)
     return read(cached) if cached else ModelSummary()
 
 
-def _ask_hub(name: str, revision: str | None, env: Mapping[str, str]) -> ModelSummary:
+def _ask_hub(name: str, args: Sequence[str], env: Mapping[str, str]) -> ModelSummary:
     from huggingface_hub import HfApi
 
     api = HfApi(endpoint=env.get("HF_ENDPOINT"), token=_token(env) or False)
+    if gguf_names.is_gguf(name):
+        return ModelSummary(gguf=gguf_hub.describe(api, name, args, hub.LOOKUP_TIMEOUT_S))
+    revision = flag_value(args, "--revision")
     entries = api.list_repo_tree(name, revision=revision, recursive=True)
     sizes = {entry.path: getattr(entry, "size", 0) for entry in entries}  # A folder has no size.
     top_level = (file for file in sizes if "/" not in file)
-    weights = {file: sizes[file] for file in checkpoint.weight_names(top_level)}
-    configs = {
-        file: _json_on_hub(api, name, revision, file)
-        for file in _FILES
-        if 0 < sizes.get(file, 0) <= _MAX_FILE_BYTES
-    }
-    dtype = _dtype_on_hub(api, name, revision, max(weights, key=weights.__getitem__, default=""))
+    weights = {file: sizes[file] for file in checkpoint.loaded_names(top_level)}
+    largest = max(weights, key=weights.__getitem__, default="")
+    files = [file for file in _FILES if 0 < sizes.get(file, 0) <= _MAX_FILE_BYTES]
+    with ThreadPoolExecutor(len(_FILES)) as threads:
+        contents = threads.map(partial(_json_on_hub, api, name, revision), files)
+        dtype = _dtype_on_hub(api, name, revision, largest)
+        configs = dict(zip(files, contents, strict=True))
     stored = checkpoint.describe(sum(weights.values()), dtype, configs.get(CONFIG_FILE))
     return ModelSummary(checkpoint=stored, configs=configs)
 
@@ -99,6 +107,10 @@ def _token(env: Mapping[str, str]) -> str:
 
 
 def _json_on_hub(api: Any, name: str, revision: str | None, file: str) -> Any:
+    """Return what a JSON file holds, or None if it is not valid.
+
+    A failed request raises, because without one of its files a model may seem of another kind.
+    """
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers
 
@@ -108,13 +120,16 @@ def _json_on_hub(api: Any, name: str, revision: str | None, file: str) -> Any:
         timeout=hub.LOOKUP_TIMEOUT_S,
         follow_redirects=True,
     )
-    return response.raise_for_status().json()
+    with suppress(ValueError, RecursionError):
+        return json.loads(response.raise_for_status().content)
+    return None
 
 
 def _dtype_on_hub(api: Any, name: str, revision: str | None, file: str) -> str | None:
     """Return the type of the largest tensor in a file, of which only the header is downloaded."""
-    if not file.endswith(".safetensors"):
-        return None
-    tensors = api.parse_safetensors_file_metadata(name, file, revision=revision).tensors.values()
-    largest = max(tensors, key=lambda tensor: tensor.data_offsets[1] - tensor.data_offsets[0])
-    return str(largest.dtype)
+    if file.endswith(".safetensors"):
+        with suppress(Exception):  # The config's type then stands in for it.
+            tensors = api.parse_safetensors_file_metadata(name, file, revision=revision).tensors
+            largest = max(tensors.values(), key=lambda t: t.data_offsets[1] - t.data_offsets[0])
+            return str(largest.dtype)
+    return None
