@@ -61,10 +61,10 @@ class ModelList:
             "object": "model",
             "created": self._created,
             "owned_by": "fma-ray",
-            "parent": _parent(target),
             "kind": traits.kind,
             "state": state,
             "max_model_len": traits.max_model_len,
+            "parent": _parent(target),
         }
 
     async def _descriptions(self) -> _Descriptions:
