@@ -8,7 +8,7 @@ running engine to sleep and wake. A driver keeps no state, and imports neither t
 import re
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,7 +20,7 @@ from fma_ray.model_files.summary import ModelSummary
 from fma_ray.protocol.adapters import AdapterEntry
 from fma_ray.protocol.engine_http import IS_SLEEPING_PATH, SLEEP_PATH, WAKE_PATH
 from fma_ray.protocol.memory import Tier
-from fma_ray.protocol.profile import CacheShape, ModelKind, ModelProfile
+from fma_ray.protocol.profile import ModelKind, ModelProfile
 
 # The control routes that the built-in engines add, because they keep their weights in an image.
 INFO_PATH = "/fma/engine"  # It reports the size of the weight image.
@@ -30,7 +30,7 @@ DROP_PATH = "/fma/engine/drop"  # It frees the kept image that has this `id`.
 ADAPTERS_PATH = "/fma/engine/adapters"  # It replaces the `adapters`, by name.
 LOADED_ADAPTERS_PATH = "/fma/engine/adapters/loaded"  # It returns their `names`.
 
-OUT_OF_GPU_MEMORY = r"CUDA out of memory|CUDA [Ee]rror: out of memory"
+_OUT_OF_GPU_MEMORY = r"CUDA out of memory|CUDA [Ee]rror: out of memory"
 # Patterns for what torch and transformers print when a model does not load, with their meanings.
 COMMON_FAILURES = {
     r"MemoryError|CUDA out of memory|Cannot allocate memory": "it ran out of memory",
@@ -108,7 +108,11 @@ class CacheRoom:
     """The KV cache that a model's share leaves room for, going by the model's profile."""
 
     size_bytes: int  # On each device.
-    shape: CacheShape = field(default_factory=CacheShape)  # The profile's.
+    state_block_bytes: int = 0  # As in `CacheShape`, but on each device.
+    weight_bytes: int = 0  # On each device.
+    # What the share has left on each device before any cache. It is negative if the weights and
+    # the overhead do not fit.
+    spare_bytes: int = 0
     max_model_len: int | None  # The model's context, lowered to what that cache holds.
     is_lowered: bool  # Whether that is less than the profile's.
     is_automatic: bool  # Whether the share is fma-ray's choice rather than the config's.
@@ -239,8 +243,8 @@ class EngineDriver:
         return None
 
     def lacked_memory(self, log: str) -> bool:
-        """Return whether a start failed in a way that a larger share of its device could mend."""
-        return bool(re.search(OUT_OF_GPU_MEMORY, log))
+        """Return whether a start failed in a way that a larger share or KV cache could mend."""
+        return bool(re.search(_OUT_OF_GPU_MEMORY, log))
 
     def explain_failure(self, log: str) -> str | None:
         """Return the cause of a failed start, if `log` shows a well-known one.

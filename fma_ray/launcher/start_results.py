@@ -24,7 +24,7 @@ def why_share_is_too_small(engine: EngineHandle) -> str | None:
     if not _could_use_more(engine):
         return None
     return engine.plan.fit.why_too_small(
-        max_model_len=engine.info.max_model_len, held_bytes=engine.memory.listed_bytes
+        max_model_len=engine.info.max_model_len, held_bytes=engine.memory.awake_bytes
     )
 
 
@@ -41,16 +41,15 @@ def share_too_small(
 
 
 def _could_use_more(engine: EngineHandle) -> bool:
-    memory = engine.memory
-    return not memory.neighbours_changed and engine.plan.fit.could_use_more(memory.free_at_start)
+    return engine.plan.fit.could_use_more(engine.memory.free_at_start)
 
 
 def _fixed_bytes(engine: EngineHandle, log_text: str) -> int:
-    # An engine counts what a neighbour takes meanwhile as its own.
-    if not (engine.spec and engine.spec.memory_fraction) or engine.memory.neighbours_changed:
+    """Return `Measurement.fixed_bytes`: by the engine's own account, or else by what it holds."""
+    cache_bytes = engine.plan.driver.measured_cache_bytes(log_text)
+    if cache_bytes is None or not (engine.spec and engine.spec.memory_fraction):
+        return engine.plan.fit.fixed_bytes_shown_by(engine.memory.awake_bytes)
+    if engine.memory.neighbours_changed:  # The engine counts what they took meanwhile as its own.
         return 0
-    return engine.plan.fit.fixed_bytes(
-        allowed_bytes=int(engine.spec.memory_fraction * engine.devices[0].memory_bytes),
-        cache_bytes=engine.plan.driver.measured_cache_bytes(log_text),
-        held_bytes=engine.memory.listed_bytes,
-    )
+    allowed_bytes = int(engine.spec.memory_fraction * engine.devices[0].memory_bytes)
+    return max(0, allowed_bytes - cache_bytes)

@@ -1,8 +1,9 @@
-"""This module starts engines, and repeats a start that another process on the GPU has disturbed.
+"""This module starts engines, and repeats a start whose failure was not the model's fault.
 
 An engine such as vLLM sizes its KV cache by measuring the GPU's free memory. If an awake neighbour
-takes or frees memory just then, the engine fails, or takes more than its share. Neither is the
-model's fault, so the start is repeated before the scheduler hears of any failure.
+takes or frees memory just then, the engine fails, or takes more than its share. On a CPU it is told
+a size, which rests on an estimate and may be too small. In both cases the start is repeated before
+the scheduler hears of any failure. Only the controller can mend a share of a GPU that is too small.
 """
 
 import asyncio
@@ -78,7 +79,8 @@ class EngineStarter:
         self, engine_id: str, revision: Revision, devices: list[Device], share: Share
     ) -> EngineStarted | ShareTooSmall:
         """Start an engine of a revision that has been fetched. A failure leaves no process."""
-        plan = self._plan(engine_id, revision, devices, share)
+        cache_factor = self._sizer.cache_factor(revision.key)
+        plan = self._plan(engine_id, revision, devices, share, cache_factor)
         async with self._locks.hold_engine(engine_id):
             return await self._start(plan)
 
@@ -97,11 +99,11 @@ class EngineStarter:
                             start_kind = await self._attempt(engine, log_offset, devices_held)
                             break
                         except FmaError:
-                            if not (delays_s and _is_worth_retrying(engine, log.text(log_offset))):
+                            retry = delays_s and self._plan_retry(engine, log.text(log_offset))
+                            if not retry:
                                 raise
-                        log.note("Another process changed its GPU memory meanwhile. Trying again.")
                         # The next attempt is added before the wait, so that a stop can abort it.
-                        engine = self._add_engine(plan, log)
+                        engine = self._add_engine(retry, log)
                         await asyncio.sleep(delays_s.pop(0))
         except BaseException as error:
             self._sizer.record_failure(engine.id)
@@ -149,8 +151,29 @@ class EngineStarter:
             raise engine.record_failure("engine_start_failed", sentence)
         return start_kind
 
+    def _plan_retry(self, engine: EngineHandle, log_text: str) -> EnginePlan | None:
+        """Return the plan for another attempt, and log why. Return None if none could succeed."""
+        plan = engine.plan
+        if engine.is_start_aborted:
+            return None
+        if _was_disturbed(engine, log_text):
+            engine.log.note("Another process changed its GPU memory meanwhile. Trying again.")
+            return plan
+        if plan.devices[0].kind == "cpu" and plan.driver.lacked_memory(log_text):
+            factor = 2 * plan.fit.cache_factor
+            larger = self._plan(plan.engine_id, plan.revision, plan.devices, plan.share, factor)
+            if larger.spec != plan.spec:  # Otherwise fma-ray does not choose the cache's size.
+                engine.log.note("Trying again with twice as large a KV cache.")
+                return larger
+        return None
+
     def _plan(
-        self, engine_id: str, revision: Revision, devices: list[Device], share: Share
+        self,
+        engine_id: str,
+        revision: Revision,
+        devices: list[Device],
+        share: Share,
+        cache_factor: int,
     ) -> EnginePlan:
         # An engine's devices are all of one kind, so the first stands for them all.
         capacity = capacity_of(devices[0], self._budgets)
@@ -162,6 +185,7 @@ class EngineStarter:
             share=share,
             is_automatic=revision.config.has_auto_share,
             pool=self._pools[capacity],
+            cache_factor=cache_factor,
         )
         args = list(fetched.spec.args)
         if room := fit.room:
@@ -186,9 +210,9 @@ class EngineStarter:
         return engine
 
 
-def _is_worth_retrying(engine: EngineHandle, log_text: str) -> bool:
-    """Return whether a start that is still wanted failed because of another process on its GPU."""
+def _was_disturbed(engine: EngineHandle, log_text: str) -> bool:
+    """Return whether a start failed because of another process on its GPU, and can be repeated."""
     # Without its devices, a second attempt could not profile undisturbed.
-    if engine.is_start_aborted or engine.has_released_devices:
+    if engine.has_released_devices:
         return False
     return engine.memory.took_neighbours_memory or engine.plan.driver.was_disturbed(log_text)

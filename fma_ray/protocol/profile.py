@@ -24,6 +24,8 @@ class CacheShape:
     windowed_bytes_per_token: int = 0  # For the layers that keep only the last `window` tokens.
     window: int = 0
     state_bytes: int = 0  # What each sequence takes whatever its length, as in Mamba's layers.
+    # If not 0, an engine starts only if its cache has this much for each sequence of a batch.
+    state_block_bytes: int = 0
     # The cache is divided among at most this many GPUs. Any further ones hold copies.
     max_split: int = 1
 

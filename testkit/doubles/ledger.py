@@ -20,6 +20,15 @@ def wait_while_exists(name):
         time.sleep(0.005)
 
 
+def record(allocated_bytes):
+    """Have the double of NVML list this process with so much memory, and a CUDA context."""
+    entry = Path(os.environ["GPU_LEDGER"], str(os.getpid()))
+    # The launcher may read the entry at any moment, so it is replaced in one step.
+    draft = entry.with_name(f"draft-{entry.name}")
+    draft.write_text(str(CONTEXT + allocated_bytes))
+    draft.replace(entry)
+
+
 class LedgerDriver(EngineDriver):
     """Reads a start's log as vLLM's driver does."""
 
@@ -66,8 +75,4 @@ class LedgerEngine(InstantEngine):
         self.hold(self.spec.memory_fraction)
 
     def hold(self, fraction):
-        entry = Path(os.environ["GPU_LEDGER"], str(os.getpid()))
-        # The launcher may read the entry at any moment, so it is replaced in one step.
-        draft = entry.with_name(f"draft-{entry.name}")
-        draft.write_text(str(CONTEXT + int(fraction * TOTAL)))
-        draft.replace(entry)
+        record(int(fraction * TOTAL))

@@ -57,14 +57,14 @@ class FakeNvml:
 
 
 class LoneLauncher:
-    """A launcher with one device and no controller. Each engine has its model's name as its id."""
+    """A launcher with no controller. Each engine has its model's name as its id."""
 
-    def __init__(self, directory, models, device):
+    def __init__(self, directory, models, held, env):
         budgets = {"sleeper_gpu_memory": "10%"}
         self._config = Config.model_validate({"models": models, "budgets": budgets})
-        self._device = device
+        self._held = held
         self.api = Launcher(
-            self._config, [device], address="127.0.0.1", env=environment(), log_directory=directory
+            self._config, held, address="127.0.0.1", env=environment(**env), log_directory=directory
         )
         self.clients = []
 
@@ -77,9 +77,16 @@ class LoneLauncher:
 
     async def start(self, model):
         """Start the model's engine, and return an HTTP client that calls it as a gateway would."""
-        revision = await self.fetch(model)
-        started = await self.api.start(model, revision, [self._device.id], revision.config.share)
+        started = await self.start_in(model, self.revision(model).config.share)
         return self.client(started.route)
+
+    async def start_in(self, model, share):
+        """Start the model's engine in this share of the first devices, and return the outcome."""
+        device_ids = [device.id for device in self._held[: share.devices]]
+        return await self.api.start(model, await self.fetch(model), device_ids, share)
+
+    async def profiles(self):
+        return await self.api.profile(self._config.models)
 
     def client(self, route):
         self.clients.append(engine_client(route))
@@ -110,8 +117,8 @@ async def lone_launcher(tmp_path):
     """Return a function that makes a LoneLauncher, by default with a CPU slot."""
     made = []
 
-    def make(models, device=None):
-        made.append(LoneLauncher(tmp_path, models, device or devices.cpu_slots(1, "test")[0]))
+    def make(models, *held, **env):
+        made.append(LoneLauncher(tmp_path, models, [*held] or devices.cpu_slots(1, "test"), env))
         return made[-1]
 
     yield make

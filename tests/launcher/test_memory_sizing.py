@@ -56,7 +56,7 @@ def plan(engine_id, args=(), model="m", group=None):
         devices=[GPU],
         share=HALF_A_GPU.share,
         share_bytes=12 * GIB,
-        fit=None,
+        fit=SimpleNamespace(cache_factor=1),
         spec=spec,
     )
 

@@ -17,7 +17,6 @@ from fma_ray.engines.cpu_defaults import dtype_args, thread_env
 from fma_ray.engines.driver import (
     COMMON_FAILURES,
     INFO_PATH,
-    OUT_OF_GPU_MEMORY,
     CacheRoom,
     EngineClient,
     EngineDriver,
@@ -70,12 +69,14 @@ _NO_ROOM_FAILURES = {
     "No available memory for the cache": "its share of memory leaves no room for a KV cache",
     "Cannot auto-fit max_model_len": "its share of memory leaves no room for a KV cache",
     "To serve at least one request": "its KV cache is too small for its --max-model-len",
+    "exceeds available Mamba cache": "its KV cache is too small for its --max-num-seqs",
 }
 FAILURES = _NO_ROOM_FAILURES | {
     "error: unrecognized arguments": "vLLM does not know one of its flags",
     "error: argument ": "vLLM refuses the value of one of its flags",
     "User-specified max_model_len": "its --max-model-len is more than the model allows",
     "is less than desired": "its device has less free memory than its share",
+    "is less than requested memory for kv": "its node has less free memory than its KV cache needs",
     "are not supported for now": "vLLM does not know its architecture",
     "does not support LoRA yet": "vLLM cannot serve adapters for its architecture",
     "Cannot find any model weights": "its directory has no weights",
@@ -91,9 +92,8 @@ _PATH_FLAGS = {"--chat-template", "--tokenizer", "--generation-config", "--hf-co
 _NOT_PATHS = ("", "auto", "vllm")  # As values of those flags, these are keywords.
 _FRACTION_ABOVE_ZERO = re.compile(r"0?\.\d*[1-9]\d*|1(\.0*)?")
 
-# On a CPU a block of the KV cache has 128 tokens. vLLM keeps one block back, and rounds a sequence
-# up to whole blocks.
-_CPU_CACHE_MARGIN_TOKENS = 2 * 128
+# vLLM's default for --max-num-seqs is one of these, depending on the size of the GPU.
+_SMALL_BATCH, _LARGE_BATCH = 256, 1024
 
 # vLLM 0.32's own sleep copies each block to pinned memory, rounded up to a power of two. So the
 # copy may take up to this many times the size of the weights.
@@ -180,16 +180,16 @@ class VllmDriver(EngineDriver):
         return defaults
 
     def cache_args(self, room: CacheRoom, args: Sequence[str], env: Mapping[str, str]) -> list[str]:
-        # On a GPU, vLLM measures the room by itself.
-        if room.on_gpu or not (room.is_automatic and room.size_bytes):
+        if not (room.is_automatic and room.size_bytes):
             return []
-        is_chosen = CPU_CACHE_VARIABLE in env or flags.sets_cache_size(args)
+        if room.on_gpu:  # There vLLM measures the room by itself.
+            return _batch_args(room, args)
+        is_chosen = CPU_CACHE_VARIABLE in env or flags.is_given(args, flags.CACHE_SIZE_FLAG)
         # Any other worker than fma-ray's holds all of its cache, even while it sleeps.
         has_other_worker = flags.is_given(args, flags.WORKER_FLAG)
         if is_chosen or has_other_worker:
             return []
-        size_bytes = room.size_bytes + room.shape.sequence_bytes(_CPU_CACHE_MARGIN_TOKENS)
-        return [flags.CACHE_SIZE_FLAG, str(size_bytes)]
+        return [flags.CACHE_SIZE_FLAG, str(room.size_bytes)]
 
     def was_disturbed(self, log: str) -> bool:
         return DISTURBED_TEXT in log
@@ -213,9 +213,7 @@ class VllmDriver(EngineDriver):
         return _smallest_cache_bytes(log)
 
     def lacked_memory(self, log: str) -> bool:
-        return any(text in log for text in _NO_ROOM_FAILURES) or bool(
-            re.search(OUT_OF_GPU_MEMORY, log)
-        )
+        return super().lacked_memory(log) or any(text in log for text in _NO_ROOM_FAILURES)
 
     async def describe(
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
@@ -255,6 +253,20 @@ class VllmDriver(EngineDriver):
         # counts. A worker that crashes by itself prints its traceback first.
         log_before_kill = _WORKER_KILLED.split(log, maxsplit=1)[0]
         return super().has_crashed(exit_code, log) and bool(_CRASH.search(log_before_kill))
+
+
+def _batch_args(room: CacheRoom, args: Sequence[str]) -> list[str]:
+    """Return the flag that limits a batch to the recurrent states that the cache can hold.
+
+    With CUDA graphs, vLLM refuses to start such a model unless it has a block for each sequence.
+    """
+    if not room.state_block_bytes or flags.is_given(args, flags.BATCH_FLAG):
+        return []
+    # A running sequence takes at least two blocks, so a larger batch could not be filled anyway.
+    sequences = max(room.size_bytes // room.state_block_bytes // 2, 1)
+    if sequences >= _LARGE_BATCH:
+        return []
+    return [flags.BATCH_FLAG, str(min(_SMALL_BATCH, 2 ** (sequences.bit_length() - 1)))]
 
 
 def _smallest_cache_bytes(log: str) -> int | None:

@@ -17,6 +17,7 @@ CACHE_SIZE_FLAG = "--kv-cache-memory-bytes"
 EXTENSIBLE_CACHE_FLAG = "--enable-extensible-kv-cache"  # vLLM refuses it beside CACHE_SIZE_FLAG.
 TENSOR_PARALLEL_FLAG = "--tensor-parallel-size"
 DATA_PARALLEL_FLAG = "--data-parallel-size"
+BATCH_FLAG = "--max-num-seqs"
 WORKER_FLAG = "--worker-cls"
 
 # The product of these flags' values is the number of GPUs that one engine takes.
@@ -174,13 +175,8 @@ def uses_data_parallelism(args: Sequence[str]) -> bool:
 
 
 def is_given(args: Sequence[str], flag: str) -> bool:
-    """Return whether `args` has the long flag `flag`, with or without a value."""
-    return flag in map(flag_name, args)
-
-
-def sets_cache_size(args: Sequence[str]) -> bool:
-    """Return whether `args` has CACHE_SIZE_FLAG. vLLM's own log suggests it abbreviated."""
-    return any(flag.name == CACHE_SIZE_FLAG for flag in parse(args)[1])
+    """Return whether `args` has the long flag `flag`, in any form that vLLM accepts."""
+    return any(given.name == flag for given in parse(args)[1])
 
 
 def chooses_compilation(args: Sequence[str]) -> bool:

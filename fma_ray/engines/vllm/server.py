@@ -139,7 +139,7 @@ def command_line(spec: EngineSpec, host: str, port: int) -> list[str]:
         words += [lora_flags.LOADED_LIMIT_FLAG, str(_NO_LIMIT)]
     if spec.device_count > 1 and flags.parallel_device_count(spec.args) is None:
         words += [flags.TENSOR_PARALLEL_FLAG, str(spec.device_count)]
-    if spec.device == "cpu" and not flags.sets_cache_size(spec.args):
+    if spec.device == "cpu" and not flags.is_given(spec.args, flags.CACHE_SIZE_FLAG):
         words += [flags.CACHE_SIZE_FLAG, str(_CPU_CACHE_BYTES)]
     if spec.memory_fraction is not None:
         requested_fraction = float(flag_value(spec.args, flags.MEMORY_FLAG) or 1)

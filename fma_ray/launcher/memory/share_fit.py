@@ -11,38 +11,43 @@ from fma_ray.capacity import needs
 from fma_ray.capacity.auto_shares import DevicePool
 from fma_ray.engines.driver import CacheRoom
 from fma_ray.launcher.memory.footprint import NOTICEABLE_BYTES
-from fma_ray.protocol.profile import CacheShape, ModelProfile
+from fma_ray.protocol.profile import ModelProfile
 from fma_ray.protocol.shares import Share
 from fma_ray.units import format_bytes
 
-# A context that is less than this fraction of the planned one is worth another start.
+# A start is repeated for a context that is less than this fraction of a workable one.
 _SHORT_CONTEXT_FRACTION = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShareFit:
-    """A model's profile, and the share with which one of its engines starts."""
+    """A model's profile, and the share with which one of its engines starts.
+
+    The profile is the estimate from the model's files. The controller may have corrected it since.
+    """
 
     profile: ModelProfile
     share: Share
     is_automatic: bool
     pool: DevicePool  # The launcher's devices of the kind on which the engine starts.
+    cache_factor: int = 1  # On a CPU, it is raised if the planned cache proves too small.
 
     @property
     def room(self) -> CacheRoom | None:
         """The KV cache that the share is planned to hold, or None if the model has no size."""
         if not self.profile.weight_bytes:
             return None
-        memory, devices = self.pool.memory, self.share.devices
-        size_bytes = needs.cache_bytes_in(self.profile, memory, self._share_bytes, devices)
-        context = needs.context_in(self.profile, size_bytes, devices)
+        shape, devices = self.profile.cache, self.share.devices
+        context = needs.context_in(self.profile, self._cache_bytes, devices)
         return CacheRoom(
-            size_bytes=size_bytes,
-            shape=self.profile.cache,
+            size_bytes=self._cache_bytes * self.cache_factor,
+            state_block_bytes=shape.state_block_bytes // min(devices, shape.max_split),
+            weight_bytes=self.profile.weight_bytes // devices,
+            spare_bytes=self._share_bytes - self._fixed_bytes,
             max_model_len=context,
             is_lowered=context != self.profile.max_model_len,
             is_automatic=self.is_automatic,
-            on_gpu=memory.on_gpu,
+            on_gpu=self.pool.memory.on_gpu,
         )
 
     def could_use_more(self, free_bytes: int) -> bool:
@@ -57,28 +62,31 @@ class ShareFit:
         further = range(self.share.devices + 1, self.pool.most_together + 1)
         return self._is_part or any(count in further for count in self.profile.device_counts)
 
-    def fixed_bytes(self, *, allowed_bytes: int, cache_bytes: int | None, held_bytes: int) -> int:
-        """Return `Measurement.fixed_bytes` for an engine on a GPU.
+    def fixed_bytes_shown_by(self, held_bytes: int) -> int:
+        """Return `Measurement.fixed_bytes` for an idle engine that holds this much of its device.
 
-        It was allowed to allocate `allowed_bytes`, has reported `cache_bytes` of those as left for
-        its cache, and holds `held_bytes` with its CUDA context.
+        It has no activations, and may not have touched its cache. So it can show only that the
+        estimate is too low, and otherwise the result is 0.
         """
-        if cache_bytes is not None:
-            return max(0, allowed_bytes - cache_bytes)
-        # What an idle engine holds lacks its activations, so it can only raise an estimate.
-        return held_bytes - self.share.context_bytes if self._is_exceeded_by(held_bytes) else 0
+        if not self.profile.weight_bytes:
+            return 0
+        added_cache = self._cache_bytes * (self.cache_factor - 1)  # The plan has to count it too.
+        least = max(held_bytes - self._cache_bytes, self._fixed_bytes + added_cache)
+        context_bytes = self.share.context_bytes if self.pool.memory.on_gpu else 0
+        return least - context_bytes if least > self._fixed_bytes + NOTICEABLE_BYTES else 0
 
     def why_too_small(self, *, max_model_len: int | None, held_bytes: int) -> str | None:
         """Return, as a clause, why an engine that has started needs a larger share, or None."""
-        if self._is_part and self._is_exceeded_by(held_bytes):
-            return f"it took {format_bytes(held_bytes)} of GPU memory, which exceeds its share"
-        planned = self.room.max_model_len if self.room else None
-        if not (planned and max_model_len):
+        if not (room := self.room):
             return None
-        # A model does not get a further GPU only to make a workable context longer.
-        wanted = planned if self._is_part else min(planned, needs.WORKABLE_TOKENS)
-        if max_model_len < wanted * _SHORT_CONTEXT_FRACTION:
-            return f"its share had room for a context of only {max_model_len} of {planned} tokens"
+        # vLLM keeps to its limit only by sizing the cache, so nothing stops a model that has none.
+        is_exceeded = held_bytes > self._share_bytes + NOTICEABLE_BYTES
+        if self._is_part and not self._has_cache and is_exceeded:
+            return f"it took {format_bytes(held_bytes)} of GPU memory, which exceeds its share"
+        # An engine that serves a workable context is kept, and its measurement corrects the plan.
+        workable = min(room.max_model_len or 0, needs.WORKABLE_TOKENS)
+        if max_model_len and max_model_len < workable * _SHORT_CONTEXT_FRACTION:
+            return f"its share had room for a context of only {max_model_len} tokens"
         return None
 
     @property
@@ -86,13 +94,22 @@ class ShareFit:
         return self.pool.bytes_of(self.share)
 
     @property
+    def _fixed_bytes(self) -> int:
+        """The estimate of all but the cache on each device, with the CUDA context."""
+        return needs.fixed_bytes(self.profile, self.pool.memory, self.share.devices)
+
+    @property
     def _is_part(self) -> bool:
         return self._share_bytes < self.pool.memory.usable_bytes
 
-    def _is_exceeded_by(self, held_bytes: int) -> bool:
-        """Return whether a model with no KV cache holds more than its share.
+    @property
+    def _has_cache(self) -> bool:
+        return self.profile.cache.sequence_bytes(1) > 0
 
-        vLLM keeps to its limit only by sizing the cache, so nothing stops such a model.
-        """
-        has_no_cache = bool(self.profile.weight_bytes) and self.profile.cache == CacheShape()
-        return has_no_cache and held_bytes > self._share_bytes + NOTICEABLE_BYTES
+    @property
+    def _cache_bytes(self) -> int:
+        """The planned cache on each device."""
+        if not self._has_cache:
+            return 0
+        memory, devices = self.pool.memory, self.share.devices
+        return needs.cache_bytes_in(self.profile, memory, self._share_bytes, devices)

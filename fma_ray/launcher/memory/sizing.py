@@ -42,6 +42,11 @@ class KvCacheSizer:
         self._budgets = budgets
         self._sizes: dict[_SizeKey, _Size] = {}
         self._starting: dict[str, _SizeKey] = {}  # By engine id, for engines on shared GPUs.
+        self._cache_factors: dict[RevisionKey, int] = {}
+
+    def cache_factor(self, revision: RevisionKey) -> int:
+        """Return the `ShareFit.cache_factor` with which the revision last started."""
+        return self._cache_factors.get(revision, 1)
 
     def spec_for(self, plan: EnginePlan, gpus: MemoryByGpu) -> EngineSpec:
         """Return the spec for an engine that is about to start on `gpus`, or on a CPU if none.
@@ -72,6 +77,7 @@ class KvCacheSizer:
 
     def record_start(self, plan: EnginePlan, log_text: str, *, neighbours_changed: bool) -> None:
         """Remember the size in the log of an engine that has started, if it can be trusted."""
+        self._cache_factors[plan.revision.key] = plan.fit.cache_factor
         key = self._starting.pop(plan.engine_id, None)
         if key is None or neighbours_changed:
             return
@@ -91,6 +97,9 @@ class KvCacheSizer:
         """Forget the sizes that the engines of all other revisions have measured."""
         self._sizes = {
             key: size for key, size in self._sizes.items() if size.measured_by in revisions
+        }
+        self._cache_factors = {
+            key: factor for key, factor in self._cache_factors.items() if key in revisions
         }
 
     def _memory_fraction(self, gpu: Device, share: Share, free_bytes: int) -> float:

@@ -43,6 +43,7 @@ class MemoryTracker:
         # What other processes took on each GPU while the engine profiled. It is negative if they
         # freed memory. For an engine that is not seen to profile, it covers the whole start.
         self._neighbours_grew_bytes: list[int] | None = None
+        self._host_bytes_at_start = 0  # With the weights.
         self._measured_host_bytes = 0
         self._estimated_host_bytes = 0
 
@@ -65,8 +66,13 @@ class MemoryTracker:
         return min((gpu.free_bytes for gpu in self._before_start.values()), default=0)
 
     @property
-    def listed_bytes(self) -> int:
-        """The most that NVML has listed for the awake engine on one GPU, or 0 if it lists none."""
+    def awake_bytes(self) -> int:
+        """What the awake engine holds on its fullest GPU, or on a CPU what its start took.
+
+        It is 0 if NVML does not list the engine.
+        """
+        if not self._before_start:
+            return self._host_bytes_at_start
         listed = (each.awake_bytes for each in self.footprints.values() if not each.is_estimate)
         return max(listed, default=0)
 
@@ -128,6 +134,7 @@ class MemoryTracker:
         """Measure an engine that has just started, and estimate what it will hold asleep."""
         before = self._before_start
         await self.measure_host(process)
+        self._host_bytes_at_start = self._measured_host_bytes
         self.image = WeightImage(size_bytes=info.image_bytes) if info.image_bytes else None
         is_on_cpu = not before
         if is_on_cpu:
