@@ -15,5 +15,6 @@ They share these parts:
 - `executor.py` performs the scheduler's operations on launchers.
 - `open_calls.py` keeps a call open until the scheduler has answered it.
 - `registry.py` holds the models, and saves them through `store.py` for the next controller.
+- `sizing/` finds out each model's kind and memory, and plans the automatic shares.
 - `adapter_pinner.py` finds the weights of the models' adapters, with `adapter_search.py`.
 """

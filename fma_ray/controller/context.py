@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fma_ray.controller.launchers.pool import LauncherPool
 from fma_ray.controller.registry import ModelRegistry
+from fma_ray.controller.sizing.sizer import Sizer
 from fma_ray.scheduling import SchedulerQueries, events
 from fma_ray.tasks import Tasks
 
@@ -19,5 +20,6 @@ class Context:
     queries: SchedulerQueries
     launchers: LauncherPool
     registry: ModelRegistry
+    sizer: Sizer
     tasks: Tasks  # These are cancelled when the controller stops.
     synced: asyncio.Event  # Set once the initial sync with the launchers is done.

@@ -10,7 +10,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from fma_ray.capacity import policies
@@ -34,6 +34,8 @@ from fma_ray.controller.observability.event_log import EventLog
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.controller.record import ControllerRecord
 from fma_ray.controller.registry import ModelRegistry
+from fma_ray.controller.sizing.collector import ProfileCollector
+from fma_ray.controller.sizing.sizer import Sizer
 from fma_ray.controller.store import RecordStore
 from fma_ray.protocol.engine import EngineStats
 from fma_ray.protocol.launcher import LauncherApi
@@ -78,19 +80,13 @@ class Controller:
 
         self.launchers = LauncherPool()
         self.registry = ModelRegistry(record, store, self.launchers, self._on_models, self._tasks)
-        context = Context(
-            handle=self._handle,
-            queries=self._queries,
-            launchers=self.launchers,
-            registry=self.registry,
-            tasks=self._tasks,
-            synced=self._synced,
-        )
+        context = self._make_context()
+        self._sizer = context.sizer
         autoscaler = Autoscaler(config.autoscaling)
         self._route_table = RouteTable()
         self._event_log = EventLog()
         self._counters = Counters()
-        self._executor = OperationExecutor(context)
+        self._executor = OperationExecutor(context, self._record_event)
         self._open_calls = OpenCalls(context)
         self._rollouts = Rollouts(context, self._open_calls)
 
@@ -112,6 +108,7 @@ class Controller:
         self.bridge.restore(record.reservations())
         self._tasks.spawn(self._sync_with_launchers())
         self._tasks.spawn(AdapterPinner(context).run())
+        self._tasks.spawn(ProfileCollector(context).run())
         if cluster:
             self._tasks.spawn(ClusterManager(context, cluster, autoscaler, self.attach).run())
 
@@ -131,6 +128,7 @@ class Controller:
             node_name=inventory.node_info.node or node_name or node,
             devices=inventory.devices,
             node_info=inventory.node_info,
+            host_memory_bytes=inventory.host_memory_bytes,
         )
         self.launchers.add(launcher)
         self.registry.adopt(launcher, inventory.weights)
@@ -138,7 +136,9 @@ class Controller:
         joined = launcher.joined_event(inventory, self.registry.current.config.budgets)
         watching = asyncio.create_task(launcher.watch(inventory.exits_so_far, self._handle))
         try:
+            self._sizer.on_launcher_joining(launcher, inventory)
             self._handle(joined)
+            self._on_traits(engine.model for _, engine in inventory.engines)
             await launcher.lost.wait()
         finally:
             launcher.lost.set()
@@ -146,6 +146,8 @@ class Controller:
             self.launchers.remove(launcher_id)
             self._handle(events.LauncherLost(launcher_id))
             self._executor.forget_ended_engines()
+            if not self._detached:
+                self._sizer.on_launcher_lost(launcher)
 
     async def wind_down(self) -> float:
         """Have the gateways refuse new requests. Return how long the others may take.
@@ -169,12 +171,33 @@ class Controller:
         await self.detach()
         await asyncio.gather(*(api.close() for api in apis), return_exceptions=True)
 
+    def _make_context(self) -> Context:
+        sizer = Sizer(
+            handle=self._handle,
+            queries=self._queries,
+            launchers=self.launchers,
+            registry=self.registry,
+            tasks=self._tasks,
+            synced=self._synced,
+            on_traits=self._on_traits,
+        )
+        return Context(
+            handle=self._handle,
+            queries=self._queries,
+            launchers=self.launchers,
+            registry=self.registry,
+            sizer=sizer,
+            tasks=self._tasks,
+            synced=self._synced,
+        )
+
     async def _sync_with_launchers(self) -> None:
         """Tell the scheduler when every expected launcher has reported its engines."""
         # A launcher reports once its operations have ended, and the longest of those is a start.
         models = (REMOVED_MODEL, *self.registry.current.models.values())
         await self.launchers.wait_for_all(max(model.start_timeout for model in models))
         self._synced.set()  # First, so that no long poll hangs if the scheduler raises.
+        self._sizer.update()
         self._handle(events.InitialSyncDone())
 
     def _on_models(self, promoted: Mapping[str, str]) -> None:
@@ -182,7 +205,10 @@ class Controller:
         models = self.registry.current
         self._route_table.set_names(models.names)
         self._counters.keep_only(models.models, self.launchers.node_names)
-        self._handle(events.ModelsConfigured(models.policies(), promoted))
+        self._sizer.update(promoted)
+
+    def _on_traits(self, models: Iterable[str]) -> None:
+        self.routing.publish_traits(models)
 
     def _handle(self, event: events.Event) -> None:
         """Give the scheduler one event, and perform the actions that it returns."""
@@ -196,7 +222,7 @@ class Controller:
         if decided or not isinstance(event, EngineStats):
             self.bridge.state_changed()
         if isinstance(event, events.EngineExited):
-            self._executor.routes.pop(event.engine, None)
+            self._executor.forget(event.engine)
         self._schedule_tick()
 
     def _perform(self, action: actions.Action) -> None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import assert_never
 
 from fma_ray.config import ModelConfig
@@ -10,10 +12,11 @@ from fma_ray.controller.context import Context
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.model_set import REMOVED_MODEL
 from fma_ray.controller.operation_order import OperationOrder
+from fma_ray.controller.sizing.reporter import share_text
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.protocol.engine import AfterDrain, Drain, StartKind
 from fma_ray.protocol.engine_http import STORE_FAILED
-from fma_ray.protocol.launcher import EngineSwapped, LauncherApi
+from fma_ray.protocol.launcher import EngineStarted, EngineSwapped, LauncherApi
 from fma_ray.protocol.revision import Revision, RevisionKey
 from fma_ray.protocol.routing import Route
 from fma_ray.scheduling import actions, events
@@ -39,9 +42,12 @@ _LoadsWeights = actions.Fetch | actions.Start
 class OperationExecutor:
     """Runs each operation as a task, and gives its outcome to the scheduler as an event."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(
+        self, context: Context, record_event: Callable[[actions.RecordEvent], None]
+    ) -> None:
         self.routes: dict[str, Route] = {}  # Of every engine that has started, awake or not.
         self._context = context
+        self._record_event = record_event
         self._queries = context.queries
         self._weights = context.registry.weights
         self._order = OperationOrder()
@@ -68,11 +74,16 @@ class OperationExecutor:
 
         self._context.tasks.spawn(cancel())
 
+    def forget(self, engine: str) -> None:
+        """Drop the route and the size of an engine that has ended."""
+        self.routes.pop(engine, None)
+        self._context.sizer.reporter.engines.pop(engine, None)
+
     def forget_ended_engines(self) -> None:
-        """Drop the routes of the engines that the scheduler no longer has."""
+        """Forget the engines that the scheduler no longer has."""
         for engine in list(self.routes):
             if not self._queries.has_engine(engine):
-                del self.routes[engine]
+                self.forget(engine)
 
     def _revision_of(self, operation: actions.Operation) -> Revision:
         revisions = self._context.registry.current.revisions
@@ -96,7 +107,7 @@ class OperationExecutor:
     ) -> events.Event | None:
         try:
             async with asyncio.timeout(_timeout_s(operation, revision.config)):
-                return await self._perform(launcher.api, operation, revision)
+                return await self._perform(launcher, operation, revision)
         except (UnreachableError, TimeoutError):
             logger.error("%s got no answer, so its launcher is given up.", operation)
             launcher.lost.set()
@@ -111,10 +122,12 @@ class OperationExecutor:
             return await _clean_up_failure(launcher.api, operation, internal)
 
     async def _perform(
-        self, launcher: LauncherApi, operation: actions.Operation, revision: Revision
+        self, handle: LauncherHandle, operation: actions.Operation, revision: Revision
     ) -> events.Event | None:
+        launcher = handle.api
         if isinstance(operation, actions.Fetch):
             found = await self._weights.fetch(launcher, revision)
+            self._context.sizer.on_fetched(handle, revision.key, found.profile)
             return events.FetchFinished(
                 operation.launcher,
                 operation.model,
@@ -123,10 +136,8 @@ class OperationExecutor:
             )
         engine = operation.engine
         match operation:
-            case actions.Start(devices=devices, share=share):
-                started = await launcher.start(engine, revision, devices, share)
-                self._record_route(started.route, revision)
-                return events.EngineReady(engine, started.start, started.memory, started.group)
+            case actions.Start():
+                return await self._start(handle, operation, revision)
             case actions.Wake():
                 deferred = await launcher.wake(engine)
                 return deferred or events.EngineReady(engine, StartKind.HOT)
@@ -155,6 +166,29 @@ class OperationExecutor:
                 return incomplete or events.EngineExited(engine)
             case _:
                 assert_never(operation)
+
+    async def _start(
+        self, launcher: LauncherHandle, start: actions.Start, revision: Revision
+    ) -> events.Event:
+        sizer = self._context.sizer
+        started = await launcher.api.start(start.engine, revision, start.devices, start.share)
+        if isinstance(started, EngineStarted):
+            self._record_route(started.route, revision)
+            sizer.on_started(launcher, start, revision.key, started.measurement)
+            return events.EngineReady(start.engine, started.start, started.memory, started.group)
+        had = share_text(start.share, launcher.device_kind)
+        if larger := sizer.on_share_too_small(launcher, start, revision.key, started):
+            gets = share_text(larger, launcher.device_kind)
+            reason = f"its share of {had} was too small, so it starts again with {gets}"
+            stop = actions.EventKind.STOP
+            self._record_event(
+                actions.RecordEvent(start.model, start.engine, start.devices, stop, reason)
+            )
+            return started
+        error = started.error
+        logger.error("%s failed: %s", start, error.message)
+        message = f"{error.message} It had {had}, and there is no larger share that it could use."
+        return replace(started, error=FmaError(error.code, message, detail=error.detail))
 
     def _record_route(self, route: Route, revision: Revision) -> None:
         """Record that an engine serves a revision, whose weights thereby become final."""

@@ -16,7 +16,7 @@ from fma_ray.config import Config, ModelConfig
 from fma_ray.config.declared import DeclaredModel
 from fma_ray.config.names import targets
 from fma_ray.protocol.bridge import DesiredState
-from fma_ray.protocol.revision import Revision
+from fma_ray.protocol.revision import Revision, RevisionKey
 from fma_ray.protocol.routing import Target
 from fma_ray.protocol.shares import Share
 from fma_ray.scheduling import ModelPolicy, TrialOf
@@ -46,6 +46,8 @@ class ModelSet:
     declared: dict[str, DeclaredModel] = field(default_factory=dict)  # From the bridge.
     external: Mapping[str, ModelPolicy] = field(default_factory=dict)  # Run by provider Pods.
     trials: Mapping[str, Revision] = field(default_factory=dict)  # By `trial_name`.
+    # While there are trials, all the revisions of the config that their apply would commit.
+    upcoming: Mapping[str, Revision] = field(default_factory=dict)
     # The values of replicas.min that are lowered for the time being, to make room for trials.
     lowered_min: Mapping[str, int] = field(default_factory=dict)
 
@@ -64,6 +66,22 @@ class ModelSet:
         return {**served, **self.trials}
 
     @cached_property
+    def keys(self) -> dict[str, RevisionKey]:
+        """The key of each of `revisions`, which takes a digest to work out."""
+        return {name: revision.key for name, revision in self.revisions.items()}
+
+    @cached_property
+    def all_revisions(self) -> dict[RevisionKey, ModelConfig]:
+        """The settings of `revisions`, and of the upcoming ones."""
+        present = {key: self.revisions[name].config for name, key in self.keys.items()}
+        return present | {revision.key: revision.config for revision in self.upcoming.values()}
+
+    @cached_property
+    def automatic(self) -> set[RevisionKey]:
+        """Those of `all_revisions` that have `gpu: auto`."""
+        return {key for key, model in self.all_revisions.items() if model.has_auto_share}
+
+    @cached_property
     def names(self) -> dict[str, Target]:
         """Every name that a client may use, each with what it stands for."""
         return targets(self.declared) | self.config.names()
@@ -72,8 +90,9 @@ class ModelSet:
         """Return the settings of a model or a trial, or the defaults if there is no such name."""
         return self.revisions[name].config if name in self.revisions else REMOVED_MODEL
 
+    @cached_property
     def policies(self) -> dict[str, ModelPolicy]:
-        """Return all the models as the scheduler needs them."""
+        """All the models as the scheduler needs them, but for their planned shares."""
         return {**self.external, **{name: self._policy(name) for name in self.revisions}}
 
     def with_desired_state(self, desired: DesiredState) -> Self:

@@ -7,6 +7,7 @@ its caller awaits: a gateway for a request, or an administrator or an apply for 
 import asyncio
 import secrets
 import time
+from collections.abc import Collection, Mapping
 from copy import copy
 from dataclasses import dataclass
 
@@ -14,14 +15,29 @@ from fma_ray.controller.context import Context
 from fma_ray.controller.observability.status_builder import launcher_notes
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState
-from fma_ray.protocol.routing import Admission
+from fma_ray.protocol.profile import ModelKind
+from fma_ray.protocol.routing import Admission, ModelTraits, WrongKindError
 from fma_ray.scheduling import events
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class _Client:
+    """Where a request comes from, and what it needs."""
+
+    gateway: str  # The gateway that holds the client's connection.
+    kinds: Collection[ModelKind] | None  # The kinds of model that serve its route. None means any.
+
+    def refusal(self, model: str, traits: ModelTraits) -> WrongKindError | None:
+        if traits.kind and self.kinds is not None and not traits.is_one_of(self.kinds):
+            return WrongKindError(model, traits.kind)
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
 class _OpenCall:
     answer: asyncio.Future[Admission | None]
-    gateway: str | None  # The gateway that holds the client's connection. None for a command.
+    model: str
+    client: _Client | None  # None for a command.
 
 
 class OpenCalls:
@@ -31,9 +47,12 @@ class OpenCalls:
         self._context = context
         self._by_waiter: dict[str, _OpenCall] = {}
 
-    async def acquire(self, gateway: str, waiter: str, model: str) -> Admission:
+    async def acquire(
+        self, gateway: str, waiter: str, model: str, kinds: Collection[ModelKind] | None
+    ) -> Admission:
         """Wait until `model` is awake for a request. Its gate then expects one more ticket."""
-        return await self._wait_for_device_and_engine(waiter, model, gateway)
+        client = _Client(gateway=gateway, kinds=kinds)
+        return await self._wait_for_device_and_engine(waiter, model, client)
 
     async def wake(self, model: str, *, wait_for_device: bool = True) -> Admission:
         """Wait until `model` is awake, with no request to follow.
@@ -42,12 +61,12 @@ class OpenCalls:
         """
         waiter = secrets.token_hex(8)
         if wait_for_device:
-            return await self._wait_for_device_and_engine(waiter, model, gateway=None)
-        return await self._request(waiter, model, gateway=None, device_wait_s=0.0)
+            return await self._wait_for_device_and_engine(waiter, model, client=None)
+        return await self._request(waiter, model, client=None, device_wait_s=0.0)
 
     async def command(self, model: str, goal: EngineState) -> None:
         """Wait until all of the model's engines are ASLEEP, or have stopped for STOPPING."""
-        await self._ask(events.AdminCommand(secrets.token_hex(8), model, goal), gateway=None)
+        await self._ask(events.AdminCommand(secrets.token_hex(8), model, goal), client=None)
 
     def answer(self, waiter: str, outcome: Admission | FmaError | None) -> None:
         """End the waiter's call with `outcome`, if that call is still open."""
@@ -62,17 +81,27 @@ class OpenCalls:
 
     def cancel(self, waiter: str, why: str) -> None:
         """Fail the waiter's call with the message `why`, and take it out of its queue."""
-        if waiter in self._by_waiter:
-            self.answer(waiter, FmaError("unavailable", why))
-            self._context.handle(events.RequestCancelled(waiter))
+        self._withdraw(waiter, FmaError("unavailable", why))
 
     def cancel_all_from(self, gateway: str, why: str) -> None:
         for waiter, call in list(self._by_waiter.items()):
-            if call.gateway == gateway:
+            if call.client and call.client.gateway == gateway:
                 self.cancel(waiter, why)
 
+    def refuse_wrong_kinds(self, traits: Mapping[str, ModelTraits]) -> None:
+        """Fail the requests for these models that their kinds cannot serve."""
+        for waiter, call in list(self._by_waiter.items()):
+            found = traits.get(call.model)
+            if found and call.client and (error := call.client.refusal(call.model, found)):
+                self._withdraw(waiter, error)
+
+    def _withdraw(self, waiter: str, error: FmaError) -> None:
+        if waiter in self._by_waiter:
+            self.answer(waiter, error)
+            self._context.handle(events.RequestCancelled(waiter))
+
     async def _wait_for_device_and_engine(
-        self, waiter: str, model: str, gateway: str | None
+        self, waiter: str, model: str, client: _Client | None
     ) -> Admission:
         """Ask for `model`, and wait for a device to come if there is none for it.
 
@@ -86,7 +115,7 @@ class OpenCalls:
         while True:
             device_wait_s = max(0.0, deadline_s - time.monotonic()) if autoscaling else 0.0
             try:
-                return await self._request(waiter, model, gateway, device_wait_s)
+                return await self._request(waiter, model, client, device_wait_s)
             except FmaError as error:
                 if error.code != "no_device":
                     raise
@@ -95,20 +124,24 @@ class OpenCalls:
                     raise FmaError(error.code, error.message, detail=detail) from None
 
     async def _request(
-        self, waiter: str, model: str, gateway: str | None, device_wait_s: float
+        self, waiter: str, model: str, client: _Client | None, device_wait_s: float
     ) -> Admission:
+        traits = self._context.sizer.reporter.kind_traits(model)
+        if client and (error := client.refusal(model, traits)):
+            raise error
         event = events.ModelRequested(
-            waiter, model, manual=gateway is None, device_wait_s=device_wait_s
+            waiter, model, manual=client is None, device_wait_s=device_wait_s
         )
-        admission = await self._ask(event, gateway)
+        admission = await self._ask(event, client)
         assert admission is not None  # Only a command is answered with None.
         return admission
 
     async def _ask(
-        self, event: events.ModelRequested | events.AdminCommand, gateway: str | None
+        self, event: events.ModelRequested | events.AdminCommand, client: _Client | None
     ) -> Admission | None:
         # Ray repeats a call whose connection breaks. The first call then has no caller.
         self.cancel(event.waiter, "The request was sent again.")
-        call = self._by_waiter[event.waiter] = _OpenCall(asyncio.Future(), gateway)
+        call = _OpenCall(answer=asyncio.Future(), model=event.model, client=client)
+        self._by_waiter[event.waiter] = call
         self._context.handle(event)
         return await call.answer

@@ -11,9 +11,11 @@ from pydantic import BaseModel
 
 from fma_ray.config import Config
 from fma_ray.config.declared import DeclaredModel
+from fma_ray.controller.sizing.corrections import Correction
 from fma_ray.protocol.adapters import PinsByModel
 from fma_ray.protocol.bridge import ReservationRequested
 from fma_ray.protocol.revision import WeightsId
+from fma_ray.protocol.shares import DeviceKind
 
 
 class StoredReservation(BaseModel):
@@ -64,6 +66,8 @@ class ControllerRecord(BaseModel):
     apply_ids: dict[str, str] = {}
     weights: dict[str, WeightsId] = {}
     adapters: PinsByModel = {}
+    # An engine that measured its model may be gone, and one that ran out of memory is.
+    corrections: dict[str, dict[DeviceKind, Correction]] = {}
 
     @classmethod
     def initial(

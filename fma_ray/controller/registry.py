@@ -15,6 +15,7 @@ from fma_ray.controller.launchers.pool import LauncherPool
 from fma_ray.controller.model_set import ModelSet
 from fma_ray.controller.record import ControllerRecord, StoredReservation
 from fma_ray.controller.revision_weights import RevisionWeights
+from fma_ray.controller.sizing.profiles import RevisionProfiles
 from fma_ray.controller.store import RecordStore, RecordWriter
 from fma_ray.protocol.adapters import PinsByModel, PinsByRevision
 from fma_ray.protocol.bridge import DesiredState, ReservationRequested
@@ -49,10 +50,14 @@ class ModelRegistry:
         # Every adapter of the config has a pin here, though it may be one without weights.
         self.adapters = adapter_pins.complete(record.config.models, record.adapters)
         self._staged_adapters: PinsByRevision = {}
-        self.changes = Version()  # It rises when a launcher joins, and with each commit.
+        # It rises when a launcher joins, with each commit, and when the declared models change.
+        self.changes = Version()
         self.weights = RevisionWeights(on_final=self._writer.save_soon)
         for name, weights in record.weights.items():
             self.weights.set_final(self.current.revisions[name], weights)
+        self.profiles = RevisionProfiles(on_corrected=self._writer.save_soon)
+        for name, corrections in record.corrections.items():
+            self.profiles.restore(self.current.keys[name], corrections)
 
     async def configure(self, launcher: LauncherApi) -> None:
         """Tell a launcher which revisions there are, and which weights their adapters have."""
@@ -95,9 +100,15 @@ class ModelRegistry:
                 self._staged_adapters = {}
                 self._tasks.spawn(self._configure_launchers())
 
-    def set_trials(self, trials: Mapping[str, Revision], lowered_min: Mapping[str, int]) -> None:
+    def set_trials(
+        self,
+        trials: Mapping[str, Revision],
+        upcoming: Mapping[str, Revision],
+        lowered_min: Mapping[str, int],
+    ) -> None:
         """Say which revisions an apply is trying. Trials are not saved, so a restart ends them."""
-        self._switch_to(replace(self.current, trials=trials, lowered_min=lowered_min))
+        models = replace(self.current, trials=trials, upcoming=upcoming, lowered_min=lowered_min)
+        self._switch_to(models)
         self._tasks.spawn(self._configure_launchers())
 
     async def commit(
@@ -107,7 +118,12 @@ class ModelRegistry:
 
         def committed() -> ModelSet:
             return replace(
-                self.current, config=config, apply_ids=apply_ids, trials={}, lowered_min={}
+                self.current,
+                config=config,
+                apply_ids=apply_ids,
+                trials={},
+                upcoming={},
+                lowered_min={},
             )
 
         def committed_adapters() -> PinsByModel:
@@ -133,6 +149,7 @@ class ModelRegistry:
         models = self.current.with_desired_state(desired)
         if models.declared != self.current.declared:
             self._tasks.spawn(self._configure_launchers())
+            self.changes.increment()
         if models != self.current:
             self._switch_to(models)
 
@@ -143,7 +160,8 @@ class ModelRegistry:
 
     def _switch_to(self, models: ModelSet, promoted: Mapping[str, str] = {}) -> None:
         self.current = models
-        self.weights.keep_only({revision.key for revision in models.revisions.values()})
+        self.weights.keep_only(set(models.keys.values()))
+        self.profiles.keep_only(models.all_revisions)
         self._on_change(promoted)
 
     async def _configure_again(self, launcher: LauncherHandle) -> None:
@@ -154,6 +172,7 @@ class ModelRegistry:
 
     def _record(self, models: ModelSet, adapters: PinsByModel) -> ControllerRecord:
         final = {name: self.weights.final(models.revisions[name]) for name in models.config.models}
+        corrected = {name: self.profiles.corrections(models.keys[name]) for name in final}
         return ControllerRecord(
             config=models.config,
             declared=models.declared,
@@ -161,4 +180,5 @@ class ModelRegistry:
             apply_ids=dict(models.apply_ids),
             weights={name: weights for name, weights in final.items() if weights},
             adapters=adapter_pins.with_weights(adapters),
+            corrections={name: dict(each) for name, each in corrected.items() if each},
         )

@@ -16,7 +16,7 @@ from fma_ray.protocol.engine import (
     WakeDeferred,
 )
 from fma_ray.protocol.memory import SleeperMemory, Tier
-from fma_ray.protocol.profile import Measurement, ModelProfile
+from fma_ray.protocol.profile import Measurement, ModelProfile, ShareTooSmall
 from fma_ray.protocol.revision import Revision, RevisionKey, WeightsId
 from fma_ray.protocol.routing import Route
 from fma_ray.protocol.shares import Device, Share
@@ -186,7 +186,7 @@ class LauncherApi(Protocol):
     async def cancel_fetch(self, key: RevisionKey) -> None: ...
     async def start(
         self, engine_id: str, revision: Revision, device_ids: Sequence[str], share: Share
-    ) -> EngineStarted: ...
+    ) -> EngineStarted | ShareTooSmall: ...
     async def close_gate(self, engine_id: str, tickets: int) -> None: ...
     async def reopen(self, engine_id: str) -> None: ...
     async def sleep(

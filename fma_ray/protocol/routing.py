@@ -41,12 +41,10 @@ class ModelTraits:
 
     kind: ModelKind | None = None
     max_model_len: int | None = None  # The context that it is served with, or will be.
-    also_transcribes: bool = False  # It is a chat model that serves the audio routes too.
 
     def is_one_of(self, kinds: Collection[ModelKind]) -> bool:
         """Return whether it may serve a route that is for these kinds. An unknown kind may."""
-        transcribes = self.also_transcribes and ModelKind.TRANSCRIBE in kinds
-        return self.kind is None or self.kind in kinds or transcribes
+        return self.kind is None or self.kind in kinds
 
 
 class WrongKindError(FmaError):

@@ -16,13 +16,15 @@ CONTEXT_BYTES = 2**30
 _PARALLEL_CONTEXT_BYTES = 5 * 2**29  # With the buffers of NCCL and of the all-reduce kernels.
 _CPU_SLOT_UNITS = 10**12  # A CPU slot has no memory, so fractions of it are counted in these.
 
+DeviceKind = Literal["gpu", "cpu"]
+
 
 @dataclass(frozen=True)
 class Device:
     """A GPU, or a CPU slot that stands in for one."""
 
     id: str  # For a GPU, its UUID.
-    kind: Literal["gpu", "cpu"]
+    kind: DeviceKind
     index: int  # NVML's index, which is also CUDA's under CUDA_DEVICE_ORDER=PCI_BUS_ID.
     name: str
     memory_bytes: int = 0

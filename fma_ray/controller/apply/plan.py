@@ -5,13 +5,14 @@ the launchers for the facts that the next one needs.
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Self
 
 from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ConfigError, ModelConfig, diff
 from fma_ray.controller.apply.adapter_plan import AdapterFindings, describe_weight_change
+from fma_ray.controller.sizing.profiles import Profiles
 from fma_ray.protocol.adapters import PinsByModel
 from fma_ray.protocol.launcher import FileInspection, ModelCheck, ModelCheckResult
 from fma_ray.protocol.revision import WeightsId
@@ -69,6 +70,7 @@ class ApplyPlan:
     weights: dict[str, WeightsId]  # Of the added and replaced models, as far as they are known.
     changed_in_place: set[str]  # The models whose own directory or hub branch has new weights.
     adapters: PinsByModel  # Of all adapters that were found to be usable.
+    profiles: Mapping[str, Profiles] = field(default_factory=dict)  # Of the new revisions.
 
     @property
     def new_revisions(self) -> list[str]:

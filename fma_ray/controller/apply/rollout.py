@@ -115,7 +115,7 @@ class _Rollout:
         self, plan: ApplyPlan, revisions: dict[str, Revision]
     ) -> list[Change]:
         try:
-            self._set_weights(plan, revisions)
+            self._record_findings(plan, revisions)
             await self.trials.run(plan, revisions)
         except FmaError as error:
             cause = str(error)
@@ -130,8 +130,8 @@ class _Rollout:
     async def _commit(self, plan: ApplyPlan, revisions: dict[str, Revision]) -> None:
         self._committing = True
         registry = self._context.registry
-        # The registry has meanwhile dropped the weights of any revision that needed no trial.
-        self._set_weights(plan, revisions)
+        # The registry has meanwhile dropped what it knew of any revision that needed no trial.
+        self._record_findings(plan, revisions)
         apply_ids = {
             name: apply_id
             for name, apply_id in registry.current.apply_ids.items()
@@ -151,9 +151,15 @@ class _Rollout:
         problems = await asyncio.shield(asyncio.gather(*self.trials.roll_back()))
         return " ".join(filter(None, problems)) or "The previous revisions go on serving."
 
-    def _set_weights(self, plan: ApplyPlan, revisions: dict[str, Revision]) -> None:
-        """Tie each new revision to the weights that were checked, so that it loads no others."""
-        known = self._context.registry.weights
+    def _record_findings(self, plan: ApplyPlan, revisions: dict[str, Revision]) -> None:
+        """Tie each new revision to the weights that were checked, so that it loads no others.
+
+        It also gets its profiles, so that its share can be planned at once.
+        """
+        registry = self._context.registry
         for name, weights in plan.weights.items():
-            if not known.final(revisions[name]):
-                known.set_final(revisions[name], weights)
+            if not registry.weights.final(revisions[name]):
+                registry.weights.set_final(revisions[name], weights)
+        for name, revision in revisions.items():
+            for device, profile in plan.profiles.get(name, {}).items():
+                registry.profiles.record_estimate(revision.key, device, profile)

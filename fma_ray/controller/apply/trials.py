@@ -6,6 +6,7 @@ preempted, and where there is no room for both revisions, the old engine sleeps 
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from fma_ray.config import Config
 from fma_ray.controller.apply.plan import ApplyPlan
@@ -35,12 +36,16 @@ class Trials:
         """
         while untried := self._untried(plan, revisions):
             current = self._registry.current
+            upcoming = {
+                name: revisions.get(name) or replace(current.revisions[name], config=model)
+                for name, model in plan.config.models.items()
+            }
             for revision in untried.values():
                 replaced = _replaced_by(revision, current)
                 self.models |= {revision.name, *replaced}
                 self._were_awake.update(filter(self._should_be_awake, replaced))
                 self._had_engines.update(filter(self._has_engine, replaced))
-            self._registry.set_trials({**current.trials, **untried}, current.lowered_min)
+            self._registry.set_trials({**current.trials, **untried}, upcoming, current.lowered_min)
             starts = [asyncio.create_task(self._start(trial, plan.config)) for trial in untried]
             try:
                 await asyncio.gather(*starts)
@@ -57,7 +62,7 @@ class Trials:
 
         Each task returns why its model could not be restored, or "" if it was.
         """
-        self._registry.set_trials({}, {})
+        self._registry.set_trials({}, {}, {})
         evicted = {name for name in self._had_engines if not self._has_engine(name)}
         to_restore = (self._were_awake | evicted) - self._stopped
         return [self._context.tasks.spawn(self._restore(name)) for name in to_restore]
@@ -101,7 +106,7 @@ class Trials:
             lowered = dict(self._registry.current.lowered_min)  # Other trials lower them too.
             for name, minimum in minimums.items():
                 lowered[name] = min(minimum, lowered.get(name, minimum))
-            self._registry.set_trials(current.trials, lowered)
+            self._registry.set_trials(current.trials, current.upcoming, lowered)
         await self._open_calls.wake(trial)
 
     async def _restore(self, name: str) -> str:

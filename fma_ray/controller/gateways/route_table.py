@@ -1,8 +1,8 @@
-"""The route table lists the models' names and awake engines. Gateways follow it by long polling."""
+"""The route table lists the models' names, traits and awake engines, for gateways to long-poll."""
 
 from collections.abc import Mapping
 
-from fma_ray.protocol.routing import Route, RouteUpdate, Target
+from fma_ray.protocol.routing import ModelTraits, Route, RouteUpdate, Target
 from fma_ray.tasks import Version
 
 
@@ -12,9 +12,11 @@ class RouteTable:
     def __init__(self) -> None:
         self._routes: dict[str, list[Route]] = {}  # Only models with an awake engine are here.
         self._names: Mapping[str, Target] = {}
+        self._traits: dict[str, ModelTraits] = {}  # By model.
         self._closing = False
         self._version = Version.random()
         self._names_version = self._version.current  # The version at which the names last changed.
+        self._traits_version = self._version.current
 
     def set_routes(self, model: str, routes: list[Route]) -> None:
         if routes:
@@ -28,6 +30,13 @@ class RouteTable:
         if repr(names) != repr(self._names):
             self._names = names
             self._names_version = self._version.increment()
+            self._traits = {model: each for model, each in self._traits.items() if model in names}
+            self._traits_version = self._names_version
+
+    def set_traits(self, model: str, traits: ModelTraits) -> None:
+        if traits != self._traits.get(model):
+            self._traits[model] = traits
+            self._traits_version = self._version.increment()
 
     def close(self) -> None:
         """Tell the gateways that the server is stopping."""
@@ -37,14 +46,16 @@ class RouteTable:
     async def wait_for_update(self, seen: int | None) -> RouteUpdate:
         """Return the table once its version differs from `seen`.
 
-        The names rarely change, so they are left out for a gateway that already has them.
+        Names and traits rarely change, so they are left out for a gateway that already has them.
         """
         await self._version.wait_changed(seen)
         version = self._version.current
         has_names = seen is not None and self._names_version <= seen <= version
+        has_traits = seen is not None and self._traits_version <= seen <= version
         return RouteUpdate(
             version=version,
             routes=dict(self._routes),
             names=None if has_names else self._names,
+            traits=None if has_traits else dict(self._traits),
             closing=self._closing,
         )

@@ -4,7 +4,7 @@ A request for an awake model costs none of them, because each gateway follows th
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from fma_ray.controller.context import Context
 from fma_ray.controller.gateways.heartbeats import HeartbeatMonitor
@@ -17,6 +17,7 @@ from fma_ray.protocol.gateway import RoutingApi
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import RequestMetrics
 from fma_ray.protocol.routing import Admission, ModelTraits, RouteUpdate, Target
+from fma_ray.scheduling import ModelView
 
 # A launcher can name the request only once the crashed engine's processes are gone.
 _CRASH_REPORT_TIMEOUT_S = 10.0
@@ -39,10 +40,11 @@ class RoutingService(RoutingApi):
     ) -> Admission:
         """Wait until `model` is awake. The request is then expected at its gate, with a ticket.
 
-        `waiter` is an id that no other request has, from this gateway or from another.
+        `waiter` is an id that no other request has, from this gateway or from another. If the
+        model is none of `kinds`, this raises WrongKindError before any engine is touched for it.
         """
         began_s = time.monotonic()
-        admission = await self._open_calls.acquire(gateway, waiter, model)
+        admission = await self._open_calls.acquire(gateway, waiter, model, kinds)
         if admission.start != StartKind.AWAKE:
             self._counters.queue_wait[model, admission.node].observe(time.monotonic() - began_s)
         return admission
@@ -84,12 +86,28 @@ class RoutingService(RoutingApi):
 
     async def describe(self) -> dict[str, tuple[ModelTraits, str]]:
         """Return each model's traits, and its state as the status shows it."""
-        models = self._context.registry.current.models
-        model_of = self._context.queries.model
-        return {name: (ModelTraits(), model_state(model_of(name)).value) for name in models}
+        report = self._context.sizer.reporter.report
+        return {
+            model.name: (report(model).traits, model_state(model).value)
+            for model in self._served(self._context.registry.current.models)
+        }
 
     async def cors_origins(self) -> list[str]:
         return self._context.registry.current.config.cors_origins
+
+    def publish_traits(self, names: Iterable[str]) -> None:
+        """Give gateways these models' traits, and refuse the waiters that they cannot serve."""
+        report = self._context.sizer.reporter.report
+        traits = {model.name: report(model).traits for model in self._served(names)}
+        for name, each in traits.items():
+            self._route_table.set_traits(name, each)
+        self._open_calls.refuse_wrong_kinds(traits)
+
+    def _served(self, names: Iterable[str]) -> list[ModelView]:
+        """Return those of the models that clients may ask for."""
+        served = self._context.registry.current.models
+        models = (self._context.queries.model(name) for name in names if name in served)
+        return [model for model in models if model]
 
     def _on_dead_gateway(self, gateway: str) -> None:
         """Cancel the gateway's queued requests. Clients see the message only if it was not dead."""

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from fma_ray.capacity.policies import capacity_of
+from fma_ray.capacity.pools import LauncherDevices
 from fma_ray.config.schema import Budgets
 from fma_ray.errors import FmaError
 from fma_ray.protocol.launcher import LauncherApi, LauncherInventory, NodeInfo
-from fma_ray.protocol.shares import Device, DeviceCapacity
+from fma_ray.protocol.shares import Device, DeviceCapacity, DeviceKind
 from fma_ray.scheduling import events
 from fma_ray.tasks import HeartbeatTimer
 
@@ -33,11 +34,20 @@ class LauncherHandle:
     node_name: str  # What metrics call its node.
     devices: list[Device]
     node_info: NodeInfo
+    host_memory_bytes: int  # Its node's.
     lost: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def device_kind(self) -> DeviceKind:
+        return self.devices[0].kind
 
     def capacities(self, budgets: Budgets) -> dict[str, DeviceCapacity]:
         """Return what each of its devices can hold under `budgets`, by the device's id."""
         return {device.id: capacity_of(device, budgets) for device in self.devices}
+
+    def devices_to_plan(self, budgets: Budgets) -> LauncherDevices:
+        capacities = list(self.capacities(budgets).values())
+        return LauncherDevices(capacities=capacities, host_memory_bytes=self.host_memory_bytes)
 
     def joined_event(self, inventory: LauncherInventory, budgets: Budgets) -> events.LauncherJoined:
         """Describe this launcher and its engines to the scheduler."""

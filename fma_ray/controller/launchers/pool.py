@@ -9,6 +9,7 @@ from typing import TypeVar
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.errors import FmaError
 from fma_ray.protocol.launcher import LauncherApi
+from fma_ray.protocol.shares import DeviceKind
 from fma_ray.tasks import until
 
 _JOIN_TIMEOUT_S = 60.0
@@ -47,6 +48,13 @@ class LauncherPool:
     def owned(self) -> list[LauncherHandle]:
         """The attached launchers whose GPUs are not borrowed."""
         return [launcher for launcher in self.attached.values() if not launcher.node_info.borrowed]
+
+    @property
+    def by_device_kind(self) -> dict[DeviceKind, list[LauncherHandle]]:
+        found: dict[DeviceKind, list[LauncherHandle]] = {}
+        for launcher in self.attached.values():
+            found.setdefault(launcher.device_kind, []).append(launcher)
+        return found
 
     @property
     def node_names(self) -> set[str]:

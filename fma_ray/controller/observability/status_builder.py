@@ -8,6 +8,7 @@ from enum import StrEnum, auto
 from fma_ray.controller.context import Context
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.model_set import model_name
+from fma_ray.controller.sizing.reporter import ModelReport
 from fma_ray.protocol.adapters import PinsByModel
 from fma_ray.protocol.engine import EngineState
 from fma_ray.protocol.launcher import EngineDetails, LauncherDetails
@@ -73,6 +74,7 @@ def build_status(
                 revision.config.aliases,
                 names[name],
                 registry.weights.get(revision),
+                context.sizer.reporter.report(models[name]),
                 now_s,
             )
             for name, revision in registry.current.revisions.items()
@@ -153,6 +155,7 @@ def _model_status(
     aliases: list[str],
     names: Mapping[str, Target],
     weights: WeightsId | None,
+    report: ModelReport,
     now_s: float,
 ) -> ModelStatus:
     return ModelStatus(
@@ -162,6 +165,12 @@ def _model_status(
         presets=[name for name, target in names.items() if target.preset is not None],
         weights=str(weights or "") or None,
         group=model.group,
+        kind=report.traits.kind,
+        engine=report.engine,
+        share=report.share,
+        max_model_len=report.traits.max_model_len,
+        lowered_from=report.lowered_from,
+        can_sleep=model.policy.can_sleep,
         state=model_state(model),
         waiting=model.waiting,
         waited_s=None if model.waiting_since_s is None else now_s - model.waiting_since_s,

@@ -1,0 +1,214 @@
+"""The Sizer plans automatic shares again whenever their inputs change, and tells the scheduler.
+
+It never stops an engine. The scheduler decides whether one with an earlier share has to go.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+
+from fma_ray.capacity.auto_shares import DevicePool
+from fma_ray.capacity.pools import pools_of
+from fma_ray.controller.launchers.handle import LauncherHandle
+from fma_ray.controller.launchers.pool import LauncherPool
+from fma_ray.controller.registry import ModelRegistry
+from fma_ray.controller.sizing import corrections, planning
+from fma_ray.controller.sizing.planning import RevisionPlan, device_kind
+from fma_ray.controller.sizing.profiles import UNKNOWN
+from fma_ray.controller.sizing.reporter import EngineSize, SizeReporter
+from fma_ray.protocol.launcher import LauncherInventory
+from fma_ray.protocol.profile import Measurement, ModelProfile, ShareTooSmall
+from fma_ray.protocol.revision import RevisionKey
+from fma_ray.protocol.shares import DeviceCapacity, DeviceKind, PlannedShare, Share
+from fma_ray.scheduling import ModelPolicy, SchedulerQueries, actions, events
+from fma_ray.tasks import Tasks
+
+# How long models that could start wait for the other models' profiles, and for late launchers.
+PATIENCE_S = 5.0
+# A launcher that is lost stays in the plan this long, because it usually comes back.
+LOST_LAUNCHER_S = 60.0
+
+
+class Sizer:
+    """The one sender of the models' policies.
+
+    It calls `on_traits` with the models whose traits may have changed. For a kind that it has just
+    learnt, it does so before the scheduler can act, so that a wrong request can still be refused.
+    """
+
+    def __init__(
+        self,
+        *,
+        handle: Callable[[events.Event], None],
+        queries: SchedulerQueries,
+        launchers: LauncherPool,
+        registry: ModelRegistry,
+        tasks: Tasks,
+        synced: asyncio.Event,
+        on_traits: Callable[[Iterable[str]], None],
+    ) -> None:
+        self._handle = handle
+        self._queries = queries
+        self._launchers = launchers
+        self._registry = registry
+        self._profiles = registry.profiles
+        self._tasks = tasks
+        self._synced = synced
+        self._on_traits = on_traits
+        self._owned: dict[str, LauncherHandle] = {}
+        # A kind of device stays when its last launcher goes, because the autoscaler may bring it.
+        self._pools: dict[DeviceCapacity, DevicePool] = {}
+        self._plan: RevisionPlan = {}
+        self._sent: Mapping[str, ModelPolicy] | None = None
+        self._patience: asyncio.Task[None] | None = None  # It is set while the view is partial.
+        self._has_waited = False
+        self.reporter = SizeReporter(registry, self._pools.values())
+
+    def update(self, promoted: Mapping[str, str] = {}) -> None:
+        """Plan again, and give the scheduler the models' policies if those have changed."""
+        self._plan = self._next_plan()
+        policies = planning.policies(self._registry.current, self._plan, self._pools.keys())
+        if promoted or policies != self._sent:
+            changed = [name for name in policies if policies[name] != (self._sent or {}).get(name)]
+            self._sent = policies
+            self._handle(events.ModelsConfigured(policies, promoted))
+            self._on_traits(changed)
+
+    def on_launcher_joining(self, launcher: LauncherHandle, inventory: LauncherInventory) -> None:
+        """Plan for its devices, and learn from its engines, before the scheduler hears of it."""
+        capacities = launcher.capacities(self._registry.current.config.budgets)
+        for _, engine in inventory.engines:
+            key = (engine.model, engine.revision)
+            measurement = inventory.measurements.get(engine.engine, Measurement())
+            self._record_engine(engine.engine, key, launcher, engine.share, measurement)
+            planned = self._plan.setdefault(key, {})  # It keeps this while the view is partial.
+            planned.setdefault(capacities[engine.devices[0]], PlannedShare(engine.share))
+        self._on_traits(engine.model for _, engine in inventory.engines)
+        if not launcher.node_info.borrowed:
+            self._owned[launcher.id] = launcher
+            self._on_devices_changed()
+
+    def on_launcher_lost(self, launcher: LauncherHandle) -> None:
+        """Plan without its devices, unless it comes back soon."""
+
+        async def forget_later() -> None:
+            await asyncio.sleep(LOST_LAUNCHER_S)
+            if self._owned.get(launcher.id) is launcher:
+                del self._owned[launcher.id]
+                self._on_devices_changed()
+
+        self._tasks.spawn(forget_later())
+
+    def on_profiles(self, device: DeviceKind, found: Mapping[RevisionKey, ModelProfile]) -> None:
+        """Take the profiles that a launcher has made without a download."""
+        record = self._profiles.record_estimate
+        if changed := [key for key, profile in found.items() if record(key, device, profile)]:
+            self._on_traits(name for name, _ in changed)
+            self.update()
+
+    def on_fetched(self, launcher: LauncherHandle, key: RevisionKey, profile: ModelProfile) -> None:
+        """Take the profile of the files that an engine will load."""
+        if self._profiles.record_fetch(key, launcher.device_kind, profile):
+            self._on_traits([key[0]])
+            self.update()
+
+    def on_started(
+        self, launcher: LauncherHandle, start: actions.Start, key: RevisionKey, found: Measurement
+    ) -> None:
+        """Take an engine's measurement, which may correct the plan."""
+        is_corrected = self._record_engine(start.engine, key, launcher, start.share, found)
+        self._on_traits([key[0]])
+        if is_corrected:
+            self.update()
+
+    def on_share_too_small(
+        self, launcher: LauncherHandle, start: actions.Start, key: RevisionKey, error: ShareTooSmall
+    ) -> Share | None:
+        """Plan a larger share for a model whose start has failed. Return it, if there is one."""
+        capacity = launcher.capacities(self._registry.current.config.budgets)[start.devices[0]]
+        pool, device = self._pools[capacity], launcher.device_kind
+        if not self._larger_share(key, capacity, start.share):  # A replica may have failed already.
+            correction = corrections.after_failure(
+                self._profiles.estimates(key).get(device, UNKNOWN),
+                self._profiles.corrections(key).get(device),
+                pool,
+                start.share,
+                error.fixed_bytes,
+            )
+            if self._profiles.record_correction(key, device, correction):
+                # Even while the view is partial, the model needs its new share at once.
+                self._plan.pop(key, None)
+                self._has_waited = self._patience is not None
+                self.update()
+        return self._larger_share(key, capacity, start.share)
+
+    def _next_plan(self) -> RevisionPlan:
+        """Return the plan. It stays as it is for a while, if a profile or a launcher is on its way.
+
+        Otherwise a chat model could start on a whole GPU, a moment before its neighbours are known.
+        """
+        models = self._registry.current
+        attached = {launcher.device_kind for launcher in self._launchers.owned}
+        unanswered = {
+            (key, device)
+            for key in models.automatic
+            for device in attached - self._profiles.estimates(key).keys()
+        }
+        is_partial = bool(attached) and (bool(unanswered) or not self._synced.is_set())
+        self._set_patience(is_partial)
+        if is_partial and not self._has_waited:
+            return self._plan
+        fresh = planning.plan(models, list(self._pools.values()), self._profiles.for_planning)
+        if not is_partial:
+            return fresh
+        return planning.with_partial_view(
+            self._plan,
+            fresh,
+            running={key for name, key in models.keys.items() if self._has_engine(name)},
+            may_add=lambda key, kind: (key, device_kind(self._pools[kind])) not in unanswered,
+        )
+
+    def _set_patience(self, is_partial: bool) -> None:
+        async def plan_anyway() -> None:
+            await asyncio.sleep(PATIENCE_S)
+            self._has_waited = True
+            self.update()
+
+        if is_partial:
+            self._patience = self._patience or self._tasks.spawn(plan_anyway())
+        elif self._patience:
+            self._patience.cancel()
+            self._patience, self._has_waited = None, False
+
+    def _has_engine(self, name: str) -> bool:
+        model = self._queries.model(name)
+        return bool(model and model.engines)
+
+    def _on_devices_changed(self) -> None:
+        models = self._registry.current
+        budgets = models.config.budgets
+        found = pools_of(launcher.devices_to_plan(budgets) for launcher in self._owned.values())
+        is_new_kind = any(pool.capacity not in self._pools for pool in found)
+        self._pools.update({pool.capacity: pool for pool in found})
+        self.update()
+        if is_new_kind:  # Even a model whose policy is the same may have another context there.
+            self._on_traits(models.models)
+
+    def _record_engine(
+        self,
+        engine: str,
+        key: RevisionKey,
+        launcher: LauncherHandle,
+        share: Share,
+        found: Measurement,
+    ) -> bool:
+        """Return whether the engine's measurement corrects the estimate of its model's size."""
+        device = launcher.device_kind
+        self.reporter.engines[engine] = EngineSize(
+            device=device, share=share, max_model_len=found.max_model_len
+        )
+        return self._profiles.record_measurement(key, device, share.devices, found)
+
+    def _larger_share(self, key: RevisionKey, on: DeviceCapacity, failed: Share) -> Share | None:
+        planned = self._plan.get(key, {}).get(on, PlannedShare(failed)).share
+        size, too_small = ((each.devices, on.share_bytes(each)) for each in (planned, failed))
+        return planned if size > too_small else None
