@@ -8,7 +8,7 @@ running engine to sleep and wake. A driver keeps no state, and imports neither t
 import re
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Protocol
@@ -107,9 +107,9 @@ class RequestedShare:
 class CacheRoom:
     """The KV cache that a model's share leaves room for, going by the model's profile."""
 
+    profile: ModelProfile = field(default_factory=ModelProfile)
+    devices: int = 1
     size_bytes: int  # On each device.
-    state_block_bytes: int = 0  # As in `CacheShape`, but on each device.
-    weight_bytes: int = 0  # On each device.
     # What the share has left on each device before any cache. It is negative if the weights and
     # the overhead do not fit.
     spare_bytes: int = 0

@@ -3,11 +3,16 @@
 import json
 import struct
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
+from fma_ray.engines.base import EngineSpec
+from fma_ray.engines.driver import CacheRoom
 from fma_ray.engines.driver_registry import TORCH, VLLM, driver_for
 from fma_ray.engines.node_hardware import NodeHardware
+from fma_ray.engines.vllm.server import command_line
+from fma_ray.protocol.profile import CacheShape, ModelProfile
 
 GIB = 2**30
 CPU = NodeHardware(
@@ -94,6 +99,43 @@ def test_float32_is_chosen_where_it_is_faster_and_fits(
 )
 def test_vllms_defaults_leave_the_users_choices_alone(tmp_path, hardware, args, expected):
     assert VLLM.default_args(hardware, tmp_path, args.split()) == expected.split()
+
+
+ROOM = CacheRoom(
+    size_bytes=3 * GIB, max_model_len=8192, is_lowered=False, is_automatic=True, on_gpu=False
+)
+
+
+@pytest.mark.parametrize(
+    ("room", "args", "sizes"),
+    [
+        (ROOM, "", [3 * GIB]),
+        (replace(ROOM, is_automatic=False), "", [GIB]),
+        (ROOM, "--worker-cls my.Worker", [GIB]),
+        (ROOM, "--kv-cache-memory=5", []),
+    ],
+)
+def test_on_a_cpu_vllms_cache_is_that_of_an_automatic_share_or_else_one_gib(room, args, sizes):
+    all_args = [*VLLM.cache_args(room, args.split(), {}), *args.split()]
+    words = command_line(EngineSpec(names=["m"], model="m", args=all_args), "127.0.0.1", 1)
+    assert [int(b) for a, b in pairwise(words) if a == "--kv-cache-memory-bytes"] == sizes
+
+
+@pytest.mark.parametrize(
+    ("block_mib", "args", "expected"),
+    [
+        (0, "", ""),
+        (1, "", ""),
+        (2, "", "--max-num-seqs 256"),
+        (20, "", "--max-num-seqs 64"),
+        (4096, "", "--max-num-seqs 1"),
+        (20, "--max_num_seqs 512", ""),
+    ],
+)
+def test_on_a_gpu_a_batch_is_limited_to_the_recurrent_states_that_fit(block_mib, args, expected):
+    profile = ModelProfile(cache=CacheShape(state_block_bytes=block_mib * 2**20))
+    room = replace(ROOM, profile=profile, on_gpu=True)
+    assert VLLM.cache_args(room, args.split(), {}) == expected.split()
 
 
 def test_kernels_that_need_nvcc_are_off_without_it(tmp_path):

@@ -228,6 +228,13 @@ def test_vllm_has_the_texts_by_which_the_driver_recognises_a_failure():
     assert missing_from_vllms_source([driver.CRASH_TEXT, *failures], "**/*.py") == []
 
 
+@pytest.mark.parametrize("file", ["gpu_model_runner.py", "gpu/pool/pooling_runner.py"])
+def test_the_driver_recognises_vllms_own_report_of_a_warm_up_without_memory(file):
+    text = "CUDA out of memory occurred when warming up"
+    assert missing_from_vllms_source([text], f"v1/worker/{file}") == []
+    assert driver.VllmDriver().lacked_memory(text)
+
+
 def test_vllm_has_every_route_that_fma_ray_forwards_or_calls():
     paths = [*INFERENCE_PATHS, SLEEP_PATH, WAKE_PATH, IS_SLEEPING_PATH]
     quoted_paths = [f'"{path}"' for path in paths]

@@ -131,12 +131,12 @@ async def test_a_short_context_is_served_if_the_model_has_all_that_there_is(on_g
 async def test_on_a_cpu_a_cache_that_is_too_small_is_doubled_and_then_counted(lone_launcher, model):
     args = "--estimate 0.5 --takes 0.5 --max-model-len 1024 --cache-times 12"
     launcher = lone_launcher({"m": model(args)})
-    for _ in range(2):  # The second start takes the size that the first has found.
+    for is_first in (True, False):  # The second start takes the size that the first has found.
         started = await launcher.start_in("m", WHOLE)
         # The planned cache was for eight sequences, which is 1 GiB.
         assert (await spec_of(launcher, started))["args"][1] == str(2 * GIB)
         assert started.measurement.fixed_bytes == about_gib(1.5)
-        assert (await log_of(launcher)).count("twice as large") <= 1
+        assert ("twice as large" in await log_of(launcher)) == is_first
         await launcher.api.stop("m", Drain())
 
 

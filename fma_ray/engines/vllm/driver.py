@@ -260,10 +260,12 @@ def _batch_args(room: CacheRoom, args: Sequence[str]) -> list[str]:
 
     With CUDA graphs, vLLM refuses to start such a model unless it has a block for each sequence.
     """
-    if not room.state_block_bytes or flags.is_given(args, flags.BATCH_FLAG):
+    shape = room.profile.cache
+    block_bytes = shape.state_block_bytes // min(room.devices, shape.max_split)
+    if not block_bytes or flags.is_given(args, flags.BATCH_FLAG):
         return []
     # A running sequence takes at least two blocks, so a larger batch could not be filled anyway.
-    sequences = max(room.size_bytes // room.state_block_bytes // 2, 1)
+    sequences = max(room.size_bytes // block_bytes // 2, 1)
     if sequences >= _LARGE_BATCH:
         return []
     return [flags.BATCH_FLAG, str(min(_SMALL_BATCH, 2 ** (sequences.bit_length() - 1)))]

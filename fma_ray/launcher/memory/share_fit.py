@@ -37,12 +37,11 @@ class ShareFit:
         """The KV cache that the share is planned to hold, or None if the model has no size."""
         if not self.profile.weight_bytes:
             return None
-        shape, devices = self.profile.cache, self.share.devices
-        context = needs.context_in(self.profile, self._cache_bytes, devices)
+        context = needs.context_in(self.profile, self._cache_bytes, self.share.devices)
         return CacheRoom(
+            profile=self.profile,
+            devices=self.share.devices,
             size_bytes=self._cache_bytes * self.cache_factor,
-            state_block_bytes=shape.state_block_bytes // min(devices, shape.max_split),
-            weight_bytes=self.profile.weight_bytes // devices,
             spare_bytes=self._share_bytes - self._fixed_bytes,
             max_model_len=context,
             is_lowered=context != self.profile.max_model_len,
