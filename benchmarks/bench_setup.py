@@ -54,9 +54,12 @@ class BenchSetup:
         return cls(directory=directory, weights=weights, gpus=gpus, python=str(python), args=args)
 
     def config(self, models: Sequence[str], engine: str, **keys: object) -> dict[str, object]:
-        """Return fma-ray's defaults, with the models preloaded. `keys` go to every model."""
+        """Return fma-ray's defaults, with the models preloaded. `keys` go to every model.
+
+        Each model takes the whole device, so that a request for another one is a switch.
+        """
         args = self.args if engine == "vllm" else []
-        each = {"engine": engine, "args": args, "preload": True, **keys}
+        each = {"engine": engine, "args": args, "gpu": 1, "preload": True, **keys}
         return {
             "models": {name: {"model": self.weights[name], **each} for name in models},
             "engines": {"vllm": {"python": self.python}},
@@ -80,7 +83,7 @@ class BenchSetup:
         self, models: Mapping[str, Mapping[str, object]]
     ) -> AbstractContextManager[Program]:
         """Run `fma serve` with models on vLLM that each have their own keys."""
-        each = {"engine": "vllm", "args": self.args}
+        each = {"engine": "vllm", "args": self.args, "gpu": 1}
         entries = {name: each | dict(keys) for name, keys in models.items()}
         return self._serve(self.config([], "vllm") | {"models": entries})
 

@@ -25,7 +25,10 @@ def ray():
 
 def test_two_nodes_serve_and_the_cluster_is_left_as_it_was_found(ray, tmp_path, model_directory):
     (tmp_path / "actors.py").write_text("raise ImportError('the user has an actors.py too')")
-    models = {"smol": model_directory(SMOL), "gpt2": model_directory("distilbert/distilgpt2")}
+    models = {
+        "smol": {"model": model_directory(SMOL), "gpu": 1},
+        "gpt2": {"model": model_directory("distilbert/distilgpt2"), "gpu": 1},
+    }
     with ray.serving(tmp_path, {"models": models}) as server, Client(server.url) as admin:
 
         def start_of(model):

@@ -38,8 +38,8 @@ pytestmark = pytest.mark.slow
 def server(tmp_path_factory, model_directory):
     directory = tmp_path_factory.mktemp("local")
     models = {
-        "smol": {"model": model_directory(SMOL), "preload": True, "priority": 1},
-        "gpt2": {"model": model_directory("distilbert/distilgpt2"), "max_wait": "2s"},
+        "smol": {"model": model_directory(SMOL), "gpu": 1, "preload": True, "priority": 1},
+        "gpt2": {"model": model_directory("distilbert/distilgpt2"), "gpu": 1, "max_wait": "2s"},
         "a": instant(),
         "[bold]b": instant(),
         "broken": instant(args="--crash-in start"),

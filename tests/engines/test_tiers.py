@@ -23,7 +23,7 @@ def serve(tmp_path, model_directory):
     """Give a function that starts a stack in which every model is GPT-2 on the torch engine."""
 
     def serve(models, slots=1, **sections):
-        defaults = {"model": model_directory(GPT2), "engine": "torch"}
+        defaults = {"model": model_directory(GPT2), "engine": "torch", "gpu": 1}
         models = {name: defaults | overrides for name, overrides in models.items()}
         env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
         return stack(tmp_path, models, held=devices.cpu_slots(slots, "test"), env=env, **sections)

@@ -26,7 +26,8 @@ def directories(tmp_path):
 async def test_no_answer_comes_from_the_wrong_weights(tmp_path, directories):
     expected = {name: checkpoints.reference(path, PROMPT) for name, path in directories.items()}
     assert len({answer.text for answer in expected.values()}) == len(expected)
-    models = {name: {"model": str(path), "engine": "torch"} for name, path in directories.items()}
+    each = {"engine": "torch", "gpu": 1}
+    models = {name: {"model": str(path), **each} for name, path in directories.items()}
 
     async def ask(model):
         response = await server.ask(model, prompt=PROMPT, max_tokens=8, temperature=0)
