@@ -26,3 +26,12 @@ def flag_value(args: Sequence[str], name: str, short: str | None = None) -> str 
         if flag_name(argument) == name or written == short:
             value = attached if equals else following
     return value
+
+
+def without_flag(args: Sequence[str], name: str) -> list[str]:
+    """Return `args` without the flag `name` and its value."""
+    return [
+        word
+        for previous, word in pairwise(["", *args])
+        if previous != name and flag_name(word) != name
+    ]

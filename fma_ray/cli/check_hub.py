@@ -24,7 +24,9 @@ def ask_hub(config: Config, directory: Path) -> HubFindings:
     """Look up each model that would have to be downloaded. Nothing is downloaded."""
     with ThreadPoolExecutor(hub.LOOKUPS_AT_ONCE) as pool:
         lookups = {
-            name: pool.submit(hub.resolve, model.model, model.args, needs_config=True)
+            name: pool.submit(
+                hub.resolve, model.model, model.args, needs_config=model.has_built_in_engine
+            )
             for name, model in config.models.items()
             if _needs_lookup(model, directory)
         }
@@ -46,8 +48,8 @@ def has_own_hub_settings(model: ModelConfig) -> bool:
 
 
 def _needs_lookup(model: ModelConfig, directory: Path) -> bool:
-    is_url = ":" in model.model
-    if not model.has_built_in_engine or hub.is_path(model.model) or is_url:
+    is_url = "://" in model.model
+    if not model.driver.has_profile or hub.is_path(model.model) or is_url:
         return False
     if has_own_hub_settings(model):
         return False

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from importlib import metadata
@@ -15,12 +16,14 @@ from typing import Annotated
 import typer
 
 from fma_ray import devices, ports
-from fma_ray.cli.check_paths import missing_paths, unusable_paths
+from fma_ray.cli.check_paths import missing_llama_server, missing_paths, unusable_paths
 from fma_ray.cli.terminal import out, printable
-from fma_ray.config import LoadedConfig, from_arguments
+from fma_ray.config import LoadedConfig, ModelConfig, from_arguments
+from fma_ray.engines.driver_registry import LLAMA_CPP
+from fma_ray.engines.llama_cpp import installation as llama_cpp
 from fma_ray.engines.vllm import installation
 from fma_ray.errors import FmaError
-from fma_ray.launcher.runtime import resolve_python
+from fma_ray.launcher.runtime import find_program, resolve_python
 from fma_ray.protocol.shares import Device
 from fma_ray.units import format_bytes
 
@@ -72,6 +75,7 @@ def examine(loaded: LoadedConfig | None = None) -> Iterator[Finding]:
     yield Finding(Severity.OK, f"Python {sys.version.split()[0]}, {', '.join(versions)}")
     yield from _check_gpus()
     yield _check_vllm(loaded)
+    yield from _check_llama_server(loaded)
     yield from _check_model_cache()
     yield from _check_memory()
     yield _check_default_port()
@@ -171,6 +175,33 @@ def _check_vllm(loaded: LoadedConfig | None) -> Finding:
     oldest, newest = (f"{major}.{minor}" for major, minor in installation.SUPPORTED_RELEASES)
     text = f"vLLM {version} may not work. Install a release from {oldest} to {newest}."
     return Finding(Severity.WARN, text)
+
+
+def _check_llama_server(loaded: LoadedConfig | None) -> Iterator[Finding]:
+    """Check llama-server. Its absence is a failure only for a config that has a GGUF model."""
+    if loaded and (problem := missing_llama_server(loaded.config, loaded.directory)):
+        yield Finding(Severity.FAIL, problem)
+        return
+    models = loaded.config.models.values() if loaded else [ModelConfig(model="any.gguf")]
+    found = (find_program(m, Path.cwd(), os.environ) for m in models if m.driver is LLAMA_CPP)
+    for program in dict.fromkeys(found):
+        yield (
+            _check_llama_build(program)
+            if program
+            else Finding(Severity.WARN, llama_cpp.NOT_INSTALLED)
+        )
+
+
+def _check_llama_build(program: str) -> Finding:
+    try:
+        has_cuda = bool(llama_cpp.cuda_devices(program))
+    except FmaError as error:
+        return Finding(Severity.FAIL, f"{error.message} {error.detail}")
+    with suppress(FmaError):
+        if not has_cuda and devices.discover_gpus().gpus:
+            text = f"{program} finds no GPU through CUDA. Install a CUDA build of llama.cpp."
+            return Finding(Severity.WARN, text)
+    return Finding(Severity.OK, f"{llama_cpp.PROGRAM} is {program}")
 
 
 def _check_model_cache() -> Iterator[Finding]:

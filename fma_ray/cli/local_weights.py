@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fma_ray.config import Config, ModelConfig
 from fma_ray.engines.driver import EngineDriver
-from fma_ray.engines.driver_registry import driver_for
 from fma_ray.engines.vllm import installation
 from fma_ray.launcher.runtime import choose_driver
 from fma_ray.model_files import locations
@@ -23,4 +22,4 @@ def drivers(config: Config, *, on_gpus: bool) -> dict[str, EngineDriver]:
 def weight_bytes(model: ModelConfig, directory: Path) -> int:
     """Return the size of the loaded weights, or 0 if their files are not on this machine."""
     path = locations.find_model(model.model, model.args, directory, os.environ)
-    return driver_for(model.engine).weight_bytes(path, model.args) if path else 0
+    return model.driver.weight_bytes(path, model.args) if path else 0

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from fma_ray.cli_flags import flag_name, flag_value
+from fma_ray.cli_flags import flag_value, without_flag
 from fma_ray.config.model_source import parse_model_source
 from fma_ray.config.names import targets
 from fma_ray.config.problems import ConfigProblem
@@ -139,18 +139,10 @@ def _repository_of_snapshot(path: str) -> str | None:
 
 def _engine_settings(model: ModelConfig) -> dict[str, Any]:
     """Return the keys that are not at their defaults, and are about neither names nor files."""
-    without_revision = model.model_copy(update={"args": _without_revision(model.args)})
+    without_revision = model.model_copy(update={"args": without_flag(model.args, "--revision")})
     not_settings = {"model", "aliases", "adapters", "presets"}
     changed = without_revision.model_dump(exclude_defaults=True, exclude=not_settings)
     return {key: getattr(without_revision, key) for key in changed}
-
-
-def _without_revision(args: list[str]) -> list[str]:
-    return [
-        word
-        for previous, word in zip(["", *args], args, strict=False)
-        if flag_name(word) != "--revision" and previous != "--revision"
-    ]
 
 
 def _require_same_settings(given: ModelConfig, base: ModelConfig, base_name: str) -> None:

@@ -6,9 +6,8 @@ an argument of the server, which would then fail for no clear reason, or not at 
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
 
-from fma_ray.cli_flags import flag_name, flag_value
+from fma_ray.cli_flags import flag_value
 from fma_ray.config.variables import quoted
 from fma_ray.config.vllm_args import TYPOGRAPHIC_DASH
 from fma_ray.engines.command.port import HOST
@@ -61,15 +60,6 @@ def why_not_listening(words: Sequence[str]) -> str | None:
             f"fma-ray. Write --host {HOST}"
         )
     return None
-
-
-def without_revision(args: Sequence[str]) -> list[str]:
-    """Return `args` without any --revision and its value."""
-    return [
-        word
-        for previous, word in pairwise(["", *args])
-        if previous != "--revision" and flag_name(word) != "--revision"
-    ]
 
 
 def check_health(health: str) -> str:

@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from fma_ray.cli_flags import without_flag
 from fma_ray.config import command, names, presets, values, vllm_args
 from fma_ray.config.shares import share_of
 from fma_ray.config.values import CrossKeyError
@@ -213,7 +214,7 @@ class ModelConfig(_Section):
         if not self.command:
             return list(self.args)
         # A --revision chooses what fma-ray downloads, so it is not for the server.
-        args = command.without_revision(self.args) if self.has_weights else self.args
+        args = without_flag(self.args, "--revision") if self.has_weights else self.args
         return command_settings.CommandSettings(
             words=[*self.command, *args], health=self.health, model_name=self.use_model_name
         ).to_args()

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fma_ray.config import ModelConfig
-from fma_ray.engines.command.driver import CommandDriver
 from fma_ray.engines.entry_points import reported_error
 from fma_ray.errors import FmaError, log_hint
 from fma_ray.launcher.runtime import RuntimeSpec
@@ -75,7 +74,7 @@ class Downloader:
 
     def _is_needless(self, model: ModelConfig, source: Path, runtime: RuntimeSpec) -> bool:
         """Return whether a download would get no file, and find no problem."""
-        if isinstance(model.driver, CommandDriver):
+        if model.command:
             return not model.has_weights or (source.is_absolute() and locations.exists(source))
         # For a whole local model, a built-in engine would only check that it is installed.
         is_checked = model.has_built_in_engine and runtime in self._working_runtimes

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fma_ray.config import ModelConfig
 from fma_ray.engines.driver import EngineDriver
+from fma_ray.engines.driver_registry import LLAMA_CPP
 from fma_ray.errors import FmaError
 from fma_ray.launcher.runtime import find_program
 from fma_ray.model_files import hub, locations, validation
@@ -47,10 +48,8 @@ class LocalFiles:
             problem = f"there is no {what} {model.model} on any launcher's node."
             return FileInspection(problem=problem)
         model_path = self.resolve(model.model)
-        if model_path and model.has_built_in_engine:
-            why_not = validation.why_not_a_model(Path(model_path), model.args)
-            if why_not:
-                return FileInspection(problem=why_not)
+        if model_path and (problem := why_unusable(model, Path(model_path))):
+            return FileInspection(problem=problem)
         try:
             weights = self._identify_at(model, model_path)
         except OSError as error:
@@ -119,7 +118,7 @@ class LocalFiles:
     def resolve(self, name: str) -> str:
         """Return the real path that `name` stands for, or "" if it names nothing on this node."""
         path = name and locations.local_path(name, self._directory, self._env)
-        return str(path.resolve()) if path else ""
+        return str(locations.real_path(path)) if path else ""
 
     def env_of(self, model: ModelConfig) -> dict[str, str]:
         """Return the variables that say where the model's hub, token and cache are."""
@@ -135,6 +134,13 @@ class LocalFiles:
         identity = identify(paths)
         copy = LocalCopy(path=directory, times=identity.times)
         return WeightsId(contents=identity.contents, copies={self.node: copy})
+
+
+def why_unusable(model: ModelConfig, path: Path) -> str | None:
+    """Return why the model's engine could not load `path`, if that is known without a start."""
+    if model.driver is LLAMA_CPP:
+        return validation.why_not_gguf(locations.gguf_file_in(path) or path)
+    return validation.why_not_a_model(path, model.args) if model.has_built_in_engine else None
 
 
 def files_changed_error(revision: Revision) -> FmaError:

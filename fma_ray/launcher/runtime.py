@@ -10,6 +10,7 @@ from fma_ray.config.schema import Engines, EngineSettings, ModelConfig
 from fma_ray.engines.command.driver import CommandDriver
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.driver_registry import TORCH, VLLM
+from fma_ray.engines.llama_cpp.installation import PROGRAM as LLAMA_SERVER
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.engines.vllm import installation
 from fma_ray.model_files import locations
@@ -143,8 +144,11 @@ def choose_driver(
 
 
 def find_program(model: ModelConfig, directory: Path, env: Mapping[str, str]) -> str | None:
-    """Return the program that the model's command runs, for a launcher that has `env`, or None."""
-    program = model.command[0]
+    """Return the program that the model's server is, for a launcher that has `env`, or None.
+
+    The model either has a command, or is served by llama-server.
+    """
+    program = model.command[0] if model.command else LLAMA_SERVER
     if "/" in program:
         return shutil.which(locations.expand_path(program, directory).absolute().as_posix())
     return shutil.which(program, path=model.env.get("PATH", _search_path(sys.executable, env)))

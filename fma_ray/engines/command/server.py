@@ -43,7 +43,7 @@ class CommandServer(Engine):
         """Return how to run a server for `spec` on `port`. Raise FmaError to refuse the start."""
         given = CommandSettings.from_args(spec.args)
         values = {settings.PORT: str(port), settings.MODEL: spec.model}
-        argv = [settings.fill(_with_home(word), values) for word in given.words]
+        argv = [settings.fill(with_home(word), values) for word in given.words]
         return ServerCommand(
             argv=argv,
             health=given.health,
@@ -74,6 +74,6 @@ class CommandServer(Engine):
         """Do nothing, because it never sleeps."""
 
 
-def _with_home(word: str) -> str:
+def with_home(word: str) -> str:
     """Expand a leading `~/`, as a shell would. It means the home directory on this node."""
     return os.path.expanduser(word) if word.startswith("~/") else word  # noqa: PTH111
