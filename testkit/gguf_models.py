@@ -14,7 +14,7 @@ import numpy as np
 
 CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 WIDTH = 64  # Of the hidden state, and so of an embedding.
-_LAYERS, _HEADS, _FEED_FORWARD = 2, 2, 128
+_LAYERS, _HEADS, _FEED_FORWARD, _WINDOW = 2, 2, 128, 256
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -37,12 +37,17 @@ def make_chat(
     }
     layer = _layer_shapes() | {"ffn_gate": (_FEED_FORWARD, WIDTH)}
     layer |= {"attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)}
+    if architecture == "gemma2":
+        layer |= {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}
     shapes |= {f"blk.{n}.{name}.weight": layer[name] for n in range(_LAYERS) for name in layer}
     tensors = _random_tensors(shapes, seed)
     tensors["output.weight"][0] = 0
+    if architecture == "gemma2":
+        del tensors["output.weight"]
     per_part = -(-len(tensors) // parts) if parts > 1 else 0
     writer = _writer(file, architecture, context, split_max_tensors=per_part)
     writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_sliding_window(_WINDOW)  # Of the architectures here, only gemma2 reads this.
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)

@@ -44,8 +44,8 @@ def test_it_prints_the_engine_that_will_serve(
 @pytest.mark.parametrize(
     ("file", "model", "expected"),
     [
-        ("m/small.gguf", "./m/small.gguf", "is a GGUF model"),
-        ("m/small.gguf", "./m", "is a GGUF model"),
+        ("m/small.gguf", "./m/small.gguf", "small.gguf is not a GGUF file"),
+        ("m/small.gguf", "./m", "small.gguf is not a GGUF file"),
         ("m/epoch-3.safetensors", "m/epoch-3.safetensors", "is a file. Name the directory"),
         ("m/adapter_config.json", "./m", "holds a LoRA adapter"),
         ("m/checkpoint-5/config.json", "./m", "no config.json. Did you mean {}/m/checkpoint-5?"),

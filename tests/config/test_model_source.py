@@ -53,11 +53,11 @@ def test_a_plain_name_or_path_is_left_as_it_is(read, name):
 @pytest.mark.parametrize(
     ("written", "expected"),
     [
-        ("llama3:8b", "an Ollama model"),
-        ("ollama/llama3", "an Ollama model"),
-        ("https://ollama.com/library/llama3", "an Ollama model"),
-        ("hf.co/org/m-GGUF:Q4_K_M", "is a GGUF model"),
-        ("https://huggingface.co/org/m/blob/main/m-q4.gguf", "is a GGUF model"),
+        ("llama3:8b", "Ollama's library"),
+        ("ollama/llama3", "Ollama's library"),
+        ("https://ollama.com/library/llama3", "Ollama's library"),
+        ("absent.gguf", "is not a file that exists"),
+        ("s3://bucket/m.gguf", "is in an object store"),
         ("https://huggingface.co/datasets/org/d", "not a model's"),
         ("https://huggingface.co/org/m/tree/main/checkpoint-5", "a directory inside a repository"),
         ("https://example.com/m", "neither a hub name nor a directory"),
@@ -70,6 +70,24 @@ def test_a_name_that_cannot_be_served_is_refused_with_the_reason(refusal, writte
     message = refusal(config_text(written))
     assert "c.yaml:3: models.a.model: " in message
     assert expected in message
+
+
+@pytest.mark.parametrize(
+    ("written", "name", "revision"),
+    [
+        ("org/m-GGUF", "org/m-GGUF", None),
+        ("hf.co/org/m:Q4_K_M", "org/m:Q4_K_M", None),
+        ("org/m-GGUF:Q8_0@v2", "org/m-GGUF:Q8_0", "v2"),
+        ("org/m/q8/m-q8.gguf", "org/m/q8/m-q8.gguf", None),
+        ("https://huggingface.co/org/m/blob/v2/m-q4.gguf", "org/m/m-q4.gguf", "v2"),
+        ("https://hf.co/org/m/resolve/main/m-q4.gguf?download=true", "org/m/m-q4.gguf", None),
+        ("./on-other-nodes.GGUF", "./on-other-nodes.GGUF", None),
+    ],
+)
+def test_a_gguf_model_goes_to_llama_cpp(read, written, name, revision):
+    model = read(config_text(written)).models["a"]
+    assert (model.model, model.args) == (name, ["--revision", revision] if revision else [])
+    assert model.driver.name == "llama.cpp"
 
 
 def test_a_revision_in_the_name_must_agree_with_the_one_in_args(read, refusal):
