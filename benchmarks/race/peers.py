@@ -27,9 +27,7 @@ _THREADS = len(os.sched_getaffinity(0))
 
 
 def prepare(bench: BenchSetup) -> dict[str, Path]:
-    """Return each model's GGUF file. Exit with advice if the peers cannot run."""
-    if not (_OLLAMA.exists() and LLAMA_SERVER.exists()):
-        sys.exit("Ollama and llama.cpp are not installed. `make bench` installs them.")
+    """Return each model's GGUF file. Exit with advice if a model has none."""
     files = {}
     for name, directory in bench.weights.items():
         try:
@@ -42,6 +40,7 @@ def prepare(bench: BenchSetup) -> dict[str, Path]:
 
 @asynccontextmanager
 async def ollama(bench: BenchSetup) -> AsyncIterator[RunningContestant]:
+    _require(_OLLAMA)
     home, port = bench.directory / "ollama", unused_port()
     env = _private_environment(home) | {
         "OLLAMA_HOST": f"127.0.0.1:{port}",
@@ -65,6 +64,7 @@ async def ollama(bench: BenchSetup) -> AsyncIterator[RunningContestant]:
 
 @asynccontextmanager
 async def llama_cpp(bench: BenchSetup) -> AsyncIterator[RunningContestant]:
+    _require(LLAMA_SERVER)
     home, port = bench.directory / "llama.cpp", unused_port()
     env = _private_environment(home)
     (home / "models").mkdir()
@@ -88,6 +88,11 @@ def modelfile(file: Path, jinja_template: str) -> str:
         messages=[{"role": "user", "content": "{{ .Prompt }}"}], add_generation_prompt=True
     )
     return f'FROM {file}\nTEMPLATE """{template}"""\nPARAMETER num_thread {_THREADS}\n'
+
+
+def _require(program: Path) -> None:
+    if not program.exists():
+        sys.exit(f"{program.name} is not installed. `make bench` installs it.")
 
 
 def _private_environment(home: Path) -> dict[str, str]:
