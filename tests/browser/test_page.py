@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 from playwright.async_api import expect
 
+from fma_ray.status import ModelStatus, Status
 from testkit.processes import SMOL, unused_port
 from testkit.stack import instant, stack
 
@@ -227,3 +228,37 @@ async def test_a_page_on_another_local_port_may_infer_but_not_administer(tab, tm
         assert await tab.evaluate(call, f"{server.http.base_url}/v1/completions") == "warm"
         assert "Failed to fetch" in await tab.evaluate(call, f"{server.http.base_url}/fma/v1/stop")
         assert await server.states() == {"a": "awake"}
+
+
+async def test_kinds_and_shares_are_shown_and_only_chat_models_are_offered(page, tmp_path):
+    lowered = {"share": "18.0 GiB", "max_model_len": 20000, "lowered_from": 131072}
+    idle = {"aliases": [], "state": "stopped", "waiting": 0}
+    models = [
+        ModelStatus(name="chat", kind="generate", can_sleep=False, **lowered, **idle),
+        ModelStatus(name="minilm", kind="embed", share="1.3 GiB", max_model_len=256, **idle),
+        ModelStatus(name="unknown", **idle),
+    ]
+
+    async def send_status(route):
+        status = Status(ready=True, models=models, launchers=[], notes=[])
+        await route.fulfill(json=status.model_dump())
+
+    await page.route("**/fma/v1/status?*", send_status)
+    async with stack(tmp_path, {"a": instant()}) as server:
+        await page.goto(f"{server.http.base_url}/ui")
+        await expect(page.locator(".traits")).to_have_text(
+            [
+                "generate · 18.0 GiB · context 20000, lowered from 131072",
+                "embed · 1.3 GiB · context 256",
+            ]
+        )
+        await expect(button(page, "Stop chat")).to_be_visible()
+        await expect(button(page, "Sleep minilm")).to_be_visible()
+        choices = page.get_by_label("Model to ask").locator("option")
+        await expect(choices).to_have_text(["chat", "unknown"])
+        await page.get_by_label("Filter").fill("embed")
+        await expect(page.get_by_role("rowheader")).to_have_text(["minilm"])
+
+        models[:] = [models[1]]
+        await expect(page.get_by_text("There is no model that generates text.")).to_be_visible()
+        await expect(button(page, "Send")).to_be_hidden()
