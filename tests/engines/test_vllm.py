@@ -1,7 +1,7 @@
 """Real vLLM, in its CPU build, serving real models under `fma serve`.
 
-The tests share one server with one CPU slot, so only one model is awake at a time. Each test first
-brings its model to the state that it needs, and so passes alone and in any order.
+The tests share one server with one CPU slot. The models with `gpu: 1` are awake there alone. Each
+test first brings its model to the state that it needs, and so passes alone and in any order.
 """
 
 import io
@@ -22,6 +22,7 @@ import yaml
 
 from fma_ray import Client, FmaError
 from fma_ray.protocol.engine_http import SLEEP_PATH
+from testkit import checkpoints
 from testkit.processes import INSTANT, SMOL, alive, environment, serving, wait_for
 
 pytestmark = pytest.mark.slow
@@ -36,6 +37,9 @@ IGNORE_EOS = {"ignore_eos": True}
 FLOAT32 = "--dtype float32"
 STOCK_WORKER = "--worker-cls vllm.v1.worker.cpu_worker.CPUWorker"
 LOG_ITERATIONS = "--enable-logging-iteration-details"
+# A token takes at least 256 KiB of this model's cache, so its whole context would take 128 GiB.
+LARGE_CACHE = {"num_hidden_layers": 32, "num_attention_heads": 64, "num_key_value_heads": 64}
+LARGE_CACHE |= {"max_position_embeddings": 2**19}
 
 # The names of vLLM's child processes, which the kernel cuts to 15 characters.
 ENGINE_CORE = "VLLM::EngineCor"
@@ -46,23 +50,27 @@ WORKER = "VLLM::Worker"
 def server(tmp_path_factory, model_directory, vllm_python):
     smol = model_directory(SMOL)
     gpt2 = model_directory(GPT2)
-    models = {
+    directory = tmp_path_factory.mktemp("vllm")
+    alone = {
         "smol": {"model": smol, "args": FLOAT32, "aliases": ["small"]},
         "no-drain": {"model": gpt2, "args": FLOAT32, "drain_timeout": 0},
         "stock": {"model": gpt2, "args": f"{FLOAT32} {STOCK_WORKER}", "sleep_level": 2},
         "gpt2": {"model": gpt2, "args": f"{FLOAT32} {LOG_ITERATIONS}", "sleep_level": 2},
+        "urgent": {"model": "none", "engine": INSTANT, "priority": 1},
+        "bad-flag": {"model": smol, "args": "--no-such-flag"},
+        "too-large": {"model": smol, "args": "--max-model-len 512 --num-gpu-blocks-override 1"},
+    }
+    models = {name: model | {"gpu": 1} for name, model in alone.items()} | {
         "embed": {
             "model": model_directory("sentence-transformers/all-MiniLM-L6-v2"),
             "env": {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1"},  # This gives its worker its own process.
             "hang_timeout": 4,
         },
+        "rerank": model_directory("cross-encoder/ms-marco-MiniLM-L6-v2"),
         "whisper": {"model": model_directory("openai/whisper-tiny"), "start_timeout": "2m"},
-        "urgent": {"model": "none", "engine": INSTANT, "priority": 1},
-        "bad-flag": {"model": smol, "args": "--no-such-flag"},
-        "too-large": {"model": smol, "args": "--max-model-len 512 --num-gpu-blocks-override 1"},
+        "long": str(checkpoints.make_base(directory / "long", **LARGE_CACHE)),
     }
     config = {"models": models, "engines": {"vllm": {"python": vllm_python}}}
-    directory = tmp_path_factory.mktemp("vllm")
     # With an empty cache, vLLM has to inspect each architecture, as it would on a new node.
     env = environment(VLLM_CACHE_ROOT=str(directory / "cache"), XDG_CACHE_HOME=str(directory))
     with serving(directory, config, "--cpu-devices", "1", env=env) as program:
@@ -333,7 +341,44 @@ def test_whisper_transcribes(client, admin):
     file = ("a; name=model;.wav", silence.getvalue())
     options = {"language": "en", "extra_body": {"max_completion_tokens": 4}}
     assert client.audio.transcriptions.create(model="whisper", file=file, **options).text
+    assert described(admin, "whisper") == ("transcribe", 448)
     admin.stop("whisper")
+
+
+# Kinds and automatic shares
+
+
+def status_of(admin, model):
+    return next(each for each in admin.status().models if each.name == model)
+
+
+def described(admin, model):
+    """Return the model's kind and context. While it has an engine, they are what vLLM reports."""
+    return status_of(admin, model).kind, status_of(admin, model).max_model_len
+
+
+def test_a_reranker_and_an_embedder_need_no_flags_and_are_awake_together(server, client, admin):
+    documents = ["Bananas are yellow.", "Paris is the capital of France."]
+    fields = {"model": "rerank", "query": QUESTION[0]["content"], "documents": documents}
+    best, worst = httpx.post(f"{server.url}/v1/rerank", json=fields, timeout=120).json()["results"]
+    assert (best["index"], worst["index"]) == (1, 0)
+    assert client.embeddings.create(model="embed", input="Hello").data
+    assert [status_of(admin, model).state for model in ("rerank", "embed")] == ["awake", "awake"]
+    assert described(admin, "rerank") == ("rerank", 512)
+    assert described(admin, "embed") == ("embed", 256)
+    admin.stop("rerank")
+
+
+def test_a_context_is_lowered_to_what_the_share_was_planned_to_hold(client, admin):
+    admin.stop("long")
+    planned = wait_for(lambda: status_of(admin, "long").max_model_len)
+    client.completions.create(model="long", prompt="Hello", max_tokens=1)
+    served = status_of(admin, "long")
+    assert served.lowered_from == LARGE_CACHE["max_position_embeddings"]
+    assert planned <= served.max_model_len <= planned + 2 * 128  # vLLM counts in blocks.
+    with pytest.raises(openai.BadRequestError, match=str(served.max_model_len)):
+        client.completions.create(model="long", prompt=[5] * (served.max_model_len + 1))
+    admin.stop("long")
 
 
 # Processes, and their failures

@@ -34,13 +34,15 @@ SETTINGS = {"engine": "vllm", "args": "--dtype float32 --max-model-len 256"}
 class Group:
     """A tiny base with fine-tunes, and the answer that each of their names has to give."""
 
-    def __init__(self, directory, model_type):
-        base = checkpoints.make_base(directory / model_type, model_type, shard_size="100KB")
-        paths = {model_type: base}
+    def __init__(self, directory, model_type, *, prefix="", gpu=1):
+        base_name = prefix + model_type
+        base = checkpoints.make_base(directory / base_name, model_type, shard_size="100KB")
+        paths = {base_name: base}
         for seed in (1, 2):
-            name = f"{model_type}-{seed}"
+            name = f"{base_name}-{seed}"
             paths[name] = checkpoints.make_fine_tune(base, directory / name, seed=seed)
-        self.models = {name: {"model": str(path)} | SETTINGS for name, path in paths.items()}
+        settings = SETTINGS | {"gpu": gpu}
+        self.models = {name: {"model": str(path)} | settings for name, path in paths.items()}
         self.answers = {name: reference(path) for name, path in paths.items()}
         if model_type == "gpt2":  # vLLM has no adapters for it, and the group has to serve anyway.
             path = checkpoints.make_adapter(base, directory / "unusable", seed=0, targets=["c_fc"])
@@ -67,7 +69,9 @@ class Group:
 @pytest.fixture(scope="module")
 def groups(tmp_path_factory):
     directory = tmp_path_factory.mktemp("checkpoints")
-    return {model_type: Group(directory, model_type) for model_type in TYPES}
+    # With a whole slot each, no member gets an engine of its own, however large the machine is.
+    whole = {model_type: Group(directory, model_type) for model_type in TYPES}
+    return whole | {"auto": Group(directory, "qwen2", prefix="auto-", gpu="auto")}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -94,6 +98,20 @@ async def test_one_engine_gives_the_answers_of_transformers_for_every_member(
             assert engine.pid == first.pid
             if sleeps:
                 await running.controller.admin.sleep(engine.model)
+
+
+async def test_an_engine_with_an_automatic_share_swaps_and_serves_adapters(running, groups):
+    group = groups["auto"]
+    await group.check(running, "auto-qwen2-lora")
+    [first] = await group.engines(running)
+    assert first.share < 1
+    await running.controller.admin.sleep("auto-qwen2")
+    for name in ("auto-qwen2-1", "auto-qwen2-1-lora"):
+        await group.check(running, name)
+    assert [engine.pid for engine in await group.engines(running)] == [first.pid]
+    status = await running.controller.admin.status()
+    [swapped] = [model for model in status.models if model.name == "auto-qwen2-1"]
+    assert (swapped.kind, swapped.max_model_len) == ("generate", 256)
 
 
 async def test_an_adapter_of_an_architecture_without_lora_fails_alone(running, groups):

@@ -11,6 +11,7 @@ from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.profile import ModelKind, ShareTooSmall
 from fma_ray.protocol.shares import Share
 from testkit.doubles import misjudged
+from testkit.stack import stack
 
 pytestmark = pytest.mark.slow
 
@@ -159,3 +160,15 @@ async def test_an_engine_that_cannot_sleep_gets_no_warm_up_and_no_sleep(
         await launcher.api.sleep("m", Drain(), Tier.HOST)
     assert launcher.states() == {}
     assert "injected fault" not in await log_of(launcher)
+
+
+async def test_a_request_waits_while_a_controller_corrects_the_share(nvml, model, tmp_path):
+    models = {"embed": model("--estimate 1 --takes 4 --no-cache")}
+    models["chat"] = model("--estimate 10 --takes 10")
+    async with stack(tmp_path, models, held=devices.find_gpus(["0"])) as s:
+        for name in ("embed", "chat", "embed"):
+            response = await s.ask(name)
+            assert response.status_code == 200, response.text
+        assert response.headers["x-fma-start"] == "awake"
+        assert len(await s.reasons("embed", "start")) == 2
+        assert await s.states() == {"embed": "awake", "chat": "awake"}
