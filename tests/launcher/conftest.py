@@ -117,8 +117,9 @@ async def lone_launcher(tmp_path):
     """Return a function that makes a LoneLauncher, by default with a CPU slot."""
     made = []
 
-    def make(models, *held, **env):
-        made.append(LoneLauncher(tmp_path, models, [*held] or devices.cpu_slots(1, "test"), env))
+    def make(models, device=None, *more_devices, **env):
+        held = [device, *more_devices] if device else devices.cpu_slots(1, "test")
+        made.append(LoneLauncher(tmp_path, models, held, env))
         return made[-1]
 
     yield make
