@@ -167,7 +167,8 @@ async def test_a_request_waits_while_a_controller_corrects_the_share(nvml, model
     models["chat"] = model("--estimate 10 --takes 10")
     async with stack(tmp_path, models, held=devices.find_gpus(["0"])) as s:
         for name in ("embed", "chat", "embed"):
-            response = await s.ask(name)
+            path = "/v1/embeddings" if name == "embed" else "/v1/completions"
+            response = await s.http.post(path, json={"model": name})
             assert response.status_code == 200, response.text
         assert response.headers["x-fma-start"] == "awake"
         assert len(await s.reasons("embed", "start")) == 2
