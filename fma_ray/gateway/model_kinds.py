@@ -81,9 +81,7 @@ def refusal(name: str, kind: ModelKind, path: str, models: Mapping[str, ModelTra
     task = _TASKS[path]
     noun, routes = _DESCRIPTIONS[kind]
     message = f"Model {name!r} is {noun} and cannot {task.verb}. It serves {routes}."
-    meant = task.kinds[:1]
-    suited = [repr(other) for other, each in models.items() if each.kind and each.is_one_of(meant)]
-    if suited:
+    if suited := [repr(model) for model, traits in models.items() if traits.kind is task.kinds[0]]:
         one_of = "one of " if len(suited) > 1 else ""
         message += f" For {path}, use {one_of}{format_names(suited, _MAX_SUGGESTED)}."
     return FmaError("invalid_request", message)
