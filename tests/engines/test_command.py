@@ -1,0 +1,201 @@
+"""A model's `command` runs behind the gate, and whatever its server does, it leaves nothing behind.
+
+The server is a double that shows what it was sent, and that fails on demand.
+"""
+
+import asyncio
+import re
+import signal
+import sys
+
+import psutil
+import pytest
+
+from testkit.doubles.command_server import command
+from testkit.processes import alive, environment, running, wait_for
+from testkit.stack import ADMIN, eventually, stack
+from testkit.streams import open_stream
+
+pytestmark = pytest.mark.slow
+
+LAUNCHER_PROGRAM = """
+import asyncio, pathlib, sys
+from testkit.doubles.command_server import command
+from testkit.stack import stack
+
+async def main():
+    async with stack(pathlib.Path(sys.argv[1]), {"a": {"command": command(sys.argv[2])}}) as s:
+        print("pids", *(await s.ask("a")).json()["pids"], "end", flush=True)
+        await asyncio.Event().wait()
+
+asyncio.run(main())
+"""
+
+
+def server(flags="", **fields):
+    return {"command": command(flags), **fields}
+
+
+async def processes_of(s, model):
+    """Return the model's server, followed by its daemons."""
+    return [psutil.Process(pid) for pid in (await s.ask(model)).json()["pids"]]
+
+
+async def until_logged(s, model, text):
+    async def is_logged():
+        return text in await s.log(model)
+
+    await eventually(is_logged)
+
+
+async def test_a_server_gets_its_settings_and_requests_under_the_name_that_it_knows(tmp_path):
+    weights = tmp_path / "my weights; $(touch pwned).bin"
+    weights.touch()
+    model = server(
+        "--weights ${MODEL} --api-key sk-of-the-server --health /ready",
+        model=f"./{weights.name}",
+        args=["--text", "$${PORT}", "~/cache"],
+        health="/ready",
+        use_model_name="upstream",
+        env={"GREETING": "hello"},
+        aliases=["other"],
+        presets={"exact": {"temperature": 0}},
+    )
+    keys = {"FMA_API_KEY": "key-of-the-gateway"}
+    async with stack(tmp_path, {"a": model}, keys=keys, env=keys | {"HOME": "/home/me"}) as s:
+        s.http.headers.update(ADMIN)
+        seen = (await s.ask("other", prompt="é")).json()
+        assert seen["model"] == "a"
+        assert seen["request"] == {"model": "upstream", "prompt": "é"}
+        assert seen["argv"][2:4] == ["--weights", str(weights)]
+        assert seen["argv"][-3:] == ["--text", "${PORT}", "/home/me/cache"]
+        assert seen["env"]["GREETING"] == "hello"
+        assert "FMA_API_KEY" not in seen["env"]
+        assert seen["headers"]["authorization"] == "Bearer sk-of-the-server"
+        assert not [name for name in seen["headers"] if name.startswith("x-fma-")]
+        assert (await s.ask("exact")).json()["request"] == {"model": "upstream", "temperature": 0}
+        assert (await s.ask("a", status=418)).status_code == 418
+
+        upload = await s.http.post(
+            "/v1/audio/transcriptions", data={"model": "a"}, files={"file": b"sound"}
+        )
+        assert 'name="model"\r\n\r\nupstream\r\n' in upload.json()["request"]["form"]
+
+        log = await s.log("a")
+        assert "--api-key ***" in log
+        assert "sk-of-the-server" not in log  # The server has printed its arguments.
+    assert not (tmp_path / "pwned").exists()
+
+
+async def test_servers_are_stopped_to_make_room_unless_their_shares_fit(tmp_path):
+    halves = {name: server(gpu=0.5, env={"NAME": name}) for name in "bc"}
+    async with stack(tmp_path, {"a": server("--daemon"), **halves}) as s:
+        first = await processes_of(s, "a")
+        assert len(first) == 2
+        beside = [*await processes_of(s, "b"), *await processes_of(s, "c")]
+        assert not any(map(alive, first))
+        assert "The daemon got SIGTERM." in await s.log("a")
+        assert all(map(alive, beside))
+        assert await s.states() == {"a": "stopped", "b": "awake", "c": "awake"}
+        assert (await s.ask("c")).json()["env"]["NAME"] == "c"
+        assert (await s.ask("a")).headers["x-fma-start"] == "warm"
+
+
+async def test_a_switch_waits_for_a_stream_and_a_disconnect_reaches_the_server(tmp_path):
+    async with stack(tmp_path, {"a": server(), "b": server(max_wait=0)}) as s:
+        whole = asyncio.create_task(s.ask("a", do="wait", id=1))
+        await until_logged(s, "a", "Request 1 has begun.")
+        whole.cancel()
+        await until_logged(s, "a", "Request 1 was cancelled.")
+
+        async with open_stream(s.http, "a", do="wait", id=2) as stream:
+            assert stream.events == [{"model": "a"}]
+            other = asyncio.create_task(s.ask("b"))
+            await s.until("a", state="draining", in_flight=1)
+            assert not other.done()
+        assert (await other).status_code == 200
+
+
+async def test_a_server_that_does_not_start_gives_the_cause_and_holds_no_device(tmp_path):
+    causes = {
+        "exits": (server("--exit 3"), "its server exited with code 3 before it was healthy"),
+        "forks": (server("--daemon --exit 0"), "has to keep running in the foreground"),
+        "absent": ({"command": "no-such-server ${PORT}"}, "program no-such-server was not found"),
+        "unhealthy": (
+            server("--health-status 503", start_timeout=2),
+            "its server is not healthy: GET /health answers with HTTP 503",
+        ),
+        "exposed": (server("--bind 0.0.0.0"), "its server listens on all interfaces"),
+    }
+    models = {name: model for name, (model, _) in causes.items()}
+    async with stack(tmp_path, {"good": server("--health /x", health="none"), **models}) as s:
+        assert (await s.ask("good")).status_code == 200
+        for name, (_, cause) in causes.items():
+            error = (await s.ask(name)).json()["error"]
+            assert error["code"] == "engine_start_failed"
+            assert cause in error["message"]
+            pids = re.findall(r"Process (\d+)", await s.log(name))
+            assert pids or name == "absent"
+            assert not any(psutil.pid_exists(int(pid)) for pid in pids)
+        assert (await s.ask("good")).status_code == 200
+
+
+async def test_a_server_that_fails_while_it_serves_is_replaced(tmp_path):
+    async with stack(tmp_path, {"a": server("--daemon", hang_timeout=1)}) as s:
+        first = await processes_of(s, "a")
+        dropped = await s.ask("a", do="drop")
+        assert dropped.status_code == 502
+        assert "The server of model 'a' dropped the connection." in dropped.text
+        assert all(map(alive, first))
+
+        crashed = await s.ask("a", do="crash")
+        assert crashed.status_code == 502
+        assert "crashed on this request" in crashed.text
+        second = await processes_of(s, "a")
+        assert not any(map(alive, first))
+        assert "The server has ended: it exited with code 7." in await s.log("a")
+
+        await s.ask("a", do="hang")
+        await until_logged(s, "a", "did not answer for 1.0 s (hang_timeout)")
+        assert not any(map(alive, second))
+        assert (await s.ask("a")).status_code == 200
+
+
+async def test_a_server_that_ignores_sigterm_is_killed_before_the_next_one_starts(tmp_path):
+    async with stack(tmp_path, {"a": server("--ignore-sigterm"), "b": server()}) as s:
+        [stubborn] = await processes_of(s, "a")
+        assert (await s.ask("b")).status_code == 200
+        assert not alive(stubborn)
+        assert "still running 3 s after SIGTERM. Sending SIGKILL." in await s.log("a")
+
+
+async def test_an_apply_finds_a_missing_program_and_keeps_a_server_that_works(tmp_path):
+    async with stack(tmp_path, {"a": server()}) as s:
+        before = await processes_of(s, "a")
+        refused = await s.apply({"a": server(), "b": {"command": "no-such-server ${PORT}"}})
+        assert "b: no-such-server is not a program on any launcher's node." in refused.text
+        assert await processes_of(s, "a") == before
+
+        failed = await s.apply({"a": server("--exit 3 --api-key sk-of-the-server")})
+        assert "exited with code 3" in failed.text
+        assert "sk-of-the-server" not in failed.text
+        assert "--exit" not in (await s.ask("a")).json()["argv"]
+
+        assert (await s.apply({"a": server("--new")})).status_code == 200
+        assert "--new" in (await s.ask("a")).json()["argv"]
+
+
+@pytest.mark.parametrize("with_supervisor", [False, True])
+def test_a_server_does_not_outlive_a_killed_launcher(tmp_path, with_supervisor):
+    # A daemon is beyond reach once both the launcher and the supervisor are gone.
+    flags = "" if with_supervisor else "--daemon"
+    program = [sys.executable, "-c", LAUNCHER_PROGRAM, tmp_path, flags]
+    with running(program, tmp_path / "launcher.log", environment()) as launcher:
+        pids = launcher.expect(r"pids (.*) end")[1].split()
+        processes = [psutil.Process(int(pid)) for pid in pids]
+        supervisor = processes[0].parent().parent()
+        if with_supervisor:
+            launcher.process.send_signal(signal.SIGSTOP)
+            supervisor.kill()
+        launcher.process.kill()
+        wait_for(lambda: not any(map(alive, processes)))
