@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 from fma_ray.cli_flags import flag_value
 from fma_ray.config.variables import quoted
-from fma_ray.config.vllm_args import TYPOGRAPHIC_DASH
+from fma_ray.config.vllm_args import CURLY_QUOTES, TYPOGRAPHIC_DASH
 from fma_ray.engines.command.port import HOST
 from fma_ray.engines.command.settings import DEFAULT_HEALTH, NO_HEALTH, PORT, uses
 
 _NO_SHELL = "but the command does not run in a shell"
 # Only a whole word counts. A `|` or a `<` inside one may be in a pattern or in a special token.
-_OPERATOR = re.compile(r"\|[|&]?|&&?|;|<+|[\d&]?>.*")
+_OPERATOR = re.compile(r"\|[|&]?|&&?|;|<+|[\d&]?>>?([\w&$~./]\S*)?")
 _SUBSTITUTION = re.compile(r"(--?[\w-]+=)?(\$\(|`)")
 _BARE_VARIABLE = re.compile(r"(?:--?[\w-]+=)?\$([A-Z_][A-Z0-9_]+)(/|$)")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=")
@@ -45,6 +45,8 @@ def check_arguments(words: Sequence[str]) -> None:
             )
         if TYPOGRAPHIC_DASH.match(word):
             raise ValueError(f"{quoted(word)} begins with a typographic dash. Type plain hyphens")
+        if word.startswith(tuple(CURLY_QUOTES)):
+            raise ValueError(f"{quoted(word)} begins with a curly quote. Type plain ones")
         if variable := _BARE_VARIABLE.match(word):
             raise ValueError(f"write ${{{variable[1]}}} for the variable {variable[1]}")
 

@@ -16,7 +16,7 @@ from fma_ray.engines.vllm import flags
 ENGINES = ("auto", "vllm", "torch")
 # Word processors and web pages put these in place of hyphens and straight quotes.
 TYPOGRAPHIC_DASH = re.compile(r"-?[\u2010-\u2015\u2212]+-?[A-Za-z]")
-_CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
+CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _BOOLEAN_WORDS = {"true", "false", "yes", "no", "on", "off", "0", "1"}
 _MEMORY_FLAGS = {flags.MEMORY_FLAG, "--kv-cache-memory-bytes", "--num-gpu-blocks-override"}
 
@@ -56,7 +56,7 @@ def check(args: Sequence[str]) -> None:
 def _check_value(flag: flags.Flag, value: str) -> None:
     if flag.name == "--chat-template":  # Its value may be any text.
         return
-    if value.startswith(tuple(_CURLY_QUOTES)) or re.match(rf"[{{\[]\s*[{_CURLY_QUOTES}]", value):
+    if value.startswith(tuple(CURLY_QUOTES)) or re.match(rf"[{{\[]\s*[{CURLY_QUOTES}]", value):
         raise ValueError(f"the value of {flag.written} has curly quotes. Type plain ones")
     if variable := re.match(r"\$([A-Z_][A-Z0-9_]+)(/|$)", value):
         raise ValueError(

@@ -13,7 +13,7 @@ from charts import generate
 from fma_ray.cluster import names
 from fma_ray.cluster.local import private_environment
 from fma_ray.cluster.serve_env import fast_path_env
-from fma_ray.config import ConfigError, from_data, load
+from fma_ray.config import ConfigError, from_data, from_mapping, load
 from fma_ray.config.loader import from_text
 from fma_ray.config.yaml_document import Document
 from fma_ray.errors import FmaError
@@ -104,11 +104,30 @@ def test_origins_comments_defaults_and_a_bare_off_arrive_as_in_a_file(tmp_path):
         ("${DIR}/m", r"holds \$\{DIR\}, but Helm's values have no variables"),
         ({"model": "m", "args": "--seed ${N}"}, r"holds \$\{N\}"),
         ({"model": "m", "args": "--seed 1 # --seed 2 -O3 --x\n"}, r"Write `args: \|`"),
+        ({"command": "server --port 80"}, r"command: should hold \$\{PORT\}"),
+        ({"command": "server ${PORT} ${MODEL}"}, "model: is required"),
+        ({"command": ["server", "${PORT}", "${KEY}"]}, r"holds \$\{KEY\}"),
     ],
 )
 def test_what_helm_cannot_pass_on_is_refused_as_it_renders(model, message):
     with pytest.raises(RuntimeError, match=message):
         Release(values={"models": {"a": model}})
+
+
+def test_commands_and_automatic_shares_arrive_as_in_a_file():
+    models = {
+        "a": {"model": "org/a", "gpu": "auto"},
+        "b": {"command": "server --host 127.0.0.1\n# ${OLD}\n--port ${PORT}", "health": "none"},
+        "c": {
+            "command": ["server", "${MODEL}", "-c", 8],
+            "args": "--port ${PORT}",
+            "model": "/weights/c",
+            "use_model_name": "${MODEL}",
+            "gpu": 2,
+        },
+    }
+    found = config_of(Release(values={"models": models}))
+    assert found.models == from_mapping({"models": models}).models
 
 
 def test_any_name_and_text_arrive_as_typed():

@@ -90,15 +90,17 @@ def test_a_file_that_has_changed_wins_and_the_applied_config_is_kept(
     assert start().notes == []
 
 
-def test_a_kept_config_keeps_the_text_of_a_preset_as_text(start, config_file, state_directory):
+def test_a_kept_config_keeps_presets_and_commands_as_they_were(start, config_file, state_directory):
     start()
     presets = {"terse": {"stop": ["1e3", "0o7", "tRUE", "-.5"], "seed": 1, "top_p": 0.5}}
-    models = from_mapping({"models": {"b": {"model": "org/b", "presets": presets}}}).models
+    model = {"command": "server ${PORT} $${TEXT}", "args": "${MODEL}", "model": "org/b"}
+    models = from_mapping({"models": {"b": model | {"presets": presets}}}).models
     applied.save(state_directory, models, {})
     config_file.write_text("models: {c: org/c}")
     start()
     [kept] = state_directory.glob("applied-*.yaml")
     assert load(kept).models["b"].presets == presets
+    assert load(kept).models == models
 
 
 def test_the_usual_edit_apply_and_restart_says_nothing(start, config_file, state_directory):
