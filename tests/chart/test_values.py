@@ -123,7 +123,7 @@ def test_commands_and_automatic_shares_arrive_as_in_a_file():
             "args": "--port ${PORT}",
             "model": "/weights/c",
             "use_model_name": "${MODEL}",
-            "gpu": 2,
+            "gpu": 0.5,
         },
     }
     found = config_of(Release(values={"models": models}))
