@@ -34,7 +34,11 @@ ADVICE = {
 
 
 def convert(theirs: Section, note: Note) -> Section:
-    """Return fma-ray's config for llama-swap's, and call `note` for each difference."""
+    """Return fma-ray's config for llama-swap's, and call `note` for each difference.
+
+    Raise ValueError for a config that llama-swap would refuse too.
+    """
+    check_shape(theirs)
     for key in theirs:
         if key not in CONVERTED_AT_TOP:
             note(left_out(key))
@@ -76,10 +80,10 @@ def convert_model(name: str, model: Section, theirs: Section, note: Note) -> Sec
     ours["presets"] = convert_filters(name, model.get("filters", {}), note)
     aliases = (each["id"] if isinstance(each, dict) else each for each in model.get("aliases", ()))
     ours["aliases"] = [str(alias) for alias in aliases if alias not in ours["presets"]]
-    ttl = model.get("ttl", -1)
-    ours["idle_sleep"] = theirs.get("globalTTL") if ttl == -1 else ttl  # For both, 0 means never.
+    ttl = int(model.get("ttl", -1))
+    ours["idle_sleep"] = int(theirs.get("globalTTL") or 0) if ttl < 0 else ttl  # 0 means never.
     if timeout_s := theirs.get("healthCheckTimeout"):
-        ours["start_timeout"] = max(timeout_s, 15)  # llama-swap has this minimum.
+        ours["start_timeout"] = max(int(timeout_s), 15)  # llama-swap has this minimum.
     return {key: value for key, value in ours.items() if value}
 
 
@@ -123,7 +127,7 @@ def settings_of_groups(groups: Section, names: set[str]) -> Iterator[tuple[str, 
     A device is divided into equal parts. A group that runs beside others has a part for each member
     that may run at once. The exclusive groups take turns in the rest.
     """
-    members = {key: list(map(str, group["members"])) for key, group in groups.items()}
+    members = {key: list(map(str, group.get("members") or ())) for key, group in groups.items()}
     members[""] = sorted(names.difference(*members.values()))  # llama-swap's default group.
     groups = {key: groups.get(key, {}) for key in members if members[key]}
     at_once = {key: 1 if groups[key].get("swap", True) else len(members[key]) for key in groups}
@@ -151,10 +155,14 @@ def expand(value: Any, macros: Mapping[str, Any]) -> Any:
     if not isinstance(value, str):
         return value
     for name, macro in reversed(list(macros.items())):  # A macro may use the ones before it.
+        if macro is None:
+            continue
         if value == f"${{{name}}}" and not isinstance(macro, str):
             return macro
         text = str(macro).lower() if isinstance(macro, bool) else str(macro)
         value = value.replace(f"${{{name}}}", text)
+    if unknown := re.search(r"\$\{(?!PORT\}|PID\})([\w-]+)\}", value):
+        raise ValueError(f"the macro {unknown[1]} has no value")
     return value.replace("${env.", "${")
 
 
@@ -162,13 +170,12 @@ def left_out(key: str) -> str:
     return f"{key} was left out. {ADVICE.get(key, '')}".strip()
 
 
-def why_not_convertible(theirs: object) -> str | None:
+def check_shape(theirs: object) -> None:
     if not (isinstance(theirs, dict) and isinstance(theirs.get("models"), dict)):
-        return "it has no `models`"
+        raise ValueError("it has no `models`")
     for name, model in theirs["models"].items():
         if not (isinstance(model, dict) and isinstance(model.get("cmd"), str)):
-            return f"the model {name} has no `cmd`"
-    return None
+            raise ValueError(f"the model {name} has no `cmd`")
 
 
 class Dumper(yaml.SafeDumper):
@@ -183,13 +190,19 @@ def main() -> None:
     parser.add_argument("config", type=Path)
     path = parser.parse_args().config
     try:
-        theirs = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        sys.exit(f"{path} cannot be read: {error}")
-    if problem := why_not_convertible(theirs):
-        sys.exit(f"{path} is not a llama-swap config: {problem}.")
-    ours = convert(theirs, note=lambda line: print(line, file=sys.stderr))
-    yaml.dump(ours, sys.stdout, Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize)
+        with path.open("rb") as file:
+            ours = convert(yaml.safe_load(file), note=lambda line: print(line, file=sys.stderr))
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        sys.exit(f"{path} cannot be converted: {error}")
+    yaml.dump(
+        ours,
+        sys.stdout.buffer,
+        Dumper,
+        sort_keys=False,
+        allow_unicode=True,
+        encoding="utf-8",
+        width=sys.maxsize,
+    )
 
 
 if __name__ == "__main__":

@@ -27,9 +27,14 @@ def check(words: Sequence[str]) -> None:
     program = words[0]
     if assignment := _ASSIGNMENT.match(program):
         name = assignment[1]
-        raise ValueError(f"begins by setting {name}, {_NO_SHELL}. Write `env: {{{name}: VALUE}}`")
+        advice = f"Write `env: {{{name}: VALUE}}`"
+        if uses(PORT, [program]):
+            advice = "Put the program `env` before it"
+        raise ValueError(f"begins by setting {name}, {_NO_SHELL}. {advice}")
     if program in _SHELL_BUILT_INS:
         raise ValueError(f"begins with `{program}`, {_NO_SHELL}. Begin with the server's program")
+    if re.search(r"\s--?[A-Za-z]", program):
+        raise ValueError("has flags in its first word. Write a string, or a list of single words")
     if not program or program.startswith("-"):
         raise ValueError("should begin with the server's program")
     check_arguments(words)

@@ -128,7 +128,8 @@ class Normalizer:
             name = written.get("use_model_name", "")
             model["use_model_name"] = variables.expand(name) if isinstance(name, str) else name
         source = model.get("model")
-        uses_model = settings.uses(settings.MODEL, [*(model["command"] or ()), *model["args"]])
+        templates = [*(model["command"] or ()), *model["args"], str(model.get("use_model_name"))]
+        uses_model = settings.uses(settings.MODEL, templates)
         # A server may want one file of a directory, so a path that exists stays as it is.
         if uses_model and isinstance(source, str) and not self._exists(source):
             self._resolve_source(model, written, path)

@@ -22,7 +22,8 @@ _ANY_REFERENCE = re.compile(f"{REFERENCE.pattern}|{_BARE_REFERENCE.pattern}")
 _FOREIGN_REFERENCE = re.compile(r"\$\(([A-Z][A-Z0-9_]+)\)|%([A-Z][A-Z0-9_]+)%|os\.environ/(\w+)")
 # People who write these are unlikely to mean a variable of the environment.
 _ADVICE_BY_NAME = {
-    "PORT": "fma-ray fills it in only in a model's command, and in that model's args",
+    "PORT": "fma-ray fills it in only in a model's command, as in `env PORT=${PORT} my-server`",
+    "port": "For the port that fma-ray chooses, write ${PORT}",
     "MODEL_ID": "fma-ray has no macros, so write the model's name",
 }
 _MAX_QUOTED_LENGTH = 80

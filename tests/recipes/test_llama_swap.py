@@ -64,7 +64,7 @@ async def test_the_page(tmp_path):
 def test_macros_variables_and_defaults_keep_their_meaning(monkeypatch):
     monkeypatch.setenv("MODELS", "/my models")
     models, notes = converted(
-        globalTTL=60,
+        globalTTL="60",
         apiKeys=["sk-secret"],
         hooks={"on_startup": {"preload": ["other"]}},
         macros={"ctx": 1, "heat": 0.5, "on": True, "run": CMD + " -c ${ctx} -a ${MODEL_ID}\n"},
@@ -130,7 +130,12 @@ def test_the_models_that_could_run_together_fit_together(groups, shares):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("models: [", "cannot be read"), ("", "no `models`"), ("models: {a: b}", "a has no `cmd`")],
+    [
+        ("models: [", "line 1, column 10"),
+        ("models: {a: {cmd: '${run}'}}", "macro run has no value"),
+        ("", "no `models`"),
+        ("models: {a: b}", "a has no `cmd`"),
+    ],
 )
 def test_another_file_is_refused(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)

@@ -3,8 +3,11 @@
 models:
   smol:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
+    gpu: 1  # Take the whole device. Without this, both models would fit, and stay awake together.
     preload: true
-  smol-360m: HuggingFaceTB/SmolLM2-360M-Instruct
+  smol-360m:
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    gpu: 1
 workers:
   cpu: {gpus: 0}
 head: {cpu: 1, memory: 4Gi}
