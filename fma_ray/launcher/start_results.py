@@ -19,12 +19,14 @@ def measurement(engine: EngineHandle, log_text: str) -> Measurement:
     )
 
 
-def why_share_is_too_small(engine: EngineHandle) -> str | None:
+def why_share_is_too_small(engine: EngineHandle, log_text: str) -> str | None:
     """Return, as a clause, why an engine that has loaded should start again in a larger share."""
     if not _could_use_more(engine):
         return None
     return engine.plan.fit.why_too_small(
-        max_model_len=engine.info.max_model_len, held_bytes=engine.memory.awake_bytes
+        max_model_len=engine.info.max_model_len,
+        cache_bytes=engine.plan.driver.measured_cache_bytes(log_text),
+        held_bytes=engine.memory.awake_bytes,
     )
 
 
@@ -35,7 +37,7 @@ def share_too_small(
     if engine.is_start_aborted or not isinstance(error, FmaError):
         return None
     lacked_memory = _could_use_more(engine) and engine.plan.driver.lacked_memory(log_text)
-    if not (lacked_memory or why_share_is_too_small(engine)):
+    if not (lacked_memory or why_share_is_too_small(engine, log_text)):
         return None
     return ShareTooSmall(engine=engine.id, error=error, fixed_bytes=_fixed_bytes(engine, log_text))
 

@@ -79,8 +79,7 @@ class EngineStarter:
         self, engine_id: str, revision: Revision, devices: list[Device], share: Share
     ) -> EngineStarted | ShareTooSmall:
         """Start an engine of a revision that has been fetched. A failure leaves no process."""
-        cache_factor = self._sizer.cache_factor(revision.key)
-        plan = self._plan(engine_id, revision, devices, share, cache_factor)
+        plan = self._plan(engine_id, revision, devices, share)
         async with self._locks.hold_engine(engine_id):
             return await self._start(plan)
 
@@ -99,7 +98,7 @@ class EngineStarter:
                             start_kind = await self._attempt(engine, log_offset, devices_held)
                             break
                         except FmaError:
-                            retry = delays_s and self._plan_retry(engine, log.text(log_offset))
+                            retry = delays_s and _plan_retry(engine, log.text(log_offset))
                             if not retry:
                                 raise
                         # The next attempt is added before the wait, so that a stop can abort it.
@@ -145,69 +144,56 @@ class EngineStarter:
             start_kind = await engine.start(self._zygotes, self._sizer)
         finally:
             releasing.cancel()
-        if cause := start_results.why_share_is_too_small(engine):
+        if cause := start_results.why_share_is_too_small(engine, engine.log.text(log_offset)):
             await engine.end()
             sentence = f"Model '{engine.model}' failed to start: {cause}."
             raise engine.record_failure("engine_start_failed", sentence)
         return start_kind
 
-    def _plan_retry(self, engine: EngineHandle, log_text: str) -> EnginePlan | None:
-        """Return the plan for another attempt, and log why. Return None if none could succeed."""
-        plan = engine.plan
-        if engine.is_start_aborted:
-            return None
-        if _was_disturbed(engine, log_text):
-            engine.log.note("Another process changed its GPU memory meanwhile. Trying again.")
-            return plan
-        if plan.devices[0].kind == "cpu" and plan.driver.lacked_memory(log_text):
-            factor = 2 * plan.fit.cache_factor
-            larger = self._plan(plan.engine_id, plan.revision, plan.devices, plan.share, factor)
-            if larger.spec != plan.spec:  # Otherwise fma-ray does not choose the cache's size.
-                engine.log.note("Trying again with twice as large a KV cache.")
-                return larger
-        return None
-
     def _plan(
-        self,
-        engine_id: str,
-        revision: Revision,
-        devices: list[Device],
-        share: Share,
-        cache_factor: int,
+        self, engine_id: str, revision: Revision, devices: list[Device], share: Share
     ) -> EnginePlan:
         # An engine's devices are all of one kind, so the first stands for them all.
         capacity = capacity_of(devices[0], self._budgets)
         fetched = self._fetcher.get(revision)
-        driver = self._runtimes.driver(revision.config)
-        runtime = self._runtimes.for_model(revision.config, devices[0])
-        fit = ShareFit(
-            profile=fetched.profile,
-            share=share,
-            is_automatic=revision.config.has_auto_share,
-            pool=self._pools[capacity],
-            cache_factor=cache_factor,
-        )
-        args = list(fetched.spec.args)
-        if room := fit.room:
-            env = {**dict(runtime.interpreter.env), **runtime.child_env}
-            args[:0] = driver.cache_args(room, args, env)
         return EnginePlan(
             engine_id=engine_id,
             revision=revision,
             fetched=fetched,
-            driver=driver,
-            runtime=runtime,
+            driver=self._runtimes.driver(revision.config),
+            runtime=self._runtimes.for_model(revision.config, devices[0]),
             devices=devices,
             share=share,
             share_bytes=capacity.share_bytes(share),
-            fit=fit,
-            spec=replace(fetched.spec, args=args, device_count=share.devices),
+            fit=ShareFit(
+                profile=fetched.profile,
+                share=share,
+                is_automatic=revision.config.has_auto_share,
+                pool=self._pools[capacity],
+                cache_factor=self._sizer.cache_factor(revision.key),
+            ),
         )
 
     def _add_engine(self, plan: EnginePlan, log: ProcessLog) -> EngineHandle:
         engine = EngineHandle(plan, log, self._session, self._address, self._adapters_of)
         self._engines.add(engine)
         return engine
+
+
+def _plan_retry(engine: EngineHandle, log_text: str) -> EnginePlan | None:
+    """Return the plan for another attempt, and log why. Return None if none could succeed."""
+    plan = engine.plan
+    if engine.is_start_aborted:
+        return None
+    if _was_disturbed(engine, log_text):
+        engine.log.note("Another process changed its GPU memory meanwhile. Trying again.")
+        return plan
+    if plan.devices[0].kind == "cpu" and plan.driver.lacked_memory(log_text):
+        larger = replace(plan, fit=replace(plan.fit, cache_factor=2 * plan.fit.cache_factor))
+        if larger.spec != plan.spec:  # Otherwise fma-ray does not choose the cache's size.
+            engine.log.note("Trying again with twice as large a KV cache.")
+            return larger
+    return None
 
 
 def _was_disturbed(engine: EngineHandle, log_text: str) -> bool:

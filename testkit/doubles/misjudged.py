@@ -6,6 +6,7 @@ Sizes are in GiB. The driver knows only the first flag, and that a GiB holds TOK
   --takes SIZE         What they really take.
   --cache-times N      The cache really takes this many times as much for a token.
   --max-model-len N    The context may not be lowered.
+  --own-length N       The model's own context is really this short.
   --no-cache           It is an embedder, which nothing keeps within its share.
 """
 
@@ -68,7 +69,8 @@ class MisjudgedDriver(EngineDriver):
     async def describe(self, client, spec, weight_bytes):
         if "--no-cache" in spec.args:
             return EngineInfo()
-        context = _fixed_length(spec.args) or min(MAX_TOKENS, _tokens_that_fit(spec))
+        own_length = int(flag_value(spec.args, "--own-length") or MAX_TOKENS)
+        context = _fixed_length(spec.args) or min(own_length, _tokens_that_fit(spec))
         return EngineInfo(max_model_len=context)
 
 

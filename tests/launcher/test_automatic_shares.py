@@ -124,8 +124,11 @@ async def test_a_failure_that_no_larger_share_would_mend_is_an_error(
         await on_gpus(f"--estimate 4 {args}", **settings).start_in("m", share)
 
 
-async def test_a_short_context_is_served_if_the_model_has_all_that_there_is(on_gpus):
-    started = await on_gpus("--estimate 4 --takes 20.5").start_in("m", WHOLE)
+@pytest.mark.parametrize(
+    ("args", "share"), [("--takes 20.5", WHOLE), ("--takes 4 --own-length 512", gib(8))]
+)
+async def test_a_short_context_is_served_if_no_share_would_make_it_longer(on_gpus, args, share):
+    started = await on_gpus(f"--estimate 4 {args}").start_in("m", share)
     assert 0 < started.measurement.max_model_len < 1000
 
 

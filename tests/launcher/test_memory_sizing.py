@@ -50,14 +50,13 @@ def plan(engine_id, args=(), model="m", group=None):
     return EnginePlan(
         engine_id=engine_id,
         revision=Revision(name=model, config=HALF_A_GPU),
-        fetched=SimpleNamespace(weights=WeightsId(), engine_group=group),
+        fetched=SimpleNamespace(spec=spec, weights=WeightsId(), engine_group=group),
         driver=VLLM,
         runtime=None,
         devices=[GPU],
         share=HALF_A_GPU.share,
         share_bytes=12 * GIB,
-        fit=SimpleNamespace(cache_factor=1),
-        spec=spec,
+        fit=SimpleNamespace(room=None, cache_factor=1),
     )
 
 

@@ -74,8 +74,13 @@ class ShareFit:
         context_bytes = self.share.context_bytes if self.pool.memory.on_gpu else 0
         return least - context_bytes if least > self._fixed_bytes + NOTICEABLE_BYTES else 0
 
-    def why_too_small(self, *, max_model_len: int | None, held_bytes: int) -> str | None:
-        """Return, as a clause, why an engine that has started needs a larger share, or None."""
+    def why_too_small(
+        self, *, max_model_len: int | None, cache_bytes: int | None, held_bytes: int
+    ) -> str | None:
+        """Return, as a clause, why an engine that has started needs a larger share, or None.
+
+        It has reported the context that it serves and the room for its cache, unless they are None.
+        """
         if not (room := self.room):
             return None
         # vLLM keeps to its limit only by sizing the cache, so nothing stops a model that has none.
@@ -83,10 +88,13 @@ class ShareFit:
         if self._is_part and not self._has_cache and is_exceeded:
             return f"it took {format_bytes(held_bytes)} of GPU memory, which exceeds its share"
         # An engine that serves a workable context is kept, and its measurement corrects the plan.
-        workable = min(room.max_model_len or 0, needs.WORKABLE_TOKENS)
-        if max_model_len and max_model_len < workable * _SHORT_CONTEXT_FRACTION:
-            return f"its share had room for a context of only {max_model_len} tokens"
-        return None
+        enough = int(min(room.max_model_len or 0, needs.WORKABLE_TOKENS) * _SHORT_CONTEXT_FRACTION)
+        if max_model_len is None or max_model_len >= enough or cache_bytes is None:
+            return None
+        # With room for more, the model's own context is shorter than its profile says.
+        if cache_bytes >= self.profile.cache.sequence_bytes(enough, self.share.devices):
+            return None
+        return f"its share had room for a context of only {max_model_len} tokens"
 
     @property
     def _share_bytes(self) -> int:
