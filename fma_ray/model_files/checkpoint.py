@@ -122,7 +122,7 @@ def weight_names(names: Iterable[str]) -> list[str]:
 
 
 def loaded_names(names: Iterable[str]) -> list[str]:
-    """Like `weight_names`, but leave out the copies in other types, which take no further memory."""
+    """Like `weight_names`, but without the copies in other types, which take no more memory."""
     weights = weight_names(names)
     return [name for name in weights if not _VARIANT.fullmatch(name)] or weights
 

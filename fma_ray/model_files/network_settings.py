@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _MAX_NUMBER = 2**31  # No real size comes near this.
+_MAX_ROPE_FACTOR = 1024
 _NESTED_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 _OTHER_NAMES = {
     "hidden_size": ("n_embd", "d_model", "dim"),
@@ -92,3 +93,14 @@ class NetworkSettings:
         if not all(type(number) is int and 0 < number < _MAX_NUMBER for number in numbers):
             raise UnknownShapeError(f"{name} is not a whole number above 0")
         return int(max(numbers))
+
+    def rope_scaling(self) -> tuple[str, float]:
+        """Return the type of the rotary embedding, and the factor by which it is stretched."""
+        rope = self.get("rope_scaling") or self.get("rope_parameters")
+        if isinstance(rope, Mapping):
+            rope = rope.get("full_attention", rope)  # Each type of layer may have its own.
+        if not isinstance(rope, Mapping):
+            return "default", 1
+        factor = rope.get("factor")
+        is_valid = isinstance(factor, int | float) and 1 <= factor <= _MAX_ROPE_FACTOR
+        return str(rope.get("rope_type", rope.get("type"))), rope["factor"] if is_valid else 1

@@ -26,6 +26,7 @@ class NetworkShape:
     head_size: int
     cache_heads: int  # The key-value heads, among which the cache can be divided.
     layer_count: int
+    rotary_positions: int  # The length of the rotary embedding's table, whatever the context is.
 
     # The layers that have a cache, by what they keep. An encoder has none.
     full_layers: int
@@ -79,6 +80,7 @@ def shape_of(config: Mapping[str, Any]) -> NetworkShape:
         head_size=head_size,
         cache_heads=cache_heads,
         layer_count=settings.number("num_hidden_layers", len(every_layer)),
+        rotary_positions=_rotary_positions(settings),
         full_layers=cached.count(Layer.FULL),
         windowed_layers=cached.count(Layer.WINDOWED),
         recurrent_layers=cached.count(Layer.RECURRENT),
@@ -97,6 +99,12 @@ def _is_encoder(settings: NetworkSettings) -> bool:
     if settings.get("is_causal") is False or settings.get("use_bidirectional_attention") is True:
         return True
     return bool(_ENCODER_TYPE.search(settings.model_type)) and not settings.get("is_decoder")
+
+
+def _rotary_positions(settings: NetworkSettings) -> int:
+    positions = settings.number("max_position_embeddings", 0)
+    rope_type, factor = settings.rope_scaling()
+    return int(positions * factor) if rope_type in ("linear", "dynamic") else positions
 
 
 def _cache_heads(settings: NetworkSettings, heads: int) -> int:

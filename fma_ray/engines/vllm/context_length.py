@@ -1,8 +1,5 @@
 """Derives a model's context from its files, by the rules that vLLM applies to them."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from fma_ray.model_files.network_settings import NetworkSettings
 from fma_ray.model_files.summary import SENTENCE_FILE, TOKENIZER_FILE, ModelSummary
 
@@ -12,7 +9,6 @@ _LENGTH_SETTINGS = (
 )
 # With these kinds of rotary embedding, the config's length already includes their factor.
 _SCALED_ROPE_TYPES = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
-_MAX_ROPE_FACTOR = 1024
 
 
 def context_length(summary: ModelSummary, *, has_sliding_window: bool = True) -> int | None:
@@ -36,12 +32,9 @@ def context_length(summary: ModelSummary, *, has_sliding_window: bool = True) ->
 
 
 def _with_rope_scaling(length: int, settings: NetworkSettings) -> int:
-    rope: Any = settings.get("rope_scaling") or settings.get("rope_parameters")
-    if not isinstance(rope, Mapping) or "gemma3" in settings.model_type:
-        return length
-    rope_type, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
+    rope_type, factor = settings.rope_scaling()
     if rope_type in ("su", "longrope"):  # Its longer context would make short sequences worse.
         return settings.number("original_max_position_embeddings", length)
-    if rope_type in _SCALED_ROPE_TYPES or not isinstance(factor, int | float):
+    if rope_type in _SCALED_ROPE_TYPES or "gemma3" in settings.model_type:
         return length
-    return int(length * factor) if 1 <= factor <= _MAX_ROPE_FACTOR else length
+    return int(length * factor)

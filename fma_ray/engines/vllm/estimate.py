@@ -1,18 +1,16 @@
 """Profiles a model as vLLM would run it, from its files and its flags. Nothing here does I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from fma_ray.engines.cpu_defaults import dtype_args
 from fma_ray.engines.node_hardware import NodeHardware
-from fma_ray.engines.vllm import flags, footprint, run_settings
+from fma_ray.engines.vllm import flags, footprint, run_settings, weight_layout
 from fma_ray.engines.vllm.context_length import context_length
 from fma_ray.engines.vllm.model_options import ModelOptions, merged
 from fma_ray.model_files import kinds
-from fma_ray.model_files.network_settings import NetworkSettings
-from fma_ray.model_files.network_shape import NetworkShape, shape_of
+from fma_ray.model_files.network_shape import shape_of
 from fma_ray.model_files.summary import CONFIG_FILE, ModelSummary
 from fma_ray.protocol.profile import CacheShape, ModelKind, ModelProfile
 
@@ -21,14 +19,13 @@ _REPLACING_FLAGS = ("--hf-config-path", "--model-class-overrides", "--io-process
 # With one of these, the files do not tell how much of a device the model takes.
 _RESIZING_FLAGS = (
     *("--cpu-offload-gb", "--offload-group-size", "--num-gpu-blocks-override", "--spec-model"),
-    *("--quantization-config", "--mm-encoder-only", flags.DATA_PARALLEL_FLAG),
-    *("--pipeline-parallel-size", "--prefill-context-parallel-size"),
-    "--decode-context-parallel-size",
+    *("--quantization-config", "--mm-encoder-only"),
+)
+_OTHER_PARALLEL_FLAGS = (
+    *(flags.DATA_PARALLEL_FLAG, "--pipeline-parallel-size"),
+    *("--prefill-context-parallel-size", "--decode-context-parallel-size"),
 )
 _DRAFTLESS_METHODS = ("ngram", "ngram_gpu", "suffix")  # These speculate with no second model.
-# Kernels pad packed weights, and add tables to them.
-_QUANTIZED_GROWTH = 1.08
-_DEVICE_COUNTS = (1, 2, 4, 8, 16)
 
 
 def profile(summary: ModelSummary, args: Sequence[str], hardware: NodeHardware) -> ModelProfile:
@@ -40,7 +37,8 @@ def profile(summary: ModelSummary, args: Sequence[str], hardware: NodeHardware) 
     known = ModelProfile()
     if options.has(*_REPLACING_FLAGS):
         return known
-    with suppress(ValueError):  # A flag or a setting is not valid, which the start will report.
+    # A flag or a setting may not be valid, which the start will report.
+    with suppress(ValueError, RecursionError):
         config = merged(summary.settings(), options.json("--hf-overrides"))
         summary = replace(summary, configs={**summary.configs, CONFIG_FILE: config})
         known = ModelProfile(kind=_kind(summary, options))
@@ -70,17 +68,12 @@ def _kind(summary: ModelSummary, options: ModelOptions) -> ModelKind | None:
 
 
 def _can_be_sized(summary: ModelSummary, options: ModelOptions) -> bool:
-    is_quantized_on_load = options.has("--quantization") and not summary.checkpoint.is_quantized
     speculation = options.json("--speculative-config")
     method = speculation.get("method", options.text("--spec-method", ""))
     has_draft_model = bool(speculation or method) and method not in _DRAFTLESS_METHODS
-    # Each of these flags does nothing if it is given its default.
-    is_resized = any(
-        options.text(name, "0") not in ("0", "1" if "parallel" in name else "0")
-        for name in _RESIZING_FLAGS
-    )
-    has_weights = summary.checkpoint.file_bytes > 0
-    return has_weights and not (is_quantized_on_load or has_draft_model or is_resized)
+    is_resized = any(options.text(name, "0") != "0" for name in _RESIZING_FLAGS)
+    is_resized |= any(options.size(name) > 1 for name in _OTHER_PARALLEL_FLAGS)
+    return not (has_draft_model or is_resized)
 
 
 def _with_memory(
@@ -88,41 +81,16 @@ def _with_memory(
 ) -> ModelProfile:
     network = shape_of(summary.settings())
     run = run_settings.settings_for(known, summary, network, options, hardware)
-    growth = _QUANTIZED_GROWTH if summary.checkpoint.is_quantized else 1
+    if not (weight_bytes := weight_layout.loaded_bytes(summary, network, run)):
+        return known
     devices = options.size(flags.TENSOR_PARALLEL_FLAG)
     sized = replace(
         known,
-        weight_bytes=int(summary.checkpoint.bytes_in(run.dtype) * growth),
+        weight_bytes=weight_bytes,
         overhead_bytes=footprint.overhead_bytes(network, run),
         cache=footprint.cache_shape(network, run),
-        device_counts=(devices,) if devices else _device_counts(summary.settings(), network),
+        device_counts=(devices,) if devices else weight_layout.device_counts(summary, network),
     )
     if cache_bytes := options.size(flags.CACHE_SIZE_FLAG):  # Then its cache is a fixed cost.
         return replace(sized, overhead_bytes=sized.overhead_bytes + cache_bytes, cache=CacheShape())
     return sized
-
-
-def _device_counts(config: Mapping[str, Any], network: NetworkShape) -> tuple[int, ...]:
-    """Return the tensor-parallel sizes that divide all that vLLM has to divide among GPUs."""
-    quantization = config.get("quantization_config") or {}
-    packing = NetworkSettings(quantization if isinstance(quantization, Mapping) else {})
-    if packing.get("quant_method") == "bitsandbytes":
-        return (1,)
-    # Each GPU has to get whole groups of quantised weights. A group size of -1 is a whole row.
-    group = 1 if packing.get("group_size") == -1 else packing.number("group_size", 1)
-    group = packing.number("weight_block_size", group)
-    columns = network.expert_size or network.feed_forward_size
-    vision = config.get("vision_config")
-    tower = NetworkSettings(vision if isinstance(vision, Mapping) else {})
-    tower_heads = tower.number("num_attention_heads", tower.number("num_heads", 0))
-    return tuple(
-        count
-        for count in _DEVICE_COUNTS
-        if count == 1
-        or not (
-            network.heads % count
-            or tower_heads % count
-            or columns % (count * group)
-            or (network.cache_heads % count and count % network.cache_heads)
-        )
-    )

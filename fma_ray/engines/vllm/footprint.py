@@ -11,15 +11,13 @@ from fma_ray.protocol.profile import CacheShape
 
 _MIB = 2**20
 _FLOAT32_BYTES = 4
-# The scheduler prepares a batch while another runs, and a sliding window has to cover both.
-_BATCHES_IN_FLIGHT = 2
 # With prefix caching, a sequence has a current recurrent state and the one before it.
 _STATES_PER_SEQUENCE = 2
 
 # The sampler holds a sequence's logits in 16 bits, and four more vectors of them in float32.
 _SAMPLER_BYTES_PER_LOGIT = 18
 _WORKSPACE_BYTES = 128 * _MIB  # For cuBLAS and the attention backend.
-_GRAPH_BYTES_PER_LAYER = 20 * _MIB
+_GRAPH_BYTES_PER_LAYER = 28 * _MIB
 # Latent attention expands this many cached tokens at a time, for a long prompt.
 _LATENT_WORKSPACE_TOKENS = 2**16
 # vLLM reserves room to encode the largest input that the model takes, which no config states.
@@ -45,30 +43,41 @@ def cache_shape(network: NetworkShape, run: RunSettings) -> CacheShape:
     # A block is made large enough to hold a recurrent state, and the state then takes all of it.
     block_bytes = run.block_tokens * layer_bytes
     blocks_per_state = max(ceil(state / block_bytes), 1)
-    states = recurrent_layers * _STATES_PER_SEQUENCE * blocks_per_state * block_bytes
+    state_block_bytes = blocks_per_state * block_bytes
+    states = recurrent_layers * _STATES_PER_SEQUENCE * state_block_bytes
     # A sequence fills its last block only in part, and the pool keeps one block unused.
     slack = 2 * blocks_per_state * run.block_tokens * (full + windowed)
+    # A sequence is given room for all the audio that one batch can hold.
+    audio_tokens = network.cross_attended_tokens
+    audio_tokens = _whole_blocks(max(audio_tokens, run.batch_tokens), run) if audio_tokens else 0
     return CacheShape(
         bytes_per_token=full,
         windowed_bytes_per_token=windowed,
-        window=network.window + _BATCHES_IN_FLIGHT * run.batch_tokens if windowed else 0,
-        state_bytes=states + slack + full * _whole_blocks(network.cross_attended_tokens, run),
+        window=network.window + run.tokens_in_flight if windowed else 0,
+        state_bytes=states + slack + full * audio_tokens,
+        state_block_bytes=group * state_block_bytes if states and run.has_cuda_graphs else 0,
         max_split=network.cache_heads,
     )
 
 
 def overhead_bytes(network: NetworkShape, run: RunSettings) -> int:
     """Return what the engine takes on each device besides its weights, cache and CUDA context."""
-    values = network.activation_values(run.batch_tokens) + _lora_values(network, run)
-    values += run.context * network.head_size  # The table of the rotary embedding.
+    values = _lora_values(network, run) + network.rotary_positions * network.head_size
     values += min(run.context, _LATENT_WORKSPACE_TOKENS) * network.expanded_values
-    total = values * run.value_bytes
-    total += run.sampled_tokens * network.vocabulary_size * _SAMPLER_BYTES_PER_LOGIT
-    total += _VISION_ENCODER_BYTES * run.encodes_images + _AUDIO_ENCODER_BYTES * run.encodes_audio
+    total = values * run.value_bytes + _peak_step_bytes(network, run)
     if not run.on_gpu:
         return total + _CPU_PROCESS_BYTES
     graphs = network.layer_count * _GRAPH_BYTES_PER_LAYER if run.has_cuda_graphs else 0
     return total + _WORKSPACE_BYTES + graphs
+
+
+def _peak_step_bytes(network: NetworkShape, run: RunSettings) -> int:
+    """Return the most that a step takes. The layers free their memory before the sampler runs."""
+    layers = network.activation_values(run.batch_tokens) * run.value_bytes
+    layers += _VISION_ENCODER_BYTES * run.encodes_images + _AUDIO_ENCODER_BYTES * run.encodes_audio
+    outputs = run.batch_tokens * network.hidden_size * run.value_bytes
+    logits = run.sampled_tokens * network.vocabulary_size * _SAMPLER_BYTES_PER_LOGIT
+    return max(layers, outputs + logits)
 
 
 def _layer_counts(network: NetworkShape) -> tuple[int, int, int]:

@@ -25,6 +25,7 @@ class RunSettings:
 
     on_gpu: bool
     dtype: str  # Of its weights and its activations.
+    quantization: str  # The method that a flag names, or an empty string.
     cache_value_bytes: int
     block_tokens: int
     uses_windows: bool  # Otherwise a windowed layer gets as much cache as a full one.
@@ -39,6 +40,11 @@ class RunSettings:
     @property
     def value_bytes(self) -> int:
         return BYTES_PER_VALUE[self.dtype]
+
+    @property
+    def tokens_in_flight(self) -> int:
+        """On a GPU, the scheduler prepares one batch while another runs."""
+        return self.batch_tokens * (2 if self.on_gpu else 1)
 
 
 def settings_for(
@@ -68,6 +74,7 @@ def settings_for(
     return RunSettings(
         on_gpu=hardware.on_gpu,
         dtype=dtype,
+        quantization=options.text("--quantization", "None").replace("None", ""),
         cache_value_bytes=_cache_value_bytes(options, BYTES_PER_VALUE[dtype]),
         block_tokens=options.size("--block-size") or block_tokens,
         uses_windows=not (
