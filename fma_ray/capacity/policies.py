@@ -25,6 +25,7 @@ def policy(model: ModelConfig, budgets: Budgets) -> ModelPolicy:
     return ModelPolicy(
         revision=model.settings_digest,
         share=model.share,
+        has_auto_share=model.has_auto_share,
         can_sleep=model.driver.can_sleep,
         min_replicas=model.replicas.min,
         max_replicas=model.replicas.max,

@@ -113,6 +113,9 @@ class SchedulerQueries:
         """Return whether a preload or a pinned engine is still on its way."""
         if self._state.timers.due_s(GlobalTimer.PREWARM) <= now_s:
             return True
+        unsized = (model.policy for model in self._state.models if model.awaits_size(now_s))
+        if any(policy.preload or policy.min_replicas for policy in unsized):
+            return True
         return any(map(_is_preloading, self._state.topology.portions))
 
     def unmet_demand(self, now_s: float) -> dict[str, UnmetDemand]:

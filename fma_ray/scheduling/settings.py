@@ -22,9 +22,10 @@ class ModelPolicy:
 
     revision: str = ""  # Engines of another revision are replaced.
     share: Share = field(default_factory=Share)
-    # With `gpu: auto`, its share of each kind of device. `share` holds for any other kind.
+    has_auto_share: bool = False  # Then its engines may have other shares than a new one would.
+    # Its share of each kind of device, and its neighbours there. `share` holds for any other kind.
     planned: Mapping[DeviceCapacity, PlannedShare] = field(default_factory=dict)
-    is_sized: bool = True  # Otherwise its share is not known yet. It may download, but not start.
+    is_sized: bool = True  # Otherwise its starts wait a while for `planned` to be completed.
     can_sleep: bool = True  # Otherwise its engines are stopped to make room.
     min_replicas: int = 0
     max_replicas: int = 1
@@ -50,8 +51,19 @@ class ModelPolicy:
 
     def share_on(self, capacity: DeviceCapacity) -> Share:
         """Return the share with which a new engine starts on this kind of device."""
-        planned = self.planned.get(capacity)
+        planned = self.planned.get(capacity) if self.planned else None
         return planned.share if planned else self.share
+
+    def share_bytes_on(self, capacity: DeviceCapacity) -> int:
+        return capacity.share_bytes(self.share_on(capacity))
+
+    def takes_whole_devices(self, capacity: DeviceCapacity) -> bool:
+        return self.share_bytes_on(capacity) >= capacity.usable_bytes
+
+    def place_on(self, capacity: DeviceCapacity) -> int | None:
+        """Return the number of its planned device of this kind, or None if it may go anywhere."""
+        planned = self.planned.get(capacity) if self.planned else None
+        return planned.place if planned else None
 
 
 @dataclass(frozen=True, kw_only=True)

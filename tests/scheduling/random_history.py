@@ -21,7 +21,7 @@ from fma_ray.protocol.engine import (
     StartKind,
 )
 from fma_ray.protocol.memory import SleeperMemory, Tier, WeightImage
-from fma_ray.protocol.shares import DeviceCapacity
+from fma_ray.protocol.shares import DeviceCapacity, Share
 from fma_ray.scheduling import ModelPolicy, Scheduler, SleeperLimits, actions, events
 from tests.scheduling.world import GIB, policy
 
@@ -55,6 +55,7 @@ class ModelledEngine:
     devices: tuple[str, ...]
     model: str
     policy: ModelPolicy
+    share: Share
     host_bytes: int
     image_bytes: int
     tier: Tier = Tier.DEVICE
@@ -104,7 +105,7 @@ class ModelledEngine:
 
     def fraction_of(self, device):
         """Return its share as a fraction of the whole device's usable memory."""
-        capacity, share = LAUNCHERS[self.launcher].capacities[device], self.policy.share
+        capacity, share = LAUNCHERS[self.launcher].capacities[device], self.share
         if share.size_bytes:
             return Fraction(share.size_bytes) / (Fraction(capacity.memory_bytes) * 9 / 10)
         return share.fraction or Fraction(capacity.portion)
@@ -184,12 +185,15 @@ class CheckedCluster:
 
     def check_waiters(self):
         """An overdue request waits only for work that is already under way."""
-        for model, since_s, device_wait_s in self.waiters.values():
-            if model and self.now_s > since_s + device_wait_s + self.policies[model].max_wait_s:
+        for waiter in self.waiters.values():
+            if waiter.model and self.now_s > self.may_wait_until_s(waiter):
                 draining = (e for e in self.engines.values() if e.in_flight and not e.open)
                 assert self.operations or any(draining) or self.has_just_woken(), (
-                    f"{model} is overdue, and nothing moves"
+                    f"{waiter.model} is overdue, and nothing moves"
                 )
+
+    def may_wait_until_s(self, waiter):
+        return waiter.since_s + waiter.device_wait_s + self.policies[waiter.model].max_wait_s
 
     def has_just_woken(self):
         """Return whether a busy engine may be in its shortest time slice."""
@@ -283,13 +287,15 @@ class CheckedCluster:
         assert (action.launcher, action.model, current.revision) in self.fetched
         capacities = LAUNCHERS[action.launcher].capacities
         assert len({capacities[device] for device in action.devices}) == 1
-        assert len(set(action.devices)) == current.share.devices
+        assert action.share == current.share_on(capacities[action.devices[0]])
+        assert len(set(action.devices)) == action.share.devices
         image_bytes = self.image_bytes.get(action.model, 0)
         self.engines[action.engine] = ModelledEngine(
             launcher=action.launcher,
             devices=action.devices,
             model=action.model,
             policy=current,
+            share=action.share,
             host_bytes=self.random.randrange(15 if image_bytes else 60),
             image_bytes=image_bytes,
         )
@@ -313,8 +319,14 @@ class RandomHistory(CheckedCluster):
         self.steps += 1
         self.now_s += self.random.random()
         self.send(events.Tick())
-        # Each step has its weight, and what it needs to be possible.
-        steps = [
+        steps = self.possible_steps()
+        weights = {step: weight for step, weight, is_possible in steps if is_possible}
+        [step] = self.random.choices(list(weights), list(weights.values()))
+        step()
+
+    def possible_steps(self):
+        """Return each step with its weight, and what it needs to be possible."""
+        return [
             (self.request, 20, True),
             (self.command, 2, True),
             (self.cancel_request, 2, self.waiting_requests()),
@@ -327,13 +339,10 @@ class RandomHistory(CheckedCluster):
             (self.toggle_launcher, 0.5, True),
             (self.change_model, 1, True),
             (self.remove_model, 0.3, True),
-            (self.reserve, 1.5, self.policies),
+            (self.reserve, 1.5, self.reservable_models()),
             (self.bind, 5, self.reservations),
             (self.release, 1.5, self.reservations),
         ]
-        weights = {step: weight for step, weight, is_possible in steps if is_possible}
-        [step] = self.random.choices(list(weights), list(weights.values()))
-        step()
 
     def settle(self):
         """Release every reservation, and let all requests, operations and waits come to an end."""
@@ -403,34 +412,40 @@ class RandomHistory(CheckedCluster):
         self.configure([])
 
     def configure(self, changed_models):
-        choose = self.random.choice
         for model in changed_models:
-            gpu = choose(self.shares)
-            [min_replicas] = self.random.choices([0, 1, 2], weights=[12, 1, 1])
-            self.policies[model] = policy(
-                gpu,
-                revision=gpu + choose("xy"),
-                min_replicas=min_replicas,
-                max_replicas=max(min_replicas, choose([1, 1, 3])),
-                requests_per_replica=2,
-                preload=choose([False, True]),
-                idle_sleep_s=choose([None, 10]),
-                max_wait_s=choose([0, 5, 30]),
-                max_queue=5,
-                drain_timeout_s=choose([5, None, None, None]),
-                priority=choose([0, 0, 1]),
-                sleeps_on_disk=choose([False, False, True]),
-                strict_lru=choose([False, True]),
-                shares_engine=True,
-            )
+            self.policies[model] = self.new_policy(model)
             if self.policies[model].drain_timeout_s:
                 self.ever_limited.add(model)
         self.send(events.ModelsConfigured(self.policies))
 
+    def new_policy(self, model):
+        choose = self.random.choice
+        gpu = choose(self.shares)
+        [min_replicas] = self.random.choices([0, 1, 2], weights=[12, 1, 1])
+        return policy(
+            gpu,
+            revision=gpu + choose("xy"),
+            min_replicas=min_replicas,
+            max_replicas=max(min_replicas, choose([1, 1, 3])),
+            requests_per_replica=2,
+            preload=choose([False, True]),
+            idle_sleep_s=choose([None, 10]),
+            max_wait_s=choose([0, 5, 30]),
+            max_queue=5,
+            drain_timeout_s=choose([5, None, None, None]),
+            priority=choose([0, 0, 1]),
+            sleeps_on_disk=choose([False, False, True]),
+            strict_lru=choose([False, True]),
+            shares_engine=True,
+        )
+
     # Requester Pods
 
+    def reservable_models(self):
+        return list(self.policies)
+
     def reserve(self):
-        key, model = str(self.steps), self.random.choice(list(self.policies))
+        key, model = str(self.steps), self.random.choice(self.reservable_models())
         needs_several = self.policies[model].share.devices > 1
         choices = [(), ("g6", "g7")] if needs_several else [(), ("g6",), ("g7",)]
         self.reservations[key] = ReservationRequested(key, model, self.random.choice(choices))

@@ -62,7 +62,8 @@ class SharingHistory(RandomHistory):
         policy = self.policies[action.model]
         assert (engine.open, engine.in_flight) == (False, 0), "requests would meet other weights"
         assert action.engine not in self.under_way(actions.Sleep, actions.Swap, actions.MoveImage)
-        assert (engine.has_slept, engine.policy.share) == (True, policy.share)
+        assert engine.has_slept
+        assert engine.share == policy.share or (policy.has_auto_share and engine.share.devices == 1)
         before = replace(engine, kept=dict(engine.kept))
         if kept := engine.kept.pop((action.model, policy.revision), None):
             assert kept.tier is options.tier

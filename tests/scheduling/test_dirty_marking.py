@@ -14,6 +14,7 @@ from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.history import ModelHistory
 from tests.scheduling.random_history import RandomHistory
 from tests.scheduling.sharing_history import SharingHistory
+from tests.scheduling.sizing_history import SizingAndSharingHistory
 
 PACKAGE = Path(scheduling.__file__).parent
 MUTATING_METHODS = {
@@ -25,7 +26,7 @@ MUTATING_METHODS = {
 @pytest.fixture(autouse=True)
 def fixed_estimates(monkeypatch):
     """A measurement moves the ends of time slices on other devices too, and marks nothing."""
-    monkeypatch.setattr(ModelHistory, "record_cost", lambda *_: None)
+    monkeypatch.setattr(ModelHistory, "record_cost", lambda *_, **__: None)
     monkeypatch.setattr(ModelHistory, "record_work", lambda *_: None)
 
 
@@ -66,12 +67,16 @@ class MarkCheckingHistory(RandomHistory):
                 continue
             linked = device_planner.linked_portions(portion)
             plan = device_planner.plan(linked, state.limits, self.now_s)
-            assert plan.transitions + plan.ready + plan.handovers == [], (
+            assert plan.transitions + plan.ready + plan.handovers + [*plan.replacements] == [], (
                 f"{portion.device.id} is not planned"
             )
 
 
 class MarkCheckingSharingHistory(MarkCheckingHistory, SharingHistory):
+    pass
+
+
+class MarkCheckingSizingHistory(MarkCheckingHistory, SizingAndSharingHistory):
     pass
 
 
@@ -99,7 +104,9 @@ def run_history(seed, kind=MarkCheckingHistory):
         history.step()
 
 
-@pytest.mark.parametrize("kind", [MarkCheckingHistory, MarkCheckingSharingHistory])
+@pytest.mark.parametrize(
+    "kind", [MarkCheckingHistory, MarkCheckingSharingHistory, MarkCheckingSizingHistory]
+)
 @pytest.mark.parametrize("seed", range(8))
 def test_every_change_is_marked_and_a_further_plan_finds_nothing_to_do(seed, kind):
     run_history(seed, kind)

@@ -11,6 +11,7 @@ from fma_ray.simulation.simulator import Simulator
 from fma_ray.simulation.workload import synthetic
 from tests.scheduling.random_history import DEVICES, RandomHistory
 from tests.scheduling.sharing_history import SharingHistory
+from tests.scheduling.sizing_history import SizingAndSharingHistory, SizingHistory
 
 STEPS = 500
 
@@ -41,6 +42,11 @@ def test_the_invariants_hold_and_every_waiter_is_answered_exactly_once(seed):
 
 def test_the_invariants_hold_while_models_share_engines():
     assert sum(run_history(seed, SharingHistory).swaps for seed in range(16)) > 100
+
+
+@pytest.mark.parametrize("kind", [SizingHistory, SizingAndSharingHistory])
+def test_the_invariants_hold_while_the_plan_of_shares_changes(kind):
+    assert sum(run_history(seed, kind).replaced for seed in range(16)) > 5
 
 
 @pytest.mark.slow

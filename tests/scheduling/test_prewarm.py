@@ -49,9 +49,9 @@ def test_a_preloaded_model_is_loaded_again_when_its_launcher_is_lost():
     assert world.send(LauncherLost("main")) == ["fetch a on x"]
 
 
-def contended(other_device, others_requests=0, **limits):
+def contended(other_device, others_requests=0, policies=None, **limits):
     """Have model a wait for b, and stay busy. Return the world, and the actions that follow."""
-    world = World("aB", other_device, limits=SleeperLimits(**limits))
+    world = World("aB", other_device, limits=SleeperLimits(**limits), **policies or {})
     for model in other_device:
         world.private_state.models[model].history.record_requests(others_requests, world.now_s)
     world.set_load("b", 1)
@@ -80,6 +80,12 @@ def test_a_standby_replaces_no_sleeper_that_is_worth_as_much_and_can_be_turned_o
 def test_a_much_used_models_standby_replaces_a_sleeper_that_nobody_uses():
     world, actions = contended("cd", sleepers_per_device=1)
     assert actions + world.fetched("a") == ["fetch a on main", "stop c"]
+
+
+@pytest.mark.parametrize("model", "ac")
+def test_a_model_that_cannot_sleep_gets_no_standby_and_is_not_stopped_for_one(model):
+    assert contended("C")[1] == ["fetch a on main"]
+    assert contended("C", policies={model: policy(can_sleep=False)})[1] == []
 
 
 def test_a_switch_between_idle_models_earns_no_standby():

@@ -14,7 +14,7 @@ from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.protocol.swap import EngineGroup, KeptImage
 from fma_ray.scheduling import TrialOf, events
 from fma_ray.scheduling.actions import DropImage
-from tests.scheduling.world import BROKEN, World, policy
+from tests.scheduling.world import BROKEN, World, auto, policy
 
 GROUP = EngineGroup("llama")
 IMAGE_BYTES = 100
@@ -438,3 +438,21 @@ def test_a_trial_stays_out_of_an_engine_that_has_the_only_copy_of_the_old_weight
     world.configure(a=member(evict_last=True), d=trial("a", replaces_files=True))
     world.request_and_fetch("d1")
     assert world.slept("e1", memory("b")) == ["start d as e2 on d0"]
+
+
+def test_an_engine_that_is_replaced_for_its_share_is_not_handed_to_another_model():
+    world = Group(**dict.fromkeys("ab", auto(1, shares_engine=True)))
+    world.visit("b")
+    world.configure(**dict.fromkeys("ab", auto(0.9, shares_engine=True)), f=auto(0.1))
+    world.request("f1")
+    assert world.fetched("f", group=None) == ["stop e1"]
+
+
+def test_a_model_with_an_explicit_share_takes_no_engine_that_has_another():
+    world = Group(**dict.fromkeys("ab", auto(0.5, shares_engine=True)))
+    world.visit("b")
+    world.configure(a=member(1))
+    assert world.request("a2") + world.slept("e1", memory("b")) == [
+        "sleep e1",
+        "start a as e2 on d0",
+    ]

@@ -25,7 +25,7 @@ from fma_ray.protocol.engine import (
     StartKind,
 )
 from fma_ray.protocol.memory import SleeperMemory, Tier
-from fma_ray.protocol.shares import DeviceCapacity
+from fma_ray.protocol.shares import DeviceCapacity, PlannedShare
 from fma_ray.protocol.swap import SwapOptions
 from fma_ray.scheduling import ModelPolicy, Scheduler, SleeperLimits, actions, events
 
@@ -36,6 +36,12 @@ BROKEN = FmaError("engine_start_failed", "broken")
 
 def policy(gpu="1", **fields):
     return ModelPolicy(share=parse_share(str(gpu)), **fields)
+
+
+def auto(gpu="1", place=None, capacity=None, **fields):
+    """Return the policy of a model with `gpu: auto`, for which the plan has this share."""
+    planned = {capacity or DeviceCapacity(): PlannedShare(parse_share(str(gpu)), place)}
+    return ModelPolicy(has_auto_share=True, planned=planned, **fields)
 
 
 class World:
@@ -57,6 +63,7 @@ class World:
         self.logged = {}  # By engine, its last line in the event log.
         self.routes = {}
         self.memory = {}  # By engine, what it held when it was discovered.
+        self._operations = []  # The actions whose outcomes `finish_all` has yet to send.
         self._tickets = Counter()
         self._manual_waiters = set()
         self._unticketed_requests = {}
@@ -71,6 +78,7 @@ class World:
 
     def send(self, event):
         """Send an event, and the ticks that are then due."""
+        self._operations = [op for op in self._operations if not _is_outcome_of(op, event)]
         self.last_actions = list(self.scheduler.handle(event, self.now_s))
         while self.scheduler.next_tick_s <= self.now_s:
             self.last_actions += self.scheduler.handle(events.Tick(), self.now_s)
@@ -94,13 +102,14 @@ class World:
         """Add a launcher. `memory` gives what each model's engines hold when asleep."""
         prefix = "d" if launcher == "main" else launcher
         letters = {f"{prefix}{index}": models for index, models in enumerate(devices)}
-        engines = self._discover(letters, memory or {})
+        capacity = capacity or DeviceCapacity()
+        engines = self._discover(letters, capacity, memory or {})
         self.memory |= {engine.engine: engine.memory for engine in engines}
         return self.send(
             events.LauncherJoined(
                 launcher=launcher,
                 node=node,
-                capacities=dict.fromkeys(letters, capacity or DeviceCapacity()),
+                capacities=dict.fromkeys(letters, capacity),
                 engines=engines,
                 host_budget_bytes=host_budget,
                 disk_budget_bytes=disk_budget,
@@ -123,6 +132,27 @@ class World:
         model = waiter[0]
         assert self.request(waiter) == [f"fetch {model} on {launcher}"]
         return self.fetched(model, launcher)
+
+    def serve(self, model):
+        """Request a model, and return all that follows until the request has ended."""
+        return self.request(model) + self.finish_all()
+
+    def finish_all(self):
+        """Have every operation succeed and every request end at once, until nothing is left."""
+        lines = []
+        while self._operations:
+            match self._operations.pop(0):
+                case actions.Fetch(model=model, launcher=launcher):
+                    lines += self.fetched(model, launcher)
+                case actions.Start(engine=engine) | actions.Wake(engine=engine):
+                    lines += self.ready(engine)
+                case actions.Admit(engine=engine):
+                    lines += self.set_load(engine, 0)
+                case actions.Sleep(engine=engine):
+                    lines += self.slept(engine)
+                case actions.Stop(engine=engine):
+                    lines += self.exited(engine)
+        return lines
 
     def command(self, model, target):
         """Order a model to sleep or stop. The command's waiter is called "command"."""
@@ -160,12 +190,12 @@ class World:
     def reservation(self, reservation):
         return next((view for view in self.queries.reservations() if view.id == reservation), None)
 
-    def _discover(self, letters_by_device, memory):
+    def _discover(self, letters_by_device, capacity, memory):
         engines = {}
         for device, letters in letters_by_device.items():
             for letter in letters:
                 model = letter.lower()
-                share = self.policies[model].share
+                share = self.policies[model].share_on(capacity)
                 first = engines.get(model)
                 if first and share.devices > 1:  # It is one engine on several devices.
                     engines[model] = replace(first, devices=(*first.devices, device))
@@ -182,6 +212,7 @@ class World:
         return tuple(engines.values())
 
     def _remember(self, action):
+        self._operations.append(action)
         match action:
             case actions.PublishRoutes():
                 self.routes[action.model] = action.engines
@@ -189,6 +220,19 @@ class World:
                 self.logged[action.engine] = f"{action.kind}: {action.reason}"
             case actions.Admit() if action.waiter not in self._manual_waiters:
                 self._tickets[action.engine] += 1
+
+
+def _is_outcome_of(action, event):
+    match action, event:
+        case actions.Fetch(), events.FetchFinished():
+            return action.model == event.model
+        case (
+            (actions.Start() | actions.Wake(), events.EngineReady())
+            | (actions.Sleep(), EngineSlept())
+            | (actions.Stop(), events.EngineExited())
+        ):
+            return action.engine == event.engine
+    return False
 
 
 def _describe(action):

@@ -5,6 +5,7 @@ Launchers outlive the controller, so after a restart the state is rebuilt from w
 
 from fma_ray.protocol.engine import DiscoveredEngine, Drain, EngineState, StartKind
 from fma_ray.scheduling import events
+from fma_ray.scheduling.planner import resizer
 from fma_ray.scheduling.policy import placement
 from fma_ray.scheduling.state import ClusterState, DevicePortion
 
@@ -21,6 +22,7 @@ def on_launcher_joined(state: ClusterState, event: events.LauncherJoined) -> Non
                 state.engines.stop_unknown(event.launcher, found.engine, _UNFOLLOWED_DRAIN)
             else:
                 _adopt(state, found, tuple(portions[device] for device in found.devices))
+    resizer.compare_with_plan(state, list(portions.values()))
 
 
 def on_launcher_lost(state: ClusterState, event: events.LauncherLost) -> None:

@@ -1,12 +1,13 @@
 """Handles changes of the config: models that are added, changed, removed or promoted."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.swap import EngineGroup
 from fma_ray.scheduling import events
-from fma_ray.scheduling.planner import explain
+from fma_ray.scheduling.planner import explain, resizer
 from fma_ray.scheduling.policy import placement
 from fma_ray.scheduling.settings import ModelPolicy
 from fma_ray.scheduling.state import ClusterState, EngineRecord, ModelRecord
@@ -33,9 +34,11 @@ def on_models_configured(state: ClusterState, event: events.ModelsConfigured) ->
             _remove(state, model)
     state.models.record_shares(event.policies)
     changed = []
+    is_new_plan = any(model.policy.planned for model in gone)
     for name, policy in event.policies.items():
         model = state.models.get_or_create(name)
         if model.removed or policy != model.policy:
+            is_new_plan |= bool(policy.planned or model.policy.planned)
             _update(state, model, policy)
             changed.append(model)
     for trial, name in event.promoted.items():
@@ -43,6 +46,8 @@ def on_models_configured(state: ClusterState, event: events.ModelsConfigured) ->
         _remove(state, state.models[trial], keep=handed_over)
     for name, handover in handovers.items():
         _take_over(state, state.models[name], handover)
+    if is_new_plan:
+        resizer.take_plan(state, event.policies.values())
     state.models.review_in_order(placement.in_packing_order(state, changed))
 
 
@@ -59,11 +64,18 @@ def _remove(state: ClusterState, model: ModelRecord, keep: Collection[EngineReco
 
 
 def _update(state: ClusterState, model: ModelRecord, policy: ModelPolicy) -> None:
-    if policy.revision != model.policy.revision:
+    old, was_removed = model.policy, model.removed
+    if policy.revision != old.revision:
         _retire_revision(state, model, "its model was changed")
+    elif old.has_auto_share and not policy.has_auto_share:  # `gpu: 1` is the same revision.
+        for engine in model.engines:
+            if engine.share != policy.share and not engine.reservation:
+                state.engines.replace(engine, f"its model now takes {policy.share}")
     state.models.set_policy(model, policy)
-    state.prewarm_queue.cancel(model)
-    state.prewarm_queue.request_preload(model)
+    # A new plan alone must not bring back a model that has been stopped or evicted.
+    if was_removed or policy != replace(old, planned=policy.planned, is_sized=policy.is_sized):
+        state.prewarm_queue.cancel(model)
+        state.prewarm_queue.request_preload(model)
 
 
 def _retire_revision(

@@ -104,7 +104,7 @@ def _on_ready(state: ClusterState, engine: EngineRecord, event: events.EngineRea
         state.memory.record(engine, event.memory)
     resumes_only = engine.resumes_only
     state.engines.record_ready(engine, event.start)
-    if engine.prewarm and not model.waiters:
+    if engine.prewarm and engine.can_sleep and not model.waiters:
         reason = f"it is {_PREWARMED[engine.prewarm]}, and nobody has asked for it yet"
         state.engines.set_target_state(engine, EngineState.ASLEEP, reason)
     # A requester keeps a retired engine serving.
@@ -174,16 +174,29 @@ def _settle_sleep(state: ClusterState, engine: EngineRecord) -> None:
 
 def _on_share_too_small(state: ClusterState, engine: EngineRecord, event: ShareTooSmall) -> None:
     """Have the start repeated at once, if the model has been given a larger share meanwhile."""
-    capacity = engine.portions[0].capacity
-    share = engine.model.policy.share_on(capacity)
-    if (share.devices, capacity.share_bytes(share)) <= (engine.share.devices, engine.share_bytes):
+    model, capacity = engine.model, engine.portions[0].capacity
+    share = model.policy.share_on(capacity)
+    had = (engine.share.devices, engine.share_bytes)
+    if engine.terminating or (share.devices, capacity.share_bytes(share)) <= had:
         _on_exited(state, engine, events.EngineExited(engine.id, event.error))
         return
+    state.engines.log_restart(
+        engine, f"{engine.share} is too little, so it starts again in {share}"
+    )
     state.remove_engine(engine)
+    if engine.prewarm is Trigger.PRELOAD:
+        state.prewarm_queue.request_preload(model)
+    elif not (engine.prewarm or engine.target):
+        state.models.request_restart(model)
 
 
 def _on_exited(state: ClusterState, engine: EngineRecord, event: events.EngineExited) -> None:
     model, error, kept = engine.model, event.error, list(engine.kept)
+    if engine.replaced and not (engine.retired or engine.commands):
+        state.models.request_restart(model)
+    if engine.state is EngineState.STOPPING and not engine.can_sleep:
+        stop_s = state.now_s - engine.since_s
+        model.history.record_cost(EngineState.SLEEPING, stop_s, is_typical=False)
     state.remove_engine(engine, error)
     if error is None or engine.state is EngineState.STOPPING:
         return

@@ -36,7 +36,7 @@ def reject_or_await_device(state: ClusterState, model: ModelRecord) -> None:
     if model.may_start(now_s):
         state.models.record_no_place(model)
     error = explain.no_place_error(state, model, now_s)
-    gpu_would_help = error.code == "no_device" and unmet_demand.fraction_of_new_gpu(state, model)
+    gpu_would_help = error.code == "no_device" and unmet_demand.new_gpu_for(state, model)
     room = model.policy.max_queue if gpu_would_help else 0
     state.waiters.await_device(model)
     state.waiters.trim_device_waiters(model, room, error)

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.planner import explain, readiness
 from fma_ray.scheduling.planner.plan_builder import DevicePlan, PlanBuilder
-from fma_ray.scheduling.policy import eviction, pausing, preemption
+from fma_ray.scheduling.policy import eviction, pausing, preemption, resizing
 from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state import (
     PREEMPTING,
@@ -127,13 +127,15 @@ class _DevicePlanner:
         if own and is_draining and not (activation.is_swap or own in self._builder.decided):
             return self._builder.reopen(own, "its own requests now come first")
         victims = self._select_victims(activation)
-        if not (preempting or preemption.are_quiet(victims, now_s)):
+        if not (preempting or preemption.may_displace(activation, victims, now_s)):
             return self._plan.dropped.append(activation)
         if victims is None:
             self._wait(activation, self._why_behind(activation))
             # Nobody may pass an overdue activation, even into room that it does not need.
             return self._promise(activation, whole_portions=overdue)
         self._promise(activation)
+        if victims and preempting and (oversized := resizing.residents_in_the_way(activation)):
+            return self._replace(oversized, activation)
         if victims and not self._fits_while_they_leave(activation, victims):
             return self._preempt(victims, activation, overdue=overdue)
         for portion in activation.portions:
@@ -194,8 +196,7 @@ class _DevicePlanner:
             self._builder.review_at(ends_s[last])
             if last.state is not EngineState.AWAKE:
                 return self._wait(preemptor, explain.blocked_by(last, now_s))
-            name = last.model.name
-            return self._wait(preemptor, f"{name} is busy, and its time slice is not over")
+            return self._wait(preemptor, explain.in_time_slice(last))
         # While a start holds up the preemptor, the victims may as well go on serving.
         operating = readiness.blocking_engine(preemptor)
         if operating and operating.state is EngineState.STARTING and not (overdue or has_begun):
@@ -210,6 +211,20 @@ class _DevicePlanner:
                     self._builder.deactivate(victim, reason, successor=preemptor)
         busiest = max(victims, key=lambda victim: victim.load(now_s))
         return self._wait(preemptor, explain.blocked_by(busiest, now_s))
+
+    def _replace(self, oversized: list[EngineRecord], preemptor: PendingActivation) -> None:
+        """Have engines stopped for their excess, once their time slices are over.
+
+        The next plan then finds them leaving, and drains or pauses them as it does any victim.
+        """
+        ends_s = {e: preemption.preempt_at_s(e, preemptor, self._now_s) for e in oversized}
+        last = max(oversized, key=ends_s.__getitem__)
+        self._wait(preemptor, explain.in_time_slice(last))
+        if ends_s[last] > self._now_s:
+            self._builder.review_at(ends_s[last])
+            return
+        for engine in oversized:
+            self._plan.replacements[engine] = explain.why_replaced(engine, preemptor.model)
 
     def _pause_if_due(self, victims: list[EngineRecord], preemptor: PendingActivation) -> None:
         now_s = self._now_s

@@ -2,6 +2,7 @@
 
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.shares import DeviceGroup
 from fma_ray.scheduling.fit import why_it_never_fits
 from fma_ray.scheduling.policy import pausing
 from fma_ray.scheduling.state import (
@@ -23,17 +24,18 @@ def no_place_error(state: ClusterState, model: ModelRecord, now_s: float) -> Fma
     """Return the error for the requests of a model that placement has found no place for."""
     if model.failure and not model.may_start(now_s):
         return model.failure.error
-    name, share = model.name, model.policy.share
+    name = model.name
     groups = state.topology.index.device_groups
     if not groups and any(portion.borrowed for portion in state.topology.portions):
         borrowed = "The GPUs here are borrowed from Kubernetes"
         message = f"{borrowed}, and no requester Pod holds one for {name}."
     elif not groups:
         message = f"There is no device for {name} to run on."
-    elif sizes := why_it_never_fits(share, model.weight_bytes, groups):
+    elif sizes := _why_no_group_holds(model, groups):
         message = f"{name} can never fit: {sizes}."
     else:
         pins = "requester Pods or replicas.min hold" if state.reservations else "replicas.min holds"
+        share = model.policy.share_on(_largest(groups).capacity)
         message = f"{name} needs {share}, but {pins} the devices that it could use."
     return FmaError("no_device", message)
 
@@ -47,13 +49,29 @@ def placement_notes(state: ClusterState) -> list[str]:
     for model in state.models:
         if model.removed or model.reservations or any(e.borrowed for e in model.engines):
             continue
+        if model.awaits_size(state.now_s):
+            continue
         wanted = model.policy.min_replicas
         pinned = sum(engine.pinned for engine in model.engines)
-        if sizes := why_it_never_fits(model.policy.share, model.weight_bytes, groups):
+        if sizes := _why_no_group_holds(model, groups):
             notes.append(f"{model.name} can never fit: {sizes}.")
         elif pinned < wanted and not (model.activation or model.failure):
             notes.append(f"{model.name}: replicas.min is {wanted}, and there is room for {pinned}.")
     return notes
+
+
+def _why_no_group_holds(model: ModelRecord, groups: list[DeviceGroup]) -> str | None:
+    """Say why the model can never fit, with its share of the largest device, or return None."""
+    policy, weight_bytes = model.policy, model.weight_bytes
+    if any(group.holds(policy.share_on(group.capacity), weight_bytes) for group in groups):
+        return None
+    share = policy.share_on(_largest(groups).capacity)
+    alike = [group for group in groups if policy.share_on(group.capacity) == share]
+    return why_it_never_fits(share, weight_bytes, alike)
+
+
+def _largest(groups: list[DeviceGroup]) -> DeviceGroup:
+    return max(groups, key=lambda group: group.capacity.usable_bytes)
 
 
 def why_waiting(model: ModelRecord) -> str:
@@ -65,6 +83,8 @@ def why_waiting(model: ModelRecord) -> str:
     activations = model.all_activations
     if not model.waiters:  # Only paused requests wait, and they wait for their own engines.
         activations = [each for each in activations if each.trigger is Trigger.RESUME]
+    if not (activations or model.policy.is_sized):
+        return "its share is being worked out"
     return next((activation.why_waiting for activation in activations), "")
 
 
@@ -81,6 +101,8 @@ def why_activated(activation: PendingActivation, now_s: float) -> str:
         case Trigger.SCALE_UP:
             load = sum(engine.load(now_s) for engine in model.engines)
             return f"its replicas have {load} requests in flight"
+        case Trigger.RESTART:
+            return f"its share is now {activation.share}"
         case Trigger.PRELOAD:
             return "it is preloaded"
         case Trigger.OWN_ENGINE:
@@ -107,6 +129,22 @@ def why_preempted(victim: EngineRecord, preemptor: PendingActivation, now_s: flo
     return f"its time slice is over, and {name} waits"
 
 
+def why_replaced(engine: EngineRecord, waiting: ModelRecord) -> str:
+    """Say why an engine is stopped for its excess, which stands in the way of `waiting`."""
+    share = engine.model.policy.share_on(engine.portions[0].capacity)
+    if engine.excess_bytes == engine.share_bytes and share.devices == engine.share.devices:
+        change = "it is now planned for another device"
+    else:
+        change = f"its share has changed from {engine.share} to {share}"
+    if waiting is engine.model:
+        return f"{change}, and it does not fit beside the pinned engines"
+    return f"{change}, and {waiting.name} needs the room"
+
+
+def in_time_slice(engine: EngineRecord) -> str:
+    return f"{engine.model.name} is busy, and its time slice is not over"
+
+
 def blocked_by(engine: EngineRecord, now_s: float) -> str:
     """Say what an engine is doing that another model has to wait for."""
     name = engine.model.name
@@ -115,7 +153,7 @@ def blocked_by(engine: EngineRecord, now_s: float) -> str:
     load = engine.load(now_s)
     if load and engine.state is not EngineState.SLEEPING:
         return f"{name} is finishing {plural(load, 'request')}{_why_not_paused(engine)}"
-    return f"{name} is going to sleep"
+    return f"{name} is going to {'sleep' if engine.can_sleep and not engine.ends else 'stop'}"
 
 
 def _why_not_paused(engine: EngineRecord) -> str:
@@ -124,7 +162,7 @@ def _why_not_paused(engine: EngineRecord) -> str:
         return ", because a model with a drain_timeout is never paused"
     if any(a.engine is engine and a.is_swap for a in engine.portions[0].activations):
         return " on the engine that they share"
-    if not engine.model.history.can_pause:
+    if not engine.can_pause:
         return ", which its engine cannot pause"
     if engine.pausable < engine.in_flight:
         return f", of which {engine.in_flight - engine.pausable} cannot be paused"

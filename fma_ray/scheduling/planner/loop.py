@@ -101,6 +101,8 @@ class PlanningLoop:
                 state.prewarm_queue.request_preload(activation.model)
         for transition in plan.transitions:
             state.engines.begin(transition)
+        for engine, reason in plan.replacements.items():
+            state.engines.replace(engine, reason)
         for engine in plan.handovers:
             if engine.state is EngineState.ASLEEP:  # Otherwise it has just been evicted.
                 state.shared.hand_over(engine, swaps.successor(engine, state.now_s))

@@ -3,7 +3,7 @@
 import math
 
 from fma_ray.protocol.engine import EngineState
-from fma_ray.scheduling.planner import admission, reservation_review
+from fma_ray.scheduling.planner import admission, reservation_review, resizer
 from fma_ray.scheduling.policy import (
     estimates,
     kept_images,
@@ -53,6 +53,8 @@ def review(state: ClusterState, model: ModelRecord) -> float:
     waits_to_pin = _postponed_pins(model) or any(
         r.bound and r.activation for r in model.reservations.values()
     )
+    if wants_engine and model.awaits_size(state.now_s):
+        review_at_s = min(review_at_s, model.size_due_s)
     if wants_engine or has_unplaced_reservation or model.device_waiters or waits_to_pin:
         return min(review_at_s, state.now_s + RECONSIDER_S)
     return review_at_s
@@ -124,14 +126,36 @@ def _update_activation(state: ClusterState, model: ModelRecord) -> bool:
         else:
             state.activations.dequeue(model)
     if trigger and not model.activation:
-        if activation := placement.best_place(state, model, trigger, state.now_s):
+        if activation := _find_place(state, model, trigger):
             _enqueue(state, activation)
-        elif trigger in PREEMPTING and model.waiters and not _has_engine_coming(model):
+        elif trigger in PREEMPTING and model.waiters and not _may_yet_be_served(state, model):
             admission.reject_or_await_device(state, model)
+    if model.wants_restart and not (trigger is Trigger.RESTART and model.activation):
+        state.models.cancel_restart(model)
     # A failed start makes its launcher look at the files again, also for these activations.
     for activation in model.all_activations:
         state.activations.ensure_fetch(activation)
     return trigger is not None
+
+
+def _find_place(
+    state: ClusterState, model: ModelRecord, trigger: Trigger
+) -> PendingActivation | None:
+    best = placement.best_place(state, model, trigger, state.now_s)
+    may_resize = trigger in PREEMPTING and _could_start(model, state.now_s)
+    if may_resize and resizer.make_room_beside_pins(state, model, best):
+        return placement.best_place(state, model, trigger, state.now_s)
+    return best
+
+
+def _could_start(model: ModelRecord, now_s: float) -> bool:
+    return model.may_start(now_s) and not model.awaits_size(now_s)
+
+
+def _may_yet_be_served(state: ClusterState, model: ModelRecord) -> bool:
+    """Return whether the requests of a model that has no place should keep waiting."""
+    awaits_size = model.awaits_size(state.now_s) and state.topology.index.device_groups
+    return bool(awaits_size) or _has_engine_coming(model)
 
 
 def _trigger(state: ClusterState, model: ModelRecord) -> Trigger | None:
@@ -140,6 +164,8 @@ def _trigger(state: ClusterState, model: ModelRecord) -> Trigger | None:
         return Trigger.PIN
     if model.waiters and not _has_engine_coming(model):
         return Trigger.REQUEST
+    if model.wants_restart and not _has_engine_coming(model):
+        return Trigger.RESTART
     return Trigger.SCALE_UP if replicas.should_grow(model, state.now_s) else None
 
 
@@ -206,8 +232,8 @@ def _retry_device_waiters(state: ClusterState, model: ModelRecord) -> None:
     trigger = Trigger.PIN if _lacks_pinned_replica(state, model) else Trigger.REQUEST
     has_place = (
         (model.activation and model.activation.trigger in PREEMPTING)
-        or _has_engine_coming(model)
-        or placement.best_place(state, model, trigger, state.now_s)
+        or _may_yet_be_served(state, model)
+        or _find_place(state, model, trigger)
     )
     if has_place:
         admission.resubmit_device_waiters(state, model)

@@ -32,6 +32,7 @@ class DevicePlan:
     image_moves: list[tiers.ImageMove] = field(default_factory=list)
     image_drops: dict[Eviction, None] = field(default_factory=dict)
     handovers: list[EngineRecord] = field(default_factory=list)  # These outlive their models.
+    replacements: dict[EngineRecord, str] = field(default_factory=dict)  # With the reasons.
     ready: list[PendingActivation] = field(default_factory=list)  # These start, wake or swap.
     dropped: list[PendingActivation] = field(default_factory=list)  # Opportunistic, and blocked.
     waiting: dict[PendingActivation, str] = field(default_factory=dict)  # With the reasons.
@@ -189,6 +190,9 @@ class PlanBuilder:
     ) -> bool:
         """Add the sleep or the stop of an engine that has drained. Return whether it can begin."""
         if engine.ends:
+            return self._add_operation(Transition(engine, EngineState.STOPPING, reason, then=then))
+        if not engine.can_sleep:
+            reason = f"{reason}; it cannot sleep"
             return self._add_operation(Transition(engine, EngineState.STOPPING, reason, then=then))
         if engine.state is EngineState.ASLEEP:
             if engine.terminating and not engine.moving_to:

@@ -5,6 +5,8 @@ Each module answers one question for the planner:
 - `preemption`: who goes first, which engines make room, and when their time slices end.
 - `pausing`: whose requests may be paused, and when.
 - `candidates`, `estimates` and `placement`: where a model can and should wake, swap in or start.
+- `planned_devices`: where the plan of automatic shares wants a model.
+- `resizing`: which engines are replaced when that plan changes.
 - `swaps`: which engine a model may share, and when it needs its own.
 - `eviction` and `retention`: whether a sleeper budget is broken, and which sleeper then goes.
 - `tiers`: whether a sleeper's weights belong in host memory or on the disk.

@@ -10,6 +10,7 @@ from fma_ray.protocol.shares import DeviceGroup
 from fma_ray.scheduling.policy import (
     eviction,
     kept_images,
+    planned_devices,
     preemption,
     retention,
     swaps,
@@ -92,8 +93,10 @@ def find_starts(
         return islice(filter(None, starts), count)
 
     for group in index.device_groups:
-        if not _group_holds(group, model):
+        if not _may_start_in(group, model, now_s):
             continue
+        if state.planned and (preferred := planned_devices.preferred(state, model, group)):
+            yield from first_starts_on([preferred])
         least_used = index.least_used_first(group)
         # A preempting activation searches until it finds room. Pinned portions sort last, so the
         # search is rarely long.
@@ -101,19 +104,21 @@ def find_starts(
             least_used = islice(least_used, 2 * _CANDIDATES)
         yield from first_starts_on(least_used)
         if trigger is Trigger.PIN:
-            share_bytes = group.capacity.share_bytes(model.policy.share_on(group.capacity))
+            share_bytes = model.policy.share_bytes_on(group.capacity)
             yield from first_starts_on(index.fullest_first(group, share_bytes))
     if trigger in PREEMPTING:
-        yield from first_starts_on(_portions_near_weights(state, model))
+        yield from first_starts_on(_portions_near_weights(state, model, now_s))
 
 
-def _portions_near_weights(state: ClusterState, model: ModelRecord) -> Iterator[DevicePortion]:
+def _portions_near_weights(
+    state: ClusterState, model: ModelRecord, now_s: float
+) -> Iterator[DevicePortion]:
     """Yield the least used portion of each launcher that has lately fetched the model."""
     for launcher in [*model.fetching_on, *reversed(model.fetched_on)][:_LAUNCHERS_WITH_WEIGHTS]:
         portions = [
             portion
             for portion in state.topology.portions_by_launcher[launcher]
-            if not portion.borrowed and _group_holds(portion.device_group, model)
+            if not portion.borrowed and _may_start_in(portion.device_group, model, now_s)
         ]
         if portions:
             yield min(portions, key=state.topology.index.occupancy)
@@ -149,6 +154,12 @@ def _may_use(
         return False
     if trigger in PREEMPTING:
         return True
+    may_wait = state.planned and trigger in (Trigger.PRELOAD, Trigger.RESTART)
+    if may_wait and planned_devices.is_worth_avoiding(state, portion, model):
+        return False
+    if trigger is Trigger.RESTART:
+        queued = (a for a in portion.activations if a.model is not model)
+        return activation.share_bytes + sum(a.share_bytes for a in queued) <= portion.free_bytes
     if trigger is Trigger.OWN_ENGINE:
         fits_budgets = activation.is_swap or eviction.has_room(
             portion, model, state.limits, now_s, may_drop_images=True
@@ -180,14 +191,16 @@ def _is_free_for_opportunist(
     victims = preemption.select_victims_for(activation, residents, lacking_bytes, now_s)
     if any(victim.model is activation.model and victim.active for victim in victims or ()):
         return False
-    return preemption.are_quiet(victims, now_s)
+    return preemption.may_displace(activation, victims, now_s)
 
 
 def has_queue_or_operation(portion: DevicePortion) -> bool:
     return bool(portion.activations or portion.device.switching or portion.device.starting)
 
 
-def _group_holds(group: DeviceGroup, model: ModelRecord) -> bool:
+def _may_start_in(group: DeviceGroup, model: ModelRecord, now_s: float) -> bool:
+    if model.awaits_size(now_s) and group.capacity not in model.policy.planned:
+        return False
     return group.holds(model.policy.share_on(group.capacity), model.weight_bytes)
 
 

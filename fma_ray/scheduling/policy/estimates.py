@@ -14,6 +14,7 @@ from fma_ray.scheduling.state import (
     PendingActivation,
     Trigger,
 )
+from fma_ray.scheduling.state.history import RECENT_S
 from fma_ray.scheduling.state.lifecycle import ACTIVATING, DEACTIVATING
 
 
@@ -26,7 +27,7 @@ def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
     """Estimate the waiting time that the activation would cause for the other models there."""
     history = activation.model.history
     stay_s = activation.duration_s + history.request_s + history.cost_s[EngineState.SLEEPING]
-    cost_s = 0.0
+    cost_s = _restarts_s(activation, now_s)
     for engine in dict.fromkeys(e for p in activation.portions for e in p.engines):
         is_swapped = activation.is_swap and engine is activation.engine
         if engine.prewarm is Trigger.STANDBY and not is_swapped:
@@ -34,6 +35,24 @@ def preemption_cost_s(activation: PendingActivation, now_s: float) -> float:
         elif engine.model is not activation.model:
             cost_s += _delay_for_s(engine, activation, stay_s, now_s)
     return cost_s
+
+
+def _restarts_s(activation: PendingActivation, now_s: float) -> float:
+    """Estimate the time of the starts that its victims will need, because they cannot sleep."""
+    stopped: dict[EngineRecord, None] = {}
+    for portion in activation.portions:
+        residents = portion.resident_engines
+        if all(engine.can_sleep or engine is activation.engine for engine in residents):
+            continue
+        lacking_bytes = activation.share_bytes - portion.free_bytes
+        victims = preemption.select_victims_for(activation, residents, lacking_bytes, now_s) or []
+        stopped |= {victim: None for victim in victims if not (victim.can_sleep or victim.target)}
+    total_s = 0.0
+    for engine in stopped:
+        history = engine.model.history
+        rate = history.requests_per_s(now_s) + history.least_requests_per_s(now_s)
+        total_s += min(1, rate * RECENT_S) * engine.model.return_s  # If it is soon asked for again.
+    return total_s
 
 
 def _delay_for_s(

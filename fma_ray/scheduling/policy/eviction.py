@@ -189,10 +189,12 @@ def has_room(
     may_drop_images: bool = False,
 ) -> bool:
     """Return whether a new engine of `model` would evict nobody, now or at a later switch."""
-    engines = portion.device.engines
-    if len(engines) > limits.sleepers_per_device:
+    if portion.device.is_at_sleeper_limit(limits.sleepers_per_device):
         return False
+    if not model.policy.can_sleep:
+        return True
     # A residue that has not been measured is taken to be as large as the largest that has.
+    engines = (engine for engine in portion.device.engines if engine.can_sleep)
     residues = [model.history.residue_bytes, *map(_residue_bytes, engines)]
     if sum(residue or max(residues) for residue in residues) > portion.device.reserve_bytes:
         return False

@@ -32,7 +32,7 @@ _QUEUE_FRACTION = 0.25
 
 def may_pause(victim: EngineRecord) -> bool:
     """Return whether the victim is of a kind that pauses, and could be woken again afterwards."""
-    if not victim.model.history.can_pause or victim.drain_timeout_s is not None:
+    if not victim.can_pause or victim.drain_timeout_s is not None:
         return False
     return all(victim.share_bytes <= portion.unpinned_bytes for portion in victim.portions)
 
@@ -119,18 +119,19 @@ def _may_need_wake(engine: EngineRecord) -> bool:
         return False
     if engine.paused or engine.state is EngineState.SLEEPING:
         return True
-    return engine.terminating and engine.model.history.can_pause and engine.drain_timeout_s is None
+    return engine.terminating and engine.can_pause and engine.drain_timeout_s is None
 
 
 def _switch_s(victim: EngineRecord, preemptor: PendingActivation) -> float:
     """Estimate the device's time that one switch between these two takes from serving.
 
-    A start counts as a wake here, because it has to happen once whether anything is paused or not.
+    A first start counts as a wake here, because it has to happen whether anything is paused or not.
+    A model that cannot sleep needs a start for every turn.
     """
     theirs = preemptor.model.history
     sleep_s = victim.model.history.cost_s[EngineState.SLEEPING]
     resume_s = theirs.resume_s if preemptor.engine and preemptor.engine.paused else 0.0
-    return sleep_s + theirs.cost_s[EngineState.WAKING] + resume_s
+    return sleep_s + preemptor.model.return_s + resume_s
 
 
 def _slice_s(victim: EngineRecord, switch_s: float) -> float:

@@ -1,7 +1,8 @@
 """Chooses the devices on which a model wakes or starts.
 
 A request goes wherever its first token is expected soonest. A pinned engine is packed onto the
-fullest device that has room, so that whole devices stay free for the other models.
+fullest device that has room, so that whole devices stay free for the other models. Before either
+comes the plan of automatic shares, which `planned_devices.py` applies.
 """
 
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from fma_ray.scheduling.policy import (
     estimates,
     eviction,
     pausing,
+    planned_devices,
     preemption,
     retention,
     swaps,
@@ -34,12 +36,15 @@ _DOWNLOAD_BYTES_PER_S = 2e8
 _EVICTION_HORIZON_S = 1800.0
 # A device on which starts fail stays empty, and without this penalty would always look the best.
 _FAILED_HERE_S = 1e6
+# A start that departs from the plan causes later switches, which are taken to cost this much.
+_OFF_PLAN_S = 600.0
 
 
 class _Packing(NamedTuple):
     """How badly a place suits a pinned engine. As a sort key, it puts the best place first."""
 
     failed_here: bool
+    departs_from_plan: bool
     other_worker_group: bool
     beside_pinned_replica: bool
     unpinned_bytes: int
@@ -121,9 +126,9 @@ def in_packing_order(state: ClusterState, models: Iterable[ModelRecord]) -> list
     capacities = [group.capacity for group in state.topology.index.device_groups]
 
     def key(model: ModelRecord) -> tuple[bool, int]:
-        share = model.policy.share
-        share_bytes = max((capacity.share_bytes(share) for capacity in capacities), default=0)
-        return not any(engine.pinned for engine in model.engines), -share.devices * share_bytes
+        policy = model.policy
+        sizes = (policy.share_on(kind).devices * policy.share_bytes_on(kind) for kind in capacities)
+        return not any(engine.pinned for engine in model.engines), -max(sizes, default=0)
 
     return sorted(models, key=key)
 
@@ -143,6 +148,8 @@ def cost_s(state: ClusterState, activation: PendingActivation, now_s: float) -> 
         total_s += fraction_left * (start_s + model.weight_bytes / _DOWNLOAD_BYTES_PER_S)
     if _failed_here(activation):
         total_s += _FAILED_HERE_S
+    if planned_devices.departs_from_plan(state, activation):
+        total_s += _OFF_PLAN_S
     if engine:
         return total_s
     full = (p for p in activation.portions if not eviction.has_room(p, model, state.limits, now_s))
@@ -167,6 +174,7 @@ def _packing(state: ClusterState, activation: PendingActivation) -> _Packing:
     pack_launchers = state.models.any_needs_several_devices
     return _Packing(
         failed_here=_failed_here(activation),
+        departs_from_plan=planned_devices.departs_from_plan(state, activation),
         other_worker_group=_in_other_worker_group(activation),
         beside_pinned_replica=any(
             e.pinned for e in candidates.replicas_on(portion, activation.model)

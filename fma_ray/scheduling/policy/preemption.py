@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.policy import pausing
-from fma_ray.scheduling.state import PREEMPTING, EngineRecord, PendingActivation
+from fma_ray.scheduling.state import PREEMPTING, EngineRecord, PendingActivation, Trigger
 from fma_ray.scheduling.state.lifecycle import ACTIVATING, DEACTIVATING
 
 # A time slice is this many times as long as the switch that would end it.
@@ -113,7 +113,10 @@ def preempt_at_s(victim: EngineRecord, preemptor: PendingActivation, now_s: floa
     pause_at_s = pausing.pause_at_s(victim, preemptor, now_s)
     if pausing.finish_by_s(victim, preemptor, now_s) < pause_at_s < math.inf:
         return pause_at_s  # Its requests will not finish before then, so a drain gains nothing.
-    switch_s = victim.model.history.cost_s[EngineState.SLEEPING] + preemptor.duration_s
+    # A victim that cannot sleep pays for each turn with a start, however fast the preemptor is.
+    restart_s = 0.0 if victim.can_sleep else victim.model.return_s
+    leave_s = victim.model.history.cost_s[EngineState.SLEEPING]
+    switch_s = leave_s + max(preemptor.duration_s, restart_s)
     # The slice begins no earlier than the preemptor's wait. A model that has long been awake often
     # falls idle within it, and then none of its requests has to wait. That lowers the p99 wait in
     # simulation.
@@ -129,13 +132,28 @@ def stop_standby_at_s(standby: EngineRecord, preemptor: PendingActivation) -> fl
     return preemptor.since_s + patience_s if nearly_started else preemptor.since_s
 
 
-def are_quiet(victims: list[EngineRecord] | None, now_s: float) -> bool:
+def may_displace(
+    activation: PendingActivation, victims: list[EngineRecord] | None, now_s: float
+) -> bool:
     """Return whether an opportunistic activation may displace what `select_victims` returned."""
-    return victims is not None and all(_is_quiet(victim, now_s) for victim in victims)
+    if victims is None or not are_quiet(victims, now_s):
+        return False
+    # A spare engine is not worth the start that a victim which cannot sleep would then need.
+    is_spare = activation.trigger in (Trigger.STANDBY, Trigger.OWN_ENGINE)
+    return not is_spare or all(victim.can_sleep for victim in victims)
+
+
+def are_quiet(engines: list[EngineRecord], now_s: float) -> bool:
+    """Return whether all these engines have been idle for a while, or are already leaving."""
+    return all(_is_quiet(engine, now_s) for engine in engines)
 
 
 def _is_quiet(engine: EngineRecord, now_s: float) -> bool:
-    long_idle = engine.state is EngineState.AWAKE and now_s >= engine.used_at_s + QUIET_S
+    # One that cannot sleep stays awake after its preload, but need not delay the next preload.
+    is_unused = not engine.can_sleep and engine.arrival_at_s == -math.inf
+    long_idle = engine.state is EngineState.AWAKE and (
+        is_unused or now_s >= engine.used_at_s + QUIET_S
+    )
     return (long_idle or engine.state in DEACTIVATING) and not engine.load(now_s)
 
 
@@ -158,5 +176,19 @@ def _victim_rank(engine: EngineRecord, leaving: bool, now_s: float) -> tuple[flo
         busy,
         engine.model.policy.priority,
         is_only_replica,
-        engine.ready_at_s if busy else engine.used_at_s,
+        -_age_s(engine, engine.ready_at_s if busy else engine.used_at_s, now_s),
     )
+
+
+def _age_s(engine: EngineRecord, since_s: float, now_s: float) -> float:
+    """Return the time since `since_s`, scaled down if the engine would need a start to come back.
+
+    So one whose start takes as long as ten switches goes first once it has idled ten times as long.
+    """
+    age_s = 1 + now_s - since_s  # With the extra second, the cost also decides between equals.
+    if engine.can_sleep:
+        return age_s
+    typical_s = engine.model.history.cluster.cost_s
+    switch_s = typical_s[EngineState.SLEEPING] + typical_s[EngineState.WAKING]
+    restart_s = engine.model.return_s
+    return age_s * switch_s / restart_s if restart_s > switch_s > 0 else age_s

@@ -2,7 +2,7 @@
 
 A preload gives a model its first sleeper. A standby replica is a further one on another device, for
 a model whose requests may well find its device busy: one of its sleepers is then likely to be on an
-idle GPU.
+idle GPU. An engine that cannot sleep stays awake after its preload, and gets no standby replica.
 """
 
 import math
@@ -28,6 +28,8 @@ def standby_priority(
     `has_room` says whether any device could take one without an eviction.
     """
     if model.removed or not (limits.standby_replicas and 0 < model.copies < _MAX_ENGINES):
+        return None
+    if not model.policy.can_sleep:
         return None
     start_s = model.history.cost_s[EngineState.STARTING]
     if now_s < model.history.standby_at_s + _STARTS_APART * start_s:

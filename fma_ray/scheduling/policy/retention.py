@@ -76,7 +76,8 @@ def standby_worth(model: ModelRecord, other_engines: int, now_s: float) -> float
 
 def least_worth_on(portion: DevicePortion, now_s: float) -> float:
     """Return the worth of the engine that a new one on the portion would evict."""
-    return min((worth(e, now_s) for e in portion.engines if not e.pinned), default=0.0)
+    engines = (engine for engine in portion.engines if engine.can_sleep and not engine.pinned)
+    return min((worth(engine, now_s) for engine in engines), default=0.0)
 
 
 def replaceable_worth(model: ModelRecord, now_s: float) -> float:

@@ -31,6 +31,8 @@ def is_allowed(swap: PendingActivation, now_s: float) -> bool:
         return False
     if engine.ends or engine.pinned or engine.reservation or engine.borrowed:
         return False
+    if not _suits_share(engine, model):
+        return False
     if model in engine.kept:
         return True
     if _risks_old_weights(engine, model):
@@ -97,6 +99,21 @@ def successor(engine: EngineRecord, now_s: float) -> ModelRecord:
     return max(
         engine.kept, key=lambda model: (bool(model.waiters), model.history.requests_per_s(now_s))
     )
+
+
+def _suits_share(engine: EngineRecord, model: ModelRecord) -> bool:
+    """Return whether the model may have the engine's share, and take it from the engine's model.
+
+    The models of a group need the same memory, so any automatic share will do for all of them. But
+    one that is planned to be awake beside the others shares only with its own other revision.
+    """
+    policy, capacity = model.policy, engine.portions[0].capacity
+    if not policy.has_auto_share:
+        return engine.share == policy.share
+    if max(engine.share.devices, policy.share_on(capacity).devices) > 1:
+        return False
+    is_same_model = engine.model.revision_key[0] == model.revision_key[0]
+    return is_same_model or policy.place_on(capacity) is None
 
 
 def _risks_old_weights(engine: EngineRecord, model: ModelRecord) -> bool:

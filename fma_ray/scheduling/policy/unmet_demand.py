@@ -17,22 +17,24 @@ def of_model(state: ClusterState, model: ModelRecord, now_s: float) -> UnmetDema
     """Return the model's demand for more GPUs, or None if it has none that they would meet."""
     if model.failure and model.failure.failed_starts:  # It would fail on a new GPU too.
         return None
+    if model.awaits_size(now_s) and state.topology.index.device_groups:
+        return None
     unplaced = _engines_without_place(state, model, now_s)
     if not (unplaced or _is_late(model, now_s)):
         return None
-    fraction = fraction_of_new_gpu(state, model)
-    if not fraction:
+    capacity = new_gpu_for(state, model)
+    if capacity is None:
         return None
     return UnmetDemand(
-        fraction=fraction,
-        devices=model.policy.share.devices,
+        fraction=_fraction_of(capacity, model),
+        devices=model.policy.share_on(capacity).devices,
         engines=unplaced or 1,
         only_late=not unplaced,
     )
 
 
-def fraction_of_new_gpu(state: ClusterState, model: ModelRecord) -> Fraction | None:
-    """Return what the model would take of a new GPU, or None if a new GPU would not help it.
+def new_gpu_for(state: ClusterState, model: ModelRecord) -> DeviceCapacity | None:
+    """Return the kind of new GPU of which the model would take most, or None if none would help.
 
     New GPUs are taken to be of the kinds seen so far. They do not help where all are borrowed.
     """
@@ -40,13 +42,16 @@ def fraction_of_new_gpu(state: ClusterState, model: ModelRecord) -> Fraction | N
     only_borrowed = not capacities and any(state.topology.portions_by_launcher.values())
     if model.removed or only_borrowed:
         return None
-    share = model.policy.share
-    fractions = (
-        Fraction(capacity.share_bytes(share), capacity.usable_bytes)
+    large_enough = (
+        capacity
         for capacity in capacities or [_DEFAULT_GPU]
-        if capacity.holds(share, model.weight_bytes)
+        if capacity.holds(model.policy.share_on(capacity), model.weight_bytes)
     )
-    return max(fractions, default=None)
+    return max(large_enough, key=lambda capacity: _fraction_of(capacity, model), default=None)
+
+
+def _fraction_of(capacity: DeviceCapacity, model: ModelRecord) -> Fraction:
+    return Fraction(model.policy.share_bytes_on(capacity), capacity.usable_bytes)
 
 
 def _engines_without_place(state: ClusterState, model: ModelRecord, now_s: float) -> int:

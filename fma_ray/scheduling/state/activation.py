@@ -21,6 +21,7 @@ class Trigger(Enum):
     RESUME = auto()  # It holds paused requests.
     PIN = auto()  # replicas.min or a reservation is to keep it awake.
     SCALE_UP = auto()  # Its model's load calls for one more replica.
+    RESTART = auto()  # It takes the place of an engine whose share was too large or too small.
     PRELOAD = auto()
     STANDBY = auto()  # Its model is to have a further sleeper, on another device.
     OWN_ENGINE = auto()  # Its model keeps taking turns with another in a shared engine.

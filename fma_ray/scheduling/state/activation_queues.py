@@ -8,6 +8,7 @@ from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.engine_record import EngineRecord
 from fma_ray.scheduling.state.hardware import DevicePortion
 from fma_ray.scheduling.state.model_record import ModelRecord
+from fma_ray.scheduling.state.planned_devices import PlannedDevices
 from fma_ray.scheduling.state.portion_index import PortionIndex
 
 
@@ -18,14 +19,17 @@ class ActivationQueues:
     model. Otherwise an activation that a portion's plan drops could be queued again without end.
     """
 
-    def __init__(self, changes: ChangeSet, index: PortionIndex) -> None:
+    def __init__(self, changes: ChangeSet, index: PortionIndex, planned: PlannedDevices) -> None:
         self._changes = changes
+        self._planned = planned
         self._index = index
 
     def enqueue(self, activation: PendingActivation) -> None:
         """Queue the activation in place of any that its owner has, and fetch its weights."""
         self.dequeue(activation.owner)
         activation.owner.activation = activation
+        if self._planned and activation.engine is None:
+            self._planned.match(activation.portions[0], activation.model.policy)
         for portion in activation.portions:
             portion.activations.append(activation)
             # The next model may be placed before this portion is planned, and must see the queue.

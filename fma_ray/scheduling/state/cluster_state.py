@@ -18,6 +18,7 @@ from fma_ray.scheduling.state.load_accounts import LoadAccounts
 from fma_ray.scheduling.state.memory_accounts import MemoryAccounts
 from fma_ray.scheduling.state.model_record import ModelRecord
 from fma_ray.scheduling.state.model_record_table import ModelRecordTable
+from fma_ray.scheduling.state.planned_devices import PlannedDevices
 from fma_ray.scheduling.state.prewarm_queue import PrewarmQueue
 from fma_ray.scheduling.state.reservation_table import ReservationTable
 from fma_ray.scheduling.state.shared_engines import SharedEngines
@@ -38,7 +39,8 @@ class ClusterState:
         self.waiters = WaiterTable(changes)
         self.memory = MemoryAccounts(changes)
         self.load = LoadAccounts(changes)
-        self.activations = ActivationQueues(changes, self.topology.index)
+        self.planned = PlannedDevices()
+        self.activations = ActivationQueues(changes, self.topology.index, self.planned)
         self.reservations = ReservationTable(changes, self.activations, engine_ids)
         self.engines = EngineRecordTable(
             changes, self.topology.index, self.activations, self.memory, self.load, engine_ids
@@ -139,7 +141,7 @@ class ClusterState:
         """
         model.failure = None
         model.early_crashes = 0
-        model.ended_engine = False
+        model.ended_engine = model.wants_restart = False
         self.prewarm_queue.cancel(model)
         for activation in model.all_activations:
             if activation.reservation and not activation.reservation.bound:

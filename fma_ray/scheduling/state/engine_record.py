@@ -65,6 +65,8 @@ class EngineRecord:
     portions: tuple[DevicePortion, ...]  # They belong to one launcher, and have one capacity.
     share: Share
     share_bytes: int = field(init=False)  # On each of its portions.
+    excess_bytes: int = 0  # How much of that goes beyond the present plan.
+    can_sleep: bool  # Otherwise it is stopped wherever another engine would be put to sleep.
 
     # Its state
     state: EngineState
@@ -81,6 +83,7 @@ class EngineRecord:
     reservation: Reservation | None = None  # It stays set until the engine has left its device.
     provider_gone: bool = False  # The bridge has asked for its stop.
     retired: bool = False  # Its model has another revision by now, or has been removed.
+    replaced: bool = False  # It is to be stopped for its excess.
     prewarm: Trigger | None = None  # Set while it starts only to be put to sleep.
     target: TargetState | None = None
     activation: PendingActivation | None = None  # The wake that its paused requests wait for.
@@ -171,6 +174,11 @@ class EngineRecord:
         return 0
 
     @property
+    def can_pause(self) -> bool:
+        """Whether it is of a kind whose requests can be paused."""
+        return self.can_sleep and self.model.history.can_pause
+
+    @property
     def resumes_only(self) -> bool:
         """Whether its wake is only to let its paused requests finish before it sleeps or stops."""
         return self.target is not None and self.paused > 0
@@ -200,7 +208,8 @@ class EngineRecord:
         if not self.terminating:
             return False
         is_for_kubernetes = self.provider_gone or self.borrowed or self.reservation is not None
-        return self.state is EngineState.STOPPING or is_for_kubernetes or not self.kept
+        is_stopping = self.state is EngineState.STOPPING
+        return is_stopping or is_for_kubernetes or self.replaced or not self.kept
 
     @property
     def is_wanted(self) -> bool:

@@ -68,6 +68,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         self._memory = memory
         self._load = load
         self._engine_ids = engine_ids
+        self.oversized: dict[EngineRecord, None] = {}  # The engines that have an excess.
 
     # Orders to launchers
 
@@ -118,7 +119,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
     def set_target_state(self, engine: EngineRecord, state: EngineState, reason: str) -> None:
         """Have the engine put to sleep or stopped, once its requests have ended."""
         # A stop without a target is an eviction, which a late request may yet call off.
-        if not (engine.target and engine.terminating):
+        if not (engine.target and engine.target.state is EngineState.STOPPING):
             engine.target = TargetState(state, reason)
             engine.pinned = False
         if state is EngineState.STOPPING and engine.state is EngineState.STARTING:
@@ -146,6 +147,22 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         if not any(r.bound and r.engine_id == engine.id and not r.released for r in reservations):
             self.set_target_state(engine, EngineState.STOPPING, reason)
         self._changes.mark(engine)
+
+    def record_excess(self, engine: EngineRecord, excess_bytes: int) -> None:
+        """Record what the engine holds of each of its portions beyond the present plan."""
+        if excess_bytes == engine.excess_bytes:
+            return
+        engine.excess_bytes = excess_bytes
+        if excess_bytes:
+            self.oversized[engine] = None
+        else:
+            del self.oversized[engine]
+        self._changes.mark(engine)
+
+    def replace(self, engine: EngineRecord, reason: str) -> None:
+        """Have an engine stopped for its excess, once its requests have ended."""
+        engine.replaced = True
+        self.set_target_state(engine, EngineState.STOPPING, reason)
 
     def pin(self, engine: EngineRecord) -> None:
         """Keep the engine awake for replicas.min."""
@@ -189,6 +206,8 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             model=model,
             portions=portions,
             share=found.share,
+            # The policy says nothing about an engine of another revision.
+            can_sleep=model.policy.can_sleep or found.revision != model.policy.revision,
             state=found.state,
             since_s=now_s,
             used_at_s=now_s,
@@ -213,7 +232,9 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             if engine.swap and not engine.swap.kept:
                 engine.model.history.record_load(engine.start_s)
             else:
-                engine.model.history.record_cost(engine.state, engine.start_s)
+                engine.model.history.record_cost(
+                    engine.state, engine.start_s, is_typical=engine.can_sleep
+                )
         if engine.state is EngineState.STARTING:
             engine.started_at_s = now_s
         if engine.prewarm is Trigger.STANDBY:
@@ -255,9 +276,13 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
     def log_failure(self, engine: EngineRecord, error: FmaError) -> None:
         self._changes.log(engine, EventKind.FAIL, error.message)
 
+    def log_restart(self, engine: EngineRecord, reason: str) -> None:
+        self._changes.log(engine, EventKind.STOP, reason)
+
     def detach(self, engine: EngineRecord) -> None:
         """Take the engine off its model, its node and its devices."""
         del self._records[engine.id]
+        self.oversized.pop(engine, None)
         engine.model.engines.remove(engine)
         self._memory.end_move(engine)
         self._memory.uncharge(engine)
@@ -280,6 +305,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
             model=activation.model,
             portions=activation.portions,
             share=activation.share,
+            can_sleep=activation.model.policy.can_sleep,
             state=EngineState.STARTING,
             since_s=self._changes.now_s,
             used_at_s=self._changes.now_s,

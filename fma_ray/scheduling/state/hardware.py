@@ -110,6 +110,11 @@ class DeviceRecord:
             return self.portions[0].engines
         return [engine for portion in self.portions for engine in portion.engines]
 
+    def is_at_sleeper_limit(self, limit: int) -> bool:
+        """Return whether one more engine would, sooner or later, have a sleeper evicted."""
+        engines = self.engines
+        return len(engines) > limit and sum(engine.can_sleep for engine in engines) > limit
+
     @property
     def reserve_bytes(self) -> int:
         """The GPU memory that its sleepers' residue may take."""
@@ -136,6 +141,7 @@ class DevicePortion:
     activations: list[PendingActivation] = field(default_factory=list)
     # Its last plan waits for host memory, which an engine on another device may free.
     short_of_host_memory: bool = False
+    place: int | None = None  # The device of the plan that it was last matched with.
 
     @property
     def external(self) -> bool:
@@ -144,6 +150,14 @@ class DevicePortion:
     @property
     def device_group(self) -> DeviceGroup:
         return DeviceGroup(self.capacity, len(self.peers))
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether it is the planned device of a model that has an engine or an activation on it."""
+        if self.place is None:
+            return False
+        models = [*(e.model for e in self.engines), *(a.model for a in self.activations)]
+        return any(model.policy.place_on(self.capacity) == self.place for model in models)
 
     @property
     def free_bytes(self) -> int:

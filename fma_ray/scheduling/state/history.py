@@ -142,10 +142,19 @@ class ModelHistory:
         """Average a measurement of a swap that loaded the checkpoint into `load_s`."""
         self._load_s = self.cluster.load_s = ((self._load_s or seconds) + seconds) / 2
 
-    def record_cost(self, operation: EngineState, seconds: float) -> None:
-        """Average a measurement of a start, a wake or a sleep into the estimate for the next."""
+    def record_cost(
+        self, operation: EngineState, seconds: float, *, is_typical: bool = True
+    ) -> None:
+        """Average a measurement of a start, a wake or a sleep into the estimate for the next.
+
+        The stop of an engine that cannot sleep counts as its sleep. Such an engine is another
+        program, so its times are not typical of the other models.
+        """
         own, typical = self.cost_s.maps
-        own[operation] = typical[operation] = (own.get(operation, seconds) + seconds) / 2
+        own[operation] = (own.get(operation, seconds) + seconds) / 2
+        if not is_typical:
+            return
+        typical[operation] = own[operation]
         self.cluster.has_timed_sleep |= operation is EngineState.SLEEPING
         # Until a sleep has been timed, a wake stands in for it, as a sleep copies less.
         if operation is EngineState.WAKING and not self.cluster.has_timed_sleep:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from fma_ray.protocol.engine import EngineState
 from fma_ray.protocol.revision import RevisionKey
 from fma_ray.protocol.swap import EngineGroup
 from fma_ray.scheduling.settings import ModelPolicy
@@ -50,6 +51,7 @@ class ModelRecord:
     device_deadline_s: float = math.inf  # None of those has an earlier deadline than this.
     reservations: dict[str, Reservation] = field(default_factory=dict)
     activation: PendingActivation | None = None
+    wants_restart: bool = False  # Its engine has ended only to get another share.
     no_place_at_s: float = -math.inf  # When its requests last found no device that could take it.
 
     # Its weights, by launcher. In `fetching_on`, False marks a cancelled download yet to end.
@@ -57,6 +59,8 @@ class ModelRecord:
     fetched_on: dict[str, None] = field(default_factory=dict)
     weight_bytes: int = 0  # The least that they take on GPUs, or 0 if that is not known.
     group: EngineGroup | None = None  # None if it cannot share an engine, or has not been fetched.
+
+    size_due_s: float = -math.inf  # While it is not sized, its starts wait until then.
 
     # Its failures
     failure: ModelFailure | None = None
@@ -85,6 +89,16 @@ class ModelRecord:
     def copies(self) -> int:
         """The number of engines that have its weights: its own, and those that keep an image."""
         return len(self.engines) + len(self.kept_in)
+
+    @property
+    def return_s(self) -> float:
+        """How long it is expected to need to serve again, once it has been preempted."""
+        operation = EngineState.WAKING if self.policy.can_sleep else EngineState.STARTING
+        return self.history.cost_s[operation]
+
+    def awaits_size(self, now_s: float) -> bool:
+        """Return whether it starts only on the kinds of device for which it has a planned share."""
+        return now_s < self.size_due_s
 
     def has_files_on(self, launcher: str) -> bool:
         """Return whether a start on `launcher` would need no long download.

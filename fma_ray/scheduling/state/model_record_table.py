@@ -1,5 +1,6 @@
 """The models, and the changes to their policies, weights, failures and routes."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -12,6 +13,9 @@ from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.history import ClusterHistory, ModelHistory
 from fma_ray.scheduling.state.keyed_records import KeyedRecords
 from fma_ray.scheduling.state.model_record import LoadTrend, ModelRecord
+
+# A model that is not sized within this time starts with its config's share: a whole device.
+SIZING_S = 30.0
 
 
 class ModelRecordTable(KeyedRecords[ModelRecord]):
@@ -34,6 +38,10 @@ class ModelRecordTable(KeyedRecords[ModelRecord]):
         return self._records[name]
 
     def set_policy(self, model: ModelRecord, policy: ModelPolicy) -> None:
+        if policy.is_sized:
+            model.size_due_s = -math.inf
+        elif model.policy.is_sized or policy.revision != model.policy.revision:
+            model.size_due_s = self._changes.now_s + SIZING_S
         model.policy = policy
         model.removed = False
         self._changes.mark_model(model)
@@ -44,7 +52,15 @@ class ModelRecordTable(KeyedRecords[ModelRecord]):
 
     def record_shares(self, policies: Mapping[str, ModelPolicy]) -> None:
         """Note whether any model of this config needs several devices, for later placements."""
-        self.any_needs_several_devices = any(p.share.devices > 1 for p in policies.values())
+        self.any_needs_several_devices = any(
+            policy.share.devices > 1 or any(p.share.devices > 1 for p in policy.planned.values())
+            for policy in policies.values()
+        )
+
+    def request_restart(self, model: ModelRecord) -> None:
+        """Have the model started again, even with no request for it, if it displaces nothing."""
+        model.wants_restart = True
+        self._changes.mark_model(model)
 
     def set_removed(self, model: ModelRecord) -> None:
         model.removed = True
@@ -136,6 +152,9 @@ class ModelRecordTable(KeyedRecords[ModelRecord]):
         if trend is not model.trend:
             model.trend = trend
             model.trend_since_s = self._changes.now_s
+
+    def cancel_restart(self, model: ModelRecord) -> None:
+        model.wants_restart = False
 
     def record_no_place(self, model: ModelRecord) -> None:
         """Note that no device could take the model, which counts as demand for the autoscaler."""

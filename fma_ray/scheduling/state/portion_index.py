@@ -58,6 +58,11 @@ class PortionIndex:
         """The kinds of devices that any launcher has owned, though it may have gone."""
         return [group.capacity for group in self._by_occupancy]
 
+    def count(self, capacity: DeviceCapacity) -> int:
+        """Return how many portions of this kind the present launchers own."""
+        groups = self._by_occupancy.items()
+        return sum(len(portions) for group, portions in groups if group.capacity == capacity)
+
     def least_used_first(self, group: DeviceGroup) -> Iterator[DevicePortion]:
         self._sort()
         return iter(self._by_occupancy[group])
@@ -115,7 +120,7 @@ class PortionIndex:
         index.set(portion, new)
 
     def _is_at_sleeper_limit(self, portion: DevicePortion) -> bool:
-        return len(portion.device.engines) > self._limits.sleepers_per_device
+        return portion.device.is_at_sleeper_limit(self._limits.sleepers_per_device)
 
     def _measure(self, portion: DevicePortion, now_s: float) -> Occupancy:
         usable_bytes = portion.capacity.usable_bytes
