@@ -52,7 +52,7 @@ def test_a_preloaded_model_is_loaded_again_when_its_launcher_is_lost():
 def contended(other_device, others_requests=0, policies=None, **limits):
     """Have model a wait for b, and stay busy. Return the world, and the actions that follow."""
     world = World("aB", other_device, limits=SleeperLimits(**limits), **policies or {})
-    for model in other_device:
+    for model in other_device.lower():
         world.private_state.models[model].history.record_requests(others_requests, world.now_s)
     world.set_load("b", 1)
     for number in range(40):

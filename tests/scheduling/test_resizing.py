@@ -54,7 +54,7 @@ def test_its_long_requests_are_paused_so_that_the_wait_stays_bounded():
     assert world.slept("a", paused=1) == ["start b as e1 on d0"]
     world.ready("e1")
     assert world.set_load("e1", 0) + world.slept("e1") == ["sleep e1", "wake a"]
-    assert world.ready("a") + world.set_load("a", 0) == ["stop a"]
+    assert world.ready("a") + world.set_load("a", 0) == ["drain a", "stop a"]
 
 
 def test_an_engine_that_is_in_nobodys_way_keeps_its_old_share():

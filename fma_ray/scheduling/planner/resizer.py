@@ -15,15 +15,13 @@ def take_plan(state: ClusterState, policies: Iterable[ModelPolicy]) -> None:
     queued = dict.fromkeys(activation for portion in portions for activation in portion.activations)
     starts = [start for start in queued if not (start.engine or start.reservation)]
     for start in starts:
-        state.activations.dequeue(start.model)
+        state.withdraw(start)
     state.planned.reset(policies)
     compare_with_plan(state, portions)
     for start in starts:
         resized = replace(start)  # A copy works out its share again.
         if _may_stay(state, resized):  # Its launcher may be downloading the weights.
             state.activations.enqueue(resized)
-        else:
-            state.withdraw(start)
 
 
 def compare_with_plan(state: ClusterState, portions: Sequence[DevicePortion]) -> None:

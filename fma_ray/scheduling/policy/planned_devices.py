@@ -61,12 +61,11 @@ def is_worth_avoiding(state: ClusterState, portion: DevicePortion, model: ModelR
 
 
 def is_misplaced(state: ClusterState, engine: EngineRecord) -> bool:
-    """Return whether the engine's model has a place in the plan, and no engine there."""
+    """Return whether the engine's model has a place in the plan, and the engine is elsewhere."""
     policy, capacity = engine.model.policy, engine.portions[0].capacity
     if policy.place_on(capacity) is None:
         return False
-    planned = state.planned.portion_for(policy, capacity)
-    return planned is None or not _has_engine_on(engine.model, planned)
+    return state.planned.portion_for(policy, capacity) is not engine.portions[0]
 
 
 def in_matching_order(state: ClusterState, engines: Iterable[EngineRecord]) -> list[EngineRecord]:
