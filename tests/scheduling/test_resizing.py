@@ -190,7 +190,7 @@ def test_after_any_changes_the_models_that_all_fit_end_up_awake_together(seed):
                 lines += world.serve(name) + world.advance(3) + world.finish_all()
             return {line.split()[0] for line in lines}
 
-        for _ in range(3):
+        for _ in range(5):  # A sleeper is replaced only after it has woken and is in the way.
             serve_each()
         if together.all_fit(plan, dict.fromkeys(plan, 1), pool):
             assert serve_each() <= {"admit"}, f"a switch after step {step}"

@@ -144,8 +144,8 @@ class World:
             match self._operations.pop(0):
                 case actions.Fetch(model=model, launcher=launcher):
                     lines += self.fetched(model, launcher)
-                case actions.Start(engine=engine) | actions.Wake(engine=engine):
-                    lines += self.ready(engine)
+                case actions.Start() | actions.Wake() | actions.ReopenGate() as opening:
+                    lines += self.ready(opening.engine)
                 case actions.Admit(engine=engine):
                     lines += self.set_load(engine, 0)
                 case actions.Sleep(engine=engine):
@@ -227,7 +227,7 @@ def _is_outcome_of(action, event):
         case actions.Fetch(), events.FetchFinished():
             return action.model == event.model
         case (
-            (actions.Start() | actions.Wake(), events.EngineReady())
+            (actions.Start() | actions.Wake() | actions.ReopenGate(), events.EngineReady())
             | (actions.Sleep(), EngineSlept())
             | (actions.Stop(), events.EngineExited())
         ):

@@ -6,7 +6,7 @@ Launchers outlive the controller, so after a restart the state is rebuilt from w
 from fma_ray.protocol.engine import DiscoveredEngine, Drain, EngineState, StartKind
 from fma_ray.scheduling import events
 from fma_ray.scheduling.planner import resizer
-from fma_ray.scheduling.policy import placement
+from fma_ray.scheduling.policy import placement, planned_devices
 from fma_ray.scheduling.state import ClusterState, DevicePortion
 
 # The scheduler cannot follow the drain of an engine that it has not adopted, so that has a limit.
@@ -14,6 +14,7 @@ _UNFOLLOWED_DRAIN = Drain(timeout_s=120.0)
 
 
 def on_launcher_joined(state: ClusterState, event: events.LauncherJoined) -> None:
+    lacking = [c for c in event.capacities.values() if not planned_devices.all_fit(state, c)]
     with state.adding_launcher(event) as portions:
         for found in event.engines:
             # Nobody would report the end of a start that the previous controller ordered.
@@ -22,7 +23,11 @@ def on_launcher_joined(state: ClusterState, event: events.LauncherJoined) -> Non
                 state.engines.stop_unknown(event.launcher, found.engine, _UNFOLLOWED_DRAIN)
             else:
                 _adopt(state, found, tuple(portions[device] for device in found.devices))
-    resizer.compare_with_plan(state, list(portions.values()))
+    if any(planned_devices.all_fit(state, capacity) for capacity in lacking):
+        # Models that have taken turns can now have devices of their own.
+        resizer.take_plan(state, [model.policy for model in state.models if not model.removed])
+    else:
+        resizer.compare_with_plan(state, list(portions.values()))
 
 
 def on_launcher_lost(state: ClusterState, event: events.LauncherLost) -> None:

@@ -21,6 +21,11 @@ from fma_ray.scheduling.state import (
 _CANDIDATES = 8
 
 
+def all_fit(state: ClusterState, capacity: DeviceCapacity) -> bool:
+    """Return whether there are enough devices of this kind for all models to be awake at once."""
+    return 0 < state.planned.devices_needed(capacity) <= state.topology.index.count(capacity)
+
+
 def preferred(state: ClusterState, model: ModelRecord, group: DeviceGroup) -> DevicePortion | None:
     """Return the model's planned device in this group, or else the one that should become it.
 
@@ -57,15 +62,17 @@ def is_worth_avoiding(state: ClusterState, portion: DevicePortion, model: ModelR
     """Return whether a start that no request waits for should hold out for another portion."""
     if model.failure or not _is_off_plan(state, portion, model):
         return False
-    return model.policy.place_on(portion.capacity) is not None or _all_fit(state, portion.capacity)
+    return model.policy.place_on(portion.capacity) is not None or all_fit(state, portion.capacity)
 
 
 def is_misplaced(state: ClusterState, engine: EngineRecord) -> bool:
-    """Return whether the engine's model has a place in the plan, and the engine is elsewhere."""
-    policy, capacity = engine.model.policy, engine.portions[0].capacity
-    if policy.place_on(capacity) is None:
-        return False
-    return state.planned.portion_for(policy, capacity) is not engine.portions[0]
+    """Return whether the plan has another device for the engine's model."""
+    model, capacity = engine.model, engine.portions[0].capacity
+    if model.policy.place_on(capacity) is not None:
+        return state.planned.portion_for(model.policy, capacity) is not engine.portions[0]
+    return _has_devices_to_itself(state, model, capacity) and any(
+        _is_off_plan(state, portion, model) for portion in engine.portions
+    )
 
 
 def in_matching_order(state: ClusterState, engines: Iterable[EngineRecord]) -> list[EngineRecord]:
@@ -77,7 +84,7 @@ def in_matching_order(state: ClusterState, engines: Iterable[EngineRecord]) -> l
         engine
         for engine in engines
         if not (engine.terminating or engine.borrowed)
-        and (engine.pinned or not _is_for_a_whole_model(state, engine.portions[0]))
+        and (engine.pinned or not _has_whole_model(state, engine.portions[0], engine.model))
     ]
     return sorted(staying, key=lambda engine: (not engine.pinned, -engine.share_bytes))
 
@@ -85,31 +92,36 @@ def in_matching_order(state: ClusterState, engines: Iterable[EngineRecord]) -> l
 def _is_off_plan(state: ClusterState, portion: DevicePortion, model: ModelRecord) -> bool:
     policy, capacity = model.policy, portion.capacity
     if policy.place_on(capacity) is None:
-        return portion.is_planned
+        is_alone = _has_devices_to_itself(state, model, capacity)
+        return portion.is_planned or (is_alone and _has_whole_model(state, portion, model))
     if planned := state.planned.portion_for(policy, capacity):
         return portion is not planned and not _has_engine_on(model, planned)
     if beside_pins := preferred(state, model, portion.device_group):
         return portion is not beside_pins
     lacks_room = portion.unpinned_bytes < state.planned.share_bytes_with(policy, capacity)
-    return lacks_room or portion.is_planned or _is_for_a_whole_model(state, portion)
+    return lacks_room or portion.is_planned or _has_whole_model(state, portion, model)
 
 
-def _all_fit(state: ClusterState, capacity: DeviceCapacity) -> bool:
-    """Return whether there are enough devices of this kind for all models to be awake at once."""
-    return state.planned.devices_needed(capacity) <= state.topology.index.count(capacity)
+def _has_devices_to_itself(
+    state: ClusterState, model: ModelRecord, capacity: DeviceCapacity
+) -> bool:
+    """Return whether the model's automatic share is whole devices, which no other model needs."""
+    policy = model.policy
+    is_whole = policy.has_auto_share and policy.takes_whole_devices(capacity)
+    return is_whole and all_fit(state, capacity)
 
 
 def _has_engine_on(model: ModelRecord, portion: DevicePortion) -> bool:
     return any(portion in engine.portions and not engine.terminating for engine in model.engines)
 
 
-def _is_for_a_whole_model(state: ClusterState, portion: DevicePortion) -> bool:
-    """Return whether the portion has a model that the plan gives whole devices to itself."""
+def _has_whole_model(state: ClusterState, portion: DevicePortion, besides: ModelRecord) -> bool:
+    """Return whether the portion is for another model, to which the plan gives whole devices."""
     capacity = portion.capacity
     return any(
-        engine.pinned or (engine is engine.model.engines[0] and _all_fit(state, capacity))
+        engine.pinned or (engine is engine.model.engines[0] and all_fit(state, capacity))
         for engine in portion.engines
         if engine.model.policy.takes_whole_devices(capacity)
         and engine.model.policy.place_on(capacity) is None
-        and not engine.terminating
+        and not (engine.terminating or engine.model.revision_key[0] == besides.revision_key[0])
     )

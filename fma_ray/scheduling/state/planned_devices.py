@@ -24,8 +24,8 @@ class PlannedDevices:
         self._needed = Counter[DeviceCapacity]()
 
     def __bool__(self) -> bool:
-        """Return whether the plan has any models that are to be awake together."""
-        return bool(self._share_bytes)
+        """Return whether the plan has anything to say about where models go."""
+        return bool(self._needed)
 
     def reset(self, policies: Iterable[ModelPolicy]) -> None:
         """Take a new plan, whose numbers have nothing to do with those of the last one."""
@@ -41,7 +41,8 @@ class PlannedDevices:
                 if planned.place is not None:
                     self._needed[capacity] += (capacity, planned.place) not in self._share_bytes
                     self._share_bytes[capacity, planned.place] += policy.share_bytes_on(capacity)
-                elif policy.takes_whole_devices(capacity):
+                elif policy.takes_whole_devices(capacity) or not policy.min_replicas:
+                    # A model that takes turns is counted as if it were alone on its devices.
                     self._needed[capacity] += planned.share.devices * max(1, policy.min_replicas)
 
     def match(self, portion: DevicePortion, policy: ModelPolicy) -> None:
