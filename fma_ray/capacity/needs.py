@@ -10,10 +10,9 @@ from fma_ray.protocol.shares import DeviceCapacity, Share
 # ordinary requests, which are this long.
 HEALTHY_TOKENS = 32_768
 _REQUEST_TOKENS = 4096
+_DECODING = (ModelKind.GENERATE, ModelKind.TRANSCRIBE)  # The kinds whose requests keep a cache.
 # A context is lowered to this in order to stay on fewer GPUs, or to leave room for small models.
 WORKABLE_TOKENS = 8192
-# A context is never lowered to less than this.
-LEAST_TOKENS = 256
 
 # The awake engines of a node's CPU slots may take this fraction of its memory between them.
 _CPU_MEMORY_FRACTION = 0.7
@@ -58,7 +57,7 @@ def healthy_cache_bytes(profile: ModelProfile, memory: Memory) -> int:
     request = min(context, _REQUEST_TOKENS)
     requests = HEALTHY_TOKENS // _REQUEST_TOKENS
     one, batch = profile.cache.sequence_bytes(context), profile.cache.sequence_bytes(request)
-    wanted = max(one, batch * requests) if profile.kind is ModelKind.GENERATE else one
+    wanted = max(one, batch * requests) if profile.kind in _DECODING else one
     return max(min(wanted, memory.max_cache_bytes), one if profile.is_length_fixed else 0)
 
 

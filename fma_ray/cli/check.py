@@ -138,7 +138,8 @@ def _print_models(config: Config, drivers: Mapping[str, EngineDriver]) -> None:
             facts.append("never paused because it sets drain_timeout")
         if model.aliases:
             facts.append(f"also called {', '.join(model.aliases)}")
-        out.print(printable(f"  {name}: {masking.mask_value(model.model)} ({', '.join(facts)})"))
+        source = masking.mask_command(model.command) or masking.mask_value(model.model)
+        out.print(printable(f"  {name}: {source} ({', '.join(facts)})"))
         adapters = [*model.adapters, *model.flag_adapters]
         for noun, names in (("adapter", adapters), ("preset", list(model.presets))):
             if names:

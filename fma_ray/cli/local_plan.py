@@ -15,7 +15,7 @@ from fma_ray.cli import local_weights
 from fma_ray.config import Config
 from fma_ray.launcher import node
 from fma_ray.launcher.local_files import LocalFiles
-from fma_ray.launcher.profiler import read_summaries
+from fma_ray.launcher.profiler import profile_of, read_summaries
 from fma_ray.protocol.profile import ModelProfile
 from fma_ray.scheduling.events import LauncherJoined
 
@@ -35,8 +35,9 @@ def make(config: Config, directory: Path, gpu_launchers: Sequence[LauncherJoined
     The hub is asked about the models that are not on this machine, but nothing is downloaded.
     """
     slots = devices.cpu_slots(config.launchers.cpu_devices or 1, "here")
-    hardware = replace(node.describe(slots), on_gpu=bool(gpu_launchers))
     capacities = [list(launcher.capacities.values()) for launcher in gpu_launchers]
+    gpu_bytes = capacities[0][0].memory_bytes if capacities else 0
+    hardware = replace(node.describe(slots), on_gpu=bool(capacities), gpu_memory_bytes=gpu_bytes)
     capacities = capacities or [[capacity_of(slot, config.budgets) for slot in slots]]
     device_pools = pools.pools_of(
         LauncherDevices(capacities=held, host_memory_bytes=hardware.memory_bytes)
@@ -45,7 +46,7 @@ def make(config: Config, directory: Path, gpu_launchers: Sequence[LauncherJoined
     summaries = asyncio.run(read_summaries(config.models, LocalFiles(directory, os.environ)))
     drivers = local_weights.drivers(config, on_gpus=hardware.on_gpu)
     profiles = {
-        name: drivers[name].profile(summaries[name], model.args, hardware)
+        name: profile_of(name, drivers[name], summaries[name], model.args, hardware)
         for name, model in config.models.items()
     }
     shares = pools.plan(config.models, device_pools, lambda name, _: profiles[name])
