@@ -1,6 +1,6 @@
 """Divides one kind of device among a config's models, which is what `gpu: auto` means.
 
-The controller, `fma check` and `fma simulate` all call `plan`. docs/sizing.md has the rules.
+The controller, `fma check` and `fma simulate` all call `plan`. docs/shares.md has the rules.
 """
 
 import heapq
@@ -11,7 +11,7 @@ from math import ceil
 
 from fma_ray.capacity import needs
 from fma_ray.capacity.needs import Memory
-from fma_ray.protocol.profile import ModelKind, ModelProfile
+from fma_ray.protocol.profile import ModelProfile
 from fma_ray.protocol.shares import DeviceCapacity, PlannedShare, Share
 
 # A chat model whose cache suffers for it gives at most this fraction of its device to others.
@@ -55,7 +55,7 @@ class _Part:
     @property
     def can_grow(self) -> bool:
         """Whether it is a chat model with an automatic share, which can use any room for cache."""
-        return self.demand.share is None and self.demand.profile.kind is ModelKind.GENERATE
+        return self.demand.share is None and self.demand.profile.kind in needs.CHAT_KINDS
 
 
 def plan(demands: Mapping[str, Demand], pool: DevicePool) -> dict[str, PlannedShare]:

@@ -10,9 +10,12 @@ from fma_ray.protocol.shares import DeviceCapacity, Share
 # ordinary requests, which are this long.
 HEALTHY_TOKENS = 32_768
 _REQUEST_TOKENS = 4096
-_DECODING = (ModelKind.GENERATE, ModelKind.TRANSCRIBE)  # The kinds whose requests keep a cache.
 # A context is lowered to this in order to stay on fewer GPUs, or to leave room for small models.
 WORKABLE_TOKENS = 8192
+
+# A model that can be sized but whose kind is in doubt is one that both chats and hears audio.
+CHAT_KINDS = (ModelKind.GENERATE, None)
+_DECODING = (*CHAT_KINDS, ModelKind.TRANSCRIBE)  # The kinds whose requests keep a cache.
 
 # The awake engines of a node's CPU slots may take this fraction of its memory between them.
 _CPU_MEMORY_FRACTION = 0.7

@@ -1,6 +1,6 @@
 """The formulas for what vLLM allocates besides a model's weights: its cache, and its overhead.
 
-They follow vLLM 0.32's source, and round up. docs/sizing.md explains them.
+They follow vLLM 0.32's source, and round up. docs/shares.md explains them.
 """
 
 from math import ceil
