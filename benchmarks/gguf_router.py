@@ -20,8 +20,8 @@ from benchmarks.race.models import as_chat_models
 from testkit.load import Connection, post
 from testkit.processes import serving
 
-_ROUNDS = 30
-_TOKENS = 32
+_ROUNDS = 21
+_TOKENS = 16
 _CLIENTS = 4  # As many as llama-server runs at once by default.
 
 Probe = Callable[[str], Awaitable[float]]  # It measures the server at a URL.

@@ -83,8 +83,9 @@ async def test_models_that_take_turns_are_stopped_and_started(tmp_path):
     }
     models = {name: {"model": str(file), "gpu": 1} for name, file in files.items()}
     async with stack(tmp_path, models) as server:
-        a, b, a_again = [await answer(server, name) for name in "aba"]
-        assert a == a_again != b
+        a, b, *again = [await answer(server, name) for name in "abababa"]
+        assert a != b
+        assert again == [a, b, a, b, a]
         [process] = llama_servers()
         port = flags.value(process.cmdline(), ("--port",))
         async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", verify=False) as direct:

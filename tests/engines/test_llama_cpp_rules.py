@@ -193,8 +193,8 @@ def test_a_context_that_the_flags_set_costs_layers_instead():
 
 
 def test_the_files_in_flags_belong_to_the_revision():
-    args = "--lora a.gguf,b.gguf --lora-scaled c.gguf:0.5 --chat-template-file t.jinja -c 9".split()
-    assert LLAMA_CPP.input_paths(args) == ["a.gguf", "b.gguf", "c.gguf", "t.jinja"]
+    args = "--lora a.gguf,b.gguf --lora-scaled c.gguf:0.5 --chat-template-file t.jinja -c 9"
+    assert LLAMA_CPP.input_paths(args.split()) == ["a.gguf", "b.gguf", "c.gguf", "t.jinja"]
 
 
 @pytest.mark.parametrize("flag", ["--port", "-m", "-hf", "--api_key", "--alias", "--version"])

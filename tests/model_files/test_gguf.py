@@ -1,4 +1,4 @@
-"""A GGUF model's files are chosen by their names, and a damaged one is recognised before a start."""
+"""A GGUF model's files are chosen by their names, and a damaged one is found before a start."""
 
 import struct
 from contextlib import suppress

@@ -72,12 +72,15 @@ class LlamaCppDriver(CommandDriver):
     def default_env(
         self, hardware: NodeHardware, args: Sequence[str], env: Mapping[str, str]
     ) -> dict[str, str]:
-        # These are variables rather than flags, because an older build would refuse the flags.
-        defaults = thread_env(hardware, env)
-        if not hardware.on_gpu:
-            # Otherwise it copies idle slots' caches, up to 8 GiB, which its share has no room for.
-            defaults["LLAMA_ARG_CACHE_RAM"] = "0"
-        return defaults
+        if hardware.on_gpu:
+            return {}
+        # Otherwise it copies up to 8 GiB of idle slots' caches, for which its share has no room.
+        # An older build would refuse the flag for this, but ignores the variable.
+        defaults = {"LLAMA_ARG_CACHE_RAM": "0"}
+        if "OMP_WAIT_POLICY" not in env:
+            # conda-forge's build has LLVM's OpenMP, whose threads otherwise spin for 200 ms.
+            defaults["KMP_BLOCKTIME"] = "1"
+        return thread_env(hardware, env) | defaults
 
     def default_args(
         self, hardware: NodeHardware, directory: Path, args: Sequence[str]
