@@ -1,5 +1,6 @@
 # Build from the repository's root: docker build -f docker/Dockerfile --target gpu|cpu|slim .
 # The three images share a base, because all of Ray's nodes need the same release of Python.
+# None of them has llama-server. docs/gguf.md shows how to add it.
 ARG BASE=python:3.11.14-slim-bookworm
 
 FROM ${BASE} AS source
