@@ -171,7 +171,10 @@ class OperationExecutor:
         self, launcher: LauncherHandle, start: actions.Start, revision: Revision
     ) -> events.Event:
         sizer = self._context.sizer
-        started = await launcher.api.start(start.engine, revision, start.devices, start.share)
+        planned = self._context.registry.profiles.for_planning(revision.key, launcher.device_kind)
+        started = await launcher.api.start(
+            start.engine, revision, start.devices, start.share, planned
+        )
         if isinstance(started, EngineStarted):
             self._record_route(started.route, revision)
             sizer.on_started(launcher, start, revision.key, started.measurement)

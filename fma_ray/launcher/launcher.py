@@ -157,15 +157,22 @@ class Launcher:
     # Operations on engines
 
     async def start(
-        self, engine_id: str, revision: Revision, device_ids: Sequence[str], share: Share
+        self,
+        engine_id: str,
+        revision: Revision,
+        device_ids: Sequence[str],
+        share: Share,
+        planned: ModelProfile | None = None,
     ) -> EngineStarted | ShareTooSmall:
         """Start an engine of a revision that has been fetched, and wait until it serves.
 
-        Meanwhile its stats show `profiled` once other engines on its devices may switch. If it
-        fails in a way that a larger automatic share could mend, return ShareTooSmall.
+        `planned` is the profile by which an automatic share was planned, with its corrections. If
+        the start fails in a way that a larger such share could mend, return ShareTooSmall.
+
+        Meanwhile its stats show `profiled` once other engines on its devices may switch.
         """
         devices = [self._devices[device_id] for device_id in device_ids]
-        return await self._parts.starter.start(engine_id, revision, devices, share)
+        return await self._parts.starter.start(engine_id, revision, devices, share, planned)
 
     async def close_gate(self, engine_id: str, tickets: int) -> None:
         """Begin a drain, and return at once. The engine's stats show when it has become idle.

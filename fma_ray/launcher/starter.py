@@ -34,7 +34,7 @@ from fma_ray.launcher.zygote_pool import ZygotePool
 from fma_ray.processes.log import ProcessLog
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.launcher import EngineStarted
-from fma_ray.protocol.profile import ShareTooSmall
+from fma_ray.protocol.profile import ModelProfile, ShareTooSmall
 from fma_ray.protocol.revision import Revision
 from fma_ray.protocol.shares import Device, Share
 
@@ -76,10 +76,15 @@ class EngineStarter:
         self._address = address
 
     async def start(
-        self, engine_id: str, revision: Revision, devices: list[Device], share: Share
+        self,
+        engine_id: str,
+        revision: Revision,
+        devices: list[Device],
+        share: Share,
+        planned: ModelProfile | None,
     ) -> EngineStarted | ShareTooSmall:
         """Start an engine of a revision that has been fetched. A failure leaves no process."""
-        plan = self._plan(engine_id, revision, devices, share)
+        plan = self._plan(engine_id, revision, devices, share, planned)
         async with self._locks.hold_engine(engine_id):
             return await self._start(plan)
 
@@ -151,11 +156,19 @@ class EngineStarter:
         return start_kind
 
     def _plan(
-        self, engine_id: str, revision: Revision, devices: list[Device], share: Share
+        self,
+        engine_id: str,
+        revision: Revision,
+        devices: list[Device],
+        share: Share,
+        planned: ModelProfile | None,
     ) -> EnginePlan:
         # An engine's devices are all of one kind, so the first stands for them all.
         capacity = capacity_of(devices[0], self._budgets)
         fetched = self._fetcher.get(revision)
+        is_automatic = revision.config.has_auto_share
+        if not (is_automatic and planned and planned.weight_bytes):
+            planned = fetched.profile
         return EnginePlan(
             engine_id=engine_id,
             revision=revision,
@@ -166,9 +179,14 @@ class EngineStarter:
             share=share,
             share_bytes=capacity.share_bytes(share),
             fit=ShareFit(
-                profile=fetched.profile,
+                estimate=fetched.profile,
+                profile=replace(
+                    fetched.profile,
+                    weight_bytes=planned.weight_bytes,
+                    overhead_bytes=planned.overhead_bytes,
+                ),
                 share=share,
-                is_automatic=revision.config.has_auto_share,
+                is_automatic=is_automatic,
                 pool=self._pools[capacity],
                 cache_factor=self._sizer.cache_factor(revision.key),
             ),

@@ -80,10 +80,10 @@ class LoneLauncher:
         started = await self.start_in(model, self.revision(model).config.share)
         return self.client(started.route)
 
-    async def start_in(self, model, share):
+    async def start_in(self, model, share, planned=None):
         """Start the model's engine in this share of the first devices, and return the outcome."""
         device_ids = [device.id for device in self._held[: share.devices]]
-        return await self.api.start(model, await self.fetch(model), device_ids, share)
+        return await self.api.start(model, await self.fetch(model), device_ids, share, planned)
 
     async def profiles(self):
         return await self.api.profile(self._config.models)

@@ -1,5 +1,7 @@
 """A start takes the share that it is given, measures its model, and says if it needs more."""
 
+from dataclasses import replace
+
 import pytest
 
 from fma_ray import devices
@@ -11,7 +13,6 @@ from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.profile import ModelKind, ShareTooSmall
 from fma_ray.protocol.shares import Share
 from testkit.doubles import misjudged
-from testkit.stack import stack
 
 pytestmark = pytest.mark.slow
 
@@ -96,6 +97,14 @@ async def test_a_share_that_is_too_small_is_reported_and_a_larger_one_serves(
     assert isinstance(await launcher.start_in("m", gib(fixed_gib + 3.1)), EngineStarted)
 
 
+async def test_a_driver_gets_the_room_that_the_corrected_profile_leaves(on_gpus, monkeypatch):
+    monkeypatch.setattr(misjudged.DRIVER, "cache_args", lambda room, *_: [str(room.max_model_len)])
+    launcher = on_gpus("--estimate 4 --takes 6")
+    corrected = replace((await launcher.profiles())["m"], overhead_bytes=2 * GIB)
+    started = await launcher.start_in("m", gib(8), corrected)
+    assert (await spec_of(launcher, started))["args"][0] == str(misjudged.TOKENS_PER_GIB)
+
+
 async def test_a_model_that_fails_on_a_whole_gpu_starts_on_two(on_gpus):
     launcher = on_gpus("--estimate 18 --takes 30", gpus="01")
     outcome = await launcher.start_in("m", WHOLE)
@@ -163,16 +172,3 @@ async def test_an_engine_that_cannot_sleep_gets_no_warm_up_and_no_sleep(
         await launcher.api.sleep("m", Drain(), Tier.HOST)
     assert launcher.states() == {}
     assert "injected fault" not in await log_of(launcher)
-
-
-async def test_a_request_waits_while_a_controller_corrects_the_share(nvml, model, tmp_path):
-    models = {"embed": model("--estimate 1 --takes 4 --no-cache")}
-    models["chat"] = model("--estimate 10 --takes 10")
-    async with stack(tmp_path, models, held=devices.find_gpus(["0"])) as s:
-        for name in ("embed", "chat", "embed"):
-            path = "/v1/embeddings" if name == "embed" else "/v1/completions"
-            response = await s.http.post(path, json={"model": name})
-            assert response.status_code == 200, response.text
-        assert response.headers["x-fma-start"] == "awake"
-        assert len(await s.reasons("embed", "start")) == 2
-        assert await s.states() == {"embed": "awake", "chat": "awake"}

@@ -21,12 +21,10 @@ _SHORT_CONTEXT_FRACTION = 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class ShareFit:
-    """A model's profile, and the share with which one of its engines starts.
+    """A model's profile, and the share with which one of its engines starts."""
 
-    The profile is the estimate from the model's files. The controller may have corrected it since.
-    """
-
-    profile: ModelProfile
+    estimate: ModelProfile  # From the model's files.
+    profile: ModelProfile  # The same, with the sizes that earlier starts have corrected.
     share: Share
     is_automatic: bool
     pool: DevicePool  # The launcher's devices of the kind on which the engine starts.
@@ -37,12 +35,14 @@ class ShareFit:
         """The KV cache that the share is planned to hold, or None if the model has no size."""
         if not self.profile.weight_bytes:
             return None
-        context = needs.context_in(self.profile, self._cache_bytes, self.share.devices)
+        devices = self.share.devices
+        context = needs.context_in(self.profile, self._cache_bytes, devices)
+        fixed_bytes = needs.fixed_bytes(self.profile, self.pool.memory, devices)
         return CacheRoom(
             profile=self.profile,
-            devices=self.share.devices,
+            devices=devices,
             size_bytes=self._cache_bytes * self.cache_factor,
-            spare_bytes=self._share_bytes - self._fixed_bytes,
+            spare_bytes=self._share_bytes - fixed_bytes,
             max_model_len=context,
             is_lowered=context != self.profile.max_model_len,
             is_automatic=self.is_automatic,
@@ -67,12 +67,13 @@ class ShareFit:
         It has no activations, and may not have touched its cache. So it can show only that the
         estimate is too low, and otherwise the result is 0.
         """
-        if not self.profile.weight_bytes:
+        if not self.estimate.weight_bytes:
             return 0
+        estimate = needs.fixed_bytes(self.estimate, self.pool.memory, self.share.devices)
         added_cache = self._cache_bytes * (self.cache_factor - 1)  # The plan has to count it too.
-        least = max(held_bytes - self._cache_bytes, self._fixed_bytes + added_cache)
+        least = max(held_bytes - self._cache_bytes, estimate + added_cache)
         context_bytes = self.share.context_bytes if self.pool.memory.on_gpu else 0
-        return least - context_bytes if least > self._fixed_bytes + NOTICEABLE_BYTES else 0
+        return least - context_bytes if least > estimate + NOTICEABLE_BYTES else 0
 
     def why_too_small(
         self, *, max_model_len: int | None, cache_bytes: int | None, held_bytes: int
@@ -99,11 +100,6 @@ class ShareFit:
     @property
     def _share_bytes(self) -> int:
         return self.pool.bytes_of(self.share)
-
-    @property
-    def _fixed_bytes(self) -> int:
-        """The estimate of all but the cache on each device, with the CUDA context."""
-        return needs.fixed_bytes(self.profile, self.pool.memory, self.share.devices)
 
     @property
     def _is_part(self) -> bool:
