@@ -4,14 +4,14 @@ import gc
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import replace
 
 import typer
 from rich.progress import Progress
 
-from fma_ray.cli import check_groups, local_weights, options
+from fma_ray.cli import check_groups, local_plan, local_weights, options
 from fma_ray.cli import simulate_options as own
-from fma_ray.cli.simulate_assumptions import assumptions_table
+from fma_ray.cli.simulate_assumptions import assumptions_json, assumptions_table, describe_shares
 from fma_ray.cli.simulate_report import print_report
 from fma_ray.cli.terminal import err, out, print_note, printable
 from fma_ray.config import Config, from_arguments
@@ -111,6 +111,9 @@ def simulate(
         tokens_per_s=tokens_per_second,
         prefill_tokens_per_s=prefill_speed,
     )
+    if not model_size and any(model.has_auto_share for model in config.models.values()):
+        plan = local_plan.make(config, loaded.directory, hardware.launchers(config))
+        hardware = replace(hardware, profiles=plan.profiles)
     _run_and_print(config, hardware, requests, target_s=target_wait, as_json=as_json)
 
 
@@ -157,13 +160,16 @@ def _run_and_print(
                 config, hardware, requests, target_s, _print_attempt, progress
             )
     summary = summarise(result, gpus)
+    shares = replace(hardware, gpus=gpus).automatic_shares(config)
     if as_json:
-        assumptions = {name: value for name, value in asdict(hardware).items() if name != "gpus"}
+        assumptions = assumptions_json(hardware, shares)
         # Unlike pydantic, `json` writes ASCII, which any locale can print.
         print(json.dumps(summary.model_dump() | {"assumptions": assumptions}, indent=2))
         return
     if target_s is not None:
         out.print(f"The fewest GPUs for a p99 delay of {target_s:g} s: {gpus}.\n", style="bold")
+    if shares:
+        out.print(printable(describe_shares(shares)))
     print_report(summary, result)
 
 

@@ -1,14 +1,17 @@
 """Prints what a simulation assumes, with the option that changes each assumption."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 
 from rich.table import Table
 
+from fma_ray.protocol.shares import Share
 from fma_ray.simulation.hardware import SimulatedHardware
-from fma_ray.units import format_bytes, format_seconds, plural
+from fma_ray.units import format_bytes, format_names, format_seconds, plural
 
 _Row = tuple[str, str, str]  # An option, its value, and what that is.
+_MAX_SHARES_NAMED = 8
 
 
 def assumptions_table(hardware: SimulatedHardware) -> Table:
@@ -19,14 +22,32 @@ def assumptions_table(hardware: SimulatedHardware) -> Table:
     return table
 
 
+def assumptions_json(hardware: SimulatedHardware, shares: Mapping[str, Share]) -> dict[str, object]:
+    """Return the `assumptions` of `--json`, with the automatic shares if there are any."""
+    fields = asdict(hardware)
+    del fields["gpus"], fields["profiles"]
+    sizes = {
+        name: {"gpus": share.devices, "size_bytes": share.size_bytes}
+        for name, share in shares.items()
+    }
+    return fields | {"shares": sizes} if sizes else fields
+
+
+def describe_shares(shares: Mapping[str, Share]) -> str:
+    """Say what `gpu: auto` has come to."""
+    each = [f"{name} ({share})" for name, share in shares.items()]
+    return f"Automatic shares: {format_names(each, _MAX_SHARES_NAMED)}."
+
+
 def _memory(hardware: SimulatedHardware) -> Iterator[_Row]:
     yield "--gpus-per-node", str(hardware.gpus_per_node), "GPUs on each node"
     yield "--gpu-memory", format_bytes(hardware.gpu_bytes), "each GPU"
     yield "--host-memory", format_bytes(hardware.host_bytes), "each node"
     yield "--disk-space", format_bytes(hardware.disk_bytes), "each node"
     weights = "each model's weights"
-    if measured := len(hardware.measured_weights):
-        weights += f" (except {measured} measured here)"
+    profiled = {name for name, profile in hardware.profiles.items() if profile.weight_bytes}
+    if known := len(hardware.measured_weights.keys() | profiled):
+        weights += f" (except {known} of known size)"
     yield "--model-size", format_bytes(hardware.model_bytes), weights
     yield "--process-memory", format_bytes(hardware.process_bytes), "an engine's processes"
     yield "--residue", format_bytes(hardware.residue_bytes), "a sleeper, on its GPU"

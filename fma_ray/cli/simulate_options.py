@@ -46,7 +46,7 @@ Seed = Annotated[int, typer.Option(help="Without a trace: the seed for the rando
 HostMemory = Annotated[int | None, options.size("The memory of each node.")]
 DiskSpace = Annotated[int | None, options.size("The free disk space of each node.")]
 ModelSize = Annotated[
-    int | None, options.size("The weights of every model. By default, local files are measured.")
+    int | None, options.size("The weights of every model. By default, they are looked up.")
 ]
 ProcessMemory = Annotated[
     int | None, options.size("The host memory of an engine's processes, for each of its GPUs.")

@@ -23,4 +23,4 @@ def assume_groups(models: Mapping[str, ModelConfig], count: int) -> dict[str, En
 
 
 def _settings(model: ModelConfig) -> tuple[object, ...]:
-    return model.engine, model.args, sorted(model.env.items()), model.share
+    return model.engine, model.args, sorted(model.env.items()), model.share, model.has_auto_share

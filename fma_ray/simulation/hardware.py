@@ -7,11 +7,12 @@ where each one comes from.
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from fma_ray.capacity import feasibility
+from fma_ray.capacity import feasibility, pools
 from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ModelConfig
 from fma_ray.protocol.memory import Tier
-from fma_ray.protocol.shares import DeviceCapacity
+from fma_ray.protocol.profile import ModelProfile
+from fma_ray.protocol.shares import DeviceCapacity, Share
 from fma_ray.protocol.swap import EngineGroup
 from fma_ray.scheduling import events
 
@@ -33,6 +34,8 @@ class SimulatedHardware:
     model_bytes: int = 15 * _GIB  # The weights of any other model.
     process_bytes: int = 3 * _GIB
     residue_bytes: int = _GIB // 2
+    # By model. One that is not listed takes a whole GPU, unless its config gives a share.
+    profiles: Mapping[str, ModelProfile] = field(default_factory=dict)
     # By model. One that is not listed needs engines of its own.
     groups: Mapping[str, EngineGroup] = field(default_factory=dict)
 
@@ -68,15 +71,41 @@ class SimulatedHardware:
             for launcher in launchers
         ]
 
+    def plan(self, config: Config) -> pools.Plan:
+        """Return the automatic shares that a server would plan for `config` on this cluster."""
+        if not any(model.has_auto_share for model in config.models.values()):
+            return pools.NO_PLAN
+        devices = pools.pools_of(
+            pools.LauncherDevices(capacities=list(launcher.capacities.values()))
+            for launcher in self.launchers(config)
+        )
+        return pools.plan(config.models, devices, lambda name, _: self._profile(name))
+
+    def automatic_shares(self, config: Config) -> dict[str, Share]:
+        """Return the planned share of each model that has `gpu: auto`, and whose size is known."""
+        return {
+            name: planned.share
+            for name, by_capacity in self.plan(config).items()
+            for planned in by_capacity.values()  # All the GPUs are of one kind.
+            if config.models[name].has_auto_share and self._profile(name).weight_bytes
+        }
+
     def weight_bytes(self, name: str, model: ModelConfig, config: Config) -> int:
         """Return the size of a model's weights. An assumed size is no larger than its share."""
         share_bytes = self._capacity(config).share_bytes(model.share) * model.share.devices
-        return self.measured_weights.get(name) or min(self.model_bytes, share_bytes)
+        known_bytes = self.measured_weights.get(name) or self._profile(name).weight_bytes
+        return known_bytes or min(self.model_bytes, share_bytes)
 
     def concurrency_of(self, model: ModelConfig) -> int:
         """Return how many requests one engine of the model runs at once."""
         limit = flag_value(model.args, "--max-num-seqs") or ""
         return max(1, int(limit)) if limit.isdecimal() else self.concurrency
+
+    def start_s_of(self, model: ModelConfig, weight_bytes: int) -> float:
+        """Return the time of a start. llama-server only reads its file and copies the weights."""
+        if model.driver.can_sleep or model.command:
+            return self.start_s
+        return weight_bytes / self.disk_bytes_per_s + self.wake_s(weight_bytes)
 
     def sleep_s(self, weight_bytes: int, *, stores_in: Tier | None = None) -> float:
         """Return the time of a sleep or a stop. Only a first sleep stores the weights in a tier."""
@@ -115,6 +144,9 @@ class SimulatedHardware:
         """Return the time to prefill paused requests again, given their progress in total."""
         tokens = requests * self.prompt_tokens + progress_s * self.tokens_per_s
         return tokens / self.prefill_tokens_per_s
+
+    def _profile(self, name: str) -> ModelProfile:
+        return self.profiles.get(name) or ModelProfile()
 
     def _capacity(self, config: Config) -> DeviceCapacity:
         reserve = config.budgets.reserve(self.gpu_bytes)

@@ -102,10 +102,13 @@ class SimulatedLaunchers:
             engine.profiled = True
             self._environment.send(engine.stats())
 
-        self._later(hardware.profile_fraction * hardware.start_s, launched, end_profiling)
-        group = hardware.groups.get(start.model)
-        ready = events.EngineReady(engine.id, StartKind.WARM, self._memory(launched), group)
-        self._open_gate_later(hardware.start_s, launched, ready)
+        start_s = hardware.start_s_of(model, image.size_bytes)
+        ready = events.EngineReady(engine.id, StartKind.WARM)
+        if model.driver.can_sleep:  # Any other has no image, and holds its GPUs for all its start.
+            self._later(hardware.profile_fraction * start_s, launched, end_profiling)
+            group = hardware.groups.get(start.model)
+            ready = replace(ready, memory=self._memory(launched), group=group)
+        self._open_gate_later(start_s, launched, ready)
 
     def _wake(self, launched: _LaunchedEngine) -> None:
         image, devices = launched.image, len(launched.engine.devices)

@@ -6,6 +6,7 @@ or the scheduler's next tick.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from fma_ray.capacity.policies import limits, policies, policy
@@ -77,7 +78,11 @@ class Simulator:
     def _preload(self, requests: Sequence[SimulatedRequest]) -> None:
         """Give the scheduler its models and launchers, and run until it has nothing left to do."""
         default = policy(UNLISTED_MODEL, self._config.budgets)
-        listed = policies(self._config)
+        plan = self._hardware.plan(self._config)
+        listed = {
+            name: replace(each, planned=plan.get(name, {}))
+            for name, each in policies(self._config).items()
+        }
         unlisted = {request.model: default for request in requests if request.model not in listed}
         self._send(events.ModelsConfigured(policies=listed | unlisted))
         for launcher in self._hardware.launchers(self._config):

@@ -35,8 +35,8 @@ def simulate(
     progress: ProgressCallback | None = None,
 ) -> SimulationResult:
     """Run one simulation. Raise ConfigError if the config's models cannot fit the hardware."""
-    launchers = hardware.launchers(config)
-    if problems := feasibility.on_launchers(config, hardware.measured_weights, launchers):
+    launchers, plan = hardware.launchers(config), hardware.plan(config)
+    if problems := feasibility.on_launchers(config, hardware.measured_weights, launchers, plan):
         raise ConfigError("\n".join(problems))
     return Simulator(config, hardware, progress=progress).run(requests)
 
@@ -127,8 +127,10 @@ def _no_number_will_do(gpus: int, attempt: _Attempt, *, all_preloaded: bool) -> 
 
 def _max_useful_gpus(config: Config, hardware: SimulatedHardware, unlisted_models: int) -> int:
     """Return enough GPUs for every replica to have its own, however they fall across nodes."""
+    automatic = replace(hardware, gpus=hardware.gpus_per_node).automatic_shares(config)
     gpus = unlisted_models + sum(
-        model.replicas.max * (2 * model.share.devices - 1) for model in config.models.values()
+        model.replicas.max * (2 * automatic.get(name, model.share).devices - 1)
+        for name, model in config.models.items()
     )
     if config.launchers.gpus != "all":  # The launchers may hold only one GPU of each node.
         gpus *= hardware.gpus_per_node

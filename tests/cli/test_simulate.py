@@ -111,7 +111,7 @@ def test_it_finds_the_groups_of_the_checkpoints_that_are_on_this_machine(fma, tm
     make_fine_tune(make_base(tmp_path / "a"), tmp_path / "b", seed=1)
     make_base(tmp_path / "c", num_hidden_layers=1)
     capsys.readouterr()  # This discards transformers' progress bars.
-    models = ", ".join(f"{name}: {{model: ./{name}, engine: vllm}}" for name in "abc")
+    models = ", ".join(f"{name}: {{model: ./{name}, engine: vllm, gpu: 1}}" for name in "abc")
     (tmp_path / "c.yaml").write_text(f"models: {{{models}, absent: org/absent}}")
     arguments = ["simulate", "c.yaml", "--span", "10m", "--rate", "0.1"]
     summary = json.loads(fma(*arguments, "--json").output)
@@ -120,6 +120,22 @@ def test_it_finds_the_groups_of_the_checkpoints_that_are_on_this_machine(fma, tm
     assert groups["a"] == groups["b"] != groups["c"]
     assert summary["swaps"] > 0
     assert json.loads(fma(*arguments, "--groups", "0", "--json").output)["swaps"] == 0
+
+
+@pytest.mark.slow
+def test_it_plans_automatic_shares_from_the_models_files(fma, tmp_path, capsys):
+    make_base(tmp_path / "a")
+    make_base(tmp_path / "b", num_hidden_layers=1)
+    capsys.readouterr()  # This discards transformers' progress bars.
+    (tmp_path / "c.yaml").write_text("models: {a: ./a, b: ./b}")
+    arguments = ["simulate", "c.yaml", "--span", "10m"]
+    summary = json.loads(fma(*arguments, "--json").output)
+    sizes = [share["size_bytes"] for share in summary["assumptions"]["shares"].values()]
+    assert sum(sizes) == pytest.approx(72 * GIB, rel=0.001)
+    assert summary["switches"] == summary["starts"] == 2
+    output = fma(*arguments, "--gpus", "2").output
+    assert "Automatic shares: a (a whole GPU), b (a whole GPU)." in output
+    assert json.loads(fma(*arguments, "--model-size", "1GiB", "--json").output)["switches"] > 2
 
 
 def test_a_trace_may_name_adapters_and_presets(fma, tmp_path):
