@@ -127,7 +127,8 @@ def test_it_plans_automatic_shares_from_the_models_files(fma, tmp_path, capsys):
     make_base(tmp_path / "a")
     make_base(tmp_path / "b", num_hidden_layers=1)
     capsys.readouterr()  # This discards transformers' progress bars.
-    (tmp_path / "c.yaml").write_text("models: {a: ./a, b: ./b}")
+    models = ", ".join(f"{name}: {{model: ./{name}, engine: vllm}}" for name in "ab")
+    (tmp_path / "c.yaml").write_text(f"models: {{{models}}}")
     arguments = ["simulate", "c.yaml", "--span", "10m"]
     summary = json.loads(fma(*arguments, "--json").output)
     sizes = [share["size_bytes"] for share in summary["assumptions"]["shares"].values()]
