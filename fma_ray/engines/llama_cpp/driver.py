@@ -91,6 +91,8 @@ class LlamaCppDriver(CommandDriver):
             defaults += flags.unless_given(args, flags.DEVICE, "none")
             threads = max(1, hardware.cores // hardware.cpu_slots)
             defaults += flags.unless_given(args, flags.THREADS, threads)
+            # On a CPU it takes as long as a token, and the request that is waiting gains nothing.
+            defaults += flags.unless_given(args, flags.WARM_UP)
         if gguf_files.wants_projector(args) and (projector := gguf_files.projector_of(directory)):
             defaults += [flags.PROJECTOR[0], str(projector)]
         model = gguf_files.describe(directory)
