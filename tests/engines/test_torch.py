@@ -22,6 +22,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 GPT2 = "distilbert/distilgpt2"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 IMAGE_PART = {"type": "image_url", "image_url": {"url": "data:,"}}
+TOOL_MESSAGE = {"role": "tool", "content": "4", "tool_call_id": "1"}
+REMOVE = "Remove it from the request, or install vLLM"
 PROMPT = "The quick brown fox"
 
 
@@ -32,6 +34,7 @@ async def s(tmp_path_factory, model_directory):
         "bfloat16": {"model": model_directory(SMOL), "args": "--dtype bfloat16", "sleep_level": 2},
         "gpt2": {"model": model_directory(GPT2)},
         "embed": {"model": model_directory("sentence-transformers/all-MiniLM-L6-v2")},
+        "rerank": {"model": model_directory("cross-encoder/ms-marco-MiniLM-L6-v2")},
         "bad-flag": {"model": model_directory(GPT2), "args": "--quantization awq"},
     }
     models = {name: model | {"engine": "torch"} for name, model in models.items()}
@@ -160,7 +163,7 @@ async def test_a_short_request_overtakes_a_long_one_and_a_disconnect_stops_the_l
         assert not long.done()
         long.cancel()
     await s.until("gpt2", in_flight=0)
-    # A sleep waits for every generating thread, so it would time out if one had kept running.
+    # A sleep waits for the last step, so it would time out if the choices had kept running.
     assert await asyncio.wait_for(s.controller.admin.sleep("gpt2"), 15) == "asleep"
 
 
@@ -194,7 +197,8 @@ async def test_another_model_answers_in_the_middle_of_a_long_stream(s, client, c
 @pytest.mark.parametrize(
     ("route", "fields", "message"),
     [
-        ("completions", {"prompt": "A", "logprobs": 0}, "'logprobs'"),
+        ("completions", {"prompt": "A", "echo": True}, "'echo'"),
+        ("completions", {"prompt": "A", "logprobs": 21}, "logprobs"),
         ("completions", {"prompt": "A", "suffix": "B"}, "'suffix'"),
         ("completions", {"prompt": "A", "temprature": 1}, "'temprature'"),
         ("completions", {"prompt": "A", "temperature": -1}, "temperature"),
@@ -204,16 +208,18 @@ async def test_another_model_answers_in_the_middle_of_a_long_stream(s, client, c
         ("completions", {"prompt": [10**6]}, "tokens from 0 to 50256"),
         ("completions", {"prompt": "A", "logit_bias": {"-1": 1}}, "tokens from 0"),
         ("completions", {"prompt": "A", "max_tokens": 1024, "stream": True}, "context of 1024"),
-        ("chat/completions", {"messages": QUESTION, "tools": [{}]}, "'tools'"),
+        ("chat/completions", {"messages": QUESTION, "tools": [{}]}, f"'tools'. {REMOVE}"),
+        ("chat/completions", {"messages": QUESTION, "tool_choice": "required"}, "'tool_choice'"),
+        ("chat/completions", {"messages": [TOOL_MESSAGE]}, REMOVE),
         (
             "chat/completions",
             {"messages": [{"role": "user", "content": [IMAGE_PART]}]},
-            "image_url",
+            REMOVE,
         ),
         ("chat/completions", {"messages": QUESTION}, "no chat template"),
-        ("embeddings", {"input": "A"}, "cannot create embeddings. It serves /v1/chat/completions"),
-        ("responses", {"input": "A"}, "does not support /v1/responses"),
-        ("completions", {"model": "embed", "prompt": "A"}, "It serves /v1/embeddings."),
+        ("embeddings", {"input": "A"}, "It serves /v1/chat/completions"),
+        ("responses", {"input": "A"}, "does not support /v1/responses. For that, install vLLM"),
+        ("completions", {"model": "embed", "prompt": "A"}, "It serves /v1/embeddings"),
     ],
 )
 async def test_a_request_that_it_cannot_serve_is_a_400_that_says_why(s, route, fields, message):
@@ -224,6 +230,52 @@ async def test_a_request_that_it_cannot_serve_is_a_400_that_says_why(s, route, f
 
 async def test_unsupported_options_are_accepted_when_they_are_off(complete):
     assert await complete(echo=False, best_of=1, logprobs=None, user="someone")
+
+
+async def test_the_harmless_fields_of_real_clients_change_nothing(client):
+    earlier = {"role": "assistant", "content": "", "refusal": None, "annotations": []}
+    request = {"model": "smol", "temperature": 0, "max_tokens": 4}
+    plain = await client.chat.completions.create(
+        **request, messages=[*QUESTION, {"role": "assistant", "content": ""}, *QUESTION]
+    )
+    verbose = await client.chat.completions.create(
+        **request,
+        messages=[*QUESTION, earlier | {"content": None, "tool_calls": []}, *QUESTION],
+        metadata={"run": "1"},
+        store=True,
+        tool_choice="auto",
+        parallel_tool_calls=True,
+        service_tier="auto",
+        prompt_cache_key="a",
+        safety_identifier="b",
+        modalities=["text"],
+        logprobs=False,
+    )
+    assert (verbose.choices, verbose.usage) == (plain.choices, plain.usage)
+
+
+async def test_a_chat_reports_the_same_logprobs_streamed_or_not(client):
+    request = {"model": "smol", "messages": QUESTION, "temperature": 0, "max_tokens": 4}
+    request |= {"logprobs": True, "top_logprobs": 2}
+    [choice] = (await client.chat.completions.create(**request)).choices
+    tokens = choice.logprobs.content
+    assert "".join(token.token for token in tokens) == choice.message.content
+    for token in tokens:
+        best, second = token.top_logprobs
+        assert (best.token, best.bytes) == (token.token, list(token.token.encode()))
+        assert 0 > token.logprob == best.logprob > second.logprob
+    stream = await client.chat.completions.create(**request, stream=True)
+    pieces = [chunk.choices[0].logprobs async for chunk in stream]
+    assert [token for piece in pieces if piece for token in piece.content] == tokens
+
+
+async def test_a_cross_encoder_reranks_and_a_sleep_changes_no_score(s):
+    documents = ["Interest rates rose.", "Paris is the capital of France."]
+    request = {"model": "rerank", "query": QUESTION[0]["content"], "documents": documents}
+    results = (await s.http.post("/v1/rerank", json=request)).json()["results"]
+    assert [result["index"] for result in results] == [1, 0]
+    await s.controller.admin.sleep("rerank")
+    assert (await s.http.post("/v1/rerank", json=request)).json()["results"] == results
 
 
 async def test_similar_texts_get_similar_embeddings_in_either_encoding(s, client):
@@ -239,7 +291,7 @@ async def test_similar_texts_get_similar_embeddings_in_either_encoding(s, client
     assert similarity(cat, kitten) > 0.5 > 0.2 > similarity(cat, rates)
     await s.controller.admin.sleep("embed")
     floats = await client.embeddings.create(model="embed", input=texts[0], encoding_format="float")
-    assert floats.data[0].embedding == cat
+    assert floats.data[0].embedding == pytest.approx(cat, abs=1e-6)  # `cat` was in a batch.
 
 
 async def test_an_unknown_flag_fails_the_start_and_is_named(complete):

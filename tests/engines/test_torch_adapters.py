@@ -12,17 +12,12 @@ import pytest
 from fma_ray.engines.driver import LOADED_ADAPTERS_PATH
 from fma_ray.protocol.engine_http import SLEEP_PATH, WAKE_PATH
 from testkit.checkpoints import make_adapter, make_base, make_fine_tune
-from tests.engines.torch_engine import PROMPT, AnswerChecker, Torch, reference
+from tests.engines.torch_engine import PROMPT, Torch, check, reference
 
 pytestmark = pytest.mark.slow
 
 WEIGHTS = "adapter_model.safetensors"
 LAYER = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-@pytest.fixture
-def check(monkeypatch):
-    return AnswerChecker(monkeypatch).check
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +68,7 @@ async def loaded(engine):
 
 
 async def test_concurrent_requests_get_their_own_weights_across_pauses_and_sleeps(
-    engine, base, adapters, check
+    engine, base, adapters
 ):
     served = {"m": None, **adapters}
     answers = {tuple(reference(base, adapter=adapter).logprobs) for adapter in served.values()}
@@ -91,7 +86,7 @@ async def test_concurrent_requests_get_their_own_weights_across_pauses_and_sleep
 
 
 async def test_a_swap_forgets_the_adapters_and_they_then_apply_to_the_new_base(
-    engine, base, adapters, check, tmp_path
+    engine, base, adapters, tmp_path
 ):
     tuned = make_fine_tune(base, tmp_path / "tuned", seed=1)
     adapter = adapters["rank-1"]
@@ -106,7 +101,7 @@ async def test_a_swap_forgets_the_adapters_and_they_then_apply_to_the_new_base(
 
 
 async def test_a_paused_request_keeps_its_weights_when_its_adapter_is_replaced(
-    engine, base, adapters, check, tmp_path
+    engine, base, adapters, tmp_path
 ):
     directory = shutil.copytree(adapters["rank-1"], tmp_path / "changing")
     await engine.set_adapters({"a": directory})
@@ -126,9 +121,7 @@ async def test_a_paused_request_keeps_its_weights_when_its_adapter_is_replaced(
     assert texts[0] == texts[1]
 
 
-async def test_more_adapters_than_stay_loaded_all_answer(
-    base, adapters, check, tmp_path, monkeypatch
-):
+async def test_more_adapters_than_stay_loaded_all_answer(base, adapters, tmp_path, monkeypatch):
     monkeypatch.setattr("fma_ray.engines.torch.control.MAX_LOADED_ADAPTERS", 2)
     engine = Torch(base, tmp_path)
     await engine.set_adapters(adapters)
@@ -173,7 +166,7 @@ def break_adapter(directory, fault):
     ],
 )
 async def test_a_bad_adapter_says_why_and_harms_nothing(
-    engine, base, adapters, check, tmp_path, fault, message
+    engine, base, adapters, tmp_path, fault, message
 ):
     bad = make_adapter(base, tmp_path / "bad", seed=1)
     break_adapter(bad, fault)

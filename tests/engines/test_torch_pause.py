@@ -17,13 +17,16 @@ from tests.engines.torch_engine import PROMPT, Torch
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
+EIGHT_SEQUENCES = ["--max-num-seqs", "8"]
 ENDLESS = {"prompt": PROMPT, "max_tokens": 1000, "ignore_eos": True, "n": 16, "stream": True}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def load(tmp_path_factory, model_directory):
     async def load(name):
-        engine = Torch(model_directory(name), tmp_path_factory.mktemp("images"))
+        engine = Torch(
+            model_directory(name), tmp_path_factory.mktemp("images"), args=EIGHT_SEQUENCES
+        )
         await engine.open()
         return engine
 
@@ -82,14 +85,14 @@ async def test_many_pauses_change_no_chat(load):
 
 async def test_many_pauses_change_no_embedding(load):
     encoder = await load("sentence-transformers/all-MiniLM-L6-v2")
-    texts = [f"This is text number {number}." for number in range(30)]
+    texts = [f"This is text number {number}. " * 20 for number in range(30)]
     unbroken = await encoder.infer("/v1/embeddings", input=texts)
     call = encoder.infer("/v1/embeddings", input=texts)
     assert await encoder.pause_at_every_chance([call]) > 2
     assert call.json() == unbroken.json()
 
 
-async def test_requests_beyond_the_thread_limit_all_finish_unchanged(gpt2):
+async def test_requests_beyond_the_batch_all_finish_unchanged(gpt2):
     requests = [{"prompt": PROMPT, "max_tokens": 4, "seed": seed} for seed in range(11)]
     unbroken = await asyncio.gather(*(gpt2.infer(**request) for request in requests))
     calls = [gpt2.infer(**request) for request in requests]
@@ -137,7 +140,7 @@ async def test_a_pause_frees_every_tensor_of_its_requests(gpt2):
     def tensors():
         return {id(value) for value in gc.get_objects() if type(value) is torch.Tensor}
 
-    await gpt2.control(SLEEP_PATH)  # This waits for the threads of earlier requests.
+    await gpt2.control(SLEEP_PATH)  # This waits for the last step of earlier requests.
     await gpt2.control(WAKE_PATH)
     gc.collect()
     before = tensors()

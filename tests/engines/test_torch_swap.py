@@ -13,7 +13,7 @@ from fma_ray.engines.driver import DROP_PATH, INFO_PATH, SwapCommand
 from fma_ray.engines.torch.driver import SWAPPABLE_MODEL_TYPES, TorchDriver
 from fma_ray.protocol.engine_http import SLEEP_PATH, WAKE_PATH
 from testkit.checkpoints import make_base, make_fine_tune
-from tests.engines.torch_engine import PROMPT, AnswerChecker, Torch, reference
+from tests.engines.torch_engine import PROMPT, Torch, check, reference
 
 pytestmark = pytest.mark.slow
 
@@ -23,11 +23,6 @@ SMALL_CONFIGS = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "opt": {"ffn_dim": 32, "word_embed_proj_dim": 32},
 }
-
-
-@pytest.fixture
-def check(monkeypatch):
-    return AnswerChecker(monkeypatch).check
 
 
 def change_tensors(directory, change):
@@ -44,7 +39,7 @@ def change_tensors(directory, change):
     [{"tie_word_embeddings": True, "dtype": "bfloat16"}, {"shard_size": "100KB"}],
     ids=["tied and converted", "sharded"],
 )
-async def test_every_member_answers_as_transformers_does_in_any_order(tmp_path, check, options):
+async def test_every_member_answers_as_transformers_does_in_any_order(tmp_path, options):
     base = make_base(tmp_path / "base", **options)
     members = {
         f"m{seed}": make_fine_tune(base, tmp_path / f"m{seed}", seed=seed) for seed in range(4)
@@ -78,7 +73,7 @@ async def test_every_member_answers_as_transformers_does_in_any_order(tmp_path, 
         previous = name
 
 
-async def test_a_swapped_in_model_no_longer_needs_its_files(tmp_path, check):
+async def test_a_swapped_in_model_no_longer_needs_its_files(tmp_path):
     base = make_base(tmp_path / "base")
     tuned = make_fine_tune(base, tmp_path / "tuned", seed=1)
     copy = shutil.copytree(tuned, tmp_path / "copy")

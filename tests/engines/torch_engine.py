@@ -2,8 +2,6 @@
 
 import asyncio
 import gc
-import uuid
-from collections import defaultdict
 from dataclasses import asdict
 from functools import cache, partial
 
@@ -23,10 +21,10 @@ reference = cache(partial(checkpoints.reference, prompt=PROMPT))
 class Torch(GateCaller):
     """A torch engine behind its gate. `directory` is for its images on the disk."""
 
-    def __init__(self, model, directory, *, name="m"):
+    def __init__(self, model, directory, *, name="m", args=()):
         from fma_ray.engines.torch.engine import TorchEngine
 
-        spec = EngineSpec(names=[name], model=str(model), args=["--dtype", "float32"])
+        spec = EngineSpec(names=[name], model=str(model), args=["--dtype", "float32", *args])
         engine = TorchEngine(spec)
         gc.unfreeze()  # The engine takes the process for its own.
         super().__init__(partial(_dispatch, engine), engine._fma_pauser)
@@ -56,35 +54,20 @@ class Torch(GateCaller):
         return pauses
 
 
-class AnswerChecker:
-    """Compares greedy answers with those of transformers and peft, in text and log-probabilities.
+def check(engine, name, model, adapter=None):
+    """Send a greedy request at once, and return a task that checks its answer.
 
-    The engine reports no log-probabilities, so this takes them from what its sampler is given.
+    It is compared with that of transformers and peft, in text and log-probabilities.
     """
+    expected = reference(model, adapter=adapter)
+    fields = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 0}
+    call = engine.infer(model=name, adapter=name if adapter else "", **fields)
 
-    def __init__(self, monkeypatch):
-        from fma_ray.engines.torch.sampling import Sampler
+    async def compare():
+        body = (await call).json()
+        assert call.status == 200, body
+        [choice] = body["choices"]
+        assert (body["model"], choice["text"]) == (name, expected.text)
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected.logprobs, abs=1e-3)
 
-        self._logprobs = defaultdict(list)
-        sample = Sampler.__call__
-
-        def record(sampler, input_ids, scores):
-            self._logprobs[sampler._request.user].append(float(scores.log_softmax(-1).max()))
-            return sample(sampler, input_ids, scores)
-
-        monkeypatch.setattr(Sampler, "__call__", record)
-
-    def check(self, engine, name, model, adapter=None):
-        """Send a request at once, and return a task that checks its answer."""
-        expected = reference(model, adapter=adapter)
-        user = uuid.uuid4().hex
-        fields = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "user": user}
-        call = engine.infer(model=name, adapter=name if adapter else "", **fields)
-
-        async def compare():
-            body = (await call).json()
-            assert call.status == 200, body
-            assert (body["model"], body["choices"][0]["text"]) == (name, expected.text)
-            assert self._logprobs[user] == pytest.approx(expected.logprobs, abs=1e-3)
-
-        return asyncio.create_task(compare())
+    return asyncio.create_task(compare())

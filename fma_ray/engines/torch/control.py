@@ -11,7 +11,6 @@ from fma_ray.engines.adapters import ADAPTER_PATHS, AdapterTable
 from fma_ray.engines.driver import DROP_PATH, INFO_PATH, STORE_PATH, SWAP_PATH, SwapCommand
 from fma_ray.engines.torch.loaded_model import LoadedModel
 from fma_ray.engines.torch.lora import MAX_LOADED_ADAPTERS, PeftLoader
-from fma_ray.engines.torch.model_threads import ModelThreads
 from fma_ray.errors import FmaError
 
 logger = logging.getLogger(__name__)
@@ -22,9 +21,9 @@ CONTROL_PATHS = frozenset({INFO_PATH, STORE_PATH, SWAP_PATH, DROP_PATH, *ADAPTER
 class ControlRoutes:
     """The answers to `CONTROL_PATHS`, and the table of `adapters` that some of them maintain."""
 
-    def __init__(self, model: LoadedModel, threads: ModelThreads) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         self._model = model
-        self._threads = threads
+        self._batcher = model.batcher
         self._loader = PeftLoader(model.network)
         self.adapters = AdapterTable(self._loader, MAX_LOADED_ADAPTERS)
 
@@ -43,22 +42,28 @@ class ControlRoutes:
     async def _manage_weights(self, path: str, fields: dict[str, Any]) -> object:
         network = self._model.network
         if path == STORE_PATH:
-            return await self._threads.run_when_idle(partial(network.weights.store, **fields))
+            return await self._batcher.run_when_idle(partial(network.weights.store, **fields))
         if path == SWAP_PATH:
             return {"id": await self._swap(SwapCommand(**fields))}
         if path == DROP_PATH:  # Requests may be running, but none of them uses a kept image.
             await asyncio.to_thread(network.weights.drop, fields["id"])
             return {}
-        return {"image_bytes": network.weights.image_bytes, "can_swap": network.can_swap}
+        return {
+            "image_bytes": network.weights.image_bytes,
+            "can_swap": network.can_swap,
+            "kind": self._model.kind,
+            "max_model_len": self._model.tokenizer.context_length,
+            "notes": self._model.notes,
+        }
 
     async def _swap(self, command: SwapCommand) -> str:
         """Replace the weights, and return their image's id. The launcher ends a failed engine."""
         self._model.names = ()  # While the weights are in doubt, the engine answers to no name.
         await self.adapters.clear()
         try:
-            image_id = await self._threads.run_when_idle(partial(self._model.network.swap, command))
+            image_id = await self._batcher.run_when_idle(partial(self._model.network.swap, command))
         except Exception as error:
             logger.exception("The swap to model '%s' failed.", command.names[0])
             raise FmaError("engine_failed", f"Its weights could not be loaded: {error}") from error
-        self._model.name, self._model.names = command.names[0], command.names
+        self._model.rename(command.names)
         return image_id

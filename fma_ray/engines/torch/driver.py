@@ -6,9 +6,12 @@ from pathlib import Path
 from fma_ray.cli_flags import flag_value
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.cpu_defaults import dtype_args, thread_env
-from fma_ray.engines.driver import INFO_PATH, EngineClient, EngineDriver, EngineInfo
+from fma_ray.engines.driver import INFO_PATH, CacheRoom, EngineClient, EngineDriver, EngineInfo
 from fma_ray.engines.node_hardware import NodeHardware
+from fma_ray.engines.torch import estimate
 from fma_ray.model_files import checkpoint
+from fma_ray.model_files.summary import ModelSummary
+from fma_ray.protocol.profile import ModelKind, ModelProfile
 
 # The tests show for each of these that a swap gives what a start does. Some other kinds of model
 # change their weights as they run, or derive further tensors from them.
@@ -31,6 +34,11 @@ class TorchDriver(EngineDriver):
 
     def weight_bytes(self, directory: Path, args: Sequence[str]) -> int:
         return checkpoint.read(directory).bytes_in(flag_value(args, "--dtype"))
+
+    def profile(
+        self, summary: ModelSummary, args: Sequence[str], hardware: NodeHardware
+    ) -> ModelProfile:
+        return estimate.profile(summary, args, hardware)
 
     def why_no_swap(self, directory: Path, args: Sequence[str]) -> str | None:
         stored = checkpoint.read(directory)
@@ -55,10 +63,15 @@ class TorchDriver(EngineDriver):
     ) -> list[str]:
         return dtype_args(hardware, checkpoint.read(directory), args)
 
+    def cache_args(self, room: CacheRoom, args: Sequence[str], env: Mapping[str, str]) -> list[str]:
+        # A size in `args` comes later and wins. The engine lowers its context to what either holds.
+        return ["--kv-cache-memory-bytes", str(room.size_bytes)] if room.size_bytes else []
+
     def has_profiled(self, spec: EngineSpec, log: str) -> bool:
         return True  # The engine keeps to its fraction of the GPU, and never measures free memory.
 
     async def describe(
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
     ) -> EngineInfo:
-        return EngineInfo(**await client.command(INFO_PATH))
+        fields = await client.command(INFO_PATH)
+        return EngineInfo(**fields | {"kind": ModelKind(fields["kind"])})

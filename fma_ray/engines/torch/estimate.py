@@ -50,7 +50,7 @@ def profile(summary: ModelSummary, args: Sequence[str], hardware: NodeHardware) 
             known,
             weight_bytes=stored.bytes_in(dtype),
             overhead_bytes=fixed + activations,
-            cache=_cache_shape(network, value_bytes) if generates else CacheShape(),
+            cache=cache_shape(network, value_bytes) if generates else CacheShape(),
         )
     return known
 
@@ -71,7 +71,7 @@ def _loaded_dtype(summary: ModelSummary) -> str:
     return next((name for name in map(str, named) if name in BYTES_PER_VALUE), "float32")
 
 
-def _cache_shape(network: NetworkShape, value_bytes: int) -> CacheShape:
+def cache_shape(network: NetworkShape, value_bytes: int) -> CacheShape:
     """Return the cache of one sequence. transformers keeps latent attention's keys expanded."""
     full = network.full_layers * (network.expanded_values or network.full_values)
     windowed = network.windowed_layers * network.windowed_values

@@ -7,7 +7,7 @@ import copy
 import gc
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,11 @@ from fma_ray.model_files import checkpoint
 class Network:
     """A `transformers` network, as `module`, with the `weights` that back it. Its methods block.
 
-    `auto_class` loads it, such as `AutoModelForCausalLM`. It calls `before_layer` as it computes,
-    which may raise an error to interrupt the computation.
+    `auto_class` loads it, such as `AutoModelForCausalLM`. An engine runs its steps in `thread`. The
+    network calls `before_layer` as it computes, which may raise an error to interrupt the step.
     """
 
-    def __init__(
-        self, spec: EngineSpec, auto_class: Any, before_layer: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, spec: EngineSpec, auto_class: Any) -> None:
         args = parse_args(spec.args)
         self._dtype: str = args.dtype
         self._is_on_cpu = spec.device == "cpu"
@@ -43,14 +41,14 @@ class Network:
             output_loading_info=True,
         )
         module, report = self._read(spec.model, dtype=self._dtype)
-        self.module: Any = module
-        # transformers makes up what a checkpoint lacks. The group's others would lack it too.
-        self.can_swap = not report["missing_keys"]
+        self.module: Any = module.requires_grad_(False)
+        self.missing_tensors: set[str] = report["missing_keys"]  # transformers makes them up.
+        self.can_swap = not self.missing_tensors  # The group's other checkpoints lack them too.
         self.weights = _prepare_for_cpu(module) if self._is_on_cpu else _move_to_gpu(module, spec)
-        self._step_thread = ThreadPoolExecutor(1)
-        self._queue_steps(module)
+        self.thread = ThreadPoolExecutor(1)
+        self.before_layer: Callable[[], None] = lambda: None
         for layer in (module, *_layers(module)):
-            layer.register_forward_pre_hook(lambda *_: before_layer())
+            layer.register_forward_pre_hook(lambda *_: self.before_layer())
 
     def swap(self, command: SwapCommand) -> str:
         """Replace the weights, and return their image's id. After an error, they are in doubt."""
@@ -73,10 +71,7 @@ class Network:
         """Return a copy of `module` that has layers of its own, but the very same tensors."""
         tensors = {id(each): each for each in (*self.module.parameters(), *self.module.buffers())}
         # A step may change a layer's attributes, so the copy is made between two steps.
-        module = self._step_thread.submit(copy.deepcopy, self.module, tensors).result()
-        del module.forward  # It would run the original.
-        self._queue_steps(module)
-        return module
+        return self.thread.submit(copy.deepcopy, self.module, tensors).result()
 
     def _write_checkpoint(self, directory: Path) -> None:
         """Give the tensors the values that a new engine for `directory` would have.
@@ -91,20 +86,6 @@ class Network:
         targets = self.module.state_dict(keep_vars=True)
         with require_all_written(targets):
             _copy_tensors(source.state_dict(keep_vars=True), targets)
-
-    def _queue_steps(self, module: Any) -> None:
-        """Make the steps of all requests run one after another, in a single thread.
-
-        Steps that overlapped would compete for the cores or the GPU. After a resume, the prefills
-        of all the requests would also need their memory at once.
-        """
-        step = torch.inference_mode()(module.forward)
-
-        @wraps(module.forward)
-        def queued_forward(*args: Any, **kwargs: Any) -> Any:
-            return self._step_thread.submit(step, *args, **kwargs).result()
-
-        module.forward = queued_forward
 
 
 def _copy_tensors(sources: Mapping[str, torch.Tensor], targets: Mapping[str, torch.Tensor]) -> None:

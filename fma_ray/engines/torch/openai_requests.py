@@ -1,30 +1,52 @@
 """The OpenAI requests that the torch engine accepts, and their validation.
 
-An option that is not declared here is refused, so the engine never silently ignores one.
+An option that is not declared here is refused, so the engine never silently ignores one that would
+change the response.
 """
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
+from fma_ray.engines.torch.support import USE_VLLM
 from fma_ray.errors import FmaError
 
-# The options that the engine does not support, each with the value that turns it off. Clients
+# The options that the engine does not support, each with the values that turn it off. Clients
 # often send these values by default, so they are accepted.
-_OFF_VALUES: dict[str, object] = {
-    "best_of": 1,
-    "echo": False,
-    "logprobs": False,
-    "response_format": {"type": "text"},
-    "store": False,
-    "tool_calls": [],
-    "tool_choice": "none",
-    "tools": [],
+_OFF_VALUES: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "continuous_usage_stats": (False,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "priority": (0,),
+    "response_format": ({"type": "text"},),
+    "suffix": ("",),
+    "tool_calls": ([],),
+    "tool_choice": ("none", "auto"),  # A request that has tools is refused for those.
+    "tools": ([],),
 }
+
+# The roles and the types of content that vLLM takes, and this engine does not.
+_UNSUPPORTED_VALUES = ("tool", "function", "image_url", "input_audio", "audio_url", "video_url")
 
 _Text = Annotated[str, Field(min_length=1)]
 _Tokens = Annotated[list[int], Field(min_length=1)]
 _Batch = Annotated[list[_Text] | list[_Tokens], Field(min_length=1, max_length=2048)]
+_Texts = Annotated[
+    list[str],
+    Field(min_length=1, max_length=2048),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 # OpenAI allows four forms of prompt: a text, a list of tokens, or a list of either.
 Prompts = _Text | _Tokens | _Batch
@@ -34,27 +56,43 @@ class _StrictFields(BaseModel):
     """A JSON object that refuses unknown keys. A null, or an option that is off, is left out."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    ignored: ClassVar[frozenset[str]] = frozenset()  # The keys that cannot change the response.
 
     @model_validator(mode="before")
     @classmethod
     def _drop_unset_options(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {key: value for key, value in fields.items() if not _is_unset(key, value)}
+        return {
+            key: value
+            for key, value in fields.items()
+            if not (key in cls.ignored or _is_unset(key, value))
+        }
 
 
-class _OpenAiRequest(_StrictFields):
+class Request(_StrictFields):
+    """The body of a request to any route."""
+
+    # These describe the caller, or are for a provider's records, billing and prompt cache.
+    ignored = frozenset(
+        {
+            *("cache_salt", "metadata", "parallel_tool_calls", "prompt_cache_key"),
+            *("prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"),
+        }
+    )
+
     model: str
-    user: str = ""  # This only names the caller, and does not affect the response.
 
 
 class StreamOptions(_StrictFields):
     """The `stream_options` of a request."""
 
+    ignored = frozenset({"include_obfuscation"})
+
     include_usage: bool = False
 
 
-class GenerationRequest(_OpenAiRequest):
+class GenerationRequest(Request):
     """The options that chat and completion requests share.
 
     Where a sampling option is None, the model's own generation config decides.
@@ -76,16 +114,28 @@ class GenerationRequest(_OpenAiRequest):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @property
+    def logprob_count(self) -> int | None:
+        """How many of the likeliest tokens to report, or None for no log-probabilities at all."""
+        raise NotImplementedError
+
 
 class CompletionRequest(GenerationRequest):
     """The body of a request to /v1/completions."""
 
     prompt: Prompts
     max_tokens: int | None = Field(16, ge=1)  # The default is OpenAI's.
+    logprobs: Annotated[int, Field(ge=0, le=20, strict=True)] | Literal[False] = False
+
+    @property
+    def logprob_count(self) -> int | None:
+        return None if self.logprobs is False else self.logprobs
 
 
 class TextPart(_StrictFields):
     """One part of a chat message's content. The engine takes no images or audio."""
+
+    ignored = frozenset({"cache_control"})
 
     type: Literal["text"]
     text: str
@@ -94,8 +144,13 @@ class TextPart(_StrictFields):
 class ChatMessage(_StrictFields):
     """One of the `messages` in a chat request."""
 
+    # Clients send an earlier answer back with all the fields that it came with.
+    ignored = frozenset(
+        {"annotations", "cache_control", "reasoning", "reasoning_content", "refusal"}
+    )
+
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | list[TextPart] = ""
     name: str | None = None
 
     def for_template(self) -> dict[str, str]:
@@ -116,6 +171,12 @@ class ChatRequest(GenerationRequest):
     messages: list[ChatMessage] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+
+    @property
+    def logprob_count(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
     @model_validator(mode="after")
     def _prefer_max_completion_tokens(self) -> Self:
@@ -123,14 +184,54 @@ class ChatRequest(GenerationRequest):
         return self
 
 
-class EmbeddingRequest(_OpenAiRequest):
+class PoolingRequest(Request):
+    """The options of the routes that give one result for each input."""
+
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # At -1, it is the model's context.
+
+
+class EmbeddingRequest(PoolingRequest):
     """The body of a request to /v1/embeddings."""
 
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
 
 
-RequestT = TypeVar("RequestT", bound=_OpenAiRequest)
+class ClassifyRequest(PoolingRequest):
+    """The body of a request to /classify."""
+
+    input: Prompts
+    use_activation: bool = True
+
+
+class PairsRequest(PoolingRequest):
+    """The options of the routes that score pairs of a query and a document."""
+
+    use_activation: bool = True
+    max_tokens_per_doc: int = Field(0, ge=0)  # At 0, there is no limit.
+
+
+class RerankRequest(PairsRequest):
+    """The body of a request to /v1/rerank."""
+
+    ignored = Request.ignored | {"return_documents"}  # As in vLLM, they are always returned.
+
+    query: str
+    documents: _Texts
+    top_n: int = Field(0, ge=0)  # At 0, all are returned.
+
+
+class ScoreRequest(PairsRequest):
+    """The body of a request to /v1/score, in any of vLLM's spellings."""
+
+    queries: _Texts = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
+    documents: _Texts = Field(
+        validation_alias=AliasChoices("documents", "items", "text_2", "data_2")
+    )
+
+
+RequestT = TypeVar("RequestT", bound=Request)
 
 
 def parse_request(request_type: type[RequestT], body: bytes) -> RequestT:
@@ -150,9 +251,10 @@ def list_prompts(prompts: Prompts) -> list[str | list[int]]:
 
 def _is_unset(key: str, value: object) -> bool:
     """Return whether `value` is null, or turns an unsupported option off."""
-    off_value = _OFF_VALUES.get(key)
-    # The types are compared too: `logprobs: 0` equals False in Python, but asks for something.
-    return value is None or (value == off_value and type(value) is type(off_value))
+    # The types are compared too, because 0 equals False in Python.
+    return value is None or any(
+        value == off and type(value) is type(off) for off in _OFF_VALUES.get(key, ())
+    )
 
 
 def _explain(error: ValidationError) -> str:
@@ -162,14 +264,17 @@ def _explain(error: ValidationError) -> str:
     problem = max(error.errors(), key=lambda candidate: len(candidate["loc"]))
     location = [str(step) for step in problem["loc"]]
     if problem["type"] == "extra_forbidden":
-        return (
-            f"The torch engine does not support the option {location[-1]!r}. "
-            "Remove it from the request."
-        )
+        return _unsupported(f"the option {location[-1]!r}")
+    if problem["type"] == "literal_error" and problem["input"] in _UNSUPPORTED_VALUES:
+        return _unsupported(f"a message with the {location[-1]} {problem['input']!r}")
     key = ".".join(step for step in location if not _names_a_type(step)) or "body"
     value = problem["input"]
     contrast = f", not {value[:40]!r}" if isinstance(value, str) else ""
     return f"The request's {key} is not valid: {problem['msg']}{contrast}."
+
+
+def _unsupported(what: str) -> str:
+    return f"The torch engine does not support {what}. Remove it from the request, or {USE_VLLM}."
 
 
 def _names_a_type(step: str) -> bool:

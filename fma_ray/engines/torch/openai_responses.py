@@ -2,8 +2,19 @@
 
 import time
 import uuid
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprob:
+    """A token's text and log-probability, with those of the likeliest tokens in its place."""
+
+    text: str
+    logprob: float
+    top: Sequence["TokenLogprob"] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +24,7 @@ class ChoiceDelta:
     choice: int
     text: str
     finish_reason: str | None = None
+    logprobs: Sequence[TokenLogprob] = ()
 
 
 class ResponseBuilder:
@@ -25,6 +37,7 @@ class ResponseBuilder:
         self._is_chat = is_chat
         self._prompt_tokens = prompt_tokens
         self._started_choices: set[int] = set()
+        self._text_offsets = Counter[int]()
         id_prefix = "chatcmpl" if is_chat else "cmpl"
         self._common_fields = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
@@ -52,10 +65,17 @@ class ResponseBuilder:
 
     def full_body(self, deltas: list[ChoiceDelta]) -> dict[str, Any]:
         """Join all the deltas into the body of a response that is not streamed."""
+        by_choice = defaultdict(list)
+        for delta in deltas:
+            by_choice[delta.choice].append(delta)
         choices = []
-        for last in (delta for delta in deltas if delta.finish_reason):
-            text = "".join(delta.text for delta in deltas if delta.choice == last.choice)
-            joined = replace(last, text=text)
+        for choice, pieces in sorted(by_choice.items()):
+            joined = ChoiceDelta(
+                choice=choice,
+                text="".join(piece.text for piece in pieces),
+                finish_reason=pieces[-1].finish_reason,
+                logprobs=[token for piece in pieces for token in piece.logprobs],
+            )
             choices.append(self._format_choice(joined, chat_key="message", with_role=True))
         object_type = "chat.completion" if self._is_chat else "text_completion"
         return {**self.usage_chunk(), "object": object_type, "choices": choices}
@@ -69,6 +89,29 @@ class ResponseBuilder:
         return {
             "index": delta.choice,
             **content,
-            "logprobs": None,
+            "logprobs": self._format_logprobs(delta) if delta.logprobs else None,
             "finish_reason": delta.finish_reason,
         }
+
+    def _format_logprobs(self, delta: ChoiceDelta) -> dict[str, Any]:
+        tokens = delta.logprobs
+        if self._is_chat:
+            content = [
+                _chat_logprob(token) | {"top_logprobs": list(map(_chat_logprob, token.top))}
+                for token in tokens
+            ]
+            return {"content": content}
+        offsets = []
+        for token in tokens:
+            offsets.append(self._text_offsets[delta.choice])
+            self._text_offsets[delta.choice] += len(token.text)
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [{t.text: t.logprob for t in (*each.top, each)} for each in tokens],
+            "text_offset": offsets,
+        }
+
+
+def _chat_logprob(token: TokenLogprob) -> dict[str, Any]:
+    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from transformers import (
-    LogitsProcessor,
     MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
@@ -17,11 +17,10 @@ from fma_ray.engines.torch.openai_requests import GenerationRequest
 _MIN_TEMPERATURE = 1e-5
 
 
-class Sampler(LogitsProcessor):
-    """A logits processor that draws the next token itself, and masks out every other token.
+class Sampler:
+    """Draws one choice's tokens.
 
-    The `generate` of `transformers` would draw from torch's global random generator. A request's
-    seed would then not repeat its output while another request runs.
+    It has a random generator of its own, so that a seed repeats its output whatever else runs.
     """
 
     def __init__(
@@ -39,27 +38,38 @@ class Sampler(LogitsProcessor):
         self._filters = _build_filters(
             top_k=option("top_k", 0), top_p=option("top_p", 1.0), min_p=option("min_p", 0.0)
         )
+        self._repetition_penalty = float(option("repetition_penalty", 1.0))
         self._generator = _seeded_generator(request.seed, choice)
 
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
-        request = self._request
-        for token, bias in request.logit_bias.items():
-            scores[0, token] += bias
-        if request.presence_penalty or request.frequency_penalty:
-            counts = torch.bincount(input_ids[0, self._prompt_length :], minlength=scores.shape[1])
-            scores -= request.frequency_penalty * counts + request.presence_penalty * (counts > 0)
+    def draw(self, tokens: list[int], logits: torch.Tensor) -> int:
+        """Return the token that follows `tokens`. This leaves `logits` unchanged."""
+        scores: Any = self._penalize(tokens, logits[None])
         if self._temperature < _MIN_TEMPERATURE:
-            return scores
+            return int(scores.argmax())
         scores = scores / self._temperature
         for apply_filter in self._filters:
-            scores = apply_filter(input_ids, scores)
-        drawn = torch.multinomial(scores.softmax(-1).cpu(), 1, generator=self._generator)
-        return torch.full_like(scores, -torch.inf).scatter_(1, drawn.to(scores.device), 0)
+            scores = apply_filter(None, scores)  # No filter looks at the earlier tokens.
+        return int(torch.multinomial(scores.softmax(-1).cpu(), 1, generator=self._generator))
+
+    def _penalize(self, tokens: list[int], scores: Any) -> Any:
+        request = self._request
+        if self._repetition_penalty != 1:
+            seen: Any = torch.tensor([tokens], device=scores.device)
+            scores = RepetitionPenaltyLogitsProcessor(self._repetition_penalty)(seen, scores)
+        if bias := request.logit_bias:
+            biased = torch.tensor(list(bias), device=scores.device)
+            scores = scores.index_add(1, biased, scores.new_tensor([list(bias.values())]))
+        if request.presence_penalty or request.frequency_penalty:
+            output = torch.tensor(tokens[self._prompt_length :], dtype=torch.long)
+            counts = torch.bincount(output, minlength=scores.shape[1]).to(scores.device)
+            presence = request.presence_penalty * (counts > 0)
+            scores = scores - (request.frequency_penalty * counts + presence)
+        return scores
 
 
-def _build_filters(*, top_k: int, top_p: float, min_p: float) -> list[LogitsProcessor]:
+def _build_filters(*, top_k: int, top_p: float, min_p: float) -> list[Any]:
     """Return a filter for each of these options that excludes any tokens."""
-    filters: list[LogitsProcessor] = []
+    filters: list[Any] = []
     if top_k > 0:
         filters.append(TopKLogitsWarper(top_k))
     if top_p < 1:

@@ -6,11 +6,13 @@ It is apart from `TorchEngine`, so that a download or a check of flags does not 
 import socket
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from pathlib import Path
 
 from fma_ray.engines.base import EngineServer, EngineSpec
 from fma_ray.engines.gate import GateSecrets
 from fma_ray.engines.torch.flags import parse_args
-from fma_ray.model_files import hub, validation
+from fma_ray.engines.torch.support import served_kind
+from fma_ray.model_files import hub, summary, validation
 
 # The engine, and the modules that transformers and uvicorn would import only during a start.
 _PRELOADED_MODULES = (
@@ -35,7 +37,9 @@ class TorchServer(EngineServer):
 
     @classmethod
     def fetch(cls, model: str, args: Sequence[str], progress: Callable[[int, int], None]) -> str:
-        return validation.require_whole_model(super().fetch(model, args, progress))
+        directory = validation.require_whole_model(super().fetch(model, args, progress))
+        served_kind(summary.read(Path(directory)))  # It refuses before another model has to sleep.
+        return directory
 
     @classmethod
     def _uses_hub(cls, model: str) -> bool:

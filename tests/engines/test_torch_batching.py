@@ -1,0 +1,181 @@
+"""The torch engine's batches, compared with requests that run alone and with transformers."""
+
+import asyncio
+import random
+import time
+
+import pytest
+
+from fma_ray.engines.driver import INFO_PATH
+from fma_ray.engines.torch.packed_attention import BATCHED_MODEL_TYPES, KvCache
+from fma_ray.protocol.engine_http import QUEUED_HEADER
+from testkit.checkpoints import make_base
+from tests.engines.torch_engine import PROMPT, Torch, check
+
+pytestmark = pytest.mark.slow
+
+TOKEN_BYTES = 2 * 2 * 32 * 4  # The tiny model's keys and values, in its two layers.
+ENDLESS = {"prompt": [PROMPT] * 64, "n": 16, "max_tokens": 400, "ignore_eos": True, "stream": True}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ROUTED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+WINDOW = {"sliding_window": 6}
+SOME_WINDOWS = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 32, "num_key_value_heads": 2}
+CONFIGS = {
+    **dict.fromkeys(["ministral", "mistral", "mixtral", "phi3", "starcoder2"], WINDOW),
+    **dict.fromkeys(["cohere2", "exaone4", "gemma2", "gemma3_text", "olmo3"], SOME_WINDOWS),
+    **dict.fromkeys(["qwen2", "qwen3"], SOME_WINDOWS | {"use_sliding_window": True}),
+    **dict.fromkeys(["olmoe", "qwen2_moe", "qwen3_moe"], EXPERTS | {"num_experts": 4}),
+    "deepseek_v3": ROUTED | LATENT | {"first_k_dense_replace": 1},
+    "glm4_moe": ROUTED,
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "opt": {"ffn_dim": 32, "word_embed_proj_dim": 64},
+}
+# Its rotary embedding changes for a whole sequence when that passes 24 tokens.
+LONG_ROPE = {
+    "original_max_position_embeddings": 24,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1] * 16, "long_factor": [4] * 16},
+}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return make_base(tmp_path_factory.mktemp("base"))
+
+
+async def start(model, *args):
+    engine = Torch(model, model, args=args)
+    await engine.open()
+    return engine
+
+
+def choices(call):
+    assert call.status == 200, call.body
+    return call.json()["choices"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "is_batched"),
+    [
+        *((name, CONFIGS.get(name, {}), True) for name in sorted(BATCHED_MODEL_TYPES)),
+        *((name, CONFIGS.get(name, {}), False) for name in ("bloom", "gemma2", "lfm2", "mamba")),
+        ("phi3", LONG_ROPE, False),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_concurrent_requests_get_what_generate_gives_each(
+    tmp_path, monkeypatch, model_type, config, is_batched
+):
+    import torch
+    import transformers
+
+    monkeypatch.setattr("fma_ray.engines.torch.loaded_model.STEP_TOKENS", {"cpu": 24})
+    engine = await start(make_base(tmp_path, model_type, **config))
+    assert bool((await engine.control(INFO_PATH))["notes"]) != is_batched
+    prompts = [random.Random(size).choices(range(2, 90), k=size) for size in (1, 3, 9, 9, 22, 90)]
+    fields = {"max_tokens": 5, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+    calls = await asyncio.gather(*(engine.infer(prompt=prompt, **fields) for prompt in prompts))
+    network = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    for prompt, call in zip(prompts, calls, strict=True):
+        output = network.generate(torch.tensor([prompt]), max_new_tokens=5, **options)
+        expected = [float(logits.log_softmax(-1).max()) for logits in output.logits]
+        assert choices(call)[0]["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("cache_tokens", [10_000, 150], ids=["roomy", "with preemption"])
+async def test_requests_that_join_and_leave_a_batch_get_what_they_get_alone(
+    base, monkeypatch, cache_tokens
+):
+    engine = await start(base, "--kv-cache-memory-bytes", str(cache_tokens * TOKEN_BYTES))
+    chooser = random.Random(0)
+    options = [
+        {"temperature": 0},
+        {"temperature": 0, "repetition_penalty": 2, "logit_bias": {"40": 3}},
+        {"top_p": 0.9, "frequency_penalty": 1, "n": 3},
+        {"top_k": 5, "stop": ["a", "e", "1"]},
+    ]
+    requests = [
+        {"prompt": PROMPT[seed:] * chooser.randint(1, 3), "max_tokens": chooser.randint(1, 60)}
+        | {"seed": seed, **options[seed % len(options)]}
+        for seed in range(12)
+    ]
+    alone = [choices(await engine.infer(**request)) for request in requests]
+    assert {each[0]["finish_reason"] for each in alone} == {"stop", "length"}
+
+    stored_tokens, rows = [], []
+    store = KvCache.store
+
+    def record(*arguments):
+        stored = store(*arguments)
+        stored_tokens.append(len(stored))
+        return stored
+
+    monkeypatch.setattr(KvCache, "store", record)
+    engine.network.lm_head.register_forward_hook(lambda _, __, out: rows.append(out.shape[1]))
+    calls = [engine.infer(**request) for request in requests[:8]]
+    leaver = engine.infer(prompt=PROMPT, max_tokens=100, stream=True)
+    await leaver.until_it_has(b"data:")
+    calls += [engine.infer(**request) for request in requests[8:]]
+    leaver.leave()
+    assert list(map(choices, await asyncio.gather(*calls))) == alone
+    assert max(rows) >= 3
+    assert max(stored_tokens) <= cache_tokens
+
+
+async def test_the_context_is_lowered_to_what_the_cache_holds(base):
+    engine = await start(base, "--kv-cache-memory-bytes", str(50 * TOKEN_BYTES))
+    info = await engine.control(INFO_PATH)
+    assert (info["kind"], info["max_model_len"]) == ("generate", 50)
+    assert b"context of 50" in (await engine.infer(prompt=PROMPT, max_tokens=40)).body
+    chat = await engine.infer("/v1/chat/completions", messages=[{"role": "user", "content": "A"}])
+    assert chat.json()["usage"]["total_tokens"] == 50
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_time_in_the_queue_is_reported(base, stream):
+    engine = await start(base, "--max-num-seqs", "1")
+    first = engine.infer(prompt=PROMPT, max_tokens=490, ignore_eos=True, stream=True)
+    await first.until_it_has(b"data:")
+    began_s = time.monotonic()
+    second = engine.infer(prompt=PROMPT, max_tokens=1, stream=stream)
+    await first.until_it_has(b"data:", times=100)
+    queued_by_s = time.monotonic()
+    await first.until_it_has(b"data:", times=200)
+    least_s = time.monotonic() - queued_by_s
+    assert second.status is None
+    queued_s = int((await second).headers[QUEUED_HEADER]) / 1000
+    assert least_s <= queued_s <= time.monotonic() - began_s
+    assert QUEUED_HEADER in (await first).headers
+
+
+async def test_a_request_with_many_choices_leaves_room_for_others(base):
+    engine = await start(base)
+    crowd = engine.infer(**ENDLESS)
+    await crowd.until_it_has(b"data:")
+    await check(engine, "m", base)
+    assert b'"length"' not in crowd.body
+    crowd.leave()
+    await crowd
+
+
+@pytest.mark.parametrize("fault", ["error", "NaN"])
+async def test_a_request_on_which_the_model_fails_harms_no_other_in_its_batch(base, fault):
+    engine = await start(base)
+    bad_token = 95
+
+    def fail(_, inputs, output):
+        is_bad = inputs[0] == bad_token
+        if fault == "error" and is_bad.any():
+            raise RuntimeError("a kernel failed")
+        return output.masked_fill(is_bad[..., None], float("nan"))
+
+    request = {"prompt": PROMPT, "max_tokens": 60, "seed": 1, "logit_bias": {bad_token: -100}}
+    expected = await engine.infer(**request, stream=True)
+    engine.network.model.embed_tokens.register_forward_hook(fail)
+    good = engine.infer(**request, stream=True)
+    await good.until_it_has(b"data:")
+    bad = await engine.infer(prompt=[bad_token] * 3)
+    assert (bad.status, bad.json()["error"]["code"]) == (500, "internal_error")
+    texts = [[event["choices"] for event in call.events()] for call in (expected, await good)]
+    assert texts[0] == texts[1]
