@@ -11,6 +11,7 @@ import uvloop
 from benchmarks import (
     adapters,
     agreement,
+    batching,
     bridge,
     core_speed,
     crowd,
@@ -51,6 +52,7 @@ SUITES: dict[str, Callable[[Path], AsyncIterator[Figure | str]]] = {
     "adapters": adapters.measure,
     "gguf": gguf_router.measure,
     "rag": rag.measure,
+    "batching": batching.measure,
     "overhead": overhead.measure,
     "crowd": crowd.measure,
     "waits": waits.measure,

@@ -39,13 +39,16 @@ def prepare(bench: BenchSetup) -> dict[str, Path]:
 
 
 @asynccontextmanager
-async def ollama(bench: BenchSetup) -> AsyncIterator[RunningContestant]:
+async def ollama(
+    bench: BenchSetup, settings: Mapping[str, str] | None = None
+) -> AsyncIterator[RunningContestant]:
     _require(_OLLAMA)
     home, port = bench.directory / "ollama", unused_port()
     env = _private_environment(home) | {
         "OLLAMA_HOST": f"127.0.0.1:{port}",
         "OLLAMA_MAX_LOADED_MODELS": "1",
         "OLLAMA_NO_CLOUD": "1",
+        **(settings or {}),
     }
     command = [str(_OLLAMA), "serve"]
     # Importing the models is set-up, so it is done by an earlier run of the server.

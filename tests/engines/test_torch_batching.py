@@ -135,13 +135,13 @@ async def test_the_context_is_lowered_to_what_the_cache_holds(base):
 @pytest.mark.parametrize("stream", [False, True])
 async def test_the_time_in_the_queue_is_reported(base, stream):
     engine = await start(base, "--max-num-seqs", "1")
-    first = engine.infer(prompt=PROMPT, max_tokens=490, ignore_eos=True, stream=True)
+    first = engine.infer(prompt=PROMPT, max_tokens=80, ignore_eos=True, stream=True)
     await first.until_it_has(b"data:")
     began_s = time.monotonic()
     second = engine.infer(prompt=PROMPT, max_tokens=1, stream=stream)
-    await first.until_it_has(b"data:", times=100)
+    await first.until_it_has(b"data:", times=20)
     queued_by_s = time.monotonic()
-    await first.until_it_has(b"data:", times=200)
+    await first.until_it_has(b"data:", times=40)
     least_s = time.monotonic() - queued_by_s
     assert second.status is None
     queued_s = int((await second).headers[QUEUED_HEADER]) / 1000

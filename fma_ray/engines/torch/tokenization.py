@@ -52,7 +52,8 @@ class Tokenizer:
         """Return the beginning of `text` that has at most `max_tokens`."""
         limit = min(max_tokens, self.context_length)
         tokens = self._tokenize([text], limit, add_special_tokens=False)["input_ids"]
-        return text if len(tokens) < limit else self.decode(tokens)
+        with self._lock:
+            return text if len(tokens) < limit else self.decode(tokens)
 
     def encode_chat(self, chat: ChatRequest) -> list[int]:
         """Apply the model's chat template to the messages, and return the tokens."""
