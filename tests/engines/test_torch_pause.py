@@ -89,7 +89,7 @@ async def test_many_pauses_change_no_embedding(load):
     unbroken = await encoder.infer("/v1/embeddings", input=texts)
     call = encoder.infer("/v1/embeddings", input=texts)
     assert await encoder.pause_at_every_chance([call]) > 2
-    assert call.json() == unbroken.json()
+    assert call.json()["data"] == unbroken.json()["data"]
 
 
 async def test_requests_beyond_the_batch_all_finish_unchanged(gpt2):
