@@ -37,7 +37,7 @@ async def s(tmp_path_factory, model_directory):
         "rerank": {"model": model_directory("cross-encoder/ms-marco-MiniLM-L6-v2")},
         "bad-flag": {"model": model_directory(GPT2), "args": "--quantization awq"},
     }
-    models = {name: model | {"engine": "torch"} for name, model in models.items()}
+    models = {name: model | {"engine": "torch", "gpu": 1} for name, model in models.items()}
     directory = tmp_path_factory.mktemp("torch")
     async with stack(directory, models, env={"XDG_CACHE_HOME": str(directory)}) as running:
         yield running
@@ -181,14 +181,15 @@ async def test_another_model_answers_in_the_middle_of_a_long_stream(s, client, c
         await s.until("gpt2", in_flight=1)
         assert (await client.embeddings.create(model="embed", input="Hello")).data
         text = ""
-        was_paused = False
+        was_paused = is_finished = False
         async for line in response.aiter_lines():
             was_paused |= line == ": paused"
             if line.startswith("data: "):
                 [choice] = json.loads(line.removeprefix("data: "))["choices"]
                 if choice["index"] == 0:
                     text += choice["text"]
-                elif was_paused:
+                    is_finished = bool(choice["finish_reason"])
+                if was_paused and is_finished:
                     break
         assert (was_paused, text) == (True, unbroken)
     await s.until("gpt2", in_flight=0)
