@@ -44,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
             case "crash":
                 os._exit(7)
             case "drop":
-                self.connection.close()
+                self._drop(request)
             case "hang":
                 self.server.options.hang = True
                 self._reply({})
@@ -67,12 +67,22 @@ class Handler(BaseHTTPRequestHandler):
             "pids": [os.getpid(), *self.server.daemon_pids],
         }
 
+    def _drop(self, request):
+        if request.get("stream"):
+            self._begin_stream()
+        self.connection.close()
+
+    def _begin_stream(self):
+        event = f"data: {json.dumps({'model': OWN_NAME})}\n\n".encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        self.wfile.write(b"%x\r\n%b\r\n" % (len(event), event))
+
     def _wait_for_disconnect(self, request):
         if request.get("stream"):
-            self.send_response(200)
-            self.send_header("Content-Type", "text/event-stream")
-            self.end_headers()
-            self.wfile.write(f"data: {json.dumps({'model': OWN_NAME})}\n\n".encode())
+            self._begin_stream()
         print(f"Request {request['id']} has begun.", flush=True)
         select.select([self.connection], [], [])
         print(f"Request {request['id']} was cancelled.", flush=True)

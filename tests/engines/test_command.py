@@ -11,6 +11,8 @@ import sys
 import psutil
 import pytest
 
+from fma_ray import FmaError
+from fma_ray.engines.command import child, model_names, port
 from testkit.doubles.command_server import command
 from testkit.processes import alive, environment, running, wait_for
 from testkit.stack import ADMIN, eventually, stack
@@ -122,7 +124,7 @@ async def test_a_server_that_does_not_start_gives_the_cause_and_holds_no_device(
         "forks": (server("--daemon --exit 0"), "has to keep running in the foreground"),
         "absent": ({"command": "no-such-server ${PORT}"}, "program no-such-server was not found"),
         "unhealthy": (
-            server("--health-status 503", start_timeout=2),
+            server("--health-status 503", start_timeout=3),
             "its server is not healthy: GET /health answers with HTTP 503",
         ),
         "exposed": (server("--bind 0.0.0.0"), "its server listens on all interfaces"),
@@ -140,12 +142,40 @@ async def test_a_server_that_does_not_start_gives_the_cause_and_holds_no_device(
         assert (await s.ask("good")).status_code == 200
 
 
+def test_a_server_without_the_default_health_route_is_given_up_early(tmp_path, monkeypatch):
+    monkeypatch.setattr(child, "_WRONG_ROUTE_S", 0)
+    reserved = port.reserve()
+    argv = command("--health /other").replace("${PORT}", str(reserved.number)).split()
+    with (
+        reserved.lock,
+        running(argv, tmp_path / "server.log", environment()),
+        pytest.raises(FmaError, match=r"HTTP 404\. Set the model's `health`"),
+    ):
+        child._wait_until_healthy(child.ServerCommand(argv=argv, model_name="a"), reserved.number)
+
+
+@pytest.mark.parametrize("chunk_bytes", [1, 7, 1000])
+def test_only_the_models_name_changes_in_a_stream_however_it_is_split(chunk_bytes):
+    stream = (
+        b": ping\r\n\r\n"
+        b'data: {"model":"NAME","text":"\\"model\\":\\"x\\" \xc3\xa9","p":1.10}\r\n\r\n'
+        b'event: message_start\ndata:{"message":{"model":"NAME"}}\n\n'
+        b'data: {"model": broken\n\ndata: [DONE]'
+    )
+    sent = stream.replace(b"NAME", b"/models/weights.bin")
+    renamer = model_names.EventRenamer("a")
+    chunks = [sent[start : start + chunk_bytes] for start in range(0, len(sent), chunk_bytes)]
+    assert b"".join(map(renamer.feed, chunks)) + renamer.rest == stream.replace(b"NAME", b"a")
+
+
 async def test_a_server_that_fails_while_it_serves_is_replaced(tmp_path):
-    async with stack(tmp_path, {"a": server("--daemon", hang_timeout=1)}) as s:
+    async with stack(tmp_path, {"a": server("--daemon", hang_timeout=2)}) as s:
         first = await processes_of(s, "a")
         dropped = await s.ask("a", do="drop")
         assert dropped.status_code == 502
         assert "The server of model 'a' dropped the connection." in dropped.text
+        async with open_stream(s.http, "a", do="drop") as stream:
+            assert await stream.end() == "engine_failed"
         assert all(map(alive, first))
 
         crashed = await s.ask("a", do="crash")
@@ -156,7 +186,7 @@ async def test_a_server_that_fails_while_it_serves_is_replaced(tmp_path):
         assert "The server has ended: it exited with code 7." in await s.log("a")
 
         await s.ask("a", do="hang")
-        await until_logged(s, "a", "did not answer for 1.0 s (hang_timeout)")
+        await until_logged(s, "a", "did not answer for 2.0 s (hang_timeout)")
         assert not any(map(alive, second))
         assert (await s.ask("a")).status_code == 200
 

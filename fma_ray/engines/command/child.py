@@ -34,8 +34,8 @@ _POLL_FRACTION = 0.02
 _MIN_POLL_S = 0.002
 _MAX_POLL_S = 0.25
 _PROBE_TIMEOUT_S = 5.0
-# A server that is loading answers with a 5xx, or not at all. If it gives a 4xx for this long, more
-# time will not help, and its device is better given back.
+# A server that gives a 4xx on the default path for this long lacks that route, and its device is
+# better given back. On a path that the user chose, a 4xx may mean that it is still loading.
 _WRONG_ROUTE_S = 10.0
 
 
@@ -118,7 +118,8 @@ def _wait_until_healthy(command: ServerCommand, port: int) -> None:
         if problem != last_problem:
             note_unhealthy(problem)
             last_problem, problem_since_s = problem, now_s
-        if status // 100 == 4 and now_s - problem_since_s > _WRONG_ROUTE_S:
+        is_route_missing = status // 100 == 4 and command.health == DEFAULT_HEALTH
+        if is_route_missing and now_s - problem_since_s > _WRONG_ROUTE_S:
             advice = (
                 "Set the model's `health` to a path on which the server answers 200, or to none"
             )
