@@ -4,6 +4,8 @@
 - `hub` looks models up on the Hugging Face hub, and downloads them.
 - `validation` says why a directory or a repository cannot be served.
 - `checkpoint` reads the size and the type of the weights.
+- `summary` reads a model's small files, here or on the hub. From them, `kinds` tells what the model
+  does, and `network_shape` gives its sizes, with `layers` and `network_settings`.
 - `adapter` reads and checks a LoRA adapter, with `adapter_shapes`. `adapter_hub` downloads one.
 - `signature` describes all of a model but its weights' values, with `normal_forms`.
 - `gguf_names` chooses among GGUF files, and `gguf_header` parses one. `gguf_files` finds them on

@@ -112,7 +112,7 @@ def _json_on_hub(api: Any, name: str, revision: str | None, file: str) -> Any:
     A failed request raises, because without one of its files a model may seem of another kind.
     """
     from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     response = get_session().get(
         hf_hub_url(name, file, revision=revision, endpoint=api.endpoint),

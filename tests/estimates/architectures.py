@@ -157,7 +157,10 @@ GPT_OSS_20B = _model(
     "GptOssForCausalLM", "gpt_oss", layers=24, hidden=2880, heads=(64, 8), feed_forward=2880,
     vocabulary=201088, context=131072, head_dim=64, num_local_experts=32, num_experts_per_tok=4,
     sliding_window=128, layer_types=["sliding_attention", "full_attention"] * 12,
-    rope_scaling={"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096},
+    rope_scaling={
+        "rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096,
+        "beta_fast": 32.0, "beta_slow": 1.0,
+    },
     quantization_config={"quant_method": "mxfp4"},
 )
 QWEN_3_235B_FP8 = _model(

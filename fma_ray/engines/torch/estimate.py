@@ -10,6 +10,7 @@ from dataclasses import replace
 from fma_ray.engines.cpu_defaults import dtype_args
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.engines.torch.flags import parse_args
+from fma_ray.engines.torch.steps import DEFAULT_MAX_SEQUENCES, STEP_TOKENS
 from fma_ray.errors import FmaError
 from fma_ray.model_files.checkpoint import BYTES_PER_VALUE
 from fma_ray.model_files.kinds import kind_of
@@ -22,7 +23,9 @@ _MIB = 2**20
 _FLOAT32_BYTES = 4
 _CPU_PROCESS_BYTES = 512 * _MIB
 _GPU_WORKSPACE_BYTES = 256 * _MIB  # For cuBLAS, and for what torch's allocator cannot reuse.
-_STEP_TOKENS = 8192
+# Some architectures prefill a prompt in one step. Room is kept for a prompt of up to this length.
+_LONG_PROMPT_TOKENS = 8192
+_BYTES_PER_LOGIT = 16  # The sampler holds up to four copies in float32.
 
 
 def profile(summary: ModelSummary, args: Sequence[str], hardware: NodeHardware) -> ModelProfile:
@@ -43,16 +46,32 @@ def profile(summary: ModelSummary, args: Sequence[str], hardware: NodeHardware) 
         network = shape_of(summary.settings())
         dtype = _loaded_dtype(summary) if given.dtype == "auto" else given.dtype
         value_bytes = BYTES_PER_VALUE[dtype]
-        activations = network.activation_values(_STEP_TOKENS) * value_bytes
-        fixed = _GPU_WORKSPACE_BYTES if hardware.on_gpu else _CPU_PROCESS_BYTES
-        generates = known.kind in (ModelKind.GENERATE, None)
-        return replace(
-            known,
-            weight_bytes=stored.bytes_in(dtype),
-            overhead_bytes=fixed + activations,
-            cache=cache_shape(network, value_bytes) if generates else CacheShape(),
-        )
+        overhead = _GPU_WORKSPACE_BYTES if hardware.on_gpu else _CPU_PROCESS_BYTES
+        overhead += _step_bytes(known, network, value_bytes, given.max_num_seqs)
+        cache = cache_shape(network, value_bytes) if _may_generate(known) else CacheShape()
+        if given.kv_cache_memory_bytes and _may_generate(known):  # Then its cache is a fixed cost.
+            overhead, cache = overhead + given.kv_cache_memory_bytes, CacheShape()
+        weight_bytes = stored.bytes_in(dtype)
+        return replace(known, weight_bytes=weight_bytes, overhead_bytes=overhead, cache=cache)
     return known
+
+
+def _may_generate(known: ModelProfile) -> bool:
+    return known.kind in (ModelKind.GENERATE, None)
+
+
+def _step_bytes(
+    known: ModelProfile, network: NetworkShape, value_bytes: int, sequences: int | None
+) -> int:
+    """Return the most that one pass through the network takes."""
+    context = max(known.max_model_len or 0, *STEP_TOKENS.values())
+    if not _may_generate(known):  # An input is pooled in one step, however long it is.
+        return network.activation_values(context) * value_bytes
+    tokens = min(context, _LONG_PROMPT_TOKENS)
+    # One layer's cache is copied as it grows, and latent attention expands it in each step.
+    copied = tokens * (2 * network.full_values + network.expanded_values)
+    logits = (sequences or DEFAULT_MAX_SEQUENCES) * network.vocabulary_size
+    return (network.activation_values(tokens) + copied) * value_bytes + logits * _BYTES_PER_LOGIT
 
 
 def _context_length(summary: ModelSummary, kind: ModelKind | None) -> int | None:
@@ -72,8 +91,8 @@ def _loaded_dtype(summary: ModelSummary) -> str:
 
 
 def cache_shape(network: NetworkShape, value_bytes: int) -> CacheShape:
-    """Return the cache of one sequence. transformers keeps latent attention's keys expanded."""
-    full = network.full_layers * (network.expanded_values or network.full_values)
+    """Return the cache of one sequence. Windowed layers keep all of its tokens too."""
+    full = network.full_layers * network.full_values
     windowed = network.windowed_layers * network.windowed_values
     state = network.state.convolution + network.state.recurrence
     return CacheShape(

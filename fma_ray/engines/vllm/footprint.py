@@ -34,28 +34,21 @@ def cache_shape(network: NetworkShape, run: RunSettings) -> CacheShape:
     full_layers, windowed_layers, recurrent_layers = (
         ceil(count / group) * group for count in _layer_counts(network)
     )
-    layer_bytes = network.full_values * run.cache_value_bytes
-    full = full_layers * layer_bytes
+    full = full_layers * network.full_values * run.cache_value_bytes
     windowed = windowed_layers * network.windowed_values * run.cache_value_bytes
     if not run.uses_windows:
         full, windowed = full + windowed, 0
-    state = network.state.convolution * run.value_bytes + network.state.recurrence * _FLOAT32_BYTES
-    # A block is made large enough to hold a recurrent state, and the state then takes all of it.
-    block_bytes = run.block_tokens * layer_bytes
-    blocks_per_state = max(ceil(state / block_bytes), 1)
-    state_block_bytes = blocks_per_state * block_bytes
-    states = recurrent_layers * _STATES_PER_SEQUENCE * state_block_bytes
-    # A sequence fills its last block only in part, and the pool keeps one block unused.
-    slack = 2 * blocks_per_state * run.block_tokens * (full + windowed)
-    # A sequence is given room for all the audio that one batch can hold.
-    audio_tokens = network.cross_attended_tokens
-    audio_tokens = _whole_blocks(max(audio_tokens, run.batch_tokens), run) if audio_tokens else 0
+    block_tokens, block_bytes = _block(network, run)
+    states = recurrent_layers * _STATES_PER_SEQUENCE * block_bytes
+    audio = full * ceil(network.cross_attended_tokens / block_tokens) * block_tokens
+    # A sequence fills its last blocks only in part, and the pool keeps one block unused.
+    slack = block_tokens * (full + 2 * windowed) + group * block_bytes
     return CacheShape(
         bytes_per_token=full,
         windowed_bytes_per_token=windowed,
         window=network.window + run.tokens_in_flight if windowed else 0,
-        state_bytes=states + slack + full * audio_tokens,
-        state_block_bytes=group * state_block_bytes if states and run.has_cuda_graphs else 0,
+        state_bytes=states + audio + slack,
+        state_block_bytes=group * block_bytes if states and run.has_cuda_graphs else 0,
         max_split=network.cache_heads,
     )
 
@@ -90,8 +83,17 @@ def _group_size(network: NetworkShape) -> int:
     return max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
 
 
-def _whole_blocks(tokens: int, run: RunSettings) -> int:
-    return ceil(tokens / run.block_tokens) * run.block_tokens
+def _block(network: NetworkShape, run: RunSettings) -> tuple[int, int]:
+    """Return the tokens in a block of the cache, and its bytes in one layer.
+
+    A block is made large enough to hold a recurrent state, and the state then takes all of it.
+    """
+    state = network.state.convolution * run.value_bytes + network.state.recurrence * _FLOAT32_BYTES
+    if not (network.full_layers or network.windowed_layers):
+        return run.block_tokens, state
+    token_bytes = max(network.full_values, network.windowed_values) * run.cache_value_bytes
+    tokens = max(ceil(state / (run.block_tokens * token_bytes)), 1) * run.block_tokens
+    return tokens, tokens * token_bytes
 
 
 def _lora_values(network: NetworkShape, run: RunSettings) -> int:
