@@ -255,7 +255,7 @@ async def test_an_added_name_has_to_resolve_and_keeps_the_commit_of_its_apply(tm
 
 async def test_check_and_apply_say_which_repositories_hold_no_model(tmp_path):
     repositories = {
-        "org/gguf": (["config.json", "q4.gguf"], "is a GGUF model"),
+        "org/quantized": (["config.json", "q4.gguf"], "holds only GGUF files"),
         "org/onnx": (["config.json", "model.onnx"], "has no .safetensors or .bin weights"),
         "org/diffusion": (["unet/config.json", "unet/model.safetensors"], "has no config.json"),
     }

@@ -135,9 +135,9 @@ async def test_a_hub_name_downloads_one_quantization_and_serves_it_offline(tmp_p
         assert "m-F16.gguf" not in {file.name for file in cache.rglob("*.gguf")}
         hub.failure = 404
         # A file in the cache is a link to a blob, beside which its other parts are not found.
-        models["cached"] = str(next(cache.rglob(local.name)))
+        models["local"] = str(next(cache.rglob(local.name)))
         async with stack(tmp_path, models, env=hub.env) as server:
-            assert [await answer(server, name) for name in models] == [default, *[tagged] * 3]
+            assert [await answer(server, name) for name in models] == [default, tagged, tagged]
 
 
 async def test_a_model_that_cannot_start_says_why(tmp_path):

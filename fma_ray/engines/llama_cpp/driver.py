@@ -34,7 +34,7 @@ FAILURES = {
         "--mmproj"
     ),
     r"failed to load lora adapter": "the adapter in its --lora cannot be loaded",
-    r"failed to initialize chat template": (
+    r"chat template (is not supported|parsing error)|failed to initialize chat template": (
         "llama-server cannot parse its chat template. Give another with --chat-template-file"
     ),
     r"error loading model": "its GGUF file is damaged, or is of a kind that llama.cpp cannot load",

@@ -5,6 +5,7 @@ from typing import Any
 
 _MAX_NUMBER = 2**31  # No real size comes near this.
 _MAX_LAYERS = 1024
+_OTHER_ENCODERS = ("t5encoder", "gemma-embedding")  # Their headers do not say that they are.
 
 
 class Network:
@@ -24,10 +25,7 @@ class Network:
     @property
     def is_encoder(self) -> bool:
         """Whether each token attends to the whole text, so that the model has no KV cache."""
-        return self.get("attention.causal") is False or self.architecture in (
-            "t5encoder",
-            "gemma-embedding",
-        )
+        return self.get("attention.causal") is False or self.architecture in _OTHER_ENCODERS
 
     @property
     def vocabulary_size(self) -> int:
