@@ -1,0 +1,51 @@
+"""The recipes of docs/recipes.md are run as they stand, and print what the page shows."""
+
+from contextlib import contextmanager
+from itertools import dropwhile, takewhile
+
+import pytest
+import yaml
+
+from fma_ray import Client
+from testkit.processes import FMA, ROOT, environment, running
+from tests.docs.pages import code_blocks, examples
+from tests.docs.test_examples import URL_IN_PAGES, assert_shows, run
+
+PAGE = "docs/recipes.md"
+CONFIGS = ["recipes/rag.yaml", "recipes/agent.yaml"]
+
+
+@contextmanager
+def followed(config, directory):
+    """Serve a config, run the page's commands up to its next server, and yield a client."""
+    serve, *rest = dropwhile(lambda each: each.command != f"fma serve {config}", examples(PAGE))
+    steps = list(takewhile(lambda each: not each.command.startswith("fma serve"), rest))
+    assert steps
+    command = [FMA, "serve", config, "--port", "0", "--cpu-devices", "1"]
+    with running(command, directory / "serve.log", environment(), ROOT) as server:
+        server.expect("Try it")
+        assert_shows(serve.output, server.output)
+        for step in steps:
+            script = step.command.replace(URL_IN_PAGES, server.url)
+            output = run(["bash", "-c", script], ROOT, FMA_URL=server.url, COLUMNS="200")
+            assert_shows(step.output, output)
+        with Client(server.url) as client:
+            yield client
+
+
+def test_the_page_shows_the_configs_as_they_are():
+    shown = [yaml.safe_load(block) for block in code_blocks(PAGE, "yaml")]
+    assert shown == [yaml.safe_load((ROOT / config).read_text()) for config in CONFIGS]
+
+
+@pytest.mark.slow
+def test_rag_with_langchain_starts_each_model_once_and_never_switches(tmp_path):
+    with followed("recipes/rag.yaml", tmp_path) as client:
+        events = [(event.kind, event.model) for event in client.events()]
+    assert events == [("start", "embedder"), ("start", "reranker"), ("start", "chat")]
+
+
+@pytest.mark.slow
+def test_an_agent_calls_its_tool_on_vllm(tmp_path):
+    with followed("recipes/agent.yaml", tmp_path) as client:
+        assert [model.engine for model in client.status().models] == ["vllm"]
