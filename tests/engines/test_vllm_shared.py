@@ -9,7 +9,7 @@ import pytest_asyncio
 
 from fma_ray.engines.vllm.swap_rules import ARCHITECTURES
 from testkit import checkpoints
-from testkit.stack import eventually, stack
+from testkit.stack import eventually, instant, stack
 from tests.engines.vllm_engine import assert_answer, completion, reference
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
@@ -29,20 +29,21 @@ MODEL_TYPES = {
 }
 TYPES = [MODEL_TYPES[architecture] for architecture in ARCHITECTURES]
 SETTINGS = {"engine": "vllm", "args": "--dtype float32 --max-model-len 256"}
+# The groups have automatic shares. These models are never called, but fill the slot. So on a
+# machine of any size the groups' members take turns, each in the part that the smaller one leaves.
+OTHER_MODELS = {"larger": instant(gpu=0.6), "smaller": instant(gpu=0.4)}
 
 
 class Group:
     """A tiny base with fine-tunes, and the answer that each of their names has to give."""
 
-    def __init__(self, directory, model_type, *, prefix="", gpu=1):
-        base_name = prefix + model_type
-        base = checkpoints.make_base(directory / base_name, model_type, shard_size="100KB")
-        paths = {base_name: base}
+    def __init__(self, directory, model_type):
+        base = checkpoints.make_base(directory / model_type, model_type, shard_size="100KB")
+        paths = {model_type: base}
         for seed in (1, 2):
-            name = f"{base_name}-{seed}"
+            name = f"{model_type}-{seed}"
             paths[name] = checkpoints.make_fine_tune(base, directory / name, seed=seed)
-        settings = SETTINGS | {"gpu": gpu}
-        self.models = {name: {"model": str(path)} | settings for name, path in paths.items()}
+        self.models = {name: {"model": str(path)} | SETTINGS for name, path in paths.items()}
         self.answers = {name: reference(path) for name, path in paths.items()}
         if model_type == "gpt2":  # vLLM has no adapters for it, and the group has to serve anyway.
             path = checkpoints.make_adapter(base, directory / "unusable", seed=0, targets=["c_fc"])
@@ -69,9 +70,7 @@ class Group:
 @pytest.fixture(scope="module")
 def groups(tmp_path_factory):
     directory = tmp_path_factory.mktemp("checkpoints")
-    # With a whole slot each, no member gets an engine of its own, however large the machine is.
-    whole = {model_type: Group(directory, model_type) for model_type in TYPES}
-    return whole | {"auto": Group(directory, "qwen2", prefix="auto-", gpu="auto")}
+    return {model_type: Group(directory, model_type) for model_type in TYPES}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -79,7 +78,7 @@ async def running(tmp_path_factory, groups, vllm_python):
     models = {name: model for group in groups.values() for name, model in group.models.items()}
     directory, engines = tmp_path_factory.mktemp("shared"), {"vllm": {"python": vllm_python}}
     env = {"OMP_NUM_THREADS": "1"}
-    async with stack(directory, models, env=env, engines=engines) as running:
+    async with stack(directory, models | OTHER_MODELS, env=env, engines=engines) as running:
         running.http.timeout = 300
         yield running
 
@@ -91,6 +90,7 @@ async def test_one_engine_gives_the_answers_of_transformers_for_every_member(
     group, shuffler = groups[model_type], random.Random(0)
     await group.check(running, model_type)
     [first] = await group.engines(running)
+    assert first.share == pytest.approx(0.6, abs=0.01)
     for sleeps in (False, True, False):
         for name in shuffler.sample(list(group.answers), len(group.answers)):
             await group.check(running, name)
@@ -98,20 +98,6 @@ async def test_one_engine_gives_the_answers_of_transformers_for_every_member(
             assert engine.pid == first.pid
             if sleeps:
                 await running.controller.admin.sleep(engine.model)
-
-
-async def test_an_engine_with_an_automatic_share_swaps_and_serves_adapters(running, groups):
-    group = groups["auto"]
-    await group.check(running, "auto-qwen2-lora")
-    [first] = await group.engines(running)
-    assert first.share < 1
-    await running.controller.admin.sleep("auto-qwen2")
-    for name in ("auto-qwen2-1", "auto-qwen2-1-lora"):
-        await group.check(running, name)
-    assert [engine.pid for engine in await group.engines(running)] == [first.pid]
-    status = await running.controller.admin.status()
-    [swapped] = [model for model in status.models if model.name == "auto-qwen2-1"]
-    assert (swapped.kind, swapped.max_model_len) == ("generate", 256)
 
 
 async def test_an_adapter_of_an_architecture_without_lora_fails_alone(running, groups):
