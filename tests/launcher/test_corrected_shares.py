@@ -42,5 +42,5 @@ async def test_a_model_that_outgrows_the_gpu_fails_with_the_cause(serve):
         chat="--estimate 6 --takes 30", embed="--estimate 1 --takes 1 --no-cache"
     ) as server:
         response = await server.ask("chat")
-        assert "GPU memory" in response.json()["error"]["message"]
+        assert "ran out of memory" in response.json()["error"]["message"]
         assert len(await server.reasons("chat", "start")) == 2

@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Mapping
 
 from fma_ray.capacity.auto_shares import DevicePool
-from fma_ray.capacity.pools import pools_of
+from fma_ray.capacity.pools import LauncherDevices, pools_of
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.launchers.pool import LauncherPool
 from fma_ray.controller.registry import ModelRegistry
@@ -54,7 +54,7 @@ class Sizer:
         self._tasks = tasks
         self._synced = synced
         self._on_traits = on_traits
-        self._owned: dict[str, LauncherHandle] = {}
+        self._owned: dict[str, LauncherDevices] = {}  # By launcher.
         # A kind of device stays when its last launcher goes, because the autoscaler may bring it.
         self._pools: dict[DeviceCapacity, DevicePool] = {}
         self._plan: RevisionPlan = {}
@@ -75,7 +75,8 @@ class Sizer:
 
     def on_launcher_joining(self, launcher: LauncherHandle, inventory: LauncherInventory) -> None:
         """Plan for its devices, and learn from its engines, before the scheduler hears of it."""
-        capacities = launcher.capacities(self._registry.current.config.budgets)
+        budgets = self._registry.current.config.budgets
+        capacities = launcher.capacities(budgets)
         for _, engine in inventory.engines:
             key = (engine.model, engine.revision)
             measurement = inventory.measurements.get(engine.engine, Measurement())
@@ -84,19 +85,21 @@ class Sizer:
             planned.setdefault(capacities[engine.devices[0]], PlannedShare(engine.share))
         self._on_traits(engine.model for _, engine in inventory.engines)
         if not launcher.node_info.borrowed:
-            self._owned[launcher.id] = launcher
+            self._owned[launcher.id] = launcher.devices_to_plan(budgets)
             self._on_devices_changed()
 
     def on_launcher_lost(self, launcher: LauncherHandle) -> None:
         """Plan without its devices, unless it comes back soon."""
+        devices = self._owned.get(launcher.id)
 
         async def forget_later() -> None:
             await asyncio.sleep(LOST_LAUNCHER_S)
-            if self._owned.get(launcher.id) is launcher:
+            if self._owned.get(launcher.id) is devices:
                 del self._owned[launcher.id]
                 self._on_devices_changed()
 
-        self._tasks.spawn(forget_later())
+        if devices:
+            self._tasks.spawn(forget_later())
 
     def on_profiles(self, device: DeviceKind, found: Mapping[RevisionKey, ModelProfile]) -> None:
         """Take the profiles that a launcher has made without a download."""
@@ -155,7 +158,7 @@ class Sizer:
         }
         is_partial = bool(attached) and (bool(unanswered) or not self._synced.is_set())
         self._set_patience(is_partial)
-        if is_partial and not self._has_waited:
+        if self._is_waiting:
             return self._plan
         fresh = planning.plan(models, list(self._pools.values()), self._profiles.for_planning)
         if not is_partial:
@@ -166,6 +169,10 @@ class Sizer:
             running={key for name, key in models.keys.items() if self._has_engine(name)},
             may_add=lambda key, kind: (key, device_kind(self._pools[kind])) not in unanswered,
         )
+
+    @property
+    def _is_waiting(self) -> bool:
+        return self._patience is not None and not self._has_waited
 
     def _set_patience(self, is_partial: bool) -> None:
         async def plan_anyway() -> None:
@@ -184,14 +191,13 @@ class Sizer:
         return bool(model and model.engines)
 
     def _on_devices_changed(self) -> None:
-        models = self._registry.current
-        budgets = models.config.budgets
-        found = pools_of(launcher.devices_to_plan(budgets) for launcher in self._owned.values())
+        found = pools_of(self._owned.values())
         is_new_kind = any(pool.capacity not in self._pools for pool in found)
         self._pools.update({pool.capacity: pool for pool in found})
-        self.update()
+        if is_new_kind or not self._is_waiting:
+            self.update()
         if is_new_kind:  # Even a model whose policy is the same may have another context there.
-            self._on_traits(models.models)
+            self._on_traits(self._registry.current.models)
 
     def _record_engine(
         self,

@@ -37,7 +37,7 @@ def encoder(kind, weight_gib):
 # By the `model` of a config.
 PROFILES = {
     "org/chat": chat(8),
-    "org/other": chat(4),
+    "org/other": chat(2),
     "org/long": chat(16, context=131072),
     "org/huge": chat(30),
     "org/embed": encoder(ModelKind.EMBED, 0.5),
