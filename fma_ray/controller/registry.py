@@ -62,16 +62,16 @@ class ModelRegistry:
     async def configure(self, launcher: LauncherApi) -> None:
         """Tell a launcher which revisions there are, and which weights their adapters have."""
         revisions = self.current.revisions
-        adapters = {revisions[model].key: pins for model, pins in self.adapters.items()}
+        adapters = {self.current.keys[model]: pins for model, pins in self.adapters.items()}
         for key, staged in self._staged_adapters.items():
             adapters[key] = {**staged, **adapters.get(key, {})}
         await launcher.configure(list(revisions.values()), adapters)
 
     def adopt(self, launcher: LauncherHandle, served: Mapping[RevisionKey, WeightsId]) -> None:
         """Learn which weights the engines of a newly attached launcher serve."""
-        for revision in self.current.revisions.values():
-            if weights := served.get(revision.key):
-                self.weights.record_start(revision, weights)
+        for name, key in self.current.keys.items():
+            if weights := served.get(key):
+                self.weights.record_start(self.current.revisions[name], weights)
         # Its inventory may have taken long, and it has heard of no change in that time.
         self._tasks.spawn(self._configure_again(launcher))
         self.changes.increment()

@@ -69,13 +69,13 @@ class SizeReporter:
 
     def _expected_sizes(self, model: ModelView) -> Iterator[EngineSize]:
         """Yield what a new engine would take and serve, on each kind of device that can hold it."""
-        models = self._registry.current
-        is_automatic = models.config_of(model.name).has_auto_share
+        key = self._registry.current.keys[model.name]
+        is_automatic = key in self._registry.current.automatic
         for pool in self._pools if model.policy.is_sized else ():
             device, share = device_kind(pool), model.policy.share_on(pool.capacity)
             if share.devices > pool.most_together:
                 continue
-            profile = self._profiles.for_planning(models.keys[model.name], device)
+            profile = self._profiles.for_planning(key, device)
             length = None
             # On a CPU, a share that the config gives says nothing about the engine's cache.
             if profile.weight_bytes and (is_automatic or device == "gpu"):
