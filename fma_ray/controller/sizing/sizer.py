@@ -81,8 +81,9 @@ class Sizer:
             key = (engine.model, engine.revision)
             measurement = inventory.measurements.get(engine.engine, Measurement())
             self._record_engine(engine.engine, key, launcher, engine.share, measurement)
-            planned = self._plan.setdefault(key, {})  # It keeps this while the view is partial.
-            planned.setdefault(capacities[engine.devices[0]], PlannedShare(engine.share))
+            if key in self._registry.current.automatic:  # It keeps this while the view is partial.
+                planned = self._plan.setdefault(key, {})
+                planned.setdefault(capacities[engine.devices[0]], PlannedShare(engine.share))
         self._on_traits(engine.model for _, engine in inventory.engines)
         if not launcher.node_info.borrowed:
             self._owned[launcher.id] = launcher.devices_to_plan(budgets)
