@@ -86,7 +86,7 @@ class Controller:
         self._route_table = RouteTable()
         self._event_log = EventLog()
         self._counters = Counters()
-        self._executor = OperationExecutor(context, self._record_event)
+        self._executor = OperationExecutor(context)
         self._open_calls = OpenCalls(context)
         self._rollouts = Rollouts(context, self._open_calls)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import assert_never
@@ -42,12 +41,9 @@ _LoadsWeights = actions.Fetch | actions.Start
 class OperationExecutor:
     """Runs each operation as a task, and gives its outcome to the scheduler as an event."""
 
-    def __init__(
-        self, context: Context, record_event: Callable[[actions.RecordEvent], None]
-    ) -> None:
+    def __init__(self, context: Context) -> None:
         self.routes: dict[str, Route] = {}  # Of every engine that has started, awake or not.
         self._context = context
-        self._record_event = record_event
         self._queries = context.queries
         self._weights = context.registry.weights
         self._order = OperationOrder()
@@ -179,16 +175,9 @@ class OperationExecutor:
             self._record_route(started.route, revision)
             sizer.on_started(launcher, start, revision.key, started.measurement)
             return events.EngineReady(start.engine, started.start, started.memory, started.group)
-        had = share_text(start.share, launcher.device_kind)
-        if larger := sizer.on_share_too_small(launcher, start, revision.key, started):
-            gets = share_text(larger, launcher.device_kind)
-            reason = f"its share of {had} was too small, so it starts again with {gets}"
-            stop = actions.EventKind.STOP
-            self._record_event(
-                actions.RecordEvent(start.model, start.engine, start.devices, stop, reason)
-            )
+        if sizer.on_share_too_small(launcher, start, revision.key, started):
             return started
-        error = started.error
+        error, had = started.error, share_text(start.share, launcher.device_kind)
         logger.error("%s failed: %s", start, error.message)
         message = f"{error.message} It had {had}, and there is no larger share that it could use."
         return replace(started, error=FmaError(error.code, message, detail=error.detail))

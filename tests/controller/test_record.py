@@ -1,10 +1,11 @@
-"""The records in `stored/` were written by a released controller, and must always load."""
+"""The records in `stored/` were written by earlier controllers, and must always load."""
 
 import json
 from fractions import Fraction
 from pathlib import Path
 
 from fma_ray.controller.record import ControllerRecord, StoredReservation
+from fma_ray.controller.sizing.corrections import Correction
 from fma_ray.protocol.bridge import ReservationRequested
 
 STORED = Path(__file__).with_name("stored")
@@ -35,6 +36,11 @@ def test_a_version_1_record_keeps_the_bridges_models_and_reservations():
         external=True,
         label="the Pod r2",
     )
+
+
+def test_a_record_keeps_the_corrected_sizes_of_its_models():
+    correction = load("corrections.json").corrections["a"]["gpu"]
+    assert correction == Correction(weight_bytes=2**30, overhead_bytes=2**28, failures=1)
 
 
 def test_the_bridges_models_and_reservations_are_written_back_under_the_same_keys():

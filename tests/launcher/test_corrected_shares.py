@@ -31,7 +31,7 @@ async def test_an_embedder_that_outgrows_its_share_still_ends_up_beside_the_chat
         assert (await server.ask("chat")).is_success
         await server.controller.admin.wake("embed")
         [reason] = await server.reasons("embed", "stop")
-        assert reason.startswith("its share of 2.0 GiB was too small")
+        assert "2.0 GiB" in reason
         assert (await server.ask("chat")).is_success
         assert await server.states() == {"chat": "awake", "embed": "awake"}
         assert await server.reasons("embed", "fail") == []

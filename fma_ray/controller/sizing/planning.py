@@ -34,24 +34,6 @@ def plan(models: ModelSet, devices: Sequence[DevicePool], profile_of: ProfileOf)
     return served | _plan_config(configs, keys, devices, profile_of)
 
 
-def with_partial_view(
-    previous: RevisionPlan,
-    fresh: RevisionPlan,
-    running: Collection[RevisionKey],
-    may_add: Callable[[RevisionKey, DeviceCapacity], bool],
-) -> RevisionPlan:
-    """Return the plan to use while a launcher or a profile has yet to come.
-
-    What comes may change `fresh` again, so no model that has an engine is resized for it.
-    """
-    merged: RevisionPlan = {}
-    for key, shares in fresh.items():
-        added = {capacity: share for capacity, share in shares.items() if may_add(key, capacity)}
-        before = previous.get(key, {})
-        merged[key] = added | before if key in running else before | added
-    return merged
-
-
 def policies(
     models: ModelSet, planned: RevisionPlan, capacities: Collection[DeviceCapacity]
 ) -> dict[str, ModelPolicy]:

@@ -12,7 +12,7 @@ from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.launchers.pool import LauncherPool
 from fma_ray.controller.registry import ModelRegistry
 from fma_ray.controller.sizing import corrections, planning
-from fma_ray.controller.sizing.planning import RevisionPlan, device_kind
+from fma_ray.controller.sizing.planning import RevisionPlan
 from fma_ray.controller.sizing.profiles import UNKNOWN
 from fma_ray.controller.sizing.reporter import EngineSize, SizeReporter
 from fma_ray.protocol.launcher import LauncherInventory
@@ -126,11 +126,11 @@ class Sizer:
 
     def on_share_too_small(
         self, launcher: LauncherHandle, start: actions.Start, key: RevisionKey, error: ShareTooSmall
-    ) -> Share | None:
-        """Plan a larger share for a model whose start has failed. Return it, if there is one."""
+    ) -> bool:
+        """Plan a larger share for a model whose start has failed. Return whether there is one."""
         capacity = launcher.capacities(self._registry.current.config.budgets)[start.devices[0]]
         pool, device = self._pools[capacity], launcher.device_kind
-        if not self._larger_share(key, capacity, start.share):  # A replica may have failed already.
+        if not self._has_more(key, capacity, start.share):  # A replica may have failed already.
             correction = corrections.after_failure(
                 self._profiles.estimates(key).get(device, UNKNOWN),
                 self._profiles.corrections(key).get(device),
@@ -143,7 +143,7 @@ class Sizer:
                 self._plan.pop(key, None)
                 self._has_waited = self._patience is not None
                 self.update()
-        return self._larger_share(key, capacity, start.share)
+        return self._has_more(key, capacity, start.share)
 
     def _next_plan(self) -> RevisionPlan:
         """Return the plan. It stays as it is for a while, if a profile or a launcher is on its way.
@@ -152,24 +152,17 @@ class Sizer:
         """
         models = self._registry.current
         attached = {launcher.device_kind for launcher in self._launchers.owned}
-        unanswered = {
-            (key, device)
-            for key in models.automatic
-            for device in attached - self._profiles.estimates(key).keys()
-        }
-        is_partial = bool(attached) and (bool(unanswered) or not self._synced.is_set())
+        answered = (attached <= self._profiles.estimates(key).keys() for key in models.automatic)
+        is_partial = bool(attached) and not (self._synced.is_set() and all(answered))
         self._set_patience(is_partial)
         if self._is_waiting:
             return self._plan
         fresh = planning.plan(models, list(self._pools.values()), self._profiles.for_planning)
         if not is_partial:
             return fresh
-        return planning.with_partial_view(
-            self._plan,
-            fresh,
-            running={key for name, key in models.keys.items() if self._has_engine(name)},
-            may_add=lambda key, kind: (key, device_kind(self._pools[kind])) not in unanswered,
-        )
+        # What is still to come may change the plan again, so no engine is replaced for this one.
+        running = {key for name, key in models.keys.items() if self._has_engine(name)}
+        return fresh | {key: fresh[key] | self._plan.get(key, {}) for key in running & fresh.keys()}
 
     @property
     def _is_waiting(self) -> bool:
@@ -215,7 +208,7 @@ class Sizer:
         )
         return self._profiles.record_measurement(key, device, share.devices, found)
 
-    def _larger_share(self, key: RevisionKey, on: DeviceCapacity, failed: Share) -> Share | None:
+    def _has_more(self, key: RevisionKey, on: DeviceCapacity, failed: Share) -> bool:
         planned = self._plan.get(key, {}).get(on, PlannedShare(failed)).share
         size, too_small = ((each.devices, on.share_bytes(each)) for each in (planned, failed))
-        return planned if size > too_small else None
+        return size > too_small

@@ -86,7 +86,7 @@ class GpuLauncher(FakeLauncher):
     async def cancel_fetch(self, key):
         pass
 
-    async def start(self, engine_id, revision, device_ids, share):
+    async def start(self, engine_id, revision, device_ids, share, planned):
         self.starts.append((revision.name, share))
         had_gib = share.devices * (share.size_bytes or GPU_BYTES) / GIB
         if had_gib < self.takes_gib.get(revision.name, 0):

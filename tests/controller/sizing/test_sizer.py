@@ -103,7 +103,7 @@ async def test_a_start_waits_for_the_profiles_of_its_neighbours(start, launcher)
     launcher.may_profile.clear()
     controller = start(config_of(*TRIO))
     waking = asyncio.create_task(controller.admin.wake("chat"))
-    await status_of(controller, "chat", kind="generate", waiting=1)  # Its fetch has told the kind.
+    await status_of(controller, "chat", waiting=1)
     assert not launcher.starts
     launcher.may_profile.set()
     await waking
@@ -120,11 +120,10 @@ async def test_a_profile_that_never_comes_holds_up_a_start_only_briefly(
 
 
 async def test_a_model_that_could_not_be_read_is_sized_by_its_fetch(start, launcher):
-    launcher.readable.clear()
-    controller = start(config_of("embed", "rerank"))
+    del launcher.readable["org/embed"]
+    controller = start(config_of(*TRIO))
     await status_of(controller, "embed", kind=None, share="a whole GPU")
-    launcher.readable["org/rerank"] = PROFILES["org/rerank"]
-    assert await wake_all(controller, ["embed", "rerank"]) == {"embed", "rerank"}
+    assert await wake_all(controller, ["embed", "rerank", "chat"]) == set(TRIO)
     assert launcher.shares_of("embed") == [Share(size_bytes=int(1.5 * GIB))]
 
 
@@ -160,7 +159,7 @@ async def test_a_share_that_proves_too_small_grows_while_the_request_waits(start
     assert sizes == [1.5, 2.25, 3.375]
     events = await controller.admin.events(0, "embed")
     assert [event.kind for event in events] == ["start", "stop", "start", "stop", "start"]
-    assert events[1].reason.startswith("its share of 1.5 GiB was too small, so it starts again")
+    assert "1.5 GiB" in events[1].reason
     assert await wake_all(controller) == set(TRIO)
 
 
