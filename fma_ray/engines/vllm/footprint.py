@@ -11,8 +11,8 @@ from fma_ray.protocol.profile import CacheShape
 
 _MIB = 2**20
 _FLOAT32_BYTES = 4
-# With prefix caching, a sequence has a current recurrent state and the one before it.
-_STATES_PER_SEQUENCE = 2
+# With prefix caching, a sequence has its recurrent state, the one before, and one for a prefill.
+_STATES_PER_SEQUENCE = 3
 
 # The sampler holds a sequence's logits in 16 bits, and four more vectors of them in float32.
 _SAMPLER_BYTES_PER_LOGIT = 18
