@@ -164,7 +164,7 @@ def flags_in(share, args="", gpu_gib=80):
     capacity = DeviceCapacity(memory_bytes=gpu_gib * GIB)
     pool = DevicePool(capacity=capacity, memory=Memory.of_gpu(capacity), count=2, most_together=2)
     profile = estimate.profile(LLAMA_8B, args.split(), on_gpu=True)
-    fit = ShareFit(profile=profile, share=share, is_automatic=True, pool=pool)
+    fit = ShareFit(estimate=profile, profile=profile, share=share, is_automatic=True, pool=pool)
     return LLAMA_CPP.cache_args(fit.room, args.split(), {})
 
 
