@@ -6,7 +6,7 @@ Both servers run at once, with one model loaded each, and are asked in turn.
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
@@ -50,7 +50,7 @@ async def measure(directory: Path) -> AsyncIterator[Figure | str]:
                 yield _speed_figure(clients, *await _in_turn(probes, *urls))
 
 
-async def _in_turn(probes: list[Probe], *urls: str) -> list[list[float]]:
+async def _in_turn(probes: Sequence[Probe], *urls: str) -> list[list[float]]:
     """Return each server's results. They take turns at going first."""
     results: dict[str, list[float]] = {url: [] for url in urls}
     for number, probe in enumerate(probes):

@@ -48,8 +48,8 @@ class LocalFiles:
             problem = f"there is no {what} {model.model} on any launcher's node."
             return FileInspection(problem=problem)
         model_path = self.resolve(model.model)
-        if model_path and (problem := why_unusable(model, Path(model_path))):
-            return FileInspection(problem=problem)
+        if model_path and (why_not := why_unusable(model, Path(model_path))):
+            return FileInspection(problem=why_not)
         try:
             weights = self._identify_at(model, model_path)
         except OSError as error:

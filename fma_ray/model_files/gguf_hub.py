@@ -71,7 +71,7 @@ def cached(model: str, args: Sequence[str], cache: Path | None = None) -> Path |
 def describe(api: Any, model: str, args: Sequence[str], timeout_s: float) -> GgufModel:
     """Describe a model through an `HfApi`, by downloading only the header of its first file."""
     from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     repository = gguf_names.parse_hub_name(model).repository
     entries = api.list_repo_tree(repository, revision=_revision(args), recursive=True)

@@ -97,7 +97,8 @@ def resolve(
     """
     from huggingface_hub import auth_check, model_info
 
-    repository, revision = gguf_names.parse_hub_name(model).repository, flag_value(args, "--revision")
+    repository = gguf_names.parse_hub_name(model).repository
+    revision = flag_value(args, "--revision")
     try:
         info = model_info(repository, revision=revision, timeout=LOOKUP_TIMEOUT_S)
         if info.gated:
