@@ -15,8 +15,9 @@ a secret, counts the requests in flight, and refuses requests while the engine i
 each sleep, the gate lets the requests finish or has the server pause them, so a server never sleeps
 while it works on one.
 
-Two kinds are built in: `vllm/`, and `torch/`, which runs `transformers` where vLLM is absent. While
-they sleep, both keep their weights in a weight image, with the code in `weights/`.
+Two built-in kinds can sleep: `vllm/`, and `torch/`, which runs `transformers` where vLLM is absent.
+Both then keep their weights in a weight image, with the code in `weights/`. Two others are stopped
+and started instead: `command/` runs any server, and `llama_cpp/` runs `llama-server` in that way.
 
 To add a kind outside this repository, subclass `fma_ray.Engine` and put its import path in a
 model's `engine`, as docs/engines.md shows. It gets the plain `EngineDriver`.

@@ -85,7 +85,7 @@ async def test_many_pauses_change_no_chat(load):
 
 async def test_many_pauses_change_no_embedding(load):
     encoder = await load("sentence-transformers/all-MiniLM-L6-v2")
-    texts = [f"This is text number {number}. " * 20 for number in range(30)]
+    texts = [f"This is text number {number}. " * 10 for number in range(30)]
     unbroken = await encoder.infer("/v1/embeddings", input=texts)
     call = encoder.infer("/v1/embeddings", input=texts)
     assert await encoder.pause_at_every_chance([call]) > 2
