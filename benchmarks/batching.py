@@ -82,8 +82,10 @@ async def measure(directory: Path) -> AsyncIterator[Figure | str]:
     )
     yield (
         f"Batching: {_CLIENTS} clients ask {model} for {_TOKENS_PER_CLIENT} tokens each, at once."
-        " The time includes their prompts."
-        + "".join(f" Ollama gives {_rate(rates[n])} {n}." for n in _OLLAMAS if n in rates)
+        " The time includes their prompts, whose common beginning the engine computes only once."
+        + "".join(
+            f" Ollama, in float16, gives {_rate(rates[n])} {n}." for n in _OLLAMAS if n in rates
+        )
     )
 
 

@@ -73,6 +73,7 @@ async def test_concurrent_requests_get_what_generate_gives_each(
     engine = await start(make_base(tmp_path, model_type, **config))
     assert bool((await engine.control(INFO_PATH))["notes"]) != is_batched
     prompts = [random.Random(size).choices(range(2, 90), k=size) for size in (1, 3, 9, 9, 22, 90)]
+    prompts += [prompts[-1][:30] + [7] * 4, prompts[-1][:30] + [7] * 9]  # They share prefixes.
     fields = {"max_tokens": 5, "temperature": 0, "logprobs": 0, "ignore_eos": True}
     calls = await asyncio.gather(*(engine.infer(prompt=prompt, **fields) for prompt in prompts))
     network = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -121,6 +122,20 @@ async def test_requests_that_join_and_leave_a_batch_get_what_they_get_alone(
     assert list(map(choices, await asyncio.gather(*calls))) == alone
     assert max(rows) >= 3
     assert max(stored_tokens) <= cache_tokens
+
+
+async def test_a_prefix_that_several_choices_share_is_computed_once(base):
+    engine = await start(base)
+    prompts = [PROMPT, PROMPT + " jumps", PROMPT + " jumps high", "A" + PROMPT]
+    fields = {"max_tokens": 1, "temperature": 0, "logprobs": 0}
+    alone = [choices(await engine.infer(prompt=prompt, **fields))[0] for prompt in prompts]
+    widths = []
+    engine.network.model.norm.register_forward_hook(lambda _, __, out: widths.append(out.shape[1]))
+    together = choices(await engine.infer(prompt=prompts, n=2, **fields))
+    assert widths == [len(prompts[2]) + len(prompts[3]) + len(prompts)]
+    for choice in together:
+        expected = alone[choice["index"] // 2]["logprobs"]["token_logprobs"]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
 async def test_the_context_is_lowered_to_what_the_cache_holds(base):

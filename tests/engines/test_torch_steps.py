@@ -3,8 +3,10 @@
 import pytest
 
 from fma_ray.engines.torch.steps import (
+    Chunk,
     Job,
     Limits,
+    find_shared_prefix,
     fit_limits,
     plan_packed,
     plan_padded,
@@ -47,6 +49,16 @@ def test_the_adapter_that_has_waited_longest_has_the_step_to_itself():
 def test_a_network_that_cannot_be_packed_gets_a_whole_prompt_at_once():
     queue = jobs(5, last_turn=1) + jobs(40)
     assert spans(plan_single(queue, LIMITS)) == [(queue[1], 0, 40)]
+
+
+def test_a_prompt_shares_the_longest_cached_prefix_of_its_adapter_but_not_its_last_token():
+    job, same = (Job(index=0, tokens=[1, 2, 3, 4, 5]) for _ in range(2))
+    branching = Job(index=0, tokens=[1, 2, 9, 4, 5])
+    adapted = Job(index=0, tokens=[1, 2, 3, 4, 5], adapter="a")
+    whole = Chunk(job, 0, 5)
+    assert find_shared_prefix(whole, {adapted: 5, same: 1, branching: 5}) == (branching, 2)
+    assert find_shared_prefix(whole, {branching: 5, same: 5}) == (same, 4)
+    assert find_shared_prefix(Chunk(job, 3, 5), {branching: 5}) == (job, 3)
 
 
 def test_inputs_share_a_step_only_with_those_of_a_similar_length():

@@ -76,7 +76,7 @@ class Request(_StrictFields):
     # These describe the caller, or are for a provider's records, billing and prompt cache.
     ignored = frozenset(
         {
-            *("cache_salt", "metadata", "parallel_tool_calls", "prompt_cache_key"),
+            *("metadata", "parallel_tool_calls", "prompt_cache_key"),
             *("prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"),
         }
     )

@@ -7,7 +7,7 @@ Its own continuous batching works in the same way, but it owns its thread and it
 could not be paused, or give each request its own seed, penalties and adapter.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -17,7 +17,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from fma_ray.engines.torch.steps import Chunk, Job, Limits, Step, plan_packed
+from fma_ray.engines.torch.steps import Chunk, Job, Limits, Step, find_shared_prefix, plan_packed
 
 # The tests show for each of these that a packed step gives what `generate` does. Other networks may
 # mix tokens outside their attention, or mask them in a way of their own.
@@ -32,6 +32,8 @@ BATCHED_MODEL_TYPES = frozenset(
 _ATTENTION_NAME = "fma_packed"
 _FIRST_CAPACITY = 1024  # In tokens.
 _FREE_PADDING = 64  # So many tokens of padding cost less than another call of the attention.
+
+_Copy = tuple[torch.Tensor, torch.Tensor]  # Slots to read, and the slots that get their contents.
 
 
 def can_pack(module: Any) -> bool:
@@ -59,6 +61,10 @@ class KvCache:
         self._free_slots: list[int] = []
         self._capacity = 0
         self._tensors: dict[object, torch.Tensor] = {}
+
+    @property
+    def jobs(self) -> Iterable[Job]:
+        return self._slots.keys()
 
     def slots_for(self, job: Job, length: int) -> torch.Tensor:
         """Return the slots of the job's first `length` tokens, and give it any that it lacks."""
@@ -129,7 +135,15 @@ class _PackedStep:
     cache: KvCache
     windows: Sequence[int | None]  # Each layer's sliding window.
     new_slots: torch.Tensor
+    copies: Sequence[_Copy]  # In order, because one may read what an earlier one has written.
     groups: Sequence[_Group]
+
+    def store(self, name: object, states: torch.Tensor) -> torch.Tensor:
+        """Add a layer's new keys or values to the cache, and return all of them, by slot."""
+        stored = self.cache.store(name, self.new_slots, states[0].transpose(0, 1))
+        for sources, targets in self.copies:
+            stored[targets] = stored[sources]
+        return stored
 
 
 class PackedDecoder:
@@ -152,7 +166,8 @@ class PackedDecoder:
     def logits(self, module: Any, chunks: Sequence[Chunk[Any]]) -> dict[Job, torch.Tensor]:
         """Compute the chunks, and return the next token's logits for each job that they finish."""
         device = module.device
-        chunks = sorted(chunks, key=lambda chunk: (chunk.size, -chunk.end))
+        chunks, copies = self._copy_shared_prefixes(chunks, device)
+        chunks.sort(key=lambda chunk: (chunk.size, -chunk.end))
         slots = {chunk.job: self._cache.slots_for(chunk.job, chunk.end) for chunk in chunks}
         positions = torch.cat([torch.arange(chunk.start, chunk.end) for chunk in chunks]).to(device)
         new_slots = torch.cat([slots[chunk.job][chunk.start :] for chunk in chunks]).to(device)
@@ -167,10 +182,27 @@ class PackedDecoder:
                 cache=self._cache,
                 windows=self._windows,
                 new_slots=new_slots,
+                copies=copies,
                 groups=_groups(chunks, slots, positions),
             ),
         )
         return dict(zip(last, output.logits[0], strict=True))
+
+    def _copy_shared_prefixes(
+        self, chunks: Sequence[Chunk[Any]], device: torch.device
+    ) -> tuple[list[Chunk[Any]], list[_Copy]]:
+        """Return what is left of the chunks, if all that another job has is copied from that."""
+        cached = {job: job.computed for job in self._cache.jobs}
+        rest, copies = [], []
+        for chunk in chunks:
+            source, end = find_shared_prefix(chunk, cached)
+            if end > chunk.start:
+                sources = self._cache.slots_for(source, end)[chunk.start :]
+                targets = self._cache.slots_for(chunk.job, end)[chunk.start :]
+                copies.append((sources.to(device), targets.to(device)))
+            rest.append(Chunk(chunk.job, end, chunk.end))
+            cached[chunk.job] = chunk.end  # Each layer stores the step's tokens before it copies.
+        return rest, copies
 
 
 def _groups(
@@ -214,9 +246,9 @@ def _attend(
 
     The three tensors are (1, head, token, dimension). The result is (1, token, head, dimension).
     """
-    cache, slots, number = packed_step.cache, packed_step.new_slots, layer.layer_idx
-    keys = cache.store((number, "keys"), slots, key[0].transpose(0, 1))
-    values = cache.store((number, "values"), slots, value[0].transpose(0, 1))
+    number = layer.layer_idx
+    keys = packed_step.store((number, "keys"), key)
+    values = packed_step.store((number, "values"), value)
     outputs = []
     for group in packed_step.groups:
         queries = query[0, :, group.columns].unflatten(1, group.positions.shape).transpose(0, 1)

@@ -4,7 +4,7 @@ A *job* is one choice to generate or one input to pool. A *step* is one pass thr
 for many jobs at once. These are pure functions of the jobs, which are always given oldest first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -140,6 +140,26 @@ def plan_padded(jobs: Sequence[JobT], step_tokens: int) -> Step[JobT]:
             width, total = max(width, size), total + size
     chunks = [Chunk(job, 0, len(job.tokens)) for job in batch]
     return Step(running=batch, turn=batch, chunks=chunks)
+
+
+def find_shared_prefix(chunk: Chunk[JobT], cached: Mapping[Job, int]) -> tuple[Job, int]:
+    """Return the job that can spare `chunk` the most work, and the end of the tokens they share.
+
+    `cached` says how many tokens each job has in the KV cache. Requests often begin with the same
+    system prompt, and the choices of one request share all of theirs. The chunk's last token is
+    never included, since the step needs its logits. If there is nothing to share, the end is the
+    chunk's start.
+    """
+    job = chunk.job
+    source: Job = job
+    end = chunk.start
+    for other, length in cached.items() if chunk.size > 1 else ():
+        if other.adapter is job.adapter and other.tokens[:end] == job.tokens[:end]:
+            limit = min(length, chunk.end - 1)
+            differing = (i for i in range(end, limit) if other.tokens[i] != job.tokens[i])
+            if (shared := next(differing, limit)) > end:
+                source, end = other, shared
+    return source, end
 
 
 def _admit(jobs: Sequence[JobT], limits: Limits) -> Sequence[JobT]:
