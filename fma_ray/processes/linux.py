@@ -1,6 +1,7 @@
 """These functions find, adopt and signal the processes of a tree, with what only Linux offers."""
 
 import ctypes
+import io
 import os
 import resource
 import signal
@@ -40,12 +41,11 @@ def allow_many_open_files() -> None:
 def descendants(root: int) -> list[int]:
     """Return the ids of the children of process `root`, of their children, and so on."""
     children = defaultdict(list)
-    for entry in Path("/proc").iterdir():
-        if entry.name.isdigit():
-            pid = int(entry.name)
-            with suppress(OSError, IndexError):  # The process has ended since it was listed.
-                _, parent = _state_and_parent(pid)
-                children[parent].append(pid)
+    # Every start waits for this search, which pathlib would make several times slower.
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):  # noqa: PTH208
+        with suppress(OSError, IndexError):  # The process has ended since it was listed.
+            _, parent = _state_and_parent(pid)
+            children[parent].append(pid)
     found = list(children[root])
     for pid in found:  # The loop also visits the ids that it appends.
         found.extend(children[pid])
@@ -102,9 +102,10 @@ def signal_group(leader: int, number: signal.Signals) -> None:
 
 
 def _state_and_parent(pid: int) -> tuple[bytes, int]:
-    # These fields follow the process's name, which is in parentheses and may hold any character.
-    _, _, after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
-    fields = after_name.split()
+    with io.FileIO(f"/proc/{pid}/stat") as file:
+        # These fields follow the process's name, which is in parentheses and may hold anything.
+        _, _, after_name = file.read(4096).rpartition(b")")
+    fields = after_name.split(maxsplit=2)
     return fields[0], int(fields[1])
 
 
