@@ -117,7 +117,8 @@ class Normalizer:
         variables = self._variables.keeping(settings.PLACEHOLDERS)
         others = {key: written[key] for key in written if key not in TEMPLATE_KEYS}
         # A command that cannot be read stays None, so that the keys which depend on it are spared.
-        model = self._mapping(others, path) | {"command": None, "args": []}
+        model = self._mapping(others, path)
+        model.update(command=None, args=[])
         with self._collecting_errors((*path, "command")):
             if not (words := self._words(written["command"], variables, _COMMAND_FORM)):
                 raise ValueError(f"should be {_COMMAND_FORM}")

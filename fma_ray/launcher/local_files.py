@@ -45,8 +45,8 @@ class LocalFiles:
             return FileInspection(problem=f"{program} is not a program on any launcher's node.")
         if weights_directory is None and model.has_weights and hub.is_path(model.model):
             what = "directory" if model.driver.can_sleep else "file or directory"
-            problem = f"there is no {what} {model.model} on any launcher's node."
-            return FileInspection(problem=problem)
+            missing = f"there is no {what} {model.model} on any launcher's node."
+            return FileInspection(problem=missing)
         model_path = self.resolve(model.model)
         if model_path and (why_not := why_unusable(model, Path(model_path))):
             return FileInspection(problem=why_not)
