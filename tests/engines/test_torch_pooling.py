@@ -7,6 +7,7 @@ import pytest
 import pytest_asyncio
 
 from fma_ray.engines.driver import INFO_PATH
+from fma_ray.engines.torch.driver import TorchDriver
 from fma_ray.engines.torch.server import TorchServer
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine_http import QUEUED_HEADER
@@ -208,3 +209,13 @@ async def test_a_model_that_needs_vllm_is_refused_before_it_takes_a_device(tmp_p
     change_config(make_base(tmp_path), **config)
     with pytest.raises(FmaError, match=f"{task}.*install vLLM"):
         TorchServer.fetch(str(tmp_path), [], lambda *_: None)
+
+
+async def test_an_architecture_that_cannot_be_loaded_for_text_points_to_vllm(tmp_path):
+    import transformers
+
+    config = transformers.LlavaConfig(architectures=["LlavaForConditionalGeneration"])
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="configuration class") as failure:
+        await start(tmp_path)
+    assert "install vLLM" in TorchDriver().explain_failure(str(failure.value))

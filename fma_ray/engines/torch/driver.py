@@ -6,9 +6,17 @@ from pathlib import Path
 from fma_ray.cli_flags import flag_value
 from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.cpu_defaults import dtype_args, thread_env
-from fma_ray.engines.driver import INFO_PATH, CacheRoom, EngineClient, EngineDriver, EngineInfo
+from fma_ray.engines.driver import (
+    COMMON_FAILURES,
+    INFO_PATH,
+    CacheRoom,
+    EngineClient,
+    EngineDriver,
+    EngineInfo,
+)
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.engines.torch import estimate
+from fma_ray.engines.torch.support import USE_VLLM
 from fma_ray.model_files import checkpoint
 from fma_ray.model_files.summary import ModelSummary
 from fma_ray.protocol.profile import ModelKind, ModelProfile
@@ -28,6 +36,12 @@ class TorchDriver(EngineDriver):
     """The driver for `engine: torch`, which runs on one device and always has a weight image."""
 
     spans_devices = False
+    failures = {  # noqa: RUF012
+        r"Unrecognized configuration class": (
+            f"the torch engine cannot run its architecture. To serve it, {USE_VLLM}"
+        ),
+        **COMMON_FAILURES,
+    }
 
     def __init__(self) -> None:
         super().__init__(name="torch", server="fma_ray.engines.torch.server:TorchServer")
