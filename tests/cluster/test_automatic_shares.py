@@ -56,7 +56,7 @@ def test_the_three_stay_awake_together_also_after_the_controller_dies(tmp_path):
         listed = http.get("/v1/models").json()["data"]
         assert [(each["kind"], each["state"], each["max_model_len"]) for each in listed] == [
             ("generate", "awake", 8192),
-            ("embed", "awake", 256),
+            ("embed", "awake", 512),
             ("rerank", "awake", 512),
         ]
 
