@@ -3,10 +3,11 @@
 The controller, `fma check` and `fma simulate` all call `plan`. docs/shares.md has the rules.
 """
 
-import heapq
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from itertools import accumulate
 from math import ceil
 
 from fma_ray.capacity import needs
@@ -57,6 +58,20 @@ class _Part:
         """Whether it is a chat model with an automatic share, which can use any room for cache."""
         return self.demand.share is None and self.demand.profile.kind in needs.CHAT_KINDS
 
+    @property
+    def is_pinned(self) -> bool:
+        return self.demand.min_replicas > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Room:
+    """How many devices the models that take whole ones leave for the others."""
+
+    unpinned: int  # Those that no such model is pinned to.
+    unused: int  # Those that are left while all such models are awake.
+    # Those on which the others may be pinned, so that each such model can still have its turn.
+    for_pins: int
+
 
 def plan(demands: Mapping[str, Demand], pool: DevicePool) -> dict[str, PlannedShare]:
     """Return the share of each model that has `gpu: auto`, and which models are awake together.
@@ -69,15 +84,9 @@ def plan(demands: Mapping[str, Demand], pool: DevicePool) -> dict[str, PlannedSh
         for name, demand in demands.items()
         if name not in whole
     ]
-    taken = sum(share.devices * max(demands[name].min_replicas, 1) for name, share in whole.items())
-    pinned = sum(share.devices * demands[name].min_replicas for name, share in whole.items())
-    # Failing all else, the models that take whole devices take turns with all the others together.
-    for count in dict.fromkeys((pool.count - taken, pool.count - pinned)):
-        if (devices := _pack(parts, count, pool)) is not None:
-            planned = _awake_together(devices, pool)
-            break
-    else:
-        planned = _taking_turns(parts, pool)
+    room = _room_beside(whole, demands, pool)
+    devices = _pack_all(parts, room, pool)
+    planned = _awake_together(devices, pool) if devices else _taking_turns(parts, room, pool)
     planned |= {name: PlannedShare(share) for name, share in whole.items()}
     return {name: planned[name] for name in demands}
 
@@ -100,6 +109,18 @@ def _whole_devices(demand: Demand, pool: DevicePool) -> Share | None:
     return Share(counts[-1])
 
 
+def _room_beside(
+    whole: Mapping[str, Share], demands: Mapping[str, Demand], pool: DevicePool
+) -> _Room:
+    """Count the devices that are left by the models which have the shares in `whole`."""
+    pinned = sum(share.devices * demands[name].min_replicas for name, share in whole.items())
+    unpinned = pool.count - pinned
+    in_turn = [share.devices for name, share in whole.items() if not demands[name].min_replicas]
+    # A model that needs all of the devices cannot run here beside a pin, however small that is.
+    largest = max((devices for devices in in_turn if devices < unpinned), default=0)
+    return _Room(unpinned=unpinned, unused=unpinned - sum(in_turn), for_pins=unpinned - largest)
+
+
 def _size_of(demand: Demand, pool: DevicePool) -> int:
     """Return what a model that can share a device takes of it."""
     if demand.share:
@@ -113,17 +134,45 @@ def _workable_bytes(part: _Part, pool: DevicePool) -> int:
     return min(_rounded_up(workable, pool), part.size_bytes)
 
 
+def _pack_all(parts: list[_Part], room: _Room, pool: DevicePool) -> list[list[_Part]] | None:
+    """Return devices on which all of the models are awake at once, or None if there are too few.
+
+    If the unused devices do not suffice, they get as few others as they can, and take turns there
+    with the models that need whole ones.
+    """
+    devices = _pack(parts, room.unused, pool) or _place(parts, room.unpinned, pool, evenly=False)
+    with_pins = sum(any(part.is_pinned for part in device) for device in devices or ())
+    return devices if with_pins <= room.for_pins else None
+
+
 def _pack(parts: list[_Part], count: int, pool: DevicePool) -> list[list[_Part]] | None:
-    """Spread the models' replicas over `count` devices, or return None if they do not all fit."""
+    """Put the models' replicas on `count` devices, or return None if they do not all fit.
+
+    They are spread evenly, which leaves each the most cache, unless they fit only when packed.
+    """
+    return _place(parts, count, pool, evenly=True) or _place(parts, count, pool, evenly=False)
+
+
+def _place(
+    parts: list[_Part], count: int, pool: DevicePool, *, evenly: bool
+) -> list[list[_Part]] | None:
+    """Put each replica, the largest first, on the emptiest device or on the fullest with room."""
     devices: list[list[_Part]] = [[] for _ in range(count)]
-    loads = [(0, index) for index in range(count)]  # A heap, with the emptiest device first.
+    free = [(pool.memory.usable_bytes, index) for index in range(count)]  # It stays sorted.
     for part in sorted(parts, key=lambda part: (-part.size_bytes, part.name)):
-        for _ in range(max(part.demand.min_replicas, 1)):
-            if not loads or loads[0][0] + part.size_bytes > pool.memory.usable_bytes:
+        replicas = max(part.demand.min_replicas, 1)
+        while replicas:
+            first = bisect_left(free, (part.size_bytes, 0))
+            # As in the scheduler, replicas share a device only if no other has room for them.
+            taken = min(replicas, len(free) - first)
+            if not taken:
                 return None
-            taken_bytes, index = loads[0]
-            heapq.heapreplace(loads, (taken_bytes + part.size_bytes, index))
-            devices[index].append(part)
+            start = count - taken if evenly else first
+            chosen, free[start : start + taken] = free[start : start + taken], []
+            for free_bytes, index in chosen:
+                insort(free, (free_bytes - part.size_bytes, index))
+                devices[index].append(part)
+            replicas -= taken
     return devices
 
 
@@ -147,46 +196,59 @@ def _awake_together(devices: list[list[_Part]], pool: DevicePool) -> dict[str, P
     }
 
 
-def _taking_turns(parts: list[_Part], pool: DevicePool) -> dict[str, PlannedShare]:
+def _taking_turns(parts: list[_Part], room: _Room, pool: DevicePool) -> dict[str, PlannedShare]:
     """Give each chat model a device, less the room for as many of the others as fit beside it."""
     usable = pool.memory.usable_bytes
     chats = [part for part in parts if part.can_grow]
     others = [part for part in parts if not part.can_grow]
-    if sum(chat.demand.min_replicas for chat in chats) >= pool.count and len(chats) > 1:
-        others += _pinned_chats_made_smaller(chats, pool)
-        chats = [chat for chat in chats if not chat.demand.min_replicas]
-    others.sort(key=lambda other: (not other.demand.min_replicas, other.size_bytes, other.name))
+    pins = sum(part.demand.min_replicas for part in parts)
+    is_crowded = pins >= room.unpinned  # There may be no device without a pin.
+    if is_crowded or pins > room.for_pins:
+        others += _pinned_chats_made_smaller(parts, room, pool)
+        chats = [chat for chat in chats if not chat.is_pinned]
+    others.sort(key=lambda other: (other.size_bytes, other.name))
     planned = {other.name: PlannedShare(_share(other, other.size_bytes, pool)) for other in others}
+    pinned = [other for other in others if other.is_pinned] if is_crowded else []
+    optional = [other for other in others if not (is_crowded and other.is_pinned)]
+    pinned_devices = _pack(pinned, room.unpinned, pool) or [pinned]
+    beside_pins = usable - min(sum(part.size_bytes for part in each) for each in pinned_devices)
     for chat in chats:
         workable = _workable_bytes(chat, pool)
-        least = min(chat.size_bytes, max(workable, int(usable * (1 - _MOST_GIVEN_UP))))
-        size = usable
-        for other in others:
-            # It can never run unless it leaves the room of a pinned model.
-            if size - other.size_bytes >= (workable if other.demand.min_replicas else least):
-                size -= other.size_bytes
+        size = beside_pins if beside_pins >= workable else usable
+        least = min(chat.size_bytes, max(workable, int(size * (1 - _MOST_GIVEN_UP))))
+        for other in optional:
+            if size - other.size_bytes < least:
+                break
+            size -= other.size_bytes
         planned[chat.name] = PlannedShare(_share(chat, size, pool))
     return planned
 
 
-def _pinned_chats_made_smaller(chats: list[_Part], pool: DevicePool) -> list[_Part]:
+def _pinned_chats_made_smaller(parts: list[_Part], room: _Room, pool: DevicePool) -> list[_Part]:
     """Size the pinned chat models, which with a device each would leave none for the others.
 
-    They and the largest of the others each get a workable context and an equal part of the rest,
-    but no pinned model gets more than a healthy cache.
+    Room is kept for the other pins, for the largest model that is not pinned, and if possible for
+    the small ones. Each chat model among these gets a workable context and an equal part of the
+    rest, but no pinned model gets more than a healthy cache.
     """
-    pinned = [chat for chat in chats if chat.demand.min_replicas]
-    unpinned = [chat for chat in chats if not chat.demand.min_replicas]
-    largest = sorted(unpinned, key=lambda chat: _workable_bytes(chat, pool))[-1:]
-    least = [replace(chat, size_bytes=_workable_bytes(chat, pool)) for chat in pinned + largest]
-    devices = _pack(least, pool.count, pool)
-    if devices is None:
-        return pinned
-    found = _awake_together(devices, pool)
-    sizes = {
-        chat.name: min(chat.size_bytes, pool.bytes_of(found[chat.name].share)) for chat in pinned
-    }
-    return [replace(chat, size_bytes=sizes[chat.name]) for chat in pinned]
+    chats = [part for part in parts if part.can_grow and part.is_pinned]
+    least = sorted(
+        (replace(p, size_bytes=_workable_bytes(p, pool)) if p.can_grow else p for p in parts),
+        key=lambda part: (part.size_bytes, part.name),
+    )
+    pinned = [part for part in least if part.is_pinned]
+    unpinned = [part for part in least if not part.is_pinned]
+    # The devices that are kept for whole shares also give any other model its turn.
+    largest = unpinned[-1:] if room.for_pins == room.unpinned else []
+    small = [part for part in unpinned if not part.can_grow and part not in largest]
+    totals = list(accumulate(part.size_bytes for part in small))
+    small = small[: bisect_right(totals, pool.memory.usable_bytes * _MOST_GIVEN_UP)]
+    for beside in (largest + small, largest, []):
+        if devices := _pack(pinned + beside, room.for_pins, pool):
+            found = _awake_together(devices, pool)
+            sizes = {name: pool.bytes_of(each.share) for name, each in found.items()}
+            return [replace(c, size_bytes=min(c.size_bytes, sizes[c.name])) for c in chats]
+    return chats
 
 
 def _share(part: _Part, size_bytes: int, pool: DevicePool) -> Share:

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fma_ray.capacity import needs
+from fma_ray.capacity import feasibility, needs, pools
 from fma_ray.capacity.auto_shares import Demand, plan
 from fma_ray.capacity.pools import LauncherDevices, pools_of
-from fma_ray.config.schema import Budgets
+from fma_ray.config.schema import Budgets, Config
 from fma_ray.protocol.profile import CacheShape, ModelKind, ModelProfile
 from fma_ray.protocol.shares import DeviceCapacity, Share
 
@@ -50,6 +50,10 @@ def cpu_slots(host_gib, count=1):
     slots = [DeviceCapacity(reserve=0.1)] * count
     [pool] = pools_of([LauncherDevices(capacities=slots, host_memory_bytes=host_gib * GIB)])
     return pool
+
+
+def pinned(profile, replicas=1):
+    return Demand(profile=profile, min_replicas=replicas)
 
 
 def planned(pool, **models):
@@ -168,16 +172,73 @@ def test_models_are_spread_so_that_a_large_one_has_its_gpu_to_itself():
 
 def test_a_pinned_chat_model_leaves_room_for_the_others_to_take_turns_in():
     pool = gpus(80)
-    found = shares(pool, pinned=Demand(profile=SMALL, min_replicas=1), a=MEDIUM, b=MEDIUM, c=MEDIUM)
+    found = shares(pool, pinned=pinned(SMALL), a=MEDIUM, b=MEDIUM, c=MEDIUM)
     assert fit_together(pool, [found["pinned"], found["a"]])
     assert context(pool, SMALL, found["pinned"]) == 40_960
 
 
 def test_pinned_chat_models_lower_their_contexts_in_order_to_fit_together():
-    pool, pinned = gpus(48), Demand(profile=MEDIUM, min_replicas=1)
-    found = shares(pool, a=pinned, b=pinned)
+    pool = gpus(48)
+    found = shares(pool, a=pinned(MEDIUM), b=pinned(MEDIUM))
     assert fit_together(pool, found.values())
     assert context(pool, MEDIUM, found["a"]) == 37_680
+
+
+UNKNOWN = ModelProfile()
+OVER_HALF = Demand(profile=SMALL, share=Share(fraction=Fraction(11, 20)))
+
+
+@pytest.mark.parametrize(
+    ("pool", "demands"),
+    [
+        (gpus(48), [pinned(MEDIUM), pinned(MEDIUM), Demand(profile=EMBED)]),
+        (gpus(48), [pinned(MEDIUM), pinned(MEDIUM), pinned(EMBED)]),
+        (gpus(48), [pinned(MEDIUM), OVER_HALF]),
+        (gpus(80, 2), [pinned(UNKNOWN), pinned(MEDIUM), *[Demand(profile=MEDIUM)] * 2]),
+        (gpus(48, 2), [Demand(), pinned(MEDIUM), pinned(MEDIUM)]),
+        (gpus(48, 2), [Demand(), Demand(), pinned(EMBED), pinned(RERANK)]),
+        (gpus(80, 2), [pinned(SMALL, replicas=2), Demand(profile=MEDIUM)]),
+    ],
+)
+def test_the_scheduler_has_room_for_every_model_beside_the_pins(pool, demands):
+    models = {
+        f"m{index}": {
+            "model": "a/b",
+            "gpu": each.share and str(each.share.fraction),
+            "replicas": {"min": each.min_replicas},
+        }
+        for index, each in enumerate(demands)
+    }
+    config = Config.model_validate({"models": models})
+    profiles = {name: each.profile for name, each in zip(models, demands, strict=True)}
+    found = pools.plan(config.models, [pool], lambda name, _: profiles[name])
+    capacities = {f"gpu{index}": pool.capacity for index in range(pool.count)}
+    launchers = feasibility.launchers_of("here", capacities, config.launchers)
+    assert feasibility.on_launchers(config, {}, launchers, found) == []
+
+
+def test_small_models_stay_awake_beside_a_pinned_chat_model_and_one_that_takes_turns():
+    pool = gpus(48)
+    found = shares(pool, pinned=pinned(MEDIUM), a=MEDIUM, b=MEDIUM, embed=EMBED)
+    assert fit_together(pool, [found["pinned"], found["a"], found["embed"]])
+
+
+def test_a_pin_costs_chat_models_nothing_while_other_gpus_are_free():
+    pin = replace(OVER_HALF, min_replicas=1)
+    found = shares(gpus(48, 4), pin=pin, **dict.fromkeys("abcde", MEDIUM))
+    assert found["a"] == Share()
+
+
+def test_small_models_share_one_gpu_while_models_of_unknown_size_want_the_others():
+    pool = gpus(48, 2)
+    found = shares(pool, a=UNKNOWN, b=UNKNOWN, embed=EMBED, rerank=RERANK)
+    assert fit_together(pool, [found["embed"], found["rerank"]])
+
+
+def test_chat_models_that_fit_only_when_packed_stay_awake_together():
+    large, small = chat(17, 128, 131_072), chat(5, 128, 131_072)
+    found = planned(gpus(80, 2), a=large, b=large, c=small, d=small, e=small)
+    assert [each.place for each in found.values()] == [0, 0, 1, 1, 1]
 
 
 def test_cpu_slots_follow_the_same_rules_against_host_memory():
