@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from fma_ray.engines.driver import INFO_PATH
+from fma_ray.engines.driver import INFO_PATH, CacheRoom
+from fma_ray.engines.torch.driver import TorchDriver
 from fma_ray.engines.torch.packed_attention import BATCHED_MODEL_TYPES, KvCache
 from fma_ray.protocol.engine_http import QUEUED_HEADER
 from testkit.checkpoints import make_base
@@ -139,7 +140,9 @@ async def test_a_prefix_that_several_choices_share_is_computed_once(base):
 
 
 async def test_the_context_is_lowered_to_what_the_cache_holds(base):
-    engine = await start(base, "--kv-cache-memory-bytes", str(50 * TOKEN_BYTES))
+    flags = {"is_lowered": True, "is_automatic": True, "on_gpu": False}
+    room = CacheRoom(size_bytes=50 * TOKEN_BYTES, max_model_len=50, **flags)
+    engine = await start(base, *TorchDriver().cache_args(room, [], {}))
     info = await engine.control(INFO_PATH)
     assert (info["kind"], info["max_model_len"]) == ("generate", 50)
     assert b"context of 50" in (await engine.infer(prompt=PROMPT, max_tokens=40)).body
