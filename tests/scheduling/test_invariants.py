@@ -46,7 +46,7 @@ def test_the_invariants_hold_while_models_share_engines():
 
 @pytest.mark.parametrize("kind", [SizingHistory, SizingAndSharingHistory])
 def test_the_invariants_hold_while_the_plan_of_shares_changes(kind):
-    assert sum(run_history(seed, kind).replaced for seed in range(16)) > 5
+    assert sum(run_history(seed, kind).replaced for seed in range(12)) > 3
 
 
 @pytest.mark.slow

@@ -85,10 +85,16 @@ def test_preloads_go_to_their_planned_devices_too():
     assert all(world.routes[model] for model in policies)
 
 
-def test_a_model_joins_its_planned_neighbour_though_another_device_is_empty():
+def test_a_model_joins_its_busy_planned_neighbour_though_another_device_is_empty():
     world = World("", "A", a=auto(0.9, 0), b=auto(0.1, 0), c=auto(1, 1))
-    world.set_load("a", 4)
+    world.set_load("a", 4, arrivals=1000)
     assert world.request_and_fetch("b1") == ["start b as e1 on d1"]
+
+
+def test_models_that_have_to_take_turns_may_also_use_a_planned_device():
+    world = World("A", "B", a=auto(1, 0), b=auto(1), c=auto(1))
+    world.set_load("b", 1)
+    assert world.request_and_fetch("c1") == ["sleep a"]
 
 
 def test_a_start_that_has_failed_on_its_planned_device_tries_another():
@@ -162,7 +168,9 @@ def test_a_start_whose_share_was_too_small_is_repeated_while_its_requests_wait()
     assert world.configure(a=auto(0.5)) == []
     assert world.send(ShareTooSmall(engine="e1", error=BROKEN)) == ["start a as e2 on d0"]
     assert started_share(world).fraction == Fraction(1, 2)
-    assert "0.25 of a GPU is too little, so it starts again in 0.5 of a GPU" in world.logged["e1"]
+    assert world.logged["e1"] == (
+        "stop: 0.25 of a CPU slot is too little, so it starts again in 0.5 of a CPU slot"
+    )
     assert world.queries.model("a").failure is None
     assert world.ready("e2", "warm") == ["admit a1 to e2 (warm)"]
 

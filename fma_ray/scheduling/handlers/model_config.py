@@ -70,7 +70,8 @@ def _update(state: ClusterState, model: ModelRecord, policy: ModelPolicy) -> Non
     elif old.has_auto_share and not policy.has_auto_share:  # `gpu: 1` is the same revision.
         for engine in model.engines:
             if engine.share != policy.share and not engine.reservation:
-                state.engines.replace(engine, f"its model now takes {policy.share}")
+                share = explain.share_text(policy.share, engine.portions[0])
+                state.engines.replace(engine, f"its model now takes {share}")
     state.models.set_policy(model, policy)
     # A new plan alone must not bring back a model that has been stopped or evicted.
     if was_removed or policy != replace(old, planned=policy.planned, is_sized=policy.is_sized):

@@ -13,7 +13,7 @@ from fma_ray.protocol.launcher import SwapRefused
 from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.profile import ShareTooSmall
 from fma_ray.scheduling import events
-from fma_ray.scheduling.planner import swapper
+from fma_ray.scheduling.planner import explain, swapper
 from fma_ray.scheduling.policy import swaps
 from fma_ray.scheduling.state import ClusterState, EngineRecord, PendingActivation, Trigger
 from fma_ray.scheduling.state.backoff import ModelFailure
@@ -180,9 +180,7 @@ def _on_share_too_small(state: ClusterState, engine: EngineRecord, event: ShareT
     if engine.terminating or (share.devices, capacity.share_bytes(share)) <= had:
         _on_exited(state, engine, events.EngineExited(engine.id, event.error))
         return
-    state.engines.log_restart(
-        engine, f"{engine.share} is too little, so it starts again in {share}"
-    )
+    state.engines.log_restart(engine, explain.why_started_again(engine, share))
     state.remove_engine(engine)
     if engine.prewarm is Trigger.PRELOAD:
         state.prewarm_queue.request_preload(model)

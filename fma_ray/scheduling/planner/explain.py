@@ -2,11 +2,12 @@
 
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState
-from fma_ray.protocol.shares import DeviceGroup
+from fma_ray.protocol.shares import DeviceGroup, Share
 from fma_ray.scheduling.fit import why_it_never_fits
 from fma_ray.scheduling.policy import pausing
 from fma_ray.scheduling.state import (
     ClusterState,
+    DevicePortion,
     EngineRecord,
     ModelRecord,
     PendingActivation,
@@ -102,7 +103,7 @@ def why_activated(activation: PendingActivation, now_s: float) -> str:
             load = sum(engine.load(now_s) for engine in model.engines)
             return f"its replicas have {load} requests in flight"
         case Trigger.RESTART:
-            return f"its share is now {activation.share}"
+            return f"its share is now {share_text(activation.share, activation.portions[0])}"
         case Trigger.PRELOAD:
             return "it is preloaded"
         case Trigger.OWN_ENGINE:
@@ -135,10 +136,23 @@ def why_replaced(engine: EngineRecord, waiting: ModelRecord) -> str:
     if engine.excess_bytes == engine.share_bytes and share.devices == engine.share.devices:
         change = "it is now planned for another device"
     else:
-        change = f"its share has changed from {engine.share} to {share}"
+        old, new = (share_text(each, engine.portions[0]) for each in (engine.share, share))
+        change = f"its share has changed from {old} to {new}"
     if waiting is engine.model:
         return f"{change}, and it does not fit beside the pinned engines"
     return f"{change}, and {waiting.name} needs the room"
+
+
+def why_started_again(engine: EngineRecord, share: Share) -> str:
+    old, new = (share_text(each, engine.portions[0]) for each in (engine.share, share))
+    return f"{old} is too little, so it starts again in {new}"
+
+
+def share_text(share: Share, portion: DevicePortion) -> str:
+    """Describe a share of this portion, which may be a CPU slot."""
+    if portion.capacity.memory_bytes:
+        return str(share)
+    return f"{float(share.fraction):.4g} of a CPU slot" if share.fraction else "a whole CPU slot"
 
 
 def in_time_slice(engine: EngineRecord) -> str:

@@ -189,13 +189,13 @@ def has_room(
     may_drop_images: bool = False,
 ) -> bool:
     """Return whether a new engine of `model` would evict nobody, now or at a later switch."""
-    if portion.device.is_at_sleeper_limit(limits.sleepers_per_device):
+    if portion.device.possible_sleepers > limits.sleepers_per_device:
         return False
     if not model.policy.can_sleep:
         return True
     # A residue that has not been measured is taken to be as large as the largest that has.
-    engines = (engine for engine in portion.device.engines if engine.can_sleep)
-    residues = [model.history.residue_bytes, *map(_residue_bytes, engines)]
+    residues = [e.memory.residue_bytes for e in portion.device.engines if e.can_sleep]
+    residues.append(model.history.residue_bytes)
     if sum(residue or max(residues) for residue in residues) > portion.device.reserve_bytes:
         return False
     if may_drop_images and kept_images.least_worth_keeping(portion.node, Tier.HOST, now_s):

@@ -36,8 +36,8 @@ _DOWNLOAD_BYTES_PER_S = 2e8
 _EVICTION_HORIZON_S = 1800.0
 # A device on which starts fail stays empty, and without this penalty would always look the best.
 _FAILED_HERE_S = 1e6
-# A start that departs from the plan causes later switches, which are taken to cost this much.
-_OFF_PLAN_S = 600.0
+# A start that departs from the plan causes switches from then on, which outweighs any one wait.
+_OFF_PLAN_S = 1e5
 
 
 class _Packing(NamedTuple):

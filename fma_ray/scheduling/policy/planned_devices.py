@@ -45,16 +45,16 @@ def preferred(state: ClusterState, model: ModelRecord, group: DeviceGroup) -> De
 def departs_from_plan(state: ClusterState, activation: PendingActivation) -> bool:
     """Return whether the activation puts a model's first engine where the plan does not want it.
 
-    The plan has no room for further engines, except for those of replicas.min.
+    The plan has no room for further engines, except for those of replicas.min. A model that has to
+    take turns with others may go anywhere.
     """
     if not state.planned:
         return False
-    model = activation.model
-    is_further = model.policy.place_on(activation.portions[0].capacity) is None and any(
-        not engine.terminating for engine in model.engines
-    )
-    if is_further and activation.trigger is not Trigger.PIN:
-        return False
+    model, capacity = activation.model, activation.portions[0].capacity
+    if model.policy.place_on(capacity) is None and activation.trigger is not Trigger.PIN:
+        is_first = all(engine.terminating for engine in model.engines)
+        if not (is_first and all_fit(state, capacity)):
+            return False
     return any(_is_off_plan(state, portion, model) for portion in activation.portions)
 
 

@@ -40,10 +40,11 @@ def residents_in_the_way(activation: PendingActivation) -> list[EngineRecord]:
     own = activation.engine
     found: list[EngineRecord] = []
     for portion in activation.portions:
-        staying = [e for e in portion.resident_engines if e is not own and not e.terminating]
-        oversized = [engine for engine in staying if engine.serving and _may_replace(engine)]
+        others = [engine for engine in portion.resident_engines if engine is not own]
+        oversized = [e for e in others if e.excess_bytes and e.serving and _may_replace(e)]
         if not oversized:
             continue
+        staying = (engine for engine in others if not engine.terminating)
         wanted_bytes = activation.share_bytes + sum(engine.share_bytes for engine in staying)
         lacking_bytes = wanted_bytes - portion.capacity.usable_bytes
         if lacking_bytes <= _excess_of(oversized) + (own.excess_bytes if own else 0):

@@ -288,6 +288,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         self._memory.uncharge(engine)
         for portion in engine.portions:
             portion.engines.remove(engine)
+            portion.device.possible_sleepers -= engine.can_sleep
             portion.resident_engines = [e for e in portion.resident_engines if e is not engine]
             if portion.device.switching is engine:
                 portion.device.switching = None
@@ -332,6 +333,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         engine.model.engines.append(engine)
         for portion in engine.portions:
             portion.engines.append(engine)
+            portion.device.possible_sleepers += engine.can_sleep
         self._update_devices(engine)
 
     def enter(self, engine: EngineRecord, state: EngineState) -> None:

@@ -83,6 +83,7 @@ class DeviceRecord:
     portions: list["DevicePortion"] = field(default_factory=list)
     switching: "EngineRecord | None" = None  # The one that wakes, sleeps or stops on it.
     starting: "EngineRecord | None" = None  # It stays set while a start is being cancelled.
+    possible_sleepers: int = 0  # How many of its engines can sleep.
     switch_s: float = 0.0  # The time of all its wakes so far, and of the sleeps that made no image.
 
     @property
@@ -109,11 +110,6 @@ class DeviceRecord:
         if len(self.portions) == 1:  # This is the usual case, and every plan comes here.
             return self.portions[0].engines
         return [engine for portion in self.portions for engine in portion.engines]
-
-    def is_at_sleeper_limit(self, limit: int) -> bool:
-        """Return whether one more engine would, sooner or later, have a sleeper evicted."""
-        engines = self.engines
-        return len(engines) > limit and sum(engine.can_sleep for engine in engines) > limit
 
     @property
     def reserve_bytes(self) -> int:

@@ -120,7 +120,7 @@ class PortionIndex:
         index.set(portion, new)
 
     def _is_at_sleeper_limit(self, portion: DevicePortion) -> bool:
-        return portion.device.is_at_sleeper_limit(self._limits.sleepers_per_device)
+        return portion.device.possible_sleepers > self._limits.sleepers_per_device
 
     def _measure(self, portion: DevicePortion, now_s: float) -> Occupancy:
         usable_bytes = portion.capacity.usable_bytes
