@@ -35,19 +35,24 @@ async def measure(directory: Path) -> AsyncIterator[Figure | str]:
         return
     bench = replace(bench, weights=as_chat_models(bench.weights, directory / "models"))
     models = {name: {"model": str(file), "gpu": 1} for name, file in peers.prepare(bench).items()}
-    first = next(iter(models))
     async with peers.llama_cpp(bench) as router:
         with serving(directory, {"models": models}, *bench.serve_options) as platform:
-            urls = (platform.url, router.urls[first])
+            urls = (platform.url, router.urls[next(iter(models))])
             for url in urls:  # Each model has then started once, and the last one is loaded.
                 await _check_answers(url, list(models))
-            switches = [partial(_switch_s, model=m) for m in islice(cycle(models), rounds)]
-            yield _switch_figure(*await _in_turn(switches, *urls))
-            for url in urls:
-                await _complete(url, first, tokens=1)
-            for clients in (1, _CLIENTS):
-                probes = [partial(_tokens_per_s, model=first, clients=clients)] * rounds
-                yield _speed_figure(clients, *await _in_turn(probes, *urls))
+            async for figure in compare(urls, list(models), rounds):
+                yield figure
+
+
+async def compare(urls: tuple[str, str], models: list[str], rounds: int) -> AsyncIterator[Figure]:
+    """Measure fma-ray and the router, at `urls`. Neither may have the first model loaded."""
+    switches = [partial(_switch_s, model=model) for model in islice(cycle(models), rounds)]
+    yield _switch_figure(*await _in_turn(switches, *urls))
+    for url in urls:
+        await _complete(url, models[0], tokens=1)
+    for clients in (1, _CLIENTS):
+        probes = [partial(_tokens_per_s, model=models[0], clients=clients)] * rounds
+        yield _speed_figure(clients, *await _in_turn(probes, *urls))
 
 
 async def _in_turn(probes: Sequence[Probe], *urls: str) -> list[list[float]]:
@@ -77,8 +82,11 @@ async def _switch_s(url: str, *, model: str) -> float:
 
 async def _tokens_per_s(url: str, *, model: str, clients: int) -> float:
     began_at = time.perf_counter()
-    await asyncio.gather(*(_complete(url, model, _TOKENS) for _ in range(clients)))
-    return clients * _TOKENS / (time.perf_counter() - began_at)
+    done = await asyncio.gather(*(_complete(url, model, _TOKENS) for _ in range(clients)))
+    took_s = time.perf_counter() - began_at
+    if not all(b'"completion_tokens":%d,' % _TOKENS in connection.body for connection in done):
+        raise RuntimeError(f"Model '{model}' did not write {_TOKENS} tokens for each client.")
+    return clients * _TOKENS / took_s
 
 
 async def _complete(url: str, model: str, tokens: int) -> Connection:
