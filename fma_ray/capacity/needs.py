@@ -98,9 +98,10 @@ def context_in(profile: ModelProfile, cache_bytes: int, devices: int = 1) -> int
     if context is None or profile.is_length_fixed:
         return context
     lengths = range(1, context + 1)
-    return bisect_right(
+    held = bisect_right(
         lengths, cache_bytes, key=lambda n: profile.cache.sequence_bytes(n, devices)
     )
+    return max(held, profile.least_model_len)
 
 
 def context_of(

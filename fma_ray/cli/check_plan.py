@@ -64,9 +64,11 @@ def _context_text(profile: ModelProfile, share: Share, pool: DevicePool) -> str:
     if not profile.weight_bytes:
         return _at_most(profile)
     context = needs.context_of(profile, pool.memory, pool.bytes_of(share), share.devices)
-    if context == profile.max_model_len:
-        return str(context or _UNKNOWN)
-    return f"{context} of {profile.max_model_len}"
+    is_whole = context == profile.max_model_len
+    text = str(context or _UNKNOWN) if is_whole else f"{context} of {profile.max_model_len}"
+    least_bytes = needs.bytes_for(profile, pool.memory, profile.least_model_len, share.devices)
+    leaves_layers = profile.least_model_len and least_bytes > pool.bytes_of(share)
+    return f"{text}, with layers on the CPU" if leaves_layers else text
 
 
 def _at_most(profile: ModelProfile) -> str:

@@ -47,6 +47,8 @@ class ModelProfile:
     kind: ModelKind | None = None
     max_model_len: int | None = None  # The context that it has if memory allows.
     is_length_fixed: bool = False  # Its flags set that context, so it may not be lowered.
+    # Rather than have a shorter context than this, its engine leaves some layers on the CPU.
+    least_model_len: int = 0
     weight_bytes: int = 0  # As they are loaded, on all of its devices. 0 means an unknown size.
     # What it takes on each device besides its weights, its cache and its CUDA context. That is its
     # activations and CUDA graphs, and on a CPU also its processes.

@@ -20,6 +20,14 @@ def test_check_prints_its_kind_and_its_engine(fma):
     assert ["m.gguf", "embed", "llama.cpp"] in [line.split()[:3] for line in output.splitlines()]
 
 
+def test_check_says_that_a_model_too_large_for_its_gpu_leaves_layers_on_the_cpu(fma, tmp_path):
+    with gguf_models.make_chat(tmp_path / "m.gguf", context=8192).open("r+b") as file:
+        file.truncate(30 * 2**30)  # The file is sparse, so it takes no disk space.
+    code, output = fma("check", "m.gguf", "--gpus", "1", "--gpu-memory", "24GB")
+    assert code == 0
+    assert "4096 of 8192, with layers" in output
+
+
 def test_both_say_how_to_get_llama_server(fma, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     for command, expected_code in {

@@ -18,9 +18,6 @@ from fma_ray.model_files.gguf_files import GgufModel
 from fma_ray.model_files.summary import ModelSummary
 from fma_ray.protocol.profile import ModelKind, ModelProfile
 
-# Rather than have a shorter context than this on a GPU, a model leaves layers in host memory.
-_LEAST_GPU_CONTEXT = 4096
-
 _OUT_OF_MEMORY = r"(?i)out of memory|(unable|failed) to allocate"
 # What llama-server prints when a model does not start, and what that means.
 FAILURES = {
@@ -100,13 +97,10 @@ class LlamaCppDriver(CommandDriver):
 
     def cache_args(self, room: CacheRoom, args: Sequence[str], env: Mapping[str, str]) -> list[str]:
         context = room.max_model_len or 0
-        chooses_layers = room.on_gpu and not flags.is_given(args, flags.GPU_LAYERS)
         if room.is_lowered:
-            least = _LEAST_GPU_CONTEXT if chooses_layers else PADDING_TOKENS
-            context = max(context - context % PADDING_TOKENS, least)
-            context = min(context, room.profile.max_model_len or context)
+            context = max(context - context % PADDING_TOKENS, PADDING_TOKENS)
         sized = flags.unless_given(args, flags.CONTEXT, context * flags.cache_count(args))
-        if chooses_layers:
+        if room.on_gpu and not flags.is_given(args, flags.GPU_LAYERS):
             sized += [flags.GPU_LAYERS[0], str(_gpu_layers(room, context))]
         return sized
 

@@ -16,6 +16,7 @@ _MAX_GPUS = 16  # llama.cpp's own limit.
 # that is cut to these lengths. A decoder's buffers also hold logits for every token.
 _MAX_ENCODER_CONTEXT = 8192
 _MAX_DECODER_CONTEXT = 4096
+_LEAST_GPU_CONTEXT = 4096  # llama-server's own fitting stops at the same length.
 _PROCESS_BYTES = 192 * 2**20  # On a CPU, llama-server and the gate. On a GPU, cuBLAS's work space.
 _PROJECTOR_WORK_BYTES = 2**29  # For the activations of one image.
 _UNKNOWN_PROJECTOR_BYTES = 2**30
@@ -96,12 +97,14 @@ def profile(model: GgufModel, args: Sequence[str], *, on_gpu: bool) -> ModelProf
         return ModelProfile(
             kind=kind, max_model_len=context or None, is_length_fixed=is_length_fixed
         )
+    chooses_layers = on_gpu and not flags.is_given(args, flags.GPU_LAYERS)
     overhead_bytes = _PROCESS_BYTES + kv_cache.state_bytes(network, args)
     overhead_bytes += _compute_bytes(network, micro_batch_of(model, args), context)
     return ModelProfile(
         kind=kind,
         max_model_len=context,
         is_length_fixed=is_length_fixed,
+        least_model_len=min(context, _LEAST_GPU_CONTEXT) if chooses_layers else 0,
         weight_bytes=model.file_bytes,
         overhead_bytes=overhead_bytes + _projector_bytes(model, args),
         cache=kv_cache.shape_of(network, args),
