@@ -1,6 +1,6 @@
 """`fma check`, which finds a config's mistakes without starting a server or loading a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fma_ray import devices, masking
@@ -59,6 +59,7 @@ def check(
         *unusable_paths(config, directory),
         *hub_findings.errors,
         *adapter_findings.errors,
+        *_models_for_another_engine(config, drivers, plan, for_this_machine=not described),
         *_models_that_cannot_fit(config, directory, launchers, plan, are_local=not described),
     ]
     if not errors:  # This check is last, because it is slow: it imports the engines.
@@ -83,6 +84,21 @@ def _with_lora_flags(
             all_args = [*drivers[name].lora_args(args, rank), *args]
             models[name] = models[name].model_copy(update={"args": all_args})
     return config.model_copy(update={"models": models})
+
+
+def _models_for_another_engine(
+    config: Config, drivers: Mapping[str, EngineDriver], plan: LocalPlan, *, for_this_machine: bool
+) -> Iterator[str]:
+    """Yield an error for each model that its engine cannot serve.
+
+    On other machines, `engine: auto` may choose an engine that can.
+    """
+    for name, model in config.models.items():
+        try:
+            if for_this_machine or model.engine != "auto":
+                drivers[name].check_model(plan.summaries[name])
+        except FmaError as error:
+            yield f"models.{name}: {error}"
 
 
 def _discover_local_gpus() -> list[Device]:

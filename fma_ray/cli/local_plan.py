@@ -16,6 +16,7 @@ from fma_ray.config import Config
 from fma_ray.launcher import node
 from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.launcher.profiler import profile_of, read_summaries
+from fma_ray.model_files.summary import ModelSummary
 from fma_ray.protocol.profile import ModelProfile
 from fma_ray.scheduling.events import LauncherJoined
 
@@ -25,6 +26,7 @@ class LocalPlan:
     """What each model is, and its share of each kind of device."""
 
     pools: Sequence[DevicePool]
+    summaries: Mapping[str, ModelSummary]
     profiles: Mapping[str, ModelProfile]
     shares: Plan
 
@@ -50,4 +52,4 @@ def make(config: Config, directory: Path, gpu_launchers: Sequence[LauncherJoined
         for name, model in config.models.items()
     }
     shares = pools.plan(config.models, device_pools, lambda name, _: profiles[name])
-    return LocalPlan(pools=device_pools, profiles=profiles, shares=shares)
+    return LocalPlan(pools=device_pools, summaries=summaries, profiles=profiles, shares=shares)

@@ -164,6 +164,9 @@ class EngineDriver:
         """
         return ModelProfile()
 
+    def check_model(self, summary: ModelSummary) -> None:
+        """Raise FmaError if the model's files show that this kind of engine cannot serve it."""
+
     def input_paths(self, args: Sequence[str]) -> list[str]:
         """Return the flag values that may be paths of files that affect the engine's output.
 

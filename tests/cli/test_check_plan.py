@@ -17,13 +17,14 @@ MODELS = {
     "Llama-3.3-70B": (real.LLAMA_3_3_70B, 141_107_412_992),
     "all-MiniLM-L6-v2": (real.MINILM_L6, 45_000_000),
     "ms-marco-MiniLM-L6-v2": (real.MINILM_L6_RERANKER, 45_000_000),
+    "whisper-tiny": (real.WHISPER_TINY, 75_000_000),
 }
 ON_A_CPU = "launchers: {cpu_devices: 1}"
 
 
 @pytest.fixture
 def check(fma, tmp_path, monkeypatch):
-    """Give a function that checks a config, and returns the lines of the plan with single spaces."""
+    """Give a function that checks a config, and returns the plan's lines with single spaces."""
     monkeypatch.setattr(installation, "installed_version", lambda: "0.32.0")
     for name, (config, size) in MODELS.items():
         (tmp_path / name).mkdir()
@@ -87,3 +88,10 @@ def test_small_models_share_a_cpu_slot(check):
     assert title.startswith("for 1 CPU slot")
     assert (a.split()[1:3], b.split()[1:3]) == (["embed", "torch"], ["rerank", "torch"])
     assert verdict == "All of the models can be awake together."
+
+
+def test_a_speech_model_is_refused_where_it_would_get_the_built_in_engine(check, fma, monkeypatch):
+    monkeypatch.setattr(installation, "installed_version", lambda: None)
+    code, output = fma("check", "./whisper-tiny")
+    assert (code, "cannot transcribe speech" in output, "install vLLM" in output) == (1, True, True)
+    assert check("models: {a: ./whisper-tiny}", "--gpus 1")[2].startswith("a transcribe ")

@@ -71,7 +71,7 @@ def test_it_lists_adapters_and_presets_briefly(check, tmp_path):
     code, output = check(
         {"a": on_vllm("./base", adapters=adapters, presets={"p": {}}), "x": "./sql"}
     )
-    assert output.splitlines() == [
+    assert output.partition("\nThe plan")[0].splitlines() == [
         "The config is valid. It has 1 model:",
         "  a: ./base (engine vllm)",
         "    51 adapters: a0, a1, a2, a3, a4, a5 and 45 more",

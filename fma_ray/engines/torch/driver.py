@@ -16,7 +16,7 @@ from fma_ray.engines.driver import (
 )
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.engines.torch import estimate
-from fma_ray.engines.torch.support import USE_VLLM
+from fma_ray.engines.torch.support import USE_VLLM, served_kind
 from fma_ray.model_files import checkpoint
 from fma_ray.model_files.summary import ModelSummary
 from fma_ray.protocol.profile import ModelKind, ModelProfile
@@ -53,6 +53,9 @@ class TorchDriver(EngineDriver):
         self, summary: ModelSummary, args: Sequence[str], hardware: NodeHardware
     ) -> ModelProfile:
         return estimate.profile(summary, args, hardware)
+
+    def check_model(self, summary: ModelSummary) -> None:
+        served_kind(summary)
 
     def why_no_swap(self, directory: Path, args: Sequence[str]) -> str | None:
         stored = checkpoint.read(directory)
