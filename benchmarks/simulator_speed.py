@@ -22,7 +22,7 @@ def compare(directory: Path) -> Figure:
     traffic = bursty.FAMILY["sparse"]
     requests = bursty.generate(traffic, seed=0)
     config, trace = directory / "sparse.yaml", directory / "sparse.csv"
-    models = {name: {"model": f"org/{name}", "preload": True} for name in traffic.names}
+    models = {name: {"model": f"org/{name}", "gpu": 1, "preload": True} for name in traffic.names}
     config.write_text(yaml.safe_dump({"models": models}))
     with trace.open("w", newline="") as file:
         csv.writer(file).writerows([("time", "model", "duration"), *requests])
