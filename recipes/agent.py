@@ -6,13 +6,14 @@ Serve agent.yaml, install openai, and run `python agent.py "YOUR QUESTION"`.
 import json
 import os
 import sys
+from typing import Any
 
 from openai import OpenAI
 
 BASE_URL = os.environ.get("FMA_URL", "http://127.0.0.1:8000") + "/v1"
 API_KEY = os.environ.get("FMA_API_KEY", "none")
 TEMPERATURES = {"Lisbon": 23, "Oslo": 7, "Paris": 16}
-TOOL = {
+TOOL: Any = {
     "name": "get_temperature",
     "description": "Get the temperature in a city.",
     "parameters": {
@@ -31,10 +32,11 @@ def get_temperature(city: str) -> str:
 
 def main(question: str) -> None:
     client = OpenAI(base_url=BASE_URL, api_key=API_KEY)
-    messages = [{"role": "user", "content": question}]
+    messages: list[Any] = [{"role": "user", "content": question}]
     # This model is too small to decide when to call a tool, so it is told. With a model that was
     # trained for tools, send "auto" in every round.
-    for tool_choice in ({"type": "function", "function": {"name": TOOL["name"]}}, "none"):
+    tool_choices: list[Any] = [{"type": "function", "function": {"name": TOOL["name"]}}, "none"]
+    for tool_choice in tool_choices:
         response = client.chat.completions.create(
             model="agent",
             messages=messages,
@@ -49,6 +51,7 @@ def main(question: str) -> None:
             return
         messages.append(reply)
         for call in reply.tool_calls:
+            assert call.type == "function"
             print("Call:", call.function.name, call.function.arguments)
             result = get_temperature(**json.loads(call.function.arguments))
             print("Result:", result)

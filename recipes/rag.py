@@ -11,9 +11,10 @@ from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_openai import ChatOpenAI, OpenAIEmbeddings
+from pydantic import SecretStr
 
 BASE_URL = os.environ.get("FMA_URL", "http://127.0.0.1:8000") + "/v1"
-API_KEY = os.environ.get("FMA_API_KEY", "none")
+API_KEY = SecretStr(os.environ.get("FMA_API_KEY", "none"))
 PASSAGES = [
     "The Larkspur ferry leaves from pier 4, and the crossing takes forty minutes.",
     "A ticket for the Larkspur ferry costs nine euros, and children travel free.",
@@ -28,12 +29,12 @@ def rerank(question: str, passages: list[str]) -> str:
     """Return the passage that best answers the question. OpenAI's API has no route for this."""
     response = httpx.post(
         f"{BASE_URL}/rerank",
-        headers={"Authorization": f"Bearer {API_KEY}"},
+        headers={"Authorization": f"Bearer {API_KEY.get_secret_value()}"},
         json={"model": "reranker", "query": question, "documents": passages, "top_n": 1},
         timeout=600,  # The first request waits for the model's download and start.
     )
     [best] = response.raise_for_status().json()["results"]
-    return passages[best["index"]]
+    return passages[int(best["index"])]
 
 
 def main(question: str) -> None:
