@@ -198,6 +198,7 @@ OVER_HALF = Demand(profile=SMALL, share=Share(fraction=Fraction(11, 20)))
         (gpus(48, 2), [Demand(), pinned(MEDIUM), pinned(MEDIUM)]),
         (gpus(48, 2), [Demand(), Demand(), pinned(EMBED), pinned(RERANK)]),
         (gpus(80, 2), [pinned(SMALL, replicas=2), Demand(profile=MEDIUM)]),
+        (gpus(48, 2), [Demand(profile=SMALL), pinned(SMALL), pinned(RERANK, replicas=2)]),
     ],
 )
 def test_the_scheduler_has_room_for_every_model_beside_the_pins(pool, demands):

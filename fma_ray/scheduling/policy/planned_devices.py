@@ -92,6 +92,9 @@ def in_matching_order(state: ClusterState, engines: Iterable[EngineRecord]) -> l
 def _is_off_plan(state: ClusterState, portion: DevicePortion, model: ModelRecord) -> bool:
     policy, capacity = model.policy, portion.capacity
     if policy.place_on(capacity) is None:
+        if policy.min_replicas > 1 and not policy.takes_whole_devices(capacity):
+            # Its replicas were planned beside other models, but on several devices.
+            return _has_whole_model(state, portion, model)
         is_alone = _has_devices_to_itself(state, model, capacity)
         return portion.is_planned or (is_alone and _has_whole_model(state, portion, model))
     if planned := state.planned.portion_for(policy, capacity):
