@@ -8,7 +8,7 @@ from rich.text import Text
 from fma_ray.capacity import needs, together
 from fma_ray.capacity.auto_shares import DevicePool
 from fma_ray.cli.local_plan import LocalPlan
-from fma_ray.cli.terminal import out, printable
+from fma_ray.cli.terminal import out, print_note, printable
 from fma_ray.config import Config
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.protocol.profile import ModelProfile
@@ -44,6 +44,19 @@ def print_plan(config: Config, drivers: Mapping[str, EngineDriver], plan: LocalP
         out.print(table)
         for line in _together_lines(config, planned, pool):
             out.print(printable(line))
+        for name, each in planned.items():
+            if drivers[name].can_sleep:  # llama-server leaves what does not fit in host memory.
+                _warn_if_too_small(name, plan.profiles[name], each.share, pool)
+
+
+def _warn_if_too_small(name: str, profile: ModelProfile, share: Share, pool: DevicePool) -> None:
+    """Warn if the share has no room for a cache, or for the context that the flags set."""
+    needed = needs.bytes_for(profile, pool.memory, tokens=1, devices=share.devices)
+    if pool.memory.on_gpu and profile.weight_bytes and needed > pool.bytes_of(share):
+        print_note(
+            f"{name} may not start: it needs about {format_bytes(needed)} of a GPU, and has "
+            f"{format_bytes(pool.bytes_of(share))}."
+        )
 
 
 def _describe(pool: DevicePool) -> str:

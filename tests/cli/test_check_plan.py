@@ -70,6 +70,14 @@ def test_a_large_model_gets_as_many_gpus_as_it_needs(check):
     assert row.startswith("a generate vllm 4 GPUs ")
 
 
+def test_it_warns_of_a_context_in_the_flags_that_does_not_fit(check, fma):
+    model = "{model: ./Llama-3.1-8B, args: --max-model-len 131072}"
+    check(f"models: {{a: {model}}}", "--gpus 1 --gpu-memory 24GiB")
+    for memory, warns in (("24GiB", True), ("48GiB", False)):
+        output = fma("check", "models.yaml", "--gpus", "1", "--gpu-memory", memory).output
+        assert ("a may not start: it needs about" in output) == warns
+
+
 def test_a_share_in_the_config_is_kept(check):
     models = {"a": {"model": "./Qwen3-8B", "gpu": 1}, "b": "./all-MiniLM-L6-v2"}
     plan = check(yaml.safe_dump({"models": models}), "--gpus 1 --gpu-memory 80GiB")
