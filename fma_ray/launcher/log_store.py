@@ -23,7 +23,8 @@ _MAX_MODEL_LENGTH_IN_FILE_NAME = 60
 
 def secrets_of(model: ModelConfig, env: Mapping[str, str]) -> set[str]:
     """Return what to mask in the output of the model's processes, which may print settings."""
-    return masking.secrets_in({**env, **model.env}, [model.model, *model.command, *model.args])
+    words = [model.model, model.health, *model.command, *model.args]
+    return masking.secrets_in({**env, **model.env}, words)
 
 
 class LogStore:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fma_ray.config.schema import Engines, EngineSettings, ModelConfig
 from fma_ray.engines.command.driver import CommandDriver
+from fma_ray.engines.command.settings import MODEL, uses
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.engines.driver_registry import TORCH, VLLM
 from fma_ray.engines.llama_cpp.installation import PROGRAM as LLAMA_SERVER
@@ -146,9 +147,12 @@ def choose_driver(
 def find_program(model: ModelConfig, directory: Path, env: Mapping[str, str]) -> str | None:
     """Return the program that the model's server is, for a launcher that has `env`, or None.
 
-    The model either has a command, or is served by llama-server.
+    The model either has a command, or is served by llama-server. A program among the model's own
+    files counts as found, because those may have to be downloaded first.
     """
     program = model.command[0] if model.command else LLAMA_SERVER
+    if uses(MODEL, [program]):
+        return program
     if "/" in program:
         return shutil.which(locations.expand_path(program, directory).absolute().as_posix())
     return shutil.which(program, path=model.env.get("PATH", _search_path(sys.executable, env)))

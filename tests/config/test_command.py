@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from fma_ray.config import Config, diff, from_mapping
 from fma_ray.engines.command.settings import MODEL, PORT, fill
+from fma_ray.launcher.log_store import secrets_of
+from fma_ray.launcher.runtime import find_program
 
 SERVER = "models:\n  a:\n    command: server --port ${PORT}"
 
@@ -93,6 +95,17 @@ def test_a_changed_command_restarts_its_model_and_shows_no_secret(read):
         [change] = diff.between(old, read(SERVER + text))
         assert change.kind == "replace"
         assert "sk-the" not in str(change)
+
+
+def test_a_key_in_the_health_path_is_masked_because_errors_quote_that(read):
+    model = read(SERVER + "\n    health: /health?key=sk-of-the-server").models["a"]
+    assert "sk-of-the-server" in secrets_of(model, {})
+
+
+@pytest.mark.parametrize("program", ["${MODEL}", "${MODEL}/serve.sh"])
+def test_a_program_among_the_models_own_files_is_not_taken_for_missing(read, tmp_path, program):
+    model = read(f"models:\n  a:\n    model: org/a\n    command: {program} ${{PORT}}").models["a"]
+    assert find_program(model, tmp_path, {})
 
 
 def test_auto_is_the_default_share_and_turning_to_it_restarts_nothing():
