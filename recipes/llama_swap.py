@@ -69,11 +69,17 @@ def convert_model(name: str, model: Section, theirs: Section, note: Note) -> Sec
     for key in model:
         if key not in CONVERTED_IN_MODEL | RENAMED.keys():
             note(left_out(key))
-    ours: Section = {"command": convert_command(model["cmd"], model.get("proxy", ""), note)}
+    env = dict(variable.partition("=")[::2] for variable in model.get("env", ()))
+    # fma-ray fills in the port only in a command.
+    with_port = [f'{key}="{env.pop(key)}"' for key in list(env) if "${PORT}" in env[key]]
+    prefix = f"env {' '.join(with_port)} " if with_port else ""
+    ours: Section = {
+        "command": convert_command(prefix + model["cmd"], model.get("proxy", ""), note)
+    }
     ours |= {our_key: model.get(key) for key, our_key in RENAMED.items()}
-    ours["env"] = dict(variable.partition("=")[::2] for variable in model.get("env", ()))
-    ours["env"].pop("CUDA_DEVICE_ORDER", None)
-    if (devices := ours["env"].pop("CUDA_VISIBLE_DEVICES", None)) is not None:
+    ours["env"] = env
+    env.pop("CUDA_DEVICE_ORDER", None)
+    if (devices := env.pop("CUDA_VISIBLE_DEVICES", None)) is not None:
         note("CUDA_VISIBLE_DEVICES was left out. fma-ray chooses the GPUs.")
         if "," in devices:
             ours["gpu"] = len(devices.split(","))

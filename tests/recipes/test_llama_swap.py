@@ -113,6 +113,13 @@ def test_a_server_is_moved_to_our_port_on_loopback(cmd, expected):
     assert models["a"].command == expected.split()
 
 
+def test_a_variable_that_holds_the_port_moves_into_the_command():
+    env = ["OLLAMA_HOST=127.0.0.1:${PORT}", "A=b"]
+    models, notes = converted(models={"a": {"cmd": "ollama serve", "env": env}})
+    assert models["a"].command == ["env", env[0], "ollama", "serve"]
+    assert (models["a"].env, notes) == ({"A": "b"}, [])
+
+
 @pytest.mark.parametrize(
     ("groups", "shares"),
     [
