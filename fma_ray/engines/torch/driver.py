@@ -91,4 +91,4 @@ class TorchDriver(EngineDriver):
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
     ) -> EngineInfo:
         fields = await client.command(INFO_PATH)
-        return EngineInfo(**fields | {"kind": ModelKind(fields["kind"])})
+        return EngineInfo(kind=ModelKind(fields.pop("kind")), **fields)
