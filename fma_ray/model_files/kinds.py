@@ -6,7 +6,6 @@ of these things, or whose files leave a doubt, has no kind.
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from fma_ray.model_files.summary import MODULES_FILE, ModelSummary
 from fma_ray.protocol.profile import ModelKind
@@ -22,14 +21,15 @@ _GENERATOR = re.compile(r"\w+(ForCausalLM|ForConditionalGeneration|LMHeadModel|C
 _BARE_NETWORK = re.compile(r"\w+(Model|ForMaskedLM)")
 # These have such a name, but generate text, or give a score or a vector for each token.
 _NOT_EMBEDDER = re.compile(r"ChatGLM|LMModel|Reward|Draft|Medusa|Classification|^(Ops)?Col|Splade")
+_JINA_RERANKER = "JinaVLForRanking"  # vLLM gives it one label, whatever its config says.
 
 
 def kind_of(summary: ModelSummary) -> ModelKind | None:
     """Return what the model does when no flag says otherwise, or None if that is not certain."""
     config = summary.settings()
     architecture = architecture_of(summary)
-    if architecture.endswith("ForSequenceClassification") or architecture == "JinaVLForRanking":
-        return classifier_kind(config)
+    if architecture.endswith("ForSequenceClassification") or architecture == _JINA_RERANKER:
+        return classifier_kind(summary)
     if architecture.endswith("ForTokenClassification"):
         return ModelKind.CLASSIFY
     if _TRANSCRIBER.fullmatch(architecture):
@@ -46,8 +46,11 @@ def kind_of(summary: ModelSummary) -> ModelKind | None:
     return ModelKind.EMBED if has_pooling_module(summary) or not is_in_doubt else None
 
 
-def classifier_kind(config: Mapping[str, Any]) -> ModelKind:
+def classifier_kind(summary: ModelSummary) -> ModelKind:
     """Return the kind of a sequence classifier. One with a single label scores pairs of texts."""
+    if architecture_of(summary) == _JINA_RERANKER:
+        return ModelKind.RERANK
+    config = summary.settings()
     labels = config.get("id2label")
     count = config.get("num_labels", len(labels) if isinstance(labels, Mapping) else None)
     # vLLM makes a head with one label from the logits of two tokens, as for Qwen3-Reranker.

@@ -15,6 +15,10 @@ AS_RERANKER = (  # As vLLM's examples serve Qwen3-Reranker.
     '--hf-overrides {"architectures":["Qwen3ForSequenceClassification"],'
     '"classifier_from_token":["no","yes"],"is_original_qwen3_reranker":true}'
 )
+AS_RERANKER_BY_FIELD = (
+    "--hf-overrides.architectures+ Qwen3ForSequenceClassification "
+    "--hf-overrides.classifier_from_token+ no,yes"
+)
 
 
 def named(architecture, files=None, **config):
@@ -34,6 +38,7 @@ def named(architecture, files=None, **config):
         (named("NomicBertModel", POOLED, auto_map={}), "embed"),
         (named("BertForSequenceClassification", **ONE_LABEL), "rerank"),
         (named("ModernBertForSequenceClassification", POOLED, num_labels=1), "rerank"),
+        (named("JinaVLForRanking"), "rerank"),  # vLLM gives it one label.
         (named("BertForSequenceClassification"), "classify"),  # By default it has two labels.
         (named("BertForTokenClassification"), "classify"),
         (named("WhisperForConditionalGeneration"), "transcribe"),
@@ -70,6 +75,8 @@ def test_a_model_in_doubt_has_no_kind(model):
         (real.QWEN_3_0_6B, "--convert=classify", "classify"),
         (real.QWEN_3_0_6B, "--convert classify --hf-overrides.num_labels 1", "rerank"),
         (real.QWEN_3_0_6B, AS_RERANKER, "rerank"),
+        (real.QWEN_3_0_6B, AS_RERANKER_BY_FIELD, "rerank"),
+        ({"architectures": ["JinaVLForRanking"]}, "--convert classify", "rerank"),
         (real.QWEN_3_0_6B, "--runner generate --convert none", "generate"),
         (real.MINILM_L6_RERANKER, "--runner pooling", "rerank"),
         (real.MINILM_L6, "--runner generate", None),

@@ -61,7 +61,7 @@ def _kind(summary: ModelSummary, options: ModelOptions) -> ModelKind | None:
     if runner not in ("auto", "pooling"):
         return kind if generates and runner == "generate" else None
     if convert == "classify":
-        return kinds.classifier_kind(summary.settings())
+        return kinds.classifier_kind(summary)
     if convert == "embed" or (runner == "pooling" and generates):
         return ModelKind.EMBED if generates or kind is ModelKind.EMBED else None
     return kind

@@ -48,8 +48,10 @@ class ModelOptions:
         result: dict[str, Any] = {}
         for flag in self._flags:
             if flag.name == name:
-                value = _decode("".join(flag.values))
-                for field in reversed(flag.written.split(".")[1:]):
+                text = "".join(flag.values)
+                # A list may be given as `--name.field+ a,b`.
+                value = text.split(",") if flag.written.endswith("+") else _decode(text)
+                for field in reversed(flag.written.removesuffix("+").split(".")[1:]):
                     value = {field: value}
                 if not isinstance(value, dict):
                     raise ValueError(f"{name} is not a JSON object")
