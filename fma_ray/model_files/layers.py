@@ -85,7 +85,9 @@ def recurrent_state_of(settings: NetworkSettings) -> RecurrentState:
 
 def _implied_layers(settings: NetworkSettings) -> list[Layer]:
     """List the layers of a model whose config does not list them."""
-    count, model_type = settings.number("num_hidden_layers"), settings.model_type
+    # Whisper's `num_hidden_layers` counts the layers of its encoder, which have no cache.
+    count = settings.number("decoder_layers", 0) or settings.number("num_hidden_layers")
+    model_type = settings.model_type
     if count > _MAX_LAYERS:
         raise UnknownShapeError("it has more layers than any real model")
     if model_type in _ALL_RECURRENT_TYPES:

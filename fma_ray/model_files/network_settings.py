@@ -12,7 +12,7 @@ _MAX_ROPE_FACTOR = 1024
 _NESTED_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 _OTHER_NAMES = {
     "hidden_size": ("n_embd", "d_model", "dim"),
-    "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "decoder_layers"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
     "num_attention_heads": ("n_head", "n_heads", "decoder_attention_heads"),
     "num_key_value_heads": ("num_kv_heads", "multi_query_group_num", "num_attention_groups"),
     "head_dim": ("kv_channels",),

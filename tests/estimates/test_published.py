@@ -123,3 +123,14 @@ def test_all_that_llama_takes_besides_its_cache_is_a_little_more_than_in_the_rep
     measured_gib = 17.12 + 0.91  # Its weights, its activations and the rest, and its CUDA graphs.
     profile = on_h100(real.LLAMA_3_1_8B, *AS_REPORTED, file_bytes=LLAMA_8B_BYTES)
     assert 1 <= (profile.weight_bytes + profile.overhead_bytes) / GIB / measured_gib <= 1.05
+
+
+def test_only_whispers_decoder_has_a_cache():
+    # In its turbo and distilled models, the encoder has many more layers than the decoder.
+    deep_encoder = real.WHISPER_TINY | {"encoder_layers": 32, "num_hidden_layers": 32}
+    tiny, turbo = (
+        estimate.profile(summary_of(config), [], H100).cache
+        for config in (real.WHISPER_TINY, deep_encoder)
+    )
+    assert turbo == tiny
+    assert tiny.bytes_per_token == 4 * 2 * 384 * 2
