@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Sequence
 
-from fma_ray.cli_flags import flag_name
 from fma_ray.config.variables import quoted
 from fma_ray.engines.vllm import flags
 
@@ -18,12 +17,12 @@ ENGINES = ("auto", "vllm", "torch")
 TYPOGRAPHIC_DASH = re.compile(r"-?[\u2010-\u2015\u2212]+-?[A-Za-z]")
 CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _BOOLEAN_WORDS = {"true", "false", "yes", "no", "on", "off", "0", "1"}
-_MEMORY_FLAGS = {flags.MEMORY_FLAG, "--kv-cache-memory-bytes", "--num-gpu-blocks-override"}
+_MEMORY_FLAGS = {flags.MEMORY_FLAG, flags.CACHE_SIZE_FLAG, "--num-gpu-blocks-override"}
 
 
 def sets_memory(args: Sequence[str]) -> bool:
     """Return whether the flags say how much memory the engine takes, or how large its cache is."""
-    return any(flag_name(word) in _MEMORY_FLAGS for word in args)
+    return any(flags.is_given(args, flag) for flag in _MEMORY_FLAGS)
 
 
 def check(args: Sequence[str]) -> None:

@@ -108,6 +108,12 @@ def test_a_program_among_the_models_own_files_is_not_taken_for_missing(read, tmp
     assert find_program(model, tmp_path, {})
 
 
+@pytest.mark.parametrize("args", ["-tp 1", "--gpu-memory-util 1", "--kv-cache-memory=4G"])
+def test_a_flag_that_sizes_the_engine_leaves_it_a_whole_gpu(read, args):
+    model = read(f"models:\n  a:\n    model: org/a\n    args: {args}").models["a"]
+    assert (model.has_auto_share, str(model.share)) == (False, "a whole GPU")
+
+
 def test_auto_is_the_default_share_and_turning_to_it_restarts_nothing():
     absent, auto, one, by_flag = (
         Config.model_validate({"models": {"a": {"model": "org/a", **keys}}})
