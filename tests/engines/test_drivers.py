@@ -101,6 +101,22 @@ def test_vllms_defaults_leave_the_users_choices_alone(tmp_path, hardware, args, 
     assert VLLM.default_args(hardware, tmp_path, args.split()) == expected.split()
 
 
+@pytest.mark.parametrize(
+    ("devices", "args", "log", "expected"),
+    [
+        (1, "", "Loading weights", False),
+        (1, "", "Available KV cache memory: 3.5 GiB", True),
+        (2, "", "Available KV cache memory: 3.5 GiB", False),
+        (1, "", "Auto-fit max_model_len: attention-free model, using derived", True),
+        (1, "--kv-cache-memory=5", "", True),
+        (1, "--kv-cache-memory-bytes None", "", False),
+    ],
+)
+def test_vllm_needs_its_gpu_to_itself_only_until_it_has_a_cache_size(devices, args, log, expected):
+    spec = EngineSpec(names=["m"], model="m", args=args.split(), device_count=devices)
+    assert VLLM.has_profiled(spec, log) == expected
+
+
 ROOM = CacheRoom(
     size_bytes=3 * GIB, max_model_len=8192, is_lowered=False, is_automatic=True, on_gpu=False
 )

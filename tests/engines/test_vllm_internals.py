@@ -222,6 +222,10 @@ def test_vllms_gpu_worker_has_the_texts_about_memory_that_fma_ray_looks_for():
     assert missing_from_vllms_source(texts, "v1/worker/gpu_worker.py") == []
 
 
+def test_vllm_says_when_a_model_needs_no_cache():
+    assert missing_from_vllms_source([driver.NO_CACHE_TEXT], "v1/core/kv_cache_utils.py") == []
+
+
 def test_vllm_has_the_texts_by_which_the_driver_recognises_a_failure():
     # The texts that begin with "error: " are argparse's.
     failures = [text for text in driver.FAILURES if not text.startswith("error: ")]

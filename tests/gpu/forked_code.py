@@ -54,18 +54,34 @@ def run_commands(channel, device, tier, directory):
         channel.sendall(json.dumps([result, time.perf_counter() - began]).encode() + b"\n")
 
 
-def save_model(directory, large):
-    """Save a Llama with random weights, and a tokenizer whose tokens are the words w0, w1, ..."""
-    import torch
+def _save_tokenizer(directory):
+    """Save a tokenizer whose tokens are the words w0, w1, ..., and return its vocabulary."""
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
     vocabulary = {f"w{index}": index for index in range(512)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(directory)
+    return vocabulary
+
+
+def save_encoder(directory):
+    """Save a BERT with random weights, which is served as an embedder."""
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2}
+    config = BertConfig(vocab_size=len(_save_tokenizer(directory)), num_hidden_layers=2, **sizes)
+    BertModel(config).save_pretrained(directory)
+
+
+def save_model(directory, large):
+    """Save a Llama with random weights."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
     config = LlamaConfig(
-        vocab_size=len(vocabulary),
+        vocab_size=len(_save_tokenizer(directory)),
         hidden_size=2048 if large else 64,
         intermediate_size=8192 if large else 256,
         num_hidden_layers=16 if large else 4,

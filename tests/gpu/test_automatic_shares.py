@@ -1,7 +1,7 @@
 """Automatic shares against the memory that engines really take on a GPU.
 
-These need what test_pausing.py does, and vLLM's cases also need a GPU build of vLLM. The model has
-random weights, so nothing is downloaded. Add `-s` to see the estimates beside the measurements.
+These need what test_pausing.py does, and vLLM's cases also need a GPU build of vLLM. The weights
+are random, so nothing is downloaded. Add `-s` to see the estimates beside the measurements.
 """
 
 import asyncio
@@ -16,14 +16,14 @@ from fma_ray import devices
 
 pytestmark = pytest.mark.slow
 
-CONTEXT = 2048  # That of the model.
+CONTEXT = 2048  # That of the chat models.
 # These also run on a CPU, so that the tests themselves are tested where there is no GPU.
 ENGINES = [("torch", "cpu"), ("torch", "cuda"), ("vllm", "cuda")]
 
 
 @pytest.fixture
 def serve(request, tmp_path):
-    """Return a function that opens a stack of these models, which all have the same weights."""
+    """Return a function that opens a stack of an embedder, and chat models with these names."""
     pytest.importorskip("pydantic")
     from testkit.stack import stack
 
@@ -32,11 +32,15 @@ def serve(request, tmp_path):
         held = [request.getfixturevalue("gpu")] if on_gpu else devices.cpu_slots(1, "test")
         if engine == "vllm":
             pytest.importorskip("vllm")
-        weights = tmp_path / "weights"
-        script = f"from tests.gpu import forked_code; forked_code.save_model('{weights}', {on_gpu})"
+        weights, encoder = tmp_path / "weights", tmp_path / "encoder"
+        script = (
+            "from tests.gpu.forked_code import save_encoder, save_model; "
+            f"save_model('{weights}', {on_gpu}); save_encoder('{encoder}')"
+        )
         subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
         model = {"model": str(weights), "engine": engine, "share_engine": False}
-        return stack(tmp_path, dict.fromkeys(names, model), held=held)
+        embedder = {"embed": model | {"model": str(encoder)}}
+        return stack(tmp_path, dict.fromkeys(names, model) | embedder, held=held)
 
     return open_stack
 
@@ -45,6 +49,12 @@ async def fill_context(server, model):
     """Send a request that takes nearly all of the model's context."""
     prompt = " ".join(["w1"] * (CONTEXT - 16))
     response = await server.ask(model, prompt=prompt, max_tokens=8)
+    assert response.status_code == 200, response.text
+
+
+async def embed_a_batch(server):
+    body = {"model": "embed", "input": [" ".join(["w1"] * 500)] * 32}
+    response = await server.http.post("/v1/embeddings", json=body)
     assert response.status_code == 200, response.text
 
 
@@ -58,18 +68,21 @@ def gpu_bytes_of(engine, gpu):
 
 
 @pytest.mark.parametrize(("engine", "device"), ENGINES)
-def test_two_chat_models_stay_awake_together_under_load(serve, engine, device):
+def test_two_chat_models_and_an_embedder_stay_awake_together_under_load(serve, engine, device):
     async def main():
         async with serve("ab", engine, device) as server:
             for model in "ab":
                 await fill_context(server, model)
-            await asyncio.gather(*(fill_context(server, model) for model in "ab" * 4))
-            assert await server.states() == {"a": "awake", "b": "awake"}
-            for model in "ab":
+            await embed_a_batch(server)  # It starts in what the chat models have left of the GPU.
+            chats = (fill_context(server, model) for model in "ab" * 4)
+            await asyncio.gather(embed_a_batch(server), *chats)
+            assert await server.states() == dict.fromkeys(("a", "b", "embed"), "awake")
+            for model in ("a", "b", "embed"):
                 assert not await server.reasons(model, "sleep")
                 assert not await server.reasons(model, "fail")
             inventory = await server.launcher.inventory()
-            assert {each.max_model_len for each in inventory.measurements.values()} == {CONTEXT}
+            contexts = [each.max_model_len for each in inventory.measurements.values()]
+            assert sorted(contexts) == [512, CONTEXT, CONTEXT]
             if device == "cuda":
                 await assert_estimates_hold(server, inventory)
 

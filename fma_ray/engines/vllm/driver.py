@@ -25,6 +25,7 @@ from fma_ray.engines.driver import (
 )
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.engines.vllm import estimate, flags, lora_flags, swap_rules
+from fma_ray.engines.vllm.model_options import ModelOptions
 from fma_ray.errors import FmaError
 from fma_ray.model_files import checkpoint
 from fma_ray.model_files.summary import ModelSummary
@@ -56,6 +57,7 @@ _THREAD_BINDING_VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND", "VLLM_CPU_NUM_OF_RESER
 
 DISTURBED_TEXT = "Error in memory profiling"
 CACHE_SIZE_TEXT = "Available KV cache memory: "
+NO_CACHE_TEXT = "Auto-fit max_model_len: attention-free model"  # Only with --max-model-len auto.
 # With the extensible cache, the first size is only an upper bound, and a second size follows.
 _CACHE_SIZE = re.compile(rf"(?:{CACHE_SIZE_TEXT}|KV cache blocks \()(-?\d+\.?\d*) GiB(?! physical)")
 _CACHE_SIZE_ROUNDING_GIB = 0.01  # The log rounds the size, so it may be too high by up to this.
@@ -196,8 +198,10 @@ class VllmDriver(EngineDriver):
 
     def has_profiled(self, spec: EngineSpec, log: str) -> bool:
         # vLLM charges itself with every change in the GPU's free memory, from before it loads the
-        # weights until it logs the size of its KV cache. Given that size, it measures nothing.
-        if flag_value(spec.args, flags.CACHE_SIZE_FLAG) not in (None, "0", "None"):
+        # weights until it logs the size of its KV cache. It measures nothing if it is given that
+        # size, or if the model has no cache, like most embedders.
+        given_size = ModelOptions(spec.args).text(flags.CACHE_SIZE_FLAG, "0")
+        if given_size not in ("0", "None") or NO_CACHE_TEXT in log:
             return True
         # Only the first worker logs its size, and an extensible cache is measured a second time.
         is_extensible = flags.is_given(spec.args, flags.EXTENSIBLE_CACHE_FLAG)
