@@ -81,9 +81,30 @@ def test_no_more_engines_are_replaced_than_the_newcomer_needs():
     assert world.request_and_fetch("c1") == ["stop b"]
 
 
-def test_a_sleeper_with_an_old_share_wakes_for_its_request_and_is_replaced_afterwards():
+def test_a_sleeper_whose_old_share_would_displace_a_neighbour_in_use_is_replaced():
     world = world_with_a_new_neighbour("a")
     world.serve("b")
+    assert world.serve("a") == [
+        "fetch a on main",
+        "stop a",
+        "start a as e2 on d0",
+        "admit a to e2 (hot)",
+    ]
+    assert world.logged["a"].endswith("and b needs the room")
+
+
+def test_a_small_model_comes_to_stay_awake_beside_chat_models_that_take_turns():
+    world = World("abC", a=auto(1), b=auto(1), c=auto(1))
+    world.configure(a=auto(0.9), b=auto(0.9), c=auto(0.1))
+    for model in "bac":
+        world.serve(model)
+    assert [len(world.serve(model)) for model in "bacbac"] == [3, 3, 1] * 2
+
+
+def test_a_sleeper_with_an_old_share_wakes_if_its_neighbour_is_idle_and_is_replaced_afterwards():
+    world = world_with_a_new_neighbour("a")
+    world.serve("b")
+    world.advance(600)
     assert world.serve("a") == ["sleep e1", "wake a", "admit a to a (hot)"]
     assert world.serve("b")[0] == "stop a"
     assert [len(world.serve(model)) for model in "abab"] == [1] * 4
@@ -191,7 +212,7 @@ def test_after_any_changes_the_models_that_all_fit_end_up_awake_together(seed):
                 lines += world.serve(name) + world.advance(3) + world.finish_all()
             return {line.split()[0] for line in lines}
 
-        for _ in range(5):  # A sleeper is replaced only after it has woken and is in the way.
+        for _ in range(5):  # A sleeper may wake with its old share before it is replaced.
             serve_each()
         if together.all_fit(plan, dict.fromkeys(plan, 1), pool):
             assert serve_each() <= {"admit"}, f"a switch after step {step}"

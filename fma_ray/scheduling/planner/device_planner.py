@@ -134,6 +134,9 @@ class _DevicePlanner:
             # Nobody may pass an overdue activation, even into room that it does not need.
             return self._promise(activation, whole_portions=overdue)
         self._promise(activation)
+        if own and (neighbour := resizing.displaced_by_excess(activation, victims, now_s)):
+            self._plan.replacements[own] = explain.why_replaced(own, neighbour.model)
+            return self._wait(activation, "its share has changed")
         if victims and preempting and (oversized := resizing.residents_in_the_way(activation)):
             return self._replace(oversized, activation)
         if victims and not self._fits_while_they_leave(activation, victims):

@@ -17,7 +17,11 @@ from fma_ray.scheduling.state import (
     EngineRecord,
     ModelRecord,
     PendingActivation,
+    Trigger,
 )
+
+# A neighbour that has been idle for longer is not worth the start that a request would wait for.
+_IN_USE_S = 60.0
 
 
 def excess_bytes(state: ClusterState, engine: EngineRecord) -> int:
@@ -31,11 +35,33 @@ def excess_bytes(state: ClusterState, engine: EngineRecord) -> int:
     return max(0, engine.share_bytes - capacity.share_bytes(planned.share))
 
 
+def displaced_by_excess(
+    wake: PendingActivation, victims: Iterable[EngineRecord], now_s: float
+) -> EngineRecord | None:
+    """Return a victim in use that would fit beside the waking sleeper, but for that one's excess.
+
+    The sleeper is then replaced instead of woken, or it would displace its neighbour at every turn.
+    """
+    own = wake.engine
+    if not (own and _may_replace(own) and wake.trigger is Trigger.REQUEST):
+        return None
+    if own.state is not EngineState.ASLEEP or own.paused or wake.is_swap:
+        return None
+    if not wake.model.may_start(now_s):
+        return None
+    room_bytes = min(portion.unpinned_bytes for portion in own.portions)
+    for victim in victims:
+        lacking_bytes = own.share_bytes + victim.share_bytes - victim.excess_bytes - room_bytes
+        is_in_use = victim.load(now_s) or now_s < victim.used_at_s + _IN_USE_S
+        if is_in_use and 0 < lacking_bytes <= own.excess_bytes:
+            return victim
+    return None
+
+
 def residents_in_the_way(activation: PendingActivation) -> list[EngineRecord]:
     """Return the awake engines to replace, if the activation lacks room only for their excess.
 
-    The excess of the sleeper that it wakes counts too. That one is replaced when it is awake and
-    in another's way, so that its present requests need not wait for a start.
+    The excess of a sleeper that it wakes counts too. That one is replaced once it is in the way.
     """
     own = activation.engine
     found: list[EngineRecord] = []
