@@ -44,7 +44,7 @@ def policies(
     result = dict(models.policies)
     for name, key in models.keys.items():
         policy, shares = result[name], planned.get(key, {})
-        if key in models.automatic:
+        if policy.has_auto_share:
             is_sized = all(capacity in shares for capacity in capacities)
             result[name] = replace(policy, planned=dict(shares), is_sized=is_sized)
         elif places := {kind: each for kind, each in shares.items() if each.share == policy.share}:
