@@ -23,7 +23,7 @@ from fma_ray.protocol.profile import ModelProfile
 logger = logging.getLogger(__name__)
 
 HUB_WAIT_S = 6.0  # For all the models of one call together.
-_KEEP_ANSWERS_S = 120.0  # The controller asks again within a minute for a model that was too late.
+_KEEP_ANSWERS_S = 360.0  # The controller asks again within 5 minutes if an answer was too late.
 _LOOKUPS_AT_ONCE = 16
 _UNKNOWN = ModelSummary()
 
