@@ -73,7 +73,7 @@ class OperationExecutor:
     def forget(self, engine: str) -> None:
         """Drop the route and the size of an engine that has ended."""
         self.routes.pop(engine, None)
-        self._context.sizer.reporter.engines.pop(engine, None)
+        self._context.sizer.on_engine_ended(engine)
 
     def forget_ended_engines(self) -> None:
         """Forget the engines that the scheduler no longer has."""

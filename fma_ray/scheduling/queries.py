@@ -92,6 +92,14 @@ class SchedulerQueries:
     def models(self) -> list[ModelView]:
         return [_model_view(model) for model in self._state.models]
 
+    def models_in_use(self) -> list[ModelView]:
+        """Return only the models that have an engine, a kept image, an activation or a failure."""
+        return [
+            _model_view(model)
+            for model in self._state.models
+            if model.engines or model.kept_in or model.activation or model.failure
+        ]
+
     def reservations(self) -> list[ReservationView]:
         return [_reservation_view(reservation) for reservation in self._state.reservations]
 

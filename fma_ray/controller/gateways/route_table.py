@@ -18,6 +18,10 @@ class RouteTable:
         self._names_version = self._version.current  # The version at which the names last changed.
         self._traits_version = self._version.current
 
+    @property
+    def traits(self) -> Mapping[str, ModelTraits]:
+        return self._traits
+
     def set_routes(self, model: str, routes: list[Route]) -> None:
         if routes:
             self._routes[model] = routes

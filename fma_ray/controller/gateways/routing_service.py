@@ -10,14 +10,13 @@ from fma_ray.controller.context import Context
 from fma_ray.controller.gateways.heartbeats import HeartbeatMonitor
 from fma_ray.controller.gateways.route_table import RouteTable
 from fma_ray.controller.observability.counters import Counters
-from fma_ray.controller.observability.status_builder import model_state
+from fma_ray.controller.observability.status_builder import ShownState, model_state
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.gateway import RoutingApi
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import RequestMetrics
 from fma_ray.protocol.routing import Admission, ModelTraits, RouteUpdate, Target
-from fma_ray.scheduling import ModelView
 
 # A launcher can name the request only once the crashed engine's processes are gone.
 _CRASH_REPORT_TIMEOUT_S = 10.0
@@ -85,29 +84,30 @@ class RoutingService(RoutingApi):
         return self._context.registry.current.names
 
     async def describe(self) -> dict[str, tuple[ModelTraits, str]]:
-        """Return each model's traits, and its state as the status shows it."""
+        """Return each model's traits, and its state as the status shows it.
+
+        Clients may ask often, so the many models that are merely stopped come from the route table.
+        """
+        published, stopped = self._route_table.traits, ShownState.STOPPED.value
+        served = self._context.registry.current.models
+        described = {name: (published.get(name) or ModelTraits(), stopped) for name in served}
         report = self._context.sizer.reporter.report
-        return {
-            model.name: (report(model).traits, model_state(model).value)
-            for model in self._served(self._context.registry.current.models)
-        }
+        for model in self._context.queries.models_in_use():
+            if model.name in described:
+                described[model.name] = (report(model).traits, model_state(model).value)
+        return described
 
     async def cors_origins(self) -> list[str]:
         return self._context.registry.current.config.cors_origins
 
     def publish_traits(self, names: Iterable[str]) -> None:
         """Give gateways these models' traits, and refuse the waiters that they cannot serve."""
-        report = self._context.sizer.reporter.report
-        traits = {model.name: report(model).traits for model in self._served(names)}
+        report, served = self._context.sizer.reporter.report, self._context.registry.current.models
+        models = (self._context.queries.model(name) for name in names if name in served)
+        traits = {model.name: report(model).traits for model in models if model}
         for name, each in traits.items():
             self._route_table.set_traits(name, each)
         self._open_calls.refuse_wrong_kinds(traits)
-
-    def _served(self, names: Iterable[str]) -> list[ModelView]:
-        """Return those of the models that clients may ask for."""
-        served = self._context.registry.current.models
-        models = (self._context.queries.model(name) for name in names if name in served)
-        return [model for model in models if model]
 
     def _on_dead_gateway(self, gateway: str) -> None:
         """Cancel the gateway's queued requests. Clients see the message only if it was not dead."""

@@ -23,7 +23,8 @@ from fma_ray.scheduling import ModelPolicy, SchedulerQueries, actions, events
 from fma_ray.tasks import Tasks
 
 # How long models that could start wait for the other models' profiles, and for late launchers.
-PATIENCE_S = 5.0
+# It is longer than a launcher waits for the hub, so one slow model does not spoil the others' plan.
+PATIENCE_S = 8.0
 # A launcher that is lost stays in the plan this long, because it usually comes back.
 LOST_LAUNCHER_S = 60.0
 
@@ -58,6 +59,7 @@ class Sizer:
         # A kind of device stays when its last launcher goes, because the autoscaler may bring it.
         self._pools: dict[DeviceCapacity, DevicePool] = {}
         self._plan: RevisionPlan = {}
+        self._started_for: dict[str, str] = {}  # By engine, its first model.
         self._sent: Mapping[str, ModelPolicy] | None = None
         self._patience: asyncio.Task[None] | None = None  # It is set while the view is partial.
         self._has_waited = False
@@ -123,6 +125,12 @@ class Sizer:
         self._on_traits([key[0]])
         if is_corrected:
             self.update()
+
+    def on_engine_ended(self, engine: str) -> None:
+        """Describe its model by the other engines again, or by the plan."""
+        self.reporter.engines.pop(engine, None)
+        if model := self._started_for.pop(engine, None):
+            self._on_traits([model])
 
     def on_share_too_small(
         self, launcher: LauncherHandle, start: actions.Start, key: RevisionKey, error: ShareTooSmall
@@ -203,6 +211,7 @@ class Sizer:
     ) -> bool:
         """Return whether the engine's measurement corrects the estimate of its model's size."""
         device = launcher.device_kind
+        self._started_for[engine] = key[0]
         self.reporter.engines[engine] = EngineSize(
             device=device, share=share, max_model_len=found.max_model_len
         )

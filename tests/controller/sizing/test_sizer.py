@@ -1,6 +1,7 @@
 """A real controller plans `gpu: auto` for launchers that only pretend to run engines."""
 
 import asyncio
+from itertools import permutations
 
 import pytest
 
@@ -85,6 +86,8 @@ async def test_the_status_and_the_gateways_have_a_lowered_context_before_any_sta
     assert table.traits["long"].max_model_len == 20_000
     await controller.admin.sleep("long")
     assert (await controller.routing.routes(table.version)).traits is None
+    await controller.admin.stop("long")
+    assert await controller.routing.describe() == {"long": (traits, "stopped")}
 
 
 async def test_a_model_that_is_too_large_for_one_gpu_gets_two(start_controller):
@@ -220,6 +223,39 @@ async def test_an_added_embedder_ends_up_awake_beside_a_chat_model_that_had_the_
     assert await wake_all(controller, ["embed", "chat"]) == {"chat", "embed"}
     first, second = launcher.shares_of("chat")
     assert (first, bool(second.size_bytes)) == (WHOLE, True)
+
+
+@pytest.mark.parametrize("order", list(permutations(TRIO)))
+async def test_models_that_took_turns_are_awake_together_after_one_call_each(
+    start, launcher, order
+):
+    controller = start(config_with(TRIO, gpu=1))
+    await wake_all(controller)
+    await controller.admin.apply(config_of(*TRIO))
+    await wake_all(controller, order)
+    for name in TRIO:
+        await status_of(controller, name, state="awake")
+    assert len(launcher.starts) == 6
+
+
+async def test_an_explicit_share_holds_until_the_apply_that_gives_it_up_is_committed(
+    start, launcher
+):
+    controller = start(config_with(["chat", "embed"], gpu=1))
+    await controller.admin.wake("embed")
+    launcher.takes_gib["embed"] = 1000
+    shares = set()
+    plain_start = launcher.start
+
+    async def observing_start(*arguments):
+        shares.add((await models_of(controller))["chat"].share)
+        return await plain_start(*arguments)
+
+    launcher.start = observing_start
+    new = {"chat": "org/chat", "embed": "org/rerank"}
+    with pytest.raises(FmaError, match="ran out of GPU memory"):
+        await controller.admin.apply(Config.model_validate({"models": new}))
+    assert shares == {"a whole GPU"}
 
 
 async def test_removing_a_model_restarts_none_of_the_others(start, launcher):
