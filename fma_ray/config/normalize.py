@@ -17,9 +17,9 @@ from fma_ray.config.model_source import parse_adapter_source, parse_model_source
 from fma_ray.config.variables import Variables, quoted
 from fma_ray.config.yaml_document import KeyPath, Unquoted, dotted
 from fma_ray.engines.command import settings
-from fma_ray.engines.driver_registry import BUILT_IN, driver_of
+from fma_ray.engines.driver_registry import BUILT_IN, LLAMA_CPP, driver_of
 from fma_ray.engines.vllm import flags
-from fma_ray.model_files import locations
+from fma_ray.model_files import gguf_names, locations
 
 # YAML gives one of these keys the value None when all the lines below it are commented out. It
 # then counts as absent. For any other key, None is an error.
@@ -146,8 +146,11 @@ class Normalizer:
         """Turn `model` into a plain hub name or a path, and move its hub revision to `args`."""
         with self._collecting_errors((*path, "model"), found=written["model"]):
             source = parse_model_source(model["model"].strip(), self._directory)
-            self._variables.remember(source.model, written=written["model"])
-            model["model"] = source.model
+            name = source.model
+            if model.get("engine") == LLAMA_CPP.name and not self._exists(name):
+                name = gguf_names.as_gguf(name)
+            self._variables.remember(name, written=written["model"])
+            model["model"] = name
             model["args"] = _with_revision(model["args"], source.revision)
 
     def _words(self, value: object, variables: Variables, form: str) -> list[str]:

@@ -62,7 +62,7 @@ def projector_of(path: Path) -> Path | None:
     """Return the vision projector that comes with the model at `path`, if there is one."""
     snapshot = snapshot_above(path)
     if snapshot:  # In a repository, the model may be in a directory below its projector.
-        directory, names = snapshot, _files_below(snapshot)
+        directory, names = snapshot, files_below(snapshot)
     else:
         directory, names = path.parent, _files_in(path.parent)
     name = gguf_names.projector_for(path.name, names, in_repository=bool(snapshot))
@@ -77,7 +77,7 @@ def snapshot_above(path: Path) -> Path | None:
     return None
 
 
-def _files_below(directory: Path) -> list[str]:
+def files_below(directory: Path) -> list[str]:
     """List the GGUF files in and below a directory, by their relative paths."""
     files = (file for file in directory.rglob("*") if gguf_names.is_gguf_file(file.name))
     return sorted(str(file.relative_to(directory)) for file in files if file.is_file())

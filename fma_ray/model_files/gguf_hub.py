@@ -25,7 +25,10 @@ def select(model: str, args: Sequence[str], files: Sequence[str]) -> list[str]:
     name = gguf_names.parse_hub_name(model)
     models = gguf_names.models_among(files)
     if not models:
-        raise FmaError("engine_start_failed", f"{name.repository} has no GGUF model.")
+        message = f"{name.repository} has no GGUF model."
+        if any(file.endswith(".safetensors") for file in files):
+            message += " To serve its safetensors, give it no tag, and set `engine: vllm`."
+        raise FmaError("engine_start_failed", message)
     chosen = gguf_names.parts_of(name.file)[0] if name.file else gguf_names.choose(models, name.tag)
     if chosen is None or chosen not in models:
         wanted = f"model file {name.file}" if name.file else f"tag {name.tag}"
@@ -40,12 +43,14 @@ def select(model: str, args: Sequence[str], files: Sequence[str]) -> list[str]:
     return [*parts, projector] if projector and gguf_files.wants_projector(args) else parts
 
 
-def download(model: str, args: Sequence[str], tqdm_class: Any) -> Path:
+def download(model: str, args: Sequence[str], tqdm_class: Any, timeout_s: float) -> Path:
     """Download the files that `model` selects, and return the first one."""
-    from huggingface_hub import list_repo_files
+    from huggingface_hub import model_info
 
     repository = gguf_names.parse_hub_name(model).repository
-    files = select(model, args, list_repo_files(repository, revision=_revision(args)))
+    # Unlike `list_repo_files`, this does not keep a cached model waiting while the hub is down.
+    info = model_info(repository, revision=_revision(args), timeout=timeout_s)
+    files = select(model, args, [file.rfilename for file in info.siblings or ()])
     first = _snapshot(repository, args, files, tqdm_class=tqdm_class) / files[0]
     if not first.exists():
         raise FileNotFoundError(f"{files[0]} has just been removed from the repository.")
@@ -53,18 +58,13 @@ def download(model: str, args: Sequence[str], tqdm_class: Any) -> Path:
 
 
 def cached(model: str, args: Sequence[str], cache: Path | None = None) -> Path | None:
-    """Return the model's first file, if all of its files are in the hub's cache.
-
-    The choice is made from the repository's whole listing, which the cache keeps. Otherwise a name
-    without a tag would mean whichever quantization happened to be there.
-    """
-    from huggingface_hub import get_cached_repo_tree
-
+    """Return the model's first file, if all of its files are in the hub's cache."""
     repository = gguf_names.parse_hub_name(model).repository
     with suppress(Exception):  # Each release of the library raises different types.
-        listing = get_cached_repo_tree(repository, revision=_revision(args), cache_dir=cache)
-        files = select(model, args, [entry.path for entry in listing])
-        return _snapshot(repository, args, files, cache_dir=cache, local_files_only=True) / files[0]
+        snapshot = _snapshot(repository, args, [], cache_dir=cache, local_files_only=True)
+        files = _select_offline(model, args, snapshot, cache)
+        if all((snapshot / file).exists() for file in files):
+            return snapshot / files[0]
     return None
 
 
@@ -91,6 +91,26 @@ def describe(api: Any, model: str, args: Sequence[str], timeout_s: float) -> Ggu
         file_bytes=sum(sizes[part] for part in parts),
         projector_bytes=sum(sizes[file] for file in files[len(parts) :]),
     )
+
+
+def _select_offline(
+    model: str, args: Sequence[str], snapshot: Path, cache: Path | None
+) -> list[str]:
+    """Like `select`, but from the repository's listing in the cache.
+
+    There is none if the files were downloaded one by one. A name without a tag then stands only for
+    the default quantization, and not for whichever happens to be there.
+    """
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    name = gguf_names.parse_hub_name(model)
+    with suppress(CachedRepoTreeNotFoundError):
+        listing = get_cached_repo_tree(name.repository, revision=snapshot.name, cache_dir=cache)
+        return select(model, args, [entry.path for entry in listing])
+    if not name.file and name.tag in ("", gguf_names.DEFAULT_TAG):
+        model = f"{name.repository}:{gguf_names.DEFAULT_QUANTIZATION}"
+    return select(model, args, gguf_files.files_below(snapshot))
 
 
 def _revision(args: Sequence[str]) -> str | None:

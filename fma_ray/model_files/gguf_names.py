@@ -11,14 +11,21 @@ from pathlib import PurePosixPath
 
 SUFFIX = ".gguf"
 DEFAULT_TAG = "latest"  # As in Ollama, this tag means the same as none.
+DEFAULT_QUANTIZATION = "Q4_K_M"
 
 _QUANTIZATION = r"(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F(?:16|32)|FP(?:16|32)|[MN][XV]FP4(?:_MOE)?)"
 _QUANTIZATION_IN_NAME = re.compile(rf"(?<![A-Z0-9]){_QUANTIZATION}(?![A-Z0-9])", re.IGNORECASE)
-# Without a tag, the first of these that is on offer is taken. llama.cpp and Ollama begin likewise.
-_PREFERRED = ("Q4_K_M", "Q4_K", "Q4_0", "Q4_K_S", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
+# Without a tag, the quantization that begins with the earliest of these is taken. llama.cpp and
+# Ollama also prefer the first.
+_PREFERRED = (
+    *(DEFAULT_QUANTIZATION, "Q4_K_XL", "Q4_K", "Q4", "MXFP4", "IQ4", "NVFP4", "Q5_K_M", "Q5", "Q6"),
+    *("Q8", "Q3_K_M", "Q3", "IQ3", "Q2", "IQ2", "TQ", "IQ1", "Q1", "F16", "FP16", "BF16"),
+)
 _PREFERRED_FOR_PROJECTORS = ("F16", "BF16", "Q8_0", "F32")
 _PART = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
 _PROJECTOR = re.compile("mmproj", re.IGNORECASE)
+# A draft model for speculative decoding, which publishers put beside the model that it is for.
+_DRAFT = re.compile(r"(^|/)((mtp|eagle3|dflash|dspark)-[^/]*$|MTP/)")
 _HUB_NAME = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.+-]+)|/(?P<file>.+\.gguf))?",
     re.ASCII | re.IGNORECASE,
@@ -44,6 +51,12 @@ def is_gguf(model: str) -> bool:
         return True
     name = _HUB_NAME.fullmatch(model)
     return bool(name and (name["tag"] or _GGUF_AS_A_WORD.search(model.partition("/")[2])))
+
+
+def as_gguf(model: str) -> str:
+    """Add the default tag to a repository's name, if it would otherwise not count as GGUF."""
+    tagged = f"{model}:{DEFAULT_TAG}"
+    return tagged if is_gguf(tagged) and not is_gguf(model) else model
 
 
 def is_gguf_file(name: str) -> bool:
@@ -121,9 +134,9 @@ def projector_for(model: str, files: Sequence[str], *, in_repository: bool) -> s
 
 def _most_preferred(files: Sequence[str], preferred: Sequence[str]) -> str | None:
     def rank(file: str) -> tuple[int, int, str]:
-        quantization = _quantization(file)
-        place = preferred.index(quantization) if quantization in preferred else len(preferred)
-        return place, len(file), file
+        quantization = _quantization(file).removeprefix("UD-")
+        places = (n for n, start in enumerate(preferred) if quantization.startswith(start))
+        return next(places, len(preferred)), len(file), file
 
     return min(files, key=rank, default=None)
 
@@ -150,6 +163,8 @@ def _is_projector(file: str) -> bool:
 
 
 def _is_auxiliary(file: str) -> bool:
-    """Return whether it is a hidden file, or the calibration data of a quantization."""
-    is_calibration = "imatrix" in _stem(file).lower() and not _quantization(file)
-    return is_calibration or PurePosixPath(file).name.startswith(".")
+    """Return whether it is hidden, a draft model, or the calibration data of a quantization."""
+    # A model that was made with such data may say so in its name, and has fewer than 16 bits.
+    is_unquantized = _quantization(file) in ("", "F16", "FP16", "BF16", "F32", "FP32")
+    is_calibration = is_unquantized and "imatrix" in _stem(file).lower()
+    return is_calibration or bool(_DRAFT.search(file)) or PurePosixPath(file).name.startswith(".")

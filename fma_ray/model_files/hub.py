@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 from fma_ray.cli_flags import flag_value
 from fma_ray.errors import FmaError
@@ -78,7 +79,7 @@ def fetch_gguf(model: str, args: Sequence[str], progress: ProgressCallback) -> s
     if not is_name(model):
         return _existing_path(model)
     try:
-        return str(gguf_hub.download(model, args, progress_bar_class(progress)))
+        return str(gguf_hub.download(model, args, progress_bar_class(progress), LOOKUP_TIMEOUT_S))
     except FmaError:
         raise
     except Exception as error:  # Each release of the library raises different types.
@@ -108,7 +109,7 @@ def resolve(
             return commit
         raise _lookup_error(model, error) from error
     files = [file.rfilename for file in info.siblings or ()]
-    if not needs_config and (gguf_names.is_gguf(model) or validation.holds_only_gguf(files)):
+    if gguf_names.is_gguf(model) and not needs_config:
         gguf_hub.select(model, args, files)
     elif files and not validation.has_own_loader(args):
         validation.require_model_in_repository(model, files, needs_config=needs_config)
@@ -183,9 +184,16 @@ def progress_bar_class(progress: ProgressCallback) -> Any:
     from tqdm import tqdm
 
     class CallbackBar(tqdm):  # type: ignore[misc]
+        # The library leaves its bars to the garbage collector, which breaks any iteration over
+        # tqdm's set of all bars that it interrupts. So these bars have a set of their own, and no
+        # thread that monitors it.
+        _instances: ClassVar[WeakSet[Any]] = WeakSet()
+        monitor_interval = 0
+
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             kwargs.pop("name", None)  # Only the library's own subclass takes this argument.
-            super().__init__(*args, **{**kwargs, "disable": False, "file": io.StringIO()})
+            kwargs.update(disable=False, file=io.StringIO(), miniters=1)
+            super().__init__(*args, **kwargs)
 
         def display(self, *_: Any, **__: Any) -> None:
             if self.unit == "B" and self.total:  # Another bar counts files.

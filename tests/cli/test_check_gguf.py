@@ -43,10 +43,12 @@ def test_both_say_how_to_get_llama_server(fma, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_check_has_llama_server_parse_the_flags(fma, tmp_path):
     models = "a: {model: m.gguf, args: -c 256}, b: {model: m.gguf, args: --max-model-len 9}"
+    models += ", c: {model: m.gguf, args: --chat-template}"
     (tmp_path / "c.yaml").write_text(f"models: {{{models}}}")
     code, output = fma("check", "c.yaml")
     assert (code, "models.a" in output) == (1, False)
     assert "invalid argument: --max-model-len" in " ".join(output.split())
+    assert "the last flag lacks its value" in " ".join(output.split())
 
 
 def test_doctor_warns_of_a_build_that_cannot_use_the_gpus(fma, two_gpus):

@@ -90,6 +90,15 @@ def test_a_gguf_model_goes_to_llama_cpp(read, written, name, revision):
     assert model.driver.name == "llama.cpp"
 
 
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [("org/m", "org/m:latest"), ("org/m-GGUF", "org/m-GGUF"), ("/blobs/a", "/blobs/a")],
+)
+def test_any_repository_for_llama_cpp_is_looked_up_as_gguf(read, written, name):
+    config = read(f"models: {{a: {{model: {written}, engine: llama.cpp}}}}")
+    assert config.models["a"].model == name
+
+
 def test_a_revision_in_the_name_must_agree_with_the_one_in_args(read, refusal):
     assert read(config_text("o/m@a", "--revision a")).models["a"].args == ["--revision", "a"]
     assert "Keep one" in refusal(config_text("o/m@a", "--revision b"))

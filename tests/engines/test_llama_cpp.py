@@ -79,8 +79,9 @@ async def test_a_chat_model_an_embedder_and_a_reranker_are_awake_together(tmp_pa
 async def test_models_that_take_turns_are_stopped_and_started(tmp_path):
     files = {
         "a": gguf_models.make_chat(tmp_path / "a.gguf", seed=1),
-        "b": gguf_models.make_chat(tmp_path / "b.gguf", seed=2, parts=3),
+        "b": tmp_path / "b-00002-of-00003.gguf",  # Any part stands for the model.
     }
+    gguf_models.make_chat(tmp_path / "b.gguf", seed=2, parts=3)
     models = {name: {"model": str(file), "gpu": 1} for name, file in files.items()}
     async with stack(tmp_path, models) as server:
         a, b, *again = [await answer(server, name) for name in "abababa"]
@@ -133,7 +134,7 @@ async def test_a_hub_name_downloads_one_quantization_and_serves_it_offline(tmp_p
             refused = await server.apply(models | {"wrong": "org/m-GGUF:Q2_K"})
             assert "has no tag Q2_K. Its tags are F16, Q4_K_M, Q8_0" in refused.text
         assert "m-F16.gguf" not in {file.name for file in cache.rglob("*.gguf")}
-        hub.failure = 404
+        hub.failure = 503
         # A file in the cache is a link to a blob, beside which its other parts are not found.
         models["local"] = str(next(cache.rglob(local.name)))
         async with stack(tmp_path, models, env=hub.env) as server:

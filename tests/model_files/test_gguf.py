@@ -1,15 +1,17 @@
 """A GGUF model's files are chosen by their names, and a damaged one is found before a start."""
 
 import struct
+import threading
 from contextlib import suppress
 
 import gguf
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tqdm import tqdm
 
 from fma_ray.errors import FmaError
-from fma_ray.model_files import gguf_files, gguf_header, gguf_hub, locations, validation
+from fma_ray.model_files import gguf_files, gguf_header, gguf_hub, hub, locations, validation
 from fma_ray.model_files.gguf_header import DamagedGgufError, read_header
 from fma_ray.model_files.identity import identify
 from testkit import gguf_models
@@ -25,6 +27,9 @@ REPOSITORY = [
     "Q8_0/m-Q8_0-00002-of-00002.gguf",
     "Q8_0/m-Q8_0-00001-of-00002.gguf",
     "BF16/m-BF16-00001-of-00002.gguf",
+    "m-BF16.imatrix.gguf",
+    "mtp-m-Q8_0.gguf",
+    "MTP/m-Q8_0-MTP.gguf",
 ]
 PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 
@@ -62,6 +67,50 @@ def test_a_name_selects_one_quantization_and_the_projector(suffix, expected):
 def test_a_name_that_selects_no_whole_model_is_refused(suffix, expected):
     with pytest.raises(FmaError, match=expected):
         gguf_hub.select(f"o/m{suffix}", [], REPOSITORY)
+
+
+@pytest.mark.parametrize(
+    "best_first",
+    [
+        ("UD-Q4_K_M", "UD-Q4_K_XL", "MXFP4_MOE", "Q8_0", "BF16"),
+        ("Q4_K_M", "UD-Q4_K_M", "q4", "IQ4_XS-imatrix", "Q5_0", "Q3_K_S", "Q2_K", "fp16", "F32"),
+    ],
+)
+def test_without_a_tag_the_quantization_nearest_to_the_default_is_taken(best_first):
+    files = [f"m-{quantization}.gguf" for quantization in best_first]
+    for first, file in enumerate(files):
+        assert gguf_hub.select("o/m", [], files[first:]) == [file]
+
+
+def test_a_repository_with_only_safetensors_is_refused_with_advice():
+    with pytest.raises(FmaError, match="set `engine: vllm`"):
+        gguf_hub.select("o/m-GGUF", [], ["config.json", "model.safetensors"])
+
+
+def test_files_that_were_downloaded_one_by_one_are_found_in_the_cache(tmp_path):
+    repository, commit = tmp_path / "models--o--m", "a" * 40
+    snapshot = repository / "snapshots" / commit
+    (snapshot / "Q8_0").mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+
+    def cached():
+        return [gguf_hub.cached(name, [], tmp_path) for name in ("o/m:Q8_0", "o/m")]
+
+    (snapshot / PARTS[0]).touch()
+    assert cached() == [None, None]
+    (snapshot / PARTS[1]).touch()
+    assert cached() == [snapshot / PARTS[0], None]
+    (snapshot / "m-Q4_K_M.gguf").touch()
+    assert cached() == [snapshot / PARTS[0], snapshot / "m-Q4_K_M.gguf"]
+
+
+def test_a_download_leaves_no_thread_and_no_bar_that_other_bars_could_trip_over():
+    threads, reports = set(threading.enumerate()), []
+    bar = hub.progress_bar_class(lambda *report: reports.append(report))(unit="B", total=2)
+    assert reports == [(0, 2)]
+    assert set(threading.enumerate()) <= threads
+    assert all(other is not bar for other in tqdm._instances)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,10 @@ RERANK = ("--reranking", "--rerank")
 POOLING = ("--pooling",)
 PROJECTOR = ("--mmproj", "-mm")
 NO_PROJECTOR = ("--no-mmproj", "--no-mmproj-auto")
-DRAFT_MODEL = ("--model-draft", "--spec-draft-model", "-md")
+DRAFT_MODEL = (
+    *("--model-draft", "--spec-draft-model", "-md"),
+    *("--hf-repo-draft", "--spec-draft-hf", "-hfd", "-hfrd"),
+)
 # With these, what a model takes of a GPU does not follow from its header.
 PLACEMENT = (
     *("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe", "--override-tensor", "-ot"),

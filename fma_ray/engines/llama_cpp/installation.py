@@ -22,8 +22,9 @@ def cuda_devices(program: str) -> list[str]:
 
 def check_flags(args: Sequence[str]) -> None:
     """Raise FmaError if llama-server is not on the PATH, does not run, or refuses these flags."""
-    # It handles flags in order, and exits at this one, before it loads or downloads anything.
-    _run([PROGRAM, *args, "--version"])
+    # It handles flags in order, and exits at --version, before it loads or downloads anything. A
+    # last flag that lacks its value takes --alias instead, and the word after that is then refused.
+    _run([PROGRAM, *args, "--alias", "(the last flag lacks its value)", "--version"])
 
 
 def _run(argv: Sequence[str]) -> str:

@@ -13,7 +13,7 @@ from fma_ray.engines.command.port import HOST
 from fma_ray.engines.command.server import CommandServer, with_home
 from fma_ray.engines.llama_cpp import flags, installation
 from fma_ray.errors import FmaError
-from fma_ray.model_files import hub, locations, validation
+from fma_ray.model_files import gguf_files, hub, locations, validation
 
 # The routes that llama-server has only under another path.
 _OTHER_PATHS = {"/v2/rerank": "/v1/rerank"}
@@ -35,7 +35,7 @@ class LlamaCppServer(CommandServer):
             without_paths = problem.replace(f"{file.parent}/", "")
             message = without_paths.replace(str(file.parent), "Its directory")
             raise FmaError("engine_start_failed", f"{message}.", detail=f"The file is {file}.")
-        return str(file)
+        return str(gguf_files.parts_of(file)[0])  # llama-server takes no other part.
 
     @classmethod
     def _check_args(cls, args: Sequence[str]) -> None:
