@@ -275,8 +275,6 @@ async def test_check_and_apply_say_which_repositories_hold_no_model(tmp_path):
         refused = await server.apply(
             {name: {"model": name, "engine": "torch", "env": hub.env} for name in repositories}
         )
-        # Without `engine`, that one would be for llama.cpp.
-        assert "org/gguf " + repositories.pop("org/gguf")[1] in refused.text
         code, message = await check(*repositories)
         assert (code, refused.status_code) == (1, 400)
         for name, (_, cause) in repositories.items():
