@@ -2,14 +2,19 @@
 
 import asyncio
 import json
+import subprocess
+from functools import partial
 
 import httpx
 import psutil
 import pytest
 
+from fma_ray.engines.command.driver import EXITED_PREFIX
+from fma_ray.engines.driver_registry import LLAMA_CPP
 from fma_ray.engines.llama_cpp import flags
 from testkit import gguf_models
 from testkit.doubles.hub import model_hub
+from testkit.processes import LLAMA_SERVER, unused_port, wait_for
 from testkit.stack import eventually, stack
 
 pytestmark = pytest.mark.slow
@@ -144,16 +149,13 @@ async def test_a_hub_name_downloads_one_quantization_and_serves_it_offline(tmp_p
 async def test_a_model_that_cannot_start_says_why(tmp_path):
     good = gguf_models.make_chat(tmp_path / "good.gguf")
     (tmp_path / "cut.gguf").write_bytes(good.read_bytes()[:-5000])
-    unknown = gguf_models.make_chat(tmp_path / "unknown.gguf", architecture="from-next-year")
     failures = {
         "cut.gguf is incomplete": {"model": str(tmp_path / "cut.gguf")},
         "Its file does not exist": {"model": str(tmp_path / "absent.gguf")},
         "refuses its flags": {"args": ["--max-model-len", "9"]},
         "conda install -c conda-forge llama.cpp": {"env": {"PATH": str(tmp_path)}},
-        "does not know its architecture": {"model": str(unknown)},
-        "its vision projector cannot be loaded": {"args": ["--mmproj", str(good)]},
-        "the adapter in its --lora cannot be loaded": {"args": ["--lora", str(good)]},
-        "cannot parse its chat template": {"args": ["--chat-template", "{% if <|im_start|>"]},
+        "good.gguf, in its --lora, is not a GGUF adapter": {"args": ["--lora", str(good)]},
+        "failed to start: ": {"args": ["--mmproj", str(good)]},
     }
     models = {f"m{n}": {"model": str(good), **keys} for n, keys in enumerate(failures.values())}
     async with stack(tmp_path, models) as server:
@@ -162,3 +164,23 @@ async def test_a_model_that_cannot_start_says_why(tmp_path):
             assert (response.status_code, cause in response.text) == (503, True), response.text
             assert str(tmp_path) not in response.text
     assert llama_servers() == []
+
+
+def test_the_log_of_a_failed_start_is_explained(tmp_path):
+    good = gguf_models.make_chat(tmp_path / "good.gguf")
+    unknown = gguf_models.make_chat(tmp_path / "unknown.gguf", architecture="from-next-year")
+    failures = {
+        "does not know its architecture": [unknown],
+        "its vision projector cannot be loaded": [good, "--mmproj", good],
+        "the adapter in its --lora cannot be loaded": [good, "--lora", good],
+        "cannot parse its chat template": [good, "--chat-template", "{% if <|im_start|>"],
+    }
+
+    def is_explained(cause, args):
+        command = [LLAMA_SERVER, "--host", "127.0.0.1", "--port", str(unused_port()), "-m", *args]
+        log = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+        return cause in LLAMA_CPP.explain_failure(f"{log}\n{EXITED_PREFIX}has failed.")
+
+    for cause, args in failures.items():
+        # llama-server logs from a thread, for which it does not wait. Its last lines can be lost.
+        assert wait_for(partial(is_explained, cause, args), timeout_s=20)

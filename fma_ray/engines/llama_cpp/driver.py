@@ -60,8 +60,7 @@ class LlamaCppDriver(CommandDriver):
         return estimate.profile(summary.gguf, args, on_gpu=hardware.on_gpu)
 
     def input_paths(self, args: Sequence[str]) -> list[str]:
-        paths = (path for text in flags.values(args, flags.INPUT_FILES) for path in text.split(","))
-        return [re.sub(r":-?[\d.]+$", "", path) for path in paths]  # A scale may follow a path.
+        return flags.paths(args, flags.INPUT_FILES)
 
     def why_no_adapters(self, args: Sequence[str]) -> str | None:
         return "llama-server takes adapters only as GGUF files, with --lora in `args`"

@@ -1,5 +1,6 @@
 """Reads llama-server's flags. Each has several spellings, and its value is always the next word."""
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -25,6 +26,7 @@ RERANK = ("--reranking", "--rerank")
 POOLING = ("--pooling",)
 PROJECTOR = ("--mmproj", "-mm")
 NO_PROJECTOR = ("--no-mmproj", "--no-mmproj-auto")
+LORA = ("--lora", "--lora-scaled")
 DRAFT_MODEL = (
     *("--model-draft", "--spec-draft-model", "-md"),
     *("--hf-repo-draft", "--spec-draft-hf", "-hfd", "-hfrd"),
@@ -38,7 +40,8 @@ PLACEMENT = (
 )
 # Their values are files, with commas between several, that affect a model's output.
 INPUT_FILES = (
-    *("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled"),
+    *LORA,
+    *("--control-vector", "--control-vector-scaled"),
     *("--chat-template-file", "--grammar-file", "--json-schema-file", "-jf"),
     *PROJECTOR,
     *DRAFT_MODEL,
@@ -82,6 +85,12 @@ def values(args: Sequence[str], flag: Flag) -> list[str]:
 def value(args: Sequence[str], flag: Flag) -> str:
     """Return the flag's last value, or an empty string."""
     return ["", *values(args, flag)][-1]
+
+
+def paths(args: Sequence[str], flag: Flag) -> list[str]:
+    """Return the files that the flag names, without the scale that may follow each."""
+    words = (word for text in values(args, flag) for word in text.split(","))
+    return [re.sub(r":-?[\d.]+$", "", word) for word in words]
 
 
 def number(args: Sequence[str], flag: Flag) -> int | None:

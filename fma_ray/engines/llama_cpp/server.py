@@ -28,6 +28,7 @@ class LlamaCppServer(CommandServer):
     def fetch(cls, model: str, args: Sequence[str], progress: Callable[[int, int], None]) -> str:
         """Return the model's file. It is checked here, before any other engine has to make room."""
         cls._check_args(args)
+        _require_adapters(args)
         location = Path(hub.fetch_gguf(model, args, progress))
         file = locations.gguf_file_in(location) or location
         if problem := validation.why_not_gguf(file):
@@ -65,6 +66,15 @@ class LlamaCppServer(CommandServer):
 def _server_args(args: Sequence[str]) -> list[str]:
     """Return `args` as llama-server gets them. A --revision only chooses what is downloaded."""
     return list(map(with_home, without_flag(args, "--revision")))
+
+
+def _require_adapters(args: Sequence[str]) -> None:
+    """Raise FmaError if a --lora is no adapter. llama-server would crash, and might not say why."""
+    for path in map(Path, flags.paths(_server_args(args), flags.LORA)):
+        adapter = gguf_files.describe(path)
+        if not adapter or adapter.metadata.get("general.type") != "adapter":
+            problem = "is not a GGUF adapter" if path.exists() else "does not exist"
+            raise FmaError("engine_start_failed", f"{path.name}, in its --lora, {problem}.")
 
 
 def _blaming_long_texts(send: asgi.Send) -> asgi.Send:
