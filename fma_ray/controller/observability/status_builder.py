@@ -95,6 +95,7 @@ def build_status(
             *(f"{key}: does not answer." for key in attached if key not in details),
             *(f"{key}: {note}" for key, detail in details.items() for note in detail.notes),
             *context.queries.placement_notes(),
+            *context.sizer.reporter.notes(models[name] for name in registry.current.models),
             *_adapter_notes(registry.adapters),
         ],
     )

@@ -3,7 +3,7 @@
 A model is described by its engines if it has any, and otherwise by what the plan expects of one.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from fma_ray.capacity import needs
@@ -14,6 +14,11 @@ from fma_ray.controller.sizing.profiles import UNKNOWN
 from fma_ray.protocol.routing import ModelTraits
 from fma_ray.protocol.shares import DeviceKind, Share
 from fma_ray.scheduling import ModelView
+from fma_ray.units import format_names
+
+# The status points out an engine whose planned share has become this many times its own.
+_NOTABLE_GROWTH = 1.5
+_MAX_NAMED = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +71,29 @@ class SizeReporter:
             share=share_text(size.share, size.device) if size else None,
             lowered_from=own if own and served and served < own else None,
         )
+
+    def notes(self, models: Iterable[ModelView]) -> list[str]:
+        """Name the chat models whose engines lack a cache that the plan now has room for."""
+        names = [model.name for model in models if self._could_grow(model)]
+        if not names:
+            return []
+        return [
+            f"The plan now has a much larger share for {format_names(names, _MAX_NAMED)}. "
+            "A model gets it at its next start, which `fma stop` brings about."
+        ]
+
+    def _could_grow(self, model: ModelView) -> bool:
+        policy = model.policy
+        if not (model.engines and policy.has_auto_share and policy.is_sized):
+            return False
+        profile = self._profiles.best(self._registry.current.keys[model.name])
+        if not profile.weight_bytes or profile.kind not in needs.CHAT_KINDS:
+            return False
+        gpus = (pool.capacity for pool in self._pools if pool.memory.on_gpu)
+        planned_bytes = min(map(policy.share_bytes_on, gpus), default=0)
+        sizes = (self.engines.get(engine.id) for engine in model.engines if not engine.terminating)
+        held = (size.share.size_bytes for size in sizes if size)  # None for a whole device.
+        return any(each and each * _NOTABLE_GROWTH <= planned_bytes for each in held)
 
     def _expected_sizes(self, model: ModelView) -> Iterator[EngineSize]:
         """Yield what a new engine would take and serve, on each kind of device that can hold it."""

@@ -285,6 +285,19 @@ async def test_an_apply_is_checked_against_the_plan(start):
         await controller.admin.apply(config_with([*TRIO, "long"], replicas={"min": 1}))
 
 
+async def test_the_status_says_that_a_running_model_could_now_have_much_more(start):
+    models = {"other": "org/other", "twin": "org/other", "embed": "org/embed"}
+    controller = start(Config.model_validate({"models": models}))
+    await wake_all(controller, ["other", "embed"])
+    assert not (await controller.admin.status()).notes
+    await controller.admin.apply(config_of("other", "embed"))
+    [note] = (await controller.admin.status()).notes
+    assert "much larger share for other." in note
+    await controller.admin.stop("other")
+    await controller.admin.wake("other")
+    assert not (await controller.admin.status()).notes
+
+
 async def test_launchers_that_come_and_go_change_the_plan_and_restart_nothing(
     start, launcher, monkeypatch
 ):
