@@ -235,19 +235,27 @@ async def test_unsupported_options_are_accepted_when_they_are_off(complete):
 
 async def test_the_harmless_fields_of_real_clients_change_nothing(client):
     earlier = {"role": "assistant", "content": "", "refusal": None, "annotations": []}
+    earlier["provider_specific_fields"] = {"refusal": None}  # LiteLLM adds this.
+    [question] = QUESTION
+    block = {"type": "text", "text": question["content"], "id": "lc_1"}  # As LangChain sends it.
     request = {"model": "smol", "temperature": 0, "max_tokens": 4}
     plain = await client.chat.completions.create(
         **request, messages=[*QUESTION, {"role": "assistant", "content": ""}, *QUESTION]
     )
     verbose = await client.chat.completions.create(
         **request,
-        messages=[*QUESTION, earlier | {"content": None, "tool_calls": []}, *QUESTION],
+        messages=[
+            question | {"content": [block]},
+            earlier | {"content": None, "tool_calls": []},
+            question | {"content": [question["content"]]},
+        ],
         metadata={"run": "1"},
         store=True,
         tool_choice="auto",
         parallel_tool_calls=True,
         service_tier="auto",
         prompt_cache_key="a",
+        prompt_cache_options={"mode": "implicit"},
         safety_identifier="b",
         modalities=["text"],
         logprobs=False,

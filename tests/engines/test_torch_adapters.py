@@ -6,9 +6,11 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 
+from fma_ray.engines.base import EngineSpec
 from fma_ray.engines.driver import LOADED_ADAPTERS_PATH
 from fma_ray.protocol.engine_http import SLEEP_PATH, WAKE_PATH
 from testkit.checkpoints import make_adapter, make_base, make_fine_tune
@@ -129,6 +131,27 @@ async def test_more_adapters_than_stay_loaded_all_answer(base, adapters, tmp_pat
     for _ in range(2):
         await asyncio.gather(*(check(engine, name, base, path) for name, path in adapters.items()))
     assert len(await loaded(engine)) == 2
+
+
+async def test_an_adapter_outlasts_the_last_step_of_a_request_that_has_left(base, adapters):
+    import transformers
+
+    from fma_ray.engines.torch.lora import PeftLoader, load_adapter
+    from fma_ray.engines.torch.network import Network
+
+    network = Network(EngineSpec(names=["m"], model=str(base)), transformers.AutoModelForCausalLM)
+    adapter = load_adapter(network, adapters["rank-1"])
+    may_go_on = threading.Event()
+
+    def step():
+        may_go_on.wait()
+        return all(parameter.numel() for parameter in adapter.module.parameters())
+
+    had_its_tensors = network.thread.submit(step)
+    unloading = asyncio.create_task(PeftLoader(network).unload(adapter))
+    asyncio.get_running_loop().call_soon(may_go_on.set)
+    await unloading
+    assert had_its_tensors.result()
 
 
 def break_adapter(directory, fault):

@@ -3,13 +3,17 @@
 import asyncio
 import random
 import time
+from dataclasses import replace
 
 import pytest
 
 from fma_ray.engines.driver import INFO_PATH, CacheRoom
 from fma_ray.engines.torch.driver import TorchDriver
+from fma_ray.engines.torch.estimate import cache_shape
 from fma_ray.engines.torch.packed_attention import BATCHED_MODEL_TYPES, KvCache
-from fma_ray.protocol.engine_http import QUEUED_HEADER
+from fma_ray.model_files import summary
+from fma_ray.model_files.network_shape import shape_of
+from fma_ray.protocol.engine_http import PAUSE_COMMENT, QUEUED_HEADER
 from testkit.checkpoints import make_base
 from tests.engines.torch_engine import PROMPT, Torch, check
 
@@ -17,11 +21,13 @@ pytestmark = pytest.mark.slow
 
 TOKEN_BYTES = 2 * 2 * 32 * 4  # The tiny model's keys and values, in its two layers.
 ENDLESS = {"prompt": [PROMPT] * 64, "n": 16, "max_tokens": 400, "ignore_eos": True, "stream": True}
+UNBATCHED = ("bloom", "deepseek_v3", "gemma2", "lfm2", "mamba")
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 ROUTED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
 WINDOW = {"sliding_window": 6}
 SOME_WINDOWS = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
-LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 32, "num_key_value_heads": 2}
+ALL_HEADS = {"num_key_value_heads": 2}  # For the types in which every head has its own keys.
+LATENT = ALL_HEADS | {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 32}
 CONFIGS = {
     **dict.fromkeys(["ministral", "mistral", "mixtral", "phi3", "starcoder2"], WINDOW),
     **dict.fromkeys(["cohere2", "exaone4", "gemma2", "gemma3_text", "olmo3"], SOME_WINDOWS),
@@ -30,7 +36,8 @@ CONFIGS = {
     "deepseek_v3": ROUTED | LATENT | {"first_k_dense_replace": 1},
     "glm4_moe": ROUTED,
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "opt": {"ffn_dim": 32, "word_embed_proj_dim": 64},
+    **dict.fromkeys(["gpt2", "gpt_neox"], ALL_HEADS),
+    "opt": ALL_HEADS | {"ffn_dim": 32, "word_embed_proj_dim": 64},
 }
 # Its rotary embedding changes for a whole sequence when that passes 24 tokens.
 LONG_ROPE = {
@@ -59,7 +66,7 @@ def choices(call):
     ("model_type", "config", "is_batched"),
     [
         *((name, CONFIGS.get(name, {}), True) for name in sorted(BATCHED_MODEL_TYPES)),
-        *((name, CONFIGS.get(name, {}), False) for name in ("bloom", "gemma2", "lfm2", "mamba")),
+        *((name, CONFIGS.get(name, {}), False) for name in UNBATCHED),
         ("phi3", LONG_ROPE, False),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -73,6 +80,13 @@ async def test_concurrent_requests_get_what_generate_gives_each(
     monkeypatch.setattr("fma_ray.engines.torch.loaded_model.STEP_TOKENS", {"cpu": 24})
     engine = await start(make_base(tmp_path, model_type, **config))
     assert bool((await engine.control(INFO_PATH))["notes"]) != is_batched
+    token_bytes, store = {}, KvCache.store
+
+    def record(cache, name, slots, states):
+        token_bytes[name] = states[0].nbytes
+        return store(cache, name, slots, states)
+
+    monkeypatch.setattr(KvCache, "store", record)
     prompts = [random.Random(size).choices(range(2, 90), k=size) for size in (1, 3, 9, 9, 22, 90)]
     prompts += [prompts[-1][:30] + [7] * 4, prompts[-1][:30] + [7] * 9]  # They share prefixes.
     fields = {"max_tokens": 5, "temperature": 0, "logprobs": 0, "ignore_eos": True}
@@ -83,6 +97,9 @@ async def test_concurrent_requests_get_what_generate_gives_each(
         output = network.generate(torch.tensor([prompt]), max_new_tokens=5, **options)
         expected = [float(logits.log_softmax(-1).max()) for logits in output.logits]
         assert choices(call)[0]["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
+    if is_batched:  # Its cache has to stay within the size that was planned.
+        planned = cache_shape(shape_of(summary.read(tmp_path).settings()), value_bytes=4)
+        assert sum(token_bytes.values()) <= planned.bytes_per_token
 
 
 @pytest.mark.parametrize("cache_tokens", [10_000, 150], ids=["roomy", "with preemption"])
@@ -148,6 +165,7 @@ async def test_the_context_is_lowered_to_what_the_cache_holds(base):
     assert b"context of 50" in (await engine.infer(prompt=PROMPT, max_tokens=40)).body
     chat = await engine.infer("/v1/chat/completions", messages=[{"role": "user", "content": "A"}])
     assert chat.json()["usage"]["total_tokens"] == 50
+    assert not TorchDriver().cache_args(replace(room, is_automatic=False), [], {})
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -165,6 +183,19 @@ async def test_the_time_in_the_queue_is_reported(base, stream):
     queued_s = int((await second).headers[QUEUED_HEADER]) / 1000
     assert least_s <= queued_s <= time.monotonic() - began_s
     assert QUEUED_HEADER in (await first).headers
+
+
+async def test_a_stream_that_is_paused_in_the_queue_is_kept_alive(base):
+    engine = await start(base, "--max-num-seqs", "1")
+    first = engine.infer(prompt=PROMPT, max_tokens=400, ignore_eos=True, stream=True)
+    await first.until_it_has(b"data:")
+    queued = engine.infer(prompt=PROMPT, max_tokens=1, stream=True)
+    await engine.until(lambda counts: counts.pausable == 2)
+    assert (await engine.pause()).paused == 2
+    await queued.until_it_has(PAUSE_COMMENT)
+    first.leave()
+    await engine.open()
+    assert (await queued).events()[-1]["choices"][0]["finish_reason"] == "length"
 
 
 async def test_a_request_with_many_choices_leaves_room_for_others(base):

@@ -165,6 +165,25 @@ async def test_an_embedding_model_scores_by_the_cosine_and_keeps_its_dimensions(
 
 
 @pytest.mark.parametrize(
+    "pooling", [{"pooling_mode_lasttoken": True}, {"pooling_mode": "lasttoken"}], ids=["old", "new"]
+)
+async def test_a_decoder_embeds_as_its_pooling_config_says_and_keeps_no_cache(tmp_path, pooling):
+    make_base(tmp_path)
+    modules = [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    engine = await start(tmp_path)
+    outputs = []
+    engine.network.register_forward_hook(lambda _, __, output: outputs.append(output))
+    [item] = (await engine.infer("/v1/embeddings", input=QUERY)).json()["data"]
+    [output] = outputs
+    last = output.last_hidden_state[0, -1]
+    assert item["embedding"] == pytest.approx((last / last.norm()).tolist(), abs=1e-5)
+    assert list(output) == ["last_hidden_state"]
+
+
+@pytest.mark.parametrize(
     ("config", "activation"),
     [
         ({"id2label": {0: "no", 1: "maybe", 2: "yes"}}, lambda logits: logits.softmax(0)),

@@ -69,11 +69,11 @@ class Submission(Generic[JobT]):
         self._results: asyncio.Queue[tuple[JobT, Any, bool]] = asyncio.Queue()
         self._submitted_at_s = time.monotonic()
         self._queued_s = 0.0
-        self._has_started = asyncio.Event()
+        self._has_left_queue = asyncio.Event()
 
     async def queued_header(self) -> tuple[bytes, bytes]:
-        """Wait until the first step begins, and return the header that says how long that took."""
-        await self._has_started.wait()
+        """Wait for the first step or a pause, and return the header that says how long it took."""
+        await self._has_left_queue.wait()
         return QUEUED_HEADER.encode(), b"%d" % (self._queued_s * 1000)
 
     def finish(self, job: JobT) -> None:
@@ -91,10 +91,10 @@ class Submission(Generic[JobT]):
             self._next_job = next(self._jobs, None)
             yield job
 
-    def mark_started(self) -> None:
-        if not self._has_started.is_set():
+    def leave_queue(self) -> None:
+        if not self._has_left_queue.is_set():
             self._queued_s = time.monotonic() - self._submitted_at_s
-            self._has_started.set()
+            self._has_left_queue.set()
 
     def deliver(self, job: JobT, result: Any) -> None:
         self.request.advance()
@@ -188,6 +188,8 @@ class Batcher(Generic[JobT]):
                 job.last_turn = number
             await self._run_step(step.chunks)
         self._release_all_but(())
+        for paused in self._jobs.values():
+            paused.leave_queue()  # A stream has to begin, so that the gate can keep it alive.
 
     def _runnable_jobs(self) -> list[JobT]:
         self._jobs = {job: owner for job, owner in self._jobs.items() if not job.is_done}
@@ -206,7 +208,7 @@ class Batcher(Generic[JobT]):
 
     def _report_waits(self, step: Step[JobT]) -> None:
         for chunk in step.chunks:
-            self._jobs[chunk.job].mark_started()
+            self._jobs[chunk.job].leave_queue()
         if not self._is_paused:
             for waiting in set(self._jobs.values()) - {self._jobs[job] for job in step.running}:
                 waiting.request.mark_queued()

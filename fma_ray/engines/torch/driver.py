@@ -81,8 +81,11 @@ class TorchDriver(EngineDriver):
         return dtype_args(hardware, checkpoint.read(directory), args)
 
     def cache_args(self, room: CacheRoom, args: Sequence[str], env: Mapping[str, str]) -> list[str]:
+        # On a CPU, a share that the config gives says nothing about memory.
+        if not (room.size_bytes and (room.is_automatic or room.on_gpu)):
+            return []
         # A size in `args` comes later and wins. The engine lowers its context to what either holds.
-        return ["--kv-cache-memory-bytes", str(room.size_bytes)] if room.size_bytes else []
+        return ["--kv-cache-memory-bytes", str(room.size_bytes)]
 
     def has_profiled(self, spec: EngineSpec, log: str) -> bool:
         return True  # The engine keeps to its fraction of the GPU, and never measures free memory.

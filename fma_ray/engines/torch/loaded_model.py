@@ -86,6 +86,8 @@ class LoadedModel:
         return runner
 
     def _prepare_to_pool(self, directory: Path, limits: Limits) -> Runner[Any]:
+        # A decoder would keep every layer's keys and values, for which its share has no room.
+        self.network.module.config.get_text_config().use_cache = False
         if self.kind is ModelKind.EMBED:
             return PoolingRunner(self.config, find_pooling(directory), limits.step_tokens)
         if missing := self.network.missing_tensors:

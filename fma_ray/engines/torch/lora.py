@@ -86,7 +86,8 @@ class PeftLoader:
         return await asyncio.to_thread(load_adapter, self._network, Path(entry.path))
 
     async def unload(self, adapter: LoadedAdapter) -> None:
-        adapter.free()
+        # A request that has left may still be in a step, which reads the adapter's tensors.
+        await asyncio.wrap_future(self._network.thread.submit(adapter.free))
 
 
 def load_adapter(network: Network, directory: Path) -> LoadedAdapter:

@@ -76,7 +76,7 @@ class Request(_StrictFields):
     # These describe the caller, or are for a provider's records, billing and prompt cache.
     ignored = frozenset(
         {
-            *("metadata", "parallel_tool_calls", "prompt_cache_key"),
+            *("metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_options"),
             *("prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"),
         }
     )
@@ -135,10 +135,15 @@ class CompletionRequest(GenerationRequest):
 class TextPart(_StrictFields):
     """One part of a chat message's content. The engine takes no images or audio."""
 
-    ignored = frozenset({"cache_control"})
+    ignored = frozenset({"cache_control", "id", "prompt_cache_breakpoint"})
 
     type: Literal["text"]
     text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_plain_text(cls, part: Any) -> Any:
+        return {"type": "text", "text": part} if isinstance(part, str) else part
 
 
 class ChatMessage(_StrictFields):
@@ -146,7 +151,10 @@ class ChatMessage(_StrictFields):
 
     # Clients send an earlier answer back with all the fields that it came with.
     ignored = frozenset(
-        {"annotations", "cache_control", "reasoning", "reasoning_content", "refusal"}
+        {
+            *("annotations", "cache_control", "provider_specific_fields"),
+            *("reasoning", "reasoning_content", "refusal"),
+        }
     )
 
     role: Literal["system", "developer", "user", "assistant"]

@@ -20,10 +20,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from fma_ray.engines.torch.steps import Chunk, Job, Limits, Step, find_shared_prefix, plan_packed
 
 # The tests show for each of these that a packed step gives what `generate` does. Other networks may
-# mix tokens outside their attention, or mask them in a way of their own.
+# mix tokens outside their attention, or mask them in a way of their own. Those with latent
+# attention expand their keys and values before they attend, so `KvCache` would outgrow its size.
 BATCHED_MODEL_TYPES = frozenset(
     {
-        *("cohere", "cohere2", "deepseek_v3", "exaone4", "gemma", "gemma3_text", "glm4"),
+        *("cohere", "cohere2", "exaone4", "gemma", "gemma3_text", "glm4"),
         *("glm4_moe", "gpt2", "gpt_neox", "granite", "granitemoe", "llama", "ministral"),
         *("mistral", "mixtral", "olmo", "olmo2", "olmo3", "olmoe", "opt", "phi", "phi3", "qwen2"),
         *("qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),

@@ -18,12 +18,19 @@ from fma_ray.errors import FmaError
 
 Pooling = Callable[[torch.Tensor], torch.Tensor]
 
-# The keys are those of a sentence-transformers model's pooling config.
+# The keys are the values of `pooling_mode` in a sentence-transformers model's pooling config.
 _POOLINGS: dict[str, Pooling] = {
-    "pooling_mode_mean_tokens": lambda states: states.mean(0),
-    "pooling_mode_cls_token": lambda states: states[0],
-    "pooling_mode_lasttoken": lambda states: states[-1],
-    "pooling_mode_max_tokens": lambda states: states.amax(0),
+    "mean": lambda states: states.mean(0),
+    "cls": lambda states: states[0],
+    "lasttoken": lambda states: states[-1],
+    "max": lambda states: states.amax(0),
+}
+# An older config has a switch for each mode instead.
+_MODES_BY_SWITCH = {
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_lasttoken": "lasttoken",
+    "pooling_mode_max_tokens": "max",
 }
 _SUPPORTED_MODULES = {"Transformer", "Pooling", "Normalize"}
 
@@ -88,7 +95,7 @@ def find_pooling(directory: Path) -> Pooling:
     """Return the pooling of the embedding model in `directory`. A plain encoder takes the mean."""
     if (directory / "modules.json").exists():
         return _sentence_transformers_pooling(directory)
-    return _POOLINGS["pooling_mode_mean_tokens"]
+    return _POOLINGS["mean"]
 
 
 def find_activation(config: Any) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -113,7 +120,11 @@ def _sentence_transformers_pooling(directory: Path) -> Pooling:
     paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
     if "Pooling" in paths and paths.keys() <= _SUPPORTED_MODULES:
         settings = json.loads((directory / paths["Pooling"] / "config.json").read_text())
-        modes = [key for key, is_on in settings.items() if key.startswith("pooling_mode") and is_on]
+        modes = [
+            _MODES_BY_SWITCH.get(key, str(value))
+            for key, value in settings.items()
+            if key.startswith("pooling_mode") and value
+        ]
         if len(modes) == 1 and modes[0] in _POOLINGS:
             return _POOLINGS[modes[0]]
     message = (
