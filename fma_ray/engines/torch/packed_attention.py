@@ -126,7 +126,7 @@ class _Group:
     def gather(self, stored: torch.Tensor) -> torch.Tensor:
         """Return the sequences' keys or values, as (sequence, head, token, dimension)."""
         rows = stored.index_select(0, self.slots.flatten())
-        return rows.unflatten(0, self.slots.shape).transpose(1, 2)
+        return torch.unflatten(rows, 0, self.slots.shape).transpose(1, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
