@@ -70,7 +70,7 @@ def _describe(pool: DevicePool) -> str:
 def _share_text(share: Share, pool: DevicePool) -> str:
     if pool.memory.on_gpu:
         return format_bytes(pool.bytes_of(share)) if share.fraction else str(share)
-    return f"{float(share.fraction):.3g} of a slot" if share.fraction else "a whole slot"
+    return share.text_on("cpu")
 
 
 def _context_text(profile: ModelProfile, share: Share, pool: DevicePool) -> str:

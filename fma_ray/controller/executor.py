@@ -11,7 +11,6 @@ from fma_ray.controller.context import Context
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.model_set import REMOVED_MODEL
 from fma_ray.controller.operation_order import OperationOrder
-from fma_ray.controller.sizing.reporter import share_text
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.protocol.engine import AfterDrain, Drain, StartKind
 from fma_ray.protocol.engine_http import STORE_FAILED
@@ -177,7 +176,7 @@ class OperationExecutor:
             return events.EngineReady(start.engine, started.start, started.memory, started.group)
         if sizer.on_share_too_small(launcher, start, revision.key, started):
             return started
-        error, had = started.error, share_text(start.share, launcher.device_kind)
+        error, had = started.error, start.share.text_on(launcher.device_kind)
         logger.error("%s failed: %s", start, error.message)
         message = f"{error.message} It had {had}, and there is no larger share that it could use."
         return replace(started, error=FmaError(error.code, message, detail=error.detail))

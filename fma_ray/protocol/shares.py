@@ -59,6 +59,12 @@ class Share:
             return f"{float(self.fraction):.4g} of a GPU"
         return f"{self.devices} GPUs" if self.devices > 1 else "a whole GPU"
 
+    def text_on(self, device: DeviceKind) -> str:
+        """Return it as users read it on this kind of device. A size takes all of a CPU slot."""
+        if device == "gpu":
+            return str(self)
+        return f"{float(self.fraction):.3g} of a slot" if self.fraction else "a whole slot"
+
 
 @dataclass(frozen=True)
 class PlannedShare:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from fma_ray.engines.driver import INFO_PATH, CacheRoom
+from fma_ray.engines.torch import packed_attention
 from fma_ray.engines.torch.driver import TorchDriver
 from fma_ray.engines.torch.estimate import cache_shape
 from fma_ray.engines.torch.packed_attention import BATCHED_MODEL_TYPES, KvCache
@@ -140,6 +141,22 @@ async def test_requests_that_join_and_leave_a_batch_get_what_they_get_alone(
     assert list(map(choices, await asyncio.gather(*calls))) == alone
     assert max(rows) >= 3
     assert max(stored_tokens) <= cache_tokens
+
+
+async def test_attention_copies_only_so_much_of_a_large_batchs_cache(base, monkeypatch):
+    engine = await start(base)
+    request = {"prompt": [[7] * 20] * 8, "max_tokens": 10, "temperature": 0, "ignore_eos": True}
+    expected = choices(await engine.infer(**request))
+    shapes, attend = [], packed_attention.sdpa_attention_forward
+
+    def record(layer, queries, keys, *rest, **options):
+        shapes.append((keys.shape[0], keys.shape[2]))
+        return attend(layer, queries, keys, *rest, **options)
+
+    monkeypatch.setattr(packed_attention, "ATTENDED_TOKENS", 64)
+    monkeypatch.setattr(packed_attention, "sdpa_attention_forward", record)
+    assert choices(await engine.infer(**request)) == expected
+    assert 32 < max(sequences * tokens for sequences, tokens in shapes) <= 64
 
 
 async def test_a_prefix_that_several_choices_share_is_computed_once(base):

@@ -169,7 +169,7 @@ def test_a_start_whose_share_was_too_small_is_repeated_while_its_requests_wait()
     assert world.send(ShareTooSmall(engine="e1", error=BROKEN)) == ["start a as e2 on d0"]
     assert started_share(world).fraction == Fraction(1, 2)
     assert world.logged["e1"] == (
-        "stop: 0.25 of a CPU slot is too little, so it starts again in 0.5 of a CPU slot"
+        "stop: 0.25 of a slot is too little, so it starts again in 0.5 of a slot"
     )
     assert world.queries.model("a").failure is None
     assert world.ready("e2", "warm") == ["admit a1 to e2 (warm)"]

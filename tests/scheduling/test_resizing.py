@@ -34,8 +34,7 @@ def test_an_engine_whose_old_share_is_in_the_way_is_replaced_and_starts_again_by
         ["stop a", "start a as e1 on d0", "start b as e2 on d0"],
     )
     assert world.logged["a"] == (
-        "stop: its share has changed from a whole CPU slot to 0.9 of a CPU slot, "
-        "and b needs the room"
+        "stop: its share has changed from a whole slot to 0.9 of a slot, and b needs the room"
     )
     assert [len(world.serve(model)) for model in "abab"] == [1] * 4  # Each is admitted at once.
 

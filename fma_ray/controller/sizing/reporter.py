@@ -68,7 +68,7 @@ class SizeReporter:
         return ModelReport(
             traits=ModelTraits(kind=self._profiles.kind(key), max_model_len=served),
             engine=profile.engine or None,
-            share=share_text(size.share, size.device) if size else None,
+            share=size.share.text_on(size.device) if size else None,
             lowered_from=own if own and served and served < own else None,
         )
 
@@ -109,10 +109,3 @@ class SizeReporter:
             if profile.weight_bytes and (is_automatic or device == "gpu"):
                 length = needs.context_of(profile, pool.memory, pool.bytes_of(share), share.devices)
             yield EngineSize(device=device, share=share, max_model_len=length or None)
-
-
-def share_text(share: Share, device: DeviceKind) -> str:
-    """Return a share as users read it. On a CPU slot, a size takes all of it."""
-    if device == "gpu":
-        return str(share)
-    return f"{float(share.fraction):.3g} of a slot" if share.fraction else "a whole slot"

@@ -10,7 +10,7 @@ from dataclasses import replace
 from fma_ray.engines.cpu_defaults import dtype_args
 from fma_ray.engines.node_hardware import NodeHardware
 from fma_ray.engines.torch.flags import parse_args
-from fma_ray.engines.torch.steps import DEFAULT_MAX_SEQUENCES, STEP_TOKENS
+from fma_ray.engines.torch.steps import ATTENDED_TOKENS, DEFAULT_MAX_SEQUENCES, STEP_TOKENS
 from fma_ray.errors import FmaError
 from fma_ray.model_files.checkpoint import BYTES_PER_VALUE
 from fma_ray.model_files.kinds import kind_of
@@ -68,8 +68,9 @@ def _step_bytes(
     if not _may_generate(known):  # An input is pooled in one step, however long it is.
         return network.activation_values(context) * value_bytes
     tokens = min(context, _LONG_PROMPT_TOKENS)
-    # One layer's cache is copied as it grows, and latent attention expands it in each step.
-    copied = tokens * (2 * network.full_values + network.expanded_values)
+    # One layer's cache is copied as it grows or is read, and latent attention expands it.
+    copied = max(context, ATTENDED_TOKENS) * 2 * network.full_values
+    copied += tokens * network.expanded_values
     logits = (sequences or DEFAULT_MAX_SEQUENCES) * network.vocabulary_size
     return (network.activation_values(tokens) + copied) * value_bytes + logits * _BYTES_PER_LOGIT
 

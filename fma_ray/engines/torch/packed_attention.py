@@ -17,7 +17,15 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from fma_ray.engines.torch.steps import Chunk, Job, Limits, Step, find_shared_prefix, plan_packed
+from fma_ray.engines.torch.steps import (
+    ATTENDED_TOKENS,
+    Chunk,
+    Job,
+    Limits,
+    Step,
+    find_shared_prefix,
+    plan_packed,
+)
 
 # The tests show for each of these that a packed step gives what `generate` does. Other networks may
 # mix tokens outside their attention, or mask them in a way of their own. Those with latent
@@ -213,7 +221,8 @@ def _groups(
     lists = [[chunks[0]]]
     for chunk in chunks[1:]:
         longest = lists[-1][0]
-        if chunk.size != longest.size or longest.end > 2 * chunk.end + _FREE_PADDING:
+        is_full = (len(lists[-1]) + 1) * longest.end > ATTENDED_TOKENS
+        if is_full or chunk.size != longest.size or longest.end > 2 * chunk.end + _FREE_PADDING:
             lists.append([])
         lists[-1].append(chunk)
     groups, start = [], 0

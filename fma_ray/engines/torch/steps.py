@@ -14,6 +14,8 @@ DEFAULT_MAX_SEQUENCES = 32
 _DEFAULT_CACHE_TOKENS = 16384  # For a cache of no given size, unless the context is longer.
 # No stream gets a token during a step, so a long prefill is divided among steps of this size.
 STEP_TOKENS = {"cpu": 512, "cuda": 2048}
+# Attention reads a copy of its sequences' cache, so one call takes no more of them than this.
+ATTENDED_TOKENS = 8192
 
 
 @dataclass(frozen=True, kw_only=True)

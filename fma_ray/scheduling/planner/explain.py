@@ -150,9 +150,7 @@ def why_started_again(engine: EngineRecord, share: Share) -> str:
 
 def share_text(share: Share, portion: DevicePortion) -> str:
     """Describe a share of this portion, which may be a CPU slot."""
-    if portion.capacity.memory_bytes:
-        return str(share)
-    return f"{float(share.fraction):.4g} of a CPU slot" if share.fraction else "a whole CPU slot"
+    return share.text_on("gpu" if portion.capacity.memory_bytes else "cpu")
 
 
 def in_time_slice(engine: EngineRecord) -> str:
