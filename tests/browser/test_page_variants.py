@@ -83,7 +83,8 @@ async def test_a_swap_is_drawn_and_adapters_and_presets_can_be_asked(page, tmp_p
 
         await expect(page.locator(".bar")).to_have_text("bawake")
         await expect(page.locator(".sleepers")).to_have_text("akept")
-        await expect(row(page, "a")).to_contain_text("asleepshares the engine of b1 preset")
+        await expect(row(page, "a")).to_contain_text("asleepshares the engine of b")
+        await expect(row(page, "a")).to_contain_text("1 preset")
         await expect(row(page, "b")).to_contain_text("1 of 1 adapter loaded")
         await button(page, "Log b").click()
         await expect(page.locator("#log")).to_contain_text("It has read the weights 'weights of b'")

@@ -162,6 +162,7 @@ def test_a_gpu_sleep_frees_the_device_and_is_refused_without_an_image(tmp_path):
 
 
 def test_a_host_image_does_not_count_as_process_memory_too(tmp_path):
+    gc.collect()  # Earlier tests' models must not be freed between two measurements.
     before = host.held_bytes([os.getpid()])
     weights = CpuWeights([torch.ones(64 * MIB, dtype=torch.uint8)])
     assert host.held_bytes([os.getpid()]) - before > 48 * MIB

@@ -45,7 +45,7 @@ def test_paused_streams_end_as_unbroken_ones_do_and_hold_no_gpu_memory(request, 
     script = f"from tests.gpu import forked_code; forked_code.save_model('{tmp_path}/m', {on_gpu})"
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
     model = {"model": f"{tmp_path}/m", "engine": "torch", "args": "--dtype float32"}
-    model |= {"max_wait": 0, "share_engine": False}
+    model |= {"gpu": 1, "max_wait": 0, "share_engine": False}
     samplings = [{"temperature": 0}, {"temperature": 1, "seed": 7}]
     tokens = 400
 

@@ -26,7 +26,7 @@ def test_gpus_are_found_by_index_or_by_uuid():
         (pynvml, "nvmlDeviceGetComputeMode", lambda _: 3, "nvidia-smi -i 0 -c DEFAULT"),
         (pynvml, "nvmlDeviceGetMigMode", lambda _: (1, 1), "has MIG on"),
         (pynvml, "nvmlSystemGetCudaDriverVersion", lambda: 12080, "supports only CUDA 12"),
-        (shutil, "which", lambda _: None, "no C compiler"),
+        (shutil, "which", lambda *_, **__: None, "no C compiler"),
     ],
 )
 def test_the_doctor_finds_the_usual_first_failures(monkeypatch, module, function, faulty, expected):
@@ -35,7 +35,7 @@ def test_the_doctor_finds_the_usual_first_failures(monkeypatch, module, function
 
     cuda_runtime = SimpleNamespace(name="nvidia-cuda-runtime", version="13.0.96")
     monkeypatch.setattr("importlib.metadata.distributions", lambda: [cuda_runtime])
-    monkeypatch.setattr(shutil, "which", lambda program: program)
+    monkeypatch.setattr(shutil, "which", lambda program, **_: program)
     assert not is_reported()
     monkeypatch.setattr(module, function, faulty)
     assert is_reported()
