@@ -127,4 +127,5 @@ def test_no_architecture_that_vllm_knows_gets_a_kind_that_it_does_not_have(repor
         return {kind_of(summary_of({"architectures": [name]})) for name in names}
 
     assert kinds(reported["generators"]) == {ModelKind.GENERATE, ModelKind.TRANSCRIBE, None}
-    assert kinds(reported["poolers"]) == {ModelKind.EMBED, ModelKind.CLASSIFY, None}
+    pooling_kinds = {ModelKind.EMBED, ModelKind.RERANK, ModelKind.CLASSIFY, None}
+    assert kinds(reported["poolers"]) == pooling_kinds
