@@ -7,6 +7,7 @@ import errno
 import gc
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -25,11 +26,13 @@ from fma_ray.protocol.memory import HOST_IMAGE_NAME, Tier
 pytestmark = pytest.mark.slow
 
 MIB = 2**20
+_EARLIER_FILES = set()  # Those that this process had open before these tests.
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _free_the_images_of_other_files_engines():
+def _leave_out_the_images_of_other_files_engines():
     gc.collect()
+    _EARLIER_FILES.update(open_files())
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -66,18 +69,22 @@ def writer(parameters, seed):
 
 
 def open_files():
-    return [link for link in list(Path("/proc/self/fd").iterdir()) if link.exists()]
+    """Return the size of each file that this process has open, by its path and its inode."""
+    sizes = {}
+    for link in list(Path("/proc/self/fd").iterdir()):
+        with suppress(FileNotFoundError):  # It has been closed meanwhile.
+            sizes[str(link.readlink()), link.stat().st_ino] = link.stat().st_size
+    return sizes
 
 
 def open_images(directory):
-    """Return the tier and the size of each image that this process has open."""
-    by_inode = {}
-    for link in open_files():
-        target = str(link.readlink())
-        if target.startswith((f"/memfd:{HOST_IMAGE_NAME}", str(directory))):
-            tier = "host" if "memfd" in target else "disk"
-            by_inode[link.stat().st_ino] = (tier, link.stat().st_size)
-    return sorted(by_inode.values())
+    """Return the tier and the size of each image that these tests have open."""
+    return sorted(
+        ("host" if "memfd" in path else "disk", size)
+        for (path, inode), size in open_files().items()
+        if path.startswith((f"/memfd:{HOST_IMAGE_NAME}", str(directory)))
+        and (path, inode) not in _EARLIER_FILES
+    )
 
 
 def test_every_byte_comes_back_from_each_tier_and_only_one_image_is_held(make_weights, tmp_path):
