@@ -69,11 +69,12 @@ def writer(parameters, seed):
 
 
 def open_files():
-    """Return the size of each file that this process has open, by its path and its inode."""
+    """Return the size of each file that this process has open, by its path and its id."""
     sizes = {}
     for link in list(Path("/proc/self/fd").iterdir()):
         with suppress(FileNotFoundError):  # It has been closed meanwhile.
-            sizes[str(link.readlink()), link.stat().st_ino] = link.stat().st_size
+            stat = link.stat()
+            sizes[str(link.readlink()), f"{stat.st_dev}:{stat.st_ino}"] = stat.st_size
     return sizes
 
 
@@ -81,9 +82,9 @@ def open_images(directory):
     """Return the tier and the size of each image that these tests have open."""
     return sorted(
         ("host" if "memfd" in path else "disk", size)
-        for (path, inode), size in open_files().items()
+        for (path, file_id), size in open_files().items()
         if path.startswith((f"/memfd:{HOST_IMAGE_NAME}", str(directory)))
-        and (path, inode) not in _EARLIER_FILES
+        and (path, file_id) not in _EARLIER_FILES
     )
 
 
@@ -211,7 +212,7 @@ def test_an_image_is_freed_when_it_is_dropped_or_not_kept(make_weights, tmp_path
         assert len(open_images(tmp_path)) == 1
 
     def write():
-        assert second not in {f"{link.stat().st_dev}:{link.stat().st_ino}" for link in open_files()}
+        assert second not in {file_id for _, file_id in open_files()}
         writer(parameters, 3)()
 
     weights.load(write, "host", tmp_path, keep_previous=False)
