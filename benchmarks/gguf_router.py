@@ -23,6 +23,8 @@ from testkit.processes import serving
 _ROUNDS = 21
 _TOKENS = 16
 _CLIENTS = 4  # As many as llama-server runs at once by default.
+# The router's llama-server spins for 200 ms after a request, on the cores that the next one needs.
+_SETTLE_S = 0.3
 
 Probe = Callable[[str], Awaitable[float]]  # It measures the server at a URL.
 
@@ -60,6 +62,7 @@ async def _in_turn(probes: Sequence[Probe], *urls: str) -> list[list[float]]:
     results: dict[str, list[float]] = {url: [] for url in urls}
     for number, probe in enumerate(probes):
         for url in urls[::-1] if number % 2 else urls:
+            await asyncio.sleep(_SETTLE_S)
             results[url].append(await probe(url))
     return list(results.values())
 
