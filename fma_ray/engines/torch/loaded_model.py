@@ -29,9 +29,10 @@ _AUTO_CLASSES = {
     ModelKind.CLASSIFY: transformers.AutoModelForSequenceClassification,
 }
 _DEFAULT_CONTEXT_LENGTH = 2048  # For a model whose config gives none.
+# The launcher puts the model's name before a note, and a full stop after it.
 _NOT_BATCHED = (
-    "The torch engine cannot batch this architecture, so its requests take turns. "
-    f"For more throughput, {USE_VLLM}."
+    "has an architecture that the torch engine cannot batch, so its requests take turns. "
+    f"For more throughput, {USE_VLLM}"
 )
 
 
