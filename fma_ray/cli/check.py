@@ -49,17 +49,17 @@ def check(
         )
     local_gpus = [] if described or config.launchers.cpu_devices else _discover_local_gpus()
     hub_findings = ask_hub(config, directory)
-    drivers = local_weights.drivers(config, on_gpus=bool(described or local_gpus))
+    launchers = described.launchers(config) if described else _launchers_of(local_gpus, config)
+    plan = local_plan.make(config, directory, launchers)
+    drivers = plan.drivers
     adapter_findings = check_adapters(config, directory, drivers)
     for warning in (*hub_findings.warnings, *adapter_findings.warnings):
         print_note(warning)
-    launchers = described.launchers(config) if described else _launchers_of(local_gpus, config)
-    plan = local_plan.make(config, directory, launchers)
     errors = [
         *unusable_paths(config, directory),
         *hub_findings.errors,
         *adapter_findings.errors,
-        *_models_for_another_engine(config, drivers, plan, for_this_machine=not described),
+        *_models_for_another_engine(config, plan, for_this_machine=not described),
         *_models_that_cannot_fit(config, directory, launchers, plan, are_local=not described),
     ]
     if not errors:  # This check is last, because it is slow: it imports the engines.
@@ -70,7 +70,7 @@ def check(
     _print_models(config, drivers)
     for line in check_groups.describe(check_groups.compare(config, directory, drivers)):
         out.print(printable(line))
-    print_plan(config, drivers, plan)
+    print_plan(config, plan)
 
 
 def _with_lora_flags(
@@ -87,7 +87,7 @@ def _with_lora_flags(
 
 
 def _models_for_another_engine(
-    config: Config, drivers: Mapping[str, EngineDriver], plan: LocalPlan, *, for_this_machine: bool
+    config: Config, plan: LocalPlan, *, for_this_machine: bool
 ) -> Iterator[str]:
     """Yield an error for each model that its engine cannot serve.
 
@@ -96,7 +96,7 @@ def _models_for_another_engine(
     for name, model in config.models.items():
         try:
             if for_this_machine or model.engine != "auto":
-                drivers[name].check_model(plan.summaries[name])
+                plan.drivers[name].check_model(plan.summaries[name])
         except FmaError as error:
             yield f"models.{name}: {error}"
 

@@ -10,7 +10,6 @@ from fma_ray.capacity.auto_shares import DevicePool
 from fma_ray.cli.local_plan import LocalPlan
 from fma_ray.cli.terminal import out, print_note, printable
 from fma_ray.config import Config
-from fma_ray.engines.driver import EngineDriver
 from fma_ray.protocol.profile import ModelProfile
 from fma_ray.protocol.shares import PlannedShare, Share
 from fma_ray.units import format_bytes, format_names, plural
@@ -21,7 +20,7 @@ _MAX_NAMED = 6
 _MAX_COMBINATIONS = 10
 
 
-def print_plan(config: Config, drivers: Mapping[str, EngineDriver], plan: LocalPlan) -> None:
+def print_plan(config: Config, plan: LocalPlan) -> None:
     """Print a table for each kind of device, and say which of its models can be awake together."""
     for pool in plan.pools if config.models else ():
         planned = {name: plan.shares[name][pool.capacity] for name in config.models}
@@ -29,7 +28,7 @@ def print_plan(config: Config, drivers: Mapping[str, EngineDriver], plan: LocalP
         for title in _COLUMNS:
             table.add_column(title, overflow="fold")
         for name, model in config.models.items():
-            profile, share, driver = plan.profiles[name], planned[name].share, drivers[name]
+            profile, share, driver = plan.profiles[name], planned[name].share, plan.drivers[name]
             is_sized_by_share = pool.memory.on_gpu or model.has_auto_share
             cells = (
                 name,
@@ -45,7 +44,9 @@ def print_plan(config: Config, drivers: Mapping[str, EngineDriver], plan: LocalP
         for line in _together_lines(config, planned, pool):
             out.print(printable(line))
         for name, each in planned.items():
-            if drivers[name].can_sleep:  # llama-server leaves what does not fit in host memory.
+            if plan.drivers[
+                name
+            ].can_sleep:  # llama-server leaves what does not fit in host memory.
                 _warn_if_too_small(name, plan.profiles[name], each.share, pool)
 
 

@@ -13,6 +13,7 @@ from fma_ray.capacity.policies import capacity_of
 from fma_ray.capacity.pools import LauncherDevices, Plan
 from fma_ray.cli import local_weights
 from fma_ray.config import Config
+from fma_ray.engines.driver import EngineDriver
 from fma_ray.launcher import node
 from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.launcher.profiler import profile_of, read_summaries
@@ -26,6 +27,7 @@ class LocalPlan:
     """What each model is, and its share of each kind of device."""
 
     pools: Sequence[DevicePool]
+    drivers: Mapping[str, EngineDriver]
     summaries: Mapping[str, ModelSummary]
     profiles: Mapping[str, ModelProfile]
     shares: Plan
@@ -52,4 +54,6 @@ def make(config: Config, directory: Path, gpu_launchers: Sequence[LauncherJoined
         for name, model in config.models.items()
     }
     shares = pools.plan(config.models, device_pools, lambda name, _: profiles[name])
-    return LocalPlan(pools=device_pools, summaries=summaries, profiles=profiles, shares=shares)
+    return LocalPlan(
+        pools=device_pools, drivers=drivers, summaries=summaries, profiles=profiles, shares=shares
+    )
