@@ -1,0 +1,56 @@
+"""The record that every inference request ends in. It holds no prompt and no answer."""
+
+from enum import StrEnum, auto
+
+import msgspec
+
+
+class WaitCause(StrEnum):
+    """What a request can wait for before an engine works on it."""
+
+    DOWNLOAD = auto()  # Its model's files.
+    ROOM = auto()  # Another model, which held the device.
+    DEVICE = auto()  # The cluster had no device for its model.
+    START = auto()  # A new engine.
+    WAKE = auto()  # A sleeper's wake, or a swap of weights.
+    RETRY = auto()  # Another attempt, after an engine refused the request or died.
+    ENGINE = auto()  # The engine's own queue.
+
+
+class RequestRecord(msgspec.Struct, kw_only=True):
+    """One request. Its fields are public, and None always means that a value is not known."""
+
+    id: str  # Its x-request-id. A client may choose that, so it need not be unique.
+    time: float  # When it arrived, in Unix time.
+    key: str | None = None  # The name of its key.
+    model: str | None = None  # The model whose engines serve it. None if it named none.
+    name: str | None = None  # What it asked for: the model, an alias, an adapter or a preset.
+    route: str
+    stream: bool = False
+    status: int  # The HTTP status that it ended in, or 499 if its client left.
+    outcome: str  # A value of RequestOutcome.
+    error: str | None = None  # The code of fma-ray's error.
+    start: str | None = None  # awake, hot, warm or cold. None if it reached no engine.
+    engine: str | None = None
+    wait_ms: int = 0
+    waits_ms: dict[str, int] = {}  # The parts of `wait_ms`, by WaitCause.
+    waited_for: str | None = None  # The model that held the device for longest while it waited.
+    paused_ms: int | None = None
+    first_token_ms: int | None = None  # From its arrival.
+    total_ms: int
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class UsageTotal(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What one key or one model has used. A total has `key` or `model`, and never both."""
+
+    key: str | msgspec.UnsetType | None = msgspec.UNSET
+    model: str | msgspec.UnsetType | None = msgspec.UNSET
+    requests: int
+    failed: int  # Those of `requests` that were refused or failed.
+    prompt_tokens: int | None  # None if no request's tokens are known.
+    completion_tokens: int | None
+    uncounted: int  # Those of `requests` that reached an engine, and whose tokens are not known.
+    # For a model: the seconds that its engines were awake, times their shares of their devices.
+    gpu_seconds: float | msgspec.UnsetType = msgspec.UNSET
