@@ -1,7 +1,8 @@
 """Everything about a model's files: finding, downloading, checking and identifying them.
 
 - `locations` finds a model on this machine, in a directory or in the hub's cache.
-- `hub` looks models up on the Hugging Face hub, and downloads them.
+- `hub` looks models up on the Hugging Face hub, and downloads them. `hub_repository` reads parts
+  of a repository without a download.
 - `validation` says why a directory or a repository cannot be served.
 - `checkpoint` reads the size and the type of the weights.
 - `summary` reads a model's small files, here or on the hub. From them, `kinds` tells what the model

@@ -15,6 +15,7 @@ from fma_ray.errors import FmaError
 from fma_ray.model_files import gguf_files, gguf_names
 from fma_ray.model_files.gguf_files import GgufModel
 from fma_ray.model_files.gguf_header import CHUNK_BYTES, read_header
+from fma_ray.model_files.hub_repository import HubRepository
 
 
 def select(model: str, args: Sequence[str], files: Sequence[str]) -> list[str]:
@@ -68,23 +69,13 @@ def cached(model: str, args: Sequence[str], cache: Path | None = None) -> Path |
     return None
 
 
-def describe(api: Any, model: str, args: Sequence[str], timeout_s: float) -> GgufModel:
-    """Describe a model through an `HfApi`, by downloading only the header of its first file."""
-    from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-    repository = gguf_names.parse_hub_name(model).repository
-    entries = api.list_repo_tree(repository, revision=_revision(args), recursive=True)
-    sizes = {entry.path: getattr(entry, "size", 0) for entry in entries}  # A folder has no size.
+def describe(repository: HubRepository, model: str, args: Sequence[str]) -> GgufModel:
+    """Describe a model by downloading only the header of its first file."""
+    sizes = repository.file_sizes()
     files = select(model, args, list(sizes))
     parts = gguf_names.parts_of(files[0])
-    url = hf_hub_url(repository, files[0], revision=_revision(args), endpoint=api.endpoint)
-    headers = build_hf_headers(token=api.token)
-    with get_session().stream(
-        "GET", url, headers=headers, timeout=timeout_s, follow_redirects=True
-    ) as response:
-        chunks = response.raise_for_status().iter_bytes(CHUNK_BYTES)
-        header = read_header(chunks)
+    with repository.open(files[0]) as response:
+        header = read_header(response.iter_bytes(CHUNK_BYTES))
     return GgufModel(
         metadata=header.metadata,
         tensor_names=header.tensor_names,

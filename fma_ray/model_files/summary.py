@@ -15,6 +15,7 @@ from fma_ray.cli_flags import flag_value
 from fma_ray.model_files import checkpoint, gguf_files, gguf_hub, gguf_names, hub, locations
 from fma_ray.model_files.checkpoint import Checkpoint
 from fma_ray.model_files.gguf_files import GgufModel
+from fma_ray.model_files.hub_repository import HubRepository
 
 CONFIG_FILE = "config.json"
 TOKENIZER_FILE = "tokenizer_config.json"
@@ -67,7 +68,7 @@ def look_up(name: str, args: Sequence[str], env: Mapping[str, str] = os.environ)
             answers.append(_ask_hub(name, args, env))
 
     if env.get("HF_HUB_OFFLINE", "").upper() not in ("1", "ON", "YES", "TRUE"):
-        # The library retries some requests, and sets no timeout on others.
+        # A timeout bounds each read, and not a response that trickles in.
         thread = threading.Thread(target=ask, name=f"look up {name}", daemon=True)
         thread.start()
         thread.join(LOOK_UP_DEADLINE_S)
@@ -81,18 +82,19 @@ def _ask_hub(name: str, args: Sequence[str], env: Mapping[str, str]) -> ModelSum
     from huggingface_hub import HfApi
 
     api = HfApi(endpoint=env.get("HF_ENDPOINT"), token=_token(env) or False)
-    if gguf_names.is_gguf(name):
-        return ModelSummary(gguf=gguf_hub.describe(api, name, args, hub.LOOKUP_TIMEOUT_S))
+    repository_name = gguf_names.parse_hub_name(name).repository
     revision = flag_value(args, "--revision")
-    entries = api.list_repo_tree(name, revision=revision, recursive=True)
-    sizes = {entry.path: getattr(entry, "size", 0) for entry in entries}  # A folder has no size.
+    repository = HubRepository(api, repository_name, revision, hub.LOOKUP_TIMEOUT_S)
+    if gguf_names.is_gguf(name):
+        return ModelSummary(gguf=gguf_hub.describe(repository, name, args))
+    sizes = repository.file_sizes()
     top_level = (file for file in sizes if "/" not in file)
     weights = {file: sizes[file] for file in checkpoint.loaded_names(top_level)}
     largest = max(weights, key=weights.__getitem__, default="")
     files = [file for file in _FILES if 0 < sizes.get(file, 0) <= _MAX_FILE_BYTES]
     with ThreadPoolExecutor(len(_FILES)) as threads:
-        contents = threads.map(partial(_json_on_hub, api, name, revision), files)
-        dtype = _dtype_on_hub(api, name, revision, largest)
+        contents = threads.map(partial(_json_on_hub, repository), files)
+        dtype = _dtype_on_hub(repository, largest)
         configs = dict(zip(files, contents, strict=True))
     stored = checkpoint.describe(sum(weights.values()), dtype, configs.get(CONFIG_FILE))
     return ModelSummary(checkpoint=stored, configs=configs)
@@ -106,30 +108,25 @@ def _token(env: Mapping[str, str]) -> str:
     return (env.get("HF_TOKEN") or (file.read_text() if locations.exists(file) else "")).strip()
 
 
-def _json_on_hub(api: Any, name: str, revision: str | None, file: str) -> Any:
+def _json_on_hub(repository: HubRepository, file: str) -> Any:
     """Return what a JSON file holds, or None if it is not valid.
 
     A failed request raises, because without one of its files a model may seem of another kind.
     """
-    from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-    response = get_session().get(
-        hf_hub_url(name, file, revision=revision, endpoint=api.endpoint),
-        headers=build_hf_headers(token=api.token),
-        timeout=hub.LOOKUP_TIMEOUT_S,
-        follow_redirects=True,
-    )
+    with repository.open(file) as response:
+        content = response.read()
     with suppress(ValueError, RecursionError):
-        return json.loads(response.raise_for_status().content)
+        return json.loads(content)
     return None
 
 
-def _dtype_on_hub(api: Any, name: str, revision: str | None, file: str) -> str | None:
+def _dtype_on_hub(repository: HubRepository, file: str) -> str | None:
     """Return the type of the largest tensor in a file, of which only the header is downloaded."""
     if file.endswith(".safetensors"):
         with suppress(Exception):  # The config's type then stands in for it.
-            tensors = api.parse_safetensors_file_metadata(name, file, revision=revision).tensors
+            tensors = repository.api.parse_safetensors_file_metadata(
+                repository.name, file, revision=repository.revision, timeout=repository.timeout_s
+            ).tensors
             largest = max(tensors.values(), key=lambda t: t.data_offsets[1] - t.data_offsets[0])
             return str(largest.dtype)
     return None

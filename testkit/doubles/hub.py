@@ -11,6 +11,8 @@ from aiohttp import web
 
 from fma_ray import ports
 
+PAGE_SIZE = 1000  # The files in one page of a listing, as on the real hub.
+
 
 class Hub:
     """The hub's repositories. Give `env` to whatever should download from it."""
@@ -62,12 +64,7 @@ class Hub:
         if "file" in found:
             return await self._file(request, commit, found["file"])
         if found.get("route") == "tree":
-            return web.json_response(
-                [
-                    {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
-                    for n, b in files.items()
-                ]
-            )
+            return _page_of_tree(request, files)
         siblings = [{"rfilename": name} for name in files]
         return web.json_response({"id": found["name"], "sha": commit, "siblings": siblings})
 
@@ -82,6 +79,17 @@ class Hub:
         if request.method == "GET" and name.endswith((".safetensors", ".gguf")):
             await self.may_download.wait()
         return web.Response(body=body, headers=headers)
+
+
+def _page_of_tree(request, files):
+    first = int(request.query.get("cursor", 0))
+    end = first + PAGE_SIZE
+    entries = [
+        {"type": "file", "path": name, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
+        for name, body in list(files.items())[first:end]
+    ]
+    link = {"link": f'<{request.url.update_query(cursor=end)}>; rel="next"'}
+    return web.json_response(entries, headers=link if end < len(files) else {})
 
 
 @asynccontextmanager

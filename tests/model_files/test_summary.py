@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import get_session
 from safetensors.numpy import save
 
 from fma_ray.model_files import summary
 from fma_ray.model_files.kinds import kind_of
 from fma_ray.model_files.summary import ModelSummary
-from testkit.doubles.hub import model_hub
+from testkit.doubles.hub import PAGE_SIZE, model_hub
 
 NAME = "acme/model"
 # Its config names another type than its weights have, as many do.
@@ -99,6 +100,20 @@ def test_a_look_up_ends_although_the_hub_never_answers(tmp_path, monkeypatch):
         assert summary.look_up(NAME, [], env) == ModelSummary()
 
 
+def test_a_hub_that_refuses_connections_does_not_break_other_look_ups(tmp_path):
+    shared_client = get_session()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HOME": str(tmp_path)}
+        assert summary.look_up(NAME, [], env) == ModelSummary()
+    assert not shared_client.is_closed
+
+
+async def test_a_look_up_reads_every_page_of_a_long_listing(hub):
+    hub.push_files(NAME, {f"notes/{number}.txt": b"x" for number in range(2 * PAGE_SIZE)} | FILES)
+    assert (await look_up(hub)).settings() == CONFIG
+
+
 def test_nothing_is_known_of_a_path_with_no_model(tmp_path):
     for path in (tmp_path, tmp_path / "missing", tmp_path / "missing.gguf"):
         assert summary.read(path) == ModelSummary()
@@ -114,7 +129,9 @@ def test_nothing_is_known_of_a_path_with_no_model(tmp_path):
         ("openai/whisper-tiny", "transcribe"),
     ],
 )
-def test_the_real_hub_says_what_a_download_does(name, kind, tmp_path, model_directory):
+def test_the_real_hub_says_what_a_download_does(name, kind, tmp_path, model_directory, monkeypatch):
+    monkeypatch.setattr(summary, "LOOK_UP_DEADLINE_S", 120)  # The network's speed is not tested.
+    monkeypatch.setattr(summary.hub, "LOOKUP_TIMEOUT_S", 60)
     found = summary.look_up(name, [], {**os.environ, "HF_HUB_CACHE": str(tmp_path)})
     assert kind_of(found) == kind
     assert found == summary.read(Path(model_directory(name)))
