@@ -138,6 +138,37 @@ class EventRecord(BaseModel):
     paused_s: float = 0.0  # For a resume, how long they were paused.
 
 
+class Span(BaseModel):
+    """A period in which one engine held its share of its devices for one model.
+
+    It lasts from the order to start, wake or swap until the sleep or the exit has finished. All
+    times are Unix times.
+    """
+
+    id: str
+    model: str
+    engine: str
+    launcher: str
+    devices: list[str]
+    share: float  # The fraction of each of its devices.
+    began: float
+    began_by: str  # start, wake, swap, or found if it was running before the controller knew it.
+    began_reason: str
+    awake: float | None = None  # When it became ready for requests.
+    left: float | None = None  # When its sleep or its stop began.
+    state: str | None = None  # Its engine's state, while the span is open.
+    ended: float | None = None
+    ended_by: str | None = None  # sleep, swap, evict, stop, fail, or lost with its launcher.
+    ended_reason: str | None = None
+
+
+class Timeline(BaseModel):
+    """Which models have held which devices."""
+
+    now: float  # The server's Unix time.
+    spans: list[Span]  # Oldest first.
+
+
 class ChangeKind(StrEnum):
     """What an apply does to a model."""
 

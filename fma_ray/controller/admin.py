@@ -14,13 +14,14 @@ from fma_ray.controller.launchers.autoscaler import Autoscaler
 from fma_ray.controller.observability.collector import MetricsCollector
 from fma_ray.controller.observability.counters import Counters
 from fma_ray.controller.observability.event_log import EventLog
+from fma_ray.controller.observability.gpu_time import GpuTime
 from fma_ray.controller.observability.status_builder import build_status, model_state
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState, StartKind
 from fma_ray.protocol.gateway import AdminApi
 from fma_ray.protocol.launcher import LogChunk
-from fma_ray.status import Change, EventRecord, Status
+from fma_ray.status import Change, EventRecord, Status, Timeline
 
 
 class AdminService(AdminApi):
@@ -37,6 +38,7 @@ class AdminService(AdminApi):
         helm: HelmFollower | None,
         counters: Counters,
         event_log: EventLog,
+        gpu_time: GpuTime,
     ) -> None:
         self._context = context
         self._open_calls = open_calls
@@ -46,6 +48,7 @@ class AdminService(AdminApi):
         self._helm = helm
         self._counters = counters
         self._event_log = event_log
+        self._gpu_time = gpu_time
         self._ready = False  # Once it is true it stays true, whatever is preloaded later.
 
     async def status(self) -> Status:
@@ -74,6 +77,10 @@ class AdminService(AdminApi):
     async def events(self, after: int = 0, model: str | None = None) -> list[EventRecord]:
         """Return the events whose numbers are above `after`, for one model or for all."""
         return self._event_log.after(after, model)
+
+    async def timeline(self, after: float = 0.0) -> Timeline:
+        """Return the spans that are open, or that ended after the Unix time `after`."""
+        return self._gpu_time.timeline(after)
 
     async def logs(self, model: str, offsets: Mapping[str, int]) -> list[LogChunk]:
         """Read the logs of the model's engines on every launcher, each from its offset."""

@@ -31,6 +31,7 @@ from fma_ray.controller.launchers.pool import LauncherPool
 from fma_ray.controller.model_set import REMOVED_MODEL, model_name
 from fma_ray.controller.observability.counters import Counters
 from fma_ray.controller.observability.event_log import EventLog
+from fma_ray.controller.observability.gpu_time import GpuTime
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.controller.record import ControllerRecord
 from fma_ray.controller.registry import ModelRegistry
@@ -85,6 +86,7 @@ class Controller:
         autoscaler = Autoscaler(config.autoscaling)
         self._route_table = RouteTable()
         self._event_log = EventLog()
+        self._gpu_time = GpuTime(self._queries)
         self._counters = Counters()
         self._executor = OperationExecutor(context)
         self._open_calls = OpenCalls(context)
@@ -102,6 +104,7 @@ class Controller:
             helm=self.helm,
             counters=self._counters,
             event_log=self._event_log,
+            gpu_time=self._gpu_time,
         )
 
         self._on_models({})
@@ -217,6 +220,7 @@ class Controller:
         now_s = time.monotonic()
         self._counters.count_outcome(event, self._queries, now_s)
         decided = self._scheduler.handle(event, now_s)
+        self._gpu_time.update(event, decided, self._scheduler.changed_engines)
         for action in decided:
             self._perform(action)
         if decided or not isinstance(event, EngineStats):

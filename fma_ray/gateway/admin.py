@@ -27,6 +27,7 @@ APPLY_PATH = "/fma/v1/apply"
 READ_TIMEOUT_S = 10.0
 
 _EVENT_NUMBER = re.compile(r"[0-9]{1,18}")
+_UNIX_TIME = re.compile(r"[0-9]{1,12}(\.[0-9]{1,20})?")
 _LOG_AND_OFFSET = re.compile(r"([\w-]{1,64}):(\d{1,18})")
 
 T = TypeVar("T")
@@ -95,6 +96,12 @@ class AdminEndpoints:
         events = await self._admin_api.events(int(after), model)
         return {"events": [event.model_dump() for event in events]}
 
+    async def timeline(self, request: Request) -> object:
+        after = request.query_params.get("after") or "0"
+        if not _UNIX_TIME.fullmatch(after):
+            raise FmaError("invalid_request", "`after` should be a Unix time, in seconds.")
+        return (await self._admin_api.timeline(float(after))).model_dump()
+
     async def apply(self, body: bytes) -> object:
         """Apply a new config, and return its changes. The rollout goes on if the client leaves."""
         try:
@@ -141,6 +148,7 @@ _GET_HANDLERS: dict[str, _GetHandler] = {
     "/fma/v1/status": AdminEndpoints.status,
     "/fma/v1/logs": AdminEndpoints.logs,
     "/fma/v1/events": AdminEndpoints.events,
+    "/fma/v1/timeline": AdminEndpoints.timeline,
 }
 _POST_HANDLERS: dict[str, _PostHandler] = {
     APPLY_PATH: AdminEndpoints.apply,

@@ -1,5 +1,6 @@
 """The scheduler's entry point, which passes each event to its handler and then to the planner."""
 
+from collections.abc import Collection
 from typing import assert_never
 
 from fma_ray.protocol.bridge import ReservationRequested
@@ -39,6 +40,11 @@ class Scheduler:
     def next_tick_s(self) -> float:
         """When to send a `Tick`. Any event may change it, and it may be due at once or never."""
         return self._state.timers.next_due_s
+
+    @property
+    def changed_engines(self) -> Collection[str]:
+        """The engines that the last event added or removed, or gave another state or model."""
+        return self._changes.changed_engines
 
     def handle(self, event: events.Event, now_s: float) -> list[actions.Action]:
         """Record the event, plan for what it has changed, and return the actions to carry out."""

@@ -24,11 +24,14 @@ class ChangeSet:
         self.dirty_portions: dict[DevicePortion, None] = {}
         # These need no plan, but an engine on each has become busy or has fallen idle.
         self.toggled_portions: tuple[DevicePortion, ...] = ()
+        # The ids of the engines that have come or gone, or have another state or model.
+        self.changed_engines: dict[str, None] = {}
 
     def begin_event(self, now_s: float) -> None:
         self.now_s = now_s
         self.actions = []
         self.toggled_portions = ()
+        self.changed_engines = {}
 
     def emit(self, action: Action) -> None:
         self.actions.append(action)

@@ -192,6 +192,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
         engine.model.engines.remove(engine)
         engine.model = model
         model.engines.append(engine)
+        self._changes.changed_engines[engine.id] = None
         self._changes.mark(engine)
 
     # What launchers report
@@ -282,6 +283,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
     def detach(self, engine: EngineRecord) -> None:
         """Take the engine off its model, its node and its devices."""
         del self._records[engine.id]
+        self._changes.changed_engines[engine.id] = None
         self.oversized.pop(engine, None)
         engine.model.engines.remove(engine)
         self._memory.end_move(engine)
@@ -355,6 +357,7 @@ class EngineRecordTable(KeyedRecords[EngineRecord]):
                 resident = [e for e in portion.engines if e.state is not EngineState.ASLEEP]
                 portion.resident_engines = resident
             _update_operation(portion.device, engine)
+        self._changes.changed_engines[engine.id] = None
         self._changes.mark(engine)
 
 
