@@ -25,6 +25,7 @@ from fma_ray.errors import FmaError
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import API_KEY_VARIABLE, Access
 from fma_ray.gateway.http_protocol import GatewayProtocol
+from fma_ray.gateway.request_id import with_request_id
 from fma_ray.processes.watchdog import kill_when_frozen
 from fma_ray.protocol.routing import Target
 
@@ -49,7 +50,7 @@ class GatewayDeployment:
     """A Serve replica that holds one Gateway."""
 
     def __init__(self, arguments: Arguments, *_other_deployments: object) -> None:
-        patch_serve_replica(GatewayProtocol)
+        patch_serve_replica(GatewayProtocol, with_request_id)
         user_home.restore()
         memory_tuning.collect_garbage_rarely()
         memory_tuning.keep_freed_buffers()

@@ -17,6 +17,7 @@ from fma_ray.config import Config
 from fma_ray.controller.controller import Controller
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import Access
+from fma_ray.gateway.request_id import with_request_id
 from fma_ray.launcher.launcher import Launcher
 from testkit.processes import INSTANT, environment
 
@@ -184,7 +185,7 @@ async def stack(directory, models, *, held=None, env=None, keys=None, store=None
         Access.from_env(keys or {}, local_token=TOKEN),
     )
     settings = uvicorn.Config(
-        partial(_cancel_when_client_leaves, gateway),
+        with_request_id(partial(_cancel_when_client_leaves, gateway)),
         interface="asgi3",
         log_level="warning",
         timeout_graceful_shutdown=0,

@@ -9,7 +9,7 @@ variables are set, nor loads Serve into the actors that do not use it.
 
 import asyncio
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -184,17 +184,21 @@ def refuse_proxied_requests(app: asgi.App) -> asgi.App:
 # The gateway's Serve replica
 
 
-def patch_serve_replica(http_protocol: type[asyncio.Protocol]) -> None:
+def patch_serve_replica(
+    http_protocol: type[asyncio.Protocol], request_ids: Callable[[asgi.App], asgi.App]
+) -> None:
     """Change how this process's Serve replica listens and reads requests, for good.
 
     Serve has no setting for any of these changes. Call this from the deployment's constructor,
-    which runs before the replica listens. uvicorn then parses requests with `http_protocol`.
+    which runs before the replica listens. uvicorn then parses requests with `http_protocol`,
+    and the middleware `request_ids` gives them their ids in place of Serve's own.
     """
     http_util = import_module("ray.serve._private.http_util")
     replica = import_module("ray.serve._private.replica")
     _keep_grpc_on_the_node_address(replica)
     _reuse_the_http_port(http_util)
     _configure_uvicorn(http_util, http_protocol)
+    vars(http_util)["RequestIdMiddleware"] = request_ids
     _transcode_headers(replica)
     _read_expected_bodies_on_demand(replica)
 

@@ -10,13 +10,16 @@ from fma_ray.gateway.body_limits import BodyBudget
 from fma_ray.gateway.endpoints import Endpoints
 from fma_ray.gateway.heartbeat import Heartbeat
 from fma_ray.gateway.inflight import InFlightTracker
+from fma_ray.gateway.metrics_sink import MetricsSink
 from fma_ray.gateway.model_list import ModelList
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
+from fma_ray.gateway.proxy.request_trace import refusal_record
 from fma_ray.gateway.proxy.reverse_proxy import ReverseProxy
 from fma_ray.gateway.responses import error_response
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
+from fma_ray.protocol.keys import ANONYMOUS
 from fma_ray.protocol.routing import Target
 from fma_ray.tasks import Tasks
 
@@ -45,7 +48,13 @@ class Gateway:
         heartbeat = Heartbeat(routing_api, in_flight)
         body_budget = BodyBudget()
         self._proxy = ReverseProxy(routing_api, route_cache, in_flight, heartbeat.gateway_id)
-        self._inference = InferenceEndpoint(self._proxy, route_cache, heartbeat, body_budget)
+        self._count = MetricsSink(heartbeat, route_cache)
+        self._inference = InferenceEndpoint(
+            proxy=self._proxy,
+            route_cache=route_cache,
+            body_budget=body_budget,
+            sinks=[self._count],
+        )
         self._endpoints = Endpoints(
             admin_api=admin_api,
             route_cache=route_cache,
@@ -65,6 +74,7 @@ class Gateway:
             return await send({"type": "websocket.close"})
         path = paths.canonical(scope["path"])
         headers = scope["headers"]
+        is_inference = path in INFERENCE_PATHS and scope["method"] == "POST"
         receive, send = unread_body.guard(scope, receive, send)
         try:
             if path in admin.METHODS:
@@ -80,9 +90,16 @@ class Gateway:
                     raise origins.forbidden_error(origin)
                 if path not in paths.PUBLIC:
                     self._access.check_inference(headers)
+        except FmaError as error:
+            if is_inference:  # It is counted and not logged, so no stranger can flush the log.
+                self._count(refusal_record({**scope, "path": path}, error))
+            return await error_response(error, path)(scope, receive, send)
 
-            if path in INFERENCE_PATHS and scope["method"] == "POST":
-                return await self._inference({**scope, "path": path}, receive, send)
+        try:
+            if is_inference:
+                return await self._inference.serve(
+                    ANONYMOUS, {**scope, "path": path}, receive, send
+                )
             return await self._endpoints.dispatch(path, scope, receive, send)
         except FmaError as error:
             return await error_response(error, path)(scope, receive, send)

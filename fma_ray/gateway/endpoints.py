@@ -53,7 +53,7 @@ class Endpoints:
             *admin.AdminEndpoints(admin_api, route_cache, body_budget).routes(),
             *ui.routes(),
             # A POST to these bypasses the router. They are listed so that other methods get a 405.
-            *(Route(path, inference, methods=["POST"]) for path in INFERENCE_PATHS),
+            *(Route(path, Response(), methods=["POST"]) for path in INFERENCE_PATHS),
         ]
         handlers = {FmaError: _on_error, 404: _on_unknown_path, 405: _on_wrong_method}
         self._app = Starlette(routes=routes, exception_handlers=handlers)

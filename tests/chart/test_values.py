@@ -170,7 +170,7 @@ def test_a_gateway_with_no_key_starts_only_if_the_values_say_so(insecure, monkey
     release = Release(values=ONE_MODEL | {"keys": {"insecure": insecure}})
     assert ("FMA_API_KEY" in release.env("headgroup")) != insecure
     monkeypatch.setenv("FMA_API_KEY", "\n")  # A Secret made from a blank file gives this.
-    monkeypatch.setattr("actors.app.patch_serve_replica", lambda _: None)
+    monkeypatch.setattr("actors.app.patch_serve_replica", lambda *_: None)
     arguments = Arguments.model_validate(release.serve_config["applications"][0]["args"])
     assert "FMA_ADMIN_KEY" in release.env("headgroup")
     if insecure:

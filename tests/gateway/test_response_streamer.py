@@ -6,10 +6,17 @@ import pytest
 from aiohttp import ClientSession, web
 from aiohttp.test_utils import RawTestServer
 
+from fma_ray.gateway.proxy.request_trace import RequestTrace
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
 from fma_ray.protocol.engine_http import PAUSE_COMMENT, QUEUED_HEADER
+from fma_ray.protocol.keys import ANONYMOUS
+from fma_ray.protocol.request_record import WaitCause
 
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
+
+
+def new_streamer(send, path):
+    return ResponseStreamer(send, RequestTrace(ANONYMOUS, {"path": path, "headers": []}))
 
 
 async def streamed(events, path="/v1/completions", first=TOKEN):
@@ -34,7 +41,7 @@ async def streamed(events, path="/v1/completions", first=TOKEN):
         else:
             await responses[0].write_eof()
 
-    streamer = ResponseStreamer(send, path)
+    streamer = new_streamer(send, path)
     async with RawTestServer(engine) as server, ClientSession() as session:
         await streamer.send_response(await session.get(server.make_url("/")))
     return streamer, sent
@@ -42,9 +49,9 @@ async def streamed(events, path="/v1/completions", first=TOKEN):
 
 async def test_a_stream_with_an_error_before_its_end_counts_as_failed():
     streamer, _ = await streamed([b'data: {"error": {"message": "no"}}\n\n', b"data: [DONE]\n\n"])
-    assert streamer.outcome == "failed"
+    assert streamer.trace.outcome == "failed"
     streamer, _ = await streamed([b"data: [DONE]\n\n"])
-    assert streamer.outcome == "ok"
+    assert streamer.trace.outcome == "ok"
 
 
 async def test_a_client_that_leaves_at_done_has_been_served():
@@ -55,19 +62,19 @@ async def test_a_client_that_leaves_at_done_has_been_served():
         if b"[DONE]" in message.get("body", b""):
             raise asyncio.CancelledError
 
-    streamer = ResponseStreamer(send, "/v1/completions")
+    streamer = new_streamer(send, "/v1/completions")
     async with RawTestServer(engine) as server, ClientSession() as session:
         with pytest.raises(asyncio.CancelledError):
             await streamer.send_response(await session.get(server.make_url("/")))
-    assert streamer.outcome == "ok"
+    assert streamer.trace.outcome == "ok"
 
 
 async def test_a_pauses_comment_reaches_the_client_but_is_not_its_first_token():
     streamer, sent = await streamed([], first=PAUSE_COMMENT)
     assert sent[1]["body"] == PAUSE_COMMENT
-    assert (streamer.has_begun, streamer.first_byte_s) == (True, None)
+    assert (streamer.has_begun, streamer.trace.first_token_s) == (True, None)
     streamer, _ = await streamed([TOKEN], first=PAUSE_COMMENT)
-    assert streamer.first_byte_s > 0
+    assert streamer.trace.first_token_s > 0
 
 
 @pytest.mark.parametrize(
@@ -78,8 +85,8 @@ async def test_the_time_that_a_request_queued_in_its_engine_counts_as_its_wait(q
         return web.Response(headers={QUEUED_HEADER: queued})
 
     sent = asyncio.Queue()
-    streamer = ResponseStreamer(sent.put, "/v1/completions")
-    streamer.add_wait(0.25)
+    streamer = new_streamer(sent.put, "/v1/completions")
+    streamer.trace.waits.add(WaitCause.WAKE, 0.25)
     async with RawTestServer(engine) as server, ClientSession() as session:
         await streamer.send_response(await session.get(server.make_url("/")))
     headers = dict(sent.get_nowait()["headers"])

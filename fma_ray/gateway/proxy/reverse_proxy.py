@@ -24,6 +24,7 @@ from fma_ray.gateway.inflight import CONTROLLER, InFlightTracker
 from fma_ray.gateway.proxy.crash_attribution import CrashAttribution, InterruptedRequest
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
 from fma_ray.gateway.route_cache import RouteCache
+from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.engine_http import (
     ADAPTER_HEADER,
     REFUSED_HEADER,
@@ -32,6 +33,7 @@ from fma_ray.protocol.engine_http import (
     TICKET_HEADER,
 )
 from fma_ray.protocol.gateway import RoutingApi
+from fma_ray.protocol.request_record import WaitCause
 from fma_ray.protocol.routing import Route, Target
 from fma_ray.tasks import Tasks
 
@@ -144,7 +146,7 @@ class ReverseProxy:
             if delay_s is None:
                 raise _engine_failed_error(request.model, failure.cause)
             await asyncio.sleep(delay_s)
-            request.streamer.add_wait(delay_s)
+            request.streamer.trace.waits.add(WaitCause.RETRY, delay_s)
 
     async def _attempt(
         self, request: _ProxiedRequest, route: Route, has_ticket: bool
@@ -156,6 +158,7 @@ class ReverseProxy:
                 self._post(request, route, has_ticket) as response,
             ):
                 if REFUSED_HEADER not in response.headers:
+                    request.streamer.trace.engine = route.engine
                     await request.streamer.send_response(response)
                     return None
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -208,7 +211,10 @@ class ReverseProxy:
             message = f"{request.model} is not awake, and the controller does not answer."
             raise UnreachableError(message) from None
         self._route_cache.add(request.model, admission.route)
-        request.streamer.add_wait(time.monotonic() - began_s, admission.start)
+        waits = request.streamer.trace.waits
+        waits.add(WaitCause.WAKE, time.monotonic() - began_s)
+        if admission.start != StartKind.AWAKE:
+            waits.start = admission.start
         return admission.route
 
     async def _wait_to_resend(
@@ -222,7 +228,7 @@ class ReverseProxy:
                 raise _crashed_on_request_error(request.model)
         elif blamed_id:
             await interrupted.wait_for_earlier_requests()
-        request.streamer.add_wait(time.monotonic() - began_s)
+        request.streamer.trace.waits.add(WaitCause.RETRY, time.monotonic() - began_s)
 
     async def _resend(self, request: _ProxiedRequest, interrupted: InterruptedRequest) -> None:
         """Send the request to one more engine.

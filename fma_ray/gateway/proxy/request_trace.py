@@ -1,0 +1,88 @@
+"""A trace collects the facts of one request while it is served, and ends as its record."""
+
+import time
+
+from fma_ray import asgi
+from fma_ray.errors import FmaError, http_status
+from fma_ray.gateway import request_id
+from fma_ray.gateway.proxy.waits import Waits
+from fma_ray.protocol.keys import ANONYMOUS, Principal
+from fma_ray.protocol.request_metrics import RequestOutcome
+from fma_ray.protocol.request_record import RequestRecord
+from fma_ray.protocol.usage_report import UsageReport
+
+CLIENT_LEFT = 499  # This is nginx's status for it.
+# An unknown name can be as long as a body, so only this much of it is recorded.
+_MAX_UNKNOWN_NAME_CHARS = 128
+_NO_USAGE = UsageReport()
+
+
+class RequestTrace:
+    """What is known of a request so far. Until it is told otherwise, its client has left."""
+
+    def __init__(self, principal: Principal, scope: asgi.Scope) -> None:
+        self.principal = principal
+        self.path: str = scope["path"]
+        self.name: str | None = None
+        self.model: str | None = None
+        self.engine: str | None = None  # The last one that took the request.
+        self.is_stream = False
+        self.waits = Waits()
+        self.first_token_s: float | None = None  # From its arrival.
+        self.usage = _NO_USAGE
+        self.status = CLIENT_LEFT
+        self.outcome = RequestOutcome.CANCELLED
+        self._error: str | None = None
+        self._id = request_id.from_headers(scope["headers"])
+        self._arrived = time.time()
+        self._arrived_s = time.monotonic()
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._arrived_s
+
+    def end(self, status: int, error: str | None = None) -> None:
+        """Record the HTTP status that the request ends in, and the code of its error."""
+        self.status, self._error = status, error
+        if status < 400:
+            self.outcome = RequestOutcome.OK
+        elif status == 429:
+            self.outcome = RequestOutcome.QUEUE_FULL
+        else:
+            self.outcome = RequestOutcome.REJECTED if status < 500 else RequestOutcome.FAILED
+
+    def fail(self, error: FmaError) -> None:
+        self.end(http_status(error), error.code)
+
+    def to_record(self) -> RequestRecord:
+        """Return the record of the request, which ends now."""
+        name, usage, first_token_s = self.name, self.usage, self.first_token_s
+        waits_ms = self.waits.by_cause_ms()
+        return RequestRecord(
+            id=self._id,
+            time=self._arrived,
+            key=self.principal.name,
+            model=self.model,
+            name=name[:_MAX_UNKNOWN_NAME_CHARS] if name and not self.model else name,
+            route=self.path,
+            stream=self.is_stream,
+            status=self.status,
+            outcome=self.outcome.value,
+            error=self._error,
+            start=self.waits.start.value if self.engine else None,
+            engine=self.engine,
+            wait_ms=sum(waits_ms.values()),
+            waits_ms=waits_ms,
+            paused_ms=usage.paused_ms,
+            first_token_ms=None if first_token_s is None else round(first_token_s * 1000),
+            total_ms=round(self.elapsed_s * 1000),
+            prompt_tokens=usage.prompt_tokens,
+            completion_tokens=usage.completion_tokens,
+        )
+
+
+def refusal_record(scope: asgi.Scope, error: FmaError) -> RequestRecord:
+    """Return the record of a request that was refused before it had a principal."""
+    trace = RequestTrace(ANONYMOUS, scope)
+    trace.fail(error)
+    return trace.to_record()

@@ -1,0 +1,43 @@
+"""Every request has an id, which its client, its engine and its record all see.
+
+A client may choose the id by sending `x-request-id`. It is stored, so its length is bounded.
+"""
+
+import secrets
+
+from fma_ray import asgi
+
+HEADER = b"x-request-id"
+MAX_CHARS = 128
+
+
+def from_headers(headers: asgi.Headers) -> str:
+    """Return the id in a request's headers, cut to MAX_CHARS, or a new one if they have none."""
+    given = asgi.header(headers, HEADER)
+    try:
+        text = given.decode()
+    except UnicodeDecodeError:  # Python's clients, and browsers, write headers in Latin-1.
+        text = given.decode("latin-1")
+    return text[:MAX_CHARS].strip() or secrets.token_hex(16)
+
+
+def with_request_id(app: asgi.App) -> asgi.App:
+    """Wrap `app` so that each request and its response have one `x-request-id`, and the same one.
+
+    It takes the place of Ray Serve's middleware, which echoes an id that is empty or of any length.
+    """
+
+    async def identified(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        if scope["type"] == "lifespan":
+            return await app(scope, receive, send)
+        header = (HEADER, from_headers(scope["headers"]).encode())
+        scope["headers"] = [*(other for other in scope["headers"] if other[0] != HEADER), header]
+
+        async def send_with_id(message: asgi.Message) -> None:
+            if message["type"] in ("http.response.start", "websocket.accept"):
+                message["headers"] = [*message.get("headers", ()), header]
+            await send(message)
+
+        return await app(scope, receive, send_with_id)
+
+    return identified
