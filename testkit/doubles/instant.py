@@ -21,6 +21,9 @@ Fields of a request:
   echo                              Answer with the request, the spec and the environment.
   print, times                      Write this text to its log so many times.
 
+It counts a prompt token for each word of `prompt` or of `messages`, and a completion token for each
+of the `chunks`. A request with `uncounted` leaves both unknown.
+
 While it is awake it locks one of the files in the directory $INSTANT_DEVICES, if that is set.
 """
 
@@ -61,6 +64,12 @@ def take_device():
                 return file
         Path(directory, f"overbooked-{os.getpid()}").touch()
     return None
+
+
+def count_prompt(request):
+    messages = [message for message in request.get("messages") or () if isinstance(message, dict)]
+    texts = [request.get("prompt", ""), *(message.get("content", "") for message in messages)]
+    current_request().usage.add(prompt_tokens=sum(len(str(text).split()) for text in texts))
 
 
 class InstantPauser:
@@ -171,6 +180,8 @@ class InstantEngine(Engine):
         request = json.loads(body) if body.startswith(b"{") else {"echo": True}
         self.served += 1
         await self.check()
+        if not request.get("uncounted"):
+            count_prompt(request)
         if request.keys() <= {"model", "prompt"}:
             return await asgi.send_json(send, self.answer())
         work = asyncio.create_task(self.perform(scope, body, request, send))
@@ -196,6 +207,8 @@ class InstantEngine(Engine):
         for index in tokens:
             await asyncio.sleep(request.get("interval_s", 0) if index else 0)
             await generation.step()
+            if not request.get("uncounted"):
+                generation.progress.usage.add(completion_tokens=1)
             token = self.answer() | {"index": index}
             if stream:
                 await asgi.send_chunk(send, asgi.event(token) + padding)

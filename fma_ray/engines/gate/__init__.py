@@ -16,6 +16,8 @@ B's request, model A is wanted again at once, and B's gate closes while the requ
 way. If the gate refused it, A and B could wake alternately for ever without serving anything. So
 the order to close says how many tickets the controller has issued since the gate opened, and a
 closed gate still admits requests with tickets until it has seen that many.
+
+The gate also tells the gateway each request's tokens and paused time, as `usage.py` describes.
 """
 
 from fma_ray.engines.gate.control import (
@@ -30,6 +32,7 @@ from fma_ray.engines.gate.control import (
 )
 from fma_ray.engines.gate.middleware import Gate
 from fma_ray.engines.gate.pausing import LAUNCHER_CALL, Pauser, RequestProgress, current_request
+from fma_ray.engines.gate.usage import UsageMeter
 
 __all__ = [
     "GATE_CLOSE_PATH",
@@ -44,5 +47,6 @@ __all__ = [
     "GateSecrets",
     "Pauser",
     "RequestProgress",
+    "UsageMeter",
     "current_request",
 ]

@@ -44,6 +44,7 @@ class InFlightRequests:
     def remove(self, request: GatedRequest) -> None:
         del self._requests[request]
         request.response.drop_comment()
+        request.usage.end()
         self.completed += request.error is None
         self._record_change()
         self._stop_waiting_for(request)
@@ -62,7 +63,7 @@ class InFlightRequests:
         await self._pauser.pause()
         self.is_paused = True
         for request in self:
-            request.was_paused = True
+            request.mark_paused()
             request.response.keep_alive(at_once=True)
         self._record_change()
 

@@ -10,6 +10,7 @@ from fma_ray.engines.gate.control import GateCounts, GateSecrets
 from fma_ray.engines.gate.in_flight import InFlightRequests
 from fma_ray.engines.gate.pausing import CURRENT_REQUEST, Pauser
 from fma_ray.engines.gate.request import GatedRequest
+from fma_ray.engines.gate.usage import MeterTable, UsageMeter
 from fma_ray.engines.gate.watcher import RequestWatcher
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import AfterDrain
@@ -22,11 +23,15 @@ from fma_ray.protocol.engine_http import (
     TICKET_HEADER,
     WAKE_PATH,
 )
+from fma_ray.protocol.usage_report import USAGE_HEADER, USAGE_PATH
 
 _SECRET_HEADER = SECRET_HEADER.encode()
 _TICKET_HEADER = TICKET_HEADER.encode()
 _REQUEST_HEADER = REQUEST_HEADER.encode()
+_USAGE_HEADER = USAGE_HEADER.encode()
 _REFUSED_HEADERS = [(REFUSED_HEADER.encode(), b"1")]
+# A look-up may arrive before the engine has noticed that the client left. It waits this long.
+_LOOK_UP_WAIT_S = 2.0
 
 _WRONG_SECRET = "This is an engine's private port. Send the request to fma-ray's gateway."
 _WRONG_ROUTE = "This is not an inference route. Only the engine's launcher may call it."
@@ -53,6 +58,7 @@ class Gate:
         self._tickets_issued = 0  # A closed gate admits tickets until it has seen this many.
         self._unticketed_requests = 0  # All the requests that have ever arrived without a ticket.
         self._requests = InFlightRequests(pauser)
+        self._meters = MeterTable()
         self._watcher = RequestWatcher(self._requests, lambda: self._is_open)
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
@@ -61,6 +67,10 @@ class Gate:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
         secret = asgi.header(scope["headers"], _SECRET_HEADER)
+        if scope["path"] == USAGE_PATH:
+            request_id = asgi.header(scope["headers"], _REQUEST_HEADER)
+            if meter := self._meters.find(secret, request_id):
+                return await self._send_usage(meter, send)
         if hmac.compare_digest(secret, self._inference_secret):
             return await self._handle_inference(scope, receive, send)
         if hmac.compare_digest(secret, self._control_secret):
@@ -85,7 +95,13 @@ class Gate:
             return await asgi.send_error(send, _CLOSED, _REFUSED_HEADERS)
 
         request_id = asgi.header(scope["headers"], _REQUEST_HEADER)
-        request = GatedRequest(request_id, send, self._on_request_change)
+        secret = self._inference_secret
+        reports_usage = bool(asgi.header(scope["headers"], _USAGE_HEADER))
+        request = GatedRequest(
+            request_id, send, self._on_request_change, reports_usage=reports_usage
+        )
+        if reports_usage:
+            self._meters.add(secret, request_id, request.usage)
         outer_request = CURRENT_REQUEST.set(request)
         try:
             async with request.deadline:
@@ -96,11 +112,17 @@ class Gate:
                 raise
         finally:
             self._requests.remove(request)
+            self._meters.mark_ended(secret, request_id)
             CURRENT_REQUEST.reset(outer_request)
         # The error is sent after the count has dropped, so that a client that has stopped reading
         # cannot keep the engine from sleeping.
         headers = _REFUSED_HEADERS if request.error is _CLOSED else ()
         return await request.response.fail(request.error, scope["path"], headers)
+
+    async def _send_usage(self, meter: UsageMeter, send: asgi.Send) -> None:
+        """Answer a gateway's look-up. That uses no device, so the gate may be closed."""
+        await self._requests.wait_until(lambda: meter.has_ended, _LOOK_UP_WAIT_S)
+        await asgi.send_json(send, {}, headers=[(_USAGE_HEADER, meter.report())])
 
     def _on_request_change(self, request: GatedRequest) -> None:
         self._requests.on_request_change(request)

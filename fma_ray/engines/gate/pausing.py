@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Protocol
 
+from fma_ray.engines.gate.usage import UsageMeter
+
 
 class Pauser(Protocol):
     """The part of a server that stops and restarts its work on all of its requests.
@@ -33,6 +35,9 @@ class RequestProgress:
 
     This base class ignores the reports, and the gate gives each inference request a subclass.
     """
+
+    def __init__(self) -> None:
+        self.usage = UsageMeter()  # The server counts the request's tokens in this.
 
     def allow_pause(self) -> None:
         """Report that the model has been given a prompt of the request, which may now be paused.

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from fma_ray import asgi
 from fma_ray.engines.gate.pausing import RequestProgress
 from fma_ray.engines.gate.response import TrackedResponse
+from fma_ray.engines.gate.usage import ReportingSend
 from fma_ray.errors import FmaError
 
 
@@ -17,8 +18,16 @@ class GatedRequest(RequestProgress):
     """
 
     def __init__(
-        self, request_id: bytes, send: asgi.Send, on_change: Callable[["GatedRequest"], None]
+        self,
+        request_id: bytes,
+        send: asgi.Send,
+        on_change: Callable[["GatedRequest"], None],
+        *,
+        reports_usage: bool = False,
     ) -> None:
+        super().__init__()
+        if reports_usage:
+            send = ReportingSend(send, self.usage)
         self.id = request_id
         self.response = TrackedResponse(send, self._record_sent)
         self.deadline = asyncio.timeout(None)  # The request runs under it, and `end` expires it.
@@ -66,7 +75,12 @@ class GatedRequest(RequestProgress):
         finally:
             self.is_refusable = False
 
+    def mark_paused(self) -> None:
+        self.was_paused = True
+        self.usage.begin_pause()
+
     def mark_resumed(self) -> None:
+        self.usage.end_pause()
         self.has_advanced = False
         # A request that waits for its client may have all of its tokens, and never advance again.
         self.must_advance = not self.response.is_blocked
