@@ -316,6 +316,10 @@ class EngineDriver:
         status, _ = await client.get(IS_SLEEPING_PATH)
         return f"failed its health check with {status}" if status >= 500 else None
 
+    def has_metrics(self, args: Sequence[str]) -> bool:
+        """Return whether the launcher may get /metrics from the engine, at any moment."""
+        return False
+
     def has_crashed(self, exit_code: int, log: str) -> bool:
         """Return whether an engine that has exited crashed, as opposed to being killed.
 

@@ -88,6 +88,13 @@ class EngineHttpClient:
         async with self._session.get(self._url + path, headers=self._headers) as response:
             return response.status, _excerpt(await response.read())
 
+    async def read(self, path: str) -> str:
+        """Return the whole body of a successful response."""
+        async with self._session.get(
+            self._url + path, headers=self._headers, allow_redirects=False, raise_for_status=True
+        ) as response:
+            return (await response.read()).decode(errors="replace")
+
     async def post(self, path: str, fields: object) -> tuple[int, bytes]:
         """Post `fields` as JSON, and return the response's status and body."""
         url = self._url + path

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fma_ray.config import Config, ModelConfig
+from fma_ray.launcher.engine_load import load_of
 from fma_ray.launcher.engine_reports import EngineSummary, as_discovered, details_of, summary_of
 from fma_ray.launcher.exits import blamed_request_if_ending
 from fma_ray.launcher.model_checks import run_checks
@@ -22,6 +23,7 @@ from fma_ray.protocol.engine import (
     EngineStats,
     WakeDeferred,
 )
+from fma_ray.protocol.engine_load import EngineLoad
 from fma_ray.protocol.launcher import (
     EngineExit,
     EngineStarted,
@@ -292,6 +294,12 @@ class Launcher:
             downloads=self._parts.downloader.progress_by_model(),
             notes=[*self._notes, *self._parts.zygotes.notes, *engine_notes],
         )
+
+    async def loads(self) -> dict[str, EngineLoad]:
+        """Return the own figures of the awake engines that have some, by id. This wakes none."""
+        engines = self._parts.engines.all()
+        loads = await asyncio.gather(*map(load_of, engines))
+        return {engine.id: load for engine, load in zip(engines, loads, strict=True) if load}
 
     def engine_summaries(self) -> list[EngineSummary]:
         """List the engines as they are at this moment, without asking them anything."""

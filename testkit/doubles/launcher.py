@@ -53,6 +53,9 @@ class FakeLauncher:
     async def details(self) -> LauncherDetails:
         return LauncherDetails()
 
+    async def loads(self) -> dict[str, object]:
+        return {}
+
     async def _nothing(self, *_: object) -> None:
         pass
 

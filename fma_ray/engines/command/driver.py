@@ -49,6 +49,10 @@ class CommandDriver(EngineDriver):
         problem = _last_line(WAITING_PREFIX, log)
         return problem and f"its server is not healthy: {problem}"
 
+    def has_metrics(self, args: Sequence[str]) -> bool:
+        # With this flag llama-server goes to sleep by itself, and a scrape could wake it.
+        return not any(word.startswith("--sleep-idle-seconds") for word in args)
+
     async def describe(
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
     ) -> EngineInfo:

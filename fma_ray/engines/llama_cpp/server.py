@@ -47,7 +47,7 @@ class LlamaCppServer(CommandServer):
         # With a key, other users of the machine cannot reach the model around the gate. As a
         # variable, it is in no list of processes.
         key = secrets.token_urlsafe()
-        env = {"LLAMA_API_KEY": key}
+        env = {"LLAMA_API_KEY": key, "LLAMA_ARG_ENDPOINT_METRICS": "1"}
         argv = [installation.PROGRAM, "--model", spec.model, "--host", HOST, "--port", str(port)]
         is_placed = spec.device == "cpu" or flags.number(spec.args, flags.GPU_LAYERS) is not None
         if is_placed and flags.is_given(spec.args, flags.CONTEXT):

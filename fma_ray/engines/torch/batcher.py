@@ -25,6 +25,7 @@ from fma_ray.engines.torch.network import Network
 from fma_ray.engines.torch.steps import Chunk, Job, JobT, Step
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine_http import QUEUED_HEADER
+from fma_ray.protocol.engine_load import EngineLoad
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ T = TypeVar("T")
 
 class Runner(Protocol[JobT]):
     """Plans and computes the steps of one kind of model. Its calls never overlap."""
+
+    cache_tokens: int | None  # What its KV cache holds, or None if it keeps none.
 
     def has_room(self, submitted: Sequence[JobT], job: JobT) -> bool:
         """Return whether a request whose `submitted` jobs are unfinished may add another.
@@ -153,6 +156,18 @@ class Batcher(Generic[JobT]):
         """
         await self._wait_idle()
         return await asyncio.to_thread(function)
+
+    def load(self) -> EngineLoad:
+        """Count the requests that run and that wait, and the part of the KV cache that they use."""
+        jobs = {job: owner for job, owner in self._jobs.items() if not job.is_done}
+        on_device = [job for job in jobs if job in self._on_device]
+        running = {jobs[job] for job in on_device}
+        size = self._runner.cache_tokens
+        return EngineLoad(
+            running=len(running),
+            waiting=len(set(jobs.values()) - running),
+            cache_usage=sum(job.computed for job in on_device) / size if size else None,
+        )
 
     async def pause(self) -> None:
         self._is_paused = True

@@ -12,10 +12,13 @@ from fma_ray.engines.driver import DROP_PATH, INFO_PATH, STORE_PATH, SWAP_PATH, 
 from fma_ray.engines.torch.loaded_model import LoadedModel
 from fma_ray.engines.torch.lora import MAX_LOADED_ADAPTERS, PeftLoader
 from fma_ray.errors import FmaError
+from fma_ray.protocol.engine_load import METRICS_PATH
 
 logger = logging.getLogger(__name__)
 
-CONTROL_PATHS = frozenset({INFO_PATH, STORE_PATH, SWAP_PATH, DROP_PATH, *ADAPTER_PATHS})
+CONTROL_PATHS = frozenset(
+    {INFO_PATH, STORE_PATH, SWAP_PATH, DROP_PATH, METRICS_PATH, *ADAPTER_PATHS}
+)
 
 
 class ControlRoutes:
@@ -28,6 +31,10 @@ class ControlRoutes:
         self.adapters = AdapterTable(self._loader, MAX_LOADED_ADAPTERS)
 
     async def answer(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        if scope["path"] == METRICS_PATH:
+            await asgi.send_head(send, 200, [(b"content-type", b"text/plain; version=0.0.4")])
+            await asgi.send_chunk(send, self._batcher.load().as_metrics(), last=True)
+            return
         if scope["path"] in ADAPTER_PATHS:
             await self.adapters.answer(scope, receive, send)
             if self.adapters.has_entries:

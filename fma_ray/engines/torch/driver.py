@@ -90,6 +90,9 @@ class TorchDriver(EngineDriver):
     def has_profiled(self, spec: EngineSpec, log: str) -> bool:
         return True  # The engine keeps to its fraction of the GPU, and never measures free memory.
 
+    def has_metrics(self, args: Sequence[str]) -> bool:
+        return True
+
     async def describe(
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
     ) -> EngineInfo:

@@ -59,6 +59,7 @@ class GenerationRunner:
 
     def __init__(self, module: Any, limits: Limits) -> None:
         self.is_batched = can_pack(module)
+        self.cache_tokens: int | None = limits.cache_tokens
         self._limits = limits
         self._decoder = (PackedDecoder if self.is_batched else SingleDecoder)(module, limits)
 

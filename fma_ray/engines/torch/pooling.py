@@ -48,6 +48,8 @@ class PoolingRunner:
     Each result is an embedding of length 1, as OpenAI's are, or the logit of each label.
     """
 
+    cache_tokens: int | None = None
+
     def __init__(self, config: Any, pooling: Pooling | None, step_tokens: int) -> None:
         self._pooling = pooling
         self._padding = getattr(config.get_text_config(), "pad_token_id", None)

@@ -219,6 +219,9 @@ class VllmDriver(EngineDriver):
     def lacked_memory(self, log: str) -> bool:
         return super().lacked_memory(log) or any(text in log for text in _NO_ROOM_FAILURES)
 
+    def has_metrics(self, args: Sequence[str]) -> bool:
+        return True
+
     async def describe(
         self, client: EngineClient, spec: EngineSpec, weight_bytes: int
     ) -> EngineInfo:
