@@ -3,7 +3,12 @@
 Only pytest is imported at the top, so that tests/gpu runs where Ray is not installed.
 """
 
+import os
+
 import pytest
+
+# Two tests share the cores, so torch's idle threads must not spin for as long as they would.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 @pytest.fixture(scope="session")

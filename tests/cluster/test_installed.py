@@ -17,6 +17,8 @@ from testkit.processes import ROOT, SMOL, environment, running
 
 pytestmark = pytest.mark.slow
 
+PACKAGES = ("fma_ray", "actors", "k8s_bridge")
+
 
 def run(*command, cwd=None):
     return subprocess.check_output(command, cwd=cwd, text=True, env=environment(PYTHONPATH=""))
@@ -52,28 +54,39 @@ def install(package, tmp_path):
     return venv / "bin/fma", site
 
 
-def serving_beside_an_actors_py(fma, source, tmp_path):
+def installed_files(site):
+    return {file.relative_to(site) for name in PACKAGES for file in (site / name).rglob("*")}
+
+
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    fma, site = install(as_wheel, tmp_path_factory.mktemp("wheel"))
+    return fma, site, installed_files(site)
+
+
+def test_a_wheel_serves_a_real_model_and_an_engine_that_is_installed_beside_it(
+    from_wheel, tmp_path
+):
+    fma, site, _ = from_wheel
+    shutil.copy(instant.__file__, site)
     project = tmp_path / "project"
     project.mkdir()
     (project / "actors.py").write_text("raise ImportError('the wrong actors')")
-    command = [fma, "serve", source, "--port", "0", "--cpu-devices", "1"]
-    return running(command, tmp_path / "log", environment(PYTHONPATH=""), project)
-
-
-def test_a_wheel_serves_a_real_model_with_only_the_declared_dependencies(tmp_path):
-    fma, _ = install(as_wheel, tmp_path)
-    with serving_beside_an_actors_py(fma, SMOL, tmp_path) as server:
+    command = [fma, "serve", SMOL, "--port", "0", "--cpu-devices", "1"]
+    with running(command, tmp_path / "log", environment(PYTHONPATH=""), project) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         question = [{"role": "user", "content": "What is the capital of France?"}]
         response = client.chat.completions.create(model=SMOL, messages=question, temperature=0)
         assert "Paris" in response.choices[0].message.content
 
-
-def test_an_install_from_git_serves_an_engine_that_is_installed_beside_it(tmp_path):
-    fma, site = install(as_git_url, tmp_path)
-    shutil.copy(instant.__file__, site)
-    config = tmp_path / "config.yaml"
-    config.write_text("models: {a: {model: none, engine: 'instant:InstantEngine'}}")
-    with serving_beside_an_actors_py(fma, config, tmp_path) as server:
+        config = project / "config.yaml"
+        config.write_text("models: {a: {model: none, engine: 'instant:InstantEngine'}}")
+        run(fma, "apply", config, "--url", server.url, cwd=project)
         response = httpx.post(f"{server.url}/v1/completions", json={"model": "a"}, timeout=60)
         assert response.json()["model"] == "a"
+
+
+def test_an_install_from_git_has_the_files_of_the_wheel(from_wheel, tmp_path):
+    _, site = install(as_git_url, tmp_path)
+    assert Path("fma_ray/ui/static/index.html") in installed_files(site)
+    assert installed_files(site) == from_wheel[2]

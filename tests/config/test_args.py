@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import subprocess
 
 import pytest
 import yaml
@@ -10,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fma_ray.config import Config, ConfigError, from_data, from_mapping, shell_words
-from fma_ray.engines.vllm import driver, flag_table
-from testkit.processes import VLLM_PYTHON, environment
+from fma_ray.engines.vllm import flag_table
+from testkit.vllm_scripts import run_in_vllm
 from tests.test_parsers import seeded
 
 JSON = '{"temperature": 0.1, "stop": ["a # b", "it\'s"]}'
@@ -209,13 +208,10 @@ print(json.dumps([(a.option_strings, a.nargs) for a in actions if a.option_strin
 
 @pytest.mark.slow
 def test_the_table_of_flags_is_that_of_vllms_own_parser():
-    output = subprocess.check_output(
-        [VLLM_PYTHON, "-c", LIST_VLLM_FLAGS], env=environment(**driver.CPU_ENV)
-    )
     counts_by_nargs = {0: (0, 0), "?": (0, 1), None: (1, 1), "+": (1, float("inf"))}
     value_counts = {}
     long_names = {}
-    for names, nargs in json.loads(output.splitlines()[-1]):
+    for names, nargs in run_in_vllm(LIST_VLLM_FLAGS):
         long_name = next(name for name in names if name.startswith("--"))
         for name in names:
             if name == long_name or name in flag_table.VALUE_COUNTS:

@@ -8,9 +8,10 @@ import pytest
 import yaml
 
 from fma_ray import EngineSpec
-from fma_ray.engines.vllm import driver, flags
+from fma_ray.engines.vllm import flags
 from fma_ray.engines.vllm.server import command_line
 from testkit.processes import FMA, SMOL, environment
+from testkit.vllm_scripts import run_in_vllm
 
 pytestmark = pytest.mark.slow
 
@@ -41,15 +42,13 @@ def gpu_command_line(*args, device_count):
     return command_line(spec, "127.0.0.1", 1234)
 
 
-def test_vllms_own_parser_accepts_the_command_lines_for_a_gpu(vllm_python):
+def test_vllms_own_parser_accepts_the_command_lines_for_a_gpu():
     command_lines = [
         gpu_command_line(flags.CACHE_SIZE_FLAG, "1000", device_count=1),
         gpu_command_line("--gpu_memory_utilization=0.3", device_count=2),
         gpu_command_line(flags.MEMORY_FLAG, "0.99", "-pp", "2", device_count=2),
     ]
-    command = [vllm_python, "-c", PARSE_SCRIPT, json.dumps(command_lines)]
-    output = subprocess.check_output(command, env=environment(**driver.CPU_ENV))
-    report = json.loads(output.splitlines()[-1])
+    report = run_in_vllm(PARSE_SCRIPT, json.dumps(command_lines))
     parsed = report["parsed"]
     assert [args["gpu_memory_utilization"] for args in parsed] == [0.85, 0.3, 0.85]
     assert [args["tensor_parallel_size"] for args in parsed] == [1, 2, 1]

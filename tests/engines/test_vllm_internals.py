@@ -4,14 +4,14 @@ No model starts and no GPU is needed. These tests are the first to run for a new
 """
 
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from fma_ray.engines.vllm import driver, lora_flags
 from fma_ray.protocol.engine_http import INFERENCE_PATHS, IS_SLEEPING_PATH, SLEEP_PATH, WAKE_PATH
-from testkit.processes import SMOL, VLLM_PYTHON, environment
+from testkit.processes import SMOL, VLLM_PYTHON
+from testkit.vllm_scripts import run_in_vllm
 
 pytestmark = pytest.mark.slow
 
@@ -130,11 +130,6 @@ SWAP_AND_ADAPTER_ATTRIBUTES = {
 }
 
 
-def last_line_as_json(command, **options):
-    output = subprocess.check_output(command, env=environment(**driver.CPU_ENV), **options)
-    return json.loads(output.splitlines()[-1])
-
-
 def missing_from_vllms_source(texts, file_pattern):
     """Return the texts that are in none of the installed vLLM's files that match the pattern."""
     [package] = VLLM_PYTHON.parents[1].glob("lib/*/site-packages/vllm")
@@ -142,9 +137,9 @@ def missing_from_vllms_source(texts, file_pattern):
     return [text for text in texts if text not in source]
 
 
-def test_the_gpu_worker_copies_out_only_what_changes_and_restores_every_byte(vllm_python, tmp_path):
-    report = last_line_as_json([vllm_python, "-m", "testkit.doubles.cuda_driver", tmp_path])
-    assert report == {
+def test_the_gpu_worker_copies_out_only_what_changes_and_restores_every_byte(tmp_path):
+    script = "import runpy; runpy.run_module('testkit.doubles.cuda_driver', run_name='__main__')"
+    assert run_in_vllm(script, str(tmp_path)) == {
         "quantised": {
             "image_bytes": 48 * MIB,
             "why_no_image": None,
@@ -157,12 +152,12 @@ def test_the_gpu_worker_copies_out_only_what_changes_and_restores_every_byte(vll
     }
 
 
-def test_the_patches_for_a_gpu_fit_the_installed_vllm(vllm_python, model_directory, tmp_path):
+def test_the_patches_for_a_gpu_fit_the_installed_vllm(model_directory, tmp_path):
     config = json.loads(Path(model_directory(SMOL), "config.json").read_text())
     for name, changes in {"base": {}, "tuned": {}, "other": {"rope_theta": 5.0}}.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(config | changes))
-    assert last_line_as_json([vllm_python, "-c", GPU_PATCHES_SCRIPT], cwd=tmp_path) == {
+    assert run_in_vllm(GPU_PATCHES_SCRIPT, cwd=tmp_path) == {
         "looked_up_in_a_fork": True,
         "stock_compile_keys": 3,
         "patched_compile_keys": 2,
@@ -171,10 +166,8 @@ def test_the_patches_for_a_gpu_fit_the_installed_vllm(vllm_python, model_directo
     }
 
 
-def test_vllm_has_what_a_pause_relies_on_and_its_settings_decide_what_is_drained(
-    vllm_python, model_directory
-):
-    assert last_line_as_json([vllm_python, "-c", PAUSE_SCRIPT], cwd=model_directory(SMOL)) == {
+def test_vllm_has_what_a_pause_relies_on_and_its_settings_decide_what_is_drained(model_directory):
+    assert run_in_vllm(PAUSE_SCRIPT, cwd=model_directory(SMOL)) == {
         "spawned": ["media", "thinking_budget"],
         "forked": ["thinking_budget"],
         "drafting": ["seed", "thinking_budget"],
@@ -184,10 +177,9 @@ def test_vllm_has_what_a_pause_relies_on_and_its_settings_decide_what_is_drained
 
 
 def test_vllm_has_what_swaps_and_adapters_rely_on_and_its_settings_decide_what_can_swap(
-    vllm_python, model_directory
+    model_directory,
 ):
-    command = [vllm_python, "-c", SWAP_SCRIPT, *SWAP_AND_ADAPTER_NAMES]
-    assert last_line_as_json(command, cwd=model_directory(SMOL)) == {
+    assert run_in_vllm(SWAP_SCRIPT, *SWAP_AND_ADAPTER_NAMES, cwd=model_directory(SMOL)) == {
         "plain": None,
         "pooling": "it does not generate text",
         "drafting": "it has a draft model",

@@ -1,8 +1,5 @@
 """A request on a route that its model's kind cannot serve is refused, and wakes nothing."""
 
-import json
-import subprocess
-
 import pytest
 import pytest_asyncio
 
@@ -10,8 +7,9 @@ from fma_ray.gateway import model_kinds
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.routing import ModelTraits
-from testkit.processes import SMOL, VLLM_PYTHON, environment
+from testkit.processes import SMOL
 from testkit.stack import instant, stack
+from testkit.vllm_scripts import run_in_vllm
 
 MODELS = {
     ModelKind.GENERATE: SMOL,
@@ -52,8 +50,7 @@ print(json.dumps({
 
 @pytest.mark.slow
 def test_each_kind_serves_exactly_the_routes_that_vllm_gives_it():
-    output = subprocess.check_output([VLLM_PYTHON, "-c", ROUTES_SCRIPT], env=environment())
-    in_vllm = json.loads(output.splitlines()[-1])
+    in_vllm = run_in_vllm(ROUTES_SCRIPT)
     in_vllm["generate"].append("/cohere/v2/chat")  # vLLM has it only if Cohere's SDK is installed.
     ours = {
         kind: {path for path in INFERENCE_PATHS if kind in model_kinds.serving(path)}

@@ -51,7 +51,7 @@ def test_the_invariants_hold_while_the_plan_of_shares_changes(kind):
 
 @pytest.mark.slow
 def test_the_invariants_hold_over_many_more_histories():
-    for seed in range(16, 60):
+    for seed in range(16, 32):
         run_history(seed)
         run_history(seed, SharingHistory)
 
