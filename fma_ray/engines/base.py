@@ -14,7 +14,8 @@ from functools import partial
 from inspect import getattr_static
 
 from fma_ray import asgi
-from fma_ray.engines.gate import Gate, GateSecrets, Pauser
+from fma_ray.engines.gate import Gate, GateSecrets, Pauser, current_request
+from fma_ray.engines.stated_usage import CountingSend
 from fma_ray.model_files import hub
 from fma_ray.processes import linux
 from fma_ray.protocol.engine_http import IS_SLEEPING_PATH, KEEP_ALIVE_S, SLEEP_PATH, WAKE_PATH
@@ -132,8 +133,9 @@ class Engine(EngineServer):
     a thread, because an engine that does not answer for `hang_timeout` is replaced.
     """
 
-    # Only a built-in engine sets this. The prefix keeps it apart from a subclass's own names.
+    # Only a built-in engine sets these. The prefix keeps them apart from a subclass's own names.
     _fma_pauser: Pauser | None = None
+    _fma_counts_tokens = False  # Otherwise they are read from the `usage` in its responses.
 
     def __init__(self, spec: EngineSpec) -> None:
         """Keep `spec` as `self.spec`. A subclass calls this first, and then loads its model.
@@ -152,6 +154,7 @@ class Engine(EngineServer):
 
         This is never called while the engine is asleep. When the engine has to sleep or stop, the
         call is cancelled if it stalls, or if the model has a `drain_timeout` and that has passed.
+        The request's tokens are recorded if the response has a `usage`, as OpenAI's responses do.
         """
 
     @abstractmethod
@@ -209,6 +212,8 @@ async def _dispatch(
     elif path == IS_SLEEPING_PATH:  # The launcher uses this route as its health check.
         await _exit_if_broken(engine)
     else:
+        if not engine._fma_counts_tokens:
+            send = CountingSend(send, current_request().usage)
         try:
             await engine(scope, receive, send)
         except Exception:

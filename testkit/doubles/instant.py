@@ -120,6 +120,7 @@ class Generation:
 class InstantEngine(Engine):
     """The engine. The module's docstring lists what a test can ask of it."""
 
+    _fma_counts_tokens = True
     preloaded_in = None
 
     @classmethod

@@ -7,4 +7,5 @@ passes requests from the gate to the child's port on loopback.
 - `settings` carries a model's keys from one to the other, and fills in `${PORT}` and `${MODEL}`.
 - `child` runs the command and checks its health, on a port from `port`.
 - `proxy` forwards requests, and `model_names` changes the model's name in them and in replies.
+- `usage` asks the server for the tokens of a stream.
 """

@@ -48,6 +48,7 @@ class ServerCommand:
     health: str = DEFAULT_HEALTH
     api_key: str = ""  # It is sent as a bearer token, unless it is empty.
     env: Mapping[str, str] = field(default_factory=dict)  # On top of the engine's own.
+    has_timings: bool = False  # Whether it is known to be llama-server, which counts in `timings`.
 
     @property
     def headers(self) -> dict[str, str]:

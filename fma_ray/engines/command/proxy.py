@@ -9,10 +9,13 @@ import aiohttp
 from yarl import URL
 
 from fma_ray import asgi, ports
+from fma_ray.engines import stated_usage
 from fma_ray.engines.command import child, model_names
 from fma_ray.engines.command.child import ServerCommand
 from fma_ray.engines.command.port import HOST
 from fma_ray.engines.command.settings import NO_HEALTH
+from fma_ray.engines.command.usage import KnownQuestions, UsageExchange
+from fma_ray.engines.gate import current_request
 from fma_ray.errors import FmaError
 
 # These describe one connection, or a body that may be changed on the way.
@@ -35,6 +38,7 @@ class Proxy:
         self._command = command
         self._url = ports.http_url(HOST, port)
         self._name = name
+        self._questions = KnownQuestions(has_timings=command.has_timings)
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         """Forward one request. If its client leaves, close the connection, so the server stops."""
@@ -92,22 +96,16 @@ class Proxy:
     async def _forward(self, scope: asgi.Scope, body: bytes, send: asgi.Send) -> None:
         is_form = asgi.header(scope["headers"], b"content-type").lower().startswith(b"multipart/")
         rename = model_names.in_form if is_form else model_names.in_json
-        headers = [
-            (name.decode("latin-1"), value.decode("latin-1"))
-            for name, value in _without(scope["headers"], _DROPPED_FROM_REQUESTS)
-        ]
-        query = scope["query_string"].decode("latin-1")
+        body = rename(body, self._command.model_name)
+        exchange = UsageExchange(self._questions, scope["path"], body, current_request().usage)
         is_streaming = False
         try:
-            async with self._session.request(
-                scope["method"],
-                URL(self._url + scope["path"] + (query and f"?{query}"), encoded=True),
-                data=rename(body, self._command.model_name) or None,
-                headers=headers,
-                allow_redirects=False,
-            ) as response:
+            async with await self._request(scope, exchange) as response:
                 is_streaming = response.content_type == asgi.EVENT_STREAM.decode()
-                await (self._send_stream if is_streaming else self._send_whole)(response, send)
+                if is_streaming:
+                    await self._send_stream(response, exchange, send)
+                else:
+                    await self._send_whole(response, send)
         except aiohttp.ClientError as cause:
             await asyncio.sleep(_EXIT_WAIT_S)
             print(f"[fma] The server dropped a request: {cause!r}", flush=True)
@@ -121,21 +119,45 @@ class Proxy:
             else:
                 await asgi.send_error(send, error)
 
+    async def _request(self, scope: asgi.Scope, exchange: UsageExchange) -> aiohttp.ClientResponse:
+        """Send a request to the server, and again if that rejects the question about its tokens."""
+        headers = [
+            (name.decode("latin-1"), value.decode("latin-1"))
+            for name, value in _without(scope["headers"], _DROPPED_FROM_REQUESTS)
+        ]
+        query = scope["query_string"].decode("latin-1")
+        while True:
+            response = await self._session.request(
+                scope["method"],
+                URL(self._url + scope["path"] + (query and f"?{query}"), encoded=True),
+                data=exchange.request_body() or None,
+                headers=headers,
+                allow_redirects=False,
+            )
+            if not exchange.must_resend(response.status):
+                return response
+            response.close()
+
     async def _send_whole(self, response: aiohttp.ClientResponse, send: asgi.Send) -> None:
         body = model_names.in_json(await response.read(), self._name)
+        stated_usage.count_body(current_request().usage, body)
         headers = _without(response.raw_headers, _DROPPED_FROM_REPLIES)
         headers.append((b"content-length", b"%d" % len(body)))
         await asgi.send_head(send, response.status, headers)
         await asgi.send_chunk(send, body, last=True)
 
-    async def _send_stream(self, response: aiohttp.ClientResponse, send: asgi.Send) -> None:
+    async def _send_stream(
+        self, response: aiohttp.ClientResponse, exchange: UsageExchange, send: asgi.Send
+    ) -> None:
         headers = _without(response.raw_headers, _DROPPED_FROM_REPLIES)
         await asgi.send_head(send, response.status, headers)
         renamer = model_names.EventRenamer(self._name)
         while chunk := await response.content.readany():
-            if lines := renamer.feed(chunk):
+            if lines := exchange.filter(renamer.feed(chunk)):
                 await asgi.send_chunk(send, lines)
-        await asgi.send_chunk(send, renamer.rest, last=True)
+        rest = exchange.filter(renamer.rest)
+        exchange.finish()
+        await asgi.send_chunk(send, rest, last=True)
 
 
 def _without(headers: asgi.Headers, dropped: frozenset[bytes]) -> list[tuple[bytes, bytes]]:

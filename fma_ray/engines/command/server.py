@@ -29,6 +29,8 @@ class CommandServer(Engine):
     A subclass for one particular server overrides `_server_command`.
     """
 
+    _fma_counts_tokens = True
+
     @classmethod
     def preload(cls) -> None:
         for module in _PRELOADED_MODULES:

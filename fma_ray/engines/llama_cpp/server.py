@@ -54,7 +54,11 @@ class LlamaCppServer(CommandServer):
             # It would read the model a second time, only to find that there is nothing to choose.
             env["LLAMA_ARG_FIT"] = "off"
         return ServerCommand(
-            argv=[*argv, *_server_args(spec.args)], model_name=spec.names[0], api_key=key, env=env
+            argv=[*argv, *_server_args(spec.args)],
+            model_name=spec.names[0],
+            api_key=key,
+            env=env,
+            has_timings=True,
         )
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:

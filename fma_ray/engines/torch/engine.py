@@ -31,6 +31,8 @@ class TorchEngine(Engine):
     It batches concurrent requests. Any request can be paused.
     """
 
+    _fma_counts_tokens = True
+
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
         if spec.device_count > 1:

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
 from fma_ray import asgi
+from fma_ray.engines.gate import current_request
 from fma_ray.engines.torch.batcher import Submission
 from fma_ray.engines.torch.detokenizer import Detokenizer
 from fma_ray.engines.torch.exchange import Exchange, Route
@@ -41,10 +42,10 @@ async def _respond(
     model.tokenizer.check_length(prompt_tokens=longest_prompt, new_tokens=request.max_tokens or 1)
     if request.logit_bias:
         model.tokenizer.check_tokens(list(request.logit_bias))
+    prompt_tokens = sum(map(len, prompts))
+    current_request().usage.add(prompt_tokens=prompt_tokens)
     response = ResponseBuilder(
-        exchange.name,
-        is_chat=isinstance(request, ChatRequest),
-        prompt_tokens=sum(map(len, prompts)),
+        exchange.name, is_chat=isinstance(request, ChatRequest), prompt_tokens=prompt_tokens
     )
     with model.batcher.submit(_choices(exchange, request, prompts)) as submission:
         queued = await submission.queued_header()
@@ -89,9 +90,10 @@ async def _deltas(
     prompts: list[list[int]],
     response: ResponseBuilder,
 ) -> AsyncGenerator[ChoiceDelta]:
-    """Yield the choices' text as it comes, and count their tokens in `response`."""
+    """Yield the choices' text as it comes, and count their tokens in `response` and the gate."""
     stop_strings = [request.stop] if isinstance(request.stop, str) else request.stop
     detokenizers: dict[int, Detokenizer] = {}
+    meter = current_request().usage
     async for choice, token in model.batcher.results(submission):
         index = choice.index
         if index not in detokenizers:
@@ -99,6 +101,7 @@ async def _deltas(
             detokenizers[index] = Detokenizer(model.tokenizer.decode, prompt, stop_strings)
         detokenizer = detokenizers[index]
         response.completion_tokens += 1
+        meter.add(completion_tokens=1)
         text = "" if token.finish_reason == "stop" else detokenizer.add(token.id)
         logprobs = _logprobs(model.tokenizer, token)
         finish_reason = "stop" if detokenizer.stopped else token.finish_reason

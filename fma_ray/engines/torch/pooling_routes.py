@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fma_ray import asgi
+from fma_ray.engines.gate import current_request
 from fma_ray.engines.torch.exchange import Exchange, Route
 from fma_ray.engines.torch.loaded_model import LoadedModel
 from fma_ray.engines.torch.openai_requests import (
@@ -147,11 +148,13 @@ async def _pool(exchange: Exchange, inputs: Sequence[_Encoded]) -> _Pooled:
     ]
     jobs.sort(key=lambda job: len(job.tokens))  # Neighbours share a step, with little padding.
     model.tokenizer.check_length(prompt_tokens=len(jobs[-1].tokens), new_tokens=0)
+    token_count = sum(len(job.tokens) for job in jobs)
+    current_request().usage.add(prompt_tokens=token_count)
     with model.batcher.submit(jobs) as submission:
         vectors = {job.index: vector async for job, vector in model.batcher.results(submission)}
     return _Pooled(
         vectors=torch.stack([vectors[index] for index in range(len(jobs))]),
-        token_count=sum(len(job.tokens) for job in jobs),
+        token_count=token_count,
         queued_header=await submission.queued_header(),
     )
 

@@ -12,12 +12,17 @@ from fma_ray import asgi
 from fma_ray.engines.vllm.pause_rules import why_engine_cannot_pause
 from fma_ray.engines.vllm.progress import ProgressTracker
 
-# The private names on which pausing relies. Those of vLLM's config are checked by reading them.
+# The private names on which pausing and counting rely. Those of vLLM's config are checked by
+# reading them.
 PRIVATE_NAMES = (
+    "vllm.sampling_params:SamplingParams.detokenize",
     "vllm.sampling_params:SamplingParams.thinking_token_budget",
     "vllm.v1.core.sched.interface:PauseState.PAUSED_ALL",
+    "vllm.v1.engine:EngineCoreOutput.new_token_ids",
     "vllm.v1.engine:EngineCoreOutput.request_id",
     "vllm.v1.engine:EngineCoreRequest.mm_features",
+    "vllm.v1.engine:EngineCoreRequest.prompt_embeds",
+    "vllm.v1.engine:EngineCoreRequest.prompt_token_ids",
     "vllm.v1.engine:EngineCoreRequest.request_id",
     "vllm.v1.engine:EngineCoreRequest.sampling_params",
     "vllm.v1.engine.core_client:AsyncMPClient.abort_requests_async",
