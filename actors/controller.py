@@ -20,6 +20,7 @@ from fma_ray.controller.helm import HelmApi
 from fma_ray.errors import FmaError
 from fma_ray.processes.watchdog import kill_when_frozen
 from fma_ray.protocol.bridge import BridgeApi
+from fma_ray.protocol.config_file import ConfigFileApi
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
 from fma_ray.tasks import Tasks
 
@@ -29,6 +30,7 @@ _BRIDGE_HANDOVER_TIMEOUT_S = 10.0
 @delegates(RoutingApi, to="_controller.routing")
 @delegates(AdminApi, to="_controller.admin")
 @delegates(BridgeApi, to="_controller.bridge")
+@delegates(ConfigFileApi, to="_controller.config_file")
 @delegates(HelmApi, to="_controller.helm")
 class ControllerActor:
     """Serves the controller's APIs, and starts the bridge actor if the config asks for one."""

@@ -44,7 +44,7 @@ def apply(
     client = Client(url)
     changes = client.apply(config_file, dry_run=True) if dry_run else _roll_out(client, config_file)
     for change in changes:
-        out.print(_change_text(change))
+        out.print(change_text(change))
     if not changes:
         out.print("Nothing to change.")
     elif dry_run:
@@ -66,7 +66,8 @@ def _roll_out(client: Client, config_file: Path) -> list[Change]:
         raise
 
 
-def _change_text(change: Change) -> Text:
+def change_text(change: Change) -> Text:
+    """Format one model's change, with a line for each setting that differs."""
     style = _STYLES[change.kind]
     heading = f"{style.sign} {change.model}"
     if style.effect:

@@ -8,7 +8,7 @@ import logging
 import os
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,13 +19,15 @@ from typing import Annotated
 import typer
 
 from fma_ray import ports
-from fma_ray.cli import options, serve_watch
+from fma_ray.cli import options, serve_progress
 from fma_ray.cli.serve_banner import ready_banner
+from fma_ray.cli.serve_config_file import ConfigFile, ConfigFileFollower, following
+from fma_ray.cli.serve_file_saves import read_version
 from fma_ray.cli.serve_signals import StopSignal
 from fma_ray.cli.terminal import err, printable
 from fma_ray.client import Client
 from fma_ray.cluster.deployment import PUBLIC_ADVICE, Deployment, on_joined_ray, on_own_ray
-from fma_ray.config import Config, from_arguments
+from fma_ray.config import Config, from_arguments, load
 from fma_ray.devices import find_gpus
 from fma_ray.errors import FmaError
 from fma_ray.gateway.auth import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Access
@@ -49,6 +51,7 @@ class _ServerSpec:
 
     config: Config
     config_directory: Path
+    config_file: ConfigFile | None  # None if there is no file that could be read again.
     weights: dict[str, WeightsId]  # The exact weights that models keep from the last run.
     adapters: PinsByModel  # Likewise for their adapters.
     state_directory: Path
@@ -81,10 +84,23 @@ def serve(
         Path | None,
         typer.Option(envvar="FMA_STATE_DIR", help="Where to keep applied models across restarts."),
     ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Apply the config file whenever it is saved.")
+    ] = False,
 ) -> None:
     """Serve models behind one OpenAI-compatible endpoint, until Ctrl-C."""
+    version = read_version(Path(sources[0]))
     loaded = from_arguments(sources, ask_hub=True)
-    config = _with_cpu_devices(loaded.config, cpu_devices).with_absolute_paths(loaded.directory)
+    config = _as_served(loaded.config, loaded.directory, cpu_devices)
+    config_file = None
+    if loaded.file and version:
+        reload = partial(_reload, loaded.file, dict(os.environ), cpu_devices)
+        config_file = ConfigFile(
+            path=loaded.file, version=version, config=config, load=reload, watch=watch
+        )
+    elif watch:
+        message = "--watch needs a config file, and not a pipe or the names of models."
+        raise FmaError("invalid_request", message)
     _require_support(config)
     credentials = _take_credentials(host, insecure=insecure)
     if not address:
@@ -97,6 +113,7 @@ def serve(
         spec = _ServerSpec(
             config=resumed.config,
             config_directory=loaded.directory,
+            config_file=config_file,
             weights=resumed.weights,
             adapters=resumed.adapters,
             state_directory=state_directory,
@@ -108,7 +125,13 @@ def serve(
         _run_until_stopped(spec)
 
 
-def _with_cpu_devices(config: Config, cpu_devices: int | None) -> Config:
+def _reload(path: Path, env: Mapping[str, str], cpu_devices: int | None) -> Config:
+    """Read the config file again. `env` has the variables from before the keys were taken out."""
+    return _as_served(load(path, ask_hub=True, env=env), path.parent, cpu_devices)
+
+
+def _as_served(config: Config, config_directory: Path, cpu_devices: int | None) -> Config:
+    config = config.with_absolute_paths(config_directory)
     if cpu_devices is None:
         return config
     launchers = config.launchers.model_copy(update={"cpu_devices": cpu_devices})
@@ -172,19 +195,32 @@ def _locked_state_directory(
 def _run_until_stopped(spec: _ServerSpec) -> None:
     stop = StopSignal()
     stop.install()
+    home = str(Path.home())
     with suppress(KeyboardInterrupt), _deploy(spec) as deployment:
         stop.install()  # Ray has replaced the handlers while it started.
+        os.environ["HOME"] = home  # A local Ray has changed it, but the config file may use `~`.
         host = _LOOPBACK_FOR_WILDCARD.get(deployment.host, deployment.host)
         url = ports.http_url(host, deployment.port)
         try:
             banner = partial(
                 ready_banner, deployment, url, spec.config, needs_key=spec.credentials.has_api_key
             )
-            with Client(url, spec.credentials.admin_token) as client:
-                serve_watch.report_until_stopped(client, banner, stop)
-            serve_watch.drain(url)
+            with Client(url, spec.credentials.admin_token) as client, _following(spec) as printed:
+                serve_progress.report_until_stopped(client, banner, stop, printed)
+            serve_progress.drain(url)
         finally:
             stop.cleaning_up = True
+
+
+@contextmanager
+def _following(spec: _ServerSpec) -> Iterator[Container[str]]:
+    """Follow the config file, if there is one. Yield the notes that this prints by itself."""
+    if spec.config_file is None:
+        yield ()
+        return
+    follower = ConfigFileFollower(spec.config_file, spec.state_directory)
+    with following(follower):
+        yield follower.printed_notes
 
 
 def _deploy(spec: _ServerSpec) -> AbstractContextManager[Deployment]:

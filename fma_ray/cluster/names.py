@@ -8,4 +8,5 @@ LAUNCHER_PREFIX = "fma-launcher-"  # The launcher's id follows.
 
 # These are import strings, because `actors` imports this package and never the reverse.
 BUILDER = "actors.app:build"
+CONTROLLER_FINDER = "actors.controller:find_controller"
 CONTROLLER_STARTER = "actors.controller:start_controller"

@@ -26,6 +26,7 @@ from fma_ray.config.yaml_document import Document, DocumentError, dotted
 from fma_ray.model_files import adapter, locations, validation
 
 _MAX_FILE_MIB = 4
+MAX_FILE_BYTES = _MAX_FILE_MIB * 2**20
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _HELM_ADVICE = "Helm's values have no variables. Write the value, set it in a worker group's env"
 
@@ -47,15 +48,15 @@ class _InvalidConfigError(Exception):
         self.problems = problems
 
 
-def load(path: Path, *, ask_hub: bool = False) -> Config:
-    """Read a config file, and expand its variables from this process's environment."""
+def load(path: Path, *, ask_hub: bool = False, env: Mapping[str, str] = os.environ) -> Config:
+    """Read a config file, and expand its variables from `env`."""
     try:
         document = Document.parse(_read_text(path))
     except DocumentError as error:
         raise ConfigError(f"{path}:{error.line}: {error}") from None
     try:
         directory = path.absolute().parent
-        return _normalize_and_validate(document.data, Variables(os.environ), directory, ask_hub)
+        return _normalize_and_validate(document.data, Variables(env), directory, ask_hub)
     except _InvalidConfigError as error:
         located = sorted(
             (document.line_of(problem.path), problem.message) for problem in error.problems
@@ -159,13 +160,12 @@ def _with_adapters_joined(config: Config, directory: Path | None, ask_hub: bool)
 
 
 def _read_text(path: Path) -> str:
-    max_bytes = _MAX_FILE_MIB * 2**20
     try:
         with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.") from None
-    if len(data) > max_bytes:
+    if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: over {_MAX_FILE_MIB} MiB, which is too large for a config.")
     # YAML's specification allows UTF-16, which a byte order mark announces.
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

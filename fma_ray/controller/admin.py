@@ -8,6 +8,7 @@ from prometheus_client import generate_latest
 from fma_ray.config import Config
 from fma_ray.controller.apply.rollout import Rollouts
 from fma_ray.controller.bridge_sync import BridgeSync
+from fma_ray.controller.config_file import ConfigFileStatus
 from fma_ray.controller.context import Context
 from fma_ray.controller.helm import HelmFollower
 from fma_ray.controller.launchers.autoscaler import Autoscaler
@@ -36,6 +37,7 @@ class AdminService(AdminApi):
         autoscaler: Autoscaler,
         bridge: BridgeSync,
         helm: HelmFollower | None,
+        config_file: ConfigFileStatus,
         counters: Counters,
         event_log: EventLog,
         gpu_time: GpuTime,
@@ -46,6 +48,7 @@ class AdminService(AdminApi):
         self._autoscaler = autoscaler
         self._bridge = bridge
         self._helm = helm
+        self._config_file = config_file
         self._counters = counters
         self._event_log = event_log
         self._gpu_time = gpu_time
@@ -61,7 +64,7 @@ class AdminService(AdminApi):
         if progress := self._rollouts.progress:
             status.rollout = [progress]
         notes = [*self._bridge.notes, self._autoscaler.note, self._helm.note if self._helm else ""]
-        status.notes += [note for note in notes if note]
+        status.notes += [note for note in (*notes, self._config_file.note) if note]
         status.nodes = self._bridge.nodes
         return status
 

@@ -19,6 +19,7 @@ from fma_ray.controller.adapter_pinner import AdapterPinner
 from fma_ray.controller.admin import AdminService
 from fma_ray.controller.apply.rollout import Rollouts
 from fma_ray.controller.bridge_sync import BridgeSync
+from fma_ray.controller.config_file import ConfigFileStatus
 from fma_ray.controller.context import Context
 from fma_ray.controller.executor import OperationExecutor
 from fma_ray.controller.gateways.route_table import RouteTable
@@ -53,7 +54,8 @@ WIND_DOWN_S = 120.0
 class Controller:
     """The one owner of the scheduler. Create it inside a running event loop.
 
-    Gateways call `routing` and `admin`, the bridge calls `bridge`, and the chart calls `helm`.
+    Gateways call `routing` and `admin`, the bridge calls `bridge`, the chart calls `helm`, and
+    `fma serve` calls `config_file`.
 
     `record` is what an earlier controller saved, and its models take the place of `config`'s.
     Without a `store`, nothing is saved. With a `cluster`, the controller starts its own launchers.
@@ -95,6 +97,7 @@ class Controller:
         self.routing = RoutingService(context, self._open_calls, self._route_table, self._counters)
         self.bridge = BridgeSync(context, self._executor.routes, self._event_log)
         self.helm = HelmFollower(context, self._rollouts) if managed_by_helm else None
+        self.config_file = ConfigFileStatus(self.registry)
         self.admin = AdminService(
             context,
             open_calls=self._open_calls,
@@ -102,6 +105,7 @@ class Controller:
             autoscaler=autoscaler,
             bridge=self.bridge,
             helm=self.helm,
+            config_file=self.config_file,
             counters=self._counters,
             event_log=self._event_log,
             gpu_time=self._gpu_time,

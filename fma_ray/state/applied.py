@@ -1,8 +1,8 @@
 """Keeps the models of the last `fma apply`, and decides which models a restart serves.
 
-The more recent of the two wins. If the config file has not changed since the last apply, a restart
-resumes the applied models. If it has, the file is served, and the applied models are exported to a
-YAML file so that they are not lost.
+The more recent of the two wins. If only the config file's comments have changed since the last
+apply, or nothing, a restart resumes the applied models. Otherwise the file is served, and the
+applied models are exported to a YAML file so that they are not lost.
 """
 
 import hashlib
@@ -89,6 +89,18 @@ def save(
         database.write(state)
 
 
+def mark_as_from_file(state_directory: Path, models: Mapping[str, ModelConfig]) -> None:
+    """Record that `--watch` has applied `models`, so that a restart serves the file.
+
+    `save` cannot tell: by then the file may have a later edit, or variables that it does not have.
+    """
+    with transaction(state_directory) as database:
+        state = database.read()
+        if state and _models_digest(state.models) == _models_digest(models):
+            _set_models(state, state.models, in_file=state.models)
+            database.write(state)
+
+
 def _set_models(
     state: AppliedState, models: dict[str, ModelConfig], *, in_file: Mapping[str, ModelConfig]
 ) -> None:
@@ -106,9 +118,11 @@ def _read_models(config_file: Path | None) -> dict[str, ModelConfig]:
 
 
 def _has_same_source(last: AppliedState, current: AppliedState) -> bool:
-    """Compare the config files' bytes. For a pipe or the command line, compare the models."""
+    """Compare the config files. For a pipe or the command line, compare the models."""
     if current.source_digest:
-        return last.source_digest == current.source_digest
+        # A stored digest may also be that of the file's bytes.
+        of_bytes = _file_digest(current.source, with_comments=True)
+        return last.source_digest in (current.source_digest, of_bytes)
     return last.served_digest == current.served_digest
 
 
@@ -182,14 +196,18 @@ def _models_digest(models: Mapping[str, ModelConfig]) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
 
-def _file_digest(path: Path | None) -> str:
-    """Return a digest of a regular file, or an empty string.
+def _file_digest(path: Path | None, *, with_comments: bool = False) -> str:
+    """Return a digest of a regular file's YAML, or an empty string.
 
     A pipe, as in `fma serve <(...)`, cannot be read a second time.
     """
     with suppress(OSError):
         if path and path.is_file():
-            return hashlib.sha256(path.read_bytes()).hexdigest()
+            content = path.read_bytes()
+            if not with_comments:
+                with suppress(yaml.YAMLError):
+                    content = yaml.emit(yaml.parse(content)).encode()
+            return hashlib.sha256(content).hexdigest()
     return ""
 
 

@@ -1,7 +1,7 @@
 """What `fma serve` does while the server runs: it reports progress, and at the end it drains."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import httpx
@@ -20,8 +20,12 @@ _DRAIN_POLL_S = 0.05
 _MAX_UNANSWERED_POLLS = 120
 
 
-def report_until_stopped(client: Client, banner: Callable[[Status], str], stop: StopSignal) -> None:
+def report_until_stopped(
+    client: Client, banner: Callable[[Status], str], stop: StopSignal, printed_notes: Container[str]
+) -> None:
     """Print progress until a stop signal comes, and the `banner` of the first ready status.
+
+    `printed_notes` are the status's notes that something else prints.
 
     Ray restarts a dead gateway or controller, so a failed poll is not yet an error. Raise
     UnreachableError only if the gateway does not come back.
@@ -40,6 +44,7 @@ def report_until_stopped(client: Client, banner: Callable[[Status], str], stop: 
                     raise UnreachableError(f"The gateway has stopped answering. {error}") from None
             else:
                 unanswered_polls = 0
+                status.notes = [note for note in status.notes if note not in printed_notes]
                 display.show(status)
                 if status.ready and not banner_is_printed:
                     display.clear_activity()
