@@ -15,6 +15,8 @@ _MAX_SUGGESTED = 3
 _MAX_NAME_CHARS = 256
 # difflib is too slow for thousands of names, so it gets only this many of the likeliest ones.
 _MAX_COMPARED = 20
+# The catalogs of revoked keys would otherwise pile up for as long as the models stay the same.
+_MAX_LIMITED = 10_000
 
 
 class Catalog:
@@ -22,9 +24,29 @@ class Catalog:
 
     def __init__(self, names: Mapping[str, Target]) -> None:
         self.names = names
+        self._limited: dict[frozenset[str], Catalog] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
+
+    def limited_to(self, granted: frozenset[str] | None) -> "Catalog":
+        """Return the catalog of a key that was given these names, or of one that has all.
+
+        The name of a model or an adapter also grants its aliases and presets, which are the same
+        weights. A model's name does not grant its adapters, which may belong to someone else.
+        """
+        if granted is None:
+            return self
+        if granted not in self._limited:
+            if len(self._limited) >= _MAX_LIMITED:
+                self._limited.clear()
+            names = {
+                name: target
+                for name, target in self.names.items()
+                if name in granted or target.served_name in granted
+            }
+            self._limited[granted] = Catalog(names)
+        return self._limited[granted]
 
     def resolve(self, name: str) -> Target:
         """Return what `name` stands for, or raise an error that suggests other names."""

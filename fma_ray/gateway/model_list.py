@@ -39,22 +39,28 @@ class ModelList:
         self._listed: tuple[Catalog, _Descriptions] | None = None  # What `_listing` was made from.
         self._listing = b""
 
-    async def listing(self) -> bytes:
-        """Return the JSON body of /v1/models. It is encoded again only after a change."""
+    async def listing(self, granted: frozenset[str] | None = None) -> bytes:
+        """Return the JSON body of /v1/models for a key that was `granted` some names, or all.
+
+        It is encoded again only after a change, or for a key with other names than the last.
+        """
         descriptions = await self._descriptions()
-        catalog = self._route_cache.catalog
+        catalog = self._route_cache.catalog.limited_to(granted)
         if self._listed != (catalog, descriptions):
-            entries = [self._entry(*named, descriptions) for named in catalog.names.items()]
+            entries = [self._entry(name, catalog, descriptions) for name in catalog.names]
             self._listing = json.dumps({"object": "list", "data": entries}).encode()
             self._listed = (catalog, descriptions)
         return self._listing
 
-    async def describe(self, name: str) -> dict[str, object]:
-        """Return the model object for `name`, or raise an error if the name is unknown."""
-        target = self._route_cache.catalog.resolve(name)
-        return self._entry(name, target, await self._descriptions())
+    async def describe(self, name: str, granted: frozenset[str] | None = None) -> dict[str, object]:
+        """Return the model object for `name`, or raise an error if it is unknown or not granted."""
+        catalog = self._route_cache.catalog.limited_to(granted)
+        catalog.resolve(name)
+        return self._entry(name, catalog, await self._descriptions())
 
-    def _entry(self, name: str, target: Target, descriptions: _Descriptions) -> dict[str, object]:
+    def _entry(self, name: str, catalog: Catalog, descriptions: _Descriptions) -> dict[str, object]:
+        target = catalog.names[name]
+        parent = _parent(target)
         traits, state = descriptions.get(target.model, _UNKNOWN)
         return {
             "id": name,
@@ -64,7 +70,7 @@ class ModelList:
             "kind": traits.kind,
             "state": state,
             "max_model_len": traits.max_model_len,
-            "parent": _parent(target),
+            "parent": parent if parent and parent in catalog else None,
         }
 
     async def _descriptions(self) -> _Descriptions:

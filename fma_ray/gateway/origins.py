@@ -50,7 +50,7 @@ def forbidden_error(origin: bytes) -> FmaError:
     """Return the error for a page whose origin is not allowed."""
     message = (
         f"Pages from {origin[:200].decode(errors='replace')!r} may not call this server. Add that "
-        "origin to `cors_origins` in the config, or start the server with FMA_API_KEY."
+        "origin to `cors_origins` in the config, or give the server a key."
     )
     return FmaError("forbidden", message)
 

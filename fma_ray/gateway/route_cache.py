@@ -35,12 +35,12 @@ class RouteCache:
         self._routes: dict[str, list[Route]] = {}
         self._has_synced = False
 
-    async def resolve(self, name: str) -> Target:
-        """Return what a name stands for, or raise an error if it is unknown."""
+    async def resolve(self, name: str, granted: frozenset[str] | None = None) -> Target:
+        """Return what a name stands for, or raise an error if it is unknown or not `granted`."""
         # Until the first route table arrives, the catalog lacks the names that `fma apply` added.
-        if name not in self.catalog and not self._has_synced:
+        if not self._has_synced and name not in self.catalog.limited_to(granted):
             await self.refresh_models()
-        return self.catalog.resolve(name)
+        return self.catalog.limited_to(granted).resolve(name)
 
     async def refresh_models(self) -> None:
         """Fetch the names and traits from the controller. Keep the old ones if it is silent."""

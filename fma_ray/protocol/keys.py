@@ -1,6 +1,28 @@
 """Named keys, and who a request comes from."""
 
-from dataclasses import dataclass
+import hashlib
+import secrets
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Self
+
+import msgspec
+
+from fma_ray.errors import FmaError
+
+# The names of the credentials that are not named keys. Records and metrics show them as keys.
+API_KEY_NAME = "FMA_API_KEY"
+ADMIN_KEY_NAME = "FMA_ADMIN_KEY"
+LOCAL_TOKEN_NAME = "local-admin-token"
+BUILT_IN_NAMES = frozenset({API_KEY_NAME, ADMIN_KEY_NAME, LOCAL_TOKEN_NAME})
+
+LIMIT_WINDOW_S = 60.0
+MAX_LIMIT = 10**12
+MAX_NAME_CHARS = 64
+_KEY_PREFIX = "fma-"
+
+Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_LIMIT)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9,7 +31,7 @@ class Principal:
 
     name: str | None = None  # The key's name, or None if the server needed no key and got none.
     is_admin: bool = False
-    models: frozenset[str] | None = None  # The names that it may ask for.
+    models: frozenset[str] | None = None  # The names that the key was given. See `KeyPolicy`.
     rpm: int | None = None  # Requests a minute.
     tpm: int | None = None  # Tokens a minute, of prompts and answers together.
 
@@ -17,10 +39,148 @@ class Principal:
 ANONYMOUS = Principal()
 
 
+class KeySettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """A named key's name and limits, as an administrator gives them. Its fields are public."""
+
+    name: str
+    models: list[str] | None = None
+    rpm: Limit | None = None
+    tpm: Limit | None = None
+    admin: bool = False
+
+    def principal(self) -> Principal:
+        """Return whoever has this key, or raise an error if no key may have these settings."""
+        _check_name(self.name)
+        if self.models is not None and not (self.models and all(self.models)):
+            message = "A key's list of models, or a name in it, is empty."
+            raise FmaError("invalid_request", f"{message} Leave the list out to allow every model.")
+        if self.admin and (self.models or self.rpm or self.tpm):
+            message = "An admin key cannot have limits, because it could make itself another key."
+            raise FmaError("invalid_request", message)
+        models = frozenset(self.models) if self.models else None
+        return Principal(
+            name=self.name, is_admin=self.admin, models=models, rpm=self.rpm, tpm=self.tpm
+        )
+
+
+class KeyInfo(KeySettings, kw_only=True, forbid_unknown_fields=False):
+    """A named key, as it is listed."""
+
+    created: float | None = None  # Unix time.
+
+
+class NewKey(KeyInfo, kw_only=True):
+    """A key that has just been created. This is the only time that `key` is known."""
+
+    key: str
+    notes: list[str] = []  # What its creator should know.
+
+
 @dataclass(frozen=True, kw_only=True)
 class StoredKey:
     """All that the server keeps of a key. The key itself is never stored."""
 
-    sha256: str
+    sha256: str = field(repr=False)
     principal: Principal
     created: float | None = None  # Unix time.
+
+    @classmethod
+    def generate(cls, settings: KeySettings) -> tuple[str, Self]:
+        """Return a new key, and what to keep of it."""
+        key = _KEY_PREFIX + secrets.token_hex(24)
+        principal = settings.principal()
+        return key, cls(sha256=digest(key.encode()), principal=principal, created=time.time())
+
+    @property
+    def name(self) -> str:
+        assert self.principal.name
+        return self.principal.name
+
+    def info(self) -> KeyInfo:
+        principal = self.principal
+        return KeyInfo(
+            name=self.name,
+            models=None if principal.models is None else sorted(principal.models),
+            rpm=principal.rpm,
+            tpm=principal.tpm,
+            admin=principal.is_admin,
+            created=self.created,
+        )
+
+    def as_new(self, key: str, notes: list[str]) -> NewKey:
+        return NewKey(**msgspec.structs.asdict(self.info()), key=key, notes=notes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeySet:
+    """A server's named keys."""
+
+    by_digest: Mapping[str, StoredKey] = field(default_factory=dict, repr=False)
+    # Whether requests need a key. It stays true when the last key is revoked.
+    required: bool = False
+
+    @classmethod
+    def of(cls, keys: Iterable[StoredKey]) -> Self:
+        """Return the set for a server that has these keys, and so requires one."""
+        return cls(by_digest={key.sha256: key for key in keys}, required=True)
+
+    @property
+    def names(self) -> set[str]:
+        return {key.name for key in self.by_digest.values()}
+
+    def listing(self) -> list[KeyInfo]:
+        return sorted((key.info() for key in self.by_digest.values()), key=lambda info: info.name)
+
+    def with_key(self, key: StoredKey) -> Self:
+        """Return the set with one more key, or raise an error if its name is taken."""
+        if key.name in self.names:
+            message = f"There is a key {key.name!r} already. Revoke it, or choose another name."
+            raise FmaError("key_exists", message)
+        return self.of([*self.by_digest.values(), key])
+
+    def without(self, name: str) -> Self:
+        """Return the set without the key of this name, or raise an error if it has none."""
+        if name in BUILT_IN_NAMES:
+            message = f"{name} is not a named key. It changes only when the server restarts."
+            raise FmaError("key_not_found", message)
+        if name not in self.names:
+            message = f"There is no key {name[:MAX_NAME_CHARS]!r}. `fma keys list` has the names."
+            raise FmaError("key_not_found", message)
+        return self.of(key for key in self.by_digest.values() if key.name != name)
+
+
+NO_KEYS = KeySet()
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyUpdate:
+    """One version of the controller's keys, which gateways follow by long polling."""
+
+    version: int
+    keys: KeySet
+
+
+@dataclass(kw_only=True)
+class KeyUsage:
+    """What one gateway has counted towards the keys' rate limits in about a second, by name."""
+
+    requests: dict[str, int] = field(default_factory=dict)
+    tokens: dict[str, int] = field(default_factory=dict)
+    age_s: float = 0.0  # How long ago the controller received it.
+
+
+def digest(key: bytes) -> str:
+    """Return what is stored in place of a key. Keys are random, so a slow hash would add nothing."""
+    return hashlib.sha256(key).hexdigest()
+
+
+def _check_name(name: str) -> None:
+    if not (0 < len(name) <= MAX_NAME_CHARS and name.isprintable() and name == name.strip()):
+        message = (
+            f"{name[: 2 * MAX_NAME_CHARS]!r} cannot be a key's name. A name has 1 to "
+            f"{MAX_NAME_CHARS} printable characters, and no space at either end."
+        )
+        raise FmaError("invalid_request", message)
+    if name in BUILT_IN_NAMES:
+        message = f"The name {name} stands for the server's own credential. Choose another."
+        raise FmaError("invalid_request", message)

@@ -1,5 +1,6 @@
 """What `fma serve` keeps on disk in its state directory.
 
 `directory` chooses and locks that directory, `applied` stores the models of the last `fma apply`,
-and `admin_token` publishes the token with which local commands administer the server.
+`keys` stores the digests of the named keys, and `admin_token` publishes the token with which local
+commands administer the server. `key_file` holds keys for a server that has no such directory.
 """

@@ -1,7 +1,10 @@
-"""The SQLite file in which the applied models are stored.
+"""The SQLite file in which the applied models and the keys' digests are stored.
 
-It has a single row of JSON. SQLite is used because a write to it either happens whole or leaves the
-row as it was, even if the process is killed.
+The models are a single row of JSON. SQLite is used because a write to it either happens whole or
+leaves the file as it was, even if the process is killed.
+
+The first key raises the file's format from 1 to 2, and it stays there. A release that knows no keys
+then refuses the file, where it would otherwise serve without asking for one.
 """
 
 import sqlite3
@@ -9,15 +12,18 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import msgspec
 from pydantic import BaseModel, ValidationError
 
 from fma_ray.config import ModelConfig
 from fma_ray.errors import FmaError
 from fma_ray.protocol.adapters import PinsByModel
+from fma_ray.protocol.keys import NO_KEYS, KeySet, StoredKey
 from fma_ray.protocol.revision import WeightsId
 
 FILE_NAME = "state.db"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_FORMAT_WITHOUT_KEYS = 1
 
 
 class AppliedState(BaseModel):
@@ -42,7 +48,7 @@ class AppliedState(BaseModel):
 
 
 class StateTransaction:
-    """Reads and writes the stored row within one transaction. `transaction` makes one."""
+    """Reads and writes the database within one transaction. `transaction` makes one."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -57,6 +63,27 @@ class StateTransaction:
         # Defaults are left out, so that a later release's defaults apply, as they would to a file.
         text = state.model_dump_json(exclude_defaults=True)
         self._connection.execute("INSERT OR REPLACE INTO applied VALUES (1, ?)", [text])
+
+    def read_keys(self) -> KeySet:
+        if _format_of(self._connection) == _FORMAT_WITHOUT_KEYS:
+            return NO_KEYS
+        rows = self._connection.execute("SELECT record FROM keys")
+        return KeySet.of(msgspec.json.decode(record, type=StoredKey) for [record] in rows)
+
+    def add_key(self, key: StoredKey) -> None:
+        """Store a key, in place of any of the same name."""
+        self._prepare_for_keys()
+        record = msgspec.json.encode(key).decode()
+        self._connection.execute("INSERT OR REPLACE INTO keys VALUES (?, ?)", [key.name, record])
+
+    def remove_key(self, name: str) -> None:
+        self._prepare_for_keys()
+        self._connection.execute("DELETE FROM keys WHERE name = ?", [name])
+
+    def _prepare_for_keys(self) -> None:
+        if _format_of(self._connection) == _FORMAT_WITHOUT_KEYS:
+            self._connection.execute("CREATE TABLE keys (name TEXT PRIMARY KEY, record TEXT)")
+            self._connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
 @contextmanager
@@ -76,19 +103,27 @@ def transaction(state_directory: Path) -> Iterator[StateTransaction]:
             yield StateTransaction(connection)
     except (OSError, sqlite3.OperationalError) as error:
         raise FmaError("unavailable", f"The state cannot be saved in {path}: {error}.") from None
-    except (sqlite3.DatabaseError, ValidationError):
-        message = f"{path} is damaged. Restore it, or move it away to start from the config file."
+    except (sqlite3.DatabaseError, ValidationError, msgspec.DecodeError):
+        message = (
+            f"{path} is damaged. Restore it, or move it away to start from the config file and "
+            "with no named keys."
+        )
         raise FmaError("unavailable", message) from None
 
 
 def _prepare(connection: sqlite3.Connection, path: Path) -> None:
     """Check the format's version, and create the table if the database is new."""
-    [version] = connection.execute("PRAGMA user_version").fetchone()
+    version = _format_of(connection)
     if version > FORMAT_VERSION:
         raise FmaError(
             "unavailable",
-            f"{path} has format {version}, but this release reads only format {FORMAT_VERSION}. "
+            f"{path} has format {version}, but this release reads none above {FORMAT_VERSION}. "
             "Upgrade fma-ray, or pass another --state-dir.",
         )
-    connection.execute("CREATE TABLE IF NOT EXISTS applied (id PRIMARY KEY, record TEXT)")
-    connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+    if version < _FORMAT_WITHOUT_KEYS:
+        connection.execute("CREATE TABLE IF NOT EXISTS applied (id PRIMARY KEY, record TEXT)")
+        connection.execute(f"PRAGMA user_version = {_FORMAT_WITHOUT_KEYS}")
+
+
+def _format_of(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])

@@ -1,0 +1,80 @@
+"""This module estimates a request's tokens from its body, for a key that has a limit on tokens.
+
+The estimate stands while the request runs, and afterwards if its engine does not count tokens.
+"""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from fma_ray.gateway import model_kinds
+from fma_ray.protocol.profile import ModelKind
+from fma_ray.protocol.request_record import RequestRecord
+
+_BYTES_PER_TOKEN = 4
+_UNSTATED_TOKENS = 256  # For an answer of no stated length, and for an image or a recording.
+_DATA_URL = b";base64,"
+_MAX_DATA_URLS = 100
+# These routes only run the tokenizer.
+_FREE_SUFFIXES = ("tokenize", "/count_tokens", "/render")
+
+
+class _Lengths(msgspec.Struct):
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    max_output_tokens: int | None = None
+    n: int | None = None
+
+
+_decode_lengths = msgspec.json.Decoder(_Lengths).decode
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TokenEstimate:
+    """The tokens that a request is expected to use."""
+
+    prompt_tokens: int
+    completion_tokens: int
+
+    @property
+    def total(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    def tokens_to_charge(self, record: RequestRecord) -> int:
+        """Return the record's tokens. The estimate stands in for those that were not counted."""
+        prompt, completion = record.prompt_tokens, record.completion_tokens
+        was_refused = 400 <= record.status < 499
+        if record.start is None or was_refused:
+            return (prompt or 0) + (completion or 0)
+        prompt = self.prompt_tokens if prompt is None else prompt
+        return prompt + (self.completion_tokens if completion is None else completion)
+
+
+def estimate(path: str, body: bytes) -> TokenEstimate:
+    """Return the estimate for a request to one of the inference paths."""
+    if path.endswith(_FREE_SUFFIXES):
+        return TokenEstimate(prompt_tokens=0, completion_tokens=0)
+    kind = model_kinds.serving(path)[0]
+    if kind is ModelKind.TRANSCRIBE:
+        return TokenEstimate(prompt_tokens=_UNSTATED_TOKENS, completion_tokens=_UNSTATED_TOKENS)
+    completion_tokens = _completion_tokens(body) if kind is ModelKind.GENERATE else 0
+    return TokenEstimate(prompt_tokens=_prompt_tokens(body), completion_tokens=completion_tokens)
+
+
+def _prompt_tokens(body: bytes) -> int:
+    """Count the body as text, but for the images and recordings that it has as data URLs."""
+    text_bytes, files, end = len(body), 0, 0
+    while files < _MAX_DATA_URLS and (start := body.find(_DATA_URL, end)) >= 0:
+        end = max(body.find(b'"', start), start + 1)
+        text_bytes -= end - start
+        files += 1
+    return text_bytes // _BYTES_PER_TOKEN + files * _UNSTATED_TOKENS
+
+
+def _completion_tokens(body: bytes) -> int:
+    try:
+        lengths = _decode_lengths(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return _UNSTATED_TOKENS  # It is for the engine to judge the body.
+    stated = lengths.max_completion_tokens or lengths.max_output_tokens or lengths.max_tokens or 0
+    return (stated if stated > 0 else _UNSTATED_TOKENS) * max(1, lengths.n or 1)

@@ -1,0 +1,110 @@
+"""A key file has the digests and the limits of named keys, for a server that is given its keys.
+
+Under the Helm chart, it is in a Secret. `fma keys --file` edits it, and people may do so too.
+"""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import yaml
+
+from fma_ray.errors import FmaError
+from fma_ray.protocol.keys import KeySet, KeySettings, Limit, StoredKey
+
+_MAX_BYTES = 4 * 2**20
+_HEADING = "# The digests and limits of fma-ray's keys. Edit it with `fma keys ... --file`.\n"
+
+
+class _Entry(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+    models: list[str] | None = None
+    rpm: Limit | None = None
+    tpm: Limit | None = None
+    admin: bool = False
+    created: Annotated[float, msgspec.Meta(ge=0, le=10**10)] | None = None
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated name, where PyYAML would keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:  # type: ignore[type-arg]
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.MarkedYAMLError(problem="a name is repeated", problem_mark=node.start_mark)
+        return mapping
+
+
+def read(path: Path) -> KeySet:
+    """Return the file's keys, or raise an error that says what is wrong and quotes no digest."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        return _parse(content)
+    except OSError as error:
+        problem = f"{error.strerror}."
+    except FmaError as error:
+        problem = error.message
+    raise FmaError("invalid_config", f"The key file {path} cannot be used. {problem}")
+
+
+def write(path: Path, keys: KeySet) -> None:
+    """Replace the file in one step, so that no reader sees half of it."""
+    entries = {key.name: msgspec.to_builtins(_entry(key)) for key in keys.by_digest.values()}
+    text = _HEADING + yaml.safe_dump(entries, allow_unicode=True, sort_keys=False)
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        draft.touch(mode=target.stat().st_mode & 0o777 if target.exists() else 0o600)
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(target)
+    except OSError as error:
+        message = f"The key file {path} cannot be written. {error.strerror}."
+        raise FmaError("unavailable", message) from None
+
+
+def _parse(content: bytes) -> KeySet:
+    if len(content) > _MAX_BYTES:
+        raise FmaError("invalid_config", f"It is over {_MAX_BYTES >> 20} MiB.")
+    try:
+        document = yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        where = f" from line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise FmaError("invalid_config", f"It is not valid YAML{where}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise FmaError("invalid_config", "It is not valid YAML.") from None
+    if not isinstance(document, dict | None):
+        raise FmaError("invalid_config", "It should map each key's name to its settings.")
+    keys = [_stored_key(name, settings) for name, settings in (document or {}).items()]
+    key_set = KeySet.of(keys)
+    for key in keys:
+        if (other := key_set.by_digest[key.sha256]) is not key:
+            message = f"The keys {key.name!r} and {other.name!r} have the same digest."
+            raise FmaError("invalid_config", message)
+    return key_set
+
+
+def _stored_key(name: object, settings: object) -> StoredKey:
+    if not isinstance(name, str):
+        raise FmaError("invalid_config", f"YAML does not read the name {name} as text. Quote it.")
+    try:
+        entry = msgspec.convert(settings, _Entry)
+        principal = KeySettings(
+            name=name, models=entry.models, rpm=entry.rpm, tpm=entry.tpm, admin=entry.admin
+        ).principal()
+    except (msgspec.ValidationError, FmaError) as error:
+        raise FmaError("invalid_config", f"Key {name!r}: {str(error).rstrip('.')}.") from None
+    return StoredKey(sha256=entry.sha256, principal=principal, created=entry.created)
+
+
+def _entry(key: StoredKey) -> _Entry:
+    info = key.info()
+    return _Entry(
+        sha256=key.sha256,
+        models=info.models,
+        rpm=info.rpm,
+        tpm=info.tpm,
+        admin=info.admin,
+        created=info.created and round(info.created),
+    )
