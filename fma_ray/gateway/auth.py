@@ -11,14 +11,10 @@ from typing import Self
 from fma_ray import asgi
 from fma_ray.errors import FmaError
 from fma_ray.gateway import origins
-from fma_ray.protocol.keys import (ADMIN_KEY_NAME, ANONYMOUS, API_KEY_NAME, LOCAL_TOKEN_NAME, NO_KEYS, KeySet, Principal, digest)
+from fma_ray.protocol.keys import (ADMIN_KEY, ANONYMOUS, API_KEY, LOCAL_TOKEN, NO_KEYS, KeySet, Principal, digest)
 
 API_KEY_VARIABLE = "FMA_API_KEY"
 ADMIN_KEY_VARIABLE = "FMA_ADMIN_KEY"
-
-_API_KEY = Principal(name=API_KEY_NAME)
-_ADMIN_KEY = Principal(name=ADMIN_KEY_NAME, is_admin=True)
-_LOCAL_TOKEN = Principal(name=LOCAL_TOKEN_NAME, is_admin=True)
 
 
 @dataclass(frozen=True)
@@ -126,7 +122,7 @@ class Access:
         advice = self._admin_advice(keys)
         if principal:
             raise FmaError("forbidden", f"That key is for inference only. {advice}")
-        if self.requires_key(keys) or self.admin_key_sha256 or not self.on_loopback:
+        if self.requires_key(keys) or self.admin_key_sha256 or keys.by_digest or not self.on_loopback:
             raise FmaError("invalid_api_key", f"The admin credential is missing or wrong. {advice}")
         if is_apply:
             message = f"`apply` can run programs, so it is never open. {advice}"
@@ -140,22 +136,22 @@ class Access:
 
     def _principal_of(self, sha256: str, keys: KeySet) -> Principal | None:
         if sha256 == self.admin_key_sha256:
-            return _ADMIN_KEY
+            return ADMIN_KEY
         if sha256 == self.local_token_sha256:
-            return _LOCAL_TOKEN
+            return LOCAL_TOKEN
         if named := keys.by_digest.get(sha256):
             return named.principal
-        return _API_KEY if sha256 == self.api_key_sha256 else None
+        return API_KEY if sha256 == self.api_key_sha256 else None
 
     def _trusts_host(self, headers: asgi.Headers) -> bool:
         return self.insecure or origins.is_called_by_address(headers)
 
     def _admin_advice(self, keys: KeySet) -> str:
         """Return the sentences that tell a refused client how to become an administrator."""
-        if keys.required:
+        if keys.required or keys.by_digest:
             advice = (
-                f"This server has named keys. Send one that was made with --admin, or the server's "
-                f"{ADMIN_KEY_VARIABLE}, as a bearer token."
+                f"This server has keys, so send its {ADMIN_KEY_VARIABLE}, or a key that was made "
+                "with `fma keys create --admin`, as a bearer token."
             )
         elif self.admin_key_sha256:
             advice = f"Send the server's {ADMIN_KEY_VARIABLE} as a bearer token."

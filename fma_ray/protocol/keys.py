@@ -21,6 +21,7 @@ LIMIT_WINDOW_S = 60.0
 MAX_LIMIT = 10**12
 MAX_NAME_CHARS = 64
 _KEY_PREFIX = "fma-"
+_ID_CHARS = 16
 
 Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_LIMIT)]
 
@@ -30,6 +31,8 @@ class Principal:
     """Whoever sent a request, and what they may do. None stands for no limit."""
 
     name: str | None = None  # The key's name, or None if the server needed no key and got none.
+    # What owns a stored response. A later key of the same name has another id.
+    id: str = ""
     is_admin: bool = False
     models: frozenset[str] | None = None  # The names that the key was given. See `KeyPolicy`.
     rpm: int | None = None  # Requests a minute.
@@ -37,6 +40,9 @@ class Principal:
 
 
 ANONYMOUS = Principal()
+API_KEY = Principal(name=API_KEY_NAME, id=API_KEY_NAME)
+ADMIN_KEY = Principal(name=ADMIN_KEY_NAME, id=ADMIN_KEY_NAME, is_admin=True)
+LOCAL_TOKEN = Principal(name=LOCAL_TOKEN_NAME, id=LOCAL_TOKEN_NAME, is_admin=True)
 
 
 class KeySettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -48,8 +54,8 @@ class KeySettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     tpm: Limit | None = None
     admin: bool = False
 
-    def principal(self) -> Principal:
-        """Return whoever has this key, or raise an error if no key may have these settings."""
+    def to_stored(self, sha256: str, created: float | None) -> "StoredKey":
+        """Return the key with this digest, or raise an error if none may have these settings."""
         _check_name(self.name)
         if self.models is not None and not (self.models and all(self.models)):
             message = "A key's list of models, or a name in it, is empty."
@@ -57,10 +63,20 @@ class KeySettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         if self.admin and (self.models or self.rpm or self.tpm):
             message = "An admin key cannot have limits, because it could make itself another key."
             raise FmaError("invalid_request", message)
-        models = frozenset(self.models) if self.models else None
-        return Principal(
-            name=self.name, is_admin=self.admin, models=models, rpm=self.rpm, tpm=self.tpm
+        principal = Principal(
+            name=self.name,
+            id=sha256[:_ID_CHARS],
+            is_admin=self.admin,
+            models=frozenset(self.models) if self.models else None,
+            rpm=self.rpm,
+            tpm=self.tpm,
         )
+        return StoredKey(sha256=sha256, principal=principal, created=created)
+
+    def generate(self) -> tuple[str, "StoredKey"]:
+        """Return a new key with these settings, and what to keep of it."""
+        key = _KEY_PREFIX + secrets.token_hex(24)
+        return key, self.to_stored(digest(key.encode()), time.time())
 
 
 class KeyInfo(KeySettings, kw_only=True, forbid_unknown_fields=False):
@@ -84,13 +100,6 @@ class StoredKey:
     principal: Principal
     created: float | None = None  # Unix time.
 
-    @classmethod
-    def generate(cls, settings: KeySettings) -> tuple[str, Self]:
-        """Return a new key, and what to keep of it."""
-        key = _KEY_PREFIX + secrets.token_hex(24)
-        principal = settings.principal()
-        return key, cls(sha256=digest(key.encode()), principal=principal, created=time.time())
-
     @property
     def name(self) -> str:
         assert self.principal.name
@@ -113,7 +122,7 @@ class StoredKey:
 
 @dataclass(frozen=True, kw_only=True)
 class KeySet:
-    """A server's named keys."""
+    """A server's named keys. Under the Helm chart, its API key and admin key are here too."""
 
     by_digest: Mapping[str, StoredKey] = field(default_factory=dict, repr=False)
     # Whether requests need a key. It stays true when the last key is revoked.
@@ -129,7 +138,8 @@ class KeySet:
         return {key.name for key in self.by_digest.values()}
 
     def listing(self) -> list[KeyInfo]:
-        return sorted((key.info() for key in self.by_digest.values()), key=lambda info: info.name)
+        named = (key.info() for key in self.by_digest.values() if key.name not in BUILT_IN_NAMES)
+        return sorted(named, key=lambda info: info.name)
 
     def with_key(self, key: StoredKey) -> Self:
         """Return the set with one more key, or raise an error if its name is taken."""
@@ -141,7 +151,7 @@ class KeySet:
     def without(self, name: str) -> Self:
         """Return the set without the key of this name, or raise an error if it has none."""
         if name in BUILT_IN_NAMES:
-            message = f"{name} is not a named key. It changes only when the server restarts."
+            message = f"{name} is not a named key. Change it where the server is given it."
             raise FmaError("key_not_found", message)
         if name not in self.names:
             message = f"There is no key {name[:MAX_NAME_CHARS]!r}. `fma keys list` has the names."

@@ -37,16 +37,35 @@ class _Loader(yaml.SafeLoader):
 
 
 def read(path: Path) -> KeySet:
-    """Return the file's keys, or raise an error that says what is wrong and quotes no digest."""
+    """Return the file's keys, or raise an error that says what is wrong."""
     try:
         with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-        return _parse(content)
+            keys, problems = parse(file.read(_MAX_BYTES + 1))
     except OSError as error:
-        problem = f"{error.strerror}."
+        problems = [f"{error.strerror}."]
     except FmaError as error:
-        problem = error.message
-    raise FmaError("invalid_config", f"The key file {path} cannot be used. {problem}")
+        problems = [error.message]
+    if problems:
+        raise FmaError("invalid_config", f"The key file {path} cannot be used. {problems[0]}")
+    return KeySet.of(keys)
+
+
+def parse(content: bytes) -> tuple[list[StoredKey], list[str]]:
+    """Return the valid keys, and a sentence for each entry that is left out. None has a digest.
+
+    Raise an error if the content is no mapping at all.
+    """
+    by_digest: dict[str, StoredKey] = {}
+    problems = []
+    for name, settings in _entries(content).items():
+        try:
+            key = _stored_key(name, settings)
+        except (msgspec.ValidationError, FmaError) as error:
+            problems.append(f"Key {name!r}: {str(error).rstrip('.')}.")
+            continue
+        if (first := by_digest.setdefault(key.sha256, key)) is not key:
+            problems.append(f"Key {name!r} has the same digest as {first.name!r}.")
+    return list(by_digest.values()), problems
 
 
 def write(path: Path, keys: KeySet) -> None:
@@ -64,7 +83,7 @@ def write(path: Path, keys: KeySet) -> None:
         raise FmaError("unavailable", message) from None
 
 
-def _parse(content: bytes) -> KeySet:
+def _entries(content: bytes) -> dict[object, object]:
     if len(content) > _MAX_BYTES:
         raise FmaError("invalid_config", f"It is over {_MAX_BYTES >> 20} MiB.")
     try:
@@ -76,26 +95,17 @@ def _parse(content: bytes) -> KeySet:
         raise FmaError("invalid_config", "It is not valid YAML.") from None
     if not isinstance(document, dict | None):
         raise FmaError("invalid_config", "It should map each key's name to its settings.")
-    keys = [_stored_key(name, settings) for name, settings in (document or {}).items()]
-    key_set = KeySet.of(keys)
-    for key in keys:
-        if (other := key_set.by_digest[key.sha256]) is not key:
-            message = f"The keys {key.name!r} and {other.name!r} have the same digest."
-            raise FmaError("invalid_config", message)
-    return key_set
+    return document or {}
 
 
-def _stored_key(name: object, settings: object) -> StoredKey:
+def _stored_key(name: object, fields: object) -> StoredKey:
     if not isinstance(name, str):
-        raise FmaError("invalid_config", f"YAML does not read the name {name} as text. Quote it.")
-    try:
-        entry = msgspec.convert(settings, _Entry)
-        principal = KeySettings(
-            name=name, models=entry.models, rpm=entry.rpm, tpm=entry.tpm, admin=entry.admin
-        ).principal()
-    except (msgspec.ValidationError, FmaError) as error:
-        raise FmaError("invalid_config", f"Key {name!r}: {str(error).rstrip('.')}.") from None
-    return StoredKey(sha256=entry.sha256, principal=principal, created=entry.created)
+        raise FmaError("invalid_config", "YAML does not read this name as text. Quote it.")
+    entry = msgspec.convert(fields, _Entry)
+    settings = KeySettings(
+        name=name, models=entry.models, rpm=entry.rpm, tpm=entry.tpm, admin=entry.admin
+    )
+    return settings.to_stored(entry.sha256, entry.created)
 
 
 def _entry(key: StoredKey) -> _Entry:

@@ -8,7 +8,7 @@ from fma_ray.errors import FmaError
 from fma_ray.gateway.keys.cache import KeyCache
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.gateway import AdminApi
-from fma_ray.protocol.keys import KeySettings, StoredKey
+from fma_ray.protocol.keys import KeySettings
 from fma_ray.units import format_names
 
 KEYS_PATH = "/fma/v1/keys"
@@ -42,7 +42,7 @@ class KeyEndpoints:
     async def create(self, body: bytes) -> object:
         fields = "`name` and optionally `models`, `rpm`, `tpm` and `admin`"
         settings = _decode(body, KeySettings, fields)
-        key, stored = StoredKey.generate(settings)
+        key, stored = settings.generate()
         is_first = await self._admin_api.add_key(stored)
         await self._key_cache.wait_until(lambda keys: stored.sha256 in keys.by_digest)
         notes = [_FIRST_KEY_NOTE] if is_first else []
