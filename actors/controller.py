@@ -22,6 +22,7 @@ from fma_ray.processes.watchdog import kill_when_frozen
 from fma_ray.protocol.bridge import BridgeApi
 from fma_ray.protocol.config_file import ConfigFileApi
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
+from fma_ray.state.keys import DirectoryKeyStore
 from fma_ray.tasks import Tasks
 
 _BRIDGE_HANDOVER_TIMEOUT_S = 10.0
@@ -52,6 +53,7 @@ class ControllerActor:
             config,
             store.loaded,
             store=store,
+            key_store=DirectoryKeyStore(state.path, state.call) if state else None,
             cluster=RayCluster(directory),
             managed_by_helm=managed_by_helm,
         )

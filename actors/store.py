@@ -5,6 +5,7 @@ Its models also go to the state directory, if there is one, for the next run of 
 """
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +33,18 @@ class StateDirectory(BaseModel):
     adapters: PinsByModel = {}  # Likewise for each model's adapters.
 
     async def save(self, record: ControllerRecord) -> None:
-        """Write the record's models and weights there, by a Ray task if it is on another node."""
-        arguments = (self.path, record.config.models, record.weights, record.adapters)
+        """Write the record's models and weights there."""
+        models = record.config.models
+        await self.call(applied.save, self.path, models, record.weights, record.adapters)
+
+    async def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Run a function on the directory's node: in a thread, or in a Ray task if it is another."""
         if self.node in ("", ray.get_runtime_context().get_node_id()):
-            await asyncio.to_thread(applied.save, *arguments)
-            return
-        task: Any = ray.remote(num_cpus=0, max_calls=1)(applied.save)
+            return await asyncio.to_thread(function, *arguments)
+        task: Any = ray.remote(num_cpus=0, max_calls=1)(function)
         saving = task.options(label_selector={"ray.io/node-id": self.node}).remote(*arguments)
         try:
-            await asyncio.wait_for(saving, _REMOTE_SAVE_TIMEOUT_S)
+            return await asyncio.wait_for(saving, _REMOTE_SAVE_TIMEOUT_S)
         except (RayError, TimeoutError) as error:
             ray.cancel(saving)
             if isinstance(error, RayTaskError) and isinstance(error.cause, FmaError):

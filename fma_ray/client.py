@@ -3,17 +3,20 @@
 The commands that talk to a server use it too, so it imports nothing of the server's.
 """
 
+import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import httpx
+import msgspec
 
 from fma_ray import ports
 from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.protocol.keys import KeyInfo, NewKey
 from fma_ray.status import Change, EventRecord, Status
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -103,6 +106,35 @@ class Client:
             if text:
                 yield text
             time.sleep(_FOLLOW_INTERVAL_S)
+
+    def create_key(
+        self,
+        name: str,
+        *,
+        models: Iterable[str] | None = None,
+        rpm: int | None = None,
+        tpm: int | None = None,
+        admin: bool = False,
+    ) -> NewKey:
+        """Create a named key. The result's `key` is the secret, which cannot be read again.
+
+        `models` limits it to some names, and `rpm` and `tpm` to requests and tokens a minute.
+        """
+        if models is not None:
+            models = [models] if isinstance(models, str) else list(models)
+        settings = {"name": name, "models": models, "rpm": rpm, "tpm": tpm, "admin": admin}
+        content = json.dumps(settings)  # httpx's own encoder raises for a lone surrogate.
+        return self._call(
+            "POST", "keys", lambda body: msgspec.convert(body, NewKey), content=content
+        )
+
+    def keys(self) -> list[KeyInfo]:
+        """Return the name and the limits of each named key."""
+        return self._call("GET", "keys", lambda body: msgspec.convert(body["keys"], list[KeyInfo]))
+
+    def revoke_key(self, name: str) -> None:
+        """Revoke a named key. Requests that it has under way finish."""
+        self._call("POST", "keys/revoke", lambda _: None, content=json.dumps({"name": name}))
 
     def close(self) -> None:
         """Close the connections. Leaving a `with` block does this too."""

@@ -19,6 +19,7 @@ from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import Access
 from fma_ray.gateway.request_id import with_request_id
 from fma_ray.launcher.launcher import Launcher
+from fma_ray.state.keys import DirectoryKeyStore
 from testkit.processes import INSTANT, environment
 
 TOKEN = "local-admin-token"
@@ -86,7 +87,9 @@ class Stack:
         await self.controller.detach()
         self.attached.cancel()
         await asyncio.wait([self.attached])
-        self.controller, self.attached = _start_controller(self.config, self.launcher)
+        self.controller, self.attached = _start_controller(
+            self.directory, self.config, self.launcher
+        )
 
     async def reasons(self, model, kind):
         """Return the reasons of the model's events of one kind, oldest first."""
@@ -144,8 +147,8 @@ async def _cancel_when_client_leaves(app, scope, receive, send):
             watcher.cancel()
 
 
-def _start_controller(config, launcher, store=None):
-    controller = Controller(config, store=store)
+def _start_controller(directory, config, launcher, store=None):
+    controller = Controller(config, store=store, key_store=DirectoryKeyStore(directory / "state"))
     controller.launchers.expect({"launcher"})
     return controller, asyncio.create_task(controller.attach("launcher", "node", launcher))
 
@@ -166,7 +169,7 @@ async def stack(directory, models, *, held=None, env=None, keys=None, store=None
         log_directory=directory,
         directory=directory,
     )
-    controller, attached = _start_controller(config, launcher, store)
+    controller, attached = _start_controller(directory, config, launcher, store)
     listener = ports.listen("127.0.0.1")
     url = ports.http_url(*listener.getsockname())
     limits = httpx.Limits(max_connections=None)

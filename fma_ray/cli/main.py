@@ -30,6 +30,7 @@ COMMANDS = {
         "sleep": "fma_ray.cli.wake_sleep:sleep",
         "stop": "fma_ray.cli.wake_sleep:stop",
         "apply": "fma_ray.cli.apply:apply",
+        "keys": "fma_ray.cli.keys:app",
     },
     "Prepare to serve": {
         "check": "fma_ray.cli.check:check",
@@ -70,8 +71,13 @@ def build_app(names: Collection[str] = COMMAND_NAMES) -> typer.Typer:
     )
     for title, group in COMMANDS.items():
         for name, import_string in group.items():
-            if name in names:
-                app.command(name, rich_help_panel=title)(resolve_name(import_string))
+            if name not in names:
+                continue
+            command = resolve_name(import_string)
+            if isinstance(command, typer.Typer):  # It has subcommands.
+                app.add_typer(command, name=name, rich_help_panel=title)
+            else:
+                app.command(name, rich_help_panel=title)(command)
     return app
 
 

@@ -21,6 +21,7 @@ from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState, StartKind
 from fma_ray.protocol.gateway import AdminApi
+from fma_ray.protocol.keys import KeyInfo, StoredKey
 from fma_ray.protocol.launcher import LogChunk
 from fma_ray.status import Change, EventRecord, Status, Timeline
 
@@ -112,6 +113,16 @@ class AdminService(AdminApi):
         """Stop the model's engines and any apply that is trying it. Return its state afterwards."""
         await self._rollouts.stop(model)
         return await self._command(model, EngineState.STOPPING)
+
+    async def list_keys(self) -> list[KeyInfo]:
+        return await self._context.keys.listing()
+
+    async def add_key(self, key: StoredKey) -> bool:
+        """Store and publish a key. Return whether it is the server's first."""
+        return await self._context.keys.add(key)
+
+    async def revoke_key(self, name: str) -> None:
+        await self._context.keys.revoke(name)
 
     async def _command(self, model: str, goal: EngineState) -> str:
         await self._open_calls.command(model, goal)

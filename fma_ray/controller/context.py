@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from fma_ray.controller.keys import KeyService
 from fma_ray.controller.launchers.pool import LauncherPool
 from fma_ray.controller.registry import ModelRegistry
 from fma_ray.controller.sizing.sizer import Sizer
@@ -21,5 +22,6 @@ class Context:
     launchers: LauncherPool
     registry: ModelRegistry
     sizer: Sizer
+    keys: KeyService
     tasks: Tasks  # These are cancelled when the controller stops.
     synced: asyncio.Event  # Set once the initial sync with the launchers is done.

@@ -25,6 +25,7 @@ from fma_ray.controller.executor import OperationExecutor
 from fma_ray.controller.gateways.route_table import RouteTable
 from fma_ray.controller.gateways.routing_service import RoutingService
 from fma_ray.controller.helm import HelmFollower
+from fma_ray.controller.keys import KeyService, KeyStore
 from fma_ray.controller.launchers.autoscaler import Autoscaler
 from fma_ray.controller.launchers.cluster_manager import Cluster, ClusterManager
 from fma_ray.controller.launchers.handle import LauncherHandle
@@ -68,6 +69,7 @@ class Controller:
         record: ControllerRecord | None = None,
         *,
         store: RecordStore | None = None,
+        key_store: KeyStore | None = None,
         cluster: Cluster | None = None,
         managed_by_helm: bool = False,
     ) -> None:
@@ -83,7 +85,7 @@ class Controller:
 
         self.launchers = LauncherPool()
         self.registry = ModelRegistry(record, store, self.launchers, self._on_models, self._tasks)
-        context = self._make_context()
+        context = self._make_context(key_store)
         self._sizer = context.sizer
         autoscaler = Autoscaler(config.autoscaling)
         self._route_table = RouteTable()
@@ -178,7 +180,7 @@ class Controller:
         await self.detach()
         await asyncio.gather(*(api.close() for api in apis), return_exceptions=True)
 
-    def _make_context(self) -> Context:
+    def _make_context(self, key_store: KeyStore | None) -> Context:
         sizer = Sizer(
             handle=self._handle,
             queries=self._queries,
@@ -194,6 +196,7 @@ class Controller:
             launchers=self.launchers,
             registry=self.registry,
             sizer=sizer,
+            keys=KeyService(key_store, self._tasks),
             tasks=self._tasks,
             synced=self._synced,
         )

@@ -18,6 +18,7 @@ from fma_ray.config import from_data
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.gateway import model_field
 from fma_ray.gateway.body_limits import BodyBudget, BodyReader
+from fma_ray.gateway.keys.endpoints import KEYS_PATH, REVOKE_PATH, KeyEndpoints
 from fma_ray.gateway.responses import json_response
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.gateway import AdminApi
@@ -50,22 +51,28 @@ class AdminEndpoints:
     """The handlers of the admin API. Each returns the JSON value of its response."""
 
     def __init__(
-        self, admin_api: AdminApi, route_cache: RouteCache, body_budget: BodyBudget
+        self,
+        admin_api: AdminApi,
+        route_cache: RouteCache,
+        body_budget: BodyBudget,
+        keys: KeyEndpoints,
     ) -> None:
         self._admin_api = admin_api
         self._route_cache = route_cache
         self._body_budget = body_budget
+        self._keys = keys
 
     def routes(self) -> list[Route]:
-        reads = [
-            Route(path, partial(self._serve_get, handler), methods=["GET"])
-            for path, handler in _GET_HANDLERS.items()
+        # One route has all of a path's methods, so that a 405 names them all.
+        tables = {"GET": _GET_HANDLERS, "POST": _POST_HANDLERS}
+        return [
+            Route(
+                path,
+                partial(self._serve, path),
+                methods=[method for method, handlers in tables.items() if path in handlers],
+            )
+            for path in METHODS
         ]
-        commands = [
-            Route(path, partial(self._serve_post, handler), methods=["POST"])
-            for path, handler in _POST_HANDLERS.items()
-        ]
-        return reads + commands
 
     async def status(self, _: Request) -> object:
         return (await self._admin_api.status()).model_dump()
@@ -133,12 +140,11 @@ class AdminEndpoints:
         """Return the model whose engines serve `name`, which may be an adapter or a preset."""
         return (await self._route_cache.resolve(name)).model
 
-    async def _serve_get(self, handler: "_GetHandler", request: Request) -> Response:
-        return json_response(await with_read_timeout(handler(self, request)))
-
-    async def _serve_post(self, handler: "_PostHandler", request: Request) -> Response:
+    async def _serve(self, path: str, request: Request) -> Response:
+        if request.method != "POST":
+            return json_response(await with_read_timeout(_GET_HANDLERS[path](self, request)))
         with BodyReader(self._body_budget, request.scope, request.receive) as reader:
-            return json_response(await handler(self, await reader.read()))
+            return json_response(await _POST_HANDLERS[path](self, await reader.read()))
 
 
 _GetHandler = Callable[[AdminEndpoints, Request], Awaitable[object]]
@@ -148,6 +154,7 @@ _GET_HANDLERS: dict[str, _GetHandler] = {
     "/fma/v1/status": AdminEndpoints.status,
     "/fma/v1/logs": AdminEndpoints.logs,
     "/fma/v1/events": AdminEndpoints.events,
+    KEYS_PATH: lambda endpoints, _: endpoints._keys.listing(),
     "/fma/v1/timeline": AdminEndpoints.timeline,
 }
 _POST_HANDLERS: dict[str, _PostHandler] = {
@@ -155,7 +162,9 @@ _POST_HANDLERS: dict[str, _PostHandler] = {
     "/fma/v1/wake": AdminEndpoints.wake,
     "/fma/v1/sleep": AdminEndpoints.sleep,
     "/fma/v1/stop": AdminEndpoints.stop,
+    KEYS_PATH: lambda endpoints, body: endpoints._keys.create(body),
+    REVOKE_PATH: lambda endpoints, body: endpoints._keys.revoke(body),
 }
 
-# The method of each admin path. The gateway requires an admin credential on exactly these paths.
+# A method of each admin path. The gateway requires an admin credential on exactly these paths.
 METHODS = dict.fromkeys(_GET_HANDLERS, "GET") | dict.fromkeys(_POST_HANDLERS, "POST")

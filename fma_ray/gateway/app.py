@@ -10,6 +10,9 @@ from fma_ray.gateway.body_limits import BodyBudget
 from fma_ray.gateway.endpoints import Endpoints
 from fma_ray.gateway.heartbeat import Heartbeat
 from fma_ray.gateway.inflight import InFlightTracker
+from fma_ray.gateway.keys.cache import KeyCache
+from fma_ray.gateway.keys.endpoints import KEYS_PATH, REVOKE_PATH, KeyEndpoints
+from fma_ray.gateway.keys.policy import KeyPolicy
 from fma_ray.gateway.metrics_sink import MetricsSink
 from fma_ray.gateway.model_list import ModelList
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
@@ -19,7 +22,7 @@ from fma_ray.gateway.responses import error_response
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
-from fma_ray.protocol.keys import ANONYMOUS
+from fma_ray.protocol.keys import ANONYMOUS, NO_KEYS, KeySet
 from fma_ray.protocol.routing import Target
 from fma_ray.tasks import Tasks
 
@@ -44,6 +47,8 @@ class Gateway:
         self._tasks = Tasks()
 
         route_cache = RouteCache(routing_api, names)
+        key_policy = KeyPolicy(route_cache)
+        self._key_cache = KeyCache(routing_api, key_policy.on_keys_changed)
         in_flight = InFlightTracker()
         heartbeat = Heartbeat(routing_api, in_flight)
         body_budget = BodyBudget()
@@ -51,6 +56,7 @@ class Gateway:
         self._count = MetricsSink(heartbeat, route_cache)
         self._inference = InferenceEndpoint(
             proxy=self._proxy,
+            key_policy=key_policy,
             route_cache=route_cache,
             body_budget=body_budget,
             sinks=[self._count],
@@ -59,12 +65,15 @@ class Gateway:
             admin_api=admin_api,
             route_cache=route_cache,
             model_list=ModelList(routing_api, route_cache, self._tasks),
+            keys=KeyEndpoints(admin_api, self._key_cache, route_cache),
             heartbeat=heartbeat,
             body_budget=body_budget,
             inference=self._inference,
         )
 
         self._tasks.spawn(route_cache.follow_controller())
+        self._tasks.spawn(self._key_cache.follow_controller())
+        self._tasks.spawn(key_policy.share_usage(routing_api, heartbeat.gateway_id))
         self._tasks.spawn(heartbeat.run())
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
@@ -77,19 +86,26 @@ class Gateway:
         is_inference = path in INFERENCE_PATHS and scope["method"] == "POST"
         receive, send = unread_body.guard(scope, receive, send)
         try:
+            keys = self._key_cache.keys or await self._keys_at_start(path, headers)
+            principal = ANONYMOUS
             if path in admin.METHODS:
                 # These responses get no CORS headers, so no other site's page can read them.
-                self._access.check_administration(headers, is_apply=path == admin.APPLY_PATH)
+                principal = self._access.check_administration(
+                    headers,
+                    keys,
+                    is_apply=path == admin.APPLY_PATH,
+                    is_for_keys=path in (KEYS_PATH, REVOKE_PATH),
+                )
             else:
                 origin = asgi.header(headers, b"origin")
-                if origin and self._access.allows_origin(headers, self._cors_origins):
+                if origin and self._access.allows_origin(headers, self._cors_origins, keys):
                     send = origins.with_cors_headers(send, origin)
                     if scope["method"] == "OPTIONS":  # A preflight request carries no key.
                         return await origins.answer_preflight(headers, send)
                 elif origin and path not in paths.PUBLIC:
                     raise origins.forbidden_error(origin)
                 if path not in paths.PUBLIC:
-                    self._access.check_inference(headers)
+                    principal = self._access.check_inference(headers, keys)
         except FmaError as error:
             if is_inference:  # It is counted and not logged, so no stranger can flush the log.
                 self._count(refusal_record({**scope, "path": path}, error))
@@ -98,9 +114,9 @@ class Gateway:
         try:
             if is_inference:
                 return await self._inference.serve(
-                    ANONYMOUS, {**scope, "path": path}, receive, send
+                    principal, {**scope, "path": path}, receive, send
                 )
-            return await self._endpoints.dispatch(path, scope, receive, send)
+            return await self._endpoints.dispatch(principal, path, scope, receive, send)
         except FmaError as error:
             return await error_response(error, path)(scope, receive, send)
 
@@ -108,6 +124,12 @@ class Gateway:
         """Stop the background tasks, and close the connections to the engines."""
         await self._tasks.cancel()
         await self._proxy.close()
+
+    async def _keys_at_start(self, path: str, headers: asgi.Headers) -> KeySet:
+        """Wait for the controller's first answer, unless no named key could matter."""
+        if path in paths.PUBLIC or self._access.identify(headers):
+            return NO_KEYS
+        return await self._key_cache.wait_for_keys()
 
     async def _lifespan(self, receive: asgi.Receive, send: asgi.Send) -> None:
         await receive()

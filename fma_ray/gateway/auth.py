@@ -11,7 +11,16 @@ from typing import Self
 from fma_ray import asgi
 from fma_ray.errors import FmaError
 from fma_ray.gateway import origins
-from fma_ray.protocol.keys import (ADMIN_KEY, ANONYMOUS, API_KEY, LOCAL_TOKEN, NO_KEYS, KeySet, Principal, digest)
+from fma_ray.protocol.keys import (
+    ADMIN_KEY,
+    ANONYMOUS,
+    API_KEY,
+    LOCAL_TOKEN,
+    NO_KEYS,
+    KeySet,
+    Principal,
+    digest,
+)
 
 API_KEY_VARIABLE = "FMA_API_KEY"
 ADMIN_KEY_VARIABLE = "FMA_ADMIN_KEY"
@@ -122,7 +131,12 @@ class Access:
         advice = self._admin_advice(keys)
         if principal:
             raise FmaError("forbidden", f"That key is for inference only. {advice}")
-        if self.requires_key(keys) or self.admin_key_sha256 or keys.by_digest or not self.on_loopback:
+        if (
+            self.requires_key(keys)
+            or self.admin_key_sha256
+            or keys.by_digest
+            or not self.on_loopback
+        ):
             raise FmaError("invalid_api_key", f"The admin credential is missing or wrong. {advice}")
         if is_apply:
             message = f"`apply` can run programs, so it is never open. {advice}"

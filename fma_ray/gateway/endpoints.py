@@ -17,12 +17,14 @@ from fma_ray.errors import FmaError
 from fma_ray.gateway import admin, paths
 from fma_ray.gateway.body_limits import BodyBudget
 from fma_ray.gateway.heartbeat import Heartbeat
+from fma_ray.gateway.keys.endpoints import KeyEndpoints
 from fma_ray.gateway.model_list import ModelList
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
 from fma_ray.gateway.responses import error_response, json_response
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.gateway import AdminApi
+from fma_ray.protocol.keys import Principal
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -36,6 +38,7 @@ class Endpoints:
         admin_api: AdminApi,
         route_cache: RouteCache,
         model_list: ModelList,
+        keys: KeyEndpoints,
         heartbeat: Heartbeat,
         body_budget: BodyBudget,
         inference: InferenceEndpoint,
@@ -50,7 +53,7 @@ class Endpoints:
             Route(paths.METRICS, self._metrics),
             Route(paths.MODELS, self._list_models),
             Route(paths.MODELS + "/{name:path}", self._describe_model),
-            *admin.AdminEndpoints(admin_api, route_cache, body_budget).routes(),
+            *admin.AdminEndpoints(admin_api, route_cache, body_budget, keys).routes(),
             *ui.routes(),
             # A POST to these bypasses the router. They are listed so that other methods get a 405.
             *(Route(path, Response(), methods=["POST"]) for path in INFERENCE_PATHS),
@@ -60,14 +63,19 @@ class Endpoints:
         self._app.router.redirect_slashes = False
 
     async def dispatch(
-        self, path: str, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
+        self,
+        principal: Principal,
+        path: str,
+        scope: asgi.Scope,
+        receive: asgi.Receive,
+        send: asgi.Send,
     ) -> None:
         """Route a request by `path`, the canonical path for which its credentials were checked.
 
         The router must match no other path than that. It would ignore a final line break, so it
         gets the path percent-encoded. It would also strip a `root_path`, so it gets none.
         """
-        state = {"requested_path": scope["path"]}
+        state = {"requested_path": scope["path"], "principal": principal}
         routed_scope = {**scope, "path": quote(path), "root_path": "", "state": state}
         await self._app(routed_scope, receive, send)
 
@@ -84,15 +92,17 @@ class Endpoints:
         text = await admin.with_read_timeout(self._admin_api.metrics())
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
-    async def _list_models(self, _: Request) -> Response:
-        return Response(await self._model_list.listing(), media_type="application/json")
+    async def _list_models(self, request: Request) -> Response:
+        listing = await self._model_list.listing(request.state.principal.models)
+        return Response(listing, media_type="application/json")
 
     async def _describe_model(self, request: Request) -> Response:
         name = unquote(request.path_params["name"])
+        granted = request.state.principal.models
         # Slashes around the name are ignored, unless they are part of a model's name.
-        if name not in self._route_cache.catalog:
+        if name not in self._route_cache.catalog.limited_to(granted):
             name = name.strip("/")
-        return json_response(await self._model_list.describe(name))
+        return json_response(await self._model_list.describe(name, granted))
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

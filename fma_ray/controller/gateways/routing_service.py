@@ -14,6 +14,7 @@ from fma_ray.controller.observability.status_builder import ShownState, model_st
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.gateway import RoutingApi
+from fma_ray.protocol.keys import KeyUpdate, KeyUsage
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import RequestMetrics
 from fma_ray.protocol.routing import Admission, ModelTraits, RouteUpdate, Target
@@ -99,6 +100,14 @@ class RoutingService(RoutingApi):
 
     async def cors_origins(self) -> list[str]:
         return self._context.registry.current.config.cors_origins
+
+    async def keys(self, after: int | None) -> KeyUpdate:
+        """Wait until the version of the named keys differs from `after`, and return them."""
+        return await self._context.keys.wait_for_update(after)
+
+    async def share_key_usage(self, gateway: str, usage: KeyUsage) -> list[KeyUsage]:
+        """Take a gateway's counts for the rate limits, and return those of the others."""
+        return self._context.keys.usage.exchange(gateway, usage)
 
     def publish_traits(self, names: Iterable[str]) -> None:
         """Give gateways these models' traits, and refuse the waiters that they cannot serve."""

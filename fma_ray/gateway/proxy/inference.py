@@ -7,6 +7,7 @@ from fma_ray import asgi
 from fma_ray.errors import FmaError
 from fma_ray.gateway import model_field, model_kinds
 from fma_ray.gateway.body_limits import BodyBudget, BodyReader
+from fma_ray.gateway.keys.policy import KeyPolicy
 from fma_ray.gateway.proxy import presets, token_ids
 from fma_ray.gateway.proxy.request_trace import RequestTrace
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
@@ -27,6 +28,7 @@ class InferenceEndpoint:
         self,
         *,
         proxy: ReverseProxy,
+        key_policy: KeyPolicy,
         route_cache: RouteCache,
         body_budget: BodyBudget,
         sinks: Sequence[RecordSink],
@@ -34,6 +36,7 @@ class InferenceEndpoint:
         # A stopping server waits for these requests. Each counts once its body has arrived.
         self.active_requests = 0
         self._proxy = proxy
+        self._key_policy = key_policy
         self._route_cache = route_cache
         self._body_budget = body_budget
         self._sinks = sinks
@@ -61,6 +64,8 @@ class InferenceEndpoint:
             raise
         finally:
             record = trace.to_record()
+            if trace.reservation:
+                trace.reservation.settle(record)
             for sink in self._sinks:
                 sink(record)
 
@@ -80,7 +85,7 @@ class InferenceEndpoint:
         else:
             name = model_field.from_json(body)
         trace.name = name
-        target = await self._route_cache.resolve(name)
+        target = await self._key_policy.resolve(trace.principal, name)
         trace.model = target.model
         try:
             self._check_kind(target.model, path)
@@ -89,9 +94,11 @@ class InferenceEndpoint:
             if target.preset is not None:
                 body = await presets.apply(target, path, body, content_type)
                 reader.charge(len(body))
+            trace.reservation = self._key_policy.admit(trace.principal, path, body)
             await self._proxy.forward(target, scope, body, ResponseStreamer(send, trace))
         except WrongKindError as error:
-            raise model_kinds.refusal(name, error.kind, path, self._route_cache.traits) from None
+            models = self._key_policy.traits(trace.principal)
+            raise model_kinds.refusal(name, error.kind, path, models) from None
 
     def _check_kind(self, model: str, path: str) -> None:
         """Raise WrongKindError if the model is known not to serve `path`.

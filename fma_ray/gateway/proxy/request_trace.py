@@ -5,6 +5,7 @@ import time
 from fma_ray import asgi
 from fma_ray.errors import FmaError, http_status
 from fma_ray.gateway import request_id
+from fma_ray.gateway.keys.policy import Reservation
 from fma_ray.gateway.proxy.waits import Waits
 from fma_ray.protocol.keys import ANONYMOUS, Principal
 from fma_ray.protocol.request_metrics import RequestOutcome
@@ -22,6 +23,7 @@ class RequestTrace:
 
     def __init__(self, principal: Principal, scope: asgi.Scope) -> None:
         self.principal = principal
+        self.reservation: Reservation | None = None  # Of its key's tokens a minute.
         self.path: str = scope["path"]
         self.name: str | None = None
         self.model: str | None = None
@@ -46,7 +48,7 @@ class RequestTrace:
         self.status, self._error = status, error
         if status < 400:
             self.outcome = RequestOutcome.OK
-        elif status == 429:
+        elif status == 429 and error != "rate_limit_exceeded":
             self.outcome = RequestOutcome.QUEUE_FULL
         else:
             self.outcome = RequestOutcome.REJECTED if status < 500 else RequestOutcome.FAILED
