@@ -38,7 +38,7 @@ class StateDirectory(BaseModel):
         await self.call(applied.save, self.path, models, record.weights, record.adapters)
 
     async def call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """Run a function on the directory's node: in a thread, or in a Ray task if it is another."""
+        """Run a function on the directory's node: in a thread, or else in a Ray task."""
         if self.node in ("", ray.get_runtime_context().get_node_id()):
             return await asyncio.to_thread(function, *arguments)
         task: Any = ray.remote(num_cpus=0, max_calls=1)(function)

@@ -180,7 +180,7 @@ class KeyUsage:
 
 
 def digest(key: bytes) -> str:
-    """Return what is stored in place of a key. Keys are random, so a slow hash would add nothing."""
+    """Return what is stored in place of a key. Keys are random, so a slow hash adds nothing."""
     return hashlib.sha256(key).hexdigest()
 
 

@@ -38,7 +38,7 @@ class Reservation:
 
 
 class KeyPolicy:
-    """Applies each principal's limits. To a principal, a name that it may not use does not exist."""
+    """Applies each principal's limits. To it, a name that it may not use does not exist."""
 
     def __init__(self, route_cache: RouteCache) -> None:
         self._route_cache = route_cache
