@@ -55,9 +55,8 @@ def required_section(**keys: object) -> Schema:
 QUANTITY = rf"{NUMBER}[MGT]i?"
 OBJECT_NAME = string_matching(r"([a-z0-9]([a-z0-9.-]*[a-z0-9])?)?")
 MODEL_NAME = {"pattern": "^[^-]", "maxLength": 256}
-DURATION = number_or_string(
-    rf"{NUMBER}|({NUMBER} *(ms|s|m|h) *)+", minimum=0, maximum=7 * 24 * 3600
-)
+ANY_DURATION = number_or_string(rf"{NUMBER}|({NUMBER} *(ms|s|m|h|d) *)+", minimum=0)
+DURATION = ANY_DURATION | {"maximum": 7 * 24 * 3600}
 ORIGIN = string_matching(r"\*|[A-Za-z][\w+.-]*://(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]+)?/?")
 ENGINE = string_matching("|".join(["auto", *BUILT_IN, r"[A-Za-z_]\w*([.:][A-Za-z_]\w*)+"]))
 # The config checks these in validators, which its own JSON Schema does not show. With them here,
@@ -110,6 +109,10 @@ EXTRA_CONSTRAINTS: dict[str, Schema] = {
         "cpu_devices": {"type": "integer", "minimum": 0, "maximum": 1024},
     },
     "Autoscaling": dict.fromkeys(("idle_time", "cooldown"), DURATION),
+    "RequestLog": {
+        "max_age": {"anyOf": [ANY_DURATION | {"exclusiveMinimum": 0}, {"const": "never"}]},
+        **dict.fromkeys(("max_size", "json_lines_size"), string_matching(SIZE)),
+    },
     "Kubernetes": {"engine": ENGINE, "enabled": BOOLEAN, "admissionPolicy": BOOLEAN},
 }
 POD_KEYS: Schema = {
@@ -195,8 +198,9 @@ def values_schema() -> str:
     keys["models"]["propertyNames"] = MODEL_NAME
     keys["cors_origins"] = ORIGIN | {"type": ["string", "array"], "items": ORIGIN}
     schema = required_section(**keys, **CHART_KEYS)
-    # `helm upgrade --reuse-values` keeps the defaults of the old chart, which may lack this key.
+    # `helm upgrade --reuse-values` keeps the defaults of the old chart, which may lack these keys.
     schema["required"].remove("cors_origins")
+    schema["required"].remove("request_log")
     schema["properties"]["global"] = {"type": "object"}  # Helm adds it to a subchart's values.
     return json.dumps(schema | {"$defs": sections}, indent=1) + "\n"
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 _NUMBER = r"\d+(?:\.\d+)?"
-_DURATION_TERM = rf"({_NUMBER})\s*(ms|s|m|h)\s*"
-_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION_TERM = rf"({_NUMBER})\s*(ms|s|m|h|d)\s*"
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES_PER_UNIT = {"m": 2**20, "g": 2**30, "t": 2**40}
 _MAX_DURATION_LENGTH = 40
 
@@ -30,7 +30,7 @@ _QUANTITY = re.compile(
 
 
 def parse_seconds(value: object) -> float:
-    """Parse a duration such as `90`, `90s`, `1.5m` or `1h30m`."""
+    """Parse a duration such as `90`, `90s`, `1.5m`, `1h30m` or `7d`."""
     text = str(value).strip().lower()
     if len(text) > _MAX_DURATION_LENGTH:
         raise ValueError("is too long for a duration")

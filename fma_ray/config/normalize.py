@@ -27,6 +27,7 @@ _KEYS_THAT_MAY_BE_EMPTY = {
     "budgets",
     "launchers",
     "autoscaling",
+    "request_log",
     "engines",
     *BUILT_IN,
     "replicas",

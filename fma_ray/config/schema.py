@@ -354,6 +354,21 @@ class Autoscaling(_Section):
     cooldown: values.Seconds = 60
 
 
+class RequestLog(_Section):
+    """What is kept of the record that each request ends in. Totals are kept for good."""
+
+    # Whether records and totals are kept at all.
+    enabled: bool = True
+    # A request's row is deleted once it is this old. None means that only `max_size` counts.
+    max_age: values.AgeOrNever = 30 * 24 * 3600
+    # The oldest rows are deleted while the database is larger than this.
+    max_size: values.SizeText = "1GiB"
+    # Whether each record is also appended to a file of JSON lines, for a log shipper.
+    json_lines: bool = True
+    # The size at which that file is rotated. One earlier file is kept.
+    json_lines_size: values.SizeText = "64MiB"
+
+
 class ScalingPods(_Section):
     """Placeholder Pods that make a cluster autoscaler add nodes for fractional GPU requests."""
 
@@ -393,6 +408,7 @@ class Config(_Section):
     launchers: Launchers = Launchers()
     engines: Engines = Engines()
     autoscaling: Autoscaling = Autoscaling()
+    request_log: RequestLog = RequestLog()
     kubernetes: Kubernetes | None = None
 
     @model_validator(mode="after")

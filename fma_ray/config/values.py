@@ -66,6 +66,11 @@ def _check_share(value: Any) -> str:
     return str(value).strip()
 
 
+def _check_size(value: Any) -> str:
+    parse_bytes(value)
+    return str(value).strip()
+
+
 def _check_percent_or_size(value: Any) -> str:
     parse = parse_percent if "%" in str(value) else parse_bytes
     try:
@@ -164,8 +169,21 @@ PositiveSeconds = Annotated[Seconds, Field(gt=0)]
 SecondsOrNever = Annotated[PositiveSeconds | None, BeforeValidator(_positive_or_never)]
 TimeoutOrNever = Annotated[Seconds | None, BeforeValidator(_never_to_none)]  # It may be 0.
 
-# These three stay as text, so that messages and stored configs show them as they were written.
+# Unlike the others, this one may be longer than a week.
+AgeOrNever = Annotated[
+    Annotated[
+        float,
+        BeforeValidator(parse_seconds),
+        Field(gt=0),
+        WithJsonSchema({"type": ["string", "number"]}),
+    ]
+    | None,
+    BeforeValidator(_positive_or_never),
+]
+
+# These four stay as text, so that messages and stored configs show them as they were written.
 ShareText = Annotated[str, BeforeValidator(_check_share)]
+SizeText = Annotated[str, BeforeValidator(_check_size)]
 PercentOrSize = Annotated[str, BeforeValidator(_check_percent_or_size)]
 PercentOrAuto = Annotated[str, BeforeValidator(_normalize_percent_or_auto)]
 ShareOrAuto = Annotated[ShareText | None, BeforeValidator(_auto_to_none)]
