@@ -16,7 +16,7 @@ from starlette.routing import Route
 
 from fma_ray.config import from_data
 from fma_ray.errors import FmaError, UnreachableError
-from fma_ray.gateway import model_field
+from fma_ray.gateway import async_commands, model_field
 from fma_ray.gateway.body_limits import BodyBudget, BodyReader
 from fma_ray.gateway.keys.endpoints import KEYS_PATH, REVOKE_PATH, KeyEndpoints
 from fma_ray.gateway.responses import json_response
@@ -61,6 +61,7 @@ class AdminEndpoints:
         self._route_cache = route_cache
         self._body_budget = body_budget
         self._keys = keys
+        self._async_commands = async_commands.AsyncCommands()
 
     def routes(self) -> list[Route]:
         # One route has all of a path's methods, so that a 405 names them all.
@@ -144,7 +145,10 @@ class AdminEndpoints:
         if request.method != "POST":
             return json_response(await with_read_timeout(_GET_HANDLERS[path](self, request)))
         with BodyReader(self._body_budget, request.scope, request.receive) as reader:
-            return json_response(await _POST_HANDLERS[path](self, await reader.read()))
+            command = _POST_HANDLERS[path](self, await reader.read())
+            if path in async_commands.PATHS and async_commands.is_preferred(request):
+                return await self._async_commands.respond(command)
+            return json_response(await command)
 
 
 _GetHandler = Callable[[AdminEndpoints, Request], Awaitable[object]]
