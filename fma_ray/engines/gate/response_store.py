@@ -4,11 +4,14 @@ vLLM has such a store too, which is off by default. It never drops a response, l
 the id, and knows no owners. Other servers have none. So the gate keeps one for all of them.
 """
 
+import asyncio
 import json
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
+from fma_ray import asgi
+from fma_ray.errors import FmaError, openai_body
 from fma_ray.protocol.stored_responses import StoreOptions, new_id, not_found_error
 from fma_ray.tasks import Version
 
@@ -30,7 +33,8 @@ class StoredResponse:
         self.request = request  # Its `input` has the whole conversation.
         self.body = b""  # The latest response object, as JSON.
         self.is_finished = False
-        self.stop_generating: Callable[[], None] = lambda: None
+        self.was_cancelled = False
+        self.deadline = asyncio.timeout(None)  # The server runs under it, and `cancel` expires it.
         self._events: list[bytes] = []
         self._version = Version()
 
@@ -54,10 +58,18 @@ class StoredResponse:
         if self.body and not self.is_finished:
             self.update(json.loads(self.body) | {"status": status, "error": error})
 
+    def fail(self, error: FmaError) -> None:
+        """End an unfinished response with an error, which its stream raises too."""
+        if self.options.background and not self.is_finished:
+            self.add_event(asgi.event(openai_body(error)))
+        self.end("failed", {"code": error.code, "message": error.message})
+
     def cancel(self) -> None:
+        """End an unfinished response, and the server's work on it."""
         if not self.is_finished:
+            self.was_cancelled = True
             self.end("cancelled")
-            self.stop_generating()
+            self.deadline.reschedule(0)
 
     def add_event(self, event: bytes) -> None:
         self._events.append(event)

@@ -7,55 +7,53 @@ is paused, drained and counted like any other.
 
 import asyncio
 import json
-from contextlib import suppress
 
 from fma_ray import asgi
+from fma_ray.engines.gate.request import GatedRequest
 from fma_ray.engines.gate.response_recorder import ResponseRecorder
 from fma_ray.engines.gate.response_store import ResponseStore, StoredResponse
 from fma_ray.errors import FmaError
 from fma_ray.protocol.stored_responses import STORE_HEADER, StoreAction, StoreCall, StoreOptions
 
 _STORE_HEADER = STORE_HEADER.encode()
+_UNFINISHED = FmaError("engine_failed", "The engine did not finish this response.")
 _JSON = [(b"content-type", b"application/json")]
 
 
 class ResponsesApi:
-    """Wraps `admit`, which is the gate's handler for inference requests."""
+    """Stands between the gate and the server's `app`, for the requests to /v1/responses."""
 
-    def __init__(self, admit: asgi.App) -> None:
-        self._admit = admit
+    def __init__(self, app: asgi.App) -> None:
+        self._app = app
         self._store = ResponseStore()
 
-    async def create(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        """Have the engine answer a POST to /v1/responses, and keep the response."""
+    async def create(self, request: GatedRequest, scope: asgi.Scope, receive: asgi.Receive) -> None:
+        """Have the server answer a request that the gate has admitted, and keep the response."""
+        send = request.response.send
         header = asgi.header(scope["headers"], _STORE_HEADER)
         if not header:  # It comes from a provider Pod.
-            return await self._admit(scope, receive, send)
+            return await self._app(scope, receive, send)
         options = StoreOptions(**json.loads(header))
         try:
             body = await asgi.read_body(receive)
         except FmaError as error:
             return await asgi.send_error(send, error)
-        unread = [{"type": "http.request", "body": body}]
-
-        async def receive_again() -> asgi.Message:
-            if unread:
-                return unread.pop()
-            # A background response never learns that its gateway has gone.
-            return await (asyncio.Future() if options.background else receive())
-
-        async def send_if_connected(message: asgi.Message) -> None:
-            with suppress(OSError):
-                await send(message)
-
+        # The server never learns that a background response's connection has closed.
+        receive = asgi.replay_body(body, asyncio.Future if options.background else receive)
         response = StoredResponse(options, body)
-        recorder = ResponseRecorder(
-            self._store, response, send_if_connected if options.background else send
-        )
         try:
-            return await self._admit(scope, receive_again, recorder.send)
+            async with response.deadline:
+                await self._app(scope, receive, ResponseRecorder(self._store, response, send).send)
+        except TimeoutError:
+            if not response.was_cancelled:
+                raise
+            await asgi.send_chunk(send, b"", last=True)
         finally:
-            recorder.close()
+            if request.error or options.background:
+                response.fail(request.error or _UNFINISHED)
+            response.end("cancelled")  # If it is still unfinished, its client has left.
+            self._store.count(response)
+        return None
 
     async def answer_call(self, receive: asgi.Receive, send: asgi.Send) -> None:
         """Answer a `StoreCall`. This uses no device, so it is not a request in flight."""
