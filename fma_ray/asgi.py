@@ -51,6 +51,16 @@ async def read_body(receive: Receive) -> bytes:
             return b"".join(chunks)
 
 
+def replay_body(body: bytes, receive: Receive) -> Receive:
+    """Return a `receive` that gives a body which has been read, and then calls `receive`."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def receive_again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return receive_again
+
+
 async def send_head(send: Send, status: int, headers: Headers) -> None:
     """Send a response's status and headers."""
     await send({"type": "http.response.start", "status": status, "headers": headers})

@@ -8,7 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fma_ray.errors import FmaError
+from fma_ray.protocol.engine_http import SCALE_OUT_PATHS
 from fma_ray.protocol.profile import ModelKind
+from fma_ray.protocol.realtime import REALTIME_PATH
 from fma_ray.protocol.routing import ModelTraits
 from fma_ray.units import format_names
 
@@ -32,6 +34,7 @@ _SCORE = _Task("score pairs of texts", _RERANK.kinds)
 _CLASSIFY = _Task("classify", (ModelKind.CLASSIFY, ModelKind.RERANK))
 _POOL = _Task("pool", (ModelKind.EMBED, ModelKind.RERANK, ModelKind.CLASSIFY))
 _TRANSCRIBE = _Task("transcribe audio", (ModelKind.TRANSCRIBE,))
+_DECIDE = _Task("answer structured questions", (ModelKind.GENERATE, ModelKind.CLASSIFY))
 _TOKENIZE = _Task("tokenize", tuple(ModelKind))
 
 _TASKS = {
@@ -43,6 +46,8 @@ _TASKS = {
     "/v1/messages/count_tokens": _GENERATE,
     "/cohere/v2/chat": _GENERATE,
     "/generative_scoring": _GENERATE,
+    **dict.fromkeys(SCALE_OUT_PATHS, _GENERATE),
+    "/v1/systemone": _DECIDE,
     "/v1/embeddings": _EMBED,
     "/v2/embed": _EMBED,
     "/v1/rerank": _RERANK,
@@ -54,6 +59,7 @@ _TASKS = {
     "/pooling": _POOL,
     "/v1/audio/transcriptions": _TRANSCRIBE,
     "/v1/audio/translations": _TRANSCRIBE,
+    REALTIME_PATH: _TRANSCRIBE,
     "/tokenize": _TOKENIZE,
     "/detokenize": _TOKENIZE,
 }

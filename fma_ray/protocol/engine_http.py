@@ -1,5 +1,18 @@
 """An engine's HTTP interface: its paths, and the headers that its gate reads and writes."""
 
+# vLLM's routes for clients that work in tokens. They are on only with its --enable-scale-out.
+SCALE_OUT_PATHS = frozenset(
+    {
+        "/inference/v1/generate",
+        "/v1/chat/completions/render",
+        "/v1/completions/render",
+        "/v1/responses/render",
+        "/v1/messages/render",
+        "/cohere/v2/chat/render",
+        "/v1/chat/completions/derender",
+        "/v1/completions/derender",
+    }
+)
 INFERENCE_PATHS = frozenset(
     {
         "/v1/chat/completions",
@@ -21,8 +34,10 @@ INFERENCE_PATHS = frozenset(
         "/score",
         "/classify",
         "/generative_scoring",
+        "/v1/systemone",
         "/tokenize",
         "/detokenize",
+        *SCALE_OUT_PATHS,
     }
 )
 

@@ -34,7 +34,7 @@ def routes(*tasks, labels=2):
     )
     model.get_pooling_task = partial(ModelConfig.get_pooling_task, model)
     app = FastAPI()
-    app.state.args = args = Namespace(profiler_config=None)
+    app.state.args = args = Namespace(profiler_config=None, enable_scale_out=True)
     register_api_routers(args, app, tasks, model)
     return list(app.openapi()["paths"])
 
@@ -51,7 +51,10 @@ print(json.dumps({
 @pytest.mark.slow
 def test_each_kind_serves_exactly_the_routes_that_vllm_gives_it():
     in_vllm = run_in_vllm(ROUTES_SCRIPT)
-    in_vllm["generate"].append("/cohere/v2/chat")  # vLLM has it only if Cohere's SDK is installed.
+    # vLLM has these only if Cohere's SDK is installed.
+    in_vllm["generate"] += ["/cohere/v2/chat", "/cohere/v2/chat/render"]
+    for kind in ("embed", "rerank", "transcribe"):  # For these, vLLM answers it with a 501.
+        in_vllm[kind].remove("/v1/systemone")
     ours = {
         kind: {path for path in INFERENCE_PATHS if kind in model_kinds.serving(path)}
         for kind in ModelKind

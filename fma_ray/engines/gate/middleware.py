@@ -2,14 +2,17 @@
 
 import hmac
 import json
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
+from functools import partial
 
 from fma_ray import asgi
-from fma_ray.engines.gate import control
+from fma_ray.engines.gate import control, realtime_session
 from fma_ray.engines.gate.control import GateCounts, GateSecrets
 from fma_ray.engines.gate.in_flight import InFlightRequests
 from fma_ray.engines.gate.pausing import CURRENT_REQUEST, Pauser
 from fma_ray.engines.gate.request import GatedRequest
+from fma_ray.engines.gate.responses_api import ResponsesApi
 from fma_ray.engines.gate.usage import MeterTable, UsageMeter
 from fma_ray.engines.gate.watcher import RequestWatcher
 from fma_ray.errors import FmaError
@@ -23,7 +26,11 @@ from fma_ray.protocol.engine_http import (
     TICKET_HEADER,
     WAKE_PATH,
 )
+from fma_ray.protocol.realtime import REALTIME_PATH, ErrorTranslator
+from fma_ray.protocol.stored_responses import RESPONSES_PATH, STORE_CALL_PATH
 from fma_ray.protocol.usage_report import USAGE_HEADER, USAGE_PATH
+
+_Handler = Callable[[GatedRequest, asgi.Scope, asgi.Receive], Awaitable[None]]
 
 _SECRET_HEADER = SECRET_HEADER.encode()
 _TICKET_HEADER = TICKET_HEADER.encode()
@@ -52,6 +59,7 @@ class Gate:
     def __init__(self, app: asgi.App, secrets: GateSecrets, pauser: Pauser | None = None) -> None:
         self._app = app
         self._inference_secret = secrets.inference.encode()
+        self._first_secret = self._inference_secret  # Each later one begins with it.
         self._control_secret = secrets.control.encode()
         self._is_open = False
         self._tickets_seen = 0  # Since the gate last opened.
@@ -60,13 +68,23 @@ class Gate:
         self._requests = InFlightRequests(pauser)
         self._meters = MeterTable()
         self._watcher = RequestWatcher(self._requests, lambda: self._is_open)
+        self._responses = ResponsesApi(app)
+        # The routes on which the gate has more to do than to count a request.
+        self._handlers: dict[str, _Handler] = {
+            RESPONSES_PATH: self._responses.create,
+            REALTIME_PATH: partial(realtime_session.serve, app),
+        }
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        if scope["type"] != "http":
-            return await send({"type": "websocket.close"})
+        if scope["type"] == "websocket":
+            if scope["path"] != REALTIME_PATH:
+                return await send({"type": "websocket.close"})
+            scope["method"], send = "GET", ErrorTranslator(send)
         secret = asgi.header(scope["headers"], _SECRET_HEADER)
+        if scope["path"] == STORE_CALL_PATH and self._has_ever_had(secret):
+            return await self._responses.answer_call(receive, send)
         if scope["path"] == USAGE_PATH:
             request_id = asgi.header(scope["headers"], _REQUEST_HEADER)
             if meter := self._meters.find(secret, request_id):
@@ -78,6 +96,10 @@ class Gate:
         error = FmaError("invalid_api_key", _WRONG_SECRET)
         return await asgi.send_error(send, error, _REFUSED_HEADERS)
 
+    def _has_ever_had(self, secret: bytes) -> bool:
+        """Return whether `secret` is an inference secret from before or after any swap."""
+        return hmac.compare_digest(secret[: len(self._first_secret)], self._first_secret)
+
     async def _handle_inference(
         self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
     ) -> None:
@@ -88,7 +110,7 @@ class Gate:
         if scope["method"] == "GET" and scope["path"] in READ_PATHS and self._is_open:
             # A metrics scrape or a list of models uses no GPU, so it does not count as load.
             return await self._app(scope, receive, send)
-        if scope["path"] not in INFERENCE_PATHS:
+        if scope["path"] not in INFERENCE_PATHS and scope["type"] == "http":
             return await asgi.send_error(send, FmaError("forbidden", _WRONG_ROUTE))
         has_ticket = bool(asgi.header(scope["headers"], _TICKET_HEADER))
         if not (self._is_open or (has_ticket and self._expects_ticket())):
@@ -106,6 +128,8 @@ class Gate:
         try:
             async with request.deadline:
                 self._admit(request, has_ticket)
+                if handler := self._handlers.get(scope["path"]):
+                    return await handler(request, scope, receive)
                 return await self._app(scope, receive, request.response.send)
         except TimeoutError:
             if request.error is None:  # The engine itself raised the TimeoutError.

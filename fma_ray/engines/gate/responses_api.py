@@ -69,7 +69,9 @@ class ResponsesApi:
             response.cancel()
         if call.action == StoreAction.DELETE:
             self._store.remove(call.id)
-            return await asgi.send_json(send, {"id": call.id, "object": "response", "deleted": True})
+            return await asgi.send_json(
+                send, {"id": call.id, "object": "response", "deleted": True}
+            )
         body = response.body
         if call.action == StoreAction.HISTORY:
             body = b'{"request": %s, "response": %s}' % (response.request, body)

@@ -51,7 +51,7 @@ class VllmGate(Gate):
         self, app: asgi.App, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
     ) -> None:
         """Answer fma-ray's own control calls, and pass on to vLLM all else that the gate admits."""
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await app(scope, receive, send)
         state = scope["app"].state
         engine = state.engine_client

@@ -1,4 +1,4 @@
-"""Pure functions that turn a request to /v1/responses into one for which a server needs no state."""
+"""Turns a request to /v1/responses into one for which a server needs no state."""
 
 import msgspec
 
