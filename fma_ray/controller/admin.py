@@ -3,8 +3,6 @@
 import time
 from collections.abc import Mapping
 
-from prometheus_client import generate_latest
-
 from fma_ray.config import Config
 from fma_ray.controller.apply.rollout import Rollouts
 from fma_ray.controller.bridge_sync import BridgeSync
@@ -12,10 +10,9 @@ from fma_ray.controller.config_file import ConfigFileStatus
 from fma_ray.controller.context import Context
 from fma_ray.controller.helm import HelmFollower
 from fma_ray.controller.launchers.autoscaler import Autoscaler
-from fma_ray.controller.observability.collector import MetricsCollector
-from fma_ray.controller.observability.counters import Counters
 from fma_ray.controller.observability.event_log import EventLog
 from fma_ray.controller.observability.gpu_time import GpuTime
+from fma_ray.controller.observability.scraper import Scraper
 from fma_ray.controller.observability.status_builder import build_status, model_state
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.errors import FmaError
@@ -23,6 +20,7 @@ from fma_ray.protocol.engine import EngineState, StartKind
 from fma_ray.protocol.gateway import AdminApi
 from fma_ray.protocol.keys import KeyInfo, StoredKey
 from fma_ray.protocol.launcher import LogChunk
+from fma_ray.protocol.request_metrics import MetricsView
 from fma_ray.status import Change, EventRecord, Status, Timeline
 
 
@@ -39,7 +37,7 @@ class AdminService(AdminApi):
         bridge: BridgeSync,
         helm: HelmFollower | None,
         config_file: ConfigFileStatus,
-        counters: Counters,
+        scraper: Scraper,
         event_log: EventLog,
         gpu_time: GpuTime,
     ) -> None:
@@ -50,7 +48,7 @@ class AdminService(AdminApi):
         self._bridge = bridge
         self._helm = helm
         self._config_file = config_file
-        self._counters = counters
+        self._scraper = scraper
         self._event_log = event_log
         self._gpu_time = gpu_time
         self._ready = False  # Once it is true it stays true, whatever is preloaded later.
@@ -69,14 +67,8 @@ class AdminService(AdminApi):
         status.nodes = self._bridge.nodes
         return status
 
-    async def metrics(self) -> bytes:
-        """Return the whole cluster's metrics, in Prometheus' text format."""
-        context = self._context
-        self._counters.keep_only(context.registry.current.models, context.launchers.node_names)
-        dualities = self._bridge.dualities
-        return generate_latest(
-            MetricsCollector(context, self._counters, dualities, time.monotonic())
-        )
+    async def metrics(self, view: MetricsView) -> bytes:
+        return await self._scraper.scrape(view)
 
     async def events(self, after: int = 0, model: str | None = None) -> list[EventRecord]:
         """Return the events whose numbers are above `after`, for one model or for all."""

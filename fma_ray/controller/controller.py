@@ -34,6 +34,7 @@ from fma_ray.controller.model_set import REMOVED_MODEL, model_name
 from fma_ray.controller.observability.counters import Counters
 from fma_ray.controller.observability.event_log import EventLog
 from fma_ray.controller.observability.gpu_time import GpuTime
+from fma_ray.controller.observability.scraper import Scraper
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.controller.record import ControllerRecord
 from fma_ray.controller.registry import ModelRegistry
@@ -108,7 +109,7 @@ class Controller:
             bridge=self.bridge,
             helm=self.helm,
             config_file=self.config_file,
-            counters=self._counters,
+            scraper=Scraper(context, self._counters, self._gpu_time, self.bridge),
             event_log=self._event_log,
             gpu_time=self._gpu_time,
         )

@@ -18,6 +18,7 @@ from fma_ray.gateway import admin, paths
 from fma_ray.gateway.body_limits import BodyBudget
 from fma_ray.gateway.heartbeat import Heartbeat
 from fma_ray.gateway.keys.endpoints import KeyEndpoints
+from fma_ray.gateway.metrics_view import view_for
 from fma_ray.gateway.model_list import ModelList
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
 from fma_ray.gateway.responses import error_response, json_response
@@ -86,10 +87,11 @@ class Endpoints:
             return json_response({"status": "stopping", "requests": requests}, 503)
         return json_response({"status": "ok"})
 
-    async def _metrics(self, _: Request) -> Response:
+    async def _metrics(self, request: Request) -> Response:
         # An extra heartbeat makes the scrape include this gateway's latest requests.
         await admin.with_read_timeout(self._heartbeat.send())
-        text = await admin.with_read_timeout(self._admin_api.metrics())
+        view = view_for(request.state.principal, self._route_cache.catalog)
+        text = await admin.with_read_timeout(self._admin_api.metrics(view))
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
     async def _list_models(self, request: Request) -> Response:

@@ -2,7 +2,12 @@
 
 from fma_ray.gateway.heartbeat import Heartbeat
 from fma_ray.gateway.route_cache import RouteCache
+from fma_ray.protocol.request_metrics import KeyMeasure, RequestOutcome
 from fma_ray.protocol.request_record import RequestRecord
+
+# Every request takes this path, and plain strings are quicker to look up and to send than enums.
+_PROMPT, _COMPLETION = KeyMeasure.PROMPT.value, KeyMeasure.COMPLETION.value
+_RATE_LIMITED = RequestOutcome.RATE_LIMITED.value
 
 
 class MetricsSink:
@@ -16,6 +21,12 @@ class MetricsSink:
         metrics = self._heartbeat.metrics
         model, outcome = record.model or "", record.outcome
         metrics.requests[model, outcome] += 1
+        if record.prompt_tokens:
+            metrics.by_key[model, record.key or "", _PROMPT] += record.prompt_tokens
+        if record.completion_tokens:
+            metrics.by_key[model, record.key or "", _COMPLETION] += record.completion_tokens
+        if outcome == _RATE_LIMITED:
+            metrics.by_key[model, record.key or "", KeyMeasure.RATE_LIMITED] += 1
         # Only a known name may become a label, and a record has a model only if its name is known.
         if record.model and record.name and record.name != model:
             target = self._route_cache.catalog.names.get(record.name)

@@ -18,8 +18,17 @@ class RequestOutcome(StrEnum):
     OK = auto()
     REJECTED = auto()
     QUEUE_FULL = auto()
+    RATE_LIMITED = auto()
     FAILED = auto()
     CANCELLED = auto()
+
+
+class KeyMeasure(StrEnum):
+    """What is counted for each key."""
+
+    PROMPT = auto()  # Tokens.
+    COMPLETION = auto()  # Tokens.
+    RATE_LIMITED = auto()  # Requests.
 
 
 @dataclass
@@ -41,7 +50,7 @@ class Histogram:
 # The key of each series is a model's name and the value of one more label.
 Counts = Counter[tuple[str, str]]
 Histograms = defaultdict[tuple[str, str], Histogram]
-# The key is a model's name, the name of one of its adapters or presets, and an outcome.
+# The key is a model's name, the name of an adapter, a preset or a key, and one more value.
 NamedCounts = Counter[tuple[str, str, str]]
 
 
@@ -54,3 +63,12 @@ class RequestMetrics:
     # These requests are in `requests` too. A preset on an adapter counts in both of these.
     adapter_requests: NamedCounts = field(default_factory=NamedCounts)
     preset_requests: NamedCounts = field(default_factory=NamedCounts)
+    by_key: NamedCounts = field(default_factory=NamedCounts)  # By KeyMeasure.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricsView:
+    """What one scrape may see. By default that is everything."""
+
+    only_key: str | None = None  # If this is set, no other key is named.
+    names: frozenset[str] | None = None  # If set, only these models, adapters and presets are.

@@ -35,7 +35,10 @@ class Handler(BaseHTTPRequestHandler):
         options = self.server.options
         if options.hang:
             threading.Event().wait()
-        self._reply({}, options.health_status if self.path == options.health else 404)
+        if self.path == "/metrics" and options.metrics:
+            self._send(options.metrics.encode(), "text/plain")
+        else:
+            self._reply({}, options.health_status if self.path == options.health else 404)
 
     def do_POST(self):
         text = self.rfile.read(int(self.headers["content-length"])).decode()
@@ -88,9 +91,11 @@ class Handler(BaseHTTPRequestHandler):
         print(f"Request {request['id']} was cancelled.", flush=True)
 
     def _reply(self, value, status=200):
-        body = json.dumps(value).encode()
+        self._send(json.dumps(value).encode(), "application/json", status)
+
+    def _send(self, body, content_type, status=200):
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
@@ -110,6 +115,7 @@ def main():
     parser.add_argument("--bind", default="127.0.0.1")
     parser.add_argument("--health", default="/health")
     parser.add_argument("--health-status", type=int, default=200)
+    parser.add_argument("--metrics")
     parser.add_argument("--exit", type=int)
     for flag in ("--hang", "--ignore-sigterm", "--daemon"):
         parser.add_argument(flag, action="store_true")

@@ -104,8 +104,11 @@ class GateCaller:
         }
         return Call(self._gate, path, {"model": "m", **fields}, headers)
 
+    def call_control(self, path, **fields):
+        return Call(self._gate, path, fields, {SECRET_HEADER: "control"})
+
     async def control(self, path, **fields):
-        call = await Call(self._gate, path, fields, {SECRET_HEADER: "control"})
+        call = await self.call_control(path, **fields)
         assert call.status == 200, call.body
         return call.json()
 

@@ -14,6 +14,7 @@ from fma_ray.engines.driver_registry import LLAMA_CPP
 from fma_ray.engines.llama_cpp import flags
 from testkit import gguf_models
 from testkit.doubles.hub import model_hub
+from testkit.metrics import scrape, total
 from testkit.processes import LLAMA_SERVER, unused_port, wait_for
 from testkit.stack import eventually, stack
 
@@ -71,6 +72,10 @@ async def test_a_chat_model_an_embedder_and_a_reranker_are_awake_together(tmp_pa
             fields = {"model": "rerank", "query": "a", "documents": ["b", "c d"]}
             first, second = (await server.http.post(path, json=fields)).json()["results"]
             assert first["relevance_score"] > second["relevance_score"]
+
+        samples = await scrape(server)
+        for name in ("fma_engine_running_requests", "fma_engine_waiting_requests"):
+            assert total(samples, name, model="chat") == 0
 
         assert (await chat(server, "embed")).status_code == 400
         entries = (await described(server)).values()

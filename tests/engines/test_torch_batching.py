@@ -12,9 +12,11 @@ from fma_ray.engines.torch import packed_attention
 from fma_ray.engines.torch.driver import TorchDriver
 from fma_ray.engines.torch.estimate import cache_shape
 from fma_ray.engines.torch.packed_attention import BATCHED_MODEL_TYPES, KvCache
+from fma_ray.launcher.engine_load import parse
 from fma_ray.model_files import summary
 from fma_ray.model_files.network_shape import shape_of
 from fma_ray.protocol.engine_http import PAUSE_COMMENT, QUEUED_HEADER
+from fma_ray.protocol.engine_load import METRICS_PATH, EngineLoad
 from testkit.checkpoints import make_base
 from tests.engines.torch_engine import PROMPT, Torch, check
 
@@ -200,6 +202,24 @@ async def test_the_time_in_the_queue_is_reported(base, stream):
     queued_s = int((await second).headers[QUEUED_HEADER]) / 1000
     assert least_s <= queued_s <= time.monotonic() - began_s
     assert QUEUED_HEADER in (await first).headers
+
+
+async def test_its_metrics_count_the_requests_that_run_and_wait_and_the_cache(base):
+    async def load():
+        return parse((await engine.call_control(METRICS_PATH)).body.decode())
+
+    engine = await start(base, "--max-num-seqs", "1")
+    first = engine.infer(prompt=PROMPT, max_tokens=400, ignore_eos=True, stream=True)
+    await first.until_it_has(b"data:")
+    second = engine.infer(prompt=PROMPT, max_tokens=1)
+    await engine.until(lambda counts: counts.in_flight == 2)
+    await first.until_it_has(b"data:", times=30)
+    busy = await load()
+    assert (busy.running, busy.waiting) == (1, 1)
+    assert 0 < busy.cache_usage < 1
+    first.leave()
+    await second
+    assert await load() == EngineLoad(running=0, waiting=0, cache_usage=0)
 
 
 async def test_a_stream_that_is_paused_in_the_queue_is_kept_alive(base):

@@ -23,6 +23,7 @@ import yaml
 from fma_ray import Client, FmaError
 from fma_ray.protocol.engine_http import SLEEP_PATH
 from testkit import checkpoints
+from testkit.metrics import samples_in
 from testkit.processes import INSTANT, SMOL, alive, environment, serving, wait_for
 
 pytestmark = pytest.mark.slow
@@ -204,14 +205,26 @@ def test_the_kv_cache_takes_memory_only_as_it_is_used_and_a_sleep_frees_it(
 # Requests
 
 
-def test_a_request_that_is_cut_off_stops_generating(client, admin):
+def own_figures(server, model):
+    """Return what the cluster's metrics pass on of the metrics of the model's engine."""
+    samples = samples_in(httpx.get(f"{server.url}/metrics").text)
+    found = [x for x in samples if x.name.startswith("fma_engine_") and x.labels["model"] == model]
+    return {sample.name.removeprefix("fma_engine_"): sample.value for sample in found}
+
+
+def is_busy(figures):
+    return len(figures) == 3 and figures["running_requests"] and figures["kv_cache_usage_ratio"]
+
+
+def test_a_request_shows_in_the_metrics_and_stops_generating_when_cut_off(server, client, admin):
     admin.wake("no-drain")
     # This is ten minutes of work. If vLLM went on with it, the sleep would miss its deadline.
     options = {"max_tokens": 1000, "n": 128, "extra_body": IGNORE_EOS}
     with ThreadPoolExecutor() as pool:
         response = pool.submit(client.completions.create, model="no-drain", prompt="A", **options)
-        wait_for(lambda: engine_of(admin, "no-drain").in_flight)
+        wait_for(lambda: is_busy(own_figures(server, "no-drain")))
         assert admin.sleep("no-drain") == "asleep"
+        assert own_figures(server, "no-drain") == {}
         assert response.exception().code == "drain_timeout"
     assert admin.wake("no-drain") == "hot"
     admin.stop("no-drain")

@@ -1,39 +1,34 @@
-"""This module gives the whole cluster's metrics to Prometheus. docs/monitoring.md lists them."""
+"""This module gives the metrics of requests, queues and engines. docs/monitoring.md lists them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
-from prometheus_client.registry import Collector
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from fma_ray.controller.context import Context
 from fma_ray.controller.model_set import model_name
 from fma_ray.controller.observability.counters import Counters, FailedStep
+from fma_ray.controller.observability.families import counter, gauge, histogram
 from fma_ray.controller.observability.status_builder import ShownState, engine_state, oldest_pause_s
 from fma_ray.protocol.bridge import Duality
-from fma_ray.protocol.request_metrics import BUCKETS_S, Counts, Histograms, RequestOutcome
-from fma_ray.scheduling import ModelPolicy, ModelView
+from fma_ray.protocol.request_metrics import Counts, RequestOutcome
+from fma_ray.scheduling import ModelPolicy, ModelView, SchedulerQueries
 from fma_ray.scheduling.actions import EVICTION_BUDGETS, Budget
 
-_BUCKET_BOUNDS = [*(str(float(bound_s)) for bound_s in BUCKETS_S), "+Inf"]
 # The time that the switches ahead of a request may add to max_wait before the wait is unusual.
 _SWITCH_ALLOWANCE_S = 120.0
 
-Samples = Mapping[Any, float]  # By a tuple with the value of each label.
 
-
-class MetricsCollector(Collector):
+class MetricsCollector:
     """The metrics for one scrape, at the time `now_s`."""
 
     def __init__(
-        self, context: Context, counters: Counters, dualities: Sequence[Duality], now_s: float
+        self,
+        context: Context,
+        counters: Counters,
+        models: Sequence[ModelView],
+        dualities: Sequence[Duality],
+        now_s: float,
     ) -> None:
         self._queries = context.queries
         self._launchers = context.launchers
@@ -41,7 +36,7 @@ class MetricsCollector(Collector):
         self._counters = counters
         self._dualities = dualities
         self._now_s = now_s
-        self._models = [model for model in context.queries.models() if _is_served(model)]
+        self._models = models
 
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
@@ -61,7 +56,7 @@ class MetricsCollector(Collector):
             self._counters.requests,
             RequestOutcome,
         )
-        yield _histogram(
+        yield histogram(
             "fma_time_to_first_token_seconds",
             "The time from a request's arrival to the first byte of its response's body.",
             ["model", "stream"],
@@ -73,14 +68,14 @@ class MetricsCollector(Collector):
         adapters = Counter(
             (target.model,) for name, target in self._names.items() if name == target.adapter
         )
-        yield _gauge("fma_adapters", "The adapters that a model has.", ["model"], adapters)
-        yield _counter(
+        yield gauge("fma_adapters", "The adapters that a model has.", ["model"], adapters)
+        yield counter(
             "fma_adapter_requests",
             "Inference requests for an adapter that have ended.",
             ["model", "adapter", "outcome"],
             self._counters.adapter_requests,
         )
-        yield _counter(
+        yield counter(
             "fma_preset_requests",
             "Inference requests for a preset that have ended.",
             ["model", "preset", "outcome"],
@@ -92,25 +87,25 @@ class MetricsCollector(Collector):
             (model.name, self._launchers.node_name(model.launcher or "")): model
             for model in self._models
         }
-        yield _gauge(
+        yield gauge(
             "fma_queue_depth",
             "Requests that are waiting for their model.",
             ["model", "node"],
             {labels: model.waiting for labels, model in queues.items()},
         )
-        yield _gauge(
+        yield gauge(
             "fma_queue_oldest_seconds",
             "How long the oldest request has waited.",
             ["model", "node"],
             {labels: self._oldest_wait_s(model) for labels, model in queues.items()},
         )
-        yield _histogram(
+        yield histogram(
             "fma_queue_wait_seconds",
             "The waits of requests that found their model not awake.",
             ["model", "node"],
             self._counters.queue_wait,
         )
-        yield _gauge(
+        yield gauge(
             "fma_queue_patience_seconds",
             "The model's max_wait plus its drain_timeout, or plus 2 minutes if it has none.",
             ["model"],
@@ -118,19 +113,19 @@ class MetricsCollector(Collector):
         )
 
     def _pauses(self) -> Iterator[Metric]:
-        yield _gauge(
+        yield gauge(
             "fma_paused_requests",
             "Requests that are paused until their engine wakes.",
             ["model"],
             {(model.name,): model.paused for model in self._models},
         )
-        yield _gauge(
+        yield gauge(
             "fma_paused_oldest_seconds",
             "How long the oldest of those pauses has lasted.",
             ["model"],
             {(model.name,): oldest_pause_s(model, self._now_s) or 0 for model in self._models},
         )
-        yield _histogram(
+        yield histogram(
             "fma_pause_seconds",
             "The length of each pause of each request that was resumed.",
             ["model", "node"],
@@ -145,8 +140,8 @@ class MetricsCollector(Collector):
         for model in self._models:
             if model.failure and not model.engines:
                 states[model.name, "", ShownState.FAILED] += 1
-        yield _gauge("fma_engines", "Engines in each state.", ["model", "node", "state"], states)
-        yield _histogram(
+        yield gauge("fma_engines", "Engines in each state.", ["model", "node", "state"], states)
+        yield histogram(
             "fma_actuation_seconds",
             "The durations of wakes and swaps (hot) and starts (warm or cold).",
             ["model", "path"],
@@ -173,13 +168,13 @@ class MetricsCollector(Collector):
             for engine in self._queries.engines()
             for model, image in engine.kept.items()
         )
-        yield _gauge(
+        yield gauge(
             "fma_kept_images",
             "Weight images of the model that the engines of other models keep.",
             ["model", "node", "tier"],
             kept,
         )
-        yield _counter(
+        yield counter(
             "fma_swaps",
             "Swaps of an engine to the model.",
             ["model"],
@@ -203,11 +198,11 @@ class MetricsCollector(Collector):
             limits[key] += view.limit
         labels = ["budget", "node", "UUID"]
         units = "in bytes for memory and the disk, and otherwise in engines or in GPUs"
-        yield _gauge("fma_budget_used", f"How much of a budget is used, {units}.", labels, used)
-        yield _gauge("fma_budget_limit", f"A budget's limit, {units}.", labels, limits)
+        yield gauge("fma_budget_used", f"How much of a budget is used, {units}.", labels, used)
+        yield gauge("fma_budget_limit", f"A budget's limit, {units}.", labels, limits)
 
     def _cluster(self) -> Iterator[Metric]:
-        yield _gauge(
+        yield gauge(
             "fma_duality",
             "1 for each GPU of each bound requester.",
             ["requester_name", "UUID", "node"],
@@ -231,32 +226,10 @@ class MetricsCollector(Collector):
         Prometheus sees no rise in a series that is new, so it would miss the first of each.
         """
         zeros = {(model.name, kind): 0 for kind in kinds for model in self._models}
-        return _counter(name, about, labels, zeros | dict(counts))
+        return counter(name, about, labels, zeros | dict(counts))
 
     def _oldest_wait_s(self, model: ModelView) -> float:
         return 0.0 if model.waiting_since_s is None else self._now_s - model.waiting_since_s
-
-
-def _counter(name: str, about: str, labels: list[str], samples: Samples) -> Metric:
-    family = CounterMetricFamily(name, about, labels=labels)
-    for values, count in samples.items():
-        family.add_metric(values, count)
-    return family
-
-
-def _gauge(name: str, about: str, labels: list[str], samples: Samples) -> Metric:
-    family = GaugeMetricFamily(name, about, labels=labels)
-    for values, amount in samples.items():
-        family.add_metric(values, amount)
-    return family
-
-
-def _histogram(name: str, about: str, labels: list[str], histograms: Histograms) -> Metric:
-    family = HistogramMetricFamily(name, about, labels=labels)
-    for values, histogram in histograms.items():
-        buckets = list(zip(_BUCKET_BOUNDS, accumulate(histogram.counts), strict=True))
-        family.add_metric(values, buckets, histogram.sum_s)
-    return family
 
 
 def _patience_s(policy: ModelPolicy) -> float:
@@ -265,6 +238,7 @@ def _patience_s(policy: ModelPolicy) -> float:
     return policy.max_wait_s + (_SWITCH_ALLOWANCE_S if timeout_s is None else timeout_s)
 
 
-def _is_served(model: ModelView) -> bool:
-    """Return whether a model is neither removed nor a trial."""
-    return not model.removed and model_name(model.name) == model.name
+def served_models(queries: SchedulerQueries) -> list[ModelView]:
+    """Return the models that are neither removed nor trials."""
+    models = queries.models()
+    return [model for model in models if not model.removed and model_name(model.name) == model.name]

@@ -11,6 +11,7 @@ from typing import Any
 from fma_ray.config import ModelConfig
 from fma_ray.config.names import targets
 from fma_ray.controller.model_set import model_name
+from fma_ray.controller.observability.key_counters import KeyCounters
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.request_metrics import (
     Counts,
@@ -36,6 +37,7 @@ class Counters:
         self.requests = Counts()  # By outcome.
         self.adapter_requests = NamedCounts()
         self.preset_requests = NamedCounts()
+        self.keys = KeyCounters()
         self.first_token = Histograms(Histogram)  # By whether the request streams.
         self.actuation = Histograms(Histogram)  # By StartKind.
         self.queue_wait = Histograms(Histogram)  # By node.
@@ -50,6 +52,7 @@ class Counters:
         self.requests.update(metrics.requests)
         self.adapter_requests.update(metrics.adapter_requests)
         self.preset_requests.update(metrics.preset_requests)
+        self.keys.add(metrics.by_key)
         for key, histogram in metrics.first_token.items():
             self.first_token[key].add(histogram)
 

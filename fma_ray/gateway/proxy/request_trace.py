@@ -48,7 +48,9 @@ class RequestTrace:
         self.status, self._error = status, error
         if status < 400:
             self.outcome = RequestOutcome.OK
-        elif status == 429 and error != "rate_limit_exceeded":
+        elif error == "rate_limit_exceeded":
+            self.outcome = RequestOutcome.RATE_LIMITED
+        elif status == 429:
             self.outcome = RequestOutcome.QUEUE_FULL
         else:
             self.outcome = RequestOutcome.REJECTED if status < 500 else RequestOutcome.FAILED

@@ -6,27 +6,17 @@ import re
 
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
 from fma_ray.protocol.bridge import DesiredState, Duality
+from fma_ray.protocol.engine_load import EngineLoad
+from testkit.doubles.command_server import command
+from testkit.metrics import new_key, scrape, total
 from testkit.processes import ROOT
-from testkit.stack import eventually, instant, stack
+from testkit.stack import ADMIN, eventually, instant, stack
 
 ODD_NAME = 'b "\\{x}'
 GIB = 2**30
 CHART_FILES = ROOT / "charts/fma-ray/files"
-
-
-async def scrape(server):
-    families = text_string_to_metric_families((await server.http.get("/metrics")).text)
-    return [sample for family in families for sample in family.samples]
-
-
-def total(samples, name, **labels):
-    """Add up the samples of one metric that have `labels`. There must be one at least."""
-    found = [x.value for x in samples if x.name == name and labels.items() <= x.labels.items()]
-    assert found, (name, labels)
-    return sum(found)
 
 
 async def share_an_engine(directory, sharing):
@@ -42,6 +32,19 @@ async def share_an_engine(directory, sharing):
         for name in ("p", "q", "q", "r", ODD_NAME, "brief"):
             assert (await server.ask(name)).status_code == 200
         return await scrape(server)
+
+
+async def use_a_key_and_a_command(directory):
+    """Exceed a key's limit, start a server that has vLLM's metrics, and return a scrape."""
+    directory.mkdir()
+    figures = EngineLoad(running=2, waiting=3, cache_usage=0.25).as_metrics().decode()
+    models = {"a": instant(), "own": {"command": command(), "args": ["--metrics", figures]}}
+    async with stack(directory, models) as server:
+        server.http.headers.update(await new_key(server, ODD_NAME, rpm=1))
+        statuses = [(await server.ask("a", prompt="Hi there", chunks=5)).status_code for _ in "12"]
+        assert statuses == [200, 429]
+        await server.controller.admin.wake("own")
+        return await scrape(server, ADMIN)
 
 
 def assert_dashboard_and_alerts_use_only(samples):
@@ -123,8 +126,18 @@ async def test_a_scrape_tells_what_happened_and_has_all_that_the_dashboard_and_a
     assert total(shared, "fma_adapter_requests_total", model="r", adapter=ODD_NAME) == 2
     assert total(shared, "fma_preset_requests_total", preset="brief", outcome="ok") == 1
 
-    assert_dashboard_and_alerts_use_only(samples + shared)
-    assert_all_documented(samples + shared)
+    used = await use_a_key_and_a_command(tmp_path / "command")
+    assert total(used, "fma_engine_running_requests", model="own", node="node") == 2
+    assert total(used, "fma_engine_waiting_requests", model="own") == 3
+    assert total(used, "fma_engine_kv_cache_usage_ratio", model="own") == 0.25
+    assert total(used, "fma_gpu_seconds_total", model="own", use="awake") > 0
+    assert total(used, "fma_requests_total", model="a", outcome="rate_limited") == 1
+    assert total(used, "fma_key_rate_limited_requests_total", key=ODD_NAME) == 1
+    assert total(used, "fma_key_tokens_total", model="a", key=ODD_NAME, kind="completion") == 5
+    assert total(used, "fma_tokens_total", model="a", kind="prompt") == 2
+
+    assert_dashboard_and_alerts_use_only(samples + shared + used)
+    assert_all_documented(samples + shared + used)
 
 
 async def test_clients_cannot_grow_the_label_sets_and_a_removed_model_takes_its_own_along(tmp_path):
