@@ -12,6 +12,7 @@ import pytest_asyncio
 from fma_ray import Client, FmaError
 from fma_ray.config import Config
 from fma_ray.controller.controller import Controller
+from fma_ray.engines import driver_registry
 from fma_ray.errors import UnreachableError
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import Access
@@ -20,24 +21,26 @@ from fma_ray.protocol.keys import KeyUsage
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.routing import ModelTraits
 from fma_ray.state.keys import DirectoryKeyStore
+from testkit.doubles import sharing
 from testkit.stack import ADMIN, TOKEN, eventually, instant, stack
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-MODELS = {
-    "base": instant(
-        aliases=["alias"],
-        adapters={"sql": "./sql"},
-        presets={"cold": {"temperature": 0}, "cold-sql": {"model": "sql", "temperature": 0}},
-    ),
-    "secret-project": instant(),
-}
+MODELS = {"base": instant(), "secret-project": instant()}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def server(tmp_path_factory):
-    async with stack(tmp_path_factory.mktemp("keys"), MODELS) as running:
-        yield running
+    directory = tmp_path_factory.mktemp("keys")
+    base = sharing.write_model(directory / "base", "base") | {
+        "aliases": ["alias"],
+        "adapters": {"sql": sharing.write_adapter(directory / "sql", "sql")},
+        "presets": {"cold": {"temperature": 0}, "cold-sql": {"model": "sql", "temperature": 0}},
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(driver_registry.BUILT_IN, sharing.PATH, sharing.DRIVER)
+        async with stack(directory, MODELS | {"base": base}) as running:
+            yield running
 
 
 async def create(http, name=None, **settings):
