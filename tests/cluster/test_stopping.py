@@ -4,8 +4,9 @@ import os
 import re
 import signal
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
@@ -29,8 +30,16 @@ pytestmark = pytest.mark.slow
 CONFIG = {"models": {"a": instant()}}
 
 
-def ask(server, model, **fields):
-    return httpx.post(f"{server.url}/v1/completions", json={"model": model, **fields}, timeout=120)
+def ask(server, model, key="", **fields):
+    url, body = f"{server.url}/v1/completions", {"model": model, **fields}
+    return httpx.post(url, json=body, headers={"x-api-key": key}, timeout=120)
+
+
+def revoked(server, name):
+    with suppress(FmaError), Client(server.url) as admin:  # The controller may be restarting.
+        admin.revoke_key(name)
+        return True
+    return False
 
 
 def test_sigterm_drains_and_the_port_is_free_at_once_for_a_server_that_ctrl_c_stops(tmp_path):
@@ -67,7 +76,7 @@ def test_sigterm_drains_and_the_port_is_free_at_once_for_a_server_that_ctrl_c_st
     assert not list(filter(alive, tree))
 
 
-def test_sigkill_leaves_no_process_and_loses_no_apply(tmp_path):
+def test_sigkill_leaves_no_process_and_loses_no_apply_and_no_key(tmp_path):
     env = environment(FMA_API_KEY="infer-secret", FMA_ADMIN_KEY="admin-secret")
     with serving(tmp_path, CONFIG, env=env) as server:
         assert ask(server, "a").status_code == 401
@@ -76,6 +85,8 @@ def test_sigkill_leaves_no_process_and_loses_no_apply(tmp_path):
         with pytest.raises(FmaError, match="FMA_ADMIN_KEY"):
             Client(server.url, "infer-secret").apply(more)
         Client(server.url).apply(more)  # With the local admin token.
+        command = [FMA, "keys", "create", "team", "--models", "applied", "--url", server.url]
+        key = subprocess.check_output(command, env=environment(), text=True).removesuffix("\n")
         tree = list(filter(alive, server.tree()))
         shown = [server.output, *(str((p.cmdline(), p.environ())) for p in tree[1:])]
         home = Path(server.find(LAUNCHER_TITLE).environ()["HOME"])
@@ -86,7 +97,13 @@ def test_sigkill_leaves_no_process_and_loses_no_apply(tmp_path):
 
     with serving(tmp_path, CONFIG) as resumed:
         assert "Resuming the models of the last `fma apply`" in resumed.output
-        assert ask(resumed, "applied").is_success
+        assert ask(resumed, "applied").status_code == 401
+        assert ask(resumed, "a", key).status_code == 404
+        assert ask(resumed, "applied", key).is_success
+        resumed.find("ray::ControllerActor").kill()
+        assert ask(resumed, "applied", key).is_success
+        wait_for(lambda: revoked(resumed, "team"))
+        wait_for(lambda: ask(resumed, "applied", key).status_code == 401)
 
 
 def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path):

@@ -5,3 +5,4 @@ import typer
 from fma_ray.cli.main import build_app
 
 COMMANDS = typer.main.get_command(build_app()).commands
+COMMANDS |= {f"keys {name}": command for name, command in COMMANDS["keys"].commands.items()}

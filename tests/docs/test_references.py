@@ -51,6 +51,10 @@ def wrong_fma_commands(page):
     for (name, *arguments), is_pasted in uses_of("fma", page):
         if name == "--version":
             continue
+        if name == "keys":
+            if not arguments:
+                continue
+            name = f"keys {arguments.pop(0)}"
         if name not in COMMANDS:
             yield name
             continue
