@@ -18,7 +18,10 @@ def test_keys_are_created_listed_and_revoked(fma, tmp_path):
     assert "already" in fma("keys", "create", "root", *FILE).output
 
     rows = [line.split()[:-2] for line in fma("keys", "list", *FILE).output.splitlines()[1:]]
-    assert rows == [["[red]a", "inference", "x,", "y", "60", "-"], ["root", "admin", "all", "-", "-"]]
+    assert rows == [
+        ["[red]a", "inference", "x,", "y", "60", "-"],
+        ["root", "admin", "all", "-", "-"],
+    ]
     assert fma("keys", "revoke", "root", *FILE).code == 0
     assert fma("keys", "revoke", "root", *FILE).code == 1
     [listed] = json.loads(fma("keys", "list", "--json", *FILE).output)

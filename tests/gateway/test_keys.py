@@ -265,7 +265,11 @@ async def test_the_tokens_that_the_engine_counts_are_charged(server, stream):
 async def test_tokens_that_no_engine_counts_are_estimated(server):
     key = await create(server.http, tpm=100)
     fields = {"uncounted": True, "max_tokens": 50}
-    assert [(await ask(server.http, key, **fields)).status_code for _ in range(3)] == [200, 200, 429]
+    assert [(await ask(server.http, key, **fields)).status_code for _ in range(3)] == [
+        200,
+        200,
+        429,
+    ]
 
 
 async def test_a_request_holds_its_estimate_until_its_client_leaves(server, tmp_path):
