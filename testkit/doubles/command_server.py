@@ -48,6 +48,8 @@ class Handler(BaseHTTPRequestHandler):
                 os._exit(7)
             case "drop":
                 self._drop(request)
+            case "generate":
+                self._generate(request)
             case "hang":
                 self.server.options.hang = True
                 self._reply({})
@@ -75,12 +77,44 @@ class Handler(BaseHTTPRequestHandler):
             self._begin_stream()
         self.connection.close()
 
+    def _generate(self, request):
+        """Answer a prompt of 5 tokens with 3 pieces of 2 tokens each, as OpenAI's API does."""
+        self.server.generations += 1
+        options = request.get("stream_options", {})
+        if "status" in request or options.keys() - set(
+            self.server.options.stream_options.split(",")
+        ):
+            return self._reply({"error": "Refused."}, request.get("status", 400))
+        usage = {"prompt_tokens": 5, "completion_tokens": 6}
+        if not request["stream"]:
+            return self._reply({"usage": usage})
+        self._send_stream_head()
+        for generated in (2, 4, 6):
+            event = {"model": "m", "choices": [{"text": "ab"}], "request": self.server.generations}
+            if options.get("continuous_usage_stats"):
+                event["usage"] = usage | {"completion_tokens": generated}
+            elif options.get("include_usage"):
+                event["usage"] = None
+            self._send_event(json.dumps(event))
+        if request.get("wait"):
+            return select.select([self.connection], [], [])
+        if options.get("include_usage"):
+            self._send_event(json.dumps({"choices": [], "usage": usage}))
+        self._send_event("[DONE]")
+        return self.wfile.write(b"0\r\n\r\n")
+
     def _begin_stream(self):
-        event = f"data: {json.dumps({'model': OWN_NAME})}\n\n".encode()
+        self._send_stream_head()
+        self._send_event(json.dumps({"model": OWN_NAME}))
+
+    def _send_stream_head(self):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
+
+    def _send_event(self, data):
+        event = f"data: {data}\n\n".encode()
         self.wfile.write(b"%x\r\n%b\r\n" % (len(event), event))
 
     def _wait_for_disconnect(self, request):
@@ -116,6 +150,7 @@ def main():
     parser.add_argument("--health", default="/health")
     parser.add_argument("--health-status", type=int, default=200)
     parser.add_argument("--metrics")
+    parser.add_argument("--stream-options", default="include_usage")  # Those that it accepts.
     parser.add_argument("--exit", type=int)
     for flag in ("--hang", "--ignore-sigterm", "--daemon"):
         parser.add_argument(flag, action="store_true")
@@ -129,6 +164,7 @@ def main():
     # This server does not set SO_REUSEADDR, so it needs a port that nothing else has bound.
     with socketserver.ThreadingTCPServer((options.bind, options.port), Handler) as server:
         server.options, server.daemon_pids, server.daemon_threads = options, daemon_pids, True
+        server.generations = 0
         server.serve_forever()
 
 

@@ -17,6 +17,7 @@ from fma_ray.engines.gate import (
     GateSecrets,
     current_request,
 )
+from fma_ray.gateway.proxy.usage_reader import UsageReader
 from fma_ray.model_files.identity import identify
 from fma_ray.protocol.engine import AfterDrain, Drain
 from fma_ray.protocol.engine_http import (
@@ -26,6 +27,7 @@ from fma_ray.protocol.engine_http import (
     SECRET_HEADER,
     TICKET_HEADER,
 )
+from fma_ray.protocol.usage_report import USAGE_HEADER, USAGE_PATH
 from fma_ray.tasks import until
 
 NEVER_S = 600  # A deadline that no test reaches.
@@ -46,6 +48,7 @@ class Call:
         self.body = b""
         self.reading = asyncio.Event()  # While it is clear, the connection takes no more bytes.
         self.reading.set()
+        self._usage = UsageReader(None, "")
         self._unsent = [{"type": "http.request", "body": json.dumps(fields).encode()}]
         self._is_over = asyncio.Event()
         self._changed = asyncio.Event()
@@ -56,6 +59,10 @@ class Call:
     def __await__(self):
         yield from self.task.__await__()
         return self
+
+    @property
+    def report(self):
+        return self._usage.report
 
     def json(self):
         return json.loads(self.body)
@@ -82,8 +89,9 @@ class Call:
         if message["type"] == "http.response.start":
             self.status = message["status"]
             self.headers = {name.decode(): value.decode() for name, value in message["headers"]}
+            self._usage.read_headers(self)
             return
-        self.body += message["body"]
+        self.body += self._usage.filter(message["body"])
         self._changed.set()
         if not message["more_body"]:
             self._is_over.set()
@@ -95,17 +103,33 @@ class GateCaller:
     def __init__(self, engine, pauser=None):
         self._gate = Gate(engine, GateSecrets(inference="inference", control="control"), pauser)
 
-    def infer(self, path="/v1/completions", *, ticket=False, request_id="", adapter="", **fields):
+    def infer(
+        self,
+        path="/v1/completions",
+        *,
+        ticket=False,
+        request_id="",
+        adapter="",
+        usage=False,
+        **fields,
+    ):
         headers = {
             SECRET_HEADER: "inference",
             TICKET_HEADER: "1" if ticket else "",
             REQUEST_HEADER: request_id,
             ADAPTER_HEADER: quote(adapter),
+            USAGE_HEADER: "1" if usage else "",
         }
         return Call(self._gate, path, {"model": "m", **fields}, headers)
 
     def call_control(self, path, **fields):
         return Call(self._gate, path, fields, {SECRET_HEADER: "control"})
+
+    async def look_up(self, request_id, secret="inference"):
+        """Return the report on a request, or None if the gate gives none."""
+        headers = {SECRET_HEADER: secret, REQUEST_HEADER: request_id}
+        call = await Call(self._gate, USAGE_PATH, {}, headers)
+        return call.report if call.status == 200 else None
 
     async def control(self, path, **fields):
         call = await self.call_control(path, **fields)

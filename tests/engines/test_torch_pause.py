@@ -14,6 +14,7 @@ from fma_ray.protocol.engine_http import SLEEP_PATH, WAKE_PATH
 from fma_ray.protocol.memory import Tier
 from testkit.processes import SMOL
 from tests.engines.torch_engine import PROMPT, Torch
+from tests.engines.usage_client import WITH_USAGE, stated, tokens
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -63,6 +64,22 @@ async def test_many_pauses_change_no_completion(gpt2, fields):
     call = gpt2.infer(**request)
     assert await gpt2.pause_at_every_chance([call]) > 2
     assert output(call) == output(unbroken)
+
+
+async def test_the_tokens_are_those_of_the_usage_across_pauses_and_after_a_disconnect(gpt2):
+    request = {"prompt": ["A", PROMPT], "n": 2, "max_tokens": 5, "ignore_eos": True, "usage": True}
+    calls = [gpt2.infer(**request | options) for options in ({}, WITH_USAGE, {"stream": True})]
+    assert await gpt2.pause_at_every_chance(calls)
+    assert stated(calls[0].body) == stated(calls[1].body) == (5, 20)
+    assert [tokens(call.report) for call in calls] == [(5, 20)] * 3
+    assert b"usage" not in calls[2].body
+
+    call = gpt2.infer(**ENDLESS | {"n": 1}, usage=True, request_id="left")
+    await call.until_it_has(b"data: ", times=3)
+    call.leave()
+    report = await gpt2.look_up("left")
+    assert report.prompt_tokens == 4
+    assert len(call.events()) <= report.completion_tokens < 1000
 
 
 async def test_a_stop_string_may_span_a_pause(gpt2):

@@ -13,6 +13,7 @@ from fma_ray.errors import FmaError
 from fma_ray.protocol.engine_http import QUEUED_HEADER
 from testkit.checkpoints import make_base
 from tests.engines.torch_engine import Torch
+from tests.engines.usage_client import stated, tokens
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -74,7 +75,8 @@ def change_config(directory, **changes):
 async def test_a_rerank_gives_the_published_scores_best_first(reranker, path):
     documents = [DOCUMENTS[1], "", DOCUMENTS[0]]
     fields = {"query": QUERY, "documents": documents, "top_n": 2, "return_documents": True}
-    call = await reranker.infer(path, **fields)
+    call = await reranker.infer(path, usage=True, **fields)
+    assert tokens(call.report) == stated(call.body)
     assert call.json()["results"] == [
         {
             "index": index,

@@ -14,8 +14,11 @@ import pytest
 from fma_ray.engines import gate
 from fma_ray.protocol.engine import AfterDrain
 from fma_ray.protocol.engine_http import SECRET_HEADER
+from fma_ray.protocol.routing import Route
 from testkit.load import post
 from testkit.processes import SMOL, wait_for
+from tests.engines import usage_client
+from tests.engines.usage_client import WITH_USAGE, call, events, stated
 from tests.engines.vllm_engine import MODEL, SECRETS, controlled_engine
 
 pytestmark = pytest.mark.slow
@@ -197,3 +200,64 @@ def test_a_plain_request_that_the_gate_ends_stops_generating_without_a_sleep(eng
     assert response.result().json()["error"]["code"] == "drain_timeout"
     engine.open()
     assert requests_running(engine) == 0
+
+
+# Tokens
+
+
+@pytest.fixture
+def route(engine):
+    return Route(engine="", url=str(engine.requests.base_url), secret=SECRETS["inference"])
+
+
+async def counted(route, path, fields):
+    """Return a response's body, and the prompt and completion tokens that the gate reports."""
+    body, report = await call(route, path, {"model": MODEL, "max_tokens": 6} | GREEDY | fields)
+    return body, usage_client.tokens(report)
+
+
+async def test_the_tokens_are_those_of_the_usage_whether_or_not_a_stream_has_it(route):
+    hello = {"prompt": "Hello", "max_tokens": 20}
+    text = events((await counted(route, COMPLETIONS, hello))[0])[0]["choices"][0]["text"]
+    for path, fields in [
+        (COMPLETIONS, SEEDED | {"prompt": ["One", "Two and three"], "n": 2}),
+        (COMPLETIONS, hello | {"stop": text[10:14]}),
+        (CHAT, SEEDED | {"messages": question(image(5)), "n": 3}),
+    ]:
+        plain, expected = await counted(route, path, fields)
+        assert stated(plain) == expected
+        with_usage, counts = await counted(route, path, fields | WITH_USAGE)
+        assert stated(with_usage) == counts == expected
+        without_usage, counts = await counted(route, path, fields | STREAM)
+        assert counts == expected
+        assert not any(event.get("usage") for event in events(without_usage))
+    body, counts = await counted(route, COMPLETIONS, hello | {"use_beam_search": True, "n": 2})
+    assert stated(body) == counts
+    assert (await counted(route, COMPLETIONS, hello | {"max_tokens": -1}))[1] == (None, None)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_tokens_of_messages_and_responses_are_those_of_their_usage(route, stream):
+    for path, fields in [
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hello you"}]}),
+        ("/v1/responses", {"input": "Hello you", "max_output_tokens": 6}),
+    ]:
+        body, counts = await counted(route, path, fields | {"stream": stream})
+        holders = [event.get("response", event) for event in events(body)]
+        usage = [holder["usage"] for holder in holders if holder.get("usage")][-1]
+        assert (usage["input_tokens"], usage["output_tokens"]) == counts
+
+
+async def test_the_tokens_before_a_disconnect_are_counted_although_the_engine_sleeps(engine, route):
+    def leaves_asleep(body):
+        if has_begun := body.count(b"data: ") >= 5:
+            assert engine.pause() == 1
+            engine.sleep()
+        return has_begun
+
+    fields = LONG | STREAM | {"prompt": [[1, 2, 3], [4, 5]], "n": 2, "return_token_ids": True}
+    body, _, report = await call(route, COMPLETIONS, fields, until=leaves_asleep)
+    received = sum(len(event["choices"][0]["token_ids"]) for event in events(body))
+    assert report.prompt_tokens == 5
+    assert received <= report.completion_tokens < 4 * LONG["max_tokens"]
+    assert report.paused_ms > 0

@@ -94,7 +94,7 @@ class UsageExchange:
         return msgspec.json.encode(self._fields | added)
 
     def must_resend(self, status: int) -> bool:
-        """Take the server's status. Return whether to send `request_body` again, with less in it."""
+        """Take the server's status, and return whether to resend with a lesser question."""
         if not self._may_learn:
             return False
         if status in _MAYBE_REJECTED and self._question is not Question.NONE:
