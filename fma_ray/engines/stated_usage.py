@@ -5,6 +5,7 @@ reads the shapes of OpenAI's APIs and of Anthropic's. A value of any other shape
 """
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from fma_ray import asgi
@@ -13,10 +14,6 @@ from fma_ray.engines.gate import UsageMeter
 _USAGE_KEY = b'"usage"'
 _DATA_PREFIX = b"data:"
 _DONE = b"[DONE]"
-# The events of Anthropic's Messages API and of OpenAI's Responses API have `usage` inside these.
-_NESTING_FIELDS = ("message", "response")
-# Anthropic's `input_tokens` leaves these out.
-_CACHED_FIELDS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 _MAX_TOKENS = 2**32  # A higher count is nonsense, and would spoil every total.
 
@@ -32,10 +29,10 @@ def tokens_in(usage: object) -> tuple[int | None, int | None]:
         return None, None
     prompt = as_count(usage.get("prompt_tokens", usage.get("input_tokens")))
     completion = as_count(usage.get("completion_tokens", usage.get("output_tokens")))
-    total = as_count(usage.get("total_tokens"))
-    if prompt is not None:
-        prompt += sum(as_count(usage.get(field)) or 0 for field in _CACHED_FIELDS)
-    if completion is None and total is not None and prompt is not None:
+    if prompt is not None and "prompt_tokens" not in usage:  # Anthropic counts these apart.
+        prompt += as_count(usage.get("cache_read_input_tokens")) or 0
+        prompt += as_count(usage.get("cache_creation_input_tokens")) or 0
+    if completion is None and prompt and (total := as_count(usage.get("total_tokens"))):
         completion = as_count(total - prompt)
     if not (prompt or completion):  # A server that does not count may still fill in zeros.
         return None, None
@@ -58,6 +55,12 @@ def data_of(line: bytes) -> bytes:
     return line.removeprefix(_DATA_PREFIX).strip() if line.startswith(_DATA_PREFIX) else b""
 
 
+def first_choice(event: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of an event's choice, which are none if it has no choice."""
+    choices = event.get("choices")
+    return _as_object(choices[0]) if choices and isinstance(choices, list) else {}
+
+
 class StreamCounter:
     """Counts the tokens that a stream's events state.
 
@@ -65,8 +68,9 @@ class StreamCounter:
     token, which is the least that it holds. So a stream that is cut short is counted too.
     """
 
-    def __init__(self, meter: UsageMeter) -> None:
+    def __init__(self, meter: UsageMeter, decode: Callable[[bytes], Any] = json.loads) -> None:
         self._meter = meter
+        self._decode = decode  # An engine that is sure to have a faster parser gives it.
         self._stated_completion: int | None = None
         self._output_events = 0
 
@@ -74,11 +78,12 @@ class StreamCounter:
         """Count an event's data. Return its fields, which are none unless it is a JSON object."""
         if data == _DONE:
             self.finish()
-        if not (event := _parse(data)):
+        if not (event := _parse(data, self._decode)):
             return event
         self._output_events += _has_output(event)
-        holder = next((event[key] for key in _NESTING_FIELDS if key in event), event)
-        self.state(*tokens_in(_field(holder, "usage") or event.get("usage")))
+        # The events of Anthropic's Messages API and of OpenAI's Responses API may nest it.
+        nested = event.get("message") or event.get("response")
+        self.state(*tokens_in(event.get("usage") or _as_object(nested).get("usage")))
         return event
 
     def state(self, prompt_tokens: int | None, completion_tokens: int | None) -> None:
@@ -127,22 +132,19 @@ class CountingSend:
         await self._send(message)
 
 
-def _parse(text: bytes) -> dict[str, Any]:
+def _parse(text: bytes, decode: Callable[[bytes], Any] = json.loads) -> dict[str, Any]:
     try:
-        document = json.loads(text)
+        return _as_object(decode(text))
     except (ValueError, RecursionError):
         return {}
-    return document if isinstance(document, dict) else {}
 
 
-def _field(value: object, key: str) -> Any:
-    return value.get(key) if isinstance(value, dict) else None
+def _as_object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
 
 
 def _has_output(event: dict[str, Any]) -> bool:
     """Return whether an event has text, reasoning or a piece of a tool call."""
-    choices = event.get("choices")
-    if not (choices and isinstance(choices, list)):
+    if not (choice := first_choice(event)):
         return str(event.get("type")).endswith(("content_block_delta", ".delta"))
-    delta = _field(choices[0], "delta")
-    return bool(_field(choices[0], "text") or any(_field(delta, key) for key in _OUTPUT_FIELDS))
+    return bool(choice.get("text")) or any(map(_as_object(choice.get("delta")).get, _OUTPUT_FIELDS))

@@ -14,10 +14,11 @@ from typing import Any
 import msgspec
 
 from fma_ray.engines.gate import UsageMeter
-from fma_ray.engines.stated_usage import StreamCounter, as_count, data_of
+from fma_ray.engines.stated_usage import StreamCounter, as_count, data_of, first_choice
 
 _PATHS = ("/v1/chat/completions", "/v1/completions")  # Other APIs state their usage unasked.
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_COLON = re.compile(rb"\s*:\s*")
 _REJECTED = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
 # An unknown option makes some servers fail in this way, but so may a passing fault.
 _MAYBE_REJECTED = (*_REJECTED, HTTPStatus.INTERNAL_SERVER_ERROR)
@@ -77,7 +78,7 @@ class UsageExchange:
         self._question = self._unless_client_asks(known.accepted.get(path, known.first))
         self._may_learn = path not in known.accepted and self._question is not Question.NONE
         self._has_doubts = False
-        self._counter = StreamCounter(meter)
+        self._counter = StreamCounter(meter, msgspec.json.decode)
         self._timings = _Timings(choices_per_prompt=max(self._request.n or 1, 1))
         self._is_dropping_event = False
 
@@ -132,7 +133,7 @@ class UsageExchange:
             self._counter.state(*self._timings.totals())
             self._known.learn_of_timings()
         if self._question is Question.TIMINGS:
-            if "timings" in event and _first_choice(event).get("finish_reason", "") is None:
+            if "timings" in event and first_choice(event).get("finish_reason", "") is None:
                 return line.replace(data, _without(data, "timings"))
         elif self._question is not Question.NONE and "usage" in event:
             if event["usage"] and not (event.get("choices") or "error" in event):
@@ -153,7 +154,7 @@ class _Timings:
 
     def read(self, event: dict[str, Any]) -> bool:
         """Take an event's counts, and return whether it has any."""
-        if choice := _first_choice(event):
+        if choice := first_choice(event):
             self._choice = as_count(choice.get("index")) or 0
         timings = event.get("timings")
         if not isinstance(timings, dict):
@@ -181,22 +182,14 @@ def _parse_request(path: str, body: bytes) -> tuple[_StreamRequest, dict[str, An
     return _StreamRequest(), {}
 
 
-def _first_choice(event: dict[str, Any]) -> dict[str, Any]:
-    match event.get("choices"):
-        case [dict() as choice, *_]:
-            return choice
-    return {}
-
-
 def _without(data: bytes, key: str) -> bytes:
     """Return a JSON object without its field `key`, and otherwise spelled as it was."""
-    try:
-        value = bytes(_FIELDS.decode(data)[key])
-    except (ValueError, RecursionError):  # It has NaN, for example.
-        return data
-    for name in reversed(list(re.finditer(rb'"%b"\s*:\s*' % key.encode(), data))):
-        if data.startswith(value, name.end()):
-            before, after = data[: name.start()].rstrip(), data[name.end() + len(value) :]
+    name, value = b'"%b"' % key.encode(), bytes(_FIELDS.decode(data)[key])
+    start = len(data)
+    while (start := data.rfind(name, 0, start)) >= 0:
+        colon = _COLON.match(data, start + len(name))
+        if colon and data.startswith(value, colon.end()):
+            before, after = data[:start].rstrip(), data[colon.end() + len(value) :]
             if before.endswith(b","):
                 return before[:-1] + after
             return before + after.lstrip().removeprefix(b",").lstrip()
