@@ -128,7 +128,7 @@ class Client:
             "POST", "keys", lambda body: msgspec.convert(body, NewKey), content=content
         )
 
-    def keys(self) -> list[KeyInfo]:
+    def list_keys(self) -> list[KeyInfo]:
         """Return the name and the limits of each named key."""
         return self._call("GET", "keys", lambda body: msgspec.convert(body["keys"], list[KeyInfo]))
 

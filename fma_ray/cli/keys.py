@@ -69,7 +69,7 @@ def list_keys(
     as_json: options.Json = False, file: _File = None, url: options.Url = DEFAULT_URL
 ) -> None:
     """List the keys' names and limits."""
-    keys = key_file.read(file).listing() if file else Client(url).keys()
+    keys = key_file.read(file).listing() if file else Client(url).list_keys()
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(keys)).decode())
     elif keys:

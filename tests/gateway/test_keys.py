@@ -343,7 +343,7 @@ async def test_the_python_client_takes_any_printable_name(server):
         with Client(str(server.http.base_url), TOKEN) as client:
             new = client.create_key(name, models=["base", "bsae"], rpm=5)
             assert "'bsae'" in new.notes[-1]
-            [listed] = [key for key in client.keys() if key.name == name]
+            [listed] = [key for key in client.list_keys() if key.name == name]
             assert (listed.models, listed.rpm, listed.tpm) == (["base", "bsae"], 5, None)
             client.revoke_key(name)
             with pytest.raises(FmaError, match="There is no key") as raised:

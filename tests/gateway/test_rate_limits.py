@@ -15,7 +15,7 @@ from fma_ray.protocol.request_record import RequestRecord
 
 
 def retry_after(limits, principal, now_s, estimated_tokens=0):
-    """Return the seconds after which a refused request may be sent again, or 0 if it is admitted."""
+    """Return the seconds after which a refused request may be retried, or 0 if it is admitted."""
     try:
         limits.admit(principal, estimated_tokens, now_s)
     except FmaError as error:
@@ -53,7 +53,7 @@ def test_a_request_above_the_limit_runs_and_its_key_then_waits_a_minute():
     limits, key = RateLimits(), Principal(name="k", tpm=100, rpm=1)
     assert retry_after(limits, key, 0, estimated_tokens=5000) == 0
     limits.settle("k", estimated_tokens=5000, tokens=5000, now_s=20)
-    with pytest.raises(FmaError, match="limit of 100 tokens a minute. Retry in 50 s"):
+    with pytest.raises(FmaError, match=r"limit of 100 tokens a minute\. Retry in 50 s"):
         limits.admit(key, 0, 30)
     assert retry_after(limits, Principal(name="other", tpm=100), 30) == 0
     assert retry_after(limits, key, 80) == 0
