@@ -97,7 +97,9 @@ class Controller:
         self._open_calls = OpenCalls(context)
         self._rollouts = Rollouts(context, self._open_calls)
 
-        self.routing = RoutingService(context, self._open_calls, self._route_table, self._counters)
+        self.routing = RoutingService(
+            context, self._open_calls, self._route_table, self._executor.routes, self._counters
+        )
         self.bridge = BridgeSync(context, self._executor.routes, self._event_log)
         self.helm = HelmFollower(context, self._rollouts) if managed_by_helm else None
         self.config_file = ConfigFileStatus(self.registry)

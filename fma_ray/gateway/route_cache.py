@@ -35,6 +35,11 @@ class RouteCache:
         self._routes: dict[str, list[Route]] = {}
         self._has_synced = False
 
+    @property
+    def routes(self) -> Mapping[str, list[Route]]:
+        """The routes to the awake engines, by model."""
+        return self._routes
+
     async def resolve(self, name: str, granted: frozenset[str] | None = None) -> Target:
         """Return what a name stands for, or raise an error if it is unknown or not `granted`."""
         # Until the first route table arrives, the catalog lacks the names that `fma apply` added.

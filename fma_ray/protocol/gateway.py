@@ -8,7 +8,7 @@ from fma_ray.protocol.keys import KeyInfo, KeyUpdate, KeyUsage, StoredKey
 from fma_ray.protocol.launcher import LogChunk
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import MetricsView, RequestMetrics
-from fma_ray.protocol.routing import Admission, ModelTraits, RouteUpdate, Target
+from fma_ray.protocol.routing import Admission, ModelTraits, Route, RouteUpdate, Target
 
 if TYPE_CHECKING:
     from fma_ray.config import Config
@@ -26,6 +26,7 @@ class RoutingApi(Protocol):
     async def heartbeat(
         self, gateway: str, metrics: RequestMetrics, engines: list[str]
     ) -> list[str]: ...
+    async def route_to(self, engine: str) -> Route | None: ...
     async def crashing_request(self, engine: str) -> str | None: ...
     async def names(self) -> dict[str, Target]: ...
     async def describe(self) -> dict[str, tuple[ModelTraits, str]]: ...

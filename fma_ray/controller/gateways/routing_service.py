@@ -4,7 +4,7 @@ A request for an awake model costs none of them, because each gateway follows th
 """
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from fma_ray.controller.context import Context
 from fma_ray.controller.gateways.heartbeats import HeartbeatMonitor
@@ -17,7 +17,7 @@ from fma_ray.protocol.gateway import RoutingApi
 from fma_ray.protocol.keys import KeyUpdate, KeyUsage
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import RequestMetrics
-from fma_ray.protocol.routing import Admission, ModelTraits, RouteUpdate, Target
+from fma_ray.protocol.routing import Admission, ModelTraits, Route, RouteUpdate, Target
 
 # A launcher can name the request only once the crashed engine's processes are gone.
 _CRASH_REPORT_TIMEOUT_S = 10.0
@@ -27,11 +27,17 @@ class RoutingService(RoutingApi):
     """The controller's RoutingApi. `model` is always a model's name, and never an alias."""
 
     def __init__(
-        self, context: Context, open_calls: OpenCalls, route_table: RouteTable, counters: Counters
+        self,
+        context: Context,
+        open_calls: OpenCalls,
+        route_table: RouteTable,
+        engine_routes: Mapping[str, Route],
+        counters: Counters,
     ) -> None:
         self._context = context
         self._open_calls = open_calls
         self._route_table = route_table
+        self._engine_routes = engine_routes
         self._counters = counters
         self._heartbeats = HeartbeatMonitor(self._on_dead_gateway, context.tasks)
 
@@ -72,6 +78,11 @@ class RoutingService(RoutingApi):
         if not queries.initial_sync_done:  # An engine that is not known yet may well be alive.
             return []
         return [engine for engine in engines if not queries.has_engine(engine)]
+
+    async def route_to(self, engine: str) -> Route | None:
+        """Return the route to an engine, awake or not, or None if it is gone. Nothing is woken."""
+        await self._context.synced.wait()
+        return self._engine_routes.get(engine)
 
     async def crashing_request(self, engine: str) -> str | None:
         """Return the id of the request that crashed `engine`, or None if none did."""
