@@ -10,6 +10,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.figure import Figure, Target
+from testkit.chaos.accounts import Audit, audit
 from testkit.chaos.cluster import ChaosCluster, chaos_cluster
 from testkit.chaos.faults import Faults
 from testkit.chaos.traffic import FORBIDDEN, traffic
@@ -29,7 +30,9 @@ async def measure(directory: Path) -> AsyncIterator[Figure]:
             for figure in await _leaks(cluster):
                 yield figure
         async with traffic(cluster.url, _SEED) as clients:
-            recoveries_s = await _inject(Faults(cluster, clients, _SEED))
+            faults = Faults(cluster, clients, _SEED)
+            recoveries_s = await _inject(faults)
+        log = await asyncio.to_thread(cluster.request_log)
         left = await asyncio.to_thread(cluster.stop_serving)
     ended = "; ".join(f"{outcome}: {count}" for outcome, count in clients.outcomes.most_common())
     yield _count("Requests under faults", ended, clients.outcomes.total(), 10_000)
@@ -38,6 +41,8 @@ async def measure(directory: Path) -> AsyncIterator[Figure]:
     yield _count("Faults", "", sum(map(len, recoveries_s.values())), 50)
     for outcome in FORBIDDEN:
         yield _none(f"Requests: {outcome}", clients.outcomes[outcome])
+    for figure in _accounts(audit(clients.receipts, faults.gateway_deaths, *log), faults):
+        yield figure
     yield _none("Devices given to two awake engines", cluster.overcommits)
     yield _none("Processes left", len(left))
     for kind, times_s in recoveries_s.items():
@@ -59,6 +64,26 @@ async def _inject(faults: Faults) -> dict[str, list[float]]:
     for kind in order:
         recoveries_s[kind].append(await faults.inject(kind))
     return recoveries_s
+
+
+def _accounts(found: Audit, faults: Faults) -> list[Figure]:
+    """Compare the recorded tokens with the clients' own count, less what gateways may lose."""
+    loss = f"{found.lost_tokens:,} in {found.lost_records:,} records"
+    return [
+        Figure(
+            measure="Recorded tokens that differ from the clients' count, beyond the stated loss",
+            ours=f"{found.recorded_tokens:,}; {len(faults.gateway_deaths)} gateways lost {loss}",
+            baseline=f"{found.counted_tokens:,}",
+            value=abs(found.counted_tokens - found.lost_tokens - found.recorded_tokens),
+            target=Target.at_most(0),
+        ),
+        Figure(
+            measure="Records and totals that are wrong, repeated or missing",
+            ours=found.problems[0] if found.problems else "0",
+            value=len(found.problems),
+            target=Target.at_most(0),
+        ),
+    ]
 
 
 async def _leaks(cluster: ChaosCluster) -> list[Figure]:

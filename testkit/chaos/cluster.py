@@ -9,10 +9,13 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+import httpx
+import msgspec
 import openai
 import psutil
 
 from fma_ray import Client, FmaError
+from fma_ray.protocol.request_record import RequestRecord, UsageTotal
 from fma_ray.status import EngineStatus, Status
 from testkit.doubles import sharing
 from testkit.processes import INSTANT, LAUNCHER_TITLE, ROOT, Program, alive, title_of
@@ -132,6 +135,17 @@ class ChaosCluster:
         """Count the model's engines that have died since that Unix time."""
         events = await asyncio.to_thread(self._client.events, model)
         return sum(event.kind == "fail" and event.time >= since for event in events)
+
+    def request_log(self) -> tuple[list[RequestRecord], list[UsageTotal]]:
+        """Return every record, and the totals by model."""
+        records: list[RequestRecord] = []
+        with httpx.Client(base_url=f"{self.url}/fma/v1", timeout=60) as http:
+            page = {"cursor": "0"}
+            while (page := http.get(f"requests?limit=1000&after={page['cursor']}").json())[
+                "requests"
+            ]:
+                records += msgspec.convert(page["requests"], list[RequestRecord])
+        return records, self._client.usage(by="model")
 
     async def ask_with_retries(self, model: str, **fields: object) -> None:
         """Send a request with OpenAI's client, which retries unless it is told not to."""

@@ -4,6 +4,7 @@ import asyncio
 import random
 import signal
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,11 +12,13 @@ from functools import partial
 import psutil
 
 from fma_ray.processes import watchdog
+from testkit.chaos.accounts import GatewayDeath
 from testkit.chaos.cluster import ADAPTERS, PINNED, SWITCHING, ChaosCluster, eventually
 from testkit.chaos.traffic import SERVED, Traffic
 from testkit.processes import LAUNCHER_TITLE, alive
 
 _HEAD_STALL_S = 8
+_BOTH_FREEZE = "The controller freezes, and then the gateway freezes too"
 _LIVE = ("awake", "asleep", "draining", "waking")
 
 
@@ -28,6 +31,7 @@ class Faults:
 
     def __init__(self, cluster: ChaosCluster, traffic: Traffic, seed: int) -> None:
         self._cluster, self._traffic, self._random = cluster, traffic, random.Random(seed)
+        self.gateway_deaths: list[GatewayDeath] = []
         self.kinds: dict[str, Callable[[], Awaitable[float]]] = {
             "An engine is killed": partial(self._engine, 0, signal.SIGKILL),
             "An engine's child is killed": partial(self._engine, 1, signal.SIGKILL),
@@ -40,16 +44,24 @@ class Faults:
             "The controller freezes": self._frozen_controller,
             "The gateway is killed": partial(self._gateway, signal.SIGKILL),
             "The gateway freezes": partial(self._gateway, signal.SIGSTOP),
+            _BOTH_FREEZE: self._frozen_controller_and_gateway,
             "A launcher is killed": self._launcher,
             f"Ray's head stalls for {_HEAD_STALL_S} s": self._head,
             "A node freezes, and later comes back": self._frozen_node,
             "A node is lost": self._lost_node,
         }
 
+    @property
+    def shortest_run(self) -> list[str]:
+        """Every kind of fault once. Two that each wait 20 s for a watchdog come only together."""
+        apart = ("The controller freezes", "The gateway freezes")
+        return [kind for kind in self.kinds if kind not in apart]
+
     async def inject(self, kind: str) -> float:
         """Inject one fault. Return the seconds until every model has served a later request."""
-        await self._recovered(time.monotonic())
         await self._cluster.wait_healthy()
+        if not self._traffic.served_from_s:
+            await self._recovered(time.monotonic())
         return await self.kinds[kind]()
 
     async def _engine(self, index: int, how: signal.Signals) -> float:
@@ -68,8 +80,8 @@ class Faults:
 
     async def _crashing_request(self) -> float:
         """Send a request that crashes any engine, with a client that retries."""
-        model, began_s = self._random.choice(SWITCHING), time.monotonic()
-        since, missed = time.time(), self._traffic.missed.copy()
+        missed = await self._missed_so_far()
+        model, began_s, since = self._random.choice(SWITCHING), time.monotonic(), time.time()
         await self._cluster.ask_with_retries(model, die=True)
         await self._recovered(time.monotonic())
         # The second is for when a newer request was in flight, and was blamed in its place.
@@ -94,8 +106,8 @@ class Faults:
         return await self._recovered(began_s)
 
     async def _controller(self) -> float:
+        missed = (await self._missed_so_far()).total()
         before = {e.pid for e in await self._cluster.engines(*_LIVE)}
-        missed = self._traffic.missed.total()
         began_s = _signal(self._cluster.processes("ray::ControllerActor"), signal.SIGKILL)
         took_s = await self._recovered(began_s)
         _require(self._traffic.missed.total() == missed, "no request is missed")
@@ -103,7 +115,7 @@ class Faults:
         return took_s
 
     async def _frozen_controller(self) -> float:
-        missed = self._traffic.missed[PINNED]
+        missed = (await self._missed_so_far())[PINNED]
         frozen = self._cluster.processes("ray::ControllerActor")
         began_s = _signal(frozen, signal.SIGSTOP)
         served = await asyncio.wait_for(self._traffic.ask(PINNED), watchdog.TIMEOUT_S / 2)
@@ -114,10 +126,26 @@ class Faults:
         return time.monotonic() - began_s
 
     async def _gateway(self, how: signal.Signals) -> float:
+        began_s = await self._end_gateway(how, cut_off=time.time())
+        return await self._recovered(began_s)
+
+    async def _frozen_controller_and_gateway(self) -> float:
+        frozen = self._cluster.processes("ray::ControllerActor")
+        cut_off, began_s = time.time(), _signal(frozen, signal.SIGSTOP)
+        served = await asyncio.wait_for(self._traffic.ask(PINNED), watchdog.TIMEOUT_S / 2)
+        _require(served == SERVED, "an awake model is served")
+        await self._end_gateway(signal.SIGSTOP, cut_off)
+        await _ended(frozen)
+        await self._recovered(time.monotonic())
+        return time.monotonic() - began_s
+
+    async def _end_gateway(self, how: signal.Signals, cut_off: float) -> float:
+        """Signal the gateway, and wait until it is gone. Return when it was signalled."""
         gateway = self._cluster.processes("ray::ServeRep")
         began_s = _signal(gateway, how)
         await _ended(gateway)
-        return await self._recovered(began_s)
+        self.gateway_deaths.append(GatewayDeath(cut_off=cut_off, ended=time.time()))
+        return began_s
 
     async def _launcher(self) -> float:
         launcher = self._random.choice(self._cluster.processes(LAUNCHER_TITLE))
@@ -127,7 +155,7 @@ class Faults:
         return await self._recovered(began_s)
 
     async def _head(self) -> float:
-        missed = self._traffic.missed.total()
+        missed = (await self._missed_so_far()).total()
         with _frozen(self._cluster.processes("/gcs_server ")) as began_s:
             took_s = await self._recovered(began_s)
             await asyncio.sleep(began_s + _HEAD_STALL_S - time.monotonic())
@@ -176,6 +204,11 @@ class Faults:
         status = await self._cluster.status()
         return status is not None and len(status.launchers) == 1
 
+    async def _missed_so_far(self) -> Counter[str]:
+        """Let the requests that an earlier fault has hit end, and return the misses by model."""
+        await self._recovered(time.monotonic())
+        return self._traffic.missed.copy()
+
     async def _recovered(self, began_s: float) -> float:
         """Wait until every model has served a request sent after `began_s`. Return the seconds."""
 
@@ -183,6 +216,7 @@ class Faults:
             served = self._traffic.served_from_s
             return all(served.get(model, 0) > began_s for model in (PINNED, *SWITCHING, *ADAPTERS))
 
+        self._traffic.recovering_since_s = began_s
         await eventually(all_served)
         return time.monotonic() - began_s
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 import aiohttp
 
+from testkit.chaos.accounts import Receipt
 from testkit.chaos.cluster import ADAPTERS, PAUSING, PINNED, SWITCHING
 
 # Far beyond any wait that the config allows. The first four outcomes must never happen.
@@ -31,16 +33,19 @@ _LONG_TOKENS = 600  # Such a request outlasts max_wait, so it is paused if it is
 class Traffic:
     """Sends requests, and counts their outcomes."""
 
-    def __init__(self, session: aiohttp.ClientSession) -> None:
+    def __init__(self, session: aiohttp.ClientSession, slowdown: int) -> None:
         self.outcomes = Counter[str]()
         self.missed = Counter[str]()  # By model, together with its adapters.
         self.errors = Counter[str]()
         self.served_from_s: dict[str, float] = {}  # When each name's last good request was sent.
+        self.recovering_since_s = 0.0  # Clients favour the names that have not been served since.
+        self.receipts: dict[str, Receipt] = {}  # By each request's id.
         self.resumed = 0  # The streams that were served whole, with a sleep between two tokens.
         self._wakes: set[tuple[int, int]] = set()
         self._models_by_pid: defaultdict[int, set[str]] = defaultdict(set)
         self.stopping = False
         self._session = session
+        self._slowdown = slowdown
 
     @property
     def switches(self) -> int:
@@ -56,20 +61,25 @@ class Traffic:
         """Send requests for random models until `stopping` is set."""
         source = random.Random(seed)
         while not self.stopping:
-            model, stream = source.choice(models), source.random() < 0.5
-            outcome = await self.ask(model, stream=stream, tokens=tokens)
-            await asyncio.sleep(source.uniform(0, 0.04) if outcome == SERVED else 0.2)
+            due = [m for m in models if self.served_from_s.get(m, 0) <= self.recovering_since_s]
+            model = source.choice(due if due and source.random() < 0.75 else models)
+            outcome = await self.ask(model, stream=source.random() < 0.5, tokens=tokens)
+            think_s = source.uniform(0, 0.04) * self._slowdown
+            await asyncio.sleep(think_s if outcome == SERVED else 0.2)
 
     async def ask(
         self, model: str, *, stream: bool = False, tokens: int = _SHORT_TOKENS, **more: object
     ) -> str:
         """Send one request, and return its outcome."""
-        began_s = time.monotonic()
-        body = {"model": model, "stream": stream, "chunks": tokens, "interval_s": _TOKEN_INTERVAL_S}
+        began_s, request_id = time.monotonic(), secrets.token_hex(8)
+        words = 1 + len(self.receipts) % 7
+        body = {"model": model, "prompt": "word " * words, "stream": stream, "chunks": tokens}
+        body |= {"interval_s": _TOKEN_INTERVAL_S * self._slowdown, **more}
+        headers = {"x-request-id": request_id}
         try:
             async with (
                 asyncio.timeout(HUNG_AFTER_S),
-                self._session.post("/v1/completions", json=body | more) as response,
+                self._session.post("/v1/completions", json=body, headers=headers) as response,
             ):
                 text = await response.text()
                 outcome, why = classify_response(model, text, tokens, stream and response.ok)
@@ -78,6 +88,13 @@ class Traffic:
         except TimeoutError:
             outcome, why = HUNG, HUNG
         self.outcomes[outcome] += 1
+        if outcome in (SERVED, ERROR):
+            self.receipts[request_id] = Receipt(
+                ended=time.time(),
+                is_served=outcome == SERVED,
+                prompt_tokens=words,
+                completion_tokens=tokens if outcome == SERVED else text.count('"index":'),
+            )
         if outcome == SERVED:
             events = _events(text)
             self._models_by_pid[events[0]["pid"]].add(events[0]["model"])
@@ -119,19 +136,22 @@ def _events(text: str) -> list[dict[str, Any]]:
 
 
 @asynccontextmanager
-async def traffic(url: str, seed: int) -> AsyncIterator[Traffic]:
+async def traffic(url: str, seed: int, slowdown: int = 1) -> AsyncIterator[Traffic]:
     """Run one client for the pinned model, and six that pick among the other names at random.
 
     Each model of PAUSING also gets long requests. Those models outnumber the devices that are not
     pinned, so nearly every fault comes while some request is paused.
+
+    `slowdown` divides the rates of requests and of tokens. That leaves the processes that restart
+    more of the cores.
     """
     clients = [([PINNED], _SHORT_TOKENS), *[([*SWITCHING, *ADAPTERS], _SHORT_TOKENS)] * 6]
-    clients += [([model], _LONG_TOKENS) for model in PAUSING]
+    clients += [([model], _LONG_TOKENS // slowdown) for model in PAUSING]
     async with (
         aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as session,
         asyncio.TaskGroup() as group,
     ):
-        running = Traffic(session)
+        running = Traffic(session, slowdown)
         for number, (models, tokens) in enumerate(clients):
             group.create_task(running.client(models, tokens, 100 * seed + number))
         try:

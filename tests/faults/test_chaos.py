@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from fma_ray.protocol.request_record import RequestRecord, UsageTotal
+from testkit.chaos.accounts import GatewayDeath, Receipt, audit
 from testkit.chaos.cluster import chaos_cluster, eventually
 from testkit.chaos.faults import Faults
 from testkit.chaos.traffic import (
@@ -67,12 +69,37 @@ def test_the_right_name_does_not_excuse_the_wrong_weights(name, weights, adapter
     assert classify_response(name, text, tokens=1, stream=False)[0] == outcome
 
 
+@pytest.mark.parametrize(
+    ("ended", "recorded", "in_totals", "problem"),
+    [
+        (50, [3], 4, None),
+        (50, [2], 3, "completion_tokens=2"),
+        (50, [3, 3], 8, "has 2 records"),
+        (50, [3], 8, "in totals"),
+        (50, [], 0, "has no record"),
+        (99.5, [], 0, None),
+        (102, [], 0, "has no record"),
+    ],
+)
+def test_only_a_record_from_just_before_a_gateways_death_may_be_missing(
+    ended, recorded, in_totals, problem
+):
+    receipt = Receipt(ended=ended, is_served=True, prompt_tokens=1, completion_tokens=3)
+    fields = {"id": "r", "time": 0, "route": "", "status": 200, "outcome": "ok", "total_ms": 0}
+    records = [RequestRecord(**fields, prompt_tokens=1, completion_tokens=n) for n in recorded]
+    total = UsageTotal(
+        requests=len(records), failed=0, prompt_tokens=0, completion_tokens=in_totals, uncounted=0
+    )
+    found = audit({"r": receipt}, [GatewayDeath(cut_off=100, ended=101)], records, [total])
+    assert [problem in each for each in found.problems] == ([True] if problem else [])
+
+
 @pytest.mark.slow
-async def test_no_fault_hangs_a_request_overcommits_a_device_or_leaves_a_process(tmp_path):
+async def test_no_fault_hangs_a_request_miscounts_it_overcommits_or_leaves_a_process(tmp_path):
     async with chaos_cluster(tmp_path) as cluster:
-        async with traffic(cluster.url, seed=0) as clients:
+        async with traffic(cluster.url, seed=0, slowdown=4) as clients:
             faults = Faults(cluster, clients, seed=0)
-            for kind in faults.kinds:
+            for kind in faults.shortest_run:
                 print(kind, f"{await faults.inject(kind):.1f} s", dict(clients.errors), flush=True)
         print(dict(clients.outcomes), f"resumed: {clients.resumed}", flush=True)
         assert not any(clients.outcomes[outcome] for outcome in FORBIDDEN), clients.errors
@@ -85,5 +112,10 @@ async def test_no_fault_hangs_a_request_overcommits_a_device_or_leaves_a_process
             return not any([*busy, *(model.waiting + model.paused for model in status.models)])
 
         await eventually(nothing_leaked, 30)
+        log = await asyncio.to_thread(cluster.request_log)
+        found = audit(clients.receipts, faults.gateway_deaths, *log)
+        print(found, flush=True)
+        assert found.problems == []
+        assert found.recorded_tokens == found.counted_tokens - found.lost_tokens > found.lost_tokens
         assert cluster.overcommits == 0
         assert await asyncio.to_thread(cluster.stop_serving) == []
