@@ -8,6 +8,7 @@ import json
 import secrets
 import sys
 from collections.abc import AsyncIterator
+from itertools import repeat
 from pathlib import Path
 from statistics import median
 
@@ -130,11 +131,11 @@ async def _streams(url: str, direct: str) -> Figure:
 
 
 async def _throughput(url: str, plain: str) -> Figure:
-    request = post(_ROUTE, _REQUEST)
+    requests = repeat(post(_ROUTE, _REQUEST))
     ours, theirs = [], []
     for _ in range(8):
-        ours.append(await requests_per_second(url, request, 64, 2))
-        theirs.append(await requests_per_second(plain, request, 64, 2))
+        ours.append(await requests_per_second(url, requests, 64, 2))
+        theirs.append(await requests_per_second(plain, requests, 64, 2))
     del ours[0], theirs[0]  # That round opened the connections to the engines.
     measure = "Requests per second, against Serve's default proxy"
     return Figure(

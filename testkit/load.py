@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -84,15 +84,17 @@ class Connection(asyncio.Protocol):
         self._done.set_result(None)
 
 
-async def requests_per_second(url: str, request: bytes, connections: int, seconds: float) -> float:
-    """Repeat a request on each connection for `seconds`, and return the total rate."""
+async def requests_per_second(
+    url: str, requests: Iterator[bytes], connections: int, seconds: float
+) -> float:
+    """Keep each connection busy with the next of `requests` for `seconds`. Return the rate."""
     opened = [await Connection.open(url) for _ in range(connections)]
     began = time.perf_counter()
 
     async def repeat(connection: Connection) -> int:
         count = 0
         while time.perf_counter() < began + seconds:
-            await connection.send(request)
+            await connection.send(next(requests))
             count += 1
         connection.close()
         return count

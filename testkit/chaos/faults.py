@@ -12,7 +12,7 @@ from functools import partial
 import psutil
 
 from fma_ray.processes import watchdog
-from testkit.chaos.accounts import GatewayDeath
+from testkit.chaos.accounts import LOSS_WINDOW_S, GatewayDeath
 from testkit.chaos.cluster import ADAPTERS, PINNED, SWITCHING, ChaosCluster, eventually
 from testkit.chaos.traffic import SERVED, Traffic
 from testkit.processes import LAUNCHER_TITLE, alive
@@ -32,6 +32,7 @@ class Faults:
     def __init__(self, cluster: ChaosCluster, traffic: Traffic, seed: int) -> None:
         self._cluster, self._traffic, self._random = cluster, traffic, random.Random(seed)
         self.gateway_deaths: list[GatewayDeath] = []
+        self._controller_outage = (0.0, 0.0)  # The last one's beginning and end, in Unix time.
         self.kinds: dict[str, Callable[[], Awaitable[float]]] = {
             "An engine is killed": partial(self._engine, 0, signal.SIGKILL),
             "An engine's child is killed": partial(self._engine, 1, signal.SIGKILL),
@@ -62,7 +63,11 @@ class Faults:
         await self._cluster.wait_healthy()
         if not self._traffic.served_from_s:
             await self._recovered(time.monotonic())
-        return await self.kinds[kind]()
+        began = time.time()
+        took_s = await self.kinds[kind]()
+        if "controller" in kind:
+            self._controller_outage = began, time.time()
+        return took_s
 
     async def _engine(self, index: int, how: signal.Signals) -> float:
         """Signal a random engine (`index` 0) or its child (1), whatever state it is in."""
@@ -141,6 +146,9 @@ class Faults:
 
     async def _end_gateway(self, how: signal.Signals, cut_off: float) -> float:
         """Signal the gateway, and wait until it is gone. Return when it was signalled."""
+        outage_began, outage_ended = self._controller_outage
+        if cut_off < outage_ended + LOSS_WINDOW_S:  # The records from then may still be waiting.
+            cut_off = outage_began
         gateway = self._cluster.processes("ray::ServeRep")
         began_s = _signal(gateway, how)
         await _ended(gateway)
