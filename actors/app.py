@@ -41,7 +41,8 @@ class Arguments(BaseModel):
     directory: Path | None = None  # Where the config's relative paths start.
     state: StateDirectory | None = None  # Without one, what is applied ends with the cluster.
     access: Access | None = None  # By default, the keys come from the gateway's own environment.
-    insecure: bool = False  # Whether that environment may have no key.
+    keys_from_secret: bool = False  # Or all come from the controller, which reads a Secret.
+    insecure: bool = False  # Whether there may be no key for inference.
     gateway_node: str | None = None  # The id of the Ray node to listen on. By default, any.
     gateway_env: dict[str, str] = {}
 
@@ -55,7 +56,7 @@ class GatewayDeployment:
         memory_tuning.collect_garbage_rarely()
         memory_tuning.keep_freed_buffers()
         self._arguments = arguments
-        self._access = arguments.access or _access_from_environment(arguments.insecure)
+        self._access = arguments.access or _default_access(arguments)
 
     async def __serve_build_asgi_app__(self) -> asgi.App:
         """Return the application to serve. `serve.ingress()` calls this after the constructor."""
@@ -118,7 +119,10 @@ def _models_deployment() -> Any:
     )
 
 
-def _access_from_environment(insecure: bool) -> Access:
+def _default_access(arguments: Arguments) -> Access:
+    insecure = arguments.insecure
+    if arguments.keys_from_secret:
+        return Access(insecure=insecure, on_loopback=False, named_keys=not insecure)
     access = Access.from_env(os.environ, insecure, on_loopback=False)
     if not access.may_be_public:
         message = f"The gateway has no {API_KEY_VARIABLE}. Give it one, or set `insecure`."

@@ -1,6 +1,7 @@
 """The controller actor holds the cluster's one Controller, on Ray's head."""
 
 import asyncio
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ from fma_ray.cluster.names import BRIDGE_NAME, CONTROLLER_NAME, NAMESPACE
 from fma_ray.config import Config
 from fma_ray.controller.controller import Controller
 from fma_ray.controller.helm import HelmApi
+from fma_ray.controller.keys import KeyStore
 from fma_ray.errors import FmaError
 from fma_ray.processes.watchdog import kill_when_frozen
 from fma_ray.protocol.bridge import BridgeApi
 from fma_ray.protocol.config_file import ConfigFileApi
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
+from fma_ray.state.key_secret import KeySecret
 from fma_ray.state.keys import DirectoryKeyStore
 from fma_ray.tasks import Tasks
 
@@ -53,7 +56,7 @@ class ControllerActor:
             config,
             store.loaded,
             store=store,
-            key_store=DirectoryKeyStore(state.path, state.call) if state else None,
+            key_store=_key_store(state),
             cluster=RayCluster(directory),
             managed_by_helm=managed_by_helm,
         )
@@ -77,6 +80,10 @@ class ControllerActor:
 
     def __repr__(self) -> str:
         return "fma-ray controller"
+
+
+def _key_store(state: StateDirectory | None) -> KeyStore | None:
+    return DirectoryKeyStore(state.path, state.call) if state else KeySecret.from_env(os.environ)
 
 
 def get_or_create_controller(

@@ -139,6 +139,13 @@ WORKER_GROUP = section(
     volumes=OBJECT_LIST,
     volumeMounts=OBJECT_LIST,
 )
+VOLUME_KEYS = {
+    "existingClaim": OBJECT_NAME,
+    "size": string_matching(f"({QUANTITY})?"),
+    "storageClass": OBJECT_NAME,
+    # Two heads use the volume during an upgrade, so ReadWriteOncePod would block it.
+    "accessMode": {"enum": ["ReadWriteMany", "ReadWriteOnce"]},
+}
 # These keys belong to the chart alone, and are not in fma-ray's config.
 CHART_KEYS = {
     "image": required_section(
@@ -159,12 +166,8 @@ CHART_KEYS = {
     ),
     "keys": required_section(existingSecret=OBJECT_NAME, insecure=BOOLEAN),
     "huggingFace": required_section(existingSecret=OBJECT_NAME),
-    "cache": required_section(
-        existingClaim=OBJECT_NAME,
-        size=string_matching(f"({QUANTITY})?"),
-        storageClass=OBJECT_NAME,
-        accessMode={"enum": ["ReadWriteMany", "ReadWriteOnce"]},
-    ),
+    "cache": required_section(**VOLUME_KEYS),
+    "state": section(**VOLUME_KEYS),
     "redis": required_section(
         address=string_matching(r"((rediss?://)?([\w.-]+|\[[0-9a-f:]+\]):[0-9]+)?"),
         existingSecret=OBJECT_NAME,
@@ -199,8 +202,8 @@ def values_schema() -> str:
     keys["cors_origins"] = ORIGIN | {"type": ["string", "array"], "items": ORIGIN}
     schema = required_section(**keys, **CHART_KEYS)
     # `helm upgrade --reuse-values` keeps the defaults of the old chart, which may lack these keys.
-    schema["required"].remove("cors_origins")
-    schema["required"].remove("request_log")
+    for later_key in ("cors_origins", "request_log", "state"):
+        schema["required"].remove(later_key)
     schema["properties"]["global"] = {"type": "object"}  # Helm adds it to a subchart's values.
     return json.dumps(schema | {"$defs": sections}, indent=1) + "\n"
 

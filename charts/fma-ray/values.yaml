@@ -8,7 +8,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []  # The names of Secrets for pulling the images.
 
-# The next seven keys are the same as in fma-ray's config file. See docs/configuration.md.
+# The next eight keys are the same as in fma-ray's config file. See docs/configuration.md.
 models: {}
 # This matters only with keys.insecure. A web page that has a key may call from any origin.
 cors_origins: []
@@ -16,6 +16,7 @@ budgets: {}
 launchers: {}
 engines: {}
 autoscaling: {}
+request_log: {}
 kubernetes:
   # This runs the bridge for llm-d's dual Pods. The chart sets `namespace` and `provider_image`.
   enabled: false
@@ -64,11 +65,12 @@ service:
   annotations: {}
 
 keys:
-  # The name of a Secret with `api-key`, for inference, and `admin-key`, for the status page and the
-  # `fma` commands. Without `admin-key`, nobody can administer the server. By default, the chart
-  # creates a Secret with both.
+  # The name of a Secret with any of `api-key`, for inference, `admin-key`, for the status page and
+  # the `fma` commands, and `keys.yaml`, for named keys. By default, the chart creates a Secret with
+  # the first two. A change to the Secret reaches the running cluster.
   existingSecret: ""
-  insecure: false  # If true, inference needs no key. Administration still needs `admin-key`.
+  # If true, inference needs no key while the Secret has no `keys.yaml`. Administration needs one.
+  insecure: false
 
 huggingFace:
   existingSecret: ""  # The name of a Secret with a Hugging Face token under `token`.
@@ -79,6 +81,14 @@ cache:
   size: ""  # A size creates a PersistentVolumeClaim. `helm uninstall` does not delete it.
   storageClass: ""
   accessMode: ReadWriteMany
+
+# The head's volume for the request log and the usage totals. By default it is an emptyDir, so they
+# are lost with the head Pod. With a volume, an upgrade's new head starts on the old head's node.
+state:
+  existingClaim: ""
+  size: ""  # A size, such as 2Gi, creates a PersistentVolumeClaim. `helm uninstall` keeps it.
+  storageClass: ""
+  accessMode: ReadWriteOnce
 
 # Your own Redis, for Ray's fault tolerance. With it, engines survive a restart of the head Pod.
 redis:

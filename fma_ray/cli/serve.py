@@ -33,7 +33,7 @@ from fma_ray.errors import FmaError
 from fma_ray.gateway.auth import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Access
 from fma_ray.protocol.adapters import PinsByModel
 from fma_ray.protocol.revision import WeightsId
-from fma_ray.state import admin_token, applied, directory
+from fma_ray.state import admin_token, applied, directory, keys
 
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -42,7 +42,6 @@ _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 class _Credentials:
     access: Access  # What the gateway checks requests against.
     admin_token: str
-    has_api_key: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,11 +77,13 @@ def serve(
         typer.Option(help="Join this Ray cluster (HOST:PORT, or auto) instead of starting one."),
     ] = None,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Allow a public --host without FMA_API_KEY.")
+        bool, typer.Option("--insecure", help="Allow a public --host without any key.")
     ] = False,
     state_dir: Annotated[
         Path | None,
-        typer.Option(envvar="FMA_STATE_DIR", help="Where to keep applied models across restarts."),
+        typer.Option(
+            envvar="FMA_STATE_DIR", help="Where to keep applied models, keys and the request log."
+        ),
     ] = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Apply the config file whenever it is saved.")
@@ -102,11 +103,12 @@ def serve(
         message = "--watch needs a config file, and not a pipe or the names of models."
         raise FmaError("invalid_request", message)
     _require_support(config)
-    credentials = _take_credentials(host, insecure=insecure)
     if not address:
         _require_a_device(config)
         port = ports.free_port(host, port)
     with _locked_state_directory(state_dir, config, loaded.file) as state_directory:
+        named_keys = keys.load(state_directory).required
+        credentials = _take_credentials(host, insecure=insecure, named_keys=named_keys)
         resumed = applied.resume(state_directory, config, loaded.file)
         for note in resumed.notes:
             err.print(printable(note), style="yellow")
@@ -154,20 +156,25 @@ def _require_a_device(config: Config) -> None:
         find_gpus(["0"])
 
 
-def _take_credentials(host: str, *, insecure: bool) -> _Credentials:
+def _take_credentials(host: str, *, insecure: bool, named_keys: bool) -> _Credentials:
     """Move the keys out of the environment, so that Ray's processes do not inherit them.
 
     Raise FmaError if anyone on the network could use the models without a key.
     """
     token = secrets.token_urlsafe()
     on_loopback = ports.is_loopback(host)
-    access = Access.from_env(os.environ, insecure, local_token=token, on_loopback=on_loopback)
+    access = Access.from_env(
+        os.environ, insecure, local_token=token, on_loopback=on_loopback, named_keys=named_keys
+    )
     os.environ.pop(ADMIN_KEY_VARIABLE, None)
-    api_key = os.environ.pop(API_KEY_VARIABLE, "").strip()
+    os.environ.pop(API_KEY_VARIABLE, None)
     if not (access.may_be_public or on_loopback):
-        message = f"Anyone who can reach {host} could use your models. {PUBLIC_ADVICE}"
+        message = (
+            f"Anyone who can reach {host} could use your models. {PUBLIC_ADVICE} Or first serve "
+            "on loopback, and run `fma keys create`."
+        )
         raise FmaError("invalid_api_key", message)
-    return _Credentials(access=access, admin_token=token, has_api_key=bool(api_key))
+    return _Credentials(access=access, admin_token=token)
 
 
 @contextmanager
@@ -202,9 +209,8 @@ def _run_until_stopped(spec: _ServerSpec) -> None:
         host = _LOOPBACK_FOR_WILDCARD.get(deployment.host, deployment.host)
         url = ports.http_url(host, deployment.port)
         try:
-            banner = partial(
-                ready_banner, deployment, url, spec.config, needs_key=spec.credentials.has_api_key
-            )
+            needs_key = spec.credentials.access.requires_key()
+            banner = partial(ready_banner, deployment, url, spec.config, needs_key=needs_key)
             with Client(url, spec.credentials.admin_token) as client, _following(spec) as printed:
                 serve_progress.report_until_stopped(client, banner, stop, printed)
             serve_progress.drain(url)

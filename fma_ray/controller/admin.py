@@ -64,6 +64,7 @@ class AdminService(AdminApi):
             status.rollout = [progress]
         notes = [*self._bridge.notes, self._autoscaler.note, self._helm.note if self._helm else ""]
         status.notes += [note for note in (*notes, self._config_file.note) if note]
+        status.notes += self._context.keys.notes
         status.nodes = self._bridge.nodes
         return status
 

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Set
+from collections.abc import AsyncIterator, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -31,6 +31,8 @@ _RETRY_INTERVAL_S = 1.0
 class KeyStore(Protocol):
     """A place for the keys that outlives the controller. Each method may raise FmaError."""
 
+    notes: Sequence[str]  # What is wrong with the stored keys, for the status.
+
     def watch(self) -> AsyncIterator[KeySet]:
         """Yield the keys, and again after each change that `add` and `remove` did not make."""
 
@@ -40,6 +42,8 @@ class KeyStore(Protocol):
 
 class _NoStore:
     """The KeyStore of a server that has nowhere to keep keys."""
+
+    notes: Sequence[str] = ()
 
     async def watch(self) -> AsyncIterator[KeySet]:
         yield NO_KEYS
@@ -67,6 +71,10 @@ class KeyService:
         self._loaded = asyncio.Event()
         self._changing = asyncio.Lock()
         tasks.spawn(self._follow_store())
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return self._store.notes
 
     async def wait_for_update(self, seen: int | None) -> KeyUpdate:
         """Return the keys once their version differs from `seen`."""

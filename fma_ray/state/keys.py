@@ -1,7 +1,7 @@
 """This module keeps the digests of the named keys in the state directory's database."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ class DirectoryKeyStore:
 
     `call` runs a function with its arguments off the event loop, on the directory's node.
     """
+
+    notes: Sequence[str] = ()
 
     def __init__(
         self, state_directory: Path, call: Callable[..., Awaitable[Any]] = asyncio.to_thread

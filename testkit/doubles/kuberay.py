@@ -20,6 +20,7 @@ from huggingface_hub.constants import HF_HOME
 
 from fma_ray import ports
 from k8s_bridge.kube.objects import Object
+from testkit.doubles.projection import project
 from testkit.helm import Release
 from testkit.processes import Program, unused_port, wait_for
 from testkit.ray_cluster import Ray
@@ -105,6 +106,7 @@ class KubeRayOperator(ExitStack):
         decoded = {key: base64.b64decode(value).decode() for key, value in keys["data"].items()}
         self.secrets = {keys["metadata"]["name"]: decoded, **other_secrets}
         self._directory = directory
+        self._secret_mounts: list[tuple[str, Path]] = []
         self._ray = Ray(directory)
         self._serve_ports = _two_consecutive_ports()
         self._proxy_port = unused_port()
@@ -151,6 +153,13 @@ class KubeRayOperator(ExitStack):
         config["http_options"] |= {"host": "127.0.0.1", "port": self._proxy_port}
         self._call_serve_api("PUT", config)
 
+    def update_secret(self, name: str, entries: Mapping[str, str]) -> None:
+        """Replace a Secret's entries, also in the Pods that have mounted it."""
+        self.secrets[name] = dict(entries)
+        for secret, path in self._secret_mounts:
+            if secret == name:
+                project(path, entries)
+
     def application(self) -> Object:
         """Return Serve's details of the application, from which KubeRay takes its status."""
         details: Object = self._call_serve_api("GET").json()["applications"]["fma"]
@@ -194,9 +203,17 @@ class KubeRayOperator(ExitStack):
         volumes_by_name = {volume["name"]: volume for volume in volumes}
         for mount in container["volumeMounts"]:
             path = root / mount["mountPath"].lstrip("/")
-            if config_map := volumes_by_name[mount["name"]].get("configMap"):
+            volume = volumes_by_name[mount["name"]]
+            if config_map := volume.get("configMap"):
                 files = self.release.one("ConfigMap", config_map["name"])["data"]
                 path.write_text(files[mount["subPath"]])
+            elif secret := volume.get("secret"):
+                self._secret_mounts.append((secret["secretName"], path))
+                project(path, self.secrets[secret["secretName"]])
+            elif claim := volume.get("persistentVolumeClaim"):
+                (self._directory / claim["claimName"]).mkdir(exist_ok=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.symlink_to(self._directory / claim["claimName"])
             else:
                 path.mkdir(parents=True)
         if (root / "cache").exists():  # The cache volume starts with this machine's weights in it.

@@ -1,17 +1,20 @@
 """Installs the chart with Helm on a real control plane. No operator runs, so no Ray Pod does."""
 
 import json
+import os
 import re
 import subprocess
+from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 
 from k8s_bridge import names
-from testkit.control_plane import CHART, IMAGE, MANIFESTS, control_plane, kuberay_crds
+from testkit.control_plane import BIN, CHART, IMAGE, MANIFESTS, control_plane, kuberay_crds
 from testkit.helm import EXAMPLES, Release, groups_of
-from testkit.processes import FMA, environment, wait_for
+from testkit.processes import FMA, ROOT, environment, wait_for
+from tests.docs.pages import code_blocks
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +36,8 @@ head: {podSpec: {nodeSelector: {a: b}, priorityClassName: system-cluster-critica
 service: {type: LoadBalancer, annotations: {a: b}}
 keys: {existingSecret: keys}
 cache: {existingClaim: cache}
+state: {existingClaim: state}
+request_log: {max_age: 7d, json_lines: false}
 redis: {address: "redis:6379", existingSecret: redis}
 networkPolicy: {clients: [{namespaceSelector: {matchLabels: {team: a}}}]}
 """
@@ -64,6 +69,9 @@ WRONG_VALUES = {
     "workers.gateway.gpus=1": "workers.gateway: that name is taken",
     "gateway.replicas=0": "/gateway/replicas",
     "redis.address=redis://:secret@host:1": "/redis/address",
+    "state.size=1Gi,state.existingClaim=a": "state.size: cannot be used with",
+    "state.storageClass=fast": "state.size: is required",
+    "state.size=1Gi,state.accessMode=ReadWriteOncePod": "/state/accessMode",
     "upgrade.strategy=None": "/upgrade/strategy",
 }
 
@@ -94,6 +102,21 @@ def create(plane, namespace, *manifests, dry_run="none"):
 def pod(name, spec=None, **metadata):
     spec = spec or {"containers": [{"name": "a", "image": "a"}]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, **metadata}, "spec": spec}
+
+
+def add_node(plane, name, labels, cpu="64"):
+    metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **labels}}
+    status = {"allocatable": {"cpu": cpu, "memory": "1Ti", "pods": "9"}}
+    node = {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status}
+    create(plane, "default", node)
+
+
+def node_of(plane, namespace, manifest):
+    """Create a Pod, and return the node that the scheduler gives it, or None if there is none."""
+    name = manifest["metadata"]["name"]
+    create(plane, namespace, manifest)
+    wait_for(lambda: get(plane, namespace, "pod", name)["status"].get("conditions"))
+    return get(plane, namespace, "pod", name)["spec"].get("nodeName")
 
 
 def error_from(action, *arguments, **options):
@@ -163,12 +186,57 @@ def test_a_change_of_models_leaves_the_cluster_and_the_keys_as_they_are(plane):
     assert re.findall("org/[ab]", new_served) == ["org/b"]
 
 
+def test_the_manuals_commands_change_the_keys_and_an_upgrade_keeps_them(plane, tmp_path):
+    def state():
+        service, keys = get(plane, "fma-system", "rayservice/fma", "secret/fma-keys")["items"]
+        return service["spec"]["rayClusterConfig"], keys["data"]
+
+    install(plane, "fma-system", "--set=models.a=org/a")
+    cluster, first = state()
+    blocks = code_blocks(ROOT / "docs/deploy.md", "sh")
+    script = "\n".join(block for block in blocks if "patch secret fma-keys" in block)
+    path = os.pathsep.join([str(FMA.parent), str(BIN), os.defpath])
+    env = environment(KUBECONFIG=str(plane.admin), KUBECACHEDIR=str(tmp_path), PATH=path)
+    subprocess.run(["bash", "-eo", "pipefail", "-c", script], env=env, cwd=tmp_path, check=True)
+    _, changed = state()
+    assert changed["api-key"] != first["api-key"]
+    assert changed["admin-key"] == first["admin-key"]
+    assert b64decode(changed["keys.yaml"]) == (tmp_path / "keys.yaml").read_bytes()
+    install(plane, "fma-system", "--set=models.b=org/b")
+    assert state() == (cluster, changed)
+
+
+def test_the_heads_that_share_a_volume_share_a_node_and_the_volume_outlives_the_release(plane):
+    own_term = {"topologyKey": "pool", "labelSelector": {"matchLabels": {"fma-ray/role": "head"}}}
+    affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [own_term]}}
+    values = {"models": {"a": "org/a"}, "state": {"size": "2Gi"}}
+    values["head"] = {"podSpec": {"affinity": affinity, "nodeSelector": {"pool": "heads"}}}
+    install(plane, "kept", values=yaml.safe_dump(values))
+    cluster = get(plane, "kept", "rayservice", "fma")["spec"]["rayClusterConfig"]
+    head = cluster["headGroupSpec"]["template"]
+    volumes = {volume["name"]: volume for volume in head["spec"]["volumes"]}
+    assert volumes["state"].pop("persistentVolumeClaim") == {"claimName": "fma-state"}
+    volumes["state"]["emptyDir"] = {}  # Nothing here would provide the volume.
+    assert own_term in next(iter(head["spec"]["affinity"]["podAffinity"].values()))
+    for name in ("one", "two"):
+        add_node(plane, name, {"pool": "heads"}, cpu="4")  # This is enough for two heads.
+    wait_for(lambda: not error_from(get, plane, "kept", "serviceaccount", "default"))
+    old, new, third = (
+        node_of(plane, "kept", pod(name, head["spec"], labels=head["metadata"]["labels"]))
+        for name in ("old", "new", "third")
+    )
+    assert (old in ("one", "two"), new, third) == (True, old, None)
+
+    claim = get(plane, "kept", "pvc", "fma-state")
+    assert claim["spec"]["accessModes"] == ["ReadWriteOnce"]
+    plane.helm("uninstall", "fma", "-n", "kept")
+    install(plane, "kept", values=yaml.safe_dump(values))
+    assert get(plane, "kept", "pvc", "fma-state")["metadata"]["uid"] == claim["metadata"]["uid"]
+
+
 def test_a_borrowed_groups_workers_get_a_node_each_beside_the_next_clusters(plane):
-    allocatable = {"cpu": "64", "memory": "1Ti", "pods": "9"}
     for name, gpus in (("with-gpus", "true"), ("without", "false")):
-        labels = {"kubernetes.io/hostname": name, "nvidia.com/gpu.present": gpus}
-        node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}}
-        create(plane, "default", node | {"status": {"allocatable": allocatable}})
+        add_node(plane, name, {"nvidia.com/gpu.present": gpus})
     release = Release(
         values={"kubernetes": {"enabled": True}, "workers": {"a": {"borrowed": True}}}
     )
@@ -176,9 +244,7 @@ def test_a_borrowed_groups_workers_get_a_node_each_beside_the_next_clusters(plan
 
     def placed(name, cluster):
         labels = template["metadata"]["labels"] | {"ray.io/cluster": cluster}
-        create(plane, "default", pod(name, template["spec"], labels=labels))
-        wait_for(lambda: get(plane, "default", "pod", name)["status"].get("conditions"))
-        return get(plane, "default", "pod", name)["spec"].get("nodeName")
+        return node_of(plane, "default", pod(name, template["spec"], labels=labels))
 
     found = [placed("first", "old"), placed("second", "old"), placed("next", "new")]
     assert found == ["with-gpus", None, "with-gpus"]

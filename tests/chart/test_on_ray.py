@@ -14,6 +14,7 @@ import pytest
 
 from fma_ray import Client
 from fma_ray.errors import FmaError
+from fma_ray.protocol.keys import digest
 from testkit.control_plane import BIN, CHART
 from testkit.doubles.kuberay import HEAD, SERVE_PORT, KubeRayOperator, poll_slowly
 from testkit.helm import Release
@@ -26,17 +27,24 @@ REDIS_PASSWORD = "redis-password"
 
 
 class InstalledChart:
-    """The chart's CPU example, with Redis and the `overlap` upgrade strategy."""
+    """The chart's CPU example, with Redis, a volume and the `overlap` upgrade strategy."""
 
     def __init__(self, directory, redis_port):
         self._values = {
             "redis": {"address": f"127.0.0.1:{redis_port}", "existingSecret": "redis"},
             "upgrade": {"strategy": "overlap"},
+            "state": {"size": "2Gi"},
         }
         secrets = {"redis": {"password": REDIS_PASSWORD}}
         self.operator = KubeRayOperator(directory, self._render(), secrets)
-        self.keys = self.operator.secrets["fma-ray-keys"]
         self.pods = self.operator.pods
+
+    @property
+    def keys(self):
+        return self.operator.secrets["fma-ray-keys"]
+
+    def change_secret(self, entries):
+        self.operator.update_secret("fma-ray-keys", self.keys | entries)
 
     def start(self):
         """Start the head and then the worker, and record what can be seen only on the way."""
@@ -74,9 +82,9 @@ class InstalledChart:
     def admin(self):
         return Client(self.pods[HEAD].url, self.keys["admin-key"])
 
-    def ask(self, model, pod=HEAD, **fields):
+    def ask(self, model, pod=HEAD, key=None, **fields):
         body = {"model": model, "prompt": "The capital of France is", "max_tokens": 4, **fields}
-        headers = {"authorization": f"Bearer {self.keys['api-key']}"}
+        headers = {"authorization": f"Bearer {key or self.keys['api-key']}"}
         url = f"{self.pods[pod].url}/v1/completions"
         return httpx.post(url, json=body, headers=headers, timeout=120)
 
@@ -145,6 +153,24 @@ def test_keys_are_needed_and_show_nowhere(chart):
     shown = json.dumps([chart.operator.application(), chart.operator.release.spec])
     shown += subprocess.check_output(["ps", "-eww", "-o", "args"], text=True)
     assert [name for name, key in chart.keys.items() if key in shown] == []
+
+
+def test_keys_change_with_the_secret_and_nothing_restarts(chart):
+    gateway, _ = poll_slowly(lambda: chart.pods[HEAD].listener(SERVE_PORT))
+    old = dict(chart.keys)
+    named = f"ana: {{sha256: {digest(b'key-of-ana')}, models: [smol], rpm: 1}}\nbo: {{rpm: 1}}"
+    chart.change_secret({"api-key": "new-api", "admin-key": "new-admin", "keys.yaml": named})
+    poll_slowly(lambda: chart.ask("smol").status_code == 200)
+    assert [chart.ask("smol", key=key).status_code for key in old.values()] == [401] * len(old)
+    assert [chart.ask("smol", key="key-of-ana").status_code for _ in range(2)] == [200, 429]
+    assert "Key 'bo'" in chart.notes()
+    with chart.admin() as admin, pytest.raises(FmaError, match="come from a Secret"):
+        admin.create_key("cy")
+
+    chart.change_secret({"keys.yaml": "{}"})
+    poll_slowly(lambda: chart.ask("smol", key="key-of-ana").status_code == 401)
+    assert "Secret" not in chart.notes()
+    assert chart.pods[HEAD].listener(SERVE_PORT)[0] == gateway
 
 
 def test_fma_apply_is_refused_and_changes_nothing(chart, tmp_path):

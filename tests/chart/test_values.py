@@ -17,6 +17,7 @@ from fma_ray.config import ConfigError, from_data, from_mapping, load
 from fma_ray.config.loader import from_text
 from fma_ray.config.yaml_document import Document
 from fma_ray.errors import FmaError
+from fma_ray.state.key_secret import KeySecret
 from testkit.control_plane import CHART, IMAGE, run
 from testkit.helm import EXAMPLES, Release
 from testkit.processes import ROOT
@@ -156,29 +157,35 @@ def test_each_secret_goes_only_where_it_is_used():
         group: sorted(key for key, value in release.env(group).items() if "secretKeyRef" in value)
         for group in release.groups
     }
-    keys = ["FMA_ADMIN_KEY", "FMA_API_KEY"]
-    assert held == {"headgroup": keys, "gateway": keys, "gpu": ["HF_TOKEN"]}
+    assert held == {"headgroup": [], "gateway": [], "gpu": ["HF_TOKEN"]}
+    mounts = [g for g in release.groups if any("secret" in v for v in release.pod(g)["volumes"])]
+    assert mounts == ["headgroup"]
     tokens = [g for g in release.groups if release.pod(g)["automountServiceAccountToken"]]
     assert tokens == ["headgroup"]
     assert not Release(values=ONE_MODEL).pod("headgroup")["automountServiceAccountToken"]
 
 
 @pytest.mark.parametrize("insecure", [False, True])
-def test_a_gateway_with_no_key_starts_only_if_the_values_say_so(insecure, monkeypatch):
+def test_a_gateway_serves_without_a_key_only_if_the_values_say_so(insecure, monkeypatch):
     from actors.app import Arguments, GatewayDeployment
 
     release = Release(values=ONE_MODEL | {"keys": {"insecure": insecure}})
-    assert ("FMA_API_KEY" in release.env("headgroup")) != insecure
-    monkeypatch.setenv("FMA_API_KEY", "\n")  # A Secret made from a blank file gives this.
     monkeypatch.setattr("actors.app.patch_serve_replica", lambda *_: None)
     arguments = Arguments.model_validate(release.serve_config["applications"][0]["args"])
-    assert "FMA_ADMIN_KEY" in release.env("headgroup")
-    if insecure:
-        with pytest.raises(FmaError, match="admin credential is missing"):
-            GatewayDeployment(arguments)._access.check_administration([(b"host", b"10.0.0.1")])
-    else:
-        with pytest.raises(FmaError, match="no FMA_API_KEY"):
-            GatewayDeployment(arguments)
+    access = GatewayDeployment(arguments)._access
+    assert access.requires_key() != insecure
+    assert KeySecret.from_env(release.env("headgroup"))._insecure == insecure
+    with pytest.raises(FmaError, match="admin credential is missing"):
+        access.check_administration([(b"host", b"10.0.0.1")])
+
+
+def test_a_gateway_that_takes_its_keys_from_variables_does_not_start_without_one(monkeypatch):
+    from actors.app import Arguments, GatewayDeployment
+
+    monkeypatch.setenv("FMA_API_KEY", "\n")  # A Secret made from a blank file gives this.
+    monkeypatch.setattr("actors.app.patch_serve_replica", lambda *_: None)
+    with pytest.raises(FmaError, match="no FMA_API_KEY"):
+        GatewayDeployment(Arguments())
 
 
 def test_only_a_change_of_models_keeps_the_same_ray_cluster():
@@ -194,6 +201,7 @@ def test_only_a_change_of_models_keeps_the_same_ray_cluster():
     assert as_kuberay_compares({"models": {"b": {"model": "org/b", "gpu": 0.5}}}) == first
     for change in (
         {"budgets": {"sleepers_per_gpu": 0}},
+        {"request_log": {"max_age": "7d"}},
         {"workers": {"gpu": {"replicas": 2}}},
         {"workers": {"gpu": {"maxReplicas": 2}}},
         {"workers": {"gpu": {"podSpec": {"tolerations": [{"operator": "Exists"}]}}}},

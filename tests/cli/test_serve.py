@@ -11,6 +11,7 @@ from testkit.processes import FMA, environment
     ("options", "expected"),
     [
         (["--host", "0.0.0.0"], "Set FMA_API_KEY, or pass --insecure"),
+        (["--watch"], "--watch needs a config file"),
         (["--address", "ray://127.0.0.1:1"], "takes `auto`, or the HOST:PORT"),
         (["--address", "127.0.0.1:1"], "No Ray answers at 127.0.0.1:1"),
     ],

@@ -4,7 +4,6 @@ import asyncio
 import os
 from contextlib import asynccontextmanager
 from functools import partial
-from itertools import count
 
 import pytest
 import yaml
@@ -15,6 +14,7 @@ from fma_ray.cli.serve_config_file import ConfigFile, ConfigFileFollower
 from fma_ray.cli.serve_file_saves import read_version
 from fma_ray.config import load
 from fma_ray.state import applied
+from testkit.doubles.projection import project
 from testkit.stack import eventually, instant, stack
 
 
@@ -87,9 +87,6 @@ def path(tmp_path):
     return tmp_path / "c.yaml"
 
 
-_numbers = count()
-
-
 def in_place(path, text):
     path.write_text(text)
 
@@ -113,15 +110,7 @@ def keeping_size_and_time(path, text):
 
 
 def as_a_kubelet(path, text):
-    """Write a new directory, and swap the link `..data` through which the file's own link goes."""
-    files = path.with_name(f"..{next(_numbers)}")
-    files.mkdir()
-    (files / path.name).write_text(text)
-    path.with_name("..data_tmp").symlink_to(files.name)
-    path.with_name("..data_tmp").replace(path.with_name("..data"))
-    if not path.is_symlink():
-        path.unlink()
-        path.symlink_to(f"..data/{path.name}")
+    project(path.parent, {path.name: text})
 
 
 async def test_each_way_of_saving_is_applied_once(path, capsys):

@@ -90,6 +90,11 @@ def test_a_file_that_has_changed_wins_and_the_applied_config_is_kept(
     assert start().notes == []
 
 
+def test_an_edit_of_comments_is_no_change(start, added, config_file):
+    config_file.write_bytes(b"\xef\xbb\xbf# Ours.\r\n\r\nmodels: {a:  org/a}  # One model.\r\n")
+    assert start().config.models == added
+
+
 def test_a_kept_config_keeps_presets_and_commands_as_they_were(start, config_file, state_directory):
     start()
     presets = {"terse": {"stop": ["1e3", "0o7", "tRUE", "-.5"], "seed": 1, "top_p": 0.5}}

@@ -21,5 +21,6 @@ workers:
   gpu: {gpus: 2, replicas: 1, maxReplicas: 4, memory: 128Gi}
 gateway: {replicas: 2}
 huggingFace: {existingSecret: hugging-face}
+state: {size: 2Gi}
 cache: {size: 200Gi}
 monitoring: {podMonitor: true, alerts: true, dashboard: true}

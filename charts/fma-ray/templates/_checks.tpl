@@ -17,8 +17,15 @@ cannot express, or could report only in unhelpful words.
 {{- if and (not .Values.kubernetes.enabled) (omit .Values.kubernetes "enabled" "admissionPolicy") }}
 {{- fail "kubernetes.enabled: should be true, or the other keys under kubernetes have no effect" }}
 {{- end }}
-{{- if and .Values.cache.size .Values.cache.existingClaim }}
-{{- fail "cache.size: cannot be used with cache.existingClaim. Remove one of them" }}
+{{- range $name, $volume := dict "cache" .Values.cache "state" (include "fma.state" . | fromYaml) }}
+{{- if and $volume.size $volume.existingClaim }}
+{{- fail (printf "%s.size: cannot be used with %s.existingClaim. Remove one of them" $name $name) }}
+{{- end }}
+{{- end }}
+{{- with .Values.state }}
+{{- if and .storageClass (not (or .size .existingClaim)) }}
+{{- fail "state.size: is required with state.storageClass, or no volume is made" }}
+{{- end }}
 {{- end }}
 {{- if and .Values.redis.existingSecret (not .Values.redis.address) }}
 {{- fail "redis.address: is required with redis.existingSecret" }}

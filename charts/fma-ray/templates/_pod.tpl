@@ -37,7 +37,29 @@ a role (head, gateway or worker) and that group's values.
 {{- $_ := set $pod.metadata "labels" (merge $pod.metadata.labels ($group.labels | default dict)) }}
 {{- $_ := set $pod.metadata "annotations" (merge $pod.metadata.annotations ($group.annotations | default dict)) }}
 {{- $_ := set $pod "spec" (mergeOverwrite $pod.spec (deepCopy ($group.podSpec | default dict))) }}
+{{- if eq $role "head" }}{{ include "fma.keepHeadsTogether" (list $ $pod) }}{{ end }}
 {{- toYaml $pod }}
+{{- end }}
+
+{{/*
+Keeps the heads that use one claim on one node. It takes the root and the head's template.
+
+During an upgrade, the old and the new head both write the request log. SQLite allows that only on
+one machine, and a ReadWriteOnce volume would not attach to a second node anyway. A head that is
+alone may go anywhere, because its affinity matches itself.
+*/}}
+{{- define "fma.keepHeadsTogether" -}}
+{{- $ := index . 0 }}{{ $pod := index . 1 }}
+{{- $state := include "fma.state" $ | fromYaml }}
+{{- if or $state.existingClaim $state.size }}
+{{- $claim := $state.existingClaim | default (print $.Release.Name "-state") }}
+{{- $label := dict "fma-ray/state-claim" (sha256sum $claim | trunc 16) }}
+{{- $_ := merge $pod.metadata.labels $label }}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $term := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" $label) }}
+{{- $terms := append (dig "affinity" "podAffinity" $required list $pod.spec) $term }}
+{{- $_ := mergeOverwrite $pod.spec (dict "affinity" (dict "podAffinity" (dict $required $terms))) }}
+{{- end }}
 {{- end }}
 
 {{/* The template before the user's additions. It takes the same arguments as fma.pod. */}}
@@ -164,6 +186,11 @@ spec:
         {{- if $worker }}
         - {name: cache, mountPath: /cache}
         {{- end }}
+        {{- if eq $role "head" }}
+        # The kubelet keeps a Secret's files current, unless they are mounted with a subPath.
+        - {name: keys, mountPath: /etc/fma-ray/keys, readOnly: true}
+        - {name: state, mountPath: /var/lib/fma-ray}
+        {{- end }}
         {{- with $group.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   volumes:
     - {name: scratch, emptyDir: {}}
@@ -172,11 +199,13 @@ spec:
     - {name: shared-mem, emptyDir: {medium: Memory, sizeLimit: {{ $group.sharedMemory | default "512Mi" | quote }}}}
     {{- if $worker }}
     - name: cache
-      {{- if or $.Values.cache.existingClaim $.Values.cache.size }}
-      persistentVolumeClaim: {claimName: {{ $.Values.cache.existingClaim | default (print $.Release.Name "-cache") | quote }}}
-      {{- else }}
-      emptyDir: {}
-      {{- end }}
+      {{- include "fma.volumeSource" (list $ "cache" $.Values.cache) | nindent 6 }}
+    {{- end }}
+    {{- if eq $role "head" }}
+    - name: keys
+      secret: {secretName: {{ include "fma.keysSecret" $ | quote }}, optional: {{ $.Values.keys.insecure }}}
+    - name: state
+      {{- include "fma.volumeSource" (list $ "state" (include "fma.state" $ | fromYaml)) | nindent 6 }}
     {{- end }}
     {{- with $group.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
@@ -192,12 +221,12 @@ spec:
 {{- if ne $role "worker" }}
 # These turn on Serve's direct ingress, as `fma serve` does, so the gateway itself listens on 8000.
 {{ include "fma.serveEnv" $ }}
-{{- if not $.Values.keys.insecure }}
-- name: FMA_API_KEY
-  valueFrom: {secretKeyRef: {name: {{ include "fma.keysSecret" $ | quote }}, key: api-key}}
+{{- if eq $role "head" }}
+- {name: FMA_KEYS_DIR, value: /etc/fma-ray/keys}
+- {name: FMA_KEYS_INSECURE, value: {{ quote $.Values.keys.insecure }}}
+# The volume's top directory belongs to root, so only one below it can be made private.
+- {name: FMA_STATE_DIR, value: /var/lib/fma-ray/state}
 {{- end }}
-- name: FMA_ADMIN_KEY
-  valueFrom: {secretKeyRef: {name: {{ include "fma.keysSecret" $ | quote }}, key: admin-key, optional: true}}
 {{- else }}
 - {name: FMA_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
 - {name: HF_HOME, value: /cache/huggingface}

@@ -22,6 +22,21 @@ labels: {{- include "fma.labels" (first .) | nindent 2 }}
 {{ .Values.keys.existingSecret | default (print .Release.Name "-keys") }}
 {{- end }}
 
+{{/* The values under `state`, as YAML. `helm upgrade --reuse-values` may lack their defaults. */}}
+{{- define "fma.state" -}}
+{{- merge (deepCopy (.Values.state | default dict)) (dict "accessMode" "ReadWriteOnce") | toYaml }}
+{{- end }}
+
+{{/* The source of a Pod's volume. It takes the root, `cache` or `state`, and the values there. */}}
+{{- define "fma.volumeSource" -}}
+{{- $ := index . 0 }}{{ $name := index . 1 }}{{ $volume := index . 2 }}
+{{- if or $volume.existingClaim $volume.size -}}
+persistentVolumeClaim: {claimName: {{ $volume.existingClaim | default (print $.Release.Name "-" $name) | quote }}}
+{{- else -}}
+emptyDir: {}
+{{- end }}
+{{- end }}
+
 {{/* The models as YAML, without any that is null, as after `--set models.old=null`. */}}
 {{- define "fma.models" -}}
 {{- $models := dict }}
@@ -58,6 +73,7 @@ up: the number of GPUs that one of its Pods can see.
 {{- define "fma.settings" -}}
 {{- $settings := pick .Values "budgets" "launchers" "engines" "autoscaling" | deepCopy }}
 {{- with .Values.cors_origins }}{{ $_ := set $settings "cors_origins" . }}{{ end }}
+{{- with .Values.request_log }}{{ $_ := set $settings "request_log" . }}{{ end }}
 {{- /*
 The chart sets cpu_devices itself. The controller starts before any worker has joined, so it would
 conclude that the cluster has no GPUs.

@@ -17,7 +17,7 @@ spec:
     applications:
       - name: fma
         import_path: actors.app:build
-        args: {insecure: {{ .Values.keys.insecure }}}
+        args: {keys_from_secret: true, insecure: {{ .Values.keys.insecure }}}
         deployments:
           - name: gateway
             num_replicas: {{ int .Values.gateway.replicas }}
