@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Self
@@ -10,6 +11,10 @@ from urllib.parse import urlsplit
 import httptools
 
 _RESPONSE_TIMEOUT_S = 600
+# A stream that waits for long begins with comments, some of which stand in for headers.
+_COMMENTS = re.compile(rb"(?::.*\n+)*")
+_HEADER_IN_COMMENT = re.compile(rb"^: (x-fma-[\w-]+): (.*)", re.MULTILINE)
+_ERROR_EVENT = b'\n\ndata: {"error"'
 
 
 def post(path: str, fields: object, headers: Mapping[str, str] | None = None) -> bytes:
@@ -48,7 +53,7 @@ class Connection(asyncio.Protocol):
         self._first_byte_at = 0.0
 
     async def send(self, request: bytes) -> float:
-        """Read the whole response, and return the seconds to the first byte of its body."""
+        """Read the whole response, and return the seconds to the first byte that is no comment."""
         self._done, self.headers, self.body = asyncio.Future(), {}, bytearray()
         began = time.perf_counter()
         self._transport.write(request)
@@ -56,6 +61,8 @@ class Connection(asyncio.Protocol):
             await self._done
         if self._parser.get_status_code() != 200:
             raise StatusError(self._parser.get_status_code(), self.body.decode())
+        if self.body.startswith(_ERROR_EVENT):
+            raise RuntimeError(f"A stream failed before its first token: {self.body.decode()}")
         return self._first_byte_at - began
 
     def close(self) -> None:
@@ -77,6 +84,9 @@ class Connection(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         if not self.body:
+            if body.startswith(b":") and (comments := _COMMENTS.match(body)):
+                self.headers.update(_HEADER_IN_COMMENT.findall(comments[0]))
+                body = body[comments.end() :]
             self._first_byte_at = time.perf_counter()
         self.body += body
 

@@ -39,3 +39,27 @@ groups:
         annotations:
           summary: A node has had no launcher for 5 minutes.
           description: "`fma status` has the reason. Other Ray work may hold its GPUs."
+      - alert: FmaRequestLogFailing
+        expr: fma_request_log_failing > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The request log has not been writable for 2 minutes.
+          description: >-
+            `fma status` has the reason, which is often a full disk. Inference goes on, and the
+            gateways hold their records until they have no more room.
+      - alert: FmaRequestRecordsDropped
+        expr: increase(fma_request_records_total{outcome="dropped"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The request log lacks the records of some requests.
+          description: A gateway could hold no more of them. `fma usage` still includes them.
+      - alert: FmaRateLimited
+        expr: >-
+          sum without (outcome) (rate(fma_requests_total{outcome="rate_limited"}[5m]))
+          > 0.1 * sum without (outcome) (rate(fma_requests_total[5m]))
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Over a tenth of the requests for {{ $labels.model }} exceed a rate limit.
+          description: "`fma requests --model` shows whose they are, and `fma keys list` the limits."
