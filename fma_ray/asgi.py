@@ -92,12 +92,18 @@ def event(value: object) -> bytes:
 
 
 def error_event(error: FmaError, path: str = "") -> bytes:
-    """Return a stream's last event, in the form that the clients of `path` raise as an error."""
-    framed = event(error_body(error, path))
+    """Return a stream's last event, in the form that the clients of `path` take for an error."""
+    body, name = error_body(error, path), b""
     if path == "/v1/messages":  # Anthropic's clients skip an event that has no name.
-        framed = b"event: error\n" + framed
+        name = b"event: error\n"
+    elif path.startswith("/v1/responses"):
+        # The API's own error event has these fields. OpenAI's clients raise only for `error`.
+        name = b"event: error\n"
+        body |= body["error"] | {"type": "error", "sequence_number": 0}
+    elif path == "/cohere/v2/chat":  # Cohere's clients skip an event of an unknown type.
+        body |= {"type": "message-end", "delta": {"finish_reason": "ERROR", "error": error.message}}
     # The blank line ends an earlier event that was cut in half.
-    return b"\n\n" + framed
+    return b"\n\n" + name + event(body)
 
 
 async def end_stream_with_error(send: Send, error: FmaError, path: str = "") -> None:

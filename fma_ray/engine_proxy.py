@@ -12,6 +12,7 @@ from yarl import URL
 from fma_ray import asgi
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine_http import KEEP_ALIVE_S, QUEUED_HEADER, REFUSED_HEADER
+from fma_ray.protocol.usage_report import USAGE_HEADER
 
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
@@ -25,7 +26,7 @@ _NOT_FORWARDED = _HOP_BY_HOP | _CLIENT_CREDENTIALS | _CLIENT_EXCHANGE
 _OWN_PREFIX = "x-fma-"
 
 # These headers of an engine's response, in lower case, are not passed back to the client.
-NOT_RETURNED = _HOP_BY_HOP | {QUEUED_HEADER, REFUSED_HEADER}
+NOT_RETURNED = _HOP_BY_HOP | {QUEUED_HEADER, REFUSED_HEADER, USAGE_HEADER}
 
 _CONNECT_TIMEOUT_S = 10
 

@@ -231,6 +231,7 @@ class Controller:
         self._counters.count_outcome(event, self._queries, now_s)
         decided = self._scheduler.handle(event, now_s)
         self._gpu_time.update(event, decided, self._scheduler.changed_engines)
+        self.routing.wait_clocks.update(self._scheduler.changed_waits)
         for action in decided:
             self._perform(action)
         if decided or not isinstance(event, EngineStats):

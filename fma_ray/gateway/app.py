@@ -122,6 +122,7 @@ class Gateway:
 
     async def close(self) -> None:
         """Stop the background tasks, and close the connections to the engines."""
+        await self._inference.close()
         await self._tasks.cancel()
         await self._proxy.close()
 

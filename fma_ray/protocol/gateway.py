@@ -9,6 +9,7 @@ from fma_ray.protocol.launcher import LogChunk
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import MetricsView, RequestMetrics
 from fma_ray.protocol.routing import Admission, ModelTraits, Route, RouteUpdate, Target
+from fma_ray.protocol.waits import WaitProgress
 
 if TYPE_CHECKING:
     from fma_ray.config import Config
@@ -21,6 +22,7 @@ class RoutingApi(Protocol):
     async def acquire(
         self, gateway: str, waiter: str, model: str, kinds: Collection[ModelKind] | None = None
     ) -> Admission: ...
+    async def progress(self, model: str) -> WaitProgress | None: ...
     async def cancel(self, waiter: str) -> None: ...
     async def routes(self, after: int | None) -> RouteUpdate: ...
     async def heartbeat(

@@ -15,6 +15,7 @@ class WaitCause(StrEnum):
     WAKE = auto()  # A sleeper's wake, or a swap of weights.
     RETRY = auto()  # Another attempt, after an engine refused the request or died.
     ENGINE = auto()  # The engine's own queue.
+    CONTROLLER = auto()  # The controller's answer, apart from the causes that it gives.
 
 
 class RequestRecord(msgspec.Struct, kw_only=True):
@@ -34,7 +35,7 @@ class RequestRecord(msgspec.Struct, kw_only=True):
     engine: str | None = None
     wait_ms: int = 0
     waits_ms: dict[str, int] = {}  # The parts of `wait_ms`, by WaitCause.
-    waited_for: str | None = None  # The model that held the device for longest while it waited.
+    waited_for: str | None = None  # The model that was in the way for longest while it waited.
     paused_ms: int | None = None
     first_token_ms: int | None = None  # From its arrival.
     total_ms: int

@@ -7,6 +7,7 @@ from typing import TypeVar
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.profile import ModelKind
+from fma_ray.protocol.waits import WaitTimes
 
 T = TypeVar("T")
 
@@ -63,6 +64,7 @@ class Admission:
     route: Route
     start: StartKind
     node: str
+    waited: WaitTimes = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

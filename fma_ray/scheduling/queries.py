@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from copy import copy
 
 from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.waits import Wait
 from fma_ray.scheduling.actions import Budget
 from fma_ray.scheduling.planner import explain
 from fma_ray.scheduling.policy import placement, unmet_demand
@@ -69,6 +70,20 @@ class SchedulerQueries:
     def model(self, name: str) -> ModelView | None:
         model = self._state.models.get(name)
         return _model_view(model) if model else None
+
+    def wait_of(self, name: str) -> Wait | None:
+        """Return what the model's requests wait for, or None if none does."""
+        model = self._state.models.get(name)
+        return explain.wait_of(model, self._state.now_s) if model else None
+
+    def needs_new_engine(self, name: str) -> bool:
+        """Return whether the model's waiting requests will get a start, and not a wake or swap."""
+        model = self._state.models.get(name)
+        if model is None:
+            return True
+        if active := [engine for engine in model.engines if engine.active]:
+            return active[0].state is EngineState.STARTING
+        return not any(activation.engine for activation in model.all_activations)
 
     def has_weights(self, name: str) -> bool:
         """Return whether any launcher has fetched, or runs, the present revision of this model."""

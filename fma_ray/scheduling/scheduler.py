@@ -46,6 +46,11 @@ class Scheduler:
         """The engines that the last event added or removed, or gave another state or model."""
         return self._changes.changed_engines
 
+    @property
+    def changed_waits(self) -> Collection[str]:
+        """The models for which `queries.wait_of` may have changed with the last event."""
+        return self._changes.changed_waits
+
     def handle(self, event: events.Event, now_s: float) -> list[actions.Action]:
         """Record the event, plan for what it has changed, and return the actions to carry out."""
         self._changes.begin_event(now_s)

@@ -8,15 +8,24 @@ from aiohttp.test_utils import RawTestServer
 
 from fma_ray.gateway.proxy.request_trace import RequestTrace
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
+from fma_ray.gateway.proxy.usage_reader import UsageReader
+from fma_ray.gateway.proxy.wait_comments import WaitComments
 from fma_ray.protocol.engine_http import PAUSE_COMMENT, QUEUED_HEADER
 from fma_ray.protocol.keys import ANONYMOUS
 from fma_ray.protocol.request_record import WaitCause
+from fma_ray.protocol.routing import Route
 
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 
 
 def new_streamer(send, path):
-    return ResponseStreamer(send, RequestTrace(ANONYMOUS, {"path": path, "headers": []}))
+    trace = RequestTrace(ANONYMOUS, {"path": path, "headers": []})
+    with WaitComments(send, trace, b"{}", find_notice=None) as no_comments:
+        return ResponseStreamer(send, trace, no_comments)
+
+
+def new_usage():
+    return UsageReader(Route("engine", "http://127.0.0.1:1", "secret"), "id")
 
 
 async def streamed(events, path="/v1/completions", first=TOKEN):
@@ -43,7 +52,7 @@ async def streamed(events, path="/v1/completions", first=TOKEN):
 
     streamer = new_streamer(send, path)
     async with RawTestServer(engine) as server, ClientSession() as session:
-        await streamer.send_response(await session.get(server.make_url("/")))
+        await streamer.send_response(await session.get(server.make_url("/")), new_usage())
     return streamer, sent
 
 
@@ -65,7 +74,7 @@ async def test_a_client_that_leaves_at_done_has_been_served():
     streamer = new_streamer(send, "/v1/completions")
     async with RawTestServer(engine) as server, ClientSession() as session:
         with pytest.raises(asyncio.CancelledError):
-            await streamer.send_response(await session.get(server.make_url("/")))
+            await streamer.send_response(await session.get(server.make_url("/")), new_usage())
     assert streamer.trace.outcome == "ok"
 
 
@@ -88,7 +97,7 @@ async def test_the_time_that_a_request_queued_in_its_engine_counts_as_its_wait(q
     streamer = new_streamer(sent.put, "/v1/completions")
     streamer.trace.waits.add(WaitCause.WAKE, 0.25)
     async with RawTestServer(engine) as server, ClientSession() as session:
-        await streamer.send_response(await session.get(server.make_url("/")))
+        await streamer.send_response(await session.get(server.make_url("/")), new_usage())
     headers = dict(sent.get_nowait()["headers"])
     assert headers[b"x-fma-wait-ms"] == waited
     assert QUEUED_HEADER.encode() not in headers

@@ -3,24 +3,33 @@
 A request for an awake model costs none of them, because each gateway follows the route table.
 """
 
+import asyncio
 import time
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 from fma_ray.controller.context import Context
 from fma_ray.controller.gateways.heartbeats import HeartbeatMonitor
 from fma_ray.controller.gateways.route_table import RouteTable
+from fma_ray.controller.gateways.wait_clocks import WaitClocks
+from fma_ray.controller.model_set import model_name
 from fma_ray.controller.observability.counters import Counters
 from fma_ray.controller.observability.status_builder import ShownState, model_state
 from fma_ray.controller.open_calls import OpenCalls
+from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.gateway import RoutingApi
 from fma_ray.protocol.keys import KeyUpdate, KeyUsage
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import RequestMetrics
+from fma_ray.protocol.request_record import WaitCause
 from fma_ray.protocol.routing import Admission, ModelTraits, Route, RouteUpdate, Target
+from fma_ray.protocol.waits import Wait, WaitFailedError, WaitProgress
 
 # A launcher can name the request only once the crashed engine's processes are gone.
 _CRASH_REPORT_TIMEOUT_S = 10.0
+_DOWNLOAD_REPORT_TIMEOUT_S = 0.5  # Shorter than a gateway waits for a model's progress.
 
 
 class RoutingService(RoutingApi):
@@ -34,6 +43,7 @@ class RoutingService(RoutingApi):
         engine_routes: Mapping[str, Route],
         counters: Counters,
     ) -> None:
+        self.wait_clocks = WaitClocks(self._find_wait)
         self._context = context
         self._open_calls = open_calls
         self._route_table = route_table
@@ -46,14 +56,28 @@ class RoutingService(RoutingApi):
     ) -> Admission:
         """Wait until `model` is awake. The request is then expected at its gate, with a ticket.
 
-        `waiter` is an id that no other request has, from this gateway or from another. If the
-        model is none of `kinds`, this raises WrongKindError before any engine is touched for it.
+        `waiter` is an id that no other request has, from this gateway or from another. Any
+        error is raised inside a WaitFailedError. If the model is none of `kinds`, that error is a
+        WrongKindError, which comes before any engine is touched for the request.
         """
         began_s = time.monotonic()
-        admission = await self._open_calls.acquire(gateway, waiter, model, kinds)
+        with self.wait_clocks.measure(model) as waited:
+            try:
+                admission = await self._open_calls.acquire(gateway, waiter, model, kinds)
+            except FmaError as error:
+                raise WaitFailedError(error, waited) from None
         if admission.start != StartKind.AWAKE:
             self._counters.queue_wait[model, admission.node].observe(time.monotonic() - began_s)
-        return admission
+        return replace(admission, waited=waited)
+
+    async def progress(self, model: str) -> WaitProgress | None:
+        """Return what is being done for the requests that wait for `model`, if any do."""
+        wait = self.wait_clocks.current(model)
+        if wait is None:
+            return None
+        needs_new_engine = self._context.queries.needs_new_engine(model)
+        download = await self._download_of(model) if wait.cause is WaitCause.DOWNLOAD else None
+        return WaitProgress(wait=wait, needs_new_engine=needs_new_engine, download=download)
 
     async def cancel(self, waiter: str) -> None:
         """Take a request whose client has left out of its queue."""
@@ -128,6 +152,20 @@ class RoutingService(RoutingApi):
         for name, each in traits.items():
             self._route_table.set_traits(name, each)
         self._open_calls.refuse_wrong_kinds(traits)
+
+    def _find_wait(self, model: str) -> Wait | None:
+        wait = self._context.queries.wait_of(model)
+        if wait and wait.blocker:  # A new revision's trial has a name that users do not know.
+            return wait._replace(blocker=model_name(wait.blocker))
+        return wait
+
+    async def _download_of(self, model: str) -> tuple[int, int] | None:
+        view = self._context.queries.model(model)
+        if view and (launcher := self._context.launchers.attached.get(view.launcher or "")):
+            with suppress(FmaError, TimeoutError):
+                async with asyncio.timeout(_DOWNLOAD_REPORT_TIMEOUT_S):
+                    return (await launcher.api.details()).downloads.get(model)
+        return None
 
     def _on_dead_gateway(self, gateway: str) -> None:
         """Cancel the gateway's queued requests. Clients see the message only if it was not dead."""

@@ -1,11 +1,13 @@
 """A trace collects the facts of one request while it is served, and ends as its record."""
 
 import time
+from collections.abc import Awaitable, Callable
 
 from fma_ray import asgi
 from fma_ray.errors import FmaError, http_status
 from fma_ray.gateway import request_id
 from fma_ray.gateway.keys.policy import Reservation
+from fma_ray.gateway.proxy.usage_reader import UsageReader
 from fma_ray.gateway.proxy.waits import Waits
 from fma_ray.protocol.keys import ANONYMOUS, Principal
 from fma_ray.protocol.request_metrics import RequestOutcome
@@ -25,13 +27,16 @@ class RequestTrace:
         self.principal = principal
         self.reservation: Reservation | None = None  # Of its key's tokens a minute.
         self.path: str = scope["path"]
+        self.content_type = asgi.header(scope["headers"], b"content-type")
         self.name: str | None = None
         self.model: str | None = None
-        self.engine: str | None = None  # The last one that took the request.
+        self.engine: str | None = None  # The one that has the request, or had it last.
+        self.usage: UsageReader | None = None  # It reads that engine's reports.
         self.is_stream = False
         self.waits = Waits()
         self.first_token_s: float | None = None  # From its arrival.
-        self.usage = _NO_USAGE
+        # If the client has left, this finds out the rest of what the record needs.
+        self.follow_up: Callable[[], Awaitable[object]] | None = None
         self.status = CLIENT_LEFT
         self.outcome = RequestOutcome.CANCELLED
         self._error: str | None = None
@@ -58,9 +63,10 @@ class RequestTrace:
     def fail(self, error: FmaError) -> None:
         self.end(http_status(error), error.code)
 
-    def to_record(self) -> RequestRecord:
-        """Return the record of the request, which ends now."""
-        name, usage, first_token_s = self.name, self.usage, self.first_token_s
+    def to_record(self, total_s: float) -> RequestRecord:
+        """Return the record of the request, which has taken `total_s`."""
+        name, first_token_s = self.name, self.first_token_s
+        usage = self.usage.report if self.usage else _NO_USAGE
         waits_ms = self.waits.by_cause_ms()
         return RequestRecord(
             id=self._id,
@@ -77,9 +83,10 @@ class RequestTrace:
             engine=self.engine,
             wait_ms=sum(waits_ms.values()),
             waits_ms=waits_ms,
+            waited_for=self.waits.longest_blocker(),
             paused_ms=usage.paused_ms,
             first_token_ms=None if first_token_s is None else round(first_token_s * 1000),
-            total_ms=round(self.elapsed_s * 1000),
+            total_ms=round(total_s * 1000),
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=usage.completion_tokens,
         )
@@ -89,4 +96,4 @@ def refusal_record(scope: asgi.Scope, error: FmaError) -> RequestRecord:
     """Return the record of a request that was refused before it had a principal."""
     trace = RequestTrace(ANONYMOUS, scope)
     trace.fail(error)
-    return trace.to_record()
+    return trace.to_record(trace.elapsed_s)

@@ -1,6 +1,6 @@
 """The reverse proxy finds an awake engine for a request, and retries while that is safe.
 
-There are two kinds of retry, and both happen only before the client has seen a byte:
+There are two kinds of retry, and both happen only before the client has seen any of the answer:
 
 - If the engine never took the request, because its gate or its port was closed, the proxy asks
   the controller for another route, many times if need be.
@@ -12,19 +12,20 @@ import asyncio
 import time
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from urllib.parse import quote
 
 import aiohttp
 
 from fma_ray import asgi, engine_proxy
-from fma_ray.errors import FmaError, UnreachableError, log_hint
-from fma_ray.gateway import model_kinds
-from fma_ray.gateway.inflight import CONTROLLER, InFlightTracker
+from fma_ray.errors import FmaError, log_hint
+from fma_ray.gateway.inflight import InFlightTracker
+from fma_ray.gateway.proxy.controller_queue import ControllerQueue
 from fma_ray.gateway.proxy.crash_attribution import CrashAttribution, InterruptedRequest
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
+from fma_ray.gateway.proxy.usage_reader import ASK_FOR_USAGE, UsageReader
 from fma_ray.gateway.route_cache import RouteCache
-from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.engine_http import (
     ADAPTER_HEADER,
     REFUSED_HEADER,
@@ -33,9 +34,9 @@ from fma_ray.protocol.engine_http import (
     TICKET_HEADER,
 )
 from fma_ray.protocol.gateway import RoutingApi
+from fma_ray.protocol.request_metrics import RequestOutcome
 from fma_ray.protocol.request_record import WaitCause
 from fma_ray.protocol.routing import Route, Target
-from fma_ray.tasks import Tasks
 
 # The retries must outlast the time in which the controller still names a dead engine. It learns of
 # a crash only once the engine's processes are gone, which takes seconds, and of a lost node only
@@ -62,6 +63,7 @@ class _FailedAttempt:
     engine: str
     cause: str  # A clause for the client's error message.
     reached_engine: bool  # The engine may have begun to work on the request.
+    duration_s: float
     was_refused: bool = False  # The engine is alive, and its gate is closed.
 
 
@@ -79,14 +81,13 @@ class ReverseProxy:
         in_flight: InFlightTracker,
         gateway_id: str,
     ) -> None:
+        self.queue = ControllerQueue(routing_api, in_flight, gateway_id)
         self._routing_api = routing_api
         self._route_cache = route_cache
         self._in_flight = in_flight
-        self._gateway_id = gateway_id
-        self._ids = (f"{gateway_id}-{number}" for number in count())  # For requests and waiters.
+        self._ids = (f"{gateway_id}-{number}" for number in count())
         self._session = engine_proxy.open_session()
         self._crashes = CrashAttribution()
-        self._tasks = Tasks()
 
     async def forward(
         self, target: Target, scope: asgi.Scope, body: bytes, streamer: ResponseStreamer
@@ -102,11 +103,13 @@ class ReverseProxy:
         )
         if failure := await self._deliver(request):
             with self._crashes.add_request(failure.engine) as interrupted:
-                await self._wait_to_resend(request, failure.engine, interrupted)
+                with streamer.trace.waits.timing(WaitCause.RETRY):
+                    await self._wait_to_resend(request, failure.engine, interrupted)
+                streamer.trace.waits.add(WaitCause.RETRY, failure.duration_s)
                 await self._resend(request, interrupted)
 
     async def close(self) -> None:
-        await self._tasks.cancel()
+        await self.queue.close()
         await self._session.close()
 
     async def _deliver(
@@ -117,14 +120,16 @@ class ReverseProxy:
         `interrupted` is given when the request is resent after a crash. The cached routes may then
         still lead to the dead engine, so the controller chooses.
         """
-        route = None
+        route, trace = None, request.streamer.trace
         if interrupted is None:
             route = self._route_cache.least_loaded(request.model, self._in_flight)
         delays_s = iter(_RETRY_DELAYS_S)
         while True:
             has_ticket = route is None
             if route is None:
-                route = await self._acquire(request)
+                trace.engine = trace.usage = None
+                route = await self.queue.acquire(request.model, trace)
+                self._route_cache.add(request.model, route)
             # Until the controller learns that an engine has died, it may name that engine again.
             is_known_dead = interrupted is not None and interrupted.is_known_dead(route.engine)
             if interrupted and not is_known_dead:
@@ -137,7 +142,8 @@ class ReverseProxy:
             if failure.reached_engine and not is_known_dead:
                 return failure
 
-            route = None
+            route = trace.engine = trace.usage = None
+            trace.waits.add(WaitCause.RETRY, failure.duration_s)
             delay_s = next(delays_s, None)
             # A request that waits for its adapter's download is refused at every sleep of the
             # base, and a download may outlast any number of those.
@@ -145,39 +151,51 @@ class ReverseProxy:
                 delay_s = _RETRY_DELAYS_S[-1]
             if delay_s is None:
                 raise _engine_failed_error(request.model, failure.cause)
-            await asyncio.sleep(delay_s)
-            request.streamer.trace.waits.add(WaitCause.RETRY, delay_s)
+            with trace.waits.timing(WaitCause.RETRY):
+                await asyncio.sleep(delay_s)
 
     async def _attempt(
         self, request: _ProxiedRequest, route: Route, has_ticket: bool
     ) -> _FailedAttempt | None:
         """Send the request once. Return None if the client has had a response, even a cut one."""
+        trace, began_s = request.streamer.trace, time.monotonic()
+        trace.engine = route.engine
+        trace.usage = usage = UsageReader(route, request.id)
         try:
             async with (
                 self._in_flight.track(route.engine),
                 self._post(request, route, has_ticket) as response,
             ):
                 if REFUSED_HEADER not in response.headers:
-                    request.streamer.trace.engine = route.engine
-                    await request.streamer.send_response(response)
+                    await request.streamer.send_response(response, usage)
                     return None
+        except asyncio.CancelledError:
+            if trace.outcome is RequestOutcome.CANCELLED:
+                trace.follow_up = partial(usage.look_up, self._session)
+            raise
         except (aiohttp.ClientError, TimeoutError) as error:
             if request.streamer.has_begun:
                 await request.streamer.end_broken_response()
                 return None
-            # The TimeoutError with which the heartbeat aborts a request has no message.
-            cause = "its connection broke" if str(error) else "it stopped responding"
-            reached_engine = not isinstance(error, _CONNECT_ERRORS)
-            return _FailedAttempt(engine=route.engine, cause=cause, reached_engine=reached_engine)
-        cause = "it keeps refusing requests"
+            return _FailedAttempt(
+                engine=route.engine,
+                # The TimeoutError with which the heartbeat aborts a request has no message.
+                cause="its connection broke" if str(error) else "it stopped responding",
+                reached_engine=not isinstance(error, _CONNECT_ERRORS),
+                duration_s=time.monotonic() - began_s,
+            )
         return _FailedAttempt(
-            engine=route.engine, cause=cause, reached_engine=False, was_refused=True
+            engine=route.engine,
+            cause="it keeps refusing requests",
+            reached_engine=False,
+            duration_s=time.monotonic() - began_s,
+            was_refused=True,
         )
 
     def _post(
         self, request: _ProxiedRequest, route: Route, has_ticket: bool
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        own_headers = [(SECRET_HEADER, route.secret), (REQUEST_HEADER, request.id)]
+        own_headers = [(SECRET_HEADER, route.secret), (REQUEST_HEADER, request.id), ASK_FOR_USAGE]
         if has_ticket:
             own_headers.append((TICKET_HEADER, "1"))
         if request.adapter:
@@ -193,42 +211,16 @@ class ReverseProxy:
             allow_redirects=False,
         )
 
-    async def _acquire(self, request: _ProxiedRequest) -> Route:
-        """Queue at the controller until an engine of the model is awake, and return its route."""
-        waiter = next(self._ids)
-        kinds = model_kinds.serving(request.scope["path"])
-        began_s = time.monotonic()
-        try:
-            async with self._in_flight.track(CONTROLLER):
-                admission = await self._routing_api.acquire(
-                    self._gateway_id, waiter, request.model, kinds
-                )
-        except asyncio.CancelledError:
-            self._tasks.spawn(self._routing_api.cancel(waiter))
-            raise
-        except TimeoutError:
-            self._tasks.spawn(self._routing_api.cancel(waiter))
-            message = f"{request.model} is not awake, and the controller does not answer."
-            raise UnreachableError(message) from None
-        self._route_cache.add(request.model, admission.route)
-        waits = request.streamer.trace.waits
-        waits.add(WaitCause.WAKE, time.monotonic() - began_s)
-        if admission.start != StartKind.AWAKE:
-            waits.start = admission.start
-        return admission.route
-
     async def _wait_to_resend(
         self, request: _ProxiedRequest, dead_engine: str, interrupted: InterruptedRequest
     ) -> None:
         """Wait until the request may be resent. Raise an error if it caused the crash."""
-        began_s = time.monotonic()
         blamed_id = await self._blamed_request(dead_engine)
         if blamed_id == request.id:
             if not await interrupted.wait_for_another_cause():
                 raise _crashed_on_request_error(request.model)
         elif blamed_id:
             await interrupted.wait_for_earlier_requests()
-        request.streamer.trace.waits.add(WaitCause.RETRY, time.monotonic() - began_s)
 
     async def _resend(self, request: _ProxiedRequest, interrupted: InterruptedRequest) -> None:
         """Send the request to one more engine.

@@ -14,10 +14,12 @@ from fma_ray.scheduling.planner.plan_builder import DevicePlan, PlanBuilder
 from fma_ray.scheduling.policy import eviction, pausing, preemption, resizing
 from fma_ray.scheduling.settings import SleeperLimits
 from fma_ray.scheduling.state import (
+    NO_OBSTACLE,
     PREEMPTING,
     TICKET_GRACE_S,
     DevicePortion,
     EngineRecord,
+    Obstacle,
     PendingActivation,
     Trigger,
 )
@@ -95,7 +97,7 @@ class _DevicePlanner:
         portion = self._portions[0]
         # With one portion, once earlier activations have been promised all of its memory, an
         # ordinary wake can only wait. It then takes a shortcut, so that a long queue costs little.
-        why_full = ""
+        why_full: Obstacle | None = None
         for activation in sorted(positions, key=positions.__getitem__):
             if why_full and _is_ordinary_wake(activation):
                 self._wait(activation, why_full)
@@ -108,8 +110,8 @@ class _DevicePlanner:
 
     def _consider(self, activation: PendingActivation) -> None:
         """Decide whether one activation goes ahead, preempts, waits or is dropped."""
-        if reason := readiness.why_not_ready(activation, self._limits):
-            return self._wait(activation, reason)
+        if obstacle := readiness.why_not_ready(activation, self._limits):
+            return self._wait(activation, obstacle)
         own, now_s = activation.engine, self._now_s
         preempting = activation.trigger in PREEMPTING
         overdue = preempting and now_s >= activation.deadline_s
@@ -117,9 +119,9 @@ class _DevicePlanner:
             self._builder.review_at(activation.deadline_s)
         first = self._first_for_engine.setdefault(own, activation) if own else activation
         if first.model is not activation.model:  # The models of a group take an engine in turn.
-            return self._wait(activation, f"{first.model.name} is ahead of it in the queue")
+            return self._wait(activation, explain.behind(first))
         if first is not activation:  # One wake serves its paused requests and its model's queue.
-            return self._wait(activation, self._plan.waiting.get(first, ""))
+            return self._wait(activation, self._plan.waiting.get(first, NO_OBSTACLE))
         yields_room = own is not None and own.paused and _has_shortage_lasted(own)
         if own and yields_room and self._waits_for_gpu_memory(activation, own):
             return None
@@ -136,7 +138,7 @@ class _DevicePlanner:
         self._promise(activation)
         if own and (neighbour := resizing.displaced_by_excess(activation, victims, now_s)):
             self._plan.replacements[own] = explain.why_replaced(own, neighbour.model)
-            return self._wait(activation, "its share has changed")
+            return self._wait(activation, Obstacle("its share has changed"))
         if victims and preempting and (oversized := resizing.residents_in_the_way(activation)):
             return self._replace(oversized, activation)
         if victims and not self._fits_while_they_leave(activation, victims):
@@ -257,13 +259,14 @@ class _DevicePlanner:
         elif needed:
             self._builder.evict(needed)
             self._builder.take_devices(activation.portions)  # No later activation may go first.
-            self._wait(activation, f"{needed.engine.model.name} is being evicted to make room")
+            evicted = needed.engine.model
+            self._wait(activation, explain.obstacle(evicted, "is being evicted to make room"))
         elif self._builder.take_devices(activation.portions):
             self._plan.ready.append(activation)
         elif operating:
             self._wait(activation, explain.blocked_by(operating, self._now_s))
         else:
-            self._wait(activation, "another operation on its device goes first")
+            self._wait(activation, Obstacle("another operation on its device goes first"))
 
     def _waits_for_gpu_memory(self, activation: PendingActivation, engine: EngineRecord) -> bool:
         """Return whether a wake is held back, because it has just found too little GPU memory.
@@ -278,7 +281,7 @@ class _DevicePlanner:
         if self._now_s >= shortfall.last_s + retry_s:
             return False
         lacking = format_bytes(shortfall.lacking_bytes)
-        self._wait(activation, f"its GPU lacks {lacking} of free memory")
+        self._wait(activation, Obstacle(f"its GPU lacks {lacking} of free memory"))
         self._builder.review_at(shortfall.last_s + retry_s)
         if activation.trigger not in PREEMPTING:
             self._plan.dropped.append(activation)
@@ -308,7 +311,8 @@ class _DevicePlanner:
             return False
         reason = f"{activation.model.name} needs the device, and this was only a standby replica"
         self._builder.abort_start(engine, reason)
-        self._wait(activation, f"a standby replica of {engine.model.name} is being stopped")
+        stopping = f"a standby replica of {engine.model.name} is being stopped"
+        self._wait(activation, Obstacle(stopping, engine.model))
         return True
 
     def _end_needless_drain(self, engine: EngineRecord) -> None:
@@ -332,17 +336,17 @@ class _DevicePlanner:
             self._promised_bytes[portion] += promised
             self._first_in_queue.setdefault(portion, activation)
 
-    def _why_behind(self, activation: PendingActivation) -> str:
+    def _why_behind(self, activation: PendingActivation) -> Obstacle:
         for portion in activation.portions:
             if first := self._first_in_queue.get(portion):
-                return f"{first.model.name} is ahead of it in the queue"
+                return explain.behind(first)
         if activation.engine and activation.engine in self._builder.decided:
             return explain.blocked_by(activation.engine, self._now_s)
         resident = next(e for portion in activation.portions for e in portion.resident_engines)
         return explain.blocked_by(resident, self._now_s)
 
-    def _wait(self, activation: PendingActivation, reason: str) -> None:
-        self._plan.waiting[activation] = reason
+    def _wait(self, activation: PendingActivation, obstacle: Obstacle) -> None:
+        self._plan.waiting[activation] = obstacle
 
 
 def _is_ordinary_wake(activation: PendingActivation) -> bool:

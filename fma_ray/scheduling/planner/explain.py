@@ -2,7 +2,9 @@
 
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.request_record import WaitCause
 from fma_ray.protocol.shares import DeviceGroup, Share
+from fma_ray.protocol.waits import Wait
 from fma_ray.scheduling.fit import why_it_never_fits
 from fma_ray.scheduling.policy import pausing
 from fma_ray.scheduling.state import (
@@ -10,6 +12,7 @@ from fma_ray.scheduling.state import (
     DevicePortion,
     EngineRecord,
     ModelRecord,
+    Obstacle,
     PendingActivation,
     Trigger,
 )
@@ -86,7 +89,23 @@ def why_waiting(model: ModelRecord) -> str:
         activations = [each for each in activations if each.trigger is Trigger.RESUME]
     if not (activations or model.policy.is_sized):
         return "its share is being worked out"
-    return next((activation.why_waiting for activation in activations), "")
+    return next((activation.obstacle.reason for activation in activations), "")
+
+
+def wait_of(model: ModelRecord, now_s: float) -> Wait | None:
+    """Return the cause of `why_waiting` and the model that is in the way, or None if none waits."""
+    # A request that has just been refused a place may still wait for a launcher to join.
+    if model.device_waiters or (model.no_place_at_s == now_s and not model.waiters):
+        return Wait(WaitCause.DEVICE)
+    if not model.waiters:
+        return None
+    if active := next((engine for engine in model.engines if engine.active), None):
+        return Wait(WaitCause.START if active.state is EngineState.STARTING else WaitCause.WAKE)
+    if activations := model.all_activations:
+        _, blocker, cause = activations[0].obstacle
+        return Wait(cause, blocker.name if blocker and blocker is not model else None)
+    # Its share is being worked out, or the launchers have yet to report their devices.
+    return Wait(WaitCause.DEVICE if model.policy.is_sized else WaitCause.START)
 
 
 def why_activated(activation: PendingActivation, now_s: float) -> str:
@@ -153,19 +172,29 @@ def share_text(share: Share, portion: DevicePortion) -> str:
     return share.text_on("gpu" if portion.capacity.memory_bytes else "cpu")
 
 
-def in_time_slice(engine: EngineRecord) -> str:
-    return f"{engine.model.name} is busy, and its time slice is not over"
+def obstacle(model: ModelRecord, predicate: str) -> Obstacle:
+    """Return a model that is in the way, with a reason that has its name for a subject."""
+    return Obstacle(f"{model.name} {predicate}", model)
 
 
-def blocked_by(engine: EngineRecord, now_s: float) -> str:
+def in_time_slice(engine: EngineRecord) -> Obstacle:
+    return obstacle(engine.model, "is busy, and its time slice is not over")
+
+
+def behind(first: PendingActivation) -> Obstacle:
+    return obstacle(first.model, "is ahead of it in the queue")
+
+
+def blocked_by(engine: EngineRecord, now_s: float) -> Obstacle:
     """Say what an engine is doing that another model has to wait for."""
-    name = engine.model.name
+    model = engine.model
     if engine.state in ACTIVATING or engine.state is EngineState.STOPPING:
-        return f"{name} is {engine.state} on its device"
+        return obstacle(model, f"is {engine.state} on its device")
     load = engine.load(now_s)
     if load and engine.state is not EngineState.SLEEPING:
-        return f"{name} is finishing {plural(load, 'request')}{_why_not_paused(engine)}"
-    return f"{name} is going to {'sleep' if engine.can_sleep and not engine.ends else 'stop'}"
+        return obstacle(model, f"is finishing {plural(load, 'request')}{_why_not_paused(engine)}")
+    sleeps = engine.can_sleep and not engine.ends
+    return obstacle(model, "is going to sleep" if sleeps else "is going to stop")
 
 
 def _why_not_paused(engine: EngineRecord) -> str:

@@ -46,6 +46,7 @@ class PlanningLoop:
         if len(preloads) > queued_preloads:  # One has lost its place, and has to try again.
             self._prewarmer.schedule(RETRY_S)
         for model in reviewed:
+            self._changes.note_changed_wait(model)
             self._state.models.publish_routes(model)
             self._state.models.forget_if_unused(model)
 

@@ -19,6 +19,7 @@ from fma_ray.scheduling.state import (
     DeviceRecord,
     EngineRecord,
     NodeRecord,
+    Obstacle,
     PendingActivation,
 )
 from fma_ray.scheduling.state.engine_record_table import Transition
@@ -35,7 +36,7 @@ class DevicePlan:
     replacements: dict[EngineRecord, str] = field(default_factory=dict)  # With the reasons.
     ready: list[PendingActivation] = field(default_factory=list)  # These start, wake or swap.
     dropped: list[PendingActivation] = field(default_factory=list)  # Opportunistic, and blocked.
-    waiting: dict[PendingActivation, str] = field(default_factory=dict)  # With the reasons.
+    waiting: dict[PendingActivation, Obstacle] = field(default_factory=dict)
     review_at_s: float = math.inf  # When to plan again, if no event comes first.
     short_of_host_memory: bool = False
 

@@ -2,26 +2,28 @@
 
 from collections.abc import Collection
 
+from fma_ray.protocol.request_record import WaitCause
+from fma_ray.scheduling.planner import explain
 from fma_ray.scheduling.policy import eviction, pausing
 from fma_ray.scheduling.settings import SleeperLimits
-from fma_ray.scheduling.state import PREEMPTING, EngineRecord, PendingActivation, Trigger
+from fma_ray.scheduling.state import PREEMPTING, EngineRecord, Obstacle, PendingActivation, Trigger
 
 
-def why_not_ready(activation: PendingActivation, limits: SleeperLimits) -> str | None:
+def why_not_ready(activation: PendingActivation, limits: SleeperLimits) -> Obstacle | None:
     """Say why the activation could not begin even if it had room, or return None.
 
     An activation that is not ready is promised no room, so it delays no other.
     """
     if activation.downloading:
-        return "its weights are being downloaded"
+        return Obstacle("its weights are being downloaded", cause=WaitCause.DOWNLOAD)
     if activation.engine and activation.engine.moving_to:
-        return "its weights are being moved to or from the disk"
-    if activation.is_swap and (reason := _why_engine_is_taken(activation)):
-        return reason
+        return Obstacle("its weights are being moved to or from the disk", cause=WaitCause.WAKE)
+    if activation.is_swap and (obstacle := _why_engine_is_taken(activation)):
+        return obstacle
     if activation.reservation and not activation.reservation.bound:
-        return "its binding is being recorded"
+        return Obstacle("its binding is being recorded", cause=WaitCause.DEVICE)
     if engine := _foreign_engine_in_the_way(activation):
-        return f"{engine.model.name} still holds its GPU"
+        return explain.obstacle(engine.model, "still holds its GPU")
     return _why_requests_go_first(activation, limits)
 
 
@@ -33,29 +35,31 @@ def blocking_engine(
     return next(filter(None, blocking), None)
 
 
-def _why_engine_is_taken(swap: PendingActivation) -> str | None:
+def _why_engine_is_taken(swap: PendingActivation) -> Obstacle | None:
     engine = swap.engine
     assert engine is not None
     if engine.paused:
-        return f"{engine.model.name} has paused requests to finish on the engine that they share"
+        return explain.obstacle(
+            engine.model, "has paused requests to finish on the engine that they share"
+        )
     if engine.pinned:
-        return f"{engine.model.name} is pinned in the engine that they share"
+        return explain.obstacle(engine.model, "is pinned in the engine that they share")
     if engine.terminating:
-        return f"{engine.model.name} is leaving the engine that they share"
+        return explain.obstacle(engine.model, "is leaving the engine that they share")
     return None
 
 
-def _why_requests_go_first(activation: PendingActivation, limits: SleeperLimits) -> str | None:
+def _why_requests_go_first(activation: PendingActivation, limits: SleeperLimits) -> Obstacle | None:
     """Say which requests that engines already hold have to finish first, or return None."""
     own, trigger = activation.engine, activation.trigger
     if trigger is Trigger.RESUME or trigger not in PREEMPTING:
         return None
     if own and own.target and own.in_flight:
-        return "its engine first finishes its requests, and goes to sleep"
+        return Obstacle("its engine first finishes its requests, and goes to sleep")
     if trigger is Trigger.PIN and (engine := pausing.stranded_by_pins(activation.portions, own)):
-        return f"{engine.model.name} has earlier requests to finish on its device"
+        return explain.obstacle(engine.model, "has earlier requests to finish on its device")
     if any(eviction.is_full_of_paused(p.device, limits, own) for p in activation.portions):
-        return "the sleepers on its device have paused requests to finish"
+        return Obstacle("the sleepers on its device have paused requests to finish")
     return None
 
 

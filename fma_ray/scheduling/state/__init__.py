@@ -7,8 +7,10 @@ and marks the models and portions that it affects as dirty, so that the planner 
 """
 
 from fma_ray.scheduling.state.activation import (
+    NO_OBSTACLE,
     PREEMPTING,
     PREWARMING,
+    Obstacle,
     PendingActivation,
     Reservation,
     Trigger,
@@ -19,6 +21,7 @@ from fma_ray.scheduling.state.hardware import DevicePortion, DeviceRecord, NodeR
 from fma_ray.scheduling.state.model_record import LoadTrend, ModelRecord, Waiter
 
 __all__ = [
+    "NO_OBSTACLE",
     "PREEMPTING",
     "PREWARMING",
     "TICKET_GRACE_S",
@@ -29,6 +32,7 @@ __all__ = [
     "LoadTrend",
     "ModelRecord",
     "NodeRecord",
+    "Obstacle",
     "PendingActivation",
     "Reservation",
     "Trigger",

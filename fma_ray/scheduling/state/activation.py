@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from fractions import Fraction
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fma_ray.protocol.engine import EngineState
+from fma_ray.protocol.request_record import WaitCause
 from fma_ray.protocol.shares import Share
 
 if TYPE_CHECKING:
@@ -34,6 +35,17 @@ PREEMPTING = frozenset({Trigger.REQUEST, Trigger.RESUME, Trigger.PIN})
 PREWARMING = frozenset({Trigger.PRELOAD, Trigger.STANDBY, Trigger.OWN_ENGINE})
 
 
+class Obstacle(NamedTuple):
+    """What a pending activation waits for."""
+
+    reason: str
+    model: "ModelRecord | None" = None  # The model that is in the way.
+    cause: WaitCause = WaitCause.ROOM
+
+
+NO_OBSTACLE = Obstacle("")
+
+
 @dataclass(eq=False)
 class PendingActivation:
     """A start, a wake or a swap that waits in the queues of some portions until they have room.
@@ -49,7 +61,7 @@ class PendingActivation:
     engine: "EngineRecord | None"  # The engine to wake. With None, a new one is started.
     created_s: float
     reservation: "Reservation | None" = None
-    why_waiting: str = ""
+    obstacle: Obstacle = NO_OBSTACLE
     share_bytes: int = field(init=False)  # On each of its portions.
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fma_ray.scheduling import actions
-from fma_ray.scheduling.state.activation import PendingActivation, Reservation, Trigger
+from fma_ray.scheduling.state.activation import Obstacle, PendingActivation, Reservation, Trigger
 from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.engine_record import EngineRecord
 from fma_ray.scheduling.state.hardware import DevicePortion
@@ -57,12 +57,14 @@ class ActivationQueues:
     def record_waits(
         self,
         portions: Sequence[DevicePortion],
-        reasons: Mapping[PendingActivation, str],
+        obstacles: Mapping[PendingActivation, Obstacle],
         *,
         short_of_host_memory: bool,
     ) -> None:
         """Record what the plan of these portions leaves waiting, and for what."""
         for portion in portions:
             portion.short_of_host_memory = short_of_host_memory
-        for activation, reason in reasons.items():
-            activation.why_waiting = reason
+        for activation, obstacle in obstacles.items():
+            if activation.obstacle != obstacle:
+                activation.obstacle = obstacle
+                self._changes.note_changed_wait(activation.model)

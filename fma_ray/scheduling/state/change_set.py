@@ -26,12 +26,15 @@ class ChangeSet:
         self.toggled_portions: tuple[DevicePortion, ...] = ()
         # The ids of the engines that have come or gone, or have another state or model.
         self.changed_engines: dict[str, None] = {}
+        # The names of the models whose requests may now wait for something else.
+        self.changed_waits: dict[str, None] = {}
 
     def begin_event(self, now_s: float) -> None:
         self.now_s = now_s
         self.actions = []
         self.toggled_portions = ()
         self.changed_engines = {}
+        self.changed_waits = {}
 
     def emit(self, action: Action) -> None:
         self.actions.append(action)
@@ -60,6 +63,9 @@ class ChangeSet:
                 paused_s=paused_s,
             )
         )
+
+    def note_changed_wait(self, model: ModelRecord) -> None:
+        self.changed_waits[model.name] = None
 
     def mark(self, subject: EngineRecord | PendingActivation) -> None:
         """Mark the subject's model and portions as dirty."""

@@ -9,8 +9,9 @@ from fma_ray.config import Config, ConfigError
 from fma_ray.controller.sizing import collector, sizer
 from fma_ray.errors import FmaError
 from fma_ray.protocol.profile import Measurement, ModelKind
-from fma_ray.protocol.routing import ModelTraits, WrongKindError
+from fma_ray.protocol.routing import ModelTraits
 from fma_ray.protocol.shares import Share
+from fma_ray.protocol.waits import WaitFailedError
 from testkit.stack import eventually
 from tests.controller.doubles import MemoryStore, config_of, until
 from tests.controller.sizing.doubles import GIB, PROFILES, GpuLauncher
@@ -145,9 +146,9 @@ async def test_a_request_for_the_wrong_kind_touches_no_engine(start, launcher, i
         del launcher.readable["org/embed"]
     controller = start(config_with(["chat", "embed"], gpu=1))
     await controller.admin.wake("chat")
-    with pytest.raises(WrongKindError) as raised:
+    with pytest.raises(WaitFailedError) as raised:
         await controller.routing.acquire("gateway", "1", "embed", [ModelKind.GENERATE])
-    assert raised.value.kind is ModelKind.EMBED
+    assert raised.value.error.kind is ModelKind.EMBED
     await status_of(controller, "embed", state="stopped", waiting=0)
     assert (await models_of(controller))["chat"].state == "awake"
     assert (len(launcher.starts), launcher.operations) == (1, {})
