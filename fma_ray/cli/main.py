@@ -26,6 +26,8 @@ COMMANDS = {
         "status": "fma_ray.cli.monitor:status",
         "events": "fma_ray.cli.monitor:events",
         "logs": "fma_ray.cli.monitor:logs",
+        "requests": "fma_ray.cli.requests:requests",
+        "usage": "fma_ray.cli.usage:usage",
         "wake": "fma_ray.cli.wake_sleep:wake",
         "sleep": "fma_ray.cli.wake_sleep:sleep",
         "stop": "fma_ray.cli.wake_sleep:stop",

@@ -6,6 +6,7 @@ import msgspec
 from starlette.requests import Request
 
 from fma_ray.errors import FmaError
+from fma_ray.gateway import request_id
 from fma_ray.gateway.outbox import Outbox
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.request_log import (
@@ -15,6 +16,7 @@ from fma_ray.protocol.request_log import (
     RequestQuery,
     UsageGroup,
 )
+from fma_ray.request_explanation import with_explanation
 from fma_ray.units import parse_seconds
 
 _NUMBER = re.compile(r"[0-9]{1,18}")
@@ -34,7 +36,7 @@ class RequestRoutes:
         given = request.query_params
         model, name = self._model_and_name(given.get("model") or None)
         query = RequestQuery(
-            id=given.get("id") or None,
+            id=given.get("id", "")[: request_id.MAX_CHARS].strip() or None,
             key=given.get("key") or None,
             model=model,
             name=name,
@@ -42,7 +44,8 @@ class RequestRoutes:
             limit=_parse_limit(given.get("limit", "")),
         )
         log = await self._flushed_log()
-        return msgspec.to_builtins(await log.requests(query))
+        page = await log.requests(query)
+        return {"requests": list(map(with_explanation, page.requests)), "cursor": page.cursor}
 
     async def usage(self, request: Request) -> object:
         group = _parse_group(request.query_params.get("by", ""))
