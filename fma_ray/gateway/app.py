@@ -1,6 +1,6 @@
 """The gateway's ASGI application checks who sent each request, and then dispatches it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Collection, Mapping
 
 from fma_ray import asgi
 from fma_ray.errors import FmaError
@@ -18,12 +18,17 @@ from fma_ray.gateway.model_list import ModelList
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
 from fma_ray.gateway.proxy.request_trace import refusal_record
 from fma_ray.gateway.proxy.reverse_proxy import ReverseProxy
+from fma_ray.gateway.realtime.session import RealtimeEndpoint
 from fma_ray.gateway.responses import error_response
+from fma_ray.gateway.responses_api.endpoints import ResponsesEndpoints
+from fma_ray.gateway.responses_api.store_client import StoreClient
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
-from fma_ray.protocol.keys import ANONYMOUS, NO_KEYS, KeySet
+from fma_ray.protocol.keys import ANONYMOUS, NO_KEYS, KeySet, Principal
+from fma_ray.protocol.realtime import REALTIME_PATH, ErrorTranslator
 from fma_ray.protocol.routing import Target
+from fma_ray.protocol.stored_responses import RESPONSES_PATH
 from fma_ray.tasks import Tasks
 
 
@@ -61,6 +66,8 @@ class Gateway:
             body_budget=body_budget,
             sinks=[self._count],
         )
+        self._responses = ResponsesEndpoints(self._inference, StoreClient(routing_api, route_cache))
+        self._realtime = RealtimeEndpoint(self._inference, body_budget)
         self._endpoints = Endpoints(
             admin_api=admin_api,
             route_cache=route_cache,
@@ -69,6 +76,7 @@ class Gateway:
             heartbeat=heartbeat,
             body_budget=body_budget,
             inference=self._inference,
+            responses=self._responses,
         )
 
         self._tasks.spawn(route_cache.follow_controller())
@@ -79,11 +87,15 @@ class Gateway:
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         if scope["type"] == "lifespan":
             return await self._lifespan(receive, send)
-        if scope["type"] != "http":
-            return await send({"type": "websocket.close"})
         path = paths.canonical(scope["path"])
         headers = scope["headers"]
-        is_inference = path in INFERENCE_PATHS and scope["method"] == "POST"
+        if scope["type"] == "http":
+            is_inference = path in INFERENCE_PATHS and scope["method"] == "POST"
+        elif path == REALTIME_PATH:  # From here on, a session is refused as a request would be.
+            is_inference = True
+            scope, send = {**scope, "type": "http"}, ErrorTranslator(send)
+        else:
+            return await send({"type": "websocket.close"})
         receive, send = unread_body.guard(scope, receive, send)
         try:
             keys = self._key_cache.keys or await self._keys_at_start(path, headers)
@@ -113,18 +125,31 @@ class Gateway:
 
         try:
             if is_inference:
-                return await self._inference.serve(
-                    principal, {**scope, "path": path}, receive, send
-                )
+                return await self._serve(principal, {**scope, "path": path}, receive, send)
             return await self._endpoints.dispatch(principal, path, scope, receive, send)
         except FmaError as error:
             return await error_response(error, path)(scope, receive, send)
 
     async def close(self) -> None:
         """Stop the background tasks, and close the connections to the engines."""
+        await self._responses.close()
         await self._inference.close()
         await self._tasks.cancel()
         await self._proxy.close()
+
+    def _serve(
+        self, principal: Principal, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
+    ) -> Awaitable[None]:
+        """Hand an inference request to the endpoint for its path."""
+        if scope["path"] == RESPONSES_PATH:
+            return self._responses.create(principal, scope, receive, send)
+        if scope["path"] == REALTIME_PATH:
+
+            def check_key() -> None:
+                self._access.check_inference(scope["headers"], self._key_cache.keys or NO_KEYS)
+
+            return self._realtime.serve(principal, scope, receive, send, check_key)
+        return self._inference.serve(principal, scope, receive, send)
 
     async def _keys_at_start(self, path: str, headers: asgi.Headers) -> KeySet:
         """Wait for the controller's first answer, unless no named key could matter."""

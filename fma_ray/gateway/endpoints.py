@@ -22,10 +22,12 @@ from fma_ray.gateway.metrics_view import view_for
 from fma_ray.gateway.model_list import ModelList
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
 from fma_ray.gateway.responses import error_response, json_response
+from fma_ray.gateway.responses_api.endpoints import ResponsesEndpoints
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.gateway import AdminApi
 from fma_ray.protocol.keys import Principal
+from fma_ray.protocol.realtime import REALTIME_PATH
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -43,6 +45,7 @@ class Endpoints:
         heartbeat: Heartbeat,
         body_budget: BodyBudget,
         inference: InferenceEndpoint,
+        responses: ResponsesEndpoints,
     ) -> None:
         self._admin_api = admin_api
         self._route_cache = route_cache
@@ -54,6 +57,8 @@ class Endpoints:
             Route(paths.METRICS, self._metrics),
             Route(paths.MODELS, self._list_models),
             Route(paths.MODELS + "/{name:path}", self._describe_model),
+            *responses.routes(),
+            Route(REALTIME_PATH, _refuse_plain_http),
             *admin.AdminEndpoints(admin_api, route_cache, body_budget, keys).routes(),
             *ui.routes(),
             # A POST to these bypasses the router. They are listed so that other methods get a 405.
@@ -105,6 +110,10 @@ class Endpoints:
         if name not in self._route_cache.catalog.limited_to(granted):
             name = name.strip("/")
         return json_response(await self._model_list.describe(name, granted))
+
+
+async def _refuse_plain_http(_: Request) -> Response:
+    raise FmaError("invalid_request", f"{REALTIME_PATH} is a WebSocket. Connect to it with ws://.")
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -4,7 +4,8 @@ It sends a response's head together with its first chunk, which saves a packet a
 
 It ignores offers to upgrade the connection, which Java's HttpClient and `curl --http2` make on an
 ordinary request. httptools would take all that follows the headers for the new protocol, and so
-drop the body. uvicorn's other parser, h11, keeps the body and is slower for every request.
+drop the body. uvicorn's other parser, h11, keeps the body and is slower for every request. The
+one offer that it takes is of a WebSocket for /v1/realtime.
 """
 
 import asyncio
@@ -12,6 +13,9 @@ from typing import Any, cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from fma_ray.gateway import paths
+from fma_ray.protocol.realtime import REALTIME_PATH
 
 _UPGRADE_HEADERS = (b"upgrade", b"http2-settings")
 _INVALID_REQUEST = "Invalid HTTP request received."
@@ -68,6 +72,8 @@ class GatewayProtocol(HttpToolsProtocol):
                 # httptools treats CONNECT as an upgrade whatever its headers are.
                 if self.parser.get_method() == b"CONNECT":
                     return self.send_400_response(_INVALID_REQUEST)
+                if self._opens_realtime_session():
+                    return self.handle_websocket_upgrade()
                 data = self._head_without_offer() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
 
@@ -77,6 +83,10 @@ class GatewayProtocol(HttpToolsProtocol):
         uvicorn calls this only for a request that offers an upgrade.
         """
         return True
+
+    def _opens_realtime_session(self) -> bool:
+        path = paths.canonical(self.url.partition(b"?")[0].decode("latin-1"))
+        return path == REALTIME_PATH and self._get_upgrade() == b"websocket"
 
     def _head_without_offer(self) -> bytes:
         version = self.parser.get_http_version().encode()

@@ -74,7 +74,7 @@ def with_cors_headers(send: asgi.Send, origin: bytes) -> asgi.Send:
 async def answer_preflight(headers: asgi.Headers, send: asgi.Send) -> None:
     """Tell a browser that it may send its request, with whichever headers it asks for."""
     allowed = [
-        (b"access-control-allow-methods", b"GET, HEAD, POST"),
+        (b"access-control-allow-methods", b"DELETE, GET, HEAD, POST"),
         (b"access-control-allow-headers", asgi.header(headers, b"access-control-request-headers")),
         (b"access-control-allow-private-network", b"true"),
         (b"access-control-max-age", b"600"),

@@ -9,6 +9,8 @@ import re
 from fma_ray import ui
 from fma_ray.gateway import admin
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
+from fma_ray.protocol.realtime import REALTIME_PATH
+from fma_ray.protocol.stored_responses import RESPONSES_PATH
 
 HEALTH = "/health"
 METRICS = "/metrics"
@@ -17,10 +19,11 @@ MODELS = "/v1/models"
 # These paths need no key.
 PUBLIC = frozenset({HEALTH, *ui.PATHS})
 
-_KNOWN = frozenset({METRICS, MODELS, *PUBLIC, *INFERENCE_PATHS, *admin.METHODS})
+_KNOWN = frozenset({METRICS, MODELS, REALTIME_PATH, *PUBLIC, *INFERENCE_PATHS, *admin.METHODS})
 # Clients build these paths from a base URL, which may or may not end in /v1.
-_WITH_OPTIONAL_V1 = INFERENCE_PATHS | {MODELS, HEALTH}
+_WITH_OPTIONAL_V1 = INFERENCE_PATHS | {MODELS, HEALTH, REALTIME_PATH}
 _ONE_MODEL = re.compile(r"/+(?:v1/+){0,2}models/(?P<name>.+)", re.DOTALL)
+_ONE_RESPONSE = re.compile(r"/(?:v1/){0,2}responses/(?P<rest>[^/]+(?:/cancel)?)")
 
 
 def canonical(path: str) -> str:
@@ -33,6 +36,8 @@ def canonical(path: str) -> str:
     for candidate in (f"/v1{single_slashed}", single_slashed.removeprefix("/v1")):
         if candidate in _WITH_OPTIONAL_V1:
             return candidate
+    if match := _ONE_RESPONSE.fullmatch(single_slashed):
+        return f"{RESPONSES_PATH}/{match['rest']}"
     # This matches the path as it was sent, because a model's name may hold any slashes.
     match = _ONE_MODEL.fullmatch(path)
     return f"{MODELS}/{match['name']}" if match else path

@@ -1,8 +1,10 @@
 """What the gateway and the gate share for /v1/realtime, vLLM's WebSocket for transcription."""
 
 import json
+from contextlib import suppress
 
 from fma_ray import asgi
+from fma_ray.protocol import sse
 
 REALTIME_PATH = "/v1/realtime"
 
@@ -21,7 +23,7 @@ class ErrorTranslator:
         self._send = send
         self._is_accepted = False
         self._is_closed = False
-        self._status = 0
+        self._status = 500
 
     async def __call__(self, message: asgi.Message) -> None:
         kind = message["type"]
@@ -35,15 +37,14 @@ class ErrorTranslator:
             await self._send({**message, "type": f"websocket.{kind}"})
         elif kind == "http.response.start":
             self._status = message["status"]
-        else:
-            await self._close_with(json.loads(message["body"])["error"])
+        else:  # This is the error's body, or the last event of what was taken for a stream.
+            body = message["body"]
+            await self._close_with(json.loads(sse.data_of(body) or body)["error"])
 
     async def _close_with(self, error: dict[str, str]) -> None:
         self._is_closed = True
         event = {"type": "error", "error": error["message"], "code": error["code"]}
         code = _POLICY_VIOLATION if self._status < 500 else _INTERNAL_ERROR
-        try:
+        with suppress(OSError):  # The peer may have left.
             await self._send({"type": "websocket.send", "text": json.dumps(event)})
             await self._send({"type": "websocket.close", "code": code, "reason": error["code"]})
-        except OSError:  # The peer has left.
-            return

@@ -10,6 +10,7 @@ from fma_ray.gateway import model_field, model_kinds
 from fma_ray.gateway.body_limits import BodyBudget, BodyReader
 from fma_ray.gateway.keys.policy import KeyPolicy
 from fma_ray.gateway.proxy import presets, token_ids, wait_notice
+from fma_ray.gateway.proxy.exchange import PLAIN_POST, Exchange
 from fma_ray.gateway.proxy.request_trace import RequestTrace
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
 from fma_ray.gateway.proxy.reverse_proxy import ReverseProxy
@@ -51,7 +52,12 @@ class InferenceEndpoint:
         return len(self._active)
 
     async def serve(
-        self, principal: Principal, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send
+        self,
+        principal: Principal,
+        scope: asgi.Scope,
+        receive: asgi.Receive,
+        send: asgi.Send,
+        exchange: Exchange = PLAIN_POST,
     ) -> None:
         """Serve one request. Raise FmaError only before the response has begun."""
         trace = RequestTrace(principal, scope)
@@ -62,7 +68,8 @@ class InferenceEndpoint:
                 body = await reader.read()
                 self._active.add(trace)
                 target, body = await self._prepare(trace, scope, body, reader)
-                await self._forward(trace, target, scope, body, send)
+                await exchange.prepare(target, body, reader)
+                await self._forward(trace, target, scope, body, send, exchange)
         except FmaError as error:
             trace.fail(error)
             raise
@@ -101,13 +108,19 @@ class InferenceEndpoint:
         return target, body
 
     async def _forward(
-        self, trace: RequestTrace, target: Target, scope: asgi.Scope, body: bytes, send: asgi.Send
+        self,
+        trace: RequestTrace,
+        target: Target,
+        scope: asgi.Scope,
+        body: bytes,
+        send: asgi.Send,
+        exchange: Exchange,
     ) -> None:
         """Proxy the request. If its wait has begun a stream, an error ends that stream."""
         with WaitComments(send, trace, body, partial(self._notice, trace, target)) as comments:
             try:
                 streamer = ResponseStreamer(send, trace, comments)
-                return await self._proxy.forward(target, scope, body, streamer)
+                return await self._proxy.forward(target, scope, body, streamer, exchange)
             except WrongKindError as wrong:
                 failure = self._wrong_kind_error(trace, wrong.kind)
             except FmaError as error:

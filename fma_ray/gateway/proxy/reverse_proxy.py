@@ -10,7 +10,7 @@ There are two kinds of retry, and both happen only before the client has seen an
 
 import asyncio
 import time
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -23,12 +23,12 @@ from fma_ray.errors import FmaError, log_hint
 from fma_ray.gateway.inflight import InFlightTracker
 from fma_ray.gateway.proxy.controller_queue import ControllerQueue
 from fma_ray.gateway.proxy.crash_attribution import CrashAttribution, InterruptedRequest
+from fma_ray.gateway.proxy.exchange import Attempt, Exchange
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
 from fma_ray.gateway.proxy.usage_reader import ASK_FOR_USAGE, UsageReader
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.engine_http import (
     ADAPTER_HEADER,
-    REFUSED_HEADER,
     REQUEST_HEADER,
     SECRET_HEADER,
     TICKET_HEADER,
@@ -54,6 +54,7 @@ class _ProxiedRequest:
     scope: asgi.Scope
     body: bytes
     streamer: ResponseStreamer
+    exchange: Exchange
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +91,12 @@ class ReverseProxy:
         self._crashes = CrashAttribution()
 
     async def forward(
-        self, target: Target, scope: asgi.Scope, body: bytes, streamer: ResponseStreamer
+        self,
+        target: Target,
+        scope: asgi.Scope,
+        body: bytes,
+        streamer: ResponseStreamer,
+        exchange: Exchange,
     ) -> None:
         """Send a request to an engine of the target's model, and its response to the client."""
         request = _ProxiedRequest(
@@ -100,6 +106,7 @@ class ReverseProxy:
             scope=scope,
             body=body,
             streamer=streamer,
+            exchange=exchange,
         )
         if failure := await self._deliver(request):
             with self._crashes.add_request(failure.engine) as interrupted:
@@ -122,7 +129,9 @@ class ReverseProxy:
         """
         route, trace = None, request.streamer.trace
         if interrupted is None:
-            route = self._route_cache.least_loaded(request.model, self._in_flight)
+            route = request.exchange.preferred_route or self._route_cache.least_loaded(
+                request.model, self._in_flight
+            )
         delays_s = iter(_RETRY_DELAYS_S)
         while True:
             has_ticket = route is None
@@ -162,12 +171,8 @@ class ReverseProxy:
         trace.engine = route.engine
         trace.usage = usage = UsageReader(route, request.id)
         try:
-            async with (
-                self._in_flight.track(route.engine),
-                self._post(request, route, has_ticket) as response,
-            ):
-                if REFUSED_HEADER not in response.headers:
-                    await request.streamer.send_response(response, usage)
+            async with self._in_flight.track(route.engine):
+                if await request.exchange.run(self._describe(request, route, has_ticket, usage)):
                     return None
         except asyncio.CancelledError:
             if trace.outcome is RequestOutcome.CANCELLED:
@@ -192,9 +197,9 @@ class ReverseProxy:
             was_refused=True,
         )
 
-    def _post(
-        self, request: _ProxiedRequest, route: Route, has_ticket: bool
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    def _describe(
+        self, request: _ProxiedRequest, route: Route, has_ticket: bool, usage: UsageReader
+    ) -> Attempt:
         own_headers = [(SECRET_HEADER, route.secret), (REQUEST_HEADER, request.id), ASK_FOR_USAGE]
         if has_ticket:
             own_headers.append((TICKET_HEADER, "1"))
@@ -204,11 +209,14 @@ class ReverseProxy:
         client_headers = [
             (name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]
         ]
-        return self._session.post(
-            engine_proxy.url(route.url, scope["path"], scope["query_string"].decode("latin-1")),
-            data=request.body,
+        return Attempt(
+            session=self._session,
+            route=route,
+            url=engine_proxy.url(route.url, scope["path"], scope["query_string"].decode("latin-1")),
+            body=request.body,
             headers=engine_proxy.forwarded_headers(client_headers) + own_headers,
-            allow_redirects=False,
+            streamer=request.streamer,
+            usage=usage,
         )
 
     async def _wait_to_resend(

@@ -30,7 +30,7 @@ class BackgroundRelay:
     """
 
     def __init__(self, *, is_stream: bool) -> None:
-        self.has_id = False  # From here on, the response goes on without its client.
+        self._has_response = False
         self._is_stream = is_stream
         self._splitter: sse.EventSplitter | None = None
         self._headers: asgi.Headers = ()
@@ -44,7 +44,7 @@ class BackgroundRelay:
                 self._splitter = sse.EventSplitter()
         if self._is_stream or not self._splitter:
             await self._put(message)
-        if self._splitter and not self.has_id and message["type"] == "http.response.body":
+        if self._splitter and not self._has_response and message["type"] == "http.response.body":
             await self._look_for_response(self._splitter, message)
 
     def finish(self) -> None:
@@ -73,7 +73,7 @@ class BackgroundRelay:
         for data in filter(None, map(sse.data_of, splitter.feed(chunk["body"]))):
             event = _decode(data)
             if event.response:
-                self.has_id = True
+                self._has_response = True
                 if not self._is_stream:
                     headers = [pair for pair in self._headers if pair[0] != b"content-type"]
                     await asgi.send_head(self._put, 200, [*headers, _JSON])

@@ -5,11 +5,14 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import asdict
+from itertools import chain
 
 import aiohttp
 
 from fma_ray import asgi, engine_proxy
 from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.gateway.proxy.wait_comments import UNBUFFERED
+from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.engine_http import REFUSED_HEADER, SECRET_HEADER
 from fma_ray.protocol.gateway import RoutingApi
 from fma_ray.protocol.routing import Route
@@ -25,18 +28,19 @@ _MAX_KNOWN_ROUTES = 4096
 _CONTROLLER_TIMEOUT_S = 15.0
 # A gate that streams sends a comment every few seconds.
 _GATE_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
-_STREAM_HEADERS = [(b"content-type", asgi.EVENT_STREAM), *engine_proxy.UNBUFFERED.items()]
+_STREAM_HEADERS = [(b"content-type", asgi.EVENT_STREAM), *UNBUFFERED.items()]
 
 
 class StoreClient:
     """Sends `StoreCall`s. Create it inside a running event loop.
 
-    It asks the controller for an engine's route only once. A gate takes any secret that it has ever
-    had for these calls, so a route is good for as long as its engine lives.
+    It asks the controller only for a sleeper's route, and only once. A gate takes any secret that
+    it has ever had for these calls, so a route is good for as long as its engine lives.
     """
 
-    def __init__(self, routing_api: RoutingApi) -> None:
+    def __init__(self, routing_api: RoutingApi, route_cache: RouteCache) -> None:
         self._routing_api = routing_api
+        self._route_cache = route_cache
         self._routes = OrderedDict[str, Route]()  # By engine, the least recently used first.
         self._session = engine_proxy.open_session()
 
@@ -45,6 +49,11 @@ class StoreClient:
         self._routes.move_to_end(route.engine)
         if len(self._routes) > _MAX_KNOWN_ROUTES:
             self._routes.popitem(last=False)
+
+    def route_if_awake(self, response_id: str, model: str) -> Route | None:
+        """Return the route to the engine that holds a response, if that is awake as `model`."""
+        engine, routes = engine_of(response_id), self._route_cache.routes.get(model, ())
+        return next((route for route in routes if route.engine == engine), None)
 
     async def read(self, call: StoreCall) -> bytes:
         """Return the gate's answer, which is JSON."""
@@ -91,13 +100,16 @@ class StoreClient:
 
     async def _route_to(self, response_id: str) -> Route:
         engine = engine_of(response_id)
-        route = engine and (self._routes.get(engine) or await self._ask_controller(engine))
+        route = engine and (self._routes.get(engine) or await self._look_up(engine))
         if not route:
             raise not_found_error(response_id)
         self.remember(route)
         return route
 
-    async def _ask_controller(self, engine: str) -> Route | None:
+    async def _look_up(self, engine: str) -> Route | None:
+        for route in chain.from_iterable(self._route_cache.routes.values()):
+            if route.engine == engine:
+                return route
         try:
             async with asyncio.timeout(_CONTROLLER_TIMEOUT_S):
                 return await self._routing_api.route_to(engine)
