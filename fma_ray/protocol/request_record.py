@@ -1,8 +1,12 @@
 """The record that every inference request ends in. It holds no prompt and no answer."""
 
 from enum import StrEnum, auto
+from typing import Annotated
 
 import msgspec
+
+# The log refuses a count outside these bounds, so that no engine can make its totals overflow.
+TokenCount = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 
 class WaitCause(StrEnum):
@@ -39,8 +43,8 @@ class RequestRecord(msgspec.Struct, kw_only=True):
     paused_ms: int | None = None
     first_token_ms: int | None = None  # From its arrival.
     total_ms: int
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: TokenCount | None = None
+    completion_tokens: TokenCount | None = None
 
 
 class UsageTotal(msgspec.Struct, kw_only=True, omit_defaults=True):

@@ -20,7 +20,7 @@ _COUNTS = """
     completions_counted INTEGER NOT NULL DEFAULT 0,
     gpu_ms INTEGER NOT NULL DEFAULT 0"""
 
-_SCHEMA = f"""
+SCHEMA = f"""
 BEGIN;
 CREATE TABLE requests (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -88,7 +88,7 @@ def connect(path: Path) -> sqlite3.Connection:
         if version == 0:
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
             connection.execute("PRAGMA journal_mode = WAL")
-            connection.executescript(_SCHEMA)
+            connection.executescript(SCHEMA)
         # A gateway forgets what is acknowledged, so a commit has to survive a power cut.
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute(f"PRAGMA journal_size_limit = {64 * 2**20}")
