@@ -8,6 +8,7 @@ and then to one a day.
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 import msgspec
 from msgspec.structs import astuple
@@ -27,6 +28,8 @@ CORRECTION_ROWS = 500
 _FIELDS = Counts.__struct_fields__
 _COLUMNS = ", ".join(_FIELDS)
 _ADD = ", ".join(f"{field} = {field} + ?" for field in _FIELDS)
+_ADD_TO_TOTAL = f"UPDATE totals SET {_ADD} WHERE id = ?"
+_ADD_TO_SNAPSHOTS = f"UPDATE snapshots SET {_ADD} WHERE total = ? AND time > ?"
 _FIRST_SNAPSHOT = "SELECT min(time) FROM snapshots WHERE total = {total} AND time >= {time}"
 
 # A late request may be the first of an earlier minute. That minute began as the next snapshot did.
@@ -77,19 +80,13 @@ def increments_of(records: Iterable[RequestRecord]) -> list[Increment]:
 
 
 def add(connection: sqlite3.Connection, increments: Iterable[Increment]) -> None:
-    """Add to the totals. Increments may come in any order of time."""
-    changes = [
-        (_id_of(connection, each), _round_down(each.time, MINUTE_S), astuple(each.counts))
-        for each in increments
-    ]
-    connection.executemany(_TAKE_SNAPSHOT, [(total, minute) for total, minute, _ in changes])
-    connection.executemany(
-        f"UPDATE snapshots SET {_ADD} WHERE total = ? AND time > ?",
-        [(*counts, total, minute) for total, minute, counts in changes],
-    )
-    connection.executemany(
-        f"UPDATE totals SET {_ADD} WHERE id = ?", [(*counts, total) for total, _, counts in changes]
-    )
+    """Add to the totals, and for a request that ended late, also to the snapshots since it came."""
+    for increment in sorted(increments, key=attrgetter("time")):
+        total, minute = _id_of(connection, increment), _round_down(increment.time, MINUTE_S)
+        counts = astuple(increment.counts)
+        connection.execute(_TAKE_SNAPSHOT, [total, minute])
+        connection.execute(_ADD_TO_SNAPSHOTS, [*counts, total, minute])
+        connection.execute(_ADD_TO_TOTAL, [*counts, total])
 
 
 def usage(
