@@ -13,6 +13,7 @@ from actors.actor_calls import ActorClient, delegates
 from actors.bridge import BridgeActor
 from actors.cluster import RayCluster, get_or_create_on_head
 from actors.dashboard import log_to_dashboard
+from actors.request_log import open_log_store
 from actors.store import RayStore, StateDirectory
 from fma_ray.cluster.names import BRIDGE_NAME, CONTROLLER_NAME, NAMESPACE
 from fma_ray.config import Config
@@ -24,6 +25,7 @@ from fma_ray.processes.watchdog import kill_when_frozen
 from fma_ray.protocol.bridge import BridgeApi
 from fma_ray.protocol.config_file import ConfigFileApi
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
+from fma_ray.protocol.request_log import RequestLogApi
 from fma_ray.state.key_secret import KeySecret
 from fma_ray.state.keys import DirectoryKeyStore
 from fma_ray.tasks import Tasks
@@ -33,6 +35,7 @@ _BRIDGE_HANDOVER_TIMEOUT_S = 10.0
 
 @delegates(RoutingApi, to="_controller.routing")
 @delegates(AdminApi, to="_controller.admin")
+@delegates(RequestLogApi, to="_controller.request_log")
 @delegates(BridgeApi, to="_controller.bridge")
 @delegates(ConfigFileApi, to="_controller.config_file")
 @delegates(HelmApi, to="_controller.helm")
@@ -57,6 +60,7 @@ class ControllerActor:
             store.loaded,
             store=store,
             key_store=_key_store(state),
+            log_store=open_log_store(config.request_log, state),
             cluster=RayCluster(directory),
             managed_by_helm=managed_by_helm,
         )

@@ -17,6 +17,8 @@ import msgspec
 from fma_ray import ports
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.protocol.keys import KeyInfo, NewKey
+from fma_ray.protocol.request_log import DEFAULT_LIMIT, MAX_LIMIT, RequestPage
+from fma_ray.protocol.request_record import RequestRecord, UsageTotal
 from fma_ray.status import Change, EventRecord, Status
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -136,6 +138,44 @@ class Client:
         """Revoke a named key. Requests that it has under way finish."""
         self._call("POST", "keys/revoke", lambda _: None, content=json.dumps({"name": name}))
 
+    def requests(
+        self,
+        model: str | None = None,
+        key: str | None = None,
+        id: str | None = None,
+        limit: int = DEFAULT_LIMIT,
+    ) -> list[RequestRecord]:
+        """Return the records of the last `limit` requests that match, oldest first."""
+        return self._read_requests(model=model, key=key, id=id, limit=limit).requests
+
+    def follow_requests(
+        self,
+        model: str | None = None,
+        key: str | None = None,
+        id: str | None = None,
+        limit: int = DEFAULT_LIMIT,
+    ) -> Iterator[RequestRecord]:
+        """Yield what `requests` returns, and then each new record. The iterator never ends."""
+        filters = {"model": model, "key": key, "id": id}
+        page = self._read_requests(**filters, limit=limit)
+        while True:
+            yield from page.requests
+            if len(page.requests) < MAX_LIMIT:
+                time.sleep(_FOLLOW_INTERVAL_S)
+            page = self._read_requests(**filters, after=page.cursor, limit=MAX_LIMIT)
+
+    def usage(self, by: str = "key", since: str | float | None = None) -> list[UsageTotal]:
+        """Return the totals by `key` or by `model`, with the most tokens first.
+
+        They are for all time, or `since` a duration ago: text such as `7d`, or seconds.
+        """
+        return self._call(
+            "GET",
+            "usage",
+            lambda body: msgspec.convert(body["usage"], list[UsageTotal]),
+            params=_query(by=by, since=since),
+        )
+
     def close(self) -> None:
         """Close the connections. Leaving a `with` block does this too."""
         self._http.close()
@@ -160,6 +200,14 @@ class Client:
         """Return the output that follows `cursor`, and the cursor for the next call."""
         query = {"model": model, "cursor": cursor}
         return self._call("GET", "logs", lambda body: (body["text"], body["cursor"]), params=query)
+
+    def _read_requests(self, **query: object) -> RequestPage:
+        return self._call(
+            "GET",
+            "requests",
+            lambda body: msgspec.convert(body, RequestPage),
+            params=_query(**query),
+        )
 
     def _call(self, method: str, route: str, parse: Callable[[Any], T], **options: Any) -> T:
         """Call an administration route, and return what `parse` makes of its JSON body."""
@@ -193,6 +241,12 @@ class Client:
                 request.headers["authorization"] = f"Bearer {local.token}"
                 return self._direct.handle_request(request)
         return self._http.send(request)
+
+
+def _query(**values: object) -> dict[str, str]:
+    """Return the values that are not None. Bytes of an argument that are not UTF-8 become `?`."""
+    given = {name: str(value) for name, value in values.items() if value is not None}
+    return {name: text.encode(errors="replace").decode() for name, text in given.items()}
 
 
 def _base_url(url: str) -> str:

@@ -15,6 +15,7 @@ from fma_ray.controller.observability.gpu_time import GpuTime
 from fma_ray.controller.observability.scraper import Scraper
 from fma_ray.controller.observability.status_builder import build_status, model_state
 from fma_ray.controller.open_calls import OpenCalls
+from fma_ray.controller.request_log import RequestLogService
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState, StartKind
 from fma_ray.protocol.gateway import AdminApi
@@ -40,6 +41,7 @@ class AdminService(AdminApi):
         scraper: Scraper,
         event_log: EventLog,
         gpu_time: GpuTime,
+        request_log: RequestLogService,
     ) -> None:
         self._context = context
         self._open_calls = open_calls
@@ -51,6 +53,7 @@ class AdminService(AdminApi):
         self._scraper = scraper
         self._event_log = event_log
         self._gpu_time = gpu_time
+        self._request_log = request_log
         self._ready = False  # Once it is true it stays true, whatever is preloaded later.
 
     async def status(self) -> Status:
@@ -65,6 +68,7 @@ class AdminService(AdminApi):
         notes = [*self._bridge.notes, self._autoscaler.note, self._helm.note if self._helm else ""]
         status.notes += [note for note in (*notes, self._config_file.note) if note]
         status.notes += self._context.keys.notes
+        status.notes += self._request_log.notes
         status.nodes = self._bridge.nodes
         return status
 

@@ -38,11 +38,13 @@ from fma_ray.controller.observability.scraper import Scraper
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.controller.record import ControllerRecord
 from fma_ray.controller.registry import ModelRegistry
+from fma_ray.controller.request_log import RequestLogService
 from fma_ray.controller.sizing.collector import ProfileCollector
 from fma_ray.controller.sizing.sizer import Sizer
 from fma_ray.controller.store import RecordStore
 from fma_ray.protocol.engine import EngineStats
 from fma_ray.protocol.launcher import LauncherApi
+from fma_ray.protocol.request_log import LogStore
 from fma_ray.protocol.routing import Admission
 from fma_ray.scheduling import Scheduler, actions, events
 from fma_ray.tasks import Tasks
@@ -56,8 +58,8 @@ WIND_DOWN_S = 120.0
 class Controller:
     """The one owner of the scheduler. Create it inside a running event loop.
 
-    Gateways call `routing` and `admin`, the bridge calls `bridge`, the chart calls `helm`, and
-    `fma serve` calls `config_file`.
+    Gateways call `routing`, `admin` and `request_log`, the bridge calls `bridge`, the chart calls
+    `helm`, and `fma serve` calls `config_file`.
 
     `record` is what an earlier controller saved, and its models take the place of `config`'s.
     Without a `store`, nothing is saved. With a `cluster`, the controller starts its own launchers.
@@ -71,6 +73,7 @@ class Controller:
         *,
         store: RecordStore | None = None,
         key_store: KeyStore | None = None,
+        log_store: LogStore | None = None,
         cluster: Cluster | None = None,
         managed_by_helm: bool = False,
     ) -> None:
@@ -103,6 +106,7 @@ class Controller:
         self.bridge = BridgeSync(context, self._executor.routes, self._event_log)
         self.helm = HelmFollower(context, self._rollouts) if managed_by_helm else None
         self.config_file = ConfigFileStatus(self.registry)
+        self.request_log = RequestLogService(log_store, self._gpu_time.take_awake_seconds)
         self.admin = AdminService(
             context,
             open_calls=self._open_calls,
@@ -114,6 +118,7 @@ class Controller:
             scraper=Scraper(context, self._counters, self._gpu_time, self.bridge),
             event_log=self._event_log,
             gpu_time=self._gpu_time,
+            request_log=self.request_log,
         )
 
         self._on_models({})
@@ -121,6 +126,7 @@ class Controller:
         self._tasks.spawn(self._sync_with_launchers())
         self._tasks.spawn(AdapterPinner(context).run())
         self._tasks.spawn(ProfileCollector(context).run())
+        self._tasks.spawn(self.request_log.run())
         if cluster:
             self._tasks.spawn(ClusterManager(context, cluster, autoscaler, self.attach).run())
 
@@ -173,15 +179,22 @@ class Controller:
 
     async def detach(self) -> None:
         """Stop all of this controller's work, and leave the engines running for another one."""
-        self._detached = True
-        await self._tasks.cancel()
+        await self._stop_scheduling()
+        await self.request_log.close()
 
     async def close(self) -> None:
         """Stop, and end every engine without draining it."""
         await self._rollouts.stop()
         apis = [launcher.api for launcher in self.launchers.attached.values()]
-        await self.detach()
+        await self._stop_scheduling()
+        await self.request_log.flush()  # The server may not wait for engines that are slow to end.
         await asyncio.gather(*(api.close() for api in apis), return_exceptions=True)
+        await self.request_log.flush()  # For the requests that were cut off.
+        await self.request_log.close()
+
+    async def _stop_scheduling(self) -> None:
+        self._detached = True
+        await self._tasks.cancel()
 
     def _make_context(self, key_store: KeyStore | None) -> Context:
         sizer = Sizer(

@@ -53,6 +53,7 @@ class RequestLogService(RequestLogApi):
         self._take_gpu_seconds = take_gpu_seconds
         self._gpu_batch = RecordBatch(sender=secrets.token_hex(8), number=1)
         self._writing_gpu_time = asyncio.Lock()
+        self._is_closed = False
         self._written = asyncio.Event()
         # Flushes are numbered from the clock, so that those of an earlier controller are lower.
         self._flush = Version(time.time_ns())
@@ -104,6 +105,8 @@ class RequestLogService(RequestLogApi):
         """
         if self._store is None:
             return None
+        if self._is_closed:
+            raise FmaError("unavailable", "This controller has stopped.")
         self._flushes_done[sender] = done
         self._gateway_flushed.set()
         await self._flush.wait_changed(done, _LONG_POLL_S)
@@ -136,6 +139,8 @@ class RequestLogService(RequestLogApi):
 
     async def close(self) -> None:
         """Close the log's files, so that another controller can open them."""
+        self._is_closed = True
+        self._flush.increment()  # This ends the long polls.
         if self._store is not None:
             with suppress(FmaError, TimeoutError):
                 await asyncio.wait_for(self._store.close(), _CLOSE_TIMEOUT_S)

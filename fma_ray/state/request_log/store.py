@@ -88,7 +88,9 @@ class FileLogStore(LogStore):
                 return work(self._log)
         except (OSError, sqlite3.OperationalError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
-            raise FmaError("unavailable", f"The request log {path} failed: {cause}.") from None
+            raise FmaError(
+                "unavailable", f"The request log {path} cannot be used: {cause}."
+            ) from None
         except sqlite3.DatabaseError:
             self._release()
             advice = "Restore it, or move it away to begin a new one. Neither needs a restart."
