@@ -75,8 +75,8 @@ class GatewayDeployment:
     def _gateway(
         self, controller: Any, names: dict[str, Target], cors_origins: list[str]
     ) -> Gateway:
-        # The one actor serves both RoutingApi and AdminApi.
-        return Gateway(controller, controller, names, self._access, cors_origins)
+        # The one actor serves RoutingApi, AdminApi and RequestLogApi.
+        return Gateway(controller, controller, names, self._access, cors_origins, controller)
 
 
 def build(args: dict[str, Any]) -> serve.Application:

@@ -20,6 +20,7 @@ from fma_ray.gateway.auth import Access
 from fma_ray.gateway.request_id import with_request_id
 from fma_ray.launcher.launcher import Launcher
 from fma_ray.state.keys import DirectoryKeyStore
+from fma_ray.state.request_log.store import FileLogStore
 from testkit.processes import INSTANT, environment
 
 TOKEN = "local-admin-token"
@@ -148,7 +149,13 @@ async def _cancel_when_client_leaves(app, scope, receive, send):
 
 
 def _start_controller(directory, config, launcher, store=None):
-    controller = Controller(config, store=store, key_store=DirectoryKeyStore(directory / "state"))
+    state, log = directory / "state", config.request_log
+    controller = Controller(
+        config,
+        store=store,
+        key_store=DirectoryKeyStore(state),
+        log_store=FileLogStore(state, log) if log.enabled else None,
+    )
     controller.launchers.expect({"launcher"})
     return controller, asyncio.create_task(controller.attach("launcher", "node", launcher))
 
@@ -186,6 +193,7 @@ async def stack(directory, models, *, held=None, env=None, keys=None, store=None
         _Forwarder(lambda: running.controller.admin),
         config.names(),
         Access.from_env(keys or {}, local_token=TOKEN),
+        request_log=_Forwarder(lambda: running.controller.request_log),
     )
     settings = uvicorn.Config(
         with_request_id(partial(_cancel_when_client_leaves, gateway)),

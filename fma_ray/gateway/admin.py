@@ -19,6 +19,7 @@ from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.gateway import async_commands, model_field
 from fma_ray.gateway.body_limits import BodyBudget, BodyReader
 from fma_ray.gateway.keys.endpoints import KEYS_PATH, REVOKE_PATH, KeyEndpoints
+from fma_ray.gateway.request_routes import RequestRoutes
 from fma_ray.gateway.responses import json_response
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.gateway import AdminApi
@@ -56,11 +57,13 @@ class AdminEndpoints:
         route_cache: RouteCache,
         body_budget: BodyBudget,
         keys: KeyEndpoints,
+        request_routes: RequestRoutes,
     ) -> None:
         self._admin_api = admin_api
         self._route_cache = route_cache
         self._body_budget = body_budget
         self._keys = keys
+        self._request_routes = request_routes
         self._async_commands = async_commands.AsyncCommands()
 
     def routes(self) -> list[Route]:
@@ -159,6 +162,8 @@ _GET_HANDLERS: dict[str, _GetHandler] = {
     "/fma/v1/logs": AdminEndpoints.logs,
     "/fma/v1/events": AdminEndpoints.events,
     KEYS_PATH: lambda endpoints, _: endpoints._keys.listing(),
+    "/fma/v1/requests": lambda endpoints, request: endpoints._request_routes.requests(request),
+    "/fma/v1/usage": lambda endpoints, request: endpoints._request_routes.usage(request),
     "/fma/v1/timeline": AdminEndpoints.timeline,
 }
 _POST_HANDLERS: dict[str, _PostHandler] = {

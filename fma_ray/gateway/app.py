@@ -15,10 +15,12 @@ from fma_ray.gateway.keys.endpoints import KEYS_PATH, REVOKE_PATH, KeyEndpoints
 from fma_ray.gateway.keys.policy import KeyPolicy
 from fma_ray.gateway.metrics_sink import MetricsSink
 from fma_ray.gateway.model_list import ModelList
+from fma_ray.gateway.outbox import Outbox
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
 from fma_ray.gateway.proxy.request_trace import refusal_record
 from fma_ray.gateway.proxy.reverse_proxy import ReverseProxy
 from fma_ray.gateway.realtime.session import RealtimeEndpoint
+from fma_ray.gateway.request_routes import RequestRoutes
 from fma_ray.gateway.responses import error_response
 from fma_ray.gateway.responses_api.endpoints import ResponsesEndpoints
 from fma_ray.gateway.responses_api.store_client import StoreClient
@@ -27,6 +29,7 @@ from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
 from fma_ray.protocol.keys import ANONYMOUS, NO_KEYS, KeySet, Principal
 from fma_ray.protocol.realtime import REALTIME_PATH, ErrorTranslator
+from fma_ray.protocol.request_log import RequestLogApi
 from fma_ray.protocol.routing import Target
 from fma_ray.protocol.stored_responses import RESPONSES_PATH
 from fma_ray.tasks import Tasks
@@ -36,7 +39,8 @@ class Gateway:
     """Serves the inference API, the admin API and the status page on one port.
 
     `names` has every name that clients may use, and stands until the controller sends its
-    route table. Create the gateway inside a running event loop, because it starts background tasks.
+    route table. Without a `request_log`, no records are kept. Create the gateway inside a running
+    event loop, because it starts background tasks.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Gateway:
         names: Mapping[str, Target],
         access: Access,
         cors_origins: Collection[str] = (),
+        request_log: RequestLogApi | None = None,
     ) -> None:
         self._access = access
         self._cors_origins = cors_origins
@@ -59,12 +64,13 @@ class Gateway:
         body_budget = BodyBudget()
         self._proxy = ReverseProxy(routing_api, route_cache, in_flight, heartbeat.gateway_id)
         self._count = MetricsSink(heartbeat, route_cache)
+        self._outbox = Outbox(request_log)
         self._inference = InferenceEndpoint(
             proxy=self._proxy,
             key_policy=key_policy,
             route_cache=route_cache,
             body_budget=body_budget,
-            sinks=[self._count],
+            sinks=[self._count, self._outbox.add],
         )
         self._responses = ResponsesEndpoints(self._inference, StoreClient(routing_api, route_cache))
         self._realtime = RealtimeEndpoint(self._inference, body_budget)
@@ -73,6 +79,7 @@ class Gateway:
             route_cache=route_cache,
             model_list=ModelList(routing_api, route_cache, self._tasks),
             keys=KeyEndpoints(admin_api, self._key_cache, route_cache),
+            request_routes=RequestRoutes(request_log, self._outbox, route_cache),
             heartbeat=heartbeat,
             body_budget=body_budget,
             inference=self._inference,
@@ -83,6 +90,7 @@ class Gateway:
         self._tasks.spawn(self._key_cache.follow_controller())
         self._tasks.spawn(key_policy.share_usage(routing_api, heartbeat.gateway_id))
         self._tasks.spawn(heartbeat.run())
+        self._tasks.spawn(self._outbox.run())
 
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         if scope["type"] == "lifespan":
@@ -131,10 +139,11 @@ class Gateway:
             return await error_response(error, path)(scope, receive, send)
 
     async def close(self) -> None:
-        """Stop the background tasks, and close the connections to the engines."""
+        """Stop the background tasks, deliver the last records, and disconnect from engines."""
         await self._responses.close()
         await self._inference.close()
         await self._tasks.cancel()
+        await self._outbox.close()
         await self._proxy.close()
 
     def _serve(

@@ -21,6 +21,7 @@ from fma_ray.gateway.keys.endpoints import KeyEndpoints
 from fma_ray.gateway.metrics_view import view_for
 from fma_ray.gateway.model_list import ModelList
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
+from fma_ray.gateway.request_routes import RequestRoutes
 from fma_ray.gateway.responses import error_response, json_response
 from fma_ray.gateway.responses_api.endpoints import ResponsesEndpoints
 from fma_ray.gateway.route_cache import RouteCache
@@ -42,6 +43,7 @@ class Endpoints:
         route_cache: RouteCache,
         model_list: ModelList,
         keys: KeyEndpoints,
+        request_routes: RequestRoutes,
         heartbeat: Heartbeat,
         body_budget: BodyBudget,
         inference: InferenceEndpoint,
@@ -52,6 +54,9 @@ class Endpoints:
         self._model_list = model_list
         self._heartbeat = heartbeat
         self._inference = inference
+        admin_endpoints = admin.AdminEndpoints(
+            admin_api, route_cache, body_budget, keys, request_routes
+        )
         routes = [
             Route(paths.HEALTH, self._health),
             Route(paths.METRICS, self._metrics),
@@ -59,7 +64,9 @@ class Endpoints:
             Route(paths.MODELS + "/{name:path}", self._describe_model),
             *responses.routes(),
             Route(REALTIME_PATH, _refuse_plain_http),
-            *admin.AdminEndpoints(admin_api, route_cache, body_budget, keys).routes(),
+            *admin.AdminEndpoints(
+                admin_api, route_cache, body_budget, keys, request_routes
+            ).routes(),
             *ui.routes(),
             # A POST to these bypasses the router. They are listed so that other methods get a 405.
             *(Route(path, Response(), methods=["POST"]) for path in INFERENCE_PATHS),

@@ -99,7 +99,7 @@ def usage(
     else:
         sums = _sums_since(connection, group, since_s, now)
     totals = [_to_total(group, name, sums[name]) for name in sorted(sums) if any(sums[name])]
-    return sorted(totals, key=lambda t: -(t.prompt_tokens or 0) - (t.completion_tokens or 0))
+    return sorted(totals, key=_size, reverse=True)
 
 
 def thin(connection: sqlite3.Connection, now: float) -> None:
@@ -151,6 +151,10 @@ def _to_total(group: UsageGroup, name: str, values: Sequence[int]) -> UsageTotal
         uncounted=counts.uncounted,
         gpu_seconds=counts.gpu_ms / 1000 if is_model else msgspec.UNSET,
     )
+
+
+def _size(total: UsageTotal) -> tuple[int, int]:
+    return (total.prompt_tokens or 0) + (total.completion_tokens or 0), total.requests
 
 
 def _round_down(time: float, step_s: int) -> int:
