@@ -115,7 +115,7 @@ class Controller:
             bridge=self.bridge,
             helm=self.helm,
             config_file=self.config_file,
-            scraper=Scraper(context, self._counters, self._gpu_time, self.bridge),
+            scraper=Scraper(context, self._counters, self._gpu_time, self.bridge, self.request_log),
             event_log=self._event_log,
             gpu_time=self._gpu_time,
             request_log=self.request_log,

@@ -18,5 +18,5 @@ It imports no Ray, so that tests can run it in one event loop. Begin reading at 
 - `health`, `warm_up` and `output_monitor` check that an engine still works.
 - `engine_table` holds all the engines, and `locks` keeps their operations apart.
 - `memory` and `node` measure. `sleeper_monitor` checks GPU memory before a wake.
-- `stats`, `exits`, `engine_reports` and `log_store` report to the controller.
+- `stats`, `exits`, `engine_reports`, `engine_load` and `log_store` report to the controller.
 """

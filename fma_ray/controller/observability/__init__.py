@@ -1,1 +1,1 @@
-"""This package shows operators what the controller knows: the status, events and metrics."""
+"""This package shows operators what the controller knows: status, events, GPU time, metrics."""

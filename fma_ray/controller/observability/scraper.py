@@ -14,6 +14,7 @@ from fma_ray.controller.observability import usage_metrics
 from fma_ray.controller.observability.collector import MetricsCollector, served_models
 from fma_ray.controller.observability.counters import Counters
 from fma_ray.controller.observability.gpu_time import GpuTime
+from fma_ray.controller.request_log import RequestLogService
 from fma_ray.protocol.engine_load import LOAD_TIMEOUT_S, EngineLoad
 from fma_ray.protocol.keys import BUILT_IN_NAMES
 from fma_ray.protocol.request_metrics import MetricsView
@@ -25,12 +26,18 @@ class Scraper:
     """Gathers the metrics. It only reads: the scheduler never hears of a scrape."""
 
     def __init__(
-        self, context: Context, counters: Counters, gpu_time: GpuTime, bridge: BridgeSync
+        self,
+        context: Context,
+        counters: Counters,
+        gpu_time: GpuTime,
+        bridge: BridgeSync,
+        request_log: RequestLogService,
     ) -> None:
         self._context = context
         self._counters = counters
         self._gpu_time = gpu_time
         self._bridge = bridge
+        self._request_log = request_log
         self._asking: asyncio.Task[dict[str, dict[str, EngineLoad]]] | None = None
 
     async def scrape(self, view: MetricsView) -> bytes:
@@ -51,6 +58,7 @@ class Scraper:
             *usage_metrics.tokens(counters.keys, names, view.only_key),
             usage_metrics.gpu_seconds(self._gpu_time, names),
             *usage_metrics.engine_loads(context, loads),
+            *usage_metrics.request_log(self._request_log),
         ]
         return generate_latest(_Visible(families, view))
 

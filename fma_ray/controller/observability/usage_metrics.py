@@ -1,4 +1,4 @@
-"""These functions give the metrics of use: tokens, GPU-seconds, and the engines' own figures."""
+"""These functions give the metrics of use: tokens, GPU time, engines' load and records."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ from fma_ray.controller.model_set import model_name
 from fma_ray.controller.observability.families import Samples, counter, gauge
 from fma_ray.controller.observability.gpu_time import GpuTime, GpuUse
 from fma_ray.controller.observability.key_counters import KeyCounters
+from fma_ray.controller.request_log import RequestLogService
 from fma_ray.protocol.engine import EngineState
 from fma_ray.protocol.engine_load import EngineLoad
 from fma_ray.protocol.request_metrics import KeyMeasure
@@ -56,6 +57,17 @@ def gpu_seconds(gpu_time: GpuTime, models: Sequence[str]) -> Metric:
         ["model", "use"],
         {(model, use): seconds.get((model, use), 0) for model in models for use in GpuUse},
     )
+
+
+def request_log(log: RequestLogService) -> Iterator[Metric]:
+    yield counter(
+        "fma_request_records",
+        "Records that were written to the request log, or that a gateway had no room for.",
+        ["outcome"],
+        {("written",): log.written, ("dropped",): log.dropped},
+    )
+    about = "1 while the request log cannot be written."
+    yield gauge("fma_request_log_failing", about, [], {(): log.is_failing})
 
 
 def engine_loads(context: Context, loads: Mapping[str, EngineLoad]) -> Iterator[Metric]:

@@ -94,6 +94,12 @@ async def test_the_timeline_has_a_span_for_each_turn_also_after_a_controller_res
         ]
         assert await spans(after=found[1]["ended"]) == found[2:]
 
+        totals = (await server.http.get("/fma/v1/usage?by=model")).json()["usage"]
+        awake_s = [(x["left"] or x["ended"]) - x["awake"] for x in found]
+        assert {x["model"]: x["gpu_seconds"] for x in totals} == pytest.approx(
+            {"a": awake_s[0] + awake_s[2], "b": awake_s[1] / 2}, abs=0.05
+        )
+
         await server.ask("b")
         restarted = time.time()
         await server.restart_controller()

@@ -54,6 +54,29 @@ async def test_a_key_learns_no_other_keys_name_and_no_model_beyond_its_own(tmp_p
         assert total(afterwards, "fma_tokens_total") == 50
 
 
+async def test_a_scrape_shows_that_records_are_not_being_written_until_they_are(tmp_path):
+    async def log_state():
+        await server.http.get("/fma/v1/requests")  # The gateway delivers its records for this.
+        samples = await scrape(server)
+        written = total(samples, "fma_request_records_total", outcome="written")
+        return total(samples, "fma_request_log_failing"), written
+
+    async def until(*expected):
+        async def is_reached():
+            return await log_state() == expected
+
+        await eventually(is_reached)
+
+    database = tmp_path / "state" / "requests.db"
+    database.parent.mkdir(mode=0o700)
+    database.write_text("This is no database.")
+    async with stack(tmp_path, {"a": instant()}) as server:
+        await server.ask("a")
+        await until(1, 0)
+        database.unlink()
+        await until(0, 1)
+
+
 async def test_scrapes_do_not_count_as_use_of_a_model(tmp_path):
     async def has_figures():
         return any(sample.name == RUNNING for sample in await scrape(server))
