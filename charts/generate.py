@@ -5,6 +5,7 @@ fma-ray manages, or Serve's fast-path variables. A test fails while the files ar
 """
 
 import json
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -179,7 +180,7 @@ CHART_KEYS = {
         enabled=BOOLEAN, clients=OBJECT_LIST, operator={"type": "object"}
     ),
     "monitoring": required_section(
-        podMonitor=BOOLEAN, alerts=BOOLEAN, dashboard=BOOLEAN, labels=STRING_MAP
+        podMonitor=BOOLEAN, keyNames=BOOLEAN, alerts=BOOLEAN, dashboard=BOOLEAN, labels=STRING_MAP
     ),
 }
 
@@ -200,10 +201,11 @@ def values_schema() -> str:
     keys["kubernetes"] = {"$ref": "#/$defs/Kubernetes"}
     keys["models"]["propertyNames"] = MODEL_NAME
     keys["cors_origins"] = ORIGIN | {"type": ["string", "array"], "items": ORIGIN}
-    schema = required_section(**keys, **CHART_KEYS)
+    schema = required_section(**keys, **deepcopy(CHART_KEYS))
     # `helm upgrade --reuse-values` keeps the defaults of the old chart, which may lack these keys.
     for later_key in ("cors_origins", "request_log", "state"):
         schema["required"].remove(later_key)
+    schema["properties"]["monitoring"]["required"].remove("keyNames")
     schema["properties"]["global"] = {"type": "object"}  # Helm adds it to a subchart's values.
     return json.dumps(schema | {"$defs": sections}, indent=1) + "\n"
 

@@ -112,6 +112,8 @@ networkPolicy:
 
 monitoring:
   podMonitor: false  # This and `alerts` need the Prometheus operator.
+  # If true, the PodMonitor sends `admin-key` in place of `api-key`, so metrics name every key.
+  keyNames: false
   alerts: false
   dashboard: false  # This creates a ConfigMap that Grafana's sidecar picks up.
   labels: {}  # These go on all three objects, so that your Prometheus can select them.

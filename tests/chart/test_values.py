@@ -246,6 +246,15 @@ def test_monitoring_has_one_target_and_the_files_unchanged():
     assert dashboard == (CHART / "files/dashboard.json").read_text()
 
 
+def test_prometheus_gets_the_admin_key_only_if_the_values_ask_for_the_names_of_keys():
+    def key_for(**monitoring):
+        release = Release(values=ONE_MODEL | {"monitoring": {"podMonitor": True, **monitoring}})
+        [endpoint] = release.one("PodMonitor")["spec"]["podMetricsEndpoints"]
+        return endpoint["authorization"]["credentials"]["key"]
+
+    assert (key_for(), key_for(keyNames=True)) == ("api-key", "admin-key")
+
+
 # For each key, these are values of which the config accepts some and refuses the rest.
 FORMS = {
     "models.a.gpu": [0, 0.5, 1, 1.5, 2, -1, "1/3", "50%", "20GiB", "20 gb", "half", "", "20KiB"],

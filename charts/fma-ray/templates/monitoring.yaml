@@ -13,9 +13,11 @@ spec:
   podMetricsEndpoints:
     - port: serve
       path: /metrics
-      {{- if not .Values.keys.insecure }}
+      {{- if or .Values.monitoring.keyNames (not .Values.keys.insecure) }}
       authorization:
-        credentials: {name: {{ include "fma.keysSecret" . | quote }}, key: api-key}
+        credentials:
+          name: {{ include "fma.keysSecret" . | quote }}
+          key: {{ .Values.monitoring.keyNames | default false | ternary "admin-key" "api-key" }}
       {{- end }}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
