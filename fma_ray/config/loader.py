@@ -48,12 +48,17 @@ class _InvalidConfigError(Exception):
         self.problems = problems
 
 
-def load(path: Path, *, ask_hub: bool = False, env: Mapping[str, str] = os.environ) -> Config:
-    """Read a config file, and expand its variables from `env`."""
+def read_document(path: Path) -> Document:
+    """Read a config file's YAML, without expanding or checking it."""
     try:
-        document = Document.parse(_read_text(path))
+        return Document.parse(_read_text(path))
     except DocumentError as error:
         raise ConfigError(f"{path}:{error.line}: {error}") from None
+
+
+def load(path: Path, *, ask_hub: bool = False, env: Mapping[str, str] = os.environ) -> Config:
+    """Read a config file, and expand its variables from `env`."""
+    document = read_document(path)
     try:
         directory = path.absolute().parent
         return _normalize_and_validate(document.data, Variables(env), directory, ask_hub)

@@ -20,6 +20,7 @@ import yaml
 
 from fma_ray.cli_flags import flag_value
 from fma_ray.config import Config, ModelConfig, load
+from fma_ray.config.loader import read_document
 from fma_ray.config.normalize import TEMPLATE_KEYS
 from fma_ray.errors import FmaError
 from fma_ray.launcher.local_files import LocalFiles
@@ -120,9 +121,8 @@ def _read_models(config_file: Path | None) -> dict[str, ModelConfig]:
 def _has_same_source(last: AppliedState, current: AppliedState) -> bool:
     """Compare the config files. For a pipe or the command line, compare the models."""
     if current.source_digest:
-        # A stored digest may also be that of the file's bytes.
-        of_bytes = _file_digest(current.source, with_comments=True)
-        return last.source_digest in (current.source_digest, of_bytes)
+        # A `state.db` of format 1 has a digest of the file's bytes.
+        return last.source_digest in (current.source_digest, _bytes_digest(current.source))
     return last.served_digest == current.served_digest
 
 
@@ -196,18 +196,23 @@ def _models_digest(models: Mapping[str, ModelConfig]) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
 
-def _file_digest(path: Path | None, *, with_comments: bool = False) -> str:
-    """Return a digest of a regular file's YAML, or an empty string.
+def _file_digest(path: Path | None) -> str:
+    """Return a digest of what a regular file says, whatever its comments and its layout."""
+    with suppress(FmaError, OSError):
+        if path and path.is_file():
+            data = json.dumps(read_document(path).data, sort_keys=True)
+            return hashlib.sha256(data.encode()).hexdigest()
+    return _bytes_digest(path)
+
+
+def _bytes_digest(path: Path | None) -> str:
+    """Return a digest of a regular file, or an empty string.
 
     A pipe, as in `fma serve <(...)`, cannot be read a second time.
     """
     with suppress(OSError):
         if path and path.is_file():
-            content = path.read_bytes()
-            if not with_comments:
-                with suppress(yaml.YAMLError):
-                    content = yaml.emit(yaml.parse(content)).encode()
-            return hashlib.sha256(content).hexdigest()
+            return hashlib.sha256(path.read_bytes()).hexdigest()
     return ""
 
 

@@ -92,6 +92,10 @@ class InstalledChart:
         with self.admin() as admin:
             return admin.status()
 
+    def records(self, request_id):
+        with self.admin() as admin:
+            return admin.requests(id=request_id)
+
     def model_names(self):
         return [model.name for model in self.status().models]
 
@@ -214,6 +218,10 @@ def test_a_second_gateway_serves_while_the_head_is_down(chart):
     assert second.passes("readinessProbe")
     assert chart.ask("smol", "gateway").status_code == 200
     smol_pid = chart.engine_pid("smol")
+    request_id = chart.ask("smol").headers["x-request-id"]
+    poll_slowly(lambda: chart.records(request_id))
+    chart.change_secret({"api-key": "for-both-gateways"})
+    poll_slowly(lambda: chart.ask("smol", "gateway").status_code == 200)
 
     chart.pods[HEAD].kill()
     assert chart.ask("smol", "gateway").headers["x-fma-start"] == "awake"
@@ -223,3 +231,4 @@ def test_a_second_gateway_serves_while_the_head_is_down(chart):
     poll_slowly(lambda: chart.ask("late", "gateway").status_code == 200)
     assert chart.ask("smol").headers["x-fma-start"] == "hot"
     assert chart.engine_pid("smol") == smol_pid
+    assert chart.records(request_id)  # The new head has the same volume.

@@ -152,11 +152,13 @@ def test_apply_shows_the_difference_and_outlives_the_controller(server, fma, tmp
     server.find("ray::ControllerActor").kill()
     ask(server, "a")
     assert ask(server, "new").json()["pid"] == pid
+    wait_for(lambda: "differs from what is served: it changes a; removes new" in fma("status"))
     config["models"]["new"]["args"] = "--crash-in start"
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
     assert "injected fault in start" in fma("apply", tmp_path / "c.yaml", code=1)
     assert ask(server, "new").json()["pid"] == pid
     assert "- new" in fma("apply", original)
+    assert "differs" not in fma("status")
     assert ask(server, "new").status_code == 404
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import yaml
 
 from fma_ray import Client, FmaError
 from testkit.processes import (
@@ -95,7 +96,7 @@ def test_sigkill_leaves_no_process_and_loses_no_apply_and_no_key(tmp_path):
         wait_for(lambda: not any(map(alive, tree)), 30)  # Ray's agents would take a minute.
         assert not home.exists()
 
-    with serving(tmp_path, CONFIG) as resumed:
+    with serving(tmp_path, CONFIG, "--watch", env=environment(FMA_ADMIN_KEY="new")) as resumed:
         assert "Resuming the models of the last `fma apply`" in resumed.output
         assert ask(resumed, "applied").status_code == 401
         assert ask(resumed, "a", key).status_code == 404
@@ -104,6 +105,11 @@ def test_sigkill_leaves_no_process_and_loses_no_apply_and_no_key(tmp_path):
         assert ask(resumed, "applied", key).is_success
         wait_for(lambda: revoked(resumed, "team"))
         wait_for(lambda: ask(resumed, "applied", key).status_code == 401)
+
+        # An edit gets the variables of the start, which the server has changed or removed since.
+        edited = instant(model="~/", env={"KEY": "${FMA_ADMIN_KEY}"})
+        resumed.config.write_text(yaml.safe_dump({"models": {"a": instant(), "edited": edited}}))
+        resumed.expect(rf"\+ edited\n +{re.escape(str(Path.home()))}/?\n- applied", 60)
 
 
 def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path):

@@ -90,8 +90,8 @@ def test_a_file_that_has_changed_wins_and_the_applied_config_is_kept(
     assert start().notes == []
 
 
-def test_an_edit_of_comments_is_no_change(start, added, config_file):
-    config_file.write_bytes(b"\xef\xbb\xbf# Ours.\r\n\r\nmodels: {a:  org/a}  # One model.\r\n")
+def test_an_edit_of_comments_and_layout_is_no_change(start, added, config_file):
+    config_file.write_bytes(b"\xef\xbb\xbf# Ours.\r\n---\r\nmodels:\r\n  a: 'org/a'  # One.\r\n")
     assert start().config.models == added
 
 
