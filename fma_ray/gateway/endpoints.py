@@ -64,9 +64,7 @@ class Endpoints:
             Route(paths.MODELS + "/{name:path}", self._describe_model),
             *responses.routes(),
             Route(REALTIME_PATH, _refuse_plain_http),
-            *admin.AdminEndpoints(
-                admin_api, route_cache, body_budget, keys, request_routes
-            ).routes(),
+            *admin_endpoints.routes(),
             *ui.routes(),
             # A POST to these bypasses the router. They are listed so that other methods get a 405.
             *(Route(path, Response(), methods=["POST"]) for path in INFERENCE_PATHS),

@@ -43,6 +43,23 @@ def revoked(server, name):
     return False
 
 
+def ask_while_the_controller_restarts(server, model, key):
+    """Kill the controller amid requests, and return their ids once the next one answers."""
+
+    def send(count):
+        return [ask(server, model, key).raise_for_status() for _ in range(count)]
+
+    def controller_answers():
+        with suppress(FmaError), Client(server.url) as admin:
+            return admin.status()
+
+    responses = send(10)
+    server.find("ray::ControllerActor").kill()
+    responses += send(10)
+    wait_for(controller_answers)
+    return [response.headers["x-request-id"] for response in responses]
+
+
 def test_sigterm_drains_and_the_port_is_free_at_once_for_a_server_that_ctrl_c_stops(tmp_path):
     with (
         serving(tmp_path, CONFIG) as server,
@@ -65,6 +82,7 @@ def test_sigterm_drains_and_the_port_is_free_at_once_for_a_server_that_ctrl_c_st
 
     port = httpx.URL(server.url).port
     with serving(tmp_path, CONFIG, "--port", str(port)) as again, ExitStack() as sockets:
+        assert [record.status for record in Client(again.url).requests()] == [503, 200]
         for length in (100, 10**6):  # Ctrl-C does not wait for requests that are half sent.
             sock = sockets.enter_context(socket.create_connection(("127.0.0.1", port), timeout=60))
             sock.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n")
@@ -101,8 +119,9 @@ def test_sigkill_leaves_no_process_and_loses_no_apply_and_no_key(tmp_path):
         assert ask(resumed, "applied").status_code == 401
         assert ask(resumed, "a", key).status_code == 404
         assert ask(resumed, "applied", key).is_success
-        resumed.find("ray::ControllerActor").kill()
-        assert ask(resumed, "applied", key).is_success
+        sent = ask_while_the_controller_restarts(resumed, "applied", key)
+        recorded = Client(resumed.url).requests(model="applied", key="team", limit=1000)
+        assert [record.id for record in recorded[1:]] == sent
         wait_for(lambda: revoked(resumed, "team"))
         wait_for(lambda: ask(resumed, "applied", key).status_code == 401)
 
