@@ -27,8 +27,8 @@ from fma_ray.status import Change
 from fma_ray.tasks import Tasks
 from fma_ray.units import plural
 
-POLL_S = 0.2
-# A save counts once the file has stood still for this long.
+POLL_S = 0.1
+# A save is applied once the file has stood still for this long.
 QUIET_S = 0.4
 # A file that is half written can be a valid config. So one that lacks something waits longer.
 REMOVAL_QUIET_S = 3.0
@@ -90,7 +90,8 @@ class ConfigFileFollower:
         while True:
             await asyncio.sleep(POLL_S)
             version = read_version(path)
-            if version == self._version or not await self._stays(version, QUIET_S):
+            quiet_s = QUIET_S if self._file.watch else POLL_S
+            if version == self._version or not await self._stays(version, quiet_s):
                 continue
             if self._file.watch and not await self._is_closed(version):
                 continue
@@ -116,7 +117,7 @@ class ConfigFileFollower:
             if time.monotonic() >= note_at_s:
                 note_at_s = float("inf")
                 self._set_unusable("is still open for writing. It is applied once it is closed.")
-            if not await self._stays(version, POLL_S):
+            if not await self._stays(version, QUIET_S):
                 return False
         return True
 

@@ -4,8 +4,7 @@ It polls the path rather than use inotify. That way a rename, a swap of symbolic
 from another machine all look the same.
 """
 
-import fcntl
-import signal
+import os
 import stat
 from contextlib import suppress
 from dataclasses import dataclass
@@ -35,15 +34,19 @@ def read_version(path: Path) -> FileVersion | None:
 
 
 def is_open_for_writing(path: Path) -> bool:
-    """Return whether a process on this machine is known to have the file open for writing.
+    """Return whether a process that this user may inspect has the file open for writing."""
+    target = os.path.realpath(path)
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # It has ended, or is another user's.
+            if any(_writes_to(link, target) for link in (process / "fd").iterdir()):
+                return True
+    return False
 
-    Linux refuses a read lease on such a file. It tells only the file's owner, and root.
-    """
-    try:
-        with path.open("rb") as file:  # Closing it ends the lease.
-            # A writer that comes meanwhile causes a signal, and the default one would kill us.
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+
+def _writes_to(descriptor: Path, target: str) -> bool:
+    """Check one link in /proc/PID/fd, whose permissions are those that the file was opened with."""
+    with suppress(OSError):
+        return str(descriptor.readlink()) == target and bool(
+            descriptor.lstat().st_mode & stat.S_IWUSR
+        )
     return False
