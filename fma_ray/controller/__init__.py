@@ -6,7 +6,8 @@ Each audience has its own API:
 
 - `gateways/` admits requests, publishes routes, and notices a dead gateway.
 - `admin.py` serves administrators, with `apply/` for changes of models and `observability/` for
-  the status, events and metrics. `helm.py` takes changes from the Helm chart.
+  the status, events and metrics. `helm.py` takes changes from the Helm chart, and
+  `config_file.py` compares the file of `fma serve` with what is served.
 - `bridge_sync.py` serves the Kubernetes bridge.
 
 They share these parts:

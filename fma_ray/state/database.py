@@ -31,7 +31,7 @@ class AppliedState(BaseModel):
 
     # The file that was given to `fma serve`, or None if models were named in its place.
     source: Path | None
-    # A digest of that file's bytes, taken when `models` last changed.
+    # A digest of what that file says, taken when `models` last changed.
     source_digest: str
     # A digest of the models that `fma serve` was last given, with their variables expanded.
     served_digest: str
