@@ -13,7 +13,8 @@ Each kind of engine has two halves, which run in different processes:
 Every server stands behind a *gate* (`gate/`): ASGI middleware in the engine's process that checks
 a secret, counts the requests in flight, and refuses requests while the engine is not awake. Before
 each sleep, the gate lets the requests finish or has the server pause them, so a server never sleeps
-while it works on one.
+while it works on one. The gate also reports each request's tokens. A server that does not count
+them itself has them read from its responses, by `stated_usage.py`.
 
 Two built-in kinds can sleep: `vllm/`, and `torch/`, which runs `transformers` where vLLM is absent.
 Both then keep their weights in a weight image, with the code in `weights/`. Two others are stopped

@@ -88,6 +88,7 @@ def exchange(meter, *, has_timings=False):
         (b'data: {"choices": [1],  "usage": null}\n\n', b'data: {"choices": [1]}\n\n'),
         (b'data:{"usage":{"a":1},"choices":[1]}\r\n\r\n', b'data:{"choices":[1]}\r\n\r\n'),
         (b'data: {"choices":[],"usage":{"a":1}}\r\n\r\n: ping\n\n', b": ping\n\n"),
+        (b'data: {"usage":{"a":1}}\ndata: [DONE]\n', b"data: [DONE]\n"),
         (b'data: {"choices":[],"usage":null}\n\n', b'data: {"choices":[]}\n\n'),
         (b'data: {"error":"e","usage":{"a":1}}\n\n', b'data: {"error":"e"}\n\n'),
         (b'data: {"choices":[{"usage":1}]}\n\n', b'data: {"choices":[{"usage":1}]}\n\n'),
@@ -96,6 +97,29 @@ def exchange(meter, *, has_timings=False):
 )
 def test_the_usage_that_was_asked_for_is_taken_out_and_nothing_else(sent, passed_on):
     assert exchange(UsageMeter()).filter(sent) == passed_on
+
+
+@pytest.mark.parametrize(("refusal", "is_remembered"), [(400, True), (422, True), (500, False)])
+def test_a_refusal_is_remembered_unless_it_may_be_a_passing_fault(refusal, is_remembered):
+    questions = KnownQuestions(has_timings=False)
+    body = b'{"stream": 1, "stream_options": {"own": 1}}'
+    first = UsageExchange(questions, "/v1/completions", body, UsageMeter())
+    best = first.request_body()
+    assert first.must_resend(refusal)
+    assert json.loads(first.request_body())["stream_options"] == {"own": 1, "include_usage": True}
+    assert not first.must_resend(200)
+    second = UsageExchange(questions, "/v1/completions", body, UsageMeter())
+    assert second.request_body() == (first.request_body() if is_remembered else best)
+    assert second.must_resend(400) != is_remembered
+
+
+def test_an_anthropic_stream_that_is_cut_short_has_its_prompt_and_a_token_for_each_delta():
+    meter = UsageMeter()
+    start = {"type": "message_start", "message": {"usage": {"input_tokens": 5, "output_tokens": 1}}}
+    stream = asgi.event(start) + 3 * asgi.event({"type": "content_block_delta"})
+    questions = KnownQuestions(has_timings=False)
+    assert UsageExchange(questions, "/v1/messages", b"{}", meter).filter(stream) == stream
+    assert tokens(meter) == (5, 3)
 
 
 @pytest.mark.parametrize("has_timings", [False, True])

@@ -54,17 +54,17 @@ class KnownQuestions:
     """The question that one server accepts on each path, as far as that is known."""
 
     def __init__(self, *, has_timings: bool) -> None:
-        self.first = Question.TIMINGS if has_timings else Question.RUNNING_USAGE
-        self.accepted: dict[str, Question] = {}
+        self.accepted: dict[str, Question] = {}  # On any other path, `best` is tried first.
+        self.best = Question.TIMINGS if has_timings else Question.RUNNING_USAGE
 
     def learn_of_timings(self) -> None:
-        """Note that the server is llama-server, which puts its own `timings` in a usage event.
+        """Note that the server is llama-server, and forget what it has accepted so far.
 
-        Asking it for that event would cost the client those.
+        It moves its `timings` into a usage event, so asking for that would cost the client those.
         """
-        if self.first is not Question.TIMINGS:
-            self.first = Question.TIMINGS
-            self.accepted.clear()
+        if self.best is not Question.TIMINGS:
+            self.best = Question.TIMINGS
+            self.accepted = {}
 
 
 class UsageExchange:
@@ -75,12 +75,14 @@ class UsageExchange:
         self._path = path
         self._body = body
         self._request, self._fields = _parse_request(path, body)
-        self._question = self._unless_client_asks(known.accepted.get(path, known.first))
-        self._may_learn = path not in known.accepted and self._question is not Question.NONE
+        self._accepted = known.accepted  # If that is forgotten, so is what this request learns.
+        self._wanted = known.accepted.get(path, known.best)
+        self._question = self._unless_client_asks(self._wanted)
+        self._is_trial = path not in known.accepted and self._question is not Question.NONE
         self._has_doubts = False
         self._counter = StreamCounter(meter, msgspec.json.decode)
         self._timings = _Timings(choices_per_prompt=max(self._request.n or 1, 1))
-        self._is_dropping_event = False
+        self._has_dropped_line = False
 
     def request_body(self) -> bytes:
         """Return the request's body, with the question in it."""
@@ -96,14 +98,15 @@ class UsageExchange:
 
     def must_resend(self, status: int) -> bool:
         """Take the server's status, and return whether to resend with a lesser question."""
-        if not self._may_learn:
+        if not self._is_trial:
             return False
         if status in _MAYBE_REJECTED and self._question is not Question.NONE:
             self._has_doubts |= status not in _REJECTED
-            self._question = self._unless_client_asks(_NEXT_BEST[self._question])
+            self._wanted = _NEXT_BEST[self._wanted]
+            self._question = self._unless_client_asks(self._wanted)
             return True
         if status == HTTPStatus.OK and not self._has_doubts:
-            self._known.accepted[self._path] = self._question
+            self._accepted[self._path] = self._wanted
         return False
 
     def filter(self, lines: bytes) -> bytes:
@@ -123,8 +126,8 @@ class UsageExchange:
         return question if request.stream and not is_asked else Question.NONE
 
     def _filter_line(self, line: bytes) -> bytes:
-        if self._is_dropping_event:
-            self._is_dropping_event = bool(line.strip())  # A blank line ends an event.
+        follows_dropped_line, self._has_dropped_line = self._has_dropped_line, False
+        if follows_dropped_line and line.isspace():  # This is the end of that event.
             return b""
         if not (data := data_of(line)):
             return line
@@ -137,7 +140,7 @@ class UsageExchange:
                 return line.replace(data, _without(data, "timings"))
         elif self._question is not Question.NONE and "usage" in event:
             if event["usage"] and not (event.get("choices") or "error" in event):
-                self._is_dropping_event = True
+                self._has_dropped_line = True
                 return b""
             return line.replace(data, _without(data, "usage"))
         return line
