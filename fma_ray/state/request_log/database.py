@@ -54,7 +54,8 @@ CREATE INDEX requests_by_model ON requests (model, number, name);
 CREATE TABLE totals (
     id INTEGER PRIMARY KEY,
     kind TEXT NOT NULL,
-    name TEXT NOT NULL,{_COUNTS},
+    name TEXT NOT NULL,
+    last_snapshot INTEGER NOT NULL DEFAULT 0,{_COUNTS},
     UNIQUE (kind, name)
 );
 -- What a total stood at when a minute began, for the minutes in which it grew.

@@ -37,11 +37,15 @@ class JsonLines:
         self._previous = directory / f"{FILE_NAME}.1"
         self._max_bytes = max_bytes
         self._exported = 0  # The last row that is known to have been written.
+        self.just_committed: rows.Numbered = {}  # This saves reading those rows back.
 
     def export(self, connection: sqlite3.Connection) -> bool:
         """Append the next rows, and return whether there may be more."""
         cut_off = self._find_end(connection)
-        found = rows.select(connection, RequestQuery(after=self._exported, limit=_LINES_AT_ONCE))
+        found, self.just_committed = self.just_committed, {}
+        if min(found, default=None) != self._exported + 1:
+            query = RequestQuery(after=self._exported, limit=_LINES_AT_ONCE)
+            found = rows.select(connection, query)
         if not found:
             return False
         text = b"".join(
@@ -56,7 +60,7 @@ class JsonLines:
         self._exported = max(found)
         if is_full:
             self.path.replace(self._previous)
-        return len(found) == _LINES_AT_ONCE
+        return self._exported < rows.last_number(connection)
 
     def skip_all(self, connection: sqlite3.Connection) -> None:
         """Leave out all the rows that there are now."""

@@ -1,7 +1,7 @@
 """The table `requests`, with a row for each request, numbered in the order of their commits."""
 
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -17,11 +17,16 @@ _INSERT = f"INSERT INTO requests ({_COLUMNS}) VALUES ({', '.join('?' * len(_FIEL
 # These filters have an index each, and the most selective comes first.
 _INDEXED = ("id", "key", "model")
 
+Numbered = dict[int, RequestRecord]
+
 PRUNE_ROWS = 1000  # The most that one call of `prune` deletes for each limit.
 
 
-def insert(connection: sqlite3.Connection, records: Iterable[RequestRecord]) -> None:
+def insert(connection: sqlite3.Connection, records: Sequence[RequestRecord]) -> Numbered:
+    """Add a row for each record, within the caller's transaction."""
+    first = last_number(connection) + 1
     connection.executemany(_INSERT, map(_to_row, records))
+    return dict(enumerate(records, first))
 
 
 def last_number(connection: sqlite3.Connection) -> int:
@@ -42,7 +47,7 @@ def page(connection: sqlite3.Connection, query: RequestQuery) -> RequestPage:
     return RequestPage(requests=list(found.values()), cursor=str(cursor))
 
 
-def select(connection: sqlite3.Connection, query: RequestQuery) -> dict[int, RequestRecord]:
+def select(connection: sqlite3.Connection, query: RequestQuery) -> Numbered:
     """Return the records that match by their numbers, in rising order."""
     values = msgspec.structs.asdict(query)
     filters = [name for name in (*_INDEXED, "name") if values[name] is not None]

@@ -127,10 +127,11 @@ class _OpenLog:
             if batch.number <= database.progress(connection, job):
                 return 0
             records = _records_in(batch)
-            rows.insert(connection, records)
+            inserted = rows.insert(connection, records)
             totals.add(connection, [*batch.increments, *totals.increments_of(records)])
             database.set_progress(connection, job, batch.number)
             self._lines.save_progress(connection)
+        self._lines.just_committed = inserted
         return len(records)
 
     def maintain(self) -> bool:

@@ -28,7 +28,8 @@ CORRECTION_ROWS = 500
 _FIELDS = Counts.__struct_fields__
 _COLUMNS = ", ".join(_FIELDS)
 _ADD = ", ".join(f"{field} = {field} + ?" for field in _FIELDS)
-_ADD_TO_TOTAL = f"UPDATE totals SET {_ADD} WHERE id = ?"
+_ADD_IN_LAST_MINUTE = f"UPDATE totals SET {_ADD} WHERE kind = ? AND name = ? AND last_snapshot = ?"
+_ADD_TO_TOTAL = f"UPDATE totals SET {_ADD}, last_snapshot = max(last_snapshot, ?) WHERE id = ?"
 _ADD_TO_SNAPSHOTS = f"UPDATE snapshots SET {_ADD} WHERE total = ? AND time > ?"
 _FIRST_SNAPSHOT = "SELECT min(time) FROM snapshots WHERE total = {total} AND time >= {time}"
 
@@ -82,11 +83,14 @@ def increments_of(records: Iterable[RequestRecord]) -> list[Increment]:
 def add(connection: sqlite3.Connection, increments: Iterable[Increment]) -> None:
     """Add to the totals, and for a request that ended late, also to the snapshots since it came."""
     for increment in sorted(increments, key=attrgetter("time")):
-        total, minute = _id_of(connection, increment), _round_down(increment.time, MINUTE_S)
-        counts = astuple(increment.counts)
-        connection.execute(_TAKE_SNAPSHOT, [total, minute])
-        connection.execute(_ADD_TO_SNAPSHOTS, [*counts, total, minute])
-        connection.execute(_ADD_TO_TOTAL, [*counts, total])
+        key = (increment.group.value, increment.name or "")
+        minute, counts = _round_down(increment.time, MINUTE_S), astuple(increment.counts)
+        # Most increments belong to the minute of their total's last snapshot, and need only this.
+        if not connection.execute(_ADD_IN_LAST_MINUTE, (*counts, *key, minute)).rowcount:
+            total = _id_of(connection, key)
+            connection.execute(_TAKE_SNAPSHOT, (total, minute))
+            connection.execute(_ADD_TO_SNAPSHOTS, (*counts, total, minute))
+            connection.execute(_ADD_TO_TOTAL, (*counts, minute, total))
 
 
 def usage(
@@ -128,9 +132,8 @@ def _sums_since(
     return sums
 
 
-def _id_of(connection: sqlite3.Connection, increment: Increment) -> int:
-    """Return the id of the increment's total, which is created if it is new."""
-    key = (increment.group.value, increment.name or "")
+def _id_of(connection: sqlite3.Connection, key: tuple[str, str]) -> int:
+    """Return the id of the total with this kind and name, which is created if it is new."""
     row = connection.execute("SELECT id FROM totals WHERE kind = ? AND name = ?", key).fetchone()
     insert = "INSERT INTO totals (kind, name) VALUES (?, ?)"
     return int(row[0] if row else connection.execute(insert, key).lastrowid or 0)
