@@ -4,6 +4,7 @@ A client may choose the id by sending `x-request-id`. It is stored, so its lengt
 """
 
 import secrets
+import time
 
 from fma_ray import asgi
 
@@ -18,7 +19,12 @@ def from_headers(headers: asgi.Headers) -> str:
         text = given.decode()
     except UnicodeDecodeError:  # Python's clients, and browsers, write headers in Latin-1.
         text = given.decode("latin-1")
-    return text[:MAX_CHARS].strip() or secrets.token_hex(16)
+    return text[:MAX_CHARS].strip() or _new_id()
+
+
+def _new_id() -> str:
+    """Return 32 hex digits that begin with the time, so the log's index grows only at its end."""
+    return f"{time.time_ns() // 10**6:012x}{secrets.token_hex(10)}"
 
 
 def with_request_id(app: asgi.App) -> asgi.App:
