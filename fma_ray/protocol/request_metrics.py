@@ -63,7 +63,8 @@ class RequestMetrics:
     # These requests are in `requests` too. A preset on an adapter counts in both of these.
     adapter_requests: NamedCounts = field(default_factory=NamedCounts)
     preset_requests: NamedCounts = field(default_factory=NamedCounts)
-    by_key: NamedCounts = field(default_factory=NamedCounts)  # By KeyMeasure.
+    # By KeyMeasure. With many keys most entries are new, and for those a Counter is slower.
+    by_key: dict[tuple[str, str, str], int] = field(default_factory=lambda: defaultdict(int))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ loses its place to a busier one, because its counters would start again from 0.
 """
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
-from fma_ray.protocol.request_metrics import Counts, NamedCounts
+from fma_ray.protocol.request_metrics import Counts
 
 MAX_PAIRS = 250
 OTHER_KEYS = "(other)"
@@ -22,7 +22,7 @@ class KeyCounters:
         self._by_pair: dict[tuple[str, str], Counter[str]] = {}
         self._others = Counts()
 
-    def add(self, counts: NamedCounts) -> None:
+    def add(self, counts: Mapping[tuple[str, str, str], int]) -> None:
         for (model, key, measure), count in counts.items():
             self.by_model[model, measure] += count
             has_place = (model, key) in self._by_pair or len(self._by_pair) < MAX_PAIRS

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+
+import msgspec
 
 from fma_ray.errors import FmaError
 from fma_ray.gateway.catalog import Catalog
@@ -19,8 +20,7 @@ from fma_ray.protocol.routing import ModelTraits, Target
 _SHARE_INTERVAL_S = 0.5
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Reservation:
+class Reservation(msgspec.Struct, frozen=True, kw_only=True):
     """The estimate that an unfinished request holds of its key's tokens a minute."""
 
     limits: RateLimits

@@ -24,17 +24,23 @@ class SlidingWindow:
     def __init__(self) -> None:
         self._total = 0
         self._entries: deque[tuple[float, int]] = deque()  # A time and an amount, oldest first.
+        self._second_ends_s = 0.0  # That of the last entry.
 
     def add(self, amount: int, at_s: float) -> None:
-        self._expire(at_s)
         self._total += amount
-        if self._entries and int(at_s) <= int(self._entries[-1][0]):
-            last_s, earlier = self._entries.pop()
-            at_s, amount = max(at_s, last_s), amount + earlier
-        self._entries.append((at_s, amount))
+        entries = self._entries
+        if entries and at_s < self._second_ends_s:
+            last_s, earlier = entries[-1]
+            entries[-1] = at_s if at_s > last_s else last_s, earlier + amount
+        else:
+            self._expire(at_s)
+            entries.append((at_s, amount))
+            self._second_ends_s = at_s // 1 + 1
 
     def seconds_until_below(self, limit: int, now_s: float) -> float:
         """Return how long it takes the sum to fall below `limit`, which must be positive."""
+        if self._total < limit:
+            return 0.0
         self._expire(now_s)
         total, until_s = self._total, now_s
         for at_s, amount in self._entries:

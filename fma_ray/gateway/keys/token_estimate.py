@@ -3,8 +3,6 @@
 The estimate stands while the request runs, and afterwards if its engine does not count tokens.
 """
 
-from dataclasses import dataclass
-
 import msgspec
 
 from fma_ray.gateway import model_kinds
@@ -29,8 +27,7 @@ class _Lengths(msgspec.Struct):
 _decode_lengths = msgspec.json.Decoder(_Lengths).decode
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class TokenEstimate:
+class TokenEstimate(msgspec.Struct, frozen=True, kw_only=True):
     """The tokens that a request is expected to use."""
 
     prompt_tokens: int
