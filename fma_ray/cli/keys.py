@@ -12,7 +12,7 @@ from rich.text import Text
 from fma_ray.cli import options
 from fma_ray.cli.terminal import err, out, print_note, printable
 from fma_ray.client import DEFAULT_URL, Client
-from fma_ray.protocol.keys import MAX_LIMIT, NO_KEYS, KeyInfo, KeySettings, NewKey
+from fma_ray.protocol.keys import NO_KEYS, KeyInfo, KeySettings, NewKey
 from fma_ray.state import key_file
 
 app = typer.Typer(help="Create, list and revoke named keys.", no_args_is_help=True)
@@ -41,11 +41,11 @@ def create(
     ] = None,
     rpm: Annotated[
         int | None,
-        typer.Option(min=1, max=MAX_LIMIT, metavar="N", help="Its limit of requests a minute."),
+        typer.Option(min=1, metavar="N", help="Its limit of requests a minute."),
     ] = None,
     tpm: Annotated[
         int | None,
-        typer.Option(min=1, max=MAX_LIMIT, metavar="N", help="Its limit of tokens a minute."),
+        typer.Option(min=1, metavar="N", help="Its limit of tokens a minute."),
     ] = None,
     admin: Annotated[bool, typer.Option("--admin", help="Let it administer the server.")] = False,
     file: _File = None,

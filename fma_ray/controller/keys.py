@@ -66,7 +66,7 @@ class KeyService:
         self.names: Set[str] = frozenset()
         self.usage = UsageExchange()
         self._store = store or _NoStore()
-        self._keys = NO_KEYS
+        self._keys = self._previous_keys = NO_KEYS
         self._version = Version.random()
         self._loaded = asyncio.Event()
         self._changing = asyncio.Lock()
@@ -80,7 +80,9 @@ class KeyService:
         """Return the keys once their version differs from `seen`."""
         await self._loaded.wait()
         await self._version.wait_changed(seen)
-        return KeyUpdate(version=self._version.current, keys=self._keys)
+        version = self._version.current
+        known = self._previous_keys if seen == version - 1 else None
+        return KeyUpdate.between(known, self._keys, version)
 
     async def listing(self) -> list[KeyInfo]:
         await self._loaded.wait()
@@ -123,7 +125,7 @@ class KeyService:
                 await asyncio.sleep(_RETRY_INTERVAL_S)
 
     def _publish(self, keys: KeySet) -> None:
-        self._keys = keys
+        self._previous_keys, self._keys = self._keys, keys
         self.names = keys.names
         self._version.increment()
         self._loaded.set()

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Self
+from typing import Self
 
 import msgspec
 
@@ -18,12 +18,10 @@ LOCAL_TOKEN_NAME = "local-admin-token"
 BUILT_IN_NAMES = frozenset({API_KEY_NAME, ADMIN_KEY_NAME, LOCAL_TOKEN_NAME})
 
 LIMIT_WINDOW_S = 60.0
-MAX_LIMIT = 10**12
 MAX_NAME_CHARS = 64
 _KEY_PREFIX = "fma-"
 _ID_CHARS = 16
-
-Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_LIMIT)]
+_MAX_LIMIT = 10**12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +48,8 @@ class KeySettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     name: str
     models: list[str] | None = None
-    rpm: Limit | None = None
-    tpm: Limit | None = None
+    rpm: int | None = None
+    tpm: int | None = None
     admin: bool = False
 
     def to_stored(self, sha256: str, created: float | None) -> "StoredKey":
@@ -60,6 +58,12 @@ class KeySettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         if self.models is not None and not (self.models and all(self.models)):
             message = "A key's list of models, or a name in it, is empty."
             raise FmaError("invalid_request", f"{message} Leave the list out to allow every model.")
+        for setting, limit in (("rpm", self.rpm), ("tpm", self.tpm)):
+            if limit is not None and not 0 < limit <= _MAX_LIMIT:
+                message = (
+                    f"`{setting}` should be from 1 to {_MAX_LIMIT:,}, or left out for no limit."
+                )
+                raise FmaError("invalid_request", message)
         if self.admin and (self.models or self.rpm or self.tpm):
             message = "An admin key cannot have limits, because it could make itself another key."
             raise FmaError("invalid_request", message)
@@ -164,10 +168,37 @@ NO_KEYS = KeySet()
 
 @dataclass(frozen=True, kw_only=True)
 class KeyUpdate:
-    """One version of the controller's keys, which gateways follow by long polling."""
+    """One version of the controller's keys, which gateways follow by long polling.
+
+    It holds only the difference from the keys that the gateway has, because a thousand keys would
+    take both sides milliseconds to pickle.
+    """
 
     version: int
-    keys: KeySet
+    required: bool
+    added: Mapping[str, StoredKey] = field(repr=False)  # By digest.
+    removed: frozenset[str] | None = field(repr=False)  # Digests. None means all but `added`.
+
+    @classmethod
+    def between(cls, known: KeySet | None, keys: KeySet, version: int) -> Self:
+        """Return the update that leads to `keys`, from `known` or else from any set."""
+        old, new = (known or NO_KEYS).by_digest, keys.by_digest
+        return cls(
+            version=version,
+            required=keys.required,
+            added={sha256: key for sha256, key in new.items() if old.get(sha256) is not key},
+            removed=frozenset(old.keys() - new.keys()) if known else None,
+        )
+
+    def apply(self, known: KeySet) -> KeySet:
+        """Return the keys after this update.
+
+        A key stays required, so that a controller that restarts with an emptied state directory
+        does not open the server.
+        """
+        removed = known.by_digest if self.removed is None else self.removed
+        kept = {sha256: key for sha256, key in known.by_digest.items() if sha256 not in removed}
+        return KeySet(by_digest={**kept, **self.added}, required=self.required or known.required)
 
 
 @dataclass(kw_only=True)

@@ -11,7 +11,7 @@ import msgspec
 import yaml
 
 from fma_ray.errors import FmaError
-from fma_ray.protocol.keys import KeySet, KeySettings, Limit, StoredKey
+from fma_ray.protocol.keys import KeySet, KeySettings, StoredKey
 
 _MAX_BYTES = 4 * 2**20
 _HEADING = "# The digests and limits of fma-ray's keys. Edit it with `fma keys ... --file`.\n"
@@ -20,8 +20,8 @@ _HEADING = "# The digests and limits of fma-ray's keys. Edit it with `fma keys .
 class _Entry(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
     models: list[str] | None = None
-    rpm: Limit | None = None
-    tpm: Limit | None = None
+    rpm: int | None = None
+    tpm: int | None = None
     admin: bool = False
     created: Annotated[float, msgspec.Meta(ge=0, le=10**10)] | None = None
 

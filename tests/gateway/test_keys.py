@@ -17,7 +17,7 @@ from fma_ray.errors import UnreachableError
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import Access
 from fma_ray.gateway.keys import cache
-from fma_ray.protocol.keys import KeyUsage
+from fma_ray.protocol.keys import NO_KEYS, KeySettings, KeyUsage
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.routing import ModelTraits
 from fma_ray.state.keys import DirectoryKeyStore
@@ -176,6 +176,20 @@ async def test_keys_outlast_the_controller_and_a_gateway_without_them_admits_nob
         assert await status_of(old) == 401
 
 
+async def test_a_gateway_gets_only_the_change_unless_it_has_missed_one(start_controller, tmp_path):
+    controller = start_controller(tmp_path)
+    keys, version = NO_KEYS, None
+    for changes, sent in [("ab", 2), ("c", 1), ("A", 0), ("Bd", 2)]:
+        for name in changes:  # A capital revokes.
+            if name.isupper():
+                await controller.admin.revoke_key(name.lower())
+            else:
+                await controller.admin.add_key(KeySettings(name=name).generate()[1])
+        update = await controller.routing.keys(version)
+        keys, version = update.apply(keys), update.version
+        assert (len(update.added), keys.listing()) == (sent, await controller.admin.list_keys())
+
+
 async def test_a_key_that_cannot_be_stored_is_not_created(start_controller, tmp_path):
     async with gateway(Link(start_controller(None))) as http:
         response = await http.post("/fma/v1/keys", json={"name": "a"}, headers=ADMIN)
@@ -319,7 +333,7 @@ async def test_gateways_share_a_limit_and_no_request_calls_the_controller(server
         ({"name": "a", "models": []}, "is empty"),
         ({"name": "a", "models": "base"}, "$.models"),
         ({"name": "a", "model": ["base"]}, "unknown field `model`"),
-        ({"name": "a", "rpm": 0}, "$.rpm"),
+        ({"name": "a", "rpm": 0}, "`rpm` should be from 1"),
         ({"name": "a", "tpm": 1.5}, "$.tpm"),
         ({"name": "a", "admin": True, "rpm": 1}, "cannot have limits"),
     ],

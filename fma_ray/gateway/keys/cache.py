@@ -7,11 +7,10 @@ every launcher has reported, and a revocation must not wait for that.
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.protocol.gateway import RoutingApi
-from fma_ray.protocol.keys import KeySet
+from fma_ray.protocol.keys import NO_KEYS, KeySet
 from fma_ray.tasks import until
 
 logger = logging.getLogger(__name__)
@@ -57,8 +56,6 @@ class KeyCache:
                 await asyncio.sleep(_RETRY_INTERVAL_S)
                 continue
             version = update.version
-            # A controller that restarts with an emptied state directory must not open the server.
-            was_required = self.keys is not None and self.keys.required
-            self.keys = replace(update.keys, required=update.keys.required or was_required)
+            self.keys = update.apply(self.keys or NO_KEYS)
             self._on_change(self.keys)
             self._changed.set()
