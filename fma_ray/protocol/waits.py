@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fma_ray.errors import FmaError
+from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.request_record import WaitCause
 
 
@@ -22,7 +23,7 @@ class WaitProgress:
     """What is being done for a model's waiting requests at this moment."""
 
     wait: Wait
-    needs_new_engine: bool
+    start: StartKind  # The expected kind. A start that cannot fork after all proves to be cold.
     download: tuple[int, int] | None = None  # The bytes done, and the bytes in all.
 
 

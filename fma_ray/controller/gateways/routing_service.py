@@ -17,6 +17,7 @@ from fma_ray.controller.model_set import model_name
 from fma_ray.controller.observability.counters import Counters
 from fma_ray.controller.observability.status_builder import ShownState, model_state
 from fma_ray.controller.open_calls import OpenCalls
+from fma_ray.engines.driver_registry import driver_of
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.gateway import RoutingApi
@@ -75,9 +76,9 @@ class RoutingService(RoutingApi):
         wait = self.wait_clocks.current(model)
         if wait is None:
             return None
-        needs_new_engine = self._context.queries.needs_new_engine(model)
+        start = self._expected_start(model)
         download = await self._download_of(model) if wait.cause is WaitCause.DOWNLOAD else None
-        return WaitProgress(wait=wait, needs_new_engine=needs_new_engine, download=download)
+        return WaitProgress(wait=wait, start=start, download=download)
 
     async def cancel(self, waiter: str) -> None:
         """Take a request whose client has left out of its queue."""
@@ -158,6 +159,15 @@ class RoutingService(RoutingApi):
         if wait and wait.blocker:  # A new revision's trial has a name that users do not know.
             return wait._replace(blocker=model_name(wait.blocker))
         return wait
+
+    def _expected_start(self, name: str) -> StartKind:
+        if not self._context.queries.needs_new_engine(name):
+            return StartKind.HOT
+        models = self._context.registry.current
+        model = models.config_of(name)
+        driver = driver_of(engine=model.engine, model=model.model, has_command=bool(model.command))
+        settings = dict(models.config.engines).get(driver.name)
+        return StartKind.COLD if settings and not settings.fork else StartKind.WARM
 
     async def _download_of(self, model: str) -> tuple[int, int] | None:
         view = self._context.queries.model(model)

@@ -26,8 +26,7 @@ class Notice:
     """What is going on with a request."""
 
     text: str
-    # How its engine is expected to become ready. Only a new engine's start tells cold from warm.
-    start: StartKind
+    start: StartKind  # How its engine is expected to become ready. With no word on that, cold.
     may_begin_stream: bool = True
 
 
@@ -44,8 +43,7 @@ def while_queued(
     if progress.download and progress.download[1]:
         done, total = progress.download
         text += f" ({format_bytes(done)} of {format_bytes(total)})"
-    start = StartKind.COLD if progress.needs_new_engine else StartKind.HOT
-    return Notice(text=f"{text}.", start=start)
+    return Notice(text=f"{text}.", start=progress.start)
 
 
 def before_retry(name: str, start: StartKind) -> Notice:
