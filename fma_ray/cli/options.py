@@ -17,6 +17,11 @@ def duration(help: str) -> object:
     return typer.Option(parser=_with_usage_errors(_parse_duration), metavar="TIME", help=help)
 
 
+def long_duration(help: str) -> object:
+    """Declare an option like `duration`, which may be longer than a year."""
+    return typer.Option(parser=_with_usage_errors(parse_seconds), metavar="TIME", help=help)
+
+
 def size(help: str) -> object:
     """Declare an option that takes a size such as `24GiB`, and gives bytes."""
     return typer.Option(parser=_with_usage_errors(parse_bytes), metavar="SIZE", help=help)

@@ -12,6 +12,7 @@ from fma_ray.cli.columns import Columns, count
 from fma_ray.cli.terminal import err, out
 from fma_ray.client import DEFAULT_URL, Client
 from fma_ray.errors import FmaError
+from fma_ray.protocol.request_log import DEFAULT_LIMIT, MAX_LIMIT
 from fma_ray.protocol.request_record import RequestRecord
 from fma_ray.request_explanation import explain, with_explanation
 from fma_ray.units import format_seconds
@@ -32,8 +33,8 @@ def requests(
         typer.Option("--id", metavar="ID", help="Explain the request with this x-request-id."),
     ] = None,
     limit: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Show this many of the newest requests.")
-    ] = 100,
+        int, typer.Option(min=1, max=MAX_LIMIT, metavar="N", help="Show this many of the newest.")
+    ] = DEFAULT_LIMIT,
     follow: options.Follow = False,
     as_json: options.Json = False,
     url: options.Url = DEFAULT_URL,

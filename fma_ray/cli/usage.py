@@ -27,8 +27,8 @@ def usage(
         _Grouping, typer.Option(help="Give a total for each key, or for each model.")
     ] = _Grouping.KEY,
     since: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Count only this far back, such as 12h or 7d."),
+        float | None,
+        options.long_duration("Count only this far back, such as 12h or 7d."),
     ] = None,
     as_json: options.Json = False,
     url: options.Url = DEFAULT_URL,
@@ -38,7 +38,9 @@ def usage(
     if as_json:
         print(json.dumps(msgspec.to_builtins(totals), indent=2), flush=True)
     elif not totals:
-        err.print("There is no usage in that time." if since else "There is no usage yet.")
+        err.print(
+            "There is no usage in that time." if since is not None else "There is no usage yet."
+        )
     else:
         numeric = (*_NUMERIC, "GPU-SECONDS") if by is _Grouping.MODEL else _NUMERIC
         columns = Columns((by.upper(), *numeric), numeric)

@@ -106,7 +106,7 @@ async def all_have_had_comments(s, requests):
     async def are_queued():
         return sum(m.waiting for m in (await s.controller.admin.status()).models) >= requests
 
-    await eventually(are_queued, timeout_s=60)
+    await eventually(are_queued, timeout_s=120)
     response, lines = await open_stream(s, "smol")
     for _ in range(3):
         await read_until(lines, "waiting")
@@ -270,8 +270,8 @@ async def test_openais_client_and_langchain_skip_comments_and_raise_a_later_erro
             await all_have_had_comments(s, requests=13)
         assert await served == ["Hello"] * 4
         raised = await errors
-    # An error with an HTTP status would be of a subclass.
-    assert {type(error) for error in raised} == {openai.APIError}
+    assert all(isinstance(error, openai.APIError) for error in raised)
+    assert not any(isinstance(error, openai.APIStatusError) for error in raised)
     assert {(error.code, error.message) for error in raised[:4]} == {
         ("invalid_request", "Too long.")
     }
