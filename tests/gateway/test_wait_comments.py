@@ -39,7 +39,7 @@ CHOICE = {"index": 0, "delta": {"role": "assistant", "content": "Hello"}, "finis
 CHAT = events_reply({"id": "1", "object": "chat.completion.chunk", "choices": [CHOICE]})
 TEXT = {"type": "message", "content": [{"type": "output_text", "text": "Hello"}]}
 RESPONSE = events_reply(
-    {"type": "response.created", "response": {"id": "1", "output": []}},
+    {"type": "response.created", "response": {"id": "1", "status": "queued", "output": []}},
     {"type": "response.completed", "response": {"id": "1", "output": [TEXT]}},
 )
 MESSAGE = events_reply(

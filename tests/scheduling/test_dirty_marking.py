@@ -43,7 +43,14 @@ class MarkCheckingHistory(RandomHistory):
                 self.check_marks(before, event)
 
         scheduler._record = record_and_check
+        waits = self.waits()
         super().handle(event)
+        changed = {name for name, wait in self.waits().items() if wait != waits.get(name)}
+        assert changed <= set(scheduler.changed_waits)
+
+    def waits(self):
+        waiting = (m.name for m in self.scheduler._state.models if m.waiters or m.device_waiters)
+        return {name: self.scheduler.queries.wait_of(name) for name in waiting}
 
     def send(self, event):
         super().send(event)

@@ -206,8 +206,9 @@ class ReverseProxy:
         if request.adapter:
             own_headers.append((ADAPTER_HEADER, quote(request.adapter, safe="")))
         scope = request.scope
-        client_headers = [
-            (name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]
+        client_headers = [  # aiohttp writes them in UTF-8.
+            (name.decode("latin-1"), value.decode(errors="replace"))
+            for name, value in scope["headers"]
         ]
         return Attempt(
             session=self._session,
