@@ -15,6 +15,7 @@ import openai
 import psutil
 
 from fma_ray import Client, FmaError
+from fma_ray.protocol.request_log import MAX_LIMIT, RequestPage
 from fma_ray.protocol.request_record import RequestRecord, UsageTotal
 from fma_ray.status import EngineStatus, Status
 from testkit.doubles import sharing
@@ -139,13 +140,15 @@ class ChaosCluster:
     def request_log(self) -> tuple[list[RequestRecord], list[UsageTotal]]:
         """Return every record, and the totals by model."""
         records: list[RequestRecord] = []
+        cursor = "0"
         with httpx.Client(base_url=f"{self.url}/fma/v1", timeout=60) as http:
-            page = {"cursor": "0"}
-            while (page := http.get(f"requests?limit=1000&after={page['cursor']}").json())[
-                "requests"
-            ]:
-                records += msgspec.convert(page["requests"], list[RequestRecord])
-        return records, self._client.usage(by="model")
+            while True:
+                answer = http.get("requests", params={"after": cursor, "limit": MAX_LIMIT})
+                page = msgspec.json.decode(answer.raise_for_status().content, type=RequestPage)
+                if not page.requests:
+                    return records, self._client.usage(by="model")
+                records += page.requests
+                cursor = page.cursor
 
     async def ask_with_retries(self, model: str, **fields: object) -> None:
         """Send a request with OpenAI's client, which retries unless it is told not to."""
