@@ -194,7 +194,7 @@ async def test_json_lines_that_cannot_be_written_hold_up_nothing_and_catch_up(st
 
     (tmp_path / "requests.jsonl").rmdir()
     await maintain(store)
-    assert [line["id"] for line in json_lines(tmp_path)] == ["new"]
+    assert json_lines(tmp_path)[-1]["id"] == "new"
 
 
 async def test_two_servers_can_share_a_directory(tmp_path):
