@@ -32,7 +32,7 @@ class Principal:
     # What owns a stored response. A later key of the same name has another id.
     id: str = ""
     is_admin: bool = False
-    models: frozenset[str] | None = None  # The names that the key was given. See `KeyPolicy`.
+    models: frozenset[str] | None = None  # The names that the key was given. See `Catalog`.
     rpm: int | None = None  # Requests a minute.
     tpm: int | None = None  # Tokens a minute, of prompts and answers together.
 

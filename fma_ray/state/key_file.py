@@ -18,7 +18,7 @@ _HEADING = "# The digests and limits of fma-ray's keys. Edit it with `fma keys .
 
 
 class _Entry(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+    sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")]
     models: list[str] | None = None
     rpm: int | None = None
     tpm: int | None = None
@@ -101,11 +101,14 @@ def _entries(content: bytes) -> dict[object, object]:
 def _stored_key(name: object, fields: object) -> StoredKey:
     if not isinstance(name, str):
         raise FmaError("invalid_config", "YAML does not read this name as text. Quote it.")
-    entry = msgspec.convert(fields, _Entry)
+    entry = msgspec.convert(fields, _Entry, strict=False)
+    # Deleting the last item of `models` leaves it null, which must not come to mean every model.
+    if isinstance(fields, dict) and (empty := [key for key in fields if fields[key] is None]):
+        raise FmaError("invalid_config", f"`{empty[0]}` is empty. Fill it in, or leave it out.")
     settings = KeySettings(
         name=name, models=entry.models, rpm=entry.rpm, tpm=entry.tpm, admin=entry.admin
     )
-    return settings.to_stored(entry.sha256, entry.created)
+    return settings.to_stored(entry.sha256.lower(), entry.created)
 
 
 def _entry(key: StoredKey) -> _Entry:

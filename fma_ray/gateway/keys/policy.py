@@ -8,7 +8,6 @@ from contextlib import suppress
 import msgspec
 
 from fma_ray.errors import FmaError
-from fma_ray.gateway.catalog import Catalog
 from fma_ray.gateway.keys import token_estimate
 from fma_ray.gateway.keys.rate_limits import RateLimits
 from fma_ray.gateway.route_cache import RouteCache
@@ -48,16 +47,6 @@ class KeyPolicy:
     async def resolve(self, principal: Principal, name: str) -> Target:
         """Return what a name stands for, or raise the same error for forbidden and unknown ones."""
         return await self._route_cache.resolve(name, principal.models)
-
-    def catalog(self, principal: Principal) -> Catalog:
-        """Return the names that the principal may use."""
-        return self._route_cache.catalog.limited_to(principal.models)
-
-    def models(self, principal: Principal) -> set[str] | None:
-        """Return the models that the principal may use by their own names, or None for all."""
-        if principal.models is None:
-            return None
-        return {name for name, each in self.catalog(principal).names.items() if each.model == name}
 
     def may_see(self, principal: Principal, model: str) -> bool:
         """Return whether a message to the principal may name `model`."""
