@@ -85,6 +85,7 @@ def _fill(directory: Path, rows: int) -> list[str]:
         connection.execute("PRAGMA journal_mode = OFF")
         connection.execute("PRAGMA synchronous = OFF")
         connection.execute("PRAGMA temp_store = FILE")
+        connection.execute("PRAGMA threads = 2")
         indexes = _drop_indexes(connection)
         connection.execute(_INSERT_ROWS, {"rows": rows, "begin": end - _PERIOD_S, **_NAMES})
         connection.executescript(";".join(indexes))
@@ -146,8 +147,10 @@ async def _compare(
 ) -> Figure:
     large_s: list[float] = []
     small_s: list[float] = []
+    sides = [(large, large_s), (small, small_s)]
     for _ in range(rounds):
-        for log, times_s in (large, large_s), (small, small_s):
+        sides.reverse()  # They take turns at going first.
+        for log, times_s in sides:
             began_s = time.perf_counter()
             if not await run(log):
                 raise RuntimeError(f"{what} found nothing.")

@@ -92,7 +92,7 @@ def connect(path: Path) -> sqlite3.Connection:
             connection.executescript(SCHEMA)
         # A gateway forgets what is acknowledged, so a commit has to survive a power cut.
         connection.execute("PRAGMA synchronous = FULL")
-        connection.execute("PRAGMA temp_store = MEMORY")
+        connection.execute("PRAGMA temp_store = MEMORY")  # So it needs no other directory.
         # With many keys, a batch changes a page for each, and these limits hold a few such batches.
         connection.execute("PRAGMA cache_size = -16384")  # In KiB.
         connection.execute("PRAGMA wal_autocheckpoint = 8192")  # In pages of 4 KiB.
