@@ -46,7 +46,6 @@ def is_open_for_writing(path: Path) -> bool:
 def _writes_to(descriptor: Path, target: str) -> bool:
     """Check one link in /proc/PID/fd, whose permissions are those that the file was opened with."""
     with suppress(OSError):
-        return str(descriptor.readlink()) == target and bool(
-            descriptor.lstat().st_mode & stat.S_IWUSR
-        )
+        if str(descriptor.readlink()) == target:
+            return bool(descriptor.lstat().st_mode & stat.S_IWUSR)
     return False
