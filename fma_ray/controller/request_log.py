@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 GPU_TIME_INTERVAL_S = 10.0
 _LONG_POLL_S = 30.0
 _QUERY_FLUSH_TIMEOUT_S = 1.0
-_CLOSE_TIMEOUT_S = 10.0
+_CLOSE_TIMEOUT_S = 5.0
 _SLOW_STORE_S = 15.0
 _DROP_NOTE_S = 3600.0
 
@@ -111,6 +111,11 @@ class RequestLogService(RequestLogApi):
         self._gateway_flushed.set()
         await self._flush.wait_changed(done, _LONG_POLL_S)
         return self._flush.current
+
+    async def forget(self, sender: str) -> None:
+        """Wait for no more flushes from a gateway that is stopping."""
+        self._flushes_done.pop(sender, None)
+        self._gateway_flushed.set()
 
     async def requests(self, query: RequestQuery) -> RequestPage:
         """Return the records that match, among those of all requests that have ended."""

@@ -68,7 +68,11 @@ class Outbox:
 
     async def close(self) -> None:
         """Deliver what is left, after `run` has been cancelled."""
-        await self.flush(_CLOSE_TIMEOUT_S)
+        with suppress(FmaError, TimeoutError):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+                await self.flush()
+                if self._log is not None:
+                    await self._log.forget(self._sender)
         if self._unacknowledged:
             logger.error("The gateway is stopping with records that the request log has not taken.")
 

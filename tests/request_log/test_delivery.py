@@ -32,6 +32,9 @@ class Link:
         self.pollers.add(sender)
         return await self.service.next_flush(sender, done)
 
+    async def forget(self, sender):
+        await self.service.forget(sender)
+
 
 @pytest.fixture
 async def link(tmp_path):
@@ -98,6 +101,18 @@ async def test_a_dead_gateway_does_not_stop_queries(link, tasks):
     [_, alive], [dead, _] = await start_outboxes(link, tasks, 2)
     dead.cancel()
     alive.add(record(1))
+    assert await ids(link.service) == ["1"]
+
+
+async def test_a_stopping_controller_does_not_wait_for_a_gateway_that_has_stopped(
+    link, tasks, monkeypatch
+):
+    monkeypatch.setattr("fma_ray.controller.request_log._CLOSE_TIMEOUT_S", 3600)
+    [outbox], [running] = await start_outboxes(link, tasks, 1)
+    running.cancel()
+    outbox.add(record(1))
+    await outbox.close()
+    await asyncio.wait_for(link.service.flush(), 30)
     assert await ids(link.service) == ["1"]
 
 
