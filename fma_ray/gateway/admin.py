@@ -5,7 +5,7 @@ A model's name goes in the query or the body and never in the path, so that any 
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from functools import partial
 from typing import TypeVar
 
@@ -68,7 +68,7 @@ class AdminEndpoints:
 
     def routes(self) -> list[Route]:
         # One route has all of a path's methods, so that a 405 names them all.
-        tables = {"GET": _GET_HANDLERS, "POST": _POST_HANDLERS}
+        tables: dict[str, Container[str]] = {"GET": _GET_HANDLERS, "POST": _POST_HANDLERS}
         return [
             Route(
                 path,
