@@ -63,15 +63,23 @@ async def test_a_stream_with_an_error_before_its_end_counts_as_failed():
     assert streamer.trace.outcome == "ok"
 
 
-async def test_a_client_that_leaves_at_done_has_been_served():
+@pytest.mark.parametrize(
+    ("path", "last"),
+    [
+        ("/v1/completions", b"data: [DONE]\n\n"),
+        ("/v1/messages", b"event: message_stop\ndata: {}\n\n"),
+        ("/v1/responses", b"event: response.completed\ndata: {}\n\n"),
+    ],
+)
+async def test_a_client_that_leaves_at_the_last_event_has_been_served(path, last):
     async def engine(_):
-        return web.Response(body=TOKEN + b"data: [DONE]\n\n", content_type="text/event-stream")
+        return web.Response(body=TOKEN + last, content_type="text/event-stream")
 
     async def send(message):
-        if b"[DONE]" in message.get("body", b""):
+        if last in message.get("body", b""):
             raise asyncio.CancelledError
 
-    streamer = new_streamer(send, "/v1/completions")
+    streamer = new_streamer(send, path)
     async with RawTestServer(engine) as server, ClientSession() as session:
         with pytest.raises(asyncio.CancelledError):
             await streamer.send_response(await session.get(server.make_url("/")), new_usage())

@@ -140,8 +140,10 @@ class InferenceEndpoint:
             return wait_notice.while_queued(name, progress, may_see)
         if waits.current is WaitCause.RETRY:
             return wait_notice.before_retry(name, waits.start)
+        if target.adapter and not trace.is_stream:
+            return wait_notice.for_adapter(name, waits.start)
         traits = self._route_cache.traits.get(target.model)
-        is_built_in = bool(target.adapter or (traits and traits.kind))
+        is_built_in = bool(traits and traits.kind)
         return wait_notice.in_engine(name, waits.start, will_stream=trace.is_stream or is_built_in)
 
     def _wrong_kind_error(self, trace: RequestTrace, kind: ModelKind) -> FmaError:

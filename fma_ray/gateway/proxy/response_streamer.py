@@ -21,6 +21,11 @@ _NOT_RETURNED = {
 # The gateway writes its own CORS headers. Those of vLLM would allow every origin.
 _CORS_PREFIX = b"access-control-"
 _DONE_EVENT = b"data: [DONE]\n\n"
+# These routes name their last event instead. A model's own text cannot hold the line break.
+_LAST_EVENTS = {
+    "/v1/messages": b"event: message_stop\n",
+    "/v1/responses": b"event: response.completed\n",
+}
 _MILLISECONDS = re.compile(r"[0-9]{1,12}")
 
 
@@ -86,20 +91,21 @@ class ResponseStreamer:
         self, response: aiohttp.ClientResponse, headers: asgi.Headers, usage: UsageReader
     ) -> None:
         scanner, trace = stream_errors.ErrorScanner(), self.trace
+        last_event = _LAST_EVENTS.get(trace.path)
 
         async def send_events(received: bytes) -> None:
             if not (chunk := usage.filter(received)):
                 return
             if not self.has_begun:
                 await self._begin_stream(response.status, headers)
-            # Clients leave at an error or at [DONE] without waiting for the stream's end, so the
-            # outcome is set before the chunk is sent.
+            # Clients leave at an error or at the last event without waiting for the stream's end,
+            # so the outcome is set before the chunk is sent.
             if scanner.feed(chunk):
                 self._mark_failed(stream_errors.error_code(chunk))
             else:
                 if trace.first_token_s is None and chunk.replace(PAUSE_COMMENT, b""):
                     trace.first_token_s = trace.elapsed_s
-                if chunk.endswith(_DONE_EVENT):
+                if chunk.endswith(_DONE_EVENT) or (last_event and last_event in chunk):
                     self._mark_complete(response.status)
             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
 

@@ -51,6 +51,12 @@ def before_retry(name: str, start: StartKind) -> Notice:
     return Notice(text=text, start=start)
 
 
+def for_adapter(name: str, start: StartKind) -> Notice:
+    """Describe a request that an engine has, and that may wait there for its adapter."""
+    text = f"Model {name!r} has the request. Its adapter may still be downloading or loading."
+    return Notice(text=text, start=start)
+
+
 def in_engine(name: str, start: StartKind, *, will_stream: bool) -> Notice:
     """Describe a request that an engine has, and has not answered.
 
