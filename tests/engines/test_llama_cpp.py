@@ -61,6 +61,16 @@ async def test_a_chat_model_an_embedder_and_a_reranker_are_awake_together(tmp_pa
         events = [json.loads(line[6:]) for line in stream.splitlines() if line[:7] == "data: {"]
         assert "".join(e["choices"][0]["delta"].get("content") or "" for e in events) == text
 
+        async def respond(**fields):
+            body = {"model": "chat", "input": "Hi", "max_output_tokens": 4, **fields}
+            return (await server.http.post("/v1/responses", json=body)).raise_for_status().json()
+
+        earlier = f"/v1/responses/{(await respond(background=True))['id']}"
+        assert "response.completed" in (await server.http.get(f"{earlier}?stream=true")).text
+        first = (await server.http.get(earlier)).json()
+        second = await respond(previous_response_id=first["id"])
+        assert second["usage"]["input_tokens"] > first["usage"]["input_tokens"]
+
         # This has more tokens than llama-server takes by default.
         [vector] = (await embed("a " * 700)).json()["data"]
         assert len(vector["embedding"]) == gguf_models.WIDTH

@@ -19,12 +19,14 @@ import openai
 import psutil
 import pytest
 import yaml
+from websockets.sync.client import connect
 
 from fma_ray import Client, FmaError
 from fma_ray.protocol.engine_http import SLEEP_PATH
 from testkit import checkpoints
+from testkit.doubles.stateless import STATELESS
 from testkit.metrics import samples_in
-from testkit.processes import INSTANT, SMOL, alive, environment, serving, wait_for
+from testkit.processes import SMOL, alive, environment, serving, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -53,11 +55,11 @@ def server(tmp_path_factory, model_directory, vllm_python):
     gpt2 = model_directory(GPT2)
     directory = tmp_path_factory.mktemp("vllm")
     alone = {
-        "smol": {"model": smol, "args": FLOAT32, "aliases": ["small"]},
+        "smol": {"model": smol, "args": f"{FLOAT32} --enable-scale-out", "aliases": ["small"]},
         "no-drain": {"model": gpt2, "args": FLOAT32, "drain_timeout": 0},
         "stock": {"model": gpt2, "args": f"{FLOAT32} {STOCK_WORKER}", "sleep_level": 2},
         "gpt2": {"model": gpt2, "args": f"{FLOAT32} {LOG_ITERATIONS}", "sleep_level": 2},
-        "urgent": {"model": "none", "engine": INSTANT, "priority": 1},
+        "urgent": {"model": "none", "engine": STATELESS, "priority": 1},
         "bad-flag": {"model": smol, "args": "--no-such-flag"},
         "too-large": {"model": smol, "args": "--max-model-len 512 --num-gpu-blocks-override 1"},
     }
@@ -333,7 +335,13 @@ def test_vllms_other_routes_work(server, client):
     def post(path, **fields):
         return httpx.post(f"{server.url}{path}", json=fields, timeout=120).json()
 
-    assert client.responses.create(model="smol", input="Hello", max_output_tokens=4).output_text
+    options = {"model": "smol", "max_output_tokens": 12, "temperature": 0}
+    first = client.responses.create(input="My name is Ada.", background=True, **options)
+    wait_for(lambda: client.responses.retrieve(first.id).output_text)
+    second = client.responses.create(input="Who am I?", previous_response_id=first.id, **options)
+    assert "Ada" in second.output_text
+    rendered = post("/v1/chat/completions/render", model="smol", messages=QUESTION, max_tokens=2)
+    assert len(post("/inference/v1/generate", **rendered)["choices"][0]["token_ids"]) == 2
     assert post("/v1/messages", model="smol", messages=QUESTION, max_tokens=4)["content"]
     conversations = [QUESTION, QUESTION]
     batch = post("/v1/chat/completions/batch", model="smol", messages=conversations, max_tokens=2)
@@ -342,7 +350,19 @@ def test_vllms_other_routes_work(server, client):
     assert post("/tokenize", model="smol", prompt="Hi")["count"]
 
 
-def test_whisper_transcribes(client, admin):
+def realtime_session(server, model):
+    return connect(f"{server.url.replace('http', 'ws')}/v1/realtime?model={model}", proxy=None)
+
+
+def test_a_realtime_session_passes_through_serve(server, admin):
+    with realtime_session(server, "urgent") as socket:
+        socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": "Hi"}))
+        events = [json.loads(socket.recv(60))["type"] for _ in range(2)]
+        assert events == ["session.created", "transcription.delta"]
+    wait_for(lambda: engine_of(admin, "urgent").in_flight == 0)
+
+
+def test_whisper_transcribes(server, client, admin):
     sample_rate = 44100  # This is not Whisper's rate, so vLLM has to resample the audio.
     silence = io.BytesIO()
     with wave.open(silence, "wb") as writer:
@@ -355,6 +375,8 @@ def test_whisper_transcribes(client, admin):
     options = {"language": "en", "extra_body": {"max_completion_tokens": 4}}
     assert client.audio.transcriptions.create(model="whisper", file=file, **options).text
     assert described(admin, "whisper") == ("transcribe", 448)
+    with realtime_session(server, "whisper") as socket:
+        assert "does not serve /v1/realtime" in json.loads(socket.recv(60))["error"]
     admin.stop("whisper")
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import random
 
+import openai
 import psutil
 import pytest
 import pytest_asyncio
@@ -67,6 +68,12 @@ class Group:
         return [engines[name] for name in self.models if name in engines]
 
 
+def core_of(engine):
+    children = psutil.Process(engine.pid).children(recursive=True)
+    [core] = [child for child in children if child.name().startswith("VLLM::EngineCor")]
+    return core
+
+
 @pytest.fixture(scope="module")
 def groups(tmp_path_factory):
     directory = tmp_path_factory.mktemp("checkpoints")
@@ -121,8 +128,7 @@ async def test_after_a_kill_in_the_middle_of_a_swap_every_answer_is_right(runnin
     for name in ("qwen3-1", "qwen3"):
         await group.check(running, name)
     [engine] = await group.engines(running)
-    children = psutil.Process(engine.pid).children(recursive=True)
-    [core] = [child for child in children if child.name().startswith("VLLM::EngineCor")]
+    core = core_of(engine)
     earlier_swaps = len(await running.reasons("qwen3-1", "swap"))
 
     async def is_swapping():
@@ -136,3 +142,52 @@ async def test_after_a_kill_in_the_middle_of_a_swap_every_answer_is_right(runnin
     for name in ("qwen3-1-lora", "qwen3", "qwen3-2"):
         await group.check(running, name)
     assert engine.pid not in [other.pid for other in await group.engines(running)]
+
+
+def responses_of(running):
+    url = running.http.base_url.join("/v1")
+    return openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0).responses
+
+
+async def test_a_response_outlives_swaps_and_sleeps_and_only_its_model_continues_it(running):
+    responses, options = responses_of(running), {"max_output_tokens": 4, "temperature": 0}
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "1", "output": "42"}
+    asked = [{"role": "user", "content": "One"}]
+    first = await responses.create(model="llama-1-lora", input=asked, **options)
+    other = await responses.create(model="llama", input="One", **options)
+    await running.controller.admin.sleep("llama")
+    assert await responses.retrieve(first.id) == first
+    with pytest.raises(openai.BadRequestError, match="another model"):
+        await responses.create(model="llama", input="Two", previous_response_id=first.id)
+    assert (await running.states())["llama"] == "asleep"
+
+    options |= {"model": "llama-1-lora"}
+    second = await responses.create(input=[call, result], previous_response_id=first.id, **options)
+    resent = await responses.create(input=[*asked, *first.output, call, result], **options)
+    assert second.output_text == resent.output_text
+    assert second.usage.input_tokens == resent.usage.input_tokens > first.usage.input_tokens
+    assert await responses.retrieve(other.id) == other
+
+
+async def test_a_background_response_is_streamed_again_and_cancelled(running, groups):
+    responses = responses_of(running)
+    options = {"model": "llama", "input": "Hi", "temperature": 0, "background": True}
+    started = await responses.create(
+        max_output_tokens=8, extra_body={"ignore_eos": True}, **options
+    )
+    events = [e async for e in await responses.retrieve(started.id, stream=True, starting_after=1)]
+    assert [event.sequence_number for event in events] == list(range(2, len(events) + 2))
+    assert (await responses.retrieve(started.id)).output == events[-1].response.output
+    assert events[-1].response.usage.output_tokens == 8
+
+    core = core_of((await running.engines())["llama"])
+    core.suspend()  # The response begins, and cannot end.
+    try:
+        held = await responses.create(**options)
+        await running.until("llama", in_flight=1)
+        assert (await responses.cancel(held.id)).status == "cancelled"
+        await running.until("llama", in_flight=0)
+    finally:
+        core.resume()
+    await groups["llama"].check(running, "llama-2")

@@ -159,20 +159,20 @@ async def test_a_new_key_does_not_inherit_the_responses_of_a_revoked_one_of_its_
     assert (await error_of(later.retrieve(response.id)))[0] == 404
 
 
-async def test_a_sleeper_gives_its_response_to_a_new_gateway_and_controller_and_sleeps_on(
-    server, responses, key
-):
-    first = await responses.create(model="a", input="Hi")
-    await responses.create(model="b", input="Hi")
-    await server.restart_controller()
-    async with further_gateway(server, key) as elsewhere:
-        assert await elsewhere.retrieve(first.id) == first
-        assert (await server.states())["a"] == "asleep"
-        second = await elsewhere.create(model="a", input="More", previous_response_id=first.id)
-    assert len(sent_to_engine(await responses.retrieve(second.id))["input"]) == 3
+async def test_a_sleeper_gives_its_response_to_a_new_gateway_and_controller_and_sleeps_on(tmp_path):
+    async with stack(tmp_path, {"a": stateless()}) as server:
+        key = await new_key(server)
+        first = await responses_of(server.http, key).create(model="a", input="Hi")
+        await server.controller.admin.sleep("a")
+        await server.restart_controller()
+        async with further_gateway(server, key) as responses:
+            assert await responses.retrieve(first.id) == first
+            assert (await server.states())["a"] == "asleep"
+            second = await responses.create(model="a", input="More", previous_response_id=first.id)
+        assert len(sent_to_engine(second)["input"]) == 3
 
 
-async def test_a_continuation_goes_to_the_replica_that_holds_it_and_outlives_that(tmp_path):
+async def test_a_continuation_goes_to_the_replica_that_holds_it(tmp_path):
     models = {"a": stateless(replicas={"min": 2})}
     async with stack(tmp_path, models, held=devices.cpu_slots(2, "test")) as server:
         await server.ready()

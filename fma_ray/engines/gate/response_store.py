@@ -11,8 +11,8 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from fma_ray import asgi
-from fma_ray.errors import FmaError, openai_body
-from fma_ray.protocol.stored_responses import StoreOptions, new_id, not_found_error
+from fma_ray.errors import FmaError
+from fma_ray.protocol.stored_responses import RESPONSES_PATH, StoreOptions, new_id, not_found_error
 from fma_ray.tasks import Version
 
 MAX_STORED_BYTES = 128 * 2**20
@@ -61,7 +61,7 @@ class StoredResponse:
     def fail(self, error: FmaError) -> None:
         """End an unfinished response with an error, which its stream raises too."""
         if self.options.background and not self.is_finished:
-            self.add_event(asgi.event(openai_body(error)))
+            self.add_event(asgi.error_event(error, RESPONSES_PATH))
         self.end("failed", {"code": error.code, "message": error.message})
 
     def cancel(self) -> None:

@@ -30,6 +30,7 @@ _STREAMING_PATHS = frozenset(
         "/v1/responses",
         "/v1/messages",
         "/cohere/v2/chat",
+        "/inference/v1/generate",
         "/v1/audio/transcriptions",
         "/v1/audio/translations",
     }
