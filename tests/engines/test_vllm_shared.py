@@ -145,7 +145,7 @@ async def test_after_a_kill_in_the_middle_of_a_swap_every_answer_is_right(runnin
 
 
 def responses_of(running):
-    url = running.http.base_url.join("/v1")
+    url = str(running.http.base_url.join("/v1"))
     return openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0).responses
 
 

@@ -55,10 +55,11 @@ def responses(server, key):
 
 
 @pytest.fixture
-def hold(tmp_path):
+def hold(server):
     """A path. A request that names it as `hold` runs until it exists, or the test has ended."""
-    yield tmp_path / "finish"
-    (tmp_path / "finish").touch()
+    path = server.directory / secrets.token_hex(4)
+    yield path
+    path.touch()
 
 
 @asynccontextmanager
@@ -239,7 +240,7 @@ async def test_a_background_response_is_in_flight_is_paused_and_is_charged(serve
     await server.until("a", in_flight=1)
 
     other = responses_of(server.http, TOKEN)
-    in_the_way = await start_in_background(other, hold.with_name("other"), "b")
+    in_the_way = await start_in_background(other, server.directory / "never", "b")
     await server.until("a", state="asleep", paused=1)
     hold.touch()
     assert (await responses.retrieve(response.id)).status == "in_progress"

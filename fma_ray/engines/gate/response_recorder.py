@@ -1,5 +1,6 @@
 """The recorder passes on a server's answer to /v1/responses, under its new id, and stores it."""
 
+import asyncio
 import json
 from contextlib import suppress
 from typing import Any
@@ -19,11 +20,23 @@ class ResponseRecorder:
         self._splitter: sse.EventSplitter | None = None
         self._held_head: asgi.Message | None = None  # Until the body's new length is known.
         self._held_body = bytearray()
+        self._is_complete = asyncio.Event()
 
     async def send(self, message: asgi.Message) -> None:
         if message["type"] == "http.response.start":
-            await self._send_head(message)
-        elif self._splitter:
+            return await self._send_head(message)
+        await self._send_body(message)
+        if not message.get("more_body"):
+            self._is_complete.set()
+        return None
+
+    async def receive_when_complete(self) -> asgi.Message:
+        """A `receive` that reports a disconnect only once the whole answer has been sent."""
+        await self._is_complete.wait()
+        return {"type": "http.disconnect"}
+
+    async def _send_body(self, message: asgi.Message) -> None:
+        if self._splitter:
             events = self._splitter.feed(bytes(message.get("body", b"")))
             await self._send({**message, "body": b"".join(map(self._record_event, events))})
         elif self._held_head:

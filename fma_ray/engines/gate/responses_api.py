@@ -38,12 +38,13 @@ class ResponsesApi:
             body = await asgi.read_body(receive)
         except FmaError as error:
             return await asgi.send_error(send, error)
-        # The server never learns that a background response's connection has closed.
-        receive = asgi.replay_body(body, asyncio.Future if options.background else receive)
         response = StoredResponse(options, body)
+        recorder = ResponseRecorder(self._store, response, send)
+        if options.background:  # The server must not learn that the connection has closed.
+            receive = recorder.receive_when_complete
         try:
             async with response.deadline:
-                await self._app(scope, receive, ResponseRecorder(self._store, response, send).send)
+                await self._app(scope, asgi.replay_body(body, receive), recorder.send)
         except TimeoutError:
             if not response.was_cancelled:
                 raise
