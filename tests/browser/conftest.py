@@ -1,34 +1,17 @@
-"""These fixtures run headless Chromium, which can reach nothing but loopback."""
+"""These fixtures give each test a tab of headless Chromium."""
 
-import shutil
-
-import pytest
 import pytest_asyncio
-from playwright.async_api import async_playwright, expect
 
-# Chromium resolves no name, so that neither a page nor its own services can leave loopback.
-CHROMIUM_FLAGS = [
-    "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1",
-    "--no-proxy-server",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
-TIMEOUT_MS = 120_000
+from tests.browser.helpers import TIMEOUT_MS, chromium
+
+# The page polls every second. With faster timers, the tests spend less time waiting for that.
+FASTER_TIMERS = "{ const real = setTimeout; setTimeout = (call, ms) => real(call, ms / 5); }"
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("There is no `chromium` on PATH. On Debian: apt-get install chromium")
-    expect.set_options(timeout=TIMEOUT_MS)
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+    async with chromium() as browser:
         yield browser
-        await browser.close()
 
 
 @pytest_asyncio.fixture(loop_scope="module")
@@ -39,10 +22,11 @@ async def tab(browser):
         yield await context.new_page()
 
 
-@pytest.fixture
-def page(tab):
+@pytest_asyncio.fixture(loop_scope="module")
+async def page(tab):
     """A tab in which no script may fail, and nothing may break the page's security policy."""
     errors = []
+    await tab.add_init_script(FASTER_TIMERS)
     tab.on("pageerror", lambda error: errors.append(error.message))
     tab.on("console", lambda message: errors.append(message.text))
     yield tab

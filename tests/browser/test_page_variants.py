@@ -1,21 +1,18 @@
 """The status page with shared engines, adapters and presets."""
 
-import time
-
 import pytest
 from playwright.async_api import expect
 
 from fma_ray.status import (
     DeviceStatus,
     EngineStatus,
-    EventRecord,
     KeptImageStatus,
     LauncherStatus,
     ModelStatus,
     Status,
 )
 from testkit.stack import instant, stack
-from tests.browser.test_page import MARKUP, ask, button, row
+from tests.browser.helpers import MARKUP, PHONE, ask, button, listed_models, open_page, row
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -51,35 +48,17 @@ def crowded_status():
     )
 
 
-def events(*steps):
-    """Return events of the engine `e`, 20 s apart, for pairs of a kind and a model."""
-    first_s = time.time() - 20 * len(steps)
-    return [
-        EventRecord(
-            number=index + 1,
-            time=first_s + 20 * index,
-            model=model,
-            engine="e",
-            devices=["g"],
-            kind=kind,
-            reason="it is needed",
-        )
-        for index, (kind, model) in enumerate(steps)
-    ]
-
-
 async def test_a_swap_is_drawn_and_adapters_and_presets_can_be_asked(page, tmp_path, sharing):
     models = {name: sharing.write_model(tmp_path / name, f"weights of {name}") for name in "ab"}
     models["b"]["adapters"] = {"sql": sharing.write_adapter(tmp_path / "sql", "sql")}
     models["a"]["presets"] = {"twice": {"chunks": 2}}
     async with stack(tmp_path, models) as server:
-        await page.goto(f"{server.http.base_url}/ui")
+        await open_page(page, server)
         await ask(page, "twice")
         await expect(page.locator("#response")).to_have_text("weights of aweights of a")
-        await expect(button(page, "Send")).to_be_visible()
         await ask(page, "sql")
         await expect(page.locator("#response")).to_have_text("weights of b")
-        await expect(page.locator("#response-facts")).to_contain_text("hot start")
+        await expect(page.locator("#response-facts")).to_contain_text("sqlhot start")
 
         await expect(page.locator(".bar")).to_have_text("bawake")
         await expect(page.locator(".sleepers")).to_have_text("akept")
@@ -95,28 +74,14 @@ async def test_a_swap_is_drawn_and_adapters_and_presets_can_be_asked(page, tmp_p
 
 
 async def test_100_fine_tunes_and_1000_adapters_stay_readable_and_stay_text(page, tmp_path):
-    history = events(
-        ("start", "tuned-1"),
-        ("swap", "tuned-2"),
-        ("drop", "gone"),
-        ("sleep", "tuned-2"),
-        ("swap", "base"),
-    )
-
-    async def send_events(route):
-        new = history if route.request.url.endswith("after=0") else []
-        await route.fulfill(json={"events": [event.model_dump() for event in new]})
-
     status = crowded_status().model_dump()
     await page.route("**/fma/v1/status?*", lambda route: route.fulfill(json=status))
-    await page.route("**/fma/v1/events?*", send_events)
     async with stack(tmp_path, {"base": instant()}) as server:
-        await page.goto(f"{server.http.base_url}/ui")
+        await open_page(page, server)
         await expect(page.locator("#totals")).to_contain_text("100 models1000 adapters")
         await expect(page.locator(".sleepers .kept b").first).to_have_text(MARKUP)
         await expect(page.locator(".sleepers > *")).to_have_count(7)
         await expect(page.locator(".sleepers .more")).to_have_text("93 more kept")
-        await expect(page.locator(".awake-span")).to_have_text(["tuned-1", "tuned-2", "base"])
         await expect(row(page, "base")).to_contain_text("3 of 1000 adapters loaded · 1 preset")
         await expect(row(page, "tuned-7")).to_contain_text("asleepshares the engine of base")
         choices = page.get_by_label("Model to ask").locator("option")
@@ -125,6 +90,6 @@ async def test_100_fine_tunes_and_1000_adapters_stay_readable_and_stay_text(page
         assert await page.locator("img").count() == 1  # That is the logo.
 
         await page.get_by_label("Filter").fill("lora-999")
-        await expect(page.get_by_role("rowheader")).to_have_text(["base"])
-        await page.set_viewport_size({"width": 360, "height": 700})
+        await expect(listed_models(page)).to_have_text(["base"])
+        await page.set_viewport_size(PHONE)
         assert await page.evaluate("document.documentElement.scrollWidth") == 360

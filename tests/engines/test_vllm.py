@@ -4,9 +4,11 @@ The tests share one server with one CPU slot. The models with `gpu: 1` are awake
 test first brings its model to the state that it needs, and so passes alone and in any order.
 """
 
+import asyncio
 import io
 import json
 import re
+import shutil
 import signal
 import wave
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +29,7 @@ from testkit import checkpoints
 from testkit.doubles.stateless import STATELESS
 from testkit.metrics import samples_in
 from testkit.processes import SMOL, alive, environment, serving, wait_for
+from tests.browser.helpers import transcribe_on_the_page
 
 pytestmark = pytest.mark.slow
 
@@ -377,6 +380,8 @@ def test_whisper_transcribes(server, client, admin):
     assert described(admin, "whisper") == ("transcribe", 448)
     with realtime_session(server, "whisper") as socket:
         assert "does not serve /v1/realtime" in json.loads(socket.recv(60))["error"]
+    if shutil.which("chromium"):
+        asyncio.run(transcribe_on_the_page(server.url, "whisper", silence.getvalue()))
     admin.stop("whisper")
 
 

@@ -1,83 +1,73 @@
-// This module calls the gateway, and asks the user for a key when the gateway wants one.
-
-import { $, show } from "./dom.js";
+// This module calls the gateway, with the key that the user has given for this tab.
 
 const STORAGE_KEY = `fma-key:${location.pathname}`;
-const KEY_NEEDED_MESSAGE =
-  "This page needs the admin key (FMA_ADMIN_KEY) or the local admin token. " +
-  "The inference key (FMA_API_KEY) does not open it.";
-const READ_TIMEOUT_MS = 10_000;
-const CLOCK_TOLERANCE_MS = 3000;
+// It is longer than the gateway waits for the controller, so that the gateway's error arrives.
+const READ_TIMEOUT_MS = 12_000;
 
 let key = withStorage((storage) => storage.getItem(STORAGE_KEY)) ?? "";
-let refusedRoute = null;
-let clockOffsetMs = 0;
 
-/** An error response from the gateway, as opposed to a failure to reach it. */
+/**
+ * An error response from the gateway. It `isTemporary` if it would have met any call at that time,
+ * so that it means nothing once the page is connected again.
+ */
 export class HttpError extends Error {
-  constructor({ status, headers }, message) {
-    super(message);
+  constructor({ status, headers }, { message, code }) {
+    super(message ?? `The server answered HTTP ${status}.`);
+    this.status = status;
     this.headers = headers;
     this.needsKey = status === 401 || status === 403;
+    this.isTemporary = status === 401 || code === "unavailable";
   }
 }
 
-/** Return the server's Unix time. Events carry that, and this machine's clock may be far off. */
-export const now = () => (Date.now() + clockOffsetMs) / 1000;
+/** A failure to reach the gateway, or to read the whole of its response. */
+export class NetworkError extends Error {
+  constructor() {
+    super("The server does not answer.");
+    this.isTemporary = true;
+  }
+}
 
-/** GET one of the admin routes, and return its JSON. This also sets the clock for `now`. */
-export async function read(name, query = {}) {
+export const currentKey = () => key;
+
+/** Send `newKey` with every call, until the tab is closed. An empty string sends none. */
+export function setKey(newKey) {
+  key = newKey;
+  withStorage((storage) => storage.setItem(STORAGE_KEY, key));
+}
+
+/** GET a route, and return its JSON. Parameters whose values are empty are left out. */
+export async function get(route, query = {}) {
+  const given = Object.entries(query).filter(([, value]) => value !== "");
   const signal = AbortSignal.timeout(READ_TIMEOUT_MS);
-  const response = await call(`fma/v1/${name}`, `?${new URLSearchParams(query)}`, { signal });
-  // The Date header counts whole seconds, and may be one behind.
-  const offsetMs = Date.parse(response.headers.get("date")) + 1000 - Date.now();
-  if (Math.abs(offsetMs - clockOffsetMs) > CLOCK_TOLERANCE_MS) clockOffsetMs = offsetMs;
-  return response.json();
+  const response = await call(`${route}?${new URLSearchParams(given)}`, { signal });
+  return response.json().catch(failToReach);
 }
 
-/** POST `body` as JSON, and return the response. */
-export function post(route, body, signal) {
-  const headers = { "content-type": "application/json" };
-  return call(route, "", { method: "POST", body: JSON.stringify(body), headers, signal });
+/** GET one of the admin routes. */
+export const read = (name, query) => get(`fma/v1/${name}`, query);
+
+/** POST `body`, which is a form or a JSON value, and return the response. */
+export function post(route, body, { headers = {}, signal } = {}) {
+  if (body instanceof FormData) return call(route, { method: "POST", body, headers, signal });
+  const withType = { ...headers, "content-type": "application/json" };
+  return call(route, { method: "POST", body: JSON.stringify(body), headers: withType, signal });
 }
 
-/** Store the key that the user submits for this tab, and then call `callback`. */
-export function onKeySubmitted(callback) {
-  $("key-form").addEventListener("submit", (event) => {
-    event.preventDefault();
-    key = $("key").value.trim();
-    withStorage((storage) => storage.setItem(STORAGE_KEY, key));
-    $("key-form").reset();
-    $("key-form").hidden = true;
-    callback();
-  });
+export function failToReach() {
+  throw new NetworkError();
 }
 
-async function call(route, query, { headers = {}, ...options }) {
-  const sentKey = key;
+async function call(url, { headers = {}, ...options }) {
   // A header holds bytes, so a key with non-ASCII characters is sent as UTF-8.
-  const token = String.fromCharCode(...new TextEncoder().encode(sentKey));
+  const token = String.fromCharCode(...new TextEncoder().encode(key));
   if (token) headers.authorization = `Bearer ${token}`;
-  const response = await fetch(route + query, { ...options, headers, cache: "no-store" });
-  if (response.ok) {
-    if (route === refusedRoute) $("key-form").hidden = true;
-    return response;
-  }
+  const response = await fetch(url, { ...options, headers, cache: "no-store" }).catch(failToReach);
+  if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
-  const httpError = new HttpError(response, error?.message ?? `HTTP ${response.status}.`);
-  // If the user has entered another key meanwhile, this error says nothing about that one.
-  if (httpError.needsKey && sentKey === key) {
-    refusedRoute = route;
-    askForKey(!key && response.status === 401 ? KEY_NEEDED_MESSAGE : httpError.message);
-  }
-  throw httpError;
-}
-
-function askForKey(reason) {
-  show($("key-reason"), reason);
-  if (!$("key-form").hidden) return;
-  $("key-form").hidden = false;
-  $("key").focus();
+  // A reverse proxy in front of a server that is down answers so, with a page of its own.
+  if (!error?.message && [502, 503, 504].includes(response.status)) failToReach();
+  throw new HttpError(response, error ?? {});
 }
 
 /** Call `use` with the session storage, or return null if there is none. */

@@ -4,18 +4,19 @@
 import { $, el, empty, show } from "./dom.js";
 import {
   bytes,
-  colour,
   deviceName,
   firstLines,
-  holdsShare,
   percent,
   phrase,
   plural,
   seconds,
   tierName,
 } from "./format.js";
+import { colour, fittedName } from "./names.js";
 
 const MAX_KEPT_CHIPS = 6; // For each engine.
+
+const holdsShare = (engine) => !["asleep", "failed"].includes(engine.state);
 
 export function showDevices({ launchers, ready }) {
   const emptyText = ready ? "No launcher has a device." : "Waiting for the launchers to report.";
@@ -64,7 +65,7 @@ function barSegment(engine, fraction) {
   return el(
     "div",
     { class: `engine ${engine.state}`, style, title: tooltip(engine) },
-    el("b", {}, engine.model),
+    fittedName(engine.model),
     el("span", {}, phrase(engine.state, requests(engine))),
   );
 }
@@ -74,7 +75,7 @@ function sleeperChip(engine) {
   return el(
     "div",
     { class: `engine ${engine.state}`, style: colour(engine.model), title: tooltip(engine) },
-    el("b", {}, engine.model),
+    fittedName(engine.model),
     el("span", {}, phrase(state, requests(engine))),
   );
 }
@@ -87,7 +88,7 @@ function keptChips({ model: keeper, kept }) {
     return el(
       "div",
       { class: "engine kept", style: colour(image.model), title },
-      el("b", {}, image.model),
+      fittedName(image.model),
       el("span", {}, image.tier === "disk" ? "kept on disk" : "kept"),
     );
   };

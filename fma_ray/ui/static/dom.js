@@ -29,6 +29,26 @@ export function show(parent, ...children) {
   for (const extra of present.slice(wanted.length)) extra.remove();
 }
 
+/** Make `element` hold `text`, or hide it if there is none. */
+export function showText(element, text) {
+  show(element, text);
+  element.hidden = !text;
+}
+
+/** Add to the end of `box`, and scroll there, unless the user has scrolled up to read. */
+export function appendAndFollow(box, content) {
+  const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 20;
+  box.append(content);
+  box.normalize(); // One text is laid out much faster than thousands of pieces.
+  if (wasAtEnd) box.scrollTop = box.scrollHeight;
+}
+
+/**
+ * Whether a click should be ignored, because it ends a double click or its button is disabled.
+ * Buttons use `aria-disabled`, since one that is `disabled` would lose the keyboard's focus.
+ */
+export const isIdleClick = ({ target, detail }) => detail > 1 || target.ariaDisabled === "true";
+
 /** Give a `<select>` an option for each `{ name, label }`, and keep its selection. */
 export function showChoices(select, choices) {
   const chosen = select.value;
@@ -42,6 +62,10 @@ export function showChoices(select, choices) {
 
 /** Create the placeholder for a panel that has nothing to show. */
 export const empty = (text) => el("p", { class: "empty" }, text);
+
+/** Create that placeholder as the one row of a table. */
+export const emptyRow = (text, columns) =>
+  el("tr", { class: "no-rows" }, el("td", { colspan: columns }, empty(text)));
 
 const isGiven = (value) => value !== null && value !== undefined && value !== false;
 

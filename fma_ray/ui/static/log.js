@@ -1,39 +1,42 @@
 // The Log panel follows the log of one model.
 
 import { read } from "./api.js";
-import { $ } from "./dom.js";
+import { $, appendAndFollow, showChoices } from "./dom.js";
+import { panelPoller } from "./poll.js";
 
+const POLL_MS = 1000;
 const MAX_CHARACTERS = 200_000;
 let shown = { model: "", cursor: "" };
 
-$("log-model").addEventListener("change", followLog);
+export const logPoller = panelPoller(load, POLL_MS, $("log-problem"));
+export const showLogChoices = (models) => showChoices($("log-model"), models);
+
+$("log-model").addEventListener("change", () => logPoller.refresh());
 
 /** Switch the panel to `model`, and move the focus there. */
 export function openLog(model) {
   $("log-model").value = model;
   $("log").focus();
-  followLog();
+  logPoller.refresh();
+}
+
+/** Empty the panel, so that the next poll reads the log from its start. */
+export function forgetLog() {
+  shown = { model: $("log-model").value, cursor: "" };
+  $("log").replaceChildren();
 }
 
 /** Append what the selected model has logged since the last call. */
-export async function followLog() {
-  const model = $("log-model").value;
-  const box = $("log");
-  if (model !== shown.model) {
-    shown = { model, cursor: "" };
-    box.replaceChildren();
-  }
-  if (!model) return;
+async function load() {
+  if ($("log-model").value !== shown.model) forgetLog();
   const query = shown;
-  // An error is ignored, because the next poll tries again and the header reports an outage.
-  const response = await read("logs", query).catch(() => null);
-  // `shown` has changed if another model was selected, or another call got this text first.
-  if (shown !== query || !response?.text) return;
-  shown = { model, cursor: response.cursor };
-  const wasScrolledToEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 20;
-  box.append(response.text);
+  if (!query.model) return;
+  const { text, cursor } = await read("logs", query);
+  if (shown !== query || !text) return;
+  shown = { model: query.model, cursor };
+  const box = $("log");
   if (box.textContent.length > 2 * MAX_CHARACTERS) {
     box.textContent = box.textContent.slice(-MAX_CHARACTERS);
   }
-  if (wasScrolledToEnd) box.scrollTop = box.scrollHeight;
+  appendAndFollow(box, text);
 }

@@ -1,12 +1,17 @@
 // The Models panel shows each model's state, which requests are held up and why, and its buttons.
 
 import { post } from "./api.js";
-import { $, el, empty, show } from "./dom.js";
-import { bytes, colour, firstLines, phrase, plural, seconds } from "./format.js";
+import { $, el, emptyRow, isIdleClick, show } from "./dom.js";
+import { bytes, firstLines, phrase, plural, seconds } from "./format.js";
 import { openLog } from "./log.js";
+import { fullName } from "./names.js";
 
-// A command holds a connection until it is done, and a browser opens only six to a server.
-const MAX_COMMANDS = 3;
+// A command holds a connection until it is done, and a browser opens only six to a server. So the
+// page waits for the outcome of only this many, and leaves further commands to the server.
+const MAX_AWAITED_COMMANDS = 2;
+const COLUMNS = 4;
+const BARE_EXIT = / (exited with code|was ended by signal) /;
+const LOG_HINT = / An administrator can run `fma logs .*` for details\./;
 const pendingCommands = new Set(); // The wake, sleep and stop commands that are under way.
 // For each model, this holds why its last command failed. It is shown until the state changes.
 const commandErrors = new Map();
@@ -16,35 +21,45 @@ const isAwake = (engine) => engine.state === "awake";
 
 export function showModels(status = latestStatus) {
   latestStatus = status;
-  const query = $("filter").value.trim().toLowerCase();
+  const words = $("filter").value.toLowerCase().match(/\S+/g) ?? [];
   const keepers = new Map(
     status.launchers
       .flatMap(({ engines }) => engines)
       .flatMap((engine) => engine.kept.map(({ model }) => [model, engine.model])),
   );
   const rows = status.models
-    .filter((model) => keywords(model).includes(query))
+    .filter((model) => matches(model, words))
     .map((model) => row(model, status.launchers, keepers.get(model.name)));
-  const emptyText = query ? "No model matches." : "There are no models. Add some with fma apply.";
-  show($("models"), rows.length ? rows : el("tr", {}, el("td", {}, empty(emptyText))));
+  const why = words.length ? "No model matches." : "There are no models. Add some with fma apply.";
+  show($("models"), rows.length ? rows : emptyRow(why, COLUMNS));
+}
+
+/** Clear the errors of commands that failed only because the server was away or locked. */
+export function forgetTemporaryErrors() {
+  for (const [model, { isTemporary }] of commandErrors) {
+    if (isTemporary) commandErrors.delete(model);
+  }
+  if (latestStatus) showModels();
 }
 
 /** Listen to the filter and the buttons. `refresh` reloads the status after a command. */
 export function handleModelButtons(refresh) {
   $("filter").addEventListener("input", () => showModels());
-  $("models").addEventListener("click", async ({ target }) => {
-    const { verb, model } = target.dataset;
-    if (!verb || target.getAttribute("aria-disabled")) return;
+  $("models").addEventListener("click", async (event) => {
+    const { verb, model } = event.target.dataset;
+    if (!verb || isIdleClick(event)) return;
     if (verb === "log") return openLog(model);
     const command = { verb, model };
+    const headers = pendingCommands.size < MAX_AWAITED_COMMANDS ? {} : { prefer: "respond-async" };
     pendingCommands.add(command);
     commandErrors.delete(model);
     showModels();
     try {
-      await post(`fma/v1/${verb}`, { model });
+      await post(`fma/v1/${verb}`, { model }, { headers });
     } catch (error) {
       const { state } = latestStatus.models.find(({ name }) => name === model) ?? {};
-      commandErrors.set(model, { state, message: `It did not ${verb}: ${error.message}` });
+      const message = `It did not ${verb}. ${error.message}`;
+      commandErrors.set(model, { state, message, isTemporary: error.isTemporary });
     }
     await refresh();
     pendingCommands.delete(command);
@@ -52,11 +67,12 @@ export function handleModelButtons(refresh) {
   });
 }
 
-/** Return the text that the filter searches for a model. */
-function keywords({ name, aliases, adapters, presets, kind, state, waiting, paused }) {
+/** Whether each of `words` is in one of a model's names, or in its kind or its state. */
+function matches({ name, aliases, adapters, presets, kind, state, waiting, paused }, words) {
   const heldUp = [waiting ? "waiting" : "", paused ? "paused" : ""];
   const names = [name, ...aliases, ...adapters, ...presets];
-  return [...names, kind, state, ...heldUp].join("\n").toLowerCase();
+  const text = [...names, kind, state, ...heldUp].join("\n").toLowerCase();
+  return words.every((word) => text.includes(word));
 }
 
 /** Draw a model's row. `keeper` is the model whose engine keeps its image, if there is one. */
@@ -67,7 +83,6 @@ function row(model, launchers, keeper) {
   const engines = ofModel("engines");
   if (commandErrors.get(name)?.state !== state) commandErrors.delete(name);
   const problem = commandErrors.get(name)?.message ?? model.error;
-  const cause = problem?.split("\n")[0]; // The rest is the end of a log, for the tooltip.
   const summary = activity(engines, state) || (keeper && `shares the engine of ${keeper}`);
   const queue = phrase(
     waiting > 0 && `${plural(waiting, "request")} waiting ${seconds(model.waited_s)}`,
@@ -78,16 +93,16 @@ function row(model, launchers, keeper) {
     { "data-model": name },
     el(
       "th",
-      { scope: "row", title: [name, ...aliases].join("\n") },
-      el("b", { class: "name", style: colour(name) }, name),
-      aliases.length > 0 && el("small", {}, aliases.join(", ")),
+      { scope: "row" },
+      fullName(name),
+      aliases.length > 0 && el("small", { title: firstLines(aliases) }, aliases.join(", ")),
     ),
     el("td", { class: "state" }, el("span", { class: `pill ${state}` }, state)),
     el(
       "td",
       { class: "about" },
       queue && el("p", { class: "queue", title: why }, el("b", {}, queue), " ", why),
-      problem && el("p", { class: "problem", title: problem }, cause),
+      problem && problemLine(problem, name, state),
       !queue && !problem && el("p", { title: summary }, summary),
       !queue && !problem && traits(model),
       !queue && !problem && adaptersAndPresets(model, engines),
@@ -96,11 +111,23 @@ function row(model, launchers, keeper) {
     el(
       "td",
       { class: "buttons" },
-      button("Wake", name, state !== "awake"),
+      button("Wake", name, state !== "awake" && waiting === 0),
       button(model.can_sleep ? "Sleep" : "Stop", name, engines.some(isAwake)),
       button("Log", name, true),
     ),
   );
+}
+
+/** Give the cause of a model's problem, and lead to its log if its engine has failed. */
+function problemLine(problem, model, state) {
+  const [message, ...log] = problem.trim().split("\n");
+  const cause = message.replace(LOG_HINT, ""); // The link stands for that hint.
+  // Where the server knows only how a process ended, the log's last line may give the cause.
+  const lastLine = BARE_EXIT.test(cause) && log.length > 0 && el("samp", {}, log.at(-1));
+  const attributes = { class: "link", "data-verb": "log", "data-model": model };
+  const hasLog = state === "failed" || LOG_HINT.test(problem);
+  const link = hasLog && el("button", attributes, "See its log");
+  return el("p", { class: "problem", title: problem }, cause, " ", lastLine, link);
 }
 
 /** Describe what the engines of a model in `state` are doing. */
@@ -149,10 +176,8 @@ function downloadBar({ done_bytes: done, total_bytes: total }) {
 function button(label, model, isApplicable) {
   const verb = label.toLowerCase();
   const busy = [...pendingCommands].some((other) => other.verb === verb && other.model === model);
-  const hasRoom = pendingCommands.size < MAX_COMMANDS;
-  const isEnabled = verb === "log" || (isApplicable && !busy && hasRoom);
-  // A button that is `disabled` would lose the keyboard's focus.
-  const states = { "aria-disabled": !isEnabled && "true", "aria-busy": busy && "true" };
+  const isDisabled = busy || !isApplicable;
+  const states = { "aria-disabled": isDisabled && "true", "aria-busy": busy && "true" };
   const identity = { "data-verb": verb, "data-model": model, "aria-label": `${label} ${model}` };
   return el("button", { ...identity, ...states }, label);
 }

@@ -1,109 +1,89 @@
-// The "Try a prompt" panel streams a model's response, and shows how long that took to start.
+// The "Try a model" panel has a form that fits the kind of the chosen model, and sends it.
 
-import { now, post } from "./api.js";
-import { $, el, show, showChoices } from "./dom.js";
-import { seconds } from "./format.js";
+import { $, isIdleClick, show, showChoices } from "./dom.js";
+import { KINDS } from "./kinds.js";
+import { showReply, stopReply } from "./reply.js";
 
-// A model that only continues text seldom stops by itself, so it gets a limit.
-const CONTINUATION_TOKENS = 64;
-let activeRequest = null; // The AbortController of the request in flight.
+const FIELDS = ["prompt", "documents", "audio"];
+let choicesByName = new Map();
+let shownKind = { example: "" };
 
-/** Offer each model that may generate text, followed by its presets and its adapters. */
-export function showPromptChoices({ models }) {
-  const chatModels = models.filter(({ kind }) => kind === null || kind === "generate");
-  const choices = chatModels.flatMap(({ name: model, presets, adapters }) => [
-    { name: model },
-    ...presets.map((name) => ({ name, label: `${name} (preset of ${model})` })),
-    ...adapters.map((name) => ({ name, label: `${name} (adapter of ${model})` })),
+/** Return each model of a status as a choice, followed by its presets and its adapters. */
+export function choicesInStatus({ models }) {
+  return models.flatMap(({ name: model, kind, presets, adapters }) => [
+    { name: model, model, kind },
+    ...presets.map((name) => ({ name, model, kind, label: `${name} (preset of ${model})` })),
+    ...adapters.map((name) => ({ name, model, kind, label: `${name} (adapter of ${model})` })),
   ]);
-  showChoices($("prompt-model"), choices);
-  const isEmpty = choices.length === 0 && !activeRequest;
-  $("prompt-model").hidden = $("prompt-form").hidden = isEmpty;
-  $("no-chat-model").hidden = !isEmpty;
 }
 
-/** Send the prompt on Enter or Send. While a request is in flight, the button stops it. */
+/** Return a choice for each entry of /v1/models. */
+export function choicesInList({ data }) {
+  return data.map(({ id, kind }) => ({ name: id, model: id, kind }));
+}
+
+export function showPromptChoices(choices) {
+  choicesByName = new Map(choices.map((choice) => [choice.name, choice]));
+  showChoices($("prompt-model"), choices);
+  $("prompt-form").hidden = choices.length === 0 && !isBusy();
+  $("no-model").hidden = !$("prompt-form").hidden;
+  fitForm();
+}
+
+/** Send the form on Enter or Send. Stop is a button of its own, which no double click can hit. */
 export function handlePrompts() {
+  showChoices($("prompt-kind"), Object.keys(KINDS).map((name) => ({ name })));
+  $("prompt-model").addEventListener("change", fitForm);
+  $("prompt-kind").addEventListener("change", fitForm);
   $("prompt").addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    if (!activeRequest) $("prompt-form").requestSubmit();
+    if (!event.repeat) $("prompt-form").requestSubmit();
   });
-  $("prompt-form").addEventListener("submit", async (event) => {
+  $("send").addEventListener("click", (event) => {
+    if (isIdleClick(event)) event.preventDefault();
+  });
+  $("stop").addEventListener("click", stopReply);
+  $("prompt-form").addEventListener("submit", (event) => {
     event.preventDefault();
-    if (activeRequest) return activeRequest.abort();
-    activeRequest = new AbortController();
-    show($("send"), "Stop");
-    await ask($("prompt-model").value, $("prompt").value, activeRequest.signal);
-    show($("send"), "Send");
-    activeRequest = null;
+    if (!isBusy()) submit();
   });
 }
 
-async function ask(model, prompt, signal) {
-  const box = $("response");
-  const began = now();
-  let facts = [];
-  const addFacts = (...more) => {
-    facts = [...facts, ...more];
-    show($("response-facts"), facts.map((fact) => el("span", { class: "pill" }, fact)));
+const isBusy = () => !$("stop").hidden;
+const chosen = () => choicesByName.get($("prompt-model").value);
+
+/** Show the fields for the chosen model's kind. If that is not known, the user chooses one. */
+function fitForm() {
+  const known = KINDS[chosen()?.kind];
+  const kind = known ?? KINDS[$("prompt-kind").value];
+  $("prompt-kind").hidden = Boolean(known);
+  if (kind === shownKind) return;
+  for (const field of FIELDS) {
+    // A hidden field is disabled too, or the browser would require a value in it.
+    $(`${field}-field`).hidden = $(field).disabled = !kind.fields.includes(field);
+  }
+  show($("prompt-label"), kind.label);
+  if ($("prompt").value === shownKind.example) $("prompt").value = kind.example;
+  shownKind = kind;
+}
+
+async function submit() {
+  const { model, name } = chosen();
+  const { run } = shownKind;
+  const values = {
+    model: name,
+    prompt: $("prompt").value,
+    documents: $("documents").value,
+    audio: $("audio").files[0],
   };
-  box.replaceChildren();
-  show($("response-facts"), el("span", { class: "pill queued" }, "waiting"));
-  try {
-    const response = await startRequest(model, prompt, signal, addFacts);
-    for await (const { error, choices } of serverSentEvents(response)) {
-      if (error) throw new Error(error.message);
-      const { delta, text, finish_reason: finish } = choices?.[0] ?? {};
-      const piece = delta?.content || delta?.reasoning || text;
-      if (piece && !box.firstChild) addFacts(`first token ${seconds(now() - began)}`);
-      if (piece) box.append(piece);
-      if (finish === "length") addFacts("cut at the token limit");
-    }
-  } catch (error) {
-    if (signal.aborted) return addFacts("stopped");
-    addFacts("failed");
-    box.append(el("p", { class: "problem" }, error.message));
-  }
+  setBusy(true);
+  await showReply(model, name, (reply) => run(values, reply));
+  if (document.activeElement === $("stop")) $("send").focus();
+  setBusy(false);
 }
 
-/** Start a chat request, or a text completion if the model has no chat template. */
-async function startRequest(model, prompt, signal, addFacts) {
-  try {
-    const chat = { model, stream: true, messages: [{ role: "user", content: prompt }] };
-    const response = await post("v1/chat/completions", chat, signal);
-    addFacts(...startFacts(response));
-    return response;
-  } catch (error) {
-    // Neither vLLM nor the built-in engine has an error code for a missing template.
-    if (!/^[^\n]*chat template/i.test(error.message)) throw error;
-    // The refused request woke the model, so its headers have the wait.
-    addFacts(...startFacts(error), "no chat template: text continued");
-    const text = { model, stream: true, prompt, max_tokens: CONTINUATION_TOKENS };
-    return post("v1/completions", text, signal);
-  }
-}
-
-function startFacts({ headers }) {
-  const start = headers.get("x-fma-start");
-  const waitMs = headers.get("x-fma-wait-ms");
-  if (start === "awake") return ["already awake"];
-  return [`${start} start`, `waited ${seconds(waitMs / 1000)}`];
-}
-
-/** Yield the JSON of each server-sent event in `response`. */
-async function* serverSentEvents(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
-    const lines = (rest + chunk.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) {
-      try {
-        if (line.startsWith("data:")) yield JSON.parse(line.slice(5));
-      } catch {
-        // The line is [DONE], or an event that a dying engine cut in half. An error follows that.
-      }
-    }
-  }
+function setBusy(busy) {
+  $("stop").hidden = !busy;
+  $("send").ariaDisabled = busy ? "true" : null;
 }

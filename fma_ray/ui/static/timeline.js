@@ -1,82 +1,138 @@
-// The Switches panel has a lane for each device, which shows when each model was awake on it.
-// The Events panel lists the events from which the lanes are drawn.
+// The Timeline panel has a lane for each device, which shows when each model held its share of it.
 
+import { read } from "./api.js";
 import { $, el, empty, show } from "./dom.js";
-import { clock, colour, deviceName, percent, phrase, seconds } from "./format.js";
-import { awakeSpans, stack } from "./spans.js";
+import { clock, deviceName, percent, phrase, seconds } from "./format.js";
+import { colour, fittedName, fullName } from "./names.js";
+import { panelPoller } from "./poll.js";
+import { stack } from "./stacking.js";
 
-const LISTED_EVENTS = 100;
+const POLL_MS = 1000;
 const TICKS = 5;
-// Each model's share is remembered here, because events lack it and engines come and go.
-const shares = new Map();
+const MAX_ROWS = 5; // A lane grows until this many of its thinnest spans have room for a label.
+const MAX_HOLDERS = 12;
+const LONGEST_PERIOD_S = Number([...$("period").options].at(-1).value);
 
-export function showTimeline({ launchers }, events, now) {
-  const engines = launchers.flatMap((launcher) => launcher.engines);
-  for (const engine of engines.filter(({ share }) => share)) {
-    for (const { model } of [engine, ...engine.kept]) shares.set(model, engine.share);
-  }
+// The spans by their ids, and the server's time when it sent the latest of them.
+let history = { spans: new Map(), now: 0 };
+let launchers = [];
+
+export const timelinePoller = panelPoller(load, POLL_MS, $("timeline-problem"));
+
+$("period").addEventListener("change", draw);
+
+/** Name the launchers whose devices have lanes. */
+export function setLaunchers(current) {
+  launchers = current;
+}
+
+export function forgetSpans() {
+  history = { spans: new Map(), now: 0 };
+}
+
+async function load() {
+  const known = history;
+  const { now, spans } = await read("timeline", { after: known.now });
+  if (history !== known) return;
+  // The server sends every span that is open, so one that it leaves out is from before a restart.
+  const kept = [...known.spans].filter(([, { ended }]) => ended > now - LONGEST_PERIOD_S);
+  history = { spans: new Map([...kept, ...spans.map((span) => [span.id, span])]), now };
+  draw();
+}
+
+function draw() {
+  const { now } = history;
   const period = Number($("period").value);
   const since = now - period;
-  const spans = awakeSpans(events, engines, now).filter((span) => span.to > since);
+  const spans = [...history.spans.values()]
+    .map((span) => ({ ...span, from: span.began, to: span.ended ?? now }))
+    .filter(({ to }) => to > since)
+    .sort((a, b) => a.from - b.from);
   const position = (time) => Math.max(0, (time - since) / period);
-  // Launchers that hold portions of the same GPU have one lane together.
-  const devices = new Map(
-    launchers.flatMap(({ id, devices }) =>
-      devices.map((device) => [device.id, [deviceName(device), launchers.length > 1 && id]]),
-    ),
-  );
-  const lanes = [...devices].map(([id, label]) =>
+  const lanes = [...laneLabels(spans)].map(([id, label]) =>
     lane(label, spans.filter((span) => span.devices.includes(id)), position),
   );
   show($("lanes"), lanes.length ? lanes : empty("Each device will have a lane here."));
   show($("axis"), lanes.length > 0 && axisLabels(period));
+  show($("holders"), holders(spans, since));
 }
 
-export function showEvents(events) {
-  const rows = events.slice(-LISTED_EVENTS).reverse().map(({ time, model, kind, reason }) =>
-    el(
-      "li",
-      {},
-      el("time", {}, clock(time)),
-      el("span", { class: `kind ${kind}` }, kind),
-      el("span", {}, el("b", { class: "name", style: colour(model) }, model), " ", reason),
-    ),
-  );
-  show($("events"), rows.length ? rows : el("li", { class: "empty" }, "Nothing has happened yet."));
+/** Return each device's name and owners. Launchers that hold portions of a GPU share its lane. */
+function laneLabels(spans) {
+  const labels = new Map();
+  for (const { id: launcher, devices } of launchers) {
+    for (const device of devices) {
+      const owners = [...(labels.get(device.id)?.owners ?? []), launcher];
+      const name = deviceName(device);
+      labels.set(device.id, { name, owners: launchers.length > 1 ? owners : [] });
+    }
+  }
+  for (const { launcher, devices } of spans) {
+    for (const id of devices.filter((device) => !labels.has(device))) {
+      labels.set(id, { name: "Removed", owners: [launcher] });
+    }
+  }
+  return labels;
 }
 
 /** Draw one device's spans. `position` maps a time to a fraction of the lane's width. */
-function lane([name, launcher], spans, position) {
-  const placed = stack(spans, (span) => shares.get(span.model) ?? 1);
-  const laneHeight = Math.max(1, ...placed.map((span) => span.top + span.height));
-  const thinnest = Math.min(laneHeight, ...placed.map((span) => span.height));
+function lane({ name, owners }, spans, position) {
+  const thinnest = Math.min(1, ...spans.map(({ share }) => share));
+  const owner = owners.join(", ");
+  const boxes = stack(spans).filter(({ to }) => position(to) > 0);
   return el(
     "div",
-    { class: "lane", style: { "--rows": Math.min(8, laneHeight / thinnest) } },
-    el("p", { title: launcher }, el("b", {}, name), launcher && el("span", {}, launcher)),
-    el("div", { class: "track" }, placed.map((span) => spanBox(span, laneHeight, position))),
+    { class: "lane", style: { "--rows": Math.min(MAX_ROWS, 1 / thinnest) } },
+    el("p", {}, el("b", {}, name), owner !== "" && el("span", {}, owner)),
+    el("div", { class: "track" }, boxes.map((box) => spanBox(box, position))),
   );
 }
 
-function spanBox({ model, from, to, top, height, began, ended, state }, laneHeight, position) {
+function spanBox({ span, from, to, top }, position) {
+  const width = position(to) - position(from);
+  const loading = position(Math.min(span.awake ?? to, to)) - position(from);
   const style = {
-    ...colour(model),
+    ...colour(span.model),
+    "--loading": percent(width > 0 ? Math.max(0, loading) / width : 0),
     right: percent(1 - position(to)),
-    width: percent(position(to) - position(from)),
-    top: percent(top / laneHeight),
-    height: percent(height / laneHeight),
+    width: percent(width),
+    top: percent(top),
+    height: percent(span.share),
   };
-  const cause = ({ time, kind, reason }) => `${clock(time)} ${kind}: ${reason}`;
-  const causes = [began, ended].filter(Boolean).map(cause);
-  const title = [phrase(model, seconds(to - from)), ...causes].join("\n");
-  const cssClass = ended?.kind === "fail" ? "failed" : (state ?? "past");
-  return el("div", { class: `awake-span ${cssClass}`, style, title }, el("span", {}, model));
+  const cssClass = span.ended_by === "fail" ? "failed" : (span.state ?? "past");
+  const attributes = { class: `awake-span ${cssClass}`, style, title: tooltip(span) };
+  return el("div", attributes, fittedName(span.model));
+}
+
+function tooltip(span) {
+  const { model, share, from, to, awake, left, ended } = span;
+  const step = (time, kind, reason) => `${clock(time)} ${kind}${reason ? `: ${reason}` : ""}`;
+  return [
+    phrase(model, `${percent(share)} of the device`, seconds(to - from)),
+    step(from, span.began_by, span.began_reason),
+    awake > from && step(awake, `awake after ${seconds(awake - from)}`),
+    ended && step(left ?? ended, span.ended_by, span.ended_reason),
+  ].filter(Boolean).join("\n");
+}
+
+/** List the models that held a device for longest. This is the lanes' legend, and their summary. */
+function holders(spans, since) {
+  const held = new Map();
+  for (const { model, from, to } of spans) {
+    held.set(model, (held.get(model) ?? 0) + to - Math.max(from, since));
+  }
+  const longestFirst = [...held].sort(([, a], [, b]) => b - a);
+  const item = ([model, time]) => el("li", {}, fullName(model), ` ${seconds(time)}`);
+  return [
+    ...longestFirst.slice(0, MAX_HOLDERS).map(item),
+    held.size > MAX_HOLDERS && el("li", {}, `and ${held.size - MAX_HOLDERS} more`),
+  ];
 }
 
 function axisLabels(period) {
+  const [unit, size] = period >= 7200 ? ["h", 3600] : period > 60 ? ["min", 60] : ["s", 1];
   return Array.from({ length: TICKS + 1 }, (_, index) => {
     const ago = (period / TICKS) * (TICKS - index);
-    const label = period > 60 ? `−${ago / 60} min` : `−${ago} s`;
-    return el("span", {}, ago ? label : "now");
+    return el("span", {}, ago ? `−${ago / size} ${unit}` : "now");
   });
 }
