@@ -5,8 +5,10 @@ from typing import Annotated
 
 import msgspec
 
-# The log refuses a count outside these bounds, so that no engine can make its totals overflow.
-TokenCount = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+from fma_ray.protocol.usage_report import MAX_TOKENS
+
+# The log refuses a count outside these bounds, so that its totals cannot overflow.
+TokenCount = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TOKENS)]
 
 
 class WaitCause(StrEnum):

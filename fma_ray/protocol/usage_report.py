@@ -15,6 +15,8 @@ IN_STREAM = "in-stream"  # The header's value in a response whose chunks have th
 MARK = b"\xff"
 # A GET of this, with the headers that a request had, returns its report once it has ended.
 USAGE_PATH = "/fma/usage"
+# A command's server may report any number. One this large is taken for unknown.
+MAX_TOKENS = 2**32
 
 _UNKNOWN = -1
 
@@ -43,7 +45,7 @@ def decode_report(encoded: bytes) -> UsageReport:
     """Return the report that `encode_report` made."""
     prompt_tokens, completion_tokens, paused_ms = map(int, encoded.split())
     return UsageReport(
-        prompt_tokens=None if prompt_tokens == _UNKNOWN else prompt_tokens,
-        completion_tokens=None if completion_tokens == _UNKNOWN else completion_tokens,
+        prompt_tokens=prompt_tokens if 0 <= prompt_tokens < MAX_TOKENS else None,
+        completion_tokens=completion_tokens if 0 <= completion_tokens < MAX_TOKENS else None,
         paused_ms=paused_ms,
     )

@@ -14,17 +14,19 @@ from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
 
-# This does what a controller does if the state directory is on another node than its own.
+# This does what a controller does if the state directory is on another node, or if it has none.
 LOG_ON_NODE = """
 import asyncio
 from actors.request_log import RequestLog, StateDirectory, open_log_store
 from tests.request_log.records import batch, ids, record
 
 async def write_and_read():
-    store = open_log_store(RequestLog(), StateDirectory(path={path!r}, node={node!r}))
-    assert type(store).__name__ == "ActorClient"
-    await store.write(batch([record("far")]))
-    return await ids(store)
+    found = []
+    for state in StateDirectory(path={path!r}, node={node!r}), None:
+        store = open_log_store(RequestLog(), state)
+        await store.write(batch([record(type(store).__name__)]))
+        found += await ids(store)
+    return found
 """
 
 
@@ -60,7 +62,9 @@ def test_two_nodes_serve_and_the_cluster_is_left_as_it_was_found(ray, tmp_path, 
             assert places["smol"][0] != places["gpt2"][0]
             assert places["gpt2"][1] in [process.pid for process in worker.tree()]
             script = LOG_ON_NODE.format(path=str(tmp_path / "log"), node=places["gpt2"][0])
-            assert ray.evaluate("asyncio.run(write_and_read())", before=script) == ["far"]
+            found = ray.evaluate("asyncio.run(write_and_read())", before=script)
+            assert found == ["ActorClient", "FileLogStore"]
+            assert (ray.directory / "session_latest/fma-ray/requests.db").exists()
             on_worker = worker.tree()
         wait_for(lambda: not any(map(alive, on_worker)))
         assert start_of("gpt2") == "warm"

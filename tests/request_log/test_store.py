@@ -5,6 +5,7 @@ import sqlite3
 import stat
 import time
 from contextlib import closing
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -207,6 +208,17 @@ async def test_two_servers_can_share_a_directory(tmp_path):
 
     await asyncio.gather(serve("old"), serve("new"))
     assert [line["number"] for line in json_lines(tmp_path)] == list(range(1, 21))
+
+
+async def test_a_log_of_schema_version_1_is_continued(store, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "requests.db")) as connection:
+        connection.executescript(Path(__file__).with_name("schema-1.sql").read_text())
+    await store.write(batch([record("a repeat")]))
+    await store.write(batch([record("new")], number=2))
+
+    stored, _ = (await store.requests(RequestQuery())).requests
+    assert stored == record("stored", time=1_700_000_000.5, waits_ms={"wake": 2}, wait_ms=2)
+    assert await request_count(store) == 2
 
 
 def write_later_version(path):

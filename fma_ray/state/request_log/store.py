@@ -88,10 +88,11 @@ class FileLogStore(LogStore):
                 return work(self._log)
         except (OSError, sqlite3.OperationalError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
-            raise FmaError(
-                "unavailable", f"The request log {path} cannot be used: {cause}."
-            ) from None
-        except sqlite3.DatabaseError:
+            message = f"The request log {path} cannot be used: {cause}."
+            if "I/O" in message:  # This is all that SQLite says of a quota, or of its -shm file.
+                message += " Its disk may be full."
+            raise FmaError("unavailable", message) from None
+        except (sqlite3.DatabaseError, msgspec.DecodeError):
             self._release()
             advice = "Restore it, or move it away to begin a new one. Neither needs a restart."
             raise FmaError("unavailable", f"The request log {path} is damaged. {advice}") from None
