@@ -21,6 +21,8 @@ _WITHDRAWAL_TIMEOUT_S = 2.0
 _PROGRESS_TIMEOUT_S = 1.0
 _PROGRESS_LIFETIME_S = 1.0  # All the streams that wait for a model share an answer for this long.
 
+_Call = asyncio.Task[Admission | WaitFailedError]
+
 
 class ControllerQueue:
     """One gateway's requests in the controller's queues."""
@@ -37,7 +39,7 @@ class ControllerQueue:
         """Wait until an engine of the model is awake, and return its route."""
         waiter = next(self._waiters)
         # The call outlives a client that leaves, because its answer says what the wait was for.
-        call = self._tasks.spawn(self._call(waiter, model, trace.path))
+        call: _Call = self._tasks.spawn(self._call(waiter, model, trace.path))
         try:
             with trace.waits.timing(WaitCause.CONTROLLER):
                 async with self._in_flight.track(CONTROLLER):
@@ -59,7 +61,7 @@ class ControllerQueue:
         return answer.route
 
     async def progress(self, model: str) -> WaitProgress | None:
-        """Return what is being done for the model's requests, or None if the controller is mute."""
+        """Return what is being done for the model's requests, or None if that is not known."""
         if model not in self._progress:
             self._progress[model] = self._tasks.spawn(self._ask_for_progress(model))
         return await asyncio.shield(self._progress[model])
@@ -85,9 +87,7 @@ class ControllerQueue:
             asyncio.get_running_loop().call_later(_PROGRESS_LIFETIME_S, self._progress.pop, model)
 
 
-async def _explain_withdrawn(
-    call: asyncio.Task[Admission | WaitFailedError], trace: RequestTrace
-) -> None:
+async def _explain_withdrawn(call: _Call, trace: RequestTrace) -> None:
     with suppress(TimeoutError):
         answer = await asyncio.wait_for(call, _WITHDRAWAL_TIMEOUT_S)
         trace.waits.explain(answer.waited)
