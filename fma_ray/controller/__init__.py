@@ -8,6 +8,7 @@ Each audience has its own API:
 - `admin.py` serves administrators, with `apply/` for changes of models and `observability/` for
   the status, events and metrics. `helm.py` takes changes from the Helm chart, and
   `config_file.py` compares the file of `fma serve` with what is served.
+- `request_log.py` passes the gateways' records to the request log, and answers its queries.
 - `bridge_sync.py` serves the Kubernetes bridge.
 
 They share these parts:

@@ -5,5 +5,6 @@ path in `proxy/`, which is raw ASGI for speed. Starlette routes all other reques
 `endpoints.py` and `admin.py`. `model_kinds.py` says which models may serve each inference route.
 
 A gateway keeps no state that matters, so several may run at once. It learns where the engines are
-from `route_cache.py`, and which of them have died from `heartbeat.py`.
+from `route_cache.py`, and which of them have died from `heartbeat.py`. `outbox.py` holds the
+records of its requests only until the request log has them.
 """
