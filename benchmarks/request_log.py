@@ -27,7 +27,7 @@ from fma_ray.state.request_log.totals import DAY_S, HOUR_S, MINUTE_S
 from testkit.processes import FMA, INSTANT, environment, serving
 
 _ROWS = int(os.environ.get("FMA_BENCH_LOG_ROWS", 10_000_000))
-_NAMES = {UsageGroup.KEY: 100, UsageGroup.MODEL: 20}  # The requests use them in turn.
+_KEYS, _MODELS = 100, 20  # The requests use them in turn.
 _PERIOD_S = 30 * DAY_S
 _PROMPT_TOKENS, _COMPLETION_TOKENS = 200, 100
 _COMMAND_ROUNDS, _QUERY_ROUNDS = 7, 200
@@ -41,9 +41,9 @@ _INSERT_ROWS = f"""
         waits_ms, paused_ms, first_token_ms, total_ms, prompt_tokens, completion_tokens
     )
     SELECT
-        hex(randomblob(16)), :begin + i * {_PERIOD_S} / :rows, 'key' || (i % :key),
-        'model' || (i % :model), 'model' || (i % :model), '/v1/chat/completions', 1, 200, 'ok',
-        'awake', 'a1b2-1', 0, '{{}}', 0, 40, 900, {_PROMPT_TOKENS}, {_COMPLETION_TOKENS}
+        hex(randomblob(16)), :begin + i * {_PERIOD_S} / :rows, 'key' || (i % {_KEYS}),
+        'model' || (i % {_MODELS}), 'model' || (i % {_MODELS}), '/v1/chat/completions', 1, 200,
+        'ok', 'awake', 'a1b2-1', 0, '{{}}', 0, 40, 900, {_PROMPT_TOKENS}, {_COMPLETION_TOKENS}
     FROM numbers"""
 
 
@@ -87,7 +87,7 @@ def _fill(directory: Path, rows: int) -> list[str]:
         connection.execute("PRAGMA temp_store = FILE")
         connection.execute("PRAGMA threads = 2")
         indexes = _drop_indexes(connection)
-        connection.execute(_INSERT_ROWS, {"rows": rows, "begin": end - _PERIOD_S, **_NAMES})
+        connection.execute(_INSERT_ROWS, {"rows": rows, "begin": end - _PERIOD_S})
         connection.executescript(";".join(indexes))
         with database.transaction(connection):
             totals.add(connection, _increments(rows, end))
@@ -119,7 +119,7 @@ def _increments(rows: int, end: int) -> Iterator[Increment]:
 
     for this, following in pairwise([*hours, *minutes]):
         step = range(rows_before(this), rows_before(following))
-        for group, names in _NAMES.items():
+        for group, names in (UsageGroup.KEY, _KEYS), (UsageGroup.MODEL, _MODELS):
             for offset, first in enumerate(step[:names]):
                 requests = len(step[offset::names])
                 counts = Counts(
