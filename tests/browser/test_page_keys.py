@@ -42,9 +42,8 @@ async def test_the_page_asks_for_the_admin_key_and_keeps_it_for_the_tab(page, tm
         await expect(row(page, "a")).to_contain_text("awake")
         assert await page.context.storage_state() == {"cookies": [], "origins": []}
         await button(page, "Forget the key").click()
-        await expect(page.locator("section:visible")).to_have_count(0)
-        await page.reload()
         await expect(page.locator("#health")).to_have_text("Locked")
+        await expect(page.locator("#models")).to_be_empty()
 
 
 async def test_named_keys_open_what_they_may_until_they_are_revoked(page, tmp_path):

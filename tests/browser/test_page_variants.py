@@ -1,5 +1,7 @@
 """The status page with shared engines, adapters and presets."""
 
+import time
+
 import pytest
 from playwright.async_api import expect
 
@@ -9,7 +11,9 @@ from fma_ray.status import (
     KeptImageStatus,
     LauncherStatus,
     ModelStatus,
+    Span,
     Status,
+    Timeline,
 )
 from testkit.stack import instant, stack
 from tests.browser.helpers import MARKUP, PHONE, ask, button, listed_models, open_page, row
@@ -48,6 +52,25 @@ def crowded_status():
     )
 
 
+def crowded_timeline():
+    """Return 1,000 swaps of that engine, within the last minute."""
+    now_s = time.time()
+    same = {"engine": "e", "launcher": "l", "devices": ["g"], "share": 1, "began_by": "swap"}
+    spans = [
+        Span(
+            id=str(number),
+            model=f"tuned-{number % 99}",
+            began=now_s - 0.05 * (number + 1),
+            ended=now_s - 0.05 * number,
+            began_reason="it is needed",
+            ended_by="swap",
+            **same,
+        )
+        for number in range(1000)
+    ]
+    return Timeline(now=now_s, spans=spans)
+
+
 async def test_a_swap_is_drawn_and_adapters_and_presets_can_be_asked(page, tmp_path, sharing):
     models = {name: sharing.write_model(tmp_path / name, f"weights of {name}") for name in "ab"}
     models["b"]["adapters"] = {"sql": sharing.write_adapter(tmp_path / "sql", "sql")}
@@ -75,13 +98,17 @@ async def test_a_swap_is_drawn_and_adapters_and_presets_can_be_asked(page, tmp_p
 
 async def test_100_fine_tunes_and_1000_adapters_stay_readable_and_stay_text(page, tmp_path):
     status = crowded_status().model_dump()
+    timeline = crowded_timeline().model_dump()
     await page.route("**/fma/v1/status?*", lambda route: route.fulfill(json=status))
+    await page.route("**/fma/v1/timeline?after=0", lambda route: route.fulfill(json=timeline))
     async with stack(tmp_path, {"base": instant()}) as server:
         await open_page(page, server)
         await expect(page.locator("#totals")).to_contain_text("100 models1000 adapters")
         await expect(page.locator(".sleepers .kept b").first).to_have_text(MARKUP)
         await expect(page.locator(".sleepers > *")).to_have_count(7)
         await expect(page.locator(".sleepers .more")).to_have_text("93 more kept")
+        await expect(page.locator("#holders li").last).to_have_text("and 87 more")
+        assert 50 <= await page.locator(".awake-span").count() <= 200
         await expect(row(page, "base")).to_contain_text("3 of 1000 adapters loaded · 1 preset")
         await expect(row(page, "tuned-7")).to_contain_text("asleepshares the engine of base")
         choices = page.get_by_label("Model to ask").locator("option")

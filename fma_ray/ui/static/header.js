@@ -9,19 +9,19 @@ const ADMIN_KEYS = "a key made with --admin, FMA_ADMIN_KEY, or the local admin t
 let connectedAt = null; // When the server last answered, in Unix time.
 let acceptedKey = null; // The key that the server accepted last.
 
-/** Take a key from the form, or forget it, and then call `onChange`. */
+/** Take each key from the form, and then call `onChange`. */
 export function handleKeys(onChange) {
-  const use = (key) => {
-    setKey(key);
+  $("key-form").addEventListener("submit", (event) => {
+    event.preventDefault();
+    setKey($("key").value.trim());
     $("key-form").reset();
     show($("key-reason"), "Checking the key…");
     onChange();
-  };
-  $("key-form").addEventListener("submit", (event) => {
-    event.preventDefault();
-    use($("key").value.trim());
   });
-  $("forget-key").addEventListener("click", () => use(""));
+  $("forget-key").addEventListener("click", () => {
+    setKey("");
+    location.reload(); // This also drops all that the key has loaded.
+  });
 }
 
 /** Show the state of a server that the user may administer. */

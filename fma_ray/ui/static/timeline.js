@@ -10,6 +10,7 @@ import { stack } from "./stacking.js";
 const POLL_MS = 1000;
 const TICKS = 5;
 const MAX_ROWS = 5; // A lane grows until this many of its thinnest spans have room for a label.
+const COLUMNS = 400; // About as many of the narrowest boxes fill a lane.
 const MAX_HOLDERS = 12;
 const LONGEST_PERIOD_S = Number([...$("period").options].at(-1).value);
 
@@ -79,7 +80,7 @@ function laneLabels(spans) {
 function lane({ name, owners }, spans, position) {
   const thinnest = Math.min(1, ...spans.map(({ share }) => share));
   const owner = owners.join(", ");
-  const boxes = stack(spans).filter(({ to }) => position(to) > 0);
+  const boxes = thinOut(stack(spans).filter(({ to }) => position(to) > 0), position);
   return el(
     "div",
     { class: "lane", style: { "--rows": Math.min(MAX_ROWS, 1 / thinnest) } },
@@ -88,7 +89,19 @@ function lane({ name, owners }, spans, position) {
   );
 }
 
-function spanBox({ span, from, to, top }, position) {
+/** In a crowded lane, draw the narrow boxes of each column as one, since thousands are slow. */
+function thinOut(boxes, position) {
+  if (boxes.length <= COLUMNS) return boxes;
+  const column = (time) => Math.floor(position(time) * COLUMNS);
+  const byPlace = new Map();
+  for (const box of boxes) {
+    const place = `${column(box.from)} ${column(box.to)} ${box.top} ${box.span.share}`;
+    byPlace.set(place, { ...box, isNarrow: column(box.to) - column(box.from) <= 1 });
+  }
+  return [...byPlace.values()];
+}
+
+function spanBox({ span, from, to, top, isNarrow }, position) {
   const width = position(to) - position(from);
   const loading = position(Math.min(span.awake ?? to, to)) - position(from);
   const style = {
@@ -101,7 +114,7 @@ function spanBox({ span, from, to, top }, position) {
   };
   const cssClass = span.ended_by === "fail" ? "failed" : (span.state ?? "past");
   const attributes = { class: `awake-span ${cssClass}`, style, title: tooltip(span) };
-  return el("div", attributes, fittedName(span.model));
+  return el("div", attributes, !isNarrow && fittedName(span.model));
 }
 
 function tooltip(span) {

@@ -33,7 +33,7 @@ async function load() {
   showRequestKeys(byKey.map(({ key }) => key));
 }
 
-/** Draw the totals that have the most tokens, each with a bar for its part of all the tokens. */
+/** Draw the first totals, which are the largest, each with a bar for its part of the tokens. */
 function table(totals, heading, nameOf, columns) {
   const size = (total) => total.prompt_tokens + total.completion_tokens; // Null counts as 0.
   const sum = totals.reduce((count, total) => count + size(total), 0);
@@ -44,7 +44,6 @@ function table(totals, heading, nameOf, columns) {
       el("th", { scope: "row" }, nameOf(total)),
       columns.map(([, format]) => el("td", { class: "number" }, format(total))),
     );
-  const largestFirst = totals.toSorted((a, b) => size(b) - size(a) || b.requests - a.requests);
   const rest = totals.length - MAX_ROWS;
   const headings = columns.map(([text]) => el("th", { scope: "col", class: "number" }, text));
   return [
@@ -52,7 +51,7 @@ function table(totals, heading, nameOf, columns) {
     el(
       "tbody",
       {},
-      largestFirst.slice(0, MAX_ROWS).map(row),
+      totals.slice(0, MAX_ROWS).map(row),
       rest > 0 && emptyRow(`fma usage lists ${rest} more.`, columns.length + 1),
       totals.length === 0 && emptyRow("Nothing was used in this period.", columns.length + 1),
     ),
