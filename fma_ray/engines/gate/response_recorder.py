@@ -30,6 +30,11 @@ class ResponseRecorder:
             self._is_complete.set()
         return None
 
+    async def end_stream(self) -> None:
+        """End the stream in place of its server, unless that has just done so."""
+        if not self._is_complete.is_set():
+            await asgi.send_chunk(self._send, b"", last=True)
+
     async def receive_when_complete(self) -> asgi.Message:
         """A `receive` that reports a disconnect only once the whole answer has been sent."""
         await self._is_complete.wait()

@@ -48,7 +48,7 @@ class ResponsesApi:
         except TimeoutError:
             if not response.was_cancelled:
                 raise
-            await asgi.send_chunk(send, b"", last=True)
+            await recorder.end_stream()
         finally:
             if request.error or options.background:
                 response.fail(request.error or _UNFINISHED)
