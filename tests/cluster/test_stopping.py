@@ -125,10 +125,10 @@ def test_sigkill_leaves_no_process_and_loses_no_apply_and_no_key(tmp_path):
         wait_for(lambda: revoked(resumed, "team"))
         wait_for(lambda: ask(resumed, "applied", key).status_code == 401)
 
-        # An edit gets the variables of the start, which the server has changed or removed since.
-        edited = instant(model="~/", env={"KEY": "${FMA_ADMIN_KEY}"})
+        # An edit gets the variables of the start, even one that the server has removed since.
+        edited = instant(model="${FMA_ADMIN_KEY}")
         resumed.config.write_text(yaml.safe_dump({"models": {"a": instant(), "edited": edited}}))
-        resumed.expect(rf"\+ edited\n +{re.escape(str(Path.home()))}/?\n- applied", 60)
+        resumed.expect(r"\+ edited\n +new\n- applied", 60)
 
 
 def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path):
