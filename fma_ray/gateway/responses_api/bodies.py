@@ -73,9 +73,15 @@ def _conversation(history: bytes, body: bytes) -> list[object]:
     output = [
         {key: value for key, value in item.items() if value is not None}
         for item in previous.response.output or ()
-        if item.get("type") in _INPUT_TYPES
+        if _may_be_input(item)
     ]
     return [*previous.request.items(), *output, *new.items()]
+
+
+def _may_be_input(item: dict[str, object]) -> bool:
+    # vLLM makes a message without content of an empty answer, and fails if it is sent one.
+    is_empty_message = item.get("type") == "message" and not item.get("content")
+    return item.get("type") in _INPUT_TYPES and not is_empty_message
 
 
 def _invalid_body_error(error: msgspec.DecodeError) -> FmaError:

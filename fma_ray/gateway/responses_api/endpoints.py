@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
 import msgspec
@@ -52,7 +53,8 @@ class ResponsesEndpoints:
         self._requests.add(request)
         request.add_done_callback(self._requests.remove)
         try:
-            await asyncio.wait([request, creation.relay], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [request, creation.relay]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if creation.relay.done():
                 relay = creation.relay.result()
                 request.add_done_callback(lambda _: relay.finish())
