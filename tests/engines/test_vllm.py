@@ -30,6 +30,7 @@ from testkit.doubles.stateless import STATELESS
 from testkit.metrics import samples_in
 from testkit.processes import SMOL, alive, environment, serving, wait_for
 from tests.browser.helpers import transcribe_on_the_page
+from tests.engines.usage_client import stated, tokens
 
 pytestmark = pytest.mark.slow
 
@@ -365,6 +366,11 @@ def test_a_realtime_session_passes_through_serve(server, admin):
     wait_for(lambda: engine_of(admin, "urgent").in_flight == 0)
 
 
+def recorded_tokens(admin, response):
+    [record] = wait_for(lambda: admin.requests(id=response.headers["x-request-id"]))
+    return tokens(record)
+
+
 def test_whisper_transcribes(server, client, admin):
     sample_rate = 44100  # This is not Whisper's rate, so vLLM has to resample the audio.
     silence = io.BytesIO()
@@ -377,6 +383,11 @@ def test_whisper_transcribes(server, client, admin):
     file = ("a; name=model;.wav", silence.getvalue())
     options = {"language": "en", "extra_body": {"max_completion_tokens": 4}}
     assert client.audio.transcriptions.create(model="whisper", file=file, **options).text
+    form = {"model": "whisper", "language": "en", "max_completion_tokens": 4}
+    form |= {"stream": True, "stream_include_usage": True}
+    url = f"{server.url}/v1/audio/transcriptions"
+    stream = httpx.post(url, data=form, files={"file": file}, timeout=120)
+    assert recorded_tokens(admin, stream) == stated(stream.content)
     assert described(admin, "whisper") == ("transcribe", 448)
     with realtime_session(server, "whisper") as socket:
         assert "does not serve /v1/realtime" in json.loads(socket.recv(60))["error"]
@@ -406,6 +417,17 @@ def test_a_reranker_and_an_embedder_need_no_flags_and_are_awake_together(server,
     assert [status_of(admin, model).state for model in ("rerank", "embed")] == ["awake", "awake"]
     assert described(admin, "rerank") == ("rerank", 512)
     assert described(admin, "embed") == ("embed", 256)
+
+    trace = {"traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"}
+    for path, body in [
+        ("/v1/rerank", fields),
+        ("/v1/rerank", fields | {"model": "embed"}),
+        ("/v1/score", {"model": "rerank", "text_1": "Why?", "text_2": documents}),
+        ("/v1/embeddings", {"model": "embed", "input": documents}),
+    ]:
+        response = httpx.post(f"{server.url}{path}", json=body, headers=trace, timeout=120)
+        assert recorded_tokens(admin, response) == stated(response.content)
+    wait_for(lambda: "Received a request with trace context" in admin.logs("embed"), 15)
     admin.stop("rerank")
 
 
