@@ -101,9 +101,9 @@ function row(model, launchers, keeper) {
     el(
       "td",
       { class: "about" },
-      queue && el("p", { class: "queue", title: why }, el("b", {}, queue), " ", why),
+      queue && el("p", { class: "queue" }, el("b", {}, queue), " ", why),
       problem && problemLine(problem, name, state),
-      !queue && !problem && el("p", { title: summary }, summary),
+      !queue && !problem && el("p", {}, summary),
       !queue && !problem && traits(model),
       !queue && !problem && adaptersAndPresets(model, engines),
       ofModel("downloads").map(downloadBar),

@@ -14,7 +14,7 @@ const COLUMNS = 7;
 const CLIENT_LEFT = 499;
 const FILTERS = { id: $("request-id"), model: $("request-model"), key: $("request-key") };
 
-let records = []; // Newest first.
+let records = []; // The one that arrived last comes first.
 let chosen = null;
 let loadedQuery = null; // The filters that `records` answers, as JSON.
 
@@ -64,7 +64,7 @@ async function load() {
   if (isHeld()) return;
   const { requests } = await read("requests", { ...query, limit: LISTED_REQUESTS });
   if (isHeld()) return;
-  records = requests.toReversed();
+  records = requests.toSorted((a, b) => b.time - a.time);
   loadedQuery = JSON.stringify(query);
   draw();
 }
@@ -104,7 +104,7 @@ function details(record) {
   const tokens = phrase(
     prompt !== null && `${number(prompt)} in`,
     completion !== null && `${number(completion)} out`,
-    first !== null && `the first after ${milliseconds(first)}`,
+    record.stream && first !== null && `the first after ${milliseconds(first)}`,
   );
   const facts = {
     Model: record.name === record.model ? record.model : phrase(record.name, record.model),
