@@ -41,13 +41,14 @@ class Faults:
             "An engine floods its log": self._flood,
             "A request crashes every engine that it reaches": self._crashing_request,
             "A zygote is killed": self._zygote,
-            "The controller is killed": self._controller,
-            "The controller freezes": self._frozen_controller,
             "The gateway is killed": partial(self._gateway, signal.SIGKILL),
             "The gateway freezes": partial(self._gateway, signal.SIGSTOP),
-            _BOTH_FREEZE: self._frozen_controller_and_gateway,
+            # No gateway dies soon after this, so in the short run it may not cost any record.
+            "The controller is killed": self._controller,
             "A launcher is killed": self._launcher,
             f"Ray's head stalls for {_HEAD_STALL_S} s": self._head,
+            "The controller freezes": self._frozen_controller,
+            _BOTH_FREEZE: self._frozen_controller_and_gateway,
             "A node freezes, and later comes back": self._frozen_node,
             "A node is lost": self._lost_node,
         }
