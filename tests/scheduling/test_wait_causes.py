@@ -17,16 +17,24 @@ def test_a_first_request_waits_for_the_download_then_for_room_and_then_for_the_s
     assert world.queries.needs_new_engine("b")
 
 
-def test_a_request_behind_another_model_names_that_model():
+def test_a_request_further_back_in_the_queue_names_the_model_that_holds_the_device():
     world = World("Abc")
     world.request("b1")
     world.request("c1")
-    assert world.queries.wait_of("c") == Wait(WaitCause.ROOM, "b")
+    assert world.queries.wait_of("c") == Wait(WaitCause.ROOM, "a")
     assert not world.queries.needs_new_engine("c")
     world.slept("a")
     assert world.queries.wait_of("b") == Wait(WaitCause.WAKE)
+    assert world.queries.wait_of("c") == Wait(WaitCause.ROOM, "b")
     world.ready("b")
     assert world.queries.wait_of("b") is None
+
+
+def test_requests_that_wait_for_another_models_start_all_name_that_model():
+    world = World("")
+    for waiter in ("a1", "b1", "c1"):
+        world.request_and_fetch(waiter)
+    assert {world.queries.wait_of(model) for model in "bc"} == {Wait(WaitCause.ROOM, "a")}
 
 
 def test_a_request_is_charged_only_for_the_time_since_it_came():

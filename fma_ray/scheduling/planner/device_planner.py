@@ -119,7 +119,7 @@ class _DevicePlanner:
             self._builder.review_at(activation.deadline_s)
         first = self._first_for_engine.setdefault(own, activation) if own else activation
         if first.model is not activation.model:  # The models of a group take an engine in turn.
-            return self._wait(activation, explain.behind(first))
+            return self._wait(activation, self._behind(first, activation))
         if first is not activation:  # One wake serves its paused requests and its model's queue.
             return self._wait(activation, self._plan.waiting.get(first, NO_OBSTACLE))
         yields_room = own is not None and own.paused and _has_shortage_lasted(own)
@@ -339,11 +339,20 @@ class _DevicePlanner:
     def _why_behind(self, activation: PendingActivation) -> Obstacle:
         for portion in activation.portions:
             if first := self._first_in_queue.get(portion):
-                return explain.behind(first)
+                return self._behind(first, activation)
         if activation.engine and activation.engine in self._builder.decided:
             return explain.blocked_by(activation.engine, self._now_s)
         resident = next(e for portion in activation.portions for e in portion.resident_engines)
         return explain.blocked_by(resident, self._now_s)
+
+    def _behind(self, first: PendingActivation, activation: PendingActivation) -> Obstacle:
+        """Say that `first` is ahead. The model in the way is the one that holds `first` up."""
+        holder = self._plan.waiting.get(first, NO_OBSTACLE).model
+        if holder is None and (operating := readiness.blocking_engine(first)):
+            holder = operating.model
+        if holder is None or holder is activation.model:
+            holder = first.model
+        return Obstacle(f"{first.model.name} is ahead of it in the queue", holder)
 
     def _wait(self, activation: PendingActivation, obstacle: Obstacle) -> None:
         self._plan.waiting[activation] = obstacle

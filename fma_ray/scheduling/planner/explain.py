@@ -181,10 +181,6 @@ def in_time_slice(engine: EngineRecord) -> Obstacle:
     return obstacle(engine.model, "is busy, and its time slice is not over")
 
 
-def behind(first: PendingActivation) -> Obstacle:
-    return obstacle(first.model, "is ahead of it in the queue")
-
-
 def blocked_by(engine: EngineRecord, now_s: float) -> Obstacle:
     """Say what an engine is doing that another model has to wait for."""
     model = engine.model
