@@ -2,7 +2,6 @@
 
 import re
 
-_EVENT_END = re.compile(rb"\r?\n\r?\n")
 _DATA_LINE = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
 
 
@@ -14,7 +13,7 @@ class EventSplitter:
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """Return the events that this chunk completes, each with its closing blank line."""
-        *events, self._partial = _EVENT_END.split(self._partial + chunk)
+        *events, self._partial = (self._partial + chunk).replace(b"\r\n", b"\n").split(b"\n\n")
         return [event + b"\n\n" for event in events if event]
 
 

@@ -20,7 +20,7 @@ from unittest.mock import patch
 import uvicorn
 
 from fma_ray import asgi
-from fma_ray.engines.gate import current_request
+from fma_ray.engines.gate import current_request, realtime_session
 from testkit.doubles.instant import Generation, InstantEngine
 
 STATELESS = "testkit.doubles.stateless:StatelessEngine"
@@ -32,6 +32,7 @@ class StatelessEngine(InstantEngine):
         def with_websockets(make_config, *args, **options):
             return make_config(*args, **options | {"ws": "auto"})
 
+        realtime_session.FIRST_UTTERANCE_S = 0.5
         with patch.object(uvicorn, "Config", partial(with_websockets, uvicorn.Config)):
             super()._serve(spec, listener, secrets)
 

@@ -103,6 +103,15 @@ async def test_a_switch_waits_for_the_utterance_and_then_closes_the_session(serv
     assert (await rival).status_code == 200
 
 
+async def test_a_session_that_has_sent_no_audio_does_not_hold_up_a_switch(server):
+    async with session(server) as socket:
+        await receive(socket)
+        await send(socket, "session.update", model="live")
+        rival = asyncio.create_task(server.ask("plain"))
+        assert await last_error(socket) == "unavailable"
+    assert (await rival).status_code == 200
+
+
 async def test_the_handshake_is_refused_as_a_request_would_be(server):
     limited = await new_key(server, "limited", models=["live"], rpm=1)
     async with session(server, key=limited) as socket:

@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+
+from fma_ray import FmaError
 from fma_ray.gateway.responses_api import bodies
 
 
@@ -22,3 +25,8 @@ def test_a_continuation_keeps_the_tool_calls_and_leaves_out_what_no_server_takes
 def test_a_request_that_needs_no_state_reaches_its_engine_unchanged():
     body = b'{"model": "a",  "input": "Hi", "temperature": 1.10}'
     assert bodies.for_server(body, background=False, history=None) == body
+
+
+def test_a_field_whose_name_is_not_utf8_is_the_clients_mistake():
+    with pytest.raises(FmaError, match="not a valid request"):
+        bodies.for_server(b'{"model": "a", "caf\xe9": 1}', background=False, history=None)

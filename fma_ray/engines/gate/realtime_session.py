@@ -1,15 +1,19 @@
 """A session of /v1/realtime is one request in flight, for as long as its WebSocket is open.
 
 It cannot be paused, because its audio goes on arriving. So a switch waits for the utterance that is
-under way, and ends a session that is between two utterances.
+under way, and ends a session that has none.
 """
 
+import asyncio
 from contextlib import ExitStack
 
 from fma_ray import asgi
 from fma_ray.engines.gate.request import GatedRequest
 
-# Quotes within a JSON string are escaped, so a transcript cannot match this.
+# A switch leaves a new session this long to begin. Its client may have waited for the model.
+FIRST_UTTERANCE_S = 5.0
+# Quotes within a JSON string are escaped, so no event's text can match these.
+_PART_OF_UTTERANCE = '"input_audio_buffer.'
 _END_OF_UTTERANCE = '"transcription.done"'
 
 
@@ -18,11 +22,18 @@ async def serve(
 ) -> None:
     """Have the server's `app` run a session. Each message in either direction is progress."""
     request.forbid_pause()
-    between_utterances = ExitStack()
+    idle = ExitStack()
+
+    def become_idle() -> None:
+        idle.enter_context(request.refusable())
+
+    first_utterance_due = asyncio.get_running_loop().call_later(FIRST_UTTERANCE_S, become_idle)
 
     async def tracked_receive() -> asgi.Message:
         message = await receive()
-        between_utterances.close()
+        if _PART_OF_UTTERANCE in (message.get("text") or ""):
+            first_utterance_due.cancel()
+            idle.close()
         request.advance()
         return message
 
@@ -30,7 +41,10 @@ async def serve(
         await request.response.send(message)
         request.advance()
         if _END_OF_UTTERANCE in (message.get("text") or ""):
-            between_utterances.enter_context(request.refusable())
+            become_idle()
 
-    with between_utterances:
+    try:
         await app(scope, tracked_receive, tracked_send)
+    finally:
+        first_utterance_due.cancel()
+        idle.close()

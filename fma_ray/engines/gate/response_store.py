@@ -17,7 +17,7 @@ from fma_ray.tasks import Version
 
 MAX_STORED_BYTES = 128 * 2**20
 # What Python needs for a response, and for each of its events, beside their bytes.
-_RESPONSE_OVERHEAD_BYTES = 2048
+_RESPONSE_OVERHEAD_BYTES = 2560
 _EVENT_OVERHEAD_BYTES = 48
 _UNFINISHED = ("queued", "in_progress")
 _KEEP_ALIVE_S = 3.0

@@ -1,9 +1,12 @@
 """Turns a request to /v1/responses into one for which a server needs no state."""
 
+from typing import TypeVar
+
 import msgspec
 
 from fma_ray.errors import FmaError
 
+_T = TypeVar("_T")
 _Fields = dict[str, msgspec.Raw]
 # The gate takes care of the first two. vLLM would take the third for the response's id.
 _NOT_FOR_SERVER = ("previous_response_id", "background", "request_id")
@@ -40,10 +43,7 @@ class _History(msgspec.Struct):
 
 def state_fields(body: bytes) -> StateFields:
     """Return a request's `StateFields`, or raise an error that says what is wrong with them."""
-    try:
-        fields = msgspec.json.decode(body, type=StateFields, strict=False)
-    except msgspec.DecodeError as error:
-        raise _invalid_body_error(error) from None
+    fields = _decode(body, StateFields)
     if fields.background and fields.store is False:
         message = "A background response has to be stored. Leave out `store: false`."
         raise FmaError("invalid_request", message)
@@ -52,7 +52,7 @@ def state_fields(body: bytes) -> StateFields:
 
 def for_server(body: bytes, *, background: bool, history: bytes | None) -> bytes:
     """Return the body for the engine. `history` is the gate's answer for the previous response."""
-    fields = msgspec.json.decode(body, type=_Fields)
+    fields = _decode(body, _Fields)
     if fields.keys().isdisjoint(_NOT_FOR_SERVER):
         return body
     changed: dict[str, object] = {k: v for k, v in fields.items() if k not in _NOT_FOR_SERVER}
@@ -65,11 +65,7 @@ def for_server(body: bytes, *, background: bool, history: bytes | None) -> bytes
 
 def _conversation(history: bytes, body: bytes) -> list[object]:
     """Return the earlier turns and then the new input. Earlier `instructions` do not carry over."""
-    try:
-        previous = msgspec.json.decode(history, type=_History)
-        new = msgspec.json.decode(body, type=_WithInput)
-    except msgspec.DecodeError as error:
-        raise _invalid_body_error(error) from None
+    previous, new = _decode(history, _History), _decode(body, _WithInput)
     output = [
         {key: value for key, value in item.items() if value is not None}
         for item in previous.response.output or ()
@@ -84,5 +80,9 @@ def _may_be_input(item: dict[str, object]) -> bool:
     return item.get("type") in _INPUT_TYPES and not is_empty_message
 
 
-def _invalid_body_error(error: msgspec.DecodeError) -> FmaError:
-    return FmaError("invalid_request", f"The body is not a valid request for a response: {error}.")
+def _decode(text: bytes, shape: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(text, type=shape, strict=False)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        message = f"The body is not a valid request for a response: {error}."
+        raise FmaError("invalid_request", message) from None
