@@ -6,6 +6,7 @@ controller may be killed at any moment.
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -33,11 +34,13 @@ _LONG_POLL_S = 30.0
 _QUERY_FLUSH_TIMEOUT_S = 1.0
 _CLOSE_TIMEOUT_S = 5.0
 _SLOW_STORE_S = 15.0
+_GIVEN_UP_S = 3 * GPU_TIME_INTERVAL_S  # A living caller repeats a failed call sooner than this.
 _DROP_NOTE_S = 3600.0
 
 _OFF = "The request log is off. Set request_log.enabled to true, and restart the server."
 _SLOW = f"The request log's disk or node has not answered for over {_SLOW_STORE_S:.0f} s."
 _WAITING = "Inference goes on, and the gateways hold their records meanwhile."
+_INCOMPLETE = "The answer would lack the records that the gateways hold until it can be written."
 
 
 class RequestLogService(RequestLogApi):
@@ -58,6 +61,8 @@ class RequestLogService(RequestLogApi):
         # Flushes are numbered from the clock, so that those of an earlier controller are lower.
         self._flush = Version(time.time_ns())
         self._flushes_done: dict[str, int] = {}  # By gateway.
+        # When a gateway was found not to be asking for flushes. Only a stop waits for these.
+        self._absent_since_s: dict[str, float] = {}
         self._gateway_flushed = asyncio.Event()
         self._write_problem = _Problem()
         self._maintenance_problem = _Problem()
@@ -90,11 +95,13 @@ class RequestLogService(RequestLogApi):
         """Return once the batch is committed, or raise FmaError if it has to be sent again."""
         if self._store is None:
             return
-        with self._write_problem.watch():
+        if batch.records and batch.sender not in self._flushes_done:
+            self._absent_since_s[batch.sender] = time.monotonic()
+        with self._write_problem.watch(batch.sender):
             written = await self._store.write(batch)
         self.written += written
         self._written.set()
-        if batch.dropped:
+        if written and batch.dropped:  # A repeat writes nothing.
             self.dropped += batch.dropped
             self._dropped_at_s = time.monotonic()
 
@@ -115,20 +122,25 @@ class RequestLogService(RequestLogApi):
     async def forget(self, sender: str) -> None:
         """Wait for no more flushes from a gateway that is stopping."""
         self._flushes_done.pop(sender, None)
+        self._absent_since_s.pop(sender, None)
         self._gateway_flushed.set()
 
     async def requests(self, query: RequestQuery) -> RequestPage:
         """Return the records that match, among those of all requests that have ended."""
         store = self._require_store()
         await self._flush_gateways(_QUERY_FLUSH_TIMEOUT_S)
-        return await store.requests(query)
+        page = await store.requests(query)
+        if query.id is not None and not page.requests:
+            self._require_complete()
+        return page
 
     async def usage(self, group: UsageGroup, since_s: float | None) -> list[UsageTotal]:
         """Return the totals of the last `since_s` seconds, or of all time."""
         store = self._require_store()
         await self._flush_gateways(_QUERY_FLUSH_TIMEOUT_S)
-        if group is UsageGroup.MODEL:
+        if group is UsageGroup.MODEL or self._gpu_batch.increments:
             await self._write_gpu_time()
+        self._require_complete()
         return await store.usage(group, since_s)
 
     async def run(self) -> None:
@@ -138,7 +150,11 @@ class RequestLogService(RequestLogApi):
 
     async def flush(self) -> None:
         """Write all that the gateways and this controller hold, before the server stops."""
+        for sender, since_s in self._absent_since_s.items():
+            if time.monotonic() < since_s + _CLOSE_TIMEOUT_S:  # It may only be slow.
+                self._flushes_done.setdefault(sender, 0)
         await self._flush_gateways(_CLOSE_TIMEOUT_S)
+        self._absent_since_s.clear()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._write_gpu_time(), _CLOSE_TIMEOUT_S)
 
@@ -155,8 +171,13 @@ class RequestLogService(RequestLogApi):
             raise FmaError("not_found", _OFF)
         return self._store
 
+    def _require_complete(self) -> None:
+        """Refuse an answer that would be wrong, because the log can be read but not written."""
+        if problem := self._write_problem.text:
+            raise FmaError("unavailable", f"{problem} {_INCOMPLETE}")
+
     async def _flush_gateways(self, timeout_s: float) -> None:
-        """Have every gateway deliver its records. One that does not is forgotten until it calls."""
+        """Have every gateway deliver its records. One that does not is absent until it calls."""
         wanted = self._flush.increment()
 
         def late() -> list[str]:
@@ -165,6 +186,7 @@ class RequestLogService(RequestLogApi):
         await until(self._gateway_flushed, lambda: not late(), timeout_s)
         for sender in late():
             del self._flushes_done[sender]
+            self._absent_since_s[sender] = time.monotonic()
 
     async def _write_gpu_time_periodically(self) -> None:
         while True:
@@ -196,29 +218,39 @@ class RequestLogService(RequestLogApi):
 
 
 class _Problem:
-    """Why the last call of one kind to the store failed, or else empty text."""
+    """Why calls of one kind to the store are failing.
+
+    It is kept for each caller, because a disk that is nearly full takes small batches only.
+    """
 
     def __init__(self) -> None:
-        self.text = ""
+        self._by_caller: dict[str, tuple[str, float]] = {}  # A text, and when it expires.
+
+    @property
+    def text(self) -> str:
+        """The reason, or else empty text."""
+        now_s = time.monotonic()
+        return next((text for text, until_s in self._by_caller.values() if now_s < until_s), "")
 
     @contextmanager
-    def watch(self) -> Iterator[None]:
+    def watch(self, caller: str = "") -> Iterator[None]:
         """Set the text from how the block ends, and also while it takes too long."""
-        timer = asyncio.get_running_loop().call_later(_SLOW_STORE_S, self._set, _SLOW)
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(_SLOW_STORE_S, self._set, caller, _SLOW, math.inf)
         try:
             yield
         except FmaError as error:
-            self._set(error.message)
+            self._set(caller, error.message, _GIVEN_UP_S)
             raise
         else:
-            self.text = ""
+            self._by_caller.pop(caller, None)
         finally:
             timer.cancel()
 
-    def _set(self, text: str) -> None:
-        if text != self.text:
+    def _set(self, caller: str, text: str, lasts_s: float) -> None:
+        if not self.text:
             logger.warning("%s", text)
-        self.text = text
+        self._by_caller[caller] = text, time.monotonic() + lasts_s
 
 
 def _gpu_increments(seconds_by_model: Mapping[str, float]) -> list[Increment]:

@@ -9,6 +9,7 @@ from fma_ray.protocol.usage_report import MAX_TOKENS
 
 # The log refuses a count outside these bounds, so that its totals cannot overflow.
 TokenCount = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TOKENS)]
+Milliseconds = Annotated[int, msgspec.Meta(gt=-(2**62), lt=2**62)]  # SQLite can store these.
 
 
 class WaitCause(StrEnum):
@@ -39,12 +40,12 @@ class RequestRecord(msgspec.Struct, kw_only=True):
     error: str | None = None  # The code of fma-ray's error.
     start: str | None = None  # awake, hot, warm or cold. None if it reached no engine.
     engine: str | None = None
-    wait_ms: int = 0
+    wait_ms: Milliseconds = 0
     waits_ms: dict[str, int] = {}  # The parts of `wait_ms`, by WaitCause.
     waited_for: str | None = None  # The model that was in the way for longest while it waited.
-    paused_ms: int | None = None
-    first_token_ms: int | None = None  # From its arrival.
-    total_ms: int
+    paused_ms: Milliseconds | None = None
+    first_token_ms: Milliseconds | None = None  # From its arrival.
+    total_ms: Milliseconds
     prompt_tokens: TokenCount | None = None
     completion_tokens: TokenCount | None = None
 

@@ -116,6 +116,26 @@ async def test_a_stopping_controller_does_not_wait_for_a_gateway_that_has_stoppe
     assert await ids(link.service) == ["1"]
 
 
+@pytest.mark.parametrize("missed_a_flush", [False, True])
+async def test_a_stopping_controller_waits_for_a_gateway_that_is_slow_to_call(
+    link, tasks, monkeypatch, missed_a_flush
+):
+    monkeypatch.setattr("fma_ray.controller.request_log._QUERY_FLUSH_TIMEOUT_S", 0)
+    monkeypatch.setattr("fma_ray.controller.request_log._CLOSE_TIMEOUT_S", 3600)
+    outbox = Outbox(link)
+    if missed_a_flush:
+        await link.next_flush(outbox._sender, 0)
+        await ids(link.service)
+    else:
+        outbox.add(record("first"))
+        await outbox.flush()
+    outbox.add(record("last"))
+    stopping = tasks.spawn(link.service.flush())
+    tasks.spawn(outbox.run())
+    await asyncio.wait_for(stopping, 30)
+    assert link.service.written == (1 if missed_a_flush else 2)
+
+
 async def test_records_arrive_without_a_query(link, tasks, tmp_path):
     tasks.spawn(link.service.run())
     [outbox], _ = await start_outboxes(link, tasks, 1)
@@ -138,6 +158,9 @@ async def test_a_full_disk_is_shown_and_costs_only_the_rows_beyond_the_outbox(li
             if index % 2000 == 1999:
                 await outbox.flush()
         notes, found = service.notes, await ids(service)
+        for query in service.usage(UsageGroup.KEY, None), service.requests(RequestQuery(id="1")):
+            with pytest.raises(FmaError, match="would lack the records that the gateways hold"):
+                await query
     assert found == ["before"]
     [note] = notes
     assert "requests.db cannot be used" in note
@@ -150,6 +173,22 @@ async def test_a_full_disk_is_shown_and_costs_only_the_rows_beyond_the_outbox(li
         assert (total.requests, total.completion_tokens) == (8001, 7 * 8001)
     [note] = service.notes
     assert "lacks the rows of 3000 requests" in note
+
+
+async def test_the_log_is_failing_for_as_long_as_some_gateway_tries_in_vain(link, monkeypatch):
+    large, small = Outbox(link), Outbox(link)
+    for index in range(5000):
+        large.add(record(index))
+    small.add(record("small"))
+    with no_file_may_grow_past(200_000):
+        await large.flush()
+        await small.flush()
+        assert await ids(link.service) == ["small"]
+        assert link.service.is_failing
+
+        monkeypatch.setattr("fma_ray.controller.request_log._GIVEN_UP_S", 0)
+        await large.flush()  # This is its last attempt.
+    assert not link.service.is_failing
 
 
 async def test_gpu_time_waits_for_a_log_that_is_failing_and_counts_once(tmp_path):

@@ -71,9 +71,13 @@ async def test_a_repeated_batch_counts_once_even_after_a_restart(store, tmp_path
     await reopened.close()
 
 
-@pytest.mark.parametrize("tokens", [-1, 2**63, "7"])
-async def test_a_record_that_cannot_be_stored_does_not_block_the_others(store, tokens):
-    await store.write(batch([record(1), record(2, prompt_tokens=tokens), record(3)]))
+@pytest.mark.parametrize(
+    "fields",
+    [{"prompt_tokens": tokens} for tokens in (-1, 2**63, "7")]
+    + [{"wait_ms": 2**63}, {"paused_ms": -(2**64)}],
+)
+async def test_a_record_that_cannot_be_stored_does_not_block_the_others(store, fields):
+    await store.write(batch([record(1), record(2, **fields), record(3)]))
     assert await ids(store) == ["1", "3"]
 
 
@@ -138,6 +142,21 @@ async def test_the_database_shrinks_to_its_size_limit(store, tmp_path):
     assert await request_count(smaller) == 10_000
     await smaller.close()
     assert (tmp_path / "requests.db").stat().st_size <= 2**20
+
+
+async def test_a_flood_of_refusals_does_not_push_other_rows_out(tmp_path):
+    store = open_store(tmp_path, max_size="1MiB", json_lines=False)
+    await store.write(batch([record("served"), record("failed", status=503, start=None)]))
+    flood = (record(i, key="bob", status=(404, 429)[i % 2], start=None) for i in range(12_000))
+    await store.write(batch(flood, number=2))
+    await maintain(store)
+
+    assert await ids(store, key="alice") == ["served", "failed"]
+    kept = [int(id) for id in await ids(store, key="bob")]
+    assert 1000 <= len(kept) < 12_000
+    assert kept == list(range(12_000 - len(kept), 12_000))
+    assert await request_count(store) == 12_002
+    await store.close()
 
 
 async def test_json_lines_are_rotated_and_never_repeated(tmp_path):
@@ -254,3 +273,29 @@ async def test_a_new_log_begins_if_the_database_is_deleted(store, tmp_path):
     await maintain(store)
     assert await ids(store) == ["after", "later"]
     assert [line["id"] for line in json_lines(tmp_path)] == ["before", "after", "later"]
+
+
+async def test_a_database_that_is_moved_away_has_all_its_rows(store, tmp_path):
+    other_server = open_store(tmp_path)
+    await store.write(batch([record("before")]))
+    assert await ids(other_server) == ["before"]
+    (tmp_path / "aside").mkdir()
+    (tmp_path / "requests.db").rename(tmp_path / "aside" / "requests.db")
+    await store.write(batch([record("after")], number=2))
+    assert await ids(other_server) == await ids(store) == ["after"]
+
+    aside = open_store(tmp_path / "aside")
+    assert await ids(aside) == ["before"]
+    await asyncio.gather(aside.close(), other_server.close())
+
+
+async def test_a_backup_that_is_moved_into_place_is_continued(store, tmp_path):
+    await store.write(batch([record("kept")]))
+    path, backup = tmp_path / "requests.db", tmp_path / "backup"
+    with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(backup)) as copy:
+        source.backup(copy)
+    await store.write(batch([record("undone")], number=2))
+    backup.replace(path)
+
+    await store.write(batch([record("new")], number=3))
+    assert await ids(store) == ["kept", "new"]

@@ -93,8 +93,11 @@ def test_without_its_rows_a_period_begins_at_most_one_step_early(since_s, step_s
     assert total.requests == 3
 
 
-def test_old_snapshots_are_thinned():
+@pytest.mark.parametrize("earlier_clock", [0, NOW + 1000 * DAY_S])
+def test_old_snapshots_are_thinned(earlier_clock):
     with new_database() as connection:
+        totals.thin(connection, earlier_clock)
+        totals.thin(connection, NOW - 40 * DAY_S)
         times = range(int(NOW) - 40 * DAY_S, int(NOW), 10 * MINUTE_S)
         totals.add(connection, totals.increments_of(record(time=time) for time in times))
         totals.thin(connection, NOW)

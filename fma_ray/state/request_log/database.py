@@ -10,6 +10,9 @@ from fma_ray.errors import FmaError
 FILE_NAME = "requests.db"
 SCHEMA_VERSION = 1
 
+# The rows that a client can make at no cost, since they never reach an engine. 499 is no refusal.
+IS_REFUSAL = "start IS NULL AND status BETWEEN 400 AND 498"
+
 _COUNTS = """
     requests INTEGER NOT NULL DEFAULT 0,
     failed INTEGER NOT NULL DEFAULT 0,
@@ -47,8 +50,9 @@ CREATE TABLE requests (
 );
 CREATE INDEX requests_by_id ON requests (id);
 CREATE INDEX requests_by_time ON requests (time);
-CREATE INDEX requests_by_key ON requests (key, number, model);
+CREATE INDEX requests_by_key ON requests (key, number, model, name);
 CREATE INDEX requests_by_model ON requests (model, number, name);
+CREATE INDEX refusals ON requests (number) WHERE {IS_REFUSAL};
 
 -- All that a key or a model has ever used. The name is empty for the requests that had none.
 CREATE TABLE totals (
@@ -88,8 +92,9 @@ def connect(path: Path) -> sqlite3.Connection:
             )
         if version == 0:
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
-            connection.execute("PRAGMA journal_mode = WAL")
             connection.executescript(SCHEMA)
+        connection.execute("PRAGMA journal_mode = WAL")  # A restored copy may not have this mode.
+        pragma(connection, "user_version")  # The first read in that mode creates its files.
         # A gateway forgets what is acknowledged, so a commit has to survive a power cut.
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA temp_store = MEMORY")  # So it needs no other directory.
@@ -120,8 +125,5 @@ def progress(connection: sqlite3.Connection, job: str) -> int:
 
 
 def set_progress(connection: sqlite3.Connection, job: str, done: int) -> None:
-    """Record that `job` has come as far as `done`, unless it is known to be further."""
-    connection.execute(
-        "INSERT INTO progress VALUES (?1, ?2) ON CONFLICT (job) DO UPDATE SET done = max(done, ?2)",
-        [job, done],
-    )
+    """Record that `job` has come as far as `done`."""
+    connection.execute("REPLACE INTO progress VALUES (?, ?)", [job, done])

@@ -68,7 +68,8 @@ class JsonLines:
 
     def save_progress(self, connection: sqlite3.Connection) -> None:
         """Keep the last exported row's number in the database, in case the files are removed."""
-        database.set_progress(connection, _JOB, self._exported)
+        if self._exported > database.progress(connection, _JOB):  # Another server may be ahead.
+            database.set_progress(connection, _JOB, self._exported)
 
     def _find_end(self, connection: sqlite3.Connection) -> bytes:
         """Find the last row that any server has written, and return the text after its line."""

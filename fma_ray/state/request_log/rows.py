@@ -9,7 +9,7 @@ import msgspec
 
 from fma_ray.protocol.request_log import RequestPage, RequestQuery
 from fma_ray.protocol.request_record import RequestRecord
-from fma_ray.state.request_log.database import pragma
+from fma_ray.state.request_log.database import IS_REFUSAL, pragma
 
 _FIELDS = RequestRecord.__struct_fields__
 _COLUMNS = ", ".join(_FIELDS)
@@ -22,6 +22,7 @@ _INDEXED = ("id", "key", "model")
 Numbered = dict[int, RequestRecord]
 
 PRUNE_ROWS = 1000  # The most that one call of `prune` deletes for each limit.
+_KEPT_REFUSALS = 100_000
 
 
 def insert(connection: sqlite3.Connection, records: Sequence[RequestRecord]) -> Numbered:
@@ -73,24 +74,37 @@ def prune(connection: sqlite3.Connection, oldest_time: float, max_bytes: int) ->
     """Delete some of the rows that are too old or too many. Return whether there may be more.
 
     The newest rows are never deleted for their size, even if the totals alone exceed `max_bytes`.
+    Surplus refusals go first, or a client that retries in a loop would push all other rows out.
     """
     too_old = connection.execute(
         "DELETE FROM requests WHERE number IN (SELECT number FROM requests WHERE time < ? LIMIT ?)",
         [oldest_time, PRUNE_ROWS],
     ).rowcount
     max_pages = max_bytes // pragma(connection, "page_size")
+    # A page holds about 20 rows, so the refusals that are kept fill at most about a tenth.
+    kept_refusals = max(PRUNE_ROWS, min(_KEPT_REFUSALS, 2 * max_pages))
     too_many = 0
-    if pragma(connection, "page_count") - pragma(connection, "freelist_count") > max_pages:
-        too_many = connection.execute(
-            "DELETE FROM requests WHERE number IN "
-            "(SELECT number FROM requests WHERE number <= ? ORDER BY number LIMIT ?)",
-            [last_number(connection) - PRUNE_ROWS, PRUNE_ROWS],
-        ).rowcount
+    for condition, kept in (IS_REFUSAL, kept_refusals), ("true", PRUNE_ROWS):
+        used_pages = pragma(connection, "page_count") - pragma(connection, "freelist_count")
+        if used_pages > max_pages and too_many < PRUNE_ROWS:
+            too_many += _delete_oldest(connection, condition, kept)
     # New rows reuse free pages, so the file has to shrink only if it is over its limit.
     excess = min(pragma(connection, "page_count") - max_pages, pragma(connection, "freelist_count"))
     for _ in range(min(excess, PRUNE_ROWS)):
         connection.execute("PRAGMA incremental_vacuum(1)").fetchall()
     return max(too_old, too_many, excess) >= PRUNE_ROWS
+
+
+def _delete_oldest(connection: sqlite3.Connection, condition: str, kept: int) -> int:
+    """Delete some rows that meet `condition`, but not the newest `kept`. Return how many."""
+    matching = f"SELECT number FROM requests WHERE {condition}"
+    return connection.execute(
+        f"""DELETE FROM requests WHERE number IN (
+            {matching} AND number <= ({matching} ORDER BY number DESC LIMIT 1 OFFSET ?)
+            ORDER BY number LIMIT ?
+        )""",
+        [kept, PRUNE_ROWS],
+    ).rowcount
 
 
 def _to_row(record: RequestRecord) -> list[Any]:

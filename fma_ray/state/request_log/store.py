@@ -82,7 +82,8 @@ class FileLogStore(LogStore):
         path = self._directory / database.FILE_NAME
         try:
             with _locked(self._directory):
-                if self._log and not self._log.is_at(path):  # Someone has moved or deleted it.
+                if self._log and not self._log.is_in_place(path):  # It was moved or deleted.
+                    self._log.detach_wal()
                     self._release()
                 self._log = self._log or _OpenLog(self._directory, self._settings)
                 return work(self._log)
@@ -116,11 +117,23 @@ class _OpenLog:
         self._settings = settings
         path = directory / database.FILE_NAME
         self.connection = database.connect(path)
-        self._inode = path.stat().st_ino
+        self._wal_files = [path.with_name(path.name + suffix) for suffix in ("-wal", "-shm")]
+        self._inodes = {file: file.stat().st_ino for file in (path, *self._wal_files)}
         self._lines = JsonLines(directory, parse_bytes(settings.json_lines_size))
 
-    def is_at(self, path: Path) -> bool:
-        return path.exists() and path.stat().st_ino == self._inode
+    def is_in_place(self, file: Path) -> bool:
+        """Return whether this path still leads to the file that was opened."""
+        return file.exists() and file.stat().st_ino == self._inodes[file]
+
+    def detach_wal(self) -> None:
+        """Copy the newest rows into a database that was moved, and remove its write-ahead log.
+
+        SQLite does neither, and would apply that log to a backup that has taken the file's place.
+        """
+        with suppress(sqlite3.Error):  # Its disk may be full, or it may be damaged.
+            self.connection.execute("PRAGMA wal_checkpoint")
+        for file in filter(self.is_in_place, self._wal_files):
+            file.unlink()
 
     def write(self, batch: RecordBatch) -> int:
         connection, job = self.connection, f"sender {batch.sender}"

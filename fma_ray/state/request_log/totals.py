@@ -111,7 +111,7 @@ def thin(connection: sqlite3.Connection, now: float) -> None:
     for age_s, step_s in STEPS_S.items():
         job = f"thinned to {step_s} s"
         begin, end = database.progress(connection, job), _round_down(now - age_s, step_s)
-        if begin < end:
+        if begin != end:  # After the clock is set back, the span is empty and the job goes back.
             span = {"begin": begin, "end": end, "step": step_s}
             ids = connection.execute("SELECT id FROM totals").fetchall()
             connection.executemany(_THIN, [{"total": total, **span} for [total] in ids])
