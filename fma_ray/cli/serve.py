@@ -32,6 +32,7 @@ from fma_ray.devices import find_gpus
 from fma_ray.errors import FmaError
 from fma_ray.gateway.auth import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Access
 from fma_ray.protocol.adapters import PinsByModel
+from fma_ray.protocol.keys import KeySet
 from fma_ray.protocol.revision import WeightsId
 from fma_ray.state import admin_token, applied, directory, keys
 
@@ -107,8 +108,7 @@ def serve(
         _require_a_device(config)
         port = ports.free_port(host, port)
     with _locked_state_directory(state_dir, config, loaded.file) as state_directory:
-        named_keys = keys.load(state_directory).required
-        credentials = _take_credentials(host, insecure=insecure, named_keys=named_keys)
+        credentials = _take_credentials(host, keys.load(state_directory), insecure=insecure)
         resumed = applied.resume(state_directory, config, loaded.file)
         for note in resumed.notes:
             err.print(printable(note), style="yellow")
@@ -156,7 +156,7 @@ def _require_a_device(config: Config) -> None:
         find_gpus(["0"])
 
 
-def _take_credentials(host: str, *, insecure: bool, named_keys: bool) -> _Credentials:
+def _take_credentials(host: str, named: KeySet, *, insecure: bool) -> _Credentials:
     """Move the keys out of the environment, so that Ray's processes do not inherit them.
 
     Raise FmaError if anyone on the network could use the models without a key.
@@ -164,8 +164,9 @@ def _take_credentials(host: str, *, insecure: bool, named_keys: bool) -> _Creden
     token = secrets.token_urlsafe()
     on_loopback = ports.is_loopback(host)
     access = Access.from_env(
-        os.environ, insecure, local_token=token, on_loopback=on_loopback, named_keys=named_keys
+        os.environ, insecure, local_token=token, on_loopback=on_loopback, named_keys=named.required
     )
+    _refuse_named_keys_in_variables(access, named)
     os.environ.pop(ADMIN_KEY_VARIABLE, None)
     os.environ.pop(API_KEY_VARIABLE, None)
     if not (access.may_be_public or on_loopback):
@@ -175,6 +176,18 @@ def _take_credentials(host: str, *, insecure: bool, named_keys: bool) -> _Creden
         )
         raise FmaError("invalid_api_key", message)
     return _Credentials(access=access, admin_token=token)
+
+
+def _refuse_named_keys_in_variables(access: Access, named: KeySet) -> None:
+    """Clients read the same variables, so the shell that starts a server may hold a named key."""
+    digests = {API_KEY_VARIABLE: access.api_key_sha256, ADMIN_KEY_VARIABLE: access.admin_key_sha256}
+    for variable, sha256 in digests.items():
+        if key := named.by_digest.get(sha256 or ""):
+            message = (
+                f"{variable} holds the named key {key.name!r}, which could then be neither limited "
+                "nor revoked. Unset the variable for `fma serve`."
+            )
+            raise FmaError("invalid_api_key", message)
 
 
 @contextmanager
@@ -193,6 +206,12 @@ def _locked_state_directory(
         sources = [source for model in models for source in (model.model, *model.adapters.values())]
         wanted = directory.default_directory(sources)
     with directory.locked(wanted, is_default=not chosen) as path:
+        if path != wanted and keys.load(wanted).required:
+            message = (
+                "Another server is running this config, and this one would not have its keys. "
+                "Stop it, or pass --state-dir for a server with keys of its own."
+            )
+            raise FmaError("unavailable", message)
         if path != wanted:
             note = f"Another server is running this config, so this one keeps its state in {path}"
             err.print(printable(note))
@@ -209,8 +228,7 @@ def _run_until_stopped(spec: _ServerSpec) -> None:
         host = _LOOPBACK_FOR_WILDCARD.get(deployment.host, deployment.host)
         url = ports.http_url(host, deployment.port)
         try:
-            needs_key = spec.credentials.access.requires_key()
-            banner = partial(ready_banner, deployment, url, spec.config, needs_key=needs_key)
+            banner = partial(ready_banner, deployment, url, spec.config, spec.credentials.access)
             with Client(url, spec.credentials.admin_token) as client, _following(spec) as printed:
                 serve_progress.report_until_stopped(client, banner, stop, printed)
             serve_progress.drain(url)

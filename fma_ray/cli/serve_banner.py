@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from fma_ray.client import DEFAULT_URL
 from fma_ray.cluster.deployment import Deployment
 from fma_ray.config import Config
+from fma_ray.gateway.auth import API_KEY_VARIABLE, Access
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.status import Status
 from fma_ray.units import format_names
@@ -26,9 +27,9 @@ _JSON_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
 
 
 def ready_banner(
-    deployment: Deployment, url: str, config: Config, status: Status, *, needs_key: bool
+    deployment: Deployment, url: str, config: Config, access: Access, status: Status
 ) -> str:
-    """Return the banner for a server at `url`. With `needs_key`, its example sends FMA_API_KEY."""
+    """Return the banner for a server at `url`."""
     kinds = {model.name: model.kind for model in status.models if model.kind}
     status_command = "fma status" if url == DEFAULT_URL else f"fma status --url {url}"
     lines = [
@@ -38,11 +39,12 @@ def ready_banner(
         f"  Status page      {url}/ui",
         f"  Ray dashboard    {deployment.dashboard_url or 'not running on this cluster'}",
         f"  Status command   {status_command}",
+        f"  Key              {_accepted_keys(access)}",
         f"  Admin token      {deployment.token_file}",
     ]
     if not deployment.fast_path:
         lines.append("Ray Serve was already running here, so requests use its proxy and its port.")
-    example = _example_request(url, *_model_to_try(config, kinds), needs_key=needs_key)
+    example = _example_request(url, *_model_to_try(config, kinds), access)
     return "\n".join([*lines, "", "Try it:", example, ""])
 
 
@@ -56,6 +58,13 @@ def _heading(config: Config, kinds: Mapping[str, str]) -> str:
     return f"Serving {format_names([*names, *adapters], _MAX_MODELS_NAMED)}"
 
 
+def _accepted_keys(access: Access) -> str:
+    """Say what inference needs, so that a start without the named keys does not go unnoticed."""
+    if access.api_key_sha256:
+        return f"{API_KEY_VARIABLE} or a named key" if access.named_keys else API_KEY_VARIABLE
+    return "a named key, from `fma keys create`" if access.named_keys else "none is needed"
+
+
 def _model_to_try(config: Config, kinds: Mapping[str, str]) -> tuple[str, str]:
     """Return a name and its kind: a chat model if there is one, or else one whose kind is known."""
     chat_models = [name for name, kind in kinds.items() if kind == _CHAT]
@@ -67,7 +76,7 @@ def _model_to_try(config: Config, kinds: Mapping[str, str]) -> tuple[str, str]:
     return name, kind
 
 
-def _example_request(url: str, model: str, kind: str, *, needs_key: bool) -> str:
+def _example_request(url: str, model: str, kind: str, access: Access) -> str:
     if kind == ModelKind.TRANSCRIBE:
         path = "/v1/audio/transcriptions"
         # With -F, curl would read a name that begins with @ as a file's.
@@ -76,5 +85,6 @@ def _example_request(url: str, model: str, kind: str, *, needs_key: bool) -> str
         path, fields = _JSON_EXAMPLES[kind]
         text = json.dumps({"model": model, **fields})
         body = f"-H 'Content-Type: application/json' -d {shlex.quote(text)}"
-    authorization = ' -H "Authorization: Bearer $FMA_API_KEY"' if needs_key else ""
+    variable = API_KEY_VARIABLE if access.api_key_sha256 else "KEY"
+    authorization = f' -H "Authorization: Bearer ${variable}"' if access.requires_key() else ""
     return f"  curl {url}{path}{authorization} \\\n    {body}"

@@ -6,7 +6,6 @@ An adapter that is given as a model is moved under its base. A repository that i
 cache is known to be one only with `ask_hub`, without which nothing here uses the network.
 """
 
-import codecs
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from fma_ray.config.normalize import Normalizer
 from fma_ray.config.problems import ConfigError, ConfigProblem, problems_in
 from fma_ray.config.schema import USER_INPUT, Config
 from fma_ray.config.variables import Variables
-from fma_ray.config.yaml_document import Document, DocumentError, dotted
+from fma_ray.config.yaml_document import Document, DocumentError, decode, dotted
 from fma_ray.model_files import adapter, locations, validation
 
 _MAX_FILE_MIB = 4
@@ -172,10 +171,4 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"{path}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: over {_MAX_FILE_MIB} MiB, which is too large for a config.")
-    # YAML's specification allows UTF-16, which a byte order mark announces.
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DocumentError(line, "not UTF-8 text; save the file as UTF-8") from None
+    return decode(data)

@@ -4,6 +4,7 @@ It walks PyYAML's node tree rather than call `safe_load`, which loses line numbe
 keys, and guesses the types of scalars.
 """
 
+import codecs
 import re
 from typing import Self
 
@@ -140,6 +141,17 @@ class Document:
         # YAML folds a doubled line break into a single one.
         with_doubled_breaks = re.sub(pattern, "\\g<0>\n", self._source_text(node))
         return yaml.compose(with_doubled_breaks, yaml.SafeLoader) or node
+
+
+def decode(data: bytes) -> str:
+    """Return a YAML file's text, or raise DocumentError."""
+    # YAML's specification allows UTF-16, which a byte order mark announces.
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DocumentError(line, "not UTF-8 text; save the file as UTF-8") from None
 
 
 def dotted(path: KeyPath) -> str:

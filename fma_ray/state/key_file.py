@@ -10,6 +10,7 @@ from typing import Annotated
 import msgspec
 import yaml
 
+from fma_ray.config.yaml_document import Document, DocumentError, decode
 from fma_ray.errors import FmaError
 from fma_ray.protocol.keys import KeySet, KeySettings, StoredKey
 
@@ -24,16 +25,6 @@ class _Entry(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     tpm: int | None = None
     admin: bool = False
     created: Annotated[float, msgspec.Meta(ge=0, le=10**10)] | None = None
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated name, where PyYAML would keep the last without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:  # type: ignore[type-arg]
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise yaml.MarkedYAMLError(problem="a name is repeated", problem_mark=node.start_mark)
-        return mapping
 
 
 def read(path: Path) -> KeySet:
@@ -83,24 +74,19 @@ def write(path: Path, keys: KeySet) -> None:
         raise FmaError("unavailable", message) from None
 
 
-def _entries(content: bytes) -> dict[object, object]:
+def _entries(content: bytes) -> dict[str, object]:
     if len(content) > _MAX_BYTES:
         raise FmaError("invalid_config", f"It is over {_MAX_BYTES >> 20} MiB.")
     try:
-        document = yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as error:
-        where = f" from line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise FmaError("invalid_config", f"It is not valid YAML{where}: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise FmaError("invalid_config", "It is not valid YAML.") from None
+        document = Document.parse(decode(content)).data
+    except DocumentError as error:
+        raise FmaError("invalid_config", f"Line {error.line}: {error}.") from None
     if not isinstance(document, dict | None):
         raise FmaError("invalid_config", "It should map each key's name to its settings.")
     return document or {}
 
 
-def _stored_key(name: object, fields: object) -> StoredKey:
-    if not isinstance(name, str):
-        raise FmaError("invalid_config", "YAML does not read this name as text. Quote it.")
+def _stored_key(name: str, fields: object) -> StoredKey:
     entry = msgspec.convert(fields, _Entry, strict=False)
     # Deleting the last item of `models` leaves it null, which must not come to mean every model.
     if isinstance(fields, dict) and (empty := [key for key in fields if fields[key] is None]):

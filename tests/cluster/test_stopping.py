@@ -114,7 +114,9 @@ def test_sigkill_leaves_no_process_and_loses_no_apply_and_no_key(tmp_path):
         wait_for(lambda: not any(map(alive, tree)), 30)  # Ray's agents would take a minute.
         assert not home.exists()
 
-    with serving(tmp_path, CONFIG, "--watch", env=environment(FMA_ADMIN_KEY="new")) as resumed:
+    options = ("--watch", "--host", "0.0.0.0")  # The named key is enough for that.
+    with serving(tmp_path, CONFIG, *options, env=environment(FMA_ADMIN_KEY="new")) as resumed:
+        assert "Bearer $KEY" in resumed.expect("curl .*")[0]
         assert "Resuming the models of the last `fma apply`" in resumed.output
         assert ask(resumed, "applied").status_code == 401
         assert ask(resumed, "a", key).status_code == 404

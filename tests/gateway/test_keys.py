@@ -17,6 +17,7 @@ from fma_ray.errors import UnreachableError
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import Access
 from fma_ray.gateway.keys import cache
+from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.keys import NO_KEYS, KeySettings, KeyUsage
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.routing import ModelTraits
@@ -232,6 +233,21 @@ async def test_a_forbidden_model_looks_like_an_unknown_one_and_is_not_woken(serv
             message = f"There is no model '{name}'. The models are alias."
             assert (response.status_code, response.json()["error"]["message"]) == (404, message)
     assert (await server.states())["secret-project"] == "stopped"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"content": b'{"model": "base", "model": "sql"}'},
+        {"content": rb'{"model": "base", "mod\u0065l": "sql"}'},
+        {"files": [("model", (None, "base")), ("model", (None, "sql"))]},
+    ],
+)
+async def test_every_route_checks_the_last_model_field_which_engines_read(server, body):
+    key = await create(server.http, models=["base"])
+    for path in INFERENCE_PATHS:
+        response = await server.http.post(path, headers=key, **body)
+        assert (response.status_code, "no model 'sql'" in response.text) == (404, True)
 
 
 async def test_an_error_for_the_wrong_kind_suggests_only_the_keys_own_models(

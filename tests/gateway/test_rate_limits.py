@@ -80,6 +80,7 @@ def test_a_revoked_keys_request_leaves_no_reservation_behind():
         ("/v1/completions", {"max_tokens": 10, "n": 3}, 30),
         ("/v1/chat/completions", {"max_tokens": 10, "max_completion_tokens": 20}, 20),
         ("/v1/responses", {"max_output_tokens": 7}, 7),
+        ("/v1/messages", {"max_tokens": 64000}, 4096),
         ("/v1/completions", {"max_tokens": -1, "n": -1}, 256),
         ("/v1/completions", {"max_tokens": "many"}, 256),
         ("/v1/embeddings", {}, 0),
@@ -92,10 +93,15 @@ def test_the_estimate_follows_the_body(path, fields, completion_tokens):
     assert 1000 < estimate.prompt_tokens < 1020
 
 
-def test_files_are_not_estimated_as_text_and_tokenizing_is_free():
-    body = json.dumps({"url": "data:image/png;base64," + "A" * 10**6}).encode()
+@pytest.mark.parametrize("separators", [(",", ":"), None])
+@pytest.mark.parametrize(
+    ("field", "prefix"),
+    [("url", "data:image/png;base64,"), ("data", ""), ("data", "data:;base64,")],
+)
+def test_files_are_not_estimated_as_text_and_tokenizing_is_free(field, prefix, separators):
+    body = json.dumps({field: prefix + "A" * 10**6}, separators=separators).encode()
     totals = {path: token_estimate.estimate(path, body).total for path in INFERENCE_PATHS}
-    assert max(totals.values()) < 600
+    assert 512 <= totals["/v1/messages"] == max(totals.values()) < 600
     assert totals["/tokenize"] == totals["/v1/messages/count_tokens"] == 0
 
 
@@ -109,9 +115,12 @@ def test_files_are_not_estimated_as_text_and_tokenizing_is_free():
         ({"status": 499}, 0),
         ({"status": 400, "start": "awake"}, 0),
         ({"status": 503}, 0),
+        ({"status": 502, "start": "awake"}, 0),
+        ({"status": 503, "start": "awake", "prompt_tokens": 1, "completion_tokens": 2}, 3),
     ],
 )
 def test_the_estimate_is_charged_only_for_work_that_was_not_counted(facts, charged):
-    record = RequestRecord(id="", time=0, route="", outcome="", total_ms=0, **facts)
+    outcome = {200: "ok", 400: "rejected", 499: "cancelled"}.get(facts["status"], "failed")
+    record = RequestRecord(id="", time=0, route="", outcome=outcome, total_ms=0, **facts)
     estimate = token_estimate.TokenEstimate(prompt_tokens=100, completion_tokens=20)
     assert estimate.tokens_to_charge(record) == charged

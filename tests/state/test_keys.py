@@ -62,6 +62,14 @@ def test_a_key_file_keeps_any_name(tmp_path, name):
     assert key_file.read(tmp_path / "keys.yaml") == written
 
 
+def test_entries_may_share_settings_and_names_may_look_like_numbers():
+    text = f"007: &team {{sha256: {DIGEST}, models: [3.10], rpm: 5}}\n"
+    text += f"bo: {{<<: *team, sha256: {digest(b'bo')}}}\n"
+    found, problems = key_file.parse(text.encode("utf-16"))
+    settings = [(key.name, key.principal.models, key.principal.rpm) for key in found]
+    assert (settings, problems) == ([("007", {"3.10"}, 5), ("bo", {"3.10"}, 5)], [])
+
+
 @pytest.mark.parametrize(
     ("entry", "expected"),
     [
@@ -71,7 +79,6 @@ def test_a_key_file_keeps_any_name(tmp_path, name):
         (f"bad:\n  sha256: {digest(b'')}\n  models:\n", "`models` is empty"),
         (f"bad: {{sha256: {DIGEST.upper()}, rpm: '5'}}", "same digest as 'good'"),
         (f"FMA_ADMIN_KEY: {{sha256: {digest(b'')}}}", "the server's own credential"),
-        (f"2024: {{sha256: {digest(b'')}}}", "Quote it"),
     ],
 )
 def test_a_bad_entry_is_named_and_leaves_the_others(entry, expected):
@@ -85,8 +92,9 @@ def test_a_bad_entry_is_named_and_leaves_the_others(entry, expected):
     ("content", "expected"),
     [
         (b"a: [", "not valid YAML"),
-        (b"\xff\x00", "not valid YAML"),
-        (b"a: {}\na: {}", "repeated"),
+        (b"\xff\x00", "not UTF-8"),
+        (b"a: {}\na: {}", "Line 2: a: repeats the key on line 1"),
+        (b"a: !!bool maybe", "Expected `object`"),
         (b"- a", "should map"),
         (b"a: {}", "missing required field `sha256`"),
     ],

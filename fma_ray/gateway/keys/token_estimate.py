@@ -7,12 +7,17 @@ import msgspec
 
 from fma_ray.gateway import model_kinds
 from fma_ray.protocol.profile import ModelKind
+from fma_ray.protocol.request_metrics import RequestOutcome
 from fma_ray.protocol.request_record import RequestRecord
 
 _BYTES_PER_TOKEN = 4
 _UNSTATED_TOKENS = 256  # For an answer of no stated length, and for an image or a recording.
-_DATA_URL = b";base64,"
-_MAX_DATA_URLS = 100
+# Clients state far more than they use, and one answer seldom grows by more than this in a minute.
+_MAX_ANSWER_TOKENS = 4096
+# These precede base64: in a data URL, or in Anthropic's `source` or OpenAI's `input_audio`.
+_FILE_MARKERS = (b";base64,", b'"data":"', b'"data": "')
+_MAX_FILES = 100
+_SERVED = (RequestOutcome.OK, RequestOutcome.CANCELLED)
 # These routes only run the tokenizer.
 _FREE_SUFFIXES = ("tokenize", "/count_tokens", "/render")
 
@@ -38,10 +43,12 @@ class TokenEstimate(msgspec.Struct, frozen=True, kw_only=True):
         return self.prompt_tokens + self.completion_tokens
 
     def tokens_to_charge(self, record: RequestRecord) -> int:
-        """Return the record's tokens. The estimate stands in for those that were not counted."""
+        """Return the record's tokens. The estimate stands in for those that were not counted.
+
+        It does not after an error, or an engine's failure would use up the limit for the retry.
+        """
         prompt, completion = record.prompt_tokens, record.completion_tokens
-        was_refused = 400 <= record.status < 499
-        if record.start is None or was_refused:
+        if record.start is None or record.outcome not in _SERVED:
             return (prompt or 0) + (completion or 0)
         prompt = self.prompt_tokens if prompt is None else prompt
         return prompt + (self.completion_tokens if completion is None else completion)
@@ -59,13 +66,16 @@ def estimate(path: str, body: bytes) -> TokenEstimate:
 
 
 def _prompt_tokens(body: bytes) -> int:
-    """Count the body as text, but for the images and recordings that it has as data URLs."""
-    text_bytes, files, end = len(body), 0, 0
-    while files < _MAX_DATA_URLS and (start := body.find(_DATA_URL, end)) >= 0:
-        end = max(body.find(b'"', start), start + 1)
-        text_bytes -= end - start
-        files += 1
-    return text_bytes // _BYTES_PER_TOKEN + files * _UNSTATED_TOKENS
+    """Count the body as text, but for the images and recordings that it has in base64."""
+    file_bytes: dict[int, int] = {}  # By where the file ends, since two markers may precede it.
+    for marker in _FILE_MARKERS:
+        end = 0
+        while len(file_bytes) < _MAX_FILES and (found := body.find(marker, end)) >= 0:
+            start = found + len(marker)
+            end = max(body.find(b'"', start), start)
+            file_bytes[end] = end - start
+    text_bytes = len(body) - sum(file_bytes.values())
+    return text_bytes // _BYTES_PER_TOKEN + len(file_bytes) * _UNSTATED_TOKENS
 
 
 def _completion_tokens(body: bytes) -> int:
@@ -74,4 +84,5 @@ def _completion_tokens(body: bytes) -> int:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return _UNSTATED_TOKENS  # It is for the engine to judge the body.
     stated = lengths.max_completion_tokens or lengths.max_output_tokens or lengths.max_tokens or 0
-    return (stated if stated > 0 else _UNSTATED_TOKENS) * max(1, lengths.n or 1)
+    each = min(stated, _MAX_ANSWER_TOKENS) if stated > 0 else _UNSTATED_TOKENS
+    return each * max(1, lengths.n or 1)
