@@ -28,7 +28,9 @@ _OWN_PREFIX = "x-fma-"
 # These headers of an engine's response, in lower case, are not passed back to the client.
 NOT_RETURNED = _HOP_BY_HOP | {QUEUED_HEADER, REFUSED_HEADER, USAGE_HEADER}
 
-_CONNECT_TIMEOUT_S = 10
+CONNECT_TIMEOUT_S = 10
+# A proxy drops an idle connection before the engine does, so it never reuses a dead one.
+MAX_IDLE_S = KEEP_ALIVE_S / 2
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -38,9 +40,8 @@ def open_session() -> aiohttp.ClientSession:
     bodies as they are.
     """
     return aiohttp.ClientSession(
-        # The proxy drops an idle connection before the engine does, so it never reuses a dead one.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S / 2),
-        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=MAX_IDLE_S),
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
         skip_auto_headers=["accept-encoding"],

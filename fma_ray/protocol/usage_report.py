@@ -8,10 +8,10 @@ In a stream, each report is between two `MARK` bytes. That byte occurs in no UTF
 engine sends one all the same, the gate doubles it, so the gateway restores any stream exactly.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 USAGE_HEADER = "x-fma-usage"
-IN_STREAM = "in-stream"  # The header's value in a response whose chunks have the reports.
+IN_STREAM = b"in-stream"  # The header's value in a response whose chunks have the reports.
 MARK = b"\xff"
 # A GET of this, with the headers that a request had, returns its report once it has ended.
 USAGE_PATH = "/fma/usage"
@@ -21,8 +21,7 @@ MAX_TOKENS = 2**32
 _UNKNOWN = -1
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class UsageReport:
+class UsageReport(NamedTuple):
     """A request's tokens, and how long it was paused. None means not known."""
 
     prompt_tokens: int | None = None

@@ -89,7 +89,7 @@ class Call:
         if message["type"] == "http.response.start":
             self.status = message["status"]
             self.headers = {name.decode(): value.decode() for name, value in message["headers"]}
-            self._usage.read_headers(self)
+            self._usage.read_headers(dict(message["headers"]))
             return
         self.body += self._usage.filter(message["body"])
         self._changed.set()

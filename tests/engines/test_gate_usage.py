@@ -38,8 +38,7 @@ async def send_through(headers, chunks):
     for chunk in chunks:
         meter.add(completion_tokens=1)
         await asgi.send_chunk(send, chunk)
-    sent_headers = {name.decode(): value.decode() for name, value in messages[0]["headers"]}
-    return sent_headers, b"".join(message["body"] for message in messages[1:])
+    return dict(messages[0]["headers"]), b"".join(message["body"] for message in messages[1:])
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -50,7 +49,7 @@ async def send_through(headers, chunks):
 def test_a_client_gets_the_engines_bytes_however_the_stream_is_cut(chunks, cuts):
     headers, sent = asyncio.run(send_through([(b"content-type", asgi.EVENT_STREAM)], chunks))
     reader = UsageReader(None, "")
-    reader.read_headers(SimpleNamespace(headers=headers))
+    reader.read_headers(headers)
     pieces = [sent[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
     assert b"".join(map(reader.filter, pieces)) == b"".join(chunks)
     assert tokens(reader.report) == (0, len(chunks))

@@ -45,7 +45,7 @@ async def call(route, path, fields, *, until=None):
     request_id = uuid.uuid4().hex
     reader, body = UsageReader(route, request_id), b""
     async with _post(route, request_id, path, fields) as response:
-        reader.read_headers(response)
+        reader.read_headers(dict(response.raw_headers))
         while not (until and until(body)) and (chunk := await response.content.readany()):
             body += reader.filter(chunk)
     if until is None:

@@ -1,11 +1,13 @@
 """How a stream is sent to the client, and which outcome the metrics give it."""
 
 import asyncio
+from contextlib import closing
 
 import pytest
-from aiohttp import ClientSession, web
+from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
+from fma_ray.gateway.proxy.engine_connections import ConnectionPool
 from fma_ray.gateway.proxy.request_trace import RequestTrace
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
 from fma_ray.gateway.proxy.usage_reader import UsageReader
@@ -24,8 +26,13 @@ def new_streamer(send, path):
         return ResponseStreamer(send, trace, no_comments)
 
 
-def new_usage():
-    return UsageReader(Route("engine", "http://127.0.0.1:1", "secret"), "id")
+async def relay(engine, streamer):
+    """Have the streamer send the response of the handler `engine`."""
+    async with RawTestServer(engine) as server:
+        route = Route("engine", str(server.make_url("/").origin()), "secret")
+        with closing(ConnectionPool()) as pool, closing(await pool.take(route.url)) as connection:
+            await connection.post("/", [], b"")
+            await streamer.send_response(connection, UsageReader(route, "id"))
 
 
 async def streamed(events, path="/v1/completions", first=TOKEN):
@@ -51,8 +58,7 @@ async def streamed(events, path="/v1/completions", first=TOKEN):
             await responses[0].write_eof()
 
     streamer = new_streamer(send, path)
-    async with RawTestServer(engine) as server, ClientSession() as session:
-        await streamer.send_response(await session.get(server.make_url("/")), new_usage())
+    await relay(engine, streamer)
     return streamer, sent
 
 
@@ -80,9 +86,8 @@ async def test_a_client_that_leaves_at_the_last_event_has_been_served(path, last
             raise asyncio.CancelledError
 
     streamer = new_streamer(send, path)
-    async with RawTestServer(engine) as server, ClientSession() as session:
-        with pytest.raises(asyncio.CancelledError):
-            await streamer.send_response(await session.get(server.make_url("/")), new_usage())
+    with pytest.raises(asyncio.CancelledError):
+        await relay(engine, streamer)
     assert streamer.trace.outcome == "ok"
 
 
@@ -104,8 +109,7 @@ async def test_the_time_that_a_request_queued_in_its_engine_counts_as_its_wait(q
     sent = asyncio.Queue()
     streamer = new_streamer(sent.put, "/v1/completions")
     streamer.trace.waits.add(WaitCause.WAKE, 0.25)
-    async with RawTestServer(engine) as server, ClientSession() as session:
-        await streamer.send_response(await session.get(server.make_url("/")), new_usage())
+    await relay(engine, streamer)
     headers = dict(sent.get_nowait()["headers"])
     assert headers[b"x-fma-wait-ms"] == waited
     assert QUEUED_HEADER.encode() not in headers

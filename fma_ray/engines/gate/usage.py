@@ -12,7 +12,6 @@ from fma_ray import asgi
 from fma_ray.protocol.usage_report import IN_STREAM, MARK, USAGE_HEADER, encode_report
 
 _USAGE_HEADER = USAGE_HEADER.encode()
-_IN_STREAM = IN_STREAM.encode()
 # A gateway asks as soon as its client has left, so this only has to cover a moment of full load.
 _KEPT_METERS = 4096
 
@@ -69,7 +68,7 @@ class ReportingSend:
             headers = list(message.get("headers", ()))
             is_events = asgi.header(headers, b"content-type").startswith(asgi.EVENT_STREAM)
             self._is_stream = is_events and not asgi.header(headers, b"content-length")
-            value = _IN_STREAM if self._is_stream else self._meter.report()
+            value = IN_STREAM if self._is_stream else self._meter.report()
             message = {**message, "headers": [(_USAGE_HEADER, value), *headers]}
         return self._send(message)
 

@@ -4,25 +4,27 @@ Nearly every request is a plain POST. The Responses API and realtime sessions ha
 so get the same checks, waits, retries and record as any other request.
 """
 
-from dataclasses import dataclass
-
 import aiohttp
-from yarl import URL
+import msgspec
 
+from fma_ray import asgi
 from fma_ray.gateway.body_limits import BodyReader
+from fma_ray.gateway.proxy.engine_connections import ConnectionPool
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
 from fma_ray.gateway.proxy.usage_reader import UsageReader
 from fma_ray.protocol.engine_http import REFUSED_HEADER
 from fma_ray.protocol.routing import Route, Target
 
+_REFUSED_HEADER = REFUSED_HEADER.encode()
 
-@dataclass(kw_only=True, slots=True)
-class Attempt:
+
+class Attempt(msgspec.Struct, kw_only=True):
     """One attempt to send a request to one engine."""
 
-    session: aiohttp.ClientSession
+    connections: ConnectionPool
+    session: aiohttp.ClientSession  # For anything but the POST of the request.
     route: Route
-    url: URL
+    target: str  # The path and the query.
     headers: list[tuple[str, str]]
     body: bytes
     streamer: ResponseStreamer
@@ -39,13 +41,15 @@ class Exchange:
 
     async def run(self, attempt: Attempt) -> bool:
         """Carry out an attempt. Return False if the engine's gate has refused it."""
-        async with attempt.session.post(
-            attempt.url, data=attempt.body, headers=attempt.headers, allow_redirects=False
-        ) as response:
-            if REFUSED_HEADER in response.headers:
+        connection = await attempt.connections.take(attempt.route.url)
+        try:
+            await connection.post(attempt.target, attempt.headers, attempt.body)
+            if asgi.header(connection.headers, _REFUSED_HEADER):
                 return False
-            await attempt.streamer.send_response(response, attempt.usage)
+            await attempt.streamer.send_response(connection, attempt.usage)
             return True
+        finally:
+            attempt.connections.give_back(connection)
 
 
 PLAIN_POST = Exchange()

@@ -2,11 +2,10 @@
 
 import re
 
-import aiohttp
-
 from fma_ray import asgi, engine_proxy
 from fma_ray.errors import HTTP_STATUS
 from fma_ray.gateway.proxy import stream_errors
+from fma_ray.gateway.proxy.engine_connections import EngineConnection
 from fma_ray.gateway.proxy.request_trace import RequestTrace
 from fma_ray.gateway.proxy.usage_reader import UsageReader
 from fma_ray.gateway.proxy.wait_comments import UNBUFFERED, WaitComments, wait_headers
@@ -26,7 +25,8 @@ _LAST_EVENTS = {
     "/v1/messages": b"event: message_stop\n",
     "/v1/responses": b"event: response.completed\n",
 }
-_MILLISECONDS = re.compile(r"[0-9]{1,12}")
+_QUEUED_HEADER = QUEUED_HEADER.encode()
+_MILLISECONDS = re.compile(rb"[0-9]{1,12}")
 
 
 class ResponseStreamer:
@@ -39,17 +39,18 @@ class ResponseStreamer:
         self._send = send
         self._comments = comments
 
-    async def send_response(self, response: aiohttp.ClientResponse, usage: UsageReader) -> None:
+    async def send_response(self, response: EngineConnection, usage: UsageReader) -> None:
         """Send the engine's response to the client.
 
         Nothing of it is sent until a stream's first event or comment, or all of any other body,
         has arrived. Until then a retry is safe.
         """
-        usage.read_headers(response)
-        if queued := _MILLISECONDS.fullmatch(response.headers.get(QUEUED_HEADER, "")):
-            self.trace.waits.add(WaitCause.ENGINE, int(queued[0]) / 1000)
+        received = dict(response.headers)
+        usage.read_headers(received)
+        if (queued_ms := received.get(_QUEUED_HEADER)) and _MILLISECONDS.fullmatch(queued_ms):
+            self.trace.waits.add(WaitCause.ENGINE, int(queued_ms) / 1000)
         headers = self._headers_for(response)
-        if asgi.header(headers, b"content-type").startswith(asgi.EVENT_STREAM):
+        if received.get(b"content-type", b"").startswith(asgi.EVENT_STREAM):
             self.trace.is_stream = True
             await self._send_stream(response, list((dict(headers) | UNBUFFERED).items()), usage)
         else:
@@ -66,10 +67,9 @@ class ResponseStreamer:
             event = engine_proxy.broken_stream_event(self.trace.path)
             await asgi.send_chunk(self._send, event, last=True)
 
-    def _headers_for(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+    def _headers_for(self, response: EngineConnection) -> list[tuple[bytes, bytes]]:
         headers = wait_headers(self.trace.waits.start, self.trace.waits.total_ms())
-        for raw_name, value in response.raw_headers:
-            name = raw_name.lower()
+        for name, value in response.headers:
             if name not in _NOT_RETURNED and not name.startswith(_CORS_PREFIX):
                 headers.append((name, value))
         return headers
@@ -88,14 +88,13 @@ class ResponseStreamer:
         return await asgi.send_chunk(self._send, body, last=True)
 
     async def _send_stream(
-        self, response: aiohttp.ClientResponse, headers: asgi.Headers, usage: UsageReader
+        self, response: EngineConnection, headers: asgi.Headers, usage: UsageReader
     ) -> None:
         scanner, trace = stream_errors.ErrorScanner(), self.trace
         last_event = _LAST_EVENTS.get(trace.path)
-
-        async def send_events(received: bytes) -> None:
+        while received := await response.read_chunk():
             if not (chunk := usage.filter(received)):
-                return
+                continue
             if not self.has_begun:
                 await self._begin_stream(response.status, headers)
             # Clients leave at an error or at the last event without waiting for the stream's end,
@@ -108,8 +107,6 @@ class ResponseStreamer:
                 if chunk.endswith(_DONE_EVENT) or (last_event and last_event in chunk):
                     self._mark_complete(response.status)
             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
-
-        await engine_proxy.copy_body(response, send_events)
         if not self.has_begun:
             await self._begin_stream(response.status, headers)
         self._mark_complete(response.status)

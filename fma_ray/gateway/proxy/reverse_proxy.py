@@ -17,12 +17,14 @@ from itertools import count
 from urllib.parse import quote
 
 import aiohttp
+import msgspec
 
 from fma_ray import asgi, engine_proxy
 from fma_ray.errors import FmaError, log_hint
 from fma_ray.gateway.inflight import InFlightTracker
 from fma_ray.gateway.proxy.controller_queue import ControllerQueue
 from fma_ray.gateway.proxy.crash_attribution import CrashAttribution, InterruptedRequest
+from fma_ray.gateway.proxy.engine_connections import ConnectionPool, NotConnectedError
 from fma_ray.gateway.proxy.exchange import Attempt, Exchange
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
 from fma_ray.gateway.proxy.usage_reader import ASK_FOR_USAGE, UsageReader
@@ -43,11 +45,10 @@ from fma_ray.protocol.routing import Route, Target
 # once that has been silent for a while.
 _RETRY_DELAYS_S = (0, 0.02, 0.1, 0.3, 0.5, 1, 1, *[2] * 12)
 _CRASH_REPORT_TIMEOUT_S = 15.0  # Longer than the controller itself waits for the launchers.
-_CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_CONNECT_ERRORS = (NotConnectedError, aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
-@dataclass(kw_only=True, slots=True)
-class _ProxiedRequest:
+class _ProxiedRequest(msgspec.Struct, kw_only=True):
     id: str
     model: str
     adapter: str | None  # For ADAPTER_HEADER.
@@ -87,6 +88,7 @@ class ReverseProxy:
         self._route_cache = route_cache
         self._in_flight = in_flight
         self._ids = (f"{gateway_id}-{number}" for number in count())
+        self._connections = ConnectionPool()
         self._session = engine_proxy.open_session()
         self._crashes = CrashAttribution()
 
@@ -117,6 +119,7 @@ class ReverseProxy:
 
     async def close(self) -> None:
         await self.queue.close()
+        self._connections.close()
         await self._session.close()
 
     async def _deliver(
@@ -206,14 +209,16 @@ class ReverseProxy:
         if request.adapter:
             own_headers.append((ADAPTER_HEADER, quote(request.adapter, safe="")))
         scope = request.scope
-        client_headers = [  # aiohttp writes them in UTF-8.
+        query = scope["query_string"].decode("latin-1")
+        client_headers = [  # They are sent in UTF-8.
             (name.decode("latin-1"), value.decode(errors="replace"))
             for name, value in scope["headers"]
         ]
         return Attempt(
+            connections=self._connections,
             session=self._session,
             route=route,
-            url=engine_proxy.url(route.url, scope["path"], scope["query_string"].decode("latin-1")),
+            target=f"{scope['path']}?{query}" if query else scope["path"],
             body=request.body,
             headers=engine_proxy.forwarded_headers(client_headers) + own_headers,
             streamer=request.streamer,

@@ -3,6 +3,7 @@
 It parses no answer. `protocol/usage_report.py` says how the reports travel.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 import aiohttp
@@ -22,6 +23,7 @@ from fma_ray.protocol.usage_report import (
 # Only a request with this header gets reports. Its response must then go through a `UsageReader`.
 ASK_FOR_USAGE = (USAGE_HEADER, "1")
 
+_USAGE_HEADER = USAGE_HEADER.encode()
 _LOOK_UP_TIMEOUT = aiohttp.ClientTimeout(total=5)  # Longer than the gate holds a look-up.
 _NOTHING_KNOWN = UsageReport()
 
@@ -43,13 +45,13 @@ class UsageReader:
         """The latest report. If the engine died in a stream, it is that of the last chunk."""
         return decode_report(self._latest) if self._latest else _NOTHING_KNOWN
 
-    def read_headers(self, response: aiohttp.ClientResponse) -> None:
+    def read_headers(self, headers: Mapping[bytes, bytes]) -> None:
         """Take the report of a plain response, or learn that the stream has the reports."""
-        value = response.headers.get(USAGE_HEADER, "")
+        value = headers.get(_USAGE_HEADER, b"")
         if value == IN_STREAM:
             self._is_in_stream = True
         else:
-            self._latest = value.encode()
+            self._latest = value
 
     def filter(self, chunk: bytes) -> bytes:
         """Take the reports out of a stream's next chunk, and return the rest. That may be empty."""
@@ -57,6 +59,9 @@ class UsageReader:
             return chunk
         # The parts are the engine's bytes and the reports, in turn.
         parts = (self._cut_report + chunk).split(MARK)
+        if len(parts) == 3 and parts[1]:  # This is the usual case, so it skips the loop.
+            self._cut_report, self._latest = b"", parts[1]
+            return parts[0] + parts[2]
         self._cut_report = b"" if len(parts) % 2 else MARK + parts.pop()
         for index in range(1, len(parts), 2):
             if parts[index]:

@@ -12,6 +12,7 @@ from urllib.parse import parse_qs
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from fma_ray import asgi
 from fma_ray.errors import HTTP_STATUS, FmaError
@@ -106,7 +107,8 @@ class _Session(Exchange):
         trace = attempt.streamer.trace
         headers = [pair for pair in attempt.headers if not pair[0].startswith(_HANDSHAKE_PREFIX)]
         try:
-            engine = await attempt.session.ws_connect(attempt.url, headers=headers)
+            url = URL(attempt.route.url + attempt.target, encoded=True)
+            engine = await attempt.session.ws_connect(url, headers=headers)
         except aiohttp.WSServerHandshakeError as refusal:
             if REFUSED_HEADER in (refusal.headers or ()):
                 return False
