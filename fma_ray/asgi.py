@@ -8,7 +8,7 @@ import json
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
-from fma_ray.errors import FmaError, error_body, http_status, openai_body
+from fma_ray.errors import ClientLeftError, FmaError, error_body, http_status, openai_body
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -43,7 +43,7 @@ async def read_body(receive: Receive) -> bytes:
     while True:
         message = await receive()
         if message["type"] == "http.disconnect":
-            raise FmaError("invalid_request", "The client left before it had sent its request.")
+            raise ClientLeftError
         chunks.append(message.get("body", b""))
         size += len(chunks[-1])
         check_size(size)

@@ -66,6 +66,14 @@ class UnreachableError(FmaError):
         self.args = (message, detail)  # For pickle, these must match this constructor.
 
 
+class ClientLeftError(FmaError):
+    """A client has disconnected before it had sent the whole of its request."""
+
+    def __init__(self) -> None:
+        super().__init__("invalid_request", "The client left before it had sent its request.")
+        self.args = ()  # For pickle, these must match this constructor.
+
+
 def log_hint(model: str) -> str:
     """Return the sentence that ends an error whose details are in the model's log."""
     return f"An administrator can run `fma logs {shlex.quote(model)}` for details."

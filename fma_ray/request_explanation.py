@@ -45,6 +45,7 @@ def _waits(record: RequestRecord) -> Iterator[tuple[int, str]]:
     model, blocker = repr(record.model), record.waited_for
     kind = f" (a {record.start} start)" if record.start in ("warm", "cold") else ""
     activities: dict[str, str] = {
+        WaitCause.UPLOAD: "receiving the request from its client",
         WaitCause.DOWNLOAD: f"waiting for the files of {model} to be found or downloaded",
         WaitCause.ROOM: (
             f"waiting for {blocker!r} to make room" if blocker else "waiting for room on a device"
@@ -53,6 +54,7 @@ def _waits(record: RequestRecord) -> Iterator[tuple[int, str]]:
         WaitCause.START: f"waiting for an engine of {model} to start{kind}",
         WaitCause.WAKE: f"waiting for {model} to wake",
         WaitCause.RETRY: "on attempts that an engine refused or died in",
+        WaitCause.ADAPTER: f"waiting for the adapter of {record.name!r} to download or load",
         WaitCause.ENGINE: "in the engine's queue",
         WaitCause.CONTROLLER: "waiting for the controller to answer",
     }
@@ -65,6 +67,7 @@ def _work(record: RequestRecord) -> Iterator[tuple[int, str]]:
         return
     paused_ms = record.paused_ms or 0
     yield paused_ms, "paused while another model used its device"
+    working_ms = record.total_ms - record.wait_ms - paused_ms
     prompt, completion = record.prompt_tokens, record.completion_tokens
     for_prompt = f" for a prompt of {plural(prompt, 'token')}" if prompt else ""
     tokens = plural(completion, "token") if completion else "its answer"
@@ -72,9 +75,12 @@ def _work(record: RequestRecord) -> Iterator[tuple[int, str]]:
     if record.stream and record.first_token_ms is not None and not paused_ms:
         yield record.first_token_ms - record.wait_ms, f"until the engine's first token{for_prompt}"
         yield record.total_ms - record.first_token_ms, f"streaming {tokens}"
+    elif completion == 0 and record.outcome == RequestOutcome.CANCELLED:
+        # vLLM tells how long a request has queued only with its first token.
+        yield working_ms, f"in the engine's queue, or until its first token{for_prompt}"
     else:
         activity = f"generating {tokens}" if completion else "in the engine"
-        yield record.total_ms - record.wait_ms - paused_ms, f"{activity}{for_prompt}"
+        yield working_ms, f"{activity}{for_prompt}"
 
 
 def _duration(ms: int) -> str:

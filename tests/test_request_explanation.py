@@ -55,6 +55,11 @@ def record(total_ms, waits_ms=None, **fields):
             "start.",
         ),
         (
+            record(9000, status=499, outcome="cancelled", prompt_tokens=5, completion_tokens=0),
+            "Its client left after 9.0 s: 9.0 s in the engine's queue, or until its first token "
+            "for a prompt of 5 tokens.",
+        ),
+        (
             record(0, status=404, outcome="rejected", model=None, start=None),
             "It was refused with status 404 after 0 ms.",
         ),

@@ -101,12 +101,15 @@ class AdapterTable(Generic[T]):
 
         Enter this before the request has sent anything, or has called `allow_pause`.
         """
-        if not self._can_begin(name):
-            await self._wait_to_begin(name)
+        with current_request().usage.adapter_wait:
+            if not self._can_begin(name):
+                await self._wait_to_begin(name)
         load = self._find_or_start_load(name)
         load.requests += 1
         try:
-            yield await _outlast_cancellation(load.task)
+            with current_request().usage.adapter_wait:
+                adapter = await _outlast_cancellation(load.task)
+            yield adapter
         finally:
             load.requests -= 1
             self._changed.set()

@@ -10,17 +10,17 @@ from typing import Any
 
 from fma_ray import asgi
 from fma_ray.engines.gate import UsageMeter
+from fma_ray.protocol.usage_report import MAX_TOKENS
 
 _USAGE_KEY = b'"usage"'
 _DATA_PREFIX = b"data:"
 _DONE = b"[DONE]"
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
-_MAX_TOKENS = 2**32  # A higher count is nonsense, and would spoil every total.
 
 
 def as_count(value: object) -> int | None:
     """Return `value` if it can be a number of tokens."""
-    return value if type(value) is int and 0 <= value < _MAX_TOKENS else None
+    return value if type(value) is int and 0 <= value < MAX_TOKENS else None
 
 
 def tokens_in(usage: object) -> tuple[int | None, int | None]:

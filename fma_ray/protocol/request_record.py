@@ -15,12 +15,14 @@ Milliseconds = Annotated[int, msgspec.Meta(gt=-(2**62), lt=2**62)]  # SQLite can
 class WaitCause(StrEnum):
     """What a request can wait for before an engine works on it."""
 
+    UPLOAD = auto()  # Its own body, if that is large.
     DOWNLOAD = auto()  # Its model's files.
     ROOM = auto()  # Another model, which held the device.
     DEVICE = auto()  # The cluster had no device for its model.
     START = auto()  # A new engine.
     WAKE = auto()  # A sleeper's wake, or a swap of weights.
     RETRY = auto()  # Another attempt, after an engine refused the request or died.
+    ADAPTER = auto()  # Its adapter's download or load.
     ENGINE = auto()  # The engine's own queue.
     CONTROLLER = auto()  # The controller's answer, apart from the causes that it gives.
 

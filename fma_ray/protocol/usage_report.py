@@ -22,29 +22,37 @@ _UNKNOWN = -1
 
 
 class UsageReport(NamedTuple):
-    """A request's tokens, and how long it was paused. None means not known."""
+    """A request's tokens, and the times that only its engine knows. None means not known."""
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     paused_ms: int | None = None
+    adapter_ms: int = 0  # How long it waited for its adapter.
+    queued_ms: int = 0  # How long it was in vLLM's queue.
 
 
 def encode_report(
-    prompt_tokens: int | None, completion_tokens: int | None, paused_ms: int
+    prompt_tokens: int | None,
+    completion_tokens: int | None,
+    paused_ms: int,
+    adapter_ms: int,
+    queued_ms: int,
 ) -> bytes:
     """Return a report as it travels. It takes the fields, because it runs for every chunk."""
-    return b"%d %d %d" % (
+    return b"%d %d %d %d %d" % (
         _UNKNOWN if prompt_tokens is None else prompt_tokens,
         _UNKNOWN if completion_tokens is None else completion_tokens,
         paused_ms,
+        adapter_ms,
+        queued_ms,
     )
 
 
 def decode_report(encoded: bytes) -> UsageReport:
     """Return the report that `encode_report` made."""
-    prompt_tokens, completion_tokens, paused_ms = map(int, encoded.split())
+    prompt_tokens, completion_tokens, *times_ms = map(int, encoded.split())
     return UsageReport(
-        prompt_tokens=prompt_tokens if 0 <= prompt_tokens < MAX_TOKENS else None,
-        completion_tokens=completion_tokens if 0 <= completion_tokens < MAX_TOKENS else None,
-        paused_ms=paused_ms,
+        prompt_tokens if 0 <= prompt_tokens < MAX_TOKENS else None,
+        completion_tokens if 0 <= completion_tokens < MAX_TOKENS else None,
+        *times_ms,
     )

@@ -99,6 +99,16 @@ async def test_many_requests_cause_one_load_and_listing_causes_none(engine):
     assert (engine.calls, await engine.loaded()) == (["+ZOË 100%"], ["zoë 100%"])
 
 
+async def test_the_wait_for_an_adapter_is_reported(engine):
+    await engine.list("a")
+    engine.may_load.clear()
+    call = engine.infer(adapter="a", usage=True)
+    await engine.is_loading.wait()
+    await asyncio.sleep(0.02)
+    engine.may_load.set()
+    assert (await call).report.adapter_ms > 10
+
+
 async def test_the_least_recently_used_adapter_makes_room(engine):
     await engine.list("a", "b", "c")
     for name in "abac":

@@ -114,7 +114,6 @@ async def test_llama_server_is_recognised_when_it_runs_as_a_command(tmp_path):
     model = gguf_models.make_chat(tmp_path / "m.gguf")
     line = f"{LLAMA_SERVER} --host 127.0.0.1 --port ${{PORT}} --model {model} --threads 1"
     async with served(tmp_path, command=line) as (_, route):
-        for _ in range(2):
-            body, report = await call(route, CHAT, QUESTION | {"stream": True})
-            assert (tokens(report), b'"usage"' in body) == ((5, 6), False)
+        body, report = await call(route, CHAT, QUESTION | {"stream": True})
+        assert (tokens(report), b'"usage"' in body) == ((5, 6), False)
         assert "timings" in events(body)[-1]

@@ -3,6 +3,7 @@
 The tests share one engine, and play its launcher. test_vllm.py has pauses under `fma serve`.
 """
 
+import asyncio
 import base64
 import json
 import random
@@ -246,6 +247,13 @@ async def test_the_tokens_of_messages_and_responses_are_those_of_their_usage(rou
         holders = [event.get("response", event) for event in events(body)]
         usage = [holder["usage"] for holder in holders if holder.get("usage")][-1]
         assert (usage["input_tokens"], usage["output_tokens"]) == counts
+
+
+async def test_the_time_in_vllms_queue_is_reported(route):
+    fields = {"model": MODEL, "prompt": "Hello", "max_tokens": 20, "ignore_eos": True}
+    calls = [call(route, COMPLETIONS, fields) for _ in range(MAX_RUNNING + 1)]
+    queued_ms = [report.queued_ms for _, report in await asyncio.gather(*calls)]
+    assert max(queued_ms) > min(queued_ms)
 
 
 async def test_the_tokens_before_a_disconnect_are_counted_although_the_engine_sleeps(engine, route):

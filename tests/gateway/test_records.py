@@ -145,6 +145,24 @@ async def test_a_wait_is_explained_also_if_it_fails_or_its_client_leaves(s, tmp_
     assert {"room", "start"} <= failed["waits_ms"].keys()
 
 
+async def test_a_slow_upload_is_a_wait_and_one_that_is_given_up_is_no_refusal(s):
+    body = json.dumps({"model": "smol", "prompt": "x" * 2**20}).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nx-request-id: %b\r\ncontent-length: %d\r\n"
+    for request_id, rest in [(b"slow", body[1:]), (b"given-up", b"")]:
+        reader, writer = await asyncio.open_connection(s.http.base_url.host, s.http.base_url.port)
+        writer.write(head % (request_id, len(body)) + b"expect: 100-continue\r\n\r\n")
+        await reader.readuntil(b"100 Continue\r\n\r\n")
+        writer.write(body[:1])
+        await asyncio.sleep(0.02)
+        if rest:
+            writer.write(rest)
+            await reader.readuntil(b"200 OK")
+        writer.close()
+    assert (await record(s, "slow"))["waits_ms"]["upload"] > 10
+    left = await record(s, "given-up")
+    assert (left["status"], left["outcome"], left["error"]) == (499, "cancelled", None)
+
+
 async def test_what_was_generated_before_a_disconnect_is_counted(s, tmp_path):
     fields = {"prompt": "one two", "chunks": 3, "hold": str(tmp_path / "never")}
     plain = post(s, "plain", "smol", **fields)

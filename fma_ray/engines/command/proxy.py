@@ -29,6 +29,7 @@ _OWN_HEADER_PREFIX = b"x-fma-"  # One of these has the gate's secret.
 # too, without having answered, so that the gateway tries another engine.
 _EXIT_WAIT_S = 0.5
 _HEALTH_RETRY_S = 1.0
+_LLAMA_SERVER = "llama.cpp"  # What llama-server calls itself in its Server header.
 
 
 class Proxy:
@@ -88,6 +89,8 @@ class Proxy:
         with suppress(aiohttp.ClientError):
             async with self._session.get(self._url + path, allow_redirects=False) as response:
                 await response.read()
+                if response.headers.get("server") == _LLAMA_SERVER:
+                    self._questions.learn_of_timings()
                 if response.status == HTTPStatus.OK:
                     return ""
                 return f"GET {path} answers with HTTP {response.status}"

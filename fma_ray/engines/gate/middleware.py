@@ -112,13 +112,14 @@ class Gate:
             return await self._app(scope, receive, send)
         if scope["path"] not in INFERENCE_PATHS and scope["type"] == "http":
             return await asgi.send_error(send, FmaError("forbidden", _WRONG_ROUTE))
-        has_ticket = bool(asgi.header(scope["headers"], _TICKET_HEADER))
+        received = dict(scope["headers"])
+        has_ticket = bool(received.get(_TICKET_HEADER))
         if not (self._is_open or (has_ticket and self._expects_ticket())):
             return await asgi.send_error(send, _CLOSED, _REFUSED_HEADERS)
 
-        request_id = asgi.header(scope["headers"], _REQUEST_HEADER)
+        request_id = received.get(_REQUEST_HEADER, b"")
         secret = self._inference_secret
-        reports_usage = bool(asgi.header(scope["headers"], _USAGE_HEADER))
+        reports_usage = bool(received.get(_USAGE_HEADER))
         request = GatedRequest(
             request_id, send, self._on_request_change, reports_usage=reports_usage
         )

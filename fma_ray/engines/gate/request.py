@@ -77,10 +77,10 @@ class GatedRequest(RequestProgress):
 
     def mark_paused(self) -> None:
         self.was_paused = True
-        self.usage.begin_pause()
+        self.usage.paused.start()
 
     def mark_resumed(self) -> None:
-        self.usage.end_pause()
+        self.usage.paused.stop()
         self.has_advanced = False
         # A request that waits for its client may have all of its tokens, and never advance again.
         self.must_advance = not self.response.is_blocked

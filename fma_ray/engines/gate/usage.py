@@ -12,44 +12,63 @@ from fma_ray import asgi
 from fma_ray.protocol.usage_report import IN_STREAM, MARK, USAGE_HEADER, encode_report
 
 _USAGE_HEADER = USAGE_HEADER.encode()
+_ESCAPED_MARK = MARK + MARK
 # A gateway asks as soon as its client has left, so this only has to cover a moment of full load.
 _KEPT_METERS = 4096
 
 
-class UsageMeter:
-    """One request's tokens and paused time so far. A count is None until its server knows it."""
+class Stopwatch:
+    """Adds up the time between each `start` and the next `stop`, or in `with` blocks."""
 
-    __slots__ = ("_paused_at_s", "_paused_ms", "completion_tokens", "has_ended", "prompt_tokens")
+    _stopped_ms = 0
+    _started_at_s: float | None = None
+
+    def start(self) -> None:
+        self._started_at_s = time.monotonic()
+
+    def stop(self) -> None:
+        self._stopped_ms, self._started_at_s = self.elapsed_ms(), None
+
+    def __enter__(self) -> None:
+        self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def elapsed_ms(self) -> int:
+        if self._started_at_s is None:
+            return self._stopped_ms
+        return self._stopped_ms + round((time.monotonic() - self._started_at_s) * 1000)
+
+
+class UsageMeter:
+    """One request's tokens and times so far. A count is None until its server knows it."""
 
     def __init__(self) -> None:
         self.prompt_tokens: int | None = None
         self.completion_tokens: int | None = None
+        self.queued_ms: int | None = None
+        self.paused = Stopwatch()
+        self.adapter_wait = Stopwatch()
         self.has_ended = False
-        self._paused_ms = 0
-        self._paused_at_s: float | None = None
 
     def add(self, prompt_tokens: int = 0, completion_tokens: int = 0) -> None:
         """Count more tokens, for a server that sees all of them. Both counts are then known."""
         self.prompt_tokens = (self.prompt_tokens or 0) + prompt_tokens
         self.completion_tokens = (self.completion_tokens or 0) + completion_tokens
 
-    def begin_pause(self) -> None:
-        self._paused_at_s = time.monotonic()
-
-    def end_pause(self) -> None:
-        self._paused_ms, self._paused_at_s = self._paused_ms_so_far(), None
-
     def end(self) -> None:
-        self.end_pause()
+        self.paused.stop()
         self.has_ended = True
 
     def report(self) -> bytes:
-        return encode_report(self.prompt_tokens, self.completion_tokens, self._paused_ms_so_far())
-
-    def _paused_ms_so_far(self) -> int:
-        if self._paused_at_s is None:
-            return self._paused_ms
-        return self._paused_ms + round((time.monotonic() - self._paused_at_s) * 1000)
+        return encode_report(
+            self.prompt_tokens,
+            self.completion_tokens,
+            self.paused.elapsed_ms(),
+            self.adapter_wait.elapsed_ms(),
+            self.queued_ms or 0,
+        )
 
 
 class ReportingSend:
@@ -62,8 +81,8 @@ class ReportingSend:
 
     def __call__(self, message: asgi.Message) -> Awaitable[None]:
         if self._is_stream:
-            escaped = bytes(message.get("body", b"")).replace(MARK, MARK + MARK)
-            message = {**message, "body": MARK + self._meter.report() + MARK + escaped}
+            escaped = bytes(message.get("body", b"")).replace(MARK, _ESCAPED_MARK)
+            message = {**message, "body": MARK.join((b"", self._meter.report(), escaped))}
         elif message["type"] == "http.response.start":
             headers = list(message.get("headers", ()))
             is_events = asgi.header(headers, b"content-type").startswith(asgi.EVENT_STREAM)

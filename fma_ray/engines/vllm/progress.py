@@ -106,6 +106,8 @@ class ProgressTracker:
         for output in outputs:
             if progress := self._progress_by_id.get(output.request_id):
                 progress.advance()
+                if output.events:
+                    tokens.count_queue_time(progress.usage, output.events)
                 # vLLM drops what the core generates for a request that a stop string has ended.
                 if output.request_id in self._unfinished:
                     counted.append((progress.usage, output))

@@ -5,6 +5,7 @@ at any moment. Where vLLM has worked out a `usage` at the end, that replaces the
 for a beam search, and for the audio of a transcription.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from fma_ray import asgi
@@ -19,6 +20,15 @@ def count_prompt(meter: UsageMeter, engine_request: Any, choice: int) -> None:
         return
     prompt = engine_request.prompt_token_ids
     meter.add(prompt_tokens=len(engine_request.prompt_embeds if prompt is None else prompt))
+
+
+def count_queue_time(meter: UsageMeter, events: Sequence[Any]) -> None:
+    """Take the time in vLLM's queue from the `EngineCoreEvent`s of a request's first output."""
+    if meter.queued_ms is None:
+        first_s = {event.type.name: event.timestamp for event in reversed(events)}
+        if "QUEUED" in first_s and "SCHEDULED" in first_s:
+            queued_ms = round((first_s["SCHEDULED"] - first_s["QUEUED"]) * 1000)
+            meter.queued_ms = max(0, queued_ms - meter.paused.elapsed_ms())
 
 
 def take_final_usage(meter: UsageMeter, scope: asgi.Scope) -> None:

@@ -22,6 +22,8 @@ from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_record import RequestRecord, WaitCause
 from fma_ray.protocol.routing import Target, WrongKindError
 
+_SMALL_BODY_BYTES = 64 * 2**10  # Such a body arrives at once, and its upload is no wait.
+
 # A sink runs for every request, so it must be quick, and must not raise.
 RecordSink = Callable[[RequestRecord], None]
 
@@ -66,6 +68,8 @@ class InferenceEndpoint:
                 raise FmaError("unavailable", "This server is stopping.", retry_after_s=1)
             with BodyReader(self._body_budget, scope, receive) as reader:
                 body = await reader.read()
+                if len(body) > _SMALL_BODY_BYTES:
+                    trace.upload_s = trace.elapsed_s
                 self._active.add(trace)
                 target, body = await self._prepare(trace, scope, body, reader)
                 await exchange.prepare(target, body, reader)

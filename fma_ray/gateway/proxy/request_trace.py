@@ -4,20 +4,21 @@ import time
 from collections.abc import Awaitable, Callable
 
 from fma_ray import asgi
-from fma_ray.errors import FmaError, http_status
+from fma_ray.errors import ClientLeftError, FmaError, http_status
 from fma_ray.gateway import request_id
 from fma_ray.gateway.keys.policy import Reservation
 from fma_ray.gateway.proxy.usage_reader import UsageReader
 from fma_ray.gateway.proxy.waits import Waits
 from fma_ray.protocol.keys import ANONYMOUS, Principal
 from fma_ray.protocol.request_metrics import RequestOutcome
-from fma_ray.protocol.request_record import RequestRecord
+from fma_ray.protocol.request_record import RequestRecord, WaitCause
 from fma_ray.protocol.usage_report import UsageReport
 
 CLIENT_LEFT = 499  # This is nginx's status for it.
 # An unknown name can be as long as a body, so only this much of it is recorded.
 _MAX_UNKNOWN_NAME_CHARS = 128
 _NO_USAGE = UsageReport()
+_OTHER_CAUSES = (WaitCause.UPLOAD.value, WaitCause.ADAPTER.value, WaitCause.ENGINE.value)
 
 
 class RequestTrace:
@@ -34,6 +35,7 @@ class RequestTrace:
         self.usage: UsageReader | None = None  # It reads that engine's reports.
         self.is_stream = False
         self.waits = Waits()
+        self.upload_s = 0.0
         self.first_token_s: float | None = None  # From its arrival.
         # If the client has left, this finds out the rest of what the record needs.
         self.follow_up: Callable[[], Awaitable[object]] | None = None
@@ -61,13 +63,14 @@ class RequestTrace:
             self.outcome = RequestOutcome.REJECTED if status < 500 else RequestOutcome.FAILED
 
     def fail(self, error: FmaError) -> None:
-        self.end(http_status(error), error.code)
+        if not isinstance(error, ClientLeftError):
+            self.end(http_status(error), error.code)
 
     def to_record(self, total_s: float) -> RequestRecord:
         """Return the record of the request, which has taken `total_s`."""
         name, first_token_s = self.name, self.first_token_s
         usage = self.usage.report if self.usage else _NO_USAGE
-        waits_ms = self.waits.by_cause_ms()
+        waits_ms = self._waits_ms(usage)
         return RequestRecord(
             id=self._id,
             time=self._arrived,
@@ -90,6 +93,16 @@ class RequestTrace:
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=usage.completion_tokens,
         )
+
+    def _waits_ms(self, usage: UsageReport) -> dict[str, int]:
+        """Return the waits that x-fma-wait-ms has told the client of, and those that it lacks."""
+        waits_ms = self.waits.by_cause_ms()
+        others_ms = (round(self.upload_s * 1000), usage.adapter_ms, usage.queued_ms)
+        if any(others_ms):
+            for cause, ms in zip(_OTHER_CAUSES, others_ms, strict=True):
+                if ms:
+                    waits_ms[cause] = waits_ms.get(cause, 0) + ms
+        return waits_ms
 
 
 def refusal_record(scope: asgi.Scope, error: FmaError) -> RequestRecord:

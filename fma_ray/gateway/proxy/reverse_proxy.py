@@ -155,12 +155,12 @@ class ReverseProxy:
                 return failure
 
             route = trace.engine = trace.usage = None
-            trace.waits.add(WaitCause.RETRY, failure.duration_s)
-            delay_s = next(delays_s, None)
             # A request that waits for its adapter's download is refused at every sleep of the
             # base, and a download may outlast any number of those.
-            if delay_s is None and request.adapter and failure.was_refused:
-                delay_s = _RETRY_DELAYS_S[-1]
+            awaits_adapter = bool(request.adapter and failure.was_refused)
+            cause = WaitCause.ADAPTER if awaits_adapter else WaitCause.RETRY
+            trace.waits.add(cause, failure.duration_s)
+            delay_s = next(delays_s, _RETRY_DELAYS_S[-1] if awaits_adapter else None)
             if delay_s is None:
                 raise _engine_failed_error(request.model, failure.cause)
             with trace.waits.timing(WaitCause.RETRY):

@@ -16,6 +16,7 @@ export const PHASES = {
 
 // The phase and the words for each cause in a record's `waits_ms`, in their usual order.
 const WAITS = {
+  upload: ["load", "Receiving the request"],
   controller: ["queue", "Waiting for the controller"],
   download: ["load", "Finding or downloading its files"],
   device: ["queue", "Waiting for a device"],
@@ -23,6 +24,7 @@ const WAITS = {
   start: ["load", "Starting an engine"],
   wake: ["load", "Waking the engine"],
   retry: ["queue", "Trying again"],
+  adapter: ["load", "Downloading or loading its adapter"],
   engine: ["queue", "Queued in the engine"],
 };
 

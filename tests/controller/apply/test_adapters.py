@@ -22,7 +22,7 @@ from fma_ray.protocol.engine_http import ADAPTER_HEADER
 from testkit.doubles import sharing
 from testkit.doubles.hub import model_hub
 from testkit.processes import environment
-from testkit.stack import eventually, stack
+from testkit.stack import ADMIN, eventually, stack
 from testkit.streams import engine_client
 from tests.controller.doubles import MemoryStore
 
@@ -342,6 +342,8 @@ async def test_a_request_waits_for_its_download_however_often_the_base_sleeps(
                 await server.controller.admin.sleep("base")
             hub.may_download.set()
             assert await waiting == "a1"
+            [record] = (await server.http.get("/fma/v1/requests", headers=ADMIN)).json()["requests"]
+            assert record["waits_ms"]["adapter"] > 0
 
 
 async def test_a_node_that_joins_later_serves_only_equal_files(tmp_path, base, lora, monkeypatch):
