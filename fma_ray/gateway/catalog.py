@@ -37,7 +37,8 @@ class Catalog:
         """
         if granted is None:
             return self
-        if granted not in self._limited:
+        limited = self._limited.get(granted)
+        if limited is None:
             if len(self._limited) >= _MAX_LIMITED:
                 self._limited.clear()
             names = {
@@ -45,8 +46,8 @@ class Catalog:
                 for name, target in self.names.items()
                 if name in granted or target.served_name in granted
             }
-            self._limited[granted] = Catalog(names)
-        return self._limited[granted]
+            limited = self._limited[granted] = Catalog(names)
+        return limited
 
     def resolve(self, name: str) -> Target:
         """Return what `name` stands for, or raise an error that suggests other names."""

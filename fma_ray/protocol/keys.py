@@ -24,7 +24,7 @@ _ID_CHARS = 16
 _MAX_LIMIT = 10**12
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Principal:
     """Whoever sent a request, and what they may do. None stands for no limit."""
 
@@ -96,7 +96,7 @@ class NewKey(KeyInfo, kw_only=True):
     notes: list[str] = []  # What its creator should know.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class StoredKey:
     """All that the server keeps of a key. The key itself is never stored."""
 

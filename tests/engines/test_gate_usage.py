@@ -33,7 +33,7 @@ async def send_through(headers, chunks):
     async def keep(message):
         messages.append(message)
 
-    send = usage.ReportingSend(keep, meter)
+    send = usage.ReportingResponse(keep, meter).send
     await asgi.send_head(send, 200, headers)
     for chunk in chunks:
         meter.add(completion_tokens=1)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from fma_ray import asgi
 from fma_ray.engines.gate.pausing import RequestProgress
 from fma_ray.engines.gate.response import TrackedResponse
-from fma_ray.engines.gate.usage import ReportingSend
+from fma_ray.engines.gate.usage import ReportingResponse
 from fma_ray.errors import FmaError
 
 
@@ -27,7 +27,7 @@ class GatedRequest(RequestProgress):
     ) -> None:
         super().__init__()
         if reports_usage:
-            send = ReportingSend(send, self.usage)
+            send = ReportingResponse(send, self.usage).send
         self.id = request_id
         self.response = TrackedResponse(send, self._record_sent)
         self.deadline = asyncio.timeout(None)  # The request runs under it, and `end` expires it.

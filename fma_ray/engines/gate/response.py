@@ -29,7 +29,8 @@ class TrackedResponse:
         self._next_comment_s = 0.0
 
     async def send(self, message: asgi.Message) -> None:
-        self.drop_comment()
+        if self._comment:
+            self.drop_comment()
         self.is_blocked = True
         try:
             await self._send(message)

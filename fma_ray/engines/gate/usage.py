@@ -71,7 +71,7 @@ class UsageMeter:
         )
 
 
-class ReportingSend:
+class ReportingResponse:
     """A wrapper for `send` that adds a meter's reports to a response."""
 
     def __init__(self, send: asgi.Send, meter: UsageMeter) -> None:
@@ -79,7 +79,7 @@ class ReportingSend:
         self._meter = meter
         self._is_stream = False
 
-    def __call__(self, message: asgi.Message) -> Awaitable[None]:
+    def send(self, message: asgi.Message) -> Awaitable[None]:
         if self._is_stream:
             escaped = bytes(message.get("body", b"")).replace(MARK, _ESCAPED_MARK)
             message = {**message, "body": MARK.join((b"", self._meter.report(), escaped))}

@@ -21,13 +21,15 @@ class SlidingWindow:
     small at any rate, and nothing expires early.
     """
 
+    __slots__ = ("_entries", "_second_ends_s", "total")
+
     def __init__(self) -> None:
-        self._total = 0
+        self.total = 0  # It may still include amounts that have expired.
         self._entries: deque[tuple[float, int]] = deque()  # A time and an amount, oldest first.
         self._second_ends_s = 0.0  # That of the last entry.
 
     def add(self, amount: int, at_s: float) -> None:
-        self._total += amount
+        self.total += amount
         entries = self._entries
         if entries and at_s < self._second_ends_s:
             last_s, earlier = entries[-1]
@@ -39,10 +41,8 @@ class SlidingWindow:
 
     def seconds_until_below(self, limit: int, now_s: float) -> float:
         """Return how long it takes the sum to fall below `limit`, which must be positive."""
-        if self._total < limit:
-            return 0.0
         self._expire(now_s)
-        total, until_s = self._total, now_s
+        total, until_s = self.total, now_s
         for at_s, amount in self._entries:
             if total < limit:
                 break
@@ -51,10 +51,10 @@ class SlidingWindow:
 
     def _expire(self, now_s: float) -> None:
         while self._entries and self._entries[0][0] + LIMIT_WINDOW_S <= now_s:
-            self._total -= self._entries.popleft()[1]
+            self.total -= self._entries.popleft()[1]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Counts:
     """What counts towards one key's limits."""
 
@@ -75,12 +75,15 @@ class RateLimits:
 
         Its own tokens never keep a request out, or one that is above the limit could never run.
         """
-        name = principal.name or ""
+        name, rpm, tpm = principal.name or "", principal.rpm, principal.tpm
         counts = self._counts[name]
-        if error := _refusal(principal, counts, now_s):
+        may_be_at_limit = (rpm and counts.requests.total >= rpm) or (
+            tpm and counts.tokens.total + counts.reserved_tokens >= tpm
+        )
+        if may_be_at_limit and (error := _refusal(principal, counts, now_s)):
             raise error
         counts.reserved_tokens += estimated_tokens
-        if principal.rpm:
+        if rpm:
             counts.requests.add(1, now_s)
             self._unshared.requests[name] = self._unshared.requests.get(name, 0) + 1
 
