@@ -5,6 +5,7 @@ further fields of a request are heeded:
   chunks      Generate so many tokens, each with an event in a stream. The default is 3.
   hold        Do not finish until this path exists.
   die         Exit in place of finishing.
+  raise       Raise an exception in place of finishing.
 
 A realtime session speaks vLLM's protocol. It "transcribes" each piece of audio as itself, and
 counts one token of each kind for it.
@@ -72,6 +73,8 @@ class StatelessEngine(InstantEngine):
         await generation.wait_until_running()
         if request.get("die"):
             os._exit(5)
+        if request.get("raise"):
+            raise RuntimeError("The test asked for this.")
         content = [{"type": "output_text", "text": json.dumps(request)}]
         output = [{"type": "message", "role": "assistant", "content": content}]
         final = response | {"status": "completed", "output": output}

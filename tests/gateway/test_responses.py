@@ -290,6 +290,14 @@ async def test_a_client_that_leaves_any_other_stream_ends_its_response(server, r
     await server.until("a", in_flight=0)
 
 
+async def test_a_stream_that_its_server_breaks_off_is_stored_as_failed(responses):
+    stream = await responses.create(model="a", input="x", stream=True, extra_body={"raise": True})
+    created = await anext(stream)
+    with pytest.raises(openai.APIError):
+        [event async for event in stream]
+    assert (await responses.retrieve(created.response.id)).status == "failed"
+
+
 async def test_a_background_response_outlives_its_gateway(server, responses, key, hold):
     async with further_gateway(server, key) as elsewhere:
         response = await start_in_background(elsewhere, hold)

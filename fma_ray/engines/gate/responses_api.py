@@ -49,6 +49,9 @@ class ResponsesApi:
             if not response.was_cancelled:
                 raise
             await recorder.end_stream()
+        except Exception:
+            response.fail(_UNFINISHED)
+            raise
         finally:
             if request.error or options.background:
                 response.fail(request.error or _UNFINISHED)
