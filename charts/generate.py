@@ -11,8 +11,8 @@ from typing import Any
 
 from fma_ray.cluster.serve_env import fast_path_env
 from fma_ray.config import json_schema
+from fma_ray.config.model_schema import OWNED_ENV
 from fma_ray.config.presets import REFUSED_FIELDS
-from fma_ray.config.schema import OWNED_ENV
 from fma_ray.engines.driver_registry import BUILT_IN
 from fma_ray.engines.vllm.flags import OWNED_FLAGS
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from fma_ray.config.declared import DeclaredModel
-from fma_ray.config.schema import Budgets, Config, ModelConfig
+from fma_ray.config.model_schema import ModelConfig
+from fma_ray.config.schema import Budgets, Config
 from fma_ray.protocol.shares import Device, DeviceCapacity
 from fma_ray.scheduling import ModelPolicy, SleeperLimits
 

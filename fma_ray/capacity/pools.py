@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fma_ray.capacity import auto_shares
 from fma_ray.capacity.auto_shares import Demand, DevicePool
 from fma_ray.capacity.needs import Memory
-from fma_ray.config.schema import ModelConfig
+from fma_ray.config.model_schema import ModelConfig
 from fma_ray.protocol.profile import ModelProfile
 from fma_ray.protocol.shares import DeviceCapacity, PlannedShare
 

@@ -4,7 +4,7 @@
 
 1. `yaml_document` parses the YAML, and remembers the line of each key.
 2. `normalize` expands `${VARIABLES}`, splits `args` into words, and resolves each `model`.
-3. `schema` validates the result, and `problems` words its errors.
+3. `schema` and `model_schema` validate the result, and `problems` words their errors.
 4. `adapter_lookup` finds the models that are adapters, and `adapter_models` moves them under their
    bases.
 
@@ -12,8 +12,9 @@ docs/contributing.md says how to add a config key.
 """
 
 from fma_ray.config.loader import LoadedConfig, from_arguments, from_data, from_mapping, load
+from fma_ray.config.model_schema import ModelConfig
 from fma_ray.config.problems import ConfigError
-from fma_ray.config.schema import Config, ModelConfig
+from fma_ray.config.schema import Config
 
 __all__ = [
     "Config",

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fma_ray.cli_flags import flag_value
-from fma_ray.config.schema import ModelConfig
+from fma_ray.config.model_schema import ModelConfig
 from fma_ray.model_files import adapter, adapter_hub, hub, locations
 
 _NO_DIRECTORY = Path(os.devnull)  # No relative path exists below it.

@@ -14,10 +14,10 @@ from typing import Any
 from pydantic import JsonValue
 
 from fma_ray.cli_flags import flag_value, without_flag
+from fma_ray.config.model_schema import ModelConfig
 from fma_ray.config.model_source import parse_model_source
 from fma_ray.config.names import targets
 from fma_ray.config.problems import ConfigProblem
-from fma_ray.config.schema import ModelConfig
 from fma_ray.config.values import CrossKeyError, is_model_name
 from fma_ray.config.yaml_document import dotted
 from fma_ray.model_files import adapter, hub, locations

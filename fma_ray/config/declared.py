@@ -2,7 +2,7 @@
 
 from pydantic import ConfigDict, Field
 
-from fma_ray.config.schema import ModelConfig, digest
+from fma_ray.config.model_schema import ModelConfig, digest
 
 
 class DeclaredModel(ModelConfig):

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fma_ray import masking
+from fma_ray.config.model_schema import ModelConfig
 from fma_ray.config.problems import ConfigError
-from fma_ray.config.schema import Config, ModelConfig
+from fma_ray.config.schema import Config
 from fma_ray.status import Change, ChangeKind
 
 # Budgets are compared by what they allow on a node that is larger than any real one. That way

@@ -17,9 +17,10 @@ from pydantic import ValidationError
 from fma_ray.config import names
 from fma_ray.config.adapter_lookup import find_adapters
 from fma_ray.config.adapter_models import join_bases
+from fma_ray.config.model_schema import USER_INPUT
 from fma_ray.config.normalize import Normalizer
 from fma_ray.config.problems import ConfigError, ConfigProblem, problems_in
-from fma_ray.config.schema import USER_INPUT, Config
+from fma_ray.config.schema import Config
 from fma_ray.config.variables import Variables
 from fma_ray.config.yaml_document import Document, DocumentError, decode, dotted
 from fma_ray.model_files import adapter, locations, validation

@@ -11,7 +11,7 @@ from fma_ray.config.yaml_document import KeyPath
 from fma_ray.protocol.routing import Target
 
 if TYPE_CHECKING:
-    from fma_ray.config.schema import ModelConfig
+    from fma_ray.config.model_schema import ModelConfig
 
 
 def targets(models: Mapping[str, "ModelConfig"]) -> dict[str, Target]:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fma_ray.config.schema import Engines, EngineSettings, ModelConfig
+from fma_ray.config.model_schema import ModelConfig
+from fma_ray.config.schema import Engines, EngineSettings
 from fma_ray.engines.command.driver import CommandDriver
 from fma_ray.engines.command.settings import MODEL, uses
 from fma_ray.engines.driver import EngineDriver

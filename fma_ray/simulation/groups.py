@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from fma_ray.config import ModelConfig
-from fma_ray.config.schema import digest
+from fma_ray.config.model_schema import digest
 from fma_ray.protocol.swap import EngineGroup
 
 

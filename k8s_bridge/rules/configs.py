@@ -12,8 +12,8 @@ from pydantic import ValidationError
 
 from fma_ray.config import vllm_args
 from fma_ray.config.declared import DeclaredModel
+from fma_ray.config.model_schema import OWNED_ENV
 from fma_ray.config.problems import explain
-from fma_ray.config.schema import OWNED_ENV
 from fma_ray.engines.driver_registry import VLLM
 from k8s_bridge import names, roles
 from k8s_bridge.kube import objects

@@ -2,7 +2,8 @@
 
 import pytest
 
-from fma_ray.config.schema import Engines, ModelConfig
+from fma_ray.config.model_schema import ModelConfig
+from fma_ray.config.schema import Engines
 from fma_ray.launcher.runtime import choose_driver
 from testkit.stack import instant, stack
 
