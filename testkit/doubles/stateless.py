@@ -40,7 +40,10 @@ class StatelessEngine(InstantEngine):
     async def __call__(self, scope, receive, send):
         if scope["type"] == "websocket":
             return await self.transcribe(receive, send)
-        return await super().__call__(scope, receive, send)
+        body = await asgi.read_body(receive)
+        if b'"raise"' in body:  # The base class would perform it in a task, and lose the exception.
+            return await self.perform(scope, body, json.loads(body), send)
+        return await super().__call__(scope, asgi.replay_body(body, receive), send)
 
     async def perform(self, scope, body, request, send):
         if scope["path"] != "/v1/responses":
