@@ -14,12 +14,16 @@ MAX_CHARS = 128
 
 def from_headers(headers: asgi.Headers) -> str:
     """Return the id in a request's headers, cut to MAX_CHARS, or a new one if they have none."""
+    return _id_and_encoding(headers)[0]
+
+
+def _id_and_encoding(headers: asgi.Headers) -> tuple[str, str]:
     given = asgi.header(headers, HEADER)
     try:
-        text = given.decode()
+        text, encoding = given.decode(), "utf-8"
     except UnicodeDecodeError:  # Python's clients, and browsers, write headers in Latin-1.
-        text = given.decode("latin-1")
-    return text[:MAX_CHARS].strip() or _new_id()
+        text, encoding = given.decode("latin-1"), "latin-1"
+    return text[:MAX_CHARS].strip() or _new_id(), encoding
 
 
 def _new_id() -> str:
@@ -36,12 +40,14 @@ def with_request_id(app: asgi.App) -> asgi.App:
     async def identified(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         if scope["type"] == "lifespan":
             return await app(scope, receive, send)
-        header = (HEADER, from_headers(scope["headers"]).encode())
+        text, encoding = _id_and_encoding(scope["headers"])
+        header = (HEADER, text.encode())
+        echoed = (HEADER, text.encode(encoding))  # The client gets its own bytes back.
         scope["headers"] = [*(other for other in scope["headers"] if other[0] != HEADER), header]
 
         async def send_with_id(message: asgi.Message) -> None:
             if message["type"] in ("http.response.start", "websocket.accept"):
-                message["headers"] = [*message.get("headers", ()), header]
+                message["headers"] = [*message.get("headers", ()), echoed]
             await send(message)
 
         return await app(scope, receive, send_with_id)
