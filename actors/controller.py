@@ -25,7 +25,7 @@ from fma_ray.processes.watchdog import kill_when_frozen
 from fma_ray.protocol.bridge import BridgeApi
 from fma_ray.protocol.config_file import ConfigFileApi
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
-from fma_ray.protocol.request_log import RequestLogApi
+from fma_ray.records.log_api import RequestLogApi
 from fma_ray.state.key_secret import KeySecret
 from fma_ray.state.keys import DirectoryKeyStore
 from fma_ray.tasks import Tasks

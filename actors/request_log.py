@@ -13,7 +13,7 @@ from actors.actor_calls import ActorClient, delegates
 from actors.store import StateDirectory
 from fma_ray.cluster import ray_internals
 from fma_ray.config.schema import RequestLog
-from fma_ray.protocol.request_log import LogStore
+from fma_ray.records.log_api import LogStore
 from fma_ray.state.directory import STATE_DIR_VARIABLE
 from fma_ray.state.request_log.store import FileLogStore
 

@@ -20,7 +20,7 @@ from statistics import median
 
 from benchmarks.figure import Figure, Target, median_ratio
 from fma_ray.config.schema import RequestLog
-from fma_ray.protocol.request_log import Counts, Increment, RequestQuery, UsageGroup
+from fma_ray.records.log_api import Counts, Increment, RequestQuery, UsageGroup
 from fma_ray.state.request_log import database, totals
 from fma_ray.state.request_log.store import FileLogStore
 from fma_ray.state.request_log.totals import DAY_S, HOUR_S, MINUTE_S

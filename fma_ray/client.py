@@ -16,9 +16,9 @@ import msgspec
 
 from fma_ray import ports
 from fma_ray.errors import FmaError, UnreachableError
-from fma_ray.protocol.keys import KeyInfo, NewKey
-from fma_ray.protocol.request_log import DEFAULT_LIMIT, MAX_LIMIT, RequestPage
-from fma_ray.protocol.request_record import RequestRecord, UsageTotal
+from fma_ray.keys import KeyInfo, NewKey
+from fma_ray.records.log_api import DEFAULT_LIMIT, MAX_LIMIT, RequestPage
+from fma_ray.records.record import RequestRecord, UsageTotal
 from fma_ray.status import Change, EventRecord, Status
 
 DEFAULT_URL = "http://127.0.0.1:8000"

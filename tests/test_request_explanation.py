@@ -2,8 +2,9 @@
 
 import pytest
 
-from fma_ray.protocol.request_record import RequestRecord, WaitCause
-from fma_ray.request_explanation import explain
+from fma_ray.protocol.waits import WaitCause
+from fma_ray.records.explanation import explain
+from fma_ray.records.record import RequestRecord
 
 
 def record(total_ms, waits_ms=None, **fields):

@@ -12,7 +12,7 @@ from rich.text import Text
 from fma_ray.cli import options
 from fma_ray.cli.terminal import err, out, print_note, printable
 from fma_ray.client import DEFAULT_URL, Client
-from fma_ray.protocol.keys import NO_KEYS, KeyInfo, KeySettings, NewKey
+from fma_ray.keys import NO_KEYS, KeyInfo, KeySettings, NewKey
 from fma_ray.state import key_file
 
 app = typer.Typer(help="Create, list and revoke named keys.", no_args_is_help=True)

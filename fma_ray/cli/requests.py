@@ -12,9 +12,9 @@ from fma_ray.cli.columns import Columns, count
 from fma_ray.cli.terminal import err, out
 from fma_ray.client import DEFAULT_URL, Client
 from fma_ray.errors import FmaError
-from fma_ray.protocol.request_log import DEFAULT_LIMIT, MAX_LIMIT
-from fma_ray.protocol.request_record import RequestRecord
-from fma_ray.request_explanation import explain, with_explanation
+from fma_ray.records.explanation import explain, with_explanation
+from fma_ray.records.log_api import DEFAULT_LIMIT, MAX_LIMIT
+from fma_ray.records.record import RequestRecord
 from fma_ray.units import format_seconds
 
 _NUMERIC = ("WAIT", "PAUSED", "FIRST", "TOTAL", "PROMPT", "ANSWER")

@@ -31,8 +31,8 @@ from fma_ray.config import Config, from_arguments, load
 from fma_ray.devices import find_gpus
 from fma_ray.errors import FmaError
 from fma_ray.gateway.auth import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Access
+from fma_ray.keys import KeySet
 from fma_ray.protocol.adapters import PinsByModel
-from fma_ray.protocol.keys import KeySet
 from fma_ray.protocol.revision import WeightsId
 from fma_ray.state import admin_token, applied, directory, keys
 

@@ -11,7 +11,7 @@ from fma_ray.cli import options
 from fma_ray.cli.columns import Columns, count
 from fma_ray.cli.terminal import err, out, print_note
 from fma_ray.client import DEFAULT_URL, Client
-from fma_ray.protocol.request_record import UsageTotal
+from fma_ray.records.record import UsageTotal
 from fma_ray.units import plural
 
 _NUMERIC = ("REQUESTS", "FAILED", "PROMPT TOKENS", "COMPLETION TOKENS")

@@ -17,9 +17,9 @@ from fma_ray.controller.observability.status_builder import build_status, model_
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.controller.request_log import RequestLogService
 from fma_ray.errors import FmaError
+from fma_ray.keys import KeyInfo, StoredKey
 from fma_ray.protocol.engine import EngineState, StartKind
 from fma_ray.protocol.gateway import AdminApi
-from fma_ray.protocol.keys import KeyInfo, StoredKey
 from fma_ray.protocol.launcher import LogChunk
 from fma_ray.protocol.request_metrics import MetricsView
 from fma_ray.status import Change, EventRecord, Status, Timeline

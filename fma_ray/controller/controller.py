@@ -44,8 +44,8 @@ from fma_ray.controller.sizing.sizer import Sizer
 from fma_ray.controller.store import RecordStore
 from fma_ray.protocol.engine import EngineStats
 from fma_ray.protocol.launcher import LauncherApi
-from fma_ray.protocol.request_log import LogStore
 from fma_ray.protocol.routing import Admission
+from fma_ray.records.log_api import LogStore
 from fma_ray.scheduling import Scheduler, actions, events
 from fma_ray.tasks import Tasks
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from fma_ray.errors import FmaError
-from fma_ray.protocol.keys import (
+from fma_ray.keys import (
     LIMIT_WINDOW_S,
     NO_KEYS,
     KeyInfo,

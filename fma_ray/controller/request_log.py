@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from fma_ray.errors import FmaError
-from fma_ray.protocol.request_log import (
+from fma_ray.records.log_api import (
     Counts,
     Increment,
     LogStore,
@@ -23,7 +23,7 @@ from fma_ray.protocol.request_log import (
     RequestQuery,
     UsageGroup,
 )
-from fma_ray.protocol.request_record import UsageTotal
+from fma_ray.records.record import UsageTotal
 from fma_ray.tasks import Version, until
 from fma_ray.units import plural
 

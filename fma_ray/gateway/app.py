@@ -25,13 +25,13 @@ from fma_ray.gateway.responses import error_response
 from fma_ray.gateway.responses_api.endpoints import ResponsesEndpoints
 from fma_ray.gateway.responses_api.store_client import StoreClient
 from fma_ray.gateway.route_cache import RouteCache
+from fma_ray.keys import ANONYMOUS, NO_KEYS, KeySet, Principal
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
-from fma_ray.protocol.keys import ANONYMOUS, NO_KEYS, KeySet, Principal
 from fma_ray.protocol.realtime import REALTIME_PATH, ErrorTranslator
-from fma_ray.protocol.request_log import RequestLogApi
 from fma_ray.protocol.routing import Target
 from fma_ray.protocol.stored_responses import RESPONSES_PATH
+from fma_ray.records.log_api import RequestLogApi
 from fma_ray.tasks import Tasks
 
 

@@ -11,7 +11,7 @@ from typing import Self
 from fma_ray import asgi
 from fma_ray.errors import FmaError
 from fma_ray.gateway import origins
-from fma_ray.protocol.keys import (
+from fma_ray.keys import (
     ADMIN_KEY,
     ANONYMOUS,
     API_KEY,

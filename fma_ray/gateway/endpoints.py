@@ -25,9 +25,9 @@ from fma_ray.gateway.request_routes import RequestRoutes
 from fma_ray.gateway.responses import error_response, json_response
 from fma_ray.gateway.responses_api.endpoints import ResponsesEndpoints
 from fma_ray.gateway.route_cache import RouteCache
+from fma_ray.keys import Principal
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.gateway import AdminApi
-from fma_ray.protocol.keys import Principal
 from fma_ray.protocol.realtime import REALTIME_PATH
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"

@@ -3,7 +3,7 @@
 from fma_ray.gateway.heartbeat import Heartbeat
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.request_metrics import KeyMeasure, RequestOutcome
-from fma_ray.protocol.request_record import RequestRecord
+from fma_ray.records.record import RequestRecord
 
 # Every request takes this path, and plain strings are quicker to look up and to send than enums.
 _PROMPT, _COMPLETION = KeyMeasure.PROMPT.value, KeyMeasure.COMPLETION.value

@@ -1,7 +1,7 @@
 """This module decides what a key sees of /metrics, which every key may read."""
 
 from fma_ray.gateway.catalog import Catalog
-from fma_ray.protocol.keys import Principal
+from fma_ray.keys import Principal
 from fma_ray.protocol.request_metrics import MetricsView
 
 

@@ -12,8 +12,8 @@ from contextlib import suppress
 import msgspec
 
 from fma_ray.errors import FmaError
-from fma_ray.protocol.request_log import Counts, Increment, RecordBatch, RequestLogApi, UsageGroup
-from fma_ray.protocol.request_record import RequestRecord
+from fma_ray.records.log_api import Counts, Increment, RecordBatch, RequestLogApi, UsageGroup
+from fma_ray.records.record import RequestRecord
 
 logger = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from fma_ray.errors import FmaError
 from fma_ray.gateway import request_id
 from fma_ray.gateway.outbox import Outbox
 from fma_ray.gateway.route_cache import RouteCache
-from fma_ray.protocol.request_log import (
+from fma_ray.records.explanation import with_explanation
+from fma_ray.records.log_api import (
     DEFAULT_LIMIT,
     MAX_LIMIT,
     RequestLogApi,
     RequestQuery,
     UsageGroup,
 )
-from fma_ray.request_explanation import with_explanation
 from fma_ray.units import parse_seconds
 
 _NUMBER = re.compile(r"[0-9]{1,18}")

@@ -1,11 +1,26 @@
 """What the controller tells a gateway about a request's wait: now, and once it is over."""
 
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import StartKind
-from fma_ray.protocol.request_record import WaitCause
+
+
+class WaitCause(StrEnum):
+    """What a request can wait for before an engine works on it."""
+
+    UPLOAD = auto()  # Its own body, if that is large.
+    DOWNLOAD = auto()  # Its model's files.
+    ROOM = auto()  # Another model, which held the device.
+    DEVICE = auto()  # The cluster had no device for its model.
+    START = auto()  # A new engine.
+    WAKE = auto()  # A sleeper's wake, or a swap of weights.
+    RETRY = auto()  # Another attempt, after an engine refused the request or died.
+    ADAPTER = auto()  # Its adapter's download or load.
+    ENGINE = auto()  # The engine's own queue.
+    CONTROLLER = auto()  # The controller's answer, apart from the causes that it gives.
 
 
 class Wait(NamedTuple):

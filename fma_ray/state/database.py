@@ -17,8 +17,8 @@ from pydantic import BaseModel, ValidationError
 
 from fma_ray.config import ModelConfig
 from fma_ray.errors import FmaError
+from fma_ray.keys import NO_KEYS, KeySet, StoredKey
 from fma_ray.protocol.adapters import PinsByModel
-from fma_ray.protocol.keys import NO_KEYS, KeySet, StoredKey
 from fma_ray.protocol.revision import WeightsId
 
 FILE_NAME = "state.db"

@@ -12,7 +12,7 @@ import yaml
 
 from fma_ray.config.yaml_document import Document, DocumentError, decode
 from fma_ray.errors import FmaError
-from fma_ray.protocol.keys import KeySet, KeySettings, StoredKey
+from fma_ray.keys import KeySet, KeySettings, StoredKey
 
 _MAX_BYTES = 4 * 2**20
 _HEADING = "# The digests and limits of fma-ray's keys. Edit it with `fma keys ... --file`.\n"

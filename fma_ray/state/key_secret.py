@@ -14,7 +14,7 @@ from typing import Self
 
 from fma_ray.config.diff import abridged
 from fma_ray.errors import FmaError
-from fma_ray.protocol.keys import ADMIN_KEY, API_KEY, KeySet, StoredKey, digest
+from fma_ray.keys import ADMIN_KEY, API_KEY, KeySet, StoredKey, digest
 from fma_ray.state import key_file
 from fma_ray.state.directory import STATE_DIR_VARIABLE
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fma_ray.protocol.keys import KeySet, StoredKey
+from fma_ray.keys import KeySet, StoredKey
 from fma_ray.state.database import transaction
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fma_ray.gateway.outbox import DELIVERY_INTERVAL_S
-from fma_ray.protocol.request_record import RequestRecord, UsageTotal
+from fma_ray.records.record import RequestRecord, UsageTotal
 
 # A gateway waits this interval between deliveries, and on a busy machine each also takes time.
 LOSS_WINDOW_S = DELIVERY_INTERVAL_S + 2

@@ -15,8 +15,8 @@ import openai
 import psutil
 
 from fma_ray import Client, FmaError
-from fma_ray.protocol.request_log import MAX_LIMIT, RequestPage
-from fma_ray.protocol.request_record import RequestRecord, UsageTotal
+from fma_ray.records.log_api import MAX_LIMIT, RequestPage
+from fma_ray.records.record import RequestRecord, UsageTotal
 from fma_ray.status import EngineStatus, Status
 from testkit.doubles import sharing
 from testkit.processes import INSTANT, LAUNCHER_TITLE, ROOT, Program, alive, title_of

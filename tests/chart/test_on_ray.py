@@ -14,7 +14,7 @@ import pytest
 
 from fma_ray import Client
 from fma_ray.errors import FmaError
-from fma_ray.protocol.keys import digest
+from fma_ray.keys import digest
 from testkit.control_plane import BIN, CHART
 from testkit.doubles.kuberay import HEAD, SERVE_PORT, KubeRayOperator, poll_slowly
 from testkit.helm import Release

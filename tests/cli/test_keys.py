@@ -2,7 +2,7 @@
 
 import json
 
-from fma_ray.protocol.keys import digest
+from fma_ray.keys import digest
 from fma_ray.state import key_file
 
 FILE = ("--file", "keys.yaml")

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from fma_ray.protocol.keys import KeySettings
+from fma_ray.keys import KeySettings
 from fma_ray.state import directory, keys
 from testkit.processes import FMA, environment
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from fma_ray.protocol.request_record import RequestRecord, UsageTotal
+from fma_ray.records.record import RequestRecord, UsageTotal
 from testkit.chaos.accounts import GatewayDeath, Receipt, audit
 from testkit.chaos.cluster import chaos_cluster, eventually
 from testkit.chaos.faults import Faults

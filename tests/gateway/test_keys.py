@@ -17,8 +17,8 @@ from fma_ray.errors import UnreachableError
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import Access
 from fma_ray.gateway.keys import cache
+from fma_ray.keys import NO_KEYS, KeySettings, KeyUsage
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
-from fma_ray.protocol.keys import NO_KEYS, KeySettings, KeyUsage
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.routing import ModelTraits
 from fma_ray.state.keys import DirectoryKeyStore

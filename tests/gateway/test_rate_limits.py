@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from fma_ray.errors import FmaError
 from fma_ray.gateway.keys import token_estimate
 from fma_ray.gateway.keys.rate_limits import RateLimits
+from fma_ray.keys import KeyUsage, Principal
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
-from fma_ray.protocol.keys import KeyUsage, Principal
-from fma_ray.protocol.request_record import RequestRecord
+from fma_ray.records.record import RequestRecord
 
 
 def retry_after(limits, principal, now_s, estimated_tokens=0):

@@ -12,10 +12,10 @@ from fma_ray.gateway.proxy.request_trace import RequestTrace
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
 from fma_ray.gateway.proxy.usage_reader import UsageReader
 from fma_ray.gateway.proxy.wait_comments import WaitComments
+from fma_ray.keys import ANONYMOUS
 from fma_ray.protocol.engine_http import PAUSE_COMMENT, QUEUED_HEADER
-from fma_ray.protocol.keys import ANONYMOUS
-from fma_ray.protocol.request_record import WaitCause
 from fma_ray.protocol.routing import Route
+from fma_ray.protocol.waits import WaitCause
 
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 

@@ -6,8 +6,8 @@ import time
 import msgspec
 
 from fma_ray.config.schema import RequestLog
-from fma_ray.protocol.request_log import RecordBatch, RequestQuery
-from fma_ray.protocol.request_record import RequestRecord
+from fma_ray.records.log_api import RecordBatch, RequestQuery
+from fma_ray.records.record import RequestRecord
 from fma_ray.state.request_log.store import FileLogStore
 
 

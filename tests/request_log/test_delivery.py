@@ -9,7 +9,7 @@ import pytest
 from fma_ray.controller.request_log import RequestLogService
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.gateway.outbox import Outbox
-from fma_ray.protocol.request_log import RequestQuery, UsageGroup
+from fma_ray.records.log_api import RequestQuery, UsageGroup
 from fma_ray.tasks import Tasks
 from testkit.stack import eventually
 from tests.request_log.records import ids, json_lines, open_store, record

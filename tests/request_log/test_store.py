@@ -11,8 +11,8 @@ import msgspec
 import pytest
 
 from fma_ray.errors import FmaError
-from fma_ray.protocol.request_log import RequestQuery, UsageGroup
-from fma_ray.protocol.request_record import RequestRecord
+from fma_ray.records.log_api import RequestQuery, UsageGroup
+from fma_ray.records.record import RequestRecord
 from fma_ray.state.request_log import database, rows
 from tests.request_log.records import batch, ids, json_lines, maintain, open_store, record
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fma_ray.protocol.request_log import Counts, Increment, UsageGroup
 from fma_ray.protocol.request_metrics import RequestOutcome
+from fma_ray.records.log_api import Counts, Increment, UsageGroup
 from fma_ray.state.request_log import database, rows, totals
 from fma_ray.state.request_log.totals import DAY_S, HOUR_S, MINUTE_S
 from tests.request_log.records import record

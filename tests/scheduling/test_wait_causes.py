@@ -1,8 +1,7 @@
 """What a model's requests wait for, as the controller's clocks measure it."""
 
 from fma_ray.controller.gateways.wait_clocks import WaitClocks
-from fma_ray.protocol.request_record import WaitCause
-from fma_ray.protocol.waits import Wait
+from fma_ray.protocol.waits import Wait, WaitCause
 from tests.scheduling.world import World
 
 

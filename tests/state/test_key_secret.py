@@ -3,7 +3,7 @@
 import pytest
 
 from fma_ray import FmaError
-from fma_ray.protocol.keys import ADMIN_KEY_NAME, API_KEY_NAME, digest
+from fma_ray.keys import ADMIN_KEY_NAME, API_KEY_NAME, digest
 from fma_ray.state import key_secret
 from fma_ray.state.key_secret import KeySecret
 from testkit.doubles.projection import project

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fma_ray import FmaError
-from fma_ray.protocol.keys import KeySet, KeySettings, Principal, digest
+from fma_ray.keys import KeySet, KeySettings, Principal, digest
 from fma_ray.state import database, key_file, keys
 
 DIGEST = digest(b"key")

@@ -19,14 +19,13 @@ from fma_ray.controller.observability.status_builder import ShownState, model_st
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.engines.driver_registry import driver_of
 from fma_ray.errors import FmaError
+from fma_ray.keys import KeyUpdate, KeyUsage
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.gateway import RoutingApi
-from fma_ray.protocol.keys import KeyUpdate, KeyUsage
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import RequestMetrics
-from fma_ray.protocol.request_record import WaitCause
 from fma_ray.protocol.routing import Admission, ModelTraits, Route, RouteUpdate, Target
-from fma_ray.protocol.waits import Wait, WaitFailedError, WaitProgress
+from fma_ray.protocol.waits import Wait, WaitCause, WaitFailedError, WaitProgress
 
 # A launcher can name the request only once the crashed engine's processes are gone.
 _CRASH_REPORT_TIMEOUT_S = 10.0

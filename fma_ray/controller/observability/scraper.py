@@ -15,8 +15,8 @@ from fma_ray.controller.observability.collector import MetricsCollector, served_
 from fma_ray.controller.observability.counters import Counters
 from fma_ray.controller.observability.gpu_time import GpuTime
 from fma_ray.controller.request_log import RequestLogService
+from fma_ray.keys import BUILT_IN_NAMES
 from fma_ray.protocol.engine_load import LOAD_TIMEOUT_S, EngineLoad
-from fma_ray.protocol.keys import BUILT_IN_NAMES
 from fma_ray.protocol.request_metrics import MetricsView
 
 _NAME_LABELS = ("model", "adapter", "preset")

@@ -9,8 +9,8 @@ import logging
 from collections.abc import Callable
 
 from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.keys import NO_KEYS, KeySet
 from fma_ray.protocol.gateway import RoutingApi
-from fma_ray.protocol.keys import NO_KEYS, KeySet
 from fma_ray.tasks import until
 
 logger = logging.getLogger(__name__)

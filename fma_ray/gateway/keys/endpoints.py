@@ -7,8 +7,8 @@ import msgspec
 from fma_ray.errors import FmaError
 from fma_ray.gateway.keys.cache import KeyCache
 from fma_ray.gateway.route_cache import RouteCache
+from fma_ray.keys import KeySettings
 from fma_ray.protocol.gateway import AdminApi
-from fma_ray.protocol.keys import KeySettings
 from fma_ray.units import format_names
 
 KEYS_PATH = "/fma/v1/keys"

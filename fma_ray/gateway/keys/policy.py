@@ -11,10 +11,10 @@ from fma_ray.errors import FmaError
 from fma_ray.gateway.keys import token_estimate
 from fma_ray.gateway.keys.rate_limits import RateLimits
 from fma_ray.gateway.route_cache import RouteCache
+from fma_ray.keys import KeySet, Principal
 from fma_ray.protocol.gateway import RoutingApi
-from fma_ray.protocol.keys import KeySet, Principal
-from fma_ray.protocol.request_record import RequestRecord
 from fma_ray.protocol.routing import ModelTraits, Target
+from fma_ray.records.record import RequestRecord
 
 _SHARE_INTERVAL_S = 0.5
 

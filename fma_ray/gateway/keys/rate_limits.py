@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from fma_ray.errors import FmaError
-from fma_ray.protocol.keys import LIMIT_WINDOW_S, KeyUsage, Principal
+from fma_ray.keys import LIMIT_WINDOW_S, KeyUsage, Principal
 from fma_ray.units import plural
 
 

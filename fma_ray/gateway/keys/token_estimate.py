@@ -8,7 +8,7 @@ import msgspec
 from fma_ray.gateway import model_kinds
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import RequestOutcome
-from fma_ray.protocol.request_record import RequestRecord
+from fma_ray.records.record import RequestRecord
 
 _BYTES_PER_TOKEN = 4
 _UNSTATED_TOKENS = 256  # For an answer of no stated length, and for an image or a recording.

@@ -11,9 +11,8 @@ from fma_ray.gateway.inflight import CONTROLLER, InFlightTracker
 from fma_ray.gateway.proxy.request_trace import RequestTrace
 from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.gateway import RoutingApi
-from fma_ray.protocol.request_record import WaitCause
 from fma_ray.protocol.routing import Admission, Route
-from fma_ray.protocol.waits import WaitFailedError, WaitProgress
+from fma_ray.protocol.waits import WaitCause, WaitFailedError, WaitProgress
 from fma_ray.tasks import Tasks
 
 # The record of a request whose client has left waits this long to learn where its time went.

@@ -17,10 +17,11 @@ from fma_ray.gateway.proxy.reverse_proxy import ReverseProxy
 from fma_ray.gateway.proxy.wait_comments import WaitComments
 from fma_ray.gateway.proxy.wait_notice import Notice
 from fma_ray.gateway.route_cache import RouteCache
-from fma_ray.protocol.keys import Principal
+from fma_ray.keys import Principal
 from fma_ray.protocol.profile import ModelKind
-from fma_ray.protocol.request_record import RequestRecord, WaitCause
 from fma_ray.protocol.routing import Target, WrongKindError
+from fma_ray.protocol.waits import WaitCause
+from fma_ray.records.record import RequestRecord
 
 _SMALL_BODY_BYTES = 64 * 2**10  # Such a body arrives at once, and its upload is no wait.
 

@@ -9,10 +9,11 @@ from fma_ray.gateway import request_id
 from fma_ray.gateway.keys.policy import Reservation
 from fma_ray.gateway.proxy.usage_reader import UsageReader
 from fma_ray.gateway.proxy.waits import Waits
-from fma_ray.protocol.keys import ANONYMOUS, Principal
+from fma_ray.keys import ANONYMOUS, Principal
 from fma_ray.protocol.request_metrics import RequestOutcome
-from fma_ray.protocol.request_record import RequestRecord, WaitCause
 from fma_ray.protocol.usage_report import UsageReport
+from fma_ray.protocol.waits import WaitCause
+from fma_ray.records.record import RequestRecord
 
 CLIENT_LEFT = 499  # This is nginx's status for it.
 # An unknown name can be as long as a body, so only this much of it is recorded.

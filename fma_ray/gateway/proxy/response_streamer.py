@@ -11,7 +11,7 @@ from fma_ray.gateway.proxy.usage_reader import UsageReader
 from fma_ray.gateway.proxy.wait_comments import UNBUFFERED, WaitComments, wait_headers
 from fma_ray.protocol.engine_http import PAUSE_COMMENT, QUEUED_HEADER
 from fma_ray.protocol.request_metrics import RequestOutcome
-from fma_ray.protocol.request_record import WaitCause
+from fma_ray.protocol.waits import WaitCause
 
 # The gateway's server adds the last three headers itself.
 _NOT_RETURNED = {

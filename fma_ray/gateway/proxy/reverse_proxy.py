@@ -37,8 +37,8 @@ from fma_ray.protocol.engine_http import (
 )
 from fma_ray.protocol.gateway import RoutingApi
 from fma_ray.protocol.request_metrics import RequestOutcome
-from fma_ray.protocol.request_record import WaitCause
 from fma_ray.protocol.routing import Route, Target
+from fma_ray.protocol.waits import WaitCause
 
 # The retries must outlast the time in which the controller still names a dead engine. It learns of
 # a crash only once the engine's processes are gone, which takes seconds, and of a lost node only

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fma_ray.protocol.engine import StartKind
-from fma_ray.protocol.request_record import WaitCause
-from fma_ray.protocol.waits import WaitProgress
+from fma_ray.protocol.waits import WaitCause, WaitProgress
 from fma_ray.units import format_bytes
 
 _PREDICATES = {

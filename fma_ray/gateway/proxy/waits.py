@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fma_ray.protocol.engine import StartKind
-from fma_ray.protocol.request_record import WaitCause
-from fma_ray.protocol.waits import Wait, WaitTimes
+from fma_ray.protocol.waits import Wait, WaitCause, WaitTimes
 
 _CONTROLLER = Wait(WaitCause.CONTROLLER)
 

@@ -21,8 +21,8 @@ from fma_ray.gateway.proxy.exchange import Attempt, Exchange
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
 from fma_ray.gateway.proxy.request_trace import RequestTrace
 from fma_ray.gateway.realtime.client_socket import ClientSocket
+from fma_ray.keys import Principal
 from fma_ray.protocol.engine_http import REFUSED_HEADER
-from fma_ray.protocol.keys import Principal
 from fma_ray.protocol.realtime import REALTIME_PATH
 from fma_ray.protocol.routing import Target
 

@@ -15,7 +15,7 @@ from fma_ray.errors import FmaError
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
 from fma_ray.gateway.responses_api.creation import Creation
 from fma_ray.gateway.responses_api.store_client import StoreClient
-from fma_ray.protocol.keys import Principal
+from fma_ray.keys import Principal
 from fma_ray.protocol.stored_responses import RESPONSES_PATH, StoreAction, StoreCall
 
 

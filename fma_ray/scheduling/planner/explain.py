@@ -2,9 +2,8 @@
 
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState
-from fma_ray.protocol.request_record import WaitCause
 from fma_ray.protocol.shares import DeviceGroup, Share
-from fma_ray.protocol.waits import Wait
+from fma_ray.protocol.waits import Wait, WaitCause
 from fma_ray.scheduling.fit import why_it_never_fits
 from fma_ray.scheduling.policy import pausing
 from fma_ray.scheduling.state import (

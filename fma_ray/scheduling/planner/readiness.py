@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fma_ray.protocol.request_record import WaitCause
+from fma_ray.protocol.waits import WaitCause
 from fma_ray.scheduling.planner import explain
 from fma_ray.scheduling.policy import eviction, pausing
 from fma_ray.scheduling.settings import SleeperLimits

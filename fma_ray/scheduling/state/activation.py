@@ -6,8 +6,8 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
 from fma_ray.protocol.engine import EngineState
-from fma_ray.protocol.request_record import WaitCause
 from fma_ray.protocol.shares import Share
+from fma_ray.protocol.waits import WaitCause
 
 if TYPE_CHECKING:
     from fma_ray.scheduling.state.engine_record import EngineRecord

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from fma_ray.protocol.request_log import RequestQuery
+from fma_ray.records.log_api import RequestQuery
 from fma_ray.state.directory import private_opener
 from fma_ray.state.request_log import database, rows
 

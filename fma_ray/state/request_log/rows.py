@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from fma_ray.protocol.request_log import RequestPage, RequestQuery
-from fma_ray.protocol.request_record import RequestRecord
+from fma_ray.records.log_api import RequestPage, RequestQuery
+from fma_ray.records.record import RequestRecord
 from fma_ray.state.request_log.database import IS_REFUSAL, pragma
 
 _FIELDS = RequestRecord.__struct_fields__

@@ -19,14 +19,14 @@ import msgspec
 
 from fma_ray.config.schema import RequestLog
 from fma_ray.errors import FmaError
-from fma_ray.protocol.request_log import (
+from fma_ray.records.log_api import (
     LogStore,
     RecordBatch,
     RequestPage,
     RequestQuery,
     UsageGroup,
 )
-from fma_ray.protocol.request_record import RequestRecord, UsageTotal
+from fma_ray.records.record import RequestRecord, UsageTotal
 from fma_ray.state.directory import private_opener
 from fma_ray.state.request_log import database, rows, totals
 from fma_ray.state.request_log.json_lines import JsonLines

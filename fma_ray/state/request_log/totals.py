@@ -13,8 +13,8 @@ from operator import attrgetter
 import msgspec
 from msgspec.structs import astuple
 
-from fma_ray.protocol.request_log import Counts, Increment, UsageGroup
-from fma_ray.protocol.request_record import RequestRecord, UsageTotal
+from fma_ray.records.log_api import Counts, Increment, UsageGroup
+from fma_ray.records.record import RequestRecord, UsageTotal
 from fma_ray.state.request_log import database
 
 MINUTE_S = 60

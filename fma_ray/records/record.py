@@ -1,6 +1,5 @@
 """The record that every inference request ends in. It holds no prompt and no answer."""
 
-from enum import StrEnum, auto
 from typing import Annotated
 
 import msgspec
@@ -10,21 +9,6 @@ from fma_ray.protocol.usage_report import MAX_TOKENS
 # The log refuses a count outside these bounds, so that its totals cannot overflow.
 TokenCount = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TOKENS)]
 Milliseconds = Annotated[int, msgspec.Meta(gt=-(2**62), lt=2**62)]  # SQLite can store these.
-
-
-class WaitCause(StrEnum):
-    """What a request can wait for before an engine works on it."""
-
-    UPLOAD = auto()  # Its own body, if that is large.
-    DOWNLOAD = auto()  # Its model's files.
-    ROOM = auto()  # Another model, which held the device.
-    DEVICE = auto()  # The cluster had no device for its model.
-    START = auto()  # A new engine.
-    WAKE = auto()  # A sleeper's wake, or a swap of weights.
-    RETRY = auto()  # Another attempt, after an engine refused the request or died.
-    ADAPTER = auto()  # Its adapter's download or load.
-    ENGINE = auto()  # The engine's own queue.
-    CONTROLLER = auto()  # The controller's answer, apart from the causes that it gives.
 
 
 class RequestRecord(msgspec.Struct, kw_only=True):

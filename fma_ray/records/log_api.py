@@ -10,7 +10,7 @@ from typing import Protocol
 import msgspec
 
 from fma_ray.protocol.request_metrics import RequestOutcome
-from fma_ray.protocol.request_record import RequestRecord, UsageTotal
+from fma_ray.records.record import RequestRecord, UsageTotal
 
 DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000

@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from fma_ray.protocol.request_metrics import RequestOutcome
-from fma_ray.protocol.request_record import RequestRecord, WaitCause
+from fma_ray.protocol.waits import WaitCause
+from fma_ray.records.record import RequestRecord
 from fma_ray.units import format_seconds, plural
 
 _MIN_SHARE = 0.02  # A smaller part of the whole time is left out.
