@@ -26,6 +26,7 @@ ENGINE = FMA_RAY_PREFIX + "engine"  # Its engine's id. This label is what makes 
 SLEEPING = LLM_D_PREFIX + "sleeping"
 LAUNCHER_CONFIG = LLM_D_PREFIX + "launcher-config-name"
 NODE_NAME = LLM_D_PREFIX + "node-name"
+COMPONENT = "app.kubernetes.io/component"  # It is "launcher" on a launcher-backed one, as in llm-d.
 
 # Annotations on a provider.
 REQUESTER = LLM_D_PREFIX + "requester"  # "<UID> <name>". This is the record of a binding.
@@ -39,6 +40,10 @@ PORTION = FMA_RAY_PREFIX + "part"  # What its last requester held of each GPU, s
 PROVIDER_FINALIZER = LLM_D_PREFIX + "provider"
 
 SCALING_FOR = FMA_RAY_PREFIX + "scaling-for"  # A label on a scaling Pod, with its source's UID.
+
+# Annotations on providers and scaling Pods, which the cluster autoscaler reads.
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+DAEMON_SET_POD = "cluster-autoscaler.kubernetes.io/daemonset-pod"
 
 # Labels that KubeRay puts on a Ray Pod.
 RAY_CLUSTER = "ray.io/cluster"

@@ -146,6 +146,8 @@ class Kubernetes(_Section):
     namespace: values.Namespace
     # An image that has fma-ray installed, in which provider Pods run `fma provider`.
     provider_image: values.NonEmptyText
+    # The names of the Secrets with which providers and scaling Pods pull that image.
+    image_pull_secrets: list[values.NonEmptyText] = []
     # A file on Ray's head node. None means the Pod's service account, or else kubectl's default.
     kubeconfig: values.Text | None = None
     # The engine for every InferenceServerConfig.
