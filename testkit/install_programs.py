@@ -17,6 +17,8 @@ SETS = {
         "kubernetes-helm ==4.2.0",
         "redis-server ==7.2.11",
     ],
+    # The tests also run Helm 3, which needs a directory of its own because it is also called helm.
+    "helm3": ["kubernetes-helm ==3.19.0"],
     # These two need a directory each: in one, Ollama loads llama.cpp's libggml-base and crashes.
     "ollama": ["ollama ==0.24.0 cpu*"],
     "llama.cpp": ["llama.cpp ==9222 cpu*"],
