@@ -15,7 +15,8 @@ LOSS_WINDOW_S = DELIVERY_INTERVAL_S + 2
 class Receipt:
     """What a client counted of a request whose response reached its end."""
 
-    ended: float  # Unix time.
+    sent: float  # Unix time.
+    ended: float
     is_served: bool
     prompt_tokens: int
     completion_tokens: int  # Those that it received.
@@ -29,7 +30,8 @@ class GatewayDeath:
     ended: float
 
     def may_have_lost(self, receipt: Receipt) -> bool:
-        return self.cut_off - LOSS_WINDOW_S <= receipt.ended <= self.ended
+        # A client may read the end of a response from its socket after the gateway has gone.
+        return receipt.sent <= self.ended and receipt.ended >= self.cut_off - LOSS_WINDOW_S
 
 
 @dataclass(kw_only=True)
@@ -65,7 +67,7 @@ def audit(
             found.lost_tokens += tokens
             found.lost_records += 1
         else:
-            found.problems.append(f"{name} has no record: {receipt}")
+            found.problems.append(f"{name} has no record: {receipt}, despite {deaths}")
     in_totals = sum(total.requests for total in totals), sum(map(_tokens, totals))
     in_records = len(records), sum(map(_tokens, records))
     if in_totals != in_records:

@@ -71,7 +71,7 @@ class Traffic:
         self, model: str, *, stream: bool = False, tokens: int = _SHORT_TOKENS, **more: object
     ) -> str:
         """Send one request, and return its outcome."""
-        began_s, request_id = time.monotonic(), secrets.token_hex(8)
+        began_s, sent, request_id = time.monotonic(), time.time(), secrets.token_hex(8)
         words = 1 + len(self.receipts) % 7
         body = {"model": model, "prompt": "word " * words, "stream": stream, "chunks": tokens}
         body |= {"interval_s": _TOKEN_INTERVAL_S * self._slowdown, **more}
@@ -90,6 +90,7 @@ class Traffic:
         self.outcomes[outcome] += 1
         if outcome in (SERVED, ERROR):
             self.receipts[request_id] = Receipt(
+                sent=sent,
                 ended=time.time(),
                 is_served=outcome == SERVED,
                 prompt_tokens=words,

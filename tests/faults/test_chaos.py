@@ -78,13 +78,15 @@ def test_the_right_name_does_not_excuse_the_wrong_weights(name, weights, adapter
         (50, [3], 8, "in totals"),
         (50, [], 0, "has no record"),
         (99.5, [], 0, None),
+        (101.2, [], 0, None),
         (102, [], 0, "has no record"),
     ],
 )
 def test_only_a_record_from_just_before_a_gateways_death_may_be_missing(
     ended, recorded, in_totals, problem
 ):
-    receipt = Receipt(ended=ended, is_served=True, prompt_tokens=1, completion_tokens=3)
+    tokens = {"prompt_tokens": 1, "completion_tokens": 3}
+    receipt = Receipt(sent=ended - 0.5, ended=ended, is_served=True, **tokens)
     fields = {"id": "r", "time": 0, "route": "", "status": 200, "outcome": "ok", "total_ms": 0}
     records = [RequestRecord(**fields, prompt_tokens=1, completion_tokens=n) for n in recorded]
     total = UsageTotal(
