@@ -182,7 +182,8 @@ async def test_the_context_is_lowered_to_what_the_cache_holds(base):
     info = await engine.control(INFO_PATH)
     assert (info["kind"], info["max_model_len"]) == ("generate", 50)
     assert b"context of 50" in (await engine.infer(prompt=PROMPT, max_tokens=40)).body
-    chat = await engine.infer("/v1/chat/completions", messages=[{"role": "user", "content": "A"}])
+    messages = [{"role": "user", "content": "A"}]
+    chat = await engine.infer("/v1/chat/completions", messages=messages, ignore_eos=True)
     assert chat.json()["usage"]["total_tokens"] == 50
     assert not TorchDriver().cache_args(replace(room, is_automatic=False), [], {})
 
