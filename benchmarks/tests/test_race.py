@@ -20,6 +20,7 @@ from benchmarks.race.contestant import RunningContestant
 from benchmarks.race.models import as_chat_models, chat_template
 from benchmarks.race.report import Contestant
 from benchmarks.race.run import Measurements, run
+from fma_ray.processes.linux import memory_file
 
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":7,"completion_tokens":2}}\n\n'
 
@@ -119,7 +120,7 @@ async def test_a_contestant_that_does_other_work_stops_the_race(
 
 def test_shared_memory_counts_while_nothing_maps_it():
     before = memory.shared_bytes()
-    with os.fdopen(os.memfd_create("weights"), "wb") as file:
+    with memory_file("weights") as file:
         os.posix_fallocate(file.fileno(), 0, 2**27)
         assert memory.host_bytes(before) > 2**26
 

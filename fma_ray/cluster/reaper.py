@@ -4,13 +4,18 @@ Most of Ray dies with its driver, but its two agents would go on calling the dea
 This file is also the reaper's program, so it imports only the standard library.
 """
 
+import ctypes
 import os
 import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+
+# These system calls go by number, because conda's builds of Python have no functions for them.
+_PIDFD_SEND_SIGNAL = 424
+_PIDFD_OPEN = 434
 
 
 @contextmanager
@@ -19,8 +24,8 @@ def reaped_if_killed(pids: Iterable[int], directory: str) -> Iterator[None]:
     with ExitStack() as stack:
         pidfds = []  # Unlike a process id, a pidfd never comes to mean another process.
         for pid in pids:
-            with suppress(OSError):  # The process has ended, or the kernel is older than 5.3.
-                pidfd = os.pidfd_open(pid)
+            # This fails if the process has ended, or if the kernel is older than 5.3.
+            if (pidfd := _system_call(_PIDFD_OPEN, pid, 0)) >= 0:
                 stack.callback(os.close, pidfd)
                 pidfds.append(pidfd)
         command = [sys.executable, "-IS", __file__, directory, *map(str, pidfds)]
@@ -35,9 +40,12 @@ def reaped_if_killed(pids: Iterable[int], directory: str) -> Iterator[None]:
 def _reap(directory: str, *pidfds: str) -> None:
     sys.stdin.read()  # The driver holds the pipe's other end, so this returns when it dies.
     for pidfd in pidfds:
-        with suppress(OSError):
-            signal.pidfd_send_signal(int(pidfd), signal.SIGKILL)
+        _system_call(_PIDFD_SEND_SIGNAL, int(pidfd), signal.SIGKILL, 0, 0)
     shutil.rmtree(directory, ignore_errors=True)
+
+
+def _system_call(*arguments: int) -> int:
+    return int(ctypes.CDLL(None).syscall(*map(ctypes.c_long, arguments)))
 
 
 if __name__ == "__main__":

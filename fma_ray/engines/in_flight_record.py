@@ -10,6 +10,8 @@ import struct
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from fma_ray.processes import linux
+
 _PATH_VARIABLE = "FMA_IN_FLIGHT_FILE"
 # The number of requests, and then the newest request's id as a length and up to 59 bytes.
 _LAYOUT = struct.Struct("I60p")
@@ -44,7 +46,7 @@ class InFlightReader:
     """The launcher's end of the record. The engine finds the record by the variables in `env`."""
 
     def __init__(self) -> None:
-        self._file = os.fdopen(os.memfd_create("fma-in-flight"), "r+b", buffering=0)
+        self._file = linux.memory_file("fma-in-flight")
         self._file.truncate(_LAYOUT.size)
         self.env = {_PATH_VARIABLE: f"/proc/{os.getpid()}/fd/{self._file.fileno()}"}
         self._record = InFlightRecord(requests=0, newest="")

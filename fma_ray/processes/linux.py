@@ -1,4 +1,4 @@
-"""These functions find, adopt and signal the processes of a tree, with what only Linux offers."""
+"""These functions find, adopt and signal processes, and share memory, as only Linux can."""
 
 import ctypes
 import io
@@ -9,9 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MFD_CLOEXEC = 1
 _OPEN_FILES = 65535  # vLLM asks for as many.
 
 
@@ -36,6 +38,14 @@ def allow_many_open_files() -> None:
     """Raise the usual limit of 1,024 open files, of which each weight image takes two."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+
+
+def memory_file(name: str) -> BinaryIO:
+    """Return a new memfd. Conda's builds of Python have no `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "r+b")
 
 
 def descendants(root: int) -> list[int]:

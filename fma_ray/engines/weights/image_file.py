@@ -22,6 +22,7 @@ from typing import Any, BinaryIO, Self
 import torch
 
 from fma_ray.engines import disk_room
+from fma_ray.processes import linux
 from fma_ray.protocol.memory import HOST_IMAGE_NAME, Tier
 
 # Blocks are aligned as torch's allocator aligns them. At another alignment, kernels may round
@@ -80,7 +81,7 @@ class ImageFile:
         if tier is Tier.DISK:
             file = _create_disk_file(directory, size)
         else:
-            file = os.fdopen(os.memfd_create(HOST_IMAGE_NAME), "r+b")
+            file = linux.memory_file(HOST_IMAGE_NAME)
             _mark_finished(file, False)
             file.truncate(size)
         return cls(file, tier, sizes, shared=shared)
