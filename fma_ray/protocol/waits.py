@@ -15,6 +15,7 @@ class WaitCause(StrEnum):
     DOWNLOAD = auto()  # Its model's files.
     ROOM = auto()  # Another model, which held the device.
     DEVICE = auto()  # The cluster had no device for its model.
+    WORKER = auto()  # A worker of the cluster was missing, as during an upgrade.
     START = auto()  # A new engine.
     WAKE = auto()  # A sleeper's wake, or a swap of weights.
     RETRY = auto()  # Another attempt, after an engine refused the request or died.

@@ -52,6 +52,7 @@ def _waits(record: RequestRecord) -> Iterator[tuple[int, str]]:
             f"waiting for {blocker!r} to make room" if blocker else "waiting for room on a device"
         ),
         WaitCause.DEVICE: "waiting for the cluster to have a device for it",
+        WaitCause.WORKER: "waiting for a worker to join the cluster",
         WaitCause.START: f"waiting for an engine of {model} to start{kind}",
         WaitCause.WAKE: f"waiting for {model} to wake",
         WaitCause.RETRY: "on attempts that an engine refused or died in",

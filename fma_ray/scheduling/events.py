@@ -75,6 +75,13 @@ class InitialSyncDone:
 
 
 @dataclass(frozen=True)
+class WorkersMissing:
+    """Whether the cluster lacks a worker that is to come. Any model may then get a device."""
+
+    any_missing: bool
+
+
+@dataclass(frozen=True)
 class ExternalEngineDiscovered:
     """The bridge has found an engine that runs in a provider Pod, rather than under a launcher."""
 
@@ -88,7 +95,7 @@ class ModelRequested:
     waiter: str
     model: str
     manual: bool = False  # It is a manual wake: no request follows, and a back-off is ignored.
-    # If no device can take the model but a new GPU could, the request waits this long for one.
+    # If only a new GPU or a missing worker could take the model, the request waits this long.
     device_wait_s: float = 0.0
 
 
@@ -192,6 +199,7 @@ Event = (
     | LauncherJoined
     | LauncherLost
     | InitialSyncDone
+    | WorkersMissing
     | ExternalEngineDiscovered
     | ModelRequested
     | RequestCancelled

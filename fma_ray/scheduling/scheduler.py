@@ -94,6 +94,8 @@ class Scheduler:
                 launchers.on_external_engine_discovered(state, event)
             case events.WeightsMeasured():
                 model_config.on_weights_measured(state, event)
+            case events.WorkersMissing():
+                state.set_workers_missing(event.any_missing)
             # These four change the models or the devices, so a preload may be due or have room.
             case events.ModelsConfigured():
                 model_config.on_models_configured(state, event)

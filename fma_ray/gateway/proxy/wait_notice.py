@@ -15,6 +15,7 @@ _PREDICATES = {
     WaitCause.DOWNLOAD: "is downloading",
     WaitCause.ROOM: "is waiting for room on its device",
     WaitCause.DEVICE: "is waiting for a device",
+    WaitCause.WORKER: "is waiting for a worker to join the cluster",
     WaitCause.START: "is starting",
     WaitCause.WAKE: "is waking",
 }

@@ -2,8 +2,8 @@
 
 A request normally waits in its model's queue, and the model has one pending activation for all of
 them. If no device can take the model, its requests are rejected with `no_device`. The exception is
-a request that may wait for Ray's autoscaler to add a GPU. It stays in `ModelRecord.device_waiters`,
-and is submitted again once the model has a place.
+a request that may wait for a missing worker, or for Ray's autoscaler to add a GPU. It stays in
+`ModelRecord.device_waiters`, and is submitted again once the model has a place.
 """
 
 import math
@@ -23,8 +23,9 @@ def submit(state: ClusterState, model: ModelRecord, waiter_id: str, waiter: Wait
         engine = least_loaded(serving, lambda engine: engine.load(now_s))
         state.waiters.admit(waiter_id, engine, StartKind.AWAKE, ticket=waiter.ticket)
         return False
-    if len(model.waiters) >= model.policy.max_queue:
-        state.waiters.reject(waiter_id, _queue_full_error(model, now_s))
+    waiting = len(model.waiters) + (len(model.device_waiters) if state.workers_missing else 0)
+    if waiting >= model.policy.max_queue:
+        state.waiters.reject(waiter_id, _queue_full_error(model, waiting, now_s))
         return False
     state.waiters.enqueue(model, waiter_id, waiter)
     return True
@@ -36,9 +37,11 @@ def reject_or_await_device(state: ClusterState, model: ModelRecord) -> None:
     if model.may_start(now_s):
         state.models.record_no_place(model)
     error = explain.no_place_error(state, model, now_s)
-    gpu_would_help = error.code == "no_device" and unmet_demand.new_gpu_for(state, model)
-    room = model.policy.max_queue if gpu_would_help else 0
-    state.waiters.await_device(model)
+    device_may_come = error.code == "no_device" and (
+        state.workers_missing or unmet_demand.new_gpu_for(state, model)
+    )
+    room = model.policy.max_queue if device_may_come else 0
+    state.waiters.await_device(model, from_worker=state.workers_missing)
     state.waiters.trim_device_waiters(model, room, error)
 
 
@@ -48,12 +51,12 @@ def resubmit_device_waiters(state: ClusterState, model: ModelRecord) -> None:
         submit(state, model, waiter_id, waiter._replace(since_s=state.now_s))
 
 
-def _queue_full_error(model: ModelRecord, now_s: float) -> FmaError:
+def _queue_full_error(model: ModelRecord, waiting: int, now_s: float) -> FmaError:
     if activation := model.activation:
         wait_s = estimates.wait_s(activation, now_s) + activation.duration_s
     else:
         cost_s = model.history.cost_s
         under_way_s = (cost_s.get(engine.state, 0.0) for engine in model.engines)
         wait_s = max(under_way_s, default=cost_s[EngineState.STARTING])
-    message = f"{len(model.waiters)} requests already wait for {model.name} (max_queue)."
+    message = f"{waiting} requests already wait for {model.name} (max_queue)."
     return FmaError("queue_full", message, retry_after_s=max(1, math.ceil(wait_s)))

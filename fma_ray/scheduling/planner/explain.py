@@ -79,6 +79,8 @@ def _largest(groups: list[DeviceGroup]) -> DeviceGroup:
 
 def why_waiting(model: ModelRecord) -> str:
     """Say what the model's requests are waiting for."""
+    if model.device_waiters and model.awaits_worker:
+        return "a worker has yet to join the cluster"
     if model.device_waiters:
         return "Ray's autoscaler is to bring it a GPU"
     if active := [engine for engine in model.engines if engine.active]:
@@ -93,6 +95,8 @@ def why_waiting(model: ModelRecord) -> str:
 
 def wait_of(model: ModelRecord, now_s: float) -> Wait | None:
     """Return the cause of `why_waiting` and the model that is in the way, or None if none waits."""
+    if model.device_waiters and model.awaits_worker:
+        return Wait(WaitCause.WORKER)
     # A request that has just been refused a place may still wait for a launcher to join.
     if model.device_waiters or (model.no_place_at_s == now_s and not model.waiters):
         return Wait(WaitCause.DEVICE)

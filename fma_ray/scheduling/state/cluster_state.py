@@ -58,6 +58,7 @@ class ClusterState:
         # Until these two are set, an engine or a reservation that is missing may yet turn up.
         self.initial_sync_done = False
         self.reservations_listed = False
+        self.workers_missing = False
 
     @property
     def now_s(self) -> float:
@@ -70,6 +71,10 @@ class ClusterState:
         waited = [m for m in self.models if m.policy.min_replicas or m.reservations]
         self._changes.mark_models(waited)
         return waited
+
+    def set_workers_missing(self, any_missing: bool) -> None:
+        self.workers_missing = any_missing
+        self._changes.mark_models(self.waiters.models_awaiting_devices)
 
     def finish_listing_reservations(self) -> None:
         """Record that the bridge has listed all reservations, so an engine may now lack one."""

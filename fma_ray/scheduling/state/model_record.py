@@ -49,6 +49,7 @@ class ModelRecord:
     waiters: dict[str, Waiter] = field(default_factory=dict)
     device_waiters: dict[str, Waiter] = field(default_factory=dict)  # They wait for a new GPU.
     device_deadline_s: float = math.inf  # None of those has an earlier deadline than this.
+    awaits_worker: bool = False  # The device waiters wait for a missing worker.
     reservations: dict[str, Reservation] = field(default_factory=dict)
     activation: PendingActivation | None = None
     wants_restart: bool = False  # Its engine has ended only to get another share.

@@ -66,8 +66,9 @@ class WaiterTable:
         for waiter_id in list(waiter_ids):
             self.reject(waiter_id, error)
 
-    def await_device(self, model: ModelRecord) -> None:
+    def await_device(self, model: ModelRecord, *, from_worker: bool) -> None:
         """Take the model's requests out of its queue, to wait until there is a device for it."""
+        model.awaits_worker = from_worker
         if model.waiters:
             first_s = min(waiter.device_deadline_s for waiter in model.waiters.values())
             model.device_deadline_s = min(model.device_deadline_s, first_s)
