@@ -150,7 +150,8 @@ class Controller:
         )
         self.launchers.add(launcher)
         self.registry.adopt(launcher, inventory.weights)
-        self._executor.routes.update({route.engine: route for route, _ in inventory.engines})
+        for route, _ in inventory.engines:
+            self._executor.add_route(launcher, route)
         joined = launcher.joined_event(inventory, self.registry.current.config.budgets)
         watching = asyncio.create_task(launcher.watch(inventory.exits_so_far, self._handle))
         try:

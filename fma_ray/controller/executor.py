@@ -69,6 +69,10 @@ class OperationExecutor:
 
         self._context.tasks.spawn(cancel())
 
+    def add_route(self, launcher: LauncherHandle, route: Route) -> None:
+        """Remember the route to one of a launcher's engines, with the launcher's node."""
+        self.routes[route.engine] = replace(route, node=launcher.node)
+
     def forget(self, engine: str) -> None:
         """Drop the route and the size of an engine that has ended."""
         self.routes.pop(engine, None)
@@ -140,7 +144,7 @@ class OperationExecutor:
                 swapped = await launcher.swap(engine, revision, options)
                 if not isinstance(swapped, EngineSwapped):
                     return swapped
-                self._record_route(swapped.route, revision)
+                self._record_route(handle, swapped.route, revision)
                 ready = events.EngineReady(engine, StartKind.HOT, swapped.memory)
                 return ready if options.wake else None
             case actions.DropImage(revision=key):
@@ -171,7 +175,7 @@ class OperationExecutor:
             start.engine, revision, start.devices, start.share, planned
         )
         if isinstance(started, EngineStarted):
-            self._record_route(started.route, revision)
+            self._record_route(launcher, started.route, revision)
             sizer.on_started(launcher, start, revision.key, started.measurement)
             return events.EngineReady(start.engine, started.start, started.memory, started.group)
         if sizer.on_share_too_small(launcher, start, revision.key, started):
@@ -181,9 +185,9 @@ class OperationExecutor:
         message = f"{error.message} It had {had}, and there is no larger share that it could use."
         return replace(started, error=FmaError(error.code, message, detail=error.detail))
 
-    def _record_route(self, route: Route, revision: Revision) -> None:
+    def _record_route(self, launcher: LauncherHandle, route: Route, revision: Revision) -> None:
         """Record that an engine serves a revision, whose weights thereby become final."""
-        self.routes[route.engine] = route
+        self.add_route(launcher, route)
         if weights := self._weights.get(revision):
             self._weights.record_start(revision, weights)
 

@@ -39,8 +39,9 @@ class Gateway:
     """Serves the inference API, the admin API and the status page on one port.
 
     `names` has every name that clients may use, and stands until the controller sends its
-    route table. Without a `request_log`, no records are kept. Create the gateway inside a running
-    event loop, because it starts background tasks.
+    route table. Without a `request_log`, no records are kept. `node` is Ray's id for the node that
+    the gateway runs on. Create the gateway inside a running event loop, because it starts
+    background tasks.
     """
 
     def __init__(
@@ -51,7 +52,9 @@ class Gateway:
         access: Access,
         cors_origins: Collection[str] = (),
         request_log: RequestLogApi | None = None,
+        node: str = "",
     ) -> None:
+        self._node = node
         self._access = access
         self._cors_origins = cors_origins
         self._tasks = Tasks()

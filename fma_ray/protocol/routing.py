@@ -19,6 +19,7 @@ class Route:
     engine: str
     url: str
     secret: str = field(repr=False)
+    node: str = ""  # Ray's id for the engine's node. The controller fills it in.
 
 
 @dataclass(frozen=True, kw_only=True)
