@@ -12,6 +12,9 @@ CONFIG = LLM_D_PREFIX + "inference-server-config"  # It asks for a launcher-back
 PATCH = LLM_D_PREFIX + "server-patch"  # It asks for a direct provider.
 ADMIN_PORT = LLM_D_PREFIX + "admin-port"  # Where the bridge calls the requester's stub.
 
+# An annotation that a user puts on an InferenceServerConfig, with keys of a config file's model.
+MODEL_CONFIG = FMA_RAY_PREFIX + "model-config"
+
 # What the bridge puts on a requester.
 STATUS = LLM_D_PREFIX + "status"  # An annotation with its current errors, as JSON.
 INSTANCE = LLM_D_PREFIX + "instance"  # A label with the id of its launcher-backed engine.
@@ -51,6 +54,7 @@ RAY_GROUP = "ray.io/group"
 
 CONTAINER = "inference-server"  # The name of the main container of a requester or a provider.
 GPU = "nvidia.com/gpu"
+VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"  # The variable by which a container is given its GPUs.
 GPU_MAP = "gpu-map"  # A ConfigMap that gives the index of each GPU's UUID, by node.
 LEASE = "fma-ray-bridge"
 
@@ -59,6 +63,8 @@ STUB_GPUS = "/v1/dual-pods/accelerators"
 STUB_GPU_MEMORY = "/v1/dual-pods/accelerator-memory-usage"
 STUB_BECOME_READY = "/v1/become-ready"
 STUB_BECOME_UNREADY = "/v1/become-unready"
+STUB_SET_LOG = "/v1/set-log"
+STUB_PROXY_CONFIG = "/v1/proxy/config"
 
 # The routes of a launcher-backed provider, besides inference.
 PROVIDER_READY = "/fma/ready"

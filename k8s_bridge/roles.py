@@ -70,3 +70,12 @@ def asks_for_gpus(pod: Object) -> bool:
         for container in pod["spec"]["containers"]
         for resource, count in (at(container, "resources", "limits") or {}).items()
     )
+
+
+def names_its_gpus(pod: Object) -> bool:
+    """Return whether the main container chooses its own GPUs, as llm-d's pinned requesters do."""
+    return any(
+        entry["name"] == names.VISIBLE_GPUS
+        and entry.get("value", "") not in ("", "all", "none", "void")
+        for entry in list_at(main_container(pod["spec"]), "env")
+    )

@@ -21,5 +21,5 @@ def drivers(config: Config, *, on_gpus: bool) -> dict[str, EngineDriver]:
 
 def weight_bytes(model: ModelConfig, directory: Path) -> int:
     """Return the size of the loaded weights, or 0 if their files are not on this machine."""
-    path = locations.find_model(model.model, model.args, directory, os.environ)
+    path = locations.find_model(model.model, model.args, directory, os.environ | model.env)
     return model.driver.weight_bytes(path, model.args) if path else 0

@@ -65,7 +65,7 @@ def find_adapter(source: str, directory: Path, env: Mapping[str, str]) -> Path |
 
 def local_path(name: str, directory: Path, env: Mapping[str, str]) -> Path | None:
     """Return the file or directory that `name` stands for in an engine's `env`, if it exists."""
-    path = Path(env.get("HOME", "/"), name[2:]) if name.startswith("~/") else directory / name
+    path = directory / _expand_home(name, env)
     return path if exists(path) else None
 
 
@@ -125,6 +125,15 @@ def exists(path: str | Path) -> bool:
 
 def hub_cache(env: Mapping[str, str]) -> Path:
     """Return the hub's cache under `env`. The library can answer only for this process's own."""
-    user_cache = env.get("XDG_CACHE_HOME", Path(env.get("HOME", "/"), ".cache"))
-    hub_home = env.get("HF_HOME") or Path(user_cache, "huggingface")
-    return Path(env.get("HF_HUB_CACHE") or Path(hub_home, "hub"))
+    cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE")
+    return _expand_home(cache, env) if cache else hub_home(env) / "hub"
+
+
+def hub_home(env: Mapping[str, str]) -> Path:
+    """Return the directory under `env` that has the hub's token and, by default, its cache."""
+    user_cache = env.get("XDG_CACHE_HOME", "~/.cache")
+    return _expand_home(env.get("HF_HOME") or f"{user_cache}/huggingface", env)
+
+
+def _expand_home(path: str, env: Mapping[str, str]) -> Path:
+    return Path(env.get("HOME", "/"), path[2:]) if path.startswith("~/") else Path(path)

@@ -102,9 +102,7 @@ def _ask_hub(name: str, args: Sequence[str], env: Mapping[str, str]) -> ModelSum
 
 def _token(env: Mapping[str, str]) -> str:
     """Return the hub's token under `env`. The library can answer only for this process's own."""
-    user_cache = env.get("XDG_CACHE_HOME", Path(env.get("HOME", "/"), ".cache"))
-    hub_home = env.get("HF_HOME") or Path(user_cache, "huggingface")
-    file = Path(env.get("HF_TOKEN_PATH") or Path(hub_home, "token"))
+    file = Path(env.get("HF_TOKEN_PATH") or locations.hub_home(env) / "token")
     return (env.get("HF_TOKEN") or (file.read_text() if locations.exists(file) else "")).strip()
 
 

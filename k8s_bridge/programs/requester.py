@@ -6,6 +6,7 @@ readiness probe while the bridge says that the provider is serving.
 
 import asyncio
 import os
+import re
 import sys
 from collections.abc import Mapping
 
@@ -17,6 +18,8 @@ from fma_ray.errors import FmaError
 from k8s_bridge import names
 from k8s_bridge.programs.server import port_from, serve
 
+_NO_PROXY = "fma-ray's requester forwards no traffic. Select its provider with a Service."
+
 
 def visible_gpus(env: Mapping[str, str]) -> list[str]:
     """Return the UUIDs of this Pod's GPUs.
@@ -24,7 +27,7 @@ def visible_gpus(env: Mapping[str, str]) -> list[str]:
     NVIDIA's device plugin lists them in a variable. With CDI it does not, but NVML then sees only
     the Pod's own GPUs.
     """
-    listed = [gpu for gpu in env.get("NVIDIA_VISIBLE_DEVICES", "").split(",") if gpu]
+    listed = [gpu for gpu in env.get(names.VISIBLE_GPUS, "").split(",") if gpu]
     if listed and all(gpu.startswith(("GPU-", "MIG-", "cpu-")) for gpu in listed):
         return listed
     return [gpu.id for gpu in devices.find_gpus()]
@@ -43,6 +46,7 @@ class RequesterStub:
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
+        self._logged_bytes = 0
         self.unready = asyncio.Event()
         self.unready.set()
         self.probes = web.Application()
@@ -52,6 +56,8 @@ class RequesterStub:
         self.admin.router.add_get(names.STUB_GPU_MEMORY, self._list_gpu_memory)
         self.admin.router.add_post(names.STUB_BECOME_READY, self._become_ready)
         self.admin.router.add_post(names.STUB_BECOME_UNREADY, self._become_unready)
+        self.admin.router.add_post(names.STUB_SET_LOG, self._append_to_log)
+        self.admin.router.add_route("*", names.STUB_PROXY_CONFIG, _refuse_to_proxy)
 
     async def _readiness_probe(self, _request: web.Request) -> web.Response:
         return web.Response(status=503 if self.unready.is_set() else 200)
@@ -69,6 +75,24 @@ class RequesterStub:
 
     async def _list_gpu_memory(self, _request: web.Request) -> web.Response:
         return web.json_response(used_mib(visible_gpus(self._env)))
+
+    async def _append_to_log(self, request: web.Request) -> web.Response:
+        """Print what is new in a chunk of a server's log, which begins at the byte `startPos`."""
+        chunk = await request.read()
+        start = request.query.get("startPos", "")
+        if not re.fullmatch("[0-9]{1,18}", start) or int(start) > self._logged_bytes:
+            message = f"startPos should be a number from 0 to {self._logged_bytes}."
+            return web.Response(status=400, text=message)
+        new = chunk[self._logged_bytes - int(start) :]
+        self._logged_bytes += len(new)
+        sys.stdout.buffer.write(new)
+        sys.stdout.buffer.flush()
+        return web.Response()
+
+
+async def _refuse_to_proxy(_request: web.Request) -> web.Response:
+    # llm-d's stub relays TCP to whichever address it is first told, and asks for no credential.
+    return web.Response(status=501, text=_NO_PROXY)
 
 
 @web.middleware

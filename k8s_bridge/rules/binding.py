@@ -25,6 +25,10 @@ from k8s_bridge.sharing.portions import GpuPortion
 # With `check_gpu_memory`, a wake waits while the memory in use on a GPU exceeds this amount times
 # `sleepers_per_gpu`.
 _MIB_PER_SLEEPER = 4096
+_FRACTION_ADVICE = (
+    "a fraction needs KAI as the Pod's scheduler, "
+    "and KAI up to v0.17 reads only the annotations gpu-fraction and gpu-memory"
+)
 
 
 class _NotYetError(Exception):
@@ -146,7 +150,8 @@ def _check_reachable(view: ClusterView, requester: Object) -> None:
 
 
 def _ask_stub_for_gpus(view: ClusterView, requester: Object) -> tuple[str, ...]:
-    if not (roles.asks_for_gpus(requester) or fractions.is_fractional(requester)):
+    is_fractional = fractions.is_fractional(requester)
+    if not (roles.asks_for_gpus(requester) or is_fractional or roles.names_its_gpus(requester)):
         return ()
     call = requesters.list_gpus_call(requester)
     listed = _value_of(view, call, failure="its stub does not answer")
@@ -156,7 +161,8 @@ def _ask_stub_for_gpus(view: ClusterView, requester: Object) -> tuple[str, ...]:
         raise ValueError("its stub should list its GPUs as a JSON array of UUIDs")
     gpus = {gpu for gpu in listed if gpu}
     if not gpus:
-        raise ValueError("it asks for GPUs, but its stub lists none")
+        advice = f"; {_FRACTION_ADVICE}" if is_fractional else ""
+        raise ValueError(f"it asks for GPUs, but its stub lists none{advice}")
     return tuple(sorted(gpus))
 
 
@@ -168,7 +174,7 @@ def _check_borrowable(view: ClusterView, node: str, gpus: tuple[str, ...]) -> No
             if not known[uuid].borrowed:
                 raise ValueError(
                     f"a Ray worker already owns the GPU {uuid}; "
-                    "a requester on such a node should ask for no GPU"
+                    "a requester on such a node should ask for no GPU, and name none"
                 )
         elif any(gpu.node == node for gpu in known.values()):
             raise ValueError(f"the launcher on the node {node} does not know the GPU {uuid[:80]!r}")

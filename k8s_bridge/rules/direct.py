@@ -29,6 +29,8 @@ _SPEC_FIELDS_NOT_COPIED = (
     "priority",
     "preemptionPolicy",
     "overhead",
+    # KAI's admission can hide all GPUs from a Pod of its scheduler that requests none.
+    "schedulerName",
 )
 # KAI's binder adds ConfigMaps and labels with such names to a Pod that shares a GPU.
 _ADDED_BY_KAI = re.compile(r"shared-gpu|^runai-gpu-group")
@@ -153,6 +155,7 @@ def _template_from(requester: Object) -> Object:
             entry
             for entry in container.get("env", [])
             if not _refers_to_kai(entry, "valueFrom", "configMapKeyRef")
+            and not (container["name"] == names.CONTAINER and _hides_gpus(entry))
         ]
         container["envFrom"] = [
             entry
@@ -166,6 +169,11 @@ def _template_from(requester: Object) -> Object:
 def _refers_to_kai(entry: Object, *path: str) -> bool:
     """Return whether the ConfigMap reference at `path` names one that KAI's binder made."""
     return bool(_ADDED_BY_KAI.search(at(entry, *path, "name") or ""))
+
+
+def _hides_gpus(env_entry: Object) -> bool:
+    """Return whether a variable hides some GPUs, so that the node's indices would not apply."""
+    return env_entry["name"] == names.VISIBLE_GPUS and env_entry.get("value") != "all"
 
 
 def _users_labels(requester: Object) -> dict[str, str]:

@@ -137,7 +137,8 @@ class Kubelet:
         # KAI's binder would show a fractional Pod a GPU without taking it from the others.
         visible_gpus = free_gpus[:1] if not gpus and fractions.is_fractional(manifest) else gpus
         env = self._container_env(manifest, pod.container)
-        env |= {"POD_IP": pod.address, "NVIDIA_VISIBLE_DEVICES": ",".join(visible_gpus)}
+        env["POD_IP"] = pod.address
+        env.setdefault(names.VISIBLE_GPUS, ",".join(visible_gpus))
 
         while self._should_run(pod):
             await self._run_container(pod, env)

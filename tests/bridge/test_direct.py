@@ -10,6 +10,7 @@ def test_a_direct_provider_inherits_nothing_that_the_cluster_added_to_its_reques
         "name": names.CONTAINER,
         "env": [
             {"name": "A", "value": "1"},
+            {"name": names.VISIBLE_GPUS, "value": "GPU-1"},
             {"name": "GPU_PORTION", "valueFrom": {"configMapKeyRef": shared}},
         ],
         "envFrom": [{"configMapRef": shared}],
@@ -18,6 +19,7 @@ def test_a_direct_provider_inherits_nothing_that_the_cluster_added_to_its_reques
     }
     spec = {
         "nodeName": "n",
+        "schedulerName": "kai-scheduler",
         "containers": [container],
         "ephemeralContainers": [{"name": "debug"}],
         "resourceClaims": [{"name": "gpu"}],

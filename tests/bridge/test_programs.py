@@ -20,7 +20,7 @@ def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
     admin = unused_port()
     (tmp_path / "1").write_text(str(3 * 2**30))  # The NVML double shows this as in use.
     env = {"POD_IP": "127.0.0.1", "PROBES_PORT": str(probes), "SPI_PORT": str(admin)}
-    env |= {"PYTHONPATH": f"{ROOT}/testkit/doubles/nvml", "GPU_LEDGER": str(tmp_path)}
+    env |= {"PYTHONPATH": f"{ROOT}:{ROOT}/testkit/doubles/nvml", "GPU_LEDGER": str(tmp_path)}
     with running(
         [FMA, "requester"], tmp_path / "log", environment(**env, NVIDIA_VISIBLE_DEVICES="void")
     ) as stub:
@@ -37,6 +37,13 @@ def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
             status_of(admin, f"/v1/become-{state}", "POST")
             seen.append(status_of(probes, "/ready"))
         assert seen == [503, 200, 503]
+        chunks = [("0", "one "), ("2", "e two"), ("0", "one"), ("8", "gap"), ("-1", "x"), ("", "x")]
+        set_log = f"http://127.0.0.1:{admin}/v1/set-log"
+        with httpx.Client(verify=False) as http:
+            sent = [http.post(f"{set_log}?startPos={at}", content=text) for at, text in chunks]
+        assert [response.status_code for response in sent] == [200] * 3 + [400] * 3
+        assert (tmp_path / "log").read_text() == "one two"
+        assert status_of(admin, "/v1/proxy/config", "PUT") == 501
         libraries = " ".join(m.path for m in psutil.Process(stub.process.pid).memory_maps())
         assert not any(heavy in libraries for heavy in ("/ray/", "/torch/", "/pydantic_core/"))
         status_of(admin, "/v1/become-ready", "POST")

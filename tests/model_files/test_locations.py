@@ -2,6 +2,8 @@
 
 import pytest
 
+from fma_ray.config import ModelConfig
+from fma_ray.launcher.local_files import LocalFiles
 from fma_ray.model_files.locations import find_model, make_absolute
 
 COMMIT = "1" * 40
@@ -23,6 +25,7 @@ def add_to_cache(cache):
     ("variable", "cache"),
     [
         ("HF_HUB_CACHE", "."),
+        ("HUGGINGFACE_HUB_CACHE", "."),
         ("HF_HOME", "hub"),
         ("XDG_CACHE_HOME", "huggingface/hub"),
         ("HOME", ".cache/huggingface/hub"),
@@ -31,6 +34,13 @@ def add_to_cache(cache):
 def test_the_cache_is_that_of_the_given_environment(tmp_path, variable, cache):
     snapshot = add_to_cache(tmp_path / cache)
     assert find_model("org/m", [], tmp_path, {variable: str(tmp_path)}) == snapshot
+
+
+def test_a_models_own_variables_say_where_its_files_are(tmp_path):
+    snapshot = add_to_cache(tmp_path / "own/hub")
+    files = LocalFiles(tmp_path, {"HOME": str(tmp_path), "HF_HOME": "/cache/huggingface"})
+    assert files.find_model(ModelConfig(model="org/m")) is None
+    assert files.find_model(ModelConfig(model="org/m", env={"HF_HOME": "~/own"})) == snapshot
 
 
 @pytest.mark.parametrize("revision", ["v2", COMMIT])
