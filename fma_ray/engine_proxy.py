@@ -11,7 +11,7 @@ from yarl import URL
 
 from fma_ray import asgi
 from fma_ray.errors import FmaError
-from fma_ray.protocol.engine_http import KEEP_ALIVE_S, QUEUED_HEADER, REFUSED_HEADER
+from fma_ray.protocol.engine_http import KEEP_ALIVE_S, LOAD_HEADER, QUEUED_HEADER, REFUSED_HEADER
 from fma_ray.protocol.usage_report import USAGE_HEADER
 
 _HOP_BY_HOP = frozenset(
@@ -26,7 +26,7 @@ _NOT_FORWARDED = _HOP_BY_HOP | _CLIENT_CREDENTIALS | _CLIENT_EXCHANGE
 _OWN_PREFIX = "x-fma-"
 
 # These headers of an engine's response, in lower case, are not passed back to the client.
-NOT_RETURNED = _HOP_BY_HOP | {QUEUED_HEADER, REFUSED_HEADER, USAGE_HEADER}
+NOT_RETURNED = _HOP_BY_HOP | {LOAD_HEADER, QUEUED_HEADER, REFUSED_HEADER, USAGE_HEADER}
 
 CONNECT_TIMEOUT_S = 10
 # A proxy drops an idle connection before the engine does, so it never reuses a dead one.
@@ -54,8 +54,12 @@ def url(engine_url: str, path: str, raw_query: str) -> URL:
     `path` must come from an allow-list, and never be the client's own spelling, which could lead
     to one of the engine's control routes.
     """
-    target = f"{path}?{raw_query}" if raw_query else path
-    return URL(engine_url + target, encoded=True)
+    return URL(engine_url + request_target(path, raw_query), encoded=True)
+
+
+def request_target(path: str, raw_query: str) -> str:
+    """Return the part of `url` that follows the engine's address."""
+    return f"{path}?{raw_query}" if raw_query else path
 
 
 def forwarded_headers(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:

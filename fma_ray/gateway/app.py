@@ -6,6 +6,7 @@ from fma_ray import asgi
 from fma_ray.errors import FmaError
 from fma_ray.gateway import admin, origins, paths, unread_body
 from fma_ray.gateway.auth import Access
+from fma_ray.gateway.balancing.balancer import Balancer
 from fma_ray.gateway.body_limits import BodyBudget
 from fma_ray.gateway.endpoints import Endpoints
 from fma_ray.gateway.heartbeat import Heartbeat
@@ -54,7 +55,6 @@ class Gateway:
         request_log: RequestLogApi | None = None,
         node: str = "",
     ) -> None:
-        self._node = node
         self._access = access
         self._cors_origins = cors_origins
         self._tasks = Tasks()
@@ -65,7 +65,10 @@ class Gateway:
         in_flight = InFlightTracker()
         heartbeat = Heartbeat(routing_api, in_flight)
         body_budget = BodyBudget()
-        self._proxy = ReverseProxy(routing_api, route_cache, in_flight, heartbeat.gateway_id)
+        balancer = Balancer(route_cache, in_flight, node)
+        self._proxy = ReverseProxy(
+            routing_api, route_cache, in_flight, balancer, heartbeat.gateway_id
+        )
         self._count = MetricsSink(heartbeat, route_cache)
         self._outbox = Outbox(request_log)
         self._inference = InferenceEndpoint(
@@ -92,6 +95,7 @@ class Gateway:
         self._tasks.spawn(route_cache.follow_controller())
         self._tasks.spawn(self._key_cache.follow_controller())
         self._tasks.spawn(key_policy.share_usage(routing_api, heartbeat.gateway_id))
+        self._tasks.spawn(balancer.share_load(routing_api, heartbeat.gateway_id))
         self._tasks.spawn(heartbeat.run())
         self._tasks.spawn(self._outbox.run())
 

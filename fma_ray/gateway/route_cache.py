@@ -6,15 +6,13 @@ request, and the gateway then asks the controller.
 
 import asyncio
 import logging
-import random
 from collections.abc import Mapping
 from contextlib import suppress
 
 from fma_ray.errors import FmaError
 from fma_ray.gateway.catalog import Catalog
-from fma_ray.gateway.inflight import InFlightTracker
 from fma_ray.protocol.gateway import RoutingApi
-from fma_ray.protocol.routing import ModelTraits, Route, Target, least_loaded
+from fma_ray.protocol.routing import ModelTraits, Route, Target
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +20,8 @@ logger = logging.getLogger(__name__)
 _MIN_POLL_INTERVAL_S = 0.1
 _RETRY_INTERVAL_S = 1.0
 _REFRESH_TIMEOUT_S = 3.0
+# A route may have failed for a fault of the network, of which no new route table would follow.
+_DROPPED_FOR_S = 30.0
 
 
 class RouteCache:
@@ -33,6 +33,7 @@ class RouteCache:
         self.closing = False  # The controller has announced that the server is stopping.
         self._routing_api = routing_api
         self._routes: dict[str, list[Route]] = {}
+        self._published: Mapping[str, list[Route]] = {}  # The routes of the last route table.
         self._has_synced = False
 
     @property
@@ -55,18 +56,6 @@ class RouteCache:
                 described = await self._routing_api.describe()
                 self.traits = {model: traits for model, (traits, _) in described.items()}
 
-    def least_loaded(self, model: str, in_flight: InFlightTracker) -> Route | None:
-        """Return the awake replica with the fewest requests from this gateway, if there is one.
-
-        Ties are broken at random, or every idle gateway would choose the same replica.
-        """
-        routes = self._routes.get(model)
-        if not routes:
-            return None
-        if len(routes) == 1:  # This is the usual case, so it skips the comparison.
-            return routes[0]
-        return least_loaded(routes, lambda route: in_flight.count(route.engine), random.random)
-
     def add(self, model: str, route: Route) -> None:
         """Remember a route that the controller has given, ahead of the next route table."""
         routes = self._routes.get(model, [])
@@ -74,8 +63,14 @@ class RouteCache:
             self._routes[model] = [*routes, route]
 
     def drop(self, model: str, route: Route) -> None:
-        """Forget a route that has failed, ahead of the next route table."""
-        self._routes[model] = [known for known in self._routes.get(model, ()) if known != route]
+        """Forget a route that has failed, for a while or until the next route table."""
+        if route in (routes := self._routes.get(model, ())):
+            self._routes[model] = [known for known in routes if known != route]
+            asyncio.get_running_loop().call_later(_DROPPED_FOR_S, self._restore, model, route)
+
+    def _restore(self, model: str, route: Route) -> None:
+        if route in self._published.get(model, ()):
+            self.add(model, route)
 
     async def follow_controller(self) -> None:
         """Long-poll the controller for each new version of its route table, until cancelled."""
@@ -88,7 +83,7 @@ class RouteCache:
                 await asyncio.sleep(_RETRY_INTERVAL_S)
                 continue
             version = update.version
-            self._routes = update.routes
+            self._published, self._routes = update.routes, dict(update.routes)
             self._has_synced = True
             self.closing = update.closing
             if update.names is not None:

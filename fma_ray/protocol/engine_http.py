@@ -61,6 +61,9 @@ REFUSED_HEADER = "x-fma-refused"
 # An engine may report in this header for how many whole milliseconds a request queued inside it.
 # The gateway adds that to x-fma-wait-ms, and does not pass this header on.
 QUEUED_HEADER = "x-fma-queued-ms"
+# A gateway that has several replicas to choose from sends its id in this header. The gate answers
+# in the same one with the number of requests that it has from other gateways.
+LOAD_HEADER = "x-fma-load"
 
 # The gate adds this to a paused stream. Clients ignore it, but it restarts their read timeouts.
 PAUSE_COMMENT = b": paused\n\n"

@@ -7,7 +7,15 @@ from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.launcher import LogChunk
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import MetricsView, RequestMetrics
-from fma_ray.protocol.routing import Admission, ModelTraits, Route, RouteUpdate, Target
+from fma_ray.protocol.routing import (
+    Admission,
+    ModelLoad,
+    ModelTraits,
+    Route,
+    RouteUpdate,
+    SharedLoad,
+    Target,
+)
 from fma_ray.protocol.waits import WaitProgress
 
 if TYPE_CHECKING:
@@ -28,6 +36,7 @@ class RoutingApi(Protocol):
     async def heartbeat(
         self, gateway: str, metrics: RequestMetrics, engines: list[str]
     ) -> list[str]: ...
+    async def share_load(self, gateway: str, report: Mapping[str, ModelLoad]) -> SharedLoad: ...
     async def route_to(self, engine: str) -> Route | None: ...
     async def crashing_request(self, engine: str) -> str | None: ...
     async def names(self) -> dict[str, Target]: ...

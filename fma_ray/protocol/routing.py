@@ -11,6 +11,9 @@ from fma_ray.protocol.waits import WaitTimes
 
 T = TypeVar("T")
 
+LOAD_INTERVAL_S = 1.0  # How often a gateway reports its load to the controller.
+LOAD_LIFETIME_S = 4.0  # A report that is older than this is ignored.
+
 
 @dataclass(frozen=True)
 class Route:
@@ -79,12 +82,25 @@ class RouteUpdate:
     closing: bool = False  # The server is stopping, so gateways refuse new requests.
 
 
-def least_loaded(
-    replicas: Iterable[T], load: Callable[[T], int], tie_break: Callable[[], float] = lambda: 0
-) -> T:
-    """Return the replica with the fewest requests, of which there must be one.
+@dataclass(frozen=True, kw_only=True)
+class ModelLoad:
+    """One gateway's requests in flight for a model that has several replicas."""
 
-    The gateway, the scheduler and the simulator all choose by this rule, each from the load that
-    it can see. Among equals the first wins, unless `tie_break` gives each a number to go by.
+    requests: Mapping[str, int]  # By engine. Every replica is listed.
+    prefixes: Mapping[int, int]  # By the hash of a prefix: how many of the requests have it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedLoad:
+    """The controller's answer to a gateway that reports its load."""
+
+    others: Mapping[str, int]  # By engine: the requests in flight from all other gateways.
+    popular: Mapping[str, frozenset[int]]  # By model: the prefixes that many requests share.
+
+
+def least_loaded(replicas: Iterable[T], load: Callable[[T], int]) -> T:
+    """Return the first of the replicas with the fewest requests, of which there must be one.
+
+    The scheduler and the simulator choose by this rule. They do not see a request's prompt.
     """
-    return min(replicas, key=lambda replica: (load(replica), tie_break()))
+    return min(replicas, key=load)

@@ -1,19 +1,38 @@
-"""How a gateway chooses among a model's awake replicas."""
+"""What a gateway's cache of routes does with one that has failed."""
 
-from fma_ray.gateway.inflight import InFlightTracker
+import asyncio
+
+from fma_ray.gateway import route_cache
 from fma_ray.gateway.route_cache import RouteCache
-from fma_ray.protocol.routing import Route
+from fma_ray.protocol.routing import Route, RouteUpdate
+from fma_ray.tasks import Tasks
+from testkit.stack import eventually
+
+A, B, UNLISTED = (Route(engine=engine, url="", secret="") for engine in "abc")
 
 
-def choice_of_a_new_gateway(in_flight):
-    cache = RouteCache(None, {})
-    for engine in "abcd":
-        cache.add("model", Route(engine=engine, url="", secret=""))
-    return cache.least_loaded("model", in_flight).engine
+class OneTable:
+    """A controller whose route table never changes."""
+
+    async def routes(self, after):
+        if after is not None:
+            await asyncio.Future()
+        return RouteUpdate(version=1, routes={"model": [A, B]}, names=None)
 
 
-async def test_idle_gateways_spread_over_replicas_and_avoid_a_busy_one():
-    in_flight = InFlightTracker()
-    assert {choice_of_a_new_gateway(in_flight) for _ in range(200)} == set("abcd")
-    async with in_flight.track("a"):
-        assert {choice_of_a_new_gateway(in_flight) for _ in range(200)} == set("bcd")
+async def test_a_dropped_route_returns_if_the_route_table_still_has_it(monkeypatch):
+    monkeypatch.setattr(route_cache, "_DROPPED_FOR_S", 0)
+    cache, tasks = RouteCache(OneTable(), {}), Tasks()
+    tasks.spawn(cache.follow_controller())
+
+    async def has_a():
+        return A in cache.routes.get("model", ())
+
+    await eventually(has_a)
+    cache.add("model", UNLISTED)
+    cache.drop("model", UNLISTED)
+    cache.drop("model", A)
+    assert cache.routes["model"] == [B]
+    await eventually(has_a)
+    assert cache.routes["model"] == [B, A]
+    await tasks.cancel()

@@ -1,1 +1,1 @@
-"""This package is the controller's side of the gateways: admission, routes and heartbeats."""
+"""This package is the controller's side of the gateways: admission, routes, load and heartbeats."""

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from fma_ray.controller.context import Context
 from fma_ray.controller.gateways.heartbeats import HeartbeatMonitor
+from fma_ray.controller.gateways.load_table import LoadTable
 from fma_ray.controller.gateways.route_table import RouteTable
 from fma_ray.controller.gateways.wait_clocks import WaitClocks
 from fma_ray.controller.model_set import model_name
@@ -24,7 +25,15 @@ from fma_ray.protocol.engine import StartKind
 from fma_ray.protocol.gateway import RoutingApi
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.request_metrics import RequestMetrics
-from fma_ray.protocol.routing import Admission, ModelTraits, Route, RouteUpdate, Target
+from fma_ray.protocol.routing import (
+    Admission,
+    ModelLoad,
+    ModelTraits,
+    Route,
+    RouteUpdate,
+    SharedLoad,
+    Target,
+)
 from fma_ray.protocol.waits import Wait, WaitCause, WaitFailedError, WaitProgress
 
 # A launcher can name the request only once the crashed engine's processes are gone.
@@ -49,6 +58,7 @@ class RoutingService(RoutingApi):
         self._route_table = route_table
         self._engine_routes = engine_routes
         self._counters = counters
+        self._loads = LoadTable()
         self._heartbeats = HeartbeatMonitor(self._on_dead_gateway, context.tasks)
 
     async def acquire(
@@ -102,6 +112,10 @@ class RoutingService(RoutingApi):
         if not queries.initial_sync_done:  # An engine that is not known yet may well be alive.
             return []
         return [engine for engine in engines if not queries.has_engine(engine)]
+
+    async def share_load(self, gateway: str, report: Mapping[str, ModelLoad]) -> SharedLoad:
+        """Take a gateway's requests in flight, by model, and return those of the others."""
+        return self._loads.exchange(gateway, report, time.monotonic())
 
     async def route_to(self, engine: str) -> Route | None:
         """Return the route to an engine, awake or not, or None if it is gone. Nothing is woken."""

@@ -17,7 +17,8 @@ way. If the gate refused it, A and B could wake alternately for ever without ser
 the order to close says how many tickets the controller has issued since the gate opened, and a
 closed gate still admits requests with tickets until it has seen that many.
 
-The gate also tells the gateway each request's tokens and paused time, as `usage.py` describes.
+The gate also tells the gateway each request's tokens and paused time, as `usage.py` describes,
+and the engine's load (`load_report.py`).
 """
 
 from fma_ray.engines.gate.control import (

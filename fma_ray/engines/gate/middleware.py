@@ -10,6 +10,7 @@ from fma_ray import asgi
 from fma_ray.engines.gate import control, realtime_session
 from fma_ray.engines.gate.control import GateCounts, GateSecrets
 from fma_ray.engines.gate.in_flight import InFlightRequests
+from fma_ray.engines.gate.load_report import with_load_report
 from fma_ray.engines.gate.pausing import CURRENT_REQUEST, Pauser
 from fma_ray.engines.gate.request import GatedRequest
 from fma_ray.engines.gate.responses_api import ResponsesApi
@@ -19,6 +20,7 @@ from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import AfterDrain
 from fma_ray.protocol.engine_http import (
     INFERENCE_PATHS,
+    LOAD_HEADER,
     READ_PATHS,
     REFUSED_HEADER,
     REQUEST_HEADER,
@@ -35,6 +37,7 @@ _Handler = Callable[[GatedRequest, asgi.Scope, asgi.Receive], Awaitable[None]]
 _SECRET_HEADER = SECRET_HEADER.encode()
 _TICKET_HEADER = TICKET_HEADER.encode()
 _REQUEST_HEADER = REQUEST_HEADER.encode()
+_LOAD_HEADER = LOAD_HEADER.encode()
 _USAGE_HEADER = USAGE_HEADER.encode()
 _REFUSED_HEADERS = [(REFUSED_HEADER.encode(), b"1")]
 # A look-up may arrive before the engine has noticed that the client left. It waits this long.
@@ -117,6 +120,8 @@ class Gate:
         if not (self._is_open or (has_ticket and self._expects_ticket())):
             return await asgi.send_error(send, _CLOSED, _REFUSED_HEADERS)
 
+        if gateway := received.get(_LOAD_HEADER):
+            send = with_load_report(send, self._requests, gateway)
         request_id = received.get(_REQUEST_HEADER, b"")
         secret = self._inference_secret
         reports_usage = bool(received.get(_USAGE_HEADER))

@@ -4,6 +4,8 @@ Nearly every request is a plain POST. The Responses API and realtime sessions ha
 so get the same checks, waits, retries and record as any other request.
 """
 
+from collections.abc import Callable
+
 import aiohttp
 import msgspec
 
@@ -12,10 +14,11 @@ from fma_ray.gateway.body_limits import BodyReader
 from fma_ray.gateway.proxy.engine_connections import ConnectionPool
 from fma_ray.gateway.proxy.response_streamer import ResponseStreamer
 from fma_ray.gateway.proxy.usage_reader import UsageReader
-from fma_ray.protocol.engine_http import REFUSED_HEADER
+from fma_ray.protocol.engine_http import LOAD_HEADER, REFUSED_HEADER
 from fma_ray.protocol.routing import Route, Target
 
 _REFUSED_HEADER = REFUSED_HEADER.encode()
+_LOAD_HEADER = LOAD_HEADER.encode()
 
 
 class Attempt(msgspec.Struct, kw_only=True):
@@ -29,12 +32,13 @@ class Attempt(msgspec.Struct, kw_only=True):
     body: bytes
     streamer: ResponseStreamer
     usage: UsageReader
+    on_load_report: Callable[[str, int], None] | None  # If the gate is asked for LOAD_HEADER.
 
 
 class Exchange:
     """A POST of the request's body, whose response goes to the client."""
 
-    preferred_route: Route | None = None  # It is tried first, whatever its load.
+    preferred_route: Route | None = None  # The replica that served the conversation's last turn.
 
     async def prepare(self, target: Target, body: bytes, reader: BodyReader) -> None:
         """Act on a request that has passed every check, before an engine is woken for it."""
@@ -46,6 +50,8 @@ class Exchange:
             await connection.post(attempt.target, attempt.headers, attempt.body)
             if asgi.header(connection.headers, _REFUSED_HEADER):
                 return False
+            if attempt.on_load_report and (others := asgi.header(connection.headers, _LOAD_HEADER)):
+                attempt.on_load_report(attempt.route.engine, int(others))
             await attempt.streamer.send_response(connection, attempt.usage)
             return True
         finally:

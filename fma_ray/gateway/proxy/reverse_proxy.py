@@ -2,14 +2,15 @@
 
 There are two kinds of retry, and both happen only before the client has seen any of the answer:
 
-- If the engine never took the request, because its gate or its port was closed, the proxy asks
-  the controller for another route, many times if need be.
+- If the engine never took the request, because its gate or its port was closed, the proxy tries
+  the model's other replicas. It then asks the controller for a route, many times if need be.
 - If the engine died while it had the request, the proxy resends the request once, unless the
   request seems to have caused the crash. See `crash_attribution.py`.
 """
 
 import asyncio
 import time
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,8 @@ import msgspec
 
 from fma_ray import asgi, engine_proxy
 from fma_ray.errors import FmaError, log_hint
+from fma_ray.gateway.balancing.balancer import Balancer
+from fma_ray.gateway.balancing.prefixes import prefix_hashes
 from fma_ray.gateway.inflight import InFlightTracker
 from fma_ray.gateway.proxy.controller_queue import ControllerQueue
 from fma_ray.gateway.proxy.crash_attribution import CrashAttribution, InterruptedRequest
@@ -31,6 +34,7 @@ from fma_ray.gateway.proxy.usage_reader import ASK_FOR_USAGE, UsageReader
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.engine_http import (
     ADAPTER_HEADER,
+    LOAD_HEADER,
     REQUEST_HEADER,
     SECRET_HEADER,
     TICKET_HEADER,
@@ -56,6 +60,7 @@ class _ProxiedRequest(msgspec.Struct, kw_only=True):
     body: bytes
     streamer: ResponseStreamer
     exchange: Exchange
+    prefixes: Sequence[int]  # They are found only if the model has several replicas.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,12 +86,15 @@ class ReverseProxy:
         routing_api: RoutingApi,
         route_cache: RouteCache,
         in_flight: InFlightTracker,
+        balancer: Balancer,
         gateway_id: str,
     ) -> None:
         self.queue = ControllerQueue(routing_api, in_flight, gateway_id)
         self._routing_api = routing_api
         self._route_cache = route_cache
         self._in_flight = in_flight
+        self._balancer = balancer
+        self._ask_for_load = (LOAD_HEADER, gateway_id)
         self._ids = (f"{gateway_id}-{number}" for number in count())
         self._connections = ConnectionPool()
         self._session = engine_proxy.open_session()
@@ -101,6 +109,9 @@ class ReverseProxy:
         exchange: Exchange,
     ) -> None:
         """Send a request to an engine of the target's model, and its response to the client."""
+        prefixes: Sequence[int] = ()
+        if self._has_replicas(target.model):
+            prefixes = prefix_hashes(scope["path"], body, target.served_name)
         request = _ProxiedRequest(
             id=next(self._ids),
             model=target.model,
@@ -109,13 +120,20 @@ class ReverseProxy:
             body=body,
             streamer=streamer,
             exchange=exchange,
+            prefixes=prefixes,
         )
-        if failure := await self._deliver(request):
-            with self._crashes.add_request(failure.engine) as interrupted:
-                with streamer.trace.waits.timing(WaitCause.RETRY):
-                    await self._wait_to_resend(request, failure.engine, interrupted)
-                streamer.trace.waits.add(WaitCause.RETRY, failure.duration_s)
-                await self._resend(request, interrupted)
+        if prefixes:
+            self._balancer.add_request(request.model, request.id, prefixes)
+        try:
+            if failure := await self._deliver(request):
+                with self._crashes.add_request(failure.engine) as interrupted:
+                    with streamer.trace.waits.timing(WaitCause.RETRY):
+                        await self._wait_to_resend(request, failure.engine, interrupted)
+                    streamer.trace.waits.add(WaitCause.RETRY, failure.duration_s)
+                    await self._resend(request, interrupted)
+        finally:
+            if prefixes:
+                self._balancer.remove_request(request.model, request.id)
 
     async def close(self) -> None:
         await self.queue.close()
@@ -130,13 +148,11 @@ class ReverseProxy:
         `interrupted` is given when the request is resent after a crash. The cached routes may then
         still lead to the dead engine, so the controller chooses.
         """
-        route, trace = None, request.streamer.trace
-        if interrupted is None:
-            route = request.exchange.preferred_route or self._route_cache.least_loaded(
-                request.model, self._in_flight
-            )
+        trace = request.streamer.trace
+        failed: list[Route] = []
         delays_s = iter(_RETRY_DELAYS_S)
         while True:
+            route = None if interrupted else self._cached_route(request, failed)
             has_ticket = route is None
             if route is None:
                 trace.engine = trace.usage = None
@@ -154,17 +170,35 @@ class ReverseProxy:
             if failure.reached_engine and not is_known_dead:
                 return failure
 
-            route = trace.engine = trace.usage = None
+            failed.append(route)
+            trace.engine = trace.usage = None
             # A request that waits for its adapter's download is refused at every sleep of the
             # base, and a download may outlast any number of those.
             awaits_adapter = bool(request.adapter and failure.was_refused)
             cause = WaitCause.ADAPTER if awaits_adapter else WaitCause.RETRY
             trace.waits.add(cause, failure.duration_s)
+            if not interrupted and self._untried_routes(request.model, failed):
+                continue
             delay_s = next(delays_s, _RETRY_DELAYS_S[-1] if awaits_adapter else None)
             if delay_s is None:
                 raise _engine_failed_error(request.model, failure.cause)
             with trace.waits.timing(WaitCause.RETRY):
                 await asyncio.sleep(delay_s)
+
+    def _has_replicas(self, model: str) -> bool:
+        return len(self._route_cache.routes.get(model, ())) > 1
+
+    def _untried_routes(self, model: str, failed: Collection[Route]) -> Sequence[Route]:
+        routes = self._route_cache.routes.get(model, ())
+        return [route for route in routes if route not in failed] if failed else routes
+
+    def _cached_route(self, request: _ProxiedRequest, failed: Collection[Route]) -> Route | None:
+        """Return the route to an awake replica that has not `failed`, if one is known."""
+        routes = self._untried_routes(request.model, failed)
+        if len(routes) > 1:
+            holder = request.exchange.preferred_route
+            return self._balancer.choose(request.model, routes, request.prefixes, holder)
+        return routes[0] if routes else None
 
     async def _attempt(
         self, request: _ProxiedRequest, route: Route, has_ticket: bool
@@ -208,8 +242,9 @@ class ReverseProxy:
             own_headers.append((TICKET_HEADER, "1"))
         if request.adapter:
             own_headers.append((ADAPTER_HEADER, quote(request.adapter, safe="")))
+        if has_replicas := self._has_replicas(request.model):
+            own_headers.append(self._ask_for_load)
         scope = request.scope
-        query = scope["query_string"].decode("latin-1")
         client_headers = [  # They are sent in UTF-8.
             (name.decode("latin-1"), value.decode(errors="replace"))
             for name, value in scope["headers"]
@@ -218,11 +253,14 @@ class ReverseProxy:
             connections=self._connections,
             session=self._session,
             route=route,
-            target=f"{scope['path']}?{query}" if query else scope["path"],
+            target=engine_proxy.request_target(
+                scope["path"], scope["query_string"].decode("latin-1")
+            ),
             body=request.body,
             headers=engine_proxy.forwarded_headers(client_headers) + own_headers,
             streamer=request.streamer,
             usage=usage,
+            on_load_report=self._balancer.on_gate_report if has_replicas else None,
         )
 
     async def _wait_to_resend(
