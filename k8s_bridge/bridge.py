@@ -112,6 +112,7 @@ class Bridge:
             if self._resigning:
                 self._resigned.set()
             return
+        reconciler.on_lease(lease.last_seen)
         held_by_another = bool(lease.holder) and not lease.names_us
         if should_lead and lease.held and self._observed:
             self._lead(reconciler, self._observed)

@@ -102,7 +102,7 @@ class PodReconciler:
 
     def decide_provider(self, engine_id: str) -> Decision:
         """Decide about an engine's unbound provider, and update the desired state to match."""
-        decision = providers.decide(self._view, engine_id)
+        decision = providers.decide(self._view, engine_id, time.time())
         self._set_desired(
             self._controller.engines_to_stop, f"provider {engine_id}", decision.engine_to_stop
         )

@@ -25,6 +25,7 @@ from k8s_bridge.kube.objects import Object, at
 from k8s_bridge.kube.workqueue import WorkQueue
 from k8s_bridge.pod_reconciler import PodReconciler
 from k8s_bridge.resource_reconciler import ResourceReconciler
+from k8s_bridge.rules import disruptions
 from k8s_bridge.rules.cluster_view import ClusterView
 from k8s_bridge.rules.steps import Step
 from k8s_bridge.scaling_reconciler import ScalingPodReconciler
@@ -125,6 +126,10 @@ class Reconciler:
         self._initial_sync_done = True
         self._on_resource(models_changed=True)
 
+    def on_lease(self, lease: Object | None) -> None:
+        """Take in the Lease as it was last read."""
+        self._view.lease = lease
+
     def resume(self) -> None:
         """Start acting, on becoming the leader."""
         self.active = True
@@ -190,7 +195,8 @@ class Reconciler:
         if new and roles.requester_uid(new) and not was_bound:
             message = f"bound to the requester {roles.requester_name(new)}"
             self._events.record(engine_id, "Bound", message)
-        if engine_id not in view.providers and engine_id in view.observed.engines:
+        is_orphaned = engine_id not in view.providers and engine_id in view.observed.engines
+        if old and is_orphaned and not disruptions.engine_outlives(view, old):
             # The provider may have been removed too quickly for any rule to see it terminating.
             view.orphaned_engines.add(engine_id)
 

@@ -12,7 +12,7 @@ from k8s_bridge.kube import kinds, objects
 from k8s_bridge.kube.api import ApiClient, ApiError
 from k8s_bridge.kube.informer import Informer
 from k8s_bridge.kube.objects import Object
-from k8s_bridge.rules import steps
+from k8s_bridge.rules import disruptions, launcher_backed, steps
 from k8s_bridge.rules.cluster_view import ClusterView
 from k8s_bridge.rules.steps import CreatePod, Decision, DeletePod, PatchObject, Step
 from k8s_bridge.sharing import portions, quantities, scaling_pods
@@ -74,7 +74,10 @@ class ScalingPodReconciler:
             rejected_sources=self._rejected_at_s,
         )
         todo: list[Step] = [step for pod in plan.delete for step in steps.delete_pod(pod)]
-        todo += map(CreatePod, plan.create)
+        for pod in plan.create:
+            pod["spec"] |= launcher_backed.pull_secrets(self._view.settings)
+            disruptions.make_evictable(pod, owner=self._view.lease)
+            todo.append(CreatePod(pod))
         todo += map(_mark_unschedulable, plan.mark_unschedulable)
         retry_after_s = _RETRY_REJECTED_AFTER_S if self._rejected_at_s else None
         return Decision(todo, requeue_after_s=plan.cooldown_left_s or retry_after_s)

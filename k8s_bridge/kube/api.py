@@ -113,7 +113,12 @@ class ApiClient:
         page_query = {**(query or {}), "limit": _PAGE_SIZE}
         while True:
             page = await self.call("GET", kind, query=page_query)
-            items += page["items"] or []
+            # Unlike any other response, a list of a built-in kind leaves these out of its objects.
+            type_fields = {
+                "apiVersion": kind.api_version,
+                "kind": page["kind"].removesuffix("List"),
+            }
+            items += [type_fields | item for item in page["items"] or []]
             token = page["metadata"].get("continue")
             if not token:
                 return items, page["metadata"]["resourceVersion"]

@@ -91,7 +91,7 @@ class EventRecorder:
         namespace = pod["metadata"]["namespace"]
         whole = changes | {
             "metadata": {"name": name},
-            "involvedObject": objects.pod_reference(pod) | {"namespace": namespace},
+            "involvedObject": objects.reference(pod) | {"namespace": namespace},
             "reason": event.reason,
             "type": "Warning" if event.warning else "Normal",
             "firstTimestamp": now,

@@ -32,14 +32,14 @@ class Lease:
         self._api = api
         self._name = name
         self._identity = identity
-        self._last_seen: Object | None = None
+        self.last_seen: Object | None = None
         self._changed_at_s = 0.0
         self._renewed_at_s = -math.inf
 
     @property
     def holder(self) -> str:
         """The identity in the Lease when it was last read, or "" if there was none."""
-        return at(self._last_seen, "spec", "holderIdentity") or ""
+        return at(self.last_seen, "spec", "holderIdentity") or ""
 
     @property
     def names_us(self) -> bool:
@@ -69,7 +69,7 @@ class Lease:
             await self._write(holder="")
 
     def _is_free(self) -> bool:
-        duration_s = at(self._last_seen, "spec", "leaseDurationSeconds") or DURATION_S
+        duration_s = at(self.last_seen, "spec", "leaseDurationSeconds") or DURATION_S
         return not self.holder or time.monotonic() > self._changed_at_s + duration_s
 
     async def _read(self) -> None:
@@ -79,8 +79,8 @@ class Lease:
             if error.status != 404:
                 raise
             lease = None
-        if lease != self._last_seen:
-            self._last_seen = lease
+        if lease != self.last_seen:
+            self.last_seen = lease
             self._changed_at_s = time.monotonic()
 
     async def _write(self, holder: str) -> bool:
@@ -91,12 +91,12 @@ class Lease:
             "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
         }
         try:
-            if self._last_seen:
-                lease = self._last_seen | {"spec": spec}
-                self._last_seen = await self._api.call("PUT", kinds.LEASE, self._name, lease)
+            if self.last_seen:
+                lease = self.last_seen | {"spec": spec}
+                self.last_seen = await self._api.call("PUT", kinds.LEASE, self._name, lease)
             else:
                 lease = {"metadata": {"name": self._name}, "spec": spec}
-                self._last_seen = await self._api.call("POST", kinds.LEASE, body=lease)
+                self.last_seen = await self._api.call("POST", kinds.LEASE, body=lease)
         except ApiError as error:
             if not error.is_stale:
                 raise

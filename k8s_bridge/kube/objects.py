@@ -93,9 +93,10 @@ def all_containers(spec: Object) -> list[Object]:
     return list_at(spec, "initContainers") + list_at(spec, "containers")
 
 
-def pod_reference(pod: Object) -> Object:
-    """Return a reference to the Pod, in the form that `ownerReferences` takes."""
-    return {"apiVersion": "v1", "kind": "Pod", "name": name(pod), "uid": uid(pod)}
+def reference(obj: Object) -> Object:
+    """Return a reference to an object, by default a Pod, in the form that owners and Events take."""
+    identity = {key: obj["metadata"][key] for key in ("name", "uid") if key in obj["metadata"]}
+    return {"apiVersion": obj.get("apiVersion", "v1"), "kind": obj.get("kind", "Pod"), **identity}
 
 
 def digest(value: object, length: int = 16) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from aiohttp import web
 
-_DRAIN_TIMEOUT_S = 25.0  # This fits within a Pod's default grace period of 30 s.
+_DRAIN_TIMEOUT_S = 125.0  # This fits within the grace period that the bridge gives a provider.
 
 
 def port_from(variable: str, default: int) -> int:

@@ -16,7 +16,7 @@ from fma_ray.protocol.engine import EngineState
 from k8s_bridge import names, roles
 from k8s_bridge.kube import objects
 from k8s_bridge.kube.objects import Object, at
-from k8s_bridge.rules import direct, gpu_accounting, launcher_backed, requesters, steps
+from k8s_bridge.rules import direct, disruptions, gpu_accounting, launcher_backed, requesters, steps
 from k8s_bridge.rules.cluster_view import ClusterView
 from k8s_bridge.rules.steps import CreatePod, Decision, DryRunPatch, HttpCall, PatchRejection, Step
 from k8s_bridge.sharing import dra, fractions
@@ -56,7 +56,7 @@ def decide(view: ClusterView, requester: Object) -> Decision:
     if objects.is_ending(requester):
         remove_finalizer = steps.remove_finalizer(requester, names.REQUESTER_FINALIZER)
         return Decision([*remove_finalizer, *_let_stub_exit(view, requester)])
-    is_cordoned = at(view.nodes.get(objects.node_of(requester)), "spec", "unschedulable")
+    is_cordoned = disruptions.is_cordoned(view.nodes.get(objects.node_of(requester)))
     was_bound = names.DUAL in objects.labels(requester)  # A requester is never bound twice.
     if is_cordoned or was_bound:
         return Decision(steps.delete_pod(requester))
@@ -234,6 +234,8 @@ def _bind(view: ClusterView, requester: Object, needs: _Needs) -> Decision:
     pod["metadata"]["annotations"] |= _binding_annotations(requester, reservation)
     pod["metadata"]["finalizers"] = [names.PROVIDER_FINALIZER]
     gpu_accounting.add_fraction_annotations(view, pod, needs.portion)
+    if needs.direct_pod:
+        disruptions.make_evictable(pod, owner=view.nodes[objects.node_of(requester)])
     return Decision([*todo, CreatePod(pod)], reservation=reservation)
 
 
@@ -255,7 +257,7 @@ def _bind_existing_provider(
 ) -> list[Step]:
     if roles.requester_uid(provider):  # Its previous requester is still being released.
         return []
-    if objects.is_ending(provider):  # Its engine stops with it, and the scheduler picks another.
+    if objects.is_ending(provider):  # Once it is gone, its engine stops or gets another provider.
         return [*steps.delete_pod(provider)]
     patch = steps.patch_metadata(
         provider,
@@ -286,6 +288,8 @@ def _new_launcher_backed_pod(view: ClusterView, model: str, placed: ObservedRese
         raise ValueError("its launcher does not know its node; set FMA_NODE_NAME on the Ray worker")
     if view.node_is_gone(placed.node):
         raise ValueError(f"its launcher is on the node {placed.node}, which has been deleted")
+    if disruptions.is_cordoned(view.nodes[placed.node]):
+        raise ValueError(f"its launcher is on the node {placed.node}, which is cordoned")
     return launcher_backed.new_pod(
         view, engine_id=placed.engine, model=model, node=placed.node, gpus=placed.devices
     )

@@ -26,6 +26,7 @@ class ClusterView:
     configs: dict[str, ParsedServerConfig] = field(default_factory=dict)
     resource_claims: dict[str, Object] = field(default_factory=dict)
 
+    lease: Object | None = None  # The bridge's own, as it was last read.
     gpu_map: dict[str, str] = field(default_factory=dict)  # By node: JSON from UUID to index.
     dra_gpus: dict[str, DraGpu] = field(default_factory=dict)  # By driver/pool/device.
     ledger: Ledger = field(default_factory=Ledger)

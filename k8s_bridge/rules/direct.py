@@ -44,7 +44,7 @@ def dry_run_patch(requester: Object) -> DryRunPatch:
     patch = _parse_patch(objects.annotations(requester)[names.PATCH], objects.node_of(requester))
     return DryRunPatch(
         pod_uid=objects.uid(requester),
-        owner=objects.pod_reference(requester),
+        owner=objects.reference(requester),
         template=_template_from(requester),
         patch=patch,
     )

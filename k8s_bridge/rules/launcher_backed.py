@@ -10,17 +10,20 @@ import json
 from dataclasses import asdict, dataclass, field
 
 from fma_ray import ports
+from fma_ray.config.schema import Kubernetes
 from fma_ray.protocol.bridge import ObservedEngine
 from fma_ray.protocol.routing import Route
 from k8s_bridge import names
 from k8s_bridge.kube import objects
 from k8s_bridge.kube.objects import Object
-from k8s_bridge.rules import steps
+from k8s_bridge.rules import disruptions, steps
 from k8s_bridge.rules.cluster_view import ClusterView
 from k8s_bridge.rules.steps import CallTopic, HttpCall, PutSecret
 
 _SECRET_DIRECTORY = "/etc/fma-engine"
 _FIRST_UNPRIVILEGED_PORT = 1024
+# An evicted provider's requests have 2 minutes to finish. One that has none exits at once.
+_GRACE_PERIOD_S = 130
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,11 @@ class ServedConfig:
     @classmethod
     def of(cls, provider: Object) -> "ServedConfig":
         return cls(**json.loads(objects.annotations(provider).get(names.SERVED_CONFIG, "{}")))
+
+    @property
+    def default_labels(self) -> dict[str, str]:
+        """llm-d's label for a launcher, unless the config uses that key while it serves."""
+        return {} if names.COMPONENT in self.labels else {names.COMPONENT: "launcher"}
 
 
 def new_pod(
@@ -66,13 +74,21 @@ def new_pod(
         annotations[names.SERVED_CONFIG] = json.dumps(asdict(served))
         if config.model.launcher_config:
             labels[names.LAUNCHER_CONFIG] = objects.label_value(config.model.launcher_config)
-    image = view.settings.provider_image
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"name": name, "labels": labels, "annotations": annotations},
-        "spec": _pod_spec(node=node, image=image, port=served.port, secret_name=name),
+    metadata = {
+        "name": name,
+        "labels": served.default_labels | labels,
+        "annotations": annotations,
     }
+    spec = _pod_spec(view.settings, node=node, port=served.port, secret_name=name)
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+    disruptions.make_evictable(pod, owner=view.nodes[node])
+    return pod
+
+
+def pull_secrets(settings: Kubernetes) -> Object:
+    """Return the field of a Pod's spec with which it pulls `provider_image`, if it needs one."""
+    secrets = [{"name": name} for name in settings.image_pull_secrets]
+    return {"imagePullSecrets": secrets} if secrets else {}
 
 
 def is_outdated(view: ClusterView, provider: Object) -> bool:
@@ -94,7 +110,7 @@ def sync_secret(provider: Object, engine: ObservedEngine | None) -> list[PutSecr
     patches = steps.patch_metadata(provider, annotations={names.ROUTE: _digest(engine.route)})
     if not patches:
         return []
-    owner = objects.pod_reference(provider)
+    owner = objects.reference(provider)
     secret = {
         "apiVersion": "v1",
         "kind": "Secret",
@@ -128,10 +144,10 @@ def set_forwarding_call(
     )
 
 
-def _pod_spec(*, node: str, image: str, port: int, secret_name: str) -> Object:
+def _pod_spec(settings: Kubernetes, *, node: str, port: int, secret_name: str) -> Object:
     container = {
         "name": names.CONTAINER,
-        "image": image,
+        "image": settings.provider_image,
         "command": ["fma", "provider"],
         "env": [
             {"name": "PROVIDER_PORT", "value": str(port)},
@@ -155,6 +171,8 @@ def _pod_spec(*, node: str, image: str, port: int, secret_name: str) -> Object:
         "tolerations": [{"operator": "Exists"}],
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": _GRACE_PERIOD_S,
+        **pull_secrets(settings),
     }
     if port < _FIRST_UNPRIVILEGED_PORT:
         sysctl = {"name": "net.ipv4.ip_unprivileged_port_start", "value": str(port)}

@@ -11,6 +11,7 @@ from fma_ray.units import parse_quantity
 from k8s_bridge import names
 from k8s_bridge.kube import kinds, objects, selectors
 from k8s_bridge.kube.objects import Object, at, list_at
+from k8s_bridge.rules import disruptions
 from k8s_bridge.rules.steps import PatchObject, Step
 
 _MAX_NODES_LISTED = 20
@@ -97,7 +98,9 @@ def _wanted_size(group: Object, nodes: Mapping[str, Object], cluster_pods: list[
         for pod in cluster_pods
         if objects.labels(pod).get(names.RAY_GROUP) == group["groupName"]
     ]
-    occupied = {objects.node_of(pod) for pod in workers}
+    # A worker that a drain has evicted gets no replacement. That would stay pending, and could make
+    # an autoscaler add a node.
+    occupied = {objects.node_of(pod) for pod in workers if not objects.is_terminating(pod)}
     eligible = {
         name
         for name, node in nodes.items()
@@ -128,5 +131,5 @@ def _is_eligible(node: Object, pod_spec: Object, *, has_worker: bool) -> bool:
     has_gpus = selectors.constrains_nodes(pod_spec) or bool(
         parse_quantity(at(node, "status", "allocatable", names.GPU) or 0)
     )
-    is_cordoned = at(node, "spec", "unschedulable")
+    is_cordoned = disruptions.is_cordoned(node)
     return has_gpus and selectors.tolerates_taints(pod_spec, node) and not is_cordoned

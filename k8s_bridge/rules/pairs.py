@@ -1,10 +1,11 @@
 """Decides about a requester and the provider that is bound to it, until the binding ends.
 
-A pair is in one of four situations:
+A pair is in one of five situations:
 
 - Both Pods are healthy, so the engine should be awake and serving (`_serve`).
 - The requester is ending, so the engine sleeps and the provider is kept for reuse (`_unbind`).
 - The provider is ending, so the engine stops and the requester is deleted too (`_tear_down`).
+- The kubelet has rejected the provider, so the requester waits for another (`_replace_rejected`).
 - Their node has been deleted, so both Pods are removed without waiting (`_remove_from_lost_node`).
 
 Finalizers keep both Pods in place until the GPUs are free for the next Pod that gets them.
@@ -20,6 +21,7 @@ from k8s_bridge.kube.objects import Object
 from k8s_bridge.rules import (
     binding,
     direct,
+    disruptions,
     external_engines,
     launcher_backed,
     providers,
@@ -51,7 +53,10 @@ def decide(view: ClusterView, requester_uid: str, now_s: float) -> Decision:
     if time_left_s is not None and time_left_s <= 0:
         return _tear_down(view, requester, provider, timed_out=True)
     placed = view.observed.reservations.get(requester_uid)
-    if objects.is_ending(provider):
+    if rejection := disruptions.rejection_of(provider):
+        decision = _replace_rejected(view, requester, provider, rejection, now_s)
+        time_left_s = decision.requeue_after_s or time_left_s
+    elif objects.is_ending(provider):
         decision = _tear_down(view, requester, provider, timed_out=False)
     elif placed and placed.exit_reason:
         # The engine has exited. Only its reservation says so, so the reservation is kept until the
@@ -96,6 +101,7 @@ def _serve(
         finalizer=True,
     )
     todo += launcher_backed.sync_secret(provider, engine) or metadata_patch
+    todo += disruptions.adopt(view, provider)
 
     errors = _binding_errors(view, provider, duplicates)
     is_up = is_awake and objects.is_ready(provider)
@@ -220,6 +226,32 @@ def _must_sleep_first(provider: Object, engine: ObservedEngine | None) -> bool:
         return True
     # A restarted controller never knew the reservation, and may not have put the engine to sleep.
     return engine is not None and engine.borrowed and not engine.reservation
+
+
+def _replace_rejected(
+    view: ClusterView, requester: Object | None, provider: Object, rejection: str, now_s: float
+) -> Decision:
+    """Undo the binding to a provider that never ran, and remove that provider after a while.
+
+    The requester stays and says why. If it were deleted, its ReplicaSet would make another at once,
+    whose provider would be rejected too.
+    """
+    requester_uid = roles.requester_uid(provider)
+    if requester and not objects.is_ending(requester):
+        unpair = steps.patch_metadata(requester, labels={names.DUAL: None, names.INSTANCE: None})
+        error = f"the kubelet has rejected its provider {objects.name(provider)}: {rejection}"
+        todo = unpair or requesters.patch_status(view, requester, [error], finalizer=True)
+        wait_s = providers.time_until_retry_s(provider, now_s)
+        if unpair or (wait_s and not objects.is_terminating(provider)):
+            return Decision(todo, requeue_after_s=wait_s or None)
+    # An engine under a launcher has to leave the requester's GPUs first. A direct one never ran.
+    is_reserved = (
+        requester_uid in view.observed.reservations or requester_uid in view.unreleased_reservations
+    )
+    if is_reserved and not roles.is_direct(provider):
+        return Decision()
+    delete = steps.delete_pod(provider)
+    return Decision(delete or steps.remove_finalizer(provider, names.PROVIDER_FINALIZER))
 
 
 def _tear_down(

@@ -1,23 +1,28 @@
 """Decides about the providers that no requester holds, and keeps all providers' labels current.
 
 Every engine under a launcher has a provider Pod, even one that only the gateway uses. So `kubectl`
-shows all engines, and deleting a provider stops its engine.
+shows all engines, and deleting a provider stops its engine. The exception is a cordoned node, where
+no provider is made: see `disruptions`.
 """
 
 from collections.abc import Mapping
+from datetime import datetime
 
 from fma_ray.protocol.bridge import ObservedEngine
 from fma_ray.protocol.engine import EngineState
 from k8s_bridge import names, roles
 from k8s_bridge.kube import objects
 from k8s_bridge.kube.objects import Object
-from k8s_bridge.rules import external_engines, gpu_accounting, launcher_backed, steps
+from k8s_bridge.rules import disruptions, external_engines, gpu_accounting, launcher_backed, steps
 from k8s_bridge.rules.cluster_view import ClusterView
 from k8s_bridge.rules.launcher_backed import ServedConfig
 from k8s_bridge.rules.steps import CreatePod, Decision, PatchObject, Step
 
+# A provider that its kubelet has rejected is replaced once it is this old.
+RETRY_REJECTED_AFTER_S = 30.0
 
-def decide(view: ClusterView, engine_id: str) -> Decision:
+
+def decide(view: ClusterView, engine_id: str, now_s: float) -> Decision:
     """Return the next steps for an engine's provider, unless it is bound or about to be."""
     engine = view.observed.engines.get(engine_id)
     provider = view.providers.get(engine_id)
@@ -29,13 +34,23 @@ def decide(view: ClusterView, engine_id: str) -> Decision:
         return Decision()
     if objects.is_terminating(provider):
         patch = steps.remove_finalizer(provider, names.PROVIDER_FINALIZER)
-        return Decision(patch, engine_to_stop=engine_id)
+        keeps_engine = disruptions.engine_outlives(view, provider)
+        return Decision(patch, engine_to_stop=None if keeps_engine else engine_id)
     node = objects.node_of(provider)
     if node and node not in view.nodes:
         return Decision(steps.delete_pod(provider, force=True))
     if _has_lost_its_engine(provider, engine):
         return Decision(steps.delete_pod(provider))
+    if disruptions.rejection_of(provider):
+        wait_s = time_until_retry_s(provider, now_s)
+        return Decision(requeue_after_s=wait_s) if wait_s else Decision(steps.delete_pod(provider))
     return Decision(_keep_idle(view, provider, engine))
+
+
+def time_until_retry_s(rejected: Object, now_s: float) -> float:
+    """Return how much longer a provider that its kubelet has rejected stays, or 0."""
+    created_s = datetime.fromisoformat(rejected["metadata"]["creationTimestamp"]).timestamp()
+    return max(0.0, created_s + RETRY_REJECTED_AFTER_S - now_s)
 
 
 def patch_state(
@@ -55,6 +70,8 @@ def patch_state(
     config = ServedConfig.of(provider)
     wanted_labels = _present_if(serving, config.labels)
     wanted_annotations = _present_if(serving, config.annotations)
+    if not roles.is_direct(provider) and names.COMPONENT not in objects.labels(provider):
+        wanted_labels |= config.default_labels
     if engine:
         wanted_labels[names.SLEEPING] = "true" if engine.state is EngineState.ASLEEP else "false"
         wanted_annotations[names.ACCELERATORS] = ",".join(engine.devices)
@@ -84,6 +101,8 @@ def _create_provider(view: ClusterView, engine_id: str, engine: ObservedEngine) 
         return []
     if engine.state is EngineState.STOPPING or view.node_is_gone(engine.node):
         return []
+    if disruptions.is_cordoned(view.nodes[engine.node]):
+        return []
     pod = launcher_backed.new_pod(
         view, engine_id=engine_id, model=engine.model, node=engine.node, gpus=engine.devices
     )
@@ -101,6 +120,7 @@ def _has_lost_its_engine(provider: Object, engine: ObservedEngine | None) -> boo
 def _keep_idle(view: ClusterView, provider: Object, engine: ObservedEngine | None) -> list[Step]:
     """Return the steps that keep an unbound provider out of service, with current labels."""
     patch = patch_state(provider, engine, serving=False, labels={names.DUAL: None}, finalizer=False)
+    patch = patch or disruptions.adopt(view, provider)
     if roles.is_direct(provider):
         return [*patch, *external_engines.sync_state(view, provider, engine)]
     todo: list[Step] = []

@@ -19,7 +19,9 @@ from testkit.control_plane import ControlPlane
 async def server_that_accepts(tokens):
     async def answer(request):
         if request.headers.get("Authorization", "").removeprefix("Bearer ") in tokens:
-            return web.json_response({"metadata": {"resourceVersion": "1"}, "items": []})
+            return web.json_response(
+                {"kind": "PodList", "metadata": {"resourceVersion": "1"}, "items": []}
+            )
         return web.json_response({"message": "Unauthorized"}, status=401)
 
     app = web.Application()

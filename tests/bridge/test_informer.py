@@ -18,7 +18,7 @@ def pod(name, version):
 
 def list_response(version, *items, **metadata):
     metadata["resourceVersion"] = str(version)
-    return web.json_response({"metadata": metadata, "items": items})
+    return web.json_response({"kind": "PodList", "metadata": metadata, "items": items})
 
 
 def watch_response(*events):
