@@ -1,8 +1,8 @@
 """This module builds the Serve application. Its import path is `actors.app:build`.
 
 The application's ingress is the deployment `gateway`. Under the Helm chart it has a second one,
-`models`. The controller, the launchers and the bridge are detached actors outside Serve, so they
-outlive any replica.
+`models`. The controller, the launchers, the bridge and the other nodes' gateways are detached
+actors outside Serve, so they outlive any replica.
 """
 
 import asyncio
@@ -16,18 +16,17 @@ from ray import serve
 from actors import memory_tuning, user_home
 from actors.cluster import ON_HEAD
 from actors.controller import find_controller, get_or_create_controller
+from actors.gateway import GatewaySettings, new_gateway
 from actors.helm_config import ModelsDeployment
 from actors.store import StateDirectory
 from fma_ray import asgi
 from fma_ray.cluster.ray_internals import patch_serve_replica, refuse_proxied_requests
 from fma_ray.config import Config
 from fma_ray.errors import FmaError
-from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import API_KEY_VARIABLE, Access
 from fma_ray.gateway.http_protocol import GatewayProtocol
 from fma_ray.gateway.request_id import with_request_id
 from fma_ray.processes.watchdog import kill_when_frozen
-from fma_ray.protocol.routing import Target
 
 _CONTROLLER_POLL_S = 0.2
 
@@ -45,6 +44,8 @@ class Arguments(BaseModel):
     insecure: bool = False  # Whether there may be no key for inference.
     gateway_node: str | None = None  # The id of the Ray node to listen on. By default, any.
     gateway_env: dict[str, str] = {}
+    # The address for the gateways of the nodes that ask for one. Without it, no node gets one.
+    gateway_host: str | None = None
 
 
 class GatewayDeployment:
@@ -56,34 +57,30 @@ class GatewayDeployment:
         memory_tuning.collect_garbage_rarely()
         memory_tuning.keep_freed_buffers()
         self._arguments = arguments
-        self._access = arguments.access or _default_access(arguments)
+        self._access = _access(arguments)
 
     async def __serve_build_asgi_app__(self) -> asgi.App:
         """Return the application to serve. `serve.ingress()` calls this after the constructor."""
         self._watchdog = asyncio.create_task(kill_when_frozen())
         arguments = self._arguments
         if config := arguments.config:
-            controller = get_or_create_controller(config, arguments.directory, arguments.state)
-            return self._gateway(controller, config.names(), config.cors_origins)
+            controller = get_or_create_controller(
+                config, arguments.directory, arguments.state, gateways=_gateway_settings(arguments)
+            )
+            return new_gateway(controller, config.names(), self._access, config.cors_origins)
         # Under the chart, the deployment `models` creates the controller.
         while not (controller := await find_controller()):
             await asyncio.sleep(_CONTROLLER_POLL_S)
         names = await controller.names()
         cors_origins = await controller.cors_origins()
-        return refuse_proxied_requests(self._gateway(controller, names, cors_origins))
-
-    def _gateway(
-        self, controller: Any, names: dict[str, Target], cors_origins: list[str]
-    ) -> Gateway:
-        # The one actor serves RoutingApi, AdminApi and RequestLogApi.
-        return Gateway(controller, controller, names, self._access, cors_origins, controller)
+        return refuse_proxied_requests(new_gateway(controller, names, self._access, cors_origins))
 
 
 def build(args: dict[str, Any]) -> serve.Application:
     """Return the Serve application for `args`, which has the fields of Arguments."""
     arguments = Arguments.model_validate(args)
     # An application consists of its ingress and the deployments that are bound to that.
-    others = [] if arguments.config else [_models_deployment().bind()]
+    others = [] if arguments.config else [_models_deployment().bind(_gateway_settings(arguments))]
     return cast(serve.Application, _gateway_deployment(arguments).bind(arguments, *others))
 
 
@@ -119,7 +116,17 @@ def _models_deployment() -> Any:
     )
 
 
-def _default_access(arguments: Arguments) -> Access:
+def _gateway_settings(arguments: Arguments) -> GatewaySettings | None:
+    if arguments.gateway_host is None:
+        return None
+    return GatewaySettings(
+        host=arguments.gateway_host, access=_access(arguments), serve_node=arguments.gateway_node
+    )
+
+
+def _access(arguments: Arguments) -> Access:
+    if arguments.access:
+        return arguments.access
     insecure = arguments.insecure
     if arguments.keys_from_secret:
         return Access(insecure=insecure, on_loopback=False, named_keys=not insecure)

@@ -1,4 +1,4 @@
-"""This module creates fma-ray's detached actors, and is the controller's Cluster on Ray."""
+"""This module creates fma-ray's detached actors, and gives the controller its view of Ray."""
 
 import asyncio
 from contextlib import suppress
@@ -9,12 +9,15 @@ import ray
 from ray.autoscaler.sdk import request_resources
 
 from actors.actor_calls import ActorClient
+from actors.gateway import GatewayActor, GatewaySettings
 from actors.launcher import LauncherActor
+from fma_ray.capacity.gateway_plan import PORT_LABEL
 from fma_ray.capacity.launcher_plan import ClusterNode, LauncherPlan
-from fma_ray.cluster.names import LAUNCHER_PREFIX, NAMESPACE
+from fma_ray.cluster.names import CONTROLLER_NAME, GATEWAY_PREFIX, LAUNCHER_PREFIX, NAMESPACE
 from fma_ray.cluster.ray_internals import HEAD_RESOURCE
 from fma_ray.config import Config
 from fma_ray.protocol.launcher import LauncherApi
+from fma_ray.protocol.node_gateway import NodeGatewayApi
 
 # Asking for a sliver of the head's own resource is what places an actor on the head.
 ON_HEAD = {HEAD_RESOURCE: 0.001}
@@ -40,6 +43,8 @@ class RayCluster:
                 cpus=node["Resources"].get("CPU", 0),
                 gpus=node["Resources"].get("GPU", 0),
                 is_head=HEAD_RESOURCE in node["Resources"],
+                group=node["Labels"].get("ray.io/node-group", ""),
+                gateway_port=node["Labels"].get(PORT_LABEL),
             )
             for node in await asyncio.to_thread(ray.nodes)
             if node["Alive"]
@@ -60,11 +65,30 @@ class RayCluster:
         return cast(LauncherApi, ActorClient(handle, "The launcher"))
 
     async def kill_launcher(self, launcher_id: str) -> None:
-        with suppress(ValueError):  # There is no such actor.
-            handle = await asyncio.to_thread(
-                ray.get_actor, LAUNCHER_PREFIX + launcher_id, NAMESPACE
-            )
-            await asyncio.to_thread(ray.kill, handle)
+        await asyncio.to_thread(_kill, LAUNCHER_PREFIX + launcher_id)
+
+
+class RayGateways:
+    """Runs gateway actors on Ray's nodes. It is the controller's GatewayRunner."""
+
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.serve_node = settings.serve_node
+        self._settings = settings
+
+    async def start_gateway(self, node: str, port: int, config: Config) -> NodeGatewayApi:
+        options = {"name": GATEWAY_PREFIX + node, "label_selector": {"ray.io/node-id": node}}
+        controller = await asyncio.to_thread(ray.get_actor, CONTROLLER_NAME, NAMESPACE)
+        arguments = (controller, self._settings, port, config.names(), config.cors_origins)
+        handle = await asyncio.to_thread(_get_or_create, GatewayActor, options, *arguments)
+        return cast(NodeGatewayApi, ActorClient(handle, "Its actor"))
+
+    async def kill_gateway(self, node: str) -> None:
+        await asyncio.to_thread(_kill, GATEWAY_PREFIX + node)
+
+
+def _kill(name: str) -> None:
+    with suppress(ValueError):  # There is no such actor.
+        ray.kill(ray.get_actor(name, NAMESPACE))
 
 
 def get_or_create_on_head(actor_class: type, name: str, *arguments: object) -> Any:

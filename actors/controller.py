@@ -11,8 +11,9 @@ import ray
 from actors import memory_tuning, user_home
 from actors.actor_calls import ActorClient, delegates
 from actors.bridge import BridgeActor
-from actors.cluster import RayCluster, get_or_create_on_head
+from actors.cluster import RayCluster, RayGateways, get_or_create_on_head
 from actors.dashboard import log_to_dashboard
+from actors.gateway import GatewaySettings
 from actors.request_log import open_log_store
 from actors.store import RayStore, StateDirectory
 from fma_ray.cluster.names import BRIDGE_NAME, CONTROLLER_NAME, NAMESPACE
@@ -47,6 +48,7 @@ class ControllerActor:
         config: Config,
         directory: Path | None,
         state: StateDirectory | None,
+        gateways: GatewaySettings | None,
         managed_by_helm: bool,
     ) -> None:
         log_to_dashboard()
@@ -62,6 +64,7 @@ class ControllerActor:
             key_store=_key_store(state),
             log_store=open_log_store(config.request_log, state),
             cluster=RayCluster(directory),
+            gateway_runner=RayGateways(gateways) if gateways else None,
             managed_by_helm=managed_by_helm,
         )
         self._tasks = Tasks()
@@ -73,6 +76,9 @@ class ControllerActor:
 
     async def wind_down(self) -> float:
         return await self._controller.wind_down()
+
+    async def node_gateway_requests(self) -> int:
+        return await self._controller.gateways.active_requests()
 
     async def close(self) -> None:
         """End every engine."""
@@ -95,10 +101,11 @@ def get_or_create_controller(
     directory: Path | None = None,
     state: StateDirectory | None = None,
     *,
+    gateways: GatewaySettings | None = None,
     managed_by_helm: bool = False,
 ) -> Any:
     """Return a client of the controller actor. The arguments count only if there is none yet."""
-    arguments = (config, directory, state, managed_by_helm)
+    arguments = (config, directory, state, gateways, managed_by_helm)
     handle = get_or_create_on_head(ControllerActor, CONTROLLER_NAME, *arguments)
     return ActorClient(handle, "The controller")
 

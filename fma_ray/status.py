@@ -76,6 +76,15 @@ class LauncherStatus(BaseModel):
     disk_budget_bytes: int = 0
 
 
+class GatewayStatus(BaseModel):
+    """A gateway that listens on a node, besides the first one, which is Ray Serve's."""
+
+    node: str  # Ray's id for the node.
+    name: str  # The node's host name. Under the Helm chart, that is the Pod's name.
+    port: int
+    pid: int
+
+
 class ModelStatus(BaseModel):
     """A model, and the requests that are waiting for it or are paused."""
 
@@ -120,6 +129,7 @@ class Status(BaseModel):
     launchers: list[LauncherStatus]
     notes: list[str]  # What an operator should know, such as a launcher that is stuck.
     nodes: list[NodeStatus] = []
+    gateways: list[GatewayStatus] = []
     rollout: list[str] = []  # What a running apply is waiting for.
 
 

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+from fma_ray.capacity.gateway_plan import PORT_LABEL
 from fma_ray.cluster.local import private_environment
 from testkit.processes import ROOT, Program, environment, running, serving, unused_port
 
@@ -64,10 +65,14 @@ class Ray:
         options += [f"--ray-client-server-port={unused_port()}"]
         return self.node(*options, *more, **env)
 
-    def worker(self, gpus: int = 0, **env: str) -> AbstractContextManager[Program]:
-        """Run a worker node. Its GPUs are those of the NVML double."""
-        nvml = WITH_NVML if gpus else {}
-        return self.node(f"--address={self.address}", f"--num-gpus={gpus}", **nvml, **env)
+    def worker(
+        self, gpus: int = 0, gateway_port: int | None = None, **env: str
+    ) -> AbstractContextManager[Program]:
+        """Run a worker node, which may ask for a gateway. Its GPUs are those of the NVML double."""
+        options = [f"--address={self.address}", f"--num-gpus={gpus}"]
+        if gateway_port:
+            options.append(f"--labels={PORT_LABEL}={gateway_port}")
+        return self.node(*options, **(WITH_NVML if gpus else {}), **env)
 
     def serving(
         self, directory: Path, config: Mapping[str, object], *options: str, **variables: str

@@ -18,6 +18,7 @@ from fma_ray.controller.controller import Controller
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import Access
 from fma_ray.gateway.request_id import with_request_id
+from fma_ray.gateway.server import cancel_when_client_leaves
 from fma_ray.launcher.launcher import Launcher
 from fma_ray.state.keys import DirectoryKeyStore
 from fma_ray.state.request_log.store import FileLogStore
@@ -115,39 +116,6 @@ class _Forwarder:
         return getattr(self._find(), name)
 
 
-async def _cancel_when_client_leaves(app, scope, receive, send):
-    """Run an ASGI application as Ray Serve does, which cancels a request whose client has left."""
-    request = asyncio.current_task()
-    watchers = []
-    has_left = False
-
-    async def watch():
-        nonlocal has_left
-        await receive()
-        has_left = request.cancel()
-
-    async def receive_then_watch():
-        message = await receive()
-        if message["type"] == "http.request" and not message.get("more_body"):
-            watchers.append(asyncio.create_task(watch()))
-        return message
-
-    async def send_and_stop_watching(message):
-        # uvicorn also reports a disconnect once the response is complete.
-        if message["type"] == "http.response.body" and not message.get("more_body") and watchers:
-            watchers.pop().cancel()
-        await send(message)
-
-    try:
-        await app(scope, receive_then_watch, send_and_stop_watching)
-    except asyncio.CancelledError:
-        if not has_left:
-            raise
-    finally:
-        for watcher in watchers:
-            watcher.cancel()
-
-
 def _start_controller(directory, config, launcher, store=None):
     state, log = directory / "state", config.request_log
     controller = Controller(
@@ -196,7 +164,7 @@ async def stack(directory, models, *, held=None, env=None, keys=None, store=None
         request_log=_Forwarder(lambda: running.controller.request_log),
     )
     settings = uvicorn.Config(
-        with_request_id(partial(_cancel_when_client_leaves, gateway)),
+        with_request_id(partial(cancel_when_client_leaves, gateway)),
         interface="asgi3",
         log_level="warning",
         timeout_graceful_shutdown=0,

@@ -26,6 +26,8 @@ class ClusterNode:
     cpus: float
     gpus: float
     is_head: bool = False
+    group: str = ""  # Its worker group, under KubeRay.
+    gateway_port: str | None = None  # The value of the label by which it asks for a gateway.
 
 
 @dataclass(frozen=True, kw_only=True)

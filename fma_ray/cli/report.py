@@ -18,6 +18,7 @@ from fma_ray.status import (
     DeviceStatus,
     DownloadStatus,
     EngineStatus,
+    GatewayStatus,
     KeptImageStatus,
     LauncherStatus,
     ModelStatus,
@@ -48,6 +49,8 @@ def render(status: Status) -> RenderableType:
     """Lay out the launchers, then a table of models, then anything that needs attention."""
     heading = [_launcher_line(launcher) for launcher in status.launchers]
     heading = heading or ["No launcher is running."]
+    if status.gateways:
+        heading.append(_gateways_line(status.gateways))
     heading += [_node_line(node) for node in status.nodes]
     return Group(
         *(_paragraph(line) for line in heading),
@@ -93,6 +96,11 @@ def _paragraph(text: str, style: str = "") -> Text:
 
 def _device_name(device: DeviceStatus) -> str:
     return f"CPU slot {device.index}" if device.kind == "cpu" else f"GPU {device.index}"
+
+
+def _gateways_line(gateways: list[GatewayStatus]) -> str:
+    addresses = ", ".join(f"{gateway.name}:{gateway.port}" for gateway in gateways)
+    return f"Further gateways listen on {addresses}."
 
 
 def _launcher_line(launcher: LauncherStatus) -> str:

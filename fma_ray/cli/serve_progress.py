@@ -10,7 +10,7 @@ from fma_ray.cli.progress import ProgressDisplay
 from fma_ray.cli.serve_signals import StopSignal
 from fma_ray.cli.terminal import err, out
 from fma_ray.client import Client
-from fma_ray.cluster.deployment import wind_down
+from fma_ray.cluster.deployment import requests_on_other_nodes, wind_down
 from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.status import Status
 
@@ -54,7 +54,7 @@ def report_until_stopped(
 
 
 def drain(url: str) -> None:
-    """Make the gateway refuse new requests, and wait until those in flight finish or time out."""
+    """Make the gateways refuse new requests, and wait until those in flight finish or time out."""
     deadline_s = time.monotonic() + wind_down()
     count_is_printed = False
     while time.monotonic() < deadline_s:
@@ -62,6 +62,8 @@ def drain(url: str) -> None:
         if not health:
             return
         in_flight = health.get("requests")  # It is None until the gateway learns of the drain.
+        if in_flight is not None:
+            in_flight += requests_on_other_nodes()
         if in_flight == 0:
             return
         if in_flight and not count_is_printed:

@@ -85,6 +85,7 @@ def on_joined_ray(
     """Serve on the Ray at `address` for the duration of the block, and leave it as it was found.
 
     If that Ray already runs Serve, the gateway is at Serve's address, and not at `host` and `port`.
+    No other node listens, unless it has the label that asks for a gateway.
     """
     with joined_ray(address) as dashboard_url, ExitStack() as undo:
         from ray import serve
@@ -108,7 +109,7 @@ def on_joined_ray(
         else:
             undo.callback(serve.shutdown)
             ray_internals.start_serve_without_proxy(host, env)
-        _run_application(arguments, env)
+        _run_application(arguments | {"gateway_host": host}, env)
         yield Deployment(
             host=host,
             port=port,
@@ -124,6 +125,11 @@ def wind_down() -> float:
     From then on, the gateway's /health gives the number that are left.
     """
     return float(_call_controller("wind_down") or 0)
+
+
+def requests_on_other_nodes() -> int:
+    """Return how many inference requests the gateways of the other nodes hold."""
+    return int(_call_controller("node_gateway_requests") or 0)
 
 
 def _run_application(arguments: dict[str, Any], env: dict[str, str]) -> None:
@@ -171,15 +177,16 @@ def _call_controller(method: str) -> Any:
 
 
 def _kill_actors() -> None:
-    """Kill our detached actors. The controller goes first, or it would restart the launchers."""
+    """Kill our detached actors. The controller goes first, or it would restart the others."""
     import ray
 
     found: list[Any] = ray.util.list_named_actors(all_namespaces=True)
-    launchers = [
+    prefixes = (names.GATEWAY_PREFIX, names.LAUNCHER_PREFIX)
+    on_nodes = [
         actor["name"]
         for actor in found
-        if actor["namespace"] == names.NAMESPACE and actor["name"].startswith(names.LAUNCHER_PREFIX)
+        if actor["namespace"] == names.NAMESPACE and actor["name"].startswith(prefixes)
     ]
-    for name in (names.CONTROLLER_NAME, names.BRIDGE_NAME, *launchers):
+    for name in (names.CONTROLLER_NAME, names.BRIDGE_NAME, *on_nodes):
         with suppress(ValueError):  # There is no such actor.
             ray.kill(ray.get_actor(name, names.NAMESPACE))

@@ -5,6 +5,7 @@ NAMESPACE = "fma"
 CONTROLLER_NAME = "fma-controller"
 BRIDGE_NAME = "fma-bridge"
 LAUNCHER_PREFIX = "fma-launcher-"  # The launcher's id follows.
+GATEWAY_PREFIX = "fma-gateway-"  # Ray's id of the node follows.
 
 # These are import strings, because `actors` imports this package and never the reverse.
 BUILDER = "actors.app:build"

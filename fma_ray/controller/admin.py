@@ -10,12 +10,14 @@ from fma_ray.controller.config_file import ConfigFileStatus
 from fma_ray.controller.context import Context
 from fma_ray.controller.helm import HelmFollower
 from fma_ray.controller.launchers.autoscaler import Autoscaler
+from fma_ray.controller.node_gateways import NodeGateways
 from fma_ray.controller.observability.event_log import EventLog
 from fma_ray.controller.observability.gpu_time import GpuTime
 from fma_ray.controller.observability.scraper import Scraper
 from fma_ray.controller.observability.status_builder import build_status, model_state
 from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.controller.request_log import RequestLogService
+from fma_ray.controller.workers import ExpectedWorkers
 from fma_ray.errors import FmaError
 from fma_ray.keys import KeyInfo, StoredKey
 from fma_ray.protocol.engine import EngineState, StartKind
@@ -37,6 +39,8 @@ class AdminService(AdminApi):
         autoscaler: Autoscaler,
         bridge: BridgeSync,
         helm: HelmFollower | None,
+        workers: ExpectedWorkers,
+        gateways: NodeGateways,
         config_file: ConfigFileStatus,
         scraper: Scraper,
         event_log: EventLog,
@@ -49,6 +53,8 @@ class AdminService(AdminApi):
         self._autoscaler = autoscaler
         self._bridge = bridge
         self._helm = helm
+        self._workers = workers
+        self._gateways = gateways
         self._config_file = config_file
         self._scraper = scraper
         self._event_log = event_log
@@ -60,16 +66,18 @@ class AdminService(AdminApi):
         queries = self._context.queries
         details = await self._context.launchers.ask_all(lambda launcher: launcher.details())
         now_s = time.monotonic()
-        if not self._ready:
+        if not (self._ready or self._workers.missing()):
             self._ready = queries.initial_sync_done and not queries.is_preloading(now_s)
         status = build_status(self._context, details, now_s, ready=self._ready)
         if progress := self._rollouts.progress:
             status.rollout = [progress]
         notes = [*self._bridge.notes, self._autoscaler.note, self._helm.note if self._helm else ""]
         status.notes += [note for note in (*notes, self._config_file.note) if note]
+        status.notes += [*self._workers.notes, *self._gateways.notes]
         status.notes += self._context.keys.notes
         status.notes += self._request_log.notes
         status.nodes = self._bridge.nodes
+        status.gateways = self._gateways.statuses
         return status
 
     async def metrics(self, view: MetricsView) -> bytes:

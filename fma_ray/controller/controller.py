@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from fma_ray.capacity import policies
+from fma_ray.capacity.launcher_plan import ClusterNode, LauncherPlan
 from fma_ray.config import Config
 from fma_ray.controller.adapter_pinner import AdapterPinner
 from fma_ray.controller.admin import AdminService
@@ -31,6 +32,7 @@ from fma_ray.controller.launchers.cluster_manager import Cluster, ClusterManager
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.launchers.pool import LauncherPool
 from fma_ray.controller.model_set import REMOVED_MODEL, model_name
+from fma_ray.controller.node_gateways import GatewayRunner, NodeGateways
 from fma_ray.controller.observability.counters import Counters
 from fma_ray.controller.observability.event_log import EventLog
 from fma_ray.controller.observability.gpu_time import GpuTime
@@ -42,6 +44,7 @@ from fma_ray.controller.request_log import RequestLogService
 from fma_ray.controller.sizing.collector import ProfileCollector
 from fma_ray.controller.sizing.sizer import Sizer
 from fma_ray.controller.store import RecordStore
+from fma_ray.controller.workers import ExpectedWorkers
 from fma_ray.protocol.engine import EngineStats
 from fma_ray.protocol.launcher import LauncherApi
 from fma_ray.protocol.routing import Admission
@@ -63,7 +66,8 @@ class Controller:
 
     `record` is what an earlier controller saved, and its models take the place of `config`'s.
     Without a `store`, nothing is saved. With a `cluster`, the controller starts its own launchers.
-    Without one, the caller names them to `launchers.expect` and passes each to `attach`.
+    Without one, the caller names them to `launchers.expect` and passes each to `attach`. With a
+    `gateway_runner` too, it keeps a gateway on each node that asks for one.
     """
 
     def __init__(
@@ -75,6 +79,7 @@ class Controller:
         key_store: KeyStore | None = None,
         log_store: LogStore | None = None,
         cluster: Cluster | None = None,
+        gateway_runner: GatewayRunner | None = None,
         managed_by_helm: bool = False,
     ) -> None:
         record = record or ControllerRecord.initial(config)
@@ -97,14 +102,17 @@ class Controller:
         self._gpu_time = GpuTime(self._queries)
         self._counters = Counters()
         self._executor = OperationExecutor(context)
-        self._open_calls = OpenCalls(context)
+        self._workers = ExpectedWorkers(context)
+        self.gateways = NodeGateways(context, gateway_runner)
+        self._open_calls = OpenCalls(context, self._workers)
         self._rollouts = Rollouts(context, self._open_calls)
 
         self.routing = RoutingService(
             context, self._open_calls, self._route_table, self._executor.routes, self._counters
         )
         self.bridge = BridgeSync(context, self._executor.routes, self._event_log)
-        self.helm = HelmFollower(context, self._rollouts) if managed_by_helm else None
+        helm = HelmFollower(context, self._rollouts, self._workers, self.gateways)
+        self.helm = helm if managed_by_helm else None
         self.config_file = ConfigFileStatus(self.registry)
         self.request_log = RequestLogService(log_store, self._gpu_time.take_awake_seconds)
         self.admin = AdminService(
@@ -114,6 +122,8 @@ class Controller:
             autoscaler=autoscaler,
             bridge=self.bridge,
             helm=self.helm,
+            workers=self._workers,
+            gateways=self.gateways,
             config_file=self.config_file,
             scraper=Scraper(context, self._counters, self._gpu_time, self.bridge, self.request_log),
             event_log=self._event_log,
@@ -128,7 +138,8 @@ class Controller:
         self._tasks.spawn(ProfileCollector(context).run())
         self._tasks.spawn(self.request_log.run())
         if cluster:
-            self._tasks.spawn(ClusterManager(context, cluster, autoscaler, self.attach).run())
+            manager = ClusterManager(context, cluster, autoscaler, self.attach, self._on_nodes)
+            self._tasks.spawn(manager.run())
 
     async def attach(
         self, launcher_id: str, node: str, api: LauncherApi, node_name: str = ""
@@ -152,7 +163,8 @@ class Controller:
         self.registry.adopt(launcher, inventory.weights)
         for route, _ in inventory.engines:
             self._executor.add_route(launcher, route)
-        joined = launcher.joined_event(inventory, self.registry.current.config.budgets)
+        budgets = self.registry.current.config.budgets
+        joined = launcher.joined_event(inventory, budgets, self.gateways.memory_bytes(node))
         watching = asyncio.create_task(launcher.watch(inventory.exits_so_far, self._handle))
         try:
             self._sizer.on_launcher_joining(launcher, inventory)
@@ -186,6 +198,7 @@ class Controller:
     async def close(self) -> None:
         """Stop, and end every engine without draining it."""
         await self._rollouts.stop()
+        await self.gateways.stop()
         apis = [launcher.api for launcher in self.launchers.attached.values()]
         await self._stop_scheduling()
         await self.request_log.flush()  # The server may not wait for engines that are slow to end.
@@ -233,6 +246,12 @@ class Controller:
         self._route_table.set_names(models.names)
         self._counters.keep_only(models.models, self.launchers.node_names)
         self._sizer.update(promoted)
+
+    def _on_nodes(
+        self, nodes: list[ClusterNode], plans: list[LauncherPlan], released: set[str]
+    ) -> None:
+        self._workers.on_nodes(nodes, plans)
+        self.gateways.reconcile(nodes, released)
 
     def _on_traits(self, models: Iterable[str]) -> None:
         self.routing.publish_traits(models)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from fma_ray.controller.context import Context
 from fma_ray.controller.observability.status_builder import launcher_notes
+from fma_ray.controller.workers import ExpectedWorkers
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState
 from fma_ray.protocol.profile import ModelKind
@@ -43,8 +44,9 @@ class _OpenCall:
 class OpenCalls:
     """Turns a question to the scheduler, and the action that answers it, into one call."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, workers: ExpectedWorkers) -> None:
         self._context = context
+        self._workers = workers
         self._by_waiter: dict[str, _OpenCall] = {}
 
     async def acquire(
@@ -105,23 +107,39 @@ class OpenCalls:
     ) -> Admission:
         """Ask for `model`, and wait for a device to come if there is none for it.
 
-        A device may come from the autoscaler, for which the scheduler holds the waiter up to the
-        model's `start_timeout`. Or it may come with a launcher that is joining.
+        A device may come from the autoscaler or with a missing worker, for which the scheduler
+        holds the waiter up to the model's `start_timeout`. Or it may come with a launcher that is
+        joining.
         """
         context = self._context
         models = context.registry.current
         autoscaling = models.config.autoscaling.enabled
-        deadline_s = time.monotonic() + models.config_of(model).start_timeout
+        timeout_s = models.config_of(model).start_timeout
+        deadline_s = time.monotonic() + timeout_s
         while True:
-            device_wait_s = max(0.0, deadline_s - time.monotonic()) if autoscaling else 0.0
+            worker_due_s = min(deadline_s, self._workers.due_s(timeout_s))
+            until_s = deadline_s if autoscaling else worker_due_s
+            device_wait_s = max(0.0, until_s - time.monotonic())
             try:
                 return await self._request(waiter, model, client, device_wait_s)
             except FmaError as error:
                 if error.code != "no_device":
                     raise
+                now_due_s = min(deadline_s, self._workers.due_s(timeout_s))
+                if now_due_s > max(worker_due_s, time.monotonic()):
+                    continue  # A worker has come or gone since the request was queued.
                 if not await context.launchers.wait_for_another():
-                    detail = " ".join(launcher_notes(context))
-                    raise FmaError(error.code, error.message, detail=detail) from None
+                    raise self._explained(error, timeout_s) from None
+
+    def _explained(self, no_device: FmaError, timeout_s: float) -> FmaError:
+        message = no_device.message
+        if self._workers.missing():
+            message += (
+                " A worker is missing from the cluster, and has not joined within the model's "
+                f"start_timeout of {timeout_s:g} s."
+            )
+        detail = " ".join([*self._workers.notes, *launcher_notes(self._context)])
+        return FmaError(no_device.code, message, detail=detail)
 
     async def _request(
         self, waiter: str, model: str, client: _Client | None, device_wait_s: float

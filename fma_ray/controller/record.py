@@ -68,6 +68,7 @@ class ControllerRecord(BaseModel):
     adapters: PinsByModel = {}
     # An engine that measured its model may be gone, and one that ran out of memory is.
     corrections: dict[str, dict[DeviceKind, Correction]] = {}
+    expected_workers: dict[str, int] = {}  # By worker group, from the Helm chart.
 
     @classmethod
     def initial(

@@ -44,6 +44,7 @@ class ModelRegistry:
         self._tasks = tasks
         self._writer = RecordWriter(store, lambda: self._record(self.current, self.adapters), tasks)
         self._reservations = record.reservations()
+        self.expected_workers = record.expected_workers
         self.current = ModelSet(
             config=record.config, declared=record.declared, apply_ids=record.apply_ids
         )
@@ -158,6 +159,11 @@ class ModelRegistry:
         self._reservations = [each for each in reservations if each.engine and not each.external]
         self._writer.save_soon()
 
+    def save_expected_workers(self, workers: Mapping[str, int]) -> None:
+        """Save the chart's number of workers in each group, which Serve gives only once."""
+        self.expected_workers = dict(workers)
+        self._writer.save_soon()
+
     def _switch_to(self, models: ModelSet, promoted: Mapping[str, str] = {}) -> None:
         self.current = models
         self.weights.keep_only(set(models.keys.values()))
@@ -181,4 +187,5 @@ class ModelRegistry:
             weights={name: weights for name, weights in final.items() if weights},
             adapters=adapter_pins.with_weights(adapters),
             corrections={name: dict(each) for name, each in corrected.items() if each},
+            expected_workers=self.expected_workers,
         )

@@ -30,6 +30,8 @@ RETRY_DELAY_S = 10.0  # After a launcher could not be started or attached.
 
 # This is Controller.attach, which returns once the launcher is lost.
 Attach = Callable[[str, str, LauncherApi, str], Awaitable[None]]
+# It is told the live nodes, their launchers, and the nodes that are released to Ray's autoscaler.
+OnNodes = Callable[[list[ClusterNode], list[LauncherPlan], set[str]], None]
 
 
 class Cluster(Protocol):
@@ -51,12 +53,18 @@ class ClusterManager:
     """Reconciles the launchers with the cluster's nodes, and the nodes with the demand for GPUs."""
 
     def __init__(
-        self, context: Context, cluster: Cluster, autoscaler: Autoscaler, attach: Attach
+        self,
+        context: Context,
+        cluster: Cluster,
+        autoscaler: Autoscaler,
+        attach: Attach,
+        on_nodes: OnNodes,
     ) -> None:
         self._context = context
         self._cluster = cluster
         self._autoscaler = autoscaler
         self._attach = attach
+        self._on_nodes = on_nodes
         # An apply changes only models, so these settings hold for the controller's life.
         config = context.registry.current.config
         self._settings = config.launchers
@@ -75,7 +83,9 @@ class ClusterManager:
                 logger.exception("Ray's head did not list the nodes.")
             else:
                 await self._autoscale(nodes)
-                self._reconcile(self._plan_launchers(nodes))
+                plans = self._plan_launchers(nodes)
+                self._reconcile(plans)
+                self._on_nodes(nodes, plans, self._autoscaler.released_nodes)
             await asyncio.sleep(RECONCILE_INTERVAL_S)
 
     def _plan_launchers(self, nodes: list[ClusterNode]) -> list[LauncherPlan]:

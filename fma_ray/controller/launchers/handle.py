@@ -49,14 +49,20 @@ class LauncherHandle:
         capacities = list(self.capacities(budgets).values())
         return LauncherDevices(capacities=capacities, host_memory_bytes=self.host_memory_bytes)
 
-    def joined_event(self, inventory: LauncherInventory, budgets: Budgets) -> events.LauncherJoined:
-        """Describe this launcher and its engines to the scheduler."""
+    def joined_event(
+        self, inventory: LauncherInventory, budgets: Budgets, gateway_bytes: int
+    ) -> events.LauncherJoined:
+        """Describe this launcher and its engines to the scheduler.
+
+        `gateway_bytes` is what the gateway on its node takes of the budget for host memory.
+        """
+        host_budget_bytes = budgets.host_bytes(inventory.host_memory_bytes)
         return events.LauncherJoined(
             launcher=self.id,
             node=self.node,
             capacities=self.capacities(budgets),
             engines=tuple(engine for _, engine in inventory.engines),
-            host_budget_bytes=budgets.host_bytes(inventory.host_memory_bytes),
+            host_budget_bytes=max(0, host_budget_bytes - gateway_bytes),
             borrowed=self.node_info.borrowed,
             group=self.node_info.group,
             disk_budget_bytes=budgets.disk_bytes(inventory.free_disk_bytes),
