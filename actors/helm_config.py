@@ -28,5 +28,7 @@ class ModelsDeployment:
             await controller.helm_upgrade(wanted)
         else:
             config = await asyncio.to_thread(from_text, wanted.config, ask_hub=True)
-            created = get_or_create_controller(config, gateways=self._gateways, managed_by_helm=True)
+            created = get_or_create_controller(
+                config, gateways=self._gateways, managed_by_helm=True
+            )
             await created.helm_install(wanted)

@@ -62,7 +62,9 @@ class ExpectedWorkers:
         unusable = self._unusable_nodes()
         usable = [node for node in self._nodes if node.id not in unusable]
         # No worker will come to a cluster that is being deleted.
-        expected = {} if self._context.launchers.closing else self._context.registry.expected_workers
+        expected = (
+            {} if self._context.launchers.closing else self._context.registry.expected_workers
+        )
         missing = describe_missing(expected, usable)
         if missing != self._missing:
             self._missing, self._changed_s = missing, time.monotonic()

@@ -99,6 +99,11 @@ class Gateway:
         self._tasks.spawn(heartbeat.run())
         self._tasks.spawn(self._outbox.run())
 
+    @property
+    def active_requests(self) -> int:
+        """How many inference requests, background responses and realtime sessions it holds."""
+        return self._inference.active_requests
+
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         if scope["type"] == "lifespan":
             return await self._lifespan(receive, send)

@@ -24,9 +24,11 @@ class LauncherPool:
     def __init__(self) -> None:
         self.attached: dict[str, LauncherHandle] = {}
         self.problems: dict[str, str] = {}  # Why each of these could not be started or attached.
+        self.draining_nodes: set[str] = set()  # Their launchers are attached, and get no engine.
+        self.closing = False  # The whole cluster is about to end, so no launcher will join.
         self._expected: set[str] | None = None  # None until the first call to `expect`.
         self._missing_since_s: dict[str, float] = {}
-        self._attachments = 0  # How many times a launcher has been attached.
+        self._attachments = 0  # How many times a launcher has been attached, or put back in use.
         self._changed = asyncio.Event()
 
     @property
@@ -89,6 +91,12 @@ class LauncherPool:
     def report_problem(self, launcher_id: str, problem: str) -> None:
         """Record why a launcher cannot join, so that nothing goes on waiting for it."""
         self.problems[launcher_id] = problem
+        self._changed.set()
+
+    def set_draining(self, nodes: set[str], *, closing: bool) -> None:
+        self._attachments += bool(self.draining_nodes - nodes)
+        self.draining_nodes = nodes
+        self.closing = closing
         self._changed.set()
 
     async def wait_for_another(self) -> bool:
