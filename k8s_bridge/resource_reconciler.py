@@ -6,6 +6,7 @@ RayCluster's borrowed worker groups.
 
 from collections.abc import Callable, Collection, Mapping
 
+from k8s_bridge import names
 from k8s_bridge.kube import kinds, objects
 from k8s_bridge.kube.api import ApiClient
 from k8s_bridge.kube.informer import Informer
@@ -41,7 +42,7 @@ class ResourceReconciler:
         self._launcher_configs: dict[str, configs.ParsedLauncherConfig] = {}
 
         def on_llm_d_object(old: Object | None, new: Object | None) -> None:
-            on_change(at(old, "spec") != at(new, "spec"))
+            on_change(_what_is_parsed(old) != _what_is_parsed(new))
 
         self.informers = {kind: Informer(api, kind, on_llm_d_object) for kind in _LLM_D_KINDS}
         if cluster:
@@ -60,9 +61,11 @@ class ResourceReconciler:
             for name, config in self._items(kinds.LAUNCHER_CONFIG).items()
         }
         engine = self._view.settings.engine
+        # Of several models with the same alias, adapter or preset, the first gets that name.
+        oldest_first = sorted(self._items(kinds.SERVER_CONFIG).values(), key=_age_and_name)
         self._view.configs = {
-            name: configs.parse(config, self._launcher_configs, engine, taken_names)
-            for name, config in self._items(kinds.SERVER_CONFIG).items()
+            objects.name(config): configs.parse(config, self._launcher_configs, engine, taken_names)
+            for config in oldest_first
         }
 
     def decide(self, kind: Kind) -> Decision:
@@ -110,3 +113,11 @@ class ResourceReconciler:
 
     def _items(self, kind: Kind) -> Mapping[str, Object]:
         return self.informers[kind].items if kind in self.informers else {}
+
+
+def _what_is_parsed(obj: Object | None) -> object:
+    return at(obj, "spec"), at(obj, "metadata", "annotations", names.MODEL_CONFIG)
+
+
+def _age_and_name(obj: Object) -> tuple[str, str]:
+    return obj["metadata"]["creationTimestamp"], objects.name(obj)

@@ -44,6 +44,7 @@ class ScalingPodReconciler:
         self._attempt = attempt
         self._last_deletion_s: float | None = None
         self._rejected_at_s: dict[str, float] = {}  # By the UID of the scaling Pod's source.
+        self._back_offs: dict[str, scaling_pods.BackOff] = {}  # Likewise.
         self.sources = Informer(
             api,
             kinds.POD_IN_ANY_NAMESPACE,
@@ -63,8 +64,17 @@ class ScalingPodReconciler:
             for uid, at_s in self._rejected_at_s.items()
             if at_s > now_s - _RETRY_REJECTED_AFTER_S
         }
+        sources = list(self.sources.items.values())
+        self._back_offs = scaling_pods.update_back_offs(
+            self._back_offs, sources, self._pods.values(), now_s
+        )
+        ignored_for_s = {
+            uid: each.until_s - now_s
+            for uid, each in self._back_offs.items()
+            if each.until_s > now_s
+        }
         plan = scaling_pods.plan(
-            list(self.sources.items.values()),
+            sources,
             self._pods.values(),
             self._settings,
             image=self._view.settings.provider_image,
@@ -72,6 +82,7 @@ class ScalingPodReconciler:
             last_deletion_s=self._last_deletion_s,
             now_s=now_s,
             rejected_sources=self._rejected_at_s,
+            ignored_sources=ignored_for_s,
         )
         todo: list[Step] = [step for pod in plan.delete for step in steps.delete_pod(pod)]
         for pod in plan.create:
@@ -80,7 +91,8 @@ class ScalingPodReconciler:
             todo.append(CreatePod(pod))
         todo += map(_mark_unschedulable, plan.mark_unschedulable)
         retry_after_s = _RETRY_REJECTED_AFTER_S if self._rejected_at_s else None
-        return Decision(todo, requeue_after_s=plan.cooldown_left_s or retry_after_s)
+        waits_s = filter(None, [plan.cooldown_left_s, retry_after_s, *ignored_for_s.values()])
+        return Decision(todo, requeue_after_s=min(waits_s, default=None))
 
     async def perform(self, _key: None, step: Step) -> None:
         """Perform a step, and remember a deletion or a rejection for the next plan."""

@@ -7,18 +7,22 @@ the user wrote it.
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
 
 from pydantic import ValidationError
 
-from fma_ray.config import vllm_args
 from fma_ray.config.declared import DeclaredModel
-from fma_ray.config.model_schema import OWNED_ENV
-from fma_ray.config.problems import explain
+from fma_ray.config.model_schema import OWNED_ENV, USER_INPUT
+from fma_ray.config.names import check_unique, unknown_parents
+from fma_ray.config.problems import problems_in
+from fma_ray.config.values import CrossKeyError
+from fma_ray.config.yaml_document import dotted
 from fma_ray.engines.driver_registry import VLLM
 from k8s_bridge import names, roles
 from k8s_bridge.kube import objects
 from k8s_bridge.kube.objects import Object, at, list_at
-from k8s_bridge.rules import server_options
+from k8s_bridge.rules import model_keys, server_options
 
 # Kubernetes' syntax for a label's value, and for the key of a label or an annotation.
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -34,6 +38,23 @@ _SOURCE_FIELDS = {
     "env": "env_vars",
     "aliases": "options",
     "model": "options",
+}
+
+# These parts of a LauncherConfig's Pod only run llm-d's launcher. A worker has its own, and would
+# not start with most of these, so the status does not ask for them to be moved.
+_LAUNCHERS_POD_FIELDS = {
+    *("containers", "imagePullSecrets", "restartPolicy", "runtimeClassName", "securityContext"),
+    *("serviceAccountName", "automountServiceAccountToken", "terminationGracePeriodSeconds"),
+}
+_LAUNCHERS_CONTAINER_FIELDS = {
+    *("name", "env", "image", "imagePullPolicy", "command", "args", "workingDir", "ports"),
+    *("startupProbe", "readinessProbe", "livenessProbe", "lifecycle", "securityContext"),
+}
+_LAUNCHERS_SIDECAR = "state-change-reflector"
+# llm-d's examples point these at /tmp, only because its launcher has nowhere else to write.
+_CACHE_VARIABLES = {
+    *("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE"),
+    *("VLLM_CACHE_ROOT", "XDG_CACHE_HOME"),
 }
 
 
@@ -70,10 +91,11 @@ def parse_launcher_config(config: Object) -> ParsedLauncherConfig:
         if "valueFrom" not in entry and not _overrides_owned(entry.get("name"), entry.get("value"))
     }
     errors = []
-    if ignored := _ignored_fields(pod_spec, applied_variables=env):
+    if ignored := _ignored_fields(pod_spec, literal_variables=env):
         errors.append(
             f"Not applied from podTemplate: {', '.join(ignored)}. "
-            "Engines run in Ray's workers, so set these on the worker group."
+            "Engines run in Ray's workers, so move these to the worker group, "
+            "or delete them here if engines do not need them."
         )
     metadata = {}
     for section in ("labels", "annotations"):
@@ -82,7 +104,7 @@ def parse_launcher_config(config: Object) -> ParsedLauncherConfig:
         metadata[section] = {key: value for key, value in entries.items() if key not in problems}
         errors += problems.values()
     return ParsedLauncherConfig(
-        env=_without_owned(env),
+        env=_without_owned(_without_scratch_caches(env)),
         labels=metadata["labels"],
         annotations=metadata["annotations"],
         max_instances=_max_instances(config.get("spec") or {}),
@@ -112,9 +134,14 @@ def parse(
         errors.append(f"launcherConfigName: there is no LauncherConfig {launcher_config_name!r}")
     launcher_config = launcher_configs.get(launcher_config_name) or ParsedLauncherConfig()
     try:
-        model = _declare_model(config, launcher_config, engine)
+        keys = model_keys.parse(objects.annotations(config).get(names.MODEL_CONFIG, ""))
+    except ValueError as error:
+        return ParsedServerConfig(errors=[*errors, f"{names.MODEL_CONFIG}: {error}"])
+    try:
+        model = _declare_model(config, launcher_config, engine, keys)
+        errors += _name_problems(name, model)
     except ValidationError as error:
-        errors += [_name_source_field(explain(problem).message) for problem in error.errors()]
+        errors += [_name_source_field(problem.message, keys) for problem in problems_in(error)]
     except ValueError as error:
         errors.append(f"options: {error}")
     if errors:
@@ -123,30 +150,47 @@ def parse(
 
 
 def _declare_model(
-    config: Object, launcher_config: ParsedLauncherConfig, engine: str
+    config: Object, launcher_config: ParsedLauncherConfig, engine: str, keys: Mapping[str, Any]
 ) -> DeclaredModel:
+    """Build the model. `keys` are from its annotation, and take precedence."""
     server = config["spec"]["modelServerConfig"]
-    options = server_options.parse(server.get("options") or "", server["port"])
-    if engine in vllm_args.ENGINES:
-        vllm_args.check(options.args)
-    return DeclaredModel(
-        model=options.model,
-        engine=engine,
-        args=options.args,
-        gpu=options.gpu,
-        env=launcher_config.env | _without_owned(server.get("env_vars") or {}),
-        aliases=[name for name in options.served_names if name != objects.name(config)],
-        port=server["port"],
-        launcher_config=config["spec"].get("launcherConfigName", ""),
-        launcher_config_limit=launcher_config.max_instances,
-        labels=server.get("labels") or {},
-        annotations=server.get("annotations") or {},
+    has_command = bool(keys.get("command"))
+    engine = str(keys.get("engine", "auto" if has_command else engine))
+    options = server_options.parse(
+        server.get("options") or "", server["port"], engine=engine, has_command=has_command
     )
+    fields = {
+        "model": options.model,
+        "engine": engine,
+        "args": options.args,
+        "gpu": options.gpu,
+        "env": launcher_config.env | _without_owned(server.get("env_vars") or {}),
+        "aliases": [name for name in options.served_names if name != objects.name(config)],
+        "port": server["port"],
+        "launcher_config": config["spec"].get("launcherConfigName", ""),
+        "launcher_config_limit": launcher_config.max_instances,
+        "labels": server.get("labels") or {},
+        "annotations": server.get("annotations") or {},
+    }
+    return DeclaredModel.model_validate({**fields, **keys}, context=USER_INPUT)
 
 
-def _name_source_field(message: str) -> str:
+def _name_problems(name: str, model: DeclaredModel) -> list[str]:
+    """Return the mistakes in the names of a model's adapters and presets."""
+    problems = list(unknown_parents({name: model}))
+    try:
+        check_unique({name: model})
+    except CrossKeyError as error:
+        problems.append((error.path, str(error)))
+    return [f"{names.MODEL_CONFIG}: {dotted(path[2:])}: {reason}" for path, reason in problems]
+
+
+def _name_source_field(message: str, annotated_keys: Collection[str]) -> str:
     """Replace the model's field at the start of a message with the field that the user wrote."""
-    return re.sub(r"^[^:.\[]+", lambda key: _SOURCE_FIELDS.get(key[0], key[0]), message)
+    key = re.split(r"[:.\[]", message)[0]
+    if key in annotated_keys:
+        return f"{names.MODEL_CONFIG}: {message}"
+    return _SOURCE_FIELDS.get(key, key) + message.removeprefix(key)
 
 
 def _max_instances(spec: Object) -> int | None:
@@ -160,18 +204,18 @@ def _env_entries(pod_spec: Object) -> list[Object]:
     return [_as_mapping(entry) for entry in list_at(roles.main_container(pod_spec), "env")]
 
 
-def _ignored_fields(pod_spec: Object, applied_variables: Collection[str]) -> list[str]:
-    """Name everything in a LauncherConfig's Pod spec that has no effect."""
+def _ignored_fields(pod_spec: Object, literal_variables: Collection[str]) -> list[str]:
+    """Name what has no effect in a LauncherConfig's Pod spec, and engines may need."""
     main_container = roles.main_container(pod_spec) or {}
-    ignored = [f"spec.{key}" for key in pod_spec if key != "containers"]
+    ignored = [f"spec.{key}" for key in pod_spec if key not in _LAUNCHERS_POD_FIELDS]
     for container in list_at(pod_spec, "containers"):
-        if container is not main_container:
+        if container is not main_container and at(container, "name") != _LAUNCHERS_SIDECAR:
             ignored.append(f"the container {at(container, 'name')}")
     for key in main_container:
-        if key not in ("name", "env"):
+        if key not in _LAUNCHERS_CONTAINER_FIELDS and main_container[key]:
             ignored.append(f"{names.CONTAINER}'s {key}")
     for entry in _env_entries(pod_spec):
-        if str(entry.get("name")) not in applied_variables:
+        if str(entry.get("name")) not in literal_variables:
             ignored.append(f"the variable {entry.get('name')}")
     return ignored
 
@@ -183,6 +227,15 @@ def _overrides_owned(variable: object, value: object) -> bool:
 
 def _without_owned(env: Mapping[str, str]) -> dict[str, str]:
     return {variable: value for variable, value in env.items() if variable not in OWNED_ENV}
+
+
+def _without_scratch_caches(env: Mapping[str, str]) -> dict[str, str]:
+    """Drop the variables that would move a cache from the worker's volume to /tmp."""
+    return {
+        variable: value
+        for variable, value in env.items()
+        if not (variable in _CACHE_VARIABLES and PurePosixPath(value).is_relative_to("/tmp"))
+    }
 
 
 def _metadata_problems(section: str, entries: Mapping[str, object]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Parses the `options` of an InferenceServerConfig, which is a vLLM command line in one string.
 
-The options are vLLM's flags whichever engine is to run the model. No shell ever sees them.
+The options are vLLM's flags, unless llama-server or a command is to serve the model. No shell ever
+sees them.
 """
 
 import re
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 
 from fma_ray.cli_flags import flag_name, flag_value
 from fma_ray.config import shell_words
+from fma_ray.engines.driver_registry import COMMAND, LLAMA_CPP, driver_of
 from fma_ray.engines.vllm import flags as vllm_flags
 
 _OPENING_QUOTE = re.compile(r"""(^|[\s=])['"]""")
@@ -20,15 +22,10 @@ class ServerOptions:
     model: str
     served_names: list[str]
     args: list[str]
-
-    @property
-    def gpu(self) -> str | None:
-        """The model's `gpu` key: a count from the parallelism flags, or else the memory flag."""
-        count = vllm_flags.parallel_device_count(self.args) or 1
-        return str(count) if count > 1 else flag_value(self.args, vllm_flags.MEMORY_FLAG)
+    gpu: str | None = None  # The model's `gpu` key, as far as vLLM's flags give it.
 
 
-def parse(options: str, port: int) -> ServerOptions:
+def parse(options: str, port: int, *, engine: str, has_command: bool) -> ServerOptions:
     """Parse the options of a server on `port`. Raise ValueError for a flag that fma-ray manages."""
     # fma-ray manages these flags too, but with these values they ask for what happens anyway.
     redundant = {"--enable-sleep-mode": [], "--port": [str(port)], "--host": ["0.0.0.0"]}
@@ -42,25 +39,31 @@ def parse(options: str, port: int) -> ServerOptions:
             models += values
         elif flag == "--served-model-name":
             served_names += values
-        elif redundant.get(flag) == values:
-            continue
-        elif vllm_flags.is_owned(flag):
-            raise ValueError(vllm_flags.owned_flags_error([flag]))
-        else:
+        elif redundant.get(flag) != values:
             args += [word, *following]
-    if len(models) != 1:
+    if len(models) > 1 or not (models or has_command):
         raise ValueError("should name one model, with --model")
+    model = "".join(models)
     unique_names = list(dict.fromkeys(served_names or models))
-    return ServerOptions(model=models[0], served_names=unique_names, args=args)
+    if driver_of(engine=engine, model=model, has_command=has_command) in (COMMAND, LLAMA_CPP):
+        return ServerOptions(model=model, served_names=unique_names, args=args)
+    args = vllm_flags.expand_abbreviations(args)
+    if owned := next(filter(vllm_flags.is_owned, map(flag_name, args)), None):
+        raise ValueError(vllm_flags.owned_flags_error([owned]))
+    return ServerOptions(model=model, served_names=unique_names, args=args, gpu=_gpu(args))
+
+
+def _gpu(args: list[str]) -> str | None:
+    """Return a count from the parallelism flags, or else the value of the memory flag."""
+    count = vllm_flags.parallel_device_count(args) or 1
+    return str(count) if count > 1 else flag_value(args, vllm_flags.MEMORY_FLAG)
 
 
 def _split(options: str) -> list[str]:
     # llm-d splits only at spaces, so its manifests have bare JSON, whose quotes must be kept. So
     # quotes count as a shell's only if some word or value begins with one.
     words = shell_words.split(options, quoting=bool(_OPENING_QUOTE.search(options)))
-    if words[:2] == ["vllm", "serve"]:
-        words = words[2:]
-    return vllm_flags.expand_abbreviations(words)
+    return words[2:] if words[:2] == ["vllm", "serve"] else words
 
 
 def _group_by_flag(words: list[str]) -> list[list[str]]:

@@ -5,7 +5,7 @@ A scaling Pod stands in for one, its *source*, and requests whole GPUs. The frac
 find how many whole GPUs they need, so not every source gets a scaling Pod.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
@@ -20,6 +20,9 @@ from k8s_bridge.sharing import fractions, portions, quantities
 # No scaling Pod is created for this long after one was deleted. In that time, the autoscaler may be
 # removing a node, or the source may be about to use one.
 COOLDOWN_S = 60
+# If a scaling Pod gets a node and its sources do not, they may lack something else, such as quota.
+# They are then ignored for these times in turn. The later ones let an autoscaler remove that node.
+_BACK_OFFS_S = (60, 240, 960, 3600)
 UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
 _MAX_DEVICES = 64  # A source that asks for more GPUs than this is ignored.
 _SMALLEST_FRACTION = Fraction(1, 100)  # A fraction that rounds to 0 counts as this.
@@ -34,6 +37,13 @@ class ScalingPlan:
     create: list[Object] = field(default_factory=list)
     mark_unschedulable: list[Object] = field(default_factory=list)
     cooldown_left_s: int = 0
+
+
+class BackOff(NamedTuple):
+    """A source is ignored until `until_s`, because it has left `attempts` nodes unused."""
+
+    attempts: int
+    until_s: float
 
 
 class _GpuNeed(NamedTuple):
@@ -53,32 +63,59 @@ def plan(
     last_deletion_s: float | None,
     now_s: float,
     rejected_sources: Collection[str] = (),
+    ignored_sources: Collection[str] = (),
 ) -> ScalingPlan:
     """Return the changes that bring the scaling Pods among `pods` in line with `sources`.
 
     Sources may be in any namespace, and are never changed. `gpu_bytes` is the size of the largest
     GPU, if known. The API server has refused the scaling Pods of the UIDs in `rejected_sources`, so
-    other sources get one in their place.
+    other sources get one in their place. Nothing is created for the needs of `ignored_sources`.
     """
     sources_by_uid = {objects.uid(source): source for source in sources}
     result = ScalingPlan()
     if last_deletion_s:
         result.cooldown_left_s = max(0, COOLDOWN_S - (int(now_s) - int(last_deletion_s)))
     kept = []
-    for pod in pods:
-        if names.SCALING_FOR not in objects.labels(pod) or objects.is_terminating(pod):
-            continue
+    for pod in _scaling_pods_among(pods):
         if not _is_still_needed(pod, sources_by_uid.get(_source_uid(pod))):
             result.delete.append(pod)
             continue
         kept.append(pod)
-        if not (objects.node_of(pod) or _scheduled_condition(pod)):
+        if not _scheduled_condition(pod):
             result.mark_unschedulable.append(pod)
     if not (result.delete or result.cooldown_left_s):
         needs = [(source, _need_of(source, settings, gpu_bytes)) for source in sources]
-        counted = [(source, need) for source, need in needs if need]
+        counted = [
+            (source, need)
+            for source, need in needs
+            if need and objects.uid(source) not in ignored_sources
+        ]
         result.create = _missing_pods(counted, kept, rejected_sources, image)
     return result
+
+
+def update_back_offs(
+    back_offs: Mapping[str, BackOff],
+    sources: Sequence[Object],
+    pods: Iterable[Object],
+    now_s: float,
+) -> dict[str, BackOff]:
+    """Return each source's back-off, by its UID. Call it before the plan deletes anything.
+
+    A scaling Pod that has got a node stood for its own source, and for those that have none.
+    """
+    uids = set(map(objects.uid, sources))
+    updated = {uid: back_off for uid, back_off in back_offs.items() if uid in uids}
+    scaling_pods = _scaling_pods_among(pods)
+    if not any(map(objects.node_of, scaling_pods)):
+        return updated
+    awaiting_a_node = {_source_uid(pod) for pod in scaling_pods if not objects.node_of(pod)}
+    for uid in uids - awaiting_a_node:
+        attempts, until_s = updated.get(uid, (0, 0.0))
+        if until_s <= now_s:
+            delay_s = _BACK_OFFS_S[min(attempts, len(_BACK_OFFS_S) - 1)]
+            updated[uid] = BackOff(attempts=attempts + 1, until_s=now_s + delay_s)
+    return updated
 
 
 def new_pod(source: Object, gpu_count: int, image: str) -> Object:
@@ -159,7 +196,15 @@ def _need_of(source: Object, settings: ScalingPods, gpu_bytes: int | None) -> _G
     return _GpuNeed(fraction=fraction, devices=request.devices)
 
 
+def _scaling_pods_among(pods: Iterable[Object]) -> list[Object]:
+    ours = (pod for pod in pods if names.SCALING_FOR in objects.labels(pod))
+    return [pod for pod in ours if not objects.is_terminating(pod)]
+
+
 def _is_still_needed(scaling_pod: Object, source: Object | None) -> bool:
+    # Once it has a node, it only keeps the GPUs from its source, for ever if it cannot start there.
+    if objects.node_of(scaling_pod):
+        return False
     if objects.is_ending(scaling_pod) or source is None or objects.is_ending(source):
         return False
     return _is_unschedulable(source) or not _scheduled_condition(source)

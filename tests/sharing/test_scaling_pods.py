@@ -108,6 +108,40 @@ def test_a_scaling_pod_that_is_not_needed_is_deleted_even_during_a_cooldown(
     assert len(result.delete) == (0 if needed else 1)
 
 
+def with_node(pod):
+    return pod | {"spec": pod["spec"] | {"nodeName": "new"}}
+
+
+def test_a_scaling_pod_that_has_a_node_is_deleted_though_it_has_not_run():
+    placed = with_node(scaling_pod_for(source(), phase="Pending"))
+    assert plan([source()], [placed]).delete == [placed]
+
+
+def test_sources_that_leave_a_node_unused_let_it_be_empty_for_ever_longer():
+    sources = [source("a"), source("b")]  # One scaling Pod stands for both.
+    back_offs, minutes = {}, []
+    for minute in range(1, 180):
+        now_s = minute * 60
+        ignored = [uid for uid, each in back_offs.items() if each.until_s > now_s]
+        if made := plan(sources, now_s=now_s, ignored_sources=ignored).create:
+            minutes.append(minute)
+            for _ in range(2):  # The plan is made again before the Pod is gone.
+                back_offs = scaling_pods.update_back_offs(
+                    back_offs, sources, map(with_node, made), now_s
+                )
+    assert minutes == [1, 2, 6, 22, 82, 142]
+    newcomer = source("c")
+    [made] = plan([*sources, newcomer], ignored_sources=back_offs).create
+    assert objects.labels(made)[names.SCALING_FOR] == objects.uid(newcomer)
+    assert scaling_pods.update_back_offs(back_offs, [newcomer], [], now_s) == {}
+
+
+def test_a_source_whose_own_scaling_pod_still_waits_does_not_back_off():
+    sources = [source("a"), source("b")]
+    pods = [with_node(scaling_pod_for(sources[0])), scaling_pod_for(sources[1])]
+    assert scaling_pods.update_back_offs({}, sources, pods, 0).keys() == {"ns/a"}
+
+
 def test_a_source_whose_scaling_pod_was_rejected_is_skipped():
     [made] = plan([source("a"), source("b")], rejected_sources=["ns/a"]).create
     assert objects.labels(made)["shared-gpu-pod-name"] == "b"
