@@ -121,7 +121,8 @@ POD_KEYS: Schema = {
     "memory": string_matching(QUANTITY),
     "labels": STRING_MAP,
     "annotations": STRING_MAP,
-    # These are lists that the chart fills, and a merge would replace them.
+    # The chart fills the first two, and a merge would replace them. A readiness gate that nothing
+    # sets would keep the Pod's gateway out of the Service.
     "podSpec": {
         "type": "object",
         "properties": dict.fromkeys(("containers", "volumes", "readinessGates"), False),
@@ -173,16 +174,41 @@ CHART_KEYS = {
         address=string_matching(r"((rediss?://)?([\w.-]+|\[[0-9a-f:]+\]):[0-9]+)?"),
         existingSecret=OBJECT_NAME,
     ),
+    "autoscaler": section(cpu=POD_KEYS["cpu"], memory=POD_KEYS["memory"]),
+    "serviceAccount": section(name=OBJECT_NAME),
     "upgrade": required_section(
-        strategy={"enum": ["handOver", "overlap"]}, drainSeconds=count_from(0)
+        strategy={"enum": ["handOver", "overlap"]},
+        drainSeconds={"anyOf": [count_from(0), {"const": "auto"}]},
+        waitSeconds=count_from(0),
+        attempt=count_from(0),
     ),
+    "drain": section(graceSeconds={"type": "integer", "minimum": 10, "maximum": 24 * 3600}),
+    # A budget that allows no eviction would make every drain hang.
+    "disruptionBudget": section(enabled=BOOLEAN, maxUnavailable=count_from(1)),
     "networkPolicy": required_section(
-        enabled=BOOLEAN, clients=OBJECT_LIST, operator={"type": "object"}
+        enabled=BOOLEAN,
+        clients=OBJECT_LIST,
+        providerClients=OBJECT_LIST,
+        operator={"type": "object"},
     ),
     "monitoring": required_section(
         podMonitor=BOOLEAN, keyNames=BOOLEAN, alerts=BOOLEAN, dashboard=BOOLEAN, labels=STRING_MAP
     ),
 }
+# Release 0.1.0 lacks these keys, and `helm upgrade --reuse-values` keeps the old chart's defaults.
+NEWER_KEYS = (
+    "cors_origins",
+    "request_log",
+    "state",
+    "autoscaler",
+    "serviceAccount",
+    "drain",
+    "disruptionBudget",
+    "upgrade.waitSeconds",
+    "upgrade.attempt",
+    "networkPolicy.providerClients",
+    "monitoring.keyNames",
+)
 
 
 def values_schema() -> str:
@@ -202,10 +228,9 @@ def values_schema() -> str:
     keys["models"]["propertyNames"] = MODEL_NAME
     keys["cors_origins"] = ORIGIN | {"type": ["string", "array"], "items": ORIGIN}
     schema = required_section(**keys, **deepcopy(CHART_KEYS))
-    # `helm upgrade --reuse-values` keeps the defaults of the old chart, which may lack these keys.
-    for later_key in ("cors_origins", "request_log", "state"):
-        schema["required"].remove(later_key)
-    schema["properties"]["monitoring"]["required"].remove("keyNames")
+    for path in NEWER_KEYS:
+        parent, _, key = path.rpartition(".")
+        (schema["properties"][parent] if parent else schema)["required"].remove(key)
     schema["properties"]["global"] = {"type": "object"}  # Helm adds it to a subchart's values.
     return json.dumps(schema | {"$defs": sections}, indent=1) + "\n"
 

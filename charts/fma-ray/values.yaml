@@ -1,5 +1,6 @@
-# docs/deploy.md explains how to use this chart. A change to `models` is applied to the running Ray
-# cluster. Nearly any other change makes KubeRay replace the cluster.
+# docs/deploy.md explains how to use this chart. A change to `models` or to a group's size is
+# applied to the running Ray cluster. A change to the Pods or to the rest of fma-ray's config makes
+# KubeRay replace the cluster. See docs/upgrades.md.
 
 image:
   # Required. Build docker/Dockerfile, and push <tag>-gpu, <tag>-cpu and <tag>-slim here.
@@ -18,7 +19,7 @@ engines: {}
 autoscaling: {}
 request_log: {}
 kubernetes:
-  # This runs the bridge for llm-d's dual Pods. The chart sets `namespace` and `provider_image`.
+  # This runs the bridge for llm-d's dual Pods. The chart gives it its namespace and images.
   enabled: false
   # This stops anyone but the bridge from writing the labels and annotations that it manages.
   admissionPolicy: true
@@ -42,7 +43,7 @@ workers: {}
 #    annotations: {}
 #    podSpec: {}          # This is merged into the Pod's spec: nodeSelector, tolerations and so on.
 
-# Ray's head Pod. It runs the controller, the first gateway and the bridge, but no model.
+# Ray's head Pod. It runs the controller, a gateway and the bridge, but no model.
 head:
   cpu: 2
   memory: 6Gi
@@ -50,8 +51,17 @@ head:
   annotations: {}
   podSpec: {}
 
+# Ray's autoscaler, which runs beside the head if autoscaling.enabled is set.
+autoscaler:
+  cpu: 0.5
+  memory: 1Gi
+
+serviceAccount:
+  name: ""  # The name of the account that the chart makes for the head. By default, the release's.
+
 gateway:
-  # The first gateway runs on the head. Each further one gets its own Pod, with the settings below.
+  # The head and every worker run a gateway. Each replica after the first adds a Pod that runs only
+  # a gateway, with the settings below.
   replicas: 1
   cpu: 1
   memory: 2Gi
@@ -59,7 +69,7 @@ gateway:
   annotations: {}
   podSpec: {}
 
-# The Service in front of the gateways, <release>-serve-svc.
+# The Service in front of the gateways, <release>-serve-svc. An upgrade changes it at once.
 service:
   type: ClusterIP
   annotations: {}
@@ -100,11 +110,29 @@ upgrade:
   #   handOver: at once. This needs no extra GPUs.
   #   overlap: once its workers have joined and preloaded. This needs a second set of GPUs.
   strategy: handOver
-  drainSeconds: 30  # The old cluster then stays this long, to finish its requests.
+  # The old cluster then stays whole for this long, before its Pods drain. `auto` is 5, or 120 if
+  # they are from a release that cannot drain.
+  drainSeconds: auto
+  # If this is above 0, Helm returns only when the workers are Ready and the models are rolled out.
+  # It fails if the change is refused, or takes longer than this. Give Helm a longer --timeout.
+  waitSeconds: 0
+  attempt: 0  # Raise this to try a refused change again, if your tool only renders the chart.
+
+drain:
+  # How long a Pod that is evicted or replaced may take to finish its requests. An idle one goes
+  # within seconds.
+  graceSeconds: 600
+
+# Each group gets a PodDisruptionBudget, unless it is borrowed.
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1  # Evictions leave the group at most this many Pods short of its `replicas`.
 
 networkPolicy:
   enabled: true
   clients: []  # The peers that may reach the gateway, Prometheus included. If empty, any may.
+  # The peers that may reach providers, which ask for no key. If empty, the namespace's Pods may.
+  providerClients: []
   operator:  # This peer is KubeRay's operator, which may reach Ray's dashboard.
     namespaceSelector: {}
     podSelector:

@@ -42,6 +42,8 @@ COMMANDS = {
     "Kubernetes": {
         "requester": "fma_ray.cli.pod_programs:requester",
         "provider": "fma_ray.cli.pod_programs:provider",
+        "wait": "k8s_bridge.hook_commands:wait",
+        "reclaim": "k8s_bridge.hook_commands:reclaim",
         "uninstall": "k8s_bridge.commands:uninstall",
     },
 }

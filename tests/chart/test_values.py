@@ -143,7 +143,7 @@ def test_rays_variables_are_those_of_fma_serve(tmp_path, monkeypatch):
     no_usage_stats = {k: v for k, v in private_environment(tmp_path).items() if "USAGE_STATS" in k}
     release = Release("-f", CHART / "examples/gpu-pool.yaml")
     for group in release.groups:
-        expected = no_usage_stats if group == "gpu" else no_usage_stats | fast_path_env(8000)
+        expected = no_usage_stats | (fast_path_env(8000) if group == "headgroup" else {})
         assert release.env(group).items() >= expected.items()
     autoscaler_env = release.cluster["autoscalerOptions"]["env"]
     assert {entry["name"]: entry["value"] for entry in autoscaler_env} == no_usage_stats
@@ -188,9 +188,10 @@ def test_a_gateway_that_takes_its_keys_from_variables_does_not_start_without_one
         GatewayDeployment(Arguments())
 
 
-def test_only_a_change_of_models_keeps_the_same_ray_cluster():
+def test_only_a_change_of_models_or_sizes_keeps_the_same_ray_cluster():
     def as_kuberay_compares(values):
-        release = Release(values=ONE_MODEL | {"autoscaling": {"enabled": True}} | values)
+        always = {"autoscaling": {"enabled": True}, "gateway": {"replicas": 2}}
+        release = Release(values=ONE_MODEL | always | values)
         for name, group in release.groups.items():
             for key in ("replicas", "minReplicas", "maxReplicas"):
                 group.pop(key, None)
@@ -198,12 +199,15 @@ def test_only_a_change_of_models_keeps_the_same_ray_cluster():
         return release.cluster
 
     first = as_kuberay_compares({})
-    assert as_kuberay_compares({"models": {"b": {"model": "org/b", "gpu": 0.5}}}) == first
+    for change in (
+        {"models": {"b": {"model": "org/b", "gpu": 0.5}}},
+        {"workers": {"gpu": {"replicas": 2, "maxReplicas": 3}}, "gateway": {"replicas": 3}},
+        {"service": {"type": "NodePort"}, "disruptionBudget": {"enabled": False}},
+    ):
+        assert as_kuberay_compares(change) == first, change
     for change in (
         {"budgets": {"sleepers_per_gpu": 0}},
         {"request_log": {"max_age": "7d"}},
-        {"workers": {"gpu": {"replicas": 2}}},
-        {"workers": {"gpu": {"maxReplicas": 2}}},
         {"workers": {"gpu": {"podSpec": {"tolerations": [{"operator": "Exists"}]}}}},
     ):
         assert as_kuberay_compares(change) != first, change

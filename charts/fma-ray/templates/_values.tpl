@@ -22,9 +22,28 @@ labels: {{- include "fma.labels" (first .) | nindent 2 }}
 {{ .Values.keys.existingSecret | default (print .Release.Name "-keys") }}
 {{- end }}
 
-{{/* The values under `state`, as YAML. `helm upgrade --reuse-values` may lack their defaults. */}}
+{{/*
+The defaults of the values that are newer than release 0.1.0, as in values.yaml.
+`helm upgrade --reuse-values` brings the old chart's defaults, which lack them.
+*/}}
+{{- define "fma.newDefaults" -}}
+state: {accessMode: ReadWriteOnce}
+autoscaler: {cpu: 0.5, memory: 1Gi}
+serviceAccount: {name: ""}
+drain: {graceSeconds: 600}
+disruptionBudget: {enabled: true, maxUnavailable: 1}
+{{- end }}
+
+{{/* A section of the values, as YAML. It takes the root and a key of fma.newDefaults. */}}
+{{- define "fma.section" -}}
+{{- $ := index . 0 }}{{ $key := index . 1 }}
+{{- $section := get (include "fma.newDefaults" $ | fromYaml) $key }}
+{{- range $name, $value := index $.Values $key }}{{ $_ := set $section $name $value }}{{ end }}
+{{- toYaml $section }}
+{{- end }}
+
 {{- define "fma.state" -}}
-{{- merge (deepCopy (.Values.state | default dict)) (dict "accessMode" "ReadWriteOnce") | toYaml }}
+{{ include "fma.section" (list . "state") }}
 {{- end }}
 
 {{/* The source of a Pod's volume. It takes the root, `cache` or `state`, and the values there. */}}
@@ -47,8 +66,8 @@ emptyDir: {}
 {{- end }}
 
 {{/*
-The worker groups as YAML, with their defaults. Each also gets `gpuCount`, which is `gpus` rounded
-up: the number of GPUs that one of its Pods can see.
+The worker groups as YAML, with their defaults. Each also gets its `name`, `fractional`, and
+`gpuCount`, which is `gpus` rounded up: the number of GPUs that one of its Pods can see.
 */}}
 {{- define "fma.workers" -}}
 {{- $groups := dict }}
@@ -63,6 +82,7 @@ up: the number of GPUs that one of its Pods can see.
 {{- $_ := set $group "sharedMemory" (printf "%dGi" (mul 2 $gpuCount | default 1)) }}
 {{- $_ := set $group "image" (include "fma.image" (list $ (ternary "gpu" "cpu" (gt $gpuCount 0)))) }}
 {{- range $key, $value := $given }}{{ if $value }}{{ $_ := set $group $key $value }}{{ end }}{{ end }}
+{{- $_ := set (set $group "name" $name) "fractional" (and (gt $gpus 0.0) (lt $gpus 1.0)) }}
 {{- $_ := set $groups $name (set $group "gpuCount" $gpuCount) }}
 {{- end }}
 {{- end }}
@@ -86,6 +106,9 @@ conclude that the cluster has no GPUs.
 {{- $bridge := omit .Values.kubernetes "enabled" "admissionPolicy" }}
 {{- $_ := set $bridge "namespace" .Release.Namespace }}
 {{- $_ := set $bridge "provider_image" ($bridge.provider_image | default (include "fma.image" (list . "slim"))) }}
+{{- with $bridge.image_pull_secrets | default .Values.image.pullSecrets }}
+{{- $_ := set $bridge "image_pull_secrets" . }}
+{{- end }}
 {{- $_ := set $settings "kubernetes" $bridge }}
 {{- end }}
 {{- toYaml $settings }}

@@ -1,11 +1,13 @@
-{{- $account := dict "kind" "ServiceAccount" "name" .Release.Name "namespace" .Release.Namespace }}
+{{- $account := dict "kind" "ServiceAccount" "name" (include "fma.account" .) "namespace" .Release.Namespace }}
 {{- $clusterWide := print "fma-ray-bridge-" .Release.Namespace }}
 {{- $scalingPods := kindIs "map" .Values.kubernetes.scaling_pods }}
 # The head Pod, and so the bridge, runs as this account. With autoscaling, KubeRay also grants it
 # what Ray's autoscaler needs.
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "fma.metadata" (list . .Release.Name) | nindent 2 }}
+metadata:
+  {{- include "fma.metadata" (list . $account.name) | nindent 2 }}
+  {{- include "fma.keptForRedisCleanup" . }}
 {{- if .Values.kubernetes.enabled }}
 ---
 # The Role's name is fixed, so that Helm refuses a second bridge in the namespace.

@@ -2,6 +2,8 @@
 # statistics off. It skips that if it finds this file in its home directory.
 apiVersion: v1
 kind: ConfigMap
-metadata: {{- include "fma.metadata" (list . (print .Release.Name "-bootstrap")) | nindent 2 }}
+metadata:
+  {{- include "fma.metadata" (list . (print .Release.Name "-bootstrap")) | nindent 2 }}
+  {{- include "fma.keptForRedisCleanup" . }}
 data:
   ray_bootstrap_config.yaml: "provider: {type: local}"

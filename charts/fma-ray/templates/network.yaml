@@ -27,5 +27,17 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - from: [{podSelector: {matchExpressions: [{key: fma-ray/engine, operator: Exists}]}}]
+---
+# A provider asks for no key. By default only the namespace's own Pods may reach one: whoever can
+# create those can read the keys anyway. The bridge, on the head, always may.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "fma.metadata" (list . (print .Release.Name "-provider-ports")) | nindent 2 }}
+spec:
+  podSelector: {matchExpressions: [{key: fma-ray/engine, operator: Exists}]}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: {matchLabels: {{ merge (dict "fma-ray/role" "head") $ours | toJson }}}}]
+    - from: {{ .Values.networkPolicy.providerClients | default (list (dict "podSelector" dict)) | toJson }}
 {{- end }}
 {{- end }}

@@ -18,7 +18,7 @@ spec:
   matchConditions:
     - name: not-the-bridge
       expression: >-
-        request.userInfo.username != 'system:serviceaccount:' + request.namespace + ':{{ .Release.Name }}'
+        request.userInfo.username != 'system:serviceaccount:' + request.namespace + ':{{ include "fma.account" . }}'
   variables:
     - name: labels
       expression: object.metadata.?labels.orValue({})

@@ -1,15 +1,21 @@
 {{- include "fma.check" . }}
 {{- $workers := include "fma.workers" . | fromYaml }}
 {{- $config := set (include "fma.settings" . | fromYaml) "models" (include "fma.models" . | fromYaml) }}
+{{- $expectedWorkers := dict }}
 {{- $workersToAwait := 0 }}
-{{- if eq .Values.upgrade.strategy "overlap" }}
-{{- range $workers }}{{ $workersToAwait = add $workersToAwait .replicas }}{{ end }}
+{{- range $name, $group := $workers }}
+{{- if not $group.borrowed }}{{ $_ := set $expectedWorkers $name (int $group.replicas) }}{{ end }}
+{{- if eq $.Values.upgrade.strategy "overlap" }}{{ $workersToAwait = add $workersToAwait $group.replicas }}{{ end }}
 {{- end }}
 {{- /* Ray's object store is kept small, because no request or response passes through it. */}}
 {{- $startParams := dict "object-store-memory" "200000000" "num-cpus" "0" "num-gpus" "0" }}
 apiVersion: ray.io/v1
 kind: RayService
-metadata: {{- include "fma.metadata" (list . .Release.Name) | nindent 2 }}
+metadata:
+  {{- include "fma.metadata" (list . .Release.Name) | nindent 2 }}
+  # KubeRay would add this by writing the whole object, and so come to own the lists in its spec.
+  # Helm 4 could then never change them.
+  finalizers: [ray.io/rayservice-finalizer]
 spec:
   serveConfigV2: |
     # Serve insists on a proxy, which leads to the same gateway. No Service names its port.
@@ -17,28 +23,33 @@ spec:
     applications:
       - name: fma
         import_path: actors.app:build
-        args: {keys_from_secret: true, insecure: {{ .Values.keys.insecure }}}
+        args: {gateway_host: 0.0.0.0, keys_from_secret: true, insecure: {{ .Values.keys.insecure }}}
         deployments:
+          # This is the head's gateway. The controller starts those of the other Pods.
           - name: gateway
-            num_replicas: {{ int .Values.gateway.replicas }}
+            num_replicas: 1
             max_replicas_per_node: 1
             ray_actor_options:
               num_cpus: 0
               label_selector: {fma-ray/gateway: "true"}
           - name: models
             user_config:
-              attempt: {{ .Release.Revision }}  # So that each upgrade tries a refused change again.
+              # This makes each upgrade try a refused change again.
+              attempt: {{ add .Release.Revision (.Values.upgrade.attempt | default 0) }}
+              expected_workers: {{ toJson $expectedWorkers }}
               await_workers: {{ $workersToAwait }}
               config: {{ toYaml $config | quote }}
   upgradeStrategy: {type: NewCluster}
-  rayClusterDeletionDelaySeconds: {{ int .Values.upgrade.drainSeconds }}
+  rayClusterDeletionDelaySeconds: {{ include "fma.deletionDelaySeconds" . }}
+  # At each change of cluster, KubeRay copies this spec over that of the Service in service.yaml.
   serveService:
     metadata:
       name: {{ .Release.Name }}-serve-svc
       annotations: {{ toJson .Values.service.annotations }}
-    spec:
-      type: {{ .Values.service.type }}
-      ports: [{name: serve, port: 8000}]
+      {{- if include "fma.ownsService" . }}
+      labels: {app.kubernetes.io/managed-by: Helm}  # In case KubeRay has to make it again.
+      {{- end }}
+    spec: {{- include "fma.serviceSpec" . | nindent 6 }}
   rayClusterConfig:
     rayVersion: {{ index .Chart.Annotations "fma-ray/ray-version" | quote }}
     authOptions: {mode: token}
@@ -49,6 +60,18 @@ spec:
       imagePullPolicy: {{ .Values.image.pullPolicy }}
       securityContext: {{- include "fma.unprivileged" . | nindent 8 }}
       env: {{- include "fma.noUsageStats" . | nindent 8 }}
+      {{- with include "fma.section" (list . "autoscaler") | fromYaml }}
+      resources:
+        requests: {cpu: {{ quote .cpu }}, memory: {{ quote .memory }}}
+        limits: {memory: {{ quote .memory }}}
+      {{- end }}
+      # KubeRay never restarts this container, and without it the head is not Ready.
+      args:
+        - |
+          trap 'exit 0' TERM
+          while true; do
+            { $KUBERAY_GEN_AUTOSCALER_START_CMD; sleep 2; } & wait
+          done
     {{- end }}
     {{- if .Values.redis.address }}
     gcsFaultToleranceOptions:
@@ -68,6 +91,7 @@ spec:
         replicas: {{ int $group.replicas }}
         minReplicas: {{ int $group.replicas }}
         maxReplicas: {{ int $group.maxReplicas }}
+        labels: {fma-ray/gateway-port: "8000"}
         rayStartParams: {{ merge (dict "num-cpus" (ceil $group.cpu | toString) "num-gpus" (toString $group.gpuCount)) $startParams | toJson }}
         template: {{- include "fma.pod" (list $ "worker" $group) | nindent 10 }}
       {{- end }}
@@ -76,7 +100,7 @@ spec:
         replicas: {{ . }}
         minReplicas: {{ . }}
         maxReplicas: {{ . }}
-        labels: {fma-ray/gateway: "true"}
+        labels: {fma-ray/gateway-port: "8000"}
         rayStartParams: {{ toJson $startParams }}
         template: {{- include "fma.pod" (list $ "gateway" $.Values.gateway) | nindent 10 }}
       {{- end }}

@@ -1,0 +1,57 @@
+{{/*
+These helpers read what the cluster has now, for a release that an earlier chart installed. Under
+`helm template` they find nothing.
+*/}}
+
+{{/* The live RayService as YAML, which is empty if there is none. */}}
+{{- define "fma.liveRayService" -}}
+{{- if .Release.IsUpgrade }}{{ lookup "ray.io/v1" "RayService" .Release.Namespace .Release.Name | toYaml }}{{ end }}
+{{- end }}
+
+{{/* "true" if KubeRay owns fields of the RayService's spec, which Helm 4 then refuses to change. */}}
+{{- define "fma.operatorOwnsSpec" -}}
+{{- range include "fma.liveRayService" . | fromYaml | dig "metadata" "managedFields" list }}
+{{- if and (eq .manager "kuberay-operator") (hasKey .fieldsV1 "f:spec") }}true{{ end }}
+{{- end }}
+{{- end }}
+
+{{/*
+How long an old cluster stays after the traffic has left it. Pods with a preStop hook finish their
+requests by themselves, so they wait only for the Service's endpoints to change everywhere.
+*/}}
+{{- define "fma.deletionDelaySeconds" -}}
+{{- $heads := include "fma.liveRayService" . | fromYaml | dig "spec" "rayClusterConfig" "headGroupSpec" "template" "spec" "containers" list }}
+{{- if ne (toString .Values.upgrade.drainSeconds) "auto" }}{{ int .Values.upgrade.drainSeconds }}
+{{- else if and $heads (not (first $heads).lifecycle) }}120
+{{- else }}5
+{{- end }}
+{{- end }}
+
+{{/*
+"true" unless KubeRay made the Service, in which case Helm may not take it over. KubeRay would give
+such a Service a new type at some later upgrade, but never new annotations, which could make an
+internal load balancer public. So this fails if the values differ from it.
+*/}}
+{{- define "fma.ownsService" -}}
+{{- $name := print .Release.Name "-serve-svc" }}
+{{- $live := dict }}
+{{- if .Release.IsUpgrade }}{{ $live = lookup "v1" "Service" .Release.Namespace $name }}{{ end }}
+{{- if or (not $live) (eq (dig "metadata" "labels" "app.kubernetes.io/managed-by" "" $live) "Helm") }}true
+{{- else }}
+{{- $has := $live.metadata.annotations | default dict }}
+{{- $wanted := .Values.service.annotations }}
+{{- $differs := ne $live.spec.type .Values.service.type }}
+{{- range $key, $value := $wanted }}
+{{- if not (and (hasKey $has $key) (eq (get $has $key) $value)) }}{{ $differs = true }}{{ end }}
+{{- end }}
+{{- if $differs }}
+{{- fail (printf "service: differs from the Service %s, which KubeRay made and does not update. Run `kubectl -n %s label service %s app.kubernetes.io/managed-by=Helm`, and upgrade once with --take-ownership. Helm 4 also needs --force-conflicts" $name .Release.Namespace $name) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* "true" if this is a cluster with KubeRay that lacks KAI Scheduler. */}}
+{{- define "fma.lacksKai" -}}
+{{- $served := .Capabilities.APIVersions }}
+{{- if and ($served.Has "ray.io/v1") (not ($served.Has "scheduling.run.ai/v2alpha2")) }}true{{ end }}
+{{- end }}
