@@ -1,5 +1,10 @@
 PYTHON ?= python3
 CONFIG ?= configs/demo.yaml
+BUILDER ?= docker
+IMAGES ?= slim cpu gpu
+PLATFORM ?= linux/amd64
+REPOSITORY ?= fma-ray
+TAG ?= $(shell sed -n 's/^appVersion: *//p' charts/fma-ray/Chart.yaml | tr -d '"')
 BIN := .venv/bin
 GPUS := $(if $(filter bench,$(MAKECMDGOALS)),$(shell nvidia-smi --query-gpu=uuid --format=csv,noheader 2>/dev/null | grep ^GPU-))
 
@@ -7,6 +12,7 @@ GPUS := $(if $(filter bench,$(MAKECMDGOALS)),$(shell nvidia-smi --query-gpu=uuid
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run kubernetes install install-vllm install-kubernetes install-llama-cpp lint format quick test bench clean
+.PHONY: images push-images check-images check-kind
 
 run: install
 	@exec $(BIN)/fma serve $(CONFIG) $(ARGS)
@@ -44,6 +50,23 @@ test:
 bench: install install-kubernetes $(if $(GPUS),.venv-vllm-gpu/installed,install-vllm install-llama-cpp .peers/installed)
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# buildah keeps layers only when it is told to. Docker always does.
+images: export BUILDAH_LAYERS := true
+images:
+	for image in $(IMAGES); do \
+		$(BUILDER) build --file docker/Dockerfile --platform $(PLATFORM) --target $$image \
+			--tag $(REPOSITORY):$(TAG)-$$image $(ARGS) . || exit; \
+	done
+
+push-images: images
+	for image in $(IMAGES); do $(BUILDER) push $(REPOSITORY):$(TAG)-$$image || exit; done
+
+check-images: install
+	IMAGE_PREFIX=$(REPOSITORY):$(TAG) $(BIN)/pytest docker/tests $(ARGS)
+
+check-kind:
+	testkit/kind/check.sh
+
 clean:
 	rm -rf .venv .venv-vllm .venv-vllm-gpu .kubernetes .llama.cpp .peers build dist *.egg-info
 
@@ -55,6 +78,7 @@ clean:
 
 .kubernetes/installed: testkit/install_programs.py | .venv/installed
 	$(BIN)/python $< kubernetes .kubernetes
+	$(BIN)/python $< helm3 .kubernetes/helm3
 	@touch $@
 
 .llama.cpp/installed: testkit/install_programs.py | .venv/installed

@@ -1,22 +1,39 @@
-# Build from the repository's root: docker build -f docker/Dockerfile --target gpu|cpu|slim .
-# The three images share a base, because all of Ray's nodes need the same release of Python.
-# None of them has llama-server. docs/gguf.md shows how to add it.
+# `make images` builds the targets gpu, cpu and slim. docs/images.md describes them.
+# They share a base, because all of Ray's nodes need the same release of Python.
 ARG BASE=python:3.11.14-slim-bookworm
 
-FROM ${BASE} AS source
+# These two stages only prepare files. COPY compares a file's content, so the layers of dependencies
+# are kept until their own lists change.
+FROM ${BASE} AS lists
+COPY pyproject.toml docker/list_requirements.py /source/
+RUN python /source/list_requirements.py /source/pyproject.toml /lists
+
+FROM ${BASE} AS wheel
+COPY --from=lists /lists/wheel.txt /
+RUN pip install --no-cache-dir -r /wheel.txt
 COPY . /source
+RUN pip wheel --no-index --no-deps --no-build-isolation --wheel-dir /wheel /source
 
 FROM ${BASE} AS base
-# There is no virtual environment, because KubeRay starts Ray in a login shell, which resets PATH.
-ARG PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
-RUN useradd --uid 1000 --user-group --create-home fma
+# The base has no bytecode, and under a read-only root every process would compile it again.
+RUN python -m compileall -q -x '/(tests?|site-packages)/' /usr/local/lib/python3*
+# OpenShift assigns a UID that has no passwd entry and is in group 0. Python then takes the user's
+# name and home from these variables.
+RUN useradd --uid 1000 --user-group --create-home fma && chgrp 0 /home/fma && chmod 770 /home/fma
+ENV HOME=/home/fma USER=fma
 # Some clusters mount NVIDIA's driver here.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+WORKDIR /opt/fma-ray
 
 # The slim image runs requester and provider Pods. It has neither Ray nor torch.
 FROM base AS slim
-RUN --mount=from=source,source=/source,target=/source,rw cd /source && sh docker/install.sh slim
+COPY constraints.txt ./
+COPY --from=lists /lists/slim.txt ./
+RUN pip install --no-cache-dir -c constraints.txt -r slim.txt
+COPY --from=wheel /wheel ./
+RUN pip install --no-cache-dir --no-index --no-deps *.whl
 ENV NVIDIA_DRIVER_CAPABILITIES=utility
+WORKDIR /home/fma
 USER 1000:1000
 CMD ["fma", "requester"]
 
@@ -25,14 +42,28 @@ FROM base AS ray
 # usage statistics.
 RUN echo 'provider: {type: local}' > /home/fma/ray_bootstrap_config.yaml
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=nowhere
-WORKDIR /home/fma
 CMD ["fma", "--help"]
 
-# The cpu image runs the head, the gateways and CPU workers.
+# The cpu image runs the head, CPU workers and the chart's Jobs.
 FROM ray AS cpu
-# Set this to an index with torch's CPU build. Otherwise the image gets gigabytes of unused CUDA.
+# PyPI's torch needs gigabytes of CUDA even to be imported, so the CPU build comes from conda-forge.
+# If PIP_EXTRA_INDEX_URL is set, it has to name an index with that build, and conda is left out.
+ARG CONDA_CHANNEL=conda-forge
 ARG PIP_EXTRA_INDEX_URL
-RUN --mount=from=source,source=/source,target=/source,rw cd /source && sh docker/install.sh cpu
+COPY constraints.txt docker/constraints-conda.txt docker/install_torch.py ./
+RUN [ -n "${PIP_EXTRA_INDEX_URL}" ] || { \
+        pip install --no-cache-dir -c constraints.txt --target /tmp/rattler py-rattler \
+        && PYTHONPATH=/tmp/rattler python install_torch.py "${CONDA_CHANNEL}" constraints-conda.txt /opt/conda \
+        && rm -r /tmp/rattler; }
+ENV PATH=/opt/conda/bin:${PATH}
+# A login shell resets PATH, and KubeRay can be set to start Ray in one.
+RUN echo 'PATH=/opt/conda/bin:$PATH' > /etc/profile.d/conda.sh
+COPY docker/refuse_cuda.py ./
+COPY --from=lists /lists/cpu.txt ./
+RUN pip install --no-cache-dir -c constraints.txt -r cpu.txt && python refuse_cuda.py
+COPY --from=wheel /wheel ./
+RUN pip install --no-cache-dir --no-index --no-deps *.whl
+WORKDIR /home/fma
 USER 1000:1000
 
 # The gpu image runs GPU workers. CUDA comes with the wheels, and the driver comes from the node.
@@ -41,7 +72,12 @@ FROM ray AS gpu
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ libnuma1 \
     && rm -rf /var/lib/apt/lists/*
-RUN --mount=from=source,source=/source,target=/source,rw cd /source && sh docker/install.sh gpu
+COPY docker/constraints-gpu.txt ./
+COPY --from=lists /lists/gpu.txt ./
+RUN pip install --no-cache-dir -c constraints-gpu.txt -r gpu.txt
+COPY --from=wheel /wheel ./
+RUN pip install --no-cache-dir --no-index --no-deps *.whl
 # NVIDIA_VISIBLE_DEVICES stays unset, so that a Pod sees only the GPUs that it is given.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+WORKDIR /home/fma
 USER 1000:1000

@@ -1,0 +1,1 @@
+"""The end-to-end check in a kind cluster, which `make check-kind` runs."""
