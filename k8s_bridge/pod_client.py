@@ -37,16 +37,27 @@ class PodClient:
         self._session = aiohttp.ClientSession(connector=connector)
 
     async def call(
-        self, method: str, url: str, *, token: str = "", timeout: aiohttp.ClientTimeout = _TIMEOUT
+        self,
+        method: str,
+        url: str,
+        *,
+        token: str = "",
+        body: str = "",
+        timeout: aiohttp.ClientTimeout = _TIMEOUT,
     ) -> object:
         """Return the JSON of a successful response, or None if its body is not JSON."""
         self._before_call()
         headers = {"authorization": f"Bearer {token}"} if token else {}
         try:
             async with self._session.request(
-                method, url, headers=headers, timeout=timeout, allow_redirects=False
+                method,
+                url,
+                data=body or None,
+                headers=headers,
+                timeout=timeout,
+                allow_redirects=False,
             ) as response:
-                body = await _read_limited(response)
+                answer = await _read_limited(response)
         except TimeoutError:
             raise PodCallError(f"{url} timed out") from None
         except aiohttp.ClientError:
@@ -54,7 +65,7 @@ class PodClient:
         if not 200 <= response.status < 300:
             raise PodCallError(f"{url} answered with status {response.status}")
         try:
-            return json.loads(body)
+            return json.loads(answer)
         except (ValueError, RecursionError):
             return None
 

@@ -217,7 +217,9 @@ class Reconciler:
                 name: config.model for name, config in self._view.configs.items() if config.model
             }
             self._controller.send()
-            self._enqueue_unbound_requesters()
+            # A bound provider has to hear of its model's new adapters and presets.
+            for uid in self._view.requesters if self.active else ():
+                self._pair_queue.enqueue(uid)
         self._enqueue_resources()
 
     def _on_dra(self) -> None:

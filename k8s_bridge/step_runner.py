@@ -45,7 +45,9 @@ class StepRunner:
         """Carry out a step, and return its value if it has one. Raise ApiError or PodCallError."""
         match step:
             case steps.HttpCall():
-                return await self._pods.call(step.method, step.url, token=step.token)
+                return await self._pods.call(
+                    step.method, step.url, token=step.token, body=step.body
+                )
             case steps.SetSleepState():
                 await self._pods.set_sleep_state(step.base_url, asleep=step.asleep)
             case steps.DryRunPatch():

@@ -17,18 +17,23 @@ if TYPE_CHECKING:
 def targets(models: Mapping[str, "ModelConfig"]) -> dict[str, Target]:
     """Map every name of these models to what it stands for.
 
+    The bridge's models are not checked against each other. So a model keeps its own name, and any
+    other name goes to the first model that has it.
+
     An adapter of --lora-modules may have a name that is taken. As in vLLM, it then replaces
     its own base under that name. It never takes a name from anything else.
     """
     found: dict[str, Target] = {}
     for name, model in models.items():
         found[name] = Target(model=name)
-        # The bridge's models are not checked against each other, so an alias may be a model's name.
-        found |= {alias: found[name] for alias in model.aliases if alias not in models}
+        further = dict.fromkeys(model.aliases, found[name])
         for adapter in model.adapters:
-            found[adapter] = Target(model=name, adapter=adapter)
+            further[adapter] = Target(model=name, adapter=adapter)
         for preset, body in model.presets.items():
-            found[preset] = _preset_target(name, model, body)
+            further[preset] = _preset_target(name, model, body)
+        for further_name, target in further.items():
+            if further_name not in models:
+                found.setdefault(further_name, target)
     for name, model in models.items():
         for adapter in model.flag_adapters:
             if found.get(adapter) in (None, Target(model=name)):

@@ -40,7 +40,7 @@ class AdapterPinner:
 
     async def _pin_all(self) -> None:
         """Pin the local adapters first, because the hub may be slow."""
-        models = self._registry.current.config.models
+        models = self._registry.current.models
         not_local = []
         for batch in _batches(adapter_pins.without_weights(self._registry.adapters)):
             found = await adapter_search.find_on_nodes(self._launchers, models, batch)

@@ -48,8 +48,8 @@ class ModelRegistry:
         self.current = ModelSet(
             config=record.config, declared=record.declared, apply_ids=record.apply_ids
         )
-        # Every adapter of the config has a pin here, though it may be one without weights.
-        self.adapters = adapter_pins.complete(record.config.models, record.adapters)
+        # Every adapter of every model has a pin here, though it may be one without weights.
+        self.adapters = adapter_pins.complete(self.current.models, record.adapters)
         self._staged_adapters: PinsByRevision = {}
         # It rises when a launcher joins, with each commit, and when the declared models change.
         self.changes = Version()
@@ -128,7 +128,7 @@ class ModelRegistry:
             )
 
         def committed_adapters() -> PinsByModel:
-            return adapter_pins.complete(config.models, adapters, self.adapters)
+            return adapter_pins.complete(committed().models, adapters, self.adapters)
 
         await self._writer.save_now(lambda: self._record(committed(), committed_adapters()))
         promoted = {trial: revision.name for trial, revision in self.current.trials.items()}
@@ -149,6 +149,7 @@ class ModelRegistry:
             )
         models = self.current.with_desired_state(desired)
         if models.declared != self.current.declared:
+            self.adapters = adapter_pins.complete(models.models, self.adapters)
             self._tasks.spawn(self._configure_launchers())
             self.changes.increment()
         if models != self.current:

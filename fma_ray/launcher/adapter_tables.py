@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fma_ray.config.declared import DeclaredModel
 from fma_ray.engines.driver import EngineDriver
 from fma_ray.launcher.adapter_finder import AdapterFinder, HubAdapter
 from fma_ray.launcher.local_files import LocalFiles
@@ -239,10 +240,13 @@ def _why_rank_is_too_high(rank: int, revision: Revision, base: FetchedBase) -> s
         return f"its rank is too high: {error}"
     if needed <= base.driver.lora_rank(args, base.lora_rank):
         return ""
-    return (
-        f"its base was not started for adapters of rank {rank}. An administrator can restart it "
-        "for them with `fma apply`"
-    )
+    advice = "An administrator can restart it for them with `fma apply`"
+    if isinstance(revision.config, DeclaredModel):
+        advice = (
+            f"Add --enable-lora --max-lora-rank {needed} to the options of its "
+            "InferenceServerConfig, and then delete its requesters"
+        )
+    return f"its base was not started for adapters of rank {rank}. {advice}"
 
 
 def _entry(path: str, identity: FileIdentity) -> AdapterEntry:

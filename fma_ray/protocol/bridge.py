@@ -35,6 +35,8 @@ class Duality:
     requester: str
     node: str
     devices: tuple[str, ...]
+    provider: str = ""  # The name of its provider Pod.
+    engine: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

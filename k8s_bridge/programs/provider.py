@@ -7,22 +7,34 @@ inference secret, so it cannot put the engine to sleep or control it in any othe
 import asyncio
 import hashlib
 import hmac
+import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote
 
 import aiohttp
 from aiohttp import web
 
 from fma_ray import asgi, engine_proxy
 from fma_ray.errors import FmaError, http_status, openai_body
-from fma_ray.protocol.engine_http import INFERENCE_PATHS, READ_PATHS, SECRET_HEADER
+from fma_ray.protocol.engine_http import ADAPTER_HEADER, INFERENCE_PATHS, READ_PATHS, SECRET_HEADER
+from fma_ray.protocol.routing import Target
 from k8s_bridge import names
+from k8s_bridge.programs import targets
 from k8s_bridge.programs.server import port_from, serve
 
 _HEALTH_PATH = "/health"
 _ALLOWED_PATHS = {"GET": READ_PATHS | {_HEALTH_PATH}, "POST": INFERENCE_PATHS}
+# With these routes of vLLM's, any client could have the engine read a path of its choice.
+_ADAPTER_LOADING_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+_NO_ADAPTER_LOADING = (
+    "Adapters cannot be loaded through a provider. List them in the annotation "
+    f"{names.MODEL_CONFIG} of its InferenceServerConfig, which restarts nothing."
+)
+# A body is read whole only if it may name an adapter or a preset. This fits the Pod's memory.
+_MAX_PARSED_MIB = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +52,11 @@ class Provider:
     def __init__(self, secret_directory: Path) -> None:
         self._secret_directory = secret_directory
         self._engine: _EngineAddress | None = None  # It is set only while a requester is bound.
+        self._targets: dict[str, Target] = {}  # Its model's adapters and presets, by name.
         self._session = engine_proxy.open_session()
-        self.app = web.Application(handler_args={"auto_decompress": False})
+        self.app = web.Application(
+            client_max_size=_MAX_PARSED_MIB * 2**20, handler_args={"auto_decompress": False}
+        )
         self.app.router.add_route("*", "/{path:.*}", self._handle)
         self.app.on_cleanup.append(lambda _: self._session.close())
 
@@ -50,7 +65,9 @@ class Provider:
         if path == names.PROVIDER_READY:
             return web.Response()
         if path == names.PROVIDER_SERVING and request.method in ("PUT", "DELETE"):
-            return self._set_forwarding(request)
+            return await self._set_forwarding(request)
+        if path in _ADAPTER_LOADING_PATHS:
+            return _error("not_found", _NO_ADAPTER_LOADING)
         if path not in _ALLOWED_PATHS.get(request.method, ()):
             return _error("not_found", f"There is no route {request.method} {path[:200]!r}.")
         if self._engine is None:
@@ -59,11 +76,12 @@ class Provider:
             return web.Response()
         return await self._forward(request, self._engine)
 
-    def _set_forwarding(self, request: web.Request) -> web.Response:
+    async def _set_forwarding(self, request: web.Request) -> web.Response:
         """Start forwarding on the bridge's PUT, or stop on its DELETE.
 
         The bridge's token is a digest of the engine's secret. So a match also shows that the
-        kubelet has mounted the current version of the Secret.
+        kubelet has mounted the current version of the Secret. The body of a PUT lists the model's
+        adapters and presets, and the bridge sends another when they change.
         """
         try:
             engine = _EngineAddress(
@@ -76,6 +94,8 @@ class Provider:
         expected = f"Bearer {hashlib.sha256(engine.secret.encode()).hexdigest()}".encode()
         if not hmac.compare_digest(given, expected):
             return web.Response(status=403)
+        listed = json.loads(await request.read() or "{}")
+        self._targets = {name: Target(**fields) for name, fields in listed.items()}
         self._engine = engine if request.method == "PUT" else None
         return web.Response()
 
@@ -84,13 +104,22 @@ class Provider:
             (name.lower(), value) for name, value in request.headers.items()
         )
         headers.append((SECRET_HEADER, engine.secret))
-        if request.content_length is not None:  # The body is streamed on unchanged.
+        body: bytes | aiohttp.StreamReader | None = request.content if request.body_exists else None
+        if body and self._targets and not request.content_type.startswith("multipart/"):
+            try:
+                adapter, body = targets.resolve(self._targets, request.path, await request.read())
+            except web.HTTPRequestEntityTooLarge:
+                message = f"The body is over {_MAX_PARSED_MIB} MiB. Send it to fma-ray's gateway."
+                return _error("body_too_large", message)
+            if adapter:
+                headers.append((ADAPTER_HEADER, quote(adapter, safe="")))
+        elif request.content_length is not None:  # The body is streamed on unchanged.
             headers.append(("content-length", str(request.content_length)))
         try:
             upstream = await self._session.request(
                 request.method,
                 engine_proxy.url(engine.url, request.path, request.rel_url.raw_query_string),
-                data=request.content if request.body_exists else None,
+                data=body,
                 headers=headers,
                 allow_redirects=False,
             )

@@ -4,9 +4,10 @@ Parsing never raises. Each problem becomes a line for the object's status, which
 the user wrote it.
 """
 
+import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -14,7 +15,7 @@ from pydantic import ValidationError
 
 from fma_ray.config.declared import DeclaredModel
 from fma_ray.config.model_schema import OWNED_ENV, USER_INPUT
-from fma_ray.config.names import check_unique, unknown_parents
+from fma_ray.config.names import check_unique, targets, unknown_parents
 from fma_ray.config.problems import problems_in
 from fma_ray.config.values import CrossKeyError
 from fma_ray.config.yaml_document import dotted
@@ -79,6 +80,7 @@ class ParsedServerConfig:
     model: DeclaredModel | None = None
     errors: list[str] = field(default_factory=list)
     launcher_config: ParsedLauncherConfig = field(default_factory=ParsedLauncherConfig)
+    listed_targets: str = ""  # For its providers: the names that its engine cannot resolve itself.
 
 
 def parse_launcher_config(config: Object) -> ParsedLauncherConfig:
@@ -146,7 +148,9 @@ def parse(
         errors.append(f"options: {error}")
     if errors:
         return ParsedServerConfig(errors=errors)
-    return ParsedServerConfig(model=model, launcher_config=launcher_config)
+    return ParsedServerConfig(
+        model=model, launcher_config=launcher_config, listed_targets=_list_targets(name, model)
+    )
 
 
 def _declare_model(
@@ -173,6 +177,11 @@ def _declare_model(
         "annotations": server.get("annotations") or {},
     }
     return DeclaredModel.model_validate({**fields, **keys}, context=USER_INPUT)
+
+
+def _list_targets(name: str, model: DeclaredModel) -> str:
+    found = targets({name: model})
+    return json.dumps({each: asdict(found[each]) for each in (*model.adapters, *model.presets)})
 
 
 def _name_problems(name: str, model: DeclaredModel) -> list[str]:

@@ -121,7 +121,7 @@ def sync_secret(provider: Object, engine: ObservedEngine | None) -> list[PutSecr
 
 
 def set_forwarding_call(
-    provider: Object, engine: ObservedEngine | None, *, forwarding: bool
+    provider: Object, engine: ObservedEngine | None, *, forwarding: bool, body: str = ""
 ) -> HttpCall | None:
     """Return the call that starts or stops the provider's forwarding.
 
@@ -140,8 +140,15 @@ def set_forwarding_call(
         url=base_url + names.PROVIDER_SERVING,
         # The secret itself is never sent, because another Pod may have this address by now.
         token=hashlib.sha256(route.secret.encode()).hexdigest(),
+        body=body,
         restart_count=objects.restart_count(provider),
     )
+
+
+def listed_targets(view: ClusterView, provider: Object) -> str:
+    """Return the JSON that tells a provider which adapters and presets its model has now."""
+    config = view.configs.get(objects.annotations(provider).get(names.MODEL, ""))
+    return config.listed_targets if config else ""
 
 
 def _pod_spec(settings: Kubernetes, *, node: str, port: int, secret_name: str) -> Object:

@@ -79,6 +79,8 @@ def duality(view: ClusterView, requester_uid: str) -> Duality | None:
         requester=objects.name(requester),
         node=_node_of_pair(requester, provider),
         devices=roles.gpus_of(provider),
+        provider=objects.name(provider),
+        engine=roles.engine_id(provider),
     )
 
 
@@ -135,7 +137,8 @@ def _start_serving(
         if not objects.ip(provider):
             return None, todo
         return external_engines.set_sleep_state_call(provider, asleep=False), todo
-    call = launcher_backed.set_forwarding_call(provider, engine, forwarding=True)
+    targets = launcher_backed.listed_targets(view, provider)
+    call = launcher_backed.set_forwarding_call(provider, engine, forwarding=True, body=targets)
     if call and is_awake and not view.succeeded(call):
         return call, [call]
     return call, []

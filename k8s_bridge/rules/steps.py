@@ -99,6 +99,7 @@ class HttpCall(PodCall):
     method: str
     url: str
     token: str = field(default="", repr=False)
+    body: str = field(default="", repr=False)
     # A restarted container has forgotten what it was told. This makes it a new call, to be redone.
     restart_count: int
 

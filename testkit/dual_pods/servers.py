@@ -16,33 +16,49 @@ from fma_ray.errors import FmaError, UnreachableError
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import Access
 from fma_ray.launcher.launcher import Launcher
+from fma_ray.state.keys import DirectoryKeyStore
+from fma_ray.state.request_log.store import FileLogStore
 from fma_ray.tasks import Tasks
 from k8s_bridge.bridge import Bridge
 from testkit.dual_pods.namespace import Namespace
 from testkit.processes import INSTANT, Program, environment, serving
+from testkit.stack import TOKEN
 
 
 class InProcessServer:
     """The real controller, gateway, launchers and bridge in one event loop, without Ray.
 
     Engines are real processes. The bridge and the controller can be killed and restarted as Ray
-    would do it, while the launchers and their engines keep running.
+    would do it, while the launchers and their engines keep running. With a `state` directory, it
+    has named keys and a request log.
     """
 
-    def __init__(self, directory: Path, config: Config, identity: str, cluster: str | None) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        config: Config,
+        identity: str,
+        cluster: str | None,
+        state: Path | None = None,
+    ) -> None:
         self.config = config
         self.launchers: dict[str, Any] = {}  # By node: a Launcher, or a double for one.
         self.saved_record: ControllerRecord | None = None
         self._directory = directory
         self._identity = identity
         self._cluster = cluster
+        self._state = state
         self._bridge_tasks = Tasks()
         self._controller_tasks = Tasks()  # These die with the controller.
         self._launcher_calls: set[asyncio.Task[Any]] = set()
         self._start_controller()
         self.controller_proxy = _MethodProxy(self._call_controller)
         self._gateway = Gateway(
-            self.controller_proxy, self.controller_proxy, config.names(), Access(insecure=True)
+            self.controller_proxy,
+            self.controller_proxy,
+            config.names(),
+            Access.from_env({}, insecure=True, local_token=TOKEN),
+            request_log=_MethodProxy(self._call_request_log) if state else None,
         )
         transport = httpx.ASGITransport(self._gateway)
         self.http = httpx.AsyncClient(transport=transport, base_url="http://gateway", timeout=60)
@@ -110,7 +126,13 @@ class InProcessServer:
         await asyncio.gather(*self._launcher_calls, return_exceptions=True)
 
     def _start_controller(self) -> None:
-        self.controller = Controller(self.config, self.saved_record, store=self)
+        self.controller = Controller(
+            self.config,
+            self.saved_record,
+            store=self,
+            key_store=DirectoryKeyStore(self._state) if self._state else None,
+            log_store=FileLogStore(self._state, self.config.request_log) if self._state else None,
+        )
         self.controller.launchers.expect(set(self.launchers))
         for node in self.launchers:
             self._attach(node)
@@ -127,6 +149,9 @@ class InProcessServer:
         self._controller_tasks.spawn(
             self.controller.attach(node, node, _MethodProxy(call_launcher))
         )
+
+    async def _call_request_log(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self.controller.request_log, method)(*arguments)
 
     async def _call_controller(self, method: str, *arguments: Any) -> Any:
         """Call the current controller. As with Ray, the call fails if that one dies meanwhile."""
@@ -170,12 +195,13 @@ async def in_process_server(
     identity: str = "one",
     cluster: str | None = None,
     kubernetes: Mapping[str, Any] | None = None,
+    state: Path | None = None,
     **sections: Any,
 ) -> AsyncIterator[InProcessServer]:
     """Run a server that has no launcher yet. `kubernetes` and `sections` go into its config."""
     settings = {**space.bridge_settings, "engine": INSTANT, **(kubernetes or {})}
     config = Config.model_validate({"kubernetes": settings, **sections})
-    server = InProcessServer(directory, config, identity, cluster)
+    server = InProcessServer(directory, config, identity, cluster, state)
     try:
         server.start_bridge()
         yield server

@@ -20,6 +20,7 @@ from k8s_bridge.kube.objects import (
     uid,
 )
 from testkit.dual_pods.servers import in_process_server
+from testkit.metrics import scrape, total
 from testkit.stack import eventually, instant
 
 pytestmark = pytest.mark.slow
@@ -51,15 +52,26 @@ async def test_engines_in_one_launcher_share_its_gpus_and_may_have_the_same_port
 
 async def test_a_requester_is_in_the_metrics_for_as_long_as_it_is_bound(kube, fma):
     async def dualities():
-        lines = (await fma.http.get("/metrics")).text.splitlines()
-        return [line for line in lines if line.startswith("fma_duality{")]
+        return [sample for sample in await scrape(fma) if sample.name == "fma_duality"]
 
     async def no_dualities():
         return not await dualities()
 
-    [(requester, _)] = await serve(kube, "a")
-    [line] = await eventually(dualities)
-    assert f'node="{node_of(requester)}",requester_name="{name(requester)}"}} 1' in line
+    [(requester, provider)] = await serve(kube, "a")
+    [duality] = await eventually(dualities)
+    assert duality.value == 1
+    assert duality.labels == {
+        "requester_name": name(requester),
+        "node": node_of(requester),
+        "UUID": annotations(requester)[names.ACCELERATORS],
+        "instance_id": labels(requester)[names.INSTANCE],
+        "exported_namespace": kube.name,
+        "exported_pod": name(provider),
+        "exported_container": names.CONTAINER,
+    }
+    both_labels = {"model": "a", "isc_name": "a", "exported_namespace": kube.name}
+    assert total(await scrape(fma), "fma_actuation_seconds_count", **both_labels) == 1
+    assert labels(provider)["app.kubernetes.io/component"] == "launcher"
     await kube.release("a")
     await eventually(no_dualities)
 
@@ -67,7 +79,8 @@ async def test_a_requester_is_in_the_metrics_for_as_long_as_it_is_bound(kube, fm
 @pytest.mark.parametrize("cap", [{"maxInstances": 2}, {"maxSleepingInstances": 1}])
 async def test_a_launcher_config_caps_the_engines_and_passes_on_its_env_and_labels(kube, fma, cap):
     container = {"name": names.CONTAINER, "image": "theirs", "env": [{"name": "A", "value": "1"}]}
-    template = {"metadata": {"labels": {"team": "x"}}, "spec": {"containers": [container]}}
+    pod = {"containers": [container], "hostIPC": True}
+    template = {"metadata": {"labels": {"team": "x"}}, "spec": pod}
     spec = {"podTemplate": template, **cap}
     await kube.create(kinds.LAUNCHER_CONFIG, "few", "LauncherConfig", spec=spec)
     sleepers = []
@@ -79,7 +92,7 @@ async def test_a_launcher_config_caps_the_engines_and_passes_on_its_env_and_labe
     assert set(map(uid, kube.providers())) == set(map(uid, sleepers[1:]))
     assert labels(sleepers[2]).items() >= {"team": "x", names.LAUNCHER_CONFIG: "few"}.items()
     [reported] = await kube.wait_for_status(kinds.LAUNCHER_CONFIG, "few")
-    assert "Not applied from podTemplate: inference-server's image." in reported
+    assert "Not applied from podTemplate: spec.hostIPC." in reported
 
 
 async def edit_options(kube, model, options):

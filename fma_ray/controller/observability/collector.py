@@ -17,6 +17,7 @@ from fma_ray.scheduling.actions import EVICTION_BUDGETS, Budget
 
 # The time that the switches ahead of a request may add to max_wait before the wait is unusual.
 _SWITCH_ALLOWANCE_S = 120.0
+_PROVIDER_CONTAINER = "inference-server"  # The dual-Pods protocol fixes this name.
 
 
 class MetricsCollector:
@@ -34,6 +35,9 @@ class MetricsCollector:
         self._launchers = context.launchers
         self._names = context.registry.current.names
         self._counters = counters
+        self._declared = context.registry.current.declared
+        kubernetes = context.registry.current.config.kubernetes
+        self._namespace = kubernetes.namespace if kubernetes else ""
         self._dualities = dualities
         self._now_s = now_s
         self._models = models
@@ -141,12 +145,7 @@ class MetricsCollector:
             if model.failure and not model.engines:
                 states[model.name, "", ShownState.FAILED] += 1
         yield gauge("fma_engines", "Engines in each state.", ["model", "node", "state"], states)
-        yield histogram(
-            "fma_actuation_seconds",
-            "The durations of wakes and swaps (hot) and starts (warm or cold).",
-            ["model", "path"],
-            self._counters.actuation,
-        )
+        yield self._actuations()
         yield self._counter_from_zero(
             "fma_evictions",
             "Sleepers that were stopped to keep a budget.",
@@ -161,6 +160,19 @@ class MetricsCollector:
             self._counters.failures,
             FailedStep,
         )
+
+    def _actuations(self) -> Metric:
+        """The series of an InferenceServerConfig also have the labels that llm-d gives them."""
+        family = histogram(
+            "fma_actuation_seconds",
+            "The durations of wakes and swaps (hot) and starts (warm or cold).",
+            ["model", "path"],
+            self._counters.actuation,
+        )
+        for sample in family.samples:
+            if (model := sample.labels["model"]) in self._declared:
+                sample.labels.update(isc_name=model, exported_namespace=self._namespace)
+        return family
 
     def _shared_engines(self) -> Iterator[Metric]:
         kept = Counter(
@@ -202,14 +214,15 @@ class MetricsCollector:
         yield gauge("fma_budget_limit", f"A budget's limit, {units}.", labels, limits)
 
     def _cluster(self) -> Iterator[Metric]:
+        provider_labels = ["exported_namespace", "exported_pod", "exported_container"]
         yield gauge(
             "fma_duality",
             "1 for each GPU of each bound requester.",
-            ["requester_name", "UUID", "node"],
+            ["requester_name", "UUID", "node", "instance_id", *provider_labels],
             {
-                (duality.requester, gpu, duality.node): 1
-                for duality in self._dualities
-                for gpu in duality.devices
+                (pair.requester, gpu, pair.node, pair.engine, *self._provider_of(pair)): 1
+                for pair in self._dualities
+                for gpu in pair.devices
             },
         )
         yield GaugeMetricFamily(
@@ -217,6 +230,9 @@ class MetricsCollector:
             "Launchers that should be running, and are not.",
             value=len(self._launchers.joining) + len(self._launchers.problems),
         )
+
+    def _provider_of(self, pair: Duality) -> tuple[str, str, str]:
+        return self._namespace, pair.provider, _PROVIDER_CONTAINER
 
     def _counter_from_zero(
         self, name: str, about: str, labels: list[str], counts: Counts, kinds: Iterable[str]

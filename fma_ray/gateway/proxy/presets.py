@@ -1,7 +1,7 @@
 """This module writes a preset's defaults into a request's body, which is JSON or a form.
 
 The request's own values are never parsed and written again, so each keeps its exact bytes.
-`preset_rules.py` decides what is added.
+`protocol/preset_rules.py` decides what is added.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from python_multipart.multipart import parse_options_header
 
 from fma_ray.errors import FmaError
 from fma_ray.gateway import model_field
-from fma_ray.gateway.proxy.preset_rules import FieldPath, defaults_for
+from fma_ray.protocol.preset_rules import FieldPath, defaults_for
 from fma_ray.protocol.routing import Target
 
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
