@@ -45,7 +45,10 @@ spec:
   serveService:
     metadata:
       name: {{ .Release.Name }}-serve-svc
-      annotations: {{ toJson .Values.service.annotations }}
+      {{- /* Server-side apply turns a map that becomes empty into null, which the CRD refuses. */}}
+      {{- with .Values.service.annotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
       {{- if include "fma.ownsService" . }}
       labels: {app.kubernetes.io/managed-by: Helm}  # In case KubeRay has to make it again.
       {{- end }}
