@@ -1,4 +1,4 @@
-"""`fma reclaim` and `fma wait`, which the chart's hooks run.
+"""`fma reclaim`, `fma resize` and `fma wait`, which the chart's hooks run.
 
 The table in `fma_ray.cli.main` names them by import string. Each imports its work late, because
 `fma --help` loads this module even without the `kubernetes` extra.
@@ -28,6 +28,14 @@ def reclaim(release: _Release, namespace: _Namespace, kubeconfig: _Kubeconfig = 
 
     asyncio.run(reclaim_spec(release, namespace, kubeconfig))
     out.print(f"KubeRay owns no field in the spec of the RayService {release}.")
+
+
+def resize(release: _Release, namespace: _Namespace, kubeconfig: _Kubeconfig = None) -> None:
+    """Give a release's running Ray cluster the group sizes that its RayService has."""
+    _require_extra("resize")
+    from k8s_bridge.resize import resize as resize_cluster
+
+    asyncio.run(resize_cluster(release, namespace, kubeconfig, out.print))
 
 
 def wait(

@@ -43,6 +43,7 @@ COMMANDS = {
         "requester": "fma_ray.cli.pod_programs:requester",
         "provider": "fma_ray.cli.pod_programs:provider",
         "wait": "k8s_bridge.hook_commands:wait",
+        "resize": "k8s_bridge.hook_commands:resize",
         "reclaim": "k8s_bridge.hook_commands:reclaim",
         "uninstall": "k8s_bridge.commands:uninstall",
     },
