@@ -8,7 +8,7 @@ import json
 import os
 import secrets
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +22,7 @@ from fma_ray import ports
 from testkit.processes import ROOT, Program, environment, running, unused_port, wait_for
 
 BIN = ROOT / ".kubernetes/bin"
+HELMS = {3: "../helm3/bin/helm", 4: "helm"}  # By major version, and relative to BIN.
 CHART = ROOT / "charts/fma-ray"
 MANIFESTS = ROOT / "configs/kubernetes"
 IMAGE = "--set=image.repository=registry.example/fma-ray"  # The one value that the chart requires.
@@ -95,10 +96,10 @@ class ControlPlane:
         options = (f"--kubeconfig={self.admin}", f"--cache-dir={self.directory / 'kubectl'}")
         return run("kubectl", *options, *arguments, stdin=stdin)
 
-    def helm(self, *arguments: object, stdin: str | None = None) -> str:
-        cache_directory = str(self.directory / "helm")
+    def helm(self, *arguments: object, stdin: str | None = None, version: int = 4) -> str:
+        cache_directory = str(self.directory / f"helm{version}")
         return run(
-            "helm",
+            HELMS[version],
             *arguments,
             stdin=stdin,
             KUBECONFIG=str(self.admin),
@@ -166,8 +167,14 @@ class ControlPlane:
 
 
 @contextmanager
-def control_plane(directory: Path, *, bare: bool = False) -> Iterator[ControlPlane]:
-    """Run a control plane. Unless it is `bare`, it has the chart's CRDs and admission policy."""
+def control_plane(
+    directory: Path, *, bare: bool = False, crds: Mapping[str, Sequence[str]] | None = None
+) -> Iterator[ControlPlane]:
+    """Run a control plane. Unless it is `bare`, it has the chart's CRDs and admission policy.
+
+    `crds` has further kinds, by group. The garbage collector knows these from the start, whereas it
+    takes up to 30 s to find those that are installed later.
+    """
     etcd_url = ports.http_url("127.0.0.1", unused_port())
     port = unused_port()
     plane = ControlPlane(directory, f"https://127.0.0.1:{port}")
@@ -188,6 +195,8 @@ def control_plane(directory: Path, *, bare: bool = False) -> Iterator[ControlPla
         wait_for(plane.is_ready, 120)
         if not bare:
             _install_crds_and_policy(plane)
+        for group, kinds in (crds or {}).items():
+            plane.install_crds(group, *kinds)
         flags = [f"--kubeconfig={plane.admin}", *_FAST_FLAGS]
         start("kube-scheduler", *flags)
         # The kubelet double sends no heartbeats, so the lifecycle controller would evict its Pods.

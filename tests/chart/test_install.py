@@ -1,4 +1,4 @@
-"""Installs the chart with Helm on a real control plane. No operator runs, so no Ray Pod does."""
+"""Installs the chart on a real control plane. No operator runs: see test_upgrades.py."""
 
 import json
 import os
@@ -11,16 +11,13 @@ import pytest
 import yaml
 
 from k8s_bridge import names
-from testkit.control_plane import BIN, CHART, IMAGE, MANIFESTS, control_plane, kuberay_crds
+from testkit.control_plane import BIN, CHART, IMAGE, MANIFESTS, kuberay_crds
 from testkit.helm import EXAMPLES, Release, groups_of
 from testkit.processes import FMA, ROOT, environment, wait_for
 from tests.docs.pages import code_blocks
 
 pytestmark = pytest.mark.slow
 
-RUNTIME_CLASS = (
-    "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: nvidia}, handler: a}"
-)
 EVERYTHING = """
 models: {a: org/a}
 image: {tag: 1, pullSecrets: [one, two]}
@@ -34,6 +31,7 @@ workers:
     volumeMounts: [{name: models, mountPath: /models}]
 head: {podSpec: {nodeSelector: {a: b}, priorityClassName: system-cluster-critical}}
 service: {type: LoadBalancer, annotations: {a: b}}
+serviceAccount: {name: a-fma-controllers}
 keys: {existingSecret: keys}
 cache: {existingClaim: cache}
 state: {existingClaim: state}
@@ -73,16 +71,10 @@ WRONG_VALUES = {
     "state.storageClass=fast": "state.size: is required",
     "state.size=1Gi,state.accessMode=ReadWriteOncePod": "/state/accessMode",
     "upgrade.strategy=None": "/upgrade/strategy",
+    "upgrade.drainSeconds=soon": "/upgrade/drainSeconds",
+    "drain.graceSeconds=0": "/drain/graceSeconds",
+    "disruptionBudget.maxUnavailable=0": "/disruptionBudget/maxUnavailable",
 }
-
-
-@pytest.fixture(scope="module")
-def plane(tmp_path_factory):
-    with control_plane(tmp_path_factory.mktemp("kubernetes"), bare=True) as running:
-        running.install_crds("ray.io", "RayCluster", "RayService")
-        running.install_crds("monitoring.coreos.com", "PodMonitor", "PrometheusRule")
-        running.kubectl("create", "-f", "-", stdin=RUNTIME_CLASS)
-        yield running
 
 
 def install(plane, namespace, *options, values=""):
@@ -140,8 +132,8 @@ def test_it_installs_and_its_pods_are_valid_and_restricted(plane, example):
     templates = {name: group["template"] for name, group in groups_of(cluster).items()}
     for job in yaml.safe_load_all(plane.helm("get", "hooks", "fma", "-n", namespace)):
         if job and job["kind"] == "Job":
-            templates["job"] = job["spec"]["template"]
-            del templates["job"]["spec"]["serviceAccountName"]  # That account does not exist yet.
+            template = templates[job["metadata"]["name"]] = job["spec"]["template"]
+            del template["spec"]["serviceAccountName"]  # That account does not exist yet.
     pods = [pod(name, t["spec"], **t.get("metadata", {})) for name, t in templates.items()]
     create(plane, namespace, *pods, dry_run="server")
     assert "violates PodSecurity" in error_from(create, plane, namespace, pod("root"))
@@ -170,20 +162,6 @@ def test_wrong_values_fail_the_install_and_name_the_key(plane):
     }
     assert unexpected == {}
     assert "not found" in error_from(get, plane, "default", "namespace", "wrong")
-
-
-def test_a_change_of_models_leaves_the_cluster_and_the_keys_as_they_are(plane):
-    def state():
-        service, keys = get(plane, "upgraded", "rayservice/fma", "secret/fma-keys")["items"]
-        return service["spec"].pop("serveConfigV2"), service["spec"], keys["data"]
-
-    install(plane, "upgraded", "--set=models.a=org/a")
-    served, *rest = state()
-    install(plane, "upgraded", "--reset-then-reuse-values", "--set=models.b=org/b,models.a=null")
-    new_served, *new_rest = state()
-    assert new_rest == rest
-    assert re.findall("org/[ab]", served) == ["org/a"]
-    assert re.findall("org/[ab]", new_served) == ["org/b"]
 
 
 def test_the_manuals_commands_change_the_keys_and_an_upgrade_keeps_them(plane, tmp_path):
@@ -230,6 +208,8 @@ def test_the_heads_that_share_a_volume_share_a_node_and_the_volume_outlives_the_
     claim = get(plane, "kept", "pvc", "fma-state")
     assert claim["spec"]["accessModes"] == ["ReadWriteOnce"]
     plane.helm("uninstall", "fma", "-n", "kept")
+    no_finalizers = ("--type=merge", "-p", '{"metadata": {"finalizers": null}}')
+    plane.kubectl("patch", "rayservice/fma", "-n", "kept", *no_finalizers)  # As KubeRay would.
     install(plane, "kept", values=yaml.safe_dump(values))
     assert get(plane, "kept", "pvc", "fma-state")["metadata"]["uid"] == claim["metadata"]["uid"]
 
@@ -250,31 +230,12 @@ def test_a_borrowed_groups_workers_get_a_node_each_beside_the_next_clusters(plan
     assert found == ["with-gpus", None, "with-gpus"]
 
 
-def test_the_policy_guards_its_namespace_and_an_uninstall_leaves_no_finalizer(plane):
+def test_the_policy_guards_only_its_own_namespace(plane):
     install(plane, "bridged", "--set=kubernetes.enabled=true")
     second = ["install", "second", CHART, "-n", "bridged", IMAGE, "--set=kubernetes.enabled=true"]
     assert "fma-ray-bridge" in error_from(plane.helm, *second)
     provider = pod("provider", labels={names.ENGINE: "a"}, finalizers=[names.PROVIDER_FINALIZER])
-    provider["spec"]["schedulerName"] = "none"  # On a node, its deletion would need a kubelet.
     wait_for(
         lambda: "only fma-ray" in error_from(create, plane, "bridged", provider, dry_run="server")
     )
     create(plane, "default", provider, dry_run="server")
-    as_the_bridge = f"--kubeconfig={plane.kubeconfig_for('bridged', 'fma')}"
-    plane.kubectl(as_the_bridge, "create", "-n", "bridged", "-f", "-", stdin=json.dumps(provider))
-
-    with ThreadPoolExecutor() as pool:
-        uninstalling = pool.submit(plane.helm, "uninstall", "fma", "-n", "bridged")
-        # There is no kubelet, so the test runs the hook's Job itself.
-        [job] = wait_for(lambda: get(plane, "bridged", "pods", "-l", "job-name")["items"])
-        account = plane.kubeconfig_for("bridged", job["spec"]["serviceAccountName"])
-        program, *words = job["spec"]["containers"][0]["command"]
-        env = environment(KUBECONFIG=str(account))
-        subprocess.run([FMA.with_name(program), *words], env=env, check=True)
-        done = ["--subresource=status", "-p", '{"status": {"phase": "Succeeded"}}']
-        plane.kubectl("patch", "pod", job["metadata"]["name"], "-n", "bridged", *done)
-        uninstalling.result()
-    left = plane.kubectl("get", "-n", "bridged", "pods,rayservices,roles,secrets", "-o", "name")
-    assert [name for name in left.split() if name != f"pod/{job['metadata']['name']}"] == []
-    cluster_wide = "clusterroles,clusterrolebindings,validatingadmissionpolicies"
-    assert "bridged" not in plane.kubectl("get", cluster_wide, "-o", "name")

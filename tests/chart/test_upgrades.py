@@ -1,0 +1,264 @@
+"""Upgrades, rolls back, drains and uninstalls the chart, under a double of KubeRay's operator."""
+
+import asyncio
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from k8s_bridge import names, wait
+from k8s_bridge.kube import kinds, objects
+from k8s_bridge.kube.api import JSON_PATCH
+from k8s_bridge.resize import resize
+from testkit.doubles.kuberay_operator.client import has_condition
+from testkit.live_release import NAME, live_release
+
+pytestmark = pytest.mark.slow
+
+RELEASED_CHART = Path(__file__).parents[1] / "config/released/fma-ray-0.1.0.tgz"
+INTERNAL = {"networking.gke.io/load-balancer-type": "Internal"}
+WORKERS = {"labelSelector": "ray.io/node-type=worker"}
+both_helms = pytest.mark.parametrize("release", [3, 4], indirect=True, ids="helm{}".format)
+
+
+@pytest.fixture
+async def release(plane, request):
+    async with live_release(plane, getattr(request, "param", 4)) as release:
+        release.node = await release.add_node()
+        yield release
+        assert release.kubelet.problems == []
+
+
+def values_for(release, **group):
+    """Return values with one model, and with one worker group that has these settings."""
+    workers = {"gpu": {"podSpec": release.pod_spec, **group}}
+    return {"models": {"a": "org/a"}, "workers": workers, "upgrade": {"drainSeconds": 0}}
+
+
+def served_models(release, cluster):
+    return re.findall(r"org/\w", release.operator.services.serve_configs[cluster])
+
+
+def traffic_goes_to(release):
+    return release.service["spec"]["selector"][names.RAY_CLUSTER]
+
+
+def is_internal_load_balancer(service):
+    is_internal = INTERNAL.items() <= objects.annotations(service).items()
+    return is_internal and service["spec"]["type"] == "LoadBalancer"
+
+
+async def keys_of(release):
+    return (await release.api.call("GET", kinds.SECRET, f"{NAME}-keys"))["data"]
+
+
+async def create_bound_pair(plane, release):
+    """Create a requester and its provider, as the bridge of release 0.1.0 left them."""
+    container = {"name": "a", "image": "a", "securityContext": names.UNPRIVILEGED}
+    spec = {"nodeName": release.node, "containers": [container]}
+    requester = {"labels": {names.DUAL: "provider"}, "finalizers": [names.REQUESTER_FINALIZER]}
+    provider = {"labels": {names.DUAL: "requester", names.ENGINE: "a"}}
+    provider["finalizers"] = [names.PROVIDER_FINALIZER]
+    pods = [
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, **metadata}, "spec": spec}
+        for name, metadata in (("requester", requester), ("provider", provider))
+    ]
+    as_the_bridge = f"--kubeconfig={plane.kubeconfig_for(release.namespace, NAME)}"
+    stdin = json.dumps({"apiVersion": "v1", "kind": "List", "items": pods})
+    await release.kubectl(as_the_bridge, "create", "-f", "-", stdin=stdin)
+    return as_the_bridge
+
+
+@both_helms
+async def test_only_a_change_to_the_pods_replaces_the_cluster(release):
+    values = values_for(release)
+    await release.upgrade(values)
+    first = await release.settled()
+    pods, keys, address = release.pods().keys(), await keys_of(release), release.service["spec"]
+
+    await release.upgrade({}, "--reset-then-reuse-values", "--set=models.b=org/b,models.a=null")
+    assert (await release.settled(), served_models(release, first)) == (first, ["org/b"])
+
+    values["service"] = {"type": "LoadBalancer", "annotations": INTERNAL}
+    await release.upgrade(values)
+    assert (await release.settled(), traffic_goes_to(release)) == (first, first)
+    assert (release.pods().keys(), release.kubelet.finished_jobs) == (pods, [])
+    assert is_internal_load_balancer(release.service)
+
+    release.operator.services.serve_starts = False
+    await release.upgrade(values | {"image": {"tag": "next"}})
+    await release.until(lambda: len(release.pods()) == 2 * len(pods))
+    assert traffic_goes_to(release) == first
+    release.operator.services.serve_starts = True
+    second = await release.settled()
+    assert traffic_goes_to(release) == second != first
+    assert is_internal_load_balancer(release.service)
+
+    await release.helm("rollback", NAME, "2")
+    third = await release.settled()
+    assert traffic_goes_to(release) == third != second
+    assert served_models(release, third) == ["org/b"]
+    assert release.service["spec"] == address | {"selector": release.service["spec"]["selector"]}
+    assert await keys_of(release) == keys
+
+    await release.helm("uninstall", NAME)
+    kinds_made = "rayservices,rayclusters,pods,services,secrets,poddisruptionbudgets"
+    await release.kubectl("wait", "--for=delete", "--all", "--timeout=60s", kinds_made)
+
+
+@both_helms
+async def test_resizing_and_its_rollback_keep_the_cluster_and_the_other_workers(release):
+    await release.upgrade(values_for(release, replicas=3))
+    cluster = await release.settled()
+    head, workers = release.pods("headgroup").keys(), set(release.pods("gpu"))
+
+    release.kubelet.draining |= workers
+    await release.upgrade(values_for(release, replicas=2))
+    [surplus] = await release.until(
+        lambda: [name for name, pod in release.pods().items() if objects.is_terminating(pod)]
+    )
+
+    await release.helm("rollback", NAME)
+    await release.until(lambda: len(release.pods("gpu")) == 4)  # It does not wait for the drain.
+    release.kubelet.draining.clear()
+    assert (await release.settled(), release.pods("headgroup").keys()) == (cluster, head)
+    assert workers - release.pods("gpu").keys() == {surplus}
+    assert len(release.pods("gpu")) == 3
+
+
+async def test_resizing_leaves_the_number_of_workers_to_the_autoscaler(plane, release):
+    autoscaled = {"autoscaling": {"enabled": True}}
+    await release.upgrade(values_for(release, maxReplicas=4) | autoscaled)
+    cluster = await release.settled()
+    scale_up = [{"op": "add", "path": "/spec/workerGroupSpecs/0/replicas", "value": 3}]
+    await release.api.call("PATCH", kinds.RAY_CLUSTER, cluster, scale_up, content_type=JSON_PATCH)
+    await release.settled()
+    pods = release.pods().keys()
+
+    await release.upgrade(values_for(release, replicas=2, maxReplicas=8) | autoscaled, "--no-hooks")
+    lines = []
+    await resize(NAME, release.namespace, plane.admin, lines.append)
+    assert lines[0] == "Set the size of the group gpu to between 2 and 8."
+    assert (await release.settled(), release.pods().keys()) == (cluster, pods)
+    group = release.group(cluster, "gpu")
+    assert (group["minReplicas"], group["replicas"], group["maxReplicas"]) == (2, 3, 8)
+
+    values = values_for(release, replicas=2, maxReplicas=8) | autoscaled
+    values["workers"]["last"] = {"podSpec": release.pod_spec}
+    await release.upgrade(values)
+    await release.until(lambda: release.pods("last"))
+    assert (list(release.clusters), release.pods().keys() > pods) == ([cluster], True)
+
+
+@both_helms
+async def test_release_0_1_0_upgrades_with_its_values_and_requesters_and_uninstalls(plane, release):
+    values = values_for(release) | {"kubernetes": {"enabled": True}}
+    values["redis"] = {"address": "redis:6379"}
+    await release.upgrade(values, chart=RELEASED_CHART)
+    old = await release.settled()
+    as_the_bridge = await create_bound_pair(plane, release)
+    keys, address = await keys_of(release), release.service["spec"]["clusterIP"]
+    if release.helm_version == 4:  # This shows that the double has the writes that broke 0.1.0.
+        with pytest.raises(RuntimeError, match=r'conflict with "kuberay-operator".*workerGroupSp'):
+            await release.upgrade(values | {"models": {"a": "org/b"}}, chart=RELEASED_CHART)
+
+    await release.upgrade(values)
+    new = await release.settled()
+    assert traffic_goes_to(release) == new != old
+    assert all(map(objects.is_ready, release.pods().values()))
+    assert (await keys_of(release), release.service["spec"]["clusterIP"]) == (keys, address)
+    for name in ("requester", "provider"):
+        pod = release.kubelet.pods.items[name]
+        assert names.DUAL in objects.labels(pod)
+        assert not objects.is_terminating(pod)
+    await release.kubectl(as_the_bridge, "label", "pod", "provider", f"{names.SLEEPING}=false")
+    await release.upgrade(values | {"models": {"a": "org/b"}})
+    assert (await release.settled(), served_models(release, new)) == (new, ["org/b"])
+
+    await release.helm("uninstall", NAME)
+    await release.until(lambda: not (release.ray_service or release.kubelet.pods.items))
+    assert {f"{old}-redis-cleanup", f"{new}-redis-cleanup"} < set(release.kubelet.finished_jobs)
+    await release.until(lambda: not (release.service or release.clusters))
+    cluster_wide = "clusterroles,clusterrolebindings,validatingadmissionpolicies"
+    assert release.namespace not in await release.kubectl("get", cluster_wide, "-o", "name")
+
+
+@both_helms
+async def test_helm_takes_over_the_service_of_release_0_1_0_and_can_go_back(release):
+    values = values_for(release)
+    await release.upgrade(values, chart=RELEASED_CHART)
+    await release.settled()
+    address = release.service["spec"]["clusterIP"]
+
+    values["service"] = {"type": "LoadBalancer", "annotations": INTERNAL}
+    with pytest.raises(RuntimeError, match="which KubeRay made") as refusal:
+        await release.upgrade(values)
+    [command] = re.findall(r"`kubectl (.*)`", str(refusal.value))
+    await release.kubectl(*command.split())
+    options = ["--take-ownership", *(["--force-conflicts"] if release.helm_version == 4 else [])]
+    await release.upgrade(values, *options)
+    assert await release.settled() == traffic_goes_to(release)
+    assert is_internal_load_balancer(release.service)
+    assert release.service["spec"]["clusterIP"] == address
+
+    await release.helm("rollback", NAME, "1")
+    assert await release.settled() == traffic_goes_to(release)
+    assert release.service["spec"]["type"] == "ClusterIP"
+
+
+async def test_helm_waits_for_the_gateway_and_every_pod_becomes_ready(release):
+    release.operator.services.serve_starts = False
+    await release.upgrade(values_for(release))
+    await release.until(lambda: release.pods("gpu"))
+    with pytest.raises(RuntimeError, match=f"RayService.{release.namespace}.{NAME}"):
+        await release.upgrade(values_for(release), "--wait", "--timeout=1s")
+
+    release.operator.services.serve_starts = True
+    await release.upgrade(values_for(release), "--wait")
+    assert has_condition(await release.api.call("GET", kinds.RAY_SERVICE, NAME), "Ready")
+    cluster = await release.settled()
+    await release.kubectl("wait", "pods", "--all", "--for=condition=Ready", "--timeout=60s")
+    await release.until(lambda: release.clusters[cluster]["status"].get("state") == "ready")
+
+
+async def test_the_hook_that_waits_fails_until_the_workers_are_ready(plane, release, monkeypatch):
+    values = values_for(release, gpus=32)  # No node has that many.
+    await release.upgrade(values)
+    await release.until(lambda: has_condition(release.ray_service, "Ready"))
+    values["upgrade"]["waitSeconds"] = 1
+    with pytest.raises(RuntimeError, match=f"{NAME}-wait"):
+        await release.upgrade(values)
+    assert "0 of 1 workers are Ready" in release.kubelet.problems.pop()
+
+    await release.add_node(gpus=32)
+    monkeypatch.setattr(wait, "SETTLE_S", 0)
+    await wait.wait(NAME, release.namespace, plane.admin, 60, print)
+    assert all(map(objects.is_ready, (await release.api.list(kinds.POD, WORKERS))[0]))
+
+
+async def test_a_drain_needs_no_force_and_takes_one_worker_at_a_time(release):
+    await release.upgrade(values_for(release, replicas=2))
+    await release.settled()
+    before = set(release.pods())
+    release.kubelet.draining |= set(release.pods("gpu"))
+    budget = "--for=jsonpath={.status.disruptionsAllowed}=1"
+    await release.kubectl("wait", f"poddisruptionbudget/{NAME}-gpu", budget, "--timeout=60s")
+    other = await release.add_node()
+
+    def evicted():
+        return [name for name, pod in release.pods("gpu").items() if objects.is_terminating(pod)]
+
+    drain = asyncio.create_task(release.kubectl("drain", release.node, "--delete-emptydir-data"))
+    [first] = await release.until(evicted)
+    [second] = release.pods("gpu").keys() - {first}
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": second}}
+    path = f"{kinds.POD.path(release.namespace, second)}/eviction"
+    with pytest.raises(RuntimeError, match="disruption budget"):
+        await release.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
+
+    release.kubelet.draining.clear()
+    await drain
+    await release.settled()
+    assert before.isdisjoint(release.pods())
+    assert set(map(objects.node_of, release.pods().values())) == {other}
