@@ -70,6 +70,23 @@ class LauncherLost:
 
 
 @dataclass(frozen=True)
+class LaunchersCordoned:
+    """These are all the launchers on cordoned Kubernetes nodes, which get no new reservation."""
+
+    launchers: frozenset[str]
+
+
+@dataclass(frozen=True)
+class NodesDraining:
+    """The full list of draining nodes has been set. Their engines end, and none is placed there."""
+
+    # By node, the time until which its pinned engines may serve while others start in their place.
+    nodes: Mapping[str, float]
+    # The whole cluster is about to end, so an engine is started or woken only for requests.
+    closing: bool = False
+
+
+@dataclass(frozen=True)
 class InitialSyncDone:
     """All launchers have reported since the controller started, so no more engines will turn up."""
 
@@ -198,6 +215,8 @@ Event = (
     | WeightsMeasured
     | LauncherJoined
     | LauncherLost
+    | LaunchersCordoned
+    | NodesDraining
     | InitialSyncDone
     | WorkersMissing
     | ExternalEngineDiscovered

@@ -28,6 +28,7 @@ from fma_ray.scheduling.views import (
     FailureView,
     ModelView,
     NodeView,
+    NodeWork,
     ReservationView,
     UnmetDemand,
     UnusedDevice,
@@ -95,6 +96,10 @@ class SchedulerQueries:
     def node(self, node_id: str) -> NodeView | None:
         node = self._state.topology.nodes.get(node_id)
         return _node_view(node) if node else None
+
+    def node_work(self, node_id: str, now_s: float) -> NodeWork:
+        node = self._state.topology.nodes.get(node_id)
+        return _node_work(node, now_s) if node else NodeWork()
 
     # Listings. Each looks at all records of its kind.
 
@@ -248,6 +253,19 @@ def _node_view(node: NodeRecord) -> NodeView:
         host_budget_bytes=int(node.host_budget_bytes) if has_budget else None,
         disk_bytes=node.disk_bytes,
         disk_budget_bytes=node.disk_budget_bytes,
+    )
+
+
+def _node_work(node: NodeRecord, now_s: float) -> NodeWork:
+    engines = node.engines
+    awaited = {engine.model for engine in engines if engine.active}
+    awaited |= {queued.model for portion in node.portions for queued in portion.activations}
+    held = sum(max(engine.load(now_s), engine.paused) for engine in engines)
+    pinned = (engine.model.name for engine in engines if engine.pinned and not engine.reservation)
+    return NodeWork(
+        engines=tuple(engine.id for engine in engines),
+        requests=held + sum(len(model.waiters) for model in awaited),
+        pinned_models=tuple(dict.fromkeys(pinned)),
     )
 
 

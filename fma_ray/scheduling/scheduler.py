@@ -90,13 +90,15 @@ class Scheduler:
                 reservations.on_reservation_requested(state, event)
             case events.ReservationsListed():
                 reservations.on_reservations_listed(state, event)
+            case events.LaunchersCordoned():
+                state.reservations.set_cordoned(event.launchers)
             case events.ExternalEngineDiscovered():
                 launchers.on_external_engine_discovered(state, event)
             case events.WeightsMeasured():
                 model_config.on_weights_measured(state, event)
             case events.WorkersMissing():
                 state.set_workers_missing(event.any_missing)
-            # These four change the models or the devices, so a preload may be due or have room.
+            # These five change the models or the devices, so a preload may be due or have room.
             case events.ModelsConfigured():
                 model_config.on_models_configured(state, event)
                 self._prewarmer.schedule()
@@ -105,6 +107,9 @@ class Scheduler:
                 self._prewarmer.schedule()
             case events.LauncherLost():
                 launchers.on_launcher_lost(state, event)
+                self._prewarmer.schedule()
+            case events.NodesDraining():
+                launchers.on_nodes_draining(state, event)
                 self._prewarmer.schedule()
             case events.InitialSyncDone():
                 launchers.on_initial_sync_done(state)

@@ -103,6 +103,15 @@ class NodeView:
 
 
 @dataclass(frozen=True, kw_only=True)
+class NodeWork:
+    """What a node still has to do, before it could go without harm."""
+
+    engines: tuple[str, ...] = ()
+    requests: int = 0  # Those that run on it, are paused on it, or wait for its devices.
+    pinned_models: tuple[str, ...] = ()  # Those that replicas.min keeps awake on it.
+
+
+@dataclass(frozen=True, kw_only=True)
 class BudgetView:
     """How much of one budget is used, on one device or one node.
 

@@ -136,6 +136,8 @@ class CheckedCluster:
         self.routes = {}
         self.policies = {}
         self.reservations = {}
+        self.draining = {}  # As in the last `NodesDraining`.
+        self.closing = False
         self.ever_limited = set()  # The models that have had a drain_timeout or lost a requester.
 
     def send(self, event):
@@ -144,12 +146,15 @@ class CheckedCluster:
             self.handle(event)
             self.check_devices()
             if self.scheduler.next_tick_s > self.now_s:
+                self.check_draining_nodes()
                 return self.check_waiters()
             event = events.Tick()
         raise AssertionError("A tick is always due.")
 
     def handle(self, event):
         for action in self.scheduler.handle(event, self.now_s):
+            if isinstance(action, actions.Start | actions.Wake | actions.Swap):
+                self.check_placement(action)
             self.apply(action)
 
     def under_way(self, *kinds):
@@ -160,6 +165,9 @@ class CheckedCluster:
         # The view leaves out the id of an engine that has ended, and this has to know it.
         reservations = self.scheduler._state.reservations
         return any(reservation.engine_id == engine_id for reservation in reservations)
+
+    def is_draining(self, launcher):
+        return LAUNCHERS[launcher].node in self.draining
 
     # Invariants
 
@@ -182,6 +190,24 @@ class CheckedCluster:
             assert len(starting & here.keys()) <= 1, "two starts on one device"
             allowed = self.max_sleepers if residents.keys() - stopping else self.max_sleepers + 1
             assert len(here) - len(residents) <= allowed, "too many sleepers"
+
+    def check_draining_nodes(self):
+        """Only a pinned model serves on a draining node, and only for the time that it has."""
+        for model, keys in self.routes.items():
+            for launcher in (self.engines[key].launcher for key in keys):
+                if self.is_draining(launcher):
+                    assert self.policies[model].min_replicas, "it serves on a draining node"
+                    assert self.now_s < self.draining[LAUNCHERS[launcher].node]
+                    assert not (self.closing or launcher == "borrowed")
+
+    def check_placement(self, action):
+        """A draining node only finishes requests. A closing cluster starts none but for them."""
+        if self.is_draining(action.launcher):
+            assert isinstance(action, actions.Wake), "placed on a draining node"
+            assert self.engines[action.engine].in_flight, "woken on a draining node"
+        elif self.closing and isinstance(action, actions.Start):
+            is_awaited = any(waiter.model == action.model for waiter in self.waiters.values())
+            assert is_awaited or self.is_reserved(action.engine), "started in a closing cluster"
 
     def check_waiters(self):
         """An overdue request waits only for work that is already under way."""
@@ -337,6 +363,9 @@ class RandomHistory(CheckedCluster):
             (self.fail_operation, 1, self.operations),
             (self.crash_engine, 1, self.engines),
             (self.toggle_launcher, 0.5, True),
+            (self.drain_node, 0.7, True),
+            (self.undrain_nodes, 2, self.draining or self.closing),
+            (self.cordon, 0.5, True),
             (self.change_model, 1, True),
             (self.remove_model, 0.3, True),
             (self.reserve, 1.5, self.reservable_models()),
@@ -356,6 +385,9 @@ class RandomHistory(CheckedCluster):
                 self.finish_operation()
             elif deadlines_s := self.device_deadlines_s():
                 self.now_s = min(deadlines_s)
+                self.send(events.Tick())
+            elif any(self.is_draining(engine.launcher) for engine in self.engines.values()):
+                self.now_s += 1
                 self.send(events.Tick())
             else:
                 return
@@ -451,6 +483,14 @@ class RandomHistory(CheckedCluster):
         self.reservations[key] = ReservationRequested(key, model, self.random.choice(choices))
         self.send(self.reservations[key])
 
+    def cordon(self):
+        cordoned = frozenset(self.random.sample(list(LAUNCHERS), self.random.choice([0, 2])))
+        self.send(events.LaunchersCordoned(cordoned))
+        for view in self.scheduler.queries.reservations():
+            wanted = self.reservations.get(view.id)
+            if wanted and not (wanted.engine or wanted.devices):
+                assert view.launcher not in cordoned
+
     def bind(self):
         """Accept the engine that the scheduler has proposed for a reservation, if it has."""
         key = self.random.choice(list(self.reservations))
@@ -468,6 +508,16 @@ class RandomHistory(CheckedCluster):
 
     def toggle_launcher(self):
         self.add_or_remove(self.random.choice(list(LAUNCHERS)))
+
+    def drain_node(self):
+        node = self.random.choice(list(LAUNCHERS.values())).node
+        self.draining.setdefault(node, self.now_s + self.random.choice([5, 60]))
+        self.closing |= self.random.random() < 0.2
+        self.send(events.NodesDraining(self.draining, self.closing))
+
+    def undrain_nodes(self):
+        self.draining, self.closing = {}, False
+        self.send(events.NodesDraining({}))
 
     def add_or_remove(self, launcher):
         if launcher in self.launchers:

@@ -27,6 +27,7 @@ def run_history(seed, kind=RandomHistory):
     assert all(engine.open or engine.asleep for engine in engines.values())
     assert not any(engine.open for engine in engines.values() if engine.launcher == "borrowed")
     assert not any(engine.in_flight for engine in engines.values()), "paused for ever"
+    assert not any(history.is_draining(engine.launcher) for engine in engines.values())
     assert queries.reservations() == []
     for node in history.scheduler._state.topology.nodes.values():
         charged = [engines[record.id] for record in node.engines if record.has_slept]

@@ -1,4 +1,4 @@
-"""Handles launchers that join or are lost, and adopts the engines that are already running.
+"""Handles launchers that join, drain or are lost, and adopts the engines that already run.
 
 Launchers outlive the controller, so after a restart the state is rebuilt from what they report.
 """
@@ -34,6 +34,11 @@ def on_launcher_lost(state: ClusterState, event: events.LauncherLost) -> None:
     if event.launcher in state.topology.portions_by_launcher:
         for model in state.remove_launcher(event.launcher):
             state.prewarm_queue.request_preload(model)
+
+
+def on_nodes_draining(state: ClusterState, event: events.NodesDraining) -> None:
+    """Record which nodes drain. `planner/evacuation.py` then stops their engines."""
+    resizer.compare_with_plan(state, state.set_draining(event))
 
 
 def on_initial_sync_done(state: ClusterState) -> None:

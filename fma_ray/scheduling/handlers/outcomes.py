@@ -196,6 +196,9 @@ def _on_exited(state: ClusterState, engine: EngineRecord, event: events.EngineEx
         stop_s = state.now_s - engine.since_s
         model.history.record_cost(EngineState.SLEEPING, stop_s, is_typical=False)
     state.remove_engine(engine, error)
+    if engine.node.draining:
+        for displaced in (model, *kept):
+            state.prewarm_queue.request_preload(displaced)
     if error is None or engine.state is EngineState.STOPPING:
         return
     state.engines.log_failure(engine, error)

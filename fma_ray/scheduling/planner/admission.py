@@ -37,8 +37,10 @@ def reject_or_await_device(state: ClusterState, model: ModelRecord) -> None:
     if model.may_start(now_s):
         state.models.record_no_place(model)
     error = explain.no_place_error(state, model, now_s)
-    device_may_come = error.code == "no_device" and (
-        state.workers_missing or unmet_demand.new_gpu_for(state, model)
+    device_may_come = (
+        error.code == "no_device"
+        and not state.closing
+        and (state.workers_missing or unmet_demand.new_gpu_for(state, model))
     )
     room = model.policy.max_queue if device_may_come else 0
     state.waiters.await_device(model, from_worker=state.workers_missing)

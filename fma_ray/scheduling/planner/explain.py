@@ -29,7 +29,9 @@ def no_place_error(state: ClusterState, model: ModelRecord, now_s: float) -> Fma
         return model.failure.error
     name = model.name
     groups = state.topology.index.device_groups
-    if not groups and any(portion.borrowed for portion in state.topology.portions):
+    if fits_draining_node(state, model):
+        message = f"No device has room for {name}, except on a node that is draining."
+    elif not groups and any(portion.borrowed for portion in state.topology.portions):
         borrowed = "The GPUs here are borrowed from Kubernetes"
         message = f"{borrowed}, and no requester Pod holds one for {name}."
     elif not groups:
@@ -43,10 +45,18 @@ def no_place_error(state: ClusterState, model: ModelRecord, now_s: float) -> Fma
     return FmaError("no_device", message)
 
 
+def fits_draining_node(state: ClusterState, model: ModelRecord) -> bool:
+    """Return whether a draining node has devices of its own that could hold the model."""
+    topology = state.topology
+    nodes = filter(None, map(topology.nodes.get, topology.draining_nodes))
+    groups = [p.device_group for node in nodes for p in node.portions if not p.borrowed]
+    return bool(groups) and _why_no_group_holds(model, groups) is None
+
+
 def placement_notes(state: ClusterState) -> list[str]:
     """Return a sentence for each model that can never fit, or lacks room for its replicas.min."""
     groups = state.topology.index.device_groups
-    if not (groups and state.initial_sync_done):
+    if not (groups and state.initial_sync_done) or state.closing:
         return []
     notes = []
     for model in state.models:
@@ -55,8 +65,9 @@ def placement_notes(state: ClusterState) -> list[str]:
         if model.awaits_size(state.now_s):
             continue
         wanted = model.policy.min_replicas
-        pinned = sum(engine.pinned for engine in model.engines)
-        if sizes := _why_no_group_holds(model, groups):
+        pinned = len(model.pinned_replicas)
+        sizes = _why_no_group_holds(model, groups)
+        if sizes and not fits_draining_node(state, model):
             notes.append(f"{model.name} can never fit: {sizes}.")
         elif pinned < wanted and not (model.activation or model.failure):
             notes.append(f"{model.name}: replicas.min is {wanted}, and there is room for {pinned}.")

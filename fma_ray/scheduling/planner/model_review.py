@@ -3,7 +3,7 @@
 import math
 
 from fma_ray.protocol.engine import EngineState
-from fma_ray.scheduling.planner import admission, reservation_review, resizer
+from fma_ray.scheduling.planner import admission, evacuation, reservation_review, resizer
 from fma_ray.scheduling.policy import (
     estimates,
     kept_images,
@@ -48,6 +48,8 @@ def review(state: ClusterState, model: ModelRecord) -> float:
     if model.device_waiters:
         _retry_device_waiters(state, model)
     wants_engine = _update_activation(state, model)
+    if state.topology.draining_nodes:
+        review_at_s = min(review_at_s, evacuation.review(state, model))
     if model.device_waiters:
         review_at_s = min(review_at_s, model.device_deadline_s)
     waits_to_pin = _postponed_pins(model) or any(
@@ -171,7 +173,8 @@ def _trigger(state: ClusterState, model: ModelRecord) -> Trigger | None:
 
 def _lacks_pinned_replica(state: ClusterState, model: ModelRecord) -> bool:
     lacking = model.policy.min_replicas - len(model.pinned_replicas)
-    return state.initial_sync_done and lacking > 0 and lacking > _postponed_pins(model)
+    may_pin = state.initial_sync_done and not state.closing
+    return may_pin and lacking > 0 and lacking > _postponed_pins(model)
 
 
 def _postponed_pins(model: ModelRecord) -> int:
@@ -182,7 +185,7 @@ def _postponed_pins(model: ModelRecord) -> int:
 
 
 def _is_pin_postponed(engine: EngineRecord) -> bool:
-    if engine.pinned or engine.terminating:
+    if engine.pinned or engine.terminating or engine.node.draining:
         return False
     stranded = pausing.stranded_by_pins(engine.portions, engine)
     # An engine that takes new requests may never finish, unless a pending pin makes it drain.
@@ -265,7 +268,7 @@ def _remove_surplus_replica(state: ClusterState, model: ModelRecord) -> None:
     """Have one replica put to sleep, if there are too many or the load has stayed low."""
     now_s, max_replicas = state.now_s, model.policy.max_replicas
     state.models.record_trend(model, replicas.load_trend(model, now_s))
-    if sum(engine.serving for engine in model.engines) > max_replicas:
+    if sum(e.serving and not e.node.draining for e in model.engines) > max_replicas:
         reason = f"replicas.max is {max_replicas}"
     elif replicas.should_shrink(model, now_s):
         reason = "its model's load has fallen"

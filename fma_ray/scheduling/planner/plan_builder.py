@@ -24,6 +24,10 @@ from fma_ray.scheduling.state import (
 )
 from fma_ray.scheduling.state.engine_record_table import Transition
 
+# An engine on a draining node stays this long after its last request, so that a client that polls
+# for a background response gets the result.
+LINGER_S = 3.0
+
 
 @dataclass
 class DevicePlan:
@@ -180,6 +184,10 @@ class PlanBuilder:
             if self._now_s >= ends_s:
                 return AfterDrain.CUT_OFF
             self.review_at(ends_s)
+        is_up = engine.state in (EngineState.AWAKE, EngineState.DRAINING)
+        if engine.node.draining and is_up and self._now_s < engine.used_at_s + LINGER_S:
+            self.review_at(engine.used_at_s + LINGER_S)
+            return None
         return None if engine.load(self._now_s) or engine.paused else AfterDrain.GIVE_UP
 
     def _sleep_or_stop(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fma_ray.protocol.engine import EngineState
 from fma_ray.scheduling.fit import why_it_never_fits
+from fma_ray.scheduling.planner import explain
 from fma_ray.scheduling.policy import pausing, placement
 from fma_ray.scheduling.state import (
     ClusterState,
@@ -49,8 +50,10 @@ def vacate(state: ClusterState, engine: EngineRecord, reason: str) -> None:
 
 
 def _advance(state: ClusterState, reservation: Reservation) -> None:
-    if reservation.activation and not _is_still_valid(reservation.activation, state.now_s):
-        state.reservations.unplace(reservation)
+    if activation := reservation.activation:
+        is_cordoned = activation.launcher in state.reservations.closed_to(reservation)
+        if is_cordoned or not _is_still_valid(activation, state.now_s):
+            state.reservations.unplace(reservation)
     if not reservation.activation:
         place = _find_place(state, reservation)
         if isinstance(place, _NoPlace):
@@ -90,6 +93,8 @@ def _find_place(state: ClusterState, reservation: Reservation) -> PendingActivat
     place = _choose_place(state, reservation, bound_engine)
     if isinstance(place, _NoPlace):
         return place
+    if place.portions[0].node.draining:
+        return _NoPlace("its node is draining")
     for portion in place.portions:
         if reason := _why_no_room(portion, place.share_bytes):
             return _NoPlace(reason)
@@ -124,7 +129,7 @@ def _choose_place(
     unreserved = [engine for engine in suitable if not engine.reservation]
     if reservation.devices:
         return _on_named_devices(state, reservation, unreserved)
-    return _on_owned_devices(state, model, unreserved)
+    return _on_owned_devices(state, reservation, unreserved)
 
 
 def _suits(engine: EngineRecord, reservation: Reservation) -> bool:
@@ -133,7 +138,7 @@ def _suits(engine: EngineRecord, reservation: Reservation) -> bool:
         return False
     if reservation.devices:
         return set(engine.devices) == set(reservation.devices)
-    return not engine.borrowed
+    return engine.portions[0].is_placeable
 
 
 def _on_named_devices(
@@ -164,19 +169,23 @@ def _on_named_devices(
 
 
 def _on_owned_devices(
-    state: ClusterState, model: ModelRecord, engines: list[EngineRecord]
+    state: ClusterState, reservation: Reservation, engines: list[EngineRecord]
 ) -> PendingActivation | _NoPlace:
     """Take one of these engines, awake if possible, or else start one where pins pack best."""
+    model, cordoned = reservation.model, state.reservations.closed_to(reservation)
     pinnable = [
         engine
         for engine in engines
-        if not engine.pinned
+        if not (engine.pinned or engine.launcher in cordoned)
         and all(portion.unpinned_bytes >= engine.share_bytes for portion in engine.portions)
     ]
     if engine := min(pinnable, key=lambda engine: not engine.active, default=None):
         return _wake(engine, model, state.now_s)
-    start = placement.best_pinned_start(state, model, state.now_s)
-    return start or _NoPlace(_why_no_owned_place(state, model), lacks_room=True)
+    if start := placement.best_pinned_start(state, model, state.now_s, cordoned):
+        return start
+    if cordoned and placement.best_pinned_start(state, model, state.now_s):
+        return _NoPlace("no GPU has room for it, except on a cordoned node", lacks_room=True)
+    return _NoPlace(_why_no_owned_place(state, model), lacks_room=True)
 
 
 def _wake(engine: EngineRecord, model: ModelRecord, now_s: float) -> PendingActivation:
@@ -201,6 +210,8 @@ def _why_no_room(portion: DevicePortion, share_bytes: int) -> str | None:
 def _why_no_owned_place(state: ClusterState, model: ModelRecord) -> str:
     if model.failure and not model.may_start(state.now_s):
         return str(model.failure.error)
+    if explain.fits_draining_node(state, model):
+        return "no GPU has room for it, except on a node that is draining"
     groups = state.topology.index.device_groups
     if not groups:
         return "it asks for no GPU, and no launcher owns one"

@@ -3,7 +3,7 @@
 Only a few promising ones are listed, so that the cost does not grow with the cluster.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 
 from fma_ray.protocol.shares import DeviceGroup
@@ -72,7 +72,7 @@ def find_swaps(
     others = [
         engine
         for engine in state.shared.engines_for(model)
-        if not (engine.model is model or model in engine.kept or engine.borrowed)
+        if not (engine.model is model or model in engine.kept) and engine.portions[0].is_placeable
     ]
     if len(others) > _CANDIDATES:
         others.sort(key=rank)
@@ -80,16 +80,21 @@ def find_swaps(
 
 
 def find_starts(
-    state: ClusterState, model: ModelRecord, trigger: Trigger, now_s: float
+    state: ClusterState,
+    model: ModelRecord,
+    trigger: Trigger,
+    now_s: float,
+    avoided: Container[str] = (),
 ) -> Iterator[PendingActivation]:
-    """Yield starts of a new engine on a few promising portions."""
+    """Yield starts of a new engine on a few promising portions, outside the `avoided` launchers."""
     index = state.topology.index
     count = 1 if trigger in PREWARMING else _CANDIDATES  # Nobody waits for a prewarmed engine.
     if model.failure:
         count += len(model.failure.failed_on)
 
     def first_starts_on(portions: Iterable[DevicePortion]) -> Iterator[PendingActivation]:
-        starts = (_start_on(state, portion, model, trigger, now_s) for portion in portions)
+        allowed = (portion for portion in portions if portion.launcher not in avoided)
+        starts = (_start_on(state, portion, model, trigger, now_s) for portion in allowed)
         return islice(filter(None, starts), count)
 
     for group in index.device_groups:
@@ -118,7 +123,7 @@ def _portions_near_weights(
         portions = [
             portion
             for portion in state.topology.portions_by_launcher[launcher]
-            if not portion.borrowed and _may_start_in(portion.device_group, model, now_s)
+            if portion.is_placeable and _may_start_in(portion.device_group, model, now_s)
         ]
         if portions:
             yield min(portions, key=state.topology.index.occupancy)
@@ -146,7 +151,7 @@ def _may_use(
     state: ClusterState, portion: DevicePortion, activation: PendingActivation, now_s: float
 ) -> bool:
     model, trigger = activation.model, activation.trigger
-    if portion.borrowed or portion.unpinned_bytes < activation.share_bytes:
+    if not portion.is_placeable or portion.unpinned_bytes < activation.share_bytes:
         return False
     # A second engine on one device is of use only if both are to be awake together.
     is_lone_start = activation.engine is None and trigger in (Trigger.REQUEST, Trigger.STANDBY)

@@ -5,7 +5,7 @@ fullest device that has room, so that whole devices stay free for the other mode
 comes the plan of automatic shares, which `planned_devices.py` applies.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from fma_ray.protocol.engine import EngineState
@@ -55,6 +55,8 @@ def best_place(
     state: ClusterState, model: ModelRecord, trigger: Trigger, now_s: float
 ) -> PendingActivation | None:
     """Return the model's best wake, swap or start, not yet queued, or None if it has no place."""
+    if state.closing and trigger is not Trigger.REQUEST:
+        return None
     wakes = [] if trigger in PREWARMING else candidates.find_wakes(state, model, trigger, now_s)
     if model.group and trigger in swaps.TRIGGERS:
         wakes += candidates.find_swaps(state, model, trigger, now_s)
@@ -84,17 +86,17 @@ def unhindered_wake(
 
 
 def best_pinned_start(
-    state: ClusterState, model: ModelRecord, now_s: float
+    state: ClusterState, model: ModelRecord, now_s: float, avoided: Container[str] = ()
 ) -> PendingActivation | None:
     """Return the best start of a new pinned engine, whether or not the model has a sleeper."""
-    starts = candidates.find_starts(state, model, Trigger.PIN, now_s)
+    starts = candidates.find_starts(state, model, Trigger.PIN, now_s, avoided)
     return min(starts, key=lambda s: (_packing(state, s), cost_s(state, s, now_s)), default=None)
 
 
 def may_pin(state: ClusterState, engine: EngineRecord, now_s: float) -> bool:
     """Return whether an awake engine may be pinned where it is, as no new one would pack better."""
     model = engine.model
-    if any(p.borrowed or p.unpinned_bytes < engine.share_bytes for p in engine.portions):
+    if any(not p.is_placeable or p.unpinned_bytes < engine.share_bytes for p in engine.portions):
         return False
     if pausing.stranded_by_pins(engine.portions, engine):
         return False

@@ -49,8 +49,9 @@ def replica_to_remove(model: ModelRecord, now_s: float) -> EngineRecord | None:
     removable = (
         engine
         for engine in model.engines
-        # An engine on a borrowed GPU is there for a reservation.
-        if engine.serving and not (engine.pinned or engine.reservation or engine.borrowed)
+        if engine.serving and not (engine.pinned or engine.reservation)
+        # An engine on a borrowed GPU is there for a reservation. One on a draining node is leaving.
+        if engine.portions[0].is_placeable
     )
     return min(removable, key=rank, default=None)
 

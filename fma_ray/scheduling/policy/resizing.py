@@ -28,7 +28,9 @@ def excess_bytes(state: ClusterState, engine: EngineRecord) -> int:
     """Return what the engine holds of each of its portions beyond the plan."""
     capacity = engine.portions[0].capacity
     planned = engine.model.policy.planned.get(capacity)
-    if planned is None or engine.borrowed or planned.share.devices > engine.share.devices:
+    if planned is None or planned.share.devices > engine.share.devices:
+        return 0
+    if not engine.portions[0].is_placeable:  # No other engine could have the room.
         return 0
     if planned.share.devices < engine.share.devices or planned_devices.is_misplaced(state, engine):
         return engine.share_bytes

@@ -40,7 +40,7 @@ def new_gpu_for(state: ClusterState, model: ModelRecord) -> DeviceCapacity | Non
     """
     capacities = state.topology.index.capacities_ever_seen
     only_borrowed = not capacities and any(state.topology.portions_by_launcher.values())
-    if model.removed or only_borrowed:
+    if model.removed or only_borrowed or state.closing:
         return None
     large_enough = (
         capacity

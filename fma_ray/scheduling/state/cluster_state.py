@@ -6,9 +6,9 @@ from itertools import count
 
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import EngineState
-from fma_ray.scheduling.events import LauncherJoined
+from fma_ray.scheduling.events import LauncherJoined, NodesDraining
 from fma_ray.scheduling.settings import SleeperLimits
-from fma_ray.scheduling.state.activation import PendingActivation, Trigger
+from fma_ray.scheduling.state.activation import PREEMPTING, PendingActivation, Trigger
 from fma_ray.scheduling.state.activation_queues import ActivationQueues
 from fma_ray.scheduling.state.change_set import ChangeSet
 from fma_ray.scheduling.state.engine_record import EngineRecord
@@ -59,6 +59,7 @@ class ClusterState:
         self.initial_sync_done = False
         self.reservations_listed = False
         self.workers_missing = False
+        self.closing = False  # As in `NodesDraining`.
 
     @property
     def now_s(self) -> float:
@@ -96,6 +97,25 @@ class ClusterState:
         self._changes.mark_portions(portions)
         self._changes.mark_models(reservation.model for reservation in self.reservations.unplaced)
         self._changes.mark_models(self.waiters.models_awaiting_devices)
+
+    def set_draining(self, event: NodesDraining) -> list[DevicePortion]:
+        """Record which nodes drain, and withdraw the activations that may no longer go ahead.
+
+        Return the portions of the nodes that have changed.
+        """
+        self.closing = event.closing
+        changed = self.topology.set_draining(event.nodes)
+        for portion in self.topology.portions:
+            for activation in list(portion.activations):
+                if portion.node.draining:
+                    may_stay = activation.trigger is Trigger.RESUME
+                else:
+                    may_stay = activation.trigger in PREEMPTING or not self.closing
+                if not may_stay:
+                    self.withdraw(activation)
+        self._changes.mark_portions(changed)
+        self._changes.mark_models(self.models)  # Any of them may have gained or lost a place.
+        return changed
 
     def remove_launcher(self, launcher: str) -> list[ModelRecord]:
         """Remove a launcher and its engines. Return the models that ran or queued there."""

@@ -208,7 +208,7 @@ class EngineRecord:
         if not self.terminating:
             return False
         is_for_kubernetes = self.provider_gone or self.borrowed or self.reservation is not None
-        is_stopping = self.state is EngineState.STOPPING
+        is_stopping = self.state is EngineState.STOPPING or self.node.draining
         return is_stopping or is_for_kubernetes or self.replaced or not self.kept
 
     @property

@@ -22,6 +22,8 @@ class NodeRecord:
 
     id: str
     portions: list["DevicePortion"] = field(default_factory=list)
+    draining: bool = False  # Its engines are to end, and nothing is placed on it.
+    replace_by_s: float = -math.inf  # If so, its pinned engines serve until then at the latest.
     host_budget_bytes: float = math.inf
     disk_budget_bytes: int = 0
     disk_retry_at_s: float = -math.inf  # After a failed write, its disk counts as full until then.
@@ -142,6 +144,11 @@ class DevicePortion:
     @property
     def external(self) -> bool:
         return self.launcher == EXTERNAL_LAUNCHER
+
+    @property
+    def is_placeable(self) -> bool:
+        """Whether the scheduler may choose it for a start, a wake or a swap."""
+        return not (self.borrowed or self.node.draining)
 
     @property
     def device_group(self) -> DeviceGroup:

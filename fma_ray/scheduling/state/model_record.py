@@ -77,8 +77,8 @@ class ModelRecord:
 
     @property
     def pinned_replicas(self) -> list[EngineRecord]:
-        """The engines that replicas.min keeps awake."""
-        return [engine for engine in self.engines if engine.pinned and not engine.reservation]
+        """The engines that replicas.min keeps awake, but for those that leave a draining node."""
+        return [e for e in self.engines if e.pinned and not (e.reservation or e.node.draining)]
 
     @property
     def revision_key(self) -> RevisionKey:

@@ -50,6 +50,8 @@ class PlannedDevices:
         place = policy.place_on(portion.capacity)
         if place is None or portion.is_planned or self.portion_for(policy, portion.capacity):
             return
+        if portion.node.draining:
+            return
         if (lapsed := self._portions.get((portion.capacity, place))) and lapsed.place == place:
             lapsed.place = None
         portion.place = place

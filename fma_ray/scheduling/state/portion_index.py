@@ -30,7 +30,8 @@ class Occupancy(NamedTuple):
 class PortionIndex:
     """The portions of each device group, in two orders: least used first, and fullest first.
 
-    Borrowed portions are left out, because the scheduler does not choose those.
+    Borrowed portions and those of draining nodes are left out, because the scheduler does not
+    choose those.
     """
 
     def __init__(self, limits: SleeperLimits) -> None:
@@ -81,10 +82,11 @@ class PortionIndex:
         """Note a new portion, whose peers must be complete. Its first `refresh` lists it."""
         if not portion.borrowed:
             index = self._by_occupancy.setdefault(portion.device_group, SortedIndex())
-            self._index_of[portion] = index
+            if portion.is_placeable:
+                self._index_of[portion] = index
 
     def unregister(self, portion: DevicePortion) -> None:
-        if not portion.borrowed:
+        if portion in self._index_of:
             self._index_of.pop(portion).discard(portion)
             self._below_sleeper_limit.discard(portion)
             self._unsorted.pop(portion, None)
@@ -92,7 +94,7 @@ class PortionIndex:
 
     def refresh(self, portion: DevicePortion, now_s: float) -> None:
         """Have a portion sorted again. The planning loop does so for each one that was dirty."""
-        if portion.borrowed:
+        if portion not in self._index_of:
             return
         if self._is_at_sleeper_limit(portion):
             self._below_sleeper_limit.discard(portion)

@@ -22,6 +22,15 @@ class ReservationTable(KeyedRecords[Reservation]):
         self._activations = activations
         self._engine_ids = engine_ids
         self.unplaced: dict[Reservation, None] = {}
+        self._cordoned: frozenset[str] = frozenset()
+
+    def set_cordoned(self, launchers: frozenset[str]) -> None:
+        self._cordoned = launchers
+        self._changes.mark_models(reservation.model for reservation in self)
+
+    def closed_to(self, reservation: Reservation) -> frozenset[str]:
+        """Return the cordoned launchers, unless the reservation has no choice of its place."""
+        return frozenset() if reservation.bound or reservation.devices else self._cordoned
 
     def create(self, requested: ReservationRequested, model: ModelRecord) -> Reservation:
         reservation = Reservation(

@@ -1,5 +1,8 @@
 """The launchers that have joined, with their nodes, devices and portions."""
 
+import math
+from collections.abc import Mapping
+
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling.events import EXTERNAL_LAUNCHER, LauncherJoined
 from fma_ray.scheduling.settings import SleeperLimits
@@ -19,6 +22,8 @@ class Topology:
         self.devices: dict[str, DeviceRecord] = {}
         self.portions_by_launcher: dict[str, list[DevicePortion]] = {}
         self.unused_devices: list[UnusedDevice] = []
+        # As in `NodesDraining`. It may name nodes whose launchers have yet to join.
+        self.draining_nodes: Mapping[str, float] = {}
         # The portions of external engines are on no known node, and count as each other's peers.
         self._external_node = NodeRecord(id=EXTERNAL_LAUNCHER)
         self._external_peers: list[DevicePortion] = []
@@ -94,8 +99,28 @@ class Topology:
         self.nodes = {key: node for key, node in self.nodes.items() if node.portions}
         self.devices = {key: device for key, device in self.devices.items() if device.portions}
 
+    def set_draining(self, nodes: Mapping[str, float]) -> list[DevicePortion]:
+        """Say which nodes drain. Return the portions of those for which that is a change."""
+        before, self.draining_nodes = self.draining_nodes, dict(nodes)
+        changed = [node for key, node in self.nodes.items() if before.get(key) != nodes.get(key)]
+        portions = [portion for node in changed for portion in node.portions]
+        for node in changed:
+            self._update_draining(node)
+        for portion in portions:
+            self.index.unregister(portion)
+            self.index.register(portion)
+            portion.place = None
+        for portion in portions:
+            self.index.refresh(portion, self._changes.now_s)
+        return portions
+
+    def _update_draining(self, node: NodeRecord) -> None:
+        node.draining = node.id in self.draining_nodes
+        node.replace_by_s = self.draining_nodes.get(node.id, -math.inf)
+
     def _update_node(self, joined: LauncherJoined) -> NodeRecord:
         node = self.nodes.setdefault(joined.node, NodeRecord(id=joined.node))
+        self._update_draining(node)
         if joined.host_budget_bytes is not None:
             node.host_budget_bytes = joined.host_budget_bytes
         # A launcher that starts later finds less of the disk free, because of the others' images.
