@@ -204,6 +204,7 @@ class EventKind(StrEnum):
     EVICT = auto()
     STOP = auto()
     FAIL = auto()
+    NODE = auto()  # A node's drain begins or ends. The event names no model and no engine.
 
 
 @dataclass(frozen=True)

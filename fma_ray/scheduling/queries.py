@@ -260,11 +260,11 @@ def _node_work(node: NodeRecord, now_s: float) -> NodeWork:
     engines = node.engines
     awaited = {engine.model for engine in engines if engine.active}
     awaited |= {queued.model for portion in node.portions for queued in portion.activations}
-    held = sum(max(engine.load(now_s), engine.paused) for engine in engines)
     pinned = (engine.model.name for engine in engines if engine.pinned and not engine.reservation)
     return NodeWork(
         engines=tuple(engine.id for engine in engines),
-        requests=held + sum(len(model.waiters) for model in awaited),
+        requests=sum(max(engine.load(now_s), engine.paused) for engine in engines),
+        waiting=sum(len(model.waiters) for model in awaited),
         pinned_models=tuple(dict.fromkeys(pinned)),
     )
 

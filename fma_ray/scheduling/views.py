@@ -107,7 +107,8 @@ class NodeWork:
     """What a node still has to do, before it could go without harm."""
 
     engines: tuple[str, ...] = ()
-    requests: int = 0  # Those that run on it, are paused on it, or wait for its devices.
+    requests: int = 0  # Those that its engines hold, running or paused.
+    waiting: int = 0  # The requests that wait for a start or a wake on it.
     pinned_models: tuple[str, ...] = ()  # Those that replicas.min keeps awake on it.
 
 

@@ -198,7 +198,8 @@ class CheckedCluster:
                 if self.is_draining(launcher):
                     assert self.policies[model].min_replicas, "it serves on a draining node"
                     assert self.now_s < self.draining[LAUNCHERS[launcher].node]
-                    assert not (self.closing or launcher == "borrowed")
+                    assert not self.closing
+                    assert launcher != "borrowed"
 
     def check_placement(self, action):
         """A draining node only finishes requests. A closing cluster starts none but for them."""

@@ -150,10 +150,10 @@ def test_a_node_that_is_put_back_takes_its_waiting_requests():
 
 
 def test_a_closing_cluster_serves_its_queue_and_starts_nothing_else():
-    world = two_nodes("A", "b", a=PINNED, c=policy(min_replicas=0, preload=True))
+    world = two_nodes("A", "b", a=PINNED, c=policy(preload=True))
     assert drain(world, "n", closing=True)[-1] == "stop a"
     assert world.exited("a") + world.advance(60) == []
-    assert (world.request("b1"), work(world, "m").requests) == (["wake b"], 1)
+    assert (world.request("b1"), work(world, "m").waiting) == (["wake b"], 1)
     assert world.ready("b") == ["admit b1 to b (hot)"]
     drain(world, "n", "m", closing=True)
     world.send(events.WorkersMissing(any_missing=True))
