@@ -105,6 +105,8 @@ def test_origins_comments_defaults_and_a_bare_off_arrive_as_in_a_file(tmp_path):
         ("${DIR}/m", r"holds \$\{DIR\}, but Helm's values have no variables"),
         ({"model": "m", "args": "--seed ${N}"}, r"holds \$\{N\}"),
         ({"model": "m", "args": "--seed 1 # --seed 2 -O3 --x\n"}, r"Write `args: \|`"),
+        ({"model": "m", "presets": {"p": {False: 2}}}, "presets.p: Helm reads the key n as false"),
+        ({"model": "m", "adapters": {"a": "org/l"}}, "adapters: a is already a name"),
         ({"command": "server --port 80"}, r"command: should hold \$\{PORT\}"),
         ({"command": "server ${PORT} ${MODEL}"}, "model: is required"),
         ({"command": ["server", "${PORT}", "${KEY}"]}, r"holds \$\{KEY\}"),
@@ -129,6 +131,21 @@ def test_commands_and_automatic_shares_arrive_as_in_a_file():
     }
     found = config_of(Release(values={"models": models}))
     assert found.models == from_mapping({"models": models}).models
+
+
+def test_adapters_and_presets_arrive_as_in_a_file():
+    fields = {"temperature": 0, "seed": 10**12, "min_p": 1e-7, "logit_bias": {"50256": -100}}
+    model = {
+        "model": "org/a",
+        "adapters": {"sql": "/lora/sql", "legal": "org/legal@v2"},
+        "presets": {
+            "plain": None,
+            "short": fields | {"chat_template_kwargs": {"enable_thinking": False}},
+            "the-last": {"model": "sql", "stop": ["no", "1.10", "\n"]},
+        },
+    }
+    values = {"models": {"a": model}}
+    assert config_of(Release(values=values)).models == from_mapping(values).models
 
 
 def test_any_name_and_text_arrive_as_typed():

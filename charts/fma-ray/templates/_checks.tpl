@@ -79,17 +79,26 @@ cannot express, or could report only in unhelpful words.
 {{- end }}
 
 {{/*
-Checks one model. It takes the model's name, the model, a map from every name and alias so far to
-its model (which it adds to), and the GPU count of the largest worker.
+Checks one model. It takes the model's name, the model, a map from every name so far to its
+model (which it adds to), and the GPU count of the largest worker.
 */}}
 {{- define "fma.checkModel" -}}
 {{- $name := index . 0 }}{{ $model := index . 1 }}{{ $modelsByName := index . 2 }}{{ $largestWorker := index . 3 }}
 {{- $key := print "models." $name }}
-{{- range toStrings ($model.aliases | default list) }}
+{{- $presets := $model.presets | default dict }}
+{{- $names := dict "aliases" ($model.aliases | default list) "adapters" ($model.adapters | default dict | keys) "presets" (keys $presets) }}
+{{- range $kind, $ofKind := $names }}
+{{- range toStrings $ofKind }}
 {{- if hasKey $modelsByName . }}
-{{- fail (printf "%s.aliases: %s is already a name of the model %s" $key . (get $modelsByName .)) }}
+{{- fail (printf "%s.%s: %s is already a name of the model %s" $key $kind . (get $modelsByName .)) }}
 {{- end }}
 {{- $_ := set $modelsByName . $name }}
+{{- end }}
+{{- end }}
+{{- range $preset, $fields := $presets }}
+{{- if hasKey ($fields | default dict) "false" }}
+{{- fail (printf "%s.presets.%s: Helm reads the key n as false. Write it in quotes" $key $preset) }}
+{{- end }}
 {{- end }}
 {{- with $model.replicas }}
 {{- if and .max (lt (int .max) (int .min)) }}{{ fail (print $key ".replicas.max: should be at least min") }}{{ end }}

@@ -14,7 +14,7 @@ seccompProfile: {type: RuntimeDefault}
 {{/*
 Gives a Ray Pod the ids that it cannot do without. It takes the root and the Pod's spec.
 
-An image of the user's own may run as root, and a mounted volume may be writable only by root.
+An image of the user's own may run as root, and a volume may be open only to root.
 OpenShift assigns both ids itself, and refuses a Pod that names others.
 */}}
 {{- define "fma.setIds" -}}
@@ -25,7 +25,7 @@ OpenShift assigns both ids itself, and refuses a Pod that names others.
 {{- $_ := merge $ids (dict "runAsUser" 1000 "runAsGroup" 1000) }}
 {{- end }}
 {{- range $spec.volumes }}
-{{- if or (omit . "name" "emptyDir" "configMap" "secret") (not (has .name (list "scratch" "home" "bootstrap" "shared-mem" "cache" "keys" "state"))) }}
+{{- if not (or (hasKey . "emptyDir") (has .name (list "bootstrap" "keys"))) }}
 {{- $_ := merge $ids (dict "fsGroup" 1000 "fsGroupChangePolicy" "OnRootMismatch") }}
 {{- end }}
 {{- end }}

@@ -56,13 +56,18 @@ emptyDir: {}
 {{- end }}
 {{- end }}
 
+{{/* Like toYaml, but it keeps the last line break, which may be part of a text: `stop: ["\n"]`. */}}
+{{- define "fma.exactYaml" -}}
+{{ print (toYaml .) "\n" }}
+{{- end }}
+
 {{/* The models as YAML, without any that is null, as after `--set models.old=null`. */}}
 {{- define "fma.models" -}}
 {{- $models := dict }}
 {{- range $name, $model := .Values.models }}
 {{- if $model }}{{ $_ := set $models $name $model }}{{ end }}
 {{- end }}
-{{- toYaml $models }}
+{{- include "fma.exactYaml" $models }}
 {{- end }}
 
 {{/*
@@ -86,7 +91,7 @@ The worker groups as YAML, with their defaults. Each also gets its `name`, `frac
 {{- $_ := set $groups $name (set $group "gpuCount" $gpuCount) }}
 {{- end }}
 {{- end }}
-{{- toYaml $groups }}
+{{- include "fma.exactYaml" $groups }}
 {{- end }}
 
 {{/* fma-ray's config without its models, as YAML. A running controller cannot change any of it. */}}

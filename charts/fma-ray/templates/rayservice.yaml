@@ -38,7 +38,7 @@ spec:
               attempt: {{ add .Release.Revision (.Values.upgrade.attempt | default 0) }}
               expected_workers: {{ toJson $expectedWorkers }}
               await_workers: {{ $workersToAwait }}
-              config: {{ toYaml $config | quote }}
+              config: {{ include "fma.exactYaml" $config | quote }}
   upgradeStrategy: {type: NewCluster}
   rayClusterDeletionDelaySeconds: {{ include "fma.deletionDelaySeconds" . }}
   # At each change of cluster, KubeRay copies this spec over that of the Service in service.yaml.
