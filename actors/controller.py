@@ -25,6 +25,7 @@ from fma_ray.errors import FmaError
 from fma_ray.processes.watchdog import kill_when_frozen
 from fma_ray.protocol.bridge import BridgeApi
 from fma_ray.protocol.config_file import ConfigFileApi
+from fma_ray.protocol.drain import DrainApi
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
 from fma_ray.records.log_api import RequestLogApi
 from fma_ray.state.key_secret import KeySecret
@@ -37,6 +38,7 @@ _BRIDGE_HANDOVER_TIMEOUT_S = 10.0
 @delegates(RoutingApi, to="_controller.routing")
 @delegates(AdminApi, to="_controller.admin")
 @delegates(RequestLogApi, to="_controller.request_log")
+@delegates(DrainApi, to="_controller.drains")
 @delegates(BridgeApi, to="_controller.bridge")
 @delegates(ConfigFileApi, to="_controller.config_file")
 @delegates(HelmApi, to="_controller.helm")

@@ -34,7 +34,16 @@ def new_gateway(
 ) -> Gateway:
     """Return a gateway for this process's node. The one actor serves all the APIs that it calls."""
     node = ray.get_runtime_context().get_node_id()
-    return Gateway(controller, controller, names, access, cors_origins, controller, node=node)
+    return Gateway(
+        controller,
+        controller,
+        names,
+        access,
+        cors_origins,
+        controller,
+        node=node,
+        drain_api=controller,
+    )
 
 
 @delegates(NodeGatewayApi, to="_server")

@@ -62,6 +62,21 @@ class Client:
         """Let the model's requests finish, then stop its engine. Return its state afterwards."""
         return self._command("stop", model, result_field="state")
 
+    def drain(self, node: str, on_wait: Callable[[str], object] = lambda _: None) -> None:
+        """Take the engines off a node, and wait until their requests have finished.
+
+        `node` is its host name or a launcher's id. `on_wait` is told each cause of the wait.
+        """
+        shown = None
+        while cause := self._drain(node, undo=False):
+            if cause != shown:
+                on_wait(shown := cause)
+            time.sleep(_FOLLOW_INTERVAL_S)
+
+    def undrain(self, node: str) -> None:
+        """Put a node back in use, after `drain`."""
+        self._drain(node, undo=True)
+
     def apply(self, config: str | Path | Mapping[str, Any], dry_run: bool = False) -> list[Change]:
         """Replace the server's models with those of a config file or mapping. Return the changes.
 
@@ -194,6 +209,12 @@ class Client:
             lambda body: str(body[result_field]),
             json={"model": model},
             timeout=_NO_READ_TIMEOUT,
+        )
+
+    def _drain(self, node: str, *, undo: bool) -> str:
+        content = json.dumps({"node": node, "undo": undo})
+        return self._call(
+            "POST", "drain", lambda body: str(body["waiting_for"] or ""), content=content
         )
 
     def _read_logs(self, model: str, cursor: str) -> tuple[str, str]:

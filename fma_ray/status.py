@@ -69,6 +69,7 @@ class LauncherStatus(BaseModel):
     devices: list[DeviceStatus]
     engines: list[EngineStatus]
     downloads: list[DownloadStatus]
+    draining: bool = False  # Its node is draining, so it gets no new engine.
     # What sleepers use, and may use. These four count the whole node, not only this launcher.
     host_bytes: int = 0
     host_budget_bytes: int = 0
@@ -141,7 +142,8 @@ class EventRecord(BaseModel):
     model: str
     engine: str
     devices: list[str]
-    # start, wake, swap, drain, reopen, sleep, pause, resume, move, drop, evict, stop or fail
+    # start, wake, swap, drain, reopen, sleep, pause, resume, move, drop, evict, stop or fail.
+    # Or node, for a node's drain, which has no model and no engine.
     kind: str
     reason: str
     requests: int = 0  # For a pause or a resume, the number of requests.

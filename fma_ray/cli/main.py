@@ -31,6 +31,7 @@ COMMANDS = {
         "wake": "fma_ray.cli.wake_sleep:wake",
         "sleep": "fma_ray.cli.wake_sleep:sleep",
         "stop": "fma_ray.cli.wake_sleep:stop",
+        "drain": "fma_ray.cli.drain:drain",
         "apply": "fma_ray.cli.apply:apply",
         "keys": "fma_ray.cli.keys:app",
     },
@@ -45,6 +46,7 @@ COMMANDS = {
         "wait": "k8s_bridge.hook_commands:wait",
         "resize": "k8s_bridge.hook_commands:resize",
         "reclaim": "k8s_bridge.hook_commands:reclaim",
+        "prestop": "fma_ray.cli.prestop:prestop",
         "uninstall": "k8s_bridge.commands:uninstall",
     },
 }

@@ -25,6 +25,7 @@ _EVENT_COLOURS = {
     "pause": "blue",
     "drop": "yellow",
     "evict": "yellow",
+    "node": "yellow",
     "fail": "red",
 }
 
@@ -85,7 +86,8 @@ def _event_line(event: EventRecord) -> Text:
     line = Text()
     line.append(time.strftime("%H:%M:%S", time.localtime(event.time)), style="dim")
     line.append(f"  {event.kind:<6}", style=_EVENT_COLOURS.get(event.kind))
-    line.append(f"  {event.model} ({event.engine}): {printable(event.reason)}")
+    subject = f"{event.model} ({event.engine}): " if event.model else ""
+    line.append(f"  {subject}{printable(event.reason)}")
     return line
 
 

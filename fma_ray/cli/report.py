@@ -106,6 +106,8 @@ def _gateways_line(gateways: list[GatewayStatus]) -> str:
 def _launcher_line(launcher: LauncherStatus) -> str:
     devices = "; ".join(_device_with_memory(device) for device in launcher.devices)
     line = f"Launcher {launcher.id} manages {devices}."
+    if launcher.draining:
+        line += " Its node is draining."
     used = []
     if launcher.host_bytes:
         used.append(_budget_text("host memory", launcher.host_bytes, launcher.host_budget_bytes))

@@ -10,6 +10,7 @@ from fma_ray.controller.config_file import ConfigFileStatus
 from fma_ray.controller.context import Context
 from fma_ray.controller.helm import HelmFollower
 from fma_ray.controller.launchers.autoscaler import Autoscaler
+from fma_ray.controller.launchers.drains import NodeDrains
 from fma_ray.controller.node_gateways import NodeGateways
 from fma_ray.controller.observability.event_log import EventLog
 from fma_ray.controller.observability.gpu_time import GpuTime
@@ -37,6 +38,7 @@ class AdminService(AdminApi):
         open_calls: OpenCalls,
         rollouts: Rollouts,
         autoscaler: Autoscaler,
+        drains: NodeDrains,
         bridge: BridgeSync,
         helm: HelmFollower | None,
         workers: ExpectedWorkers,
@@ -51,6 +53,7 @@ class AdminService(AdminApi):
         self._open_calls = open_calls
         self._rollouts = rollouts
         self._autoscaler = autoscaler
+        self._drains = drains
         self._bridge = bridge
         self._helm = helm
         self._workers = workers
@@ -73,7 +76,7 @@ class AdminService(AdminApi):
             status.rollout = [progress]
         notes = [*self._bridge.notes, self._autoscaler.note, self._helm.note if self._helm else ""]
         status.notes += [note for note in (*notes, self._config_file.note) if note]
-        status.notes += [*self._workers.notes, *self._gateways.notes]
+        status.notes += [*self._drains.notes, *self._workers.notes, *self._gateways.notes]
         status.notes += self._context.keys.notes
         status.notes += self._request_log.notes
         status.nodes = self._bridge.nodes
@@ -118,6 +121,13 @@ class AdminService(AdminApi):
         """Stop the model's engines and any apply that is trying it. Return its state afterwards."""
         await self._rollouts.stop(model)
         return await self._command(model, EngineState.STOPPING)
+
+    async def drain(self, node: str, undo: bool) -> str | None:
+        """Begin or undo the drain of a node. Return what it still waits for."""
+        if undo:
+            self._drains.undrain(node)
+            return None
+        return self._drains.drain(node)
 
     async def list_keys(self) -> list[KeyInfo]:
         return await self._context.keys.listing()

@@ -29,6 +29,7 @@ from fma_ray.controller.helm import HelmFollower
 from fma_ray.controller.keys import KeyService, KeyStore
 from fma_ray.controller.launchers.autoscaler import Autoscaler
 from fma_ray.controller.launchers.cluster_manager import Cluster, ClusterManager
+from fma_ray.controller.launchers.drains import NodeDrains
 from fma_ray.controller.launchers.handle import LauncherHandle
 from fma_ray.controller.launchers.pool import LauncherPool
 from fma_ray.controller.model_set import REMOVED_MODEL, model_name
@@ -61,8 +62,8 @@ WIND_DOWN_S = 120.0
 class Controller:
     """The one owner of the scheduler. Create it inside a running event loop.
 
-    Gateways call `routing`, `admin` and `request_log`, the bridge calls `bridge`, the chart calls
-    `helm`, and `fma serve` calls `config_file`.
+    Gateways call `routing`, `admin`, `request_log` and `drains`, the bridge calls `bridge`, the
+    chart calls `helm`, and `fma serve` calls `config_file`.
 
     `record` is what an earlier controller saved, and its models take the place of `config`'s.
     Without a `store`, nothing is saved. With a `cluster`, the controller starts its own launchers.
@@ -115,11 +116,15 @@ class Controller:
         self.helm = helm if managed_by_helm else None
         self.config_file = ConfigFileStatus(self.registry)
         self.request_log = RequestLogService(log_store, self._gpu_time.take_awake_seconds)
+        self.drains = NodeDrains(
+            context, self._workers, self._executor.routes, self._event_log, self.request_log
+        )
         self.admin = AdminService(
             context,
             open_calls=self._open_calls,
             rollouts=self._rollouts,
             autoscaler=autoscaler,
+            drains=self.drains,
             bridge=self.bridge,
             helm=self.helm,
             workers=self._workers,
@@ -251,6 +256,7 @@ class Controller:
         self, nodes: list[ClusterNode], plans: list[LauncherPlan], released: set[str]
     ) -> None:
         self._workers.on_nodes(nodes, plans)
+        self.drains.on_nodes(nodes)
         self.gateways.reconcile(nodes, released)
 
     def _on_traits(self, models: Iterable[str]) -> None:

@@ -69,6 +69,7 @@ class ControllerRecord(BaseModel):
     # An engine that measured its model may be gone, and one that ran out of memory is.
     corrections: dict[str, dict[DeviceKind, Correction]] = {}
     expected_workers: dict[str, int] = {}  # By worker group, from the Helm chart.
+    draining_nodes: list[str] = []  # By Ray's ids: the nodes that are to have no engines.
 
     @classmethod
     def initial(

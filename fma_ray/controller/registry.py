@@ -45,6 +45,7 @@ class ModelRegistry:
         self._writer = RecordWriter(store, lambda: self._record(self.current, self.adapters), tasks)
         self._reservations = record.reservations()
         self.expected_workers = record.expected_workers
+        self.draining_nodes = record.draining_nodes
         self.current = ModelSet(
             config=record.config, declared=record.declared, apply_ids=record.apply_ids
         )
@@ -165,6 +166,10 @@ class ModelRegistry:
         self.expected_workers = dict(workers)
         self._writer.save_soon()
 
+    def save_draining_nodes(self, nodes: Iterable[str]) -> None:
+        self.draining_nodes = list(nodes)
+        self._writer.save_soon()
+
     def _switch_to(self, models: ModelSet, promoted: Mapping[str, str] = {}) -> None:
         self.current = models
         self.weights.keep_only(set(models.keys.values()))
@@ -189,4 +194,5 @@ class ModelRegistry:
             adapters=adapter_pins.with_weights(adapters),
             corrections={name: dict(each) for name, each in corrected.items() if each},
             expected_workers=self.expected_workers,
+            draining_nodes=self.draining_nodes,
         )

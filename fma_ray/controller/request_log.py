@@ -139,7 +139,7 @@ class RequestLogService(RequestLogApi):
         store = self._require_store()
         await self._flush_gateways(_QUERY_FLUSH_TIMEOUT_S)
         if group is UsageGroup.MODEL or self._gpu_batch.increments:
-            await self._write_gpu_time()
+            await self.write_gpu_time()
         self._require_complete()
         return await store.usage(group, since_s)
 
@@ -156,7 +156,7 @@ class RequestLogService(RequestLogApi):
         await self._flush_gateways(_CLOSE_TIMEOUT_S)
         self._absent_since_s.clear()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._write_gpu_time(), _CLOSE_TIMEOUT_S)
+            await asyncio.wait_for(self.write_gpu_time(), _CLOSE_TIMEOUT_S)
 
     async def close(self) -> None:
         """Close the log's files, so that another controller can open them."""
@@ -191,9 +191,9 @@ class RequestLogService(RequestLogApi):
     async def _write_gpu_time_periodically(self) -> None:
         while True:
             await asyncio.sleep(GPU_TIME_INTERVAL_S)
-            await self._write_gpu_time()
+            await self.write_gpu_time()
 
-    async def _write_gpu_time(self) -> None:
+    async def write_gpu_time(self) -> None:
         """Add the GPU time since the last write to the totals, or keep it for the next attempt."""
         async with self._writing_gpu_time:
             with suppress(FmaError):

@@ -40,6 +40,11 @@ class _ApplyRequest(msgspec.Struct, forbid_unknown_fields=True):
     dry_run: bool = False
 
 
+class _DrainRequest(msgspec.Struct, forbid_unknown_fields=True):
+    node: str
+    undo: bool = False
+
+
 async def with_read_timeout(call: Awaitable[T]) -> T:
     """Await a read from the controller, and raise UnreachableError if it takes too long."""
     try:
@@ -137,6 +142,16 @@ class AdminEndpoints:
         model = await self._model_in(body)
         return {"model": model, "state": await self._admin_api.stop(model)}
 
+    async def drain(self, body: bytes) -> object:
+        """Begin or undo a node's drain. It answers at once, so a client calls again to wait."""
+        try:
+            request = msgspec.json.decode(body, type=_DrainRequest)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            message = f"The body should be JSON, with `node` and optionally `undo`: {error}."
+            raise FmaError("invalid_request", message) from None
+        waiting_for = await with_read_timeout(self._admin_api.drain(request.node, request.undo))
+        return {"node": request.node, "waiting_for": waiting_for}
+
     async def _model_in(self, body: bytes) -> str:
         return await self._model_of(model_field.from_json(body))
 
@@ -171,6 +186,7 @@ _POST_HANDLERS: dict[str, _PostHandler] = {
     "/fma/v1/wake": AdminEndpoints.wake,
     "/fma/v1/sleep": AdminEndpoints.sleep,
     "/fma/v1/stop": AdminEndpoints.stop,
+    "/fma/v1/drain": AdminEndpoints.drain,
     KEYS_PATH: lambda endpoints, body: endpoints._keys.create(body),
     REVOKE_PATH: lambda endpoints, body: endpoints._keys.revoke(body),
 }

@@ -1,5 +1,6 @@
 """The gateway's ASGI application checks who sent each request, and then dispatches it."""
 
+import os
 from collections.abc import Awaitable, Collection, Mapping
 
 from fma_ray import asgi
@@ -8,6 +9,8 @@ from fma_ray.gateway import admin, origins, paths, unread_body
 from fma_ray.gateway.auth import Access
 from fma_ray.gateway.balancing.balancer import Balancer
 from fma_ray.gateway.body_limits import BodyBudget
+from fma_ray.gateway.draining.clients import Clients, closing_connection
+from fma_ray.gateway.draining.node_drain import NodeDrain
 from fma_ray.gateway.endpoints import Endpoints
 from fma_ray.gateway.heartbeat import Heartbeat
 from fma_ray.gateway.inflight import InFlightTracker
@@ -27,6 +30,7 @@ from fma_ray.gateway.responses_api.endpoints import ResponsesEndpoints
 from fma_ray.gateway.responses_api.store_client import StoreClient
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.keys import ANONYMOUS, NO_KEYS, KeySet, Principal
+from fma_ray.protocol.drain import SOCKET_VARIABLE, DrainApi
 from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.gateway import AdminApi, RoutingApi
 from fma_ray.protocol.realtime import REALTIME_PATH, ErrorTranslator
@@ -41,7 +45,8 @@ class Gateway:
 
     `names` has every name that clients may use, and stands until the controller sends its
     route table. Without a `request_log`, no records are kept. `node` is Ray's id for the node that
-    the gateway runs on. Create the gateway inside a running event loop, because it starts
+    the gateway runs on. With a `drain_api`, it serves that node's preStop hook, if the environment
+    names a socket for that. Create the gateway inside a running event loop, because it starts
     background tasks.
     """
 
@@ -54,10 +59,12 @@ class Gateway:
         cors_origins: Collection[str] = (),
         request_log: RequestLogApi | None = None,
         node: str = "",
+        drain_api: DrainApi | None = None,
     ) -> None:
         self._access = access
         self._cors_origins = cors_origins
         self._tasks = Tasks()
+        self._clients = Clients()
 
         route_cache = RouteCache(routing_api, names)
         key_policy = KeyPolicy(route_cache)
@@ -79,7 +86,7 @@ class Gateway:
             sinks=[self._count, self._outbox.add],
         )
         self._responses = ResponsesEndpoints(self._inference, StoreClient(routing_api, route_cache))
-        self._realtime = RealtimeEndpoint(self._inference, body_budget)
+        self._realtime = RealtimeEndpoint(self._inference, body_budget, self._clients.draining)
         self._endpoints = Endpoints(
             admin_api=admin_api,
             route_cache=route_cache,
@@ -98,6 +105,11 @@ class Gateway:
         self._tasks.spawn(balancer.share_load(routing_api, heartbeat.gateway_id))
         self._tasks.spawn(heartbeat.run())
         self._tasks.spawn(self._outbox.run())
+        if drain_api and (socket_path := os.environ.get(SOCKET_VARIABLE)):
+            drain = NodeDrain(
+                drain_api, node, self._clients, self._inference, self._outbox, route_cache
+            )
+            self._tasks.spawn(drain.run(socket_path))
 
     @property
     def active_requests(self) -> int:
@@ -118,6 +130,9 @@ class Gateway:
             return await send({"type": "websocket.close"})
         receive, send = unread_body.guard(scope, receive, send)
         try:
+            if self._clients.draining.is_set():
+                send = closing_connection(send)
+                self._clients.check(path, is_inference=is_inference)
             keys = self._key_cache.keys or await self._keys_at_start(path, headers)
             principal = ANONYMOUS
             if path in admin.METHODS:
@@ -143,12 +158,15 @@ class Gateway:
                 self._count(refusal_record({**scope, "path": path}, error))
             return await error_response(error, path)(scope, receive, send)
 
+        self._clients.open_requests += 1
         try:
             if is_inference:
                 return await self._serve(principal, {**scope, "path": path}, receive, send)
             return await self._endpoints.dispatch(principal, path, scope, receive, send)
         except FmaError as error:
             return await error_response(error, path)(scope, receive, send)
+        finally:
+            self._clients.open_requests -= 1
 
     async def close(self) -> None:
         """Stop the background tasks, deliver the last records, and disconnect from engines."""

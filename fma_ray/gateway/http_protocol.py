@@ -21,6 +21,16 @@ _UPGRADE_HEADERS = (b"upgrade", b"http2-settings")
 _INVALID_REQUEST = "Invalid HTTP request received."
 
 
+# This process's open connections. Under Serve, their event loop is not the gateway's.
+_connections: set["GatewayProtocol"] = set()
+
+
+def close_idle_connections(idle_s: float) -> None:
+    """Close the keep-alive connections that have had no request for `idle_s`."""
+    for connection in list(_connections):
+        connection.loop.call_soon_threadsafe(connection.close_if_idle, idle_s)
+
+
 class _HeadBuffer:
     """A transport that holds back a 200 response's head until the next write or loop iteration."""
 
@@ -58,6 +68,16 @@ class GatewayProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.transport = cast(asyncio.Transport, _HeadBuffer(transport, self.loop))
+        _connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _connections.discard(self)
+        super().connection_lost(exc)
+
+    def close_if_idle(self, idle_s: float) -> None:
+        timer = self.timeout_keep_alive_task  # uvicorn sets it at the end of each response.
+        if timer and self.loop.time() >= timer.when() - self.timeout_keep_alive + idle_s:
+            self.transport.close()
 
     def data_received(self, data: bytes) -> None:
         """Parse incoming data. If a request offers an upgrade, parse it again without the offer."""
@@ -73,6 +93,7 @@ class GatewayProtocol(HttpToolsProtocol):
                 if self.parser.get_method() == b"CONNECT":
                     return self.send_400_response(_INVALID_REQUEST)
                 if self._opens_realtime_session():
+                    _connections.discard(self)  # Another protocol takes the connection over.
                     return self.handle_websocket_upgrade()
                 data = self._head_without_offer() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)

@@ -7,13 +7,13 @@ readiness probe, and cancels a request whose client has left.
 import asyncio
 import os
 import socket
-from functools import partial
 
 import uvicorn
 
 from fma_ray import asgi
 from fma_ray.gateway import paths
 from fma_ray.gateway.app import Gateway
+from fma_ray.gateway.draining.clients import closing_connection
 from fma_ray.gateway.http_protocol import GatewayProtocol
 from fma_ray.gateway.request_id import with_request_id
 from fma_ray.protocol.node_gateway import NodeGatewayApi
@@ -78,15 +78,8 @@ class GatewayServer(NodeGatewayApi):
                 return await asgi.send_json(send, {"status": "stopping"}, 503)
             scope["path"] = paths.HEALTH
         if self._is_retiring:
-            send = partial(_send_and_close, send)
+            send = closing_connection(send)
         return await cancel_when_client_leaves(self._gateway, scope, receive, send)
-
-
-async def _send_and_close(send: asgi.Send, message: asgi.Message) -> None:
-    """End the connection after this response, so that its client's next request goes elsewhere."""
-    if message["type"] == "http.response.start":
-        message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
-    await send(message)
 
 
 async def cancel_when_client_leaves(

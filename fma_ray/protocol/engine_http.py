@@ -43,6 +43,8 @@ INFERENCE_PATHS = frozenset(
 
 # The GET routes that the inference secret opens.
 READ_PATHS = frozenset({"/metrics", "/v1/models"})
+# The gate answers this one itself, even while it is closed, with its running and paused requests.
+IN_FLIGHT_PATH = "/fma/in-flight"
 
 # vLLM's routes for sleep mode. Every other engine answers on the same ones.
 SLEEP_PATH = "/sleep"

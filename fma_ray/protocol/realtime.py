@@ -7,6 +7,11 @@ from fma_ray import asgi
 from fma_ray.protocol import sse
 
 REALTIME_PATH = "/v1/realtime"
+# A switch or a drain leaves a new session this long to begin. Its client may have waited.
+FIRST_UTTERANCE_S = 5.0
+# Quotes within a JSON string are escaped, so no event's text can match these.
+PART_OF_UTTERANCE = '"input_audio_buffer.'
+END_OF_UTTERANCE = '"transcription.done"'
 
 _POLICY_VIOLATION = 1008
 _INTERNAL_ERROR = 1011

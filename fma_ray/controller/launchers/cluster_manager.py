@@ -154,7 +154,7 @@ class ClusterManager:
         borrowed = {
             launcher.node for launcher in launchers.attached.values() if launcher.node_info.borrowed
         }
-        in_use = self._context.queries.nodes_in_use() | borrowed
+        in_use = self._context.queries.nodes_in_use() | borrowed | launchers.draining_nodes
         if launchers.any_overdue:  # Other work on Ray holds the GPUs that a launcher waits for.
             in_use |= {node.id for node in nodes} - owned - self._autoscaler.released_nodes
         return [

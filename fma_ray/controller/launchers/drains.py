@@ -6,7 +6,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ from fma_ray.controller.launchers.drain_table import DrainTable
 from fma_ray.controller.model_set import model_name
 from fma_ray.controller.observability.event_log import EventLog
 from fma_ray.controller.request_log import RequestLogService
+from fma_ray.controller.workers import ExpectedWorkers
 from fma_ray.errors import FmaError
 from fma_ray.protocol.drain import DrainApi, DrainProgress, DrainReport, DrainRequest
 from fma_ray.protocol.routing import Route
@@ -31,30 +32,28 @@ _SYNC_TIMEOUT_S = 30.0
 
 
 class NodeDrains(DrainApi):
-    """The controller's DrainApi. `restored` are the nodes that an earlier controller evacuated."""
+    """The controller's DrainApi. It goes on with the drains that an earlier controller saved."""
 
     def __init__(
         self,
         context: Context,
-        *,
-        restored: Iterable[str],
+        workers: ExpectedWorkers,
         engine_routes: Mapping[str, Route],
         event_log: EventLog,
         request_log: RequestLogService,
-        on_change: Callable[[], object],
     ) -> None:
         self._context = context
         self._engine_routes = engine_routes
         self._event_log = event_log
         self._request_log = request_log
-        self._on_change = on_change
+        self._workers = workers
         self._created_s = time.monotonic()
         self._table = DrainTable(self._work_on, self._created_s)
         self._nodes: dict[str, ClusterNode] = {}
         self._sent = events.NodesDraining({})
         self._logged: dict[str, bool] = {}  # By node, whether the end of its drain is logged too.
         self._reported = asyncio.Event()
-        self._table.evacuate(restored, self._created_s)
+        self._table.evacuate(context.registry.draining_nodes, self._created_s)
         self._update()
 
     @property
@@ -125,7 +124,7 @@ class NodeDrains(DrainApi):
             self._sent = event
             context.launchers.set_draining(set(event.nodes), closing=event.closing)
             context.registry.save_draining_nodes(event.nodes)
-            self._on_change()  # First, so that requests without a place wait for the next worker.
+            self._workers.missing()  # First, so that requests without a place wait for a worker.
             context.handle(event)
 
     def _log_changes(self) -> None:

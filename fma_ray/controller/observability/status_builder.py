@@ -87,6 +87,7 @@ def build_status(
                 context.queries.node(launcher.node),
                 engines[launcher_id],
                 details.get(launcher_id, LauncherDetails()),
+                draining=launcher.node in context.launchers.draining_nodes,
             )
             for launcher_id, launcher in sorted(attached.items())
         ],
@@ -198,12 +199,15 @@ def _launcher_status(
     node: NodeView | None,
     engines: list[EngineStatus],
     details: LauncherDetails,
+    *,
+    draining: bool,
 ) -> LauncherStatus:
     status = LauncherStatus(
         id=launcher.id,
         node=launcher.node,
         devices=[DeviceStatus(**asdict(device)) for device in launcher.devices],
         engines=engines,
+        draining=draining,
         downloads=[
             DownloadStatus(model=model, done_bytes=done, total_bytes=total)
             for model, (done, total) in details.downloads.items()

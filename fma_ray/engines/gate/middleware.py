@@ -19,6 +19,7 @@ from fma_ray.engines.gate.watcher import RequestWatcher
 from fma_ray.errors import FmaError
 from fma_ray.protocol.engine import AfterDrain
 from fma_ray.protocol.engine_http import (
+    IN_FLIGHT_PATH,
     INFERENCE_PATHS,
     LOAD_HEADER,
     READ_PATHS,
@@ -88,6 +89,8 @@ class Gate:
         secret = asgi.header(scope["headers"], _SECRET_HEADER)
         if scope["path"] == STORE_CALL_PATH and self._has_ever_had(secret):
             return await self._responses.answer_call(receive, send)
+        if scope["path"] == IN_FLIGHT_PATH and self._has_ever_had(secret):
+            return await asgi.send_json(send, {"in_flight": len(self._requests)})
         if scope["path"] == USAGE_PATH:
             request_id = asgi.header(scope["headers"], _REQUEST_HEADER)
             if meter := self._meters.find(secret, request_id):

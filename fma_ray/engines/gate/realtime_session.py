@@ -9,12 +9,7 @@ from contextlib import ExitStack
 
 from fma_ray import asgi
 from fma_ray.engines.gate.request import GatedRequest
-
-# A switch leaves a new session this long to begin. Its client may have waited for the model.
-FIRST_UTTERANCE_S = 5.0
-# Quotes within a JSON string are escaped, so no event's text can match these.
-_PART_OF_UTTERANCE = '"input_audio_buffer.'
-_END_OF_UTTERANCE = '"transcription.done"'
+from fma_ray.protocol.realtime import END_OF_UTTERANCE, FIRST_UTTERANCE_S, PART_OF_UTTERANCE
 
 
 async def serve(
@@ -31,7 +26,7 @@ async def serve(
 
     async def tracked_receive() -> asgi.Message:
         message = await receive()
-        if _PART_OF_UTTERANCE in (message.get("text") or ""):
+        if PART_OF_UTTERANCE in (message.get("text") or ""):
             first_utterance_due.cancel()
             idle.close()
         request.advance()
@@ -40,7 +35,7 @@ async def serve(
     async def tracked_send(message: asgi.Message) -> None:
         await request.response.send(message)
         request.advance()
-        if _END_OF_UTTERANCE in (message.get("text") or ""):
+        if END_OF_UTTERANCE in (message.get("text") or ""):
             become_idle()
 
     try:

@@ -7,7 +7,7 @@ If the controller stays away, the gateway asks the node's engines for their requ
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import aiohttp
@@ -18,6 +18,7 @@ from fma_ray.gateway.draining import clients, hook_socket
 from fma_ray.gateway.draining.clients import Clients
 from fma_ray.gateway.http_protocol import close_idle_connections
 from fma_ray.gateway.outbox import Outbox
+from fma_ray.gateway.proxy.inference import InferenceEndpoint
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.protocol.drain import DRAINED, DrainApi, DrainProgress, DrainReport, DrainRequest
 from fma_ray.protocol.engine_http import IN_FLIGHT_PATH, SECRET_HEADER
@@ -34,25 +35,21 @@ _ENGINE_TIMEOUT_S = 5.0
 
 
 class NodeDrain:
-    """The drain of one gateway's node, which cannot be undone.
-
-    `active_requests` counts the inference requests, including those that outlive their clients.
-    """
+    """The drain of one gateway's node, which cannot be undone."""
 
     def __init__(
         self,
         api: DrainApi,
-        *,
         node: str,
         clients: Clients,
-        active_requests: Callable[[], int],
+        inference: InferenceEndpoint,
         outbox: Outbox,
         route_cache: RouteCache,
     ) -> None:
         self._api = api
         self._node = node
         self._clients = clients
-        self._active_requests = active_requests
+        self._inference = inference
         self._outbox = outbox
         self._route_cache = route_cache
         self._request = DrainRequest()
@@ -132,7 +129,8 @@ class NodeDrain:
         return None if self._clients.have_left else "its gateway's clients to leave"
 
     def _requests(self) -> int:
-        return max(self._clients.open_requests, self._active_requests())
+        # A background response is active, though its client's request has been answered.
+        return max(self._clients.open_requests, self._inference.active_requests)
 
     async def _requests_on_engines(self) -> int:
         awake = (route for routes in self._route_cache.routes.values() for route in routes)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from fma_ray import asgi
 from fma_ray.errors import FmaError
 from fma_ray.gateway.body_limits import BodyReader
+from fma_ray.protocol.realtime import END_OF_UTTERANCE, FIRST_UTTERANCE_S, PART_OF_UTTERANCE
 
 _EVENT_OVERHEAD_BYTES = 64  # So that even empty events add up.
 
@@ -32,6 +33,8 @@ class ClientSocket:
         self._check_key = check_key
         self._events = asyncio.Queue[str]()
         self._held_bytes = 0
+        self._has_spoken = False
+        self._idle = asyncio.Event()  # Set between utterances.
 
     async def accept(self) -> None:
         if not self.is_accepted:
@@ -52,6 +55,19 @@ class ClientSocket:
                 raise FmaError("body_too_large", f"{problem} Send the audio more slowly.")
             self._reader.charge(self._held_bytes)
             self._events.put_nowait(text)
+            if PART_OF_UTTERANCE in text:
+                self._has_spoken = True
+                self._idle.clear()
+
+    async def await_first_utterance(self) -> None:
+        """Count the session as idle, unless it speaks soon after an engine has taken it."""
+        await asyncio.sleep(FIRST_UTTERANCE_S)
+        if not self._has_spoken:
+            self._idle.set()
+
+    async def wait_until_idle(self) -> None:
+        while not self._idle.is_set():
+            await self._idle.wait()
 
     async def next_event(self) -> str:
         text = await self._events.get()
@@ -60,6 +76,8 @@ class ClientSocket:
 
     async def send_event(self, text: str) -> None:
         await self._send_unless_gone({"type": "websocket.send", "text": text})
+        if END_OF_UTTERANCE in text:
+            self._idle.set()
 
     async def close(self, code: int, reason: str) -> None:
         await self._send_unless_gone({"type": "websocket.close", "code": code, "reason": reason})

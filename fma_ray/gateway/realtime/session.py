@@ -17,6 +17,7 @@ from yarl import URL
 from fma_ray import asgi
 from fma_ray.errors import HTTP_STATUS, FmaError
 from fma_ray.gateway.body_limits import BodyBudget, BodyReader
+from fma_ray.gateway.draining.clients import draining_error
 from fma_ray.gateway.proxy.exchange import Attempt, Exchange
 from fma_ray.gateway.proxy.inference import InferenceEndpoint
 from fma_ray.gateway.proxy.request_trace import RequestTrace
@@ -39,9 +40,12 @@ class _SessionUpdate(msgspec.Struct, tag="session.update"):
 
 
 class RealtimeEndpoint:
-    """Serves the WebSockets of /v1/realtime."""
+    """Serves the WebSockets of /v1/realtime. Once `draining` is set, each ends when it is idle."""
 
-    def __init__(self, inference: InferenceEndpoint, body_budget: BodyBudget) -> None:
+    def __init__(
+        self, inference: InferenceEndpoint, body_budget: BodyBudget, draining: asyncio.Event
+    ) -> None:
+        self._draining = draining
         self._inference = inference
         self._body_budget = body_budget
 
@@ -59,6 +63,7 @@ class RealtimeEndpoint:
             tasks = [
                 asyncio.create_task(client.read_until_gone()),
                 asyncio.create_task(self._serve_as_request(principal, scope, client, send)),
+                asyncio.create_task(self._end_for_drain(client)),
             ]
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -68,6 +73,11 @@ class RealtimeEndpoint:
                 await asyncio.gather(*tasks, return_exceptions=True)
             for task in done:
                 task.result()
+
+    async def _end_for_drain(self, client: ClientSocket) -> None:
+        await self._draining.wait()
+        await client.wait_until_idle()
+        raise draining_error()
 
     async def _serve_as_request(
         self, principal: Principal, scope: asgi.Scope, client: ClientSocket, send: asgi.Send
@@ -122,10 +132,12 @@ class _Session(Exchange):
             trace.end(HTTPStatus.SWITCHING_PROTOCOLS.value)  # A session ends as its client leaves.
             trace.follow_up = partial(attempt.usage.look_up, attempt.session)
             sending = asyncio.create_task(self._send_to(engine))
+            listening = asyncio.create_task(self._client.await_first_utterance())
             try:
                 await self._receive_from(engine, trace)
             finally:
                 sending.cancel()
+                listening.cancel()
         return True
 
     async def _send_to(self, engine: aiohttp.ClientWebSocketResponse) -> None:

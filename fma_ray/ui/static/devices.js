@@ -24,13 +24,14 @@ export function showDevices({ launchers, ready }) {
 }
 
 function launcherGroup(launcher) {
-  const { id, devices, host_bytes: used, host_budget_bytes: budget } = launcher;
+  const { id, devices, draining, host_bytes: used, host_budget_bytes: budget } = launcher;
   const memory = budget > 0 && `${bytes(used)} of ${bytes(budget)} host memory for sleepers`;
   const title = `On the whole node: ${memory}`;
+  const name = [el("b", {}, id), draining && el("span", { class: "kind node" }, "draining")];
   return el(
     "div",
     { class: "launcher", style: { "--devices": Math.min(devices.length, 4) } },
-    el("p", { class: "caption" }, el("b", {}, id), memory && el("span", { title }, memory)),
+    el("p", { class: "caption" }, name, memory && el("span", { title }, memory)),
     el("div", { class: "cards" }, devices.map((device) => deviceCard(device, launcher.engines))),
   );
 }
