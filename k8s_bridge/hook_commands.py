@@ -1,4 +1,4 @@
-"""`fma reclaim`, `fma resize` and `fma wait`, which the chart's hooks run.
+"""`fma keep-keys`, `fma reclaim`, `fma resize` and `fma wait`, which the chart's hooks run.
 
 The table in `fma_ray.cli.main` names them by import string. Each imports its work late, because
 `fma --help` loads this module even without the `kubernetes` extra.
@@ -19,6 +19,21 @@ _Namespace = Annotated[str, typer.Option("--namespace", "-n", help="The release'
 _Kubeconfig = Annotated[
     Path | None, typer.Option(help="A kubeconfig file. The default is the same as kubectl's.")
 ]
+
+
+def keep_keys(
+    release: _Release,
+    namespace: _Namespace,
+    restore: Annotated[bool, typer.Option("--restore", help="Put the keys back.")] = False,
+    kubeconfig: _Kubeconfig = None,
+) -> None:
+    """Set a release's keys aside, so that `helm rollback` does not bring back older ones."""
+    _require_extra("keep-keys")
+    from k8s_bridge import keep_keys as keys
+
+    move = keys.restore if restore else keys.set_aside
+    asyncio.run(keys.move_keys(f"{release}-keys", namespace, kubeconfig, move))
+    out.print(f"The keys of {release} are {'back in place' if restore else 'set aside'}.")
 
 
 def reclaim(release: _Release, namespace: _Namespace, kubeconfig: _Kubeconfig = None) -> None:

@@ -45,6 +45,7 @@ COMMANDS = {
         "provider": "fma_ray.cli.pod_programs:provider",
         "wait": "k8s_bridge.hook_commands:wait",
         "resize": "k8s_bridge.hook_commands:resize",
+        "keep-keys": "k8s_bridge.hook_commands:keep_keys",
         "reclaim": "k8s_bridge.hook_commands:reclaim",
         "prestop": "fma_ray.cli.prestop:prestop",
         "uninstall": "k8s_bridge.commands:uninstall",

@@ -27,6 +27,8 @@ NAMED_KEYS_ENTRY = "keys.yaml"
 POLL_S = 0.5
 _API_KEY_ENTRY = "api-key"
 _ADMIN_KEY_ENTRY = "admin-key"
+# During a `helm rollback`, the chart's hooks keep each key in a second entry, which then counts.
+KEPT_ENTRIES = {entry: f"{entry}.kept" for entry in (_API_KEY_ENTRY, _ADMIN_KEY_ENTRY)}
 _LAST_VALID_FILE = "last-keys.yaml"
 
 
@@ -116,7 +118,7 @@ def _entries_in(directory: Path) -> dict[str, bytes]:
     """Return the entries that hold keys. Any other YAML entry is listed, but is not read."""
     entries = {}
     for path in directory.iterdir():
-        if path.name in (_API_KEY_ENTRY, _ADMIN_KEY_ENTRY, NAMED_KEYS_ENTRY):
+        if path.name in (*KEPT_ENTRIES, *KEPT_ENTRIES.values(), NAMED_KEYS_ENTRY):
             with suppress(FileNotFoundError):  # A removed entry's link stays for a moment.
                 entries[path.name] = path.read_bytes()
         elif path.suffix.lower() in (".yaml", ".yml"):
@@ -129,6 +131,12 @@ def _interpret(
 ) -> _Reading:
     """Work out the keys. `last_named` stand in for a `keys.yaml` that cannot be parsed at all."""
     named, problems = _named_keys(entries, last_named)
+    if kept := {entry: entries[aside] for entry, aside in KEPT_ENTRIES.items() if aside in entries}:
+        entries = {**entries, **kept}
+        problems.append(
+            "the keys are set aside for a `helm rollback`, so a change to them has no effect. "
+            "If the rollback has failed, run it again, or run `helm upgrade`."
+        )
     built_in = {}
     for entry, principal in ((_API_KEY_ENTRY, API_KEY), (_ADMIN_KEY_ENTRY, ADMIN_KEY)):
         if entry not in entries:
@@ -153,7 +161,7 @@ def _named_keys(
     entries: Mapping[str, bytes], last_named: list[StoredKey]
 ) -> tuple[list[StoredKey], list[str]]:
     if NAMED_KEYS_ENTRY not in entries:
-        misnamed = sorted(entries.keys() - {_API_KEY_ENTRY, _ADMIN_KEY_ENTRY})
+        misnamed = sorted(entries.keys() - {*KEPT_ENTRIES, *KEPT_ENTRIES.values()})
         advice = f"Named keys belong in the entry {NAMED_KEYS_ENTRY}."
         return [], [f"{entry} is not read. {advice}" for entry in misnamed]
     try:

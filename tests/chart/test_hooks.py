@@ -6,6 +6,7 @@ import pytest
 
 from fma_ray.errors import FmaError
 from k8s_bridge import wait
+from k8s_bridge.keep_keys import restore, set_aside
 from k8s_bridge.kube import kinds
 from k8s_bridge.kube.api import ApiError
 from k8s_bridge.reclaim import reclaim_patch
@@ -118,3 +119,18 @@ def test_only_kuberays_share_of_the_spec_is_reclaimed():
     patch = reclaim_patch({"metadata": {"managedFields": entries}})
     removed = [operation["path"] for operation in patch if operation["op"] == "remove"]
     assert removed == ["/metadata/managedFields/1/fieldsV1/f:spec"]
+
+
+@pytest.mark.parametrize("tries", [1, 2])
+@pytest.mark.parametrize("before", [{"api-key": "new", "admin-key": "b"}, {"keys.yaml": "c"}])
+def test_the_keys_are_as_before_once_a_rollback_finishes(before, tries):
+    def patched(data, changes):
+        return {entry: value for entry, value in (data | changes).items() if value is not None}
+
+    data = before
+    for _ in range(tries):
+        data = patched(data, set_aside(data))
+        assert not data.keys() & {"api-key", "admin-key"}
+        data |= {"api-key": "old", "admin-key": "b"}  # This is Helm's write.
+    assert patched(data, restore(data)) == before
+    assert restore(before) == {}

@@ -170,6 +170,17 @@ def test_kuberay_has_no_reason_to_write_the_rayservice_or_to_change_the_services
     assert "selector" not in service["spec"]  # KubeRay sets it, and Helm must not undo that.
 
 
+def test_the_rayservice_has_no_empty_map_or_list_for_an_upgrade_to_turn_into_null(plain):
+    def empty_paths(value, path):
+        if not isinstance(value, dict | list):
+            return []
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        found = [each for key, item in items for each in empty_paths(item, f"{path}.{key}")]
+        return found if value else [path]
+
+    assert [path for path in empty_paths(plain.spec, "") if not path.endswith("emptyDir")] == []
+
+
 def test_the_head_can_start_after_an_uninstall_so_that_kuberay_cleans_redis(plain, full):
     def kept(release):
         return {

@@ -55,6 +55,13 @@ async def test_every_entry_can_change(secret):
     assert secret.store.notes == []
 
 
+async def test_keys_that_are_set_aside_count_and_those_that_a_rollback_wrote_do_not(secret):
+    kept = {"api-key.kept": "ana", "admin-key.kept": "bo"}
+    assert await secret.change(BUILT_IN | kept) == {"ana": API_KEY_NAME, "bo": ADMIN_KEY_NAME}
+    [note] = secret.store.notes
+    assert "set aside for a `helm rollback`" in note
+
+
 async def test_the_manuals_file_is_valid(secret):
     [example] = code_blocks("docs/deploy.md", "yaml keys")
     await secret.change({"keys.yaml": example})

@@ -1,7 +1,12 @@
 {{/*
-These helpers read what the cluster has now, for a release that an earlier chart installed. Under
-`helm template` they find nothing.
+These helpers read what the cluster has now, mostly for a release that an earlier chart installed.
+Under `helm template` they find nothing.
 */}}
+
+{{/* "true" if Helm knows which APIs the cluster serves, as KubeRay's has to be among them. */}}
+{{- define "fma.seesCluster" -}}
+{{- if .Capabilities.APIVersions.Has "ray.io/v1" }}true{{ end }}
+{{- end }}
 
 {{/* The live RayService as YAML, which is empty if there is none. */}}
 {{- define "fma.liveRayService" -}}
@@ -50,8 +55,7 @@ internal load balancer public. So this fails if the values differ from it.
 {{- end }}
 {{- end }}
 
-{{/* "true" if this is a cluster with KubeRay that lacks KAI Scheduler. */}}
+{{/* "true" if the cluster is known to lack KAI Scheduler. */}}
 {{- define "fma.lacksKai" -}}
-{{- $served := .Capabilities.APIVersions }}
-{{- if and ($served.Has "ray.io/v1") (not ($served.Has "scheduling.run.ai/v2alpha2")) }}true{{ end }}
+{{- if and (include "fma.seesCluster" .) (not (.Capabilities.APIVersions.Has "scheduling.run.ai/v2alpha2")) }}true{{ end }}
 {{- end }}

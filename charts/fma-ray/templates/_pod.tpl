@@ -101,7 +101,9 @@ spec:
   {{- end }}
   # With service links, a Service named fma or ray would set FMA_* or RAY_* variables.
   enableServiceLinks: false
+  {{- if $.Values.image.pullSecrets }}
   imagePullSecrets: {{- include "fma.pullSecrets" $ | indent 4 }}
+  {{- end }}
   securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
   terminationGracePeriodSeconds: {{ include "fma.graceSeconds" . }}
   {{- if eq $role "gateway" }}
