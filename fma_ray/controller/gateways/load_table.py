@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from fma_ray.protocol.routing import LOAD_LIFETIME_S, ModelLoad, SharedLoad
 
-# A prefix is popular if more requests in flight have it than both of these: a number, and a part
-# of one replica's even share of the model's requests.
-POPULAR_REQUESTS = 4
+# A prefix is popular if more requests in flight have it than this part of one replica's even share,
+# plus the slack. Without the slack, a few requests that coincide would make any prefix popular.
 POPULAR_SHARE = 0.5
+POPULAR_SLACK = 4
 # A prefix's conversations move when it becomes popular and when it stops, so it stops late.
 POPULAR_FOR_S = 600.0
 _MAX_POPULAR = 256  # For each model. Gateways are sent them every second.
@@ -36,7 +36,7 @@ class _Totals:
         self.requests.update(load.requests)
         self.prefixes.update(load.prefixes)
         even_share = self.requests.total() / len(load.requests)
-        threshold = max(POPULAR_REQUESTS, POPULAR_SHARE * even_share)
+        threshold = POPULAR_SHARE * even_share + POPULAR_SLACK
         for prefix in load.prefixes:
             if self.prefixes[prefix] > threshold:
                 self.popular[prefix] = now_s

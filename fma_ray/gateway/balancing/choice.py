@@ -10,8 +10,8 @@ from fma_ray.protocol.routing import Route
 
 # A replica is much busier if it has this many times the average load of the others, plus the slack.
 # Hashing spreads requests by chance, and a lower bound would take that for overload.
-MUCH_BUSIER_FACTOR = 1.5
-MUCH_BUSIER_SLACK = 4
+MUCH_BUSIER_FACTOR = 1.25
+MUCH_BUSIER_SLACK = 5
 # A replica on the gateway's node is preferred up to this many times the average load.
 LOCAL_FACTOR = 1.1
 
@@ -80,7 +80,7 @@ def _by_load(replicas: Sequence[Replica], total: int, node: str, random: Random)
     if any(replica.others for replica in replicas):
         # Other gateways have the same old reports, and would all pick the same replica. With the
         # better of two random ones, none gets more than twice its share until the next report.
-        return min(shuffled[:2], key=_load)
+        return min((each for each in shuffled[:2] if each is not local), key=_load)
     return least
 
 
