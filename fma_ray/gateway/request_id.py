@@ -13,11 +13,12 @@ MAX_CHARS = 128
 
 
 def from_headers(headers: asgi.Headers) -> str:
-    """Return the id in a request's headers, cut to MAX_CHARS, or a new one if they have none."""
-    return _id_and_encoding(headers)[0]
+    """Return the id that `with_request_id` has put in a request's headers."""
+    return asgi.header(headers, HEADER).decode()
 
 
 def _id_and_encoding(headers: asgi.Headers) -> tuple[str, str]:
+    """Return the client's id, cut to MAX_CHARS, or a new one if it has sent none."""
     given = asgi.header(headers, HEADER)
     try:
         text, encoding = given.decode(), "utf-8"

@@ -7,6 +7,7 @@ cannot crash a second engine.
 """
 
 import asyncio
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Self
 from weakref import WeakValueDictionary
@@ -61,8 +62,9 @@ class InterruptedRequest:
             await isolation_over.wait()
         return len(self._crash.dead_engines) > 1
 
-    def is_known_dead(self, engine: str) -> bool:
-        return engine in self._crash.dead_engines
+    @property
+    def dead_engines(self) -> Collection[str]:
+        return self._crash.dead_engines
 
     def mark_resent(self) -> None:
         """Start the timer that ends this request's isolation."""

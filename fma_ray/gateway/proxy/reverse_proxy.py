@@ -145,21 +145,21 @@ class ReverseProxy:
     ) -> _FailedAttempt | None:
         """Try routes until an engine takes the request. Return the failure if that engine dies.
 
-        `interrupted` is given when the request is resent after a crash. The cached routes may then
-        still lead to the dead engine, so the controller chooses.
+        Each replica in the cache is tried once, which needs no controller. After that, the
+        controller chooses. `interrupted` is given when the request is resent after a crash.
         """
         trace = request.streamer.trace
-        failed: list[Route] = []
+        failed = set(interrupted.dead_engines) if interrupted else set()  # Engines.
         delays_s = iter(_RETRY_DELAYS_S)
         while True:
-            route = None if interrupted else self._cached_route(request, failed)
+            route = self._cached_route(request, failed)
             has_ticket = route is None
             if route is None:
                 trace.engine = trace.usage = None
                 route = await self.queue.acquire(request.model, trace)
                 self._route_cache.add(request.model, route)
             # Until the controller learns that an engine has died, it may name that engine again.
-            is_known_dead = interrupted is not None and interrupted.is_known_dead(route.engine)
+            is_known_dead = interrupted is not None and route.engine in interrupted.dead_engines
             if interrupted and not is_known_dead:
                 interrupted.mark_resent()
 
@@ -170,14 +170,14 @@ class ReverseProxy:
             if failure.reached_engine and not is_known_dead:
                 return failure
 
-            failed.append(route)
+            failed.add(route.engine)
             trace.engine = trace.usage = None
             # A request that waits for its adapter's download is refused at every sleep of the
             # base, and a download may outlast any number of those.
             awaits_adapter = bool(request.adapter and failure.was_refused)
             cause = WaitCause.ADAPTER if awaits_adapter else WaitCause.RETRY
             trace.waits.add(cause, failure.duration_s)
-            if not interrupted and self._untried_routes(request.model, failed):
+            if self._untried_routes(request.model, failed):
                 continue
             delay_s = next(delays_s, _RETRY_DELAYS_S[-1] if awaits_adapter else None)
             if delay_s is None:
@@ -188,11 +188,11 @@ class ReverseProxy:
     def _has_replicas(self, model: str) -> bool:
         return len(self._route_cache.routes.get(model, ())) > 1
 
-    def _untried_routes(self, model: str, failed: Collection[Route]) -> Sequence[Route]:
+    def _untried_routes(self, model: str, failed: Collection[str]) -> Sequence[Route]:
         routes = self._route_cache.routes.get(model, ())
-        return [route for route in routes if route not in failed] if failed else routes
+        return [route for route in routes if route.engine not in failed] if failed else routes
 
-    def _cached_route(self, request: _ProxiedRequest, failed: Collection[Route]) -> Route | None:
+    def _cached_route(self, request: _ProxiedRequest, failed: Collection[str]) -> Route | None:
         """Return the route to an awake replica that has not `failed`, if one is known."""
         routes = self._untried_routes(request.model, failed)
         if len(routes) > 1:
