@@ -18,6 +18,8 @@ from fma_ray.units import plural
 NOTICE_S = 2.0
 # A gateway that has not called for this long is taken to be gone.
 SILENCE_S = 15.0
+# A controller that has restarted hears from every gateway within this time.
+RESTART_S = 2.0
 # Pinned models get this part of the grace period to start elsewhere. Their requests get the rest.
 _REPLACEMENT_FRACTION = 0.5
 
@@ -36,7 +38,7 @@ class DrainTable:
         self.evacuated: dict[str, float] = {}  # As in `NodesDraining`.
         self.closing = False
         self._work_on = work_on
-        self._created_s = now_s
+        self._settled_s = now_s + RESTART_S
         self._head: str | None = None
         self._ending: dict[str, _Ending] = {}
         self._heard_s: dict[str, float] = {}  # By node, when its gateway last called.
@@ -50,9 +52,8 @@ class DrainTable:
 
     def request_for(self, node: str) -> DrainRequest | None:
         """Return the request for which the node's gateway has to drain, if there is one."""
-        requests = (ending.report.request for ending in self._ending.values())
-        whole = next((request for request in requests if request.whole_cluster), None)
-        return self._ending[node].report.request if node in self._ending else whole
+        ending = self._ending.get(node)
+        return ending.report.request if ending else self._cluster_request()
 
     def record_nodes(self, live: Collection[str], head: str | None) -> None:
         """Forget the nodes that are gone. A container that restarts is a new node to Ray."""
@@ -82,10 +83,11 @@ class DrainTable:
 
     def update(self, now_s: float) -> None:
         """Decide again whether the cluster is closing, and which nodes are evacuated."""
+        if now_s < self._settled_s:
+            return
         was_closing, gateways = self.closing, self._gateways(now_s)
-        self.closing = any(
-            ending.report.request.whole_cluster for ending in self._ending.values()
-        ) or (self._head in self._ending and gateways <= self._ending.keys())
+        all_are_ending = self._head in self._ending and gateways <= self._ending.keys()
+        self.closing = all_are_ending or self._cluster_request() is not None
         if self.closing and not was_closing:  # Requests that wait for another node get these back.
             for node, ending in self._ending.items():
                 if not ending.may_end:
@@ -115,8 +117,8 @@ class DrainTable:
                 return f"{plural(ending.report.requests, 'request')} through its gateway"
             if not ending.report.has_left:
                 return "its gateway's clients to leave"
-        if ending and (node not in self.evacuated or now_s < self._created_s + NOTICE_S):
-            return "the other nodes' gateways"
+        if ending and (node not in self.evacuated or now_s < self._settled_s):
+            return "the other Pods that may be ending"
         if work.engines:
             return f"{plural(len(work.engines), 'engine')} to stop"
         if node == self._head and ending and (others := self._others_draining(node, now_s)):
@@ -131,6 +133,10 @@ class DrainTable:
             for node, ending in self._ending.items()
             if node != head
         )
+
+    def _cluster_request(self) -> DrainRequest | None:
+        requests = (ending.report.request for ending in self._ending.values())
+        return next((request for request in requests if request.whole_cluster), None)
 
     def _gateways(self, now_s: float) -> set[str]:
         return {node for node, at_s in self._heard_s.items() if now_s < at_s + SILENCE_S}

@@ -26,6 +26,8 @@ from fma_ray.tasks import until
 logger = logging.getLogger(__name__)
 
 _LONG_POLL_S = 5.0  # Well within the table's SILENCE_S.
+# Reports lead to decisions at most this often, since all nodes of a large cluster may send them.
+_UPDATE_INTERVAL_S = 0.1
 # A new controller does not know a node's engines until its launcher has reported. One that hangs
 # holds up a drain for this long.
 _SYNC_TIMEOUT_S = 30.0
@@ -49,6 +51,7 @@ class NodeDrains(DrainApi):
         self._workers = workers
         self._created_s = time.monotonic()
         self._table = DrainTable(self._work_on, self._created_s)
+        self._updated_s = self._created_s
         self._nodes: dict[str, ClusterNode] = {}
         self._sent = events.NodesDraining({})
         self._logged: dict[str, bool] = {}  # By node, whether the end of its drain is logged too.
@@ -85,16 +88,18 @@ class NodeDrains(DrainApi):
 
     async def report_drain(self, report: DrainReport) -> DrainProgress:
         """Take the state of a draining gateway, and say what its node still waits for."""
-        node = report.node
-        is_new = not self._table.is_ending(node)
-        self._table.record_report(report, time.monotonic())
-        if is_new:
+        node, now_s = report.node, time.monotonic()
+        if not self._table.is_ending(node):
             self._reported.set()
-        self._update()
+        self._table.record_report(report, now_s)
+        if now_s >= self._updated_s + _UPDATE_INTERVAL_S:
+            self._update()
         waiting_for = self._waiting_for(node)
         self._table.record_answer(node, may_end=waiting_for is None)
-        if waiting_for is None and node in self._nodes and self._nodes[node].is_head:
-            await self._request_log.write_gpu_time()
+        if waiting_for is None:
+            self._log_drained(node)
+            if node in self._nodes and self._nodes[node].is_head:
+                await self._request_log.write_gpu_time()
         routes = map(self._engine_routes.get, self._work_on(node).engines)
         return DrainProgress(waiting_for=waiting_for, engines=tuple(filter(None, routes)))
 
@@ -117,7 +122,8 @@ class NodeDrains(DrainApi):
 
     def _update(self) -> None:
         table, context = self._table, self._context
-        table.update(time.monotonic())
+        self._updated_s = time.monotonic()
+        table.update(self._updated_s)
         self._log_changes()
         event = events.NodesDraining(dict(table.evacuated), table.closing)
         if event != self._sent:
@@ -137,8 +143,12 @@ class NodeDrains(DrainApi):
                 self._logged[node] = False
                 self._log(f"Node {self._name(node)} is draining.")
             elif not (self._logged[node] or self._waiting_for(node)):
-                self._logged[node] = True
-                self._log(f"Node {self._name(node)} is drained.")
+                self._log_drained(node)
+
+    def _log_drained(self, node: str) -> None:
+        if not self._logged.get(node):
+            self._logged[node] = True
+            self._log(f"Node {self._name(node)} is drained.")
 
     def _log(self, reason: str) -> None:
         logger.info("%s", reason)
