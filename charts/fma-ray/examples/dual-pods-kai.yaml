@@ -1,5 +1,6 @@
 # llm-d's dual Pods, on GPUs that KAI Scheduler divides. Each GPU node gets one worker, which
 # borrows the requesters' GPUs rather than requesting its own.
+# KAI's own chart needs global.gpuSharing=true.
 # Models are InferenceServerConfigs: see configs/kubernetes/requester-kai.yaml.
 kubernetes:
   enabled: true

@@ -1,5 +1,5 @@
-# One to four Pods of two GPUs each, with a shared model cache and a second gateway. It needs
-# storage that is ReadWriteMany, the Prometheus operator, and the Secret below:
+# One to four Pods of two GPUs each, with a shared model cache and a Pod that runs only a gateway.
+# It needs storage that is ReadWriteMany, the Prometheus operator, and the Secret below:
 #   kubectl create secret generic hugging-face --from-file=token=$HOME/.cache/huggingface/token
 models:
   qwen:
