@@ -132,7 +132,7 @@ WORKER_GROUP = section(
     **POD_KEYS,
     replicas=count_from(0),
     maxReplicas=count_from(1),
-    gpus={"type": "number", "minimum": 0, "maximum": 64},
+    gpus=number_or_string(r"0\.[0-9]+", minimum=0, maximum=64),  # `--set` makes 0.5 a string.
     borrowed=BOOLEAN,
     claimTemplate=OBJECT_NAME,
     sharedMemory=string_matching(QUANTITY),

@@ -235,7 +235,7 @@ def test_a_worker_can_own_borrow_claim_or_share_its_gpus():
         "owned": {"gpus": 4},
         "borrowed": {"gpus": 4, "borrowed": True},
         "dra": {"gpus": 4, "claimTemplate": "four"},
-        "half": {"gpus": 0.5},
+        "half": {"gpus": "0.5"},  # This is what `--set` gives.
     }
     release = Release(values={"workers": workers, "kubernetes": {"enabled": True}})
 
