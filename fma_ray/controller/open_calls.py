@@ -108,8 +108,9 @@ class OpenCalls:
         """Ask for `model`, and wait for a device to come if there is none for it.
 
         A device may come from the autoscaler or with a missing worker, for which the scheduler
-        holds the waiter up to the model's `start_timeout`. Or it may come with a launcher that is
-        joining.
+        holds the waiter up to the model's `start_timeout`. For a worker, that counts from when one
+        last came or went, so that requests are refused at once when it is overdue. Or a device may
+        come with a launcher that is joining.
         """
         context = self._context
         models = context.registry.current
@@ -117,16 +118,16 @@ class OpenCalls:
         timeout_s = models.config_of(model).start_timeout
         deadline_s = time.monotonic() + timeout_s
         while True:
-            worker_due_s = min(deadline_s, self._workers.due_s(timeout_s))
-            until_s = deadline_s if autoscaling else worker_due_s
+            changed_s = self._workers.changed_s()
+            worker_due_s = changed_s + timeout_s if self._workers.missing() else 0.0
+            until_s = deadline_s if autoscaling else min(deadline_s, worker_due_s)
             device_wait_s = max(0.0, until_s - time.monotonic())
             try:
                 return await self._request(waiter, model, client, device_wait_s)
             except FmaError as error:
                 if error.code != "no_device":
                     raise
-                now_due_s = min(deadline_s, self._workers.due_s(timeout_s))
-                if now_due_s > max(worker_due_s, time.monotonic()):
+                if self._workers.changed_s() != changed_s:
                     continue  # A worker has come or gone since the request was queued.
                 if not await context.launchers.wait_for_another():
                     raise self._explained(error, timeout_s) from None

@@ -34,7 +34,7 @@ class ExpectedWorkers:
         self._plans: Sequence[LauncherPlan] = ()
         self._had_launcher: set[str] = set()  # Nodes.
         self._missing: str | None = None
-        self._changed_s = time.monotonic()  # When a worker last came or went.
+        self._changed_s = time.monotonic()
 
     @property
     def notes(self) -> list[str]:
@@ -71,13 +71,10 @@ class ExpectedWorkers:
             self._context.handle(events.WorkersMissing(missing is not None))
         return missing
 
-    def due_s(self, timeout_s: float) -> float:
-        """Return until when a request may wait for the missing workers, or 0 if none is missing.
-
-        The timeout counts from when a worker last came or went. So once a worker is overdue, each
-        further request is refused at once.
-        """
-        return self._changed_s + timeout_s if self.missing() else 0.0
+    def changed_s(self) -> float:
+        """Return when a worker last came or went."""
+        self.missing()
+        return self._changed_s
 
     def _unusable_nodes(self) -> Collection[str]:
         """Return the nodes that drain, wait for a launcher, or have lost theirs.

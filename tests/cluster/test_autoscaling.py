@@ -9,7 +9,8 @@ import httpx
 import pytest
 
 from fma_ray import Client
-from testkit.processes import alive, wait_for
+from fma_ray.capacity.gateway_plan import PORT_LABEL
+from testkit.processes import alive, unused_port, wait_for
 from testkit.ray_cluster import WITH_NVML, Ray
 from testkit.stack import instant
 
@@ -21,6 +22,7 @@ HEAD_ID = "f" * 51 + "00000"
 def autoscaling_config(address):
     worker = {
         "resources": {"CPU": 1, "GPU": 1, "object_store_memory": 10**8},
+        "labels": {PORT_LABEL: str(unused_port())},
         "min_workers": 0,
         "max_workers": 2,
     }
@@ -54,7 +56,7 @@ def autoscaling_config(address):
     }
 
 
-def test_demand_adds_a_node_whose_launcher_serves_and_idleness_removes_it(tmp_path):
+def test_demand_adds_a_node_with_a_launcher_and_a_gateway_and_idleness_removes_it(tmp_path):
     with tempfile.TemporaryDirectory() as directory:
         ray = Ray(Path(directory))
         (tmp_path / "ray.json").write_text(json.dumps(autoscaling_config(ray.address)))
@@ -77,10 +79,8 @@ def test_demand_adds_a_node_whose_launcher_serves_and_idleness_removes_it(tmp_pa
             ThreadPoolExecutor() as pool,
         ):
 
-            def ask(model):
-                return httpx.post(
-                    f"{server.url}/v1/completions", json={"model": model}, timeout=180
-                )
+            def ask(model, url=server.url):
+                return httpx.post(f"{url}/v1/completions", json={"model": model}, timeout=180)
 
             def raylets():
                 return [p for p in head.tree() if alive(p) and p.name() == "raylet"]
@@ -92,6 +92,8 @@ def test_demand_adds_a_node_whose_launcher_serves_and_idleness_removes_it(tmp_pa
             )
             assert [response.json()["model"] for response in responses] == ["a", "b"]
             assert len(raylets()) == 2
+            [gateway] = wait_for(lambda: admin.status().gateways)
+            assert ask("a", f"http://127.0.0.1:{gateway.port}").json()["model"] == "a"
             wait_for(lambda: not admin.status().launchers)
             wait_for(lambda: len(raylets()) == 1)
             log = Path(directory, "session_latest/logs/monitor.log").read_text()

@@ -1,10 +1,12 @@
 """`fma serve --address`, on a Ray whose nodes are started as an operator would start them."""
 
 import os
+import signal
 import tempfile
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from fma_ray import Client
@@ -59,6 +61,7 @@ def test_two_nodes_serve_and_the_cluster_is_left_as_it_was_found(ray, tmp_path, 
             places = {
                 e.model: (at.node, e.pid) for at in admin.status().launchers for e in at.engines
             }
+            assert admin.status().gateways == []  # The worker has not asked for one.
             assert places["smol"][0] != places["gpt2"][0]
             assert places["gpt2"][1] in [process.pid for process in worker.tree()]
             script = LOG_ON_NODE.format(path=str(tmp_path / "log"), node=places["gpt2"][0])
@@ -94,20 +97,36 @@ def test_launchers_hold_their_gpus_as_ray_resources(ray, tmp_path):
             assert "CUDA does not initialise in a fork" in admin.status().notes[0]
 
 
-def test_two_workers_that_each_hold_half_of_one_gpu_get_half_a_launcher_each(ray, tmp_path):
+def test_two_workers_share_one_gpu_and_the_one_that_asks_gets_a_gateway(ray, tmp_path):
+    port = unused_port()
     with (
-        ray.worker(gpus=1, GPU_PORTION="0.50"),
+        ray.worker(gpus=1, gateway_port=port, GPU_PORTION="0.50"),
         ray.worker(gpus=1, FMA_GPU_SHARE="12288"),
-        ray.serving(tmp_path, {"models": {"a": instant()}}) as server,
+        ray.serving(tmp_path, {"models": {"a": instant()}}, FMA_API_KEY="key") as server,
         Client(server.url) as admin,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as on_worker,
     ):
         held = [(d.id, d.portion) for at in admin.status().launchers for d in at.devices]
         assert held == [("GPU-aaaa-0", 0.5)] * 2
         assert not [note for note in admin.status().notes if "is not used" in note]
-        response = httpx.post(
-            f"{server.url}/v1/completions", json={"model": "a", "echo": 1}, timeout=60
-        )
+
+        [gateway] = wait_for(lambda: admin.status().gateways)
+        process = psutil.Process(gateway.pid)
+        listening = {each.laddr for each in process.net_connections() if each.status == "LISTEN"}
+        assert ("127.0.0.1", port) in listening  # That is the default of --host.
+        assert on_worker.post("/v1/completions", json={"model": "a"}).status_code == 401
+        on_worker.headers["authorization"] = "Bearer key"
+        response = on_worker.post("/v1/completions", json={"model": "a", "echo": 1})
         assert response.json()["spec"]["memory_fraction"] == pytest.approx(((24 - 4) / 2 - 1) / 24)
+
+        held_back = {"model": "a", "stream": True, "hold": str(tmp_path / "finish")}
+        with on_worker.stream("POST", "/v1/completions", json=held_back) as stream:
+            server.process.send_signal(signal.SIGINT)
+            server.expect("Requests still to finish: 1")
+            (tmp_path / "finish").touch()
+            assert stream.read().endswith(b"[DONE]\n\n")
+        assert server.process.wait(120) == 0
+        wait_for(lambda: not alive(process))
 
 
 def test_it_runs_beside_a_serve_application_that_is_already_there(ray, tmp_path, request):

@@ -37,11 +37,7 @@ def reject_or_await_device(state: ClusterState, model: ModelRecord) -> None:
     if model.may_start(now_s):
         state.models.record_no_place(model)
     error = explain.no_place_error(state, model, now_s)
-    device_may_come = (
-        error.code == "no_device"
-        and not state.closing
-        and (state.workers_missing or unmet_demand.new_gpu_for(state, model))
-    )
+    device_may_come = error.code == "no_device" and _device_may_come(state, model)
     room = model.policy.max_queue if device_may_come else 0
     state.waiters.await_device(model, from_worker=state.workers_missing)
     state.waiters.trim_device_waiters(model, room, error)
@@ -51,6 +47,16 @@ def resubmit_device_waiters(state: ClusterState, model: ModelRecord) -> None:
     """Submit the requests that have waited for a GPU. Their max_wait counts from this moment."""
     for waiter_id, waiter in state.waiters.take_device_waiters(model).items():
         submit(state, model, waiter_id, waiter._replace(since_s=state.now_s))
+
+
+def _device_may_come(state: ClusterState, model: ModelRecord) -> bool:
+    if state.closing:
+        return False
+    if state.workers_missing:
+        return True
+    # The deadlines of requests that waited for a worker were not meant for the autoscaler.
+    waited_for_worker = model.awaits_worker and model.device_waiters
+    return not waited_for_worker and bool(unmet_demand.new_gpu_for(state, model))
 
 
 def _queue_full_error(model: ModelRecord, waiting: int, now_s: float) -> FmaError:
