@@ -7,9 +7,10 @@ changed, because all the Pods share one machine.
 import base64
 import copy
 import secrets
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,10 +20,11 @@ import psutil
 from huggingface_hub.constants import HF_HOME
 
 from fma_ray import ports
+from fma_ray.capacity.gateway_plan import PORT_LABEL
 from k8s_bridge.kube.objects import Object
 from testkit.doubles.projection import project
 from testkit.helm import Release
-from testkit.processes import Program, unused_port, wait_for
+from testkit.processes import Program, running, unused_port, wait_for
 from testkit.ray_cluster import Ray
 
 T = TypeVar("T")
@@ -57,36 +59,51 @@ class RayPod:
 
     container: Object
     program: Program
-    real_ports: Mapping[int, Sequence[int]]  # For each port in the spec, those that it may be here.
+    env: Mapping[str, str]
+    real_ports: Mapping[int, int]  # For each port in the spec, the one that stands in for it.
 
     @property
     def url(self) -> str:
         """The URL of the gateway in this Pod, once that listens."""
-        _, url = poll_slowly(lambda: self.listener(SERVE_PORT))
-        return url
+        poll_slowly(lambda: self._get(SERVE_PORT, "/-/healthz"))
+        return self._url(SERVE_PORT)
 
-    def listener(self, port: int) -> tuple[psutil.Process, str] | None:
-        """Return the process that listens in place of `port`, and its URL."""
-        for process in self.program.tree():
-            with suppress(psutil.Error):
-                for socket in process.net_connections():
-                    if socket.status == "LISTEN" and socket.laddr.port in self.real_ports[port]:
-                        return process, ports.http_url("127.0.0.1", socket.laddr.port)
-        return None
+    def gateway(self) -> psutil.Process:
+        """Return the process of the gateway in this Pod, once that listens."""
+        return poll_slowly(lambda: self._listener(self.real_ports[SERVE_PORT]))
 
     def passes(self, probe: str) -> bool:
         """Run one of the container's probes, such as readinessProbe."""
         request = self.container[probe]["httpGet"]
-        listener = self.listener(request["port"])
-        if listener is None:
-            return False
-        _, url = listener
-        return httpx.get(url + request["path"], timeout=30).status_code == 200
+        return self._get(request["port"], request["path"]) == 200
+
+    def pre_stop(self) -> AbstractContextManager[Program]:
+        """Run the container's preStop hook, as a kubelet does when the Pod is deleted."""
+        program, *arguments = self.container["lifecycle"]["preStop"]["exec"]["command"]
+        command = [Path(sys.executable).with_name(program), *arguments]
+        return running(command, self.program.log.with_suffix(".prestop"), self.env)
 
     def kill(self) -> None:
         for process in self.program.tree():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+    def _url(self, port: int) -> str:
+        return ports.http_url("127.0.0.1", self.real_ports[port])
+
+    def _get(self, port: int, path: str) -> int | None:
+        """Return the status of a response, or None if nothing listens."""
+        with suppress(httpx.TransportError):
+            return httpx.get(self._url(port) + path, timeout=30, verify=False).status_code
+        return None
+
+    def _listener(self, real_port: int) -> psutil.Process | None:
+        for process in self.program.tree():
+            with suppress(psutil.Error):
+                for socket in process.net_connections():
+                    if socket.status == "LISTEN" and socket.laddr.port == real_port:
+                        return process
+        return None
 
 
 class KubeRayOperator(ExitStack):
@@ -108,7 +125,7 @@ class KubeRayOperator(ExitStack):
         self._directory = directory
         self._secret_mounts: list[tuple[str, Path]] = []
         self._ray = Ray(directory)
-        self._serve_ports = _two_consecutive_ports()
+        self._head_serve_port = unused_port()  # Serve remembers it when the head is replaced.
         self._proxy_port = unused_port()
 
     def start(self, group: str) -> RayPod:
@@ -118,9 +135,13 @@ class KubeRayOperator(ExitStack):
         self._mount_volumes(root, container, self.release.pod(group)["volumes"])
         env = self._env(group, root)
         agent_port = unused_port()
+        serve_port = self._head_serve_port if group == HEAD else unused_port()
         spec = self.release.groups[group]
         options = [f"--{key}={value}" for key, value in spec["rayStartParams"].items()]
-        options += [f"--labels={key}={value}" for key, value in spec.get("labels", {}).items()]
+        labels = dict(spec["labels"])
+        if labels.get(PORT_LABEL) == str(SERVE_PORT):
+            labels[PORT_LABEL] = serve_port
+        options += ["--labels=" + ",".join(f"{key}={value}" for key, value in labels.items())]
         options += [f"--dashboard-agent-listen-port={agent_port}"]
         redis = self.release.cluster.get("gcsFaultToleranceOptions")
         if group == HEAD:
@@ -139,7 +160,8 @@ class KubeRayOperator(ExitStack):
         pod = self.pods[group] = RayPod(
             container=container,
             program=self.enter_context(node),
-            real_ports={SERVE_PORT: self._serve_ports, _AGENT_PORT: [agent_port]},
+            env=self._ray.env | env,
+            real_ports={SERVE_PORT: serve_port, _AGENT_PORT: agent_port},
         )
         self.callback(pod.kill)  # A graceful exit takes a minute once the head is gone.
         poll_slowly(lambda: pod.passes("startupProbe"))
@@ -151,6 +173,9 @@ class KubeRayOperator(ExitStack):
         self.release = release
         config = copy.deepcopy(release.serve_config)
         config["http_options"] |= {"host": "127.0.0.1", "port": self._proxy_port}
+        [application] = config["applications"]
+        assert application["args"]["gateway_host"] == "0.0.0.0"
+        application["args"]["gateway_host"] = "127.0.0.1"
         self._call_serve_api("PUT", config)
 
     def update_secret(self, name: str, entries: Mapping[str, str]) -> None:
@@ -193,10 +218,8 @@ class KubeRayOperator(ExitStack):
         env["RAY_NODE_TYPE_NAME"] = group
         env["HF_HUB_OFFLINE"] = "1"  # With this, any call beyond loopback is a defect.
         if env.get("RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT") == str(SERVE_PORT):
-            # The range has two ports, because a second gateway finds the first one's port taken.
-            first, second = self._serve_ports
-            env["RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT"] = str(first)
-            env["RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT"] = str(second + 1)
+            env["RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT"] = str(self._head_serve_port)
+            env["RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT"] = str(self._head_serve_port + 1)
         return env
 
     def _mount_volumes(self, root: Path, container: Object, volumes: list[Object]) -> None:
@@ -227,12 +250,3 @@ class KubeRayOperator(ExitStack):
             case {"fieldRef": {"fieldPath": "spec.nodeName"}}:
                 return f"node-of-{group}"
         return f"{root}{value}" if value.startswith("/") else str(value)
-
-
-def _two_consecutive_ports() -> tuple[int, int]:
-    first = unused_port()
-    while True:
-        second = unused_port()
-        if second == first + 1:
-            return first, second
-        first = second

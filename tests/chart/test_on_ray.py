@@ -1,4 +1,4 @@
-"""Runs the chart's serveConfigV2, variables and probes on a real Ray.
+"""Runs the chart's serveConfigV2, variables, probes and preStop hooks on a real Ray.
 
 The tests share one cluster, because it is slow to start. Each sets up the models that it needs, and
 leaves the head and the worker running, with `smol` among the models.
@@ -7,6 +7,7 @@ leaves the head and the worker running, with `smol` among the models.
 import json
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -16,7 +17,7 @@ from fma_ray import Client
 from fma_ray.errors import FmaError
 from fma_ray.keys import digest
 from testkit.control_plane import BIN, CHART
-from testkit.doubles.kuberay import HEAD, SERVE_PORT, KubeRayOperator, poll_slowly
+from testkit.doubles.kuberay import HEAD, KubeRayOperator, poll_slowly
 from testkit.helm import Release
 from testkit.processes import SMOL, alive, environment, running, unused_port
 from testkit.stack import instant
@@ -24,6 +25,7 @@ from testkit.stack import instant
 pytestmark = pytest.mark.slow
 
 REDIS_PASSWORD = "redis-password"
+WORKER = "cpu"
 
 
 class InstalledChart:
@@ -36,7 +38,7 @@ class InstalledChart:
             "state": {"size": "2Gi"},
         }
         secrets = {"redis": {"password": REDIS_PASSWORD}}
-        self.operator = KubeRayOperator(directory, self._render(), secrets)
+        self.operator = KubeRayOperator(directory, self._render(early=instant()), secrets)
         self.pods = self.operator.pods
 
     @property
@@ -52,17 +54,20 @@ class InstalledChart:
         self.operator.submit(self.operator.release)
         # KubeRay checks this route before it sends the head any traffic.
         poll_slowly(lambda: httpx.get(f"{head.url}/-/healthz").status_code == 200)
-        self.response_without_worker = self.ask("smol")
-        self.status_without_worker = self.operator.application()["status"]
-        self.models_at_install = self.model_names()
-        self.operator.start("cpu")
+        with ThreadPoolExecutor() as pool:
+            early = pool.submit(self.ask, "early")
+            self.status_without_worker = self.wait_until_queued_for_a_worker("early")
+            self.application_without_worker = self.operator.application()
+            worker = self.operator.start(WORKER)
+            self.early_response = early.result()
         self.operator.wait_for_status()
+        self.worker_was_ready = worker.passes("readinessProbe")
         self.first_response = self.ask("smol", temperature=0)
 
     def submit(self, **models):
         """Upgrade to `smol` and these models."""
         # An upgrade checks each model, and these Pods have no hub on which to find smol-360m.
-        self.operator.submit(self._render(models={"smol-360m": None, **models}))
+        self.operator.submit(self._render(**{"smol-360m": None}, **models))
 
     def upgrade(self, **models):
         """Upgrade to `smol` and these models, and wait until they answer."""
@@ -71,13 +76,15 @@ class InstalledChart:
         for model in models:
             poll_slowly(lambda model=model: self.ask(model).status_code == 200)
 
-    def add_gateway(self, **models):
-        """Upgrade to these models and a second gateway, which later upgrades keep."""
-        self._values["gateway"] = {"replicas": 2}
-        self.submit(**models)
-        pod = self.operator.start("gateway")
-        self.operator.wait_for_status()
-        return pod
+    def wait_until_queued_for_a_worker(self, name):
+        """Wait until a request for this model waits for a worker, and return the status."""
+
+        def queued():
+            status = self.status()
+            [model] = (model for model in status.models if model.name == name)
+            return status if model.why_waiting == "a worker has yet to join the cluster" else None
+
+        return poll_slowly(queued)
 
     def admin(self):
         return Client(self.pods[HEAD].url, self.keys["admin-key"])
@@ -99,15 +106,16 @@ class InstalledChart:
     def model_names(self):
         return [model.name for model in self.status().models]
 
-    def engine_pid(self, model):
+    def engine(self, model):
         engines = (engine for launcher in self.status().launchers for engine in launcher.engines)
-        return next(engine.pid for engine in engines if engine.model == model)
+        return next(engine for engine in engines if engine.model == model)
 
     def notes(self):
         return " ".join(self.status().notes)
 
-    def _render(self, **values):
-        return Release("-f", CHART / "examples/cpu-trial.yaml", values=self._values | values)
+    def _render(self, **models):
+        values = self._values | {"models": models}
+        return Release("-f", CHART / "examples/cpu-trial.yaml", values=values)
 
 
 @pytest.fixture(scope="module")
@@ -127,40 +135,53 @@ def chart(model_directory):
             yield installed
 
 
-def test_the_head_serves_no_model_and_the_application_waits_for_its_worker(chart):
-    assert chart.models_at_install == ["smol", "smol-360m"]
-    assert chart.response_without_worker.json()["error"]["code"] == "no_device"
-    assert chart.status_without_worker == "DEPLOYING"  # The `overlap` strategy causes this.
+def test_the_head_serves_no_model_and_requests_wait_for_the_worker(chart):
+    status = chart.status_without_worker
+    assert [model.name for model in status.models] == ["early", "smol", "smol-360m"]
+    assert (status.ready, status.launchers) == (False, [])
+    assert "the group cpu has 0 of its 1 worker" in " ".join(status.notes)
+    assert chart.application_without_worker["status"] == "DEPLOYING"  # Because of `overlap`.
+
+    assert chart.early_response.json()["model"] == "early"
+    [record] = poll_slowly(lambda: chart.records(chart.early_response.headers["x-request-id"]))
+    assert record.waits_ms["worker"] > 0
 
 
 def test_a_worker_that_joins_later_preloads_and_serves(chart):
     assert "Paris" in chart.first_response.json()["choices"][0]["text"]
     # The model was preloaded before the application was reported as running.
     assert chart.first_response.headers["x-fma-start"] == "hot"
-    assert chart.engine_pid("smol") in [process.pid for process in chart.pods["cpu"].program.tree()]
+    assert chart.worker_was_ready
+    on_worker = [process.pid for process in chart.pods[WORKER].program.tree()]
+    assert chart.ask("smol").status_code == 200
+    assert chart.engine("smol").pid in on_worker
 
 
-def test_the_probes_pass_and_the_gateway_replica_itself_has_the_port(chart):
-    for group in (HEAD, "cpu"):
+def test_the_probes_pass_and_each_pod_has_a_gateway_on_its_port(chart):
+    for group in (HEAD, WORKER):
         assert chart.pods[group].passes("livenessProbe")
         assert chart.pods[group].passes("readinessProbe")
-    gateway, _ = poll_slowly(lambda: chart.pods[HEAD].listener(SERVE_PORT))
-    assert "ServeReplica" in gateway.cmdline()[0]
+        assert "<html" in httpx.get(f"{chart.pods[group].url}/", follow_redirects=True).text
+    assert "ServeReplica" in chart.pods[HEAD].gateway().cmdline()[0]
+    [listed] = poll_slowly(lambda: chart.status().gateways)
+    assert listed.pid == chart.pods[WORKER].gateway().pid
 
 
 def test_keys_are_needed_and_show_nowhere(chart):
     head = chart.pods[HEAD]
-    assert httpx.get(f"{head.url}/v1/models").status_code == 401
+    for pod in (head, chart.pods[WORKER]):
+        assert httpx.get(f"{pod.url}/v1/models").status_code == 401
     assert httpx.get(f"{chart.operator.dashboard_url}/api/serve/applications/").status_code == 401
     with Client(head.url, chart.keys["api-key"]) as user, pytest.raises(FmaError, match="ADMIN"):
         user.sleep("smol")
     shown = json.dumps([chart.operator.application(), chart.operator.release.spec])
     shown += subprocess.check_output(["ps", "-eww", "-o", "args"], text=True)
+    shown += json.dumps(chart.pods[WORKER].gateway().environ())
     assert [name for name, key in chart.keys.items() if key in shown] == []
 
 
 def test_keys_change_with_the_secret_and_nothing_restarts(chart):
-    gateway, _ = poll_slowly(lambda: chart.pods[HEAD].listener(SERVE_PORT))
+    gateway = chart.pods[HEAD].gateway()
     old = dict(chart.keys)
     named = f"ana: {{sha256: {digest(b'key-of-ana')}, models: [smol], rpm: 1}}\nbo: {{rpm: 1}}"
     chart.change_secret({"api-key": "new-api", "admin-key": "new-admin", "keys.yaml": named})
@@ -174,7 +195,7 @@ def test_keys_change_with_the_secret_and_nothing_restarts(chart):
     chart.change_secret({"keys.yaml": "{}"})
     poll_slowly(lambda: chart.ask("smol", key="key-of-ana").status_code == 401)
     assert "Secret" not in chart.notes()
-    assert chart.pods[HEAD].listener(SERVE_PORT)[0] == gateway
+    assert chart.pods[HEAD].gateway() == gateway
 
 
 def test_fma_apply_is_refused_and_changes_nothing(chart, tmp_path):
@@ -187,9 +208,9 @@ def test_fma_apply_is_refused_and_changes_nothing(chart, tmp_path):
 
 
 def test_an_upgrade_changes_models_in_place_or_says_why_not(chart):
-    head = chart.pods[HEAD]
-    gateway, _ = poll_slowly(lambda: head.listener(SERVE_PORT))
-    smol_pid = chart.engine_pid("smol")
+    gateways = [pod.gateway() for pod in chart.pods.values()]
+    assert chart.ask("smol").status_code == 200
+    smol_pid = chart.engine("smol").pid
     removed = set(chart.model_names()) - {"smol"}
     assert removed
     added = instant(env={"INSTANT_SETTING": 1000000})
@@ -202,33 +223,58 @@ def test_an_upgrade_changes_models_in_place_or_says_why_not(chart):
     reason = "lost: there is no directory /no/such/directory on any launcher's node"
     assert reason in failed["deployments"]["models"]["message"]
     assert reason in chart.notes()
-    assert chart.engine_pid("smol") == smol_pid
-    assert head.listener(SERVE_PORT)[0] == gateway
+    assert chart.engine("smol").pid == smol_pid
+    assert [pod.gateway() for pod in chart.pods.values()] == gateways
 
-    gateway.kill()  # Its successor must have the models that were last accepted.
-    poll_slowly(lambda: not alive(gateway))
-    assert [chart.ask(model).status_code for model in ("added", "lost")] == [200, 404]
+    for gateway in gateways:  # Their successors must have the models that were last accepted.
+        gateway.kill()
+    poll_slowly(lambda: not any(map(alive, gateways)))
+    for pod in chart.pods:
+        assert [chart.ask(model, pod).status_code for model in ("added", "lost")] == [200, 404]
 
     chart.upgrade(added=added)
     assert "refused" not in chart.notes()
 
 
-def test_a_second_gateway_serves_while_the_head_is_down(chart):
-    second = chart.add_gateway(late=instant())
-    assert second.passes("readinessProbe")
-    assert chart.ask("smol", "gateway").status_code == 200
-    smol_pid = chart.engine_pid("smol")
-    request_id = chart.ask("smol").headers["x-request-id"]
+def test_the_workers_gateway_serves_while_the_head_is_down(chart):
+    worker = chart.pods[WORKER]
+    gateway = worker.gateway()
+    chart.upgrade(late=instant())
+    request_id = chart.ask("smol", WORKER).headers["x-request-id"]
+    smol_pid = chart.engine("smol").pid
     poll_slowly(lambda: chart.records(request_id))
     chart.change_secret({"api-key": "for-both-gateways"})
-    poll_slowly(lambda: chart.ask("smol", "gateway").status_code == 200)
+    poll_slowly(lambda: chart.ask("smol", WORKER).status_code == 200)
 
     chart.pods[HEAD].kill()
-    assert chart.ask("smol", "gateway").headers["x-fma-start"] == "awake"
-    assert second.passes("readinessProbe")
+    assert chart.ask("smol", WORKER).headers["x-fma-start"] == "awake"
+    assert worker.passes("readinessProbe")
 
     chart.operator.start(HEAD)
-    poll_slowly(lambda: chart.ask("late", "gateway").status_code == 200)
+    poll_slowly(lambda: chart.ask("late", WORKER).status_code == 200)
     assert chart.ask("smol").headers["x-fma-start"] == "hot"
-    assert chart.engine_pid("smol") == smol_pid
+    assert chart.engine("smol").pid == smol_pid
     assert chart.records(request_id)  # The new head has the same volume.
+    assert [listed.pid for listed in chart.status().gateways] == [gateway.pid]
+
+
+def test_the_only_worker_finishes_its_requests_and_new_ones_wait_for_its_successor(chart, tmp_path):
+    chart.upgrade(busy=instant(), waiting=instant())
+    worker = chart.pods[WORKER]
+    with ThreadPoolExecutor() as pool:
+        finish = tmp_path / "finish"
+        running_request = pool.submit(chart.ask, "busy", WORKER, hold=str(finish))
+        poll_slowly(lambda: chart.engine("busy").in_flight)
+        with worker.pre_stop() as hook:
+            poll_slowly(lambda: not worker.passes("readinessProbe"))
+            poll_slowly(lambda: "Workers are missing" in chart.notes())
+            later_request = pool.submit(chart.ask, "waiting")
+            chart.wait_until_queued_for_a_worker("waiting")
+            assert hook.process.poll() is None
+            finish.touch()
+            assert running_request.result().status_code == 200
+            assert hook.process.wait(120) == 0, hook.output
+        worker.kill()
+        successor = chart.operator.start(WORKER)
+        assert later_request.result().json()["model"] == "waiting"
+    poll_slowly(lambda: successor.passes("readinessProbe"))

@@ -85,7 +85,7 @@ async def is_ready(node):
 
 
 async def test_gateways_follow_the_nodes_that_ask_and_count_in_their_budgets(start, runner):
-    first, late = worker("first"), worker("late")
+    first, late = worker("first"), replace(worker("late"), cpus=0, gpus=0)  # It gets no launcher.
     cluster = FakeCluster(first, worker("silent", gateway_port=None), worker(runner.serve_node))
     controller = start(cluster, budgets={"host_memory": "10GiB"})
     await until(lambda: listening(controller) and len(controller.launchers.attached) == 3)
@@ -140,7 +140,8 @@ async def test_a_port_that_is_taken_is_reported_and_holds_up_an_overlap(start):
         # A replica that takes the place of the waiting one finds the controller already there.
         second_try = asyncio.create_task(controller.helm.helm_upgrade(wanted))
         await controller.admin.status()  # It gets to run meanwhile.
-        assert not (first_try.done() or second_try.done())
+        assert not first_try.done()
+        assert not second_try.done()
     await asyncio.gather(first_try, second_try)
     assert await is_ready(node)
     assert controller.gateways.notes == []
