@@ -25,7 +25,7 @@ from fma_ray.status import (
     NodeStatus,
     Status,
 )
-from fma_ray.units import format_bytes, format_seconds, plural
+from fma_ray.units import format_bytes, format_names, format_seconds, plural
 
 _COLUMNS = ("MODEL", "KIND", "STATE", "DEVICE", "ACTIVE", "WAITING", "PID", "DETAIL")
 # Every other state is temporary, and is shown in yellow.
@@ -35,6 +35,7 @@ _TIER_TEXTS: dict[str | None, str] = {
     Tier.DISK: "weights on disk",
 }
 _BAR_WIDTH = 20
+_GATEWAYS_SHOWN = 4
 
 _Row = dict[str, Text]  # The cells that are not empty, by their column.
 
@@ -99,8 +100,8 @@ def _device_name(device: DeviceStatus) -> str:
 
 
 def _gateways_line(gateways: list[GatewayStatus]) -> str:
-    addresses = ", ".join(f"{gateway.name}:{gateway.port}" for gateway in gateways)
-    return f"Further gateways listen on {addresses}."
+    addresses = [f"{gateway.name}:{gateway.port}" for gateway in gateways]
+    return f"Further gateways listen on {format_names(addresses, _GATEWAYS_SHOWN)}."
 
 
 def _launcher_line(launcher: LauncherStatus) -> str:

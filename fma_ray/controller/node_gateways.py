@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 RESTART_DELAY_S = 0.2  # After a gateway has been lost. Ray needs a moment to free its name.
 RETRY_DELAY_S = 3.0  # After a gateway could not be started.
+START_TIMEOUT_S = 120.0
 _ANSWER_TIMEOUT_S = 5.0
 
 T = TypeVar("T")
@@ -117,30 +118,38 @@ class NodeGateways:
         """Start one gateway, and replace it whenever it ends, until its node is to be vacated."""
         node = gateway.node
         while node.id not in self._vacated:
-            api: NodeGatewayApi | None = None
             try:
-                port = parse_port(node.gateway_port or "")
-                api = await runner.start_gateway(node.id, port, self._registry.current.config)
-                pid = await api.pid()
+                await self._run_once(runner, gateway)
             except Exception as error:
                 problem = error.detail if isinstance(error, UnreachableError) else str(error)
                 if problem != gateway.problem:
                     logger.error("%s has no gateway: %s", node.name, problem)
-                gateway.problem, delay_s = problem, RETRY_DELAY_S
-            else:
-                status = GatewayStatus(node=node.id, name=node.name, port=port, pid=pid)
-                gateway.api, gateway.status, gateway.problem = api, status, None
-                try:
-                    await api.wait_stopped()
-                except FmaError:
-                    logger.error("The gateway on %s was lost, and will be replaced.", node.name)
-                gateway.api, gateway.status, gateway.is_retiring = None, None, False
-                delay_s = RESTART_DELAY_S
-            if api is not None:  # If Ray did not even return it, it may be healthy.
-                with suppress(Exception):
-                    await runner.kill_gateway(node.id)
-            await asyncio.sleep(delay_s)
+                gateway.problem = problem
+            await asyncio.sleep(RETRY_DELAY_S if gateway.problem else RESTART_DELAY_S)
         del self._by_node[node.id]
+
+    async def _run_once(self, runner: GatewayRunner, gateway: _NodeGateway) -> None:
+        """Start or find a node's gateway, and return when it has ended or is out of reach."""
+        node = gateway.node
+        port = parse_port(node.gateway_port or "")
+        api = await runner.start_gateway(node.id, port, self._registry.current.config)
+        try:
+            pid = await asyncio.wait_for(api.pid(), START_TIMEOUT_S)
+        except TimeoutError:
+            await runner.kill_gateway(node.id)
+            message = f"Ray has not started it within {START_TIMEOUT_S:g} s."
+            raise FmaError("unavailable", message) from None
+        gateway.api, gateway.problem = api, None
+        gateway.status = GatewayStatus(node=node.id, name=node.name, port=port, pid=pid)
+        try:
+            await api.wait_stopped()
+        except UnreachableError:
+            # It is not killed, because it may still be serving behind a broken connection.
+            logger.error("The gateway on %s was lost. If it has died, it is replaced.", node.name)
+            return
+        finally:
+            gateway.api, gateway.status, gateway.is_retiring = None, None, False
+        await runner.kill_gateway(node.id)
 
     async def _ask_all(self, question: Callable[[NodeGatewayApi], Awaitable[T]]) -> list[T]:
         """Call every gateway that listens, and return the answers that come in time."""

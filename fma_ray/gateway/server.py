@@ -17,6 +17,7 @@ from fma_ray.gateway.draining.clients import closing_connection
 from fma_ray.gateway.http_protocol import GatewayProtocol
 from fma_ray.gateway.request_id import with_request_id
 from fma_ray.protocol.node_gateway import NodeGatewayApi
+from fma_ray.tasks import Tasks
 
 READINESS_PATH = "/-/healthz"  # Serve's name for it, so that one probe suits every Pod.
 # A kubelet needs this long to see the probe fail, and the Service to drop the Pod.
@@ -44,7 +45,8 @@ class GatewayServer(NodeGatewayApi):
             timeout_graceful_shutdown=1,
         )
         self._server = uvicorn.Server(settings)
-        self._serving = asyncio.create_task(self._serve(listener))
+        self._tasks = Tasks()
+        self._serving = self._tasks.spawn(self._serve(listener))
 
     async def pid(self) -> int:
         return os.getpid()
@@ -53,7 +55,7 @@ class GatewayServer(NodeGatewayApi):
         return self._gateway.active_requests
 
     async def wait_stopped(self) -> None:
-        await asyncio.shield(self._serving)
+        await asyncio.wait([self._serving])
 
     async def retire(self) -> None:
         self._is_retiring = True

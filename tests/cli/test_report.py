@@ -10,6 +10,7 @@ from fma_ray.cli.terminal import out
 from fma_ray.status import (
     DeviceStatus,
     EngineStatus,
+    GatewayStatus,
     KeptImageStatus,
     LauncherStatus,
     ModelStatus,
@@ -161,3 +162,9 @@ def test_kinds_shares_and_lowered_contexts_are_shown():
         "b embed stopped 0 takes 2.1 GiB",
         "c stopped 0 cannot sleep",
     ]
+
+
+def test_the_first_few_gateways_of_other_nodes_are_named():
+    gateways = [GatewayStatus(node=name, name=name, port=8000, pid=1) for name in "abcdef"]
+    lines = rendered(Status(ready=True, models=[], launchers=[], notes=[], gateways=gateways))
+    assert "Further gateways listen on a:8000, b:8000, c:8000, d:8000 and 2 more." in lines

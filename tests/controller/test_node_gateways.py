@@ -116,6 +116,32 @@ async def test_a_gateway_outlives_the_controller_and_one_that_ends_is_replaced(s
     assert await is_ready(node)
 
 
+async def test_a_broken_connection_to_a_gateway_does_not_end_it(start, runner):
+    node = worker("one")
+    controller = start(FakeCluster(node))
+    gateway = await runner.start_gateway("one", int(node.gateway_port), config_of("a"))
+    calls, wait_stopped = [], gateway.wait_stopped
+
+    async def break_once():
+        calls.append("wait_stopped")
+        if len(calls) == 1:
+            raise UnreachableError("It is down.")
+        await wait_stopped()
+
+    gateway.wait_stopped = break_once
+    await until(lambda: len(calls) == 2 and listening(controller))
+    assert runner.running["one"] is gateway
+    assert await is_ready(node)
+
+
+async def test_a_gateway_that_does_not_start_is_reported(start, runner, monkeypatch):
+    monkeypatch.setattr(node_gateways, "START_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(server.GatewayServer, "pid", lambda _: asyncio.Event().wait())
+    controller = start(FakeCluster(worker("one")))
+    notes = await until(lambda: controller.gateways.notes)
+    assert notes == ["one has no gateway: Ray has not started it within 0.01 s."]
+
+
 @pytest.mark.parametrize("label", ["http", "0", "65536", ""])
 async def test_a_label_that_is_no_port_is_reported(start, label):
     controller = start(FakeCluster(worker("one", gateway_port=label)))
