@@ -7,8 +7,9 @@ spec:
     port: 8005
     options: --model Qwen/Qwen2.5-Coder-3B-Instruct --max-model-len 8192
 ---
+# KAI never preempts a Deployment's Pods, as it would a ReplicaSet's. Their queue needs a GPU quota.
 apiVersion: apps/v1
-kind: ReplicaSet
+kind: Deployment
 metadata: {name: coder}
 spec:
   replicas: 1

@@ -1,13 +1,17 @@
 """InferenceServerConfigs and LauncherConfigs become models, or errors that name the field."""
 
 import pytest
+import yaml
 
+from fma_ray.config import ModelConfig
 from fma_ray.config.names import targets
 from fma_ray.config.shares import parse_share
 from fma_ray.engines.driver_registry import COMMAND, LLAMA_CPP, VLLM
 from fma_ray.protocol.routing import Target
 from k8s_bridge import names
-from k8s_bridge.rules import configs
+from k8s_bridge.rules import configs, model_keys
+from testkit.control_plane import MANIFESTS
+from tests.docs.pages import code_blocks, code_spans
 
 
 def parse(keys="", **server):
@@ -190,3 +194,18 @@ def test_a_mistake_in_the_annotation_names_its_key(keys, error, monkeypatch):
     monkeypatch.setenv("FMA_ADMIN_KEY", "secret")
     [line] = parse(keys, options="--model m").errors
     assert line.startswith(f"{names.MODEL_CONFIG}: {error}")
+
+
+def test_the_manuals_configs_are_valid_and_it_names_each_key_that_is_refused():
+    page = "docs/server-configs.md"
+    parsed = [
+        configs.parse(yaml.safe_load(block), {}, "auto", ())
+        for block in code_blocks(page, "yaml kubernetes")
+    ]
+    assert [each.errors for each in parsed] == [[], []]
+    assert ModelConfig.model_fields.keys() - model_keys.KEYS <= set(code_spans(page))
+
+
+def test_the_example_for_kai_is_of_a_kind_that_kai_does_not_preempt():
+    _, requesters = yaml.safe_load_all((MANIFESTS / "requester-kai.yaml").read_text())
+    assert requesters["kind"] == "Deployment"

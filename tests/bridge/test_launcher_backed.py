@@ -50,6 +50,19 @@ async def test_engines_in_one_launcher_share_its_gpus_and_may_have_the_same_port
     assert len(await fma.engine_pids()) == 3
 
 
+async def test_a_requester_that_names_its_gpu_as_in_llm_ds_tests_binds_to_that_gpu(kube, fma, node):
+    await kube.create_config("a")
+    template = kube.requester_template("pinned", {names.CONFIG: "a"})
+    gpu = f"cpu-{node}-1"
+    template["spec"]["containers"][0] |= {
+        "resources": {"limits": {names.GPU: "0"}},
+        "env": [{"name": names.VISIBLE_GPUS, "value": gpu}],
+    }
+    await kube.create(kinds.POD, "pinned", **template)
+    _, provider = await kube.wait_for_pair("pinned")
+    assert annotations(provider)[names.ACCELERATORS] == gpu
+
+
 async def test_a_requester_is_in_the_metrics_for_as_long_as_it_is_bound(kube, fma):
     async def dualities():
         return [sample for sample in await scrape(fma) if sample.name == "fma_duality"]

@@ -1,16 +1,18 @@
 """Adapters, presets, commands, GGUF models, automatic shares, keys and records under the bridge."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from fma_ray import devices
 from fma_ray.config import vllm_args
+from fma_ray.engines import driver_registry
 from fma_ray.launcher.launcher import Launcher
 from fma_ray.protocol.engine_http import ADAPTER_HEADER
 from k8s_bridge import names
 from k8s_bridge.kube import kinds
-from k8s_bridge.kube.objects import annotations, labels, name, uid
+from k8s_bridge.kube.objects import annotations, labels, uid
 from testkit import gguf_models
 from testkit.doubles import command_server, misjudged
 from testkit.doubles.nvml import pynvml
@@ -167,3 +169,50 @@ async def test_the_config_files_commands_and_gguf_models_get_providers(kube, nod
         await kube.wait_until_gone(first)
         await wait_for_events(kube, first, "Stopping")
         await kube.until(lambda: provider_of("own"))
+
+
+async def test_automatic_shares_use_a_workers_fraction_and_leave_borrowed_gpus_to_requesters(
+    kube, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(devices, "pynvml", pynvml)
+    monkeypatch.setattr(devices, "_initialised", False)
+    monkeypatch.setenv("GPU_LEDGER", str(tmp_path))
+    monkeypatch.setitem(driver_registry.BUILT_IN, misjudged.PATH, misjudged.DRIVER)
+    (weights := tmp_path / "weights").mkdir()
+    model, flags = {"model": str(weights), "engine": misjudged.PATH}, "--estimate 1 --takes 1"
+    models = {"chat": model | {"args": flags}, "embed": model | {"args": f"{flags} --no-cache"}}
+    settings = {"engine": misjudged.PATH}
+    async with in_process_server(kube, tmp_path, kubernetes=settings, models=models) as fma:
+        owned, borrowed = devices.find_gpus(["0", "1"])
+        for gpu, is_borrowed in ((replace(owned, portion=0.5), False), (borrowed, True)):
+            node = f"{kube.name}-{gpu.index}"
+            node_labels = {"test": kube.name, "nvidia.com/gpu.memory": "24576"}
+            await kube.kubelet.add_node(node, [gpu.id], node_labels if is_borrowed else {})
+            env = environment(FMA_NODE_NAME=node, FMA_BORROWED_GPUS=str(is_borrowed))
+            launcher = Launcher(
+                fma.config, [gpu], address="127.0.0.1", env=env, log_directory=tmp_path
+            )
+            fma.add_launcher(node, launcher=launcher)
+        await create_config(kube, "a", f"--model {weights} {flags}", gpu="auto")
+        await kube.create_requester("half", {names.CONFIG: "a", "gpu-fraction": "0.5"}, gpus=0)
+        _, on_borrowed = await kube.wait_for_pair("half")
+        spec = (await kube.ask(on_borrowed, echo=True)).json()["spec"]
+        # Sleepers keep 4 of the 24 GiB, and 1 GiB of the half is the CUDA context.
+        assert spec["memory_fraction"] == pytest.approx(((24 - 4) / 2 - 1) / 24)
+
+        def awake_on(gpu):
+            providers = kube.providers(sleeping=False)
+            here = [p for p in providers if annotations(p)[names.ACCELERATORS] == gpu.id]
+            return sorted(annotations(provider)[names.MODEL] for provider in here)
+
+        assert [(await fma.ask(each)).status_code for each in models] == [200, 200]
+        await kube.until(lambda: awake_on(owned) == ["chat", "embed"])
+        # A requester that holds no GPU takes all that the worker has, until it is deleted.
+        await kube.create_requester("none", {names.CONFIG: "a"}, gpus=0)
+        requester, _ = await kube.wait_for_pair("none")
+        await kube.until(lambda: awake_on(owned) == ["a"])
+        assert "requester Pods or replicas.min hold" in (await fma.ask("chat")).text
+        await kube.delete(requester)
+        await kube.wait_until_gone(requester)
+        assert (await fma.ask("chat")).headers["x-fma-start"] == "hot"
+        assert awake_on(borrowed) == ["a"]

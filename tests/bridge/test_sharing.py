@@ -233,6 +233,18 @@ async def test_scaling_pods_appear_for_another_namespaces_pods_while_they_wait(
         await kube.until(lambda: sources() == ["c"])
         await create_pending("e", "0.9")
         await kube.until(lambda: len(sources()) == 2)
-        for pod in "cde":
+        # A node arrives for e, but KAI does not use it. Only the newcomer gets a scaling Pod then.
+        monkeypatch.setattr(scaling_pods, "COOLDOWN_S", 0)
+        await kube.api.call("DELETE", elsewhere, "c")
+        await kube.api.call("DELETE", elsewhere, "d")
+        await kube.until(lambda: sources() == ["e"])
+        [placed] = [pod for pod in kube.pods.values() if names.SCALING_FOR in labels(pod)]
+        binding["metadata"] = {"name": name(placed)}
+        binding["target"] = {"name": await kube.add_node(labels={"test": "not-selected"})}
+        await kube.api.call("POST", kinds.POD, f"{name(placed)}/binding", binding)
+        await kube.wait_until_gone(placed)
+        await create_pending("f", "0.9")
+        await kube.until(lambda: sources() == ["f"])
+        for pod in "ef":
             await kube.api.call("DELETE", elsewhere, pod)
         await kube.until(lambda: list(kube.pods) == [name(theirs)])
