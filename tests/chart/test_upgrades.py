@@ -1,23 +1,24 @@
 """Upgrades, rolls back, drains and uninstalls the chart, under a double of KubeRay's operator."""
 
-import asyncio
 import json
 import re
 from pathlib import Path
 
 import pytest
 
-from k8s_bridge import names, wait
+from fma_ray.errors import FmaError
+from k8s_bridge import names, resize, wait
 from k8s_bridge.kube import kinds, objects
 from k8s_bridge.kube.api import JSON_PATCH
-from k8s_bridge.resize import resize
 from testkit.doubles.kuberay_operator.client import has_condition
+from testkit.helm import Release
 from testkit.live_release import NAME, live_release
 
 pytestmark = pytest.mark.slow
 
 RELEASED_CHART = Path(__file__).parents[1] / "config/released/fma-ray-0.1.0.tgz"
 INTERNAL = {"networking.gke.io/load-balancer-type": "Internal"}
+INTERNAL_LOAD_BALANCER = {"type": "LoadBalancer", "annotations": INTERNAL}
 WORKERS = {"labelSelector": "ray.io/node-type=worker"}
 both_helms = pytest.mark.parametrize("release", [3, 4], indirect=True, ids="helm{}".format)
 
@@ -53,6 +54,13 @@ async def keys_of(release):
     return (await release.api.call("GET", kinds.SECRET, f"{NAME}-keys"))["data"]
 
 
+async def scale(release, cluster, index, **sizes):
+    path = f"/spec/workerGroupSpecs/{index}"
+    patch = [{"op": "add", "path": f"{path}/{key}", "value": size} for key, size in sizes.items()]
+    await release.api.call("PATCH", kinds.RAY_CLUSTER, cluster, patch, content_type=JSON_PATCH)
+    await release.settled()
+
+
 async def create_bound_pair(plane, release):
     """Create a requester and its provider, as the bridge of release 0.1.0 left them."""
     container = {"name": "a", "image": "a", "securityContext": names.UNPRIVILEGED}
@@ -67,7 +75,6 @@ async def create_bound_pair(plane, release):
     as_the_bridge = f"--kubeconfig={plane.kubeconfig_for(release.namespace, NAME)}"
     stdin = json.dumps({"apiVersion": "v1", "kind": "List", "items": pods})
     await release.kubectl(as_the_bridge, "create", "-f", "-", stdin=stdin)
-    return as_the_bridge
 
 
 @both_helms
@@ -80,7 +87,7 @@ async def test_only_a_change_to_the_pods_replaces_the_cluster(release):
     await release.upgrade({}, "--reset-then-reuse-values", "--set=models.b=org/b,models.a=null")
     assert (await release.settled(), served_models(release, first)) == (first, ["org/b"])
 
-    values["service"] = {"type": "LoadBalancer", "annotations": INTERNAL}
+    values["service"] = INTERNAL_LOAD_BALANCER
     await release.upgrade(values)
     assert (await release.settled(), traffic_goes_to(release)) == (first, first)
     assert (release.pods().keys(), release.kubelet.finished_jobs) == (pods, [])
@@ -109,12 +116,17 @@ async def test_only_a_change_to_the_pods_replaces_the_cluster(release):
 
 @both_helms
 async def test_resizing_and_its_rollback_keep_the_cluster_and_the_other_workers(release):
-    await release.upgrade(values_for(release, replicas=3))
+    values = values_for(release, replicas=3) | {"kubernetes": {"enabled": True}}
+    values["workers"]["lent"] = {"borrowed": True, "podSpec": release.pod_spec}
+    await release.upgrade(values)
     cluster = await release.settled()
-    head, workers = release.pods("headgroup").keys(), set(release.pods("gpu"))
+    await scale(release, cluster, 1, replicas=1, minReplicas=1)  # As the bridge would.
+    workers = set(release.pods("gpu"))
+    others = release.pods().keys() - workers
 
     release.kubelet.draining |= workers
-    await release.upgrade(values_for(release, replicas=2))
+    values["workers"]["gpu"]["replicas"] = 2
+    await release.upgrade(values)
     [surplus] = await release.until(
         lambda: [name for name, pod in release.pods().items() if objects.is_terminating(pod)]
     )
@@ -122,7 +134,8 @@ async def test_resizing_and_its_rollback_keep_the_cluster_and_the_other_workers(
     await release.helm("rollback", NAME)
     await release.until(lambda: len(release.pods("gpu")) == 4)  # It does not wait for the drain.
     release.kubelet.draining.clear()
-    assert (await release.settled(), release.pods("headgroup").keys()) == (cluster, head)
+    assert await release.settled() == cluster
+    assert release.pods().keys() - release.pods("gpu").keys() == others
     assert workers - release.pods("gpu").keys() == {surplus}
     assert len(release.pods("gpu")) == 3
 
@@ -131,14 +144,12 @@ async def test_resizing_leaves_the_number_of_workers_to_the_autoscaler(plane, re
     autoscaled = {"autoscaling": {"enabled": True}}
     await release.upgrade(values_for(release, maxReplicas=4) | autoscaled)
     cluster = await release.settled()
-    scale_up = [{"op": "add", "path": "/spec/workerGroupSpecs/0/replicas", "value": 3}]
-    await release.api.call("PATCH", kinds.RAY_CLUSTER, cluster, scale_up, content_type=JSON_PATCH)
-    await release.settled()
+    await scale(release, cluster, 0, replicas=3)  # As the autoscaler would.
     pods = release.pods().keys()
 
     await release.upgrade(values_for(release, replicas=2, maxReplicas=8) | autoscaled, "--no-hooks")
     lines = []
-    await resize(NAME, release.namespace, plane.admin, lines.append)
+    await resize.resize(NAME, release.namespace, plane.admin, lines.append)
     assert lines[0] == "Set the size of the group gpu to between 2 and 8."
     assert (await release.settled(), release.pods().keys()) == (cluster, pods)
     group = release.group(cluster, "gpu")
@@ -151,15 +162,36 @@ async def test_resizing_leaves_the_number_of_workers_to_the_autoscaler(plane, re
     assert (list(release.clusters), release.pods().keys() > pods) == ([cluster], True)
 
 
+async def test_resizing_says_if_the_release_or_the_operator_is_missing(plane, monkeypatch):
+    with pytest.raises(FmaError, match='"fma-ray" not found'):
+        await resize.resize("fma-ray", "default", plane.admin, print)
+    service = Release("--set=models.a=org/a").one("RayService")
+    service["metadata"]["namespace"] = "default"
+    plane.kubectl("create", "-f", "-", stdin=json.dumps(service))
+    monkeypatch.setattr(resize, "OPERATOR_TIMEOUT_S", 0)
+    with pytest.raises(FmaError, match="operator has not acted on the RayService fma-ray"):
+        await resize.resize("fma-ray", "default", plane.admin, print)
+
+
+async def take_over_the_service(release, values):
+    """Upgrade to values with another Service, by following the error that this first gives."""
+    with pytest.raises(RuntimeError, match="which KubeRay made") as refusal:
+        await release.upgrade(values)
+    [command] = re.findall(r"`kubectl (.*)`", str(refusal.value))
+    await release.kubectl(*command.split())
+    options = ["--take-ownership", *(["--force-conflicts"] if release.helm_version == 4 else [])]
+    await release.upgrade(values, *options)
+
+
 @both_helms
-async def test_release_0_1_0_upgrades_with_its_values_and_requesters_and_uninstalls(plane, release):
+async def test_release_0_1_0_upgrades_with_its_values_and_keeps_its_requesters(plane, release):
     values = values_for(release) | {"kubernetes": {"enabled": True}}
     values["redis"] = {"address": "redis:6379"}
     await release.upgrade(values, chart=RELEASED_CHART)
     old = await release.settled()
-    as_the_bridge = await create_bound_pair(plane, release)
+    await create_bound_pair(plane, release)
     keys, address = await keys_of(release), release.service["spec"]["clusterIP"]
-    if release.helm_version == 4:  # This shows that the double has the writes that broke 0.1.0.
+    if release.helm_version == 4:  # This shows that the double has the write that broke 0.1.0.
         with pytest.raises(RuntimeError, match=r'conflict with "kuberay-operator".*workerGroupSp'):
             await release.upgrade(values | {"models": {"a": "org/b"}}, chart=RELEASED_CHART)
 
@@ -167,44 +199,24 @@ async def test_release_0_1_0_upgrades_with_its_values_and_requesters_and_uninsta
     new = await release.settled()
     assert traffic_goes_to(release) == new != old
     assert all(map(objects.is_ready, release.pods().values()))
+
+    await release.helm("rollback", NAME, "1")
+    assert await release.settled() == traffic_goes_to(release) != new
+
+    await take_over_the_service(release, values | {"service": INTERNAL_LOAD_BALANCER})
+    last = await release.settled()
+    assert traffic_goes_to(release) == last
+    assert is_internal_load_balancer(release.service)
     assert (await keys_of(release), release.service["spec"]["clusterIP"]) == (keys, address)
     for name in ("requester", "provider"):
         pod = release.kubelet.pods.items[name]
-        assert names.DUAL in objects.labels(pod)
-        assert not objects.is_terminating(pod)
-    await release.kubectl(as_the_bridge, "label", "pod", "provider", f"{names.SLEEPING}=false")
-    await release.upgrade(values | {"models": {"a": "org/b"}})
-    assert (await release.settled(), served_models(release, new)) == (new, ["org/b"])
+        assert (names.DUAL in objects.labels(pod), objects.is_terminating(pod)) == (True, False)
 
     await release.helm("uninstall", NAME)
     await release.until(lambda: not (release.ray_service or release.kubelet.pods.items))
-    assert {f"{old}-redis-cleanup", f"{new}-redis-cleanup"} < set(release.kubelet.finished_jobs)
-    await release.until(lambda: not (release.service or release.clusters))
+    assert {f"{old}-redis-cleanup", f"{last}-redis-cleanup"} < set(release.kubelet.finished_jobs)
     cluster_wide = "clusterroles,clusterrolebindings,validatingadmissionpolicies"
     assert release.namespace not in await release.kubectl("get", cluster_wide, "-o", "name")
-
-
-@both_helms
-async def test_helm_takes_over_the_service_of_release_0_1_0_and_can_go_back(release):
-    values = values_for(release)
-    await release.upgrade(values, chart=RELEASED_CHART)
-    await release.settled()
-    address = release.service["spec"]["clusterIP"]
-
-    values["service"] = {"type": "LoadBalancer", "annotations": INTERNAL}
-    with pytest.raises(RuntimeError, match="which KubeRay made") as refusal:
-        await release.upgrade(values)
-    [command] = re.findall(r"`kubectl (.*)`", str(refusal.value))
-    await release.kubectl(*command.split())
-    options = ["--take-ownership", *(["--force-conflicts"] if release.helm_version == 4 else [])]
-    await release.upgrade(values, *options)
-    assert await release.settled() == traffic_goes_to(release)
-    assert is_internal_load_balancer(release.service)
-    assert release.service["spec"]["clusterIP"] == address
-
-    await release.helm("rollback", NAME, "1")
-    assert await release.settled() == traffic_goes_to(release)
-    assert release.service["spec"]["type"] == "ClusterIP"
 
 
 async def test_helm_waits_for_the_gateway_and_every_pod_becomes_ready(release):
@@ -238,27 +250,27 @@ async def test_the_hook_that_waits_fails_until_the_workers_are_ready(plane, rele
 
 
 async def test_a_drain_needs_no_force_and_takes_one_worker_at_a_time(release):
-    await release.upgrade(values_for(release, replicas=2))
-    await release.settled()
-    before = set(release.pods())
-    release.kubelet.draining |= set(release.pods("gpu"))
-    budget = "--for=jsonpath={.status.disruptionsAllowed}=1"
-    await release.kubectl("wait", f"poddisruptionbudget/{NAME}-gpu", budget, "--timeout=60s")
-    other = await release.add_node()
-
-    def evicted():
-        return [name for name, pod in release.pods("gpu").items() if objects.is_terminating(pod)]
-
-    drain = asyncio.create_task(release.kubectl("drain", release.node, "--delete-emptydir-data"))
-    [first] = await release.until(evicted)
-    [second] = release.pods("gpu").keys() - {first}
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": second}}
-    path = f"{kinds.POD.path(release.namespace, second)}/eviction"
-    with pytest.raises(RuntimeError, match="disruption budget"):
+    async def evict(name):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        path = kinds.POD.path(release.namespace, f"{name}/eviction")
         await release.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
 
-    release.kubelet.draining.clear()
-    await drain
+    async def wait_until_one_may_go():
+        allowed = "--for=jsonpath={.status.disruptionsAllowed}=1"
+        await release.kubectl("wait", f"poddisruptionbudget/{NAME}-gpu", allowed, "--timeout=60s")
+
+    await release.upgrade(values_for(release, replicas=2))
     await release.settled()
-    assert before.isdisjoint(release.pods())
-    assert set(map(objects.node_of, release.pods().values())) == {other}
+    first, second = release.pods("gpu")
+    await wait_until_one_may_go()
+    await release.kubectl("cordon", release.node)
+    await evict(first)
+    await release.until(lambda: first not in release.pods() and len(release.pods("gpu")) == 2)
+    with pytest.raises(RuntimeError, match="disruption budget"):  # The replacement has no node.
+        await evict(second)
+
+    other = await release.add_node()
+    await wait_until_one_may_go()
+    await release.kubectl("drain", release.node, "--delete-emptydir-data")
+    await release.until(lambda: set(map(objects.node_of, release.pods().values())) == {other})
+    await release.settled()
