@@ -83,3 +83,14 @@ async def test_an_idle_worker_loses_its_launcher_and_the_head_keeps_its_own(star
     controller = start_controller(config, cluster=cluster)
     await until(lambda: cluster.killed == [WORKERS_LAUNCHER])
     await attached(controller, "head-000000-0")
+
+
+async def test_a_draining_workers_gpu_is_not_taken_for_a_free_one(start_controller):
+    cluster = FakeCluster(HEAD, WORKER)
+    controller = start_controller(config_of("a", autoscaling={"enabled": True}), cluster=cluster)
+    await attached(controller, WORKERS_LAUNCHER)
+    await controller.admin.drain("worker", undo=False)
+    request = asyncio.create_task(controller.routing.acquire("gateway", "waiter", "a"))
+    await until(lambda: [1, 1] in cluster.gpu_requests)
+    cluster.nodes.append(ClusterNode(id="222222", name="next", cpus=2, gpus=1))
+    assert (await request).node == "next-222222"
