@@ -8,18 +8,19 @@ rules:
 {{- end }}
 {{- if not .Values.keys.existingSecret }}
 {{- $name := include "fma.keysSecret" . }}
-{{- /* An upgrade keeps the keys that are in force, also after a rollback that did not finish. */}}
+{{- /* An upgrade keeps the keys that the Secret has. */}}
 {{- $existing := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
 apiVersion: v1
 kind: Secret
 metadata: {{- include "fma.metadata" (list . $name) | nindent 2 }}
 data:
   {{- range list "api-key" "admin-key" }}
-  {{ . }}: {{ dig (print . ".kept") (get $existing .) $existing | default (randAlphaNum 40 | b64enc) | quote }}
+  {{ . }}: {{ get $existing . | default (randAlphaNum 40 | b64enc) | quote }}
   {{- end }}
 {{- /* What only renders the chart never rolls it back, and might run both Jobs at once. */}}
 {{- if include "fma.seesCluster" . }}
 {{- $job := set (include "fma.keepKeysJob" . | fromYaml) "root" . }}
+{{- /* An upgrade also puts back what a failed rollback has left aside. */}}
 {{- $after := hasKey $existing "api-key.kept" | ternary "post-rollback,post-upgrade" "post-rollback" }}
 ---
 # A rollback would bring back the keys above, even if they have been replaced since. These two Jobs
