@@ -114,7 +114,12 @@ EXTRA_CONSTRAINTS: dict[str, Schema] = {
         "max_age": {"anyOf": [ANY_DURATION | {"exclusiveMinimum": 0}, {"const": "never"}]},
         **dict.fromkeys(("max_size", "json_lines_size"), string_matching(SIZE)),
     },
-    "Kubernetes": {"engine": ENGINE, "enabled": BOOLEAN, "admissionPolicy": BOOLEAN},
+    "Kubernetes": {
+        "lease_duration": DURATION | {"minimum": 5},
+        "engine": ENGINE,
+        "enabled": BOOLEAN,
+        "admissionPolicy": BOOLEAN,
+    },
 }
 POD_KEYS: Schema = {
     "cpu": {"type": "number", "exclusiveMinimum": 0},

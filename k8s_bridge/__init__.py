@@ -12,6 +12,7 @@ Read the package in this order:
 - `reconciler` turns each change into work on a queue.
 - `rules` decides what to do, without I/O. `sharing` has its arithmetic for shared GPUs.
 - `step_runner` carries the decisions out, and `controller_client` reports them to the controller.
+- `problem_reporter` shows what has gone wrong, as Events and in `fma status`.
 - `kube` has the parts that any Kubernetes controller has.
 - `programs` has what runs inside the requester and provider Pods.
 """

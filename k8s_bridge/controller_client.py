@@ -9,6 +9,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from fma_ray.config.declared import DeclaredModel
 from fma_ray.errors import FmaError
@@ -16,6 +17,7 @@ from fma_ray.protocol.bridge import (
     BridgeApi,
     DesiredState,
     Duality,
+    LeaseDeadlines,
     ObservedState,
     ReservationRequested,
 )
@@ -58,6 +60,8 @@ class ControllerClient:
         self._sent_models: dict[str, DeclaredModel] | None = None
         self._sent_at_s = 0.0
         self._send_due = asyncio.Event()
+        self._deadlines: LeaseDeadlines | None = None
+        self._renewal_due = asyncio.Event()
         self._poll_wakeup = asyncio.Event()
 
     @property
@@ -69,9 +73,25 @@ class ControllerClient:
         """Have the desired state sent soon. Calls that come before then count as one."""
         self._send_due.set()
 
+    def send_renewal(self, deadlines: LeaseDeadlines) -> None:
+        """Have the controller told of the Lease's deadlines, if they are new."""
+        if deadlines != self._deadlines:
+            self._deadlines = deadlines
+            self._renewal_due.set()
+
     async def run(self) -> None:
         """Send and poll until cancelled."""
-        await asyncio.gather(self._send_desired_states(), self._poll_observed_states())
+        await asyncio.gather(
+            self._send_renewals(), self._send_desired_states(), self._poll_observed_states()
+        )
+
+    async def _send_renewals(self) -> None:
+        while True:
+            await self._renewal_due.wait()
+            self._renewal_due.clear()
+            if self._deadlines:
+                with suppress(FmaError):  # The next renewal follows within seconds.
+                    await self._controller.lease_renewed(self._deadlines)
 
     async def _send_desired_states(self) -> None:
         limiter = _RateLimiter()
@@ -116,6 +136,7 @@ class ControllerClient:
                 continue
             # Each controller counts versions up from a random number, so a jump means a restart.
             if not 0 < observed.version - version < 2**32:
+                self._renewal_due.set()
                 self._resend_with_models()
             version = observed.version
             if observed.events:

@@ -13,6 +13,7 @@ from k8s_bridge import roles
 from k8s_bridge.controller_client import ControllerClient
 from k8s_bridge.kube.api import ApiError
 from k8s_bridge.pod_client import PodCallError
+from k8s_bridge.problem_reporter import ProblemReporter
 from k8s_bridge.rules import external_engines, pairs, providers
 from k8s_bridge.rules.cluster_view import ClusterView
 from k8s_bridge.rules.steps import (
@@ -34,7 +35,14 @@ T = TypeVar("T")
 class PodReconciler:
     """Supplies `decide` and `perform` for the work queues of pairs and of providers."""
 
-    def __init__(self, view: ClusterView, controller: ControllerClient, runner: StepRunner) -> None:
+    def __init__(
+        self,
+        view: ClusterView,
+        controller: ControllerClient,
+        runner: StepRunner,
+        problems: ProblemReporter,
+    ) -> None:
+        self._problems = problems
         self._view = view
         self._controller = controller
         self._runner = runner
@@ -125,7 +133,9 @@ class PodReconciler:
         failure = None
         try:
             value = await self._runner.perform(step)
+            self._problems.on_attempt(step, None)
         except ApiError as error:
+            self._problems.on_attempt(step, error)
             if not error.is_stale:  # A stale write only means that a watch event is on its way.
                 logger.warning("The bridge's %s step failed: %s", type(step).__name__, error)
             # A call to a Pod raises this only without the Lease. The Pod was then never called, so

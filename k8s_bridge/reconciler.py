@@ -18,16 +18,17 @@ from k8s_bridge import names, roles
 from k8s_bridge.controller_client import ControllerClient
 from k8s_bridge.dra_tracker import DraTracker
 from k8s_bridge.kube import kinds, objects
-from k8s_bridge.kube.api import ApiClient
+from k8s_bridge.kube.api import ApiClient, ApiError
 from k8s_bridge.kube.events import EventRecorder
 from k8s_bridge.kube.informer import Informer
 from k8s_bridge.kube.objects import Object, at
 from k8s_bridge.kube.workqueue import WorkQueue
 from k8s_bridge.pod_reconciler import PodReconciler
+from k8s_bridge.problem_reporter import ProblemReporter
 from k8s_bridge.resource_reconciler import ResourceReconciler
-from k8s_bridge.rules import disruptions
+from k8s_bridge.rules import disruptions, problems
 from k8s_bridge.rules.cluster_view import ClusterView
-from k8s_bridge.rules.steps import Step
+from k8s_bridge.rules.steps import CreatePod, Step
 from k8s_bridge.scaling_reconciler import ScalingPodReconciler
 from k8s_bridge.step_runner import StepRunner
 
@@ -66,7 +67,8 @@ class Reconciler:
         self.active = False
         self._initial_sync_done = False
         self._controller = controller
-        self._config_file_names = config.names()
+        self._checked_server_configs: set[str] = set()
+        self._config_names = frozenset(config.names())  # Until the controller says what they are.
 
         pods = Informer(api, kinds.POD, self._on_pod)
         nodes = Informer(api, kinds.NODE, self._on_node)
@@ -84,14 +86,19 @@ class Reconciler:
         self._informers |= self._resources.informers | self._dra.informers
 
         self._runner = StepRunner(api, self._informers, may_write)
-        self._events = EventRecorder(self._runner.write, view.providers.get)
-        self._pods = PodReconciler(view, controller, self._runner)
-        self._pair_queue = WorkQueue(self._pods.decide_pair, self._pods.perform_for_pair)
+        self._events = EventRecorder(self._runner.write, api.namespace, view.providers.get)
+        self._problems = ProblemReporter(self._events, self._informers)
+        self._pods = PodReconciler(view, controller, self._runner, self._problems)
+        following = self._problems.following
+        self._pair_queue = WorkQueue(
+            following(self._pods.decide_pair, requester_of=view.requesters.get),
+            self._pods.perform_for_pair,
+        )
         self._provider_queue = WorkQueue(
-            self._pods.decide_provider, self._pods.perform, coalesce_s=_COALESCE_S
+            following(self._pods.decide_provider), self._pods.perform, coalesce_s=_COALESCE_S
         )
         self._resource_queue = WorkQueue(
-            self._resources.decide, self._pods.perform, coalesce_s=_COALESCE_S
+            following(self._resources.decide), self._pods.perform, coalesce_s=_COALESCE_S
         )
         self._scaling_queue = self._set_up_scaling_pods(api, pods.items)
 
@@ -101,9 +108,14 @@ class Reconciler:
 
     @property
     def problem(self) -> str | None:
-        """Why an informer is failing, if any is."""
-        problems = (informer.problem for informer in self._informers.values())
-        return next(filter(None, problems), None)
+        """Why an informer or the Event recorder is failing, if any is."""
+        failing = (part.problem for part in (*self._informers.values(), self._events))
+        return next(filter(None, failing), None)
+
+    @property
+    def notes(self) -> list[str]:
+        """What is wrong with single objects, for `fma status`."""
+        return self._problems.notes
 
     @property
     def active_cluster(self) -> str | None:
@@ -130,10 +142,18 @@ class Reconciler:
         """Take in the Lease as it was last read."""
         self._view.lease = lease
 
+    def on_lease_refused(self, error: ApiError) -> None:
+        """Record an Event for a refused write to the Lease."""
+        lease = {"apiVersion": kinds.LEASE.api_version, "kind": "Lease", "name": names.LEASE}
+        self._events.warn(lease, "WriteRefused", f"The bridge cannot renew its Lease: {error}")
+
     def resume(self) -> None:
         """Start acting, on becoming the leader."""
         self.active = True
         self._pods.rebuild_desired_state()
+        self._report_name_conflicts()
+        for engine_id in self._view.providers:
+            self._report_rejection(engine_id)
         self._enqueue_all()
 
     async def pause(self) -> None:
@@ -144,6 +164,7 @@ class Reconciler:
         await self._resource_queue.cancel()
         if self._scaling_queue:
             await self._scaling_queue.cancel()
+        self._problems.clear()
 
     async def close(self) -> None:
         await self.pause()
@@ -155,6 +176,9 @@ class Reconciler:
         self._view.observed = observed
         self._view.orphaned_engines &= observed.engines.keys()
         released = self._pods.confirm_withdrawals(observed.generation)
+        if observed.config_names != self._config_names:  # An apply has changed them.
+            self._config_names = observed.config_names
+            self._on_resource(models_changed=True)
         if not self.active:
             return
         for event in observed.events:
@@ -176,7 +200,13 @@ class Reconciler:
             api, self._view, pods, attempt=self._pods.attempt, on_change=self._enqueue_scaling
         )
         self._informers[kinds.POD_IN_ANY_NAMESPACE] = scaling.sources
-        return WorkQueue(scaling.decide, scaling.perform, coalesce_s=_COALESCE_S)
+
+        def source_still_waits(step: Step) -> bool:
+            labels = objects.labels(step.pod) if isinstance(step, CreatePod) else {}
+            return labels.get(names.SCALING_FOR) in scaling.sources.items
+
+        decide = self._problems.following(scaling.decide, is_postponed=source_still_waits)
+        return WorkQueue(decide, scaling.perform, coalesce_s=_COALESCE_S)
 
     def _on_pod(self, old: Object | None, new: Object | None) -> None:
         view = self._view
@@ -191,6 +221,7 @@ class Reconciler:
         engine_id = roles.engine_id(new or old or {})
         if not engine_id:
             return
+        self._report_rejection(engine_id)
         was_bound = old and roles.requester_uid(old)
         if new and roles.requester_uid(new) and not was_bound:
             message = f"bound to the requester {roles.requester_name(new)}"
@@ -212,7 +243,8 @@ class Reconciler:
 
     def _on_resource(self, models_changed: bool) -> None:
         if self._initial_sync_done and models_changed:
-            self._resources.parse_configs(taken_names=self._config_file_names)
+            self._resources.parse_configs(taken_names=self._config_names)
+            self._report_name_conflicts()
             self._controller.models = {
                 name: config.model for name, config in self._view.configs.items() if config.model
             }
@@ -225,6 +257,22 @@ class Reconciler:
     def _on_dra(self) -> None:
         self._controller.send()
         self._enqueue_unbound_requesters()
+
+    def _report_rejection(self, engine_id: str) -> None:
+        self._problems.set(
+            ("provider", engine_id), problems.rejected_provider(self._view, engine_id)
+        )
+
+    def _report_name_conflicts(self) -> None:
+        if not self.active:
+            return
+        server_configs = self._informers[kinds.SERVER_CONFIG].items
+        for name in self._checked_server_configs - server_configs.keys():
+            self._problems.set(("name", name), None)
+        self._checked_server_configs = set(server_configs)
+        for name, server_config in server_configs.items():
+            conflict = problems.name_conflict(self._view, server_config, self._config_names)
+            self._problems.set(("name", name), conflict)
 
     def _enqueue_pod(self, pod: Object) -> None:
         if engine_id := roles.engine_id(pod):

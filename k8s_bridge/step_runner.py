@@ -77,7 +77,8 @@ class StepRunner:
     ) -> Object:
         """Make one write to the API server. Every write but the Lease's own goes through here."""
         async with self._write_slots:
-            self._check_lease()
+            if kind is not kinds.EVENT:  # An Event may be about the Lease that was not renewed.
+                self._check_lease()
             return await self._api.call(
                 method, kind, name, body, query=query, content_type=content_type
             )

@@ -150,6 +150,8 @@ class Kubernetes(_Section):
     image_pull_secrets: list[values.NonEmptyText] = []
     # A file on Ray's head node. None means the Pod's service account, or else kubectl's default.
     kubeconfig: values.Text | None = None
+    # How long the Lease lasts unrenewed. Engines on borrowed GPUs are gone before it runs out.
+    lease_duration: values.Seconds = Field(default=30, ge=5)
     # The engine for every InferenceServerConfig.
     engine: values.EngineName = "auto"
     # Whether a requester's wake waits until its GPUs use at most 4 GiB for each allowed sleeper.

@@ -9,7 +9,7 @@ Each audience has its own API:
   the status, events and metrics. `helm.py` takes changes from the Helm chart, and
   `config_file.py` compares the file of `fma serve` with what is served.
 - `request_log.py` passes the gateways' records to the request log, and answers its queries.
-- `bridge_sync.py` serves the Kubernetes bridge.
+- `bridge_sync.py` serves the Kubernetes bridge, and `borrowing.py` follows its Lease.
 
 They share these parts:
 

@@ -10,6 +10,7 @@ the state that the scheduler gives that engine, and reports the engine's real st
 from collections.abc import Mapping
 from dataclasses import replace
 
+from fma_ray.controller.borrowing import LeaseTimer
 from fma_ray.controller.context import Context
 from fma_ray.controller.observability.event_log import EventLog
 from fma_ray.errors import FmaError
@@ -17,6 +18,7 @@ from fma_ray.protocol.bridge import (
     BridgeApi,
     DesiredState,
     Duality,
+    LeaseDeadlines,
     ObservedEngine,
     ObservedGpu,
     ObservedReservation,
@@ -29,14 +31,18 @@ from fma_ray.scheduling import EngineView, ReservationView, events
 from fma_ray.status import NodeStatus
 from fma_ray.tasks import Version
 
+_LEASE_NOTE = (
+    "The Kubernetes bridge has not renewed its Lease in time, so no engine runs on a borrowed GPU. "
+    "They start again when it does."
+)
+
 
 class BridgeSync(BridgeApi):
     """The controller's BridgeApi. `routes` is the executor's live table, by engine."""
 
     def __init__(self, context: Context, routes: Mapping[str, Route], event_log: EventLog) -> None:
-        # These four are from the last desired state. The last three are only shown to operators.
+        # These three are from the last desired state. The last two are only shown to operators.
         self.generation = 0
-        self.notes: list[str] = []
         self.nodes: list[NodeStatus] = []
         self.dualities: list[Duality] = []
         self._context = context
@@ -44,25 +50,39 @@ class BridgeSync(BridgeApi):
         self._handle = context.handle
         self._routes = routes
         self._event_log = event_log
+        self._bridge_notes: list[str] = []
+        self.lease = LeaseTimer(context.tasks, self._on_lease_change)
+        self._wanted: list[ReservationRequested] = []  # By the bridge, whatever its Lease allows.
         self._reservations: dict[str, ReservationRequested] = {}
         self._reported_states: dict[str, EngineState] = {}  # Of the external engines.
         self._version = Version.random()
+
+    @property
+    def notes(self) -> list[str]:
+        """The lines for `fma status`. The bridge may be too dead to say that its Lease is lost."""
+        is_missed = self.lease.expired and any(map(_borrows, self._wanted))
+        return self._bridge_notes + ([_LEASE_NOTE] if is_missed else [])
 
     async def set_desired_state(self, desired: DesiredState) -> None:
         """Take on the bridge's models, and its reservations too if it holds the Lease."""
         await self._context.registry.follow_bridge(desired)
         self.generation = desired.generation
-        self.notes = desired.notes
+        self._bridge_notes = desired.notes
         self.nodes = desired.nodes
         self.dualities = desired.dualities if desired.leading else []
         if desired.leading:
             self._sync_engines(desired)
-            self._sync_reservations(desired.reservations)
+            self._wanted = desired.reservations
+            self._sync_reservations(self._allowed_reservations())
         elif desired.leading is False:  # None means that the bridge does not know yet.
             self._give_up_borrowed_gpus()
         self.report_external_outcomes()
         self.state_changed()
         self._context.registry.save_reservations(self._reservations.values())
+
+    async def lease_renewed(self, deadlines: LeaseDeadlines) -> None:
+        """Let the engines on borrowed GPUs run until these deadlines."""
+        self.lease.renew(deadlines)
 
     async def observe(self, version: int, last_event: int) -> ObservedState:
         """Wait until the state differs from that of `version`, and return it.
@@ -79,11 +99,14 @@ class BridgeSync(BridgeApi):
                 each.id: self._observed_reservation(each) for each in self._queries.reservations()
             },
             gpus=self._observed_gpus(),
+            closing=self._context.launchers.closing,
+            config_names=self._context.registry.current.config_names,
             events=self._event_log.after(last_event),
         )
 
     def restore(self, reservations: list[ReservationRequested]) -> None:
         """Make the reservations that the last controller saved, until the bridge repeats them."""
+        self._wanted = reservations
         for reservation in reservations:
             self._reservations[reservation.reservation] = reservation
             self._handle(reservation)
@@ -139,12 +162,27 @@ class BridgeSync(BridgeApi):
         if not self._queries.reservations_listed:
             self._handle(events.ReservationsListed(frozenset(self._reservations)))
 
+    def _allowed_reservations(self) -> list[ReservationRequested]:
+        return [each for each in self._wanted if not (self.lease.expired and _borrows(each))]
+
+    def _on_lease_change(self) -> None:
+        """Stop the launchers' engines on borrowed GPUs, or start them again for their requesters.
+
+        Owned GPUs are this cluster's whoever has the Lease, and external engines are no cluster's.
+        """
+        if self._wanted:
+            self._sync_reservations(self._allowed_reservations())
+        for engine in list(self._queries.engines()):
+            if self.lease.expired and engine.borrowed and not engine.external:
+                self._handle(events.StopRequested(engine.id, "the bridge's Lease was not renewed"))
+
     def _give_up_borrowed_gpus(self) -> None:
         """Leave the borrowed GPUs to whichever cluster holds the Lease.
 
         Launchers' engines on them stop. External engines are only forgotten, and go on running.
         """
         self._reported_states = {}
+        self._wanted = []
         borrowed = [engine for engine in self._queries.engines() if engine.borrowed]
         if self._reservations:  # These go first, or they would start their engines again.
             self._sync_reservations([])
@@ -174,7 +212,8 @@ class BridgeSync(BridgeApi):
             devices=reservation.devices,
             node=self._kubernetes_node(reservation.launcher),
             problem=reservation.problem,
-            exit_reason=reservation.exit_reason,
+            # The next cluster starts these engines again, so their requesters have to stay.
+            exit_reason=None if self._context.launchers.closing else reservation.exit_reason,
         )
 
     def _observed_gpus(self) -> dict[str, ObservedGpu]:
@@ -191,6 +230,11 @@ class BridgeSync(BridgeApi):
     def _kubernetes_node(self, launcher_id: str) -> str:
         launcher = self._context.launchers.attached.get(launcher_id)
         return launcher.node_info.node if launcher else ""
+
+
+def _borrows(reservation: ReservationRequested) -> bool:
+    """Return whether a reservation is for a launcher's engine on its requester's own GPUs."""
+    return bool(reservation.devices) and not reservation.external
 
 
 def _external_outcome(engine: EngineView, reported: EngineState | None) -> events.Event | None:

@@ -153,6 +153,8 @@ class Controller:
 
         `node` is its node's id. Metrics show `node_name` instead, unless Kubernetes names the node.
         """
+        # This comes first, because the inventory waits for any start that is under way.
+        renewing = self._tasks.spawn(self.bridge.lease.pass_on_renewals(api))
         await self.registry.configure(api)
         inventory = await api.inventory()
         launcher = LauncherHandle(
@@ -179,6 +181,7 @@ class Controller:
         finally:
             launcher.lost.set()
             watching.cancel()
+            renewing.cancel()
             self.launchers.remove(launcher_id)
             self._handle(events.LauncherLost(launcher_id))
             self._executor.forget_ended_engines()

@@ -86,6 +86,11 @@ class ModelSet:
         """Every name that a client may use, each with what it stands for."""
         return targets(self.declared) | self.config.names()
 
+    @cached_property
+    def config_names(self) -> frozenset[str]:
+        """Those of `names` that the config gives."""
+        return frozenset(self.config.names())
+
     def config_of(self, name: str) -> ModelConfig:
         """Return the settings of a model or a trial, or the defaults if there is no such name."""
         return self.revisions[name].config if name in self.revisions else REMOVED_MODEL

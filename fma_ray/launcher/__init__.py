@@ -17,6 +17,7 @@ It imports no Ray, so that tests can run it in one event loop. Begin reading at 
 - `adapter_sender` tells an engine which adapters its model has.
 - `health`, `warm_up` and `output_monitor` check that an engine still works.
 - `engine_table` holds all the engines, and `locks` keeps their operations apart.
+- `borrowing` ends the engines on borrowed GPUs if the bridge's Lease runs out.
 - `memory` and `node` measure. `sleeper_monitor` checks GPU memory before a wake.
 - `stats`, `exits`, `engine_reports`, `engine_load` and `log_store` report to the controller.
 """

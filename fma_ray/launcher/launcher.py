@@ -5,6 +5,7 @@ down, and a new controller adopts them from `inventory`.
 """
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -237,6 +238,19 @@ class Launcher:
         paused requests are cut off, whatever `drain` says.
         """
         return await self._parts.switcher.stop(engine_id, drain)
+
+    async def monotonic_s(self) -> float:
+        """Return the time on the clock that `borrow_until` goes by."""
+        return time.monotonic()
+
+    async def borrow_until(self, deadline_s: float) -> bool:
+        """Have every engine ended at this time, unless another call puts that off.
+
+        Return False, and do nothing, if this launcher's GPUs are not borrowed.
+        """
+        if self._node_info.borrowed:
+            self._parts.borrowing.extend(deadline_s)
+        return self._node_info.borrowed
 
     async def close(self) -> None:
         """End every engine and zygote at once, without draining."""

@@ -10,6 +10,7 @@ from fma_ray.config import Config
 from fma_ray.launcher import node
 from fma_ray.launcher.adapter_finder import AdapterFinder
 from fma_ray.launcher.adapter_tables import AdapterTables
+from fma_ray.launcher.borrowing import BorrowingDeadline
 from fma_ray.launcher.downloader import Downloader
 from fma_ray.launcher.engine_client import create_session
 from fma_ray.launcher.engine_table import EngineTable
@@ -62,6 +63,7 @@ class LauncherParts:
         self.engines = EngineTable(
             logs=self.logs, stats=self.stats, exits=self.exits, tasks=self.tasks
         )
+        self.borrowing = BorrowingDeadline(self.engines)
         self.runtimes = RuntimeResolver(config.engines, devices, self.hardware, env, directory)
         # The random part keeps apart the logs of launchers that share a node.
         self.zygotes = ZygotePool(log_directory / f"fma-{secrets.token_hex(3)}")

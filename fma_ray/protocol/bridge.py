@@ -55,6 +55,17 @@ class DesiredState:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LeaseDeadlines:
+    """When the engines have to leave the borrowed GPUs, unless the Lease is renewed again.
+
+    The bridge and the controller run on one node, so both times are on its `time.monotonic`.
+    """
+
+    stop_at_s: float  # The controller stops them, which lets their requests finish.
+    end_at_s: float  # Their launchers end them at once.
+
+
+@dataclass(frozen=True, kw_only=True)
 class ObservedEngine:
     """An engine as the scheduler has it. For an external one, `state` is what it should become."""
 
@@ -98,6 +109,8 @@ class ObservedState:
     engines: dict[str, ObservedEngine] = field(default_factory=dict)
     reservations: dict[str, ObservedReservation] = field(default_factory=dict)
     gpus: dict[str, ObservedGpu] = field(default_factory=dict)
+    closing: bool = False  # The whole Ray cluster is about to end.
+    config_names: frozenset[str] = frozenset()  # All that clients may ask the config's models by.
     events: list["EventRecord"] = field(default_factory=list)
 
 
@@ -105,4 +118,5 @@ class BridgeApi(Protocol):
     """The calls that the bridge makes to the controller."""
 
     async def set_desired_state(self, desired: DesiredState) -> None: ...
+    async def lease_renewed(self, deadlines: LeaseDeadlines) -> None: ...
     async def observe(self, version: int, last_event: int) -> ObservedState: ...

@@ -49,6 +49,11 @@ class ApiError(Exception):
         return self.status in (404, 409)
 
     @property
+    def is_refusal(self) -> bool:
+        """Whether the server answered with an error that a newer copy of the object cannot cure."""
+        return self.status != 0 and not self.is_stale
+
+    @property
     def is_rejection(self) -> bool:
         """Whether validation, admission or RBAC refused the request, as it would again."""
         return self.status in (400, 403, 422)

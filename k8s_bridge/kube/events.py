@@ -1,6 +1,6 @@
-"""Records Kubernetes Events on Pods, for `kubectl describe`.
+"""Records Kubernetes Events, for `kubectl describe`.
 
-Events with the same Pod and reason are counted in one object, which is written at most once a
+Events with the same object and reason are counted in one object, which is written at most once a
 second. So a model that switches many times a second does not flood the API server.
 """
 
@@ -8,7 +8,7 @@ import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Protocol
@@ -21,6 +21,7 @@ from k8s_bridge.kube.objects import Object
 logger = logging.getLogger(__name__)
 
 _FLUSH_INTERVAL_S = 1.0
+_RETRY_REFUSED_AFTER_S = 5.0
 _MAX_EVENTS = 2000  # It bounds both the Events that wait and those whose counts are remembered.
 _MAX_MESSAGE_CHARACTERS = 1000
 
@@ -35,7 +36,7 @@ class _Write(Protocol):
 class _PendingEvent:
     reason: str
     warning: bool
-    pod: Object | None = None  # It is looked up early, since the Pod may be gone by the flush.
+    involved: Object | None = None  # A reference. A Pod may be gone by the time of the flush.
     message: str = ""  # The latest one.
     count: int = 0
 
@@ -47,39 +48,66 @@ class EventRecorder:
     either when the Event happens or when it is to be written, the Event is dropped.
     """
 
-    def __init__(self, write: _Write, find_pod: Callable[[str], Object | None]) -> None:
+    def __init__(
+        self, write: _Write, namespace: str, find_pod: Callable[[str], Object | None]
+    ) -> None:
+        self.problem: str | None = None  # Why the API server refuses Events, if it does.
         self._write = write
+        self._namespace = namespace
         self._find_pod = find_pod
         self._pending: dict[tuple[str, str], _PendingEvent] = {}  # By subject and reason.
         self._counts: OrderedDict[str, int] = OrderedDict()  # By Event name, least recent first.
 
     def record(self, subject: str, reason: str, message: str, *, warning: bool = False) -> None:
-        """Queue an Event for the next flush, unless too many are waiting already."""
+        """Queue an Event about a subject's Pod for the next flush."""
+        self._queue(subject, self._pod_of(subject), reason, message, warning=warning)
+
+    def warn(self, involved: Object, reason: str, message: str) -> None:
+        """Queue a warning about the object that a reference names, which need not exist."""
+        subject = f"{involved['kind']}/{involved['name']}"
+        self._queue(subject, involved, reason, message, warning=True)
+
+    async def run(self) -> None:
+        """Flush the queued Events every second.
+
+        After an error, the rest of a batch is dropped. A refused Event is kept and tried again, so
+        that `problem` clears when its cause does.
+        """
+        while True:
+            await asyncio.sleep(_RETRY_REFUSED_AFTER_S if self.problem else _FLUSH_INTERVAL_S)
+            batch = self._pending
+            self._pending = {}
+            for key, event in batch.items():
+                try:
+                    if involved := event.involved or self._pod_of(key[0]):
+                        await self._write_event(involved, event)
+                    self.problem = None
+                except ApiError as error:
+                    logger.warning("The bridge could not record Kubernetes Events: %s", error)
+                    self.problem = f"cannot record Events: {error}" if error.is_refusal else None
+                    if error.is_refusal:
+                        self._pending.setdefault(key, replace(event, count=0))
+                    break
+
+    def _pod_of(self, subject: str) -> Object | None:
+        pod = self._find_pod(subject)
+        return objects.reference(pod) if pod else None
+
+    def _queue(
+        self, subject: str, involved: Object | None, reason: str, message: str, *, warning: bool
+    ) -> None:
         if len(self._pending) >= _MAX_EVENTS:
             return
         event = self._pending.setdefault(
             (subject, reason), _PendingEvent(reason=reason, warning=warning)
         )
-        event.pod = self._find_pod(subject) or event.pod
+        event.involved = involved or event.involved
         event.message = message
         event.count += 1
 
-    async def run(self) -> None:
-        """Flush the queued Events every second. After an error, the rest of a batch is dropped."""
-        while True:
-            await asyncio.sleep(_FLUSH_INTERVAL_S)
-            batch = self._pending
-            self._pending = {}
-            try:
-                for (subject, _), event in batch.items():
-                    if pod := event.pod or self._find_pod(subject):
-                        await self._write_event(pod, event)
-            except ApiError as error:
-                logger.warning("The bridge could not record Kubernetes Events: %s", error)
-
-    async def _write_event(self, pod: Object, event: _PendingEvent) -> None:
-        suffix = objects.digest([objects.uid(pod), event.reason], 10)
-        name = f"{objects.name(pod)[:200].rstrip('.-')}.{suffix}"
+    async def _write_event(self, involved: Object, event: _PendingEvent) -> None:
+        suffix = objects.digest([involved.get("uid"), event.reason], 10)
+        name = f"{involved['name'][:200].rstrip('.-')}.{suffix}"
         earlier_count = self._counts.pop(name, 0)
         count = self._counts[name] = earlier_count + event.count
         if len(self._counts) > _MAX_EVENTS:
@@ -88,10 +116,9 @@ class EventRecorder:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         message = event.message[:_MAX_MESSAGE_CHARACTERS]
         changes = {"message": message, "count": count, "lastTimestamp": now}
-        namespace = pod["metadata"]["namespace"]
         whole = changes | {
             "metadata": {"name": name},
-            "involvedObject": objects.reference(pod) | {"namespace": namespace},
+            "involvedObject": involved | {"namespace": self._namespace},
             "reason": event.reason,
             "type": "Warning" if event.warning else "Normal",
             "firstTimestamp": now,

@@ -14,11 +14,10 @@ from k8s_bridge.kube import kinds
 from k8s_bridge.kube.api import ApiClient, ApiError
 from k8s_bridge.kube.objects import Object, at
 
-DURATION_S = 15
-RENEW_EVERY_S = 3.0
-# The holder stops writing this long after its last renewal began, well before `DURATION_S` lets
-# another bridge take over.
-_RENEW_DEADLINE_S = 10.0
+RENEW_EVERY_S = 3.0  # At most. A short Lease is renewed ten times in its duration.
+# The holder stops acting once this part of the duration has passed since its last renewal began,
+# well before another bridge may take over.
+HELD_FRACTION = 0.75
 
 
 class Lease:
@@ -28,13 +27,14 @@ class Lease:
     timestamps are never compared, so the candidates' clocks need not agree.
     """
 
-    def __init__(self, api: ApiClient, *, name: str, identity: str) -> None:
+    def __init__(self, api: ApiClient, *, name: str, identity: str, duration_s: float) -> None:
+        self.duration_s = duration_s
+        self.last_seen: Object | None = None
+        self.renewed_at_s = -math.inf  # When the last renewal began, on `time.monotonic`.
         self._api = api
         self._name = name
         self._identity = identity
-        self.last_seen: Object | None = None
         self._changed_at_s = 0.0
-        self._renewed_at_s = -math.inf
 
     @property
     def holder(self) -> str:
@@ -49,27 +49,28 @@ class Lease:
     @property
     def held(self) -> bool:
         """Whether we have renewed the Lease recently enough to write safely."""
-        return time.monotonic() < self._renewed_at_s + _RENEW_DEADLINE_S
+        return time.monotonic() < self.renewed_at_s + HELD_FRACTION * self.duration_s
 
     async def refresh(self, *, acquire: bool) -> None:
         """Renew the Lease if it is ours. Otherwise read it and, with `acquire`, take it if free."""
         began_s = time.monotonic()
-        if self.names_us and began_s < self._renewed_at_s + RENEW_EVERY_S:
+        interval_s = min(RENEW_EVERY_S, self.duration_s / 10)
+        if self.names_us and began_s < self.renewed_at_s + interval_s:
             return
         if not (self.names_us and self.held):
             await self._read()
         should_write = self.names_us or (acquire and self._is_free())
         if should_write and await self._write(self._identity):
-            self._renewed_at_s = began_s
+            self.renewed_at_s = began_s
 
     async def release(self) -> None:
         """Give the Lease up, so that the next holder need not wait for it to expire."""
-        self._renewed_at_s = -math.inf
+        self.renewed_at_s = -math.inf
         if self.names_us:
             await self._write(holder="")
 
     def _is_free(self) -> bool:
-        duration_s = at(self.last_seen, "spec", "leaseDurationSeconds") or DURATION_S
+        duration_s = at(self.last_seen, "spec", "leaseDurationSeconds") or self.duration_s
         return not self.holder or time.monotonic() > self._changed_at_s + duration_s
 
     async def _read(self) -> None:
@@ -87,7 +88,7 @@ class Lease:
         """Set the holder. Return False if somebody else has changed the Lease since it was read."""
         spec = {
             "holderIdentity": holder,
-            "leaseDurationSeconds": DURATION_S,
+            "leaseDurationSeconds": math.ceil(self.duration_s),
             "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
         }
         try:
@@ -100,7 +101,7 @@ class Lease:
         except ApiError as error:
             if not error.is_stale:
                 raise
-            self._renewed_at_s = -math.inf
+            self.renewed_at_s = -math.inf
             await self._read()
             return False
         return True

@@ -94,7 +94,7 @@ def all_containers(spec: Object) -> list[Object]:
 
 
 def reference(obj: Object) -> Object:
-    """Return a reference to an object, by default a Pod, in the form that owners and Events take."""
+    """Return a reference to an object, as owners and Events have. The default kind is Pod."""
     identity = {key: obj["metadata"][key] for key in ("name", "uid") if key in obj["metadata"]}
     return {"apiVersion": obj.get("apiVersion", "v1"), "kind": obj.get("kind", "Pod"), **identity}
 

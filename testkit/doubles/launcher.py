@@ -50,6 +50,9 @@ class FakeLauncher:
         await asyncio.sleep(5)
         return version, []
 
+    async def monotonic_s(self) -> float:
+        return 0.0
+
     async def details(self) -> LauncherDetails:
         return LauncherDetails()
 
@@ -62,5 +65,5 @@ class FakeLauncher:
     async def _never(self, *_: object) -> None:
         await asyncio.Event().wait()
 
-    configure = wake = stop = close = _nothing
+    configure = borrow_until = wake = stop = close = _nothing
     exits = _never
