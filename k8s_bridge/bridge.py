@@ -31,7 +31,7 @@ _RECONNECT_INTERVAL_S = 5.0
 _SYNC_POLL_INTERVAL_S = 0.02
 # Launchers end their engines once this part of the Lease's duration has passed without a renewal.
 # The rest is for the processes to exit.
-_END_FRACTION = 0.9
+_END_FRACTION = 0.85
 
 
 class Bridge:

@@ -9,7 +9,7 @@ import base64
 import secrets
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +58,7 @@ class Kubelet:
         # These two are keyed by the Pod's name.
         self.running_at: dict[str, float] = {}  # When it first ran, by `time.perf_counter`.
         self.stubs: dict[str, RequesterStub] = {}  # Only inline requesters have an entry.
+        self.rejects: Callable[[Object], bool] = lambda _: False  # As if the node were full.
         self._api = api
         self._directory = directory
         self._inline = inline
@@ -128,6 +129,9 @@ class Kubelet:
                 (volume / key).write_bytes(base64.b64decode(value))
 
     async def _run_pod(self, pod: _AdmittedPod, manifest: Object) -> None:
+        if self.rejects(manifest):
+            await self._reject(pod)
+            return
         free_gpus = self._free_gpus[pod.node]
         gpu_count = int(at(pod.container, "resources", "limits", names.GPU) or 0)
         while len(free_gpus) < gpu_count:  # The GPUs' previous holder is still terminating.
@@ -151,6 +155,15 @@ class Kubelet:
             options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}}
             with suppress(ApiError):
                 await self._api.call("DELETE", kinds.POD, pod.name, options)
+
+    async def _reject(self, pod: _AdmittedPod) -> None:
+        message = "Pod was rejected: Node didn't have enough resource: pods"
+        status = {"phase": "Failed", "reason": "OutOfpods", "message": message}
+        body = {"metadata": {"uid": pod.uid}, "status": status}
+        with suppress(ApiError):
+            await self._api.call(
+                "PATCH", kinds.POD, f"{pod.name}/status", body, content_type=STRATEGIC_MERGE_PATCH
+            )
 
     def _should_run(self, pod: _AdmittedPod) -> bool:
         current = self.pods.items.get(pod.name)
@@ -223,8 +236,11 @@ class Kubelet:
             apps[int(env["PROVIDER_PORT"])] = Provider(Path(env["PROVIDER_SECRET"])).app
         elif own_server.__name__ in command:
             apps[own_server.PORT] = own_server.application()
+        # A provider lets its requests finish, for as long as its grace period allows.
+        grace_s = at(self.pods.items.get(pod.name), "spec", "terminationGracePeriodSeconds")
+        timeout_s = grace_s if command == ["fma", "provider"] else 0.1
         for port, app in apps.items():
-            runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+            runner = web.AppRunner(app, access_log=None, shutdown_timeout=timeout_s)
             await runner.setup()
             container.push_async_callback(runner.cleanup)
             await web.TCPSite(runner, pod.address, port).start()

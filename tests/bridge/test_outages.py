@@ -1,6 +1,7 @@
 """Pairs survive an outage of the bridge, the controller or the API server."""
 
 import asyncio
+import os
 import signal
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from fma_ray.errors import FmaError
 from k8s_bridge import names
 from k8s_bridge.kube import kinds, lease
+from k8s_bridge.kube.api import ApiError
 from k8s_bridge.kube.objects import finalizers, is_terminating, labels, name, uid
 from k8s_bridge.rules import pairs
 from k8s_bridge.step_runner import StepRunner
@@ -16,6 +18,9 @@ from testkit.dual_pods.servers import in_process_server
 from testkit.stack import instant
 
 pytestmark = pytest.mark.slow
+
+# A Lease holds whole seconds. So this one lasts 6, which gives a slow machine time to end engines.
+SHORT = {"lease_duration": 5.01}
 
 
 @pytest.mark.parametrize("direct", [False, True], ids=["launcher-backed", "direct"])
@@ -208,18 +213,15 @@ async def set_active_cluster(kube, cluster):
     await kube.patch(kinds.RAY_SERVICE, "fma/status", status=status)
 
 
-@pytest.mark.parametrize("how", ["the traffic moves", "the old cluster dies"])
-async def test_the_lease_is_handed_over_and_no_requester_is_deleted(
-    kube, kuberay, tmp_path, monkeypatch, how
+async def test_the_borrowed_gpus_go_with_the_lease_and_no_requester_is_deleted(
+    kube, kuberay, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(lease, "DURATION_S", 4)
-    monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.5)
     await create_ray_service(kube, clusters=["old", "new"])
     await set_active_cluster(kube, "old")
     node = await kube.add_node(3)
     async with (
-        in_process_server(kube, tmp_path, identity="old", cluster="old") as old,
-        in_process_server(kube, tmp_path, identity="new", cluster="new") as new,
+        in_process_server(kube, tmp_path, identity="old", cluster="old", kubernetes=SHORT) as old,
+        in_process_server(kube, tmp_path, identity="new", cluster="new", kubernetes=SHORT) as new,
     ):
         for fma in (old, new):
             fma.add_launcher(node, gpus=3)
@@ -227,28 +229,77 @@ async def test_the_lease_is_handed_over_and_no_requester_is_deleted(
             await kube.create_config(model)
             await kube.create_replica_set(model)
         await kube.create_replica_set("own", direct=True)
-        requester, provider = await kube.wait_for_pair("a")
-        direct_requester, direct_provider = await kube.wait_for_pair("own")
-        before = [requester, provider, direct_requester, direct_provider]
-        engine = labels(provider)[names.ENGINE]
+        before = [*await kube.wait_for_pair("a"), *await kube.wait_for_pair("own")]
+        _, provider, _, direct_provider = before
         sleeper = await kube.release("sleeper")
         assert await new.engine_pids() == {}
         assert "stands by" in (await new.controller.admin.status()).notes[0]
-        if how == "the old cluster dies":
-            await old.close()
-        await set_active_cluster(kube, "new")
 
-        async def moved():
-            pid = (await new.engine_pids()).get(engine)
-            assert not (pid and await old.engine_pids()), "both clusters are on the borrowed GPUs"
-            return pid and (await kube.ask(provider)).json().get("pid") == pid
+        async def wait_until_served(by, instead_of):
+            async def is_served():
+                pid = (await by.engine_pids()).get(labels(provider)[names.ENGINE])
+                assert not (pid and await instead_of.engine_pids()), "both are on the GPUs"
+                return pid and (await kube.ask(provider)).json().get("pid") == pid
 
-        await kube.until(moved)
-        after = [*await kube.wait_for_pair("a"), *await kube.wait_for_pair("own")]
-        assert list(map(uid, after)) == list(map(uid, before))
-        assert (await kube.ask(direct_provider, "/wake_up")).json()["calls"] == ["/wake_up"]
+            await kube.until(is_served)
+            after = [*await kube.wait_for_pair("a"), *await kube.wait_for_pair("own")]
+            assert list(map(uid, after)) == list(map(uid, before))
+
+        await set_active_cluster(kube, "new")  # The traffic moves, as in an upgrade.
+        await wait_until_served(by=new, instead_of=old)
         await kube.wait_until_gone(sleeper)
+
+        with monkeypatch.context() as outage:  # The API server is away, and then comes back.
+            outage.setattr(lease.Lease, "refresh", fail_to_connect)
+            await kube.until(lambda: has_no_engines(new))
+            notes = " ".join((await new.controller.admin.status()).notes)
+            assert "cannot renew its Lease" in notes
+            assert "no engine runs on a borrowed GPU" in notes
+        await wait_until_served(by=new, instead_of=old)
+
+        await new.kill_bridge()  # The head dies, and leaves its launcher running.
+        await new.controller.detach()
+        await set_active_cluster(kube, "old")
+        await wait_until_served(by=old, instead_of=new)
+        assert (await kube.ask(direct_provider, "/wake_up")).json()["calls"] == ["/wake_up"]
         await kube.release("own")
+
+
+async def fail_to_connect(*_, **__):
+    raise ApiError(0, "the API server does not answer")
+
+
+async def has_no_engines(fma):
+    return not await fma.engine_pids()
+
+
+async def test_a_head_keeps_the_lease_until_a_lost_launcher_has_ended_its_engines(kube, tmp_path):
+    await kube.create_config("a")
+    async with in_process_server(kube, tmp_path, kubernetes=SHORT) as fma:
+        node = await kube.add_node()
+        fma.add_launcher(node)
+        await kube.create_requester("a", {names.CONFIG: "a"})
+        await kube.wait_for_pair("a")
+        fma.controller.launchers.attached[node].lost.set()  # It runs on, cut off from the head.
+        await fma.bridge.resign()
+        assert await fma.engine_pids() == {}
+
+
+async def test_a_cluster_that_is_ending_gives_up_the_lease_and_deletes_no_requester(kube, fma):
+    await kube.create_config("a")
+    await kube.create_replica_set("a")
+    pair = await kube.wait_for_pair("a")
+    fma.controller.launchers.closing = True
+    [pid] = (await fma.engine_pids()).values()
+    os.kill(pid, signal.SIGKILL)
+
+    async def is_released():
+        found = await kube.api.call("GET", kinds.LEASE, names.LEASE)
+        return not found["spec"]["holderIdentity"]
+
+    await kube.until(is_released)
+    for pod in pair:
+        assert not is_terminating(await kube.api.call("GET", kinds.POD, name(pod)))
 
 
 async def test_uninstall_waits_for_the_bridge_to_stop_and_leaves_no_finalizer(plane, kube, fma):
