@@ -52,6 +52,7 @@ class ControllerClient:
         self.external_engines: dict[str, DiscoveredEngine] = {}  # By engine id.
         self.engines_to_stop: dict[str, str] = {}  # By the pair or provider that wants the stop.
         self.dualities: dict[str, Duality] = {}  # By requester UID.
+        self.cordoned_nodes: set[str] = set()
         self.notes: list[str] = []
         self.node_statuses: Callable[[], list[NodeStatus]] = list  # It is called for each send.
         self._controller = controller
@@ -119,6 +120,7 @@ class ControllerClient:
             reservations=list(self.reservations.values()),
             external_engines=list(self.external_engines.values()),
             engines_to_stop=list(self.engines_to_stop.values()),
+            cordoned_nodes=frozenset(self.cordoned_nodes),
             notes=self.notes,
             nodes=self.node_statuses(),
             dualities=list(self.dualities.values()),

@@ -186,6 +186,8 @@ class Reconciler:
                 self._events.record(event.engine, reason, event.reason, warning=reason == "Failed")
         if observed.gpus != previous.gpus:
             self._enqueue_all()
+            if self._controller.cordoned_nodes:  # A new launcher may be on one of them.
+                self._controller.send()
         for uid in released + _changed_keys(previous.reservations, observed.reservations):
             self._pair_queue.enqueue(uid)
         for engine_id in _changed_keys(previous.engines, observed.engines):
@@ -234,8 +236,13 @@ class Reconciler:
     def _on_node(self, old: Object | None, new: Object | None) -> None:
         if new:  # The rest of a Node's status is large, and no rule reads it.
             new["status"] = {"allocatable": at(new, "status", "allocatable")}
+        name = objects.name(new or old or {})
+        if disruptions.is_cordoned(old) != disruptions.is_cordoned(new):
+            self._controller.cordoned_nodes ^= {name}
+            self._controller.send()
+            self._enqueue_unbound_requesters()  # One that asks for no GPU may be on any node.
         if self.active and _fields_that_rules_read(old) != _fields_that_rules_read(new):
-            self._enqueue_all(node=objects.name(new or old or {}))
+            self._enqueue_all(node=name)
 
     def _on_gpu_map(self, _old: Object | None, new: Object | None) -> None:
         self._view.gpu_map = at(new, "data") or {}

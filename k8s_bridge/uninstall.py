@@ -16,6 +16,7 @@ from k8s_bridge.kube.lease import RENEW_EVERY_S
 from k8s_bridge.kube.objects import Object, at
 from k8s_bridge.rules import steps
 
+_LEASE_READS = 12  # Within two renewals.
 _FINALIZERS = (names.REQUESTER_FINALIZER, names.PROVIDER_FINALIZER)
 
 
@@ -43,8 +44,10 @@ async def uninstall(
 async def _check_bridge_has_stopped(api: ApiClient) -> None:
     """Raise if the Lease is still being renewed. A bridge that was killed leaves its name in it."""
     lease = await _call_unless_gone(api, "GET", kinds.LEASE, names.LEASE)
-    if at(lease, "spec", "holderIdentity"):
-        await asyncio.sleep(2 * RENEW_EVERY_S)
+    if not at(lease, "spec", "holderIdentity"):
+        return
+    for _ in range(_LEASE_READS):
+        await asyncio.sleep(2 * RENEW_EVERY_S / _LEASE_READS)
         if await _call_unless_gone(api, "GET", kinds.LEASE, names.LEASE) != lease:
             message = "A bridge still holds the Lease, and would undo this. Stop fma-ray first."
             raise FmaError("unavailable", message)

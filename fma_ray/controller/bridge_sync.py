@@ -50,6 +50,7 @@ class BridgeSync(BridgeApi):
         self._handle = context.handle
         self._routes = routes
         self._event_log = event_log
+        self._cordoned: frozenset[str] = frozenset()  # The launchers on cordoned nodes.
         self._bridge_notes: list[str] = []
         self.lease = LeaseTimer(context.tasks, self._on_lease_change)
         self._wanted: list[ReservationRequested] = []  # By the bridge, whatever its Lease allows.
@@ -71,6 +72,7 @@ class BridgeSync(BridgeApi):
         self.nodes = desired.nodes
         self.dualities = desired.dualities if desired.leading else []
         if desired.leading:
+            self._sync_cordons(desired.cordoned_nodes)
             self._sync_engines(desired)
             self._wanted = desired.reservations
             self._sync_reservations(self._allowed_reservations())
@@ -130,6 +132,13 @@ class BridgeSync(BridgeApi):
             for engine in self._queries.external_engines()
         )
         return [outcome for outcome in outcomes if outcome]
+
+    def _sync_cordons(self, nodes: frozenset[str]) -> None:
+        launchers = self._context.launchers.attached.values()
+        cordoned = frozenset(each.id for each in launchers if each.node_info.node in nodes)
+        if cordoned != self._cordoned:
+            self._cordoned = cordoned
+            self._handle(events.LaunchersCordoned(cordoned))
 
     def _sync_engines(self, desired: DesiredState) -> None:
         self._reported_states = {each.engine: each.state for each in desired.external_engines}

@@ -45,10 +45,11 @@ class DesiredState:
 
     generation: int
     models: dict[str, "DeclaredModel"] | None = None  # None leaves them as they are.
-    leading: bool | None = None  # Whether it holds the Lease. The next three count only if so.
+    leading: bool | None = None  # Whether it holds the Lease. The next four count only if so.
     reservations: list[ReservationRequested] = field(default_factory=list)
     external_engines: list[DiscoveredEngine] = field(default_factory=list)  # As last seen.
     engines_to_stop: list[str] = field(default_factory=list)  # Their provider Pods were deleted.
+    cordoned_nodes: frozenset[str] = frozenset()  # No provider can be made on these.
     notes: list[str] = field(default_factory=list)
     nodes: list["NodeStatus"] = field(default_factory=list)
     dualities: list[Duality] = field(default_factory=list)

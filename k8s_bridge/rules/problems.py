@@ -27,7 +27,10 @@ def refused_write(step: steps.Step, error: str, subject: Object) -> Problem:
     """Describe a step that the API server has refused."""
     message = f"Kubernetes refused to let the bridge {_action(step)}: {_sentence(error)}"
     if any(policy in error for policy in _LLM_D_POLICIES):
-        message += " That policy is llm-d's. Exempt this namespace, as docs/from-llm-d.md says."
+        message += (
+            " That policy is llm-d's. Give the bridge a service account whose name ends in"
+            " -fma-controllers, as docs/from-llm-d.md says."
+        )
     return Problem(subject=objects.reference(subject), reason="WriteRefused", message=message)
 
 

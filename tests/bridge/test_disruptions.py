@@ -81,8 +81,8 @@ async def test_a_drain_needs_no_force_and_cuts_no_answer(plane, kube, tmp_path):
 
         stream = asyncio.create_task(kube.ask(provider, stream=True, hold=str(tmp_path / "go")))
         await kube.until(lambda: has_engine("awake"))
-        other = await kube.add_node()
-        fma.add_launcher(other)
+        other = await kube.add_node(3)  # A new scaling Pod may take one of its GPUs.
+        fma.add_launcher(other, gpus=3)
         draining = asyncio.create_task(drain(plane, node))
         await kube.until(lambda: is_terminating(kube.pods[name(provider)]))
         await kube.until(lambda: has_engine("draining"))
@@ -126,13 +126,13 @@ async def test_an_engine_is_left_to_its_worker_while_its_node_is_cordoned(plane,
         await drain(plane, node)
         await fma.ask("b")
         assert (await fma.ask("a")).json()["pid"] == pid
-        await kube.create_requester(
-            "c", {names.CONFIG: "c"}, gpus=0, nodeName=await kube.add_node()
-        )
+        other = await kube.add_node()
+        await kube.create_requester("c", {names.CONFIG: "c"}, gpus=0)
         await kube.wait_for_error("c", "cordoned")
         assert kube.providers() == []
+        fma.add_launcher(other, gpus=1, borrowed=False)
+        assert node_of((await kube.wait_for_pair("c"))[1]) == other
         await kube.patch(kinds.NODE, node, spec={"unschedulable": False})
-        await kube.wait_for_pair("c")
         await kube.until(lambda: len(kube.providers()) == 3)
 
 

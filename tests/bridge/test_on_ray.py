@@ -51,7 +51,8 @@ async def test_a_real_model_survives_killed_actors_and_a_second_ray_cluster(
     async with namespace(plane, tmp_path) as kube:
         node = await kube.add_node()
         manifest += f"      nodeSelector: {{test: {kube.name}}}\n"
-        async with ray_server(kube, tmp_path, node) as old:
+        # The engine has to outlast the restart of an actor, however slow the machine is.
+        async with ray_server(kube, tmp_path, node, lease_duration="10m") as old:
             apply = ["apply", "-n", kube.name, "-f", "-"]
             await asyncio.to_thread(plane.kubectl, *apply, stdin=manifest)
             _, first_provider = await kube.wait_for_pair("smol", timeout_s=180)
@@ -68,7 +69,7 @@ async def test_a_real_model_survives_killed_actors_and_a_second_ray_cluster(
             assert await answers_paris(kube, old, provider)
             assert engine_pids(old) == pids
 
-            async with ray_server(kube, tmp_path / "new", node) as new:
+            async with ray_server(kube, tmp_path / "new", node, lease_duration="10m") as new:
                 await asyncio.to_thread(new.expect, "The Kubernetes bridge stands by")
                 old_holder = await lease_holder(kube)
                 assert await asyncio.to_thread(old.interrupt) == 0

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from fma_ray.errors import FmaError
-from k8s_bridge import names
+from k8s_bridge import controller_client, names, reconciler
 from k8s_bridge.kube import kinds, lease
 from k8s_bridge.kube.api import ApiError
 from k8s_bridge.kube.objects import finalizers, is_terminating, labels, name, uid
@@ -28,6 +28,8 @@ SHORT = {"lease_duration": 5.01}
 async def test_a_kill_after_every_step_leads_to_the_same_result(
     kube, fma, monkeypatch, killed, direct
 ):
+    monkeypatch.setattr(controller_client, "_RETRY_INTERVAL_S", 0.02)
+    monkeypatch.setattr(reconciler, "_COALESCE_S", 0.02)
     perform = StepRunner.perform
     seen = []
     kills = asyncio.Queue()
@@ -302,7 +304,10 @@ async def test_a_cluster_that_is_ending_gives_up_the_lease_and_deletes_no_reques
         assert not is_terminating(await kube.api.call("GET", kinds.POD, name(pod)))
 
 
-async def test_uninstall_waits_for_the_bridge_to_stop_and_leaves_no_finalizer(plane, kube, fma):
+async def test_uninstall_waits_for_the_bridge_to_stop_and_leaves_no_finalizer(
+    plane, kube, fma, monkeypatch
+):
+    monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.5)
     await kube.create_config("a")
     await kube.create_replica_set("own", direct=True)
     await kube.create_requester("a", {names.CONFIG: "a"})
