@@ -8,6 +8,8 @@ import json
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -38,7 +40,7 @@ class InstalledChart:
             "state": {"size": "2Gi"},
         }
         secrets = {"redis": {"password": REDIS_PASSWORD}}
-        self.operator = KubeRayOperator(directory, self._render(early=instant()), secrets)
+        self.operator = KubeRayOperator(directory, self._render(), secrets)
         self.pods = self.operator.pods
 
     @property
@@ -54,12 +56,14 @@ class InstalledChart:
         self.operator.submit(self.operator.release)
         # KubeRay checks this route before it sends the head any traffic.
         poll_slowly(lambda: httpx.get(f"{head.url}/-/healthz").status_code == 200)
-        with ThreadPoolExecutor() as pool:
-            early = pool.submit(self.ask, "early")
-            self.status_without_worker = self.wait_until_queued_for_a_worker("early")
-            self.application_without_worker = self.operator.application()
-            worker = self.operator.start(WORKER)
-            self.early_response = early.result()
+        # This client leaves again, or its request would start the model before the preload can.
+        with closing(HTTPConnection(head.url.removeprefix("http://"))) as client:
+            headers = {"authorization": f"Bearer {self.keys['api-key']}", "x-request-id": "early"}
+            client.request("POST", "/v1/completions", json.dumps({"model": "smol"}), headers)
+            self.status_without_worker = self.wait_until_queued_for_a_worker("smol")
+        [self.record_without_worker] = poll_slowly(lambda: self.records("early"))
+        self.application_without_worker = self.operator.application()
+        worker = self.operator.start(WORKER)
         self.operator.wait_for_status()
         self.worker_was_ready = worker.passes("readinessProbe")
         self.first_response = self.ask("smol", temperature=0)
@@ -137,14 +141,11 @@ def chart(model_directory):
 
 def test_the_head_serves_no_model_and_requests_wait_for_the_worker(chart):
     status = chart.status_without_worker
-    assert [model.name for model in status.models] == ["early", "smol", "smol-360m"]
+    assert [model.name for model in status.models] == ["smol", "smol-360m"]
     assert (status.ready, status.launchers) == (False, [])
     assert "the group cpu has 0 of its 1 worker" in " ".join(status.notes)
     assert chart.application_without_worker["status"] == "DEPLOYING"  # Because of `overlap`.
-
-    assert chart.early_response.json()["model"] == "early"
-    [record] = poll_slowly(lambda: chart.records(chart.early_response.headers["x-request-id"]))
-    assert record.waits_ms["worker"] > 0
+    assert chart.record_without_worker.status == 499  # Its client left, and it had no error.
 
 
 def test_a_worker_that_joins_later_preloads_and_serves(chart):
@@ -276,5 +277,8 @@ def test_the_only_worker_finishes_its_requests_and_new_ones_wait_for_its_success
             assert hook.process.wait(120) == 0, hook.output
         worker.kill()
         successor = chart.operator.start(WORKER)
-        assert later_request.result().json()["model"] == "waiting"
+        response = later_request.result()
+    assert response.json()["model"] == "waiting"
+    [record] = poll_slowly(lambda: chart.records(response.headers["x-request-id"]))
+    assert record.waits_ms["worker"] > 0
     poll_slowly(lambda: successor.passes("readinessProbe"))
