@@ -118,26 +118,26 @@ class OpenCalls:
         timeout_s = models.config_of(model).start_timeout
         deadline_s = time.monotonic() + timeout_s
         while True:
-            changed_s = self._workers.changed_s()
-            worker_due_s = changed_s + timeout_s if self._workers.missing() else 0.0
-            until_s = deadline_s if autoscaling else min(deadline_s, worker_due_s)
+            changed_s = self._workers.changed_s
+            until_s = deadline_s if autoscaling else min(deadline_s, self._workers.due_s(timeout_s))
             device_wait_s = max(0.0, until_s - time.monotonic())
             try:
                 return await self._request(waiter, model, client, device_wait_s)
             except FmaError as error:
                 if error.code != "no_device":
                     raise
-                if self._workers.changed_s() != changed_s:
+                missing = self._workers.missing()
+                if self._workers.changed_s != changed_s:
                     continue  # A worker has come or gone since the request was queued.
                 if not await context.launchers.wait_for_another():
-                    raise self._explained(error, timeout_s) from None
+                    raise self._explained(error, timeout_s if missing else None) from None
 
-    def _explained(self, no_device: FmaError, timeout_s: float) -> FmaError:
+    def _explained(self, no_device: FmaError, worker_timeout_s: float | None) -> FmaError:
         message = no_device.message
-        if self._workers.missing():
+        if worker_timeout_s is not None:
             message += (
                 " A worker is missing from the cluster, and has not joined within the model's "
-                f"start_timeout of {timeout_s:g} s."
+                f"start_timeout of {worker_timeout_s:g} s."
             )
         detail = " ".join([*self._workers.notes, *launcher_notes(self._context)])
         return FmaError(no_device.code, message, detail=detail)

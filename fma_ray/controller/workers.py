@@ -34,7 +34,7 @@ class ExpectedWorkers:
         self._plans: Sequence[LauncherPlan] = ()
         self._had_launcher: set[str] = set()  # Nodes.
         self._missing: str | None = None
-        self._changed_s = time.monotonic()
+        self.changed_s = time.monotonic()  # When a worker last came or went.
 
     @property
     def notes(self) -> list[str]:
@@ -53,7 +53,7 @@ class ExpectedWorkers:
     def on_nodes(self, nodes: Sequence[ClusterNode], plans: Sequence[LauncherPlan]) -> None:
         """Take the live nodes, and the launchers that they should have."""
         if {node.id for node in nodes} != {node.id for node in self._nodes}:
-            self._changed_s = time.monotonic()
+            self.changed_s = time.monotonic()
         self._nodes, self._plans = nodes, plans
         self.missing()
 
@@ -61,20 +61,20 @@ class ExpectedWorkers:
         """Say which workers are missing now, or return None. The scheduler hears of any change."""
         unusable = self._unusable_nodes()
         usable = [node for node in self._nodes if node.id not in unusable]
-        # No worker will come to a cluster that is being deleted.
-        expected = (
-            {} if self._context.launchers.closing else self._context.registry.expected_workers
-        )
-        missing = describe_missing(expected, usable)
+        missing = describe_missing(self._context.registry.expected_workers, usable)
+        if self._context.launchers.closing:  # No worker comes to a cluster that is being deleted.
+            missing = None
         if missing != self._missing:
-            self._missing, self._changed_s = missing, time.monotonic()
+            self._missing, self.changed_s = missing, time.monotonic()
             self._context.handle(events.WorkersMissing(missing is not None))
         return missing
 
-    def changed_s(self) -> float:
-        """Return when a worker last came or went."""
-        self.missing()
-        return self._changed_s
+    def due_s(self, timeout_s: float) -> float:
+        """Return until when to wait for the workers that were last found missing, or 0 for none.
+
+        Unlike `missing`, this does not look at every node, so each request may call it.
+        """
+        return self.changed_s + timeout_s if self._missing else 0.0
 
     def _unusable_nodes(self) -> Collection[str]:
         """Return the nodes that drain, wait for a launcher, or have lost theirs.
