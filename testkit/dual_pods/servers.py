@@ -22,7 +22,6 @@ from fma_ray.tasks import Tasks
 from k8s_bridge.bridge import Bridge
 from testkit.dual_pods.namespace import Namespace
 from testkit.processes import INSTANT, Program, environment, serving
-from testkit.stack import TOKEN
 
 
 class InProcessServer:
@@ -40,6 +39,7 @@ class InProcessServer:
         identity: str,
         cluster: str | None,
         state: Path | None = None,
+        admin_token: str | None = None,
     ) -> None:
         self.config = config
         self.launchers: dict[str, Any] = {}  # By node: a Launcher, or a double for one.
@@ -57,7 +57,7 @@ class InProcessServer:
             self.controller_proxy,
             self.controller_proxy,
             config.names(),
-            Access.from_env({}, insecure=True, local_token=TOKEN),
+            Access.from_env({}, insecure=True, local_token=admin_token),
             request_log=_MethodProxy(self._call_request_log) if state else None,
         )
         transport = httpx.ASGITransport(self._gateway)
@@ -196,12 +196,13 @@ async def in_process_server(
     cluster: str | None = None,
     kubernetes: Mapping[str, Any] | None = None,
     state: Path | None = None,
+    admin_token: str | None = None,
     **sections: Any,
 ) -> AsyncIterator[InProcessServer]:
     """Run a server that has no launcher yet. `kubernetes` and `sections` go into its config."""
     settings = {**space.bridge_settings, "engine": INSTANT, **(kubernetes or {})}
     config = Config.model_validate({"kubernetes": settings, **sections})
-    server = InProcessServer(directory, config, identity, cluster, state)
+    server = InProcessServer(directory, config, identity, cluster, state, admin_token)
     try:
         server.start_bridge()
         yield server

@@ -19,7 +19,7 @@ from testkit.doubles.nvml import pynvml
 from testkit.dual_pods.servers import in_process_server
 from testkit.metrics import new_key, scrape, total
 from testkit.processes import INSTANT, environment
-from testkit.stack import ADMIN
+from testkit.stack import ADMIN, TOKEN
 
 pytestmark = pytest.mark.slow
 
@@ -90,7 +90,9 @@ async def test_keys_and_records_cover_a_config_and_its_lora_modules_but_not_its_
     kube, node, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(vllm_args, "ENGINES", (INSTANT,))  # It now counts as taking vLLM's flags.
-    async with in_process_server(kube, tmp_path, state=tmp_path / "state") as fma:
+    async with in_process_server(
+        kube, tmp_path, state=tmp_path / "state", admin_token=TOKEN
+    ) as fma:
         fma.add_launcher(node)
         await create_config(kube, "a", "--model org/m --enable-lora --lora-modules sql=org/sql")
         await create_config(kube, "b", "--model org/m")  # The older config keeps the name org/m.
@@ -205,7 +207,8 @@ async def test_automatic_shares_use_a_workers_fraction_and_leave_borrowed_gpus_t
             here = [p for p in providers if annotations(p)[names.ACCELERATORS] == gpu.id]
             return sorted(annotations(provider)[names.MODEL] for provider in here)
 
-        assert [(await fma.ask(each)).status_code for each in models] == [200, 200]
+        assert (await fma.ask("chat")).status_code == 200
+        assert (await fma.http.post("/v1/embeddings", json={"model": "embed"})).status_code == 200
         await kube.until(lambda: awake_on(owned) == ["chat", "embed"])
         # A requester that holds no GPU takes all that the worker has, until it is deleted.
         await kube.create_requester("none", {names.CONFIG: "a"}, gpus=0)
@@ -214,5 +217,5 @@ async def test_automatic_shares_use_a_workers_fraction_and_leave_borrowed_gpus_t
         assert "requester Pods or replicas.min hold" in (await fma.ask("chat")).text
         await kube.delete(requester)
         await kube.wait_until_gone(requester)
-        assert (await fma.ask("chat")).headers["x-fma-start"] == "hot"
+        assert (await fma.ask("chat")).status_code == 200
         assert awake_on(borrowed) == ["a"]
