@@ -221,14 +221,29 @@ def test_clients_reach_a_workers_gateway_and_only_providers_its_engines(full):
     assert not admits(full, worker, {}, 41234)
 
 
-def test_the_bridge_gets_its_account_and_the_pull_secrets(full):
+def test_the_bridge_gets_its_account_the_pull_secrets_and_a_long_lease_with_redis(full):
     account = full.pod("headgroup")["serviceAccountName"]
     assert account == "a-fma-controllers"
     for binding in (full.one("RoleBinding", "fma-ray-bridge"), full.one("ClusterRoleBinding")):
         assert [subject["name"] for subject in binding["subjects"]] == [account]
     [exemption] = full.one("ValidatingAdmissionPolicy")["spec"]["matchConditions"]
     assert exemption["expression"].endswith(f"':{account}'")
-    assert from_text(full.order["config"]).kubernetes.image_pull_secrets == ["registry"]
+    settings = from_text(full.order["config"]).kubernetes
+    assert (settings.image_pull_secrets, settings.lease_duration) == (["registry"], 180)
+
+
+def test_only_the_charts_own_keys_are_set_aside_for_a_rollback():
+    def rollback_jobs(**keys):
+        release = Release("--api-versions=ray.io/v1", values=PLAIN | {"keys": keys})
+        return {
+            job["metadata"]["annotations"]["helm.sh/hook"]: container["command"][-1]
+            for job in release.all("Job").values()
+            for container in job["spec"]["template"]["spec"]["containers"]
+            if "keep-keys" in container["command"]
+        }
+
+    assert rollback_jobs() == {"pre-rollback": "fma-system", "post-rollback": "--restore"}
+    assert rollback_jobs(existingSecret="mine") == {}
 
 
 def test_a_tool_that_only_renders_can_wait_and_retry(plain, full):

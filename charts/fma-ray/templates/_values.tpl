@@ -114,6 +114,10 @@ conclude that the cluster has no GPUs.
 {{- with $bridge.image_pull_secrets | default .Values.image.pullSecrets }}
 {{- $_ := set $bridge "image_pull_secrets" . }}
 {{- end }}
+{{- /* Engines on borrowed GPUs end with the Lease, so it has to outlast a restart of the head. */}}
+{{- if .Values.redis.address }}
+{{- $_ := set $bridge "lease_duration" ($bridge.lease_duration | default "3m") }}
+{{- end }}
 {{- $_ := set $settings "kubernetes" $bridge }}
 {{- end }}
 {{- toYaml $settings }}
