@@ -102,6 +102,8 @@ async def test_only_a_change_to_the_pods_replaces_the_cluster(release):
     assert traffic_goes_to(release) == second != first
     assert is_internal_load_balancer(release.service)
 
+    keys["api-key"] = "cmVwbGFjZWQ="  # The rollback must not bring back the key before this one.
+    await release.kubectl("patch", "secret", f"{NAME}-keys", "-p", json.dumps({"data": keys}))
     await release.helm("rollback", NAME, "2")
     third = await release.settled()
     assert traffic_goes_to(release) == third != second
