@@ -62,7 +62,7 @@ class _Workload:
     title: str
     client: Callable[[Random], _Requests]
     entry: Sequence[int]
-    seconds: float = 10
+    seconds: float = 8
     judges_load: bool = True
     judges_prefixes: bool = False
 
@@ -106,7 +106,7 @@ _WORKLOADS = (
         title="chats with one long system prompt, 70% through one gateway",
         client=_chats,
         entry=_UNEVEN,
-        seconds=30,
+        seconds=25,
         judges_prefixes=True,
     ),
     _Workload(

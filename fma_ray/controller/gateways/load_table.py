@@ -72,7 +72,8 @@ class LoadTable:
             self._remove(oldest)
         self._reports[gateway] = (now_s, report)
 
-        others, popular = {}, {}
+        others: dict[str, int] = {}
+        popular: dict[str, frozenset[int]] = {}
         for model, load in report.items():
             totals = self._totals.setdefault(model, _Totals())
             others |= {engine: totals.requests[engine] for engine in load.requests}
