@@ -10,7 +10,10 @@ from fma_ray.client import DEFAULT_URL, Client
 
 
 def drain(
-    node: Annotated[str, typer.Argument(help="Its host name, or the id of one of its launchers.")],
+    node: Annotated[
+        str,
+        typer.Argument(metavar="NODE", help="Its host name, or the id of one of its launchers."),
+    ],
     undo: Annotated[bool, typer.Option("--undo", help="Put the node back in use.")] = False,
     url: options.Url = DEFAULT_URL,
 ) -> None:

@@ -24,7 +24,7 @@ class GpuNode:
 
     id: str
     gpus: int
-    in_use: bool  # An engine on it is awake or awaited, or its GPUs are not ours to use.
+    in_use: bool  # An engine on it is awake or awaited, it drains, or its GPUs are not ours.
     releasable: bool = True  # It has a launcher, its GPUs are not borrowed, and it is not the head.
 
 

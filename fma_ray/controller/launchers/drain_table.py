@@ -15,7 +15,7 @@ from fma_ray.units import plural
 
 # The hooks of Pods that are deleted together begin within this time. Until it has passed, another
 # node may be about to end too, and a pinned model would be started there in vain.
-NOTICE_S = 2.0
+NOTICE_S = 4.0
 # A gateway that has not called for this long is taken to be gone.
 SILENCE_S = 15.0
 # A controller that has restarted hears from every gateway within this time.
