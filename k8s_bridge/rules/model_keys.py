@@ -4,6 +4,8 @@ llm-d's schema has no field for adapters, presets or a command, and the API serv
 fields. An annotation works under llm-d's CRDs as well as ours.
 """
 
+import json
+import re
 from textwrap import indent
 from typing import Any
 
@@ -39,6 +41,9 @@ def parse(text: str) -> dict[str, Any]:
     written = document["models"]["model"] or {}
     if not isinstance(written, dict):
         raise ValueError("should be a mapping of `key: value` lines")
+    # The controller could not store such text, and it stores all the bridge's models together.
+    if re.search(r"[\ud800-\udfff]", json.dumps(written, ensure_ascii=False)):
+        raise ValueError("has an escape for half of a surrogate pair. Write the character itself")
     for key in written:
         if key in _REFUSED:
             raise ValueError(f"cannot hold {key}. {_REFUSED[key]}")

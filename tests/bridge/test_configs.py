@@ -178,6 +178,7 @@ def test_a_share_is_never_planned_because_pods_choose_the_gpus(keys, flags, shar
         ("gpu: 1\ngpu: 2", "line 2: gpu: repeats the key"),
         ("a: [", "line 1: not valid YAML"),
         ("adaptors: {}", "'adaptors' is an unknown key. Valid keys: engine, command,"),
+        (r'use_model_name: "\ud800"', "has an escape for half of a surrogate pair"),
         ("port: 1", "'port' is an unknown key"),
         ("args: --seed 1", "cannot hold args. Write the flags in options"),
         ("gpu: most", "gpu: should be auto, a fraction"),
