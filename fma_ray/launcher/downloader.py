@@ -85,7 +85,8 @@ class Downloader:
     ) -> DownloadedWeights | None:
         """Follow the job's reports. Return None if it ends without reporting a location."""
         timeout_s = revision.config.start_timeout
-        self._progress[revision.key] = (0, 0)
+        # Two downloads share a key if a restarted controller asks for one that still runs.
+        last_progress = self._progress[revision.key] = (0, 0)
         try:
             async with (
                 asyncio.timeout(timeout_s) as deadline,
@@ -97,11 +98,11 @@ class Downloader:
                             location=report["location"], commit=report["commit"]
                         )
                     progress = tuple(report["progress"])
-                    if progress != self._progress[revision.key]:
-                        self._progress[revision.key] = progress
+                    if progress != last_progress:
+                        last_progress = self._progress[revision.key] = progress
                         deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
         finally:
-            del self._progress[revision.key]
+            self._progress.pop(revision.key, None)
         return None
 
 

@@ -76,7 +76,8 @@ async def test_a_drain_needs_no_force_and_cuts_no_answer(plane, kube, tmp_path):
         await assert_restricted_allows(plane, [provider, scaling_pod])
 
         async def has_engine(state):
-            engines = (await fma.controller.admin.status()).launchers[0].engines
+            launchers = (await fma.controller.admin.status()).launchers
+            engines = [engine for launcher in launchers for engine in launcher.engines]
             return (state, 1) in [(engine.state, engine.in_flight) for engine in engines]
 
         stream = asyncio.create_task(kube.ask(provider, stream=True, hold=str(tmp_path / "go")))
