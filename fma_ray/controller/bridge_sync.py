@@ -142,7 +142,13 @@ class BridgeSync(BridgeApi):
 
     def _sync_engines(self, desired: DesiredState) -> None:
         self._reported_states = {each.engine: each.state for each in desired.external_engines}
+        # If the Lease has come back to this cluster, an awake engine that had no reservation yet
+        # would be put to sleep. So it is left to its reservation, whose start ends at once.
+        reserved = {each.engine for each in desired.reservations}
         for found in desired.external_engines:
+            is_serving = found.state is EngineState.AWAKE and found.engine in reserved
+            if is_serving and self._queries.reservations_listed:
+                continue
             is_new = not self._queries.has_engine(found.engine)
             if is_new and found.state is not EngineState.STOPPING:
                 self._handle(events.ExternalEngineDiscovered(found))

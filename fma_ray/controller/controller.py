@@ -153,8 +153,16 @@ class Controller:
 
         `node` is its node's id. Metrics show `node_name` instead, unless Kubernetes names the node.
         """
-        # This comes first, because the inventory waits for any start that is under way.
-        renewing = self._tasks.spawn(self.bridge.lease.pass_on_renewals(api))
+        # Renewals begin at once, because the inventory waits for any start that is under way.
+        renewing = asyncio.create_task(self.bridge.lease.pass_on_renewals(api))
+        try:
+            await self._use_launcher(launcher_id, node, api, node_name)
+        finally:
+            renewing.cancel()
+
+    async def _use_launcher(
+        self, launcher_id: str, node: str, api: LauncherApi, node_name: str
+    ) -> None:
         await self.registry.configure(api)
         inventory = await api.inventory()
         launcher = LauncherHandle(
@@ -181,7 +189,6 @@ class Controller:
         finally:
             launcher.lost.set()
             watching.cancel()
-            renewing.cancel()
             self.launchers.remove(launcher_id)
             self._handle(events.LauncherLost(launcher_id))
             self._executor.forget_ended_engines()

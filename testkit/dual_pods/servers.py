@@ -48,6 +48,7 @@ class InProcessServer:
         self._identity = identity
         self._cluster = cluster
         self._state = state
+        self._is_restarting = False
         self._bridge_tasks = Tasks()
         self._controller_tasks = Tasks()  # These die with the controller.
         self._launcher_calls: set[asyncio.Task[Any]] = set()
@@ -96,9 +97,11 @@ class InProcessServer:
 
     async def restart_controller(self) -> None:
         """Kill the controller without any clean-up, and start another from its saved record."""
+        self._is_restarting = True
         await self.controller.detach()
         await self._controller_tasks.cancel()
         self._start_controller()
+        self._is_restarting = False
 
     async def save(self, record: ControllerRecord) -> None:
         """Act as the controller's store. The record passes through JSON, as it does on Ray."""
@@ -164,6 +167,8 @@ class InProcessServer:
             except FmaError as error:  # If it were raised here, `Tasks` would log it as a defect.
                 return error
 
+        if self._is_restarting:  # A long poll would wait on the old controller forever.
+            raise UnreachableError("The controller is down.")
         task = self._controller_tasks.spawn(call())
         await asyncio.wait([task])
         if task.cancelled():
