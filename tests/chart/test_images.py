@@ -92,7 +92,12 @@ def test_pip_has_no_reason_to_replace_condas_torch_with_a_cuda_build():
 def test_no_step_after_the_source_downloads_anything(stage):
     _, after_source = re.split(r"^COPY (?:\.|--from=wheel) .*", steps_of(stage), flags=re.M)
     [command] = re.findall(r"^RUN (.*)", after_source, re.M)
-    assert re.fullmatch(r"pip [^&;]* --no-index [^&;]*|pip wheel --no-index [^&;]*", command)
+    assert re.fullmatch(r"pip [^&;]*--no-index [^&;]*", command)
+
+
+@pytest.mark.parametrize("image", ["slim", "cpu", "gpu"])
+def test_an_image_names_its_user_by_number_as_run_as_non_root_requires(image):
+    assert re.findall(r"^USER (.*)", steps_of(image), re.M) == ["1000:1000"]
 
 
 def test_every_file_that_the_dockerfile_copies_is_in_its_context():
