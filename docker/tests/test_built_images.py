@@ -62,8 +62,8 @@ class Image:
                 yield program
             finally:
                 print(program.output)
-                for process in program.tree()[1:2]:  # unshare does not pass a signal on.
-                    process.terminate()
+                program.process.kill()  # That ends every process in its PID namespace.
+                program.process.wait()
 
 
 @contextmanager
