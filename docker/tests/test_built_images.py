@@ -48,7 +48,7 @@ class Image:
 
     def command(self, *words):
         """Return a command that runs `words` in the image. They may begin with NAME=VALUE."""
-        unshare = ["unshare", "--mount", "--propagation=private", "--pid", "--kill-child"]
+        unshare = ["unshare", "--mount", "--propagation=private", "--pid", "--fork"]
         enter = ["sh", "-ec", ENTER, "sh", self.root, self.volumes, USER]
         return [*unshare, *enter, *self.env, *words]
 
@@ -62,8 +62,9 @@ class Image:
                 yield program
             finally:
                 print(program.output)
-                program.process.kill()  # That ends every process in its PID namespace.
-                program.process.wait()
+                # unshare's child is the first process of its PID namespace, and ends all others.
+                for process in program.tree()[1:2]:
+                    process.kill()
 
 
 @contextmanager
