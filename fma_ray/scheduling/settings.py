@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 
 from fma_ray.protocol.shares import DeviceCapacity, PlannedShare, Share
 
+# An engine on a draining node stays this long after its last request, so that a client that polls
+# for a background response gets the result.
+LINGER_S = 3.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrialOf:

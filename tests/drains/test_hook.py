@@ -14,7 +14,7 @@ from fma_ray.controller.launchers import cluster_manager, drain_table
 from fma_ray.errors import FmaError
 from fma_ray.gateway.draining import clients, node_drain
 from fma_ray.records.log_api import RequestQuery
-from fma_ray.scheduling.planner import plan_builder
+from fma_ray.scheduling import settings
 from testkit.doubles.stateless import STATELESS
 from testkit.stack import TOKEN, eventually, instant
 from tests.drains.pods import cluster
@@ -34,7 +34,7 @@ def short_delays(monkeypatch):
         (clients, "LEAVE_S"),
         (drain_table, "NOTICE_S"),
         (drain_table, "RESTART_S"),
-        (plan_builder, "LINGER_S"),
+        (settings, "LINGER_S"),
     ]:
         monkeypatch.setattr(module, name, 0.05)
 

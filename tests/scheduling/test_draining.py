@@ -8,7 +8,7 @@ from fma_ray.protocol.bridge import ReservationRequested
 from fma_ray.protocol.engine import DiscoveredEngine, EngineState
 from fma_ray.protocol.shares import DeviceCapacity
 from fma_ray.scheduling import NodeWork, Scheduler, SleeperLimits, events
-from fma_ray.scheduling.planner.plan_builder import LINGER_S
+from fma_ray.scheduling.settings import LINGER_S
 from tests.scheduling.world import BROKEN, World, auto, policy
 
 PINNED = policy(min_replicas=1)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from fma_ray.protocol.engine import AfterDrain, EngineState
 from fma_ray.protocol.memory import SleeperMemory
+from fma_ray.scheduling import settings
 from fma_ray.scheduling.actions import Budget
 from fma_ray.scheduling.policy import eviction, kept_images, tiers
 from fma_ray.scheduling.policy.eviction import Eviction
@@ -23,10 +24,6 @@ from fma_ray.scheduling.state import (
     PendingActivation,
 )
 from fma_ray.scheduling.state.engine_record_table import Transition
-
-# An engine on a draining node stays this long after its last request, so that a client that polls
-# for a background response gets the result.
-LINGER_S = 3.0
 
 
 @dataclass
@@ -185,8 +182,8 @@ class PlanBuilder:
                 return AfterDrain.CUT_OFF
             self.review_at(ends_s)
         is_up = engine.state in (EngineState.AWAKE, EngineState.DRAINING)
-        if engine.node.draining and is_up and self._now_s < engine.used_at_s + LINGER_S:
-            self.review_at(engine.used_at_s + LINGER_S)
+        if engine.node.draining and is_up and self._now_s < engine.used_at_s + settings.LINGER_S:
+            self.review_at(engine.used_at_s + settings.LINGER_S)
             return None
         return None if engine.load(self._now_s) or engine.paused else AfterDrain.GIVE_UP
 
