@@ -24,6 +24,6 @@ spec:
       terminationGracePeriodSeconds: 150  # The Pod holds the GPU until its engine has drained.
       containers:
         - name: inference-server
-          image: registry.example/fma-ray:0.1.0-slim
+          image: registry.example/fma-ray:0.2.0-slim
           command: [fma, requester]
           readinessProbe: {httpGet: {path: /ready, port: 8080}, periodSeconds: 1}
