@@ -105,4 +105,4 @@ class ProblemReporter:
 
 def _key_of(step: Step) -> Hashable:
     kind = step.kind if isinstance(step, steps.PatchObject) else None
-    return type(step), kind, step.target
+    return type(step).__name__, kind, step.target

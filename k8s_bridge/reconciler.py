@@ -109,8 +109,8 @@ class Reconciler:
     @property
     def problem(self) -> str | None:
         """Why an informer or the Event recorder is failing, if any is."""
-        failing = (part.problem for part in (*self._informers.values(), self._events))
-        return next(filter(None, failing), None)
+        failing = (informer.problem for informer in self._informers.values())
+        return next(filter(None, failing), self._events.problem)
 
     @property
     def notes(self) -> list[str]:
