@@ -3,7 +3,7 @@
 from fractions import Fraction
 
 from fma_ray.protocol.shares import DeviceCapacity
-from fma_ray.scheduling import UnmetDemand
+from fma_ray.scheduling import UnmetDemand, events
 from fma_ray.scheduling.policy.unmet_demand import NO_PLACE_MEMORY_S
 from tests.scheduling.world import BROKEN, GIB, World, policy
 
@@ -33,6 +33,16 @@ def test_a_rejected_request_is_forgotten_once_there_is_a_place():
     world.join("x", "n2", "")
     assert unmet(world) == {}
     assert (world.request_and_fetch("b2", "x"), unmet(world)) == (["start b as e1 on x0"], {})
+
+
+def test_a_request_that_was_served_does_not_ask_for_its_node_again_once_that_is_released():
+    world = World("A", a=policy(min_replicas=1))
+    world.request("b1", device_wait_s=600)
+    world.join("x", "n2", "")
+    world.fetched("b", "x")
+    assert any("b1" in action for action in world.ready("e1", start="warm"))
+    world.send(events.LauncherLost("x"))
+    assert unmet(world) == {}
 
 
 def test_a_model_that_no_such_gpu_could_hold_asks_for_none():

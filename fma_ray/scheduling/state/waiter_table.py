@@ -44,6 +44,8 @@ class WaiterTable:
         """Send a request to `engine`. With a ticket, a drain waits for it to arrive."""
         self._dequeue(waiter_id)
         engine.used_at_s = self._changes.now_s
+        # Otherwise the release of its idle node would look like a shortage, and be undone.
+        engine.model.no_place_at_s = -math.inf
         if ticket:
             engine.tickets += 1
             engine.last_ticket_s = engine.arrival_at_s = self._changes.now_s
