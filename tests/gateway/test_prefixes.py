@@ -53,6 +53,11 @@ def test_anthropics_moving_marks_and_claude_codes_header_change_nothing():
     assert begins_with(second, first)
 
 
+@pytest.mark.parametrize("part", [QUESTION, {"text": QUESTION, "image_url": None, "source": None}])
+def test_a_text_part_may_be_a_string_or_have_null_fields(part):
+    assert hashes(messages=turns([part])) == hashes(messages=turns(QUESTION)) != []
+
+
 def test_a_responses_input_may_be_a_string_and_then_a_list():
     first = hashes("/v1/responses", instructions=SYSTEM, input=QUESTION)
     call = {"type": "function_call", "name": "look_up", "arguments": "{}", "call_id": "1"}
@@ -71,6 +76,7 @@ def test_completions_that_begin_alike_share_prefixes(prompt):
     [
         lambda data: {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
         lambda data: {"type": "image", "source": {"type": "base64", "data": data}},
+        lambda data: {"text": None, "image_url": None, "input_audio": {"data": data}},
     ],
 )
 def test_one_question_about_two_images_is_two_conversations(part):

@@ -23,18 +23,19 @@ _MAX_FILE_BYTES = 4096  # This much of the end of an image's or a recording's da
 # Claude Code begins its system prompt with this, and changes it for each request. vLLM drops it.
 _BILLING_HEADER = "x-anthropic-billing-header"
 _ABSENT = msgspec.Raw()
+_NULL = msgspec.Raw(b"null")
 
 _Piece = tuple[bytes | memoryview, bool]  # Some of a prompt, and whether a prefix ends after it.
 
 
-def _first_items(item: type) -> Any:
+def _first_items(item: Any) -> Any:
     """Return a type that decodes the start of a JSON array, and builds no objects for the rest."""
     fields = [(f"item{index}", item | None, None) for index in range(_MAX_ITEMS)]
-    return msgspec.defstruct(f"First{item.__name__}", fields, array_like=True)
+    return msgspec.defstruct("FirstItems", fields, array_like=True)
 
 
 class _Part(msgspec.Struct):
-    text: str = ""
+    text: str | None = None
     # The data of a file, in the forms of OpenAI's APIs and of Anthropic's.
     image_url: msgspec.Raw = _ABSENT
     video_url: msgspec.Raw = _ABSENT
@@ -42,12 +43,17 @@ class _Part(msgspec.Struct):
     input_audio: msgspec.Raw = _ABSENT
     source: msgspec.Raw = _ABSENT
 
+    def file(self) -> msgspec.Raw | None:
+        """Return the file, if the part has one. Some clients send the fields of all the forms."""
+        files = (self.image_url, self.video_url, self.audio_url, self.input_audio, self.source)
+        return next((file for file in files if file and file != _NULL), None)
 
-_Parts = _first_items(_Part)
+
+_Parts = _first_items(_Part | str)
 
 
 class _Message(msgspec.Struct):
-    role: str = ""
+    role: str | None = None
     content: str | _Parts | None = None  # type: ignore[valid-type]
 
 
@@ -147,13 +153,12 @@ def _message_pieces(messages: Any) -> Iterator[_Piece]:
 
 
 def _content_pieces(content: Any) -> Iterator[_Piece]:
-    for part in [_Part(text=content)] if isinstance(content, str) else _items(content):
-        if file := part.image_url or part.video_url or part.audio_url or part.input_audio:
+    for part in [content] if isinstance(content, str) else _items(content):
+        text, file = (part, None) if isinstance(part, str) else (part.text, part.file())
+        if file:
             yield memoryview(file)[-_MAX_FILE_BYTES:], False
-        elif part.source:
-            yield memoryview(part.source)[-_MAX_FILE_BYTES:], False
-        elif not part.text.startswith(_BILLING_HEADER):
-            yield _encode(part.text), False
+        elif text and not text.startswith(_BILLING_HEADER):
+            yield _encode(text), False
 
 
 def _items(first_items: msgspec.Struct | None) -> Iterable[Any]:
