@@ -223,6 +223,14 @@ def test_a_prefix_is_popular_by_the_requests_of_all_gateways_and_stays_so_for_a_
     assert table.exchange("one", report(0, {}), POPULAR_FOR_S).popular == {"m": set()}
 
 
+def test_the_table_keeps_few_popular_prefixes_and_none_of_a_model_that_has_gone():
+    table = LoadTable()
+    assert len(table.exchange("one", report(9, dict.fromkeys(range(999), 9)), 0).popular["m"]) < 999
+    table.exchange("one", {}, 1)
+    table.exchange("one", {}, POPULAR_FOR_S)
+    assert not table._totals
+
+
 def test_a_prefix_that_is_a_small_part_of_the_load_is_not_popular():
     shared = LoadTable().exchange("one", report(100, {7: 29, 8: 30}), 0)
     assert shared.popular == {"m": {8}}

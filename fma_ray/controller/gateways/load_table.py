@@ -41,17 +41,16 @@ class _Totals:
             if self.prefixes[prefix] > threshold:
                 self.popular[prefix] = now_s
                 self.popular.move_to_end(prefix)
+        while len(self.popular) > _MAX_POPULAR:
+            self.popular.popitem(last=False)
 
     def subtract(self, load: ModelLoad) -> None:
         _subtract(self.requests, load.requests)
         _subtract(self.prefixes, load.prefixes)
 
     def expire(self, now_s: float) -> None:
-        popular = self.popular
-        while len(popular) > _MAX_POPULAR or (
-            popular and next(iter(popular.values())) <= now_s - POPULAR_FOR_S
-        ):
-            popular.popitem(last=False)
+        while self.popular and next(iter(self.popular.values())) <= now_s - POPULAR_FOR_S:
+            self.popular.popitem(last=False)
 
 
 class LoadTable:
@@ -71,6 +70,10 @@ class LoadTable:
                 break
             self._remove(oldest)
         self._reports[gateway] = (now_s, report)
+        for model, totals in list(self._totals.items()):
+            totals.expire(now_s)
+            if not (totals.requests or totals.prefixes or totals.popular):
+                del self._totals[model]
 
         others: dict[str, int] = {}
         popular: dict[str, frozenset[int]] = {}
@@ -78,7 +81,6 @@ class LoadTable:
             totals = self._totals.setdefault(model, _Totals())
             others |= {engine: totals.requests[engine] for engine in load.requests}
             totals.add(load, now_s)
-            totals.expire(now_s)
             popular[model] = frozenset(totals.popular)
         return SharedLoad(others=others, popular=popular)
 
@@ -86,8 +88,6 @@ class LoadTable:
         for model, load in self._reports.pop(gateway)[1].items():
             if totals := self._totals.get(model):
                 totals.subtract(load)
-                if not (totals.requests or totals.prefixes or totals.popular):
-                    del self._totals[model]
 
 
 def _subtract(totals: Counter[_Key], counts: Mapping[_Key, int]) -> None:
