@@ -256,6 +256,8 @@ async def _kill_gateway(victim: int, nodes: Sequence[_Node]) -> Figure:
         await asyncio.sleep(2)
         is_over.set()
     own_sent, own_failed = sent.pop(victim), failed.pop(victim, 0)
+    if not own_failed:
+        raise RuntimeError("The process that was killed had no request, so it was no gateway.")
     whose = f"worker {victim}'s" if victim else "the head's"
     return Figure(
         measure=f"Requests to the other gateways that fail when {whose} is killed",

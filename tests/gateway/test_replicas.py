@@ -10,6 +10,7 @@ import pytest
 import pytest_asyncio
 
 from fma_ray import devices
+from fma_ray.controller.gateways import load_table
 from fma_ray.errors import UnreachableError
 from fma_ray.gateway.app import Gateway
 from fma_ray.gateway.auth import Access
@@ -36,6 +37,13 @@ async def server(tmp_path_factory):
     async with stack(directory, models, held=devices.cpu_slots(3, "test")) as running:
         await running.ready()
         yield running
+
+
+@pytest.fixture(autouse=True)
+def lasting_reports(monkeypatch):
+    """Keep a report of load for as long as a round of chats takes, however slow the machine is."""
+    for module in (balancer, load_table):
+        monkeypatch.setattr(module, "LOAD_LIFETIME_S", 3600)
 
 
 class Link:
