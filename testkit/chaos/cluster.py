@@ -92,7 +92,7 @@ class ChaosCluster:
     def replace_worker(self) -> None:
         self._worker_stack.close()
         self.worker = self._worker_stack.enter_context(
-            self._ray.worker(gpus=0, **self._node_env("worker"))
+            self._ray.worker(gpus=0, gateway_port=None, **self._node_env("worker"))
         )
 
     def stop_serving(self) -> list[psutil.Process]:
