@@ -27,25 +27,24 @@ class LeaseTimer:
         self._end_at_s = 0.0
 
     def renew(self, deadlines: LeaseDeadlines) -> None:
-        """Restart the timer, and those of the launchers."""
-        if deadlines.stop_at_s <= time.monotonic():  # This process or the bridge's was frozen.
-            return
+        """Restart the timer, and those of the launchers.
+
+        Deadlines that have passed count too. They tell a restarted controller of an outage.
+        """
         self._end_at_s = deadlines.end_at_s
         self._renewals.increment()
         if self._timer:
             self._timer.cancel()
         self._timer = self._tasks.spawn(self._expire_at(deadlines.stop_at_s))
-        if self.expired:
-            self.expired = False
-            self._on_change()
+        self._set_expired(deadlines.stop_at_s <= time.monotonic())
 
     async def pass_on_renewals(self, launcher: LauncherApi) -> None:
-        """Give a launcher each new deadline, until it is gone or says that it owns its GPUs."""
+        """Give a launcher each new deadline, until cancelled or it says that it owns its GPUs."""
         seen = 0
-        with suppress(FmaError):
-            while True:
-                await self._renewals.wait_changed(seen)
-                seen = self._renewals.current
+        while True:
+            await self._renewals.wait_changed(seen)
+            seen = self._renewals.current
+            with suppress(FmaError):  # The next renewal follows within seconds.
                 # The deadline goes in the launcher's clock, so a slow call makes it only earlier.
                 offset_s = await launcher.monotonic_s() - time.monotonic()
                 if not await launcher.borrow_until(self._end_at_s + offset_s):
@@ -53,5 +52,9 @@ class LeaseTimer:
 
     async def _expire_at(self, deadline_s: float) -> None:
         await asyncio.sleep(deadline_s - time.monotonic())
-        self.expired = True
-        self._on_change()
+        self._set_expired(True)
+
+    def _set_expired(self, expired: bool) -> None:
+        if expired != self.expired:
+            self.expired = expired
+            self._on_change()

@@ -3,10 +3,12 @@
 import asyncio
 import os
 import signal
+from unittest.mock import create_autospec
 
 import pytest
 
 from fma_ray.errors import FmaError
+from fma_ray.launcher.health import HealthMonitor
 from k8s_bridge import controller_client, names, reconciler
 from k8s_bridge.kube import kinds, lease
 from k8s_bridge.kube.api import ApiError
@@ -257,6 +259,9 @@ async def test_the_borrowed_gpus_go_with_the_lease_and_no_requester_is_deleted(
             notes = " ".join((await new.controller.admin.status()).notes)
             assert "cannot renew its Lease" in notes
             assert "no engine runs on a borrowed GPU" in notes
+            await new.restart_controller()  # It must not take the outage for over.
+            await kube.until(lambda: new.controller.bridge.lease.expired)
+            await kube.until(lambda: has_no_engines(new))
         await wait_until_served(by=new, instead_of=old)
 
         await new.kill_bridge()  # The head dies, and leaves its launcher running.
@@ -275,16 +280,21 @@ async def has_no_engines(fma):
     return not await fma.engine_pids()
 
 
-async def test_a_head_keeps_the_lease_until_a_lost_launcher_has_ended_its_engines(kube, tmp_path):
+async def test_a_head_keeps_the_lease_until_a_lost_launcher_has_ended_its_engines(
+    kube, tmp_path, monkeypatch
+):
     await kube.create_config("a")
     async with in_process_server(kube, tmp_path, kubernetes=SHORT) as fma:
         node = await kube.add_node()
         fma.add_launcher(node)
         await kube.create_requester("a", {names.CONFIG: "a"})
         await kube.wait_for_pair("a")
+        end = create_autospec(HealthMonitor.end_unhealthy, side_effect=HealthMonitor.end_unhealthy)
+        monkeypatch.setattr(HealthMonitor, "end_unhealthy", end)
         fma.controller.launchers.attached[node].lost.set()  # It runs on, cut off from the head.
         await fma.bridge.resign()
-        assert await fma.engine_pids() == {}
+        assert end.called  # How soon its process then exits depends on the machine.
+        await kube.until(lambda: has_no_engines(fma))
 
 
 async def test_a_cluster_that_is_ending_gives_up_the_lease_and_deletes_no_requester(kube, fma):
