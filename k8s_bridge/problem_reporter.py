@@ -91,9 +91,8 @@ class ProblemReporter:
         elif error.is_refusal and key in self._wanted:
             subject = self._wanted[key].requester or self._object_of(step)
             if subject:
-                self.set(
-                    key, None
-                )  # Each refusal counts in the Event, which would expire otherwise.
+                # Each refusal counts in the Event, which would expire otherwise.
+                self.set(key, None)
                 self.set(key, problems.refused_write(step, str(error), subject))
 
     def _object_of(self, step: Step) -> Object | None:

@@ -68,26 +68,32 @@ class EventRecorder:
         self._queue(subject, involved, reason, message, warning=True)
 
     async def run(self) -> None:
-        """Flush the queued Events every second.
-
-        After an error, the rest of a batch is dropped. A refused Event is kept and tried again, so
-        that `problem` clears when its cause does.
-        """
+        """Flush the queued Events every second."""
         while True:
             await asyncio.sleep(_RETRY_REFUSED_AFTER_S if self.problem else _FLUSH_INTERVAL_S)
-            batch = self._pending
-            self._pending = {}
-            for key, event in batch.items():
-                try:
-                    if involved := event.involved or self._pod_of(key[0]):
-                        await self._write_event(involved, event)
-                    self.problem = None
-                except ApiError as error:
-                    logger.warning("The bridge could not record Kubernetes Events: %s", error)
-                    self.problem = f"cannot record Events: {error}" if error.is_refusal else None
-                    if error.is_refusal:
-                        self._pending.setdefault(key, replace(event, count=0))
+            self.problem = await self._flush()
+
+    async def _flush(self) -> str | None:
+        """Write the queued Events, and return the problem if any is refused.
+
+        One refused Event is kept and tried again, so that the problem clears when its cause does.
+        If the API server does not answer, the rest are dropped.
+        """
+        batch = self._pending
+        self._pending = {}
+        problem = None
+        for key, event in batch.items():
+            try:
+                if involved := event.involved or self._pod_of(key[0]):
+                    await self._write_event(involved, event)
+            except ApiError as error:
+                logger.warning("The bridge could not record a Kubernetes Event: %s", error)
+                if not error.is_refusal:
                     break
+                if not problem:
+                    problem = f"cannot record Events: {error}"
+                    self._pending.setdefault(key, replace(event, count=0))
+        return problem
 
     def _pod_of(self, subject: str) -> Object | None:
         pod = self._find_pod(subject)

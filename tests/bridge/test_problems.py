@@ -91,9 +91,9 @@ async def test_each_kind_of_refused_write_is_reported_until_it_succeeds(kube, fm
     event = await wait_for_warning(kube, "WriteRefused", "Pod")
     assert (event["involvedObject"]["uid"], policy in event["message"]) == (uid(requester), True)
     await wait_for_warning(kube, "WriteRefused", "InferenceServerConfig")
-    await wait_for_note(
-        kube, fma, "cannot record Events", "not today"
-    )  # Only the first is created.
+    await wait_for_note(kube, fma, "cannot record Events", "not today")  # It cannot count them.
+    await kube.create_config("later")  # A refused Event holds no other back.
+    await wait_for_warning(kube, "WriteRefused", "InferenceServerConfig", "later")
     await kube.api.call("DELETE", BINDING, policy)
     await kube.wait_for_pair("a")
     await wait_for_no_notes(kube, fma)
