@@ -9,6 +9,7 @@ import hashlib
 import hmac
 import json
 import os
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -104,15 +105,13 @@ class Provider:
             (name.lower(), value) for name, value in request.headers.items()
         )
         headers.append((SECRET_HEADER, engine.secret))
-        body: bytes | aiohttp.StreamReader | None = request.content if request.body_exists else None
+        body: AsyncIterable[bytes] | None = request.content if request.body_exists else None
         if body and self._targets and not request.content_type.startswith("multipart/"):
             try:
-                adapter, body = targets.resolve(self._targets, request.path, await request.read())
-            except web.HTTPRequestEntityTooLarge:
-                message = f"The body is over {_MAX_PARSED_MIB} MiB. Send it to fma-ray's gateway."
-                return _error("body_too_large", message)
-            if adapter:
-                headers.append((ADAPTER_HEADER, quote(adapter, safe="")))
+                body, more_headers = await self._resolve_target(request)
+            except FmaError as error:
+                return _error(error.code, error.message)
+            headers += more_headers
         elif request.content_length is not None:  # The body is streamed on unchanged.
             headers.append(("content-length", str(request.content_length)))
         try:
@@ -127,6 +126,30 @@ class Provider:
             return _error("engine_failed", "This provider's engine does not answer.")
         async with upstream:
             return await _send_response(request, upstream)
+
+    async def _resolve_target(
+        self, request: web.Request
+    ) -> tuple[AsyncIterable[bytes], list[tuple[str, str]]]:
+        """Return the body and the further headers for a request that may name an adapter or preset.
+
+        The body is freed once it has been sent. `request.read` would keep it until the answer ends,
+        and the Pod's memory does not hold many requests' images.
+        """
+        received = bytearray()
+        async for chunk in request.content.iter_any():
+            received += chunk
+            if len(received) > _MAX_PARSED_MIB * 2**20:
+                message = f"The body is over {_MAX_PARSED_MIB} MiB. Send it to fma-ray's gateway."
+                raise FmaError("body_too_large", message)
+        adapter, body = targets.resolve(self._targets, request.path, bytes(received))
+        headers = [("content-length", str(len(body)))]
+        if adapter:
+            headers.append((ADAPTER_HEADER, quote(adapter, safe="")))
+        return _yield_once(body), headers
+
+
+async def _yield_once(body: bytes) -> AsyncIterator[bytes]:
+    yield body
 
 
 async def _send_response(

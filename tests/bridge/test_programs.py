@@ -1,12 +1,20 @@
-"""`fma requester` and `fma provider`, run as real processes."""
+"""The programs `fma requester` and `fma provider`."""
 
+import asyncio
+import hashlib
+import json
 import subprocess
+import tracemalloc
 from contextlib import suppress
 
 import httpx
 import psutil
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer, TestClient, TestServer
 
+from k8s_bridge import names
+from k8s_bridge.programs.provider import Provider
 from testkit.processes import FMA, ROOT, environment, running, unused_port, wait_for
 
 
@@ -51,6 +59,37 @@ def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
         assert [status_of(probes, "/ready") for _ in range(5)] == [200] * 5
         status_of(admin, "/v1/become-unready", "POST")
         assert stub.process.wait(30) == 0
+
+
+async def test_a_provider_with_presets_keeps_no_body_while_its_engine_answers(tmp_path):
+    body = json.dumps({"model": "preset", "prompt": "." * 2**20}).encode()
+    received, may_answer = asyncio.Queue(), asyncio.Event()
+
+    async def answer(request):
+        received.put_nowait(sum([len(chunk) async for chunk in request.content.iter_any()]))
+        await may_answer.wait()
+        return web.Response()
+
+    async def chunks():
+        yield body
+
+    provider = TestClient(TestServer(Provider(tmp_path).app))
+    async with RawTestServer(answer) as engine, provider:
+        (tmp_path / "url").write_text(str(engine.make_url("")))
+        (tmp_path / "secret").write_text("secret")
+        token = {"authorization": f"Bearer {hashlib.sha256(b'secret').hexdigest()}"}
+        listed = {"preset": {"model": "a", "preset": {}}}
+        await provider.put(names.PROVIDER_SERVING, json=listed, headers=token)
+        tracemalloc.start()
+        asking = asyncio.gather(
+            *(provider.post("/v1/completions", data=chunks()) for _ in range(20))
+        )
+        sent_bytes = sum([await received.get() for _ in range(20)])
+        held_bytes, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        may_answer.set()
+        assert {response.status for response in await asking} == {200}
+    assert held_bytes < sent_bytes / 2
 
 
 @pytest.mark.parametrize(
