@@ -29,10 +29,12 @@ KEYS = tuple(key for key in ModelConfig.model_fields if key not in _REFUSED)
 # The text is read as a model in a config file, because the parser types values by their place.
 _PARENTS = "models:\n model:\n"
 _PARENT_PATH = "models.model."
+_DOCUMENT_START = re.compile(r"^---(?!\S)", re.MULTILINE)
 
 
 def parse(text: str) -> dict[str, Any]:
     """Return the keys, ready for the schema to validate. Raise ValueError for a mistake."""
+    text = _DOCUMENT_START.sub("", text, count=1)  # Under a key, it would be a syntax error.
     try:
         document: Any = Document.parse(_PARENTS + indent(text, "  ")).data
     except DocumentError as error:

@@ -176,6 +176,7 @@ def test_a_share_is_never_planned_because_pods_choose_the_gpus(keys, flags, shar
     [
         ("- a", "should be a mapping"),
         ("gpu: 1\ngpu: 2", "line 2: gpu: repeats the key"),
+        ("# Keys\n---\ngpu: 1\ngpu: 2", "line 4: gpu: repeats the key"),
         ("a: [", "line 1: not valid YAML"),
         ("adaptors: {}", "'adaptors' is an unknown key. Valid keys: engine, command,"),
         (r'use_model_name: "\ud800"', "has an escape for half of a surrogate pair"),
