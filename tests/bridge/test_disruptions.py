@@ -34,20 +34,19 @@ async def drain(plane, node):
 
 
 async def create_scaling_pod(kube):
-    """Create a Pod that waits for KAI, and return its scaling Pod once that has a node."""
+    """Create a Pod that waits for KAI, and return its scaling Pod. It fits no node, so it stays."""
     given = {"gpu-fraction": "0.5"}
-    source = kube.requester_template("source", given, gpus=0, schedulerName=kube.name)
+    spec = {"schedulerName": kube.name, "nodeSelector": {"test": "none"}}
+    source = kube.requester_template("source", given, gpus=0, **spec)
     await kube.create(kinds.POD, "source", **source)
     await kube.patch(
         kinds.POD, "source/status", status={"conditions": [scaling_pods.UNSCHEDULABLE]}
     )
 
-    def scheduled():
-        return [
-            pod for pod in kube.pods.values() if names.SCALING_FOR in labels(pod) and node_of(pod)
-        ]
+    def find():
+        return next((pod for pod in kube.pods.values() if names.SCALING_FOR in labels(pod)), None)
 
-    return (await kube.until(scheduled))[0]
+    return await kube.until(find)
 
 
 @pytest.mark.slow
@@ -55,8 +54,8 @@ async def test_a_drain_needs_no_force_and_cuts_no_answer(plane, kube, tmp_path):
     await asyncio.to_thread(plane.apply_rbac, kube.name, "--set-json=kubernetes.scaling_pods={}")
     settings = {"scaling_pods": {"scheduler": kube.name}, "image_pull_secrets": ["registry"]}
     async with in_process_server(kube, tmp_path, kubernetes=settings) as fma:
-        node = await kube.add_node(5)
-        fma.add_launcher(node, gpus=5)
+        node = await kube.add_node(4)
+        fma.add_launcher(node, gpus=4)
         for model in ("a", "sleeper"):
             await kube.create_config(model)
             await kube.create_replica_set(model)
@@ -82,8 +81,8 @@ async def test_a_drain_needs_no_force_and_cuts_no_answer(plane, kube, tmp_path):
 
         stream = asyncio.create_task(kube.ask(provider, stream=True, hold=str(tmp_path / "go")))
         await kube.until(lambda: has_engine("awake"))
-        other = await kube.add_node(3)  # A new scaling Pod may take one of its GPUs.
-        fma.add_launcher(other, gpus=3)
+        other = await kube.add_node()
+        fma.add_launcher(other)
         draining = asyncio.create_task(drain(plane, node))
         await kube.until(lambda: is_terminating(kube.pods[name(provider)]))
         await kube.until(lambda: has_engine("draining"))
