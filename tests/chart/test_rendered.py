@@ -106,6 +106,8 @@ def test_every_pod_drains_and_the_head_outlasts_the_others(plain, full):
     assert drain(full, "three") == (900, "fma prestop --grace-period 900")
     assert drain(full, "headgroup") == (915, "fma prestop --grace-period 915")
     assert plain.spec["rayClusterDeletionDelaySeconds"] == 5
+    for group in full.groups:  # Ray's own drain would follow ours.
+        assert full.env(group)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] == "0"
 
 
 def test_a_budget_lets_one_pod_of_each_group_go(plain, full):

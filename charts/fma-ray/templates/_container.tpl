@@ -91,6 +91,8 @@ volumeMounts:
 # An assigned UID has no name in /etc/passwd, and torch asks for one.
 - {name: USER, value: fma}
 - {name: FMA_DRAIN_SOCKET, value: /tmp/fma-drain.sock}
+# SIGTERM follows the drain. Ray would then wait 30 s for actors that never end, and hold the GPUs.
+- {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "0"}
 # fma-ray runs no Ray tasks, so prestarted worker processes would only take memory.
 - {name: RAY_enable_worker_prestart, value: "0"}
 - {name: RAY_prestart_worker_first_driver, value: "0"}
