@@ -116,7 +116,7 @@ class Bridge:
 
     async def _update_leadership(self, reconciler: Reconciler, lease: Lease) -> None:
         """Refresh the Lease, and then lead, wait or stand by."""
-        is_ending = self._resigning or bool(self._observed and self._observed.closing)
+        is_ending = self._resigning or self._is_cluster_ending(reconciler)
         should_lead = reconciler.active_cluster in (None, self._cluster) and not is_ending
         try:
             await lease.refresh(acquire=should_lead)
@@ -136,6 +136,9 @@ class Bridge:
             self._lead(reconciler, self._observed)
         elif not should_lead or held_by_another:
             await self._stand_by(reconciler, lease)
+
+    def _is_cluster_ending(self, reconciler: Reconciler) -> bool:
+        return reconciler.cluster_is_deleted or bool(self._observed and self._observed.closing)
 
     def _send_deadlines(self, lease: Lease) -> None:
         self._end_at_s = lease.renewed_at_s + _END_FRACTION * lease.duration_s
@@ -165,7 +168,7 @@ class Bridge:
                 await lease.release()
         if self._resigning and not lease.names_us:
             self._resigned.set()
-        if self._observed and self._observed.closing:
+        if self._is_cluster_ending(reconciler):
             self._report_problem("stands by, because this Ray cluster is ending")
         else:
             self._report_problem("stands by, because another Ray cluster is the active one")

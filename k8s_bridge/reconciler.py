@@ -122,6 +122,11 @@ class Reconciler:
         """The RayCluster that has our RayService's traffic, or None if that is not known."""
         return self._resources.active_cluster
 
+    @property
+    def cluster_is_deleted(self) -> bool:
+        """Whether our RayCluster has been deleted. This shows before any of its Pods drains."""
+        return self._resources.cluster_is_deleted
+
     async def run(self) -> None:
         """Run the informers and the Event recorder until cancelled."""
         async with asyncio.TaskGroup() as group:

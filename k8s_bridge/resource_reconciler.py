@@ -17,7 +17,6 @@ from k8s_bridge.rules.cluster_view import ClusterView
 from k8s_bridge.rules.steps import Decision, PatchObject, Step
 
 _LLM_D_KINDS = (kinds.SERVER_CONFIG, kinds.LAUNCHER_CONFIG, kinds.POPULATION_POLICY)
-_KUBERAY_KINDS = (kinds.RAY_CLUSTER, kinds.RAY_SERVICE)
 
 
 class ResourceReconciler:
@@ -39,15 +38,23 @@ class ResourceReconciler:
         self._view = view
         self._pods = pods
         self._cluster = cluster
+        self.cluster_is_deleted = False  # Its Pods run on for as long as they drain.
         self._launcher_configs: dict[str, configs.ParsedLauncherConfig] = {}
 
         def on_llm_d_object(old: Object | None, new: Object | None) -> None:
             on_change(_what_is_parsed(old) != _what_is_parsed(new))
 
+        def on_ray_cluster(old: Object | None, new: Object | None) -> None:
+            if objects.name(new or old or {}) == cluster:
+                self.cluster_is_deleted |= new is None or objects.is_terminating(new)
+            on_change(False)
+
         self.informers = {kind: Informer(api, kind, on_llm_d_object) for kind in _LLM_D_KINDS}
         if cluster:
-            for kind in _KUBERAY_KINDS:
-                self.informers[kind] = Informer(api, kind, lambda old, new: on_change(False))
+            self.informers |= {
+                kinds.RAY_CLUSTER: Informer(api, kinds.RAY_CLUSTER, on_ray_cluster),
+                kinds.RAY_SERVICE: Informer(api, kinds.RAY_SERVICE, lambda *_: on_change(False)),
+            }
 
     @property
     def active_cluster(self) -> str | None:

@@ -297,6 +297,22 @@ async def test_a_head_keeps_the_lease_until_a_lost_launcher_has_ended_its_engine
         await kube.until(lambda: has_no_engines(fma))
 
 
+async def test_a_deleted_cluster_does_not_lead_while_its_hooks_have_yet_to_begin(
+    kube, kuberay, tmp_path
+):
+    await create_ray_service(kube, clusters=["old"])
+    await set_active_cluster(kube, "new")
+    async with in_process_server(kube, tmp_path, cluster="old") as old:
+
+        async def says(reason):
+            return reason in " ".join((await old.controller.admin.status()).notes)
+
+        await kube.until(lambda: says("stands by, because another Ray cluster is the active one"))
+        # With its RayCluster, the bridge loses sight of the RayService, and the Lease is free.
+        await kube.api.call("DELETE", kinds.RAY_CLUSTER, "old")
+        await kube.until(lambda: says("stands by, because this Ray cluster is ending"))
+
+
 async def test_a_cluster_that_is_ending_gives_up_the_lease_and_deletes_no_requester(kube, fma):
     await kube.create_config("a")
     await kube.create_replica_set("a")
