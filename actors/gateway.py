@@ -25,7 +25,7 @@ class GatewaySettings:
     """What the nodes' gateways take over from Serve's."""
 
     host: str
-    access: Access  # It holds only digests, so no key reaches a worker.
+    access: Access  # It holds only digests, so no worker stores a key.
     serve_node: str | None
 
 

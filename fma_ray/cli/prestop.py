@@ -33,7 +33,7 @@ def prestop() -> None:
 def run(arguments: Sequence[str]) -> None:
     """Drain this node. Exit with an error if its gateway is lost during the drain."""
     parser = argparse.ArgumentParser(prog="fma prestop", description=prestop.__doc__)
-    parser.add_argument("--cluster", action="store_true", help="drain all other nodes too")
+    parser.add_argument("--cluster", action="store_true", help="on the head, drain all nodes")
     parser.add_argument(
         "--grace-period",
         type=_seconds,

@@ -117,7 +117,12 @@ class Controller:
         self.config_file = ConfigFileStatus(self.registry)
         self.request_log = RequestLogService(log_store, self._gpu_time.take_awake_seconds)
         self.drains = NodeDrains(
-            context, self._workers, self._executor.routes, self._event_log, self.request_log
+            context,
+            workers=self._workers,
+            open_calls=self._open_calls,
+            engine_routes=self._executor.routes,
+            event_log=self._event_log,
+            request_log=self.request_log,
         )
         self.admin = AdminService(
             context,

@@ -83,21 +83,29 @@ class OpenCalls:
 
     def cancel(self, waiter: str, why: str) -> None:
         """Fail the waiter's call with the message `why`, and take it out of its queue."""
-        self._withdraw(waiter, FmaError("unavailable", why))
+        self.withdraw(waiter, FmaError("unavailable", why))
 
     def cancel_all_from(self, gateway: str, why: str) -> None:
-        for waiter, call in list(self._by_waiter.items()):
-            if call.client and call.client.gateway == gateway:
-                self.cancel(waiter, why)
+        for waiter in self.queued_by(gateway):
+            self.cancel(waiter, why)
+
+    def queued_by(self, gateway: str) -> dict[str, str]:
+        """Return the model that each of the gateway's requests waits for, by waiter."""
+        return {
+            waiter: call.model
+            for waiter, call in self._by_waiter.items()
+            if call.client and call.client.gateway == gateway
+        }
 
     def refuse_wrong_kinds(self, traits: Mapping[str, ModelTraits]) -> None:
         """Fail the requests for these models that their kinds cannot serve."""
         for waiter, call in list(self._by_waiter.items()):
             found = traits.get(call.model)
             if found and call.client and (error := call.client.refusal(call.model, found)):
-                self._withdraw(waiter, error)
+                self.withdraw(waiter, error)
 
-    def _withdraw(self, waiter: str, error: FmaError) -> None:
+    def withdraw(self, waiter: str, error: FmaError) -> None:
+        """Fail the waiter's call with `error`, and take it out of its queue."""
         if waiter in self._by_waiter:
             self.answer(waiter, error)
             self._context.handle(events.RequestCancelled(waiter))

@@ -107,7 +107,13 @@ class Gateway:
         self._tasks.spawn(self._outbox.run())
         if drain_api and (socket_path := os.environ.get(SOCKET_VARIABLE)):
             drain = NodeDrain(
-                drain_api, node, self._clients, self._inference, self._outbox, route_cache
+                drain_api,
+                node=node,
+                gateway_id=heartbeat.gateway_id,
+                clients=self._clients,
+                inference=self._inference,
+                outbox=self._outbox,
+                route_cache=route_cache,
             )
             self._tasks.spawn(drain.run(socket_path))
 

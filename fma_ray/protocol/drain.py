@@ -19,7 +19,7 @@ class DrainRequest:
     """Says that a node is about to end."""
 
     grace_period_s: float = DEFAULT_GRACE_PERIOD_S  # It is killed after this long.
-    whole_cluster: bool = False  # All other nodes end with it.
+    whole_cluster: bool = False  # All other nodes end with it. Only the head may say so.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,7 @@ class DrainReport:
     """The state of a draining node's gateway. It says all, since the controller may be new."""
 
     node: str
+    gateway: str  # Its id, as in `RoutingApi.acquire`.
     request: DrainRequest
     elapsed_s: float
     has_left: bool  # Its clients have moved to other gateways.

@@ -26,14 +26,19 @@ class Cluster:
         for node in nodes:
             self.table.record_gateway(node, self.now_s)
 
-    def report(self, *nodes, elapsed_s=10, has_left=True):
+    def report(self, *nodes, elapsed_s=10, has_left=True, has_queue=False, whole_cluster=False):
         """Have these gateways report in turn, and return what the last one waits for."""
-        request = DrainRequest(grace_period_s=60)
+        request = DrainRequest(grace_period_s=60, whole_cluster=whole_cluster)
         for node in nodes:
             report = DrainReport(
-                node=node, request=request, elapsed_s=elapsed_s, has_left=has_left, requests=0
+                node=node,
+                gateway=node,
+                request=request,
+                elapsed_s=elapsed_s,
+                has_left=has_left,
+                requests=int(has_queue),
             )
-            self.table.record_report(report, self.now_s)
+            self.table.record_report(report, self.now_s, has_queue=has_queue)
             self.table.update(self.now_s)
             waiting_for = self.table.waiting_for(node, self.now_s)
             self.table.record_answer(node, may_end=waiting_for is None)
@@ -51,8 +56,28 @@ def test_workers_are_evacuated_after_the_notice_and_pins_get_half_the_grace_peri
     cluster.report("one", "two", elapsed_s=0, has_left=False)
     assert cluster.table.evacuated == {}
     cluster.now_s += NOTICE_S
-    assert cluster.report("one", elapsed_s=NOTICE_S) is None
+    assert cluster.report("one", "two", elapsed_s=NOTICE_S) is None
     assert (cluster.table.evacuated, cluster.table.closing) == ({"one": 130, "two": 130}, False)
+
+
+def test_a_worker_first_serves_its_own_gateways_queue_for_a_quarter_of_the_grace_period(cluster):
+    cluster.work["one"] = cluster.work["two"] = NodeWork(waiting=1)
+    cluster.report("one", "two", has_left=False)
+    cluster.report("one", "two", has_queue=True)
+    assert cluster.table.evacuated == {}
+    cluster.report("one")  # What still waits for it has come through other gateways.
+    assert cluster.table.evacuated.keys() == {"one"}
+    cluster.now_s += 5
+    cluster.report("two", has_queue=True)
+    assert cluster.table.evacuated.keys() == {"one", "two"}
+
+
+def test_only_the_head_can_drain_the_whole_cluster(cluster):
+    cluster.report("one", whole_cluster=True)
+    assert (cluster.table.closing, cluster.table.request_for("two")) == (False, None)
+    cluster.report("head", whole_cluster=True)
+    assert cluster.table.closing
+    assert cluster.table.request_for("two").whole_cluster
 
 
 def test_a_closing_cluster_keeps_its_workers_until_no_more_requests_can_come(cluster):

@@ -113,6 +113,28 @@ async def test_the_only_workers_requests_outlast_the_controller_and_others_wait_
         assert not any("drain" in note for note in (await pods.status()).notes)
 
 
+async def test_the_only_worker_serves_its_gateways_queue_and_holds_no_request_for_the_next(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(drain_table, "NOTICE_S", 0)
+    start, finish = tmp_path / "start", tmp_path / "finish"
+    models = {"a": instant(gpu=1), "b": instant(gpu=1, args=f"--hold-start {start}")}
+    async with cluster(tmp_path, models, ["only"]) as pods:
+        queued = held(pods["only"], "b", finish)
+        await pods.until("b", state="starting")
+        hook = await pods.hook("only")
+        await hook.until("Waiting for 1 request on its engines.")
+        start.touch()
+        await pods.until("b", state="draining", in_flight=1)
+
+        # The next worker comes only once this one is gone, so this request cannot wait for it.
+        late = await pods["only"].ask("a")
+        assert (late.status_code, late.headers["retry-after"]) == (503, "1")
+        finish.touch()
+        assert (await queued).status_code == 200
+        await hook.succeeds()
+
+
 async def test_without_a_controller_the_hook_waits_for_the_requests_on_its_engines(
     tmp_path, monkeypatch
 ):

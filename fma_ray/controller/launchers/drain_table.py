@@ -2,8 +2,9 @@
 
 It does no I/O and has no clock. A node that is about to end is first only *ending*. It is
 *evacuated* from when the scheduler is told to take its engines off it. That normally follows within
-seconds. But if the whole cluster is *closing*, its queued requests have nowhere else to go, so each
-node is evacuated only once none of them needs it.
+seconds, but the requests that its own gateway has queued get their engines first, since they cannot
+wait for its successor. If the whole cluster is *closing*, no queued request has anywhere else to
+go, so each node is evacuated only once none of them needs it.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -22,12 +23,15 @@ SILENCE_S = 15.0
 RESTART_S = 2.0
 # Pinned models get this part of the grace period to start elsewhere. Their requests get the rest.
 _REPLACEMENT_FRACTION = 0.5
+# The queue of a node's own gateway holds up its evacuation for at most this part of that period.
+_QUEUE_FRACTION = 0.25
 
 
 @dataclass(kw_only=True)
 class _Ending:
     report: DrainReport
     since_s: float
+    has_queue: bool = False  # Some of its gateway's requests wait for engines.
     may_end: bool = False  # Its gateway has been told so.
 
 
@@ -39,7 +43,7 @@ class DrainTable:
         self.closing = False
         self._work_on = work_on
         self._settled_s = now_s + RESTART_S
-        self._head: str | None = None
+        self._head = ""
         self._ending: dict[str, _Ending] = {}
         self._heard_s: dict[str, float] = {}  # By node, when its gateway last called.
 
@@ -55,7 +59,7 @@ class DrainTable:
         ending = self._ending.get(node)
         return ending.report.request if ending else self._cluster_request()
 
-    def record_nodes(self, live: Collection[str], head: str | None) -> None:
+    def record_nodes(self, live: Collection[str], head: str) -> None:
         """Forget the nodes that are gone. A container that restarts is a new node to Ray."""
         self._head = head
         for table in (self.evacuated, self._ending, self._heard_s):
@@ -65,10 +69,11 @@ class DrainTable:
     def record_gateway(self, node: str, now_s: float) -> None:
         self._heard_s[node] = now_s
 
-    def record_report(self, report: DrainReport, now_s: float) -> None:
+    def record_report(self, report: DrainReport, now_s: float, *, has_queue: bool) -> None:
         self.record_gateway(report.node, now_s)
-        ending = _Ending(report=report, since_s=now_s - report.elapsed_s)
-        self._ending.setdefault(report.node, ending).report = report
+        first = _Ending(report=report, since_s=now_s - report.elapsed_s)
+        ending = self._ending.setdefault(report.node, first)
+        ending.report, ending.has_queue = report, has_queue
 
     def record_answer(self, node: str, *, may_end: bool) -> None:
         self._ending[node].may_end = may_end
@@ -100,7 +105,7 @@ class DrainTable:
             if self.closing:
                 is_due = all_have_left and not self._work_on(node).waiting
             else:
-                is_due = now_s >= ending.since_s + NOTICE_S
+                is_due = now_s >= self._evacuation_s(node, is_heard=node in gateways)
             if is_due:
                 time_s = _REPLACEMENT_FRACTION * ending.report.request.grace_period_s
                 self.evacuated.setdefault(node, ending.since_s + time_s)
@@ -125,6 +130,13 @@ class DrainTable:
             return f"{plural(others, 'other node')} to drain"
         return None
 
+    def _evacuation_s(self, node: str, *, is_heard: bool) -> float:
+        """Return when to evacuate a node that ends while the rest of the cluster goes on."""
+        ending = self._ending[node]
+        is_needed = not ending.report.has_left or (ending.has_queue and self._work_on(node).waiting)
+        delay_s = _QUEUE_FRACTION * ending.report.request.grace_period_s
+        return ending.since_s + max(NOTICE_S, delay_s if is_heard and is_needed else 0)
+
     def _others_draining(self, head: str, now_s: float) -> int:
         """Count the nodes that need the controller, and so the head, to finish their drains."""
         gateways = self._gateways(now_s)
@@ -135,8 +147,9 @@ class DrainTable:
         )
 
     def _cluster_request(self) -> DrainRequest | None:
-        requests = (ending.report.request for ending in self._ending.values())
-        return next((request for request in requests if request.whole_cluster), None)
+        """Return the head's request if that is for all nodes. No worker can end the cluster."""
+        head = self._ending.get(self._head)
+        return head.report.request if head and head.report.request.whole_cluster else None
 
     def _gateways(self, now_s: float) -> set[str]:
         return {node for node, at_s in self._heard_s.items() if now_s < at_s + SILENCE_S}

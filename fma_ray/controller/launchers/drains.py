@@ -15,11 +15,13 @@ from fma_ray.controller.context import Context
 from fma_ray.controller.launchers.drain_table import DrainTable
 from fma_ray.controller.model_set import model_name
 from fma_ray.controller.observability.event_log import EventLog
+from fma_ray.controller.open_calls import OpenCalls
 from fma_ray.controller.request_log import RequestLogService
 from fma_ray.controller.workers import ExpectedWorkers
 from fma_ray.errors import FmaError
 from fma_ray.protocol.drain import DrainApi, DrainProgress, DrainReport, DrainRequest
 from fma_ray.protocol.routing import Route
+from fma_ray.protocol.waits import WaitCause
 from fma_ray.scheduling import NodeWork, actions, events
 from fma_ray.tasks import until
 
@@ -39,7 +41,9 @@ class NodeDrains(DrainApi):
     def __init__(
         self,
         context: Context,
+        *,
         workers: ExpectedWorkers,
+        open_calls: OpenCalls,
         engine_routes: Mapping[str, Route],
         event_log: EventLog,
         request_log: RequestLogService,
@@ -49,6 +53,7 @@ class NodeDrains(DrainApi):
         self._event_log = event_log
         self._request_log = request_log
         self._workers = workers
+        self._open_calls = open_calls
         self._created_s = time.monotonic()
         self._table = DrainTable(self._work_on, self._created_s)
         self._updated_s = self._created_s
@@ -75,7 +80,7 @@ class NodeDrains(DrainApi):
     def on_nodes(self, nodes: Sequence[ClusterNode]) -> None:
         """Take the cluster's live nodes."""
         self._nodes = {node.id: node for node in nodes}
-        head = next((node.id for node in nodes if node.is_head), None)
+        head = next((node.id for node in nodes if node.is_head), "")
         self._table.record_nodes(self._nodes.keys(), head)
         self._update()
 
@@ -91,9 +96,12 @@ class NodeDrains(DrainApi):
         node, now_s = report.node, time.monotonic()
         if not self._table.is_ending(node):
             self._reported.set()
-        self._table.record_report(report, now_s)
+        queued = self._open_calls.queued_by(report.gateway)
+        self._table.record_report(report, now_s, has_queue=bool(queued))
         if now_s >= self._updated_s + _UPDATE_INTERVAL_S:
             self._update()
+        if node in self._table.evacuated and self._context.queries.node(node):
+            self._refuse_waits_for_nodes(queued)
         waiting_for = self._waiting_for(node)
         self._table.record_answer(node, may_end=waiting_for is None)
         if waiting_for is None:
@@ -132,6 +140,21 @@ class NodeDrains(DrainApi):
             context.registry.save_draining_nodes(event.nodes)
             self._workers.missing()  # First, so that requests without a place wait for a worker.
             context.handle(event)
+
+    def _refuse_waits_for_nodes(self, queued: Mapping[str, str]) -> None:
+        """Refuse those of an ending worker's requests that wait for another node to join.
+
+        KubeRay replaces a worker only once it is gone, so each would wait for the other. Through
+        another gateway, the same request can wait.
+        """
+        for waiter, model in queued.items():
+            wait = self._context.queries.wait_of(model)
+            if wait and wait.cause in (WaitCause.WORKER, WaitCause.DEVICE):
+                message = (
+                    f"This gateway's node is draining, and no other has room for {model} yet. "
+                    "Connect again, to wait at another gateway."
+                )
+                self._open_calls.withdraw(waiter, FmaError("unavailable", message, retry_after_s=1))
 
     def _log_changes(self) -> None:
         nodes = self._table.nodes

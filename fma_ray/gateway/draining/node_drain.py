@@ -40,7 +40,9 @@ class NodeDrain:
     def __init__(
         self,
         api: DrainApi,
+        *,
         node: str,
+        gateway_id: str,
         clients: Clients,
         inference: InferenceEndpoint,
         outbox: Outbox,
@@ -48,6 +50,7 @@ class NodeDrain:
     ) -> None:
         self._api = api
         self._node = node
+        self._gateway_id = gateway_id
         self._clients = clients
         self._inference = inference
         self._outbox = outbox
@@ -96,6 +99,7 @@ class NodeDrain:
                 await self._outbox.flush(_FLUSH_TIMEOUT_S)
             report = DrainReport(
                 node=self._node,
+                gateway=self._gateway_id,
                 request=self._request,
                 elapsed_s=self._clients.elapsed_s,
                 has_left=has_left,
