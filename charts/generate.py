@@ -169,7 +169,9 @@ CHART_KEYS = {
     "head": required_section(**POD_KEYS),
     "gateway": required_section(**POD_KEYS, replicas=count_from(1)),
     "service": required_section(
-        type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]}, annotations=STRING_MAP
+        type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
+        annotations=STRING_MAP,
+        admissionPolicy=BOOLEAN,
     ),
     "keys": required_section(existingSecret=OBJECT_NAME, insecure=BOOLEAN),
     "huggingFace": required_section(existingSecret=OBJECT_NAME),
@@ -209,6 +211,7 @@ NEWER_KEYS = (
     "serviceAccount",
     "drain",
     "disruptionBudget",
+    "service.admissionPolicy",
     "upgrade.waitSeconds",
     "upgrade.attempt",
     "networkPolicy.providerClients",

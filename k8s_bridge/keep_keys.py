@@ -8,10 +8,10 @@ them back. The controller prefers those entries, so the old keys never count, ev
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from fma_ray.errors import FmaError
 from fma_ray.state.key_secret import KEPT_ENTRIES
+from k8s_bridge.hook_client import connected
 from k8s_bridge.kube import kinds
-from k8s_bridge.kube.api import MERGE_PATCH, ApiClient, ApiError
+from k8s_bridge.kube.api import MERGE_PATCH, ApiError
 
 # This takes a Secret's data, and returns the entries to change. None removes one.
 Move = Callable[[Mapping[str, str]], dict[str, str | None]]
@@ -38,16 +38,14 @@ def restore(data: Mapping[str, str]) -> dict[str, str | None]:
 
 async def move_keys(name: str, namespace: str, kubeconfig: Path | None, move: Move) -> None:
     """Make one of those two moves in the named Secret, if there is such a Secret."""
-    try:
-        api = await ApiClient.connect(namespace, kubeconfig)
+    async with connected(namespace, kubeconfig, f"keep the keys of {name}") as api:
         try:
             secret = await api.call("GET", kinds.SECRET, name)
-            if changes := move(secret.get("data", {})):
-                unchanged = {"resourceVersion": secret["metadata"]["resourceVersion"]}
-                patch = {"metadata": unchanged, "data": changes}
-                await api.call("PATCH", kinds.SECRET, name, patch, content_type=MERGE_PATCH)
-        finally:
-            await api.close()
-    except ApiError as error:
-        if error.status != 404:
-            raise FmaError("unavailable", f"Could not keep the keys of {name}: {error}") from None
+        except ApiError as error:
+            if error.status == 404:
+                return
+            raise
+        if changes := move(secret.get("data", {})):
+            unchanged = {"resourceVersion": secret["metadata"]["resourceVersion"]}
+            patch = {"metadata": unchanged, "data": changes}
+            await api.call("PATCH", kinds.SECRET, name, patch, content_type=MERGE_PATCH)

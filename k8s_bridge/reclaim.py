@@ -7,9 +7,9 @@ sets that finalizer itself, and runs this once, before it upgrades a release tha
 
 from pathlib import Path
 
-from fma_ray.errors import FmaError
+from k8s_bridge.hook_client import connected
 from k8s_bridge.kube import kinds
-from k8s_bridge.kube.api import JSON_PATCH, ApiClient, ApiError
+from k8s_bridge.kube.api import JSON_PATCH
 from k8s_bridge.kube.objects import Object, list_at
 
 _OPERATOR = "kuberay-operator"
@@ -32,12 +32,6 @@ def reclaim_patch(service: Object) -> list[Object]:
 
 async def reclaim(name: str, namespace: str, kubeconfig: Path | None) -> None:
     """Apply that patch to the named RayService. Its spec does not change."""
-    try:
-        api = await ApiClient.connect(namespace, kubeconfig)
-        try:
-            if patch := reclaim_patch(await api.call("GET", kinds.RAY_SERVICE, name)):
-                await api.call("PATCH", kinds.RAY_SERVICE, name, patch, content_type=JSON_PATCH)
-        finally:
-            await api.close()
-    except ApiError as error:
-        raise FmaError("unavailable", f"Could not reclaim the RayService {name}: {error}") from None
+    async with connected(namespace, kubeconfig, f"reclaim the RayService {name}") as api:
+        if patch := reclaim_patch(await api.call("GET", kinds.RAY_SERVICE, name)):
+            await api.call("PATCH", kinds.RAY_SERVICE, name, patch, content_type=JSON_PATCH)

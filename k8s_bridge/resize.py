@@ -11,8 +11,9 @@ from pathlib import Path
 
 from fma_ray.errors import FmaError
 from k8s_bridge import names
+from k8s_bridge.hook_client import connected
 from k8s_bridge.kube import kinds, objects
-from k8s_bridge.kube.api import JSON_PATCH, ApiClient, ApiError
+from k8s_bridge.kube.api import JSON_PATCH, ApiClient
 from k8s_bridge.kube.objects import Object, list_at
 from k8s_bridge.rules import group_sizes
 
@@ -24,15 +25,9 @@ async def resize(
     name: str, namespace: str, kubeconfig: Path | None, report_progress: Callable[[str], None]
 ) -> None:
     """Patch the RayService's RayCluster. KubeRay then creates and deletes the Pods."""
-    try:
-        api = await ApiClient.connect(namespace, kubeconfig)
-        try:
-            await _resize(api, name, report_progress)
-        finally:
-            await api.close()
-    except ApiError as error:
-        message = f"Could not resize the RayService {name} in the namespace {namespace}: {error}"
-        raise FmaError("unavailable", message) from None
+    task = f"resize the RayService {name} in the namespace {namespace}"
+    async with connected(namespace, kubeconfig, task) as api:
+        await _resize(api, name, report_progress)
 
 
 async def _resize(api: ApiClient, name: str, report_progress: Callable[[str], None]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fma_ray.errors import FmaError
 from k8s_bridge import names, roles
+from k8s_bridge.hook_client import connected
 from k8s_bridge.kube import kinds, objects
 from k8s_bridge.kube.api import JSON, STRATEGIC_MERGE_PATCH, ApiClient, ApiError
 from k8s_bridge.kube.lease import RENEW_EVERY_S
@@ -24,21 +25,14 @@ async def uninstall(
     namespace: str, kubeconfig: Path | None, report_progress: Callable[[str], None]
 ) -> None:
     """Delete the providers, the requesters that were bound to them, and the Lease."""
-    try:
-        api = await ApiClient.connect(namespace, kubeconfig)
-        try:
-            await _check_bridge_has_stopped(api)
-            pods, _ = await api.list(kinds.POD)
-            for pod in pods:
-                if roles.is_provider(pod) or _our_finalizers(pod):
-                    await _delete_pod(api, pod)
-                    report_progress(f"Deleted the Pod {objects.name(pod)}.")
-            await _call_unless_gone(api, "DELETE", kinds.LEASE, names.LEASE)
-        finally:
-            await api.close()
-    except ApiError as error:
-        message = f"Could not clean up the namespace {namespace}: {error}"
-        raise FmaError("unavailable", message) from None
+    async with connected(namespace, kubeconfig, f"clean up the namespace {namespace}") as api:
+        await _check_bridge_has_stopped(api)
+        pods, _ = await api.list(kinds.POD)
+        for pod in pods:
+            if roles.is_provider(pod) or _our_finalizers(pod):
+                await _delete_pod(api, pod)
+                report_progress(f"Deleted the Pod {objects.name(pod)}.")
+        await _call_unless_gone(api, "DELETE", kinds.LEASE, names.LEASE)
 
 
 async def _check_bridge_has_stopped(api: ApiClient) -> None:

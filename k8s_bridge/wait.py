@@ -14,6 +14,7 @@ from pathlib import Path
 
 from fma_ray.cluster.names import APPLICATION
 from fma_ray.errors import FmaError
+from k8s_bridge.hook_client import connected
 from k8s_bridge.kube import kinds
 from k8s_bridge.kube.api import ApiClient, ApiError
 from k8s_bridge.kube.objects import Object, at, list_at
@@ -41,10 +42,11 @@ class Progress:
 def progress_of(service: Object, active_cluster: Object | None) -> Progress:
     """Judge a RayService, given the RayCluster that has its traffic, if any does."""
     status = service.get("status", {})
-    for condition in status.get("conditions", []):
-        if condition.get("reason") == "ValidationFailed":
-            return Progress(Outcome.FAILED, f"KubeRay refused it: {condition['message']}")
     if status.get("observedGeneration") != service["metadata"]["generation"]:
+        # KubeRay observes only a valid spec, but keeps an earlier refusal until a gateway answers.
+        for condition in status.get("conditions", []):
+            if condition.get("reason") == "ValidationFailed":
+                return Progress(Outcome.FAILED, f"KubeRay refused it: {condition['message']}")
         return Progress(Outcome.WAITING, "KubeRay's operator has not read the change.")
     pending = at(status, "pendingServiceStatus", "rayClusterName")
     newest = "pendingServiceStatus" if pending else "activeServiceStatus"
@@ -70,14 +72,8 @@ async def wait(
     report_progress: Callable[[str], None],
 ) -> None:
     """Return once the RayService is serving. Raise if it has failed, or after `timeout_s`."""
-    try:
-        api = await ApiClient.connect(namespace, kubeconfig)
-        try:
-            progress = await _watch(api, name, timeout_s, report_progress)
-        finally:
-            await api.close()
-    except ApiError as error:
-        raise FmaError("unavailable", f"Could not read the RayService {name}: {error}") from None
+    async with connected(namespace, kubeconfig, f"read the RayService {name}") as api:
+        progress = await _watch(api, name, timeout_s, report_progress)
     if progress.outcome is Outcome.WAITING:
         message = f"The RayService {name} is not serving after {timeout_s:g} s. {progress.message}"
         raise FmaError("unavailable", message)
@@ -110,14 +106,22 @@ async def _watch(
 async def _read_progress(api: ApiClient, name: str) -> Progress:
     try:
         service = await api.call("GET", kinds.RAY_SERVICE, name)
-        active = at(service, "status", "activeServiceStatus", "rayClusterName")
-        # The RayService's copy of this cluster's status is not updated for every worker.
-        cluster = await api.call("GET", kinds.RAY_CLUSTER, active) if active else None
+        return progress_of(service, await _active_cluster(api, service))
     except ApiError as error:
-        if 400 <= error.status < 500:
+        if error.is_rejection or error.status in (401, 404):
             raise
         return Progress(Outcome.WAITING, f"The last read failed: {error}.")
-    return progress_of(service, cluster)
+
+
+async def _active_cluster(api: ApiClient, service: Object) -> Object | None:
+    """Read that RayCluster, since the RayService's copy of its status lags behind the workers."""
+    name = at(service, "status", "activeServiceStatus", "rayClusterName")
+    try:
+        return await api.call("GET", kinds.RAY_CLUSTER, name) if name else None
+    except ApiError as error:
+        if error.status == 404:  # The status names a deleted cluster until the next one serves.
+            return None
+        raise
 
 
 def _why_failed(application: Object) -> str:

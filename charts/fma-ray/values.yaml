@@ -73,6 +73,8 @@ gateway:
 service:
   type: ClusterIP
   annotations: {}
+  # For a load balancer with annotations, this stops KubeRay from setting the type without them.
+  admissionPolicy: true
 
 keys:
   # The name of a Secret with any of `api-key`, for inference, `admin-key`, for the status page and

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from fma_ray.errors import FmaError
-from k8s_bridge import wait
+from k8s_bridge import hook_client, wait
 from k8s_bridge.keep_keys import restore, set_aside
 from k8s_bridge.kube import kinds
 from k8s_bridge.kube.api import ApiError
@@ -50,6 +50,7 @@ INVALID = [{"type": "Ready", "reason": "ValidationFailed", "message": "bad name"
         (service("DEPLOY_FAILED"), cluster(), Outcome.FAILED, "big can never fit"),
         (service(pending="DEPLOY_FAILED"), cluster(), Outcome.FAILED, "big can never fit"),
         (service(observed=1, conditions=INVALID), None, Outcome.FAILED, "bad name"),
+        (service(None, "DEPLOYING", conditions=INVALID), None, Outcome.WAITING, "the traffic"),
     ],
 )
 def test_a_release_serves_once_its_newest_spec_runs_on_all_its_workers(
@@ -73,8 +74,10 @@ class ScriptedApi:
     async def connect(self, *_):
         return self
 
-    async def call(self, _method, kind, _name):
+    async def call(self, _method, kind, name):
         if kind == kinds.RAY_CLUSTER:
+            if name == "deleted":
+                raise ApiError(404, "not found")
             return cluster()
         self._now_s += 1
         answer = self._script[min(self._now_s, len(self._script) - 1)]
@@ -91,14 +94,17 @@ class ScriptedApi:
     [
         ([service("DEPLOY_FAILED"), ApiError(503, "away"), service("DEPLOYING"), service()], None),
         ([service(), service(), service("DEPLOYING"), service("DEPLOY_FAILED")], "can never fit"),
+        ([service(None, activeServiceStatus={"rayClusterName": "deleted"}), service()], None),
+        ([ApiError(429, "too many requests"), service()], None),
         ([service("DEPLOYING")], "not serving after 30 s. The models are being rolled out"),
         ([ApiError(404, "not found")], "Could not read the RayService fma: not found"),
     ],
 )
 def test_the_wait_outlasts_the_status_of_the_config_before(script, error, monkeypatch):
     api = ScriptedApi(script)
-    for name, value in {"ApiClient": api, "time": api, "_POLL_S": 0}.items():
-        monkeypatch.setattr(wait, name, value)
+    monkeypatch.setattr(hook_client, "ApiClient", api)
+    monkeypatch.setattr(wait, "time", api)
+    monkeypatch.setattr(wait, "_POLL_S", 0)
     said = []
     waiting = wait.wait("fma", "a", None, 30, said.append)
     if error:

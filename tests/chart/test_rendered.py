@@ -172,6 +172,12 @@ def test_kuberay_has_no_reason_to_write_the_rayservice_or_to_change_the_services
     assert "selector" not in service["spec"]  # KubeRay sets it, and Helm must not undo that.
 
 
+def test_only_a_load_balancer_with_annotations_needs_a_cluster_wide_policy(plain, full):
+    assert "fma-ray-serve-svc.fma-system" in full.all("ValidatingAdmissionPolicyBinding")
+    declined = Release(values=PLAIN | {"service": FULL["service"] | {"admissionPolicy": False}})
+    assert not plain.all("ValidatingAdmissionPolicy") | declined.all("ValidatingAdmissionPolicy")
+
+
 def test_the_rayservice_has_no_empty_map_or_list_for_an_upgrade_to_turn_into_null(plain):
     def empty_paths(value, path):
         if not isinstance(value, dict | list):
@@ -203,6 +209,8 @@ def test_the_head_can_start_after_an_uninstall_so_that_kuberay_cleans_redis(plai
                 needed.add(("Secret", name))
     assert needed == kept(full)
     assert kept(plain) == set()
+    patience = full.one("RayService")["metadata"]["annotations"]["ray.io/gcs-ft-deletion-timeout"]
+    assert patience == str(head["terminationGracePeriodSeconds"] + 300)
 
 
 def test_only_the_namespace_reaches_providers_unless_the_values_list_other_peers(full):
@@ -228,7 +236,8 @@ def test_the_bridge_gets_its_account_the_pull_secrets_and_a_long_lease_with_redi
     assert account == "a-fma-controllers"
     for binding in (full.one("RoleBinding", "fma-ray-bridge"), full.one("ClusterRoleBinding")):
         assert [subject["name"] for subject in binding["subjects"]] == [account]
-    [exemption] = full.one("ValidatingAdmissionPolicy")["spec"]["matchConditions"]
+    policy = full.one("ValidatingAdmissionPolicy", "fma-ray-bridge-fma-system")
+    [exemption] = policy["spec"]["matchConditions"]
     assert exemption["expression"].endswith(f"':{account}'")
     settings = from_text(full.order["config"]).kubernetes
     assert (settings.image_pull_secrets, settings.lease_duration) == (["registry"], 180)
@@ -248,6 +257,23 @@ def test_only_the_charts_own_keys_are_set_aside_for_a_rollback():
     assert rollback_jobs(existingSecret="mine") == {}
 
 
+def test_a_hook_runs_where_the_head_may_and_gets_its_pull_secrets():
+    preferred = [{"weight": 1, "preference": {}}]
+    place = {
+        "nodeSelector": {"pool": "system"},
+        "tolerations": [{"operator": "Exists"}],
+        "affinity": {
+            "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}
+        },
+    }
+    jobs = Release(values=FULL | {"head": {"podSpec": place}}).all("Job")
+    assert jobs.keys() == {"fma-ray-resize", "fma-ray-wait", "fma-ray-uninstall"}
+    for job in jobs.values():
+        pod = job["spec"]["template"]
+        assert pod["spec"].items() >= (place | {"imagePullSecrets": [{"name": "registry"}]}).items()
+        assert pod["metadata"]["labels"] == {"fma-ray/role": "hook"}
+
+
 def test_a_tool_that_only_renders_can_wait_and_retry(plain, full):
     assert (plain.order["attempt"], full.order["attempt"]) == (1, 5)
     assert "fma-ray-wait" not in plain.all("Job")
@@ -261,6 +287,9 @@ def test_rays_autoscaler_is_started_again_and_its_container_ends_with_the_pod(tm
     release = Release(values=PLAIN | {"autoscaling": {"enabled": True}})
     options = release.cluster["autoscalerOptions"]
     assert options["resources"]["limits"] == {"memory": "1Gi"}
+    assert "version" not in options  # With `v2`, KubeRay gives the head `restartPolicy: Never`.
+    policies = {group: release.pod(group).get("restartPolicy") for group in release.groups}
+    assert policies == {"headgroup": None, "gpu": "Never"}
     (tmp_path / "sleep").symlink_to(shutil.which("true"))
     env = {"PATH": f"{tmp_path}:{os.defpath}", "KUBERAY_GEN_AUTOSCALER_START_CMD": "mktemp -p ."}
     command = ["/bin/bash", "-c", "--", *options["args"]]  # KubeRay's command, and our arguments.

@@ -1,7 +1,9 @@
 """Upgrades, rolls back, drains and uninstalls the chart, under a double of KubeRay's operator."""
 
+import asyncio
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -116,6 +118,49 @@ async def test_only_a_change_to_the_pods_replaces_the_cluster(release):
     await release.kubectl("wait", "--for=delete", "--all", "--timeout=60s", kinds_made)
 
 
+async def assert_kuberay_cannot_make_a_load_balancer(release):
+    """Have KubeRay change clusters, while only the RayService has that type."""
+    old = traffic_goes_to(release)
+    patch = json.dumps({"spec": {"type": "NodePort", "selector": {"a": "b"}}})
+    probe = ("patch", "service", f"{NAME}-serve-svc", "--dry-run=server", "-p", patch)
+    with suppress(RuntimeError):  # The API server takes a moment to load a new policy.
+        async with asyncio.timeout(60):
+            while True:
+                await release.kubectl(*probe)
+    release.operator.refusals.clear()
+    release.operator.services.serve_starts = True
+    await release.until(lambda: "may not change" in str(release.operator.refusals))
+    assert (release.service["spec"]["type"], traffic_goes_to(release)) == ("ClusterIP", old)
+
+
+async def test_an_upgrade_that_fails_halfway_cannot_make_a_load_balancer_public(release):
+    values = values_for(release)
+    await release.upgrade(values)
+    await release.settled()
+
+    values["image"] = {"tag": "next"}
+    mistyped = INTERNAL | {"service.beta.kubernetes.io/load-balancer-source-ranges": "10.0.0/8"}
+    release.operator.services.serve_starts = False
+    with pytest.raises(RuntimeError, match=r"10\.0\.0/8"):  # Only the Service refuses that.
+        await release.upgrade(
+            values | {"service": INTERNAL_LOAD_BALANCER | {"annotations": mistyped}}
+        )
+    await assert_kuberay_cannot_make_a_load_balancer(release)
+    await release.upgrade(values | {"service": INTERNAL_LOAD_BALANCER})
+    assert await release.settled() == traffic_goes_to(release)
+    assert is_internal_load_balancer(release.service)
+
+    release.operator.services.serve_starts = False
+    edit = json.dumps({"spec": {"rayClusterConfig": {"rayVersion": "9.9.9"}}})
+    await release.kubectl("patch", "rayservice", NAME, "--type=merge", "-p", edit)
+    with pytest.raises(RuntimeError, match="conflict"):  # Only the RayService has one.
+        await release.upgrade(values)
+    await assert_kuberay_cannot_make_a_load_balancer(release)
+    await release.upgrade(values, "--force-conflicts")
+    assert await release.settled() == traffic_goes_to(release)
+    assert release.namespace not in await release.kubectl("get", "validatingadmissionpolicies")
+
+
 @both_helms
 async def test_resizing_and_its_rollback_keep_the_cluster_and_the_other_workers(release):
     values = values_for(release, replicas=3) | {"kubernetes": {"enabled": True}}
@@ -214,7 +259,11 @@ async def test_release_0_1_0_upgrades_with_its_values_and_keeps_its_requesters(p
         pod = release.kubelet.pods.items[name]
         assert (names.DUAL in objects.labels(pod), objects.is_terminating(pod)) == (True, False)
 
+    release.kubelet.draining |= release.pods().keys()
     await release.helm("uninstall", NAME)
+    with pytest.raises(RuntimeError, match="is still being deleted"):
+        await release.upgrade(values)
+    release.kubelet.draining.clear()
     await release.until(lambda: not (release.ray_service or release.kubelet.pods.items))
     assert {f"{old}-redis-cleanup", f"{last}-redis-cleanup"} < set(release.kubelet.finished_jobs)
     cluster_wide = "clusterroles,clusterrolebindings,validatingadmissionpolicies"

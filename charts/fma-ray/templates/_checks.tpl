@@ -8,6 +8,10 @@ cannot express, or could report only in unhelpful words.
 {{- if not (regexMatch "^[a-z]([a-z0-9-]{0,45}[a-z0-9])?$" .Release.Name) }}
 {{- fail "The release's name should be at most 47 lower-case letters, digits and dashes, and start with a letter" }}
 {{- end }}
+{{- /* Helm would adopt this RayService, report success, and then lose it. */}}
+{{- if include "fma.liveRayService" . | fromYaml | dig "metadata" "deletionTimestamp" "" }}
+{{- fail (printf "The RayService %s is still being deleted. Wait for that with `kubectl -n %s wait --for=delete rayservice/%[1]s --timeout=20m`" .Release.Name .Release.Namespace) }}
+{{- end }}
 {{- if not .Values.image.repository }}
 {{- fail "image.repository: is required. No image is published, so build your own as docs/deploy.md describes" }}
 {{- end }}

@@ -20,12 +20,16 @@ metadata:
 spec:
   backoffLimit: {{ .once | default false | ternary 0 4 }}
   template:
+    metadata: {labels: {fma-ray/role: hook}}
     spec:
       restartPolicy: Never
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
       imagePullSecrets: {{- include "fma.pullSecrets" $ | indent 8 }}
       {{- with pick $.Values.head.podSpec "nodeSelector" "tolerations" }}{{ toYaml . | nindent 6 }}{{ end }}
+      {{- with dig "affinity" "nodeAffinity" "" $.Values.head.podSpec }}
+      affinity: {nodeAffinity: {{ toJson . }}}
+      {{- end }}
       containers:
         - name: {{ .name }}
           image: {{ include "fma.image" (list $ "cpu") | quote }}

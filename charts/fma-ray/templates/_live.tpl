@@ -10,7 +10,18 @@ Under `helm template` they find nothing.
 
 {{/* The live RayService as YAML, which is empty if there is none. */}}
 {{- define "fma.liveRayService" -}}
-{{- if .Release.IsUpgrade }}{{ lookup "ray.io/v1" "RayService" .Release.Namespace .Release.Name | toYaml }}{{ end }}
+{{- if include "fma.seesCluster" . }}{{ lookup "ray.io/v1" "RayService" .Release.Namespace .Release.Name | toYaml }}{{ end }}
+{{- end }}
+
+{{/* The release's RayClusters, as a YAML list. */}}
+{{- define "fma.liveClusters" -}}
+{{- $own := list }}
+{{- if .Release.IsUpgrade }}
+{{- range (lookup "ray.io/v1" "RayCluster" .Release.Namespace "").items }}
+{{- if eq (dig "metadata" "labels" "ray.io/originated-from-cr-name" "" .) $.Release.Name }}{{ $own = append $own . }}{{ end }}
+{{- end }}
+{{- end }}
+{{- toYaml $own }}
 {{- end }}
 
 {{/* "true" if KubeRay owns fields of the RayService's spec, which Helm 4 then refuses to change. */}}
@@ -25,11 +36,11 @@ How long an old cluster stays after the traffic has left it. Pods with a preStop
 requests by themselves, so they wait only for the Service's endpoints to change everywhere.
 */}}
 {{- define "fma.deletionDelaySeconds" -}}
-{{- $heads := include "fma.liveRayService" . | fromYaml | dig "spec" "rayClusterConfig" "headGroupSpec" "template" "spec" "containers" list }}
-{{- if ne (toString .Values.upgrade.drainSeconds) "auto" }}{{ int .Values.upgrade.drainSeconds }}
-{{- else if and $heads (not (first $heads).lifecycle) }}120
-{{- else }}5
+{{- $seconds := 5 }}
+{{- range include "fma.liveClusters" . | fromYamlArray }}
+{{- if not (first .spec.headGroupSpec.template.spec.containers).lifecycle }}{{ $seconds = 120 }}{{ end }}
 {{- end }}
+{{- eq (toString .Values.upgrade.drainSeconds) "auto" | ternary $seconds .Values.upgrade.drainSeconds | int }}
 {{- end }}
 
 {{/*

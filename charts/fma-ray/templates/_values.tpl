@@ -30,6 +30,7 @@ The defaults of the values that are newer than release 0.1.0, as in values.yaml.
 state: {accessMode: ReadWriteOnce}
 autoscaler: {cpu: 0.5, memory: 1Gi}
 serviceAccount: {name: ""}
+service: {admissionPolicy: true}
 drain: {graceSeconds: 600}
 disruptionBudget: {enabled: true, maxUnavailable: 1}
 {{- end }}

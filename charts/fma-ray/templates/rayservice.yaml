@@ -16,6 +16,12 @@ metadata:
   # KubeRay would add this by writing the whole object, and so come to own the lists in its spec.
   # Helm 4 could then never change them.
   finalizers: [ray.io/rayservice-finalizer]
+  {{- if .Values.redis.address }}
+  # KubeRay gives up cleaning Redis this long after it deletes a cluster. Its default of 300 s could
+  # be over before the head has drained.
+  annotations:
+    ray.io/gcs-ft-deletion-timeout: {{ include "fma.graceSeconds" (list . "head" .Values.head) | add 300 | quote }}
+  {{- end }}
 spec:
   serveConfigV2: |
     # Serve insists on a proxy, which leads to the same gateway. No Service names its port.
@@ -58,8 +64,9 @@ spec:
     authOptions: {mode: token}
     {{- if .Values.autoscaling.enabled }}
     enableInTreeAutoscaling: true
+    # Ray uses its autoscaler v2 by default. With `version: v2` here, KubeRay would forbid restarts in
+    # the head, which would then never be Ready again once this container had run out of memory.
     autoscalerOptions:
-      version: v2
       imagePullPolicy: {{ .Values.image.pullPolicy }}
       securityContext: {{- include "fma.unprivileged" . | nindent 8 }}
       env: {{- include "fma.noUsageStats" . | nindent 8 }}
@@ -68,7 +75,7 @@ spec:
         requests: {cpu: {{ quote .cpu }}, memory: {{ quote .memory }}}
         limits: {memory: {{ quote .memory }}}
       {{- end }}
-      # KubeRay never restarts this container, and without it the head is not Ready.
+      # The head is not Ready while this container is down, so an error does not end it.
       args:
         - |
           trap 'exit 0' TERM

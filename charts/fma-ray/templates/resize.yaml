@@ -8,14 +8,12 @@ cannot see that under `helm template`.
 {{- $wanted := dict }}
 {{- $service := include (print .Template.BasePath "/rayservice.yaml") . | fromYaml }}
 {{- range $service.spec.rayClusterConfig.workerGroupSpecs }}{{ $_ := set $wanted .groupName . }}{{ end }}
-{{- range (lookup "ray.io/v1" "RayCluster" .Release.Namespace "").items }}
-{{- if eq (dig "metadata" "labels" "ray.io/originated-from-cr-name" "" .) $.Release.Name }}
+{{- range include "fma.liveClusters" . | fromYamlArray }}
 {{- range $live := .spec.workerGroupSpecs }}
 {{- with get $wanted $live.groupName }}
 {{- $borrowed := dig "template" "metadata" "labels" "fma-ray/borrowed" "" . }}
 {{- if ne (int .maxReplicas) (int $live.maxReplicas) }}true{{ end }}
 {{- if and (not $borrowed) (ne (int .minReplicas) (int $live.minReplicas)) }}true{{ end }}
-{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -104,9 +104,8 @@ class RayServiceController:
         """Send the Serve config, and return whether the application is running."""
         name = objects.name(cluster)
         can_run = self.serve_starts or name in self.serve_configs
-        if not (
-            can_run and has_condition(cluster, "HeadPodReady")
-        ):  # rayservice_controller.go:1998
+        head_is_ready = has_condition(cluster, "HeadPodReady")  # rayservice_controller.go:1998
+        if not (can_run and head_is_ready):
             return False
         self.serve_configs[name] = service["spec"]["serveConfigV2"]
         return True
