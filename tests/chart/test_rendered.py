@@ -287,9 +287,7 @@ def test_rays_autoscaler_is_started_again_and_its_container_ends_with_the_pod(tm
     release = Release(values=PLAIN | {"autoscaling": {"enabled": True}})
     options = release.cluster["autoscalerOptions"]
     assert options["resources"]["limits"] == {"memory": "1Gi"}
-    assert "version" not in options  # With `v2`, KubeRay gives the head `restartPolicy: Never`.
-    policies = {group: release.pod(group).get("restartPolicy") for group in release.groups}
-    assert policies == {"headgroup": None, "gpu": "Never"}
+    assert options["version"] == "v2"
     (tmp_path / "sleep").symlink_to(shutil.which("true"))
     env = {"PATH": f"{tmp_path}:{os.defpath}", "KUBERAY_GEN_AUTOSCALER_START_CMD": "mktemp -p ."}
     command = ["/bin/bash", "-c", "--", *options["args"]]  # KubeRay's command, and our arguments.

@@ -98,9 +98,6 @@ spec:
   automountServiceAccountToken: {{ or $.Values.kubernetes.enabled $.Values.autoscaling.enabled false }}
   {{- else }}
   automountServiceAccountToken: false
-  {{- if $.Values.autoscaling.enabled }}
-  restartPolicy: Never  # Ray's autoscaler takes each of these Pods for one Ray node.
-  {{- end }}
   {{- end }}
   # With service links, a Service named fma or ray would set FMA_* or RAY_* variables.
   enableServiceLinks: false

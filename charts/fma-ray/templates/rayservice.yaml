@@ -64,9 +64,8 @@ spec:
     authOptions: {mode: token}
     {{- if .Values.autoscaling.enabled }}
     enableInTreeAutoscaling: true
-    # Ray uses its autoscaler v2 by default. With `version: v2` here, KubeRay would forbid restarts in
-    # the head, which would then never be Ready again once this container had run out of memory.
     autoscalerOptions:
+      version: v2  # Only `ray up` makes this the default.
       imagePullPolicy: {{ .Values.image.pullPolicy }}
       securityContext: {{- include "fma.unprivileged" . | nindent 8 }}
       env: {{- include "fma.noUsageStats" . | nindent 8 }}
@@ -75,7 +74,7 @@ spec:
         requests: {cpu: {{ quote .cpu }}, memory: {{ quote .memory }}}
         limits: {memory: {{ quote .memory }}}
       {{- end }}
-      # The head is not Ready while this container is down, so an error does not end it.
+      # KubeRay never restarts this container, and without it the head is not Ready.
       args:
         - |
           trap 'exit 0' TERM
