@@ -96,6 +96,7 @@ class ApiClient:
         *,
         query: Mapping[str, object] | None = None,
         content_type: str = JSON,
+        timeout_s: float = _TIMEOUT_S,
     ) -> Object:
         """Make one request and return its JSON. `name` may end in a subresource, as `a/status`."""
         with _reaching_server():
@@ -103,7 +104,7 @@ class ApiClient:
                 method,
                 kind.path(self.namespace, name),
                 query=query or {},
-                timeout=aiohttp.ClientTimeout(_TIMEOUT_S),
+                timeout=aiohttp.ClientTimeout(timeout_s),
                 body=body,
                 content_type=content_type,
             )

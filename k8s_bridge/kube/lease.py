@@ -9,6 +9,7 @@ step.
 import math
 import time
 from datetime import UTC, datetime
+from functools import partial
 
 from k8s_bridge.kube import kinds
 from k8s_bridge.kube.api import ApiClient, ApiError
@@ -18,6 +19,7 @@ RENEW_EVERY_S = 3.0  # At most. A short Lease is renewed ten times in its durati
 # The holder stops acting once this part of the duration has passed since its last renewal began,
 # well before another bridge may take over.
 HELD_FRACTION = 0.75
+_CALL_TIMEOUT_S = 5.0  # So that a call which hangs leaves time for further tries.
 
 
 class Lease:
@@ -31,7 +33,7 @@ class Lease:
         self.duration_s = duration_s
         self.last_seen: Object | None = None
         self.renewed_at_s = -math.inf  # When the last renewal began, on `time.monotonic`.
-        self._api = api
+        self._call = partial(api.call, timeout_s=_CALL_TIMEOUT_S)
         self._name = name
         self._identity = identity
         self._changed_at_s = 0.0
@@ -75,7 +77,7 @@ class Lease:
 
     async def _read(self) -> None:
         try:
-            lease = await self._api.call("GET", kinds.LEASE, self._name)
+            lease = await self._call("GET", kinds.LEASE, self._name)
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -94,10 +96,10 @@ class Lease:
         try:
             if self.last_seen:
                 lease = self.last_seen | {"spec": spec}
-                self.last_seen = await self._api.call("PUT", kinds.LEASE, self._name, lease)
+                self.last_seen = await self._call("PUT", kinds.LEASE, self._name, lease)
             else:
                 lease = {"metadata": {"name": self._name}, "spec": spec}
-                self.last_seen = await self._api.call("POST", kinds.LEASE, body=lease)
+                self.last_seen = await self._call("POST", kinds.LEASE, body=lease)
         except ApiError as error:
             if not error.is_stale:
                 raise
