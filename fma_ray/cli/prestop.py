@@ -25,13 +25,8 @@ MID_DRAIN_TIMEOUT_S = 30.0
 _RETRY_S = 0.2
 
 
-def prestop() -> None:
-    """Run as a Ray Pod's preStop hook, to let its requests finish before it ends."""
-    run([])
-
-
 def run(arguments: Sequence[str]) -> None:
-    """Drain this node. Exit with an error if its gateway is lost during the drain."""
+    """Read the command line without typer, and run the hook."""
     parser = argparse.ArgumentParser(prog="fma prestop", description=prestop.__doc__)
     parser.add_argument("--cluster", action="store_true", help="on the head, drain all nodes")
     parser.add_argument(
@@ -41,14 +36,18 @@ def run(arguments: Sequence[str]) -> None:
         metavar="SECONDS",
         help="the Pod's terminationGracePeriodSeconds (default: %(default).0f)",
     )
-    options = parser.parse_args(arguments)
+    prestop(**vars(parser.parse_args(arguments)))
+
+
+def prestop(cluster: bool = False, grace_period: float = DEFAULT_GRACE_PERIOD_S) -> None:
+    """Run as a Ray Pod's preStop hook, to let its requests finish before it ends."""
     path = os.environ.get(SOCKET_VARIABLE)
     if not path:
         sys.exit(f"{SOCKET_VARIABLE} is not set. Outside the chart's Pods, use `fma drain NODE`.")
     if not Path(path).exists():
         print("No gateway has run on this node, so there is nothing to drain.")
         return
-    _drain(path, DrainRequest(grace_period_s=options.grace_period, whole_cluster=options.cluster))
+    _drain(path, DrainRequest(grace_period_s=grace_period, whole_cluster=cluster))
 
 
 def _drain(path: str, request: DrainRequest) -> None:
