@@ -63,7 +63,6 @@ class _Workload:
     client: Callable[[Random], _Requests]
     entry: Sequence[int]
     seconds: float = 8
-    judges_load: bool = True
     judges_prefixes: bool = False
 
 
@@ -113,8 +112,6 @@ _WORKLOADS = (
         title=f"new questions about {_DOCUMENTS} documents",
         client=_documents,
         entry=_EVEN,
-        # So few prefixes cannot be hashed evenly. Only a replica that is much busier sheds some.
-        judges_load=False,
         judges_prefixes=True,
     ),
 )
@@ -203,14 +200,13 @@ async def _run(
 def _figures(workload: _Workload, served: Sequence[_Served]) -> Iterator[Figure]:
     by_group = sorted(served, key=lambda each: each.group)
     ours, baseline = [each.served for each in by_group], [each.entered for each in by_group]
-    if workload.judges_load:
-        yield Figure(
-            measure=f"The furthest of {_NODES} replicas from an even load: {workload.title}",
-            ours=f"{_unevenness(ours):.1f}%",
-            baseline=f"{_unevenness(baseline):.1f}%",
-            value=_unevenness(ours),
-            target=Target.at_most(15, "%"),
-        )
+    yield Figure(
+        measure=f"The furthest of {_NODES} replicas from an even load: {workload.title}",
+        ours=f"{_unevenness(ours):.1f}%",
+        baseline=f"{_unevenness(baseline):.1f}%",
+        value=_unevenness(ours),
+        target=Target.at_most(15, "%"),
+    )
     if workload.judges_prefixes:
         groups = [each.group for each in by_group]
         yield Figure(
