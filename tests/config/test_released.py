@@ -67,7 +67,8 @@ def test_an_inference_server_config_keeps_its_revision(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", released_files("chart"))
 def test_chart_values_keep_their_config_and_pod_resources(name):
-    release = Release("-f", RELEASED / "chart-defaults.yaml", "-f", RELEASED / name)
+    tag = "--set=image.tag=0.1.0"  # By default, it follows the chart's version.
+    release = Release("-f", RELEASED / "chart-defaults.yaml", "-f", RELEASED / name, tag)
     assert_same_meaning(from_text(release.order["config"]), name)
     pods = {group: release.pod(group)["containers"][0]["resources"] for group in release.groups}
     assert pods == MEANINGS[name]["pods"]
