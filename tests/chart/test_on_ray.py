@@ -1,14 +1,17 @@
 """Runs the chart's serveConfigV2, variables, probes and preStop hooks on a real Ray.
 
 The tests share one cluster, because it is slow to start. Each sets up the models that it needs, and
-leaves the head and the worker running, with `smol` among the models.
+leaves the head and the worker running, with `smol` among the models. The last one ends the cluster,
+so a test that is run after it starts another.
 """
 
 import json
+import sqlite3
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -18,6 +21,7 @@ import pytest
 from fma_ray import Client
 from fma_ray.errors import FmaError
 from fma_ray.keys import digest
+from fma_ray.protocol.drain import DRAINED
 from testkit.control_plane import BIN, CHART
 from testkit.doubles.kuberay import HEAD, KubeRayOperator, poll_slowly
 from testkit.helm import Release
@@ -42,6 +46,7 @@ class InstalledChart:
         secrets = {"redis": {"password": REDIS_PASSWORD}}
         self.operator = KubeRayOperator(directory, self._render(), secrets)
         self.pods = self.operator.pods
+        self.state_volume = directory / "fma-ray-state"
 
     @property
     def keys(self):
@@ -122,9 +127,8 @@ class InstalledChart:
         return Release("-f", CHART / "examples/cpu-trial.yaml", values=values)
 
 
-@pytest.fixture(scope="module")
-def chart(model_directory):
-    model_directory(SMOL)
+@contextmanager
+def installed_chart():
     port = unused_port()
     command = [BIN / "redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     command += ["--requirepass", REDIS_PASSWORD]
@@ -137,6 +141,19 @@ def chart(model_directory):
         with installed.operator:
             installed.start()
             yield installed
+
+
+@pytest.fixture(scope="module")
+def shared_chart(model_directory):
+    """Return a function that installs the chart once, until its cache is cleared."""
+    model_directory(SMOL)
+    with ExitStack() as stack:
+        yield cache(lambda: stack.enter_context(installed_chart()))
+
+
+@pytest.fixture
+def chart(shared_chart):
+    return shared_chart()
 
 
 def test_the_head_serves_no_model_and_requests_wait_for_the_worker(chart):
@@ -282,3 +299,25 @@ def test_the_only_worker_finishes_its_requests_and_new_ones_wait_for_its_success
     [record] = poll_slowly(lambda: chart.records(response.headers["x-request-id"]))
     assert record.waits_ms["worker"] > 0
     poll_slowly(lambda: successor.passes("readinessProbe"))
+
+
+def test_a_deleted_cluster_finishes_its_requests_and_records_them(chart, shared_chart, tmp_path):
+    shared_chart.cache_clear()
+    chart.upgrade(busy=instant())
+    head, worker, finish = chart.pods[HEAD], chart.pods[WORKER], tmp_path / "finish"
+    with ThreadPoolExecutor() as pool:
+        requests = [pool.submit(chart.ask, "busy", pod, hold=str(finish)) for pod in chart.pods]
+        poll_slowly(lambda: chart.engine("busy").in_flight == 2)
+        with head.pre_stop() as head_hook, worker.pre_stop() as worker_hook:
+            hooks = [worker_hook, head_hook]
+            for hook in hooks:
+                hook.expect("Waiting for .*request")
+            assert [hook.process.poll() for hook in hooks] == [None, None]
+            finish.touch()
+            responses = [request.result().raise_for_status() for request in requests]
+            assert [hook.process.wait(120) for hook in hooks] == [0, 0]
+            assert all(DRAINED in hook.output for hook in hooks)
+    head.kill()
+    with closing(sqlite3.connect(chart.state_volume / "state/requests.db")) as log:
+        recorded = {request_id for (request_id,) in log.execute("SELECT id FROM requests")}
+    assert recorded >= {response.headers["x-request-id"] for response in responses}
