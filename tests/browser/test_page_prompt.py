@@ -1,6 +1,5 @@
 """The page's prompt box, with each kind of model."""
 
-import os
 import re
 import shutil
 
@@ -8,7 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from fma_ray.gateway.proxy import wait_comments
-from testkit.processes import SMOL
+from testkit.checkpoints import make_base, reference
 from testkit.stack import eventually, instant, stack
 from tests.browser.helpers import ask, assert_accessible, button, open_page, row
 
@@ -17,16 +16,25 @@ pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 UNREAD_PIXELS = "box => box.scrollHeight - box.scrollTop - box.clientHeight"
 
 
+def exactly(model, tokens):
+    """Return a pattern for the model's greedy answer to the page's example."""
+    return f"^{re.escape(reference(model, 'What is the capital of France?', tokens).text)}$"
+
+
 async def test_real_models_of_each_kind_answer_and_a_broken_one_says_why(
     page, tmp_path, model_directory
 ):
-    gpt2 = model_directory("distilbert/distilgpt2")
-    broken = shutil.copytree(gpt2, tmp_path / "broken", copy_function=os.symlink)
-    (broken / "config.json").unlink()
-    (broken / "config.json").write_text('{"model_type": "gpt2",')
+    chat = make_base(tmp_path / "chat")
+    plain = make_base(tmp_path / "plain", seed=1)
+    (plain / "chat_template.jinja").unlink()
+    broken = shutil.copytree(chat, tmp_path / "broken")
+    (broken / "config.json").write_text('{"model_type": "llama",')
+    # The page sends no temperature, so without these presets the models would sample.
+    greedy = {"temperature": 0, "max_tokens": 8}
+    only_eos = greedy | {"logit_bias": {"0": 100}}
     models = {
-        "smol": {"model": model_directory(SMOL), "args": "--max-model-len 48"},
-        "gpt2": gpt2,
+        "chat": {"model": str(chat), "presets": {"chats": greedy, "ends": only_eos}},
+        "plain": {"model": str(plain), "presets": {"continues": greedy}},
         "minilm": model_directory("sentence-transformers/all-MiniLM-L6-v2"),
         "reranker": model_directory("cross-encoder/ms-marco-MiniLM-L6-v2"),
         "sentiment": model_directory("distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
@@ -37,8 +45,8 @@ async def test_real_models_of_each_kind_answer_and_a_broken_one_says_why(
         await open_page(page, server)
         await expect(page.locator(".traits")).to_contain_text(["embed", "rerank", "classify"])
         for model, field, remark, answer in [
-            ("smol", "Prompt", "first token", r"\w"),
-            ("gpt2", "Prompt", "no chat template: text continuedfirst token", r"\S"),
+            ("chats", "Prompt", "first token", exactly(chat, 8)),
+            ("continues", "Prompt", "no chat template: text continuedfirst", exactly(plain, 64)),
             ("minilm", "Text to embed", "384 dimensions", r"^\[(-?0\.\d{4}, ){16}…\]$"),
             ("reranker", "Query", "total", r"^[\d.]+ Paris is the capital of France\..*Berlin"),
             ("sentiment", "Text to classify", "2 labels", r"^99[\d.]*% POSITIVE$"),
@@ -48,6 +56,9 @@ async def test_real_models_of_each_kind_answer_and_a_broken_one_says_why(
             await expect(facts).to_contain_text(re.compile(f"^{model}.*(total|failed)"))
             assert re.search(rf"warm startwaited [\d.]+ m?s{remark}", await facts.text_content())
             assert re.search(answer, await response.text_content())
+        await ask(page, "ends")
+        await expect(facts).to_contain_text(re.compile("^ends.*empty answertotal"))
+        await expect(response).to_be_empty()
         await expect(page.locator("#requests .tokens").first).to_have_text(re.compile(r"^\d"))
 
         await button(page, "Wake broken").click()
@@ -125,7 +136,9 @@ async def test_the_comments_of_a_waiting_stream_are_shown(page, tmp_path, monkey
         await ask(page, "a")
         await expect(facts).to_contain_text(re.compile(r"waiting \d+ s: .*'a' .*starting"))
         (tmp_path / "start").touch()
-        await expect(facts).to_contain_text(re.compile(r"^awarm startwaited [\d.]+ m?stotal"))
+        await expect(facts).to_contain_text(
+            re.compile(r"^awarm startwaited [\d.]+ m?sempty answer")
+        )
         await expect(page.locator(".comment")).to_have_count(0)
 
         await ask(page, "crashes")

@@ -64,6 +64,7 @@ class Reply {
     this.#draw();
     try {
       await run(this);
+      if (!this.#hasContent) this.#facts.push("empty answer");
       this.#facts.push(`total ${this.#elapsed()}`);
     } catch (error) {
       this.#facts.push(this.signal.aborted ? "stopped" : "failed");
@@ -103,6 +104,7 @@ class Reply {
   }
 
   append(content) {
+    if (content === "") return;
     this.#hasContent = true;
     if (this === current) appendAndFollow($("response"), content);
   }
