@@ -16,7 +16,7 @@ from starlette.routing import Route
 
 from fma_ray.config import from_data
 from fma_ray.errors import FmaError, UnreachableError
-from fma_ray.gateway import async_commands, model_field
+from fma_ray.gateway import admin_body, async_commands, model_field
 from fma_ray.gateway.body_limits import BodyBudget, BodyReader
 from fma_ray.gateway.keys.endpoints import KEYS_PATH, REVOKE_PATH, KeyEndpoints
 from fma_ray.gateway.request_routes import RequestRoutes
@@ -120,11 +120,7 @@ class AdminEndpoints:
 
     async def apply(self, body: bytes) -> object:
         """Apply a new config, and return its changes. The rollout goes on if the client leaves."""
-        try:
-            request = msgspec.json.decode(body, type=_ApplyRequest)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            message = f"The body should be JSON, with `config` and optionally `dry_run`: {error}."
-            raise FmaError("invalid_request", message) from None
+        request = admin_body.decode(body, _ApplyRequest, "`config` and optionally `dry_run`")
         config = await asyncio.to_thread(from_data, request.config, ask_hub=True)
         changes = await self._admin_api.apply(config, request.dry_run)
         await self._route_cache.refresh_models()
@@ -144,11 +140,7 @@ class AdminEndpoints:
 
     async def drain(self, body: bytes) -> object:
         """Begin or undo a node's drain. It answers at once, so a client calls again to wait."""
-        try:
-            request = msgspec.json.decode(body, type=_DrainRequest)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            message = f"The body should be JSON, with `node` and optionally `undo`: {error}."
-            raise FmaError("invalid_request", message) from None
+        request = admin_body.decode(body, _DrainRequest, "`node` and optionally `undo`")
         waiting_for = await with_read_timeout(self._admin_api.drain(request.node, request.undo))
         return {"node": request.node, "waiting_for": waiting_for}
 

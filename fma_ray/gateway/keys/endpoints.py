@@ -1,10 +1,8 @@
 """These handlers serve /fma/v1/keys. A new key is made here, so only its digest travels in Ray."""
 
-from typing import TypeVar
-
 import msgspec
 
-from fma_ray.errors import FmaError
+from fma_ray.gateway import admin_body
 from fma_ray.gateway.keys.cache import KeyCache
 from fma_ray.gateway.route_cache import RouteCache
 from fma_ray.keys import KeySettings
@@ -20,8 +18,6 @@ _FIRST_KEY_NOTE = (
     "the server, `fma` goes on working. The status page asks for an admin key, or for the local "
     "admin token in the file that `fma serve` named at its start."
 )
-
-T = TypeVar("T")
 
 
 class _RevokeRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -41,7 +37,7 @@ class KeyEndpoints:
 
     async def create(self, body: bytes) -> object:
         fields = "`name` and optionally `models`, `rpm`, `tpm` and `admin`"
-        settings = _decode(body, KeySettings, fields)
+        settings = admin_body.decode(body, KeySettings, fields)
         key, stored = settings.generate()
         is_first = await self._admin_api.add_key(stored)
         await self._key_cache.wait_until(lambda keys: stored.sha256 in keys.by_digest)
@@ -53,15 +49,7 @@ class KeyEndpoints:
         return msgspec.to_builtins(stored.as_new(key, notes))
 
     async def revoke(self, body: bytes) -> object:
-        name = _decode(body, _RevokeRequest, "`name`").name
+        name = admin_body.decode(body, _RevokeRequest, "`name`").name
         await self._admin_api.revoke_key(name)
         await self._key_cache.wait_until(lambda keys: name not in keys.names)
         return {"name": name, "revoked": True}
-
-
-def _decode(body: bytes, expected: type[T], fields: str) -> T:
-    try:
-        return msgspec.json.decode(body, type=expected)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        message = f"The body should be JSON, with {fields}: {error}."
-        raise FmaError("invalid_request", message) from None
