@@ -138,3 +138,10 @@ def test_a_huge_body_takes_little_memory_and_has_few_prefixes(path, fields):
         tracemalloc.stop()
     assert 0 < len(found) < 30
     assert peak_bytes < len(body) / 20
+
+
+@pytest.mark.parametrize("repeated", [b'"system": [],', b'"messages": [{}, {}],'])
+def test_a_body_that_repeats_a_key_without_end_is_not_decoded(repeated):
+    prompt = json.dumps({"messages": turns(QUESTION)}).encode()[1:]
+    assert prefix_hashes(CHAT, b"{" + repeated * 1000 + prompt, "smol")
+    assert prefix_hashes(CHAT, b"{" + repeated * 200_000 + prompt, "smol") == []

@@ -20,6 +20,9 @@ _FIRST_CUT_BYTES = 256
 _MAX_PREFIX_BYTES = 2**18
 _MAX_ITEMS = 16  # Of a list of messages, or of a message's parts.
 _MAX_FILE_BYTES = 4096  # This much of the end of an image's or a recording's data identifies it.
+# The decoder builds an object for every repetition of a key, which can take a second for a large
+# body. A real prompt with this many brackets would fill a context of a million tokens.
+_MAX_BRACKETS = 200_000
 # Claude Code begins its system prompt with this, and changes it for each request. vLLM drops it.
 _BILLING_HEADER = "x-anthropic-billing-header"
 _ABSENT = msgspec.Raw()
@@ -115,7 +118,7 @@ def prefix_hashes(path: str, body: bytes, weights: str) -> list[int]:
     cache would help has no prefixes. Nor has a malformed one, which its engine will refuse.
     """
     decode = _DECODERS.get(path)
-    if decode is None:
+    if decode is None or _has_too_many_brackets(body):
         return []
     try:
         request = decode(body)
@@ -124,6 +127,10 @@ def prefix_hashes(path: str, body: bytes, weights: str) -> list[int]:
     seed = crc32(_encode(request.cache_salt or ""), crc32(weights.encode()))
     hashes = [crc32(_encode(request.prompt_cache_key), seed)] if request.prompt_cache_key else []
     return list(dict.fromkeys([*hashes, *_hash_pieces(request.pieces(), seed)]))
+
+
+def _has_too_many_brackets(body: bytes) -> bool:
+    return len(body) > _MAX_BRACKETS and body.count(b"{") + body.count(b"[") > _MAX_BRACKETS
 
 
 def _hash_pieces(pieces: Iterable[_Piece], checksum: int) -> Iterator[int]:
