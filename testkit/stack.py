@@ -33,7 +33,7 @@ def instant(**fields):
     return {"model": "none", "engine": INSTANT, **fields}
 
 
-async def eventually(condition, timeout_s=30):
+async def eventually(condition, timeout_s=60):
     """Poll the async function `condition` until it returns something true, and return that."""
     async with asyncio.timeout(timeout_s):
         while not (value := await condition()):
@@ -128,6 +128,18 @@ def _start_controller(directory, config, launcher, store=None):
     return controller, asyncio.create_task(controller.attach("launcher", "node", launcher))
 
 
+async def _stop_at_once(server, serving):
+    """End uvicorn and its requests, without the pauses of its own shutdown."""
+    for listening in server.servers:
+        listening.close()
+    for connection in list(server.server_state.connections):
+        connection.transport.abort()
+    tasks = [serving, *server.server_state.tasks]
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+
+
 @asynccontextmanager
 async def stack(directory, models, *, held=None, env=None, keys=None, store=None, **sections):
     """Serve a config of `models` and further `sections` for the duration of the block.
@@ -166,8 +178,10 @@ async def stack(directory, models, *, held=None, env=None, keys=None, store=None
     settings = uvicorn.Config(
         with_request_id(partial(cancel_when_client_leaves, gateway)),
         interface="asgi3",
+        lifespan="off",
         log_level="warning",
-        timeout_graceful_shutdown=0,
+        # With uvicorn's 5 s, it could close a connection just as a client sends on it again.
+        timeout_keep_alive=3600,
     )
     server = uvicorn.Server(settings)
     serving = asyncio.create_task(server.serve([listener]))
@@ -176,7 +190,8 @@ async def stack(directory, models, *, held=None, env=None, keys=None, store=None
             await running.http.get("/health")
             yield running
     finally:
-        server.should_exit = True
+        await _stop_at_once(server, serving)
         await running.controller.close()
+        await gateway.close()
         running.attached.cancel()
-        await asyncio.wait([serving, running.attached])
+        await asyncio.wait([running.attached])

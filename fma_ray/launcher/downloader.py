@@ -87,11 +87,11 @@ class Downloader:
         timeout_s = revision.config.start_timeout
         # Two downloads share a key if a restarted controller asks for one that still runs.
         last_progress = self._progress[revision.key] = (0, 0)
+        # A fresh process would import the module of a user's own engine again, which may be slow.
+        prefer_fork = not revision.config.has_built_in_engine
+        reports = self._zygotes.run_reporting_job(runtime, job, log, prefer_fork=prefer_fork)
         try:
-            async with (
-                asyncio.timeout(timeout_s) as deadline,
-                aclosing(self._zygotes.run_reporting_job(runtime, job, log)) as reports,
-            ):
+            async with asyncio.timeout(timeout_s) as deadline, aclosing(reports):
                 async for report in reports:
                     if "location" in report:
                         return DownloadedWeights(

@@ -38,6 +38,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
 
 from fma_ray import Engine, EngineSpec, asgi
@@ -46,6 +47,8 @@ from fma_ray.engines.gate import LAUNCHER_CALL, GateSecrets, current_request
 
 SEEN_AT_IMPORT = os.environ.get("INSTANT_SETTING")
 STUBBORN = "import signal; signal.signal(15, signal.SIG_IGN); print(flush=True); signal.pause()"
+# Importing these would be most of each start.
+SERVER_MODULES = ("uvicorn.protocols.http.httptools_impl", "uvloop")
 
 
 def fault(args, step):
@@ -128,6 +131,8 @@ class InstantEngine(Engine):
         if os.environ.get("INSTANT_BREAK_PRELOAD"):
             raise RuntimeError("injected fault in preload")
         cls.preloaded_in = os.getpid()
+        for module in SERVER_MODULES:
+            import_module(module)
 
     @classmethod
     def fetch(cls, model, args, progress):

@@ -11,7 +11,7 @@ async def test_a_whole_local_model_needs_no_process_once_its_runtime_has_worked(
     (tmp_path / "config.json").write_text("{}")
     jobs = []
 
-    async def run_reporting_job(runtime, job, log):
+    async def run_reporting_job(runtime, job, log, prefer_fork):
         jobs.append(job)
         yield {"location": job.arguments["model"], "commit": ""}
 
