@@ -180,6 +180,10 @@ def _declare_model(
 
 
 def _list_targets(name: str, model: DeclaredModel) -> str:
+    """Return the JSON of a model's adapters and presets, for its providers.
+
+    Providers outlive an upgrade, and refuse a field that their release's `Target` lacks.
+    """
     found = targets({name: model})
     return json.dumps({each: asdict(found[each]) for each in (*model.adapters, *model.presets)})
 
