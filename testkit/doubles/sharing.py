@@ -104,6 +104,10 @@ class TextLoader:
 class SharingEngine(InstantEngine):
     """The engine. An image's id is its tier and its text, so equal weights have one id."""
 
+    @classmethod
+    def preload(cls):
+        """Import nothing, so that the scheduler finds a start slower than a swap."""
+
     def __init__(self, spec):
         super().__init__(spec)
         self.weights = self.read(spec.model)

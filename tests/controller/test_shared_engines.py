@@ -10,7 +10,6 @@ import shutil
 import psutil
 import pytest
 
-from fma_ray.engines import driver_registry
 from testkit.doubles import sharing
 from testkit.stack import eventually, stack
 from testkit.streams import open_stream
@@ -21,9 +20,8 @@ GIB = 2**30
 
 
 @pytest.fixture
-def group(tmp_path, monkeypatch):
+def group(tmp_path, sharing):
     """Return a function that writes the checkpoints of one group, and returns its models."""
-    monkeypatch.setitem(driver_registry.BUILT_IN, sharing.PATH, sharing.DRIVER)
 
     def write(names, **fields):
         return {name: sharing.write_model(tmp_path / name, name.upper()) | fields for name in names}

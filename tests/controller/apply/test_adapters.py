@@ -38,7 +38,7 @@ class RankedDriver(sharing.SharingDriver):
 
 
 @pytest.fixture(autouse=True)
-def ranked_driver(monkeypatch):
+def ranked_driver(monkeypatch, sharing):
     driver = RankedDriver(sharing.PATH, sharing.PATH)
     monkeypatch.setitem(driver_registry.BUILT_IN, sharing.PATH, driver)
 
