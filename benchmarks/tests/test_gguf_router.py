@@ -9,13 +9,15 @@ from testkit.stack import stack
 
 
 @pytest.mark.slow
-async def test_it_measures_both_servers_and_notices_a_model_that_was_awake(tmp_path):
+async def test_it_measures_both_servers_and_notices_a_model_that_was_awake(tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf_router, "_SETTLE_S", 0)
     files = {name: gguf_models.make_chat(tmp_path / f"models/{name}.gguf") for name in "ab"}
-    models = {name: {"model": str(file), "gpu": 1} for name, file in files.items()}
+    # Several threads would spin while they wait for each other on a busy machine.
+    models = {name: {"model": str(file), "gpu": 1, "args": "-t 1"} for name, file in files.items()}
     port = unused_port()
     command = [LLAMA_SERVER, "--models-dir", tmp_path / "models", "--models-max", "1", "--offline"]
     with running(
-        [*command, "--port", str(port)], tmp_path / "log", {"HOME": str(tmp_path)}
+        [*command, "-t", "1", "--port", str(port)], tmp_path / "log", {"HOME": str(tmp_path)}
     ) as peer:
         peer.expect("is listening")
         async with stack(tmp_path, models) as server:

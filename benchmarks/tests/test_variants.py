@@ -1,5 +1,7 @@
 """The benchmarks' check on answers accepts a variant's own, and nothing else."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,9 @@ from testkit.checkpoints import make_base, reference
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [variants.fine_tunes, variants.adapters])
-def test_each_variant_has_the_logprobs_of_its_own_files(tmp_path, make):
+def test_each_variant_has_the_logprobs_of_its_own_files(tmp_path, monkeypatch, make):
+    if make is variants.adapters:  # The fine-tunes cover the process, whose imports take seconds.
+        monkeypatch.setattr(variants, "_in_own_process", operator.call)
     base = make_base(tmp_path / "base")
     for name, variant in make(str(base), tmp_path, 2).items():
         if name.startswith("adapter"):
