@@ -9,16 +9,19 @@ import os
 import secrets
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cache
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
+import httpx
 import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fma_ray import ports
+from k8s_bridge.kube.kinds import Kind
+from k8s_bridge.kube.objects import Object, at, list_at
 from testkit.processes import ROOT, Program, environment, running, unused_port, wait_for
 
 BIN = ROOT / ".kubernetes/bin"
@@ -34,6 +37,13 @@ _FAST_FLAGS = [
     "--kube-api-qps=500",
     "--kube-api-burst=500",
 ]
+# A Pod that misses the event which makes it schedulable would otherwise wait for five minutes.
+_RETRY_UNSCHEDULABLE = "--pod-max-in-unschedulable-pods-duration=5s"
+# Collecting garbage less often saves a third of the Go programs' CPU time.
+_GO_ENV = {"GOGC": "400"}
+_CRDS_PATH = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+_ACCESS_REVIEWS_PATH = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+_BRIDGE_ACCOUNT = "fma-ray"
 _SCHEMALESS_CRD = """
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -56,7 +66,7 @@ def run(program: str, *arguments: object, stdin: str | None = None, **env: str) 
     done = subprocess.run(
         [_installed(program), *map(str, arguments)],
         input=stdin,
-        env=environment(**env),
+        env=environment(**_GO_ENV, **env),
         text=True,
         capture_output=True,
         timeout=90,
@@ -86,11 +96,29 @@ class ControlPlane:
     directory: Path
     url: str
     api_server: Program | None = None
+    token: str = field(default_factory=secrets.token_hex)
 
     @property
     def admin(self) -> Path:
         """The administrator's kubeconfig."""
         return self.directory / "admin.kubeconfig"
+
+    def request(self, method: str, path: str, body: object = None) -> httpx.Response:
+        """Make one request, at a small part of the cost of running kubectl. A PATCH applies."""
+        headers = {"authorization": f"Bearer {self.token}"}
+        if method == "PATCH":
+            headers["content-type"] = "application/apply-patch+yaml"
+            path += "?fieldManager=testkit&fieldValidation=Strict"
+        return httpx.request(
+            method, self.url + path, json=body, headers=headers, verify=False, timeout=90
+        )
+
+    def call(self, method: str, path: str, body: object = None) -> Object:
+        """Return the JSON of a request. Raise RuntimeError if it fails."""
+        response = self.request(method, path, body)
+        if not response.is_success:
+            raise RuntimeError(response.text)
+        return dict(response.json())
 
     def kubectl(self, *arguments: str, stdin: str | None = None) -> str:
         options = (f"--kubeconfig={self.admin}", f"--cache-dir={self.directory / 'kubectl'}")
@@ -120,25 +148,56 @@ class ControlPlane:
         wait_for(self.crds_are_established)
 
     def crds_are_established(self) -> bool:
-        # `kubectl wait` cannot do this, because it fails on a CRD that has no conditions yet.
-        line = "{{range .status.conditions}}{{.type}}={{.status}} {{end}}\n"
-        output = self.kubectl("get", "crd", "-o=go-template={{range .items}}" + line + "{{end}}")
-        return all("Established=True" in conditions for conditions in output.splitlines())
+        def is_established(crd: Object) -> bool:
+            conditions = list_at(crd, "status", "conditions")
+            return ("Established", "True") in [(c["type"], c["status"]) for c in conditions]
+
+        return all(map(is_established, self.call("GET", _CRDS_PATH)["items"]))
+
+    def wait_until_pods_are_admitted(self, namespace: str) -> None:
+        """Wait for the controller manager to make the account that a Pod has by default."""
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/default"
+        wait_for(lambda: self.request("GET", path).is_success, 120)
 
     def new_namespace(self, name: str) -> Path:
         """Create a namespace with the chart's RBAC. Return the bridge's kubeconfig."""
-        self.kubectl("create", "namespace", name)
+        self.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
         self.apply_rbac(name)
-        return self.kubeconfig_for(name, "fma-ray")
+        self.wait_until_pods_are_admitted(name)
+        return self.kubeconfig_for(name, _BRIDGE_ACCOUNT)
 
     def apply_rbac(self, namespace: str, *helm_options: str) -> None:
         """Give the bridge's account in `namespace` the rights that the chart would."""
         manifests = _render_with_bridge("access.yaml", *helm_options)
-        self.kubectl("apply", "-f", "-", stdin=manifests.replace("fma-system", namespace))
+        made = list(yaml.load_all(manifests.replace("fma-system", namespace), yaml.CSafeLoader))
+        for obj in made:
+            kind = Kind(
+                obj["apiVersion"], f"{obj['kind'].lower()}s", "namespace" in obj["metadata"]
+            )
+            self.call("PATCH", kind.path(namespace, obj["metadata"]["name"]), obj)
+        # The API server authorizes from a cache, which follows these writes.
+        user = f"system:serviceaccount:{namespace}:{_BRIDGE_ACCOUNT}"
+        for role in (obj for obj in made if "rules" in obj):
+            wait_for(partial(self._has_role, user, role))
+
+    def _has_role(self, user: str, role: Object) -> bool:
+        """Return whether the role's last rule, which is where options add theirs, is in force."""
+        rule = role["rules"][-1]
+        resource, _, subresource = rule["resources"][0].partition("/")
+        attributes = {
+            "namespace": at(role, "metadata", "namespace"),
+            "group": rule["apiGroups"][0],
+            "resource": resource,
+            "subresource": subresource,
+            "verb": rule["verbs"][0],
+        }
+        review = {"spec": {"user": user, "resourceAttributes": attributes}}
+        return bool(self.call("POST", _ACCESS_REVIEWS_PATH, review)["status"]["allowed"])
 
     def kubeconfig_for(self, namespace: str, service_account: str) -> Path:
-        token = self.kubectl("create", "token", service_account, "-n", namespace, "--duration=24h")
-        return self.write_kubeconfig(f"{namespace}.{service_account}", token.strip())
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{service_account}/token"
+        issued = self.call("POST", path, {"spec": {"expirationSeconds": 24 * 3600}})
+        return self.write_kubeconfig(f"{namespace}.{service_account}", issued["status"]["token"])
 
     def write_kubeconfig(self, user: str, token: str, namespace: str = "default") -> Path:
         authority = str(self.directory / "certs/apiserver.crt")
@@ -160,10 +219,9 @@ class ControlPlane:
         """Return whether the API server is ready. Fail with its log if it has exited."""
         assert self.api_server is not None
         assert self.api_server.process.poll() is None, self.api_server.output[-3000:]
-        try:
-            return self.kubectl("get", "--raw", "/readyz") == "ok"
-        except RuntimeError:
-            return False
+        with suppress(httpx.TransportError):
+            return self.request("GET", "/readyz").is_success
+        return False
 
 
 @contextmanager
@@ -183,7 +241,7 @@ def control_plane(
 
         def start(program: str, *flags: str) -> Program:
             log = directory / f"{program}.log"
-            process = running([_installed(program), *flags], log, environment())
+            process = running([_installed(program), *flags], log, environment(**_GO_ENV))
             started = stack.enter_context(process)
             # Their state is thrown away, so they are killed rather than asked to shut down.
             stack.callback(started.process.wait)
@@ -198,9 +256,10 @@ def control_plane(
         for group, kinds in (crds or {}).items():
             plane.install_crds(group, *kinds)
         flags = [f"--kubeconfig={plane.admin}", *_FAST_FLAGS]
-        start("kube-scheduler", *flags)
+        start("kube-scheduler", *flags, _RETRY_UNSCHEDULABLE)
         # The kubelet double sends no heartbeats, so the lifecycle controller would evict its Pods.
         start("kube-controller-manager", *flags, "--controllers=*,-node-lifecycle-controller")
+        plane.wait_until_pods_are_admitted("default")
         yield plane
 
 
@@ -222,9 +281,8 @@ def _write_credentials(plane: ControlPlane) -> None:
         encryption_algorithm=serialization.NoEncryption(),
     )
     (plane.directory / "accounts.key").write_bytes(key)
-    token = secrets.token_hex()
-    (plane.directory / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-    plane.write_kubeconfig("admin", token, "fma-system")
+    (plane.directory / "tokens.csv").write_text(f"{plane.token},admin,admin,system:masters\n")
+    plane.write_kubeconfig("admin", plane.token, "fma-system")
 
 
 def _etcd_flags(directory: Path, url: str) -> list[str]:
