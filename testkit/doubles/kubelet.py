@@ -59,6 +59,7 @@ class Kubelet:
         self.running_at: dict[str, float] = {}  # When it first ran, by `time.perf_counter`.
         self.stubs: dict[str, RequesterStub] = {}  # Only inline requesters have an entry.
         self.rejects: Callable[[Object], bool] = lambda _: False  # As if the node were full.
+        self.unready: set[str] = set()  # The Pods with these names fail their probes.
         self._api = api
         self._directory = directory
         self._inline = inline
@@ -71,7 +72,7 @@ class Kubelet:
 
     async def __aenter__(self) -> Self:
         self._http = aiohttp.ClientSession(
-            timeout=aiohttp.ClientTimeout(2), connector=aiohttp.TCPConnector(limit=0)
+            timeout=aiohttp.ClientTimeout(60), connector=aiohttp.TCPConnector(limit=0)
         )
         for informer in (self.pods, self._secrets):
             self._tasks.spawn(informer.run())
@@ -240,12 +241,16 @@ class Kubelet:
         grace_s = at(self.pods.items.get(pod.name), "spec", "terminationGracePeriodSeconds")
         timeout_s = grace_s if command == ["fma", "provider"] else 0.1
         for port, app in apps.items():
-            runner = web.AppRunner(app, access_log=None, shutdown_timeout=timeout_s)
+            runner = web.AppRunner(
+                app, access_log=None, handler_cancellation=True, shutdown_timeout=timeout_s
+            )
             await runner.setup()
             container.push_async_callback(runner.cleanup)
             await web.TCPSite(runner, pod.address, port).start()
 
     async def _probe(self, pod: _AdmittedPod) -> bool:
+        if pod.name in self.unready:
+            return False
         # An inline stub is read directly. With hundreds waiting, probes would be most of the work.
         if pod.name in self.stubs:
             return not self.stubs[pod.name].unready.is_set()

@@ -1,6 +1,7 @@
 """A namespace on the test control plane, with a kubelet double and what a user does in it."""
 
 import asyncio
+import itertools
 import json
 import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -13,7 +14,7 @@ import httpx
 from fma_ray import devices
 from k8s_bridge import names, roles
 from k8s_bridge.kube import kinds, objects
-from k8s_bridge.kube.api import MERGE_PATCH, ApiClient, ApiError
+from k8s_bridge.kube.api import MERGE_PATCH, ApiClient
 from k8s_bridge.kube.kinds import Kind
 from k8s_bridge.kube.objects import Object
 from testkit.control_plane import ControlPlane
@@ -21,8 +22,9 @@ from testkit.doubles import own_server
 from testkit.doubles.kubelet import Kubelet
 
 _REPLICA_SET = Kind("apps/v1", "replicasets")
-_SERVICE_ACCOUNT = Kind("v1", "serviceaccounts")
 _CONFIG_PORT = 8005
+# This outlasts the longest back-off of the bridge, the scheduler and the Pods' garbage collector.
+_TIMEOUT_S = 120.0
 
 # A server patch for a requester that has no owner. Its provider runs the `own_server` double.
 SERVER_PATCH = f"""
@@ -57,6 +59,7 @@ class Namespace:
         self.kubelet = kubelet
         self.kubeconfig = kubeconfig  # It has the rights that the chart gives the bridge.
         self.pods = kubelet.pods.items  # By name, and kept current.
+        self._node_numbers = itertools.count()
 
     @property
     def bridge_settings(self) -> dict[str, Any]:
@@ -69,7 +72,7 @@ class Namespace:
 
     async def add_node(self, gpus: int = 2, labels: Mapping[str, str] | None = None) -> str:
         """Add a Node, and return its name. Its GPUs have the ids of a launcher's CPU slots."""
-        name = f"{self.name}-n{secrets.token_hex(2)}"
+        name = f"{self.name}-n{next(self._node_numbers)}"
         gpu_ids = [device.id for device in devices.cpu_slots(gpus, name)]
         await self.kubelet.add_node(name, gpu_ids, {"test": self.name, **(labels or {})})
         return name
@@ -182,7 +185,7 @@ class Namespace:
             url = f"http://{objects.ip(provider)}:{_CONFIG_PORT}{path}"
             return await http.post(url, json={"model": "any", **fields})
 
-    async def until(self, condition: Callable[[], Any], timeout_s: float = 20) -> Any:
+    async def until(self, condition: Callable[[], Any], timeout_s: float = _TIMEOUT_S) -> Any:
         """Poll `condition`, which may be asynchronous, and return its first true value."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
@@ -196,11 +199,16 @@ class Namespace:
         pods = "\n".join(map(_describe, self.pods.values()))
         raise AssertionError(f"The condition was still false after {timeout_s} s. Pods:\n{pods}")
 
-    async def wait_for_pair(self, name: str, timeout_s: float = 20) -> tuple[Object, Object]:
-        """Wait until one of `requesters(name)` and its provider are ready, and return both."""
+    async def wait_for_pair(
+        self, name: str, timeout_s: float = _TIMEOUT_S
+    ) -> tuple[Object, Object]:
+        """Wait until one of `requesters(name)` and its provider are ready, and return both.
+
+        Errors from before, such as a slow stub's, have cleared by then.
+        """
 
         def find_pair() -> tuple[Object, Object] | None:
-            for requester in filter(_is_up, self.requesters(name)):
+            for requester in (r for r in self.requesters(name) if _is_up(r) and not errors_of(r)):
                 for provider in filter(_is_up, self.providers(sleeping=False)):
                     if _names_as_dual(requester, provider) and _names_as_dual(provider, requester):
                         return requester, provider
@@ -248,13 +256,10 @@ async def namespace(
     plane: ControlPlane, directory: Path, name: str = "", **kubelet_options: Any
 ) -> AsyncIterator[Namespace]:
     """Create a namespace with the chart's RBAC, and run a kubelet double for it."""
-    name = name or f"t{secrets.token_hex(3)}"
+    name = name or f"t{secrets.token_hex(4)}"
     kubeconfig = await asyncio.to_thread(plane.new_namespace, name)
     api = await ApiClient.connect(name, plane.admin)
     try:
-        # Pods need this account. The call fails if the controller manager has already created it.
-        with suppress(ApiError):
-            await api.call("POST", _SERVICE_ACCOUNT, body={"metadata": {"name": "default"}})
         async with Kubelet(api, directory, **kubelet_options) as kubelet:
             yield Namespace(api, kubelet, kubeconfig)
     finally:

@@ -108,7 +108,8 @@ class InProcessServer:
         self.saved_record = ControllerRecord.model_validate_json(record.model_dump_json())
 
     async def ask(self, model: str, **fields: Any) -> httpx.Response:
-        """Request a completion through the gateway."""
+        """Request a completion through the gateway, once the launchers have attached."""
+        await self.controller.launchers.wait_for_all()
         return await self.http.post("/v1/completions", json={"model": model, **fields})
 
     async def engine_pids(self) -> dict[str, int]:

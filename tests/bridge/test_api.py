@@ -40,7 +40,8 @@ print(json.dumps({"apiVersion": "v1", "kind": "ExecCredential", "status": status
 """
 
 
-async def test_a_plugin_is_run_again_once_its_token_has_expired(tmp_path):
+async def test_a_plugin_is_run_again_once_its_token_has_expired(tmp_path, monkeypatch):
+    monkeypatch.setattr("k8s_bridge.kube.api._MIN_TOKEN_RENEWAL_GAP_S", 3600)
     tokens = ["token-1"]
     runs = tmp_path / "runs"
     async with server_that_accepts(tokens) as url:

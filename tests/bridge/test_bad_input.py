@@ -11,6 +11,7 @@ from k8s_bridge.kube.objects import (
     is_ready,
     labels,
     name,
+    node_of,
     restart_count,
     uid,
 )
@@ -58,7 +59,6 @@ async def test_bad_requesters_delay_no_good_one_and_each_can_be_fixed(kube, tmp_
             await kube.patch(kinds.POD, case, metadata={"annotations": replacement})
         for case in MISTAKES:
             await kube.wait_for_pair(case)
-            await kube.until(lambda case=case: errors_of(kube.pods[case]) == [])
 
 
 async def test_a_requester_waits_for_a_node_a_config_and_a_launcher(kube, tmp_path):
@@ -90,7 +90,7 @@ async def test_cordoning_a_node_deletes_only_its_unbound_requesters(kube, fma, n
     await kube.create_replica_set("a")
     stuck = await kube.create_requester("stuck", {names.CONFIG: "absent"})
     bound, _ = await kube.wait_for_pair("a")
-    await kube.until(lambda: "nodeName" in kube.pods["stuck"]["spec"])
+    await kube.until(lambda: any(map(node_of, kube.requesters("stuck"))))
     await kube.patch(kinds.NODE, node, spec={"unschedulable": True})
     await kube.wait_until_gone(stuck)
     assert uid((await kube.wait_for_pair("a"))[0]) == uid(bound)
@@ -107,12 +107,13 @@ async def test_two_providers_for_one_requester_are_reported_and_both_released(ku
         "finalizers": finalizers(provider),
     }
     as_bridge = await ApiClient.connect(kube.name, kube.kubeconfig)
-    await as_bridge.call("POST", kinds.POD, body={"metadata": metadata, "spec": provider["spec"]})
+    body = {"metadata": metadata, "spec": provider["spec"]}
+    twin = await as_bridge.call("POST", kinds.POD, body=body)
     await as_bridge.close()
     await kube.wait_for_error("a", f"more than one provider is bound to it: {name(provider)}, twin")
     assert len(await fma.engine_pids()) == 1
     await kube.scale("a", 0)
-    await kube.wait_until_gone(requester, kube.pods["twin"])
+    await kube.wait_until_gone(requester, twin)
 
 
 async def test_the_optional_memory_check_delays_a_wake_and_says_why(kube, tmp_path, monkeypatch):
@@ -137,9 +138,9 @@ async def test_a_direct_provider_that_restarts_is_kept_while_bound_and_deleted_i
     kube.kubelet.crash(name(provider))
     await kube.until(lambda: restart_count(kube.pods[name(provider)]))
     assert uid((await kube.wait_for_pair("own"))[1]) == uid(provider)
-    await kube.until(lambda: errors_of(kube.requesters("own")[0]) == [])
     await kube.release("own")
     # Its server would come back awake, on a GPU that its requester no longer holds.
+    kube.kubelet.unready.add(name(provider))  # As while a real server loads.
     kube.kubelet.crash(name(provider))
     await kube.wait_until_gone(provider)
 

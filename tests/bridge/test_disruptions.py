@@ -91,7 +91,7 @@ async def test_a_drain_needs_no_force_and_cuts_no_answer(plane, kube, tmp_path):
         await draining
         for replica_set in ("a", "own-a"):
             assert list(map(node_of, await kube.wait_for_pair(replica_set))) == [other, other]
-        assert node not in map(node_of, kube.pods.values())
+        await kube.until(lambda: node not in map(node_of, kube.pods.values()))
 
 
 async def assert_restricted_allows(plane, pods):
@@ -120,7 +120,6 @@ async def test_an_engine_is_left_to_its_worker_while_its_node_is_cordoned(plane,
     async with in_process_server(kube, tmp_path, models={"a": instant(), "b": instant()}) as fma:
         node = await kube.add_node()
         fma.add_launcher(node, gpus=1, borrowed=False)
-        await kube.until(lambda: fma.controller.launchers.attached)
         pid = (await fma.ask("a")).json()["pid"]
         await kube.until(kube.providers)
         await drain(plane, node)

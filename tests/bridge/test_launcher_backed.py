@@ -178,7 +178,8 @@ async def test_a_requester_outlasts_the_drain_and_the_labels_come_off_first(kube
 
 async def test_a_provider_forwards_inference_only_and_again_after_a_restart(kube, fma):
     [(_, provider)] = await serve(kube, "a")
-    async with httpx.AsyncClient(base_url=f"http://{ip(provider)}:8005", verify=False) as http:
+    url = f"http://{ip(provider)}:8005"
+    async with httpx.AsyncClient(base_url=url, verify=False, timeout=60) as http:
         assert (await http.get("/metrics")).json()["path"] == "/metrics"
         for path in ("/sleep", "/fma/gate/drain", "/v1/completions/%2e%2e/%2e%2e/sleep", "//sleep"):
             assert (await http.post(f"{http.base_url}{path}")).status_code == 404
@@ -260,7 +261,6 @@ async def test_a_shared_engine_has_one_provider_that_names_its_present_model(
         def providers():
             return {annotations(pod)[names.MODEL]: uid(pod) for pod in kube.providers()}
 
-        await kube.until(lambda: fma.controller.launchers.attached)
         await fma.ask("a")
         before = await kube.until(providers)
         assert (await fma.ask("b")).json()["weights"] == "b"

@@ -12,7 +12,7 @@ from fma_ray.launcher.launcher import Launcher
 from fma_ray.protocol.engine_http import ADAPTER_HEADER
 from k8s_bridge import names
 from k8s_bridge.kube import kinds
-from k8s_bridge.kube.objects import annotations, labels, uid
+from k8s_bridge.kube.objects import annotations, is_ready, labels, uid
 from testkit import gguf_models
 from testkit.doubles import command_server, misjudged
 from testkit.doubles.nvml import pynvml
@@ -64,7 +64,11 @@ async def test_adapters_and_presets_serve_at_both_addresses_and_change_while_bou
     async def adapters(model):
         return [answer.get("adapter") for answer in await answers(model)]
 
-    assert (await adapters("a"), await adapters("sql é")) == ([None, None], ["sql", "sql"])
+    async def serves(model, adapter):
+        return await adapters(model) == [adapter, adapter]
+
+    await kube.until(lambda: serves("sql é", "sql"))
+    assert await adapters("a") == [None, None]
     merged = {"model": "sql é", "echo": True, "temperature": 0, "extra": {"b": 2, "a": 1}}
     for answer in await answers("exact", echo=True, temperature=None, extra={"b": 2}):
         assert (answer["adapter"], json.loads(answer["body"].encode("latin-1"))) == ("sql", merged)
@@ -75,14 +79,10 @@ async def test_adapters_and_presets_serve_at_both_addresses_and_change_while_bou
 
     pids = await fma.engine_pids()
     await annotate(kube, "a", **keys | {"adapters": {"sql é": sql, "law": law}})
-
-    async def serves_law():
-        return await adapters("law") == ["law", "law"]
-
-    await kube.until(serves_law)
-    await kube.until(lambda: "law" in fma.saved_record.adapters["a"])
+    await kube.until(lambda: serves("law", "law"))
+    await kube.until(lambda: "law" in fma.saved_record.adapters.get("a", ()))
     await fma.restart_controller()
-    await kube.until(serves_law)
+    await kube.until(lambda: serves("law", "law"))
     assert await fma.engine_pids() == pids
 
 
@@ -138,8 +138,9 @@ async def test_a_server_that_cannot_sleep_ends_with_its_requester(kube, node, tm
         await create_config(kube, "own", "--health /health", command=command_server.command())
         for model in ("gguf", "own"):
             await kube.create_replica_set(model)
-        pairs = {model: await kube.wait_for_pair(model, 60) for model in ("gguf", "own")}
-        answer = await kube.ask(pairs["gguf"][1], model="gguf", prompt="a", max_tokens=2)
+        pairs = {model: await kube.wait_for_pair(model) for model in ("gguf", "own")}
+        fields = {"model": "gguf", "prompt": "a", "max_tokens": 2, "temperature": 0}
+        answer = await kube.ask(pairs["gguf"][1], **fields)
         assert answer.json()["usage"]["completion_tokens"] == 2
         answer = await kube.ask(pairs["own"][1], model="own")
         assert answer.json()["argv"][-2:] == ["--health", "/health"]
@@ -160,10 +161,10 @@ async def test_the_config_files_commands_and_gguf_models_get_providers(kube, nod
     }
     async with in_process_server(kube, tmp_path, models=models) as fma:
         fma.add_launcher(node, gpus=1, borrowed=False)
-        await fma.controller.launchers.wait_for_all()
 
         def provider_of(model):
-            return next((p for p in kube.providers() if annotations(p)[names.MODEL] == model), None)
+            ready = filter(is_ready, kube.providers())
+            return next((pod for pod in ready if annotations(pod)[names.MODEL] == model), None)
 
         assert (await fma.ask("gguf", prompt="a", max_tokens=1)).status_code == 200
         first = await kube.until(lambda: provider_of("gguf"))

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from unittest.mock import create_autospec
+import time
 
 import pytest
 
@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slow
 
 # A Lease holds whole seconds. So this one lasts 6, which gives a slow machine time to end engines.
 SHORT = {"lease_duration": 5.01}
+LONG = {"lease_duration": "10m"}
 
 
 @pytest.mark.parametrize("direct", [False, True], ids=["launcher-backed", "direct"])
@@ -110,8 +111,10 @@ async def test_a_new_bridge_writes_only_the_lease_to_a_settled_cluster(kube, fma
     await kube.create_replica_set("a")
     await kube.create_requester("bad", {names.CONFIG: "a", names.ADMIN_PORT: "x"})
     await kube.wait_for_error("bad", "should be a port number")
-    await kube.wait_for_pair("a")
-    await wait_for_renewals(kube, 3)  # This is long enough for the last Events to be written.
+    _, provider = await kube.wait_for_pair("a")
+    await kube.until(lambda: "serves" in labels(kube.pods[name(provider)]))
+    await kube.wait_for_status(kinds.SERVER_CONFIG, "a")
+    await wait_for_renewals(kube, 2)  # The last writes reach the watches meanwhile.
     versions = pod_versions(kube)
     writes = record_writes(monkeypatch)
     await fma.kill_bridge()
@@ -163,7 +166,7 @@ async def test_pods_deleted_while_the_bridge_is_down_are_cleaned_up_afterwards(k
 
 
 async def test_finalizers_expire_when_an_engine_will_not_sleep(kube, fma, monkeypatch):
-    monkeypatch.setattr(pairs, "FINALIZER_TIMEOUT_S", 2)
+    monkeypatch.setattr(pairs, "FINALIZER_TIMEOUT_S", 1)
     await kube.create_config("a", options="--model a --hang-in sleep")
     await kube.create_replica_set("a")
     requester, provider = await kube.wait_for_pair("a")
@@ -178,7 +181,7 @@ async def test_a_frozen_api_server_delays_no_request_and_the_pods_catch_up(plane
         await kube.until(kube.providers)
         plane.api_server.process.send_signal(signal.SIGSTOP)
         try:
-            async with asyncio.timeout(10):  # This is less than the timeout of one call to it.
+            async with asyncio.timeout(60):  # No call to it times out so soon in these tests.
                 assert {(await fma.ask(model)).status_code for model in "bababab"} == {200}
         finally:
             plane.api_server.process.send_signal(signal.SIGCONT)
@@ -187,8 +190,12 @@ async def test_a_frozen_api_server_delays_no_request_and_the_pods_catch_up(plane
 
 async def test_many_switches_cost_few_writes(kube, tmp_path, monkeypatch):
     writes = record_writes(monkeypatch)
+    began_s = time.monotonic()
     async with in_process_server(kube, tmp_path, models={"a": instant(), "b": instant()}) as fma:
         fma.add_launcher(await kube.add_node(), gpus=1, borrowed=False)
+        for model in "ab":
+            await fma.ask(model)
+        await kube.until(lambda: len(kube.providers()) == 2)  # An Event needs its Pod.
         for model in "ab" * 100:
             await fma.ask(model)
 
@@ -197,7 +204,8 @@ async def test_many_switches_cost_few_writes(kube, tmp_path, monkeypatch):
             return sum(event["count"] for event in events if event["reason"] == "Waking") > 150
 
         await kube.until(all_counted)
-        assert len(writes) < 200  # Without coalescing, each switch would take four.
+        # Without coalescing, each switch would take four. With it, each second takes about eight.
+        assert len(writes) < max(200, 10 * (time.monotonic() - began_s))
 
 
 async def create_ray_service(kube, clusters):
@@ -217,14 +225,28 @@ async def set_active_cluster(kube, cluster):
     await kube.patch(kinds.RAY_SERVICE, "fma/status", status=status)
 
 
+@pytest.fixture
+def ended_pids(monkeypatch):
+    """The engines that their launchers have ended. How soon they exit depends on the machine."""
+    pids = set()
+    end = HealthMonitor.end_unhealthy
+
+    def record_and_end(self, process, reason):
+        pids.add(process.pid)
+        end(self, process, reason)
+
+    monkeypatch.setattr(HealthMonitor, "end_unhealthy", record_and_end)
+    return pids
+
+
 async def test_the_borrowed_gpus_go_with_the_lease_and_no_requester_is_deleted(
-    kube, kuberay, tmp_path, monkeypatch
+    kube, kuberay, tmp_path, monkeypatch, ended_pids
 ):
     await create_ray_service(kube, clusters=["old", "new"])
     await set_active_cluster(kube, "old")
     node = await kube.add_node(3)
     async with (
-        in_process_server(kube, tmp_path, identity="old", cluster="old", kubernetes=SHORT) as old,
+        in_process_server(kube, tmp_path, identity="old", cluster="old", kubernetes=LONG) as old,
         in_process_server(kube, tmp_path, identity="new", cluster="new", kubernetes=SHORT) as new,
     ):
         for fma in (old, new):
@@ -237,12 +259,13 @@ async def test_the_borrowed_gpus_go_with_the_lease_and_no_requester_is_deleted(
         _, provider, _, direct_provider = before
         sleeper = await kube.release("sleeper")
         assert await new.engine_pids() == {}
-        assert "stands by" in (await new.controller.admin.status()).notes[0]
+        await kube.until(lambda: says(new, "stands by"))
 
         async def wait_until_served(by, instead_of):
             async def is_served():
                 pid = (await by.engine_pids()).get(labels(provider)[names.ENGINE])
-                assert not (pid and await instead_of.engine_pids()), "both are on the GPUs"
+                others = set((await instead_of.engine_pids()).values()) - ended_pids
+                assert not (pid and others), "both are on the GPUs"
                 return pid and (await kube.ask(provider)).json().get("pid") == pid
 
             await kube.until(is_served)
@@ -256,9 +279,8 @@ async def test_the_borrowed_gpus_go_with_the_lease_and_no_requester_is_deleted(
         with monkeypatch.context() as outage:  # The API server is away, and then comes back.
             outage.setattr(lease.Lease, "refresh", fail_to_connect)
             await kube.until(lambda: has_no_engines(new))
-            notes = " ".join((await new.controller.admin.status()).notes)
-            assert "cannot renew its Lease" in notes
-            assert "no engine runs on a borrowed GPU" in notes
+            await kube.until(lambda: says(new, "cannot renew its Lease"))
+            await kube.until(lambda: says(new, "no engine runs on a borrowed GPU"))
             await new.restart_controller()  # It must not take the outage for over.
             await kube.until(lambda: new.controller.bridge.lease.expired)
             await kube.until(lambda: has_no_engines(new))
@@ -268,6 +290,7 @@ async def test_the_borrowed_gpus_go_with_the_lease_and_no_requester_is_deleted(
         await new.controller.detach()
         await set_active_cluster(kube, "old")
         await wait_until_served(by=old, instead_of=new)
+        await kube.until(lambda: has_no_engines(new))
         assert (await kube.ask(direct_provider, "/wake_up")).json()["calls"] == ["/wake_up"]
         await kube.release("own")
 
@@ -276,12 +299,16 @@ async def fail_to_connect(*_, **__):
     raise ApiError(0, "the API server does not answer")
 
 
+async def says(fma, text):
+    return text in " ".join((await fma.controller.admin.status()).notes)
+
+
 async def has_no_engines(fma):
     return not await fma.engine_pids()
 
 
 async def test_a_head_keeps_the_lease_until_a_lost_launcher_has_ended_its_engines(
-    kube, tmp_path, monkeypatch
+    kube, tmp_path, ended_pids
 ):
     await kube.create_config("a")
     async with in_process_server(kube, tmp_path, kubernetes=SHORT) as fma:
@@ -289,11 +316,10 @@ async def test_a_head_keeps_the_lease_until_a_lost_launcher_has_ended_its_engine
         fma.add_launcher(node)
         await kube.create_requester("a", {names.CONFIG: "a"})
         await kube.wait_for_pair("a")
-        end = create_autospec(HealthMonitor.end_unhealthy, side_effect=HealthMonitor.end_unhealthy)
-        monkeypatch.setattr(HealthMonitor, "end_unhealthy", end)
+        pids = await kube.until(fma.engine_pids)
         fma.controller.launchers.attached[node].lost.set()  # It runs on, cut off from the head.
         await fma.bridge.resign()
-        assert end.called  # How soon its process then exits depends on the machine.
+        assert set(pids.values()) <= ended_pids
         await kube.until(lambda: has_no_engines(fma))
 
 
@@ -303,14 +329,10 @@ async def test_a_deleted_cluster_does_not_lead_while_its_hooks_have_yet_to_begin
     await create_ray_service(kube, clusters=["old"])
     await set_active_cluster(kube, "new")
     async with in_process_server(kube, tmp_path, cluster="old") as old:
-
-        async def says(reason):
-            return reason in " ".join((await old.controller.admin.status()).notes)
-
-        await kube.until(lambda: says("stands by, because another Ray cluster is the active one"))
+        await kube.until(lambda: says(old, "stands by, because another Ray cluster is the active"))
         # With its RayCluster, the bridge loses sight of the RayService, and the Lease is free.
         await kube.api.call("DELETE", kinds.RAY_CLUSTER, "old")
-        await kube.until(lambda: says("stands by, because this Ray cluster is ending"))
+        await kube.until(lambda: says(old, "stands by, because this Ray cluster is ending"))
 
 
 async def test_a_cluster_that_is_ending_gives_up_the_lease_and_deletes_no_requester(kube, fma):

@@ -56,7 +56,7 @@ async def refuse(kube, policy, operations, resources):
     rule = {"apiGroups": ["*"], "apiVersions": ["*"], "operations": operations}
     is_spared = (
         f"!request.userInfo.username.startsWith('system:serviceaccount:{kube.name}:fma')"
-        " && request.name != 'probe'"
+        f" && request.name != '{policy}'"
     )
     probes = rule | {"operations": ["CREATE"], "resources": ["configmaps"]}
     spec = {
@@ -68,7 +68,7 @@ async def refuse(kube, policy, operations, resources):
     await kube.create(BINDING, policy, "ValidatingAdmissionPolicyBinding", spec=spec)
 
     async def is_in_force():
-        body = {"metadata": {"name": "probe"}}
+        body = {"metadata": {"name": policy}}
         try:
             await kube.api.call("POST", kinds.CONFIG_MAP, body=body, query={"dryRun": "All"})
         except ApiError as error:

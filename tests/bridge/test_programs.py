@@ -18,9 +18,14 @@ from k8s_bridge.programs.provider import Provider
 from testkit.processes import FMA, ROOT, environment, running, unused_port, wait_for
 
 
-def status_of(port, path, method="GET"):
+def request(port, path, method="GET", content=None):
+    url = f"http://127.0.0.1:{port}{path}"
+    return httpx.request(method, url, content=content, verify=False, timeout=60)
+
+
+def status_of(port, path, method="GET", content=None):
     with suppress(httpx.TransportError):
-        return httpx.request(method, f"http://127.0.0.1:{port}{path}", verify=False).status_code
+        return request(port, path, method, content).status_code
 
 
 def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
@@ -33,9 +38,8 @@ def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
         [FMA, "requester"], tmp_path / "log", environment(**env, NVIDIA_VISIBLE_DEVICES="void")
     ) as stub:
         wait_for(lambda: status_of(admin, "/ready") == 404)
-        root = f"http://127.0.0.1:{admin}/v1/dual-pods"
-        assert httpx.get(f"{root}/accelerators").json() == ["GPU-aaaa-0", "GPU-bbbb-1"]
-        assert httpx.get(f"{root}/accelerator-memory-usage").json() == {
+        assert request(admin, "/v1/dual-pods/accelerators").json() == ["GPU-aaaa-0", "GPU-bbbb-1"]
+        assert request(admin, "/v1/dual-pods/accelerator-memory-usage").json() == {
             "GPU-aaaa-0": 3072,
             "GPU-bbbb-1": 0,
         }
@@ -46,10 +50,8 @@ def test_the_requester_names_its_gpus_and_is_ready_when_told(tmp_path):
             seen.append(status_of(probes, "/ready"))
         assert seen == [503, 200, 503]
         chunks = [("0", "one "), ("2", "e two"), ("0", "one"), ("8", "gap"), ("-1", "x"), ("", "x")]
-        set_log = f"http://127.0.0.1:{admin}/v1/set-log"
-        with httpx.Client(verify=False) as http:
-            sent = [http.post(f"{set_log}?startPos={at}", content=text) for at, text in chunks]
-        assert [response.status_code for response in sent] == [200] * 3 + [400] * 3
+        sent = [status_of(admin, f"/v1/set-log?startPos={at}", "POST", text) for at, text in chunks]
+        assert sent == [200] * 3 + [400] * 3
         assert (tmp_path / "log").read_text() == "one two"
         assert status_of(admin, "/v1/proxy/config", "PUT") == 501
         libraries = " ".join(m.path for m in psutil.Process(stub.process.pid).memory_maps())

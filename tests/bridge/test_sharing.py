@@ -74,7 +74,7 @@ async def test_two_halves_are_awake_on_one_gpu_each_sized_to_its_half(kube, tmp_
         assert uid(quarter) != uid(first)  # That one was sized for a half.
         undisturbed, _ = await kube.wait_for_pair("y")
         assert uid(undisturbed) == uid(y)
-        assert len(kube.providers(sleeping=True)) == 1
+        await kube.until(lambda: len(kube.providers(sleeping=True)) == 1)
 
 
 async def test_both_kinds_of_provider_share_a_gpu_with_no_annotations_by_default(kube, tmp_path):
