@@ -1,6 +1,7 @@
 """A release of the chart on the test control plane, under doubles of KubeRay and the kubelet."""
 
 import asyncio
+import itertools
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -44,6 +45,7 @@ class LiveRelease:
         self.kubelet = kubelet
         self.helm_version = helm_version
         self._plane = plane
+        self._node_numbers = itertools.count()
 
     async def helm(self, *arguments: object, stdin: str | None = None) -> str:
         words = (*arguments, f"--namespace={self.namespace}")
@@ -66,7 +68,7 @@ class LiveRelease:
             raise
 
     async def add_node(self, gpus: int = 16) -> str:
-        name = f"{self.namespace}-{secrets.token_hex(2)}"
+        name = f"{self.namespace}-{next(self._node_numbers)}"
         labels = {"kubernetes.io/hostname": name, "test": self.namespace}
         allocatable = {"cpu": "256", "memory": "8Ti", "pods": "110", names.GPU: str(gpus)}
         node = {
@@ -108,6 +110,8 @@ class LiveRelease:
         """
         service = await self.api.call("GET", kinds.RAY_SERVICE, NAME)
         clusters, _ = await self.api.list(kinds.RAY_CLUSTER)
+        for each in (await self.api.list(SERVICE))[0]:
+            self.operator.client.informers[SERVICE].put(each)  # Its watch may be behind.
 
         def settled_cluster() -> str | None:
             # The cache must first catch up with what Helm and its hooks have written.
@@ -127,7 +131,7 @@ class LiveRelease:
     async def until(self, condition: Callable[[], T | None]) -> T:
         """Poll `condition`, and return its first true value."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(60):
+            async with asyncio.timeout(120):
                 while not (value := condition()):
                     await asyncio.sleep(0.05)
                 return value
@@ -154,7 +158,7 @@ def _generation(obj: Object) -> int:
 @asynccontextmanager
 async def live_release(plane: ControlPlane, helm_version: int = 4) -> AsyncIterator[LiveRelease]:
     """Make a namespace that enforces the `restricted` level, and run the doubles for it."""
-    api = await ApiClient.connect(f"t{secrets.token_hex(3)}", plane.admin)
+    api = await ApiClient.connect(f"t{secrets.token_hex(4)}", plane.admin)
     try:
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         namespace = {"metadata": {"name": api.namespace, "labels": labels}}

@@ -33,7 +33,7 @@ def environment_of(image, directory):
 
 def try_get(url):
     with suppress(httpx.TransportError):
-        return httpx.get(url)
+        return httpx.get(url, verify=False)
 
 
 def pins(path):

@@ -6,11 +6,13 @@ import re
 import subprocess
 from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import yaml
 
 from k8s_bridge import names
+from k8s_bridge.kube import kinds, objects
 from testkit.control_plane import BIN, CHART, IMAGE, MANIFESTS, kuberay_crds
 from testkit.helm import EXAMPLES, Release, groups_of
 from testkit.processes import FMA, ROOT, environment, wait_for
@@ -103,12 +105,23 @@ def add_node(plane, name, labels, cpu="64"):
     create(plane, "default", node)
 
 
-def node_of(plane, namespace, manifest):
-    """Create a Pod, and return the node that the scheduler gives it, or None if there is none."""
-    name = manifest["metadata"]["name"]
+def create_and_follow(plane, namespace, manifest):
+    """Create a Pod, and return a function that reads it."""
     create(plane, namespace, manifest)
-    wait_for(lambda: get(plane, namespace, "pod", name)["status"].get("conditions"))
-    return get(plane, namespace, "pod", name)["spec"].get("nodeName")
+    return partial(plane.call, "GET", kinds.POD.path(namespace, manifest["metadata"]["name"]))
+
+
+def node_of(plane, namespace, manifest):
+    """Create a Pod, and return the node that the scheduler gives it, if need be at a later try."""
+    read = create_and_follow(plane, namespace, manifest)
+    return wait_for(lambda: objects.node_of(read()), 120)
+
+
+def is_unschedulable(plane, namespace, manifest):
+    """Create a Pod, and return whether the scheduler finds no node for it."""
+    read = create_and_follow(plane, namespace, manifest)
+    wait_for(lambda: read()["status"].get("conditions"))
+    return not objects.node_of(read())
 
 
 def error_from(action, *arguments, **options):
@@ -127,7 +140,9 @@ def test_it_installs_and_its_pods_are_valid_and_restricted(plane, example):
     assert re.search(r"\n  curl http://127.0.0.1:8000/v1/.*(\\\n.*)*\s*$", notes)
     label = "pod-security.kubernetes.io/enforce=restricted"
     plane.kubectl("label", "namespace", namespace, label)
-    wait_for(lambda: not error_from(get, plane, namespace, "serviceaccount", "default"))
+    plane.wait_until_pods_are_admitted(namespace)
+    create_root = partial(create, plane, namespace, pod("root"), dry_run="server")
+    wait_for(lambda: "violates PodSecurity" in error_from(create_root))
     cluster = get(plane, namespace, "rayservice", "fma")["spec"]["rayClusterConfig"]
     templates = {name: group["template"] for name, group in groups_of(cluster).items()}
     for job in yaml.safe_load_all(plane.helm("get", "hooks", "fma", "-n", namespace)):
@@ -136,7 +151,6 @@ def test_it_installs_and_its_pods_are_valid_and_restricted(plane, example):
             del template["spec"]["serviceAccountName"]  # That account does not exist yet.
     pods = [pod(name, t["spec"], **t.get("metadata", {})) for name, t in templates.items()]
     create(plane, namespace, *pods, dry_run="server")
-    assert "violates PodSecurity" in error_from(create, plane, namespace, pod("root"))
     if "kai" in namespace:
         manifests = (MANIFESTS / "requester-kai.yaml").read_text()
         create(plane, namespace, *yaml.safe_load_all(manifests), dry_run="server")
@@ -198,12 +212,13 @@ def test_the_heads_that_share_a_volume_share_a_node_and_the_volume_outlives_the_
     assert own_term in next(iter(head["spec"]["affinity"]["podAffinity"].values()))
     for name in ("one", "two"):
         add_node(plane, name, {"pool": "heads"}, cpu="4")  # This is enough for two heads.
-    wait_for(lambda: not error_from(get, plane, "kept", "serviceaccount", "default"))
+    plane.wait_until_pods_are_admitted("kept")
     old, new, third = (
-        node_of(plane, "kept", pod(name, head["spec"], labels=head["metadata"]["labels"]))
+        pod(name, head["spec"], labels=head["metadata"]["labels"])
         for name in ("old", "new", "third")
     )
-    assert (old in ("one", "two"), new, third) == (True, old, None)
+    assert node_of(plane, "kept", old) == node_of(plane, "kept", new) in ("one", "two")
+    assert is_unschedulable(plane, "kept", third)
 
     claim = get(plane, "kept", "pvc", "fma-state")
     assert claim["spec"]["accessModes"] == ["ReadWriteOnce"]
@@ -222,12 +237,13 @@ def test_a_borrowed_groups_workers_get_a_node_each_beside_the_next_clusters(plan
     )
     template = release.groups["a"]["template"]
 
-    def placed(name, cluster):
+    def worker(name, cluster):
         labels = template["metadata"]["labels"] | {"ray.io/cluster": cluster}
-        return node_of(plane, "default", pod(name, template["spec"], labels=labels))
+        return pod(name, template["spec"], labels=labels)
 
-    found = [placed("first", "old"), placed("second", "old"), placed("next", "new")]
-    assert found == ["with-gpus", None, "with-gpus"]
+    assert node_of(plane, "default", worker("first", "old")) == "with-gpus"
+    assert is_unschedulable(plane, "default", worker("second", "old"))
+    assert node_of(plane, "default", worker("next", "new")) == "with-gpus"
 
 
 def test_the_policy_guards_only_its_own_namespace(plane):

@@ -313,8 +313,8 @@ async def test_a_drain_needs_no_force_and_takes_one_worker_at_a_time(release):
     await release.upgrade(values_for(release, replicas=2))
     await release.settled()
     first, second = release.pods("gpu")
-    await wait_until_one_may_go()
     await release.kubectl("cordon", release.node)
+    await wait_until_one_may_go()
     await evict(first)
     await release.until(lambda: first not in release.pods() and len(release.pods("gpu")) == 2)
     with pytest.raises(RuntimeError, match="disruption budget"):  # The replacement has no node.
