@@ -8,6 +8,7 @@ import pytest
 from fma_ray import devices
 from fma_ray.__main__ import main
 from testkit.doubles.nvml import pynvml
+from testkit.timing import long_timeouts  # noqa: F401
 
 
 class CommandResult(NamedTuple):

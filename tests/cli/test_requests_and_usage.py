@@ -18,7 +18,9 @@ FORGED = "[red]x\n01-01 forged\x1b[2J\u202e"
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def s(tmp_path_factory):
-    async with stack(tmp_path_factory.mktemp("cli"), {"smol": instant()}) as running:
+    # An explanation leaves out a wait that is a tiny part of the whole.
+    models = {"smol": instant(args="--start-s 0.5")}
+    async with stack(tmp_path_factory.mktemp("cli"), models) as running:
         body = {"model": "smol", "prompt": "one two", "chunks": 1200}
         await running.http.post("/v1/completions", json=body, headers={"x-request-id": "slow"})
         await running.ask("smol", uncounted=True)

@@ -1,9 +1,15 @@
-"""A fixture for tests that run a controller with no launcher process and no Ray."""
+"""Fixtures for the tests of the controller, which run it with no Ray."""
 
 import pytest
 
 from fma_ray.controller.controller import Controller
 from fma_ray.tasks import Tasks
+from testkit.timing import assume_quick_switches, long_timeouts  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _short_time_slices(monkeypatch):
+    assume_quick_switches(monkeypatch)
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ async def until(condition):
     async def check():
         return condition()
 
-    return await eventually(check, timeout_s=10)
+    return await eventually(check)
 
 
 class FakeLauncher(FakeLauncher):

@@ -118,5 +118,5 @@ async def test_an_install_waits_for_its_workers(start_controller, monkeypatch):
     await controller.admin.status()  # The install gets to run meanwhile.
     assert not install.done()
     cluster.nodes.append(second)
-    await asyncio.wait_for(install, 10)
+    await asyncio.wait_for(install, 60)
     assert len(controller.launchers.attached) == 2

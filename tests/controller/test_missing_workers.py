@@ -159,7 +159,8 @@ async def test_a_group_that_is_resized_to_nothing_is_not_waited_for(install):
 async def test_a_restarted_controller_still_expects_the_workers(install, start_controller, cluster):
     store = MemoryStore()
     first = await install(workers=2, store=store)
-    record = await until(lambda: store.record)
+    await until(lambda: store.record and store.record.expected_workers)
+    record = store.record
     await first.detach()
     cluster.nodes.append(WORKER)
     second = start_controller(record.config, record, cluster=cluster, managed_by_helm=True)

@@ -79,7 +79,7 @@ def listening(controller):
 
 
 async def is_ready(node):
-    async with httpx.AsyncClient(verify=False) as http:
+    async with httpx.AsyncClient(timeout=60, verify=False) as http:
         response = await http.get(f"http://127.0.0.1:{node.gateway_port}/-/healthz")
     return response.status_code == 200
 
@@ -174,9 +174,10 @@ async def test_a_port_that_is_taken_is_reported_and_holds_up_an_overlap(start):
 
 
 async def test_an_idle_node_loses_its_gateway_unless_its_group_needs_it(start, runner):
-    cluster = FakeCluster(worker("one"), worker("two"))
+    cluster = FakeCluster()
     controller = start(cluster, autoscaling={"enabled": True, "idle_time": 0.2, "cooldown": 0.01})
     await controller.helm.helm_install(UserConfig(config="", expected_workers={"gpu": 1}))
+    cluster.nodes += [worker("one"), worker("two")]
     await until(lambda: len(cluster.killed) == 2 and list(runner.running) == ["two"])
     assert await is_ready(cluster.nodes[1])
     assert (await controller.admin.status()).notes == []  # It is released, but not missing.

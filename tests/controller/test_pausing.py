@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from fma_ray.launcher import health
 from testkit.stack import eventually, instant, stack
 from testkit.streams import engine_client, open_stream
 
@@ -98,12 +99,15 @@ async def test_a_paused_engine_that_is_killed_gives_its_stream_an_error(tmp_path
         assert (await server.ask("a")).headers["x-fma-start"] == "warm"
 
 
-async def test_a_paused_engine_that_hangs_is_ended_by_its_health_check(tmp_path):
+async def test_a_paused_engine_that_hangs_is_ended_by_its_health_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(health, "_CHECK_INTERVAL_S", 0.1)
     async with (
-        stack(tmp_path, MODELS | {"a": PAUSABLE | {"hang_timeout": 1}}) as server,
+        stack(tmp_path, MODELS) as server,
         open_stream(server.http, "a", hold="/never") as stream,
         b_in_the_way(server) as sleeper,
     ):
+        # Any earlier, a slow machine could exceed the timeout.
+        assert (await server.apply(MODELS | {"a": PAUSABLE | {"hang_timeout": 1}})).is_success
         os.kill(sleeper.pid, signal.SIGSTOP)
         assert await stream.end() == "engine_failed"
         assert "hang_timeout" in (await server.until("a", state="failed")).message

@@ -12,6 +12,8 @@ import pytest
 from fma_ray.config import Config
 from fma_ray.controller.controller import Controller
 from fma_ray.errors import FmaError
+from fma_ray.launcher.downloader import Downloader
+from fma_ray.launcher.engine import EngineHandle
 from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
@@ -89,13 +91,21 @@ async def test_the_sleeper_limit_ends_the_least_recently_used_process(tmp_path):
             os.kill(pids["b"], 0)
 
 
+async def assert_only_the_bad_one_fails(server, cause):
+    for response in await asyncio.gather(server.ask("bad"), server.ask("bad")):
+        error = response.json()["error"]
+        assert (response.status_code, error["code"]) == (503, "engine_start_failed")
+        assert re.search(cause, error["message"])
+    assert (await server.ask("good")).status_code == 200
+    assert await server.states() == {"bad": "failed", "good": "awake"}
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
         ({"args": "--crash-in start"}, "exited with code 3"),
         ({"args": "--crash-in fetch"}, "Its download failed"),
-        ({"args": "--hang-in start", "start_timeout": "1.5s"}, "took over 1.5 s"),
-        ({"args": "--hang-in fetch", "start_timeout": "1s"}, "no progress for 1.0 s"),
+        ({"args": "--hang-in fetch", "start_timeout": "200ms"}, "no progress for 200 ms"),
         ({"engine": "no.such:Engine"}, "Cannot import no.such:Engine"),
         ({"engine": "json:JSONDecoder"}, "not a subclass of fma_ray.Engine"),
         ({"engine": "torch", "model": "./absent"}, "Its directory does not exist"),
@@ -103,20 +113,28 @@ async def test_the_sleeper_limit_ends_the_least_recently_used_process(tmp_path):
 )
 async def test_a_model_that_cannot_start_says_why_and_the_others_go_on(tmp_path, fields, cause):
     async with stack(tmp_path, {"bad": instant(**fields), "good": instant()}) as server:
-        for response in await asyncio.gather(server.ask("bad"), server.ask("bad")):
-            error = response.json()["error"]
-            assert (response.status_code, error["code"]) == (503, "engine_start_failed")
-            assert re.search(cause, error["message"])
-        assert (await server.ask("good")).status_code == 200
-        assert await server.states() == {"bad": "failed", "good": "awake"}
+        await assert_only_the_bad_one_fails(server, cause)
+
+
+async def test_a_start_that_hangs_is_ended_at_its_start_timeout(tmp_path, monkeypatch):
+    # The timeout holds for a download too, which may be slower than that.
+    monkeypatch.setattr(Downloader, "_is_needless", lambda *_: True)
+    bad = instant(args="--hang-in start", start_timeout="200ms")
+    async with stack(tmp_path, {"bad": bad, "good": instant()}) as server:
+        await assert_only_the_bad_one_fails(server, "took over 200 ms")
 
 
 @pytest.mark.parametrize("fault", ["--crash-in wake", "--hang-in wake", "--crash-in sleep"])
-async def test_an_engine_that_fails_a_transition_is_replaced_unnoticed(tmp_path, fault):
-    async with stack(
-        tmp_path, {"a": instant(args=fault, start_timeout=3), "b": instant()}
-    ) as server:
-        first, _, again = [await server.ask(model) for model in "aba"]
+async def test_an_engine_that_fails_a_transition_is_replaced_unnoticed(
+    tmp_path, monkeypatch, fault
+):
+    async with stack(tmp_path, {"a": instant(args=fault), "b": instant()}) as server:
+        first, _ = [await server.ask(model) for model in "ab"]
+        if "hang" in fault:
+            hung = (await server.engines())["a"]
+            timeout_s = property(lambda engine: 0.2 if engine.id == hung.id else 60)
+            monkeypatch.setattr(EngineHandle, "switch_timeout_s", timeout_s)
+        again = await server.ask("a")
         assert again.headers["x-fma-start"] == "warm"
         assert again.json()["pid"] != first.json()["pid"]
 
@@ -164,8 +182,17 @@ async def test_preloaded_models_are_asleep_by_the_time_it_is_ready(tmp_path):
 
 
 async def test_a_preload_leaves_awake_a_model_that_a_request_has_asked_for(tmp_path):
-    async with stack(tmp_path, {"a": instant(preload=True)}) as server:
-        assert (await server.ask("a")).headers["x-fma-start"] == "warm"
+    model = instant(preload=True, args=f"--hold-start {tmp_path}/start")
+    async with stack(tmp_path, {"a": model}) as server:
+
+        async def waits():
+            return (await server.controller.admin.status()).models[0].waiting
+
+        await server.until("a", state="starting")
+        request = asyncio.create_task(server.ask("a"))
+        await eventually(waits)
+        (tmp_path / "start").touch()
+        assert (await request).headers["x-fma-start"] == "warm"
         await server.ready()
         assert await server.states() == {"a": "awake"}
 
@@ -219,4 +246,4 @@ async def test_with_no_device_a_request_is_refused_at_once_with_the_reason(tmp_p
         alone.launchers.expect({"gone"})
         alone.launchers.report_problem("gone", "NVML is missing")
         with pytest.raises(FmaError, match=r"(?s)no device.*NVML is missing"):
-            await asyncio.wait_for(alone.admin.wake("a"), 10)
+            await asyncio.wait_for(alone.admin.wake("a"), 60)

@@ -6,6 +6,7 @@ A test may not assume which model is awake when it begins.
 import pytest_asyncio
 
 from testkit.stack import instant, stack
+from testkit.timing import long_timeouts  # noqa: F401
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

@@ -9,6 +9,7 @@ import pytest
 import pytest_asyncio
 
 from fma_ray.gateway import body_limits
+from fma_ray.launcher import stats
 from testkit.raw_http import raw_request
 from testkit.stack import eventually, instant, stack
 
@@ -93,7 +94,9 @@ async def test_a_client_that_does_not_read_holds_neither_memory_nor_the_device(s
     writer.close()
 
 
-async def test_switches_leave_no_task_thread_or_descriptor_behind(server):
+async def test_switches_leave_no_task_thread_or_descriptor_behind(server, monkeypatch):
+    monkeypatch.setattr(stats, "_IDLE_REPORT_INTERVAL_S", 0.005)  # Each switch waits for a report.
+
     async def resources_after(switches):
         for model in "ab" * (switches // 2):
             await server.ask(model)

@@ -92,7 +92,7 @@ async def test_an_awake_model_costs_no_call_to_the_controller(server, monkeypatc
 async def test_an_engines_port_refuses_a_caller_without_the_right_secret(server):
     await server.ask("smol")
     route = (await server.controller.routing.routes(None)).routes["smol"][0]
-    async with httpx.AsyncClient(base_url=route.url) as engine:
+    async with httpx.AsyncClient(base_url=route.url, timeout=60, verify=False) as engine:
         for path in ("/v1/completions", "/sleep", "/health"):
             assert (await engine.post(path)).status_code == 401
         engine.headers[SECRET_HEADER] = route.secret

@@ -8,7 +8,7 @@ from fma_ray.protocol.engine_http import INFERENCE_PATHS
 from fma_ray.protocol.profile import ModelKind
 from fma_ray.protocol.routing import ModelTraits
 from testkit.processes import SMOL
-from testkit.stack import instant, stack
+from testkit.stack import eventually, instant, stack
 from testkit.vllm_scripts import run_in_vllm
 
 MODELS = {
@@ -74,8 +74,16 @@ def test_a_refusal_suggests_only_a_few_of_many_suitable_models():
 async def server(tmp_path_factory, model_directory):
     models = {str(kind): {"model": model_directory(name)} for kind, name in MODELS.items()}
     models["generate"] |= {"aliases": ["alias"], "presets": {"cold": {"temperature": 0}}}
-    async with stack(tmp_path_factory.mktemp("kinds"), models | {"any": instant()}) as running:
-        await running.ready()
+    models["any"] = instant()
+    # None of the real models is started, so no zygote has to import torch.
+    engines = {"torch": {"fork": False}}
+    async with stack(tmp_path_factory.mktemp("kinds"), models, engines=engines) as running:
+
+        async def are_all_known():
+            known = (await running.controller.admin.status()).models
+            return {model.kind for model in known} >= MODELS.keys()
+
+        await eventually(are_all_known)
         yield running
 
 

@@ -44,11 +44,10 @@ def post(s, request_id, model, **fields):
     return asyncio.create_task(s.http.post("/v1/completions", json=body, headers=headers))
 
 
-async def until_one_waits(s, model):
+async def until_one_waits_for_room(s, model):
     async def waits():
-        return any(
-            m.name == model and m.waiting for m in (await s.controller.admin.status()).models
-        )
+        progress = await s.controller.routing.progress(model)
+        return progress and progress.wait.cause == "room"
 
     await eventually(waits)
 
@@ -124,19 +123,14 @@ async def test_a_wait_is_explained_also_if_it_fails_or_its_client_leaves(s, tmp_
     holder = post(s, "holder", "busy", hold=str(tmp_path / "go"))
     await s.until("busy", in_flight=1)
     leaving = post(s, "leaving", "smol")
-    await until_one_waits(s, "smol")
+    await until_one_waits_for_room(s, "smol")
     leaving.cancel()
     left = await record(s, "leaving")
     assert (left["status"], left["outcome"], left["waited_for"]) == (499, "cancelled", "busy")
     assert left["explanation"].startswith("Its client left after")
 
     failing = post(s, "failing", "broken")
-
-    async def waits_for_room():
-        progress = await s.controller.routing.progress("broken")
-        return progress and progress.wait.cause == "room"
-
-    await eventually(waits_for_room)
+    await until_one_waits_for_room(s, "broken")
     (tmp_path / "go").touch()
     await asyncio.gather(holder, failing)
     failed = await record(s, "failing")

@@ -5,9 +5,11 @@ import signal
 
 from testkit.stack import ADMIN, eventually, instant, stack
 from testkit.streams import open_stream
+from testkit.timing import assume_quick_switches
 
 
-async def test_a_stream_keeps_its_counts_if_it_is_paused_or_its_engine_dies(tmp_path):
+async def test_a_stream_keeps_its_counts_if_it_is_paused_or_its_engine_dies(tmp_path, monkeypatch):
+    assume_quick_switches(monkeypatch)
     go = tmp_path / "go"
     fields = {"prompt": "one two", "chunks": 3, "hold": str(go)}
     models = {"a": instant(args="--pausable", gpu=1), "urgent": instant(gpu=1, priority=1)}

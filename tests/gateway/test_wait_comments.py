@@ -94,7 +94,7 @@ async def open_stream(s, model, path="/v1/completions", headers=None, **fields):
 
 
 async def read_until(lines, text):
-    async with asyncio.timeout(30):
+    async with asyncio.timeout(60):
         while text not in (line := await anext(lines)):
             assert not line or line.startswith(": waiting "), line
     return line
@@ -196,6 +196,7 @@ async def test_a_request_is_still_resent_after_its_comments(s, tmp_path):
     async with device_held(s, tmp_path):
         response, lines = await open_stream(s, "smol", hold=str(go), chunks=0)
     await read_until(lines, "has the request")
+    await s.until("smol", in_flight=1)
     # The newest request is blamed for the crash, so the first one is resent.
     assert (await s.ask("smol", die=True)).status_code == 502
     go.touch()

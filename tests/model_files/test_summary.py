@@ -24,7 +24,14 @@ FILES = {"config.json": json.dumps(CONFIG).encode(), "model.safetensors": WEIGHT
 
 
 @pytest.fixture
-async def hub(tmp_path):
+def long_look_ups(monkeypatch):
+    """The speed of the machine and of the network is not tested."""
+    monkeypatch.setattr(summary, "LOOK_UP_DEADLINE_S", 120)
+    monkeypatch.setattr(summary.hub, "LOOKUP_TIMEOUT_S", 60)
+
+
+@pytest.fixture
+async def hub(tmp_path, long_look_ups):
     async with model_hub(tmp_path / "cache") as running:
         running.may_download.clear()  # A look-up that downloaded any weights would never end.
         yield running
@@ -129,9 +136,9 @@ def test_nothing_is_known_of_a_path_with_no_model(tmp_path):
         ("openai/whisper-tiny", "transcribe"),
     ],
 )
-def test_the_real_hub_says_what_a_download_does(name, kind, tmp_path, model_directory, monkeypatch):
-    monkeypatch.setattr(summary, "LOOK_UP_DEADLINE_S", 120)  # The network's speed is not tested.
-    monkeypatch.setattr(summary.hub, "LOOKUP_TIMEOUT_S", 60)
+def test_the_real_hub_says_what_a_download_does(
+    name, kind, tmp_path, model_directory, long_look_ups
+):
     found = summary.look_up(name, [], {**os.environ, "HF_HUB_CACHE": str(tmp_path)})
     assert kind_of(found) == kind
     assert found == summary.read(Path(model_directory(name)))

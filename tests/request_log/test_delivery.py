@@ -97,11 +97,15 @@ async def test_a_query_sees_what_every_gateway_holds(link, tasks):
         assert total.requests == 3 * round
 
 
-async def test_a_dead_gateway_does_not_stop_queries(link, tasks):
+async def test_a_dead_gateway_does_not_stop_queries(link, tasks, monkeypatch):
+    async def query():
+        return await ids(link.service)
+
+    monkeypatch.setattr("fma_ray.controller.request_log._QUERY_FLUSH_TIMEOUT_S", 0.2)
     [_, alive], [dead, _] = await start_outboxes(link, tasks, 2)
     dead.cancel()
     alive.add(record(1))
-    assert await ids(link.service) == ["1"]
+    assert await eventually(query) == ["1"]
 
 
 async def test_a_stopping_controller_does_not_wait_for_a_gateway_that_has_stopped(

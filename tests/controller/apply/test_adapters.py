@@ -220,8 +220,9 @@ async def test_adapters_that_are_bad_at_the_start_fail_alone_until_mended(tmp_pa
         assert await served(server, "good") == "g"
         assert "Adapter 'huge' cannot be served: its rank is too" in await served(server, "huge")
         assert "its directory does not exist" in await served(server, "late")
-        lora("wide", "w", r=2 * lora_ranks.ASSUMED_RANK)
-        lora("late", "l", r=lora_ranks.ASSUMED_RANK)
+        # The launcher looks again at any time, so each appears whole.
+        Path(lora("new", "w", r=2 * lora_ranks.ASSUMED_RANK)).rename(adapters["wide"])
+        Path(lora("new", "l", r=lora_ranks.ASSUMED_RANK)).rename(adapters["late"])
         await until_served(server, "late", "l")
         assert "can restart it for them with `fma apply`" in await served(server, "wide")
         lora("huge", "h")

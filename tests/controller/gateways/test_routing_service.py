@@ -22,7 +22,12 @@ async def test_a_dead_gateways_waiters_leave_the_queue_and_cause_no_switch(tmp_p
             await server.controller.routing.acquire("dead", "waiter", "b")
         (tmp_path / "go").touch()
         await held
-        assert await server.states() == {"a": "awake", "b": "stopped"}
+
+        async def is_as_before():
+            return await server.states() == {"a": "awake", "b": "stopped"}
+
+        await eventually(is_as_before)
+        assert await server.reasons("a", "sleep") == await server.reasons("b", "start") == []
 
 
 async def test_winding_down_refuses_new_requests_and_serves_those_that_wait(tmp_path):

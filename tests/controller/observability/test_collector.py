@@ -27,7 +27,7 @@ async def share_an_engine(directory, sharing):
     }
     models["r"]["adapters"] = {ODD_NAME: sharing.write_adapter(directory / "lora", "lora")}
     models["r"]["presets"] = {"brief": {"model": ODD_NAME, "max_tokens": 1}}
-    budgets = {"host_memory": "25GiB", "disk": "0%"}
+    budgets = {"host_memory": "25GiB", "disk": "0%", "eviction": "lru"}
     async with stack(directory, models, budgets=budgets) as server:
         for name in ("p", "q", "q", "r", ODD_NAME, "brief"):
             assert (await server.ask(name)).status_code == 200
@@ -75,7 +75,9 @@ async def test_a_scrape_tells_what_happened_and_has_all_that_the_dashboard_and_a
         "c": instant(),
         "bad": instant(args="--crash-in start"),
     }
-    async with stack(tmp_path, models, budgets={"sleepers_per_gpu": 1}) as server:
+    # By default, measured times would decide which sleeper is evicted.
+    budgets = {"sleepers_per_gpu": 1, "eviction": "lru"}
+    async with stack(tmp_path, models, budgets=budgets) as server:
         await server.ask("bad", stream=True)
         paused = asyncio.create_task(server.ask("a", hold=str(tmp_path / "finish")))
         await server.until("a", in_flight=1)

@@ -5,6 +5,7 @@ import asyncio
 import psutil
 
 from fma_ray.engines.driver import EngineDriver
+from fma_ray.launcher import engine_load
 from testkit.doubles.command_server import command
 from testkit.metrics import new_key, scrape, total
 from testkit.stack import ADMIN, eventually, instant, stack
@@ -84,9 +85,11 @@ async def test_scrapes_do_not_count_as_use_of_a_model(tmp_path):
     async def has_none():
         return not await has_figures()
 
-    async with stack(tmp_path, {"a": {"command": command(), **FIGURES, "idle_sleep": 1}}) as server:
+    model = {"command": command(), **FIGURES}
+    async with stack(tmp_path, {"a": model}) as server:
         await server.ask("a")
         assert await has_figures()
+        assert (await server.apply({"a": model | {"idle_sleep": 1}})).is_success
         await eventually(has_none)
         assert (
             len(await server.reasons("a", "stop")) == len(await server.reasons("a", "start")) == 1
@@ -110,7 +113,13 @@ async def test_a_scrape_reaches_neither_your_own_engine_nor_a_sleeper(tmp_path, 
         assert await calls_for_a_scrape("asleep") == 0
 
 
-async def test_a_scrape_leaves_out_an_engine_that_is_frozen_or_has_no_figures(tmp_path):
+async def test_a_scrape_leaves_out_an_engine_that_is_frozen_or_has_no_figures(
+    tmp_path, monkeypatch
+):
+    async def has_only_the_well_one():
+        samples = await scrape(server)
+        return [sample.labels["model"] for sample in samples if sample.name == RUNNING] == ["well"]
+
     models = {"frozen": FIGURES, "well": FIGURES, "plain": {}}
     models = {name: {"command": command(), "gpu": 0.3, **more} for name, more in models.items()}
     async with stack(tmp_path, models) as server:
@@ -118,8 +127,9 @@ async def test_a_scrape_leaves_out_an_engine_that_is_frozen_or_has_no_figures(tm
         frozen = psutil.Process((await server.engines())["frozen"].pid)
         frozen.suspend()
         try:
-            samples = await scrape(server)
+            with monkeypatch.context() as patch:
+                patch.setattr(engine_load, "LOAD_TIMEOUT_S", 0.3)
+                await eventually(has_only_the_well_one)
         finally:
             frozen.resume()
-        assert [sample.labels["model"] for sample in samples if sample.name == RUNNING] == ["well"]
         assert total(await scrape(server), RUNNING) == 2

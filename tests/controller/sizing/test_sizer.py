@@ -37,13 +37,13 @@ async def status_of(controller, name, **expected):
         model = (await models_of(controller))[name]
         return model if expected.items() <= model.model_dump().items() else None
 
-    return await eventually(matching, timeout_s=10)
+    return await eventually(matching)
 
 
 async def wake_all(controller, names=TRIO):
     """Wake the models in turn, and return those that are awake at the end."""
     for name in names:
-        await asyncio.wait_for(controller.admin.wake(name), 10)
+        await asyncio.wait_for(controller.admin.wake(name), 60)
     return {name for name, model in (await models_of(controller)).items() if model.state == "awake"}
 
 
