@@ -30,6 +30,7 @@ ARGS = (
     "--dtype float32 --enforce-eager --max-model-len 2048 "
     f"--max-num-batched-tokens 128 --max-num-seqs {MAX_RUNNING}"
 )
+STEPS_TO_PREFILL = MAX_RUNNING * 2048 // 128 + 2  # After these, the other requests count as queued.
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 GREEDY = {"temperature": 0}
@@ -37,13 +38,15 @@ SEEDED = {"temperature": 1, "seed": 7}
 STREAM = {"stream": True}
 LONG = {"model": MODEL, "prompt": "Hello", "max_tokens": 2000, "ignore_eos": True}
 NUMBERS = {"type": "array", "items": {"enum": [1, 22, 333]}, "minItems": 200}
+# A request runs for some steps before each of its pauses, and still has tokens left after the last.
+PAUSES, STEPS_BEFORE_PAUSE, MAX_TOKENS = 5, 12, 70
 
 
 @pytest.fixture(scope="module")
-def shared_engine(tmp_path_factory, model_directory, vllm_python):
+def shared_engine(tmp_path_factory, model_directory):
     directory = tmp_path_factory.mktemp("pause")
     tokenizer = model_directory(SMOL)
-    with controlled_engine(directory, vllm_python, ARGS.split(), tokenizer=tokenizer) as engine:
+    with controlled_engine(directory, ARGS.split(), tokenizer=tokenizer) as engine:
         yield engine
 
 
@@ -57,6 +60,7 @@ def pool():
 def engine(shared_engine, pool):
     """The engine, awake and open. Afterwards, its requests are cut off."""
     yield shared_engine
+    shared_engine.release()
     shared_engine.drain(AfterDrain.CUT_OFF)
     shared_engine.wake()
 
@@ -74,7 +78,7 @@ def question(*images):
 
 def generate(engine, path, fields):
     """Return the token ids of each choice, from a stream or from a plain response."""
-    body = {"model": MODEL, "max_tokens": 250, "return_token_ids": True} | fields
+    body = {"model": MODEL, "max_tokens": MAX_TOKENS, "return_token_ids": True} | fields
     body.setdefault("ignore_eos", "structured_outputs" not in fields)
     response = engine.requests.post(path, json=body)
     assert response.status_code == 200, response.text
@@ -87,13 +91,9 @@ def generate(engine, path, fields):
     return tokens
 
 
-def wait_until_pausable(engine, count):
-    wait_for(lambda: engine.counts().pausable == count)
-
-
 def switch(engine, count=1):
     """Pause `count` requests as soon as they allow it, and sleep and wake with them."""
-    wait_until_pausable(engine, count)
+    engine.wait_until_pausable(count)
     assert engine.pause() == count
     engine.store("host")  # As before an engine's first sleep.
     engine.sleep()
@@ -116,11 +116,14 @@ def switch(engine, count=1):
 def test_the_output_through_many_pauses_equals_an_unbroken_runs(engine, pool, path, fields):
     # This run also fills vLLM's caches of prefixes and of images, which the next one then uses.
     unbroken = generate(engine, path, fields)
-    assert all(len(tokens) > 100 for tokens in unbroken.values())
+    assert all(len(tokens) == MAX_TOKENS for tokens in unbroken.values())
     preemptions = engine.metric("num_preemptions_total")
+    engine.hold()
     response = pool.submit(generate, engine, path, fields)
-    for _ in range(5):
+    for _ in range(PAUSES):
+        engine.step(STEPS_BEFORE_PAUSE)
         switch(engine)
+    engine.release()
     assert response.result() == unbroken
     assert engine.metric("num_preemptions_total") > preemptions
 
@@ -129,37 +132,47 @@ def test_an_image_can_be_sent_again_while_its_request_is_resumed_and_after_that(
     def describe(seed):
         return generate(engine, CHAT, GREEDY | {"messages": question(image(seed))})
 
+    engine.hold()
     resumed = pool.submit(describe, 2)
+    engine.step(STEPS_BEFORE_PAUSE)
     switch(engine)
-    assert describe(2) == resumed.result() == describe(2) != describe(3)
+    again = pool.submit(describe, 2)
+    engine.wait_until_pausable(1)  # That is the new request, because the other has yet to advance.
+    engine.release()
+    assert again.result() == resumed.result() == describe(2) != describe(3)
 
 
 def test_a_beam_search_of_text_is_paused(engine, pool):
     def search():
-        fields = LONG | GREEDY | {"use_beam_search": True, "n": 2, "max_tokens": 60}
+        fields = LONG | GREEDY | {"use_beam_search": True, "n": 2, "max_tokens": 30}
         return engine.requests.post(COMPLETIONS, json=fields).json()["choices"]
 
     unbroken = search()
+    engine.hold()
     response = pool.submit(search)
-    switch(engine)
-    switch(engine)
+    for _ in range(2):
+        engine.step(STEPS_BEFORE_PAUSE)
+        switch(engine)
+    engine.release()
     assert response.result() == unbroken
 
 
 def test_a_beam_search_of_an_image_is_drained(engine, pool):
     fields = LONG | {"messages": question(image(4)), "use_beam_search": True, "max_tokens": 1000}
-    tokens = engine.metric("generation_tokens_total")
+    engine.hold()
     pool.submit(engine.requests.post, CHAT, json=fields)
-    wait_for(lambda: engine.metric("generation_tokens_total") > tokens)
+    engine.step(STEPS_BEFORE_PAUSE)
     counts = engine.drain(AfterDrain.PAUSE)
     assert (counts.in_flight, counts.pausable, counts.paused) == (1, 0, 0)
 
 
 def test_requests_resume_if_no_sleep_follows_the_pause(engine, pool):
-    fields = SEEDED | {"prompt": "Hello", "max_tokens": 250}
+    fields = SEEDED | {"prompt": "Hello"}
+    engine.hold()
     response = pool.submit(generate, engine, COMPLETIONS, fields)
-    wait_until_pausable(engine, 1)
+    engine.step(STEPS_BEFORE_PAUSE)
     assert engine.pause() == 1
+    engine.release()
     engine.command(gate.GATE_RESUME_PATH)
     resumed = response.result()
     engine.open()
@@ -168,14 +181,18 @@ def test_requests_resume_if_no_sleep_follows_the_pause(engine, pool):
 
 def test_requests_that_wait_for_others_do_not_hold_up_the_next_pause(engine, pool):
     count = MAX_RUNNING + 2
+    engine.hold()
     for _ in range(count):
-        pool.submit(engine.requests.post, COMPLETIONS, json=LONG)
-    for _ in range(2):
+        pool.submit(engine.requests.post, COMPLETIONS, json=LONG | GREEDY)
+    engine.wait_until_pausable(count)
+    for steps in (STEPS_BEFORE_PAUSE, STEPS_TO_PREFILL + 2):
+        engine.step(steps)
         switch(engine, count)
 
 
 def requests_running(engine):
     """Return how many requests the engine core still ran when a new, short one had ended."""
+    engine.release()
     engine.requests.post(COMPLETIONS, json=LONG | {"max_tokens": 10}).raise_for_status()
     return engine.metric("num_requests_running")
 
@@ -183,10 +200,11 @@ def requests_running(engine):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_while_paused_frees_its_request(engine, stream):
     address = engine.requests.base_url
+    engine.hold()
     with socket.create_connection((address.host, address.port)) as connection:
         secret = {SECRET_HEADER: SECRETS["inference"]}
         connection.sendall(post(COMPLETIONS, LONG | {"stream": stream}, secret))
-        wait_until_pausable(engine, 1)
+        engine.step(STEPS_BEFORE_PAUSE)
         assert engine.pause() == 1
         engine.sleep()
     wait_for(lambda: engine.counts().in_flight == 0)
@@ -195,8 +213,9 @@ def test_a_client_that_leaves_while_paused_frees_its_request(engine, stream):
 
 
 def test_a_plain_request_that_the_gate_ends_stops_generating_without_a_sleep(engine, pool):
+    engine.hold()
     response = pool.submit(engine.requests.post, COMPLETIONS, json=LONG)
-    wait_until_pausable(engine, 1)
+    engine.step(STEPS_BEFORE_PAUSE)
     engine.drain(AfterDrain.CUT_OFF)
     assert response.result().json()["error"]["code"] == "drain_timeout"
     engine.open()
@@ -249,10 +268,13 @@ async def test_the_tokens_of_messages_and_responses_are_those_of_their_usage(rou
         assert (usage["input_tokens"], usage["output_tokens"]) == counts
 
 
-async def test_the_time_in_vllms_queue_is_reported(route):
+async def test_the_time_in_vllms_queue_is_reported(engine, route):
     fields = {"model": MODEL, "prompt": "Hello", "max_tokens": 20, "ignore_eos": True}
-    calls = [call(route, COMPLETIONS, fields) for _ in range(MAX_RUNNING + 1)]
-    queued_ms = [report.queued_ms for _, report in await asyncio.gather(*calls)]
+    engine.hold()
+    calls = asyncio.gather(*(call(route, COMPLETIONS, fields) for _ in range(MAX_RUNNING + 1)))
+    await asyncio.to_thread(engine.wait_until_pausable, MAX_RUNNING + 1)
+    engine.release()
+    queued_ms = [report.queued_ms for _, report in await calls]
     assert max(queued_ms) > min(queued_ms)
 
 

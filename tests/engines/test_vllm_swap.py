@@ -40,7 +40,7 @@ ARGS = (
 )
 COMPLETIONS = "/v1/completions"
 ALL_LAYERS = (*checkpoints.ATTENTION, "gate_proj", "up_proj", "down_proj")
-LONG = 300  # A request for this many tokens is still running when the test goes on.
+LONG = 40  # A request for this many tokens goes on while shorter ones come and go.
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +54,9 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def shared_engine(files, vllm_python):
+def shared_engine(files):
     args = [*ARGS.split(), "--lora-modules", f"static={files / 'static'}"]
-    with controlled_engine(files, vllm_python, args) as engine:
+    with controlled_engine(files, args) as engine:
         engine.base_image = engine.store("host")
         yield engine
 
@@ -71,6 +71,7 @@ def pool():
 def engine(shared_engine, files, pool):
     """The engine, awake and open, with the base's weights and no adapters."""
     yield shared_engine
+    shared_engine.release()
     shared_engine.drain(AfterDrain.CUT_OFF)
     swap(shared_engine, MODEL, files / "model", image=shared_engine.base_image)
 
@@ -86,6 +87,7 @@ def make_adapter(files, tmp_path):
 
 def swap(engine, name, model, **options):
     """Swap to a model, open the gate if the engine is then awake, and return the image's id."""
+    wait_for(lambda: engine.counts().in_flight == 0)
     response = engine.swap(name, model, **options)
     assert response.status_code == 200, response.text
     if options.get("wake", True):
@@ -108,6 +110,14 @@ def ask(engine, name, max_tokens=8):
 def ask_adapter(engine, name, max_tokens=8):
     body = completion(name, max_tokens)
     return engine.requests.post(COMPLETIONS, json=body, headers={ADAPTER_HEADER: name})
+
+
+def begin(engine, pool, send, name):
+    """Send a long request, and return its future while the engine is held at an early token."""
+    engine.hold()
+    response = pool.submit(send, engine, name, LONG)
+    engine.step(4)
+    return response
 
 
 def rewrite(file, change):
@@ -168,8 +178,10 @@ def test_a_swap_forgets_stored_responses(engine, files):
 
     earlier = respond(MODEL, store=True).json()["id"]
     assert respond(MODEL, previous_response_id=earlier).status_code == 200
+    engine.hold()
     assert respond(MODEL, store=True, background=True, max_output_tokens=LONG).status_code == 200
     swap(engine, "tuned", files / "tuned")
+    engine.release()
     assert respond("tuned", previous_response_id=earlier).status_code == 404
 
 
@@ -215,9 +227,9 @@ def test_a_tied_engine_takes_a_stored_head_only_if_it_equals_the_embeddings(
 
 
 def test_an_engine_with_a_paused_request_refuses_to_swap(engine, files, pool):
-    running = pool.submit(ask, engine, MODEL, LONG)
-    wait_for(lambda: engine.counts().pausable)
+    running = begin(engine, pool, ask, MODEL)
     assert engine.pause() == 1
+    engine.release()
     engine.sleep()
     assert "while it has requests" in engine.swap("tuned", files / "tuned").text
     engine.wake()
@@ -238,9 +250,11 @@ def test_more_adapters_than_fit_share_batches_with_each_other_and_with_the_base(
     set_adapters(engine, **paths)
     assert engine.command(LOADED_ADAPTERS_PATH)["names"] == []
 
-    of_base = pool.submit(ask, engine, MODEL, LONG)
+    of_base = begin(engine, pool, ask, MODEL)
     names = random.Random(0).sample(list(paths), counts=[4] * len(paths), k=4 * len(paths))
     responses = pool.map(lambda name: ask_adapter(engine, name), names)
+    wait_for(lambda: engine.counts().pausable > MAX_LOADED)
+    engine.release()
     for name, response in zip(names, responses, strict=True):
         assert_answer(response, name, expected[name])
     assert_answer(of_base.result(), MODEL, reference(base, LONG))
@@ -253,9 +267,9 @@ def test_a_running_request_keeps_its_adapter_through_a_change_of_the_files_and_a
     base, path, new_path = files / "model", make_adapter(1), make_adapter(2)
     old, new = (reference(base, LONG, adapter=each) for each in (path, new_path))
     set_adapters(engine, sql=path)
-    with_old = pool.submit(ask_adapter, engine, "sql", LONG)
-    wait_for(lambda: engine.counts().pausable)
+    with_old = begin(engine, pool, ask_adapter, "sql")
     assert engine.pause() == 1
+    engine.release()
     engine.sleep()
     shutil.copytree(new_path, path, dirs_exist_ok=True)
     set_adapters(engine, sql=path)
@@ -300,8 +314,9 @@ def test_an_adapter_that_does_not_fit_fails_only_its_own_requests(
         lambda tensors: dict(BAD_ADAPTERS[reason](*item) for item in tensors.items()),
     )
     set_adapters(engine, bad=bad, good=good)
-    of_base = pool.submit(ask, engine, MODEL, LONG)
+    of_base = begin(engine, pool, ask, MODEL)
     assert reason in ask_adapter(engine, "bad").json()["error"]["message"]
+    engine.release()
     base = files / "model"
     assert_answer(ask_adapter(engine, "good"), "good", reference(base, adapter=good))
     assert_answer(of_base.result(), MODEL, reference(base, LONG))
@@ -321,13 +336,14 @@ def test_a_swap_forgets_the_adapters_and_the_next_model_has_its_own(engine, file
 def test_a_swap_survives_the_paused_request_of_a_client_that_has_left(engine, files, make_adapter):
     set_adapters(engine, sql=make_adapter(1))
     address = engine.requests.base_url
+    engine.hold()
     with socket.create_connection((address.host, address.port)) as connection:
         headers = {SECRET_HEADER: SECRETS["inference"], ADAPTER_HEADER: "sql"}
         connection.sendall(post(COMPLETIONS, completion("sql", LONG), headers))
-        wait_for(lambda: engine.counts().pausable)
+        engine.step(4)
         assert engine.pause() == 1
+        engine.release()
         engine.sleep()
-    wait_for(lambda: engine.counts().in_flight == 0)
     swap(engine, MODEL, files / "model", image=engine.base_image, wake=False)
     swap(engine, "tuned", files / "tuned")
     assert_answer(ask(engine, "tuned"), "tuned", reference(files / "tuned"))
@@ -349,8 +365,11 @@ def test_an_adapter_of_the_embeddings_leaves_the_base_alone(engine, files, make_
     rewrite(path / "adapter_model.safetensors", lambda tensors: tensors | added)
     expected = reference(base, adapter=path)
     set_adapters(engine, sql=path)
-    of_base = pool.submit(ask, engine, MODEL, LONG)
-    assert_answer(ask_adapter(engine, "sql"), "sql", expected)
+    of_base = begin(engine, pool, ask, MODEL)
+    of_adapter = pool.submit(ask_adapter, engine, "sql")
+    engine.wait_until_pausable(2)
+    engine.release()
+    assert_answer(of_adapter.result(), "sql", expected)
     assert_answer(of_base.result(), MODEL, reference(base, LONG))
 
 
@@ -379,11 +398,14 @@ def test_the_log_probabilities_of_each_prompt_come_from_its_own_adapter_of_the_o
         headers = {ADAPTER_HEADER: name} if name in paths else {}
         return engine.requests.post(COMPLETIONS, json=body, headers=headers).json()["choices"]
 
-    running = [pool.submit(ask, engine, MODEL, LONG)]
-    running.append(pool.submit(ask_adapter, engine, "head-1", LONG))
-    wait_for(lambda: engine.counts().pausable == len(running))
+    running = [begin(engine, pool, ask, MODEL), pool.submit(ask_adapter, engine, "head-1", LONG)]
+    engine.wait_until_pausable(len(running))
+    engine.step(4)
     names = list(expected) * 2
-    for name, choices in zip(names, pool.map(score, names), strict=True):
+    scores = pool.map(score, names)
+    engine.wait_until_pausable(len(running) + len(names))
+    engine.release()
+    for name, choices in zip(names, scores, strict=True):
         for choice in choices:
             logprobs = choice["logprobs"]["token_logprobs"][len(PROMPT) : -1]
             assert logprobs == pytest.approx(expected[name].logprobs, abs=1e-3)

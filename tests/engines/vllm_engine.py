@@ -1,15 +1,21 @@
 """A real vLLM engine that a test controls as a launcher would, choosing every pause and swap.
 
+A test can also hold it between two steps, so that no request ends before the test is ready.
+
 Its default model is a tiny BLIP-2 with random weights, which takes text and an image. Unlike most
 of vLLM's vision models, it does not need torchvision.
 """
 
+import os
+import re
 import socket
-import sys
 import tempfile
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
+from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import numpy as np
@@ -20,7 +26,8 @@ from fma_ray.engines.vllm import driver
 from fma_ray.protocol.engine import AfterDrain, Drain
 from fma_ray.protocol.engine_http import SECRET_HEADER, SLEEP_PATH, WAKE_PATH
 from testkit import checkpoints
-from testkit.processes import environment, running, unused_port
+from testkit.processes import alive, wait_for
+from testkit.vllm_scripts import running_in_vllm
 
 MODEL = "tiny"
 SECRETS = {"inference": "for-requests", "control": "for-control"}
@@ -28,6 +35,8 @@ SECRETS = {"inference": "for-requests", "control": "for-control"}
 PROMPT = "Every model has to give its own answer. " * 4
 IMAGE_TOKENS = 16
 CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+# While this file exists, the engine core takes one step for each of its bytes, and then waits.
+STEPS_FILE = "steps"
 
 
 class ControlledEngine:
@@ -37,6 +46,22 @@ class ControlledEngine:
         self.requests = requests
         self._control = control
         self._directory = directory
+        self._steps = directory / STEPS_FILE
+
+    def hold(self):
+        """Keep the engine core from running the requests that come. It still answers commands."""
+        self._steps.touch()
+
+    def step(self, count):
+        """Let a held engine core take so many steps. It has to have requests for them."""
+        os.truncate(self._steps, count)
+        wait_for(lambda: self._steps.stat().st_size == 0)
+
+    def release(self):
+        self._steps.unlink(missing_ok=True)
+
+    def wait_until_pausable(self, count):
+        wait_for(lambda: self.counts().pausable == count)
 
     def command(self, path, **fields):
         return self._control.post(path, json=fields).raise_for_status().json()
@@ -78,35 +103,34 @@ class ControlledEngine:
 
 
 @contextmanager
-def controlled_engine(directory, python, args, *, tokenizer=""):
+def controlled_engine(directory, args, *, tokenizer=""):
     """Start an engine with these flags, and yield it with its gate open.
 
     It serves the model in `directory / "model"`. Given a `tokenizer`, it saves the default there.
     """
-    port = unused_port()
-    command = [python, "-m", __name__, directory / "model", tokenizer, str(port), *args]
-    env = driver.OWNED_ENV | driver.LOCAL_ENV | driver.CPU_ENV
-    env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
-    env |= {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
-    # vLLM puts its sockets here, and the test's own directory may be too deep for their paths.
-    scratch = tempfile.TemporaryDirectory()
-    env |= {"FMA_SCRATCH": scratch.name}
+    script = f"import sys, {__name__}; {__name__}.serve(*sys.argv[1:])"
+    log = directory / "engine.log"
 
     def client(secret):
         headers = {SECRET_HEADER: SECRETS[secret]}
         return httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=300)
 
+    def has_started():
+        assert alive(process), log.read_text()
+        return "Application startup complete" in log.read_text()
+
     with (
-        scratch,
-        running(command, directory / "engine.log", environment(**env)) as program,
-        client("inference") as requests,
-        client("control") as control,
+        # vLLM puts its sockets here, and the test's own directory may be too deep for their paths.
+        tempfile.TemporaryDirectory() as scratch,
+        running_in_vllm(script, str(directory), scratch, tokenizer, *args, log=log) as process,
     ):
-        program.expect("Application startup complete")
-        engine = ControlledEngine(requests, control, directory)
-        assert engine.command(INFO_PATH)["why_no_pause"] is None
-        engine.open()
-        yield engine
+        wait_for(has_started, 300)
+        [port] = re.findall(r"The engine's port is (\d+)", log.read_text())
+        with client("inference") as requests, client("control") as control:
+            engine = ControlledEngine(requests, control, directory)
+            assert engine.command(INFO_PATH)["why_no_pause"] is None
+            engine.open()
+            yield engine
 
 
 def completion(name, max_tokens=8):
@@ -156,8 +180,8 @@ def _save_model(directory, tokenizer_directory):
         | {"num_attention_heads": 2, "model_type": "llama", "vocab_size": len(processor.tokenizer)},
         num_query_tokens=IMAGE_TOKENS,
     )
-    model = transformers.Blip2ForConditionalGeneration(config)
     torch.manual_seed(0)
+    model = transformers.Blip2ForConditionalGeneration(config)
     # With the usual small weights, the output would hardly depend on the earlier tokens.
     for parameter in model.parameters():
         if parameter.ndim > 1:
@@ -166,11 +190,40 @@ def _save_model(directory, tokenizer_directory):
     model.save_pretrained(directory)
 
 
-if __name__ == "__main__":  # This runs under vLLM's interpreter.
-    model, tokenizer, port, *args = sys.argv[1:]
-    server = driver.VllmDriver().server
+def _limit_steps(steps):
+    """Make vLLM's scheduler schedule no tokens while the file `steps` exists and is empty."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    schedule = Scheduler.schedule
+
+    def schedule_unless_held(scheduler, *args):
+        try:
+            steps_left = steps.stat().st_size
+        except FileNotFoundError:
+            return schedule(scheduler, *args)
+        if not steps_left:
+            time.sleep(0.01)  # The core calls this in a loop for as long as it has requests.
+            with patch.object(scheduler, "max_num_scheduled_tokens", 0):
+                return schedule(scheduler, *args)
+        output = schedule(scheduler, *args)
+        if output.total_num_scheduled_tokens:
+            with suppress(FileNotFoundError):
+                os.truncate(steps, steps_left - 1)
+        return output
+
+    Scheduler.schedule = schedule_unless_held
+
+
+def serve(directory, scratch, tokenizer, *args):
+    """Be the engine. This runs under vLLM's interpreter."""
+    os.environ.update(driver.OWNED_ENV, FMA_SCRATCH=scratch)
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_ENABLE_RESPONSES_API_STORE="1")
+    server, model = driver.VllmDriver().server, f"{directory}/model"
     entry_points.preload(server)
+    _limit_steps(Path(directory, STEPS_FILE))
     if tokenizer:
         _save_model(model, tokenizer)
-    spec = {"names": [MODEL], "model": model, "args": args, "forked": True}
-    entry_points.serve(socket.create_server(("127.0.0.1", int(port))), server, spec, SECRETS)
+    listener = socket.create_server(("127.0.0.1", 0))
+    print(f"The engine's port is {listener.getsockname()[1]}.")
+    spec = {"names": [MODEL], "model": model, "args": list(args), "forked": True}
+    entry_points.serve(listener, server, spec, SECRETS)
