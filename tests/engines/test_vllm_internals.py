@@ -42,6 +42,23 @@ for key, cuda_status in {"if_cuda_works": 0, "if_cuda_fails": 3}.items():
     report[key] = system_utils.get_mp_context().get_start_method()
 print(json.dumps(report))
 """
+# This also runs under vLLM's interpreter. It reports whether each shutdown leaves the heap frozen.
+SHUTDOWN_SCRIPT = """
+import gc, json
+from unittest.mock import MagicMock
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.worker.gpu_worker import Worker
+from fma_ray.engines.vllm import patches
+
+def stays_frozen(owner):
+    gc.freeze()
+    owner.shutdown(MagicMock())
+    return gc.get_freeze_count() > 0
+
+patches.fork_children(on_gpu=False)
+owners = (EngineCore, Worker)
+print(json.dumps([patches.run_in_fork(lambda: stays_frozen(owner)) for owner in owners]))
+"""
 # This also runs under vLLM's interpreter, in a model's directory. It reports what can be paused.
 PAUSE_SCRIPT = """
 import json, os, pkgutil
@@ -164,6 +181,10 @@ def test_the_patches_for_a_gpu_fit_the_installed_vllm(model_directory, tmp_path)
         "if_cuda_works": "fork",
         "if_cuda_fails": "spawn",
     }
+
+
+def test_a_forked_engine_core_and_worker_shut_down_without_collecting_the_zygotes_objects():
+    assert run_in_vllm(SHUTDOWN_SCRIPT) == [True, True]
 
 
 def test_vllm_has_what_a_pause_relies_on_and_its_settings_decide_what_is_drained(model_directory):

@@ -6,6 +6,7 @@ each one when you add support for a release of vLLM.
 
 import copy
 import ctypes
+import gc
 import multiprocessing
 import os
 import socket
@@ -26,6 +27,8 @@ _RUN_IN_SUBPROCESS = "vllm.model_executor.models.registry:_run_in_subprocess"
 # vLLM calls this before it starts a child process, to switch from fork to spawn if it has to.
 _MAYBE_FORCE_SPAWN = "vllm.utils.system_utils:_maybe_force_spawn"
 _STRIP_MEDIA = "vllm.v1.core.sched.output:strip_covered_mm_data"
+# The `shutdown` method of each is the last thing that its process runs.
+_ENDING_CLASSES = ("vllm.v1.engine.core:EngineCore", "vllm.v1.worker.gpu_worker:Worker")
 
 
 def listen_on(listener: socket.socket) -> None:
@@ -39,6 +42,7 @@ def fork_children(*, on_gpu: bool) -> None:
     # The first time that vLLM meets an architecture, it inspects it in yet another new interpreter.
     _replace(_RUN_IN_SUBPROCESS, run_in_fork)
     os.register_at_fork(before=_end_openmp_threads)
+    _keep_heap_frozen_at_shutdown()
     if on_gpu:
         stock_check = _find(_MAYBE_FORCE_SPAWN)
         _replace(_MAYBE_FORCE_SPAWN, partial(_spawn_if_cuda_is_initialised, stock_check))
@@ -138,6 +142,23 @@ def _look_up_fusion_sizes_in_a_fork() -> None:
             return run_in_fork(stock_lookup) if os.getpid() == api_server_pid else stock_lookup()
 
         config_class.default_fi_allreduce_fusion_max_size_mb = staticmethod(look_up_sizes)
+
+
+def _keep_heap_frozen_at_shutdown() -> None:
+    """Keep vLLM's children from searching all of the zygote's objects for garbage as they end.
+
+    That would take most of the time of a stop, and copy the pages that they share with the zygote.
+    """
+
+    def shut_down(instance: object, stock_shutdown: Callable[[object], None]) -> None:
+        gc.unfreeze = lambda: None
+        stock_shutdown(instance)
+
+    for path in _ENDING_CLASSES:
+        # In a release without this method, an engine only stops more slowly.
+        with suppress(FmaError, ImportError, AttributeError):
+            owner = _find(path)
+            owner.shutdown = partialmethod(shut_down, owner.shutdown)
 
 
 def _end_openmp_threads() -> None:
