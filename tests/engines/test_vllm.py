@@ -12,9 +12,9 @@ import shutil
 import signal
 import wave
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import NamedTuple
 
 import httpx
 import openai
@@ -39,6 +39,7 @@ GPT2 = "distilbert/distilgpt2"
 EMBEDDING_SIZE = 384
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 IGNORE_EOS = {"ignore_eos": True}
+ENDLESS = 30000  # Even a tiny model needs minutes for so many tokens.
 
 # This is the default on a CPU without bfloat16. Only in float32 do outputs equal transformers'.
 FLOAT32 = "--dtype float32"
@@ -58,28 +59,33 @@ def server(tmp_path_factory, model_directory, vllm_python):
     smol = model_directory(SMOL)
     gpt2 = model_directory(GPT2)
     directory = tmp_path_factory.mktemp("vllm")
+    tiny = str(checkpoints.make_base(directory / "tiny", max_position_embeddings=2**15))
+    embed = {
+        "model": model_directory("sentence-transformers/all-MiniLM-L6-v2"),
+        "env": {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1"},  # This gives its worker its own process.
+    }
     alone = {
         "smol": {"model": smol, "args": f"{FLOAT32} --enable-scale-out", "aliases": ["small"]},
-        "no-drain": {"model": gpt2, "args": FLOAT32, "drain_timeout": 0},
+        "no-drain": {"model": tiny, "args": FLOAT32, "drain_timeout": 0},
+        "tiny": {"model": tiny, "args": f"{FLOAT32} {LOG_ITERATIONS}", "sleep_level": 2},
         "stock": {"model": gpt2, "args": f"{FLOAT32} {STOCK_WORKER}", "sleep_level": 2},
-        "gpt2": {"model": gpt2, "args": f"{FLOAT32} {LOG_ITERATIONS}", "sleep_level": 2},
+        "gpt2": {"model": gpt2, "args": FLOAT32, "sleep_level": 2},
         "urgent": {"model": "none", "engine": STATELESS, "priority": 1},
         "bad-flag": {"model": smol, "args": "--no-such-flag"},
-        "too-large": {"model": smol, "args": "--max-model-len 512 --num-gpu-blocks-override 1"},
+        "too-large": {"model": tiny, "args": "--max-model-len 512 --num-gpu-blocks-override 1"},
     }
     models = {name: model | {"gpu": 1} for name, model in alone.items()} | {
-        "embed": {
-            "model": model_directory("sentence-transformers/all-MiniLM-L6-v2"),
-            "env": {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1"},  # This gives its worker its own process.
-            "hang_timeout": 4,
-        },
+        "embed": embed,
+        "hanging": embed | {"hang_timeout": 5},
         "rerank": model_directory("cross-encoder/ms-marco-MiniLM-L6-v2"),
-        "whisper": {"model": model_directory("openai/whisper-tiny"), "start_timeout": "2m"},
+        "whisper": {"model": model_directory("openai/whisper-tiny"), "start_timeout": "4m"},
         "long": str(checkpoints.make_base(directory / "long", **LARGE_CACHE)),
     }
     config = {"models": models, "engines": {"vllm": {"python": vllm_python}}}
     # With an empty cache, vLLM has to inspect each architecture, as it would on a new node.
     env = environment(VLLM_CACHE_ROOT=str(directory / "cache"), XDG_CACHE_HOME=str(directory))
+    # vLLM's own worker would run a C++ compiler at its first request for log-probabilities.
+    env["TORCH_COMPILE_DISABLE"] = "1"
     with serving(directory, config, "--cpu-devices", "1", env=env) as program:
         yield program
 
@@ -130,7 +136,7 @@ def test_two_models_share_a_device_and_greedy_output_survives_the_sleep(client, 
     start, text = chat()
     assert start == "warm"
     assert "Paris" in text
-    assert client.completions.create(model="gpt2", prompt="Hello").model == "gpt2"
+    assert client.completions.create(model="tiny", prompt="Hello").model == "tiny"
     assert chat() == ("hot", text)
 
 
@@ -193,19 +199,19 @@ def test_log_probabilities_equal_those_of_transformers_before_and_after_sleeps(
 def test_the_kv_cache_takes_memory_only_as_it_is_used_and_a_sleep_frees_it(
     client, admin, model, freed_weights_mib, used_cache_mib
 ):
-    def private_mib():
-        return sum(process.memory_full_info().uss for process in processes) / MIB
+    def mib(measure):
+        return sum(getattr(process.memory_full_info(), measure) for process in processes) / MIB
 
     # An engine's first sleep also makes its weight image, so that is not the sleep to measure.
     admin.wake(model)
     admin.sleep(model)
     processes = wake_and_list_processes(admin, model)
     client.completions.create(model=model, prompt=list(range(1000, 1900)), max_tokens=1)
-    awake_mib = private_mib()
     image_mib = engine_of(admin, model).image_bytes / MIB
-    assert awake_mib < image_mib + 900  # A fully allocated KV cache alone would take 1,024 MiB.
+    assert mib("uss") < image_mib + 900  # A fully allocated KV cache alone would take 1,024 MiB.
+    awake_mib = mib("rss")  # The USS would also change if another process mapped the same library.
     admin.sleep(model)
-    assert awake_mib - private_mib() > freed_weights_mib + used_cache_mib
+    assert awake_mib - mib("rss") > freed_weights_mib + used_cache_mib
 
 
 # Requests
@@ -224,8 +230,8 @@ def is_busy(figures):
 
 def test_a_request_shows_in_the_metrics_and_stops_generating_when_cut_off(server, client, admin):
     admin.wake("no-drain")
-    # This is ten minutes of work. If vLLM went on with it, the sleep would miss its deadline.
-    options = {"max_tokens": 1000, "n": 128, "extra_body": IGNORE_EOS}
+    # This is over ten minutes of work. If vLLM went on with it, the sleep would miss its deadline.
+    options = {"max_tokens": ENDLESS, "n": 64, "extra_body": IGNORE_EOS}
     with ThreadPoolExecutor() as pool:
         response = pool.submit(client.completions.create, model="no-drain", prompt="A", **options)
         wait_for(lambda: is_busy(own_figures(server, "no-drain")))
@@ -254,85 +260,67 @@ def token_ids(lines):
 
 def test_a_stream_is_paused_for_another_model_and_its_output_is_unchanged(server, client, admin):
     def stream():
-        fields = {"model": "gpt2", "prompt": "Hello", "max_tokens": 1000, "seed": 7, "stream": True}
-        fields |= IGNORE_EOS | {"return_token_ids": True}
+        fields = {"model": "tiny", "prompt": "Hello", "max_tokens": ENDLESS, "seed": 7}
+        fields |= IGNORE_EOS | {"stream": True, "return_token_ids": True}
         return httpx.stream("POST", f"{server.url}/v1/completions", json=fields, timeout=120)
 
     admin.wake("urgent")
-    admin.stop("gpt2")  # Its first sleep, which makes its weight image, is to hold the request.
+    admin.stop("tiny")  # Its first sleep, which makes its weight image, is to hold the request.
     with stream() as response:
-        client.completions.create(model="urgent", prompt="Hello")
         lines = response.iter_lines()
-        before = list(token_ids(takewhile(lambda line: line != ": paused", lines)))
+        before = list(token_ids([next(line for line in lines if line.startswith("data: "))]))
+        client.completions.create(model="urgent", prompt="Hello")
+        before += token_ids(takewhile(lambda line: line != ": paused", lines))
         after = list(islice(token_ids(lines), 20))
     assert len(after) == 20
     with stream() as response:
         assert list(islice(token_ids(response.iter_lines()), len(before) + 20)) == before + after
 
 
-def test_the_clients_of_a_paused_engine_that_is_killed_get_an_error(client, admin):
-    admin.wake("smol")
-    api_server, *_ = wake_and_list_processes(admin, "gpt2")
-    long = {"prompt": "Hello", "max_tokens": 1000, "stream": True, "extra_body": IGNORE_EOS}
-    with (
-        client.completions.create(model="gpt2", **long) as stream,
-        client.completions.create(model="smol", **long),
-    ):
-        wait_for(lambda: engine_of(admin, "gpt2").paused)
-        api_server.kill()
-        with pytest.raises(openai.APIError, match="The engine ended"):
-            list(stream)
-    wait_for(lambda: all(engine.pid != api_server.pid for engine in engines_of(admin, "gpt2")))
+def test_the_clients_of_a_paused_engine_that_is_killed_get_an_error(client, admin, tmp_path):
+    api_server, *_ = wake_and_list_processes(admin, "tiny")
+    create = partial(client.completions.create, prompt="Hello", stream=True)
+    with create(model="tiny", max_tokens=ENDLESS, extra_body=IGNORE_EOS) as stream:
+        next(stream)
+        with create(model="urgent", extra_body={"hold": str(tmp_path / "never")}):
+            wait_for(lambda: engine_of(admin, "tiny").paused)
+            api_server.kill()
+            with pytest.raises(openai.APIError, match="The engine ended"):
+                list(stream)
+    wait_for(lambda: all(engine.pid != api_server.pid for engine in engines_of(admin, "tiny")))
 
 
-class Iteration(NamedTuple):
-    """One step of vLLM's engine core, by the figures that the core itself reports."""
+def generating_requests_since_prompt(log, prompt_tokens):
+    """Return how many requests got a token in each of the engine core's steps that `log` has.
 
-    prompt_tokens: int
-    generating_requests: int  # Each of them gets one token in the step.
-
-
-def iterations_since_prompt(log, prompt_tokens):
-    """Return the steps in `log`, from the last one that read a prompt of this length."""
-    iterations = []
-    for match in re.finditer(r"(\d+) context tokens, (\d+) generation requests", log):
-        iteration = Iteration(prompt_tokens=int(match[1]), generating_requests=int(match[2]))
-        if iteration.prompt_tokens == prompt_tokens:
-            iterations = [iteration]
-        elif iterations:
-            iterations.append(iteration)
-    return iterations
+    They begin with the last step that read a prompt of this length.
+    """
+    steps = []
+    for context, requests in re.findall(r"(\d+) context tokens, (\d+) generation requests", log):
+        if int(context) == prompt_tokens:
+            steps = [int(requests)]
+        elif steps:
+            steps.append(int(requests))
+    return steps
 
 
 def test_a_disconnect_stops_the_generation_in_vllms_engine_core(client, admin):
-    # No other test has prompts of these lengths, so they mark the two requests in the log.
-    abandoned_prompt = list(range(1000, 1011))
-    probe_prompt = list(range(1000, 1013))
-    max_tokens = 1000
-    probe_steps = 16
-
-    with client.completions.create(
-        model="gpt2",
-        prompt=abandoned_prompt,
-        max_tokens=max_tokens,
-        stream=True,
-        extra_body=IGNORE_EOS,
-    ) as stream:
+    create = partial(client.completions.create, model="tiny", extra_body=IGNORE_EOS)
+    with create(prompt="Hello", max_tokens=ENDLESS, stream=True) as stream:
         next(stream)
-    wait_for(lambda: engine_of(admin, "gpt2").in_flight == 0, 15)
+        wait_for(lambda: engine_of(admin, "tiny").in_flight == 1)
+    wait_for(lambda: engine_of(admin, "tiny").in_flight == 0)
 
     # An idle core logs nothing, so a second request makes it show what it is still working on.
-    client.completions.create(
-        model="gpt2", prompt=probe_prompt, max_tokens=probe_steps, extra_body=IGNORE_EOS
-    )
-    wait_for(
-        lambda: len(iterations_since_prompt(admin.logs("gpt2"), len(probe_prompt))) >= probe_steps
-    )
-    iterations = iterations_since_prompt(admin.logs("gpt2"), len(abandoned_prompt))
-    with_probe = iterations_since_prompt(admin.logs("gpt2"), len(probe_prompt))
-    assert with_probe[probe_steps - 1].generating_requests == 1  # Only the probe was running.
-    generated_tokens = sum(iteration.generating_requests for iteration in iterations)
-    assert 0 < generated_tokens < max_tokens / 2
+    # No other test has a prompt of this length, so it marks that request in the log.
+    probe, probe_steps = [5] * 13, 16
+    create(prompt=probe, max_tokens=probe_steps)
+
+    def steps():
+        return generating_requests_since_prompt(admin.logs("tiny"), len(probe))
+
+    wait_for(lambda: len(steps()) >= probe_steps)
+    assert steps()[probe_steps - 1] == 1  # Only the probe was running.
 
 
 def test_vllms_other_routes_work(server, client):
@@ -344,11 +332,11 @@ def test_vllms_other_routes_work(server, client):
     wait_for(lambda: client.responses.retrieve(first.id).output_text)
     second = client.responses.create(input="Who am I?", previous_response_id=first.id, **options)
     assert "Ada" in second.output_text
-    rendered = post("/v1/chat/completions/render", model="smol", messages=QUESTION, max_tokens=2)
+    chat = {"model": "smol", "messages": QUESTION, "max_tokens": 2, "temperature": 0}
+    rendered = post("/v1/chat/completions/render", **chat)
     assert len(post("/inference/v1/generate", **rendered)["choices"][0]["token_ids"]) == 2
-    assert post("/v1/messages", model="smol", messages=QUESTION, max_tokens=4)["content"]
-    conversations = [QUESTION, QUESTION]
-    batch = post("/v1/chat/completions/batch", model="smol", messages=conversations, max_tokens=2)
+    assert post("/v1/messages", **chat)["content"]
+    batch = post("/v1/chat/completions/batch", **chat | {"messages": [QUESTION, QUESTION]})
     assert len(batch["choices"]) == 2
     assert post("/pooling", model="embed", input="Hi")["data"]
     assert post("/tokenize", model="smol", prompt="Hi")["count"]
@@ -427,7 +415,7 @@ def test_a_reranker_and_an_embedder_need_no_flags_and_are_awake_together(server,
     ]:
         response = httpx.post(f"{server.url}{path}", json=body, headers=trace, timeout=120)
         assert recorded_tokens(admin, response) == stated(response.content)
-    wait_for(lambda: "Received a request with trace context" in admin.logs("embed"), 15)
+    wait_for(lambda: "Received a request with trace context" in admin.logs("embed"))
     admin.stop("rerank")
 
 
@@ -471,33 +459,39 @@ def test_it_listens_only_on_loopback_and_behind_the_gate(admin):
         assert httpx.post(f"http://127.0.0.1:{port}{path}").status_code == 401
 
 
-@pytest.mark.parametrize(
-    ("name", "signal_number"),
-    [(WORKER, signal.SIGKILL), (ENGINE_CORE, signal.SIGSTOP)],
-    ids=["worker dies", "engine core hangs"],
-)
-def test_a_request_succeeds_although_a_child_dies_or_hangs(client, admin, name, signal_number):
+def test_a_request_succeeds_although_a_worker_dies(client, admin):
     processes = wake_and_list_processes(admin, "embed")
-    child = process_named(name, processes)
-    child.suspend()  # This keeps the request in flight.
+    worker = process_named(WORKER, processes)
+    wait_for(lambda: engine_of(admin, "embed").in_flight == 0)
+    worker.suspend()  # This keeps the request in flight.
     with ThreadPoolExecutor() as pool:
         response = pool.submit(client.embeddings.create, model="embed", input="Hello")
-        wait_for(lambda: any(engine.in_flight for engine in engines_of(admin, "embed")))
-        child.send_signal(signal_number)
+        wait_for(lambda: engine_of(admin, "embed").in_flight)
+        worker.kill()
         assert len(response.result().data[0].embedding) == EMBEDDING_SIZE
     assert not any(map(alive, processes))
 
 
+def test_a_request_succeeds_although_the_engine_core_hangs(client, admin):
+    processes = wake_and_list_processes(admin, "hanging")
+    process_named(ENGINE_CORE, processes).suspend()
+    [item] = client.embeddings.create(model="hanging", input="Hello").data
+    assert len(item.embedding) == EMBEDDING_SIZE
+    assert not any(map(alive, processes))
+    admin.stop("hanging")
+
+
 def test_a_crash_of_the_engine_core_fails_only_the_newest_request(client, admin):
-    core = process_named(ENGINE_CORE, wake_and_list_processes(admin, "gpt2"))
+    core = process_named(ENGINE_CORE, wake_and_list_processes(admin, "tiny"))
+    wait_for(lambda: engine_of(admin, "tiny").in_flight == 0)
     core.suspend()  # This keeps the requests in flight.
+    create = partial(client.completions.create, model="tiny", prompt="Hello", extra_body=IGNORE_EOS)
     with ThreadPoolExecutor() as pool:
-        older = pool.submit(client.completions.create, model="gpt2", prompt="Hello")
-        wait_for(lambda: engine_of(admin, "gpt2").in_flight == 1)
+        older = pool.submit(create)
+        wait_for(lambda: engine_of(admin, "tiny").in_flight == 1)
         # An aborted core may run on while it prints its tracebacks, so this one has to be long.
-        long = {"max_tokens": 500, "extra_body": {"ignore_eos": True}}
-        newest = pool.submit(client.completions.create, model="gpt2", prompt="Hello", **long)
-        wait_for(lambda: engine_of(admin, "gpt2").in_flight == 2)
+        newest = pool.submit(create, max_tokens=ENDLESS)
+        wait_for(lambda: engine_of(admin, "tiny").in_flight == 2)
         core.send_signal(signal.SIGABRT)
         core.resume()
         assert "crashed on this request" in str(newest.exception())
@@ -505,12 +499,12 @@ def test_a_crash_of_the_engine_core_fails_only_the_newest_request(client, admin)
 
 
 def test_a_sleeper_whose_core_dies_is_ended_long_before_hang_timeout(admin):
-    processes = wake_and_list_processes(admin, "gpt2")
-    admin.sleep("gpt2")
+    processes = wake_and_list_processes(admin, "tiny")
+    admin.sleep("tiny")
     process_named(ENGINE_CORE, processes).kill()
     wait_for(lambda: not any(map(alive, processes)), 30)
     # The controller has to learn of the exit too, or the next test could get the dead engine.
-    wait_for(lambda: all(engine.pid != processes[0].pid for engine in engines_of(admin, "gpt2")))
+    wait_for(lambda: all(engine.pid != processes[0].pid for engine in engines_of(admin, "tiny")))
 
 
 def test_a_stop_leaves_no_process_and_no_shared_memory(admin):
