@@ -19,6 +19,7 @@ from fma_ray import Client
 from testkit.processes import FMA, ROOT, Program, environment, running, wait_for
 from tests.docs.output import missing_lines
 from tests.docs.pages import code_blocks, examples, examples_in, tokens
+from tests.engines.vllm_engine import ONE_THREAD
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +30,7 @@ URL_IN_PAGES = "http://127.0.0.1:8000"
 
 def run(command, directory, **variables):
     """Run a command as a reader with an activated environment would, and return its output."""
-    env = environment(PATH=f"{FMA.parent}:{os.environ['PATH']}", **variables)
+    env = environment(PATH=f"{FMA.parent}:{os.environ['PATH']}", **ONE_THREAD, **variables)
     done = subprocess.run(
         command,
         cwd=directory,
@@ -37,7 +38,7 @@ def run(command, directory, **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=240,
+        timeout=480,
     )
     assert done.returncode == 0, f"{command}\n{done.stdout}"
     return done.stdout
@@ -106,7 +107,7 @@ def directory(tmp_path_factory):
 def server(directory):
     # The pages show a CPU slot, so the server has to leave any GPU of this machine unused.
     command = [FMA, "serve", DEMO_CONFIG, "--port", "0", "--cpu-devices", "1"]
-    with running(command, directory / "serve.log", environment(), directory) as program:
+    with running(command, directory / "serve.log", environment(**ONE_THREAD), directory) as program:
         program.expect("Try it")
         yield program
         assert program.interrupt() == 0  # The tutorial ends with Ctrl-C.

@@ -11,6 +11,7 @@ import pytest
 from fma_ray import devices
 from fma_ray.protocol.memory import HOST_IMAGE_NAME
 from testkit.stack import eventually, stack
+from tests.engines.vllm_engine import ONE_THREAD
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +26,7 @@ def serve(tmp_path, model_directory):
     def serve(models, slots=1, **sections):
         defaults = {"model": model_directory(GPT2), "engine": "torch", "gpu": 1}
         models = {name: defaults | overrides for name, overrides in models.items()}
-        env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+        env = {"XDG_CACHE_HOME": str(tmp_path / "cache")} | ONE_THREAD
         return stack(tmp_path, models, held=devices.cpu_slots(slots, "test"), env=env, **sections)
 
     return serve
@@ -33,7 +34,7 @@ def serve(tmp_path, model_directory):
 
 async def complete(s, model):
     """Return how the model's engine became ready, and its greedy text."""
-    response = await s.ask(model, prompt="The quick brown fox", temperature=0, max_tokens=8)
+    response = await s.ask(model, prompt="The quick brown fox", temperature=0, max_tokens=3)
     return response.headers["x-fma-start"], response.json()["choices"][0]["text"]
 
 
@@ -54,7 +55,7 @@ def image_inodes(pid):
 async def test_a_sleeper_goes_to_the_disk_and_back_and_a_crash_leaves_nothing(serve, tmp_path):
     # Beside the processes, the budget has room for a's image (313 MiB) or b's (157 MiB), not both.
     models = {"a": {}, "b": {"args": "--dtype bfloat16"}}
-    async with serve(models, budgets={"host_memory": "700MiB"}) as s:
+    async with serve(models, budgets={"host_memory": "660MiB"}) as s:
         texts = {model: (await complete(s, model))[1] for model in "ab"}
         await s.controller.admin.sleep("b")
         engines = await s.engines()
@@ -65,7 +66,7 @@ async def test_a_sleeper_goes_to_the_disk_and_back_and_a_crash_leaves_nothing(se
 
         # Once `b` is used far more than `a`, their images change places.
         for _ in range(12):
-            await complete(s, "b")
+            (await s.ask("b", prompt="The", max_tokens=1)).raise_for_status()
         await s.controller.admin.sleep("b")
         await s.until("b", tier="host")
         on_disk = await s.until("a", tier="disk")

@@ -31,6 +31,7 @@ from testkit.metrics import samples_in
 from testkit.processes import SMOL, alive, environment, serving, wait_for
 from tests.browser.helpers import transcribe_on_the_page
 from tests.engines.usage_client import stated, tokens
+from tests.engines.vllm_engine import ONE_THREAD
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +86,7 @@ def server(tmp_path_factory, model_directory, vllm_python):
     # With an empty cache, vLLM has to inspect each architecture, as it would on a new node.
     env = environment(VLLM_CACHE_ROOT=str(directory / "cache"), XDG_CACHE_HOME=str(directory))
     # vLLM's own worker would run a C++ compiler at its first request for log-probabilities.
-    env["TORCH_COMPILE_DISABLE"] = "1"
+    env |= {"TORCH_COMPILE_DISABLE": "1"} | ONE_THREAD
     with serving(directory, config, "--cpu-devices", "1", env=env) as program:
         yield program
 
@@ -107,7 +108,8 @@ def engines_of(admin, model):
 
 
 def engine_of(admin, model):
-    [engine] = engines_of(admin, model)
+    """Return the model's engine. If its launcher is slow to answer, a status lacks its details."""
+    [engine] = wait_for(lambda: [engine for engine in engines_of(admin, model) if engine.pid])
     return engine
 
 

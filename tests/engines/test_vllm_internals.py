@@ -59,6 +59,21 @@ patches.fork_children(on_gpu=False)
 owners = (EngineCore, Worker)
 print(json.dumps([patches.run_in_fork(lambda: stays_frozen(owner)) for owner in owners]))
 """
+# This also runs under vLLM's interpreter. It computes on two threads, and then again in a fork.
+THREADS_SCRIPT = """
+import json, os, signal, torch
+from fma_ray.engines.vllm import patches
+
+def compute():
+    signal.alarm(60)
+    return [torch.get_num_threads(), int(torch.ones(2**20).sum())]
+
+patches.fork_children(on_gpu=False)
+torch.set_num_threads(2)
+before = compute()
+os.environ["OMP_NUM_THREADS"] = "3"  # As vLLM sets it for a worker.
+print(json.dumps([before, patches.run_in_fork(compute)]))
+"""
 # This also runs under vLLM's interpreter, in a model's directory. It reports what can be paused.
 PAUSE_SCRIPT = """
 import json, os, pkgutil
@@ -185,6 +200,10 @@ def test_the_patches_for_a_gpu_fit_the_installed_vllm(model_directory, tmp_path)
 
 def test_a_forked_engine_core_and_worker_shut_down_without_collecting_the_zygotes_objects():
     assert run_in_vllm(SHUTDOWN_SCRIPT) == [True, True]
+
+
+def test_a_child_computes_on_its_own_threads_although_its_parent_had_some():
+    assert run_in_vllm(THREADS_SCRIPT) == [[2, 2**20], [3, 2**20]]
 
 
 def test_vllm_has_what_a_pause_relies_on_and_its_settings_decide_what_is_drained(model_directory):

@@ -11,7 +11,7 @@ import pytest_asyncio
 from fma_ray.engines.vllm.swap_rules import ARCHITECTURES
 from testkit import checkpoints
 from testkit.stack import eventually, instant, stack
-from tests.engines.vllm_engine import assert_answer, completion, reference
+from tests.engines.vllm_engine import ONE_THREAD, assert_answer, completion, reference
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -84,8 +84,7 @@ def groups(tmp_path_factory):
 async def running(tmp_path_factory, groups, vllm_python):
     models = {name: model for group in groups.values() for name, model in group.models.items()}
     directory, engines = tmp_path_factory.mktemp("shared"), {"vllm": {"python": vllm_python}}
-    env = {"OMP_NUM_THREADS": "1"}
-    async with stack(directory, models | OTHER_MODELS, env=env, engines=engines) as running:
+    async with stack(directory, models | OTHER_MODELS, env=ONE_THREAD, engines=engines) as running:
         running.http.timeout = 300
         yield running
 

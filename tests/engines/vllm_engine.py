@@ -34,6 +34,8 @@ SECRETS = {"inference": "for-requests", "control": "for-control"}
 # With a token for each character, this fills a block of the prefix cache.
 PROMPT = "Every model has to give its own answer. " * 4
 IMAGE_TOKENS = 16
+# On a busy machine, an engine's threads would mostly wait for each other.
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 # While this file exists, the engine core takes one step for each of its bytes, and then waits.
 STEPS_FILE = "steps"

@@ -1,6 +1,8 @@
 """The recipes of docs/recipes.md are run as they stand, and print what the page shows."""
 
-from contextlib import contextmanager, suppress
+import asyncio
+import shutil
+from contextlib import suppress
 from itertools import dropwhile, takewhile
 
 import httpx
@@ -8,37 +10,39 @@ import pytest
 import yaml
 
 from fma_ray import Client, FmaError
+from fma_ray.config import load
 from testkit.processes import FMA, ROOT, environment, running, wait_for
+from testkit.stack import stack
 from tests.docs.pages import code_blocks, examples
 from tests.docs.test_examples import URL_IN_PAGES, assert_shows, run
+from tests.engines.vllm_engine import ONE_THREAD
 
 PAGE = "docs/recipes.md"
 CONFIGS = ["recipes/rag.yaml", "recipes/agent.yaml"]
 
 
-@contextmanager
-def followed(config, directory):
-    """Serve a config, run the page's commands up to its next server, and yield the server."""
+def examples_of(config):
+    """Return the page's command that serves a config, and those up to its next server."""
     serve, *rest = dropwhile(lambda each: each.command != f"fma serve {config}", examples(PAGE))
     steps = list(takewhile(lambda each: not each.command.startswith("fma serve"), rest))
     assert steps
-    command = [FMA, "serve", config, "--port", "0", "--cpu-devices", "1"]
-    with running(command, directory / "serve.log", environment(), ROOT) as server:
-        server.expect("Try it")
-        assert_shows(serve.output, server.output)
-        for step in steps:
-            script = step.command.replace(URL_IN_PAGES, server.url)
-            output = run(["bash", "-c", script], ROOT, FMA_URL=server.url, COLUMNS="200")
-            assert_shows(step.output, output)
-        yield server
+    return serve, steps
+
+
+def follow(step, url):
+    script = step.command.replace(URL_IN_PAGES, url)
+    assert_shows(step.output, run(["bash", "-c", script], ROOT, FMA_URL=url, COLUMNS="200"))
 
 
 def shares_and_processes(client):
-    """Return what the status says of the models and engines, or None if there is no controller."""
+    """Return what the status says of the models and engines, or None while it is incomplete."""
     with suppress(FmaError):
         status = client.status()
         models = [(each.kind, each.state, each.share, each.max_model_len) for each in status.models]
-        return models, {engine.pid for launcher in status.launchers for engine in launcher.engines}
+        engines = [engine for launcher in status.launchers for engine in launcher.engines]
+        if all(engine.pid for engine in engines):
+            return models, {engine.pid for engine in engines}
+    return None
 
 
 def test_the_page_shows_the_configs_as_they_are():
@@ -48,7 +52,16 @@ def test_the_page_shows_the_configs_as_they_are():
 
 @pytest.mark.slow
 def test_rag_with_langchain_starts_each_model_once_and_never_switches(tmp_path):
-    with followed("recipes/rag.yaml", tmp_path) as server, Client(server.url) as client:
+    serve, steps = examples_of("recipes/rag.yaml")
+    command = [FMA, "serve", "recipes/rag.yaml", "--port", "0", "--cpu-devices", "1"]
+    with (
+        running(command, tmp_path / "serve.log", environment(**ONE_THREAD), ROOT) as server,
+        Client(server.url) as client,
+    ):
+        server.expect("Try it")
+        assert_shows(serve.output, server.output)
+        for step in steps:
+            follow(step, server.url)
         events = [(event.kind, event.model) for event in client.events()]
         assert events == [("start", "embedder"), ("start", "reranker"), ("start", "chat")]
         listed = httpx.get(f"{server.url}/v1/models").json()["data"]
@@ -59,14 +72,26 @@ def test_rag_with_langchain_starts_each_model_once_and_never_switches(tmp_path):
         ]
 
         # A new controller makes the same plan, and so leaves the engines as they are.
-        before = shares_and_processes(client)
+        before = wait_for(lambda: shares_and_processes(client))
         server.find("ray::ControllerActor").kill()
         wait_for(lambda: shares_and_processes(client) == before)
-        run(["python", "recipes/rag.py", "Who is the captain?"], ROOT, FMA_URL=server.url)
-        assert (shares_and_processes(client), client.events()) == (before, [])
+        for path, fields in [
+            ("embeddings", {"model": "embedder", "input": "Hi"}),
+            ("rerank", {"model": "reranker", "query": "Hi", "documents": ["Hi"]}),
+            ("completions", {"model": "chat", "prompt": "Hi", "max_tokens": 1}),
+        ]:
+            httpx.post(f"{server.url}/v1/{path}", json=fields, timeout=120).raise_for_status()
+        assert wait_for(lambda: shares_and_processes(client)) == before
+        assert client.events() == []
 
 
 @pytest.mark.slow
-def test_an_agent_calls_its_tool_on_vllm(tmp_path):
-    with followed("recipes/agent.yaml", tmp_path) as server, Client(server.url) as client:
-        assert [model.engine for model in client.status().models] == ["vllm"]
+async def test_an_agent_calls_its_tool_on_vllm(tmp_path):
+    _, steps = examples_of("recipes/agent.yaml")
+    # The config's paths start from its directory, in which the stack also writes its logs.
+    directory = shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
+    (tmp_path / ".venv-vllm").symlink_to(ROOT / ".venv-vllm")
+    async with stack(directory, env=ONE_THREAD, **load(directory / "agent.yaml").model_dump()) as s:
+        for step in steps:
+            await asyncio.to_thread(follow, step, str(s.http.base_url))
+        assert [model.engine for model in (await s.controller.admin.status()).models] == ["vllm"]
