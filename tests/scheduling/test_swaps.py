@@ -109,6 +109,18 @@ def test_a_further_model_is_swapped_in_and_only_the_first_sleep_frees_the_device
     assert world.queries.model("b").kept_in == ("e1",)
 
 
+def test_a_load_that_was_slower_than_a_start_does_not_end_the_sharing():
+    world = Group()
+    world.request_and_fetch("b1")
+    world.slept("e1", memory("a"))
+    world.now_s += 300
+    world.ready("e1", memory=memory("b"))
+    world.set_load("e1", 0)
+    world.request("c1")
+    world.fetched("c")
+    assert world.slept("e1", memory("b")) == ["swap e1 to c"]
+
+
 @pytest.mark.parametrize("group", [None, EngineGroup("qwen"), EngineGroup("llama", lora_rank=16)])
 def test_a_model_that_the_engine_cannot_serve_gets_its_own(group):
     world = Group()

@@ -108,9 +108,13 @@ class ModelHistory:
 
     @property
     def load_s(self) -> float:
-        """How long a swap is expected to take if it has to load the model's checkpoint."""
-        default_s = _DEFAULT_LOAD_FRACTION * self.cost_s[EngineState.STARTING]
-        return self._load_s or self.cluster.load_s or default_s
+        """How long a swap is expected to take if it has to load the model's checkpoint.
+
+        A start loads it too, and so sets the limit. Otherwise, after one slow load, every model
+        would start an engine of its own, and no load would be measured again.
+        """
+        start_s = self.cost_s[EngineState.STARTING]
+        return min(start_s, self._load_s or self.cluster.load_s or _DEFAULT_LOAD_FRACTION * start_s)
 
     def requests_per_s(self, now_s: float) -> float:
         """Estimate its coming rate of requests, as the mean of its recent and long-run rates."""
