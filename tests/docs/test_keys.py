@@ -3,6 +3,7 @@
 import asyncio
 
 from testkit.stack import TOKEN, instant, stack
+from testkit.timing import long_timeouts  # noqa: F401
 from tests.docs.pages import examples
 from tests.docs.test_examples import URL_IN_PAGES, assert_shows, run
 

@@ -11,6 +11,7 @@ import pytest
 from fma_ray import devices
 from fma_ray.protocol.memory import HOST_IMAGE_NAME
 from testkit.stack import eventually, stack
+from testkit.timing import long_timeouts  # noqa: F401
 from tests.engines.vllm_engine import ONE_THREAD
 
 pytestmark = pytest.mark.slow

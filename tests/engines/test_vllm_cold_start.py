@@ -4,6 +4,7 @@ import pytest
 
 from testkit import checkpoints
 from testkit.stack import stack
+from testkit.timing import long_timeouts  # noqa: F401
 
 pytestmark = pytest.mark.slow
 

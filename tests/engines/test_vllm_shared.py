@@ -11,6 +11,7 @@ import pytest_asyncio
 from fma_ray.engines.vllm.swap_rules import ARCHITECTURES
 from testkit import checkpoints
 from testkit.stack import eventually, instant, stack
+from testkit.timing import assume_slow_starts, long_timeouts  # noqa: F401
 from tests.engines.vllm_engine import ONE_THREAD, assert_answer, completion, reference
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
@@ -84,9 +85,11 @@ def groups(tmp_path_factory):
 async def running(tmp_path_factory, groups, vllm_python):
     models = {name: model for group in groups.values() for name, model in group.models.items()}
     directory, engines = tmp_path_factory.mktemp("shared"), {"vllm": {"python": vllm_python}}
-    async with stack(directory, models | OTHER_MODELS, env=ONE_THREAD, engines=engines) as running:
-        running.http.timeout = 300
-        yield running
+    with pytest.MonkeyPatch.context() as patch:
+        assume_slow_starts(patch)
+        async with stack(directory, models | OTHER_MODELS, env=ONE_THREAD, engines=engines) as s:
+            s.http.timeout = 300
+            yield s
 
 
 @pytest.mark.parametrize("model_type", TYPES)

@@ -12,6 +12,7 @@ from testkit import gguf_models
 from testkit.processes import FMA, ROOT
 from testkit.stack import stack
 from testkit.streams import open_stream
+from testkit.timing import long_timeouts  # noqa: F401
 from tests.docs.pages import code_blocks, examples
 
 PAGE = "docs/from-llama-swap.md"

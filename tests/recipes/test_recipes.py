@@ -13,6 +13,7 @@ from fma_ray import Client, FmaError
 from fma_ray.config import load
 from testkit.processes import FMA, ROOT, environment, running, wait_for
 from testkit.stack import stack
+from testkit.timing import long_timeouts  # noqa: F401
 from tests.docs.pages import code_blocks, examples
 from tests.docs.test_examples import URL_IN_PAGES, assert_shows, run
 from tests.engines.vllm_engine import ONE_THREAD
