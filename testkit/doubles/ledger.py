@@ -20,13 +20,16 @@ def wait_while_exists(name):
         time.sleep(0.005)
 
 
+def write_entry(entry, size_bytes):
+    """Replace a process's entry in one step, because the launcher may read it at any moment."""
+    draft = entry.with_name(f"draft-{entry.name}")
+    draft.write_text(str(size_bytes))
+    draft.replace(entry)
+
+
 def record(allocated_bytes):
     """Have the double of NVML list this process with so much memory, and a CUDA context."""
-    entry = Path(os.environ["GPU_LEDGER"], str(os.getpid()))
-    # The launcher may read the entry at any moment, so it is replaced in one step.
-    draft = entry.with_name(f"draft-{entry.name}")
-    draft.write_text(str(CONTEXT + allocated_bytes))
-    draft.replace(entry)
+    write_entry(Path(os.environ["GPU_LEDGER"], str(os.getpid())), CONTEXT + allocated_bytes)
 
 
 class LedgerDriver(EngineDriver):
@@ -63,7 +66,7 @@ class LedgerEngine(InstantEngine):
         pid, size = order.read_text().split()
         order.unlink()
         freed = int((entry := order.with_name(pid)).read_text()) - int(size)
-        entry.write_text(size)
+        write_entry(entry, size)
         return freed  # vLLM would count it as room of its own.
 
     async def sleep(self):

@@ -166,6 +166,7 @@ async def test_an_error_clears_when_the_same_server_is_back(page, tmp_path):
         await page.context.set_offline(True)
         await button(page, "Wake a").click()
         await expect(row(page, "a")).to_contain_text("It did not wake.")
+        await expect(page.locator("#outage")).to_be_visible()
         await page.context.set_offline(False)
         await expect(page.locator(".problem:visible, #outage:visible")).to_have_count(0)
         assert await server.states() == {"a": "stopped"}

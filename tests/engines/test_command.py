@@ -13,6 +13,8 @@ import pytest
 
 from fma_ray import FmaError
 from fma_ray.engines.command import child, model_names, port
+from fma_ray.launcher import health
+from testkit.deadlines import HELD_S, hold_deadline
 from testkit.doubles.command_server import command
 from testkit.processes import alive, environment, running, wait_for
 from testkit.stack import ADMIN, eventually, stack
@@ -118,13 +120,16 @@ async def test_a_switch_waits_for_a_stream_and_a_disconnect_reaches_the_server(t
         assert (await other).status_code == 200
 
 
-async def test_a_server_that_does_not_start_gives_the_cause_and_holds_no_device(tmp_path):
+async def test_a_server_that_does_not_start_gives_the_cause_and_holds_no_device(
+    tmp_path, monkeypatch
+):
+    pass_deadline = hold_deadline(monkeypatch)
     causes = {
         "exits": (server("--exit 3"), "its server exited with code 3 before it was healthy"),
         "forks": (server("--daemon --exit 0"), "has to keep running in the foreground"),
         "absent": ({"command": "no-such-server ${PORT}"}, "program no-such-server was not found"),
         "unhealthy": (
-            server("--health-status 503", start_timeout=3),
+            server("--health-status 503", start_timeout=HELD_S),
             "its server is not healthy: GET /health answers with HTTP 503",
         ),
         "exposed": (server("--bind 0.0.0.0"), "its server listens on all interfaces"),
@@ -133,7 +138,11 @@ async def test_a_server_that_does_not_start_gives_the_cause_and_holds_no_device(
     async with stack(tmp_path, {"good": server("--health /x", health="none"), **models}) as s:
         assert (await s.ask("good")).status_code == 200
         for name, (_, cause) in causes.items():
-            error = (await s.ask(name)).json()["error"]
+            response = asyncio.create_task(s.ask(name))
+            if name == "unhealthy":
+                await until_logged(s, name, "answers with HTTP 503")
+                pass_deadline()
+            error = (await response).json()["error"]
             assert error["code"] == "engine_start_failed"
             assert cause in error["message"]
             pids = re.findall(r"Process (\d+)", await s.log(name))
@@ -168,8 +177,9 @@ def test_only_the_models_name_changes_in_a_stream_however_it_is_split(chunk_byte
     assert b"".join(map(renamer.feed, chunks)) + renamer.rest == stream.replace(b"NAME", b"a")
 
 
-async def test_a_server_that_fails_while_it_serves_is_replaced(tmp_path):
-    async with stack(tmp_path, {"a": server("--daemon", hang_timeout=2)}) as s:
+async def test_a_server_that_fails_while_it_serves_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(health, "_CHECK_INTERVAL_S", 0.2)
+    async with stack(tmp_path, {"a": server("--daemon")}) as s:
         first = await processes_of(s, "a")
         dropped = await s.ask("a", do="drop")
         assert dropped.status_code == 502
@@ -185,9 +195,12 @@ async def test_a_server_that_fails_while_it_serves_is_replaced(tmp_path):
         assert not any(map(alive, first))
         assert "The server has ended: it exited with code 7." in await s.log("a")
 
+        # Only this step has a limit so short that a server on a busy machine could miss it.
+        (await s.apply({"a": server("--daemon", hang_timeout=1)})).raise_for_status()
         await s.ask("a", do="hang")
-        await until_logged(s, "a", "did not answer for 2.0 s (hang_timeout)")
+        await until_logged(s, "a", "did not answer for 1.0 s (hang_timeout)")
         assert not any(map(alive, second))
+        (await s.apply({"a": server("--daemon")})).raise_for_status()
         assert (await s.ask("a")).status_code == 200
 
 

@@ -4,7 +4,6 @@ import re
 from contextlib import asynccontextmanager
 
 import httpx
-import psutil
 import pytest
 
 from fma_ray.engines.llama_cpp import flags
@@ -12,6 +11,7 @@ from testkit import gguf_models
 from testkit.doubles.command_server import command
 from testkit.processes import LLAMA_SERVER
 from testkit.stack import stack
+from tests.engines.llama_servers import llama_servers
 from tests.engines.usage_client import WITH_USAGE, call, events, stated, tokens
 
 pytestmark = pytest.mark.slow
@@ -74,14 +74,14 @@ async def test_a_server_is_asked_for_as_much_as_it_accepts(
 
 def direct_client():
     """Return a client of the one llama-server that runs, which goes around the engine's proxy."""
-    [server] = [p for p in psutil.Process().children(recursive=True) if p.name() == "llama-server"]
+    [server] = llama_servers()
     url = f"http://127.0.0.1:{flags.value(server.cmdline(), ('--port',))}"
     key = {"authorization": f"Bearer {server.environ()['LLAMA_API_KEY']}"}
     return httpx.AsyncClient(base_url=url, headers=key, timeout=60, verify=False)
 
 
 async def test_llama_server_is_counted_exactly_and_its_streams_are_unchanged(tmp_path):
-    model = str(gguf_models.make_chat(tmp_path / "m.gguf", context=8192))
+    model = str(gguf_models.make_chat(tmp_path / "m.gguf", context=65536))
     async with served(tmp_path, model=model) as (_, route), direct_client() as direct:
         for path, fields in [(CHAT, QUESTION), (COMPLETIONS, QUESTION | {"prompt": "Hello"})]:
             body, report = await call(route, path, fields)
@@ -104,10 +104,11 @@ async def test_llama_server_is_counted_exactly_and_its_streams_are_unchanged(tmp
         ]:
             assert tokens((await call(route, path, streamed | fields))[1]) == expected, path
 
-        endless = streamed | {"max_tokens": 8000, "ignore_eos": True}
+        # The sockets' buffers hold far fewer tokens, so it cannot end before its client has left.
+        endless = streamed | {"max_tokens": 60_000, "ignore_eos": True}
         body, _, report = await call(route, CHAT, endless, until=has_three_events)
         assert report.prompt_tokens == 5
-        assert body.count(b'"content":"') <= report.completion_tokens < 8000
+        assert body.count(b'"content":"') <= report.completion_tokens < 60_000
 
 
 async def test_llama_server_is_recognised_when_it_runs_as_a_command(tmp_path):

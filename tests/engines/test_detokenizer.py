@@ -22,7 +22,7 @@ def up_to_first_stop(text, stop_strings):
     return text
 
 
-@settings(derandomize=True, max_examples=300)
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(st.text(ALPHABET), st.lists(st.text(ALPHABET, min_size=1, max_size=3), max_size=3))
 def test_it_releases_exactly_the_text_before_the_first_stop_string(text, stop_strings):
     detokenizer = Detokenizer(decode, list(b"prompt"), stop_strings)

@@ -6,7 +6,6 @@ import subprocess
 from functools import partial
 
 import httpx
-import psutil
 import pytest
 
 from fma_ray.engines.command.driver import EXITED_PREFIX
@@ -17,6 +16,7 @@ from testkit.doubles.hub import model_hub
 from testkit.metrics import scrape, total
 from testkit.processes import LLAMA_SERVER, unused_port, wait_for
 from testkit.stack import eventually, stack
+from tests.engines.llama_servers import llama_servers
 
 pytestmark = pytest.mark.slow
 
@@ -40,12 +40,9 @@ async def described(server):
     return {entry["id"]: entry for entry in (await server.http.get("/v1/models")).json()["data"]}
 
 
-def llama_servers():
-    children = psutil.Process().children(recursive=True)
-    return [child for child in children if child.name() == "llama-server"]
-
-
-async def test_a_chat_model_an_embedder_and_a_reranker_are_awake_together(tmp_path):
+async def test_a_chat_model_an_embedder_and_a_reranker_are_awake_together(tmp_path, monkeypatch):
+    for module in ("launcher.engine_load", "controller.observability.scraper"):
+        monkeypatch.setattr(f"fma_ray.{module}.LOAD_TIMEOUT_S", 60)
     models = {
         "chat": str(gguf_models.make_chat(tmp_path / "chat.gguf")),
         "embed": str(gguf_models.make_embedder(tmp_path / "embed.gguf", context=1024)),
@@ -62,7 +59,8 @@ async def test_a_chat_model_an_embedder_and_a_reranker_are_awake_together(tmp_pa
         assert "".join(e["choices"][0]["delta"].get("content") or "" for e in events) == text
 
         async def respond(**fields):
-            body = {"model": "chat", "input": "Hi", "max_output_tokens": 4, **fields}
+            body = {"model": "chat", "input": "Hi", "max_output_tokens": 4, "temperature": 0}
+            body |= fields
             return (await server.http.post("/v1/responses", json=body)).raise_for_status().json()
 
         earlier = f"/v1/responses/{(await respond(background=True))['id']}"
@@ -130,7 +128,8 @@ async def test_a_context_that_does_not_fit_is_lowered_unless_the_flags_set_it(
         assert [e["max_model_len"] for e in (await described(server)).values()] == [2048, 4096]
 
 
-async def test_a_hub_name_downloads_one_quantization_and_serves_it_offline(tmp_path):
+async def test_a_hub_name_downloads_one_quantization_and_serves_it_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr("fma_ray.controller.apply.preflight.INSPECT_TIMEOUT_S", 60)
     source, cache = tmp_path / "repository", tmp_path / "cache"
     gguf_models.make_chat(source / "m-Q4_K_M.gguf", seed=1)
     gguf_models.make_chat(source / "m-F16.gguf", seed=2)

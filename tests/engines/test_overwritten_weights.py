@@ -1,51 +1,57 @@
 """A real engine keeps serving the weights that it loaded, whatever then happens to their file."""
 
-import shutil
-
 import pytest
+import pytest_asyncio
 
+from testkit.checkpoints import make_base
 from testkit.processes import VLLM_PYTHON
 from testkit.stack import stack
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
-MIB = 2**20
 STOCK_WORKER = "--worker-cls vllm.v1.worker.cpu_worker.CPUWorker"
+MODELS = {
+    "torch": {"engine": "torch"},
+    "torch-at-level-2": {"engine": "torch", "sleep_level": 2},
+    "vllm-at-level-2": {"engine": "vllm", "sleep_level": 2},
+    "vllm-with-no-image": {"engine": "vllm", "sleep_level": 2, "args": STOCK_WORKER},
+}
 
 
-async def greedy_text(s):
-    response = await s.ask("a", prompt="The quick brown fox", temperature=0, max_tokens=8)
-    return response.json()["choices"][0]["text"]
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        {"engine": "torch"},
-        {"engine": "torch", "sleep_level": 2},
-        {"engine": "vllm", "sleep_level": 2},
-        {"engine": "vllm", "sleep_level": 2, "args": STOCK_WORKER},
-    ],
-    ids=["torch", "torch at level 2", "vllm at level 2", "vllm with no image"],
-)
-async def test_overwriting_the_file_changes_no_output(tmp_path, model_directory, model):
-    # This model's file is in float32, so an engine could compute directly from a mapping of it.
-    directory = shutil.copytree(model_directory("distilbert/distilgpt2"), tmp_path / "model")
-    weights_file = directory / "model.safetensors"
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def s(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("overwritten")
+    # The files are in float32, so an engine could compute directly from a mapping of its file.
+    models = {
+        name: {"model": str(make_base(directory / name, seed=seed)), "share_engine": False, **keys}
+        for seed, (name, keys) in enumerate(MODELS.items())
+    }
     async with stack(
-        tmp_path,
-        {"a": {"model": str(directory), **model}},
-        env={"XDG_CACHE_HOME": str(tmp_path)},
+        directory,
+        models,
+        env={"XDG_CACHE_HOME": str(directory), "OMP_NUM_THREADS": "1"},
         engines={"vllm": {"python": str(VLLM_PYTHON)}},
-    ) as s:
-        before = await greedy_text(s)
-        with weights_file.open("r+b") as file:
-            file.seek(MIB)
-            file.write(bytes(150 * MIB))
-        assert await greedy_text(s) == before
+    ) as running:
+        yield running
 
-        assert await s.controller.admin.sleep("a") == "asleep"
-        weights_file.write_bytes(b"")
-        assert await greedy_text(s) == before
-        assert await s.reasons("a", "fail") == []
-    shutil.rmtree(directory)
+
+@pytest.mark.parametrize("model", MODELS)
+async def test_overwriting_the_file_changes_no_output(s, model):
+    async def greedy_text():
+        response = await s.ask(model, prompt="The quick brown fox", temperature=0, max_tokens=8)
+        return response.json()["choices"][0]["text"]
+
+    before = await greedy_text()
+    assert before
+    weights_file = s.directory / model / "model.safetensors"
+    half = weights_file.stat().st_size // 2
+    with weights_file.open("r+b") as file:
+        file.seek(half)
+        file.write(bytes(half))
+    assert await greedy_text() == before
+
+    assert await s.controller.admin.sleep(model) == "asleep"
+    weights_file.write_bytes(b"")
+    assert await greedy_text() == before
+    assert await s.reasons(model, "fail") == []
+    await s.controller.admin.stop(model)

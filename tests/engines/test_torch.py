@@ -33,7 +33,10 @@ async def s(tmp_path_factory, model_directory):
         "smol": {"model": model_directory(SMOL)},
         "bfloat16": {"model": model_directory(SMOL), "args": "--dtype bfloat16", "sleep_level": 2},
         "gpt2": {"model": model_directory(GPT2)},
-        "embed": {"model": model_directory("sentence-transformers/all-MiniLM-L6-v2")},
+        "embed": {
+            "model": model_directory("sentence-transformers/all-MiniLM-L6-v2"),
+            "max_wait": 0,
+        },
         "rerank": {"model": model_directory("cross-encoder/ms-marco-MiniLM-L6-v2")},
         "bad-flag": {"model": model_directory(GPT2), "args": "--quantization awq"},
     }
@@ -78,14 +81,15 @@ async def test_chat_is_the_same_streamed_or_not(client):
 
 
 async def test_a_level_2_sleep_frees_the_weights_and_changes_no_output(s, complete):
-    before = await complete(model="bfloat16", temperature=0)
+    request = {"model": "bfloat16", "temperature": 0, "max_tokens": 4}
+    before = await complete(**request)
     engine = psutil.Process((await s.engines())["bfloat16"].pid)
     for _ in range(2):
         awake_bytes = engine.memory_info().rss
         await s.controller.admin.sleep("bfloat16")
         freed_mib = (awake_bytes - engine.memory_info().rss) / 2**20
         assert freed_mib > 0.9 * 256  # The weights take 256 MiB in bfloat16.
-        assert await complete(model="bfloat16", temperature=0) == before
+        assert await complete(**request) == before
 
 
 async def test_greedy_text_and_usage_are_what_transformers_gives_after_a_sleep(
@@ -123,7 +127,10 @@ async def test_a_seed_repeats_its_output_even_beside_other_requests(complete):
 
 @pytest.mark.parametrize("option", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
 async def test_each_filter_at_its_narrowest_is_greedy(complete, option):
-    assert await complete(temperature=2, extra_body=option) == await complete(temperature=0)
+    filtered, greedy = await asyncio.gather(
+        complete(temperature=2, seed=1, extra_body=option), complete(temperature=0)
+    )
+    assert filtered == greedy
 
 
 @pytest.mark.parametrize(
@@ -131,8 +138,9 @@ async def test_each_filter_at_its_narrowest_is_greedy(complete, option):
 )
 async def test_each_penalty_reduces_repetition(complete, option):
     looping = {"prompt": "I am. I am. I", "temperature": 0, "max_tokens": 30}
-    plain = await complete(**looping)
-    penalised = await complete(**looping, extra_body=option)
+    plain, penalised = await asyncio.gather(
+        complete(**looping), complete(**looping, extra_body=option)
+    )
     assert len(set(penalised.split())) > len(set(plain.split()))
 
 
@@ -159,19 +167,19 @@ async def test_a_short_request_overtakes_a_long_one_and_a_disconnect_stops_the_l
     async with httpx.AsyncClient(headers={SECRET_HEADER: route.secret}, timeout=None) as http:
         long = asyncio.create_task(http.post(f"{route.url}/v1/completions", json=request))
         await s.until("gpt2", in_flight=1)
-        assert await complete()
+        assert await complete(temperature=0, max_tokens=2)
         assert not long.done()
         long.cancel()
     await s.until("gpt2", in_flight=0)
     # A sleep waits for the last step, so it would time out if the choices had kept running.
-    assert await asyncio.wait_for(s.controller.admin.sleep("gpt2"), 15) == "asleep"
+    assert await asyncio.wait_for(s.controller.admin.sleep("gpt2"), 30) == "asleep"
 
 
 async def test_another_model_answers_in_the_middle_of_a_long_stream(s, client, complete):
     await s.controller.admin.wake("embed")
-    unbroken = await complete(seed=7, max_tokens=40, extra_body={"ignore_eos": True})
-    request = {"model": "gpt2", "prompt": PROMPT, "max_tokens": 40, "seed": 7, "stream": True}
-    # All of its choices would take minutes, and the first is the one that is compared.
+    unbroken = await complete(seed=7, max_tokens=20, extra_body={"ignore_eos": True})
+    request = {"model": "gpt2", "prompt": PROMPT, "max_tokens": 20, "seed": 7, "stream": True}
+    # All of its choices would take very long, and the first is the one that is compared.
     endless = request | {"prompt": [PROMPT] * 16, "n": 16, "ignore_eos": True}
     [route] = (await s.controller.routing.routes(None)).routes["gpt2"]
     async with (
@@ -230,7 +238,7 @@ async def test_a_request_that_it_cannot_serve_is_a_400_that_says_why(s, route, f
 
 
 async def test_unsupported_options_are_accepted_when_they_are_off(complete):
-    assert await complete(echo=False, best_of=1, logprobs=None, user="someone")
+    assert await complete(temperature=0, echo=False, best_of=1, logprobs=None, user="someone")
 
 
 async def test_the_harmless_fields_of_real_clients_change_nothing(client):

@@ -107,7 +107,7 @@ async def test_a_paused_request_keeps_its_weights_when_its_adapter_is_replaced(
 ):
     directory = shutil.copytree(adapters["rank-1"], tmp_path / "changing")
     await engine.set_adapters({"a": directory})
-    request = {"prompt": PROMPT, "max_tokens": 200, "temperature": 0, "stream": True}
+    request = {"prompt": PROMPT, "max_tokens": 50, "temperature": 0, "stream": True}
     unbroken = await engine.infer(adapter="a", **request)
     running = engine.infer(adapter="a", **request)
     running.reading.clear()

@@ -23,7 +23,7 @@ from tests.engines.torch_engine import PROMPT, Torch, check
 pytestmark = pytest.mark.slow
 
 TOKEN_BYTES = 2 * 2 * 32 * 4  # The tiny model's keys and values, in its two layers.
-ENDLESS = {"prompt": [PROMPT] * 64, "n": 16, "max_tokens": 400, "ignore_eos": True, "stream": True}
+ENDLESS = {"prompt": PROMPT, "max_tokens": 8000, "ignore_eos": True, "stream": True}
 UNBATCHED = ("bloom", "deepseek_v3", "gemma2", "lfm2", "mamba")
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 ROUTED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
@@ -51,13 +51,22 @@ LONG_ROPE = {
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    return make_base(tmp_path_factory.mktemp("base"))
+    return make_base(tmp_path_factory.mktemp("base"), max_position_embeddings=8192)
 
 
 async def start(model, *args):
     engine = Torch(model, model, args=args)
     await engine.open()
     return engine
+
+
+async def load_of(engine):
+    return parse((await engine.call_control(METRICS_PATH)).body.decode())
+
+
+async def until_one_waits(engine):
+    while not (await load_of(engine)).waiting:
+        pass
 
 
 def choices(call):
@@ -191,43 +200,40 @@ async def test_the_context_is_lowered_to_what_the_cache_holds(base):
 @pytest.mark.parametrize("stream", [False, True])
 async def test_the_time_in_the_queue_is_reported(base, stream):
     engine = await start(base, "--max-num-seqs", "1")
-    first = engine.infer(prompt=PROMPT, max_tokens=80, ignore_eos=True, stream=True)
+    first = engine.infer(**ENDLESS)
     await first.until_it_has(b"data:")
     began_s = time.monotonic()
     second = engine.infer(prompt=PROMPT, max_tokens=1, stream=stream)
-    await first.until_it_has(b"data:", times=20)
+    await until_one_waits(engine)
     queued_by_s = time.monotonic()
-    await first.until_it_has(b"data:", times=40)
-    least_s = time.monotonic() - queued_by_s
+    await first.until_it_has(b"data:", times=len(first.events()) + 20)
+    least_ms = int((time.monotonic() - queued_by_s) * 1000)
     assert second.status is None
-    queued_s = int((await second).headers[QUEUED_HEADER]) / 1000
-    assert least_s <= queued_s <= time.monotonic() - began_s
+    first.leave()
+    queued_ms = int((await second).headers[QUEUED_HEADER])
+    assert least_ms <= queued_ms <= (time.monotonic() - began_s) * 1000
     assert QUEUED_HEADER in (await first).headers
 
 
 async def test_its_metrics_count_the_requests_that_run_and_wait_and_the_cache(base):
-    async def load():
-        return parse((await engine.call_control(METRICS_PATH)).body.decode())
-
     engine = await start(base, "--max-num-seqs", "1")
-    first = engine.infer(prompt=PROMPT, max_tokens=400, ignore_eos=True, stream=True)
+    first = engine.infer(**ENDLESS)
     await first.until_it_has(b"data:")
     second = engine.infer(prompt=PROMPT, max_tokens=1)
-    await engine.until(lambda counts: counts.in_flight == 2)
-    await first.until_it_has(b"data:", times=30)
-    busy = await load()
+    await until_one_waits(engine)
+    busy = await load_of(engine)
     assert (busy.running, busy.waiting) == (1, 1)
     assert 0 < busy.cache_usage < 1
     first.leave()
     await second
-    assert await load() == EngineLoad(running=0, waiting=0, cache_usage=0)
+    assert await load_of(engine) == EngineLoad(running=0, waiting=0, cache_usage=0)
 
 
 async def test_a_stream_that_is_paused_in_the_queue_is_kept_alive(base):
     engine = await start(base, "--max-num-seqs", "1")
-    first = engine.infer(prompt=PROMPT, max_tokens=400, ignore_eos=True, stream=True)
+    first = engine.infer(**ENDLESS)
     await first.until_it_has(b"data:")
-    queued = engine.infer(prompt=PROMPT, max_tokens=1, stream=True)
+    queued = engine.infer(prompt=PROMPT, max_tokens=1, ignore_eos=True, stream=True)
     await engine.until(lambda counts: counts.pausable == 2)
     assert (await engine.pause()).paused == 2
     await queued.until_it_has(PAUSE_COMMENT)
@@ -238,7 +244,7 @@ async def test_a_stream_that_is_paused_in_the_queue_is_kept_alive(base):
 
 async def test_a_request_with_many_choices_leaves_room_for_others(base):
     engine = await start(base)
-    crowd = engine.infer(**ENDLESS)
+    crowd = engine.infer(**ENDLESS | {"prompt": [PROMPT] * 64, "n": 16, "max_tokens": 400})
     await crowd.until_it_has(b"data:")
     await check(engine, "m", base)
     assert b'"length"' not in crowd.body

@@ -56,9 +56,11 @@ def reference_logits(directory, *texts, **options):
 
 
 def make_classifier(directory, **config):
+    import torch
     import transformers
 
     make_base(directory)
+    torch.manual_seed(0)
     network = transformers.AutoModelForSequenceClassification.from_pretrained(directory, **config)
     network.score.weight.data.normal_(std=0.2)
     network.save_pretrained(directory)

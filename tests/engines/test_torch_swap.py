@@ -1,6 +1,7 @@
 """The torch engine's swaps between fine-tunes, compared with transformers."""
 
 import asyncio
+import gc
 import json
 import random
 import shutil
@@ -123,6 +124,7 @@ def test_a_swap_gives_exactly_what_a_start_does_for_each_type_that_may_share(tmp
         return network.module(input_ids=torch.arange(2, 12)[None])[0]
 
     network = start(0)
+    gc.freeze()  # As an engine does. Otherwise each first load searches all of this process.
     first, second = output(network), output(start(1))
     assert network.can_swap
     assert TorchDriver().why_no_swap(tmp_path / "1", []) is None

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from fma_ray.engines.weights import image_file
-from fma_ray.engines.weights.cpu import CpuWeights
+from fma_ray.engines.weights.cpu import CpuWeights, release_freed_memory
 from fma_ray.engines.weights.gpu import ContiguousGpuWeights
 from fma_ray.engines.weights.image_file import ImageFile
 from fma_ray.engines.weights.proof import require_all_written
@@ -171,6 +171,7 @@ def test_a_gpu_sleep_frees_the_device_and_is_refused_without_an_image(tmp_path):
 
 def test_a_host_image_does_not_count_as_process_memory_too(tmp_path):
     gc.collect()  # Earlier tests' models must not be freed between two measurements.
+    release_freed_memory()  # Nor may the new tensor take memory that they have left.
     before = host.held_bytes([os.getpid()])
     weights = CpuWeights([torch.ones(64 * MIB, dtype=torch.uint8)])
     assert host.held_bytes([os.getpid()]) - before > 48 * MIB

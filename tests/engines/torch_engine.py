@@ -1,7 +1,6 @@
 """A torch engine in the test's own process, so that a test can inspect its tensors and scores."""
 
 import asyncio
-import gc
 from dataclasses import asdict
 from functools import cache, partial
 
@@ -26,9 +25,9 @@ class Torch(GateCaller):
 
         spec = EngineSpec(names=[name], model=str(model), args=["--dtype", "float32", *args])
         engine = TorchEngine(spec)
-        gc.unfreeze()  # The engine takes the process for its own.
         super().__init__(partial(_dispatch, engine), engine._fma_pauser)
         self.network = engine._model.network.module
+        self.is_pausing = engine._batcher._is_pausing
         self._directory = str(directory)
 
     async def store(self, tier):

@@ -1,4 +1,4 @@
-"""The code that the GPU tests run in other processes, so that pytest's own never touches CUDA."""
+"""The GPU tests' models, and the code that runs in other processes so as to keep CUDA there."""
 
 import json
 import time
@@ -68,10 +68,12 @@ def _save_tokenizer(directory):
 
 def save_encoder(directory):
     """Save a BERT with random weights, which is served as an embedder."""
+    import torch
     from transformers import BertConfig, BertModel
 
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2}
     config = BertConfig(vocab_size=len(_save_tokenizer(directory)), num_hidden_layers=2, **sizes)
+    torch.manual_seed(0)
     BertModel(config).save_pretrained(directory)
 
 

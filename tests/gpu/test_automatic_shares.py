@@ -5,14 +5,12 @@ are random, so nothing is downloaded. Add `-s` to see the estimates beside the m
 """
 
 import asyncio
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from fma_ray import devices
+from tests.gpu.forked_code import save_encoder
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +20,7 @@ ENGINES = [("torch", "cpu"), ("torch", "cuda"), ("vllm", "cuda")]
 
 
 @pytest.fixture
-def serve(request, tmp_path):
+def serve(request, tmp_path, save_model):
     """Return a function that opens a stack of an embedder, and chat models with these names."""
     pytest.importorskip("pydantic")
     from testkit.stack import stack
@@ -32,13 +30,8 @@ def serve(request, tmp_path):
         held = [request.getfixturevalue("gpu")] if on_gpu else devices.cpu_slots(1, "test")
         if engine == "vllm":
             pytest.importorskip("vllm")
-        weights, encoder = tmp_path / "weights", tmp_path / "encoder"
-        script = (
-            "from tests.gpu.forked_code import save_encoder, save_model; "
-            f"save_model('{weights}', {on_gpu}); save_encoder('{encoder}')"
-        )
-        subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
-        model = {"model": str(weights), "engine": engine, "share_engine": False}
+        save_encoder(encoder := tmp_path / "encoder")
+        model = {"model": save_model(on_gpu), "engine": engine, "share_engine": False}
         embedder = {"embed": model | {"model": str(encoder)}}
         return stack(tmp_path, dict.fromkeys(names, model) | embedder, held=held)
 

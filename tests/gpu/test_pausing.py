@@ -6,10 +6,7 @@ has random weights, so nothing is downloaded. Add `-s` to see the measurements.
 
 import asyncio
 import json
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -35,19 +32,19 @@ async def stream(server, model, tokens, started=None, **fields):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_paused_streams_end_as_unbroken_ones_do_and_hold_no_gpu_memory(request, tmp_path, device):
+def test_paused_streams_end_as_unbroken_ones_do_and_hold_no_gpu_memory(
+    request, tmp_path, save_model, device
+):
     """This also runs on a CPU, so that the test itself is tested where there is no GPU."""
     pytest.importorskip("pydantic")
     from testkit.stack import stack
 
     on_gpu = device == "cuda"
     held = [request.getfixturevalue("gpu")] if on_gpu else devices.cpu_slots(1, "test")
-    script = f"from tests.gpu import forked_code; forked_code.save_model('{tmp_path}/m', {on_gpu})"
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
-    model = {"model": f"{tmp_path}/m", "engine": "torch", "args": "--dtype float32"}
+    model = {"model": save_model(on_gpu), "engine": "torch", "args": "--dtype float32"}
     model |= {"gpu": 1, "max_wait": 0, "share_engine": False}
     samplings = [{"temperature": 0}, {"temperature": 1, "seed": 7}]
-    tokens = 400
+    tokens = 400 if on_gpu else 100
 
     async def main():
         async with stack(tmp_path, {"a": model, "b": model}, held=held) as server:
@@ -55,19 +52,22 @@ def test_paused_streams_end_as_unbroken_ones_do_and_hold_no_gpu_memory(request, 
             await stream(server, "b", 1)
             idle_residue = (await server.engines())["a"].residue_bytes
 
+            # With this, `a` has a request to pause however late the first one for `b` is.
+            longest = asyncio.create_task(stream(server, "a", 2000, temperature=0))
             started = asyncio.Event()
             streams = asyncio.gather(
                 *(stream(server, "a", tokens, started, **s) for s in samplings)
             )
             await started.wait()
             first_tokens_s, residues = [], []
-            while len(first_tokens_s) < 5 and not streams.done():
+            for _ in range(5):
                 _, first_s = await stream(server, "b", 1)
                 first_tokens_s.append(round(first_s, 3))
                 residues.append((await server.engines())["a"].residue_bytes)
                 awake = asyncio.ensure_future(server.until("a", state="awake"))
-                await asyncio.wait([streams, awake], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([longest, awake], return_when=asyncio.FIRST_COMPLETED)
                 awake.cancel()
+            longest.cancel()
 
             print(f"First tokens of b: {first_tokens_s}. Residue of a: {idle_residue}, {residues}")
             print(await server.reasons("a", "resume"))

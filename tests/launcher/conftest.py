@@ -32,7 +32,7 @@ class FakeNvml:
         (self._directory / mode).touch()
 
     def set_held(self, pid, gib):
-        (self._directory / str(pid)).write_text(str(int(gib * GIB)))
+        ledger.write_entry(self._directory / str(pid), int(gib * GIB))
 
     def held_bytes(self, pid):
         return int((self._directory / str(pid)).read_text())

@@ -1,5 +1,6 @@
 """Host memory is read from /proc and /sys: the node's limit, and what a process holds."""
 
+import gc
 import mmap
 import os
 
@@ -28,6 +29,7 @@ def test_the_tightest_cgroup_limit_is_the_nodes_memory(tmp_path, own_cgroups, li
 
 
 def test_memory_that_a_process_has_written_is_counted():
+    gc.collect()  # Earlier tests' models must not be freed between two measurements.
     before = host.held_bytes([os.getpid()])
     with mmap.mmap(-1, 64 * MIB) as memory:
         for page_start in range(0, len(memory), mmap.PAGESIZE):

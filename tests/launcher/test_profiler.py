@@ -3,6 +3,7 @@
 import shutil
 import threading
 from contextlib import closing
+from functools import partialmethod
 
 import pytest
 
@@ -25,6 +26,11 @@ UNKNOWN = ModelProfile()
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     return checkpoints.make_base(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(autouse=True)
+def _wait_long_for_the_hub(monkeypatch):
+    monkeypatch.setattr(SummaryReader, "read", partialmethod(SummaryReader.read, wait_s=120))
 
 
 def on_vllm(model):

@@ -13,11 +13,13 @@ import pytest
 from fma_ray import devices
 from fma_ray.engines import driver_registry
 from fma_ray.errors import FmaError
+from fma_ray.launcher import health
 from fma_ray.protocol.engine import AfterDrain, Drain, DrainIncomplete, WakeDeferred
 from fma_ray.protocol.engine_http import REFUSED_HEADER
 from fma_ray.protocol.launcher import SwapRefused
 from fma_ray.protocol.memory import Tier
 from fma_ray.protocol.swap import SwapOptions
+from testkit.deadlines import HELD_S, hold_deadline
 from testkit.doubles import sharing
 from testkit.streams import open_stream
 
@@ -232,11 +234,30 @@ async def test_a_new_controller_learns_only_how_a_swap_has_ended(shared_engine):
     assert (route, found.model, found.state) == (swapped.route, "b", "awake")
 
 
-async def test_a_first_load_may_block_its_engine_until_its_start_timeout(shared_engine):
-    timeouts = {"start_timeout": 7, "hang_timeout": 0.2}  # Health is checked within 5 s.
+async def test_a_first_load_may_block_its_engine_until_its_start_timeout(
+    shared_engine, monkeypatch
+):
+    is_loading, outcomes, check = asyncio.Event(), asyncio.Queue(), health.HealthMonitor._check
+
+    async def check_once_it_loads(monitor):
+        await is_loading.wait()
+        outcomes.put_nowait(outcome := await check(monitor))
+        return outcome
+
+    monkeypatch.setattr(health.HealthMonitor, "_check", check_once_it_loads)
+    monkeypatch.setattr(health, "_CHECK_INTERVAL_S", 0.01)
+    pass_deadline = hold_deadline(monkeypatch)
+    timeouts = {"start_timeout": HELD_S, "hang_timeout": 0.1}
     engine = await shared_engine({"a": "A", "b": "B"}, timeouts, args="--hang-in swap")
-    with pytest.raises(FmaError, match="failed to load into a shared engine: it took over 7"):
-        await engine.swap("b")
+    swap = asyncio.create_task(engine.swap("b"))
+    await engine.launcher.until_logged("b", "into the engine of model 'a'")
+    is_loading.set()
+    for _ in range(3):  # The engine outlives two failed checks, or there would be no third.
+        while not await asyncio.wait_for(outcomes.get(), 60):
+            pass
+    pass_deadline()
+    with pytest.raises(FmaError, match="failed to load into a shared engine: it took over 777"):
+        await swap
 
 
 async def test_an_image_that_changes_a_models_output_ends_the_engine(shared_engine):

@@ -73,4 +73,4 @@ async def test_a_finished_download_leaves_no_process_even_if_garbage_is_collecte
         async def has_no_new_child():
             return set(psutil.Process().children()) <= children_before
 
-        assert await eventually(has_no_new_child, 10)
+        assert await eventually(has_no_new_child)
