@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from fma_ray import devices
+from fma_ray.gateway.proxy import crash_attribution
 from testkit.stack import eventually, instant, stack
 
 pytestmark = pytest.mark.slow
@@ -26,10 +27,11 @@ async def test_one_call_of_the_openai_client_ends_one_engine(tmp_path, replicas)
         await server.ready()
         await crash(server)
         assert (await server.ask("a")).is_success
-        assert len(await server.reasons("a", "fail")) == 1
+        assert len(await eventually(lambda: server.reasons("a", "fail"))) == 1
 
 
-async def test_requests_that_shared_its_engine_are_served_by_the_next(tmp_path):
+async def test_requests_that_shared_its_engine_are_served_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(crash_attribution, "_ISOLATION_S", 0.1)  # Each is held for all of it.
     async with stack(tmp_path, {"a": instant()}) as server:
         others = asyncio.gather(*(server.ask("a", hold=str(tmp_path / "go")) for _ in range(3)))
         await server.until("a", in_flight=3)
@@ -38,7 +40,10 @@ async def test_requests_that_shared_its_engine_are_served_by_the_next(tmp_path):
         assert [response.status_code for response in await others] == [200] * 3
 
 
-async def test_newer_requests_are_served_though_one_of_them_was_blamed(tmp_path):
+async def test_newer_requests_are_served_though_one_of_them_was_blamed(tmp_path, monkeypatch):
+    # The request that crashes has the next engine to itself, however slow that is.
+    monkeypatch.setattr(crash_attribution, "_ISOLATION_S", 60)
+    monkeypatch.setattr(crash_attribution, "_ALL_ISOLATIONS_S", 240)
     async with stack(tmp_path, {"a": instant()}) as server:
         crashing_request = asyncio.create_task(
             server.ask("a", hold=str(tmp_path / "die"), die=True)

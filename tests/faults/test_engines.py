@@ -5,20 +5,28 @@ The processes are real. The tests share one stack, and each begins with every mo
 
 import asyncio
 import json
+import os
 import signal
+import time
+from unittest.mock import Mock, patch
 
 import psutil
 import pytest
 import pytest_asyncio
 
-from testkit.processes import alive
+from fma_ray.controller import controller
+from fma_ray.launcher import health
+from fma_ray.launcher.engine import EngineHandle
+from fma_ray.processes import linux
+from fma_ray.tasks import HeartbeatTimer
+from testkit.processes import alive, title_of
 from testkit.stack import eventually, instant, stack
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 MIB = 2**20
 MODELS = {
-    "a": instant(args="--child --switch-s 0.2", hang_timeout=0.6, start_timeout=2),
+    "a": instant(args="--child --switch-s 0.2"),
     "b": instant(),
     "secretive": instant(env={"HF_TOKEN": "hf_0123456789"}, args="--api-secret=open-sesame"),
 }
@@ -36,6 +44,15 @@ every_fault = pytest.mark.parametrize(
 )
 
 
+class HangTimer(HeartbeatTimer):
+    """Counts `hang_timeout` fast, but only once a process is stopped. A slow engine is spared."""
+
+    async def wait_expired(self, timeout_s):
+        while not any(map(linux.is_stopped, linux.descendants(os.getpid()))):
+            await asyncio.sleep(0.1)
+        await super().wait_expired(timeout_s / 400)
+
+
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def shared_stack(tmp_path_factory):
     async with stack(tmp_path_factory.mktemp("faults"), MODELS) as s:
@@ -43,7 +60,9 @@ async def shared_stack(tmp_path_factory):
 
 
 @pytest_asyncio.fixture(loop_scope="module")
-async def s(shared_stack):
+async def s(shared_stack, monkeypatch):
+    monkeypatch.setattr(health, "HeartbeatTimer", HangTimer)
+    monkeypatch.setattr(health, "_CHECK_INTERVAL_S", 0.2)
     for model in MODELS:
         await shared_stack.controller.admin.stop(model)  # A stop also resets the model's back-off.
     return shared_stack
@@ -106,10 +125,7 @@ async def test_a_stream_that_has_begun_ends_with_an_error_even_during_a_drain(s,
         await s.until("a", state="draining")
         inject(pid, target, fault)
         *_, last_line = [line async for line in lines if line]
-    codes = {"engine_failed"}
-    if (target, fault) == ("child", signal.SIGSTOP):
-        codes.add("request_stalled")  # The gate still runs, and may act before the health check.
-    assert event_data(last_line)["error"]["code"] in codes
+    assert event_data(last_line)["error"]["code"] == "engine_failed"
     assert (await preemptor).status_code == 200
 
 
@@ -117,15 +133,15 @@ async def test_a_stream_that_has_begun_ends_with_an_error_even_during_a_drain(s,
     ("target", "fault"), [("child", signal.SIGKILL), ("engine", signal.SIGSTOP)]
 )
 @pytest.mark.parametrize("transition", ["sleep", "wake"])
-async def test_a_fault_in_a_transition_only_delays_its_waiter(s, transition, target, fault):
+async def test_a_fault_in_a_transition_only_delays_its_waiter(
+    s, monkeypatch, transition, target, fault
+):
     pid = await start(s, "a")
-    if transition == "sleep":
-        waiter = asyncio.create_task(s.ask("b"))
-        await s.until("a", state="draining")
-    else:
+    if transition == "wake":
         await s.controller.admin.sleep("a")
-        waiter = asyncio.create_task(s.ask("a"))
-        await s.until("a", state="waking")
+    monkeypatch.setattr(EngineHandle, "switch_timeout_s", 2)
+    waiter = asyncio.create_task(s.ask("a" if transition == "wake" else "b"))
+    await s.until("a", state="waking" if transition == "wake" else "draining")
     processes = inject(pid, target, fault)
     assert (await waiter).status_code == 200
     await wait_until_gone(processes)
@@ -139,10 +155,17 @@ async def test_a_switch_that_is_slower_than_hang_timeout_is_not_taken_for_a_hang
 
 
 async def test_a_crash_loop_backs_off_and_says_why(s):
-    for _ in range(3):
+    async def crash():
         inject(await start(s, "a"), "engine", signal.SIGKILL)
         await s.until("a", state="failed")
-    response = await s.ask("a")
+
+    await crash()
+    await crash()
+    await start(s, "a")
+    # The scheduler's clock stands still, so that the back-off cannot end before the request.
+    with patch.object(controller, "time", Mock(monotonic=Mock(return_value=time.monotonic()))):
+        await crash()
+        response = await s.ask("a")
     assert response.status_code == 503
     assert response.headers["retry-after"] == "2"
     assert "3 engines in a row have died" in response.json()["error"]["message"]
@@ -179,7 +202,6 @@ async def test_secrets_that_an_engine_prints_are_in_no_log_error_or_status(s):
     assert "settings: ['***', '***', '***']" in log
     status = (await s.http.get("/fma/v1/status")).text
     files = [path.read_text() for path in s.directory.glob("fma-secretive-*")]
-    descendants = filter(alive, psutil.Process().children(recursive=True))
-    command_lines = [" ".join(process.cmdline()) for process in descendants]
+    command_lines = map(title_of, psutil.Process().children(recursive=True))
     shown = "".join([log, status, *files, *command_lines])
     assert [secret for secret in secrets if secret in shown] == []
