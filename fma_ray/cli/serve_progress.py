@@ -12,10 +12,13 @@ from fma_ray.cli.terminal import err, out
 from fma_ray.client import Client
 from fma_ray.cluster.deployment import requests_on_other_nodes, wind_down
 from fma_ray.errors import FmaError, UnreachableError
+from fma_ray.processes import watchdog
 from fma_ray.status import Status
 
 _STATUS_POLL_S = 1.0
 _DRAIN_POLL_S = 0.05
+# A gateway that is only slow must not end a drain. One that is frozen is killed within this time.
+_HEALTH_TIMEOUT_S = watchdog.TIMEOUT_S + 5
 # The limit counts polls rather than seconds, which would also pass while the machine is suspended.
 _MAX_UNANSWERED_POLLS = 120
 
@@ -75,6 +78,9 @@ def drain(url: str) -> None:
 def _read_health(url: str) -> dict[str, Any] | None:
     """Return the body of the gateway's /health, or None if it does not answer."""
     try:
-        return dict(httpx.get(f"{url}/health", trust_env=False, verify=False).json())
+        response = httpx.get(
+            f"{url}/health", timeout=_HEALTH_TIMEOUT_S, trust_env=False, verify=False
+        )
+        return dict(response.json())
     except (httpx.HTTPError, ValueError):
         return None
