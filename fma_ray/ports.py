@@ -3,6 +3,8 @@
 import errno
 import ipaddress
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from fma_ray.errors import FmaError
 
@@ -38,8 +40,7 @@ def http_url(host: str, port: int) -> str:
 
 def listen(host: str, port: int = 0) -> socket.socket:
     """Return a listening TCP socket. Port 0 lets the kernel choose."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    return socket.create_server((host, port), family=_family(host), backlog=_BACKLOG)
 
 
 def free_port(host: str, port: int = 0) -> int:
@@ -48,10 +49,34 @@ def free_port(host: str, port: int = 0) -> int:
         with listen(host, port) as listener:
             return int(listener.getsockname()[1])
     except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            message = f"Port {port} is already in use on {host}. Choose another with --port."
-        else:
-            # Python repeats the address in brackets after the cause.
-            cause, _, _ = str(error.strerror).partition(" (")
-            message = f"Cannot listen on {host}, port {port}: {cause}."
-        raise FmaError("unavailable", message) from None
+        raise _cannot_listen_error(host, port, error) from None
+
+
+@contextmanager
+def reserved(host: str, port: int = 0) -> Iterator[int]:
+    """Like `free_port`, but keep the port for another process for the duration of the block.
+
+    A socket that is bound but does not listen keeps the kernel from handing its port to those who
+    ask for any. A process that names the port and sets SO_REUSEADDR can still listen on it.
+    """
+    with socket.socket(_family(host)) as placeholder:
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            placeholder.bind((host, port))
+        except OSError as error:
+            raise _cannot_listen_error(host, port, error) from None
+        yield int(placeholder.getsockname()[1])
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def _cannot_listen_error(host: str, port: int, error: OSError) -> FmaError:
+    if error.errno == errno.EADDRINUSE:
+        message = f"Port {port} is already in use on {host}. Choose another with --port."
+    else:
+        # Python repeats the address in brackets after the cause.
+        cause, _, _ = str(error.strerror).partition(" (")
+        message = f"Cannot listen on {host}, port {port}: {cause}."
+    return FmaError("unavailable", message)

@@ -52,7 +52,11 @@ def on_own_ray(
     `port` must be free. `arguments` are the fields of `actors.app.Arguments`.
     """
     os.environ.update(fast_path_env(port))  # All of Ray's processes inherit these.
-    with local_ray(use_gpus=use_gpus) as dashboard_url, published(host, port) as token_file:
+    with (
+        ports.reserved(host, port),  # Or an engine could get it, while no gateway listens.
+        local_ray(use_gpus=use_gpus) as dashboard_url,
+        published(host, port) as token_file,
+    ):
         try:
             pkgutil.resolve_name(names.CONTROLLER_STARTER)(arguments)
             ray_internals.start_serve_without_proxy(host, {})
@@ -98,7 +102,7 @@ def on_joined_ray(
             access = replace(arguments["access"], on_loopback=ports.is_loopback(host))
             arguments = arguments | {"access": access}
         else:
-            port = ports.free_port(host, port)
+            port = undo.enter_context(ports.reserved(host, port))
             env = fast_path_env(port)
         token_file = undo.enter_context(published(host, port))
         # These run in reverse order. The gateway goes first, or it would restart the controller.

@@ -31,7 +31,7 @@ NO_GRPC_PROXY = {"grpc_proxy": ""}
 # Idle workers would only take memory, because nothing here runs tasks.
 _NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 # On a busy machine, Ray's processes take longer to start than it waits for them by default.
-_START_TIMEOUTS = {
+START_TIMEOUTS = {
     "RAY_agent_register_timeout_ms": "300000",
     "RAY_raylet_start_wait_time_s": "180",
     "RAY_gcs_server_port_wait_time_s": "180",
@@ -51,7 +51,7 @@ def local_ray(*, use_gpus: bool = True) -> Iterator[str]:
         agent_ports = {name: _reserve_port(held) for name in ray_internals.AGENT_PORT_NAMES}
         os.environ.update(private_environment(Path(home)))
         os.environ.update(_NO_IDLE_WORKERS)
-        for name, value in _START_TIMEOUTS.items():
+        for name, value in START_TIMEOUTS.items():
             os.environ.setdefault(name, value)
         import ray
 
@@ -109,14 +109,9 @@ def _token_environment() -> dict[str, str]:
 def _reserve_port(held: ExitStack) -> int:
     """Return a port for one of Ray's processes, which stays reserved until `held` is closed.
 
-    If an agent chooses its own, the raylet waits a fixed 15 s to hear which, and then crashes. A
-    socket that is bound but does not listen keeps the kernel from handing its port to others,
-    while Ray can still bind it.
+    If an agent chooses its own, the raylet waits a fixed 15 s to hear which, and then crashes.
     """
-    placeholder = held.enter_context(socket.socket())
-    placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    placeholder.bind(("127.0.0.1", 0))
-    return int(placeholder.getsockname()[1])
+    return held.enter_context(ports.reserved("127.0.0.1"))
 
 
 def _dashboard_port(held: ExitStack) -> int:

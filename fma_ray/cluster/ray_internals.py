@@ -10,6 +10,7 @@ variables are set, nor loads Serve into the actors that do not use it.
 import asyncio
 import socket
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -82,24 +83,36 @@ def init_on_loopback(agent_ports: Mapping[str, int], **options: Any) -> Any:
       there is one node and the driver asks for no logs.
     """
     import ray
-    from ray._private import parameter, services
+    from ray._private import parameter
 
-    stock_parameters, stock_start = parameter.RayParams, services.start_ray_process
+    stock_parameters = parameter.RayParams
     overrides: dict[str, Any] = {"no_monitor": True, "include_log_monitor": False, **agent_ports}
 
     def node_parameters(**given: Any) -> Any:
         return stock_parameters(**given | overrides)
 
-    def start_process(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
-        if process_type == "raylet":  # It has this flag, but Ray passes it only to the agent.
-            command = [*command, f"--{_AGENT_HTTP_PORT}={agent_ports[_AGENT_HTTP_PORT]}"]
-        return stock_start(command, process_type, *args, **kwargs)
-
     with (
         patch.object(parameter, "RayParams", node_parameters),
-        patch.object(services, "start_ray_process", start_process),
+        raylet_knows_agent_port(agent_ports[_AGENT_HTTP_PORT]),
     ):
         return ray.init(address="local", _node_ip_address="127.0.0.1", **options)
+
+
+def raylet_knows_agent_port(http_port: int) -> AbstractContextManager[object]:
+    """Tell a raylet that starts in the block its agent's HTTP port, so that it need not wait.
+
+    The raylet has a flag for that, but Ray passes the port only to the agent.
+    """
+    from ray._private import services
+
+    stock_start = services.start_ray_process
+
+    def start_process(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
+        if process_type == "raylet":
+            command = [*command, f"--{_AGENT_HTTP_PORT}={http_port}"]
+        return stock_start(command, process_type, *args, **kwargs)
+
+    return patch.object(services, "start_ray_process", start_process)
 
 
 # Finding and starting Serve
