@@ -2,10 +2,12 @@
 
 import asyncio
 import re
+import secrets
+import sqlite3
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,9 +19,11 @@ import psutil
 from fma_ray import Client, FmaError
 from fma_ray.records.log_api import MAX_LIMIT, RequestPage
 from fma_ray.records.record import RequestRecord, UsageTotal
+from fma_ray.state.request_log.database import FILE_NAME
 from fma_ray.status import EngineStatus, Status
+from testkit.chaos.accounts import LOSS_WINDOW_S
 from testkit.doubles import sharing
-from testkit.processes import INSTANT, LAUNCHER_TITLE, ROOT, Program, alive, title_of
+from testkit.processes import INSTANT, LAUNCHER_TITLE, ROOT, Program, alive, title_of, wait_for
 from testkit.ray_cluster import Ray
 
 PINNED = "pinned"
@@ -62,7 +66,8 @@ def _write_config(directory: Path) -> dict[str, object]:
     return {
         "models": models,
         "launchers": {"cpu_devices": _DEVICES_PER_NODE},
-        "budgets": {"spare_copies": False},
+        # No sleeper is evicted, so only a fault ends an engine.
+        "budgets": {"spare_copies": False, "sleepers_per_gpu": len(SWITCHING)},
     }
 
 
@@ -79,12 +84,15 @@ class ChaosCluster:
         self._seen: set[psutil.Process] = set()
 
     def start(self) -> None:
-        self.head = self._stack.enter_context(self._ray.head(**self._node_env("head")))
+        # Ray must not give up a frozen node, however long the other takes to serve its models.
+        env = self._node_env("head") | {"RAY_health_check_timeout_ms": "120000"}
+        self.head = self._stack.enter_context(self._ray.head(**env))
         self._stack.push(self._worker_stack)
         self.replace_worker()
         config = _write_config(self._directory)
+        state = f"--state-dir={self._directory / 'state'}"
         self.server = self._stack.enter_context(
-            self._ray.serving(self._directory, config, **sharing.SERVE_ENV)
+            self._ray.serving(self._directory, config, state, **sharing.SERVE_ENV)
         )
         self.url = self.server.url
         self._client = self._stack.enter_context(Client(self.url))
@@ -100,7 +108,7 @@ class ChaosCluster:
         self.processes()
         self.server.process.terminate()
         self.server.process.wait(120)
-        deadline_s = time.monotonic() + 15
+        deadline_s = time.monotonic() + 60
         while left := [process for process in self._seen if _OURS.search(title_of(process))]:
             if time.monotonic() > deadline_s:
                 break
@@ -137,8 +145,29 @@ class ChaosCluster:
         events = await asyncio.to_thread(self._client.events, model)
         return sum(event.kind == "fail" and event.time >= since for event in events)
 
+    def wait_for_delivery(self) -> float:
+        """Wait until the log has a request that was sent within LOSS_WINDOW_S. Return the time.
+
+        Records come in order, so the log then has all that ended earlier. This reads the log's
+        file, because a query would have the gateway deliver at once.
+        """
+        with closing(sqlite3.connect(self._directory / "state" / FILE_NAME, timeout=60)) as log:
+
+            def delivered_in_time() -> float | None:
+                sent, name = time.time(), secrets.token_hex(8)
+                url, headers = f"{self.url}/v1/completions", {"x-request-id": name}
+                httpx.post(url, json={"model": PINNED}, headers=headers, timeout=60, verify=False)
+                query = "SELECT 1 FROM requests WHERE id = ?"
+                wait_for(lambda: log.execute(query, [name]).fetchall())
+                return now if (now := time.time()) <= sent + LOSS_WINDOW_S else None
+
+            delivered = wait_for(delivered_in_time, 120)
+        assert delivered is not None
+        return delivered
+
     def request_log(self) -> tuple[list[RequestRecord], list[UsageTotal]]:
         """Return every record, and the totals by model."""
+        self.wait_for_delivery()  # A query waits only briefly for a gateway that is slow.
         records: list[RequestRecord] = []
         cursor = "0"
         with httpx.Client(base_url=f"{self.url}/fma/v1", timeout=60) as http:
@@ -159,7 +188,8 @@ class ChaosCluster:
     async def engines(self, *states: str) -> list[EngineStatus]:
         status = await eventually(self.status)
         found = (engine for launcher in status.launchers for engine in launcher.engines)
-        return [engine for engine in found if engine.pid and engine.state in states]
+        pids = {process.pid for process in self.processes()}  # The status may not know of an exit.
+        return [engine for engine in found if engine.pid in pids and engine.state in states]
 
     async def wait_healthy(self) -> Status:
         """Wait for both launchers, and for the pinned model."""

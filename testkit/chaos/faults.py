@@ -4,7 +4,6 @@ import asyncio
 import random
 import signal
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,7 +11,7 @@ from functools import partial
 import psutil
 
 from fma_ray.processes import watchdog
-from testkit.chaos.accounts import LOSS_WINDOW_S, GatewayDeath
+from testkit.chaos.accounts import GatewayDeath
 from testkit.chaos.cluster import ADAPTERS, PINNED, SWITCHING, ChaosCluster, eventually
 from testkit.chaos.traffic import SERVED, Traffic
 from testkit.processes import LAUNCHER_TITLE, alive
@@ -32,7 +31,6 @@ class Faults:
     def __init__(self, cluster: ChaosCluster, traffic: Traffic, seed: int) -> None:
         self._cluster, self._traffic, self._random = cluster, traffic, random.Random(seed)
         self.gateway_deaths: list[GatewayDeath] = []
-        self._controller_outage = (0.0, 0.0)  # The last one's beginning and end, in Unix time.
         self.kinds: dict[str, Callable[[], Awaitable[float]]] = {
             "An engine is killed": partial(self._engine, 0, signal.SIGKILL),
             "An engine's child is killed": partial(self._engine, 1, signal.SIGKILL),
@@ -43,7 +41,6 @@ class Faults:
             "A zygote is killed": self._zygote,
             "The gateway is killed": partial(self._gateway, signal.SIGKILL),
             "The gateway freezes": partial(self._gateway, signal.SIGSTOP),
-            # No gateway dies soon after this, so in the short run it may not cost any record.
             "The controller is killed": self._controller,
             "A launcher is killed": self._launcher,
             f"Ray's head stalls for {_HEAD_STALL_S} s": self._head,
@@ -64,11 +61,7 @@ class Faults:
         await self._cluster.wait_healthy()
         if not self._traffic.served_from_s:
             await self._recovered(time.monotonic())
-        began = time.time()
-        took_s = await self.kinds[kind]()
-        if "controller" in kind:
-            self._controller_outage = began, time.time()
-        return took_s
+        return await self.kinds[kind]()
 
     async def _engine(self, index: int, how: signal.Signals) -> float:
         """Signal a random engine (`index` 0) or its child (1), whatever state it is in."""
@@ -86,14 +79,14 @@ class Faults:
 
     async def _crashing_request(self) -> float:
         """Send a request that crashes any engine, with a client that retries."""
-        missed = await self._missed_so_far()
+        calm_s = await self._calm()
         model, began_s, since = self._random.choice(SWITCHING), time.monotonic(), time.time()
         await self._cluster.ask_with_retries(model, die=True)
         await self._recovered(time.monotonic())
         # The second is for when a newer request was in flight, and was blamed in its place.
         lost = await self._cluster.failures(model, since)
         _require(lost in (1, 2), f"a request costs one engine, or two at most, and not {lost}")
-        _require(set(self._traffic.missed - missed) <= {model}, "no other model misses a request")
+        _require(self._traffic.missed_since(calm_s) <= {model}, "no other model misses a request")
         return time.monotonic() - began_s
 
     async def _zygote(self) -> float:
@@ -112,32 +105,34 @@ class Faults:
         return await self._recovered(began_s)
 
     async def _controller(self) -> float:
-        missed = (await self._missed_so_far()).total()
+        calm_s = await self._calm()
         before = {e.pid for e in await self._cluster.engines(*_LIVE)}
         began_s = _signal(self._cluster.processes("ray::ControllerActor"), signal.SIGKILL)
         took_s = await self._recovered(began_s)
-        _require(self._traffic.missed.total() == missed, "no request is missed")
+        _require(not self._traffic.missed_since(calm_s), "no request is missed")
         _require(all(psutil.pid_exists(pid or 0) for pid in before), "no engine is restarted")
         return took_s
 
     async def _frozen_controller(self) -> float:
-        missed = (await self._missed_so_far())[PINNED]
+        calm_s = await self._calm()
         frozen = self._cluster.processes("ray::ControllerActor")
         began_s = _signal(frozen, signal.SIGSTOP)
         served = await asyncio.wait_for(self._traffic.ask(PINNED), watchdog.TIMEOUT_S / 2)
         await _ended(frozen)
         await self._recovered(time.monotonic())
-        kept = served == SERVED and self._traffic.missed[PINNED] == missed
+        kept = served == SERVED and PINNED not in self._traffic.missed_since(calm_s)
         _require(kept, "an awake model misses no request")
         return time.monotonic() - began_s
 
     async def _gateway(self, how: signal.Signals) -> float:
-        began_s = await self._end_gateway(how, cut_off=time.time())
+        cut_off = await asyncio.to_thread(self._cluster.wait_for_delivery)
+        began_s = await self._end_gateway(how, cut_off)
         return await self._recovered(began_s)
 
     async def _frozen_controller_and_gateway(self) -> float:
         frozen = self._cluster.processes("ray::ControllerActor")
-        cut_off, began_s = time.time(), _signal(frozen, signal.SIGSTOP)
+        cut_off = await asyncio.to_thread(self._cluster.wait_for_delivery)
+        began_s = _signal(frozen, signal.SIGSTOP)
         served = await asyncio.wait_for(self._traffic.ask(PINNED), watchdog.TIMEOUT_S / 2)
         _require(served == SERVED, "an awake model is served")
         await self._end_gateway(signal.SIGSTOP, cut_off)
@@ -147,9 +142,6 @@ class Faults:
 
     async def _end_gateway(self, how: signal.Signals, cut_off: float) -> float:
         """Signal the gateway, and wait until it is gone. Return when it was signalled."""
-        outage_began, outage_ended = self._controller_outage
-        if cut_off < outage_ended + LOSS_WINDOW_S:  # The records from then may still be waiting.
-            cut_off = outage_began
         gateway = self._cluster.processes("ray::ServeRep")
         began_s = _signal(gateway, how)
         await _ended(gateway)
@@ -164,21 +156,21 @@ class Faults:
         return await self._recovered(began_s)
 
     async def _head(self) -> float:
-        missed = (await self._missed_so_far()).total()
+        calm_s = await self._calm()
         with _frozen(self._cluster.processes("/gcs_server ")) as began_s:
             took_s = await self._recovered(began_s)
             await asyncio.sleep(began_s + _HEAD_STALL_S - time.monotonic())
         await self._recovered(time.monotonic())
-        _require(self._traffic.missed.total() == missed, "no request is missed")
+        _require(not self._traffic.missed_since(calm_s), "no request is missed")
         return took_s
 
     async def _frozen_node(self) -> float:
         """Freeze the worker node until its models are served on the head."""
-        elsewhere = await self._use_both_nodes()
+        await self._use_both_nodes()
         engines = self._cluster.processes("boot.py", self._cluster.worker)
         with _frozen(self._cluster.processes(node=self._cluster.worker)) as began_s:
-            # The first will do: any one of them may just have been sent to the frozen node.
-            asked = [asyncio.create_task(self._traffic.ask(model)) for model in elsewhere]
+            # The first will do: all but one of them may just have been sent to the frozen node.
+            asked = [asyncio.create_task(self._traffic.ask(model)) for model in SWITCHING]
             served = await next(asyncio.as_completed(asked)) == SERVED
             _require(served and not await self._one_launcher(), "the other node does not wait")
             await eventually(self._one_launcher)
@@ -194,29 +186,30 @@ class Faults:
         await asyncio.to_thread(self._cluster.replace_worker)
         return took_s
 
-    async def _use_both_nodes(self) -> set[str]:
-        """Stop engines until both nodes have some. Return the models that have one on the head."""
+    async def _use_both_nodes(self) -> None:
+        """Stop engines until both nodes have some."""
 
-        async def on_head() -> set[str] | None:
+        async def both_have_some() -> bool:
             pids = {process.pid for process in self._cluster.processes(node=self._cluster.worker)}
             engines = await self._cluster.engines(*_LIVE)
-            on_worker = {engine.model for engine in engines if engine.pid in pids}
-            others = {engine.model for engine in engines if engine.pid not in pids} - {PINNED}
-            if on_worker - {PINNED} and others:
-                return others
+            if len({engine.pid in pids for engine in engines if engine.model != PINNED}) == 2:
+                return True
             await self._cluster.stop(self._random.choice(SWITCHING))
-            return None
+            return False
 
-        return await eventually(on_head)
+        await eventually(both_have_some)
 
     async def _one_launcher(self) -> bool:
         status = await self._cluster.status()
         return status is not None and len(status.launchers) == 1
 
-    async def _missed_so_far(self) -> Counter[str]:
-        """Let the requests that an earlier fault has hit end, and return the misses by model."""
-        await self._recovered(time.monotonic())
-        return self._traffic.missed.copy()
+    async def _calm(self) -> float:
+        """Return a time after which no request can have been hit by an earlier fault.
+
+        It first waits for a round of later requests, so that those in flight are such requests.
+        """
+        await self._recovered(calm_s := time.monotonic())
+        return calm_s
 
     async def _recovered(self, began_s: float) -> float:
         """Wait until every model has served a request sent after `began_s`. Return the seconds."""

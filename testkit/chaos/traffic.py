@@ -35,7 +35,8 @@ class Traffic:
 
     def __init__(self, session: aiohttp.ClientSession, slowdown: int) -> None:
         self.outcomes = Counter[str]()
-        self.missed = Counter[str]()  # By model, together with its adapters.
+        # When each request that was not served had been sent, and its model or its adapter's base.
+        self._misses: list[tuple[float, str]] = []
         self.errors = Counter[str]()
         self.served_from_s: dict[str, float] = {}  # When each name's last good request was sent.
         self.recovering_since_s = 0.0  # Clients favour the names that have not been served since.
@@ -56,6 +57,10 @@ class Traffic:
     def shared_engines(self) -> int:
         """How many engines have answered for more than one model."""
         return sum(len(models) > 1 for models in self._models_by_pid.values())
+
+    def missed_since(self, since_s: float) -> set[str]:
+        """Return the models that have missed a request which was sent after that time."""
+        return {model for sent_s, model in self._misses if sent_s > since_s}
 
     async def client(self, models: Sequence[str], tokens: int, seed: int) -> None:
         """Send requests for random models until `stopping` is set."""
@@ -104,7 +109,7 @@ class Traffic:
             self.resumed += len(wakes) > 1
             self.served_from_s[model] = max(began_s, self.served_from_s.get(model, 0))
         else:
-            self.missed[ADAPTERS.get(model, model)] += 1
+            self._misses.append((began_s, ADAPTERS.get(model, model)))
             self.errors[why] += 1
         return outcome
 

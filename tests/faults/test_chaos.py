@@ -113,7 +113,7 @@ async def test_no_fault_hangs_a_request_miscounts_it_overcommits_or_leaves_a_pro
             busy = [e.in_flight for launcher in status.launchers for e in launcher.engines]
             return not any([*busy, *(model.waiting + model.paused for model in status.models)])
 
-        await eventually(nothing_leaked, 30)
+        await eventually(nothing_leaked)
         log = await asyncio.to_thread(cluster.request_log)
         found = audit(clients.receipts, faults.gateway_deaths, *log)
         print(found, flush=True)
