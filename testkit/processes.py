@@ -31,7 +31,11 @@ LAUNCHER_TITLE = r"ray::(LauncherActor|.+: \w+ on [CG]PU \d)"
 
 T = TypeVar("T")
 
-_port_numbers = count(random.randrange(12000))
+# Each worker of pytest-xdist has ports of its own, since a port is bound well after it is chosen.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+_PORTS = range(20000, 32000)[_WORKER % _WORKERS :: _WORKERS]
+_port_numbers = count(random.randrange(len(_PORTS)))
 # For the servers that are started here, and for the clients in this process that look for tokens.
 _state_home = tempfile.TemporaryDirectory(prefix="fma-test-state-")
 os.environ["XDG_STATE_HOME"] = _state_home.name
@@ -52,16 +56,19 @@ def unused_port() -> int:
     """Return a free port below the kernel's own range, so that no connection takes it first."""
     while True:
         with suppress(FmaError):
-            return ports.free_port("127.0.0.1", 20000 + next(_port_numbers) % 12000)
+            return ports.free_port("127.0.0.1", _PORTS[next(_port_numbers) % len(_PORTS)])
 
 
 def wait_for(condition: Callable[[], T], timeout_s: float = 60) -> T:
-    """Poll `condition`, and return its first true value."""
-    deadline = time.monotonic() + timeout_s
+    """Poll `condition`, and return its first true value.
+
+    The polls become rarer, because they take CPU from what is awaited.
+    """
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited_s := time.monotonic() - began) > timeout_s:
             raise TimeoutError(f"Still false after {timeout_s} s: {condition}")
-        time.sleep(0.02)
+        time.sleep(min(0.02 + waited_s / 20, 0.2))
     return value
 
 

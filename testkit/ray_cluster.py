@@ -11,20 +11,28 @@ from pathlib import Path
 from typing import Any
 
 from fma_ray.capacity.gateway_plan import PORT_LABEL
-from fma_ray.cluster.local import private_environment
+from fma_ray.cluster.local import START_TIMEOUTS, private_environment
 from testkit.processes import ROOT, Program, environment, running, serving, unused_port
 
 GUARD = ROOT / "testkit/doubles/netguard"
 WITH_NVML = {"PYTHONPATH": f"{GUARD}:{ROOT}/testkit/doubles/nvml:{ROOT}"}
-ANY_PORTS = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-# A Ray that is kept to loopback refuses further nodes, so the command alone is told otherwise.
+# With ports of their own, the agents may take as long as they need to start, as under `fma serve`.
+AGENT_PORT_OPTIONS = ["--dashboard-agent-grpc-port", "--metrics-export-port"]
+AGENT_PORT_OPTIONS += ["--runtime-env-agent-port", "--dashboard-agent-listen-port"]
+# A Ray that is kept to loopback refuses further nodes, so the command alone is told otherwise. It
+# also leaves out the server of Ray Client, which nothing uses and no option turns off.
 RAY_COMMAND = """
-from ray._private import ray_constants, services
+import sys
+from fma_ray.cluster.ray_internals import raylet_knows_agent_port
+from ray._private import node, ray_constants, services
 from ray.scripts.scripts import main
 
 ray_constants.ENABLE_RAY_CLUSTER = True
 services.get_node_ip_address = lambda address=None: "127.0.0.1"
-main()
+node.Node.start_ray_client_server = lambda self: None
+options = dict(word.split("=", 1) for word in sys.argv if "=" in word)
+with raylet_knows_agent_port(options["--dashboard-agent-listen-port"]):
+    main()
 """
 
 
@@ -37,6 +45,7 @@ class Ray:
         self.address = f"127.0.0.1:{self.port}"
         self.token = secrets.token_hex(32)
         self.env = environment(**private_environment(directory), RAY_AUTH_TOKEN=self.token)
+        self.env |= START_TIMEOUTS
         self.network_log = directory / "network.log"
         self.env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # Or a node takes 30 s to end.
         self.env |= {"PYTHONPATH": f"{GUARD}:{ROOT}", "NETGUARD_LOG": str(self.network_log)}
@@ -44,15 +53,11 @@ class Ray:
     @contextmanager
     def node(self, *options: str, **env: str) -> Iterator[Program]:
         """Run `ray start`. Afterwards, check that nothing tried to call beyond loopback."""
-        command = [
-            sys.executable,
-            "-c",
-            RAY_COMMAND,
-            "start",
-            "--block",
-            "--node-ip-address=127.0.0.1",
-        ]
-        command += ["--num-cpus=1", "--object-store-memory=100000000", *ANY_PORTS, *options]
+        command = [sys.executable, "-c", RAY_COMMAND, "start", "--block"]
+        command += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0"]
+        command += [f"{option}={unused_port()}" for option in AGENT_PORT_OPTIONS]
+        command += ["--num-cpus=1", "--object-store-memory=100000000"]
+        command += ["--include-log-monitor=false", *options]
         with running(command, self.directory / secrets.token_hex(), self.env | env) as program:
             program.expect("block forever")
             yield program
@@ -62,7 +67,8 @@ class Ray:
     def head(self, *more: str, **env: str) -> AbstractContextManager[Program]:
         options = ["--head", f"--port={self.port}", f"--temp-dir={self.directory}", "--num-gpus=0"]
         options += ["--include-dashboard=false", "--disable-usage-stats"]
-        options += [f"--ray-client-server-port={unused_port()}"]
+        if not any(option.startswith("--autoscaling-config") for option in more):
+            options.append("--no-monitor")
         return self.node(*options, *more, **env)
 
     def worker(

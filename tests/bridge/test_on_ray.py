@@ -5,19 +5,21 @@ import asyncio
 import httpx
 import pytest
 
+from fma_ray import Client
 from k8s_bridge import names
 from k8s_bridge.kube import kinds
 from k8s_bridge.kube.objects import labels, uid
 from testkit.control_plane import MANIFESTS
 from testkit.dual_pods.namespace import namespace
 from testkit.dual_pods.servers import ray_server
-from testkit.processes import SMOL, title_of
+from testkit.processes import SMOL
 
 pytestmark = pytest.mark.slow
 
 QUESTION = {
     "messages": [{"role": "user", "content": "What is the capital of France?"}],
     "temperature": 0,
+    "max_tokens": 10,
 }
 
 
@@ -33,8 +35,10 @@ async def answers_paris(kube, server, provider):
     )
 
 
-def engine_pids(server):
-    return {process.pid for process in server.tree() if "boot.py" in title_of(process)}
+async def engine_pids(server):
+    with Client(server.url) as admin:
+        status = await asyncio.to_thread(admin.status)
+    return {engine.pid for launcher in status.launchers for engine in launcher.engines}
 
 
 async def lease_holder(kube):
@@ -57,7 +61,7 @@ async def test_a_real_model_survives_killed_actors_and_a_second_ray_cluster(
             await asyncio.to_thread(plane.kubectl, *apply, stdin=manifest)
             _, first_provider = await kube.wait_for_pair("smol", timeout_s=180)
             assert await answers_paris(kube, old, first_provider)
-            pids = engine_pids(old)
+            pids = await engine_pids(old)
             assert pids
 
             old.find("ray::BridgeActor").kill()
@@ -67,7 +71,7 @@ async def test_a_real_model_survives_killed_actors_and_a_second_ray_cluster(
             requester, provider = await kube.wait_for_pair("smol", timeout_s=120)
             assert uid(provider) == uid(first_provider)
             assert await answers_paris(kube, old, provider)
-            assert engine_pids(old) == pids
+            assert await engine_pids(old) == pids
 
             async with ray_server(kube, tmp_path / "new", node, lease_duration="10m") as new:
                 await asyncio.to_thread(new.expect, "The Kubernetes bridge stands by")

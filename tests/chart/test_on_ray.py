@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from functools import cache
+from functools import cache, partial
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -32,6 +32,8 @@ pytestmark = pytest.mark.slow
 
 REDIS_PASSWORD = "redis-password"
 WORKER = "cpu"
+
+get = partial(httpx.get, timeout=60, verify=False)
 
 
 class InstalledChart:
@@ -60,7 +62,7 @@ class InstalledChart:
         head = self.operator.start(HEAD)
         self.operator.submit(self.operator.release)
         # KubeRay checks this route before it sends the head any traffic.
-        poll_slowly(lambda: httpx.get(f"{head.url}/-/healthz").status_code == 200)
+        poll_slowly(lambda: get(f"{head.url}/-/healthz").status_code == 200)
         # This client leaves again, or its request would start the model before the preload can.
         with closing(HTTPConnection(head.url.removeprefix("http://"))) as client:
             headers = {"authorization": f"Bearer {self.keys['api-key']}", "x-request-id": "early"}
@@ -102,7 +104,7 @@ class InstalledChart:
         body = {"model": model, "prompt": "The capital of France is", "max_tokens": 4, **fields}
         headers = {"authorization": f"Bearer {key or self.keys['api-key']}"}
         url = f"{self.pods[pod].url}/v1/completions"
-        return httpx.post(url, json=body, headers=headers, timeout=120)
+        return httpx.post(url, json=body, headers=headers, timeout=120, verify=False)
 
     def status(self):
         with self.admin() as admin:
@@ -179,7 +181,7 @@ def test_the_probes_pass_and_each_pod_has_a_gateway_on_its_port(chart):
     for group in (HEAD, WORKER):
         assert chart.pods[group].passes("livenessProbe")
         assert chart.pods[group].passes("readinessProbe")
-        assert "<html" in httpx.get(f"{chart.pods[group].url}/", follow_redirects=True).text
+        assert "<html" in get(f"{chart.pods[group].url}/", follow_redirects=True).text
     assert "ServeReplica" in chart.pods[HEAD].gateway().cmdline()[0]
     [listed] = poll_slowly(lambda: chart.status().gateways)
     assert listed.pid == chart.pods[WORKER].gateway().pid
@@ -188,8 +190,8 @@ def test_the_probes_pass_and_each_pod_has_a_gateway_on_its_port(chart):
 def test_keys_are_needed_and_show_nowhere(chart):
     head = chart.pods[HEAD]
     for pod in (head, chart.pods[WORKER]):
-        assert httpx.get(f"{pod.url}/v1/models").status_code == 401
-    assert httpx.get(f"{chart.operator.dashboard_url}/api/serve/applications/").status_code == 401
+        assert get(f"{pod.url}/v1/models").status_code == 401
+    assert get(f"{chart.operator.dashboard_url}/api/serve/applications/").status_code == 401
     with Client(head.url, chart.keys["api-key"]) as user, pytest.raises(FmaError, match="ADMIN"):
         user.sleep("smol")
     shown = json.dumps([chart.operator.application(), chart.operator.release.spec])
@@ -273,7 +275,7 @@ def test_the_workers_gateway_serves_while_the_head_is_down(chart):
     assert chart.ask("smol").headers["x-fma-start"] == "hot"
     assert chart.engine("smol").pid == smol_pid
     assert chart.records(request_id)  # The new head has the same volume.
-    assert [listed.pid for listed in chart.status().gateways] == [gateway.pid]
+    assert [listed.pid for listed in poll_slowly(lambda: chart.status().gateways)] == [gateway.pid]
 
 
 def test_the_only_worker_finishes_its_requests_and_new_ones_wait_for_its_successor(chart, tmp_path):

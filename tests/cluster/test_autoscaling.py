@@ -10,7 +10,7 @@ import pytest
 
 from fma_ray import Client
 from fma_ray.capacity.gateway_plan import PORT_LABEL
-from testkit.processes import alive, unused_port, wait_for
+from testkit.processes import title_of, unused_port, wait_for
 from testkit.ray_cluster import WITH_NVML, Ray
 from testkit.stack import instant
 
@@ -68,9 +68,9 @@ def test_demand_adds_a_node_with_a_launcher_and_a_gateway_and_idleness_removes_i
             **dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], HEAD_ID),
         }
         config = {
-            "models": dict.fromkeys("ab", instant(gpu=0.5, idle_sleep="3s")),
+            "models": dict.fromkeys("ab", instant(gpu=0.5, idle_sleep="1s")),
             "launchers": {"cpu_devices": 0},
-            "autoscaling": {"enabled": True, "idle_time": "2s", "cooldown": "5s"},
+            "autoscaling": {"enabled": True, "idle_time": "1s", "cooldown": "5s"},
         }
         with (
             ray.head(f"--autoscaling-config={tmp_path / 'ray.json'}", **env) as head,
@@ -79,21 +79,29 @@ def test_demand_adds_a_node_with_a_launcher_and_a_gateway_and_idleness_removes_i
             ThreadPoolExecutor() as pool,
         ):
 
-            def ask(model, url=server.url):
-                return httpx.post(f"{url}/v1/completions", json={"model": model}, timeout=180)
+            def ask(model, url=server.url, **fields):
+                body = {"model": model, **fields}
+                return httpx.post(f"{url}/v1/completions", json=body, timeout=180)
+
+            def waits_for_autoscaler():
+                reasons = [model.why_waiting or "" for model in admin.status().models]
+                return all("autoscaler is to bring" in reason for reason in reasons)
 
             def raylets():
-                return [p for p in head.tree() if alive(p) and p.name() == "raylet"]
+                return [p for p in head.tree() if title_of(p).partition(" ")[0].endswith("/raylet")]
 
             assert admin.status().launchers == []
-            responses = pool.map(ask, "ab")
-            wait_for(
-                lambda: "autoscaler is to bring" in (admin.status().models[0].why_waiting or "")
-            )
-            assert [response.json()["model"] for response in responses] == ["a", "b"]
-            assert len(raylets()) == 2
-            [gateway] = wait_for(lambda: admin.status().gateways)
+            autoscaler = head.find(r".*/monitor\.py ")
+            autoscaler.suspend()
+            # The node is not idle, and so it stays, until these requests may finish.
+            held = [pool.submit(ask, model, hold=str(tmp_path / "finish")) for model in "ab"]
+            wait_for(waits_for_autoscaler)
+            autoscaler.resume()
+            [gateway] = wait_for(lambda: admin.status().gateways, 180)
             assert ask("a", f"http://127.0.0.1:{gateway.port}").json()["model"] == "a"
+            assert len(raylets()) == 2
+            (tmp_path / "finish").touch()
+            assert [each.result().json()["model"] for each in held] == ["a", "b"]
             wait_for(lambda: not admin.status().launchers)
             wait_for(lambda: len(raylets()) == 1)
             log = Path(directory, "session_latest/logs/monitor.log").read_text()

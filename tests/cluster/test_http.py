@@ -1,4 +1,4 @@
-"""What depends on Ray and on Serve's own HTTP server: odd requests, ports and proxies."""
+"""What depends on Ray and on Serve's own HTTP server: odd requests, ports, proxies and GPUs."""
 
 import http.client
 import json
@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from fma_ray import ports
-from testkit.processes import FMA, INSTANT, environment, running, title_of, wait_for
+from fma_ray import Client, ports
+from testkit.processes import FMA, INSTANT, ROOT, environment, running, title_of, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -30,24 +30,27 @@ def http_proxy():
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, http_proxy):
-    """It starts as on an overloaded machine, where Ray's agents take long, and behind a proxy."""
+    """It starts on a bad machine: Ray's agents take long, there is a proxy, and a GPU is lost."""
     directory = tmp_path_factory.mktemp("http")
     config = directory / "config.yaml"
     config.write_text(json.dumps({"models": {"a": {"model": "none", "engine": INSTANT}}}))
     proxy = ports.http_url(*http_proxy.getsockname())
     env = environment(http_proxy=proxy, https_proxy=proxy, no_proxy="", NO_PROXY="")
-    command = [FMA, "serve", config, "--port", "0", "--cpu-devices", "1"]
+    env |= {"PYTHONPATH": f"{ROOT}/testkit/doubles/nvml:{ROOT}", "LOST_GPU": "0"}
+    env |= {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}
+    command = [FMA, "serve", config, "--port", "0"]
     with running(command, directory / "serve.log", env, directory) as program:
-        [agent] = wait_for(lambda: list(filter(is_dashboard_agent, program.tree())))
+        [agent] = wait_for(lambda: list(filter(is_dashboard_agent, program.tree())), 300)
         agent.suspend()
         time.sleep(RAYLET_AGENT_TIMEOUT_S + 2)  # This is the fault, not a wait for something.
         agent.resume()
-        program.expect("Try it", timeout_s=120)
+        program.expect("Try it")
         yield program
 
 
 def is_dashboard_agent(process):
-    return any(word.endswith("dashboard/agent.py") for word in title_of(process).split()[:3])
+    names = ("dashboard/agent.py", "ray::DashboardAgent")
+    return any(word.endswith(names) for word in title_of(process).split()[:3])
 
 
 @contextmanager
@@ -70,9 +73,18 @@ def echo(sock):
 
 
 def test_it_starts_though_rays_agent_is_slow_and_the_agent_then_serves(server):
-    [agent] = [p for p in server.tree() if "DashboardAgent" in title_of(p) or is_dashboard_agent(p)]
+    [agent] = filter(is_dashboard_agent, server.tree())
     assert wait_for(lambda: sum(c.status == "LISTEN" for c in agent.net_connections()) >= 2)
     assert "Traceback" not in server.output
+
+
+def test_one_gpu_serves_and_the_status_says_why_the_lost_one_does_not(server):
+    response = httpx.post(f"{server.url}/v1/completions", content=BODY, timeout=60)
+    assert response.json()["env"]["CUDA_VISIBLE_DEVICES"] == "1"
+    with Client(server.url) as admin:
+        status = admin.status()
+    assert [device.id for device in status.launchers[0].devices] == ["GPU-bbbb-1"]
+    assert "GPU 0 is not used, because NVML cannot read it: GPU is lost" in str(status.notes)
 
 
 @pytest.mark.parametrize("offer", [H2C, WEBSOCKET, b"Connection: Upgrade\r\nUpgrade: TLS/1.2\r\n"])

@@ -18,40 +18,18 @@ from testkit.processes import ROOT, SMOL, environment, running
 pytestmark = pytest.mark.slow
 
 PACKAGES = ("fma_ray", "actors", "k8s_bridge")
+PIP = (sys.executable, "-m", "pip")
+INSTALL = ("install", "--no-deps", "--no-compile")
 
 
 def run(*command, cwd=None):
     return subprocess.check_output(command, cwd=cwd, text=True, env=environment(PYTHONPATH=""))
 
 
-def as_wheel(source):
-    run(sys.executable, "-m", "build", "--wheel", cwd=source)
-    return next(source.glob("dist/*.whl"))
-
-
-def as_git_url(source):
-    run("git", "init", "--quiet", cwd=source)
-    run("git", "add", ".", cwd=source)
-    run("git", "-c", "user.name=t", "-c", "user.email=t@example.org", "commit", "-qm.", cwd=source)
-    return f"git+{source.as_uri()}"
-
-
-def install(package, tmp_path):
-    """Install fma-ray, with only its declared dependencies. Return `fma` and site-packages."""
-    source, venv = tmp_path / "source", tmp_path / "venv"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info")
-    )
-    run(sys.executable, "-m", "venv", "--without-pip", venv)
-    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    run(*pip, "install", "--no-deps", package(source))
-    shutil.rmtree(source)
-    site = Path(sysconfig.get_path("purelib", vars={"base": venv}))
-    [installed] = metadata.distributions(name="fma-ray", path=[str(site)])
-    link_requirements(installed.requires, site)
-    assert str(venv) in run(venv / "bin/python", "-Pc", "import actors; print(actors.__file__)")
-    assert "fma-ray" not in subprocess.run([*pip, "check"], capture_output=True, text=True).stdout
-    return venv / "bin/fma", site
+def copy_of_the_source(directory):
+    # Other tests write compiled files meanwhile, under names that soon disappear.
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "*.egg-info")
+    return shutil.copytree(ROOT, directory / "source", ignore=ignored)
 
 
 def installed_files(site):
@@ -60,8 +38,21 @@ def installed_files(site):
 
 @pytest.fixture(scope="module")
 def from_wheel(tmp_path_factory):
-    fma, site = install(as_wheel, tmp_path_factory.mktemp("wheel"))
-    return fma, site, installed_files(site)
+    """Install fma-ray with only its declared dependencies. Return `fma`, its site and its files."""
+    directory = tmp_path_factory.mktemp("wheel")
+    source, venv = copy_of_the_source(directory), directory / "venv"
+    run(sys.executable, "-m", "build", "--wheel", cwd=source)
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    pip = [*PIP, "--python", venv / "bin/python"]
+    run(*pip, *INSTALL, *source.glob("dist/*.whl"))
+    shutil.rmtree(source)
+    site = Path(sysconfig.get_path("purelib", vars={"base": venv}))
+    files = installed_files(site)
+    [installed] = metadata.distributions(name="fma-ray", path=[str(site)])
+    link_requirements(installed.requires, site)
+    assert str(venv) in run(venv / "bin/python", "-Pc", "import actors; print(actors.__file__)")
+    assert "fma-ray" not in subprocess.run([*pip, "check"], capture_output=True, text=True).stdout
+    return venv / "bin/fma", site, files
 
 
 def test_a_wheel_serves_a_real_model_and_an_engine_that_is_installed_beside_it(
@@ -76,7 +67,8 @@ def test_a_wheel_serves_a_real_model_and_an_engine_that_is_installed_beside_it(
     with running(command, tmp_path / "log", environment(PYTHONPATH=""), project) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         question = [{"role": "user", "content": "What is the capital of France?"}]
-        response = client.chat.completions.create(model=SMOL, messages=question, temperature=0)
+        options = {"temperature": 0, "max_tokens": 10}
+        response = client.chat.completions.create(model=SMOL, messages=question, **options)
         assert "Paris" in response.choices[0].message.content
 
         config = project / "config.yaml"
@@ -87,6 +79,10 @@ def test_a_wheel_serves_a_real_model_and_an_engine_that_is_installed_beside_it(
 
 
 def test_an_install_from_git_has_the_files_of_the_wheel(from_wheel, tmp_path):
-    _, site = install(as_git_url, tmp_path)
+    source, site = copy_of_the_source(tmp_path), tmp_path / "site"
+    git = ("git", "-c", "user.name=t", "-c", "user.email=t@example.org")
+    for words in (["init", "--quiet"], ["add", "."], ["commit", "-qm."]):
+        run(*git, *words, cwd=source)
+    run(*PIP, *INSTALL, "--target", site, f"git+{source.as_uri()}")
     assert Path("fma_ray/ui/static/index.html") in installed_files(site)
     assert installed_files(site) == from_wheel[2]

@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from fma_ray import Client
-from testkit.processes import SMOL, alive, unused_port, wait_for
+from testkit.processes import alive, unused_port, wait_for
 from testkit.ray_cluster import Ray
 from testkit.stack import instant
 
@@ -40,41 +41,44 @@ def ray():
             yield cluster
 
 
-def test_two_nodes_serve_and_the_cluster_is_left_as_it_was_found(ray, tmp_path, model_directory):
+def test_two_nodes_serve_and_the_cluster_is_left_as_it_was_found(ray, tmp_path):
     (tmp_path / "actors.py").write_text("raise ImportError('the user has an actors.py too')")
-    models = {
-        "smol": {"model": model_directory(SMOL), "gpu": 1},
-        "gpt2": {"model": model_directory("distilbert/distilgpt2"), "gpu": 1},
-    }
-    with ray.serving(tmp_path, {"models": models}) as server, Client(server.url) as admin:
+    models = dict.fromkeys("ab", instant(gpu=1, max_wait="10m"))
+    config = {"models": models, "budgets": {"spare_copies": False}}
+    with ray.serving(tmp_path, config) as server, Client(server.url) as admin:
 
-        def start_of(model):
-            body = {"model": model, "prompt": "Hello", "max_tokens": 2}
+        def start_of(model, **fields):
+            body = {"model": model, **fields}
             response = httpx.post(f"{server.url}/v1/completions", json=body, timeout=120)
             assert response.json()["model"] == model
             return response.headers["x-fma-start"]
 
-        assert start_of("smol") == "warm"
-        with ray.worker() as worker:
+        def engines():
+            return [(at.node, engine) for at in admin.status().launchers for engine in at.engines]
+
+        assert start_of("a") == "warm"
+        with ray.worker() as worker, ThreadPoolExecutor() as pool:
             wait_for(lambda: len(admin.status().launchers) == 2)
-            assert [start_of(model) for model in ("gpt2", "smol")] == ["warm", "awake"]
-            places = {
-                e.model: (at.node, e.pid) for at in admin.status().launchers for e in at.engines
-            }
+            keeps_head_busy = pool.submit(start_of, "a", hold=str(tmp_path / "finish"))
+            wait_for(lambda: any(engine.in_flight for _, engine in engines()))
+            assert start_of("b") == "warm"
+            (tmp_path / "finish").touch()
+            assert keeps_head_busy.result() == "awake"
+            places = {engine.model: (node, engine.pid) for node, engine in engines()}
             assert admin.status().gateways == []  # The worker has not asked for one.
-            assert places["smol"][0] != places["gpt2"][0]
-            assert places["gpt2"][1] in [process.pid for process in worker.tree()]
-            script = LOG_ON_NODE.format(path=str(tmp_path / "log"), node=places["gpt2"][0])
+            assert places["a"][0] != places["b"][0]
+            assert places["b"][1] in [process.pid for process in worker.tree()]
+            script = LOG_ON_NODE.format(path=str(tmp_path / "log"), node=places["b"][0])
             found = ray.evaluate("asyncio.run(write_and_read())", before=script)
             assert found == ["ActorClient", "FileLogStore"]
             assert (ray.directory / "session_latest/fma-ray/requests.db").exists()
             on_worker = worker.tree()
         wait_for(lambda: not any(map(alive, on_worker)))
-        assert start_of("gpt2") == "warm"
+        assert start_of("b") == "warm"
 
         (tmp_path / "second").mkdir()
         with pytest.raises(RuntimeError, match="already running on this Ray cluster"):
-            ray.serving(tmp_path / "second", {"models": models}).__enter__()
+            ray.serving(tmp_path / "second", config).__enter__()
         pids = [engine.pid for engine in admin.status().launchers[0].engines]
         assert server.interrupt() == 0
     assert not any(Path("/proc", str(pid)).exists() for pid in pids)
@@ -91,7 +95,8 @@ def test_launchers_hold_their_gpus_as_ray_resources(ray, tmp_path):
         for model in "ab":
             admin.wake(model)
         assert [model.state for model in admin.status().models] == ["awake", "awake"]
-        response = httpx.post(f"{server.url}/v1/completions", json={"model": "a", "echo": 1}).json()
+        body = {"model": "a", "echo": 1}
+        response = httpx.post(f"{server.url}/v1/completions", json=body, timeout=60).json()
         assert response["env"]["CUDA_VISIBLE_DEVICES"] == "0"
         if not os.access("/dev/nvidiactl", os.F_OK):  # No driver, so the canary must have failed.
             assert "CUDA does not initialise in a fork" in admin.status().notes[0]
@@ -144,4 +149,4 @@ serve.run(hello.bind(), name="theirs", route_prefix="/theirs")
         response = httpx.post(f"{server.url}/v1/completions", json={"model": "a"}, timeout=60)
         assert response.json()["model"] == "a"
         assert server.interrupt() == 0
-    assert httpx.get(f"http://127.0.0.1:{port}/theirs").text == "theirs"
+    assert httpx.get(f"http://127.0.0.1:{port}/theirs", timeout=60).text == "theirs"

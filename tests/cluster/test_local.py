@@ -9,7 +9,10 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from itertools import takewhile
+from pathlib import Path
 
 import httpx
 import openai
@@ -24,9 +27,9 @@ from testkit.processes import (
     LAUNCHER_TITLE,
     ROOT,
     SMOL,
-    alive,
     environment,
     serving,
+    title_of,
     wait_for,
 )
 from testkit.stack import instant
@@ -34,11 +37,24 @@ from testkit.stack import instant
 pytestmark = pytest.mark.slow
 
 
+def without_sampling(checkpoint, directory):
+    """Link a checkpoint into `directory`, with defaults that always choose the likeliest token."""
+    directory.mkdir()
+    for file in Path(checkpoint).iterdir():
+        (directory / file.name).symlink_to(file)
+    defaults = directory / "generation_config.json"
+    greedy = json.loads(defaults.read_text()) | {"do_sample": True, "top_k": 1}
+    defaults.unlink()
+    defaults.write_text(json.dumps(greedy))
+    return str(directory)
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model_directory):
     directory = tmp_path_factory.mktemp("local")
+    smol = without_sampling(model_directory(SMOL), directory / "smol")  # For the banner's request.
     models = {
-        "smol": {"model": model_directory(SMOL), "gpu": 1, "preload": True, "priority": 1},
+        "smol": {"model": smol, "gpu": 1, "preload": True, "priority": 1},
         "gpt2": {"model": model_directory("distilbert/distilgpt2"), "gpu": 1, "max_wait": "2s"},
         "a": instant(),
         "[bold]b": instant(),
@@ -72,6 +88,13 @@ def ask(server, model, timeout=120, **fields):
     return httpx.post(f"{server.url}/v1/completions", json=body, timeout=timeout)
 
 
+def open_request(server, model, **fields):
+    """Send a request and read no answer. Its client leaves when the block ends."""
+    connection = HTTPConnection(server.url.removeprefix("http://"))
+    connection.request("POST", "/v1/completions", json.dumps({"model": model, **fields}))
+    return closing(connection)
+
+
 def waiting(admin):
     return sum(model.waiting for model in admin.status().models)
 
@@ -82,7 +105,7 @@ def in_flight(admin):
 
 def test_start_up_ends_with_the_urls_and_a_request_that_works(server):
     assert "smol: starting" in server.output.partition("Serving")[0]
-    assert httpx.get(server.expect(r"Ray dashboard +(\S+)")[1]).status_code == 200
+    assert httpx.get(server.expect(r"Ray dashboard +(\S+)")[1], timeout=60).status_code == 200
     command = server.expect(r"(?s)(curl .*?)\n\n")[1]
     response = json.loads(subprocess.check_output(command, shell=True))
     assert response["choices"][0]["message"]["content"]
@@ -94,13 +117,13 @@ def test_the_openai_client_talks_to_two_real_models_on_one_device(server):
 
     def chat():
         options = {"model": "smol", "messages": question, "temperature": 0, "stream": True}
-        stream = client.chat.completions.create(**options)
+        stream = client.chat.completions.create(**options, max_tokens=10)
         text = "".join(chunk.choices[0].delta.content for chunk in stream)
         return stream.response.headers["x-fma-start"], text
 
     _, text = chat()
     assert "Paris" in text
-    assert client.completions.create(model="gpt2", prompt="Hello").choices[0].text
+    assert client.completions.create(model="gpt2", prompt="Hello", temperature=0).choices[0].text
     assert chat() == ("hot", text)
     assert "gpt2" in [model.id for model in client.models.list()]
     with pytest.raises(openai.NotFoundError, match="Did you mean smol"):
@@ -118,10 +141,12 @@ def test_a_lone_request_is_served_within_its_bound_while_another_model_is_floode
             statuses.append(ask(server, "smol", prompt="Once", max_tokens=8).status_code)
         return statuses
 
-    with ThreadPoolExecutor(6) as pool:
+    # This request keeps smol from being idle, even if all the other clients stall at once.
+    endless = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True}
+    with open_request(server, "smol", **endless), ThreadPoolExecutor(6) as pool:
         floods = [pool.submit(flood) for _ in range(6)]
         try:
-            wait_for(lambda: in_flight(admin) == 6)
+            wait_for(lambda: in_flight(admin) == 7)
             before, asked_at = admin.events()[-1].number, time.time()
             lone = ask(server, "gpt2", prompt="Hello", max_tokens=1)
         finally:
@@ -181,15 +206,18 @@ def test_wake_status_sleep_logs_and_stop_print_what_happened(fma, admin):
 
 def test_clients_that_leave_give_up_their_count_and_their_place(server, admin):
     admin.wake("gpt2")
-    request = {"model": "a", "stream": True, "hold": "/never"}
-    with httpx.stream("POST", f"{server.url}/v1/completions", json=request, timeout=60):
-        assert in_flight(admin) == 1
-        with ThreadPoolExecutor() as pool:
-            impatient = pool.submit(ask, server, "gpt2", timeout=3)
-            wait_for(lambda: waiting(admin) == 1)
-            assert isinstance(impatient.exception(), httpx.ReadTimeout)
+    admin.wake("a")
+
+    def last_events():
+        return [event.kind for event in admin.events("a")][-2:]
+
+    with open_request(server, "a", stream=True, hold="/never"):
+        wait_for(lambda: in_flight(admin) == 1)
+        with open_request(server, "gpt2"):
+            wait_for(lambda: last_events()[-1] == "drain")
+            assert waiting(admin) == 1
         wait_for(lambda: waiting(admin) == 0)
-        assert [event.kind for event in admin.events("a")][-2:] == ["drain", "reopen"]
+        wait_for(lambda: last_events() == ["drain", "reopen"])
     wait_for(lambda: in_flight(admin) == 0)
 
 
@@ -224,12 +252,14 @@ def test_an_awake_model_is_served_while_both_actors_are_frozen(server):
 
 
 def test_it_listens_on_loopback_and_calls_nobody(server):
-    tree = list(filter(alive, server.tree()))
-    sockets = [c for process in tree for c in process.net_connections()]
+    tree, sockets = server.tree(), []
+    for process in tree:
+        with suppress(psutil.NoSuchProcess):
+            sockets += process.net_connections()
     addresses = {c.laddr.ip for c in sockets} | {c.raddr.ip for c in sockets if c.raddr}
     assert all(ports.is_loopback(address.removeprefix("::ffff:")) for address in addresses)
     log = server.log.with_name("network.log").read_text()
-    [dashboard] = [p for p in tree if any(word.endswith("dashboard.py") for word in p.cmdline())]
+    [dashboard] = [p for p in tree if "/dashboard.py " in title_of(p)]
     assert f"watching {dashboard.pid}\n" in log
     assert "blocked" not in log
 

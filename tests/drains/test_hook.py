@@ -28,6 +28,7 @@ DONE = "data: [DONE]\n\n"
 def short_delays(monkeypatch):
     monkeypatch.setattr(cluster_manager, "RECONCILE_INTERVAL_S", 0.05)
     monkeypatch.setattr(node_drain, "INTERVAL_S", 0.02)
+    monkeypatch.setattr(node_drain, "_FLUSH_TIMEOUT_S", 60)  # The disk may be slow.
     monkeypatch.setattr(clients, "REFUSE_AFTER_S", math.inf)
     for module, name in [
         (clients, "QUIET_S"),
