@@ -43,9 +43,10 @@ format: install
 quick: install
 	$(BIN)/pytest -q -m "not slow" $(ARGS)
 
+# The files run in their own order, so that each worker starts a directory's fixtures only once.
 test:
 	@$(MAKE) --no-print-directory --jobs=2 install-vllm lint install-kubernetes install-llama-cpp
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 bench: install install-kubernetes $(if $(GPUS),.venv-vllm-gpu/installed,install-vllm install-llama-cpp .peers/installed)
 	$(BIN)/python -m benchmarks $(ARGS)
