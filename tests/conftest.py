@@ -26,7 +26,7 @@ def sharing(monkeypatch):
     """Return the module of the instant engine that swaps weights, with its driver registered."""
     from fma_ray.engines import driver_registry
     from testkit.doubles import sharing
-    from testkit.timing import assume_slow_starts
+    from tests.scheduling.costs import assume_slow_starts
 
     assume_slow_starts(monkeypatch)
     monkeypatch.setitem(driver_registry.BUILT_IN, sharing.PATH, sharing.DRIVER)

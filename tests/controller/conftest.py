@@ -4,7 +4,8 @@ import pytest
 
 from fma_ray.controller.controller import Controller
 from fma_ray.tasks import Tasks
-from testkit.timing import assume_quick_switches, long_timeouts  # noqa: F401
+from testkit.timing import long_timeouts  # noqa: F401
+from tests.scheduling.costs import assume_quick_switches
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,9 @@ import pytest_asyncio
 from fma_ray.engines.vllm.swap_rules import ARCHITECTURES
 from testkit import checkpoints
 from testkit.stack import eventually, instant, stack
-from testkit.timing import assume_slow_starts, long_timeouts  # noqa: F401
+from testkit.timing import long_timeouts  # noqa: F401
 from tests.engines.vllm_engine import ONE_THREAD, assert_answer, completion, reference
+from tests.scheduling.costs import assume_slow_starts
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 

@@ -5,7 +5,7 @@ import signal
 
 from testkit.stack import ADMIN, eventually, instant, stack
 from testkit.streams import open_stream
-from testkit.timing import assume_quick_switches
+from tests.scheduling.costs import assume_quick_switches
 
 
 async def test_a_stream_keeps_its_counts_if_it_is_paused_or_its_engine_dies(tmp_path, monkeypatch):
