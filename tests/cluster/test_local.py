@@ -104,7 +104,8 @@ def in_flight(admin):
 
 
 def test_start_up_ends_with_the_urls_and_a_request_that_works(server):
-    assert "smol: starting" in server.output.partition("Serving")[0]
+    # The model may have started before the gateway first answers.
+    assert re.search("smol: (starting|asleep)", server.output.partition("Serving")[0])
     assert httpx.get(server.expect(r"Ray dashboard +(\S+)")[1], timeout=60).status_code == 200
     command = server.expect(r"(?s)(curl .*?)\n\n")[1]
     response = json.loads(subprocess.check_output(command, shell=True))
