@@ -11,14 +11,22 @@ from fma_ray.model_files.checkpoint import Checkpoint
 _MAX_MEMORY_FRACTION_FOR_FLOAT32 = 1 / 3
 
 
-def dtype_args(hardware: NodeHardware, checkpoint: Checkpoint, args: Sequence[str]) -> list[str]:
+def dtype_args(
+    hardware: NodeHardware,
+    checkpoint: Checkpoint,
+    args: Sequence[str],
+    *,
+    float32_becomes_float16: bool = False,
+) -> list[str]:
     """Return `--dtype float32` if the CPU would otherwise emulate 16-bit arithmetic.
 
     Emulation is several times slower. A `--dtype` of the user's own is left alone.
+    `float32_becomes_float16` says that the engine would convert a float32 checkpoint in that way.
     """
     if hardware.on_gpu or checkpoint.is_quantized or flag_value(args, "--dtype") is not None:
         return []
-    if hardware.has_bfloat16 and checkpoint.dtype != "float16":
+    is_converted = float32_becomes_float16 and checkpoint.dtype == "float32"
+    if hardware.has_bfloat16 and not (checkpoint.dtype == "float16" or is_converted):
         return []
     max_bytes = hardware.memory_bytes * _MAX_MEMORY_FRACTION_FOR_FLOAT32
     return ["--dtype", "float32"] if 0 < checkpoint.bytes_in("float32") <= max_bytes else []

@@ -87,6 +87,25 @@ def test_float32_is_chosen_where_it_is_faster_and_fits(
 
 
 @pytest.mark.parametrize(
+    ("architecture", "stored", "args", "uses_float32"),
+    [
+        ("BertModel", "F32", "", True),
+        ("BertForSequenceClassification", "F32", "", True),
+        ("LlamaForCausalLM", "F32", "--convert embed", True),
+        ("LlamaForCausalLM", "F32", "", False),
+        ("BertModel", "BF16", "", False),
+        ("BertModel", "F32", "--pooler-config [", False),
+    ],
+)
+def test_a_pooling_model_that_vllm_would_convert_to_float16_stays_in_float32_on_any_cpu(
+    tmp_path, architecture, stored, args, uses_float32
+):
+    directory = write_checkpoint(tmp_path, stored, architectures=[architecture])
+    defaults = VLLM.default_args(replace(CPU, has_bfloat16=True), directory, args.split())
+    assert ("float32" in defaults) == uses_float32
+
+
+@pytest.mark.parametrize(
     ("hardware", "args", "expected"),
     [
         (GPU, "", "--max-model-len auto"),

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fma_ray.cli_flags import flag_name, flag_value
 from fma_ray.engines.base import EngineSpec
-from fma_ray.engines.cpu_defaults import dtype_args, thread_env
+from fma_ray.engines.cpu_defaults import thread_env
 from fma_ray.engines.driver import (
     COMMON_FAILURES,
     INFO_PATH,
@@ -29,6 +29,7 @@ from fma_ray.engines.vllm.model_options import ModelOptions
 from fma_ray.errors import FmaError
 from fma_ray.model_files import checkpoint
 from fma_ray.model_files.summary import ModelSummary
+from fma_ray.model_files.summary import read as read_summary
 from fma_ray.protocol.engine_http import KEEP_ALIVE_S, SLEEP_PATH, WAKE_PATH
 from fma_ray.protocol.profile import ModelProfile
 
@@ -172,7 +173,7 @@ class VllmDriver(EngineDriver):
     def default_args(
         self, hardware: NodeHardware, directory: Path, args: Sequence[str]
     ) -> list[str]:
-        defaults = dtype_args(hardware, checkpoint.read(directory), args)
+        defaults = estimate.default_dtype_args(read_summary(directory), args, hardware)
         if not flags.is_given(args, "--max-model-len"):
             # vLLM then takes the longest context that fits, where it would otherwise fail.
             defaults += ["--max-model-len", "auto"]

@@ -25,6 +25,7 @@ _OTHER_PARALLEL_FLAGS = (
     *(flags.DATA_PARALLEL_FLAG, "--pipeline-parallel-size"),
     *("--prefill-context-parallel-size", "--decode-context-parallel-size"),
 )
+_GENERATING_KINDS = (ModelKind.GENERATE, ModelKind.TRANSCRIBE)
 _DRAFTLESS_METHODS = ("ngram", "ngram_gpu", "suffix")  # These speculate with no second model.
 
 
@@ -33,7 +34,7 @@ def profile(summary: ModelSummary, args: Sequence[str], hardware: NodeHardware) 
 
     The result is the same whether or not `args` already has the defaults that fma-ray adds.
     """
-    options = ModelOptions([*dtype_args(hardware, summary.checkpoint, args), *args])
+    options = ModelOptions([*default_dtype_args(summary, args, hardware), *args])
     known = ModelProfile()
     if options.has(*_REPLACING_FLAGS):
         return known
@@ -51,11 +52,24 @@ def profile(summary: ModelSummary, args: Sequence[str], hardware: NodeHardware) 
     return known
 
 
+def default_dtype_args(
+    summary: ModelSummary, args: Sequence[str], hardware: NodeHardware
+) -> list[str]:
+    """Return the `--dtype` that fma-ray adds, if any.
+
+    vLLM converts float32 to float16 for a pooling model, and to bfloat16 for any other.
+    """
+    is_pooling = False
+    with suppress(ValueError, RecursionError):
+        is_pooling = _kind(summary, ModelOptions(args)) not in (*_GENERATING_KINDS, None)
+    return dtype_args(hardware, summary.checkpoint, args, float32_becomes_float16=is_pooling)
+
+
 def _kind(summary: ModelSummary, options: ModelOptions) -> ModelKind | None:
     """Return the model's kind, once the flags that choose its task are applied."""
     kind = kinds.kind_of(summary)
     runner, convert = options.text("--runner"), options.text("--convert")
-    generates = kind in (ModelKind.GENERATE, ModelKind.TRANSCRIBE)
+    generates = kind in _GENERATING_KINDS
     if options.json("--pooler-config").get("task") or options.text("--model-impl") == "terratorch":
         return None
     if runner not in ("auto", "pooling"):
