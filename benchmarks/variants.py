@@ -22,7 +22,8 @@ from testkit.load import Connection, post
 
 ADAPTER_RANK = 16
 BASE = "base"
-PROMPT = "Once upon a time"
+# After a shorter prompt, bfloat16's rounding alone can make one of 200 adapters miss _MARGIN.
+PROMPT = "Once upon a time there was a"
 _TOP_TOKENS = 20  # The most that vLLM reports by default.
 # An answer has to be this many times as close to its own variant as to any other.
 _MARGIN = 3
