@@ -6,7 +6,6 @@ so a test that is run after it starts another.
 """
 
 import json
-import sqlite3
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -37,15 +36,10 @@ get = partial(httpx.get, timeout=60, verify=False)
 
 
 class InstalledChart:
-    """The chart's CPU example, with Redis, a volume and the `overlap` upgrade strategy."""
+    """One Ray cluster of the chart's CPU example, with a volume and further values."""
 
-    def __init__(self, directory, redis_port):
-        self._values = {
-            "redis": {"address": f"127.0.0.1:{redis_port}", "existingSecret": "redis"},
-            "upgrade": {"strategy": "overlap"},
-            "state": {"size": "2Gi"},
-        }
-        secrets = {"redis": {"password": REDIS_PASSWORD}}
+    def __init__(self, directory, values, secrets):
+        self._values = {"state": {"size": "2Gi"}, **values}
         self.operator = KubeRayOperator(directory, self._render(), secrets)
         self.pods = self.operator.pods
         self.state_volume = directory / "fma-ray-state"
@@ -104,7 +98,7 @@ class InstalledChart:
         body = {"model": model, "prompt": "The capital of France is", "max_tokens": 4, **fields}
         headers = {"authorization": f"Bearer {key or self.keys['api-key']}"}
         url = f"{self.pods[pod].url}/v1/completions"
-        return httpx.post(url, json=body, headers=headers, timeout=120, verify=False)
+        return httpx.post(url, json=body, headers=headers, timeout=400, verify=False)
 
     def status(self):
         with self.admin() as admin:
@@ -139,10 +133,24 @@ def installed_chart():
         running(command, Path(directory, "redis"), environment()) as redis,
     ):
         redis.expect("Ready to accept")
-        installed = InstalledChart(Path(directory), port)
+        values = {
+            "redis": {"address": f"127.0.0.1:{port}", "existingSecret": "redis"},
+            "upgrade": {"strategy": "overlap"},
+        }
+        installed = InstalledChart(Path(directory), values, {"redis": {"password": REDIS_PASSWORD}})
         with installed.operator:
             installed.start()
             yield installed
+
+
+@contextmanager
+def successor_of(old):
+    """Make the cluster of an upgrade to the default strategy. It has the same keys and volume."""
+    with tempfile.TemporaryDirectory() as directory:
+        new = InstalledChart(Path(directory), {}, old.operator.secrets)
+        new.state_volume.symlink_to(old.state_volume)
+        with new.operator:
+            yield new
 
 
 @pytest.fixture(scope="module")
@@ -303,23 +311,37 @@ def test_the_only_worker_finishes_its_requests_and_new_ones_wait_for_its_success
     poll_slowly(lambda: successor.passes("readinessProbe"))
 
 
-def test_a_deleted_cluster_finishes_its_requests_and_records_them(chart, shared_chart, tmp_path):
+def test_a_hand_over_finishes_the_old_clusters_requests_and_holds_the_new_ones(
+    chart, shared_chart, tmp_path
+):
     shared_chart.cache_clear()
-    chart.upgrade(busy=instant())
-    head, worker, finish = chart.pods[HEAD], chart.pods[WORKER], tmp_path / "finish"
-    with ThreadPoolExecutor() as pool:
-        requests = [pool.submit(chart.ask, "busy", pod, hold=str(finish)) for pod in chart.pods]
-        poll_slowly(lambda: chart.engine("busy").in_flight == 2)
-        with head.pre_stop() as head_hook, worker.pre_stop() as worker_hook:
+    old, finish = chart, tmp_path / "finish"
+    old.upgrade(busy=instant())
+    with ThreadPoolExecutor() as pool, successor_of(old) as new:
+        requests = [pool.submit(old.ask, "busy", pod, hold=str(finish)) for pod in old.pods]
+        poll_slowly(lambda: old.engine("busy").in_flight == 2)
+
+        # KubeRay moves the traffic on this status, while the old worker still has the GPUs.
+        new.operator.start(HEAD)
+        new.submit(busy=instant())
+        new.operator.wait_for_status()
+        requests.append(pool.submit(new.ask, "busy"))
+        new.wait_until_queued_for_a_worker("busy")
+
+        with old.pods[HEAD].pre_stop() as head_hook, old.pods[WORKER].pre_stop() as worker_hook:
             hooks = [worker_hook, head_hook]
             for hook in hooks:
                 hook.expect("Waiting for .*request")
             assert [hook.process.poll() for hook in hooks] == [None, None]
             finish.touch()
-            responses = [request.result().raise_for_status() for request in requests]
             assert [hook.process.wait(120) for hook in hooks] == [0, 0]
             assert all(DRAINED in hook.output for hook in hooks)
-    head.kill()
-    with closing(sqlite3.connect(chart.state_volume / "state/requests.db")) as log:
-        recorded = {request_id for (request_id,) in log.execute("SELECT id FROM requests")}
-    assert recorded >= {response.headers["x-request-id"] for response in responses}
+        for pod in old.pods.values():
+            pod.kill()
+
+        assert not requests[-1].done()
+        new.operator.start(WORKER)
+        ids = [request.result().raise_for_status().headers["x-request-id"] for request in requests]
+        records = [poll_slowly(partial(new.records, request_id))[0] for request_id in ids]
+    assert [record.status for record in records] == [200] * 3
+    assert ["worker" in record.waits_ms for record in records] == [False, False, True]
