@@ -236,7 +236,7 @@ def _bind(view: ClusterView, requester: Object, needs: _Needs) -> Decision:
     gpu_accounting.add_fraction_annotations(view, pod, needs.portion)
     if needs.direct_pod:
         disruptions.make_evictable(pod, owner=view.nodes[objects.node_of(requester)])
-    return Decision([*todo, CreatePod(pod)], reservation=reservation)
+    return Decision([*todo, CreatePod(pod, binds=objects.uid(requester))], reservation=reservation)
 
 
 def _placement(view: ClusterView, reservation: ReservationRequested) -> ObservedReservation:
@@ -266,7 +266,7 @@ def _bind_existing_provider(
         finalizers={names.PROVIDER_FINALIZER: True},
         only_if_unchanged=True,
     )
-    return [*patch]
+    return [replace(step, binds=objects.uid(requester)) for step in patch]
 
 
 def _dual_label(requester: Object) -> dict[str, str]:

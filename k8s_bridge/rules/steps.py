@@ -3,6 +3,9 @@
 A rule lists the steps that are still needed, not a sequence. Steps with different targets run
 concurrently, and the rule is asked again whenever one ends. To order two steps, a rule returns the
 second only once it can see the effect of the first.
+
+All the writes that bind one requester have the same target. The scheduler may choose another engine
+while such a write is on its way, and a second write would then give the requester two providers.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -20,10 +23,11 @@ class CreatePod:
     """Create a Pod in the bridge's namespace."""
 
     pod: Object
+    binds: str = ""  # The UID of the requester that it binds, if any.
 
     @property
     def target(self) -> Hashable:
-        return objects.name(self.pod)
+        return self.binds or objects.name(self.pod)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +38,11 @@ class PatchObject:
     name: str
     body: Object | list[Object]  # A list is a JSON Patch.
     status: bool = False
+    binds: str = ""  # As in `CreatePod`.
 
     @property
     def target(self) -> Hashable:
-        return self.name
+        return self.binds or self.name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,10 @@ from k8s_bridge import names, roles
 from k8s_bridge.kube import kinds
 from k8s_bridge.kube.api import ApiClient
 from k8s_bridge.kube.objects import annotations, at, is_terminating, labels, name, node_of, uid
-from k8s_bridge.rules import disruptions, nodes
+from k8s_bridge.rules import disruptions, nodes, pairs
+from k8s_bridge.rules.steps import CreatePod
 from k8s_bridge.sharing import scaling_pods
+from k8s_bridge.step_runner import StepRunner
 from testkit.dual_pods.servers import in_process_server
 from testkit.stack import instant
 
@@ -133,6 +135,43 @@ async def test_an_engine_is_left_to_its_worker_while_its_node_is_cordoned(plane,
         assert node_of((await kube.wait_for_pair("c"))[1]) == other
         await kube.patch(kinds.NODE, node, spec={"unschedulable": False})
         await kube.until(lambda: len(kube.providers()) == 3)
+
+
+@pytest.mark.slow
+async def test_a_requester_that_is_placed_again_during_a_slow_write_gets_one_provider(
+    kube, tmp_path, monkeypatch
+):
+    perform, decide = StepRunner.perform, pairs.decide
+    may_write, chosen_nodes, written = asyncio.Event(), set(), []
+
+    def is_binding(step):
+        return isinstance(step, CreatePod) and roles.requester_uid(step.pod)
+
+    def decide_and_record(*arguments):
+        decision = decide(*arguments)
+        chosen_nodes.update(node_of(step.pod) for step in filter(is_binding, decision.steps))
+        return decision
+
+    async def perform_slowly(runner, step):
+        if is_binding(step):
+            written.append(name(step.pod))
+            await may_write.wait()
+        return await perform(runner, step)
+
+    monkeypatch.setattr(pairs, "decide", decide_and_record)
+    monkeypatch.setattr(StepRunner, "perform", perform_slowly)
+    await kube.create_config("a")
+    async with in_process_server(kube, tmp_path) as fma:
+        node, other = await kube.add_node(), await kube.add_node()
+        fma.add_launcher(node, gpus=1, borrowed=False)
+        await kube.create_requester("a", {names.CONFIG: "a"}, gpus=0, nodeName=other)
+        await kube.until(lambda: written)
+        fma.add_launcher(other, gpus=1, borrowed=False)
+        await kube.patch(kinds.NODE, node, spec={"unschedulable": True})
+        await kube.until(lambda: other in chosen_nodes)
+        may_write.set()
+        _, provider = await kube.wait_for_pair("a")
+        assert written == [name(provider)]
 
 
 @pytest.mark.slow
