@@ -188,18 +188,16 @@ async def test_another_model_answers_in_the_middle_of_a_long_stream(s, client, c
     ):
         await s.until("gpt2", in_flight=1)
         assert (await client.embeddings.create(model="embed", input="Hello")).data
+        assert await s.reasons("gpt2", "pause")
         text = ""
-        was_paused = is_finished = False
         async for line in response.aiter_lines():
-            was_paused |= line == ": paused"
             if line.startswith("data: "):
                 [choice] = json.loads(line.removeprefix("data: "))["choices"]
                 if choice["index"] == 0:
                     text += choice["text"]
-                    is_finished = bool(choice["finish_reason"])
-                if was_paused and is_finished:
-                    break
-        assert (was_paused, text) == (True, unbroken)
+                    if choice["finish_reason"]:
+                        break
+        assert text == unbroken
     await s.until("gpt2", in_flight=0)
 
 

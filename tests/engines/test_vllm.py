@@ -260,7 +260,9 @@ def token_ids(lines):
             yield from json.loads(line.removeprefix("data: "))["choices"][0]["token_ids"]
 
 
-def test_a_stream_is_paused_for_another_model_and_its_output_is_unchanged(server, client, admin):
+def test_a_stream_is_paused_for_another_model_and_its_output_is_unchanged(
+    server, client, admin, tmp_path
+):
     def stream():
         fields = {"model": "tiny", "prompt": "Hello", "max_tokens": ENDLESS, "seed": 7}
         fields |= IGNORE_EOS | {"stream": True, "return_token_ids": True}
@@ -271,8 +273,10 @@ def test_a_stream_is_paused_for_another_model_and_its_output_is_unchanged(server
     with stream() as response:
         lines = response.iter_lines()
         before = list(token_ids([next(line for line in lines if line.startswith("data: "))]))
-        client.completions.create(model="urgent", prompt="Hello")
-        before += token_ids(takewhile(lambda line: line != ": paused", lines))
+        # A pause that is over at once may send no comment, so this one lasts until it has.
+        held = {"stream": True, "extra_body": {"hold": str(tmp_path / "never")}}
+        with client.completions.create(model="urgent", prompt="Hello", **held):
+            before += token_ids(takewhile(lambda line: line != ": paused", lines))
         after = list(islice(token_ids(lines), 20))
     assert len(after) == 20
     with stream() as response:

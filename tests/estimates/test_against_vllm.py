@@ -73,7 +73,11 @@ def reported(tmp_path_factory, model_directory, models, running):
     directory = tmp_path_factory.mktemp("probe")
     asked, answered = directory / "asked.json", directory / "answered.json"
     run = (model_directory(SMOL), [*RUN_ARGS, "--kv-cache-memory-bytes", str(running[1])])
-    asked.write_text(json.dumps({"run": run, "probes": models}))
+    probes = {
+        case: (path, [*estimate.default_dtype_args(summary.read(Path(path)), args, CPU), *args])
+        for case, (path, args) in models.items()
+    }
+    asked.write_text(json.dumps({"run": run, "probes": probes}))
     env = driver.LOCAL_ENV | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     env |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     command = [VLLM_PYTHON, "-m", "tests.estimates.vllm_probe", asked, answered]
