@@ -22,10 +22,10 @@ from testkit.load import Connection, post
 
 ADAPTER_RANK = 16
 BASE = "base"
-# After a shorter prompt, bfloat16's rounding alone can make one of 200 adapters miss _MARGIN.
 PROMPT = "Once upon a time there was a"
 _TOP_TOKENS = 20  # The most that vLLM reports by default.
-# An answer has to be this many times as close to its own variant as to any other.
+# An answer has to be this many times as close to its own variant as to any other. In bfloat16,
+# rounding alone can make one of 200 adapters miss that. A run in float32 tells the two apart.
 _MARGIN = 3
 
 
