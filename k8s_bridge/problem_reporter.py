@@ -98,8 +98,9 @@ class ProblemReporter:
     def _object_of(self, step: Step) -> Object | None:
         if isinstance(step, steps.CreatePod):
             return step.pod
-        kind = step.kind if isinstance(step, steps.PatchObject) else kinds.POD
-        return self._informers[kind].items.get(str(step.target))
+        if isinstance(step, steps.PatchObject):
+            return self._informers[step.kind].items.get(step.name)
+        return self._informers[kinds.POD].items.get(str(step.target))
 
 
 def _key_of(step: Step) -> Hashable:
